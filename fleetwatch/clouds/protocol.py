@@ -1,0 +1,34 @@
+"""What the engine asks of a cloud. SDK types and errors end behind this protocol."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.machine import Action, Machine
+from fleetwatch.model.operation import Failure, Operation
+
+Listing = Sequence[Machine] | Failure
+
+
+class CloudError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+class Cloud(Protocol):
+    """One account. Every method has a time limit, and raises only CloudError."""
+
+    async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
+        """By fleet name: all the machines that the fleet selects, or why not. Never a part."""
+
+    async def get(self, machine: Machine) -> Machine | None:
+        """Read one machine afresh, addresses included. None if it no longer exists."""
+
+    async def begin(self, action: Action, machine: Machine) -> str | None:
+        """Send exactly one request. Returns a token for `poll`, if the cloud has such things."""
+
+    async def poll(self, token: str) -> Operation:
+        """Ask once how an accepted call is going. The token may come from another process."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""From a TOML file to validated, frozen settings."""

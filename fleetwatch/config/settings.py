@@ -1,0 +1,156 @@
+"""Every setting, with its type and default. config.example.toml explains each one."""
+
+from collections.abc import Hashable
+from fnmatch import fnmatchcase
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
+
+from fleetwatch.config.values import (
+    Duration,
+    Host,
+    LocalPath,
+    Network,
+    OneOrMore,
+    ReadableFile,
+    Text,
+    Url,
+    matching,
+)
+from fleetwatch.model.machine import Machine
+
+FleetName = Annotated[
+    Text, matching(r"\w[\w .-]{0,62}", "must be up to 63 letters, digits, spaces or . _ -")
+]
+Subscription = Annotated[
+    Text, matching(r"[\w-]+", "is not a subscription id; `az account show --query id` prints it")
+]
+ResourceGroup = Annotated[Text, matching(r"[\w.()-]+", "is not the name of a resource group")]
+Region = Annotated[
+    Text, matching(r"[a-z]+(-[a-z]+)+-\d+", 'is not a region; write one such as "us-east-1"')
+]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Ssh(Table):
+    user: Text | None = None
+    key: ReadableFile | None = None
+    port: Annotated[StrictInt, Field(ge=1, le=65535)] | None = None
+    address: Literal["private", "public"] = "private"
+    allowed_networks: Annotated[tuple[Network, ...], OneOrMore] = ()
+    connect_timeout: Duration = 10
+    probe_timeout: Duration = 30
+
+
+class Inherited(Table):
+    """What the top of the file sets for every fleet, and a fleet may override."""
+
+    interval: Duration = 30
+    boot_grace: Duration = 300
+    ssh: Ssh = Ssh()
+
+
+class Fleet(Inherited):
+    name: FleetName
+    cloud: str
+    mode: Literal["observe", "repair"] = "observe"
+    restart: Literal["spot", "evicted", "always", "never"] = "spot"
+    ecc: Literal["default", "strict"] = "default"
+    gpus: Annotated[StrictInt, Field(ge=0)] | None = None
+
+    @property
+    def account(self) -> Hashable:
+        """Fleets with equal accounts share one client and one lister."""
+        return self.cloud
+
+    def selects(self, machine: Machine) -> bool:
+        raise NotImplementedError
+
+    def may_overlap(self, other: "Fleet") -> bool:
+        return self.cloud == other.cloud
+
+
+class CloudFleet(Fleet):
+    selectors: ClassVar[tuple[str, ...]] = ("names", "tags")
+
+    names: Annotated[tuple[Text, ...], OneOrMore] = ()
+    tags: dict[str, StrictStr] = {}
+    all: StrictBool = False
+    endpoint_url: Url | None = None
+    ca_file: ReadableFile | None = None
+
+    @model_validator(mode="after")
+    def _has_a_selector(self) -> Self:
+        if not self.all and not any(getattr(self, key) for key in self.selectors):
+            raise ValueError(
+                f"has no selector; add {' or '.join(self.selectors)}, "
+                "or say all = true to take every machine in the account"
+            )
+        return self
+
+    def may_overlap(self, other: Fleet) -> bool:
+        return (
+            isinstance(other, CloudFleet)
+            and self.cloud == other.cloud
+            and self.endpoint_url == other.endpoint_url
+        )
+
+
+class AzureFleet(CloudFleet):
+    selectors = ("resource_group", "names", "tags")
+
+    cloud: Literal["azure"]
+    subscription: Subscription
+    resource_group: Annotated[tuple[ResourceGroup, ...], OneOrMore] = ()
+
+    @property
+    def account(self) -> Hashable:
+        return (self.cloud, self.endpoint_url, self.ca_file, self.subscription.lower())
+
+    def selects(self, machine: Machine) -> bool:
+        # Azure ignores case in names and tag keys, but not in tag values.
+        groups = [group.lower() for group in self.resource_group]
+        name = machine.name.lower()
+        tags = {key.lower(): value for key, value in machine.tags.items()}
+        return (
+            machine.ref.lower().startswith(f"/subscriptions/{self.subscription.lower()}/")
+            and (not groups or machine.scope in groups)
+            and (not self.names or any(fnmatchcase(name, each.lower()) for each in self.names))
+            and all(tags.get(key.lower()) == value for key, value in self.tags.items())
+        )
+
+
+class Ec2Fleet(CloudFleet):
+    cloud: Literal["ec2"]
+    region: Annotated[tuple[Region, ...], OneOrMore]
+
+    @property
+    def account(self) -> Hashable:
+        return (self.cloud, self.endpoint_url, self.ca_file, frozenset(self.region))
+
+    def selects(self, machine: Machine) -> bool:
+        return (
+            machine.scope in self.region
+            and (not self.names or any(fnmatchcase(machine.name, each) for each in self.names))
+            and all(machine.tags.get(key) == value for key, value in self.tags.items())
+        )
+
+
+class StaticFleet(Fleet):
+    cloud: Literal["static"]
+    hosts: Annotated[tuple[Host, ...], OneOrMore]
+
+    def selects(self, machine: Machine) -> bool:
+        return machine.name in self.hosts
+
+
+FLEET_KINDS: dict[str, type[Fleet]] = {"azure": AzureFleet, "ec2": Ec2Fleet, "static": StaticFleet}
+
+
+class Config(Inherited):
+    state_dir: LocalPath
+    event_log: LocalPath
+    fleet: tuple[Fleet, ...]

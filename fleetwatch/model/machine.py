@@ -1,0 +1,60 @@
+"""A machine as its cloud describes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Power(StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"  # off, and its host released: Azure's "deallocated"
+    HALTED = "halted"  # off, but still on its host and billed: Azure's "stopped"
+    GONE = "gone"
+    UNKNOWN = "unknown"  # the cloud did not say; never a reason to act
+
+
+class Action(StrEnum):
+    """One call that changes a machine."""
+
+    START = "start"
+    STOP = "stop"  # Azure: deallocate
+    REBOOT = "reboot"
+    REDEPLOY = "redeploy"
+
+
+class StopCause(StrEnum):
+    EVICTED = "evicted"
+    REQUESTED = "requested"  # through the API or from inside: a person, their script, or us
+    PLATFORM = "platform"  # a retirement, or a start that failed
+
+
+@dataclass(frozen=True, slots=True)
+class StopRecord:
+    """What the cloud's own records say about why a machine is off."""
+
+    cause: StopCause
+    detail: str
+    # Set when the record comes from a log that lags, and so may describe an earlier stop.
+    logged_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    id: str  # never reused: Azure's vmId, EC2's instance id
+    name: str
+    cloud: str
+    ref: str  # what API calls name it by: Azure's resource id, EC2's instance id
+    power: Power
+    scope: str = ""  # Azure's resource group in lower case, EC2's region
+    size: str = ""
+    spot: bool = False
+    has_gpu: bool = False  # its size is sold with an NVIDIA GPU
+    tags: Mapping[str, str] = field(default_factory=dict)
+    private_address: str | None = None
+    public_address: str | None = None
+    # What is safe for this kind of machine, whatever its power. STOP promises a later START.
+    can: frozenset[Action] = frozenset()
+    why_not: str = ""  # a clause that explains what `can` lacks: "it has an ephemeral OS disk"
+    stop: StopRecord | None = None

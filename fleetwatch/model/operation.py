@@ -1,0 +1,41 @@
+"""How a call to a cloud can turn out."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Trouble(StrEnum):
+    CAPACITY = "capacity"  # none free, or none under the spot price
+    QUOTA = "quota"
+    THROTTLED = "throttled"
+    CREDENTIALS = "credentials"  # missing, wrong or expired
+    DENIED = "denied"  # a right is missing
+    PROTECTED = "protected"  # a resource lock, or stop protection
+    UNSUPPORTED = "unsupported"  # will never work as asked
+    WRONG_STATE = "wrong_state"  # not now: look again
+    NOT_FOUND = "not_found"
+    UNCERTAIN = "uncertain"  # no usable answer, so the call may have taken effect
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    kind: Trouble
+    code: str  # the cloud's own error code
+    message: str  # one line, free of secrets
+    retry_after: float | None = None
+
+
+class Progress(StrEnum):
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    FORGOTTEN = "forgotten"  # the cloud cannot or will not say; go by the power state
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """The state of a call that the cloud accepted."""
+
+    progress: Progress
+    failure: Failure | None = None  # set when FAILED
+    retry_after: float | None = None  # when the cloud would like to be asked again

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+pytest_plugins = ["tests.support.captures"]
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+_OUTSIDE = ("AZURE_", "AWS_", "FLEETWATCH_CONFIG", "XDG_", "SSH_AUTH_SOCK", "NOTIFY_SOCKET")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path_factory):
+    """No test sees the developer's credentials, or lets an SDK look for a metadata service."""
+    for name in list(os.environ):
+        if name.startswith(_OUTSIDE) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "EnvironmentCredential")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CI") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nA skipped test fails CI.")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
