@@ -1,0 +1,11 @@
+"""Azure virtual machines, through Azure Resource Manager."""
+
+from fleetwatch.clouds.azure.cloud import AzureCloud
+from fleetwatch.clouds.protocol import Cloud
+from fleetwatch.clouds.reporting import silence
+from fleetwatch.config.settings import AzureFleet
+
+
+def connect(fleet: AzureFleet) -> Cloud:
+    silence("azure", "msal")
+    return AzureCloud(fleet)

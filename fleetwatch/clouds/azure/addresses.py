@@ -1,0 +1,100 @@
+"""From a VM to its addresses: by way of its NIC, and from there its public IP."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fleetwatch.clouds.azure.arm import Arm, Json
+from fleetwatch.clouds.azure.machines import Vm, primary
+from fleetwatch.clouds.calls import SharedReads, together
+from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.clouds.reporting import Notices
+from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.operation import Trouble
+
+_PARALLEL_READS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class _Address:
+    ip: str | None = None
+    public_ip_id: str | None = None
+
+
+def _of_nic(nic: Json) -> _Address:
+    settings = primary(nic["properties"].get("ipConfigurations")).get("properties", {})
+    public_ip = settings.get("publicIPAddress") or {}
+    return _Address(settings.get("privateIPAddress"), public_ip.get("id"))
+
+
+def _of_public_ip(public_ip: Json) -> _Address:
+    return _Address(public_ip["properties"].get("ipAddress"))
+
+
+_NICS = "Microsoft.Network/networkInterfaces"
+_PUBLIC_IPS = "Microsoft.Network/publicIPAddresses"
+_PARSERS: dict[str, Callable[[Json], _Address]] = {_NICS: _of_nic, _PUBLIC_IPS: _of_public_ip}
+
+
+class Addresses:
+    """The addresses of one moment. They change across a start, so none is kept for later."""
+
+    def __init__(self, arm: Arm, reads: SharedReads, notices: Notices) -> None:
+        self._arm = arm
+        self._reads = reads
+        self._notices = notices
+        self._slots = asyncio.Semaphore(_PARALLEL_READS)
+
+    async def add(
+        self, vms: Sequence[Vm], groups: Sequence[str | None], *, public: bool
+    ) -> list[Machine]:
+        """The machines, with addresses for those that run. `groups` are read as whole lists."""
+        running = {vm.machine.id: vm.nic for vm in vms if vm.machine.power is Power.RUNNING}
+        nics = await self._look_up(_NICS, running, groups)
+        wanted = {owner: nic.public_ip_id for owner, nic in nics.items()} if public else {}
+        public_ips = await self._look_up(_PUBLIC_IPS, wanted, groups)
+        nowhere = _Address()
+        return [
+            replace(
+                vm.machine,
+                private_address=nics.get(vm.machine.id, nowhere).ip,
+                public_address=public_ips.get(vm.machine.id, nowhere).ip,
+            )
+            for vm in vms
+        ]
+
+    async def _look_up(
+        self, kind: str, refs: dict[str, str | None], groups: Sequence[str | None]
+    ) -> dict[str, _Address]:
+        """From resource ids to their addresses, both by machine id."""
+        wanted = {owner: ref for owner, ref in refs.items() if ref}
+        if not wanted:
+            return {}
+        known: dict[str, _Address] = {}
+        for listed in await together(
+            self._reads.once((kind, group), partial(self._list, kind, group)) for group in groups
+        ):
+            known |= listed
+        elsewhere = {ref.lower(): ref for ref in wanted.values() if ref.lower() not in known}
+        fetched = await together(
+            self._reads.once(key, partial(self._fetch, kind, ref)) for key, ref in elsewhere.items()
+        )
+        known.update(zip(elsewhere, fetched, strict=True))
+        return {owner: known[ref.lower()] for owner, ref in wanted.items()}
+
+    async def _list(self, kind: str, group: str | None) -> dict[str, _Address]:
+        items = self._arm.items(self._arm.url(self._arm.collection(kind, group)), api=kind)
+        return {item["id"].lower(): _PARSERS[kind](item) async for item in items}
+
+    async def _fetch(self, kind: str, ref: str) -> _Address:
+        try:
+            async with self._slots:
+                return _PARSERS[kind](await self._arm.read(self._arm.url(ref), api=kind))
+        except CloudError as problem:
+            # One NIC out of reach must not keep a whole fleet from being watched.
+            if problem.failure.kind is Trouble.DENIED:
+                self._notices.warn("Some Azure machines will have no address", problem.failure)
+            elif problem.failure.kind is not Trouble.NOT_FOUND:
+                raise
+            return _Address()

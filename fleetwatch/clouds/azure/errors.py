@@ -1,0 +1,72 @@
+"""What each of Azure's refusals means for us."""
+
+from typing import Any
+
+from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.clouds.reporting import error
+from fleetwatch.model.operation import Trouble
+
+SIGN_IN = (
+    "run `az login`, use a managed identity, "
+    "or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET"
+)
+_THROTTLE_SECONDS = 10  # when Azure does not say how long
+
+_BY_CODE = {
+    "AllocationFailed": Trouble.CAPACITY,
+    "ZonalAllocationFailed": Trouble.CAPACITY,
+    "OverconstrainedAllocationRequest": Trouble.CAPACITY,
+    "OverconstrainedZonalAllocationRequest": Trouble.CAPACITY,
+    "SkuNotAvailable": Trouble.CAPACITY,
+    "SpotPriceGreaterThanProvidedMaxPrice": Trouble.CAPACITY,
+    "QuotaExceeded": Trouble.QUOTA,
+    "TooManyRequests": Trouble.THROTTLED,
+    "ScopeLocked": Trouble.PROTECTED,
+    "AuthorizationFailed": Trouble.DENIED,
+    "LinkedAuthorizationFailed": Trouble.DENIED,
+    "ReadOnlyDisabledSubscription": Trouble.DENIED,
+    "ExpiredAuthenticationToken": Trouble.CREDENTIALS,
+    "OperationPreempted": Trouble.WRONG_STATE,
+    "Conflict": Trouble.WRONG_STATE,
+    "BadRequest": Trouble.UNSUPPORTED,
+    "InvalidParameter": Trouble.UNSUPPORTED,
+    "NotFound": Trouble.NOT_FOUND,
+    "ResourceNotFound": Trouble.NOT_FOUND,
+}
+_BY_STATUS = {401: Trouble.CREDENTIALS, 403: Trouble.DENIED, 404: Trouble.NOT_FOUND}
+_CURES = {
+    Trouble.CREDENTIALS: SIGN_IN,
+    Trouble.DENIED: "assign the role in docs/azure-role.json on the resource group",
+    Trouble.NOT_FOUND: "check the fleet's subscription and resource_group",
+    Trouble.PROTECTED: "remove the resource lock, or hold the machine",
+    Trouble.QUOTA: "ask Azure for more quota",
+}
+
+
+def refusal(status: int, body: Any, retry_after: float | None = None) -> CloudError:
+    """The error in an answer, or in the record of a failed operation (whose status is 200)."""
+    report = _object(_object(body).get("error", body))  # Compute's 429 has no envelope
+    code = str(report.get("code") or (f"HTTP{status}" if status >= 300 else "OperationFailed"))
+    message = str(report.get("message") or "Azure gave no reason")
+    details = report.get("details")
+    inner = [str(_object(each).get("code")) for each in details] if type(details) is list else []
+
+    kind = _classify(status, [code, *inner], message)
+    if kind is Trouble.THROTTLED and not retry_after:
+        retry_after = _THROTTLE_SECONDS
+    return error(kind, code, f"{code}: {message}", _CURES.get(kind, ""), retry_after)
+
+
+def _classify(status: int, codes: list[str], message: str) -> Trouble:
+    if status == 429:
+        return Trouble.THROTTLED
+    kind = next((_BY_CODE[code] for code in codes if code in _BY_CODE), None)
+    if status >= 500:
+        return kind if kind is Trouble.CAPACITY else Trouble.UNCERTAIN
+    if kind is None and "OperationNotAllowed" in codes:
+        return Trouble.QUOTA if "quota" in message.lower() else Trouble.WRONG_STATE
+    return kind or _BY_STATUS.get(status, Trouble.UNCERTAIN)
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

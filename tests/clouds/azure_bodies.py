@@ -1,0 +1,49 @@
+"""The least that Azure could say, for the cases that nobody has recorded."""
+
+from datetime import UTC, datetime
+
+from tests.clouds.helpers import SUBSCRIPTION
+from tests.clouds.replay import Reply
+
+
+def ref(name, kind="Compute/virtualMachines", group="rg"):
+    return f"/subscriptions/{SUBSCRIPTION}/resourceGroups/{group}/providers/Microsoft.{kind}/{name}"
+
+
+def view(power, provisioning="succeeded"):
+    return {
+        "statuses": [{"code": f"ProvisioningState/{provisioning}"}, {"code": f"PowerState/{power}"}]
+    }
+
+
+def vm(name="vm", power="running", **properties):
+    usual = {"vmId": f"id-{name}", "instanceView": view(power)}
+    return {"id": ref(name), "name": name, "properties": usual | properties}
+
+
+def page(*items, link=None):
+    return {"value": items, "nextLink": link}
+
+
+def refusal(status, code, message="No.", retry_after=None):
+    headers = {"Retry-After": retry_after} if retry_after else {}
+    return Reply({"error": {"code": code, "message": message}}, status, headers)
+
+
+def event(at, operation, status, call=None, name="vm"):
+    return {
+        "resourceId": ref(name).upper(),
+        "operationName": {"value": f"Microsoft.Compute/virtualMachines/{operation}/action"},
+        "status": {"value": status},
+        "eventTimestamp": datetime.fromtimestamp(at, UTC).isoformat(),
+        "correlationId": call or operation,
+        "caller": "ada@example.com",
+    }
+
+
+def serve(replay, *vms):
+    replay.on("virtualMachines", page(*vms))
+    replay.on("statusOnly", page(*vms))
+    replay.on("values", page())
+    for each in vms:
+        replay.on(each["name"], each)

@@ -1,0 +1,84 @@
+"""Every way in which an action on Azure, or a poll of it, can be answered."""
+
+import pytest
+
+from fleetwatch.model.machine import Action
+from fleetwatch.model.operation import Operation, Progress, Trouble
+from tests.clouds.azure_bodies import refusal, serve, vm
+from tests.clouds.helpers import failure_of
+from tests.clouds.replay import DROP, Reply
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind"),
+    [
+        (refusal(409, "SkuNotAvailable"), Trouble.CAPACITY),
+        (refusal(409, "SpotPriceGreaterThanProvidedMaxPrice"), Trouble.CAPACITY),
+        (refusal(409, "OperationNotAllowed", "Exceeds the approved Cores quota"), Trouble.QUOTA),
+        (refusal(429, "OperationNotAllowed", "quota", retry_after="1"), Trouble.THROTTLED),
+        (refusal(401, "ExpiredAuthenticationToken"), Trouble.CREDENTIALS),
+        (refusal(403, "AuthorizationFailed"), Trouble.DENIED),
+        (refusal(409, "ScopeLocked"), Trouble.PROTECTED),
+        (refusal(400, "BadRequest"), Trouble.UNSUPPORTED),
+        (refusal(409, "OperationNotAllowed", retry_after="1"), Trouble.WRONG_STATE),
+        (refusal(404, "NotFound"), Trouble.NOT_FOUND),
+        (refusal(409, "MissingSubscriptionRegistration"), Trouble.UNCERTAIN),
+        (refusal(500, "OperationNotAllowed"), Trouble.UNCERTAIN),
+        (Reply("<html>", 503), Trouble.UNCERTAIN),
+        (DROP, Trouble.UNCERTAIN),
+    ],
+)
+async def test_a_failed_action_is_classified_and_sent_once(azure, replay, reply, kind):
+    serve(replay, vm())
+    replay.on("deallocate", reply)
+    watched = azure()
+    failure = await failure_of(watched.cloud.begin(Action.STOP, await watched.only()))
+    assert failure.kind is kind
+    assert [each.name for each in replay.seen if each.method == "POST"] == ["deallocate"]
+
+
+@pytest.mark.parametrize("action", [Action.STOP, Action.REDEPLOY])
+async def test_an_ephemeral_disk_is_never_put_at_risk(azure, replay, action):
+    serve(replay, vm(storageProfile={"osDisk": {"diffDiskSettings": {"option": "Local"}}}))
+    watched = azure()
+    failure = await failure_of(watched.cloud.begin(action, await watched.only()))
+    assert failure.kind is Trouble.UNSUPPORTED
+    assert "ephemeral" in failure.message
+    assert {each.method for each in replay.seen} == {"GET"}
+
+
+def ended(status, code):
+    return {"status": status, "error": {"code": code}}
+
+
+@pytest.mark.parametrize(
+    ("header", "reply", "progress", "kind"),
+    [
+        ("Azure-AsyncOperation", ended("Failed", "AllocationFailed"), "failed", "capacity"),
+        ("Azure-AsyncOperation", ended("Failed", "VMStartTimedOut"), "failed", "uncertain"),
+        ("Azure-AsyncOperation", ended("Canceled", "OperationPreempted"), "failed", "wrong_state"),
+        ("Azure-AsyncOperation", {"status": "Failed"}, "failed", "uncertain"),
+        ("Azure-AsyncOperation", refusal(404, "NotFound"), "forgotten", None),
+        ("Azure-AsyncOperation", refusal(403, "AuthorizationFailed"), "forgotten", None),
+        ("Location", Reply("", 202), "running", None),
+        ("Location", Reply("", 200), "succeeded", None),
+        ("Location", refusal(409, "AllocationFailed"), "failed", "capacity"),
+        ("Location", refusal(404, "NotFound"), "forgotten", None),
+    ],
+)
+async def test_a_poll_says_how_the_call_stands(azure, replay, header, reply, progress, kind):
+    serve(replay, vm())
+    replay.on("start", Reply("", 202, {header: f"{replay.url}/operation"}))
+    replay.on("operation", reply)
+    watched = azure()
+    token = await watched.cloud.begin(Action.START, await watched.only())
+    operation = await watched.cloud.poll(token)
+    assert (operation.progress, operation.failure and operation.failure.kind) == (progress, kind)
+
+
+@pytest.mark.parametrize("reply", [refusal(500, "Oops"), "<html>", ""])
+async def test_a_failed_poll_is_not_a_failed_action(azure, replay, reply):
+    replay.on("operation", reply, Reply({"status": "InProgress"}, 200, {"Retry-After": "7"}))
+    cloud, token = azure().cloud, f"{replay.url}/operation"
+    assert (await failure_of(cloud.poll(token))).kind is Trouble.UNCERTAIN
+    assert await cloud.poll(token) == Operation(Progress.RUNNING, retry_after=7)

@@ -1,0 +1,88 @@
+"""Why an Azure VM is off, according to the Activity Log."""
+
+import re
+import time
+from datetime import datetime
+
+import pytest
+
+from fleetwatch.model.machine import StopCause
+from tests.clouds.azure_bodies import event, page, refusal, serve, vm
+from tests.clouds.replay import HANG
+
+NOW = int(time.time())
+EVICTED, REQUESTED = StopCause.EVICTED, StopCause.REQUESTED
+
+
+@pytest.mark.parametrize(
+    ("story", "cause", "decided_by"),
+    [
+        ("evictSpotVM:Succeeded", EVICTED, 0),
+        ("deallocate:Started deallocate:Accepted", REQUESTED, 1),
+        ("evictSpotVM:Succeeded powerOff:Succeeded", REQUESTED, 1),
+        ("deallocate:Succeeded start:Succeeded evictSpotVM:Started", EVICTED, 2),
+        ("evictSpotVM:Succeeded start:Accepted start:Failed", EVICTED, 0),
+        ("evictSpotVM:Succeeded deallocate:Accepted deallocate:Failed", EVICTED, 0),
+        ("deallocate:Accepted deallocate:Started:other deallocate:Failed:other", REQUESTED, 0),
+        ("evictSpotVM:Succeeded restart:Succeeded", EVICTED, 0),
+        ("evictSpotVM:Succeeded start:Succeeded", None, None),
+        ("deallocate:Succeeded delete:Succeeded", None, None),
+        ("deallocate:Started", None, None),
+    ],
+)
+async def test_the_newest_entry_that_took_effect_decides(azure, replay, story, cause, decided_by):
+    entries = [event(NOW + step, *each.split(":")) for step, each in enumerate(story.split())]
+    serve(replay, vm(power="deallocated"))
+    replay.on("values", page(*reversed(entries)))
+    stop = (await azure().only()).stop
+    assert (stop and stop.cause, stop and stop.logged_at - NOW) == (cause, decided_by)
+    assert cause is not REQUESTED or "ada@example.com" in stop.detail
+
+
+async def test_the_log_is_read_when_a_vm_goes_off_and_only_for_what_is_new(azure, replay):
+    watched = azure()
+    serve(replay, vm("a"), vm("b"))
+    await watched.machines()
+    assert not replay.calls("values")
+
+    serve(replay, vm("a", "deallocated"), vm("b"))
+    replay.on("values", page(event(NOW - 86400, "deallocate", "Succeeded", name="a")))
+    for _ in range(3):
+        await watched.machines()
+    serve(replay, vm("a", "deallocated"), vm("b", "deallocated"))
+    replay.on("values", page(event(NOW, "evictSpotVM", "Succeeded", name="b")))
+    machines = await watched.machines()
+
+    assert [each.stop.cause for each in machines.values()] == [REQUESTED, EVICTED]
+    first, second = (minutes_back(each) for each in replay.calls("values"))
+    assert first > 2 * 24 * 60
+    assert 30 < second < 60
+
+
+def minutes_back(query):
+    since = re.search("ge '(.*?)'", query.parameters["$filter"])[1]
+    return (time.time() - datetime.fromisoformat(since).timestamp()) / 60
+
+
+@pytest.mark.parametrize(
+    "reply", [refusal(403, "AuthorizationFailed"), refusal(500, "Oops"), "<html>", page(7)]
+)
+async def test_an_unreadable_log_costs_the_records_and_one_warning(azure, replay, caplog, reply):
+    watched = azure()
+    for name in "ab":
+        serve(replay, vm(name, "deallocated"))
+        replay.on("values", reply)
+        assert (await watched.only()).stop is None
+    [warning] = [each.message for each in caplog.records if each.name == "fleetwatch"]
+    assert "Microsoft.Insights/eventtypes/values/read" in warning
+
+
+async def test_a_hung_log_does_not_hang_the_listing(azure, replay):
+    serve(replay, vm(power="deallocated"))
+    replay.on("values", HANG)
+    watched = azure()
+    began = time.monotonic()
+    for _ in range(3):
+        assert (await watched.only()).stop is None
+    assert time.monotonic() - began < 14
+    assert len(replay.calls("values")) == 1

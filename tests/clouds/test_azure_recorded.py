@@ -1,0 +1,135 @@
+"""The Azure adapter, on bodies recorded from the real service."""
+
+from dataclasses import replace
+
+import pytest
+
+from fleetwatch.model.machine import Action, Power, StopCause
+from fleetwatch.model.operation import Progress, Trouble
+from tests.clouds.azure_bodies import page, serve, view, vm
+from tests.clouds.helpers import failure_of
+from tests.clouds.replay import Reply
+
+
+@pytest.fixture
+def body(recorded):
+    return lambda name: recorded(f"azure/{name}.json")
+
+
+async def test_lists_are_joined_whatever_the_case_of_their_ids(azure, replay, body):
+    nics = body("nic-list")
+    nic = nics["value"][0]
+    public_ip = body("public-ip-list")["value"][3]
+    nic["id"] = public_ip["properties"]["ipConfiguration"]["id"].split("/ipConf")[0].upper()
+    nic["properties"]["ipConfigurations"][0]["properties"]["publicIPAddress"] = public_ip
+    replay.on("virtualMachines", body("vm-list-model"))
+    replay.on("statusOnly", page())
+    replay.on("instanceView", view("running"))
+    replay.on("networkInterfaces", nics)
+    replay.on("publicIPAddresses", body("public-ip-list"))
+
+    machines = await azure(ssh={"address": "public"}).machines()
+
+    assert [(m.name, m.scope, m.spot, m.size) for m in machines.values()] == [
+        ("erinvm", "erin", False, "Standard_B1ls"),
+        ("stefanvm", "stefan", True, "Standard_D2s_v3"),
+        ("cctestvm", "test_vm", False, "Standard_A1_v2"),
+    ]
+    joined = machines["cctestvm"]
+    assert (joined.private_address, joined.public_address) == ("10.1.0.4", "23.102.173.223")
+
+
+async def test_only_a_vm_without_a_listed_power_state_is_read_singly(azure, replay, body):
+    models = [body(f"vm-get-{each}") for each in ("running", "deallocated", "os-provisioning")]
+    replay.on("virtualMachines", page(*models))
+    replay.on("statusOnly", body("CONSTRUCTED-vm-list-status-only"))
+    replay.on("instanceView", models[2]["properties"]["instanceView"])
+    replay.on("networkInterfaces", body("nic-list"))
+
+    machines = await azure().machines()
+
+    assert [m.power for m in machines.values()] == [Power.RUNNING, Power.STOPPED, Power.RUNNING]
+    assert len(replay.calls("instanceView")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "power", "spot", "can"),
+    [
+        ("running", Power.RUNNING, False, set(Action)),
+        ("deallocated", Power.STOPPED, False, set(Action)),
+        ("spot-after-eviction", Power.UNKNOWN, True, set(Action)),
+        ("ephemeral-os-disk", Power.UNKNOWN, False, {Action.REBOOT}),
+    ],
+)
+async def test_one_vm_is_read(azure, replay, body, name, power, spot, can):
+    model = body(f"vm-get-{name}")
+    serve(replay, vm())
+    replay.on("vm", model)
+    watched = azure()
+    machine = await watched.cloud.get(replace(await watched.only(), id=model["properties"]["vmId"]))
+    assert (machine.power, machine.spot, machine.can) == (power, spot, can)
+
+
+@pytest.mark.parametrize("name", ["not-found-evicted", "resource-not-found"])
+async def test_either_404_means_that_the_vm_is_gone(azure, replay, body, name):
+    serve(replay, vm())
+    replay.on("vm", Reply(body(f"error-404-{name}"), 404))
+    watched = azure()
+    assert await watched.cloud.get(await watched.only()) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("403-authorization-failed", Trouble.DENIED),
+        ("404-resource-not-found", Trouble.NOT_FOUND),
+        ("409-operation-not-allowed", Trouble.WRONG_STATE),
+        ("429-compute", Trouble.THROTTLED),
+    ],
+)
+async def test_a_refusal_is_classified(azure, replay, body, name, kind):
+    serve(replay, vm())
+    replay.on("start", Reply(body(f"error-{name}"), int(name[:3])))
+    watched = azure()
+    failure = await failure_of(watched.cloud.begin(Action.START, await watched.only()))
+    assert failure.kind is kind
+    assert not failure.code.startswith("HTTP")
+
+
+@pytest.mark.parametrize(
+    ("name", "progress", "kind"),
+    [
+        ("in-progress", Progress.RUNNING, None),
+        ("succeeded", Progress.SUCCEEDED, None),
+        ("failed", Progress.FAILED, Trouble.UNSUPPORTED),
+        ("failed-zonal-allocation", Progress.FAILED, Trouble.CAPACITY),
+    ],
+)
+async def test_an_operation_is_followed(azure, replay, body, name, progress, kind):
+    headers = {
+        key: value.replace("https://management.azure.com", replay.url)
+        for key, value in body("lro-start-accepted.headers").items()
+    }
+    serve(replay, vm())
+    replay.on("start", Reply("", 202, headers))
+    replay.on(headers["x-ms-request-id"], body(f"lro-{name}"))
+    watched = azure()
+
+    token = await watched.cloud.begin(Action.START, await watched.only())
+    operation = await azure().cloud.poll(token)
+
+    assert token == headers["Azure-AsyncOperation"]
+    assert (operation.progress, operation.failure and operation.failure.kind) == (progress, kind)
+
+
+async def test_the_activity_log_gives_the_last_stop(azure, replay, body):
+    entries = body("activity-log-vm-selected")["value"]
+    # The recording selected no status. These are the ones that its event names go with.
+    for entry, status in zip(entries, ["Succeeded", "Accepted", "Started"] * 2, strict=True):
+        entry["status"] = {"value": status}
+    serve(replay, vm(power="deallocated") | {"id": entries[0]["resourceId"].lower()})
+    replay.on("values", page(*entries, *body("activity-log-full-entry")["value"]))
+
+    stop = (await azure().only()).stop
+
+    assert (stop.cause, int(stop.logged_at)) == (StopCause.REQUESTED, 1599033490)
