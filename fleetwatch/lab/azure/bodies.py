@@ -1,0 +1,148 @@
+"""Resources as Resource Manager writes them, with its inconsistencies."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from aiohttp import web
+
+from fleetwatch.lab.azure.identity import SUBSCRIPTION
+from fleetwatch.lab.errors import ApiError
+from fleetwatch.lab.vm import Cause, Power, Vm
+
+Json = dict[str, Any]
+
+VIRTUAL_MACHINES = "Microsoft.Compute/virtualMachines"
+NICS = "Microsoft.Network/networkInterfaces"
+PUBLIC_IPS = "Microsoft.Network/publicIPAddresses"
+NAME_SUFFIXES = {VIRTUAL_MACHINES: "", NICS: "-nic", PUBLIC_IPS: "-ip"}
+
+NO_CAPACITY = {
+    "code": "AllocationFailed",
+    "message": "Allocation failed. There is not enough capacity for this VM size in this region.",
+}
+
+_SIZES = {0: "Standard_D4s_v5", 1: "Standard_NV36ads_A10_v5"}
+_LARGEST_SIZE = "Standard_NV72ads_A10_v5"
+_POWER_STATES = {
+    Power.STARTING: "starting",
+    Power.RUNNING: "running",
+    Power.STOPPING: "deallocating",
+    Power.STOPPED: "deallocated",
+    Power.HALTED: "stopped",
+}
+
+
+def timestamp(at: float) -> str:
+    """With seven decimals, one more than Python writes."""
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S.%f}0Z"
+
+
+def resource_id(vm: Vm, kind: str = VIRTUAL_MACHINES, *, upper_group: bool = False) -> str:
+    group = vm.resource_group.upper() if upper_group else vm.resource_group
+    name = vm.name + NAME_SUFFIXES[kind]
+    return f"/subscriptions/{SUBSCRIPTION}/resourceGroups/{group}/providers/{kind}/{name}"
+
+
+def model(vm: Vm, *, busy: bool, upper_group: bool = False) -> Json:
+    os_disk: Json = {"osType": "Linux", "name": f"{vm.name}-os", "createOption": "FromImage"}
+    if vm.ephemeral:
+        os_disk["diffDiskSettings"] = {"option": "Local", "placement": "ResourceDisk"}
+    nic = {"id": resource_id(vm, NICS), "properties": {"primary": True}}
+    properties: Json = {
+        "vmId": vm.id,
+        "hardwareProfile": {"vmSize": _SIZES.get(vm.gpus, _LARGEST_SIZE)},
+        "storageProfile": {"osDisk": os_disk, "dataDisks": []},
+        "osProfile": {"computerName": vm.name},
+        "networkProfile": {"networkInterfaces": [nic]},
+        "provisioningState": _provisioning_state(vm, busy),
+    }
+    if vm.spot:
+        properties["priority"] = "Spot"
+        properties["evictionPolicy"] = "Deallocate" if vm.survives_eviction else "Delete"
+        properties["billingProfile"] = {"maxPrice": -1.0}
+    body = _resource(vm, VIRTUAL_MACHINES, properties, upper_group=upper_group)
+    return {**body, "tags": vm.tags} if vm.tags else body
+
+
+def status_only(vm: Vm, *, busy: bool) -> Json:
+    view = instance_view(vm, busy=busy, with_power="no_power_state" not in vm.quirks)
+    return _resource(vm, VIRTUAL_MACHINES, {"vmId": vm.id, "instanceView": view})
+
+
+def instance_view(vm: Vm, *, busy: bool, with_power: bool = True) -> Json:
+    state = _provisioning_state(vm, busy)
+    provisioning = _status(f"ProvisioningState/{state.lower()}", f"Provisioning {state.lower()}")
+    if state == "Failed":
+        provisioning["code"] += f"/{NO_CAPACITY['code']}"
+        provisioning |= {"level": "Error", "message": NO_CAPACITY["message"]}
+    statuses = [provisioning]
+    if with_power:
+        power = _POWER_STATES[vm.power]
+        statuses.append(_status(f"PowerState/{power}", f"VM {power}"))
+    if vm.position % 2:  # neither the order nor the number of statuses is promised
+        statuses = [*reversed(statuses), _status("OSState/specialized", "VM specialized")]
+    return {"hyperVGeneration": "V2", "statuses": statuses}
+
+
+def nic(vm: Vm) -> Json:
+    configuration = {
+        "name": "ipconfig1",
+        "id": _ip_configuration_id(vm),
+        "properties": {
+            "primary": True,
+            "privateIPAddress": vm.private_address,
+            "privateIPAddressVersion": "IPv4",
+            "privateIPAllocationMethod": "Dynamic",
+            "publicIPAddress": {"id": resource_id(vm, PUBLIC_IPS)},
+        },
+    }
+    properties = {
+        "primary": True,
+        "ipConfigurations": [configuration],
+        "virtualMachine": {"id": resource_id(vm)},
+    }
+    return _resource(vm, NICS, properties)
+
+
+def public_ip(vm: Vm) -> Json:
+    properties: Json = {
+        "publicIPAddressVersion": "IPv4",
+        "publicIPAllocationMethod": "Dynamic",
+        "ipConfiguration": {"id": _ip_configuration_id(vm)},
+    }
+    if vm.public_address:
+        properties["ipAddress"] = vm.public_address
+    return _resource(vm, PUBLIC_IPS, properties)
+
+
+def render_error(error: ApiError) -> web.Response:
+    body: Json = {"code": error.code, "message": error.message}
+    if (error.status, error.code) == (429, "OperationNotAllowed"):
+        detail = json.dumps({"operationGroup": "HighCostGet"})
+        body["details"] = [{"code": "TooManyRequests", "message": detail}]
+    return web.json_response({"error": body}, status=error.status)
+
+
+def _resource(vm: Vm, kind: str, properties: Json, *, upper_group: bool = False) -> Json:
+    return {
+        "name": vm.name + NAME_SUFFIXES[kind],
+        "id": resource_id(vm, kind, upper_group=upper_group),
+        "type": kind,
+        "location": vm.region,
+        "properties": properties,
+    }
+
+
+def _provisioning_state(vm: Vm, busy: bool) -> str:
+    if busy:
+        return "Updating"
+    return "Failed" if vm.cause is Cause.NO_CAPACITY else "Succeeded"
+
+
+def _status(code: str, display: str) -> Json:
+    return {"code": code, "level": "Info", "displayStatus": display}
+
+
+def _ip_configuration_id(vm: Vm) -> str:
+    return f"{resource_id(vm, NICS)}/ipConfigurations/ipconfig1"

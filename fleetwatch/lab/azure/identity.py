@@ -1,0 +1,58 @@
+"""The one service principal: how it signs in, and what it may see."""
+
+import base64
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from fleetwatch.lab.errors import ApiError
+
+SUBSCRIPTION = "1ab00000-0000-4000-8000-000000000001"
+TENANT = "1ab00000-0000-4000-8000-000000000002"
+CLIENT_ID = "1ab00000-0000-4000-8000-000000000003"
+PRINCIPAL = "1ab00000-0000-4000-8000-000000000004"  # the caller that the Activity Log names
+CLIENT_SECRET = "not-a-secret"
+
+_TOKEN = ".".join(
+    base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=")
+    for part in ({"alg": "none"}, {"appid": CLIENT_ID, "oid": PRINCIPAL, "tid": TENANT}, "lab")
+)
+
+
+def issue_token(form: Mapping[str, object]) -> web.Response:
+    if (form.get("client_id"), form.get("client_secret")) != (CLIENT_ID, CLIENT_SECRET):
+        raise ApiError(401, "invalid_client", "AADSTS7000215: Invalid client secret provided.")
+    return web.json_response({"access_token": _TOKEN, "expires_in": 3600, "token_type": "Bearer"})
+
+
+def render_sign_in_error(error: ApiError) -> web.Response:
+    body = {"error": error.code, "error_description": error.message}
+    return web.json_response(body, status=error.status)
+
+
+def authenticate(request: web.Request) -> None:
+    if request.headers.get("Authorization") != f"Bearer {_TOKEN}":
+        raise ApiError(401, "InvalidAuthenticationToken", "The access token is missing or invalid.")
+
+
+@dataclass(frozen=True, slots=True)
+class Rights:
+    only_group: str | None = None
+    refuse_wide_lists: bool = False  # otherwise they leave out what may not be read
+
+    def cover(self, group: str) -> bool:
+        return self.only_group is None or group.lower() == self.only_group.lower()
+
+    def require(self, permission: str, group: str | None) -> None:
+        """Refuse a call on a resource group or, with None, on the whole subscription."""
+        if self.cover(group) if group else not self.refuse_wide_lists:
+            return
+        scope = f"/subscriptions/{SUBSCRIPTION}" + (f"/resourceGroups/{group}" if group else "")
+        raise ApiError(
+            403,
+            "AuthorizationFailed",
+            f"The client '{CLIENT_ID}' with object id '{PRINCIPAL}' does not have authorization "
+            f"to perform action '{permission}' over scope '{scope}' or the scope is invalid.",
+        )

@@ -1,0 +1,1 @@
+"""A pretend EC2: instances and their spot requests."""

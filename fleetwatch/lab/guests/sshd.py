@@ -1,0 +1,169 @@
+"""One boot's SSH server. Commands really run, as the user who runs the lab."""
+
+import asyncio
+import hashlib
+import os
+import signal
+import socket
+import warnings
+from asyncio.subprocess import PIPE
+from contextlib import suppress
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.utils import CryptographyDeprecationWarning
+
+from fleetwatch.lab.guests.disk import Disk
+from fleetwatch.lab.tasks import Tasks
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", CryptographyDeprecationWarning)
+    import asyncssh
+
+_CHUNK = 65536
+
+
+def make_client_key(path: Path) -> asyncssh.SSHKey:
+    """Write a new private key, and return its public half."""
+    key = asyncssh.generate_private_key("ssh-ed25519")
+    path.touch(mode=0o600)
+    path.write_bytes(key.export_private_key())
+    return key.convert_to_public()
+
+
+def derive_host_key(identity: str) -> asyncssh.SSHKey:
+    """The same key for the same disk, so that pinned keys outlive a restart of the lab."""
+    key = Ed25519PrivateKey.from_private_bytes(hashlib.sha256(identity.encode()).digest())
+    pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    return asyncssh.import_private_key(pem)
+
+
+class _Login(asyncssh.SSHServer):
+    def __init__(self, user: str, key: asyncssh.SSHKey) -> None:
+        self._user, self._key = user, key
+
+    def public_key_auth_supported(self) -> bool:
+        return True
+
+    def validate_public_key(self, username: str, key: asyncssh.SSHKey) -> bool:
+        return username == self._user and key.public_data == self._key.public_data
+
+
+class Sshd:
+    """It owns its sockets, so that it can begin and end in an instant, as power does."""
+
+    def __init__(
+        self,
+        disk: Disk,
+        host_key: asyncssh.SSHKey,
+        user: str,
+        authorized: asyncssh.SSHKey,
+        tasks: Tasks,
+    ) -> None:
+        self._disk = disk
+        self._user = user
+        self._tasks = tasks
+        self._listeners: list[socket.socket] = []
+        self._peers: set[socket.socket] = set()
+        self._process_groups: set[int] = set()
+        self._killed = False
+        self._options = asyncssh.SSHServerConnectionOptions(
+            server_factory=lambda: _Login(user, authorized),
+            server_host_keys=[host_key],
+            process_factory=self._open_session,
+            encoding=None,
+            allow_pty=False,
+            agent_forwarding=False,
+            gss_host=None,
+        )
+
+    def listen(self, address: str, port: int) -> None:
+        listener = socket.create_server((address, port))
+        listener.setblocking(False)
+        self._listeners.append(listener)
+        asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    def kill(self) -> None:
+        self._killed = True
+        for listener in self._listeners:
+            asyncio.get_running_loop().remove_reader(listener)
+            listener.close()
+        for peer in self._peers:
+            with suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)
+        for group in self._process_groups:
+            _signal_group(group, signal.SIGKILL)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with suppress(BlockingIOError, ConnectionError):
+            peer, _ = listener.accept()
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._peers.add(peer)
+            self._tasks.spawn(self._serve(peer))
+
+    async def _serve(self, peer: socket.socket) -> None:
+        with suppress(OSError, asyncssh.Error):
+            connection = await asyncssh.run_server(peer, options=self._options)
+            await connection.wait_closed()
+        self._peers.discard(peer)
+
+    def _open_session(self, session: asyncssh.SSHServerProcess[bytes]) -> None:
+        self._tasks.spawn(self._run(session))
+
+    async def _run(self, session: asyncssh.SSHServerProcess[bytes]) -> None:
+        process = await asyncio.create_subprocess_shell(
+            session.command or "sh",
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            cwd=self._disk.home,
+            env=self._disk.prepare_login(self._user),
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout and process.stderr  # noqa: PT018
+        self._process_groups.add(process.pid)
+        if self._killed:  # while the process was being made
+            _signal_group(process.pid, signal.SIGKILL)
+
+        feeding = self._tasks.spawn(_feed(session.stdin, process.stdin))
+        await asyncio.gather(
+            _relay(process.stdout, session.stdout, process.pid),
+            _relay(process.stderr, session.stderr, process.pid),
+        )
+        status = await process.wait()
+        feeding.cancel()
+        # Background jobs keep a group alive. Forget the empty ones: their ids will be reused.
+        self._process_groups = {group for group in self._process_groups if _signal_group(group, 0)}
+        if status < 0:
+            session.exit_with_signal(signal.Signals(-status).name.removeprefix("SIG"))
+        else:
+            session.exit(status)
+
+
+async def _feed(source: asyncssh.SSHReader[bytes], stdin: asyncio.StreamWriter) -> None:
+    try:
+        with suppress(OSError, asyncssh.Error, asyncssh.SignalReceived, asyncssh.BreakReceived):
+            while data := await source.read(_CHUNK):
+                stdin.write(data)
+                await stdin.drain()
+    finally:
+        stdin.close()
+
+
+async def _relay(output: asyncio.StreamReader, sink: asyncssh.SSHWriter[bytes], group: int) -> None:
+    while data := await output.read(_CHUNK):
+        try:
+            sink.write(data)
+            await sink.drain()
+        except (OSError, asyncssh.Error):
+            # As under OpenSSH, a command outlives its client until it next writes.
+            _signal_group(group, signal.SIGPIPE)
+
+
+def _signal_group(group: int, number: int) -> bool:
+    try:
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True

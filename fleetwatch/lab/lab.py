@@ -1,0 +1,204 @@
+"""The lab's controls: add machines, make things happen to them, and see what was asked."""
+
+import random
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from fleetwatch.lab.azure.identity import Rights
+from fleetwatch.lab.errors import ApiError, LabError
+from fleetwatch.lab.gateway import Fault
+from fleetwatch.lab.hardware import Host
+from fleetwatch.lab.site import Site
+from fleetwatch.lab.vm import CloudName, Power, Vm
+
+_AGE_WHEN_ADDED = 2 * 3600  # so that a machine does not look as if it had just booted
+
+
+class Lab(Site):
+    """Each coroutine returns once its change has settled: the machine is off, or answers SSH."""
+
+    async def add(
+        self,
+        name: str,
+        cloud: CloudName = "azure",
+        *,
+        spot: bool = True,
+        gpus: int = 1,
+        tags: Mapping[str, str] | None = None,
+        running: bool = True,
+        bad: bool = False,
+        resource_group: str | None = None,
+        region: str | None = None,
+        ephemeral: bool = False,
+        delete_on_eviction: bool = False,
+        one_time: bool = False,
+        auto_scaling: bool = False,
+        instance_store: bool = False,
+        stop_protected: bool = False,
+    ) -> Vm:
+        if name in self.vms and self.vms[name].power is not Power.DELETED:
+            raise LabError(f"{name} already exists; delete it first, or choose another name")
+        if bad and not gpus:
+            raise LabError(f"{name} has no GPU, so it cannot have a bad one")
+        since = time.time() - _AGE_WHEN_ADDED
+        vm = self.vms[name] = Vm(
+            name=name,
+            cloud=cloud,
+            id=self._new_id(name, cloud),
+            region=region or (self.region if cloud == "ec2" else self.location),
+            resource_group=resource_group or self.resource_group,
+            tags=dict(tags or {}),
+            private_address=self._world.next_private_address(),
+            host=Host.with_cards(gpus, bad=bad),
+            spot=spot,
+            ephemeral=ephemeral,
+            delete_on_eviction=delete_on_eviction,
+            one_time=one_time,
+            auto_scaling=auto_scaling,
+            instance_store=instance_store,
+            stop_protected=stop_protected,
+            launched_at=since,
+            changed_at=since,
+        )
+        self._world.add(vm, running=running)
+        return vm
+
+    async def evict(self, name: str) -> None:
+        vm = self._running(name)
+        if not vm.spot:
+            raise LabError(f"{name} is not a spot machine, so it cannot be evicted")
+        self._world.tell(vm, "is evicted")
+        await self._do(vm, self._clouds[vm.cloud].evict)
+
+    async def stop(self, name: str) -> None:
+        """A person's stop: on Azure, a deallocation."""
+        vm = self._existing(name)
+        await self._do(vm, self._clouds[vm.cloud].stop)
+
+    async def power_off(self, name: str) -> None:
+        """A person's `az vm stop`, which keeps the host. On EC2 it is a plain stop."""
+        vm = self._existing(name)
+        await self._do(vm, self._compute.power_off if vm.cloud == "azure" else self._instances.stop)
+
+    async def start(self, name: str) -> None:
+        """A person's start."""
+        vm = self._existing(name)
+        await self._do(vm, self._clouds[vm.cloud].start)
+
+    async def delete(self, name: str) -> None:
+        vm = self._existing(name)
+        await self._do(vm, self._clouds[vm.cloud].delete)
+
+    async def shut_down(self, name: str) -> None:
+        """From inside the guest."""
+        vm = self._running(name)
+        await self._do(vm, self._clouds[vm.cloud].shut_down)
+
+    async def reboot(self, name: str) -> None:
+        """From inside the guest, so the cloud knows nothing of it."""
+        await self._do(self._running(name), self._world.reboot)
+
+    def break_gpu(self, name: str, index: int = 0) -> None:
+        vm = self._running(name)
+        if not 0 <= index < vm.gpus:
+            raise LabError(f"{name} has no GPU {index}")
+        vm.host.cards[index].fail()
+        self._guests.show_cards(vm)
+        self._world.tell(vm, f"has uncorrectable errors on GPU {index}")
+
+    def land_on_bad_host(self, name: str, times: int = 1) -> None:
+        vm = self._existing(name)
+        if not vm.gpus:
+            raise LabError(f"{name} has no GPU, so it cannot land on a bad one")
+        vm.bad_landings = times
+
+    def keep_host(self, name: str, times: int = 1) -> None:
+        """Its next starts find the host that it left. A redeploy never does."""
+        self._existing(name).same_host_landings = times
+
+    def boot_without_ssh(self, name: str, times: int = 1) -> None:
+        self._existing(name).silent_boots = times
+
+    def set_smi(self, name: str, output: str | bytes, status: int = 0, *, delay: float = 0) -> None:
+        """Replace nvidia-smi until the next boot."""
+        self._guests.disk(self._existing(name)).override_smi(output, status, delay)
+
+    def sysroot(self, name: str) -> Path:
+        """The guest's files. `home` outlives a move, and `mnt` does not."""
+        return self._guests.disk(self._existing(name)).root
+
+    def fail(
+        self,
+        call_name: str,
+        *,
+        status: int = 500,
+        code: str = "InternalError",
+        message: str = "The lab was told to fail this call.",
+        times: int | None = 1,
+        machine: str | None = None,
+        page: int | None = None,
+        retry_after: int | None = None,
+        body: str | None = None,
+        after_effect: bool = False,
+        drop: bool = False,
+        hang: bool = False,
+    ) -> None:
+        """Fail the next calls of that name or, with `times=None`, all until `clear_faults`.
+
+        `machine` and `page` narrow which calls. The answer is an error in the cloud's format, or
+        else `body`; or a dropped connection; or none until the faults are cleared. With
+        `after_effect` the call is carried out first.
+        """
+        fault = Fault(
+            call_name=call_name,
+            error=ApiError(status, code, message, retry_after),
+            times=times,
+            machine=machine,
+            page=page,
+            body=body,
+            after_effect=after_effect,
+            drop=drop,
+            hang=hang,
+        )
+        self._gateway.faults.append(fault)
+
+    def clear_faults(self) -> None:
+        self._gateway.clear_faults()
+
+    def limit_rights(self, resource_group: str, *, refuse_wide_lists: bool = False) -> None:
+        """Leave the Azure principal with rights on one resource group alone."""
+        self._azure.rights = Rights(resource_group, refuse_wide_lists)
+
+    def forget_operations(self) -> None:
+        """Polls of Azure's operations so far answer 404. The work itself goes on."""
+        self._compute.operations.clear()
+
+    def narrate(self, listener: Callable[[Vm, str], None]) -> None:
+        """Report what happens to machines, in phrases such as "is evicted"."""
+        self._world.listeners.append(listener)
+
+    def _new_id(self, name: str, cloud: CloudName) -> str:
+        namesakes = sum(vm.name == name for vm in self._world.machines)
+        bits = random.Random(f"{self._seed}/{name}/{namesakes}").getrandbits(128)
+        return str(uuid.UUID(int=bits, version=4)) if cloud == "azure" else f"i-0{bits >> 64:016x}"
+
+    def _existing(self, name: str) -> Vm:
+        vm = self.vms.get(name)
+        if vm is None or vm.power is Power.DELETED:
+            raise LabError(f"there is no machine named {name}")
+        return vm
+
+    def _running(self, name: str) -> Vm:
+        vm = self._existing(name)
+        if vm.power is not Power.RUNNING:
+            raise LabError(f"{name} is {vm.power}, and this needs a running machine")
+        return vm
+
+    async def _do(self, vm: Vm, act: Callable[[Vm], object]) -> None:
+        try:
+            act(vm)
+        except ApiError as error:
+            raise LabError(f"the cloud refuses: {error.message}") from None
+        await self._world.settle(vm)

@@ -1,0 +1,84 @@
+"""A machine as it really is. The APIs and the guest each show a part of this."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+from fleetwatch.lab.hardware import Host
+
+CloudName = Literal["azure", "ec2"]
+
+# Ways in which Azure's answers about one machine can disagree with each other.
+Quirk = Literal["no_power_state", "not_in_list", "not_in_status_list", "get_404"]
+
+
+class Power(StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"  # off, and its host given up: Azure's "deallocated"
+    HALTED = "halted"  # off, but still on its host: Azure's "stopped"
+    DELETED = "deleted"
+
+
+class Cause(StrEnum):
+    """Why a machine is off."""
+
+    REQUEST = "request"
+    EVICTION = "eviction"
+    GUEST = "guest"
+    NO_CAPACITY = "no capacity"
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Vm:
+    name: str
+    cloud: CloudName
+    id: str
+    region: str
+    resource_group: str
+    tags: dict[str, str]
+    private_address: str
+    host: Host  # the latest, even while stopped
+
+    spot: bool
+    ephemeral: bool
+    delete_on_eviction: bool
+    one_time: bool
+    auto_scaling: bool
+    instance_store: bool
+    stop_protected: bool
+
+    power: Power = Power.STOPPED
+    cause: Cause | None = Cause.REQUEST
+    allocated: bool = False
+    public_address: str | None = None
+    answers_ssh: bool = False
+    launched_at: float
+    changed_at: float
+    ssh_up_at: float | None = None
+
+    # What fate has in store.
+    bad_landings: int = 0
+    same_host_landings: int = 0
+    silent_boots: int = 0
+    quirks: set[Quirk] = field(default_factory=set)
+
+    @property
+    def gpus(self) -> int:
+        return len(self.host.cards)
+
+    @property
+    def healthy(self) -> bool:
+        return self.power is Power.RUNNING and self.answers_ssh and not self.host.bad
+
+    @property
+    def survives_eviction(self) -> bool:
+        return not (
+            self.ephemeral or self.delete_on_eviction or self.one_time or self.instance_store
+        )
+
+    @property
+    def position(self) -> int:
+        """Its place in a listing: stable, but unrelated to its name or age."""
+        return int(self.id[-8:], 16)
