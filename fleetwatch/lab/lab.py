@@ -65,10 +65,12 @@ class Lab(Site):
         self._world.add(vm, running=running)
         return vm
 
-    async def evict(self, name: str) -> None:
+    async def evict(self, name: str, *, onto_bad_card: bool = False) -> None:
         vm = self._running(name)
         if not vm.spot:
             raise LabError(f"{name} is not a spot machine, so it cannot be evicted")
+        if onto_bad_card:
+            self.land_on_bad_host(name)
         self._world.tell(vm, "is evicted")
         await self._do(vm, self._clouds[vm.cloud].evict)
 
@@ -193,7 +195,7 @@ class Lab(Site):
     def _running(self, name: str) -> Vm:
         vm = self._existing(name)
         if vm.power is not Power.RUNNING:
-            raise LabError(f"{name} is {vm.power}, and this needs a running machine")
+            raise LabError(f"{name} is {vm.power}; start it, or choose a machine that is running")
         return vm
 
     async def _do(self, vm: Vm, act: Callable[[Vm], object]) -> None:

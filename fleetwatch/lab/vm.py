@@ -52,6 +52,7 @@ class Vm:
     power: Power = Power.STOPPED
     cause: Cause | None = Cause.REQUEST
     allocated: bool = False
+    doomed: bool = False  # being deleted, or deleted
     public_address: str | None = None
     answers_ssh: bool = False
     launched_at: float

@@ -74,7 +74,9 @@ class World:
 
     def stop(self, vm: Vm, cause: Cause, *, to: Power = Power.STOPPED) -> Change:
         if vm.power is to:
+            vm.cause = cause
             return self.tasks.spawn(asyncio.sleep(0))
+        vm.doomed = to is Power.DELETED
         self._cut_power(vm)
         self._set(vm, Power.HALTED if to is Power.HALTED else Power.STOPPING, cause)
         return self._begin(vm, self._finish_stop(vm, cause, to))

@@ -118,6 +118,8 @@ class Compute:
 
 
 def _obstacle(vm: Vm, action: str) -> str | None:
+    if vm.doomed:
+        return "the VM is marked for deletion"
     if action == "deallocate" and vm.ephemeral:
         return "it has an ephemeral OS disk"
     if action == "restart" and vm.power is not Power.RUNNING:

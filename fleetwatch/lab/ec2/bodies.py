@@ -34,7 +34,7 @@ _TERMINATED_BY_EVICTION = ("Server.SpotInstanceTermination", "Spot instance term
 
 
 def state(vm: Vm) -> Fields:
-    terminating = vm.power is Power.STOPPING and not vm.survives_eviction
+    terminating = vm.power is Power.STOPPING and vm.doomed
     code, name = (32, "shutting-down") if terminating else _STATES[vm.power]
     return {"code": code, "name": name}
 

@@ -23,7 +23,7 @@ class Instances:
 
     def spot_status(self, vm: Vm) -> SpotStatus:
         evicted = vm.cause is Cause.EVICTION
-        if vm.power is Power.DELETED or (vm.power is Power.STOPPING and not vm.survives_eviction):
+        if vm.doomed:
             code = "instance-terminated-no-capacity" if evicted else "instance-terminated-by-user"
             return SpotStatus("closed", code)
         lagging = time.time() < vm.changed_at + self._world.timings.spot_request_lag
@@ -50,7 +50,7 @@ class Instances:
             raise ApiError(500, "InsufficientInstanceCapacity", message)
 
     def check_stop(self, vm: Vm) -> None:
-        if vm.power in (Power.STARTING, Power.DELETED):
+        if vm.power is Power.STARTING or vm.doomed:
             raise _wrong_state(vm, "stopped")
         if vm.stop_protected:
             message = (

@@ -75,6 +75,7 @@ class Disk:
 
     def prepare_login(self, user: str) -> dict[str, str]:
         """Bring the uptime up to date, and return a command's whole environment."""
+        self.home.mkdir(exist_ok=True)  # an earlier command may have removed it
         uptime = time.time() - self._booted_at
         self._write("proc/uptime", f"{uptime:.2f} {uptime:.2f}\n")
         return {

@@ -1,0 +1,135 @@
+"""`fleetwatch lab`: the pretend cloud left running, and orders to it from another terminal.
+
+The lab is imported only once a command runs, so that `--help` stays quick.
+"""
+
+import os
+import sys
+from collections.abc import Coroutine
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, TypeVar
+
+import typer
+
+T = TypeVar("T")
+
+app = typer.Typer(rich_markup_mode=None, add_completion=False)
+
+
+class Cloud(StrEnum):
+    AZURE = "azure"
+    EC2 = "ec2"
+    BOTH = "both"
+
+
+class Switch(StrEnum):
+    ON = "on"
+    OFF = "off"
+
+
+_DEFAULT_FOLDER = Path("fleetwatch-lab")
+
+Name = Annotated[str, typer.Argument(help="A machine, as `fleetwatch lab list` shows it.")]
+Folder = Annotated[
+    Path | None,
+    typer.Option("--dir", metavar="DIR", help=f"The lab's folder.  [default: {_DEFAULT_FOLDER}]"),
+]
+
+
+@app.callback(invoke_without_command=True)
+def lab(
+    context: typer.Context,
+    cloud: Annotated[Cloud, typer.Option(help="Which cloud has machines.")] = Cloud.AZURE,
+    machines: Annotated[
+        int, typer.Option(min=1, max=200, metavar="N", help="Machines in each cloud.")
+    ] = 8,
+    folder: Folder = None,
+) -> None:
+    """Run a pretend cloud to try fleetwatch on.
+
+    With no command it runs until Ctrl-C. The commands act on it from another terminal.
+    """
+    context.obj = folder or _DEFAULT_FOLDER
+    if context.invoked_subcommand is None:
+        from fleetwatch.lab.playground import run_playground
+        from fleetwatch.lab.vm import CloudName
+
+        known: tuple[CloudName, ...] = ("azure", "ec2")
+        clouds = [each for each in known if cloud in (each, Cloud.BOTH)]
+        _run(run_playground(context.obj, clouds, machines, _say), context.obj)
+
+
+@app.command()
+def evict(
+    context: typer.Context,
+    name: Name,
+    onto_bad_card: Annotated[
+        bool, typer.Option("--onto-bad-card", help="Bring it back on a card with ECC errors.")
+    ] = False,
+    folder: Folder = None,
+) -> None:
+    """Evict a spot machine."""
+    _order(folder or context.obj, "evict-onto-bad-card" if onto_bad_card else "evict", name)
+
+
+@app.command("break")
+def break_gpu(context: typer.Context, name: Name, folder: Folder = None) -> None:
+    """Give a machine's GPU uncorrectable ECC errors."""
+    _order(folder or context.obj, "break", name)
+
+
+@app.command()
+def stop(context: typer.Context, name: Name, folder: Folder = None) -> None:
+    """Stop a machine, as a person would."""
+    _order(folder or context.obj, "stop", name)
+
+
+@app.command()
+def start(context: typer.Context, name: Name, folder: Folder = None) -> None:
+    """Start a machine, as a person would."""
+    _order(folder or context.obj, "start", name)
+
+
+@app.command()
+def capacity(context: typer.Context, state: Switch, folder: Folder = None) -> None:
+    """Let machines start (on), or run out of capacity (off)."""
+    _order(folder or context.obj, "capacity", state)
+
+
+@app.command("list")
+def list_machines(context: typer.Context, folder: Folder = None) -> None:
+    """Show the machines as they really are."""
+    _order(folder or context.obj, "list")
+
+
+def _order(folder: Path, *words: str) -> None:
+    from fleetwatch.lab.control import give_order
+
+    _say(_run(give_order(folder, *words), folder))
+
+
+def _run(work: Coroutine[Any, Any, T], folder: Path) -> T:
+    import asyncio
+
+    from fleetwatch.lab import LabError
+
+    try:
+        return asyncio.run(work)
+    except LabError as error:
+        _refuse(str(error))
+    except OSError as error:
+        _refuse(f"the lab cannot use {folder} ({error.strerror}); choose another with --dir")
+
+
+def _refuse(message: str) -> NoReturn:
+    typer.echo(f"fleetwatch: {message}", err=True)
+    raise typer.Exit(2)
+
+
+def _say(text: str) -> None:
+    try:
+        typer.echo(text)
+    except BrokenPipeError:
+        # Nobody is reading, but the machines must go on.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
