@@ -1,0 +1,224 @@
+"""Both adapters against the lab, where machines have state and changes take time."""
+
+import asyncio
+import json
+import tomllib
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from fleetwatch.config.settings import FLEET_KINDS
+from fleetwatch.model.machine import Action, Power, StopCause
+from fleetwatch.model.operation import Progress, Trouble
+from tests.clouds.helpers import failure_of
+from tests.support.waiting import until
+
+DOCS = Path(__file__).parents[2] / "docs"
+PUBLIC = {"address": "public"}
+both_clouds = pytest.mark.parametrize("cloud", ["azure", "ec2"])
+
+
+@pytest.fixture
+def fleet(lab, watch):
+    """Watches the lab's one fleet, with some of its settings changed."""
+
+    def connect(**settings):
+        [table] = tomllib.loads(lab.config())["fleet"]
+        return watch(FLEET_KINDS[table["cloud"]](**table | settings))
+
+    return connect
+
+
+async def add(lab, cloud, numbers, **options):
+    for number in numbers:
+        await lab.add(f"vm-{number}", cloud, **options)
+
+
+async def calls_of_a_listing(lab, watched):
+    before = len(lab.calls)
+    await watched.machines()
+    return Counter(call.name for call in lab.calls[before:])
+
+
+async def end_of(cloud, token):
+    async def ended():
+        operation = await cloud.poll(token)
+        return operation.progress is not Progress.RUNNING and operation
+
+    return await until(ended)
+
+
+async def carry_out(cloud, action, machine):
+    if token := await cloud.begin(action, machine):
+        assert (await end_of(cloud, token)).progress is Progress.SUCCEEDED
+
+    async def arrived():
+        now = await cloud.get(machine)
+        return now.power is (Power.STOPPED if action is Action.STOP else Power.RUNNING) and now
+
+    return await until(arrived)
+
+
+@both_clouds
+async def test_every_page_is_listed(lab, fleet, cloud):
+    lab.page_size = 5
+    await add(lab, cloud, range(12))
+    machines = await fleet(ssh=PUBLIC).machines()
+    assert {n: (m.id, m.private_address, m.public_address) for n, m in machines.items()} == {
+        n: (vm.id, vm.private_address, vm.public_address) for n, vm in lab.vms.items()
+    }
+    assert all(m.spot and m.has_gpu and Action.STOP in m.can for m in machines.values())
+
+
+@pytest.mark.parametrize(
+    ("cloud", "calls"),
+    [
+        ("azure", ["list", "list_status", "list_nics"]),
+        ("ec2", ["DescribeInstances", "DescribeSpotInstanceRequests"]),
+    ],
+)
+async def test_calls_do_not_grow_with_the_fleet(lab, fleet, cloud, calls):
+    lab.page_size = 100
+    for numbers in (range(2), range(2, 43)):
+        await add(lab, cloud, numbers)
+        assert await calls_of_a_listing(lab, fleet()) == Counter(calls)
+
+
+@pytest.mark.parametrize(("refuse_wide_lists", "views"), [(False, 0), (True, 3)])
+async def test_rights_on_the_group_alone_suffice(lab, fleet, refuse_wide_lists, views):
+    await add(lab, "azure", range(3))
+    lab.limit_rights(lab.resource_group, refuse_wide_lists=refuse_wide_lists)
+    watched = fleet()
+    assert (await calls_of_a_listing(lab, watched))["instance_view"] == views
+    assert [m.power for m in (await watched.machines()).values()] == [Power.RUNNING] * 3
+
+
+async def test_fleets_share_calls_and_fail_alone(lab, fleet):
+    await add(lab, "azure", range(2))
+    await lab.add("theirs", resource_group="locked")
+    lab.limit_rights(lab.resource_group)
+    first = fleet(name="first", names="vm-0")
+    second = fleet(name="second", names="vm-1", resource_group=lab.resource_group.upper())
+    locked = fleet(name="locked", resource_group=[lab.resource_group, "locked"])
+
+    listings = await first.cloud.list([locked.fleet, first.fleet, second.fleet])
+
+    assert listings.pop("locked").kind is Trouble.DENIED
+    assert {name: [m.name for m in found] for name, found in listings.items()} == {
+        "first": ["vm-0"],
+        "second": ["vm-1"],
+    }
+    assert Counter(call.name for call in lab.calls) == {"list": 2, "list_status": 1, "list_nics": 1}
+
+
+async def test_a_missing_group_is_named(lab, fleet):
+    await lab.add("vm")
+    failure = await fleet(resource_group="typo").listing()
+    assert failure.kind is Trouble.NOT_FOUND
+    assert "typo" in failure.message
+    assert "resource_group" in failure.message
+
+
+@pytest.mark.parametrize(
+    ("cloud", "call"),
+    [
+        ("azure", "list"),
+        ("azure", "list_status"),
+        ("azure", "list_nics"),
+        ("ec2", "DescribeInstances"),
+    ],
+)
+async def test_a_part_is_never_passed_off_as_the_whole(lab, fleet, cloud, call):
+    lab.page_size = 5
+    await add(lab, cloud, range(7))
+    lab.fail(call, page=3, times=None)
+    watched = fleet()
+    assert (await watched.listing()).kind is Trouble.UNCERTAIN
+    lab.clear_faults()
+    assert len(await watched.machines()) == 7
+
+
+@both_clouds
+async def test_a_move_is_one_call_each_way_and_finds_the_new_address(lab, fleet, cloud):
+    vm = await lab.add("vm", cloud)
+    lab.throttling = False  # these tests poll far faster than the engine does
+    watched = fleet(ssh=PUBLIC)
+    before = await watched.only()
+    stopped = await carry_out(watched.cloud, Action.STOP, before)
+    after = await carry_out(watched.cloud, Action.START, stopped)
+    assert before.public_address != after.public_address == vm.public_address
+    assert len(lab.actions) == 2
+
+
+@pytest.mark.parametrize(("cloud", "call"), [("azure", "deallocate"), ("ec2", "StopInstances")])
+@pytest.mark.parametrize("drop", [False, True])
+async def test_a_lost_answer_is_uncertain_and_not_repeated(lab, fleet, cloud, call, drop):
+    await lab.add("vm", cloud)
+    lab.fail(call, after_effect=True, drop=drop)
+    watched = fleet()
+    failure = await failure_of(watched.cloud.begin(Action.STOP, await watched.only()))
+    assert (failure.kind, len(lab.actions)) == (Trouble.UNCERTAIN, 1)
+
+
+async def test_an_azure_start_fails_late_for_capacity_and_can_be_forgotten(lab, fleet):
+    await lab.add("vm", running=False)
+    lab.capacity = lab.throttling = False
+    watched = fleet()
+    token = await watched.cloud.begin(Action.START, await watched.only())
+    assert (await end_of(fleet().cloud, token)).failure.kind is Trouble.CAPACITY
+    lab.forget_operations()
+    assert (await watched.cloud.poll(token)).progress is Progress.FORGOTTEN
+
+
+async def test_many_ec2_starts_stay_within_the_rate_limit(lab, fleet):
+    await add(lab, "ec2", range(9), running=False)
+    watched = fleet()
+    machines = (await watched.machines()).values()
+    await asyncio.gather(*(watched.cloud.begin(Action.START, each) for each in machines))
+    assert sorted(call.machine for call in lab.actions) == sorted(lab.vms)
+
+
+@both_clouds
+@pytest.mark.parametrize(
+    ("what", "cause"),
+    [
+        ("evict", StopCause.EVICTED),
+        ("stop", StopCause.REQUESTED),
+        ("shut_down", StopCause.REQUESTED),
+    ],
+)
+async def test_an_eviction_is_told_from_a_persons_stop(lab, fleet, cloud, what, cause):
+    lab.timings.activity_log_lag, lab.timings.ec2_restart = 0, 3600
+    await lab.add("vm", cloud)
+    await getattr(lab, what)("vm")
+    assert (await fleet().only()).stop.cause is cause
+
+
+@both_clouds
+async def test_a_deleted_machine_is_gone(lab, fleet, cloud):
+    await lab.add("vm", cloud)
+    watched = fleet()
+    machine = await watched.only()
+    await lab.delete("vm")
+    now = await watched.cloud.get(machine)
+    assert now is None if cloud == "azure" else now.power is Power.GONE
+
+
+def granted(cloud):
+    if cloud == "azure":
+        return set(json.loads((DOCS / "azure-role.json").read_text())["Actions"])
+    statements = json.loads((DOCS / "iam-policy.json").read_text())["Statement"]
+    return {action for statement in statements for action in statement["Action"]}
+
+
+@both_clouds
+async def test_the_documented_rights_are_just_those_that_are_used(lab, fleet, cloud):
+    vm = await lab.add("vm", cloud)
+    vm.quirks.add("not_in_status_list")
+    lab.throttling = False
+    watched = fleet(ssh=PUBLIC)
+    for action in (Action.STOP, Action.START, Action.REDEPLOY, Action.REBOOT):
+        if action in (machine := await watched.only()).can:
+            await carry_out(watched.cloud, action, machine)
+    assert {call.permission for call in lab.calls} == granted(cloud)
