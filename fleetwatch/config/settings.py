@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
@@ -43,6 +44,9 @@ class Ssh(Table):
     allowed_networks: Annotated[tuple[Network, ...], OneOrMore] = ()
     connect_timeout: Duration = 10
     probe_timeout: Duration = 30
+
+    def address_of(self, machine: Machine) -> str | None:
+        return machine.public_address if self.address == "public" else machine.private_address
 
 
 class Inherited(Table):
@@ -143,8 +147,14 @@ class StaticFleet(Fleet):
     cloud: Literal["static"]
     hosts: Annotated[tuple[Host, ...], OneOrMore]
 
+    @cached_property
+    def hosts_by_id(self) -> dict[str, str]:
+        # One address can stand for several machines, each behind its own port.
+        port = f"/{self.ssh.port}" if self.ssh.port not in (None, 22) else ""
+        return {f"static:{host}{port}": host for host in self.hosts}
+
     def selects(self, machine: Machine) -> bool:
-        return machine.name in self.hosts
+        return machine.id in self.hosts_by_id
 
 
 FLEET_KINDS: dict[str, type[Fleet]] = {"azure": AzureFleet, "ec2": Ec2Fleet, "static": StaticFleet}

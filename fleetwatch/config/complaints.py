@@ -1,0 +1,98 @@
+"""Turn what tomli and pydantic object to into sentences with a cure."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+import tomli
+from pydantic import BaseModel
+from pydantic_core import ErrorDetails
+
+from fleetwatch.config.settings import FLEET_KINDS, Config, Ssh
+from fleetwatch.config.source import KeyPath
+from fleetwatch.model.text import plain
+
+_SECRET = re.compile(r"secret|passw|passphrase|token|access_key|credential", re.IGNORECASE)
+_EXPECTED = {
+    "string_type": "must be text in quotes",
+    "int_type": "must be a whole number, without quotes",
+    "bool_type": "must be true or false, without quotes",
+    "tuple_type": 'must be a list, such as ["a", "b"]',
+    "dict_type": 'must be a table, such as { role = "gpu" }',
+    "model_type": "must be a table: put its keys under a [heading]",
+}
+_HOMES: dict[str, type[BaseModel]] = {
+    "at the top of the file, above the first [heading]": Config,
+    "under [ssh]": Ssh,
+    **{f'in a [[fleet]] with cloud = "{name}"': kind for name, kind in FLEET_KINDS.items()},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Complaint:
+    key: KeyPath
+    problem: str
+    value: object = None
+
+    def __str__(self) -> str:
+        name = plain(".".join(part for part in self.key if isinstance(part, str)))
+        if self.value is None or isinstance(self.value, dict):
+            return f"{name} {self.problem}"
+        value = json.dumps(self.value, default=str, ensure_ascii=False)
+        return f"{name} = {'***' if _SECRET.search(name) else plain(value, 200)} {self.problem}"
+
+
+def not_one_of(value: object, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    listed = ", ".join(f'"{choice}"' for choice in choices)
+    return f"is not one of {listed}{_did_you_mean(str(value), choices)}"
+
+
+def _did_you_mean(typed: str, choices: Iterable[str]) -> str:
+    close = get_close_matches(typed.lower(), list(choices), n=1)
+    return f'; did you mean "{close[0]}"?' if close else ""
+
+
+def about_value(error: ErrorDetails, table: type[BaseModel], at: KeyPath) -> Complaint:
+    key, value, context = (*at, *error["loc"]), error["input"], error.get("ctx", {})
+    match error["type"]:
+        case "missing":
+            return Complaint(key, "is missing; add it")
+        case "extra_forbidden":
+            problem = _unknown_key(str(key[-1]), Ssh if "ssh" in key[:-1] else table)
+        case "literal_error":
+            problem = not_one_of(value, re.findall(r"'([^']*)'", context["expected"]))
+        case "value_error":
+            problem = str(context["error"])
+        case kind:
+            problem = _EXPECTED.get(kind, error["msg"].replace("Input should", "must"))
+    return Complaint(key, problem, value)
+
+
+def _unknown_key(key: str, table: type[BaseModel]) -> str:
+    if _SECRET.search(key):
+        return "is not a setting; credentials come from each cloud's own variables and files"
+    homes = [home for home, other in _HOMES.items() if key in other.model_fields]
+    if homes:
+        everywhere = len(homes) == len(FLEET_KINDS)
+        return f"does not belong here; put it {'in a [[fleet]]' if everywhere else homes[0]}"
+    known = sorted(table.model_fields)
+    return f"is not a setting{_did_you_mean(key, known) or '; these are: ' + ', '.join(known)}"
+
+
+def about_syntax(error: tomli.TOMLDecodeError, text: str) -> str:
+    line = text.split("\n")[error.lineno - 1]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        cure = 'Replace the curly quotes with straight ones (").'
+    elif re.search("[\u00a0\u200b\u3000\ufeff]", line):
+        cure = "Retype the line: it holds an invisible or non-breaking space."
+    elif "\\" in line:
+        cure = "Use forward slashes, or 'single quotes' around text with backslashes."
+    elif error.msg.startswith("Cannot"):
+        cure = "Give each key once, and head each fleet with [[fleet]]."
+    else:
+        cure = 'Write key = "value", with text and durations in quotes, and close every bracket.'
+    shown = "" if _SECRET.search(line) or not line.strip() else f" in `{plain(line, 200)}`"
+    return f"{error.msg} at column {error.colno}{shown}. {cure}"

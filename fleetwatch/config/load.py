@@ -1,0 +1,100 @@
+"""Validate a whole config file, and report every fault in it at once."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli
+from pydantic import BaseModel, ValidationError
+
+from fleetwatch.config import complaints, source
+from fleetwatch.config.complaints import Complaint
+from fleetwatch.config.settings import FLEET_KINDS, Config, Fleet, Inherited
+from fleetwatch.config.source import ConfigError, KeyPath
+
+_Table = TypeVar("_Table", bound=BaseModel)
+
+
+def load(path: Path) -> Config:
+    text = source.read(path)
+    try:
+        document = tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        problem = complaints.about_syntax(error, text)
+        raise ConfigError(f"{path}:{error.lineno}: {problem}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: nests too deeply to be a config. Check the path.") from None
+
+    # Absolute, but with links kept: /etc/fleetwatch/config.toml may point anywhere.
+    reader = _Reader(path.absolute().parent.resolve() / path.name)
+    config = reader.config(document)
+    if config is None or reader.complaints:
+        located = sorted(
+            (source.line_of(text, each.key) or 0, str(each)) for each in reader.complaints
+        )
+        raise ConfigError(
+            "\n".join(f"{path}{f':{line}' if line else ''}: {said}" for line, said in located)
+        )
+    return config
+
+
+def default_state_dir(config_path: Path) -> Path:
+    """Depends on the path alone, so that a service, cron and a shell agree."""
+    if config_path.is_relative_to("/etc"):
+        return Path("/var/lib/fleetwatch")
+    return config_path.with_name(f"{config_path.stem}.state")
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.complaints: list[Complaint] = []
+
+    def config(self, document: dict[str, Any]) -> Config | None:
+        state_dir = document.get("state_dir", str(default_state_dir(self._path)))
+        defaults = {"state_dir": state_dir, "event_log": f"{state_dir}/events.jsonl"}
+        top = self._validate(Config, defaults | document | {"fleet": ()}, at=())
+        # Fleets inherit only from a sound top, or each would repeat its faults.
+        inherited = {key: document[key] for key in Inherited.model_fields if key in document}
+        fleets = self._fleets(document.get("fleet"), inherited if top else {})
+        return top.model_copy(update={"fleet": tuple(fleets)}) if top else None
+
+    def _fleets(self, tables: object, inherited: dict[str, Any]) -> list[Fleet]:
+        if not tables:
+            self.complaints.append(Complaint(("fleet",), "is missing; add a [[fleet]] table"))
+            return []
+        if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
+            self.complaints.append(Complaint(("fleet",), "must be headed [[fleet]], not [fleet]"))
+            return []
+        fleets: dict[str, Fleet] = {}
+        for index, table in enumerate(tables):
+            fleet = self._fleet(_overlay(inherited, table), at=("fleet", index))
+            if fleet and fleets.setdefault(fleet.name, fleet) is not fleet:
+                problem = "is taken by an earlier fleet; give each its own name"
+                self.complaints.append(Complaint(("fleet", index, "name"), problem, fleet.name))
+        return list(fleets.values())
+
+    def _fleet(self, table: dict[str, Any], at: KeyPath) -> Fleet | None:
+        cloud = table.get("cloud")
+        if isinstance(cloud, str) and cloud in FLEET_KINDS:
+            return self._validate(FLEET_KINDS[cloud], table, at)
+        if cloud is None:
+            problem = f"is missing; add one of {', '.join(FLEET_KINDS)}"
+        else:
+            problem = complaints.not_one_of(cloud, FLEET_KINDS)
+        self.complaints.append(Complaint((*at, "cloud"), problem, cloud))
+        return None
+
+    def _validate(self, kind: type[_Table], table: dict[str, Any], at: KeyPath) -> _Table | None:
+        try:
+            return kind.model_validate(table, context={"folder": self._path.parent})
+        except ValidationError as error:
+            self.complaints += [complaints.about_value(each, kind, at) for each in error.errors()]
+            return None
+
+
+def _overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = base | over
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _overlay(base[key], value)
+    return merged

@@ -1,0 +1,91 @@
+"""Find a config file, read it however it was saved, and say where a key stands in it."""
+
+import codecs
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+KeyPath = tuple[str | int, ...]
+
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it must come first
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_HEADER = re.compile(r"\s*(\[\[?)([^\]]+)\]")
+_ASSIGNMENT = re.compile(r"""\s*([\w"'. -]+?)\s*=""")
+
+
+class ConfigError(Exception):
+    """The message names the file, the place, the cause and the cure."""
+
+
+def find(given: Path | None) -> Path:
+    named = given or os.environ.get("FLEETWATCH_CONFIG")
+    if named:
+        return Path(os.path.expanduser(named))
+    xdg = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    places = [
+        Path("fleetwatch.toml"),
+        Path(xdg, "fleetwatch/config.toml"),
+        Path("/etc/fleetwatch/config.toml"),
+    ]
+    for place in places:
+        if os.path.lexists(place):
+            return place
+    raise ConfigError(
+        f"no config file at {', '.join(map(str, places))}. Write one (config.example.toml "
+        "explains every key), or name it with --config or FLEETWATCH_CONFIG."
+    )
+
+
+def read(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
+    try:
+        text = raw.decode(_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None
+    return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff")
+
+
+def _encoding(raw: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if raw.startswith(mark):
+            return encoding
+    if b"\0" in raw[:2]:
+        return "utf-16-le" if raw[0] else "utf-16-be"
+    return "utf-8"
+
+
+def line_of(text: str, key: KeyPath) -> int | None:
+    """The line that sets `key`, or else the nearest table around it."""
+    lines = dict(_keys(text))
+    return next((lines[key[:n]] for n in range(len(key), 0, -1) if key[:n] in lines), None)
+
+
+def _keys(text: str) -> Iterator[tuple[KeyPath, int]]:
+    # tomli keeps no positions. This scan serves messages only, on text known to be valid.
+    table: KeyPath = ()
+    entries: Counter[str] = Counter()
+    for number, line in enumerate(text.split("\n"), start=1):
+        if header := _HEADER.match(line):
+            first, *rest = _parts(header[2])
+            if header[1] == "[[" and not rest:
+                entries[first] += 1
+                if entries[first] == 1:
+                    yield (first,), number
+            table = (first, entries[first] - 1, *rest) if entries[first] else (first, *rest)
+            yield table, number
+        elif assignment := _ASSIGNMENT.match(line):
+            yield (*table, *_parts(assignment[1])), number
+
+
+def _parts(dotted: str) -> list[str]:
+    return [part.strip(" \"'") for part in dotted.split(".")]

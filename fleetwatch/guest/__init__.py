@@ -1,0 +1,1 @@
+"""What runs on a machine. Each probe is a shell fragment and a pure parser."""

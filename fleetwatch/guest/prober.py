@@ -1,0 +1,31 @@
+"""Probe a machine in one SSH round trip. Every failure comes back as a report."""
+
+import secrets
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.config.values import parse_host
+from fleetwatch.guest import script
+from fleetwatch.model.health import Report, Symptom
+from fleetwatch.model.machine import Machine
+from fleetwatch.ssh.client import SshClient
+from fleetwatch.ssh.errors import SshError
+
+
+class SshProber:
+    def __init__(self, client: SshClient) -> None:
+        self._client = client
+
+    async def probe(self, machine: Machine, fleet: Fleet) -> Report:
+        try:
+            endpoint = parse_host(fleet.ssh.address_of(machine) or "")
+        except ValueError:
+            message = f"the cloud gives it no {fleet.ssh.address} address; check ssh.address"
+            return Report(answered=False, symptoms=(Symptom("ssh.no_address", message),))
+        nonce = secrets.token_hex(8)
+        try:
+            output = await self._client.run(
+                machine.id, endpoint, fleet.ssh, script.build(fleet, nonce)
+            )
+        except SshError as error:
+            return Report(answered=error.answered, symptoms=(Symptom(error.code, str(error)),))
+        return script.read(output, fleet, nonce)

@@ -1,0 +1,143 @@
+"""Read `nvidia-smi -q -x`. It looks for elements, since NVIDIA promises no stable layout."""
+
+import re
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml.ElementTree import fromstring
+
+from fleetwatch.model.health import EccCounts, Gpu
+from fleetwatch.model.text import plain
+
+_OPEN, _CLOSE = "<nvidia_smi_log>", "</nvidia_smi_log>"
+_MAX_GPUS = 64
+_PENDING_FLAGS = (
+    "remapped_rows/remapped_row_pending",
+    "retired_pages/pending_retirement",
+    "retired_pages/pending_blacklist",
+)
+_HEALTH_FIELDS = (
+    "ecc_mode/current_ecc",
+    "ecc_errors",
+    "ecc_errors/volatile//*",
+    "ecc_errors/aggregate//*",
+    "remapped_rows",
+    "remapped_rows/remapped_row_failure",
+    *_PENDING_FLAGS,
+)
+# Any leaf can hold a sentence. These are the ones that hide nothing.
+_HARMLESS = re.compile(
+    r"|\d{1,20}|N/A|Yes|No|Enabled|Disabled|.*deprecated.*|Not Supported",
+    re.ASCII | re.IGNORECASE,
+)
+
+
+class Incomplete(Exception):
+    """The message completes "the report ..."."""
+
+
+def is_report(output: str) -> bool:
+    return _OPEN in output
+
+
+def text_around(output: str) -> str:
+    """Errors and warnings, which nvidia-smi prints as plain text even when asked for XML."""
+    before, _, rest = output.partition(_OPEN)
+    lines = [*before.splitlines(), *rest.partition(_CLOSE)[2].splitlines()]
+    return " ".join(line for line in lines if not line.lstrip().startswith("<"))
+
+
+def gpus(output: str) -> tuple[Gpu, ...]:
+    body, closed, _ = output.partition(_OPEN)[2].partition(_CLOSE)
+    if not closed:
+        raise Incomplete("is cut off")
+    # Process names are printed raw, and one odd name must not hide a fault.
+    body = re.sub(r"<process_name>[^\n]{0,4096}?</process_name>", "", body)
+    try:
+        root = fromstring(_OPEN + body + _CLOSE, forbid_dtd=True)
+    except (ParseError, ValueError):
+        raise Incomplete("is not well-formed XML") from None
+    elements = root.findall("gpu")
+    attached = _number(root, "attached_gpus")
+    if not 0 < len(elements) <= _MAX_GPUS:
+        raise Incomplete(f"describes {len(elements)} GPUs")
+    if attached not in (None, len(elements)):
+        raise Incomplete(f"describes {len(elements)} GPUs of {attached}")
+    return tuple(_gpu(index, element) for index, element in enumerate(elements))
+
+
+def _gpu(index: int, gpu: Element) -> Gpu:
+    uuid = _text(gpu, "uuid")
+    processes = gpu.find("processes")
+    return Gpu(
+        index=index,
+        name=_text(gpu, "product_name"),
+        uuid=uuid if uuid.startswith("GPU-") else "",
+        bus_id=plain(gpu.get("id", ""), 40),
+        ecc_enabled={"Enabled": True, "Disabled": False}.get(_text(gpu, "ecc_mode/current_ecc")),
+        volatile=_counts(gpu, "volatile"),
+        lifetime=_counts(gpu, "aggregate"),
+        repaired=(_number(gpu, "remapped_rows/remapped_row_unc") or 0)
+        + (_number(gpu, "retired_pages/double_bit_retirement/retired_count") or 0),
+        repair_pending=any(_flag(gpu, path) for path in _PENDING_FLAGS),
+        remap_failed=_flag(gpu, "remapped_rows/remapped_row_failure"),
+        sram_threshold_exceeded=_flag(gpu, "ecc_errors/aggregate/sram_threshold_exceeded"),
+        lost=any(text.strip() == "GPU is lost" for text in gpu.itertext()),
+        unreadable=_unreadable(gpu),
+        busy=None if processes is None or _text(gpu, "processes") else _has_work(processes),
+    )
+
+
+def _counts(gpu: Element, period: str) -> EccCounts:
+    def total(*names: str) -> int | None:
+        return _sum([_number(gpu, f"ecc_errors/{period}/{name}") for name in names])
+
+    if gpu.find(f"ecc_errors/{period}/double_bit") is not None:  # Volta and older
+        dram, sram = _by_memory(gpu, f"ecc_errors/{period}/double_bit")
+        return EccCounts(dram, sram, *_by_memory(gpu, f"ecc_errors/{period}/single_bit"))
+    sram = total("sram_uncorrectable", "sram_uncorrectable_parity", "sram_uncorrectable_secded")
+    if period == "volatile" and not sram:  # under MIG, only the slices may count
+        slices = gpu.iterfind("mig_devices/mig_device/ecc_error_count/volatile_count")
+        sram = _sum([sram, *(_number(each, "sram_uncorrectable") for each in slices)])
+    return EccCounts(
+        total("dram_uncorrectable"), sram, total("dram_correctable"), total("sram_correctable")
+    )
+
+
+def _by_memory(gpu: Element, path: str) -> tuple[int | None, int | None]:
+    """Errors in DRAM and on the chip. `total` repeats its siblings."""
+    numbers = {leaf.tag: _number(leaf, ".") for leaf in gpu.iterfind(f"{path}/*")}
+    total, dram = numbers.pop("total", None), numbers.pop("device_memory", None)
+    sram = _sum(list(numbers.values()))
+    if total is not None:
+        dram = max(dram or 0, total - (sram or 0))
+    return dram, sram
+
+
+def _unreadable(gpu: Element) -> str:
+    if gpu.find("ecc_errors") is None:
+        return "nothing"
+    texts = (_text(leaf, ".") for path in _HEALTH_FIELDS for leaf in gpu.iterfind(path))
+    return next((text for text in texts if not _HARMLESS.fullmatch(text)), "")
+
+
+def _has_work(processes: Element) -> bool:
+    # A display server (type G) is always there, and is nobody's job.
+    return any(_text(each, "type") != "G" for each in processes.iterfind("process_info"))
+
+
+def _text(element: Element, path: str) -> str:
+    return plain(element.findtext(path) or "", 80)
+
+
+def _number(element: Element, path: str) -> int | None:
+    text = _text(element, path)
+    return int(text) if re.fullmatch(r"[0-9]{1,20}", text) else None
+
+
+def _flag(element: Element, path: str) -> bool:
+    return _text(element, path) == "Yes" or bool(_number(element, path))
+
+
+def _sum(numbers: list[int | None]) -> int | None:
+    known = [number for number in numbers if number is not None]
+    return sum(known) if known else None

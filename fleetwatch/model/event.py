@@ -1,0 +1,57 @@
+"""What the log is made of."""
+
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from fleetwatch.model.health import Evidence, Verdict
+from fleetwatch.model.machine import Action
+from fleetwatch.model.record import Record
+from fleetwatch.model.repair import Remedy
+
+Entry = dict[str, Any]  # an event as stored and logged, with its `seq` and `ts`
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    event: str
+    fleet: str
+    machine: str | None = None
+    machine_id: str | None = None
+    cloud: str | None = None
+    action: Action | None = None
+    remedy: Remedy | None = None
+    verdict: Verdict | None = None
+    code: str | None = None
+    reason: str | None = None
+    evidence: Evidence | None = None
+
+    def entry(self, seq: int, now: float) -> Entry:
+        fields = {name: value for name, value in asdict(self).items() if value}
+        return {"seq": seq, "ts": timestamp(now), **fields}
+
+
+def timestamp(seconds: float) -> str:
+    moment = datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A machine's next record and the events that explain it, to be stored as one."""
+
+    record: Record
+    events: tuple[Event, ...] = ()
+    call: Action | None = None  # to be made once the record is safely stored
+
+    def set(self, **fields: Any) -> Self:
+        return replace(self, record=replace(self.record, **fields))
+
+    def set_repair(self, **fields: Any) -> Self:
+        assert self.record.repair
+        return self.set(repair=replace(self.record.repair, **fields))
+
+    def log(self, name: str, reason: str, **fields: Any) -> Self:
+        fleet, machine = self.record.fleet, self.record.machine
+        event = Event(name, fleet, machine.name, machine.id, machine.cloud, reason=reason, **fields)
+        return replace(self, events=(*self.events, event))

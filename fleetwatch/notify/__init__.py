@@ -1,0 +1,1 @@
+"""Deliver events to those who read them."""

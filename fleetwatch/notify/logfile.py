@@ -1,0 +1,108 @@
+"""Copy committed events to a JSON Lines file: in order, once each, whoever crashed when."""
+
+import asyncio
+import fcntl
+import json
+import logging
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import structlog
+
+from fleetwatch.model.event import Entry
+from fleetwatch.store.sqlite import StoreError
+from fleetwatch.store.store import Store
+
+log = logging.getLogger("fleetwatch")
+
+_TAIL_BYTES = 1 << 20
+_LINE_START = b'{"seq": '
+_RETRY_SECONDS = 5
+
+
+class LogFile:
+    def __init__(self, path: Path, store: Store) -> None:
+        self._path = path
+        self._store = store
+        self._news = asyncio.Event()
+
+    def nudge(self) -> None:
+        self._news.set()
+
+    async def follow(self) -> None:
+        complaint = None
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            try:
+                await self.catch_up()
+                complaint = None
+            except StoreError as error:
+                if complaint != str(error):
+                    log.error("%s", complaint := str(error))
+                await asyncio.sleep(_RETRY_SECONDS)
+                self.nudge()
+
+    async def catch_up(self) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            # Opened anew each time, so that logrotate needs no signal.
+            with open(self._path, "ab", opener=_private) as file:
+                await _lock(file)
+                await self._append(file)
+        except OSError as error:
+            raise StoreError(
+                f"cannot write the event log {self._path}: {error.strerror}. Events are kept in "
+                "the store until it can be written; mend that, or set event_log."
+            ) from error
+
+    async def _append(self, file: BinaryIO) -> None:
+        marked = await self._store.logged_up_to()
+        is_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        seq = (_resume(self._path, file) if is_file else None) or marked
+        while entries := await self._store.events_after(seq):
+            _write(file, entries)
+            seq = entries[-1]["seq"]
+        if seq > marked:
+            if is_file:
+                await asyncio.to_thread(os.fsync, file.fileno())
+            await self._store.mark_logged(seq)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+async def _lock(file: BinaryIO) -> None:
+    """Processes that watch different fleets may share the file."""
+    for _ in range(100):
+        with suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        await asyncio.sleep(0.02)
+    raise BlockingIOError(0, "another process keeps it locked")
+
+
+def _resume(path: Path, file: BinaryIO) -> int | None:
+    """The last `seq` in the file. A line that a crash tore is dropped, to be written again."""
+    size = os.fstat(file.fileno()).st_size
+    with open(path, "rb") as reader:
+        reader.seek(max(0, size - _TAIL_BYTES))
+        *lines, torn = reader.read().split(b"\n")
+    if torn and _LINE_START.startswith(torn[: len(_LINE_START)]):
+        file.truncate(size - len(torn))
+    elif torn:
+        file.write(b"\n")
+    for line in reversed(lines):
+        with suppress(ValueError, LookupError, TypeError):
+            return int(json.loads(line)["seq"])
+    return None
+
+
+def _write(file: BinaryIO, entries: list[Entry]) -> None:
+    render = structlog.processors.JSONRenderer(lambda entry, **_: json.dumps(entry).encode())
+    logger = structlog.wrap_logger(structlog.BytesLogger(file), processors=[render])
+    for entry in entries:
+        logger.bind(**entry).info()

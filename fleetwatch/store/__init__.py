@@ -1,0 +1,1 @@
+"""The truth: records, leases, host keys and events, changed in whole transactions."""

@@ -1,0 +1,28 @@
+"""The schema, as numbered steps. Append to the list; never edit a step that was released."""
+
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        "CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL)",
+        "INSERT INTO counters VALUES ('schema', 0), ('seq', 0), ('logged', 0)",
+        "CREATE TABLE leases (fleet TEXT PRIMARY KEY, holder TEXT NOT NULL, token BIGINT NOT NULL)",
+        "CREATE TABLE fleets (name TEXT PRIMARY KEY, record TEXT NOT NULL)",
+        """CREATE TABLE machines (
+            id TEXT PRIMARY KEY,
+            fleet TEXT NOT NULL,
+            name TEXT NOT NULL,
+            departed INTEGER NOT NULL,
+            owed_start INTEGER NOT NULL,
+            record TEXT NOT NULL
+        )""",
+        "CREATE INDEX machines_by_fleet ON machines (fleet)",
+        "CREATE TABLE host_keys (machine_id TEXT PRIMARY KEY, public_key TEXT NOT NULL)",
+        """CREATE TABLE events (
+            seq BIGINT PRIMARY KEY,
+            ts TEXT NOT NULL,
+            event TEXT NOT NULL,
+            fleet TEXT NOT NULL,
+            machine_id TEXT,
+            entry TEXT NOT NULL
+        )""",
+    ),
+)

@@ -1,0 +1,179 @@
+"""All that is particular to SQLite: files, pragmas, its thread, and who is alive."""
+
+import asyncio
+import fcntl
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from hashlib import sha256
+from pathlib import Path
+from typing import Self, TypeVar
+
+from fleetwatch.store.migrations import MIGRATIONS
+
+Transaction = sqlite3.Connection
+_T = TypeVar("_T")
+
+_FILE = "state.db"
+_BUSY_SECONDS = 10
+
+
+class StoreError(Exception):
+    """The store cannot be used. The message says why, and what to do."""
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection, folder: Path | None) -> None:
+        self._connection = connection
+        self._folder = folder
+        # Memory never waits, and without a thread it also works on a virtual clock.
+        self._thread = ThreadPoolExecutor(1, "store") if folder else None
+        self._locks: dict[str, int] = {}
+
+    @classmethod
+    def open(cls, folder: Path, *, create: bool = True) -> Self:
+        with _explained(folder):
+            if create:
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if not (folder / _FILE).exists():
+                    (folder / _FILE).touch(mode=0o600)
+            elif not (folder / _FILE).exists():
+                raise StoreError(f"there is no state in {folder}; run `fleetwatch sweep` first")
+            connection = _connect(folder / _FILE)
+            try:
+                # Switching to WAL does not wait its turn, so first runs must not race.
+                with _alone_in(folder):
+                    _version(connection, folder)
+                    connection.execute("PRAGMA journal_mode = WAL")
+                    connection.execute("PRAGMA synchronous = FULL")
+                    _migrate(connection, folder)
+            except BaseException:
+                connection.close()
+                raise
+        return cls(connection, folder)
+
+    @classmethod
+    def in_memory(cls, copy_of: Path | None = None) -> Self:
+        """A scratch store, which begins as a copy of the one in a folder if there is one."""
+        connection = _connect(":memory:")
+        with _explained(copy_of):
+            if copy_of and (copy_of / _FILE).exists():
+                with closing(_connect(copy_of / _FILE)) as original:
+                    original.backup(connection)
+            _migrate(connection, copy_of)
+        return cls(connection, None)
+
+    async def run(self, work: Callable[[Transaction], _T], *, write: bool = True) -> _T:
+        def transact() -> _T:
+            with _explained(self._folder), _transaction(self._connection, write):
+                return work(self._connection)
+
+        if self._thread is None:
+            return transact()
+        return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+
+    def lock(self, fleet: str) -> bool:
+        """Take a fleet's lock, which the kernel frees the moment that its holder dies.
+
+        Call it in a write transaction, so that `is_locked` never gets in its way.
+        """
+        if self._folder is None or fleet in self._locks:
+            return True
+        name = f"lease-{sha256(fleet.encode()).hexdigest()[:16]}.lock"
+        descriptor = os.open(self._folder / name, os.O_RDONLY | os.O_CREAT, 0o644)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return False
+        self._locks[fleet] = descriptor
+        return True
+
+    def unlock(self, fleet: str) -> None:
+        if fleet in self._locks:
+            os.close(self._locks.pop(fleet))
+
+    def is_locked(self, fleet: str) -> bool:
+        if fleet in self._locks or not self.lock(fleet):
+            return True
+        self.unlock(fleet)
+        return False
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown(cancel_futures=True)
+        self._connection.close()
+        for fleet in list(self._locks):
+            self.unlock(fleet)
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _connect(path: Path | str) -> sqlite3.Connection:
+    return sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+
+
+@contextmanager
+def _transaction(connection: sqlite3.Connection, write: bool) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+    with connection:
+        yield
+
+
+def _version(connection: sqlite3.Connection, folder: Path | None) -> int:
+    if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+        return 0
+    version: int
+    (version,) = connection.execute("SELECT value FROM counters WHERE name = 'schema'").fetchone()
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"the state in {folder} was written by a newer fleetwatch (format {version}; this one "
+            f"reads up to {len(MIGRATIONS)}). It has not been touched. Upgrade fleetwatch."
+        )
+    return version
+
+
+def _migrate(connection: sqlite3.Connection, folder: Path | None) -> None:
+    with _transaction(connection, write=True):
+        done = _version(connection, folder)
+        for number, statements in enumerate(MIGRATIONS[done:], start=done + 1):
+            for statement in statements:
+                connection.execute(statement)
+            connection.execute("UPDATE counters SET value = ? WHERE name = 'schema'", (number,))
+
+
+@contextmanager
+def _explained(folder: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"cannot keep state in {folder}: {error.strerror}. "
+            "Run as that folder's owner, or set state_dir."
+        ) from error
+    except sqlite3.Error as error:
+        raise StoreError(f"cannot use the state in {folder}: {error}. {_cure(error)}") from error
+
+
+def _cure(error: sqlite3.Error) -> str:
+    name = getattr(error, "sqlite_errorname", "")
+    if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+        return "Check that the disk has room."
+    if name.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY")):
+        return "Run as that folder's owner, or set state_dir."
+    if name.startswith("SQLITE_BUSY"):
+        return f"Close whatever else holds {_FILE} open for writing."
+    return (
+        f"Nothing was deleted. Restore {_FILE} from a backup, or move it aside to begin afresh; "
+        "then look in the event log for machines that were stopped and not started."
+    )
