@@ -1,0 +1,138 @@
+"""The command line. Each command imports its work when it runs, so that --help stays quick."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fleetwatch import __version__
+from fleetwatch.cli import lab
+
+app = typer.Typer(
+    rich_markup_mode=None,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # they would print local variables, credentials among them
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        "-c",
+        metavar="FILE",
+        help="Default: $FLEETWATCH_CONFIG, ./fleetwatch.toml, "
+        "~/.config/fleetwatch/config.toml, /etc/fleetwatch/config.toml.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+class DemoCloud(StrEnum):
+    AZURE = "azure"
+    EC2 = "ec2"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fleetwatch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def fleetwatch(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Keep a fleet of spot and GPU machines working.
+
+    New here? `fleetwatch demo` shows a night's work, and needs no cloud account.
+    """
+
+
+@app.command()
+def sweep(
+    config: ConfigFile = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would be done; change and store nothing.")
+    ] = False,
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="Leave the rest to the next pass after this.")
+    ] = "10m",
+    no_wait: Annotated[
+        bool, typer.Option("--no-wait", help="Make the calls that are due, and do not follow them.")
+    ] = False,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", "-q", help="Print only if something changed or was done.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Look at every machine once, and see any repairs through.
+
+    Exits 0 if all is well, 1 if something needs attention, 2 for bad usage or config, 3 if a cloud
+    or the store cannot be reached, 4 if another fleetwatch is acting on a fleet.
+
+    Example: fleetwatch sweep --config fleetwatch.toml --dry-run
+    """
+    from fleetwatch.cli.process import finish
+    from fleetwatch.cli.sweep import Sweep
+
+    finish(Sweep(dry_run, not no_wait, quiet, as_json).run(config, timeout), as_json=as_json)
+
+
+@app.command()
+def run(config: ConfigFile = None) -> None:
+    """Keep watching: the daemon.
+
+    SIGTERM ends it, and SIGHUP reloads the config.
+
+    Example: fleetwatch run --config /etc/fleetwatch/config.toml
+    """
+    import signal
+
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a config to reload
+
+    from fleetwatch.cli.daemon import serve
+    from fleetwatch.cli.process import finish
+
+    finish(serve(config))
+
+
+@app.command()
+def repin(
+    machine: Annotated[str, typer.Argument(help="Its name or id.")], config: ConfigFile = None
+) -> None:
+    """Accept a machine's new SSH host key at the next probe.
+
+    Example: fleetwatch repin gpu1
+    """
+    from fleetwatch.cli.process import finish
+    from fleetwatch.cli.repin import unpin
+
+    finish(unpin(machine, config))
+
+
+@app.command()
+def demo(
+    cloud: Annotated[DemoCloud, typer.Option(help="Which pretend cloud.")] = DemoCloud.AZURE,
+) -> None:
+    """Watch the real daemon heal a pretend fleet.
+
+    It uses loopback only, and exits 0 if the fleet ends healthy.
+
+    Example: fleetwatch demo --cloud ec2
+    """
+    from fleetwatch.cli.demo import night
+    from fleetwatch.cli.process import finish
+
+    finish(night("ec2" if cloud is DemoCloud.EC2 else "azure"))
+
+
+app.add_typer(lab.app, name="lab")
+
+
+def main() -> None:
+    app(prog_name="fleetwatch")

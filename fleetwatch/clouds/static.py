@@ -36,7 +36,7 @@ def _machine(machine_id: str, host: str) -> Machine:
         id=machine_id,
         name=host,
         cloud="static",
-        ref=host,
+        ref=machine_id,
         power=Power.RUNNING,
         private_address=host,
         public_address=host,

@@ -1,5 +1,6 @@
 """Validate a whole config file, and report every fault in it at once."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,8 @@ from fleetwatch.config.source import ConfigError, KeyPath
 _Table = TypeVar("_Table", bound=BaseModel)
 
 
-def load(path: Path) -> Config:
+def load(path: Path, check_key: Callable[[Path], None] = lambda path: None) -> Config:
+    """`check_key` raises ValueError for a file that is no use as an SSH key."""
     text = source.read(path)
     try:
         document = tomli.loads(text)
@@ -25,7 +27,7 @@ def load(path: Path) -> Config:
         raise ConfigError(f"{path}: nests too deeply to be a config. Check the path.") from None
 
     # Absolute, but with links kept: /etc/fleetwatch/config.toml may point anywhere.
-    reader = _Reader(path.absolute().parent.resolve() / path.name)
+    reader = _Reader(path.absolute().parent.resolve() / path.name, check_key)
     config = reader.config(document)
     if config is None or reader.complaints:
         located = sorted(
@@ -45,8 +47,9 @@ def default_state_dir(config_path: Path) -> Path:
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, check_key: Callable[[Path], None]) -> None:
         self._path = path
+        self._context = {"folder": path.parent, "check_key": check_key}
         self.complaints: list[Complaint] = []
 
     def config(self, document: dict[str, Any]) -> Config | None:
@@ -86,7 +89,7 @@ class _Reader:
 
     def _validate(self, kind: type[_Table], table: dict[str, Any], at: KeyPath) -> _Table | None:
         try:
-            return kind.model_validate(table, context={"folder": self._path.parent})
+            return kind.model_validate(table, context=self._context)
         except ValidationError as error:
             self.complaints += [complaints.about_value(each, kind, at) for each in error.errors()]
             return None

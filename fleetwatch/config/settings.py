@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Strict
 from fleetwatch.config.values import (
     Duration,
     Host,
+    KeyFile,
     LocalPath,
     Network,
     OneOrMore,
@@ -38,7 +39,7 @@ class Table(BaseModel):
 
 class Ssh(Table):
     user: Text | None = None
-    key: ReadableFile | None = None
+    key: KeyFile | None = None
     port: Annotated[StrictInt, Field(ge=1, le=65535)] | None = None
     address: Literal["private", "public"] = "private"
     allowed_networks: Annotated[tuple[Network, ...], OneOrMore] = ()

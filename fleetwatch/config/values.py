@@ -69,6 +69,12 @@ def _readable(path: Path) -> Path:
     return path
 
 
+def _key(path: Path, info: ValidationInfo) -> Path:
+    if info.context:
+        info.context["check_key"](path)
+    return path
+
+
 def _network(value: object) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
     try:
         return ipaddress.ip_network(value if isinstance(value, str) else "", strict=False)
@@ -110,5 +116,6 @@ Duration = Annotated[float, PlainValidator(parse_duration)]
 Host = Annotated[Text, AfterValidator(_host)]
 LocalPath = Annotated[Path, PlainValidator(_path)]
 ReadableFile = Annotated[LocalPath, AfterValidator(_readable)]
+KeyFile = Annotated[ReadableFile, AfterValidator(_key)]
 Network = Annotated[ipaddress.IPv4Network | ipaddress.IPv6Network, PlainValidator(_network)]
 Url = Annotated[Text, AfterValidator(_url)]

@@ -16,6 +16,10 @@ class Trouble(StrEnum):
     NOT_FOUND = "not_found"
     UNCERTAIN = "uncertain"  # no usable answer, so the call may have taken effect
 
+    @property
+    def is_passing(self) -> bool:
+        return self in (Trouble.THROTTLED, Trouble.WRONG_STATE, Trouble.UNCERTAIN)
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:

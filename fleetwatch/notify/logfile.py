@@ -103,6 +103,6 @@ def _resume(path: Path, file: BinaryIO) -> int | None:
 
 def _write(file: BinaryIO, entries: list[Entry]) -> None:
     render = structlog.processors.JSONRenderer(lambda entry, **_: json.dumps(entry).encode())
-    logger = structlog.wrap_logger(structlog.BytesLogger(file), processors=[render])
+    logger = structlog.wrap_logger(structlog.BytesLogger(file), [render], structlog.BoundLogger)
     for entry in entries:
         logger.bind(**entry).info()

@@ -1,18 +1,20 @@
 """An event as one plain sentence."""
 
-from fleetwatch.model.event import Entry
+import time
+
+from fleetwatch.model.event import Entry, timestamp
 from fleetwatch.model.text import plain
 
 _SENTENCES = {
-    "action.planned": "will get a {remedy}: {reason}",
+    "action.planned": "will be {remedied}: {reason}",
     "action.started": "is being {done}",
     "action.succeeded": "has been {done}",
     "action.failed": "could not be {done}: {reason}",
-    "action.blocked": "needs a {remedy}, but will not get it now: {reason}",
+    "action.blocked": "will not be {remedied} now: {reason}",
     "repair.succeeded": "is repaired: {reason}",
     "repair.failed": "was not cured by its {remedy}: {reason}",
-    "repair.cancelled": "no longer awaits its {remedy}: {reason}",
-    "machine.verdict": "is judged {verdict}: {reason}",
+    "repair.cancelled": "is no longer being {remedied}: {reason}",
+    "machine.verdict": "{judged}: {reason}",
     "machine.evicted": "is off: {reason}",
     "machine.stopped": "is off: {reason}",
     "machine.explained": "is off, and the cloud now says why: {reason}",
@@ -26,14 +28,33 @@ _SENTENCES = {
     "fleet.reachable": "can be listed again",
     "fleet.empty": "is empty: {reason}",
 }
-_DONE = {"start": "started", "stop": "stopped", "reboot": "rebooted", "redeploy": "redeployed"}
+_JUDGED = {
+    "move": "needs new hardware",
+    "reboot": "needs a reboot",
+    "unknown": "cannot be judged",
+    "warn": "has a warning",
+    "healthy": "is healthy",
+}
+_DONE = {
+    "move": "moved",
+    "start": "started",
+    "stop": "stopped",
+    "reboot": "rebooted",
+    "redeploy": "redeployed",
+}
+
+
+def stamped(text: str, ts: str | None = None) -> str:
+    return f"{(ts or timestamp(time.time()))[11:19]}Z  {text}"
 
 
 def sentence(entry: Entry) -> str:
     template = _SENTENCES[entry["event"]]
     if entry.get("evidence", {}).get("mode") == "observe":
-        template = "would get a {remedy} in repair mode: {reason}"
+        template = "would be {remedied} in repair mode: {reason}"
     action = entry.get("action", "")
     done = "deallocated" if (action, entry.get("cloud")) == ("stop", "azure") else _DONE.get(action)
     subject = entry.get("machine") or f"Fleet {entry['fleet']}"
-    return plain(f"{subject} {template.format(**entry, done=done)}".rstrip(".") + ".", 1000)
+    remedied, judged = _DONE.get(entry.get("remedy", "")), _JUDGED.get(entry.get("verdict", ""))
+    predicate = template.format(**entry, done=done, remedied=remedied, judged=judged)
+    return plain(f"{subject} {predicate}".rstrip(".") + ".", 1000)

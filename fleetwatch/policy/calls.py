@@ -12,7 +12,6 @@ _LONGEST_WAIT = 5 * 60
 _SHORT_FIRST_WAIT = 2  # for a state that is about to pass
 _FUTILE_WAIT = 3600  # for what only a person can change
 
-_PASSING = (Trouble.WRONG_STATE, Trouble.THROTTLED, Trouble.UNCERTAIN)
 _PATIENCE = 6  # tries
 
 
@@ -21,7 +20,7 @@ def back_off(tries: int, first: float = _FIRST_WAIT) -> float:
 
 
 def may_pass_soon(failure: Failure, tries: int) -> bool:
-    return failure.kind in _PASSING and tries < _PATIENCE
+    return failure.kind.is_passing and tries < _PATIENCE
 
 
 def accepted(record: Record, token: str | None) -> Change:

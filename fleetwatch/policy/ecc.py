@@ -29,14 +29,14 @@ def _uncorrectable(gpu: Gpu, at_first: int | None, strict: bool) -> Iterator[tup
     errors = count(gpu.volatile.uncorrectable or lifetime, "uncorrectable ECC error")
     if gpu.volatile.uncorrectable:
         yield "ecc.uncorrectable", f"has had {errors} in this boot"
-    elif at_first is not None and lifetime > at_first:
-        yield "ecc.grew", f"has {errors} in its lifetime, up from {at_first} when first seen"
     elif not lifetime:
         return
     elif gpu.lifetime.sram_uncorrectable:
         yield "ecc.unrepaired", f"has {errors} in its lifetime, and SRAM cannot be repaired"
     elif not (gpu.repaired or gpu.repair_pending):
         yield "ecc.unrepaired", f"has {errors} in its lifetime and shows no repair"
+    elif at_first is not None and lifetime > at_first:
+        yield "ecc.grew", f"has {errors} in its lifetime, up from {at_first} when first seen"
     elif strict:
         yield "ecc.unrepaired", f'has {errors} in its lifetime, and ecc = "strict" excuses none'
     elif not gpu.repair_pending:

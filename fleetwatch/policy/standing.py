@@ -52,6 +52,15 @@ def standing(record: Record, fleet: Fleet, rivals: tuple[str, ...]) -> Standing:
     return Standing(record, False, "")
 
 
+def abandoned(record: Record) -> Standing:
+    return Standing(
+        record,
+        True,
+        f"stopped by fleetwatch and owed a start, but fleet {record.fleet} is no longer in the "
+        "config; put it back for one sweep",
+    )
+
+
 def _repair_note(record: Record, repair: Repair) -> str:
     owed = "stopped by fleetwatch and owed a start" if repair.owes_start else "off"
     state = owed if repair.step is Step.START else _DOING[repair.step]

@@ -70,7 +70,7 @@ def _keypairs(files: tuple[str, ...], strict: bool) -> Sequence[asyncssh.SSHKeyP
     # Parsing an RSA key takes twenty times as long as a whole handshake.
     if strict:
         asyncssh.read_private_key(files[0])
-        return asyncssh.load_keypairs(files)
+        return asyncssh.load_keypairs(list(files))
     names = files or [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")]
     present = [path for name in names if os.path.isfile(path := os.path.expanduser(name))]
     return asyncssh.load_keypairs(present, skip_public=True, ignore_encrypted=True)

@@ -133,14 +133,13 @@ def _transaction(connection: sqlite3.Connection, write: bool) -> Iterator[None]:
 def _version(connection: sqlite3.Connection, folder: Path | None) -> int:
     if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
         return 0
-    version: int
     (version,) = connection.execute("SELECT value FROM counters WHERE name = 'schema'").fetchone()
     if version > len(MIGRATIONS):
         raise StoreError(
             f"the state in {folder} was written by a newer fleetwatch (format {version}; this one "
             f"reads up to {len(MIGRATIONS)}). It has not been touched. Upgrade fleetwatch."
         )
-    return version
+    return int(version)
 
 
 def _migrate(connection: sqlite3.Connection, folder: Path | None) -> None:

@@ -1,0 +1,103 @@
+"""`fleetwatch run`: signals, reloads and systemd. A reload is a new engine on the same store."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from fleetwatch import __version__, app
+from fleetwatch.cli import systemd, table
+from fleetwatch.cli.process import on_stop_signal, say
+from fleetwatch.config import source
+from fleetwatch.config.settings import Config
+from fleetwatch.config.source import ConfigError
+from fleetwatch.engine.engine import Engine
+from fleetwatch.engine.world import wait_for
+from fleetwatch.model.event import Entry
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.text import plain
+from fleetwatch.notify.sentences import sentence, stamped
+from fleetwatch.store.sqlite import StoreError
+
+log = logging.getLogger("fleetwatch")
+
+_LONGEST_BEAT = 10.0
+
+
+async def serve(config_file: Path | None) -> ExitCode:
+    return await _Daemon(source.find(config_file)).serve()
+
+
+class _Daemon:
+    def __init__(self, config_file: Path) -> None:
+        self._config_file = config_file
+        self._signalled = asyncio.Event()
+        self._stopping = False
+
+    async def serve(self) -> ExitCode:
+        on_stop_signal(self._stop, ExitCode.OK)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._signalled.set)
+        config: Config | None = app.read_config(self._config_file)
+        while config and not self._stopping:
+            current, ended = config, False
+            try:
+                async with app.running(current, _print_events, daemon=True) as engine:
+                    config, ended = await self._tend(engine, current), True
+            except StoreError as error:
+                if not ended:
+                    raise
+                log.error("%s", error)  # only the log file is behind, and the next run mends that
+        say(stamped("Stopped."))
+        return ExitCode.OK
+
+    def _stop(self) -> None:
+        self._stopping = True
+        self._signalled.set()
+        systemd.notify("STOPPING=1")
+
+    async def _tend(self, engine: Engine, config: Config) -> Config | None:
+        """Returns the config to go on with, or None to stop."""
+        fleets = ", ".join(f"{fleet.name} ({fleet.mode})" for fleet in config.fleet)
+        say(stamped(f"Version {__version__} is watching {fleets}. Events: {config.event_log}"))
+        systemd.notify("READY=1")
+        first_round = asyncio.create_task(_report_first_round(engine))
+        beat = min((systemd.watchdog_seconds() or _LONGEST_BEAT * 3) / 3, _LONGEST_BEAT)
+        try:
+            while not self._stopping:
+                if engine.is_turning:
+                    systemd.notify("WATCHDOG=1", f"STATUS={table.summary(engine.standings())}")
+                await wait_for(self._signalled, beat)
+                if self._signalled.is_set() and not self._stopping:
+                    self._signalled.clear()
+                    if fresh := self._reload(config):
+                        return fresh
+            return None
+        finally:
+            first_round.cancel()
+
+    def _reload(self, config: Config) -> Config | None:
+        systemd.notify("RELOADING=1")
+        try:
+            fresh = app.read_config(self._config_file)
+            if fresh.state_dir != config.state_dir:
+                raise ConfigError("state_dir has changed, which takes a restart")
+        except ConfigError as error:
+            log.error("%s", error)
+            log.error("the reload was refused; keeping the old config")
+            systemd.notify("READY=1")
+            return None
+        say(stamped(f"Reloaded {self._config_file}."))
+        return fresh
+
+
+def _print_events(entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        say(stamped(sentence(entry)))
+
+
+async def _report_first_round(engine: Engine) -> None:
+    await engine.settled(follow_through=False)
+    say(stamped(f"First round done. {table.summary(engine.standings())}."))
+    for debt in await engine.abandoned():
+        log.error("%s", plain(f"{debt.record.machine.name} was {debt.note}"))

@@ -1,0 +1,71 @@
+"""What every command does as a process: start, report a failure, take signals, and end."""
+
+import asyncio
+import io
+import json
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import NoReturn, TextIO
+
+from fleetwatch.config.source import ConfigError
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.store.sqlite import StoreError
+
+_STOP_DEADLINE = 4.5
+
+
+class UsageError(Exception):
+    """The message names the cause and the cure."""
+
+
+def finish(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -> NoReturn:
+    _prepare()
+    try:
+        code = asyncio.new_event_loop().run_until_complete(command)
+    except (ConfigError, UsageError, StoreError) as error:
+        code = ExitCode.UNREACHABLE if isinstance(error, StoreError) else ExitCode.USAGE
+        say("\n".join(f"fleetwatch: {line}" for line in str(error).splitlines()), sys.stderr)
+        if as_json:
+            say(json.dumps({"machines": [], "error": str(error), "exit_code": code}))
+    except KeyboardInterrupt:
+        code = ExitCode.ATTENTION
+    # All is stored and printed. A normal exit would wait for threads stuck in a cloud call.
+    os._exit(code)
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """A reader who has gone away must not stop a repair."""
+    with suppress(OSError):
+        print(text, file=stream or sys.stdout, flush=True)
+
+
+def on_stop_signal(stop: Callable[[], object], code_if_stuck: ExitCode) -> None:
+    def handle() -> None:
+        stop()
+        # The store survives a death at any line, so this loses nothing.
+        deadline = threading.Timer(_STOP_DEADLINE, os._exit, [code_if_stuck])
+        deadline.daemon = True
+        deadline.start()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, handle)
+
+
+def _prepare() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # cron's locale may be ASCII
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    logging.captureWarnings(True)
+    logging.getLogger().addHandler(logging.NullHandler())  # dependencies keep quiet
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("fleetwatch: %(message)s"))
+    logging.getLogger("fleetwatch").addHandler(handler)

@@ -1,0 +1,148 @@
+"""`fleetwatch sweep`: run the engine until it settles, then say how things stand."""
+
+import asyncio
+import json
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fleetwatch import app
+from fleetwatch.cli import document, table
+from fleetwatch.cli.process import UsageError, on_stop_signal, say
+from fleetwatch.config.values import parse_duration
+from fleetwatch.engine.engine import Engine
+from fleetwatch.engine.outcome import Outcome, Problem
+from fleetwatch.engine.world import monotonic
+from fleetwatch.model.event import Entry
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.text import count, plain, span
+from fleetwatch.notify.sentences import sentence, stamped
+from fleetwatch.policy.standing import Standing, is_under_way
+from fleetwatch.store.sqlite import StoreError
+
+_PROGRESS_EVERY = 10
+_MOST_PLAIN_ROWS = 200
+
+
+@dataclass
+class Sweep:
+    dry_run: bool
+    follow_through: bool
+    quiet: bool
+    as_json: bool
+    events: list[Entry] = field(default_factory=list)
+
+    async def run(self, config_file: Path | None, timeout: str) -> ExitCode:
+        try:
+            seconds = parse_duration(timeout)
+        except ValueError as error:
+            raise UsageError(f"--timeout {plain(timeout)} {error}") from None
+        config = app.read_config(config_file)
+        if self.quiet:
+            logging.getLogger("fleetwatch").setLevel(logging.ERROR)
+        # A terminal that closes must not leave a machine between its stop and its start.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+        outcome = None
+        try:
+            async with (app.rehearsing if self.dry_run else app.running)(
+                config, self._hear
+            ) as engine:
+                await self._wait(engine, seconds)
+                outcome = await engine.outcome()
+        except StoreError as error:
+            if outcome is None:
+                raise
+            outcome.problems.append(Problem(None, str(error), ExitCode.UNREACHABLE, urgent=True))
+        self._report(outcome)
+        return outcome.exit_code
+
+    def _hear(self, entries: Sequence[Entry]) -> None:
+        self.events += entries
+        if not self.quiet:
+            for entry in entries:
+                say(stamped(sentence(entry)), sys.stderr if self.as_json else sys.stdout)
+
+    async def _wait(self, engine: Engine, seconds: float) -> None:
+        began = monotonic()
+        settled = asyncio.create_task(engine.settled(follow_through=self.follow_through))
+        on_stop_signal(settled.cancel, ExitCode.ATTENTION)
+        while not settled.done() and (left := began + seconds - monotonic()) > 0:
+            await asyncio.wait([settled], timeout=min(left, _PROGRESS_EVERY))
+            if not settled.done() and not self.quiet and left > _PROGRESS_EVERY:
+                waited = span(monotonic() - began)
+                say(stamped(f"After {waited}, {_awaited(engine.standings())}."), sys.stderr)
+        settled.cancel()
+
+    def _report(self, outcome: Outcome) -> None:
+        if self.quiet and not (self.events or outcome.is_urgent or self.as_json):
+            return None
+        news = {entry.get("machine_id", "") for entry in self.events}
+        machines = table.in_order([*outcome.abandoned, *self._annotated(outcome.machines)], news)
+        if self.as_json:
+            report = {
+                "machines": [document.machine(each) for each in machines],
+                "problems": [document.problem(each) for each in outcome.problems],
+                "events": self.events,
+                "summary": self._summary(machines, outcome),
+                "dry_run": self.dry_run,
+                "exit_code": outcome.exit_code,
+            }
+            return say(json.dumps(report, indent=2))
+
+        if self.quiet:
+            for entry in self.events:
+                say(stamped(sentence(entry), entry["ts"]))
+        shown = machines
+        if self.quiet or len(machines) > _MOST_PLAIN_ROWS:
+            shown = [each for each in machines if each.note or each.record.machine.id in news]
+        if shown:
+            gap = "\n" if self.events else ""
+            say(f"{gap}{table.table(shown)}\n")
+        for problem in outcome.problems:
+            say(f"fleetwatch: {problem}", sys.stderr)
+        return say(self._summary(machines, outcome))
+
+    def _annotated(self, machines: Sequence[Standing]) -> list[Standing]:
+        """A machine that is well again says what was done to it."""
+        done = {
+            entry["machine_id"]: "started" if entry["remedy"] == "start" else "repaired"
+            for entry in self.events
+            if entry["event"] == "repair.succeeded"
+            or (entry["event"], entry.get("remedy")) == ("action.succeeded", "start")
+        }
+        return [
+            replace(each, note=each.note or f"{done[each.record.machine.id]} in this sweep")
+            if each.record.machine.id in done
+            else each
+            for each in machines
+        ]
+
+    def _summary(self, machines: Sequence[Standing], outcome: Outcome) -> str:
+        waiting = sum(each.needs_attention for each in machines)
+        owed = sum(bool(each.record.repair and each.record.repair.owes_start) for each in machines)
+        troubled = len({problem.fleet for problem in outcome.problems if problem.fleet})
+        parts = [table.summary(machines)]
+        if waiting:
+            parts.append(f"{waiting:,} need{'s' * (waiting == 1)} attention")
+        if owed:
+            parts.append(f"{owed:,} owed a start, which is left to the next sweep")
+        if troubled:
+            parts.append(f"{count(troubled, 'fleet')} in trouble")
+        if outcome.exit_code is ExitCode.OK:
+            parts.append("Nothing needs attention")
+        if self.dry_run:
+            parts.append("Dry run: nothing was changed")
+        return ". ".join(parts) + "."
+
+
+def _awaited(machines: Sequence[Standing]) -> str:
+    busy = [each for each in machines if is_under_way(each.record)]
+    if not busy:
+        unprobed = sum(each.record.findings is None for each in machines if each.record.verdict)
+        return f"{unprobed:,} still to be probed" if unprobed else "still listing and probing"
+    named = "; ".join(f"{each.record.machine.name} ({each.note})" for each in busy[:3])
+    return plain(f"waiting for {count(len(busy), 'machine')}: {named}")

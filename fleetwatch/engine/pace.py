@@ -1,0 +1,40 @@
+"""How soon to ask again: eagerly while something is happening, within the clouds' rate limits."""
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.machine import Power
+from fleetwatch.model.record import Record
+from fleetwatch.model.repair import Call, Step
+
+_EAGER = 1.0
+_SUSTAINED = 5.0  # Azure allows a burst of 36 reads per VM, then one every 5 s
+
+
+def is_moving(record: Record, fleet: Fleet) -> bool:
+    """Whether the cloud's view is about to change, so that the next listing is too far off."""
+    machine, repair = record.machine, record.repair
+    if repair and repair.step is not Step.VERIFY:
+        return repair.call is not Call.NONE or machine.power in (Power.STARTING, Power.STOPPING)
+    if machine.power is Power.RUNNING:
+        return record.booting_since is not None and not fleet.ssh.address_of(machine)
+    return machine.power is Power.STARTING or repair is not None
+
+
+def between_looks(fleet: Fleet, moving_for: float) -> float:
+    return min(max(moving_for / 5, _eager(fleet)), _SUSTAINED)
+
+
+def between_probes(record: Record, fleet: Fleet, answered: bool) -> float:
+    verifying = record.repair is not None and record.repair.step is Step.VERIFY
+    if not verifying and record.booting_since is None:
+        return fleet.interval
+    # Knocking costs a silent machine nothing, but sshd penalises a run of refused logins.
+    return min(_eager(fleet) * (3 if answered else 1), fleet.interval)
+
+
+def until_retry(record: Record, now: float) -> float | None:
+    waiting = record.repair or record.refusal
+    return waiting.retry_at - now if waiting and waiting.retry_at > now else None
+
+
+def _eager(fleet: Fleet) -> float:
+    return min(_EAGER, fleet.interval)

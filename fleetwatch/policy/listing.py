@@ -1,0 +1,64 @@
+"""What a listing says about the fleet as a whole."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.event import Event
+from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.operation import Failure
+from fleetwatch.model.record import FleetRecord, Record
+
+EMPTY = "no machine matches; check its selector, and that the credentials may read the machines"
+
+
+def newcomers(machines: Sequence[Machine], records: Mapping[str, Record]) -> list[Machine]:
+    return [each for each in machines if each.id not in records and each.power is not Power.GONE]
+
+
+def succeeded(
+    state: FleetRecord,
+    fleet: Fleet,
+    machines: Sequence[Machine],
+    known: Mapping[str, Record],
+    now: float,
+) -> tuple[FleetRecord, list[Event]]:
+    events = []
+    size = sum(machine.power is not Power.GONE for machine in machines)
+    if state.failure:
+        events.append(Event("fleet.reachable", fleet.name, reason="the listing worked"))
+    if size == 0 and state.size != 0:
+        events.append(Event("fleet.empty", fleet.name, reason=EMPTY))
+    listed = {machine.id for machine in machines}
+    vanished = {each.machine.ref.lower(): key for key, each in known.items() if key not in listed}
+    for machine in machines:
+        if machine.id not in known and (was := vanished.get(machine.ref.lower())):
+            events.append(_reprovisioned(fleet, machine, was))
+    return FleetRecord(listed_at=now, size=size), events
+
+
+def _reprovisioned(fleet: Fleet, machine: Machine, was: str) -> Event:
+    return Event(
+        "machine.reprovisioned",
+        fleet.name,
+        machine.name,
+        machine.id,
+        machine.cloud,
+        reason="a new machine has taken the old one's name",
+        evidence={"was": was},
+    )
+
+
+def failed(state: FleetRecord, fleet: Fleet, failure: Failure) -> tuple[FleetRecord, list[Event]]:
+    events = []
+    if state.failure is None or state.failure.kind is not failure.kind:
+        events.append(
+            Event(
+                "fleet.unreachable",
+                fleet.name,
+                code=failure.kind,
+                reason=failure.message,
+                evidence={"cloud_code": failure.code},
+            )
+        )
+    return replace(state, failure=failure), events
