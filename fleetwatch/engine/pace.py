@@ -19,6 +19,12 @@ def is_moving(record: Record, fleet: Fleet) -> bool:
     return machine.power is Power.STARTING or repair is not None
 
 
+def can_probe(record: Record) -> bool:
+    repair = record.repair
+    in_a_call = repair and (repair.token or repair.step not in (Step.STOP, Step.VERIFY))
+    return record.machine.power is Power.RUNNING and not record.departed and not in_a_call
+
+
 def between_looks(fleet: Fleet, moving_for: float) -> float:
     return min(max(moving_for / 5, _eager(fleet)), _SUSTAINED)
 

@@ -99,9 +99,13 @@ class Watcher:
             if change.call:
                 await self._send(change.call)
 
+        before, refusal = self.record.repair, self.record.refusal
         # Shielded, so that a shutdown can let a stored intent become a stored answer.
         self.call = asyncio.create_task(act())
         await asyncio.shield(self.call)
+        after = self.record.repair
+        if (before and before.step) != (after and after.step) or self.record.refusal != refusal:
+            self.wake()  # the next step, or the next decision, need not wait
 
     def _needs_cloud(self) -> bool:
         return self._in_doubt or self.record.repair is not None
@@ -167,8 +171,7 @@ class Watcher:
 
     async def _probe(self) -> None:
         record = self.record
-        calling = record.repair and record.repair.token
-        if record.departed or calling or record.machine.power is not Power.RUNNING:
+        if not pace.can_probe(record):
             return
         began = monotonic()
         report = await self._probe_while_running()
@@ -205,7 +208,7 @@ class Watcher:
             waits.append(pace.between_looks(self._fleet, now - self._moving_since))
         else:
             self._moving_since = None
-        if record.machine.power is Power.RUNNING and not (record.repair and record.repair.token):
+        if pace.can_probe(record):
             soonest = self._probed_at + pace.between_probes(record, self._fleet, self._answered)
             self._probe_due = min(self._probe_due, soonest)
             waits.append(self._probe_due - now)

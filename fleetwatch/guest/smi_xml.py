@@ -57,11 +57,9 @@ def gpus(output: str) -> tuple[Gpu, ...]:
     except (ParseError, ValueError):
         raise Incomplete("is not well-formed XML") from None
     elements = root.findall("gpu")
-    attached = _number(root, "attached_gpus")
+    # `attached_gpus` may be higher in a whole report, as under `-i`. The PCI bus is the witness.
     if not 0 < len(elements) <= _MAX_GPUS:
         raise Incomplete(f"describes {len(elements)} GPUs")
-    if attached not in (None, len(elements)):
-        raise Incomplete(f"describes {len(elements)} GPUs of {attached}")
     return tuple(_gpu(index, element) for index, element in enumerate(elements))
 
 

@@ -11,12 +11,11 @@ from fleetwatch.policy.limit import Situation
 
 
 def decide(record: Record, situation: Situation) -> Change:
-    change = Change(record)
-    if record.repair:
-        change = steps.advance(change, situation)
-    if change.record.repair:
-        return _continue(change, change.record.repair, situation)
-    return _begin(change, situation)
+    if record.repair is None:
+        return _begin(Change(record), situation)
+    change = steps.advance(Change(record), situation)
+    repair = change.record.repair
+    return _continue(change, repair, situation) if repair else change
 
 
 def _begin(change: Change, situation: Situation) -> Change:

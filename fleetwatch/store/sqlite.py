@@ -30,7 +30,7 @@ class Database:
         self._folder = folder
         # Memory never waits, and without a thread it also works on a virtual clock.
         self._thread = ThreadPoolExecutor(1, "store") if folder else None
-        self._locks: dict[str, int] = {}
+        self._locks: dict[str, int | None] = {}
 
     @classmethod
     def open(cls, folder: Path, *, create: bool = True) -> Self:
@@ -80,6 +80,7 @@ class Database:
         Call it in a write transaction, so that `is_locked` never gets in its way.
         """
         if self._folder is None or fleet in self._locks:
+            self._locks.setdefault(fleet, None)
             return True
         name = f"lease-{sha256(fleet.encode()).hexdigest()[:16]}.lock"
         descriptor = os.open(self._folder / name, os.O_RDONLY | os.O_CREAT, 0o644)
@@ -92,8 +93,9 @@ class Database:
         return True
 
     def unlock(self, fleet: str) -> None:
-        if fleet in self._locks:
-            os.close(self._locks.pop(fleet))
+        descriptor = self._locks.pop(fleet, None)
+        if descriptor is not None:
+            os.close(descriptor)
 
     def is_locked(self, fleet: str) -> bool:
         if fleet in self._locks or not self.lock(fleet):

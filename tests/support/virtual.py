@@ -1,0 +1,252 @@
+"""A world in memory on a virtual clock, handed to the real engine. Hours pass in moments."""
+
+import asyncio
+import functools
+import inspect
+from collections import defaultdict
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from random import Random
+
+from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.config.settings import AzureFleet
+from fleetwatch.engine.engine import Engine
+from fleetwatch.engine.world import World
+from fleetwatch.model.health import EccCounts, Gpu, Report, Symptom
+from fleetwatch.model.machine import Action, Machine, Power, StopCause, StopRecord
+from fleetwatch.model.operation import Failure, Operation, Progress, Trouble
+from fleetwatch.store.sqlite import Database
+from fleetwatch.store.store import Store
+
+EPOCH = 1_800_000_000
+MINUTE, HOUR = 60, 3600
+GOOD = Gpu(0, "A10", ecc_enabled=True, volatile=EccCounts(0), lifetime=EccCounts(0), busy=False)
+BAD = replace(GOOD, lifetime=EccCounts(28))
+PENDING = replace(GOOD, repair_pending=True)
+NO_CAPACITY = Failure(Trouble.CAPACITY, "AllocationFailed", "no capacity")
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Where a real loop would sleep until its next timer, this one jumps there."""
+
+    def __init__(self):
+        super().__init__()
+        self._now = 0.0
+        self._selector.select = self._jump
+
+    def _jump(self, timeout):
+        assert timeout is not None, "every task is waiting for another"
+        self._now += timeout and timeout + 1e-6
+        return []
+
+    def time(self):
+        return self._now
+
+
+def virtual(test):
+    """Run an async test on the virtual clock, with a new Sky as its first argument."""
+
+    async def with_sky(**arguments):
+        sky = Sky()
+        await test(sky, **arguments)
+        sky.store.close()
+
+    @functools.wraps(test)
+    def run(**arguments):
+        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+            runner.run(with_sky(**arguments))
+
+    del run.__wrapped__
+    run.__signature__ = inspect.Signature(list(inspect.signature(test).parameters.values())[1:])
+    return run
+
+
+def now():
+    return EPOCH + asyncio.get_running_loop().time()
+
+
+def fleet(**keys):
+    table = {"name": "tiles", "cloud": "azure", "subscription": "s", "mode": "repair"}
+    return AzureFleet.model_validate(table | {"resource_group": "rg"} | keys)
+
+
+@dataclass
+class Vm:
+    machine: Machine
+    gpu: Gpu = GOOD
+    next_gpus: list = field(default_factory=list)  # for its coming hosts; then good ones
+    boots: int = 1
+    hosts: int = 1
+    booted_at: float = EPOCH - 2 * HOUR
+    silent: bool = False
+    records: list = field(default_factory=list)  # (when it shows, StopRecord)
+    transition: asyncio.Task | None = None
+
+    @property
+    def power(self):
+        return self.machine.power
+
+    def set(self, **fields):
+        self.machine = replace(self.machine, **fields)
+
+
+class Sky:
+    """The cloud, the guests and the store. It behaves like Azure."""
+
+    def __init__(self):
+        self.vms = {}
+        self.calls = []  # (action, name)
+        self.events = []
+        self.capacity = True
+        self.record_lag = 5 * MINUTE
+        self.listing_takes = 0.5
+        self.stop_takes, self.start_takes, self.boot_takes = 40, 30, 20
+        self.troubles = defaultdict(list)  # by method or action: failures for the next calls
+        self.lost_answers = set()  # actions that take effect, and then time out
+        self.store = Store(Database.in_memory())
+        self._operations = {}
+
+    def add(self, count=1, gpu=GOOD, **fields):
+        for _ in range(count):
+            name = f"vm{len(self.vms)}"
+            machine = Machine(
+                f"id-{name}",
+                name,
+                "azure",
+                f"/subscriptions/s/{name}",
+                Power.RUNNING,
+                scope="rg",
+                size="NV36ads_A10_v5",
+                spot=True,
+                has_gpu=True,
+                private_address="127.0.0.1",
+                can=frozenset(Action),
+            )
+            self.vms[name] = Vm(replace(machine, **fields), gpu)
+        return self.vms[name]
+
+    @asynccontextmanager
+    async def watched(self, *fleets, **keys):
+        world = World(self.store, lambda _: self, self, now, Random(0), "test", self.events.extend)
+        async with Engine(fleets or [fleet(**keys)], world, wait_for_leases=True) as engine:
+            await engine.settled(follow_through=False)
+            yield engine
+
+    async def sweep(self, *fleets, wait=True, **keys):
+        async with self.watched(*fleets, **keys) as engine:
+            async with asyncio.timeout(HOUR):
+                await engine.settled(follow_through=wait)
+            return await engine.outcome()
+
+    def story(self, name):
+        return [
+            " ".join(filter(None, [each["event"], each.get("action") or each.get("verdict")]))
+            for each in self.events
+            if each.get("machine") == name
+        ]
+
+    def blocks(self, name):
+        blocked = (each for each in self.events if each["event"] == "action.blocked")
+        return [each["code"] for each in blocked if each["machine"] == name]
+
+    def evict(self, name):
+        self.switch_off(name, StopCause.EVICTED)
+
+    def switch_off(self, name, cause=StopCause.REQUESTED):
+        vm = self.vms[name]
+        if vm.transition:
+            vm.transition.cancel()
+        vm.set(power=Power.STOPPED)
+        self._record(vm, cause)
+
+    def switch_on(self, name):
+        self._boot(self.vms[name], new_host=True)
+
+    def _record(self, vm, cause):
+        stop = cause and StopRecord(cause, f"recorded as {cause}", now())
+        vm.records.append((now() + self.record_lag, stop))
+
+    def _boot(self, vm, new_host):
+        if new_host:
+            vm.hosts += 1
+            vm.gpu = vm.next_gpus.pop(0) if vm.next_gpus else GOOD
+            self._record(vm, None)
+        elif vm.gpu == PENDING and not vm.next_gpus:
+            vm.gpu = GOOD
+        vm.boots, vm.booted_at = vm.boots + 1, now()
+        vm.set(power=Power.RUNNING)
+
+    def _fail(self, call):
+        if self.troubles[call]:
+            raise CloudError(self.troubles[call].pop(0))
+
+    async def list(self, fleets):
+        machines = [self._listed(vm) for vm in self.vms.values()]
+        await asyncio.sleep(self.listing_takes)
+        failure = self.troubles["list"] and self.troubles["list"].pop(0)
+        return {each.name: failure or list(filter(each.selects, machines)) for each in fleets}
+
+    def _listed(self, vm):
+        shown = [stop for at, stop in vm.records if at <= now()]
+        return replace(vm.machine, stop=shown[-1] if shown and vm.power is Power.STOPPED else None)
+
+    async def get(self, machine):
+        await asyncio.sleep(0.1)
+        self._fail("get")
+        return self.vms[machine.name].machine if machine.name in self.vms else None
+
+    async def begin(self, action, machine):
+        await asyncio.sleep(0.1)
+        self._fail(action)
+        if machine.name not in self.vms:
+            raise CloudError(Failure(Trouble.NOT_FOUND, "NotFound", "no such machine"))
+        vm = self.vms[machine.name]
+        self.calls.append((action, machine.name))
+        if vm.transition:
+            vm.transition.cancel()
+        token = str(len(self._operations))
+        vm.transition = self._operations[token] = asyncio.create_task(self._carry_out(action, vm))
+        await asyncio.sleep(0.1)
+        if action in self.lost_answers:
+            raise CloudError(Failure(Trouble.UNCERTAIN, "Timeout", "no answer"))
+        return token
+
+    async def _carry_out(self, action, vm):
+        if action is Action.STOP:
+            vm.set(power=Power.STOPPING)
+            await asyncio.sleep(self.stop_takes)
+            vm.set(power=Power.STOPPED)
+            self._record(vm, StopCause.REQUESTED)
+            return None
+        if action is Action.START and vm.power is Power.RUNNING:
+            return None
+        if action is Action.START:
+            vm.set(power=Power.STARTING)
+        await asyncio.sleep(self.start_takes)
+        if action is Action.START and not self.capacity:
+            vm.set(power=Power.STOPPED)
+            return NO_CAPACITY
+        return self._boot(vm, new_host=action is not Action.REBOOT)
+
+    async def poll(self, token):
+        await asyncio.sleep(0.1)
+        self._fail("poll")
+        task = self._operations[token]
+        if not task.done():
+            return Operation(Progress.RUNNING)
+        preempted = Failure(Trouble.WRONG_STATE, "OperationPreempted", "a newer operation won")
+        failure = preempted if task.cancelled() else task.result()
+        return Operation(Progress.FAILED if failure else Progress.SUCCEEDED, failure)
+
+    async def close(self):
+        pass
+
+    async def probe(self, machine, fleet):
+        await asyncio.sleep(0.3)
+        vm = self.vms.get(machine.name)
+        up = vm and vm.power is Power.RUNNING and now() > vm.booted_at + self.boot_takes
+        if not up or vm.silent:
+            await asyncio.sleep(fleet.ssh.connect_timeout if vm and vm.silent else 0)
+            return Report(answered=False, symptoms=(Symptom("ssh.unreachable", "no answer"),))
+        gpu = replace(vm.gpu, uuid=vm.gpu.uuid or f"GPU-{machine.name}-{vm.hosts}")
+        return Report(boot_id=f"boot-{vm.boots}", uptime=now() - vm.booted_at, gpus=(gpu,))
