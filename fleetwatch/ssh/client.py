@@ -5,7 +5,6 @@ import os
 import random
 import resource
 import socket
-from contextlib import suppress
 from dataclasses import dataclass
 
 import asyncssh
@@ -21,7 +20,7 @@ from fleetwatch.ssh.route import Route
 MAX_OUTPUT = 2 << 20  # eight B200s print about a sixth of this
 _MAX_CONNECTIONS = 512
 _MAX_HANDSHAKES = 64  # they share one core, and too many at once all time out
-_HANDSHAKE_TRIES = 3
+_FIRST_PAUSE = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +44,7 @@ class SshClient:
             checker = Checker(await self._host_keys.host_key(machine_id))
             try:
                 connection = await self._connect(route, settings, checker)
-            except (OSError, asyncssh.Error, UnicodeError) as error:
+            except (OSError, asyncssh.Error, ValueError) as error:
                 raise _explain(error, route, settings, checker) from None
             try:
                 if checker.pinned is None and checker.offered:
@@ -58,12 +57,17 @@ class SshClient:
     async def _connect(
         self, route: Route, settings: Ssh, checker: Checker
     ) -> asyncssh.SSHClientConnection:
-        for _ in range(_HANDSHAKE_TRIES - 1):
-            # A busy sshd drops newcomers at random (MaxStartups).
-            with suppress(ConnectionResetError, BrokenPipeError, asyncssh.ConnectionLost):
+        loop, pause = asyncio.get_running_loop(), _FIRST_PAUSE
+        deadline = loop.time() + settings.connect_timeout
+        while True:
+            try:
                 return await self._handshake(route, settings, checker)
-            await asyncio.sleep(random.uniform(0.1, 0.6))
-        return await self._handshake(route, settings, checker)
+            except (ConnectionResetError, BrokenPipeError, asyncssh.ConnectionLost):
+                # A busy sshd drops newcomers at random (MaxStartups).
+                if loop.time() + pause > deadline:
+                    raise
+            await asyncio.sleep(random.uniform(pause / 2, pause))
+            pause *= 2
 
     async def _handshake(
         self, route: Route, settings: Ssh, checker: Checker
@@ -142,6 +146,8 @@ def _explain(error: Exception, route: Route, settings: Ssh, checker: Checker) ->
             cause = f"no answer in {span(settings.connect_timeout)}"
         case socket.gaierror() | UnicodeError():
             cause = "the name is not known"
+        case ValueError() | OSError(filename=str()):
+            return SshError("ssh.config", f"a key or ~/.ssh/config cannot be used: {error}")
         case OSError(errno=int(number)):
             cause = os.strerror(number).lower()
         case _:

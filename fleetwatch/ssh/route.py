@@ -49,15 +49,21 @@ def plan(endpoint: Endpoint, settings: Ssh) -> Route:
         "username": endpoint.user or settings.user or (),
     }
     try:
-        found = asyncssh.SSHClientConnectionOptions(**options, client_keys=None)
+        # Unlike connect(), this reads ~/.ssh/config only if asked, and makes no final pass.
+        found = asyncssh.SSHClientConnectionOptions(**options, config=(), client_keys=None)
+        if found.config.has_match_final():
+            found.update(host=endpoint.host, reload=True, final=True)
         if settings.key:
             options |= {"client_keys": _keypairs((str(settings.key),), True), "agent_path": None}
         else:
             files = cast(Sequence[str], found.config.get("IdentityFile", ()))
-            options["client_keys"] = _keypairs(tuple(files), False) or ()
+            # A list even if empty: given (), asyncssh would fail on a missing IdentityFile.
+            options["client_keys"] = list(_keypairs(tuple(files), False))
     except (ValueError, OSError) as error:
         raise SshError("ssh.config", f"a key or ~/.ssh/config cannot be used: {error}") from None
     proxied = bool(found.tunnel or found.proxy_command)
+    if not proxied:  # connect() reads the file again, and must not find a proxy that we did not
+        options |= {"tunnel": None, "proxy_command": None}
     return Route(found.host, found.port, found.username, proxied, options)
 
 

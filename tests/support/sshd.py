@@ -1,0 +1,138 @@
+"""A real OpenSSH server on loopback, with its own config, keys and port."""
+
+import os
+import pwd
+import shlex
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from fleetwatch.lab.clients import toml_table
+
+SSHD = Path("/usr/sbin/sshd")
+
+_CONFIG = """\
+Port {port}
+{listen}
+{host_keys}
+AuthorizedKeysFile "{folder}/authorized_keys"
+PidFile none
+StrictModes no
+UsePAM no
+PasswordAuthentication no
+KbdInteractiveAuthentication no
+PermitUserRC no
+LogLevel VERBOSE
+SetEnv "HOME={folder}" "PATH={folder}/bin:/usr/bin:/bin"
+ForceCommand /bin/sh "{folder}/login"
+"""
+
+
+def make_key(path, kind="ed25519", passphrase=""):
+    for old in (path, Path(f"{path}.pub")):
+        old.unlink(missing_ok=True)
+    subprocess.run(["ssh-keygen", "-q", "-t", kind, "-N", passphrase, "-f", path], check=True)
+    return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+class Sshd:
+    """Commands run on this computer as the current user, with `folder` as their home."""
+
+    addresses = tuple(f"127.0.0.{number}" for number in range(1, 17))  # all that sshd allows
+    host = addresses[0]
+
+    def __init__(self, folder):
+        (folder / "bin").mkdir(parents=True)
+        self.folder = folder
+        self.user = pwd.getpwuid(os.getuid()).pw_name
+        self.port = free_port()
+        self.key = make_key(folder / "client_key")
+        (folder / "authorized_keys").write_text(Path(f"{self.key}.pub").read_text())
+        self.host_keys = [make_key(folder / "host_key")]
+        self._process = None
+        self._hanging = folder / "hanging"
+        self._hanging.touch()
+        # A shell command that outlasts any probe, but not the test.
+        self.hang = f"while [ -e {shlex.quote(str(self._hanging))} ]; do sleep 0.2; done"
+        self.on_login("")
+
+    def config(self, **fleet_keys):
+        """TOML for a static fleet on this server. `ssh={...}` adds to its SSH settings."""
+        ssh = {"user": self.user, "key": self.key, "port": self.port} | fleet_keys.pop("ssh", {})
+        fleet = {"name": "rack", "cloud": "static", "hosts": [self.host]} | fleet_keys
+        return toml_table("[[fleet]]", fleet) + toml_table("[fleet.ssh]", ssh)
+
+    def set_smi(self, output=b"", status=0, *, hang=False):
+        """Put an nvidia-smi on the PATH that prints `output`, then exits or hangs."""
+        printed = self.folder / "smi-output"
+        printed.write_bytes(output.encode() if isinstance(output, str) else output)
+        smi = self.folder / "bin" / "nvidia-smi"
+        wait = self.hang if hang else ""
+        smi.write_text(f"#!/bin/sh\ncat {shlex.quote(str(printed))}\n{wait}\nexit {status}\n")
+        smi.chmod(0o755)
+
+    def on_login(self, script):
+        """Run this before each command, as a shell's start-up file would."""
+        (self.folder / "login").write_text(f'{script}\nexec sh -c "$SSH_ORIGINAL_COMMAND"\n')
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    @property
+    def connections(self):
+        """How many it has accepted since it last started."""
+        return self.log.count("Connection from ")
+
+    def restart(self):
+        """Listen on the same port, with whatever `host_keys` now holds."""
+        self._stop()
+        config = self.folder / "sshd_config"
+        config.write_text(
+            _CONFIG.format(
+                port=self.port,
+                folder=self.folder,
+                listen="\n".join(f"ListenAddress {each}" for each in self.addresses),
+                host_keys="\n".join(f'HostKey "{each}"' for each in self.host_keys),
+            )
+        )
+        with open(self.folder / "log", "wb") as log:
+            self._process = subprocess.Popen(
+                [SSHD, "-D", "-e", "-f", config], stdin=subprocess.DEVNULL, stderr=log
+            )
+        deadline = time.monotonic() + 30
+        while self.log.count("Server listening") < len(self.addresses):
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                pytest.fail(f"sshd did not start:\n{self.log}")
+            time.sleep(0.01)
+
+    def close(self):
+        self._hanging.unlink()
+        self._stop()
+
+    def _stop(self):
+        if self._process:
+            self._process.terminate()
+            self._process.wait()
+
+
+@pytest.fixture
+def sshd(tmp_path):
+    if not SSHD.exists():
+        pytest.skip(f"no {SSHD}; install openssh-server")
+    if os.geteuid() == 0:
+        Path("/run/sshd").mkdir(mode=0o755, exist_ok=True)  # as root it must have this to chroot to
+    server = Sshd(tmp_path / "sshd")
+    try:
+        server.restart()
+        yield server
+    finally:
+        server.close()
