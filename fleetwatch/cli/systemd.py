@@ -4,15 +4,17 @@ import os
 import socket
 from contextlib import suppress
 
+_PATIENCE = 0.25  # systemd's queue can be full at boot, and READY=1 is sent only once
+
 
 def notify(*assignments: str) -> None:
     address = os.environ.get("NOTIFY_SOCKET")
     if not address:
         return
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-        sock.setblocking(False)
-        abstract = address.startswith("@")
-        sock.sendto("\n".join(assignments).encode(), f"\0{address[1:]}" if abstract else address)
+        sock.settimeout(_PATIENCE)
+        sock.connect(f"\0{address[1:]}" if address.startswith("@") else address)
+        sock.send("\n".join(assignments).encode())
 
 
 def watchdog_seconds() -> float | None:
