@@ -3,7 +3,12 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.captures", "tests.support.command", "tests.support.lab", "tests.support.sshd"]
+pytest_plugins = [
+    "tests.support.captures",
+    "tests.support.command",
+    "tests.support.lab",
+    "tests.support.sshd",
+]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

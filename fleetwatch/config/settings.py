@@ -5,8 +5,10 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
+from pydantic import Field, StrictBool, StrictInt, StrictStr, model_validator
 
+from fleetwatch.config.probes import Probing
+from fleetwatch.config.table import Table
 from fleetwatch.config.values import (
     Duration,
     Host,
@@ -33,10 +35,6 @@ Region = Annotated[
 ]
 
 
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
 class Ssh(Table):
     user: Text | None = None
     key: KeyFile | None = None
@@ -58,13 +56,12 @@ class Inherited(Table):
     ssh: Ssh = Ssh()
 
 
-class Fleet(Inherited):
+class Fleet(Inherited, Probing):
     name: FleetName
     cloud: str
     mode: Literal["observe", "repair"] = "observe"
     restart: Literal["spot", "evicted", "always", "never"] = "spot"
     ecc: Literal["default", "strict"] = "default"
-    gpus: Annotated[StrictInt, Field(ge=0)] | None = None
 
     @property
     def account(self) -> Hashable:
@@ -82,7 +79,7 @@ class CloudFleet(Fleet):
     selectors: ClassVar[tuple[str, ...]] = ("names", "tags")
 
     names: Annotated[tuple[Text, ...], OneOrMore] = ()
-    tags: dict[str, StrictStr] = {}
+    tags: dict[str, StrictStr] = Field(default_factory=dict)
     all: StrictBool = False
     endpoint_url: Url | None = None
     ca_file: ReadableFile | None = None

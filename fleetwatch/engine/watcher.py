@@ -11,11 +11,11 @@ from fleetwatch.engine.arbiter import Arbiter
 from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.world import World, monotonic, wait_for
 from fleetwatch.model.event import Change
-from fleetwatch.model.health import Report
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.operation import Failure
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Step
+from fleetwatch.model.report import Report
 from fleetwatch.policy import calls, diagnose
 from fleetwatch.policy.decide import decide
 
@@ -187,7 +187,7 @@ class Watcher:
 
     async def _probe_while_running(self) -> Report | None:
         self._went_off.clear()
-        probe = asyncio.create_task(self._world.prober.probe(self.record.machine, self._fleet))
+        probe = asyncio.create_task(self._world.prober.probe(self.record, self._fleet))
         off = asyncio.create_task(self._went_off.wait())
         try:
             await asyncio.wait([probe, off], return_when=asyncio.FIRST_COMPLETED)

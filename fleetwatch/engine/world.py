@@ -10,13 +10,13 @@ from typing import Protocol
 from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import Entry
-from fleetwatch.model.health import Report
-from fleetwatch.model.machine import Machine
+from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
 from fleetwatch.store.store import Store
 
 
 class Prober(Protocol):
-    async def probe(self, machine: Machine, fleet: Fleet) -> Report: ...
+    async def probe(self, record: Record, fleet: Fleet) -> Report: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from fleetwatch.guest.probe import Probe, with_symptom
-from fleetwatch.model.health import Report
+from fleetwatch.model.report import Report
 
 _SCRIPT = """
 cat "$root/proc/sys/kernel/random/boot_id"

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from fleetwatch.guest.probe import Probe
-from fleetwatch.model.health import Report
+from fleetwatch.model.report import Report
 
 _SCRIPT = """
 for device in "$root"/sys/bus/pci/devices/*; do

@@ -2,7 +2,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import Report, Symptom
+from fleetwatch.model.health import Symptom
+from fleetwatch.model.report import Report
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,9 @@ import secrets
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
 from fleetwatch.guest import script
-from fleetwatch.model.health import Report, Symptom
-from fleetwatch.model.machine import Machine
+from fleetwatch.model.health import Symptom
+from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.errors import SshError
 
@@ -15,7 +16,8 @@ class SshProber:
     def __init__(self, client: SshClient) -> None:
         self._client = client
 
-    async def probe(self, machine: Machine, fleet: Fleet) -> Report:
+    async def probe(self, record: Record, fleet: Fleet) -> Report:
+        machine = record.machine
         try:
             endpoint = parse_host(fleet.ssh.address_of(machine) or "")
         except ValueError:

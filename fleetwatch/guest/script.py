@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest import boot, pci, smi
 from fleetwatch.guest.probe import Probe, with_symptom
-from fleetwatch.model.health import Report
+from fleetwatch.model.report import Report
 from fleetwatch.model.text import plain, span
 from fleetwatch.ssh.client import Output
 

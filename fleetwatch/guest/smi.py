@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fleetwatch.guest import smi_xml
 from fleetwatch.guest.probe import Probe, with_symptom
-from fleetwatch.model.health import Report
+from fleetwatch.model.report import Report
 from fleetwatch.model.text import plain
 
 # The clock tables are over half of the output. The first expression keeps a one-line table

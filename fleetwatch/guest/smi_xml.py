@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml.ElementTree import fromstring
 
-from fleetwatch.model.health import EccCounts, Gpu
+from fleetwatch.model.gpu import EccCounts, Gpu
 from fleetwatch.model.text import plain
 
 _OPEN, _CLOSE = "<nvidia_smi_log>", "</nvidia_smi_log>"

@@ -26,6 +26,15 @@ class Verdict(StrEnum):
         return self in (Verdict.WARN, Verdict.HEALTHY)
 
 
+_CONSEQUENCES = {
+    Verdict.MOVE: "the remedy is a move to new hardware",
+    Verdict.REBOOT: "the remedy is a reboot",
+    Verdict.UNKNOWN: "nothing is done on a guess",
+    Verdict.WARN: "no action is taken",
+    Verdict.HEALTHY: "no action is needed",
+}
+
+
 @dataclass(frozen=True, slots=True)
 class Symptom:
     """Something seen, before a rule has judged it."""
@@ -33,6 +42,7 @@ class Symptom:
     code: str
     message: str
     evidence: Evidence = field(default_factory=dict)
+    verdict: Verdict | None = None  # for the user's own checks and patterns, which bring theirs
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +52,15 @@ class Finding:
     message: str
     evidence: Evidence = field(default_factory=dict)
 
+    @property
+    def sentence(self) -> str:
+        return f"{self.message}; {_CONSEQUENCES[self.verdict]}."
+
     def as_json(self) -> dict[str, Any]:
         return {
             "code": self.code,
             "verdict": self.verdict.value,
-            "message": self.message,
+            "message": self.sentence,
             "evidence": dict(self.evidence),
         }
 
@@ -54,50 +68,3 @@ class Finding:
 def worst(findings: Iterable[Finding]) -> Verdict:
     verdicts = (finding.verdict for finding in findings)
     return min(verdicts, key=lambda verdict: verdict.rank, default=Verdict.HEALTHY)
-
-
-@dataclass(frozen=True, slots=True)
-class EccCounts:
-    """None means that the card did not say, which is not zero."""
-
-    dram_uncorrectable: int | None = None
-    sram_uncorrectable: int | None = None
-    dram_corrected: int | None = None
-    sram_corrected: int | None = None
-
-    @property
-    def uncorrectable(self) -> int | None:
-        if self.dram_uncorrectable is None and self.sram_uncorrectable is None:
-            return None
-        return (self.dram_uncorrectable or 0) + (self.sram_uncorrectable or 0)
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    index: int
-    name: str = ""
-    uuid: str = ""
-    bus_id: str = ""
-    ecc_enabled: bool | None = None  # None: the card has no ECC, or did not say
-    volatile: EccCounts = EccCounts()  # since the driver loaded
-    lifetime: EccCounts = EccCounts()
-    repaired: int = 0  # rows remapped and pages retired for uncorrectable errors
-    repair_pending: bool = False
-    remap_failed: bool = False
-    sram_threshold_exceeded: bool = False
-    lost: bool = False
-    unreadable: str = ""  # the error that stands where a health field should be
-    busy: bool | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Report:
-    """One probe of one machine."""
-
-    answered: bool = True  # a refused login is an answer
-    boot_id: str | None = None
-    uptime: float | None = None
-    gpus: tuple[Gpu, ...] | None = None  # None: nvidia-smi gave no whole report
-    has_smi: bool = True
-    pci_gpus: int = 0
-    symptoms: tuple[Symptom, ...] = ()

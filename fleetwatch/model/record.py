@@ -43,6 +43,7 @@ class Record:
     outage: Outage | None = None
     boot_id: str | None = None
     findings: tuple[Finding, ...] | None = None  # None until this boot has been probed
+    bookmarks: Mapping[str, str] = field(default_factory=dict)  # the probes' own
     gpus_busy: bool | None = None  # noted only while a reboot is wanted
     cards: Mapping[str, int] = field(default_factory=dict)  # lifetime errors by UUID, now
     cards_at_first: Mapping[str, int] = field(default_factory=dict)  # and when first seen

@@ -2,27 +2,38 @@
 
 from collections.abc import Iterator
 
-from fleetwatch.config.settings import Fleet
+from fleetwatch.config.settings import Fleet, StaticFleet
 from fleetwatch.model.event import Change
-from fleetwatch.model.health import Finding, Report, Symptom, Verdict, worst
-from fleetwatch.model.machine import Power
+from fleetwatch.model.health import Finding, Symptom, Verdict, worst
+from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
+from fleetwatch.model.rules import rule_for
 from fleetwatch.model.text import count
 from fleetwatch.policy import ecc
-from fleetwatch.policy.rules import RULES
 
 
 def diagnose(report: Report, record: Record, fleet: Fleet) -> tuple[Finding, ...]:
     """Worst first."""
-    findings = [
-        Finding(symptom.code, RULES[symptom.code], symptom.message, symptom.evidence)
-        for symptom in _symptoms(report, record, fleet)
-    ]
+    findings = [_judge(symptom) for symptom in _symptoms(report, record, fleet)]
     return tuple(sorted(findings, key=lambda finding: finding.verdict.rank))
+
+
+def diagnose_alone(report: Report) -> tuple[Finding, ...]:
+    """One reading, with no history and no config."""
+    record = Record("", Machine("", "", "static", "", Power.RUNNING))
+    return diagnose(report, record, StaticFleet(name="alone", cloud="static", hosts=("a",)))
+
+
+def _judge(symptom: Symptom) -> Finding:
+    rule = rule_for(symptom.code)
+    assert rule, symptom.code
+    return Finding(symptom.code, symptom.verdict or rule.verdict, symptom.message, symptom.evidence)
 
 
 def _symptoms(report: Report, record: Record, fleet: Fleet) -> Iterator[Symptom]:
     yield from report.symptoms
+    yield from report.logged
     for gpu in report.gpus or ():
         yield from ecc.symptoms(gpu, record.cards_at_first.get(gpu.uuid), fleet.ecc == "strict")
     if not report.has_smi and (report.pci_gpus or fleet.gpus or _should_have_gpus(record)):
@@ -50,6 +61,7 @@ def probed(record: Record, report: Report, fleet: Fleet, now: float) -> Change:
     findings = diagnose(report, record, fleet)
     verdict = worst(findings)
     change = _note_cards(change, report, verdict)
+    change = change.set(bookmarks={**record.bookmarks, **report.bookmarks})
     booting_since = change.record.booting_since
     if verdict is Verdict.UNKNOWN and booting_since and now < booting_since + fleet.boot_grace:
         # Keys and drivers arrive late in a boot, so this is not news yet.

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from fleetwatch.model.health import Gpu, Symptom
+from fleetwatch.model.gpu import Gpu
+from fleetwatch.model.health import Symptom
 from fleetwatch.model.text import count
 
 # The limits of Azure's own node health checks.

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.model.health import EccCounts
+from fleetwatch.model.gpu import EccCounts
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.operation import Failure, Trouble
 from tests.support.virtual import BAD, GOOD, HOUR, MINUTE, PENDING, fleet, virtual

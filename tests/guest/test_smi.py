@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetwatch.guest import smi, smi_xml
-from fleetwatch.model.health import Report, worst
+from fleetwatch.model.health import worst
+from fleetwatch.model.report import Report
 from fleetwatch.policy.diagnose import diagnose
 from tests.support.smi import RECORD, card, codes, findings, xml
 from tests.support.virtual import fleet

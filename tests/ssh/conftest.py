@@ -6,6 +6,7 @@ import pytest
 from fleetwatch import app
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.record import Record
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.store.sqlite import Database
 from fleetwatch.store.store import Store
@@ -26,7 +27,7 @@ def probe(sshd, store, tmp_path):
         config = tmp_path / "fleetwatch.toml"
         config.write_text(sshd.config(gpus=gpus, ssh=ssh))
         machine = Machine(machine_id, host, "static", host, Power.RUNNING, private_address=host)
-        return prober.probe(machine, app.read_config(config).fleet[0])
+        return prober.probe(Record("rack", machine), app.read_config(config).fleet[0])
 
     return probe
 

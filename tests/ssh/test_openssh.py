@@ -11,7 +11,7 @@ import pytest
 
 from fleetwatch.config.source import ConfigError
 from fleetwatch.guest import smi
-from fleetwatch.model.health import Report
+from fleetwatch.model.report import Report
 from tests.support.sshd import free_port, make_key
 from tests.support.waiting import until
 

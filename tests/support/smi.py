@@ -1,9 +1,9 @@
 """nvidia-smi reports made to order, and the verdict that the real parser and rules give them."""
 
 from fleetwatch.guest import smi
-from fleetwatch.model.health import Report
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
 from fleetwatch.policy.diagnose import diagnose
 from tests.support.virtual import fleet
 

@@ -12,9 +12,11 @@ from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.config.settings import AzureFleet
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.world import World
-from fleetwatch.model.health import EccCounts, Gpu, Report, Symptom
+from fleetwatch.model.gpu import EccCounts, Gpu
+from fleetwatch.model.health import Symptom
 from fleetwatch.model.machine import Action, Machine, Power, StopCause, StopRecord
 from fleetwatch.model.operation import Failure, Operation, Progress, Trouble
+from fleetwatch.model.report import Report
 from fleetwatch.store.sqlite import Database
 from fleetwatch.store.store import Store
 
@@ -241,7 +243,8 @@ class Sky:
     async def close(self):
         pass
 
-    async def probe(self, machine, fleet):
+    async def probe(self, record, fleet):
+        machine = record.machine
         await asyncio.sleep(0.3)
         vm = self.vms.get(machine.name)
         up = vm and vm.power is Power.RUNNING and now() > vm.booted_at + self.boot_takes

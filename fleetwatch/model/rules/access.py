@@ -1,0 +1,34 @@
+"""What follows from reaching a machine, from its history, and from its peers."""
+
+from fleetwatch.model.health import Verdict
+from fleetwatch.model.rules.rule import Rule
+
+RULES: dict[str, Rule] = {
+    "gpu.missing": Rule(Verdict.MOVE, "A dead card can simply be absent."),
+    "card.unmoved": Rule(
+        Verdict.MOVE, "A move returned the same card, and a redeploy promises another."
+    ),
+    "smi.hung": Rule(Verdict.REBOOT, "nvidia-smi hung twice running, so the driver is wedged."),
+    "ssh.never_up": Rule(
+        Verdict.REBOOT, "A boot that never offered SSH cannot have been given work."
+    ),
+    "smi.missing": Rule(Verdict.UNKNOWN, "A GPU with no driver cannot be judged."),
+    "probe.incomplete": Rule(Verdict.UNKNOWN, "What is missing may hold the fault."),
+    "probe.timeout": Rule(Verdict.UNKNOWN, "What is missing may hold the fault."),
+    "ssh.no_address": Rule(Verdict.UNKNOWN, "It could not be probed."),
+    "ssh.not_allowed": Rule(Verdict.UNKNOWN, "It may not be probed."),
+    "ssh.unreachable": Rule(
+        Verdict.UNKNOWN, "A machine that does not answer may still be working."
+    ),
+    "ssh.login_refused": Rule(
+        Verdict.UNKNOWN, "It is alive, and the fault is in the user or the key."
+    ),
+    "ssh.host_key_changed": Rule(Verdict.UNKNOWN, "It may be another machine."),
+    "ssh.config": Rule(Verdict.UNKNOWN, "The fault is on the controller."),
+    "card.known": Rule(
+        Verdict.WARN, "We moved away from this card before, but it shows no errors now."
+    ),
+    "work.fails_fast": Rule(
+        Verdict.WARN, "It is far out of line with its peers, but the job may be the cause."
+    ),
+}

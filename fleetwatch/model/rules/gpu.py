@@ -1,0 +1,24 @@
+"""What nvidia-smi shows."""
+
+from fleetwatch.model.health import Verdict
+from fleetwatch.model.rules.rule import Rule
+
+RULES: dict[str, Rule] = {
+    "ecc.uncorrectable": Rule(Verdict.MOVE, "The card has corrupted data in this boot."),
+    "ecc.grew": Rule(Verdict.MOVE, "Its lifetime count grew while we watched."),
+    "ecc.unrepaired": Rule(Verdict.MOVE, "Old errors with no repair can strike again."),
+    "ecc.remap_failed": Rule(Verdict.MOVE, "NVIDIA replaces such a card."),
+    "ecc.sram_threshold": Rule(Verdict.MOVE, "NVIDIA replaces such a card."),
+    "gpu.lost": Rule(Verdict.MOVE, "Only the physical host can bring it back."),
+    "ecc.repair_pending": Rule(
+        Verdict.REBOOT, "The repair takes effect at the next reset.", spares_work=True
+    ),
+    "ecc.unreadable": Rule(Verdict.UNKNOWN, "Unreadable is not zero."),
+    "smi.failed": Rule(Verdict.UNKNOWN, "Its error does not show that the card is at fault."),
+    "smi.timeout": Rule(Verdict.UNKNOWN, "A busy card can be slow once."),
+    "smi.incomplete": Rule(Verdict.UNKNOWN, "What is missing may hold the fault."),
+    "ecc.repaired": Rule(Verdict.WARN, "The bad memory is no longer used."),
+    "ecc.many_corrected": Rule(Verdict.WARN, "No data was lost, but the card may be wearing out."),
+    "ecc.off": Rule(Verdict.WARN, "Memory faults go unseen."),
+    "smi.inforom": Rule(Verdict.WARN, "The card works, but may lose its counts."),
+}
