@@ -25,8 +25,11 @@ class Cloud(Protocol):
     async def get(self, machine: Machine) -> Machine | None:
         """Read one machine afresh, addresses included. None if it no longer exists."""
 
-    async def begin(self, action: Action, machine: Machine) -> str | None:
-        """Send exactly one request. Returns a token for `poll`, if the cloud has such things."""
+    async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
+        """Act at most once. Returns a token for `poll`, if the cloud has such things.
+
+        `force` makes a STOP cut the power, even of a machine that is stuck stopping.
+        """
 
     async def poll(self, token: str) -> Operation:
         """Ask once how an accepted call is going. The token may come from another process."""

@@ -21,7 +21,7 @@ class StaticHosts:
     async def get(self, machine: Machine) -> Machine | None:
         return machine
 
-    async def begin(self, action: Action, machine: Machine) -> str | None:
+    async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         raise CloudError(Failure(Trouble.UNSUPPORTED, "StaticHost", _WHY_NOT))
 
     async def poll(self, token: str) -> Operation:

@@ -63,6 +63,7 @@ class Vm:
     bad_landings: int = 0
     same_host_landings: int = 0
     silent_boots: int = 0
+    stop_hangs: bool = False  # a requested stop never ends, unless it is forced
     quirks: set[Quirk] = field(default_factory=set)
 
     @property

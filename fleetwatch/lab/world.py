@@ -6,6 +6,7 @@ cancels the older.
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Callable, Coroutine
 from ipaddress import IPv4Address
@@ -72,13 +73,17 @@ class World:
             self._guests.install(vm)
         return self._begin_start(vm, may_keep_host=False)
 
-    def stop(self, vm: Vm, cause: Cause, *, to: Power = Power.STOPPED) -> Change:
+    def stop(
+        self, vm: Vm, cause: Cause, *, to: Power = Power.STOPPED, force: bool = False
+    ) -> Change:
         if vm.power is to:
             vm.cause = cause
             return self.tasks.spawn(asyncio.sleep(0))
         vm.doomed = to is Power.DELETED
         self._cut_power(vm)
         self._set(vm, Power.HALTED if to is Power.HALTED else Power.STOPPING, cause)
+        if vm.stop_hangs and (cause, to) == (Cause.REQUEST, Power.STOPPED) and not force:
+            return self._begin(vm, asyncio.sleep(math.inf))
         return self._begin(vm, self._finish_stop(vm, cause, to))
 
     def reboot(self, vm: Vm) -> Change:

@@ -58,3 +58,5 @@ class Machine:
     can: frozenset[Action] = frozenset()
     why_not: str = ""  # a clause that explains what `can` lacks: "it has an ephemeral OS disk"
     stop: StopRecord | None = None
+    # When the cloud last started it, if it says: Azure does not. A reboot leaves this unchanged.
+    started_at: float | None = None

@@ -49,8 +49,8 @@ async def end_of(cloud, token):
     return await until(ended)
 
 
-async def carry_out(cloud, action, machine):
-    if token := await cloud.begin(action, machine):
+async def carry_out(cloud, action, machine, force=False):
+    if token := await cloud.begin(action, machine, force=force):
         assert (await end_of(cloud, token)).progress is Progress.SUCCEEDED
 
     async def arrived():
@@ -149,6 +149,33 @@ async def test_a_move_is_one_call_each_way_and_finds_the_new_address(lab, fleet,
     after = await carry_out(watched.cloud, Action.START, stopped)
     assert before.public_address != after.public_address == vm.public_address
     assert len(lab.actions) == 2
+
+
+async def test_ec2_dates_the_latest_start(lab, fleet):
+    vm = await lab.add("vm", "ec2", spot=False, running=False)
+    watched = fleet()
+    assert (await watched.only()).started_at is None
+    await lab.start("vm")
+    assert (await watched.only()).started_at == pytest.approx(vm.launched_at, abs=1)
+
+
+@both_clouds
+async def test_a_stop_that_hangs_ends_when_forced(lab, fleet, cloud):
+    vm = await lab.add("vm", cloud, spot=False)
+    vm.stop_hangs, lab.timings.stop = True, 0
+    watched = fleet()
+    for _ in range(2):
+        await watched.cloud.begin(Action.STOP, await watched.only())
+    assert (stuck := await watched.only()).power is Power.STOPPING
+    await carry_out(watched.cloud, Action.STOP, stuck, force=True)
+    assert len(lab.actions) == 3
+
+
+async def test_an_azure_too_old_to_force_is_asked_plainly(lab, fleet):
+    await lab.add("vm")
+    lab.fail("deallocate", status=400, code="NoRegisteredProviderFound")
+    watched = fleet()
+    await carry_out(watched.cloud, Action.STOP, await watched.only(), force=True)
 
 
 @pytest.mark.parametrize(("cloud", "call"), [("azure", "deallocate"), ("ec2", "StopInstances")])

@@ -56,9 +56,11 @@ class AzureCloud:
             [found] = await addresses.add([vm], groups=(), public=self._is_public(machine))
             return found
 
-    async def begin(self, action: Action, machine: Machine) -> str | None:
+    async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         refuse_if_unsafe(action, machine)
         async with limited(STEP_SECONDS, "Azure"):
+            if force and action is Action.STOP:
+                return await operations.begin_forced_stop(self._arm, machine)
             return await operations.begin(self._arm, action, machine)
 
     async def poll(self, token: str) -> Operation:

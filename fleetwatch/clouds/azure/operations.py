@@ -15,13 +15,34 @@ _VERBS = {
     Action.REBOOT: "restart",
     Action.REDEPLOY: "redeploy",
 }
+_FORCE = {"forceDeallocate": "true", "api-version": "2025-11-01"}  # the first version to have it
+# How a cloud without that version, or that feature, turns the request away before acting on it.
+_CANNOT_FORCE = (
+    "NoRegisteredProviderFound",
+    "InvalidApiVersionParameter",
+    "InvalidResourceType",
+    "InvalidParameter",
+    "BadRequest",
+)
 # Marks a token from the Location header, which answers by HTTP status and not by a body.
 _BY_STATUS = "#location"
 _ABOUT_THE_POLL = (Trouble.UNCERTAIN, Trouble.THROTTLED, Trouble.CREDENTIALS)
 
 
 async def begin(arm: Arm, action: Action, machine: Machine) -> str | None:
-    answer = await arm.send("POST", arm.url(f"{machine.ref}/{_VERBS[action]}"))
+    return _token(arm, await arm.send("POST", arm.url(f"{machine.ref}/{_VERBS[action]}")))
+
+
+async def begin_forced_stop(arm: Arm, machine: Machine) -> str | None:
+    try:
+        return _token(arm, await arm.send("POST", arm.url(f"{machine.ref}/deallocate", _FORCE)))
+    except CloudError as problem:
+        if problem.failure.code not in _CANNOT_FORCE:
+            raise
+    return await begin(arm, Action.STOP, machine)
+
+
+def _token(arm: Arm, answer: Answer) -> str | None:
     for header, mark in (("azure-asyncoperation", ""), ("location", _BY_STATUS)):
         if arm.owns(url := answer.headers.get(header, "")):
             return url + mark

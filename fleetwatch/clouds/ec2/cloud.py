@@ -49,10 +49,10 @@ class Ec2Cloud:
                 request = await self._spot_request(region, instance[_REQUEST_ID])
             return with_abilities(found, instance, request)
 
-    async def begin(self, action: Action, machine: Machine) -> str | None:
+    async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         refuse_if_unsafe(action, machine)
         async with limited(STEP_SECONDS, "EC2"):
-            await self._region(machine.scope).act(action, machine.ref)
+            await self._region(machine.scope).act(action, machine.ref, force=force)
         return None
 
     async def poll(self, token: str) -> Operation:

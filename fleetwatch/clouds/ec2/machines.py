@@ -45,6 +45,7 @@ def parse_instance(instance: Json, region: str) -> Machine:
     tags = {tag["Key"]: tag.get("Value", "") for tag in instance.get("Tags", ())}
     power = _POWER.get(instance["State"]["Name"], Power.UNKNOWN)
     size = instance.get("InstanceType", "")
+    launched = instance.get("LaunchTime")  # the latest start, not the first
     return Machine(
         id=instance["InstanceId"],
         name=tags.get("Name") or instance["InstanceId"],
@@ -59,6 +60,7 @@ def parse_instance(instance: Json, region: str) -> Machine:
         private_address=instance.get("PrivateIpAddress") or None,
         public_address=instance.get("PublicIpAddress") or None,
         stop=_stop_record(instance.get("StateReason", {})) if power in _OFF else None,
+        started_at=launched.timestamp() if launched and power not in _OFF else None,
     )
 
 

@@ -80,11 +80,14 @@ class Region:
             visited.add(token)
             parameters["NextToken"] = token
 
-    async def act(self, action: Action, instance_id: str) -> None:
+    async def act(self, action: Action, instance_id: str, *, force: bool) -> None:
         """One request, for one id: a bad id would fail the others in its call."""
+        parameters: Json = {"InstanceIds": [instance_id]}
+        if force and action is Action.STOP:
+            parameters["Force"] = True
         await self._client(self._action_threads)  # or turns would pile up behind a slow login
         await self._pacers[action].turn()
-        await self._call(self._action_threads, _ACTIONS[action][0], {"InstanceIds": [instance_id]})
+        await self._call(self._action_threads, _ACTIONS[action][0], parameters)
 
     def close(self) -> None:
         login, self._login = self._login, None

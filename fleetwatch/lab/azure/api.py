@@ -19,6 +19,8 @@ from fleetwatch.lab.world import World
 
 T = TypeVar("T")
 
+_FORCE_SINCE = "2025-11-01"
+
 
 @dataclass(frozen=True, slots=True)
 class _Request:
@@ -102,7 +104,9 @@ class AzureApi:
     def _answer(self, request: _Request) -> web.Response:
         if request.route.method == "POST":
             vm, action = _existing(request), request.route.name
-            return _accepted(request, self._compute.perform(vm, action, identity.PRINCIPAL))
+            force = _is_forced(request.http)
+            operation = self._compute.perform(vm, action, identity.PRINCIPAL, force=force)
+            return _accepted(request, operation)
         if "operation" in request.path:
             return _poll(request)
         if "name" in request.path:
@@ -180,6 +184,11 @@ class AzureApi:
         if token:
             body["nextLink"] = str(request.http.url.update_query({"$skiptoken": token}))
         return web.json_response(body)
+
+
+def _is_forced(http: web.Request) -> bool:
+    asked = http.query.get("forceDeallocate", "").lower() == "true"
+    return asked and http.query["api-version"] >= _FORCE_SINCE
 
 
 def _existing(request: _Request) -> Vm:

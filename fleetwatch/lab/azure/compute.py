@@ -52,7 +52,7 @@ class Compute:
         horizon = time.time() - self._world.timings.activity_log_lag
         return [entry for entry in self._log if entry.at <= horizon]
 
-    def perform(self, vm: Vm, action: str, caller: str) -> Operation:
+    def perform(self, vm: Vm, action: str, caller: str, *, force: bool = False) -> Operation:
         if obstacle := _obstacle(vm, action):
             message = f"Operation '{action}' is not allowed on VM '{vm.name}' since {obstacle}."
             raise ApiError(409, "OperationNotAllowed", message)
@@ -65,7 +65,7 @@ class Compute:
             case "redeploy":
                 change = self._world.redeploy(vm)
             case "deallocate":
-                change = self._world.stop(vm, Cause.REQUEST)
+                change = self._world.stop(vm, Cause.REQUEST, force=force)
             case "powerOff":
                 change = self._world.stop(vm, Cause.REQUEST, to=Power.HALTED)
             case _:

@@ -90,7 +90,8 @@ class Ec2Api:
             case "StartInstances":
                 return {"instancesSet": _change(form, machines, rules.check_start, rules.start)}
             case "StopInstances":
-                return {"instancesSet": _change(form, machines, rules.check_stop, rules.stop)}
+                stop = rules.force_stop if form.get("Force") == "true" else rules.stop
+                return {"instancesSet": _change(form, machines, rules.check_stop, stop)}
             case "RebootInstances":
                 _change(form, machines, rules.check_reboot, rules.reboot)
                 return {"return": "true"}

@@ -79,6 +79,11 @@ class Instances:
             self._world.tell(vm, "is asked to stop")
             self._turn_off(vm, Cause.REQUEST)
 
+    def force_stop(self, vm: Vm) -> None:
+        self.stop(vm)
+        if vm.stop_hangs and (vm.power, vm.cause) == (Power.STOPPING, Cause.REQUEST):
+            self._world.stop(vm, Cause.REQUEST, force=True)
+
     def reboot(self, vm: Vm) -> None:
         self.check_reboot(vm)
         self._world.reboot(vm)
