@@ -1,5 +1,6 @@
 """One card, as nvidia-smi describes it."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -29,10 +30,17 @@ class Gpu:
     volatile: EccCounts = EccCounts()  # since the driver loaded
     lifetime: EccCounts = EccCounts()
     repaired: int = 0  # rows remapped and pages retired for uncorrectable errors
+    retired_pages: int = 0  # for any cause
     repair_pending: bool = False
+    unit_repair_pending: bool = False  # a spare memory channel or TPC waits to be swapped in
+    unrepairable: bool = False
     remap_failed: bool = False
     sram_threshold_exceeded: bool = False
     lost: bool = False
+    recovery_action: str = ""  # what the driver asks for, in its own words
+    slowdowns: tuple[str, ...] = ()
+    licence_fault: str = ""
+    fabric_fault: str = ""
     unreadable: str = ""  # the error that stands where a health field should be
     busy: bool | None = None
     virtual: bool = False  # a vGPU, whose UUID belongs to the machine
@@ -41,3 +49,17 @@ class Gpu:
     def identity(self) -> str | None:
         """What names the physical card on any machine."""
         return None if self.virtual else self.uuid or None
+
+
+def short_bus_id(address: str) -> str:
+    """One spelling, "0000:19:00", for nvidia-smi's "00000000:19:00.0" and the kernel's forms."""
+    parts = re.match(r"([0-9a-f]{4,8}):([0-9a-f]{2})(:[0-9a-f]{2})?", address.lower())
+    return f"{int(parts[1], 16):04x}:{parts[2]}{parts[3] or ':00'}" if parts else ""
+
+
+def recovery_code(action: str) -> str:
+    """The finding code for a recovery action, as nvidia-smi or Xid 154 words it."""
+    words = set(action.lower().split())
+    if not words & {"reset", "reboot"}:
+        return "driver.recovery"
+    return "driver.needs_drain" if "drain" in words else "driver.needs_reset"

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from fleetwatch.model.gpu import Gpu
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.text import count
+from fleetwatch.policy import gpu_state
 
 # The limits of Azure's own node health checks.
 _MANY_CORRECTED_DRAM = 20_000_000
 _MANY_CORRECTED_SRAM = 10_000
+_FULL_RETIREMENT_TABLE = 62
 
 
 def symptoms(gpu: Gpu, errors_at_first: int | None, strict: bool) -> Iterator[Symptom]:
@@ -21,7 +23,8 @@ def symptoms(gpu: Gpu, errors_at_first: int | None, strict: bool) -> Iterator[Sy
         "lifetime_uncorrectable": gpu.lifetime.uncorrectable,
     }
     label = f"GPU {gpu.index} ({gpu.name})" if gpu.name else f"GPU {gpu.index}"
-    for code, seen in (*_uncorrectable(gpu, errors_at_first, strict), *_condition(gpu)):
+    memory = (*_uncorrectable(gpu, errors_at_first, strict), *_condition(gpu))
+    for code, seen in (*memory, *gpu_state.conditions(gpu)):
         yield Symptom(code, f"{label} {seen}", evidence)
 
 
@@ -55,8 +58,12 @@ def _condition(gpu: Gpu) -> Iterator[tuple[str, str]]:
         yield "ecc.remap_failed", "failed to remap a bad memory row"
     if gpu.sram_threshold_exceeded:
         yield "ecc.sram_threshold", "has passed NVIDIA's limit for SRAM errors"
-    if gpu.repair_pending:
+    if gpu.repair_pending and gpu.retired_pages >= _FULL_RETIREMENT_TABLE:
+        yield "ecc.retirement_full", f"has retired {gpu.retired_pages} pages and needs yet another"
+    elif gpu.repair_pending:
         yield "ecc.repair_pending", "has a memory repair that waits for a reboot"
+    if gpu.unrepairable:
+        yield "ecc.unrepairable", "has bad memory that it cannot repair"
     if gpu.ecc_enabled is False:
         yield "ecc.off", "has ECC switched off, so its memory faults go unseen"
     dram = max(gpu.volatile.dram_corrected or 0, gpu.lifetime.dram_corrected or 0)

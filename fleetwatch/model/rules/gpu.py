@@ -9,10 +9,22 @@ RULES: dict[str, Rule] = {
     "ecc.unrepaired": Rule(Verdict.MOVE, "Old errors with no repair can strike again."),
     "ecc.remap_failed": Rule(Verdict.MOVE, "NVIDIA replaces such a card."),
     "ecc.sram_threshold": Rule(Verdict.MOVE, "NVIDIA replaces such a card."),
+    "ecc.retirement_full": Rule(Verdict.MOVE, "The card can retire no more bad memory."),
     "gpu.lost": Rule(Verdict.MOVE, "Only the physical host can bring it back."),
     "ecc.repair_pending": Rule(
         Verdict.REBOOT, "The repair takes effect at the next reset.", spares_work=True
     ),
+    "driver.mismatch": Rule(
+        Verdict.REBOOT,
+        "A reboot loads the module that matches the upgraded libraries.",
+        spares_work=True,
+        on_disk=True,
+    ),
+    "driver.needs_reset": Rule(Verdict.REBOOT, "The driver says that the card needs a reset."),
+    "driver.needs_drain": Rule(
+        Verdict.REBOOT, "The driver asks for a reset once running work ends.", spares_work=True
+    ),
+    "smi.no_devices": Rule(Verdict.UNKNOWN, "A dead card and a wrong driver look alike."),
     "ecc.unreadable": Rule(Verdict.UNKNOWN, "Unreadable is not zero."),
     "smi.failed": Rule(Verdict.UNKNOWN, "Its error does not show that the card is at fault."),
     "smi.timeout": Rule(Verdict.UNKNOWN, "A busy card can be slow once."),
@@ -20,5 +32,11 @@ RULES: dict[str, Rule] = {
     "ecc.repaired": Rule(Verdict.WARN, "The bad memory is no longer used."),
     "ecc.many_corrected": Rule(Verdict.WARN, "No data was lost, but the card may be wearing out."),
     "ecc.off": Rule(Verdict.WARN, "Memory faults go unseen."),
+    "ecc.unrepairable": Rule(Verdict.WARN, "The error counts decide whether it does harm."),
+    "gpu.repair_pending": Rule(Verdict.WARN, "The driver asks for a reset if it needs one."),
+    "gpu.slowdown": Rule(Verdict.WARN, "Heat and power limits pass, and corrupt nothing."),
+    "gpu.unlicensed": Rule(Verdict.WARN, "The licence is set up on the disk.", on_disk=True),
+    "gpu.fabric": Rule(Verdict.WARN, "The fabric manager service is the usual cause."),
+    "driver.recovery": Rule(Verdict.WARN, "The driver asks for less than a reset."),
     "smi.inforom": Rule(Verdict.WARN, "The card works, but may lose its counts."),
 }

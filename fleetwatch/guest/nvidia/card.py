@@ -1,0 +1,156 @@
+"""Read one card from its `<gpu>` element, which the text and CSV readers build too.
+
+It looks for elements, since NVIDIA promises no stable layout.
+"""
+
+import re
+from xml.etree.ElementTree import Element
+
+from fleetwatch.model.gpu import EccCounts, Gpu
+from fleetwatch.model.text import plain
+
+_PENDING_FLAGS = (
+    "remapped_rows/remapped_row_pending",
+    "retired_pages/pending_retirement",
+    "retired_pages/pending_blacklist",
+)
+_HEALTH_FIELDS = (
+    "ecc_mode/current_ecc",
+    "ecc_errors",
+    "ecc_errors/volatile//*",
+    "ecc_errors/aggregate//*",
+    "remapped_rows",
+    "remapped_rows/remapped_row_failure",
+    *_PENDING_FLAGS,
+)
+# Any leaf can hold a sentence. These are the ones that hide nothing.
+_HARMLESS = re.compile(
+    r"|\d{1,20}|N/A|Yes|No|Enabled|Disabled|.*deprecated.*|Not Supported",
+    re.ASCII | re.IGNORECASE,
+)
+_NEEDS_RESET = "GPU requires reset"
+# Idling and the software power cap are normal.
+_SLOWDOWNS = {
+    "hw_slowdown": "hardware slowdown",
+    "hw_thermal_slowdown": "hardware thermal slowdown",
+    "hw_power_brake_slowdown": "power brake",
+    "sw_thermal_slowdown": "software thermal slowdown",
+}
+
+
+def read(index: int, gpu: Element) -> Gpu:
+    uuid = _text(gpu, "uuid")
+    licence = _text(gpu, "vgpu_software_licensed_product/license_status")
+    processes = gpu.find("processes")
+    return Gpu(
+        index=index,
+        name=_text(gpu, "product_name"),
+        uuid=uuid if uuid.startswith("GPU-") else "",
+        bus_id=plain(gpu.get("id", ""), 40),
+        ecc_enabled={"Enabled": True, "Disabled": False}.get(_text(gpu, "ecc_mode/current_ecc")),
+        volatile=_counts(gpu, "volatile"),
+        lifetime=_counts(gpu, "aggregate"),
+        repaired=(_number(gpu, "remapped_rows/remapped_row_unc") or 0)
+        + (_number(gpu, "retired_pages/double_bit_retirement/retired_count") or 0),
+        retired_pages=sum(
+            _number(kind, "retired_count") or 0 for kind in gpu.iterfind("retired_pages/*")
+        ),
+        repair_pending=any(_flag(gpu, path) for path in _PENDING_FLAGS),
+        unit_repair_pending=_flag(gpu, ".//channel_repair_pending")
+        or _flag(gpu, ".//tpc_repair_pending"),
+        unrepairable=_flag(gpu, ".//unrepairable_memory"),
+        remap_failed=_flag(gpu, "remapped_rows/remapped_row_failure"),
+        sram_threshold_exceeded=_flag(gpu, "ecc_errors/aggregate/sram_threshold_exceeded"),
+        lost=any(text.strip() == "GPU is lost" for text in gpu.itertext()),
+        recovery_action=_recovery_action(gpu),
+        slowdowns=_slowdowns(gpu),
+        licence_fault=licence if licence.startswith("Unlicensed") else "",
+        fabric_fault=_fabric_fault(gpu),
+        virtual=_text(gpu, "gpu_virtualization_mode/virtualization_mode").upper() == "VGPU",
+        unreadable=_unreadable(gpu),
+        busy=None if processes is None or _text(gpu, "processes") else _has_work(processes),
+    )
+
+
+def _counts(gpu: Element, period: str) -> EccCounts:
+    def total(*names: str) -> int | None:
+        return _sum([_number(gpu, f"ecc_errors/{period}/{name}") for name in names])
+
+    if gpu.find(f"ecc_errors/{period}/double_bit") is not None:  # Volta and older
+        dram, sram = _by_memory(gpu, f"ecc_errors/{period}/double_bit")
+        return EccCounts(dram, sram, *_by_memory(gpu, f"ecc_errors/{period}/single_bit"))
+    sram = total("sram_uncorrectable", "sram_uncorrectable_parity", "sram_uncorrectable_secded")
+    if period == "volatile" and not sram:  # under MIG, only the slices may count
+        slices = gpu.iterfind("mig_devices/mig_device/ecc_error_count/volatile_count")
+        sram = _sum([sram, *(_number(each, "sram_uncorrectable") for each in slices)])
+    return EccCounts(
+        total("dram_uncorrectable"), sram, total("dram_correctable"), total("sram_correctable")
+    )
+
+
+def _by_memory(gpu: Element, path: str) -> tuple[int | None, int | None]:
+    """Errors in DRAM and on the chip. `total` repeats its siblings."""
+    numbers = {leaf.tag: _number(leaf, ".") for leaf in gpu.iterfind(f"{path}/*")}
+    total, dram = numbers.pop("total", None), numbers.pop("device_memory", None)
+    sram = _sum(list(numbers.values()))
+    if total is not None:
+        dram = max(dram or 0, total - (sram or 0))
+    return dram, sram
+
+
+def _unreadable(gpu: Element) -> str:
+    if gpu.find("ecc_errors") is None:
+        return "nothing"
+    texts = (_text(leaf, ".") for path in _HEALTH_FIELDS for leaf in gpu.iterfind(path))
+    return next((text for text in texts if not _HARMLESS.fullmatch(text)), "")
+
+
+def _recovery_action(gpu: Element) -> str:
+    action = _text(gpu, "gpu_recovery_action")
+    if action.startswith(("Reset", "Reboot", "Drain", "Recover", "GPU Reset", "Node Reboot")):
+        return action
+    texts = (_text(leaf, ".") for path in _HEALTH_FIELDS for leaf in gpu.iterfind(path))
+    if _flag(gpu, "gpu_reset_status/reset_required") or _NEEDS_RESET in (action, *texts):
+        return "Reset"
+    return "Drain and Reset" if _flag(gpu, "gpu_reset_status/drain_and_reset_recommended") else ""
+
+
+def _slowdowns(gpu: Element) -> tuple[str, ...]:
+    reasons = (
+        *gpu.iterfind("clocks_event_reasons//*"),
+        *gpu.iterfind("clocks_throttle_reasons//*"),
+    )
+    active = {each.tag.rpartition("reason_")[2] for each in reasons if _text(each, ".") == "Active"}
+    return tuple(cause for tag, cause in _SLOWDOWNS.items() if tag in active)
+
+
+def _fabric_fault(gpu: Element) -> str:
+    state, status = _text(gpu, "fabric/state"), _text(gpu, "fabric/status")
+    if state in ("In Progress", "Not Started"):
+        return state
+    if state == "Completed" and status != "Success" and not _HARMLESS.fullmatch(status):
+        return status
+    return "Unhealthy" if _text(gpu, "fabric/health/summary") == "Unhealthy" else ""
+
+
+def _has_work(processes: Element) -> bool:
+    # A display server (type G) is always there, and is nobody's job.
+    return any(_text(each, "type") != "G" for each in processes.iterfind("process_info"))
+
+
+def _text(element: Element, path: str) -> str:
+    return plain(element.findtext(path) or "", 80)
+
+
+def _number(element: Element, path: str) -> int | None:
+    text = _text(element, path)
+    return int(text) if re.fullmatch(r"[0-9]{1,20}", text) else None
+
+
+def _flag(element: Element, path: str) -> bool:
+    return _text(element, path) == "Yes" or bool(_number(element, path))
+
+
+def _sum(numbers: list[int | None]) -> int | None:
+    known = [number for number in numbers if number is not None]
+    return sum(known) if known else None
