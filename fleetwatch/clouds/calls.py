@@ -1,12 +1,21 @@
-"""How the adapters make calls: with a time limit, side by side, and within the cloud's patience."""
+"""How the adapters make calls: with a time limit, side by side, and again if need be."""
 
 import asyncio
+import math
 import random
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
+from fleetwatch.clouds.pacing import SHORT_WAIT_SECONDS
 from fleetwatch.clouds.protocol import CloudError, Listing
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.machine import Machine
@@ -22,8 +31,16 @@ LISTING_SECONDS = 300
 
 _READ_ATTEMPTS = 3
 _RETRY_PAUSE_SECONDS = 0.2
-_SHORT_WAIT_SECONDS = 3
 TIMED_OUT = "Timeout"
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """How long an answer asks us to stay away. The headers' names are in lower case."""
+    try:
+        seconds = float(headers.get("retry-after", ""))
+    except ValueError:
+        return None
+    return seconds if 0 <= seconds < math.inf else None
 
 
 @asynccontextmanager
@@ -88,41 +105,20 @@ class SharedReads:
         await cancel(self._tasks.values())
 
 
-class Reader:
-    """Repeats reads that fail in passing, and stays away from an API that asked us to."""
-
-    def __init__(self, cloud: str) -> None:
-        self._cloud = cloud
-        self._closed_until: dict[Hashable, float] = {}
-
-    async def read(self, api: Hashable, send: Callable[[], Awaitable[T]]) -> T:
-        for attempt in range(1, _READ_ATTEMPTS):
-            try:
-                return await self.read_once(api, send)
-            except CloudError as problem:
-                if not _passes_quickly(problem):
-                    raise
-            await asyncio.sleep(_RETRY_PAUSE_SECONDS * attempt * random.uniform(0.5, 1.5))
-        return await self.read_once(api, send)
-
-    async def read_once(self, api: Hashable, send: Callable[[], Awaitable[T]]) -> T:
-        while (wait := self._closed_until.get(api, 0) - time.monotonic()) > 0:
-            if wait > _SHORT_WAIT_SECONDS:
-                cause = f"{self._cloud} is throttling these reads for another {span(wait)}"
-                raise error(Trouble.THROTTLED, "Throttled", cause, retry_after=wait)
-            await asyncio.sleep(wait)
-        self._closed_until.pop(api, None)
+async def retried(read: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a read that fails in passing."""
+    for attempt in range(1, _READ_ATTEMPTS):
         try:
-            return await send()
+            return await read()
         except CloudError as problem:
-            if problem.failure.kind is Trouble.THROTTLED:
-                until = time.monotonic() + (problem.failure.retry_after or 0)
-                self._closed_until[api] = max(until, self._closed_until.get(api, 0))
-            raise
+            if not _passes_quickly(problem):
+                raise
+        await asyncio.sleep(_RETRY_PAUSE_SECONDS * attempt * random.uniform(0.5, 1.5))
+    return await read()
 
 
 def _passes_quickly(problem: CloudError) -> bool:
     failure = problem.failure
-    if failure.kind is Trouble.THROTTLED:
-        return (failure.retry_after or 0) <= _SHORT_WAIT_SECONDS
-    return failure.kind is Trouble.UNCERTAIN and failure.code != TIMED_OUT
+    if (failure.retry_after or 0) > SHORT_WAIT_SECONDS:
+        return False
+    return failure.kind in (Trouble.THROTTLED, Trouble.UNCERTAIN) and failure.code != TIMED_OUT

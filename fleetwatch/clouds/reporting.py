@@ -1,42 +1,25 @@
 """What the adapters tell a person, and what they keep to themselves."""
 
 import logging
-import os
-import re
 import warnings
 
 from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.clouds.redaction import redacted
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.text import plain
 
 _MESSAGE_LIMIT = 500
-_SECRET_VARIABLES = (
-    "AZURE_CLIENT_SECRET",
-    "AZURE_CLIENT_CERTIFICATE_PASSWORD",
-    "AZURE_PASSWORD",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-)
-_SHORTEST_SECRET = 8  # blanking a dummy such as "test" would only garble the message
-_SECRET_SHAPES = re.compile(
-    r"(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|eyJ[\w-]+\.[\w.-]+"  # a JSON web token
-    r"|(?<=://)[^/\s@]+(?=@)"  # the login in a proxy's URL
-)
 
 
 def error(
     kind: Trouble, code: str, cause: str, cure: str = "", retry_after: float | None = None
 ) -> CloudError:
     """An error that is safe to log. A long cause is cut short, so that the cure survives."""
-    for name in _SECRET_VARIABLES:
-        if len(secret := os.environ.get(name, "")) >= _SHORTEST_SECRET:
-            cause = cause.replace(secret, "***")
-    message = plain(_SECRET_SHAPES.sub("***", cause), _MESSAGE_LIMIT - len(cure))
+    message = plain(redacted(cause), _MESSAGE_LIMIT - len(cure))
     if cure:
         message = f"{message.removesuffix('.')}; {cure}"
-    return CloudError(Failure(kind, plain(code, 80), message, retry_after))
+    return CloudError(Failure(kind, plain(redacted(code), 80), message, retry_after))
 
 
 def refuse_if_unsafe(action: Action, machine: Machine) -> None:

@@ -12,7 +12,7 @@ from fleetwatch.lab.errors import ApiError
 from fleetwatch.lab.vm import CloudName
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     cloud: CloudName
     name: str
@@ -20,6 +20,7 @@ class Call:
     machine: str | None = None
     mutating: bool = False
     page: int = 1
+    throttled: bool = False  # by a token bucket, and not by a fault
     at: float = field(default_factory=time.time)
 
 
@@ -66,7 +67,7 @@ class Gateway:
         while self.faults:
             self.faults.pop().cleared.set()
 
-    def throttle(self, buckets: Iterable[Bucket]) -> int:
+    def throttle(self, call: Call, buckets: Iterable[Bucket]) -> int:
         """Take a token from each bucket and return 0, or else the seconds until there is one."""
         if not self.throttling:
             return 0
@@ -77,6 +78,7 @@ class Gateway:
         }
         wait = max(at - now - each.size / each.refill_per_second for each, at in full_at.items())
         if wait > 0:
+            call.throttled = True
             return math.ceil(wait)
         self._full_at.update(full_at)
         return 0

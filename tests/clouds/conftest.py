@@ -1,9 +1,10 @@
 import json
+import tomllib
 
 import pytest
 
 from fleetwatch import clouds
-from fleetwatch.config.settings import AzureFleet, Ec2Fleet
+from fleetwatch.config.settings import FLEET_KINDS, AzureFleet, Ec2Fleet
 from tests.clouds.helpers import SECRET, SUBSCRIPTION, Watched
 from tests.clouds.replay import Replay
 
@@ -20,6 +21,18 @@ async def watch():
     yield connect
     for cloud in opened:
         await cloud.close()
+
+
+@pytest.fixture
+def fleet(lab, watch):
+    """Watches the lab's fleet in one cloud, with some of its settings changed."""
+
+    def connect(cloud=None, **settings):
+        tables = tomllib.loads(lab.config())["fleet"]
+        [table] = [each for each in tables if cloud in (None, each["cloud"])]
+        return watch(FLEET_KINDS[table["cloud"]](**table | settings))
+
+    return connect
 
 
 @pytest.fixture

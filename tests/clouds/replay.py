@@ -6,6 +6,7 @@ import json
 import ssl
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from urllib.parse import urlencode
 
 from aiohttp import web
 from cryptography import x509
@@ -71,6 +72,9 @@ class Replay:
             replies = self._replies.get(name, [Reply(status=404)])
             reply = replies.pop(0) if len(replies) > 1 else replies[0]
 
+        if callable(reply.body):  # it is given the request, as a server that quotes it would see it
+            quoted = f"{request.url} {dict(request.headers)} {urlencode(parameters)}"
+            reply = reply.body(quoted)
         if reply.body is HANG:
             await asyncio.Event().wait()
         if reply.body is DROP:

@@ -1,14 +1,11 @@
 """Both adapters against the lab, where machines have state and changes take time."""
 
-import asyncio
 import json
-import tomllib
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from fleetwatch.config.settings import FLEET_KINDS
 from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.operation import Progress, Trouble
 from tests.clouds.helpers import failure_of
@@ -17,17 +14,6 @@ from tests.support.waiting import until
 DOCS = Path(__file__).parents[2] / "docs"
 PUBLIC = {"address": "public"}
 both_clouds = pytest.mark.parametrize("cloud", ["azure", "ec2"])
-
-
-@pytest.fixture
-def fleet(lab, watch):
-    """Watches the lab's one fleet, with some of its settings changed."""
-
-    def connect(**settings):
-        [table] = tomllib.loads(lab.config())["fleet"]
-        return watch(FLEET_KINDS[table["cloud"]](**table | settings))
-
-    return connect
 
 
 async def add(lab, cloud, numbers, **options):
@@ -166,7 +152,8 @@ async def test_a_stop_that_hangs_ends_when_forced(lab, fleet, cloud):
     watched = fleet()
     for _ in range(2):
         await watched.cloud.begin(Action.STOP, await watched.only())
-    assert (stuck := await watched.only()).power is Power.STOPPING
+    stuck = await watched.only()
+    assert stuck.power is Power.STOPPING
     await carry_out(watched.cloud, Action.STOP, stuck, force=True)
     assert len(lab.actions) == 3
 
@@ -198,12 +185,23 @@ async def test_an_azure_start_fails_late_for_capacity_and_can_be_forgotten(lab, 
     assert (await watched.cloud.poll(token)).progress is Progress.FORGOTTEN
 
 
-async def test_many_ec2_starts_stay_within_the_rate_limit(lab, fleet):
-    await add(lab, "ec2", range(9), running=False)
+@pytest.mark.parametrize(
+    ("cloud", "call", "status", "code", "kind"),
+    [
+        ("azure", "start", 401, "ExpiredAuthenticationToken", Trouble.CREDENTIALS),
+        ("azure", "start", 409, "ScopeLocked", Trouble.PROTECTED),
+        ("ec2", "StartInstances", 400, "RequestExpired", Trouble.CREDENTIALS),
+    ],
+)
+async def test_an_expired_login_or_a_lock_passes_by_itself(
+    lab, fleet, cloud, call, status, code, kind
+):
+    await lab.add("vm", cloud, running=False)
+    lab.fail(call, status=status, code=code)
     watched = fleet()
-    machines = (await watched.machines()).values()
-    await asyncio.gather(*(watched.cloud.begin(Action.START, each) for each in machines))
-    assert sorted(call.machine for call in lab.actions) == sorted(lab.vms)
+    machine = await watched.only()
+    assert (await failure_of(watched.cloud.begin(Action.START, machine))).kind is kind
+    await carry_out(watched.cloud, Action.START, machine)
 
 
 @both_clouds

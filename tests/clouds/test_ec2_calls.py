@@ -1,15 +1,13 @@
 """Calls to EC2, when the answers are odd or wrong."""
 
-import asyncio
 import subprocess
 import sys
-import time
 
 import pytest
 
 from fleetwatch.model.machine import Action
 from fleetwatch.model.operation import Trouble
-from tests.clouds.ec2_bodies import instance, instances, refusal, xml
+from tests.clouds.ec2_bodies import instance, instances, refusal
 from tests.clouds.helpers import SECRET, failure_of
 from tests.clouds.replay import DROP, HANG, Reply
 from tests.support.waiting import until
@@ -70,14 +68,6 @@ async def test_what_ec2_would_allow_but_we_must_not_do_is_never_sent(ec2, replay
     for action in (Action.STOP, Action.REDEPLOY):
         assert (await failure_of(watched.cloud.begin(action, machine))).kind is Trouble.UNSUPPORTED
     assert len(replay.seen) == 1
-
-
-async def test_starts_are_paced(one, replay):
-    cloud, machine = one
-    replay.on("StartInstances", xml("StartInstances", {}))
-    began = time.monotonic()
-    await asyncio.gather(*(cloud.begin(Action.START, machine) for _ in range(7)))
-    assert time.monotonic() - began >= (7 - 5) / 2
 
 
 @pytest.mark.parametrize("bad", ["<html></html>", "", refusal(500, "InternalError"), DROP])

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from fleetwatch.clouds.azure import rates
 from fleetwatch.clouds.azure.arm import Arm
 from fleetwatch.clouds.azure.history import PowerHistory
 from fleetwatch.clouds.calls import LISTING_SECONDS, cancel, limited
@@ -73,7 +74,7 @@ class ActivityLog:
         url = self._arm.url(self._arm.collection(_EVENTS), {"$filter": wanted})
         try:
             async with self._slots, limited(LISTING_SECONDS, "Azure"):
-                await group.history.extend(self._arm.items(url, api=_EVENTS))
+                await group.history.extend(self._arm.items(url, rates.other_list(_EVENTS)))
         except CloudError as problem:
             self._notices.warn(
                 "An eviction cannot be told from a person's stop without Azure's Activity Log, "

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from fleetwatch.clouds.azure import rates
 from fleetwatch.clouds.azure.arm import Arm, Json
 from fleetwatch.clouds.azure.machines import Vm, primary
 from fleetwatch.clouds.calls import SharedReads, together
@@ -84,13 +85,14 @@ class Addresses:
         return {owner: known[ref.lower()] for owner, ref in wanted.items()}
 
     async def _list(self, kind: str, group: str | None) -> dict[str, _Address]:
-        items = self._arm.items(self._arm.url(self._arm.collection(kind, group)), api=kind)
+        url = self._arm.url(self._arm.collection(kind, group))
+        items = self._arm.items(url, rates.other_list(kind))
         return {item["id"].lower(): _PARSERS[kind](item) async for item in items}
 
     async def _fetch(self, kind: str, ref: str) -> _Address:
         try:
             async with self._slots:
-                return _PARSERS[kind](await self._arm.read(self._arm.url(ref), api=kind))
+                return _PARSERS[kind](await self._arm.read(self._arm.url(ref), rates.address(kind)))
         except CloudError as problem:
             # One NIC out of reach must not keep a whole fleet from being watched.
             if problem.failure.kind is Trouble.DENIED:

@@ -6,7 +6,6 @@ of a list. The policies repeat a POST, and sleep through a throttle of any lengt
 """
 
 import json
-import math
 import os
 import ssl
 from collections.abc import AsyncIterator, Mapping
@@ -24,7 +23,8 @@ from azure.mgmt.compute.aio import ComputeManagementClient
 from fleetwatch import __version__
 from fleetwatch.clouds.azure.errors import refusal
 from fleetwatch.clouds.azure.login import PUBLIC_CLOUD, Login
-from fleetwatch.clouds.calls import REQUEST_SECONDS, Reader, limited
+from fleetwatch.clouds.calls import REQUEST_SECONDS, limited, retried, retry_after
+from fleetwatch.clouds.pacing import Cost, Pacer
 from fleetwatch.clouds.reporting import error
 from fleetwatch.config.settings import AzureFleet
 from fleetwatch.model.operation import Trouble
@@ -48,11 +48,7 @@ class Answer:
 
     @property
     def retry_after(self) -> float | None:
-        try:
-            seconds = float(self.headers.get("retry-after", ""))
-        except ValueError:
-            return None
-        return seconds if 0 <= seconds < math.inf else None
+        return retry_after(self.headers)
 
 
 class Arm:
@@ -63,7 +59,7 @@ class Arm:
         self._ca_file = next((str(path) for path in ca_files if path), None)
         self._login = Login(self._endpoint, self._ca_file)
         self._client: ComputeManagementClient | None = None
-        self.reader = Reader("Azure")
+        self._pacer = Pacer("Azure")
 
     def url(self, path: str, query: Mapping[str, str] | None = None) -> str:
         provider = path.lower().rpartition("/providers/")[2].partition("/")[0]
@@ -82,32 +78,32 @@ class Arm:
         except ValueError:
             return False
 
-    async def read(self, url: str, *, api: str) -> Json:
-        """One JSON object. Reads that name the same `api` are throttled together."""
+    async def read(self, url: str, cost: Cost) -> Json:
+        """One JSON object."""
 
         async def attempt() -> Json:
-            body = (await self.send("GET", url)).body
+            body = (await self.send("GET", url, cost)).body
             if not isinstance(body, dict):
                 raise error(Trouble.UNCERTAIN, "BadAnswer", "Azure's answer is not a JSON object")
             return body
 
-        return await self.reader.read(api, attempt)
+        return await retried(attempt)
 
-    async def items(self, url: str, *, api: str) -> AsyncIterator[Json]:
+    async def items(self, url: str, cost: Cost) -> AsyncIterator[Json]:
         """Every item of a list. It ends without an error only if every page was whole."""
         visited = set()
         while url:
             if url in visited:
                 raise error(Trouble.UNCERTAIN, "BadAnswer", "Azure's pages run in a circle")
             visited.add(url)
-            page = await self.read(url, api=api)
+            page = await self.read(url, cost)
             if not isinstance(page.get("value"), list):
                 raise error(Trouble.UNCERTAIN, "BadAnswer", "Azure sent a page without a list")
             for item in page["value"]:
                 yield item
             url = page.get("nextLink") or ""
 
-    async def send(self, method: str, url: str) -> Answer:
+    async def send(self, method: str, url: str, cost: Cost) -> Answer:
         """Exactly one request. Any answer but a success is raised."""
         if urlsplit(self._endpoint).scheme != "https":
             cause = "an Azure token is never sent over plain HTTP"
@@ -116,6 +112,16 @@ class Arm:
             cause = f"Azure linked to {url.partition('?')[0]}, which is not at {self._endpoint}"
             raise error(Trouble.UNSUPPORTED, "ForeignLink", cause, "check endpoint_url")
 
+        await self._login.token()  # or turns would pile up behind a slow login
+        async with self._pacer.turn(cost):
+            return await self._request(method, url)
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.close()
+
+    async def _request(self, method: str, url: str) -> Answer:
         token = await self._login.token()
         headers = {"Authorization": f"Bearer {token}", "Accept": "application/json"}
         async with limited(REQUEST_SECONDS, "Azure"):
@@ -138,11 +144,6 @@ class Arm:
         if answer.status >= 300:
             raise refusal(answer.status, answer.body, answer.retry_after)
         return answer
-
-    async def close(self) -> None:
-        client, self._client = self._client, None
-        if client:
-            await client.close()
 
     def _open(self) -> ComputeManagementClient:
         if self._client is None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from fleetwatch.clouds.azure import operations
+from fleetwatch.clouds.azure import operations, rates
 from fleetwatch.clouds.azure.activity import ActivityLog
 from fleetwatch.clouds.azure.addresses import Addresses
 from fleetwatch.clouds.azure.arm import Arm
@@ -44,7 +44,7 @@ class AzureCloud:
         async with limited(STEP_SECONDS, "Azure"), aclosing(SharedReads()) as reads:
             url = self._arm.url(machine.ref, {"$expand": "instanceView"})
             try:
-                model = await self._arm.read(url, api=machine.id)  # each VM has its own budget
+                model = await self._arm.read(url, rates.vm(machine.ref))
             except CloudError as problem:
                 if is_deleted(problem):
                     return None

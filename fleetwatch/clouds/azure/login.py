@@ -15,6 +15,7 @@ from azure.identity.aio import DefaultAzureCredential
 
 from fleetwatch.clouds.azure.errors import SIGN_IN
 from fleetwatch.clouds.calls import LOGIN_SECONDS
+from fleetwatch.clouds.redaction import keep_secret
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.operation import Trouble
 
@@ -48,6 +49,7 @@ class Login:
             async with asyncio.timeout(LOGIN_SECONDS), self._lock:
                 if not self._token or self._token.expires_on < time.time() + _RENEW_EARLY_SECONDS:
                     self._token = await self._sign_in()
+                    keep_secret(self._token.token)
                 return self._token.token
         except Exception as cause:
             detail = f"cannot sign in to Azure: {_reason(cause)}"

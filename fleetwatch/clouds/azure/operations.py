@@ -1,7 +1,8 @@
 """Actions on a VM, and the long-running operations that they become."""
 
-from functools import partial
+from collections.abc import Mapping
 
+from fleetwatch.clouds.azure import rates
 from fleetwatch.clouds.azure.arm import Answer, Arm
 from fleetwatch.clouds.azure.errors import refusal
 from fleetwatch.clouds.protocol import CloudError
@@ -29,13 +30,16 @@ _BY_STATUS = "#location"
 _ABOUT_THE_POLL = (Trouble.UNCERTAIN, Trouble.THROTTLED, Trouble.CREDENTIALS)
 
 
-async def begin(arm: Arm, action: Action, machine: Machine) -> str | None:
-    return _token(arm, await arm.send("POST", arm.url(f"{machine.ref}/{_VERBS[action]}")))
+async def begin(
+    arm: Arm, action: Action, machine: Machine, query: Mapping[str, str] | None = None
+) -> str | None:
+    url = arm.url(f"{machine.ref}/{_VERBS[action]}", query)
+    return _token(arm, await arm.send("POST", url, rates.action(action, machine.ref)))
 
 
 async def begin_forced_stop(arm: Arm, machine: Machine) -> str | None:
     try:
-        return _token(arm, await arm.send("POST", arm.url(f"{machine.ref}/deallocate", _FORCE)))
+        return await begin(arm, Action.STOP, machine, _FORCE)
     except CloudError as problem:
         if problem.failure.code not in _CANNOT_FORCE:
             raise
@@ -55,7 +59,7 @@ async def poll(arm: Arm, token: str) -> Operation:
     if not arm.owns(url):
         return Operation(Progress.FORGOTTEN)
     try:
-        answer = await arm.reader.read_once(url, partial(arm.send, "GET", url))
+        answer = await arm.send("GET", url, rates.poll(url))
     except CloudError as problem:
         if problem.failure.kind in _ABOUT_THE_POLL:
             raise

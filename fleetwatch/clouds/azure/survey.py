@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
+from fleetwatch.clouds.azure import rates
 from fleetwatch.clouds.azure.addresses import Addresses
 from fleetwatch.clouds.azure.arm import Arm
 from fleetwatch.clouds.azure.machines import Vm, parse_power, parse_vm
@@ -42,7 +43,7 @@ class Survey:
 
     async def _models(self, group: str | None) -> list[Vm]:
         url = self._arm.url(self._arm.collection(_VMS, group))
-        return [parse_vm(model) async for model in self._arm.items(url, api=_VMS)]
+        return [parse_vm(model) async for model in self._arm.items(url, rates.VM_LIST)]
 
     async def _with_power(self, vms: Sequence[Vm]) -> list[Vm]:
         listed = await self._reads.once("statuses", self._statuses)
@@ -62,7 +63,7 @@ class Survey:
         try:
             return {
                 status["id"].lower(): parse_power(status.get("properties", {}).get("instanceView"))
-                async for status in self._arm.items(url, api=_VMS)
+                async for status in self._arm.items(url, rates.VM_LIST)
             }
         except CloudError as problem:
             if problem.failure.kind is Trouble.DENIED:
@@ -73,7 +74,7 @@ class Survey:
         try:
             async with self._slots:
                 url = self._arm.url(f"{ref}/instanceView")
-                return parse_power(await self._arm.read(url, api="instanceView"))
+                return parse_power(await self._arm.read(url, rates.instance_view(ref)))
         except CloudError as problem:
             if is_deleted(problem):  # lists lag behind deletions
                 return Power.GONE

@@ -4,6 +4,7 @@ import random
 
 from botocore.exceptions import ClientError
 
+from fleetwatch.clouds.calls import retry_after
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.operation import Trouble
@@ -12,7 +13,7 @@ SIGN_IN = (
     "run `aws configure` or `aws sso login`, use an instance role, "
     "or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 )
-_THROTTLE_SECONDS = (1, 2)  # EC2 never says how long; its buckets refill every second
+_THROTTLE_SECONDS = (1, 2)  # EC2 seldom says how long; its buckets refill every second
 
 # By code alone: a lack of capacity is an HTTP 500, and throttling a 503.
 _BY_CODE = {
@@ -62,5 +63,7 @@ def refusal(problem: ClientError, region: str) -> CloudError:
 
     kind = _BY_CODE.get(code) or _BY_STATUS.get(status, Trouble.UNCERTAIN)
     cure = _CURES.get(kind, "").format(operation=problem.operation_name, region=region)
-    retry_after = random.uniform(*_THROTTLE_SECONDS) if kind is Trouble.THROTTLED else None
-    return error(kind, code, f"{code} in {region}: {message}", cure, retry_after)
+    wait = retry_after(problem.response["ResponseMetadata"].get("HTTPHeaders", {}))
+    if kind is Trouble.THROTTLED and not wait:
+        wait = random.uniform(*_THROTTLE_SECONDS)
+    return error(kind, code, f"{code} in {region}: {message}", cure, wait)

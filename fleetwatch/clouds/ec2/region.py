@@ -15,10 +15,11 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, 
 from botocore.loaders import create_loader
 
 from fleetwatch import __version__
-from fleetwatch.clouds.calls import LOGIN_SECONDS, REQUEST_SECONDS, TIMED_OUT, Reader
+from fleetwatch.clouds.calls import LOGIN_SECONDS, REQUEST_SECONDS, TIMED_OUT, retried
+from fleetwatch.clouds.ec2 import rates
 from fleetwatch.clouds.ec2.errors import SIGN_IN, refusal
-from fleetwatch.clouds.ec2.pacing import Pacer
 from fleetwatch.clouds.ec2.threads import Threads
+from fleetwatch.clouds.redaction import keep_secret
 from fleetwatch.clouds.reporting import error
 from fleetwatch.config.settings import Ec2Fleet
 from fleetwatch.model.machine import Action
@@ -26,19 +27,20 @@ from fleetwatch.model.operation import Trouble
 
 Json = dict[str, Any]
 
-# The call, then its bucket's size and refill per second, as AWS documents them.
 _ACTIONS = {
-    Action.START: ("start_instances", 5, 2),
-    Action.STOP: ("stop_instances", 50, 5),
-    Action.REBOOT: ("reboot_instances", 50, 5),
+    Action.START: "start_instances",
+    Action.STOP: "stop_instances",
+    Action.REBOOT: "reboot_instances",
 }
 _PAGE_SIZE = 1000
-_THREADS = 4  # for reads, and as many for actions
+# Each has its own threads and its own place in a queue, so that slow listings hold up nothing else.
+_LANES = ("listings", "machines", "actions")
+_THREADS = 4  # for each lane
 _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 1},
     connect_timeout=10,
     read_timeout=REQUEST_SECONDS,
-    max_pool_connections=2 * _THREADS,
+    max_pool_connections=len(_LANES) * _THREADS,
     user_agent_extra=f"fleetwatch/{__version__}",
 )
 _API_MODELS = create_loader()  # EC2's is megabytes of JSON, so every session shares one copy
@@ -57,21 +59,18 @@ class Region:
         self._ca_file = fleet.ca_file
         self._login: _Login | None = None
         self._login_lock = asyncio.Lock()
-        self._reader = Reader("EC2")
-        # Apart, so that slow listings never hold up a start.
-        self._read_threads = Threads(_THREADS)
-        self._action_threads = Threads(_THREADS)
-        self._pacers = {action: Pacer(*rate) for action, (_, *rate) in _ACTIONS.items()}
+        self._pacer = rates.pacer_for(name, fleet.endpoint_url)
+        self._threads = {lane: Threads(_THREADS) for lane in _LANES}
 
     async def read(self, method: str, **parameters: Any) -> Json:
-        send = partial(self._call, self._read_threads, method, parameters)
-        return await self._reader.read(method, send)
+        return await retried(partial(self._call, "machines", method, parameters))
 
     async def pages(self, method: str, **parameters: Any) -> AsyncIterator[Json]:
         """One call a page, where boto3's paginator could be neither retried nor cancelled."""
         visited = set()
+        parameters["MaxResults"] = _PAGE_SIZE
         while True:
-            page = await self.read(method, MaxResults=_PAGE_SIZE, **parameters)
+            page = await retried(partial(self._call, "listings", method, parameters))
             yield page
             if not (token := page.get("NextToken")):
                 return
@@ -85,19 +84,22 @@ class Region:
         parameters: Json = {"InstanceIds": [instance_id]}
         if force and action is Action.STOP:
             parameters["Force"] = True
-        await self._client(self._action_threads)  # or turns would pile up behind a slow login
-        await self._pacers[action].turn()
-        await self._call(self._action_threads, _ACTIONS[action][0], parameters)
+        await self._call("actions", _ACTIONS[action], parameters)
 
     def close(self) -> None:
         login, self._login = self._login, None
         if login:
             login.client.close()
 
-    async def _call(self, threads: Threads, method: str, parameters: Json) -> Json:
-        call: Callable[..., Json] = getattr(await self._client(threads), method)
+    async def _call(self, lane: str, method: str, parameters: Json) -> Json:
+        threads = self._threads[lane]
+        client = await self._client(threads)  # first, or turns would pile up behind a slow login
+        async with self._pacer.turn(rates.cost(method, lane)):
+            return await self._request(threads, partial(getattr(client, method), **parameters))
+
+    async def _request(self, threads: Threads, call: Callable[[], Json]) -> Json:
         try:
-            return await threads.run(partial(call, **parameters))
+            return await threads.run(call)
         except ClientError as cause:
             problem = refusal(cause, self.name)
             if problem.failure.kind is Trouble.CREDENTIALS:
@@ -113,11 +115,12 @@ class Region:
             async with asyncio.timeout(LOGIN_SECONDS):
                 async with self._login_lock:
                     login = self._login = self._login or await threads.run(self._sign_in)
-                await threads.run(login.credentials.get_frozen_credentials)
+                keys = await threads.run(login.credentials.get_frozen_credentials)
         except Exception as cause:
             self._login = None
             detail = f"cannot sign in to AWS: {str(cause) or 'no credentials in time'}"
             raise error(Trouble.CREDENTIALS, "SignInFailed", detail, SIGN_IN) from None
+        keep_secret(keys.access_key, keys.secret_key, keys.token)
         return login.client
 
     def _sign_in(self) -> _Login:

@@ -95,10 +95,10 @@ class AzureApi:
             self.rights.require(call.permission, group)
 
         message = "Too many requests have been received for this subscription."
-        if wait := self._gateway.throttle([WRITES if call.mutating else READS]):
+        if wait := self._gateway.throttle(call, [WRITES if call.mutating else READS]):
             raise ApiError(429, "SubscriptionRequestsThrottled", message, wait)
         limit = request.route.limit
-        if limit and (wait := self._gateway.throttle(limit.buckets(call.machine))):
+        if limit and (wait := self._gateway.throttle(call, limit.buckets(call.machine))):
             raise ApiError(429, "OperationNotAllowed", message, wait)
 
     def _answer(self, request: _Request) -> web.Response:

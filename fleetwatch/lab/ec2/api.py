@@ -59,21 +59,21 @@ class Ec2Api:
         self._gateway.calls.append(call)
 
         def carry_out() -> web.Response:
-            region = self._admit(http, action, form)
+            region = self._admit(http, call, form)
             machines = [vm for vm in self._world.machines_in("ec2") if vm.region == region]
             return bodies.render(action, self._answer(action, form, machines))
 
         return await self._gateway.serve(http, call, carry_out, bodies.render_error)
 
-    def _admit(self, http: web.Request, action: str, form: Form) -> str:
+    def _admit(self, http: web.Request, call: Call, form: Form) -> str:
         """Return the region. One endpoint serves them all, so the signature has to tell."""
         scope = _CREDENTIAL_SCOPE.search(http.headers.get("Authorization", ""))
         if scope is None or scope["key"] != ACCESS_KEY:
             message = "AWS was not able to validate the provided access credentials"
             raise ApiError(401, "AuthFailure", message)
         narrow = form.keys() & {"Filter.1.Name", "InstanceId.1", "MaxResults"}
-        limit = _ACTION_LIMITS.get(action, _NARROW_READ_LIMIT if narrow else _WIDE_READ_LIMIT)
-        if self._gateway.throttle([Bucket((scope["region"], action), *limit)]):
+        limit = _ACTION_LIMITS.get(call.name, _NARROW_READ_LIMIT if narrow else _WIDE_READ_LIMIT)
+        if self._gateway.throttle(call, [Bucket((scope["region"], call.name), *limit)]):
             raise ApiError(503, "RequestLimitExceeded", "Request limit exceeded.")
         if form.get("DryRun") == "true":
             message = "Request would have succeeded, but DryRun flag is set."
