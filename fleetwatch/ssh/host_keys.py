@@ -14,29 +14,38 @@ _ALGORITHMS = [
     "rsa-sha2-256",
     "ssh-rsa",
 ]
+REVOKED = "@revoked "
 
 
 class HostKeys(Protocol):
-    async def host_key(self, machine_id: str) -> str | None: ...
+    async def host_key(self, machine_id: str) -> str | None:
+        """The keys that it may offer, one a line. `REVOKED` marks one that it may not."""
 
     async def pin_host_key(self, machine_id: str, public_key: str) -> None: ...
 
 
+def public_text(key: asyncssh.SSHKey) -> str:
+    return " ".join(key.export_public_key().decode(errors="replace").split()[:2])
+
+
 class Checker(asyncssh.SSHClient):
-    def __init__(self, pinned: str | None) -> None:
-        self.pinned = pinned
+    def __init__(self, known: str | None) -> None:
+        self._known = (known or "").splitlines()
+        self.pinned = [line for line in self._known if not line.startswith(REVOKED)] or None
         self.offered: str | None = None
         self.fingerprint = ""
 
     @property
     def algorithms(self) -> list[str]:
-        """The pinned kind first, so that a server which gains a key is still recognised."""
-        kind = self.pinned.split()[0].replace("ssh-rsa", "rsa") if self.pinned else ""
-        return sorted(_ALGORITHMS, key=lambda algorithm: kind not in algorithm)
+        """The pinned kinds first, so that a server which gains a key is still recognised."""
+        kinds = [key.split()[0].replace("ssh-rsa", "rsa") for key in self.pinned or ()]
+        return sorted(_ALGORITHMS, key=lambda name: not any(kind in name for kind in kinds))
 
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
-        self.offered = " ".join(key.export_public_key().decode().split()[:2])
+        self.offered = public_text(key)
         self.fingerprint = key.get_fingerprint()
-        return self.pinned in (None, self.offered)
+        if REVOKED + self.offered in self._known:
+            return False
+        return self.pinned is None or self.offered in self.pinned

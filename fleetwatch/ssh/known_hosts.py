@@ -1,0 +1,123 @@
+"""Host keys without a store: those that ssh knows, and those that we met first.
+
+The user's files are only read. Ours has the same format, so that ssh-keygen can edit it.
+"""
+
+import asyncio
+import logging
+import os
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import cast
+
+import asyncssh
+
+from fleetwatch.config.settings import Ssh
+from fleetwatch.config.values import parse_host
+from fleetwatch.ssh.host_keys import REVOKED, public_text
+
+_SSH_FILES = {
+    "UserKnownHostsFile": ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
+    "GlobalKnownHostsFile": ["/etc/ssh/ssh_known_hosts"],
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Found:
+    name: str  # as ssh files it: "host", or "[host]:port"
+    keys: list[str]
+    revoked: list[str]
+    source: Path | None  # the first file that has a key for it
+
+
+class KnownHosts:
+    """A `HostKeys` whose machine ids are hosts as typed."""
+
+    def __init__(self, settings: Ssh) -> None:
+        self._settings = settings
+        self._own_file = _state_home() / "fleetwatch" / "known_hosts"
+        self._load = cache(_load)
+        self._found: dict[str, _Found] = {}
+        self._warned = False
+
+    async def host_key(self, machine_id: str) -> str | None:
+        found = self._found[machine_id] = await asyncio.to_thread(self._look_up, machine_id)
+        return "\n".join([*found.keys, *(REVOKED + key for key in found.revoked)]) or None
+
+    async def pin_host_key(self, machine_id: str, public_key: str) -> None:
+        try:
+            _append(self._own_file, f"{self._found[machine_id].name} {public_key}")
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                logging.getLogger("fleetwatch").warning(
+                    "new host keys are not remembered (%s: %s); set XDG_STATE_HOME to mend that",
+                    self._own_file,
+                    error.strerror,
+                )
+
+    def cure(self, machine_id: str) -> str:
+        """What to do about a key that was refused."""
+        found = self._found[machine_id]
+        if found.source is None:
+            return "known_hosts has revoked that key, so give the host a new one"
+        command = shlex.join(["ssh-keygen", "-R", found.name, "-f", str(found.source)])
+        return f"if you expected that, run `{command}`"
+
+    def _look_up(self, host: str) -> _Found:
+        name, files = self._as_ssh_would(host)
+        keys: list[str] = []
+        revoked: list[str] = []
+        source = None
+        for path in (*files, self._own_file):
+            # Given the port apart, asyncssh would fall back on the keys of port 22.
+            trusted, _, withdrawn, *_ = self._load(path).match(name, "", None)
+            revoked += map(public_text, withdrawn)
+            if trusted and not (keys and path is self._own_file):  # ssh's word beats ours
+                keys += map(public_text, trusted)
+                source = source or path
+        return _Found(name, keys, revoked, source)
+
+    def _as_ssh_would(self, host: str) -> tuple[str, list[Path]]:
+        """The name to look for, and the files to look in, once ~/.ssh/config has had its say."""
+        endpoint = parse_host(host)
+        found = asyncssh.SSHClientConnectionOptions(
+            host=endpoint.host,
+            port=endpoint.port or self._settings.port or (),
+            username=endpoint.user or self._settings.user or (),
+            config=(),
+            client_keys=None,
+        )
+        if found.config.has_match_final():
+            found.update(host=endpoint.host, reload=True, final=True)
+        address = found.host if found.port == 22 else f"[{found.host}]:{found.port}"
+        files = [
+            Path(os.path.expanduser(each))
+            for option, usual in _SSH_FILES.items()
+            for each in cast(list[str], found.config.get(option, usual))
+        ]
+        return (found.host_key_alias or address).lower(), files
+
+
+def _state_home() -> Path:
+    given = os.environ.get("XDG_STATE_HOME", "")
+    return Path(given if os.path.isabs(given) else os.path.expanduser("~/.local/state"))
+
+
+def _load(path: Path) -> asyncssh.SSHKnownHosts:
+    hosts = asyncssh.SSHKnownHosts()
+    with suppress(OSError):
+        for line in path.read_text("utf-8", errors="replace").splitlines():
+            with suppress(ValueError):  # like ssh, lose only the broken line
+                hosts.load(line)
+    return hosts
+
+
+def _append(path: Path, line: str) -> None:
+    """One write, so that two commands at once do not mix their lines."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(path, "a", encoding="utf-8", opener=partial(os.open, mode=0o600)) as file:
+        file.write(f"{line}\n")
