@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fleetwatch import __version__
-from fleetwatch.cli import lab
+from fleetwatch.cli import check, inspect, lab
 
 app = typer.Typer(
     rich_markup_mode=None,
@@ -131,6 +131,8 @@ def demo(
     finish(night("ec2" if cloud is DemoCloud.EC2 else "azure"))
 
 
+app.command()(check.check)
+app.command()(inspect.inspect)
 app.add_typer(lab.app, name="lab")
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.guest import smi, smi_xml
+from fleetwatch.guest.nvidia import smi_xml
 from fleetwatch.model.health import worst
 from fleetwatch.model.report import Report
 from fleetwatch.policy.diagnose import diagnose
@@ -23,7 +23,7 @@ def test_every_recorded_layout_gets_its_verdict(captures):
 
 
 def test_a_total_is_not_counted_beside_its_parts(captures):
-    (gpu,) = smi_xml.gpus((captures / "gpu/smi-xml/v100-double-bit.xml").read_text())
+    (gpu,) = smi_xml.read((captures / "gpu/smi-xml/v100-double-bit.xml").read_text()).gpus
     assert gpu.volatile.uncorrectable == 2
 
 
@@ -67,10 +67,61 @@ def test_what_a_report_means(output, expected):
         (14, xml(card()), ["smi.inforom"]),
         (14, "", ["smi.incomplete", "smi.inforom"]),
         (124, "", ["smi.timeout"]),
+        (18, "", ["driver.mismatch"]),
+        (255, "Failed to initialize NVML: Driver/library version mismatch", ["driver.mismatch"]),
+        (None, "Failed to initialize NVML: Driver/library version mismatch", ["driver.mismatch"]),
+        (6, "No devices were found", ["smi.no_devices"]),
+        (None, "No devices were found", ["smi.no_devices"]),
+        (None, "Failed to initialize NVML: Unknown Error", ["smi.failed"]),
+        (
+            None,
+            "WARNING: infoROM is corrupted at gpu 0000:00:1E.0",
+            ["smi.incomplete", "smi.inforom"],
+        ),
+        (0, f"If a GPU is lost, call us.\n{xml(card())}", []),
     ],
 )
 def test_what_an_exit_status_means(status, output, expected):
     assert codes(output, status) == expected
+
+
+def nest(path, value):
+    for tag in reversed(path.split("/")):
+        value = f"<{tag}>{value}</{tag}>"
+    return value
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "expected"),
+    [
+        ("gpu_recovery_action", "None", []),
+        ("gpu_recovery_action", "Unknown Error", []),
+        ("gpu_recovery_action", "Reboot", ["driver.needs_reset"]),
+        ("gpu_recovery_action", "Drain and Reset", ["driver.needs_drain"]),
+        ("gpu_recovery_action", "Drain P2P", ["driver.recovery"]),
+        ("gpu_reset_status/reset_required", "Yes", ["driver.needs_reset"]),
+        ("ecc_errors/tpc_repair_pending", "Yes", ["gpu.repair_pending"]),
+        ("ecc_errors/unrepairable_memory", "Yes", ["ecc.unrepairable"]),
+        ("clocks_event_reasons/clocks_event_reason_sw_power_cap", "Active", []),
+        ("clocks_throttle_reasons/clocks_throttle_reason_hw_slowdown", "Active", ["gpu.slowdown"]),
+        ("vgpu_software_licensed_product/license_status", "Unlicensed", ["gpu.unlicensed"]),
+        ("fabric/state", "In Progress", ["gpu.fabric"]),
+        ("retired_pages/double_bit_retirement/retired_count", "62", []),
+    ],
+)
+def test_what_a_field_means(path, value, expected):
+    assert codes(xml(card(extra=nest(path, value)))) == expected
+
+
+def test_a_full_retirement_table_cannot_take_another_page():
+    retired = nest("retired_pages/double_bit_retirement/retired_count", 62)
+    assert codes(xml(card(pending="Yes", extra=retired))) == ["ecc.retirement_full"]
+
+
+def test_a_vgpu_has_no_identity():
+    virtual = nest("gpu_virtualization_mode/virtualization_mode", "VGPU")
+    gpus = smi_xml.read(xml(card(), card(extra=virtual))).gpus
+    assert [gpu.identity for gpu in gpus] == ["GPU-1", None]
 
 
 def test_old_repaired_errors_convict_if_they_grew_or_the_fleet_is_strict():
@@ -90,7 +141,7 @@ def test_fewer_gpus_than_the_config_expects():
 )
 def test_no_nvidia_smi_is_fine_only_where_there_is_no_gpu(pci_gpus, has_gpu, verdict):
     record = replace(RECORD, machine=replace(RECORD.machine, size="any", has_gpu=has_gpu))
-    report = smi.parse("absent", Report(pci_gpus=pci_gpus))
+    report = Report(has_smi=False, pci_gpus=pci_gpus)
     assert worst(diagnose(report, record, fleet())) == verdict
 
 

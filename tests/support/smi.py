@@ -1,10 +1,12 @@
 """nvidia-smi reports made to order, and the verdict that the real parser and rules give them."""
 
-from fleetwatch.guest import smi
+import io
+
+from fleetwatch.guest import nvidia, saved
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
-from fleetwatch.policy.diagnose import diagnose
+from fleetwatch.policy.diagnose import diagnose, diagnose_alone
 from tests.support.virtual import fleet
 
 RECORD = Record("tiles", Machine("id", "a", "static", "id", Power.RUNNING))
@@ -31,8 +33,40 @@ def xml(*cards):
 
 
 def findings(output, status=0, record=RECORD, **keys):
-    return diagnose(smi.parse(f"exit {status}\n{output}", Report()), record, fleet(**keys))
+    return diagnose(nvidia.read(output, status, Report()), record, fleet(**keys))
 
 
 def codes(*arguments, **keys):
     return [finding.code for finding in findings(*arguments, **keys)]
+
+
+def inspected(content, columns=()):
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    return diagnose_alone(saved.read(io.BytesIO(data), columns))
+
+
+def text_card(bus="00000000:19:00.0", volatile=0, lifetime=0, remapped=0, extra=""):
+    return f"""GPU {bus}
+    Product Name                          : NVIDIA A10
+    MIG Mode
+        Current                           : Disabled
+        Pending                           : Disabled
+{extra}
+    ECC Mode
+        Current                           : Enabled
+        Pending                           : Enabled
+    ECC Errors
+        Volatile
+            DRAM Uncorrectable            : {volatile}
+        Aggregate
+            DRAM Uncorrectable            : {lifetime}
+    Remapped Rows
+        Uncorrectable Error               : {remapped}
+        Pending                           : No
+        Remapping Failure Occurred        : No
+    Processes                             : None
+"""
+
+
+def text(*cards):
+    return f"=====NVSMI LOG=====\n\nAttached GPUs    : {len(cards)}\n" + "\n".join(cards)

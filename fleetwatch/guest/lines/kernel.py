@@ -37,6 +37,7 @@ _SXID = re.compile(
     r"(?P<number>[0-9]{1,6}), (?P<severity>Fatal|Non-fatal)?"
 )
 _NAMES_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_BUS}")
+_BEGUN = re.compile(r"NVRM: (?:X|The NVIDIA GPU|\(PCI ID)|(?:nvidia-nvswitch\d*: )?SXid")
 _NEW_ACTION = re.compile(r"action changed from .{0,60} to 0x\w+ \(([^()]{1,60})\)")
 _RECOVERY_XID = 154
 
@@ -71,6 +72,15 @@ def symptoms(lines: Iterable[str]) -> list[Symptom]:
     for line in lines:
         boot.read(prefix.split(line[:LONGEST_LINE]).message)
     return boot.symptoms()
+
+
+def is_cut(message: str) -> bool:
+    """Whether a log that ends with this message stops in the middle of a fault."""
+    if _XID.match(message):
+        return False
+    if sxid := _SXID.match(message):
+        return not sxid["severity"] and "Fatal".startswith(message[sxid.end() :])
+    return bool(_BEGUN.match(message)) and "fallen off the bus" not in message
 
 
 class Boot:

@@ -1,4 +1,7 @@
-"""Take off what dmesg, the journal and syslog put before a kernel message."""
+"""Take off what dmesg, the journal and syslog put before a kernel message.
+
+Any other prefix stays, so that a program which quotes the kernel is not taken for it.
+"""
 
 import re
 from typing import NamedTuple
@@ -9,9 +12,16 @@ _PREFIX = re.compile(
     (?: kern\ *:\w+\ *:\ *                                   # dmesg --decode
       | <[0-7]>                                              # dmesg --raw
       | [0-7],\d+,\d+,[^;\s]{1,40};                          # /dev/kmsg
-      | (?P<syslog>(?:(?!:\s).){0,120}?)(?<!\S)kernel:\s+    # no other program's tag comes first
+      | (?: [\w./-]{1,80}: )??                               # grep's file name
+        (?: (?: \w{2,5}\.?\ +\d\d?\ [\d:.]{8,15}             # syslog, and the journal's styles
+              | \d{4}-\d\d-\d\d[T\ ][\d:.+Z-]{8,24}
+              | \w{3}\ [\d-]{10}\ [\d:]{8}\ \S{1,6}
+              | \d{10}\.\d{6}
+              | \[\ *(?P<monotonic>\d{1,10}\.\d{6})\]
+            )\s+ (?: [\w.-]{1,255}\s+ )?? (?: kern\.\w+\ )?  # the host
+        )? kernel:\s+
     )?
-    (?: \[\ *(?P<uptime>\d{1,10}\.\d{3,9})(?:\ *<[\d.\ ]+>)?\]
+    (?: \[\ *(?P<uptime>\d{1,10}\.\d{6})(?:\ *<[\d.\ ]+>)?\]
       | \[(?:\w{2,5}\.?\ +){2}\d\d?\ [\d:]{8}\ \d{4}\]       # dmesg --ctime
       | \[(?:\w{3}\ ?\d\d?\ \d\d:\d\d|\ *[+<][\d.\ ]+>?)\]   # dmesg --reltime, --show-delta
       | \d{4}-\d\d-\d\dT[\d:]{8},\d{6}[+-][\d:]{4,5}         # dmesg --time-format=iso
@@ -21,7 +31,6 @@ _PREFIX = re.compile(
     """,
     re.VERBOSE,
 )
-_MONOTONIC = re.compile(r"\[ *(\d{1,10}\.\d{6})\]")
 
 
 class Line(NamedTuple):
@@ -33,6 +42,5 @@ class Line(NamedTuple):
 def split(line: str) -> Line:
     prefix = _PREFIX.match(line)
     assert prefix  # every part is optional
-    monotonic = _MONOTONIC.match(prefix["syslog"] or "")
-    uptime = prefix["uptime"] or (monotonic and monotonic[1])
+    uptime = prefix["uptime"] or prefix["monotonic"]
     return Line(line[prefix.end() :], bool(prefix[0].strip()), float(uptime) if uptime else None)

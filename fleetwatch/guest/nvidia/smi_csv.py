@@ -13,6 +13,8 @@ from fleetwatch.model.gpu import Gpu
 _MAX_ROWS = 10_000
 _LINES_ABOVE_HEADER = 50
 _DELIMITERS = ",;\t|"
+# An empty row, a code fence, a comment or a shell's prompt.
+_NOT_A_ROW = re.compile(r'[,;|"\s]*+$|\s*+(?:```|~~~|#\s|[^,;]{0,120}[$#>](?: |$)|sep=.$)')
 _FIELD = re.compile(r"[a-z][\w.]*")
 _OURS = re.compile(
     r"(?:ecc|remapped_rows|retired_pages|pci|memory|utilization|temperature|power|clocks\w*)\..+"
@@ -52,12 +54,14 @@ _WORDS = {
 
 
 def read(output: str, columns: Sequence[str] = ()) -> Reading | None:
-    lines = [line for line in output.splitlines() if line.strip(_DELIMITERS + ' "')]
+    lines = [line for line in output.splitlines() if not _NOT_A_ROW.match(line)]
     for at, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
             names = [_name(cell) for cell in _cells(line, delimiter)]
             if _is_header(names):
                 rows = [_cells(row, delimiter) for row in lines[at + 1 : at + _MAX_ROWS + 2]]
+                if rows and output.rstrip(" ").endswith(delimiter):
+                    del rows[-1][-1:]  # no cell has begun, so the row is short
                 return _table(names, rows)
     if not columns or not lines:
         return None
@@ -91,13 +95,13 @@ def _table(names: list[str], rows: list[list[str]]) -> Reading:
     gpus: list[Gpu] = []
     flaw, expected = "", 1
     for number, row in enumerate(rows[:_MAX_ROWS], 1):
-        if [_name(cell) for cell in row] == names:
+        header = [_name(cell) for cell in row]
+        if header == names:
             continue  # a loop repeats the header
-        if (
-            len(row) < len(names)
-            or any(row[len(names) :])
-            or row[-1].count("[") > row[-1].count("]")
-        ):
+        if _is_header(header):
+            flaw = "holds a second table with other columns, and only the first was read"
+            break
+        if not _fits(row, len(names)):
             flaw = flaw or f"is cut off, or its row {number} does not fit its {len(names)} columns"
             continue
         fields = {name: _value(cell) for name, cell in zip(names, row, strict=False)}
@@ -108,6 +112,10 @@ def _table(names: list[str], rows: list[list[str]]) -> Reading:
     elif len(gpus) < expected:
         flaw = flaw or f"is cut off: it shows {len(gpus)} GPUs"
     return Reading(tuple(gpus), flaw or _what_is_missing(names, gpus))
+
+
+def _fits(row: Sequence[str], width: int) -> bool:
+    return len(row) >= width and not any(row[width:]) and row[-1].count("[") == row[-1].count("]")
 
 
 def _what_is_missing(names: Sequence[str], gpus: Sequence[Gpu]) -> str:

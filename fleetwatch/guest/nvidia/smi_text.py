@@ -37,6 +37,7 @@ _TAGS = {
 # The text has no closing mark. But where the first of these is printed, the second follows.
 _FOLLOWS = (
     ("product_name", "processes"),
+    ("platform_info", "capabilities"),
     ("ecc_mode", "ecc_errors"),
     ("ecc_errors/volatile", "ecc_errors/aggregate"),
     ("ecc_errors/volatile/dram_uncorrectable", "ecc_errors/aggregate/dram_uncorrectable"),
@@ -123,6 +124,7 @@ def _is_cut(outline: _Outline, output: str) -> bool:
     processes = last.findall("processes/*")
     return (
         not outline.last_value
+        or last.findtext("processes") == "No"  # of "None"
         or (ends_in_a_value and not _WHOLE_VALUE.fullmatch(outline.last_value))
         or (first is not last and bool(len(first)) and last.find(first[-1].tag) is None)
         or (bool(processes) and processes[-1].find("used_gpu_memory") is None)
