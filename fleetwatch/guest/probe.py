@@ -1,20 +1,79 @@
+"""A probe is a shell fragment and a pure parser."""
+
+import hashlib
+import re
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
-from fleetwatch.config.settings import Fleet
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.report import Report
 
 
+class Loss(StrEnum):
+    """Why a part gave no answer."""
+
+    TIMED_OUT = "did not finish in time"
+    STUCK = "is still stuck from an earlier probe"
+    CUT_OFF = "is cut off or too long"
+    CANNOT_RUN = "cannot run without setsid, timeout and head"
+
+
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """`script` is POSIX sh. It may use `limited COMMAND`, and `$root` before /proc and /sys."""
+    """`script` is POSIX sh. It may use `$boot`, `$uptime`, and `$root` before a system path.
+
+    It must put a prefix on any text that it did not write itself.
+    """
 
     name: str
     script: str
     parse: Callable[[str, Report], Report]  # adds what the script printed to the report
-    applies: Callable[[Fleet], bool] = lambda fleet: True
+    lost: Callable[[Loss, Report], Report] | None = None  # in place of the usual warning
+    share: float = 2 / 3  # of probe_timeout
+    max_bytes: int = 16_000
+    instant: bool = False  # only builtins on files that cannot block, so it needs no process
+    when: str = ""  # an instant shell condition, to save the processes of a needless part
+    then: "Probe | None" = None  # runs once this has answered; its `when` sees the answer in $out
+
+    @property
+    def label(self) -> str:
+        return digest(self.name)
 
 
-def with_symptom(report: Report, code: str, message: str) -> Report:
-    return replace(report, symptoms=(*report.symptoms, Symptom(code, message)))
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:5]
+
+
+def with_symptom(report: Report, code: str, message: str, **evidence: object) -> Report:
+    return replace(report, symptoms=(*report.symptoms, Symptom(code, message, evidence)))
+
+
+def with_loss(report: Report, name: str, loss: Loss) -> Report:
+    return with_symptom(report, "probe.part_lost", f"the probe of {name} {loss}", part=name)
+
+
+def with_bookmark(report: Report, key: str, *fields: object) -> Report:
+    """A bookmark is words. The first is the boot id, which the script compares with `$boot`."""
+    words = " ".join(map(str, (report.boot_id, *fields)))
+    return replace(report, bookmarks={**report.bookmarks, key: words})
+
+
+def find(pattern: str, text: str) -> list[re.Match[str]]:
+    """The whole lines that match."""
+    return list(re.finditer(f"^(?:{pattern})$", text, re.ASCII | re.MULTILINE))
+
+
+def assign(**values: object) -> str:
+    return "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())
+
+
+def quote_path(path: str, *, glob: bool = False) -> str:
+    """One shell word in which only a leading ~/ is special, and wildcards if asked."""
+    home = '"$HOME"/' if path.startswith("~/") else "" if path.startswith("/") else "./"
+    path = path.removeprefix("~/")
+    pieces = re.split(r"([*?]|\[!?[\w.-]+\])", path) if glob else [path]
+    return home + "".join(
+        piece if index % 2 else shlex.quote(piece) for index, piece in enumerate(pieces) if piece
+    )

@@ -4,7 +4,7 @@ import secrets
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
-from fleetwatch.guest import script
+from fleetwatch.guest import probes, script
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
@@ -23,11 +23,12 @@ class SshProber:
         except ValueError:
             message = f"the cloud gives it no {fleet.ssh.address} address; check ssh.address"
             return Report(answered=False, symptoms=(Symptom("ssh.no_address", message),))
-        nonce = secrets.token_hex(8)
+        parts, nonce = probes.plan(record, fleet), secrets.token_hex(8)
+        timeout = fleet.ssh.probe_timeout
         try:
             output = await self._client.run(
-                machine.id, endpoint, fleet.ssh, script.build(fleet, nonce)
+                machine.id, endpoint, fleet.ssh, script.build(parts, nonce, timeout)
             )
         except SshError as error:
             return Report(answered=error.answered, symptoms=(Symptom(error.code, str(error)),))
-        return script.read(output, fleet, nonce)
+        return script.read(output, parts, nonce, timeout)

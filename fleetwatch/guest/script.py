@@ -1,65 +1,117 @@
-"""Join the probes into one script, and split what comes back. Nothing is left on the guest."""
+"""Join the probes into one script, and split what comes back.
+
+The parts run side by side, each under its own limits. They are joined by pipes that carry
+nothing: a part prints when the one before it has ended, so no file is needed to keep them apart.
+"""
 
 import math
-from collections.abc import Sequence
+import re
+import shlex
+from collections.abc import Iterator, Sequence
 
-from fleetwatch.config.settings import Fleet
-from fleetwatch.guest import boot, pci, smi
-from fleetwatch.guest.probe import Probe, with_symptom
+from fleetwatch.guest.probe import Loss, Probe, with_loss, with_symptom
+from fleetwatch.guest.probes.limit import LIMIT
 from fleetwatch.model.report import Report
 from fleetwatch.model.text import plain, span
 from fleetwatch.ssh.client import Output
 
-PROBES = (boot.PROBE, pci.PROBE, smi.PROBE)
+_WHOLE = "."  # a part's last line, unless its limit of bytes cut it off
 
 # The shell must have read all of this before any command can eat its standard input.
-_FRAME = """\
-main() {{
-export LC_ALL=C
-root=${{FLEETWATCH_SYSROOT:-}}
-limited() {{
-    if command -v timeout >/dev/null; then timeout -k 1 {seconds} "$@"; else "$@"; fi
-}}
-{sections}
-}}
-main </dev/null 2>/dev/null
+_FRAME = r"""
+part() { # label seconds bytes script
+    out=
+    case $taken in
+    *"$tag$1"*) status=stuck ;;
+    *) out=$(limit "$tag$1" "$2" "$4 | head -c $3"); status=$? ;;
+    esac
+    read -r _
+    printf '\n%s\n' "$nonce begin $1" "$out" "$nonce end $1 $status" >&3
+    [ "$status" = 0 ]
+}
+main() {
+    exec </dev/null 2>/dev/null 3>&1
+    set +aefu
+    root=${FLEETWATCH_SYSROOT:-}
+    read -r boot <"$root/proc/sys/kernel/random/boot_id"
+    IFS=. read -r uptime _ <"$root/proc/uptime"
+    tag=fw${boot%%-*}
+    taken=
+    for named in $(grep -lF "$tag" /proc/[0-9]*/comm); do
+        read -r _ name state _ <"${named%comm}stat" && [ "$state" != Z ] && taken=$taken$name
+    done
+    export LC_ALL=C root boot uptime tag taken
 """
-_SECTION = """\
-printf '\\n%s\\n' '{nonce} begin {name}'
+_INSTANT = r"""printf '\n%s\n' "$nonce begin {label}"
 {script}
-printf '\\n%s\\n' '{nonce} end {name}'
+printf '\n%s\n' {whole} "$nonce end {label} 0"
 """
+_LOSSES = {"stuck": Loss.STUCK, "137": Loss.TIMED_OUT, "127": Loss.CANNOT_RUN}
 
 
-def _probes(fleet: Fleet) -> Sequence[Probe]:
-    return [probe for probe in PROBES if probe.applies(fleet)]
-
-
-def build(fleet: Fleet, nonce: str) -> str:
-    sections = "".join(
-        _SECTION.format(nonce=nonce, name=probe.name, script=probe.script.strip())
-        for probe in _probes(fleet)
+def build(probes: Sequence[Probe], nonce: str, timeout: float) -> str:
+    instant = "".join(
+        _INSTANT.format(label=probe.label, script=probe.script.strip(), whole=_WHOLE)
+        for probe in probes
+        if probe.instant
     )
-    return _FRAME.format(seconds=math.ceil(fleet.ssh.probe_timeout * 2 / 3), sections=sections)
+    stages = " |\n".join(
+        f"{{ {_stage(probe, timeout)}; read -r _; }}" for probe in probes if not probe.instant
+    )
+    ending = 'echo "$nonce over"\nexit\n}\nmain\n'
+    return f"nonce={nonce}{LIMIT}{_FRAME}{instant}{stages}\n{ending}"
 
 
-def read(output: Output, fleet: Fleet, nonce: str) -> Report:
+def _stage(probe: Probe, timeout: float) -> str:
+    script = shlex.quote(f"{{\n{probe.script.strip()}\nprintf '\\n{_WHOLE}'\n}}")
+    steps = [
+        probe.when and f"{{ {probe.when}; }}",
+        f"part {probe.label} {math.ceil(timeout * probe.share)} {probe.max_bytes} {script}",
+        _stage(probe.then, timeout) if probe.then else "",
+    ]
+    return " && ".join(filter(None, steps))
+
+
+def read(output: Output, probes: Sequence[Probe], nonce: str, timeout: float) -> Report:
     """A section counts only between its markers, so login chatter and cut-off text never do."""
     report = Report()
-    for probe in _probes(fleet):
-        rest = output.text.partition(f"\n{nonce} begin {probe.name}\n")[2]
-        section, ended, _ = rest.partition(f"\n{nonce} end {probe.name}\n")
-        if not ended:
-            return with_symptom(report, *_why_unfinished(output, probe, fleet, nonce))
-        report = probe.parse(section, report)
-    return report
+    is_over = f"\n{nonce} over\n" in output.text
+    for probe in _flattened(probes):
+        _, began, rest = output.text.partition(f"\n{nonce} begin {probe.label}\n")
+        section, ended, rest = rest.partition(f"\n{nonce} end {probe.label} ")
+        status = re.match(r"(\w{1,5})\n", rest)
+        if probe.when and is_over and not began:
+            continue
+        if not (ended and status):
+            if report.boot_id is None:
+                return with_symptom(report, *_why_unfinished(output, nonce, timeout))
+            is_over = False
+            # Our own time-out says nothing of the part, so it never counts as a hang.
+            report = probe.lost(Loss.CUT_OFF, report) if probe.lost else report
+            continue
+        text, _, last = section.strip("\n").rpartition("\n")
+        if status[1] == "0" and last == _WHOLE:
+            report = probe.parse(text, report)
+        else:
+            loss = _LOSSES.get(status[1], Loss.CUT_OFF)
+            report = probe.lost(loss, report) if probe.lost else with_loss(report, probe.name, loss)
+        if report.boot_id is None:
+            return report  # nothing can be tied to this boot
+    if is_over:
+        return report
+    return with_symptom(report, *_why_unfinished(output, nonce, timeout))
 
 
-def _why_unfinished(output: Output, probe: Probe, fleet: Fleet, nonce: str) -> tuple[str, str]:
+def _flattened(probes: Sequence[Probe]) -> Iterator[Probe]:
+    for probe in probes:
+        yield probe
+        yield from _flattened([probe.then] if probe.then else [])
+
+
+def _why_unfinished(output: Output, nonce: str, timeout: float) -> tuple[str, str]:
     if output.timed_out:
-        limit = span(fleet.ssh.probe_timeout)
-        return "probe.timeout", f"the probe was still in its {probe.name} part after {limit}"
+        return "probe.timeout", f"the probe had not finished after {span(timeout)}"
     if nonce not in output.text:
         said = plain(output.text, 200) or "nothing"
         return "probe.incomplete", f"the login did not run the probe, and said: {said}"
-    return "probe.incomplete", f"the probe's output is cut off or too long in its {probe.name} part"
+    return "probe.incomplete", "the probe's output is cut off or too long"

@@ -127,6 +127,10 @@ class Lab(Site):
         """Replace nvidia-smi until the next boot."""
         self._guests.disk(self._existing(name)).override_smi(output, status, delay)
 
+    def log_kernel(self, name: str, line: str) -> None:
+        """Add a line to this boot's kernel log, which stamps it."""
+        self._guests.disk(self._running(name)).system.log_kernel(line)
+
     def sysroot(self, name: str) -> Path:
         """The guest's files. `home` outlives a move, and `mnt` does not."""
         return self._guests.disk(self._existing(name)).root

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fleetwatch.config.source import ConfigError
-from fleetwatch.guest import smi
+from fleetwatch.guest import nvidia
 from fleetwatch.model.report import Report
 from tests.support.sshd import free_port, make_key
 from tests.support.waiting import until
@@ -52,7 +52,7 @@ async def agent(sshd, monkeypatch, tmp_path):
 
 async def test_a_probe_takes_one_connection_and_one_command(probe, sshd):
     report = await probe(gpus=0)
-    assert report.boot_id == Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    assert report.boot_id == (sshd.folder / "proc/sys/kernel/random/boot_id").read_text().strip()
     assert worked(report)
     assert (sshd.connections, sshd.log.count("Starting session")) == (1, 1)
 
@@ -63,7 +63,7 @@ async def test_every_capture_reads_the_same_through_the_real_script(probe, sshd,
     for file in files:
         sshd.set_smi(file.read_bytes())
         report = await probe(gpus=None)
-        direct = smi.parse(f"exit 0\n{file.read_text()}", Report())
+        direct = nvidia.read(file.read_text(), 0, Report())
         assert (report.gpus, report.symptoms) == (direct.gpus, direct.symptoms), file.name
         gpus += len(report.gpus or ())
     assert gpus > len(files)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fleetwatch.lab.clients import toml_table
+from fleetwatch.lab.guests.system import System
 
 SSHD = Path("/usr/sbin/sshd")
 
@@ -26,7 +27,7 @@ PasswordAuthentication no
 KbdInteractiveAuthentication no
 PermitUserRC no
 LogLevel VERBOSE
-SetEnv "HOME={folder}" "PATH={folder}/bin:/usr/bin:/bin"
+SetEnv "HOME={folder}" "PATH={folder}/bin:/usr/bin:/bin" "FLEETWATCH_SYSROOT={folder}"
 ForceCommand /bin/sh "{folder}/login"
 """
 
@@ -44,13 +45,15 @@ def free_port():
 
 
 class Sshd:
-    """Commands run on this computer as the current user, with `folder` as their home."""
+    """Commands run on this computer as the current user, with `folder` as home and sysroot."""
 
     addresses = tuple(f"127.0.0.{number}" for number in range(1, 17))  # all that sshd allows
     host = addresses[0]
 
     def __init__(self, folder):
-        (folder / "bin").mkdir(parents=True)
+        self.system = System(folder)
+        self.system.boot()
+        self.system.set_uptime(7200)
         self.folder = folder
         self.user = pwd.getpwuid(os.getuid()).pw_name
         self.port = free_port()

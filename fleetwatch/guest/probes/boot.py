@@ -1,0 +1,35 @@
+"""Which boot this is, how old, and whether cloud-init is done with it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.guest.probe import Loss, Probe, with_symptom
+from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
+
+PROVISIONING = (
+    '[ -e "$root/run/cloud-init/status.json" ] && [ ! -e "$root/run/cloud-init/result.json" ]'
+)
+_SCRIPT = f"""
+read -r seconds _ <"$root/proc/uptime"
+echo "$boot $seconds"
+{PROVISIONING} && echo provisioning
+"""
+
+
+def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
+    yield Probe("the boot", _SCRIPT, _parse, _lost, instant=True)
+
+
+def _parse(text: str, report: Report) -> Report:
+    match = re.match(r"([\w-]{1,64}) (\d{1,10}(?:\.\d+)?)\s", text + "\n", re.ASCII)
+    if match is None:
+        return with_symptom(report, "probe.incomplete", "it gave no boot id; is it Linux?")
+    provisioning = "\nprovisioning" in text
+    return replace(report, boot_id=match[1], uptime=float(match[2]), provisioning=provisioning)
+
+
+def _lost(loss: Loss, report: Report) -> Report:
+    return with_symptom(report, "probe.incomplete", f"the probe of the boot {loss}")

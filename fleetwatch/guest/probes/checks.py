@@ -1,0 +1,162 @@
+"""The user's own checks, with Nagios's exit codes.
+
+A check may outlast a probe, so it runs detached. Its folder in /tmp is both its lock and where it
+leaves its result; a later probe takes the result into a bookmark and removes the folder.
+"""
+
+import math
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fleetwatch.config.probes import Check
+from fleetwatch.config.settings import Fleet
+from fleetwatch.guest.probe import Loss, Probe, assign, digest, find, with_bookmark, with_loss
+from fleetwatch.guest.probes.boot import PROVISIONING
+from fleetwatch.guest.probes.limit import LIMIT
+from fleetwatch.model.health import Symptom, Verdict
+from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
+from fleetwatch.model.text import plain, span
+
+_LATEST_BOOT_CHECK = 3600  # of uptime. A machine that has been up longer is presumed at work
+_SHORT_WAIT = 1
+_OWED, _SKIPPED, _TIMED_OUT, _NOT_RUN = "owed", "skipped", "timeout", "failed"
+
+# The runner bears the check's name, which keeps other users' probes from starting it too.
+# Its standard output is open until it is done, so that a probe can wait without polling.
+_RUNNER = r"""
+printf %s "$name" >/proc/self/comm
+limit "$name" "$seconds" '
+    { sh -c "$command"; echo $? >"$folder/status"; } 2>&1 |
+        { head -c 1000 >"$folder/said"; cat >/dev/null; }'
+[ $? != 137 ] || [ -s "$folder/status" ] || echo timeout >"$folder/status"
+: >"$folder/done"
+"""
+_SCRIPT = r"""
+name=$tag$label mine=$root/tmp/fleetwatch-$(id -u)-$label
+folder=$mine-$tag
+for old in "$mine"-*; do [ "$old" = "$folder" ] || [ ! -O "$old" ] || rm -rf "$old"; done
+is_ours() { [ -O "$folder" ] && [ ! -L "$folder" ]; }
+is_running() {
+    read -r pid <"$folder/pid" && read -r _ _ state _ <"/proc/$pid/stat" && [ "$state" != Z ]
+}
+is_taken() { case $taken in *"$name"*) ;; *) false ;; esac; }
+if ! is_due; then
+    is_ours && [ -e "$folder/done" ] && rm -rf "$folder"
+    echo idle
+elif [ ! -e "$folder" ] && { is_too_soon || is_taken; }; then
+    echo busy
+else
+    if mkdir -m 700 "$folder"; then
+        export name folder seconds command
+        { setsid sh -c "$runner" </dev/null & echo $! >"$folder/pid"; } | timeout "$wait" cat
+    fi
+    if ! is_ours; then echo "ended failed"
+    elif [ -e "$folder/done" ] || { ! is_running && sleep 1 && ! is_running; }; then
+        read -r status <"$folder/status"
+        echo "ended ${status:-failed}"
+        sed 's/^/| /' "$folder/said"
+        : >"$folder/done"
+        [ "$once" ] || rm -rf "$folder"
+    else echo busy
+    fi
+fi
+"""
+_IS_IDLE = '! { read -r users <"$root/sys/module/nvidia_uvm/refcnt" && [ "$users" != 0 ]; }'
+
+
+@dataclass(frozen=True, slots=True)
+class _Last:
+    """The bookmark: the latest run's result."""
+
+    boot: str = "-"
+    version: str = ""  # of the command
+    uptime: str = "0"
+    outcome: str = _SKIPPED
+    said: str = ""
+
+
+def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
+    for check in fleet.check:
+        last = _Last(*record.bookmarks.get(f"check.{check.name}", "").split(" ", 4))
+        if last.version != digest(check.command):
+            last = _Last()
+        seconds = math.ceil(check.timeout)
+        is_quick = check.timeout <= fleet.ssh.probe_timeout / 3
+        script = assign(
+            label=digest(f"run {check.name}"),
+            command=check.command,
+            seconds=seconds,
+            wait=seconds + 2 if is_quick else _SHORT_WAIT,
+            once="yes" if check.every == "boot" else "",  # kept until it is known to be stored
+            runner=LIMIT + _RUNNER,
+        )
+        script += f"is_due() {{ {_when_due(check, last, record, fleet)}; }}\n"
+        script += f'is_too_soon() {{ {PROVISIONING} && [ "$uptime" -lt {fleet.boot_grace:.0f} ]; }}'
+        parse, lost = partial(_parse, check, last), partial(_lost, check, last)
+        yield Probe(f"the check {check.name}", script + _SCRIPT, parse, lost)
+
+
+def _when_due(check: Check, last: _Last, record: Record, fleet: Fleet) -> str:
+    same_boot = f'[ "$boot" = {shlex.quote(last.boot)} ]'
+    if check.every != "boot":
+        return f'! {same_boot} || [ "$uptime" -ge {int(last.uptime) + int(check.every or 0)} ]'
+    known = last.boot if last.version else record.boot_id
+    if known:
+        watched = f'[ "$boot" != {shlex.quote(known)} ]'
+    else:
+        watched = "false" if record.booting_since is None else "true"
+    return (
+        f"if {same_boot}; then {'true' if last.outcome == _OWED else 'false'}; "
+        f'elif [ -d "$folder" ]; then true; '
+        f'elif {watched}; then [ "$uptime" -lt {_LATEST_BOOT_CHECK} ]; '
+        f'else [ "$uptime" -lt {fleet.boot_grace:.0f} ] && {_IS_IDLE}; fi'
+    )
+
+
+def _parse(check: Check, last: _Last, text: str, report: Report) -> Report:
+    if last.boot != report.boot_id:
+        last = _Last()
+    if ended := find(rf"ended (\d{{1,3}}|{_TIMED_OUT}|{_NOT_RUN})", text):
+        outcome = ended[0][1]
+        said = " ".join(line[1] for line in find(r"\| (.*)", text)).partition("|")[0]
+        # One that is due at every probe needs no date, and so its bookmark stays as it is.
+        is_dated = isinstance(check.every, float | int)
+        uptime = str(int(report.uptime or 0) if is_dated else 0)
+        last = _Last(
+            uptime=uptime, outcome=outcome, said="" if outcome == "0" else plain(said, 200)
+        )
+    elif find("busy", text):
+        last = replace(last, outcome=_OWED) if last.outcome == _SKIPPED else last
+    elif not find("idle", text):
+        return _lost(check, last, Loss.CUT_OFF, report)
+    fields = (digest(check.command), last.uptime, last.outcome, last.said)
+    return _judge(check, last, with_bookmark(report, f"check.{check.name}", *fields))
+
+
+def _lost(check: Check, last: _Last, loss: Loss, report: Report) -> Report:
+    report = with_loss(report, f"the check {check.name}", loss)
+    return _judge(check, last if last.boot == report.boot_id else _Last(outcome=_OWED), report)
+
+
+def _judge(check: Check, last: _Last, report: Report) -> Report:
+    if last.outcome in ("0", _SKIPPED):
+        return report
+    if last.outcome == _OWED:
+        if check.every != "boot" or check.verdict == "warn":
+            return report
+        symptom = Symptom("probe.check_pending", f"its boot check {check.name} has not finished")
+    else:
+        what = {
+            _TIMED_OUT: f"did not finish in {span(check.timeout)}",
+            _NOT_RUN: "could not run to its end; it needs room in /tmp",
+        }.get(last.outcome, f"exited with status {last.outcome}")
+        symptom = Symptom(
+            f"check.{check.name}",
+            f"the check {check.name} {what}{last.said and ': '}{last.said}".rstrip("."),
+            {"status": last.outcome},
+            Verdict(check.verdict) if last.outcome == "2" else Verdict.WARN,
+        )
+    return replace(report, symptoms=(*report.symptoms, symptom))

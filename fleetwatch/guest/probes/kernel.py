@@ -1,0 +1,120 @@
+"""Follow this boot's kernel log.
+
+The journal and dmesg both stamp a line with the uptime, so one bookmark serves either, and holds
+when the ring wraps: the latest stamp read, and how many lines were read from it on. The journal's
+cursor only saves reading it all again.
+"""
+
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.guest.lines import kernel
+from fleetwatch.guest.probe import Loss, Probe, assign, find, with_bookmark, with_loss, with_symptom
+from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
+
+_KEY = "kernel"
+_NO_CURSOR, _TOO_LONG = "-", "newest"
+
+# A flood is thinned to a few lines of each kind. If even that is too much, the rest waits.
+_SIEVE = r"""
+BEGIN { latest = stamp += 0; count = skip = seen + 0 }
+{ source = "" }
+/^@/ { source = $0; next }
+sent >= 400 { more = 1; next }
+{
+    if (match($0, /^\[ *[0-9]+\.[0-9]+\]/)) now = substr($0, 2, RLENGTH - 2) + 0
+    if (!fresh && now <= stamp && (skip > 0 || (!begun && now < stamp))) {
+        if (now == stamp || begun) { begun = 1; skip-- }
+        next
+    }
+    fresh = 1
+    if (now > latest) { latest = now; count = 0 }
+    count++
+    group = match($0, /Xid \([^)]*\): [0-9]+(, [A-Za-z-]*atal)?/) ? substr($0, RSTART, RLENGTH) : ""
+    if (group != "" && groups[group] >= 12) next
+    shape = substr($0, 1, 500)
+    gsub(/[0-9][0-9a-fA-Fx]*| +/, "", shape)
+    if (shapes[group shape]++ >= 8) next
+    groups[group]++
+    sent++
+    print "| " substr($0, 1, 500)
+}
+END { printf "read %.6f %d %d %s\n", latest, count, more, source }
+"""
+
+# To a user without the right, the journal looks empty, so only a line shows it to be readable.
+_SCRIPT = r"""
+[ "$was" = "$boot" ] || { stamp=0 seen=0 cursor=- sudo=untried; }
+journal() { journalctl -k -b -q --no-pager -o short-monotonic "$@"; }
+from_journal() {
+    newest=$(journal -n 1 --show-cursor)
+    case $newest in \[*) ;; *) return 1 ;; esac
+    case $newest in *'-- cursor: '*) newest=${newest##*-- cursor: } ;; *) newest=- ;; esac
+    case $cursor in
+    -) journal ;;
+    newest) journal -n 50000 ;;
+    "$newest") ;;
+    *) journal --cursor="$cursor" ;;
+    esac && printf '\n@%s\n' "$newest $sudo"
+}
+{
+    from_journal ||
+        { dmesg && printf '\n@%s\n' "- $sudo"; } ||
+        { [ "$sudo" != refused ] && sudo -n dmesg && printf '\n@%s\n' "- works"; } ||
+        printf '\n@%s\n' "unreadable"
+} | grep -aE -e "$wanted" -e '^@' | awk -v stamp="$stamp" -v seen="$seen" "$sieve"
+"""
+_SUMMARY = r"read (\d{1,10}\.\d{6}) (\d{1,10}) ([01]) @(?:([\w=;-]{1,300}) (\w{1,9})|unreadable)"
+_CURE = (
+    "its kernel log cannot be read; add the SSH user to the group systemd-journal, "
+    "or set kernel_log = false"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    was: str = "-"  # the boot
+    stamp: str = "0"
+    seen: str = "0"
+    cursor: str = _NO_CURSOR
+    sudo: str = "untried"  # a refusal may mail root, so it is risked once in a boot
+
+    def keep(self, report: Report) -> Report:
+        return with_bookmark(report, _KEY, *astuple(self)[1:])
+
+    def in_boot(self, report: Report) -> "_Place":
+        return self if self.was == report.boot_id else _Place()
+
+
+def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
+    if not fleet.kernel_log:
+        return
+    at = _Place(*record.bookmarks.get(_KEY, "").split()[:5])
+    script = assign(was=at.was, stamp=at.stamp, seen=at.seen, cursor=at.cursor, sudo=at.sudo)
+    script += assign(wanted=kernel.PREFILTER, sieve=_SIEVE) + _SCRIPT
+    yield Probe(
+        "the kernel log", script, partial(_parse, at), partial(_lost, at), max_bytes=210_000
+    )
+
+
+def _parse(place: _Place, text: str, report: Report) -> Report:
+    summary = find(_SUMMARY, text)
+    if not summary:
+        return _lost(place, Loss.CUT_OFF, report)
+    stamp, seen, more, cursor, sudo = summary[-1].groups()
+    lines = [line[1] for line in find(r"\| (.*)", text)]
+    report = replace(report, logged=(*report.logged, *kernel.symptoms(lines)))
+    place = replace(place.in_boot(report), stamp=stamp, seen=seen)
+    if cursor is None:
+        report = with_symptom(report, "kernel.unreadable", _CURE)
+        return replace(place, sudo="refused").keep(report)
+    return replace(place, cursor=place.cursor if more == "1" else cursor, sudo=sudo).keep(report)
+
+
+def _lost(place: _Place, loss: Loss, report: Report) -> Report:
+    if loss is Loss.TIMED_OUT:  # a journal too long to read in time would blind us for good
+        report = replace(place.in_boot(report), cursor=_TOO_LONG).keep(report)
+    return with_loss(report, "the kernel log", loss)

@@ -1,0 +1,128 @@
+"""The cloud's warnings, which only the guest can read. They are never acknowledged."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.guest.probe import Loss, Probe, assign, find, with_symptom
+from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
+from fleetwatch.model.text import plain
+
+# Both tools print the status line before the body. BusyBox's wget cannot PUT.
+_FETCH = r"""
+unset http_proxy https_proxy all_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY
+if command -v curl >/dev/null; then
+    fetch() { curl -q -s -i --noproxy '*' -m "$seconds" -H "$2" ${3:+-X "$3"} "$url/$1"; }
+else
+    fetch() {
+        timeout "$seconds" wget -q -S -t 1 -Y off -O - --header "$2" ${3:+--method="$3"} \
+            "$url/$1" 2>&1
+    }
+fi
+show() { fetch "$2" "$header" | head -c 30000 | tr -d '\r' | sed "s/^/$1 /"; echo; }
+"""
+_AZURE = """
+header='Metadata: true'
+show events 'metadata/scheduledevents?api-version=2020-07-01'
+"""
+_AZURE_NAME = "show name 'metadata/instance/compute/name?api-version=2021-02-01&format=text'"
+_EC2 = r"""
+token=$(fetch latest/api/token 'X-aws-ec2-metadata-token-ttl-seconds: 60' PUT | tail -n 1)
+case $token in *[!A-Za-z0-9_=+/.-]*) token= ;; esac
+header="X-aws-ec2-metadata-token: $token"
+show action latest/meta-data/spot/instance-action
+show rebalance latest/meta-data/events/recommendations/rebalance
+"""
+_AZURE_EVICTIONS = ("Preempt", "Terminate")
+
+
+def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
+    if not fleet.reads_notices:
+        return
+    script = assign(url=fleet.metadata_url, seconds=math.ceil(fleet.ssh.probe_timeout / 10))
+    if fleet.notices == "ec2":
+        yield Probe("notices", script + _FETCH + _EC2, _parse_ec2, _lost, max_bytes=80_000)
+        return
+    name = None if fleet.cloud == "static" else record.machine.name  # a host is only an address
+    script += _FETCH + _AZURE + ("" if name else _AZURE_NAME)
+    yield Probe("notices", script, partial(_parse_azure, name), _lost, max_bytes=80_000)
+
+
+def _parse_azure(name: str | None, text: str, report: Report) -> Report:
+    status, body = _answer("events", text)
+    events = _document(body).get("Events") if status == 200 else None
+    if not isinstance(events, list):
+        return _unreadable(status, report)
+    if name is None:
+        status, name = _answer("name", text)
+        if status != 200:
+            return _unreadable(status, report)
+    for event in [each for each in events if _concerns(each, name)][:8]:
+        kind, when = _field(event, "EventType"), _field(event, "NotBefore")
+        code = "notice.eviction" if kind in _AZURE_EVICTIONS else "notice.maintenance"
+        message = f"Azure has scheduled a {kind} for {when}" if when else f"Azure began a {kind}"
+        report = with_symptom(report, code, message, id=_field(event, "EventId"), at=when)
+    return report
+
+
+def _concerns(event: object, name: str) -> bool:
+    """Events also reach the other machines of an availability set or a placement group."""
+    resources = event.get("Resources") if isinstance(event, dict) else None
+    return isinstance(resources, list) and any(
+        str(each).lower() in (name.lower(), f"_{name.lower()}") for each in resources
+    )
+
+
+def _parse_ec2(text: str, report: Report) -> Report:
+    status, body = _answer("action", text)
+    notice = _document(body) if status == 200 else {}
+    if action := _field(notice, "action"):
+        when = _field(notice, "time")
+        report = with_symptom(report, "notice.eviction", f"EC2 will {action} it at {when}", at=when)
+    elif status != 404:
+        return _unreadable(status, report)
+    status, body = _answer("rebalance", text)
+    if status == 200 and (when := _field(_document(body), "noticeTime")):
+        message = f"EC2 has seen a raised risk of interruption since {when}"
+        return with_symptom(report, "notice.rebalance", message, at=when)
+    return report if status == 404 else _unreadable(status, report)
+
+
+def _answer(request: str, text: str) -> tuple[int | None, str]:
+    """The status, and the body if it is a JSON object or one line."""
+    lines = [line[1] for line in find(f"{request} (.*)", text)]
+    status = re.match(r"\s*HTTP/[\d.]+ (\d{3})", lines[0], re.ASCII) if lines else None
+    if status is None:
+        return None, ""
+    start = next((at for at, line in enumerate(lines) if line.lstrip().startswith("{")), -1)
+    return int(status[1]), "\n".join(lines[start:]).strip()
+
+
+def _document(body: str) -> dict[str, Any]:
+    try:
+        document = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _field(document: dict[str, Any], key: str) -> str:
+    value = document.get(key)
+    return plain(value, 60) if isinstance(value, str) else ""
+
+
+def _unreadable(status: int | None, report: Report) -> Report:
+    if status is None:
+        cause = "did not answer; check metadata_url, and that it has curl or wget"
+    else:
+        cause = "gave an answer that is no notice" if status == 200 else f"answered {status}"
+    return with_symptom(report, "notice.unreadable", f"its metadata service {cause}")
+
+
+def _lost(loss: Loss, report: Report) -> Report:
+    return with_symptom(report, "notice.unreadable", f"the probe of its notices {loss}")

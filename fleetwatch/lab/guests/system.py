@@ -1,0 +1,58 @@
+"""A healthy Linux under $FLEETWATCH_SYSROOT, so that no probe looks at the real one."""
+
+import shlex
+import uuid
+from pathlib import Path
+
+_FILES = {
+    "proc/meminfo": "MemTotal: 57000000 kB\nMemFree: 40000000 kB\nMemAvailable: 50000000 kB\n",
+    "proc/self/mountinfo": "25 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw\n",
+}
+_PROGRAMS = {
+    "df": "echo 'Filesystem Size Used Available Capacity Mounted on'\n"
+    "echo '/dev/sda1 1000000 250000 750000 25% /'",
+    "dmesg": "exec cat {root}/var/dmesg",
+    "journalctl": "echo 'No journal files were found.' >&2",
+    "sudo": "echo 'sudo: a password is required' >&2; exit 1",
+    "systemctl": '[ "$1" = is-active ] || exit 0\nshift\nfor unit; do echo active; done',
+}
+
+
+class System:
+    """`bin` must lead the PATH."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.bin = root / "bin"
+        self._kernel_lines = 0
+        (root / "tmp").mkdir(parents=True)
+        for name, content in _FILES.items():
+            self.write(name, content)
+        for name, script in _PROGRAMS.items():
+            self.install(name, script.format(root=shlex.quote(str(root))))
+
+    def boot(self) -> None:
+        self.write("proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+        self.write("var/dmesg", "")
+        self._kernel_lines = 0
+        self.log_kernel("Linux version 6.8.0-lab")
+
+    def set_uptime(self, seconds: float) -> None:
+        self.write("proc/uptime", f"{seconds:.2f} {seconds:.2f}\n")
+
+    def log_kernel(self, *lines: str) -> None:
+        with (self.root / "var/dmesg").open("a") as log:
+            for line in lines:
+                self._kernel_lines += 1
+                log.write(f"[{self._kernel_lines / 1000:12.6f}] {line}\n")
+
+    def install(self, program: str, script: str) -> None:
+        self.write(f"bin/{program}", f"#!/bin/sh\n{script}\n", mode=0o755)
+
+    def write(self, name: str, content: str | bytes, mode: int = 0o644) -> Path:
+        # By renaming, because a command may be reading the file.
+        path, draft = self.root / name, self.root / ".draft"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.chmod(mode)
+        return draft.replace(path)

@@ -1,0 +1,71 @@
+"""Runs the real script under a real shell, and keeps bookmarks as the daemon does."""
+
+import shlex
+import subprocess
+from dataclasses import replace
+
+from fleetwatch.config.settings import StaticFleet
+from fleetwatch.guest import probes, script
+from fleetwatch.lab.guests.system import System
+from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.record import Record
+from fleetwatch.model.rules import rule_for
+from fleetwatch.ssh.client import Output
+
+NONCE = "0123456789abcdef"
+RECORD = Record("rack", Machine("id", "gpu1", "static", "id", Power.RUNNING))
+XID = "NVRM: Xid (PCI:0000:01:00): {}, pid=1, name=python, something happened"
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
+
+
+def fleet(**keys):
+    return StaticFleet(name="rack", cloud="static", hosts=("gpu1",), **keys)
+
+
+def codes(report):
+    found = [symptom.code for symptom in (*report.symptoms, *report.logged)]
+    assert all(map(rule_for, found))
+    return found
+
+
+class Guest(System):
+    def __init__(self, root, tools):
+        super().__init__(root)
+        self.boot()
+        self.set_uptime(7200)
+        self.record, self.keys = RECORD, {}
+        self.env = {"PATH": f"{self.bin}:{tools}", "HOME": root, "FLEETWATCH_SYSROOT": root}
+        self._gate = self.write("gate", "")
+        self.hang = f"while [ -e {shlex.quote(str(self._gate))} ]; do sleep 0.05; done"
+
+    def release(self):
+        self._gate.unlink(missing_ok=True)
+
+    def probe(self, **keys):
+        settings = fleet(**self.keys | keys)
+        self.parts, timeout = probes.plan(self.record, settings), settings.ssh.probe_timeout
+        self.output = subprocess.run(
+            ["sh", "-s"],
+            input=script.build(self.parts, NONCE, timeout).encode(),
+            env=self.env,
+            cwd=self.root,
+            capture_output=True,
+            timeout=60,
+        ).stdout.decode(errors="replace")
+        report = script.read(Output(self.output), self.parts, NONCE, timeout)
+        bookmarks = {**self.record.bookmarks, **report.bookmarks}
+        self.record = replace(self.record, bookmarks=bookmarks, boot_id=report.boot_id)
+        return report
+
+    def codes(self, **keys):
+        return codes(self.probe(**keys))
+
+    def append(self, name, text):
+        (self.root / name).parent.mkdir(exist_ok=True)
+        with (self.root / name).open("a") as file:
+            file.write(text)
+
+    def calls(self, name):
+        """How often a script ran `echo >>NAME`."""
+        path = self.root / name
+        return path.read_text().count("\n") if path.exists() else 0

@@ -1,0 +1,136 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetwatch.guest import probes, script
+from fleetwatch.model.health import Verdict
+from fleetwatch.model.report import Report
+from fleetwatch.model.rules import rule_for
+from fleetwatch.ssh.client import Output
+from tests.guest.probes.guest import ECC, NONCE, RECORD, XID, codes, fleet
+from tests.support.waiting import until
+
+QUICK = {"probe_timeout": "3s"}
+CARD = "<gpu><ecc_errors>N/A</ecc_errors></gpu>"
+REPORT = f"<nvidia_smi_log>{CARD}{CARD}</nvidia_smi_log>"
+
+
+def test_a_healthy_guest_shows_nothing_and_keeps_nothing(guest):
+    before = set(guest.root.rglob("*"))
+    first, second = guest.probe(), guest.probe()
+    assert (codes(first), first.uptime, first.has_smi) == ([], 7200, False)
+    assert first == second
+    assert set(guest.root.rglob("*")) == before
+
+
+def test_hung_parts_lose_only_their_own_sections(guest):
+    guest.install("nvidia-smi", f"trap '' TERM; {guest.hang}")
+    guest.install("df", guest.hang)
+    guest.log_kernel(XID.format(79))
+    assert guest.codes(ssh=QUICK) == ["smi.timeout", "probe.part_lost", "xid.79"]
+
+
+async def test_what_survives_its_kill_is_not_started_again_until_it_ends(guest):
+    # State D cannot be had on demand. A process group of its own outlives the kill as well.
+    survivor = f'{shutil.which("timeout", path="/usr/bin:/bin")} 60 sh "$HOME/hang"'
+    guest.write("hang", guest.hang)
+    guest.install("nvidia-smi", f"echo >>calls; {survivor}; echo '{REPORT}'")
+    for _ in range(3):
+        guest.record = RECORD  # as another controller would
+        assert guest.codes(ssh=QUICK) == ["smi.timeout"]
+    assert guest.calls("calls") == 1
+    guest.release()
+    await until(lambda: guest.probe().gpus)
+
+
+def test_endless_output_loses_only_its_own_section(guest):
+    guest.install("nvidia-smi", "exec yes .")
+    guest.log_kernel(XID.format(79))
+    assert guest.codes() == ["smi.incomplete", "xid.79"]
+    assert len(guest.output) < 1_100_000
+
+
+def test_output_that_is_cut_off_is_never_healthy_nor_a_hang(guest):
+    guest.install("nvidia-smi", f"echo '{REPORT}'")
+    assert guest.codes() == []
+    for length in range(len(guest.output)):
+        found = codes(script.read(Output(guest.output[:length], True), guest.parts, NONCE, 30))
+        assert Verdict.UNKNOWN in {rule_for(code).verdict for code in found}
+        assert "smi.timeout" not in found
+
+
+def test_only_cards_meant_for_the_nvidia_driver_are_counted(guest):
+    pci = guest.root / "sys/bus/pci"
+    cards = [
+        ("0x030200", "nvidia"),
+        ("0x030000", None),
+        ("0x030200", "vfio-pci"),
+        ("0x068000", None),
+    ]
+    for index, (kind, driver) in enumerate(cards):
+        guest.write(f"sys/bus/pci/devices/{index}/vendor", "0x10de\n")
+        guest.write(f"sys/bus/pci/devices/{index}/class", f"{kind}\n")
+        if driver:
+            (pci / "drivers" / driver).mkdir(parents=True)
+            (pci / f"devices/{index}/driver").symlink_to(f"../../drivers/{driver}")
+    assert guest.probe().pci_gpus == 2
+
+
+def test_cuda_and_cloud_init_are_seen_at_work(guest):
+    def state():
+        report = guest.probe()
+        return report.cuda_in_use, report.provisioning
+
+    assert state() == (None, False)
+    guest.write("sys/module/nvidia_uvm/refcnt", "2\n")
+    guest.write("run/cloud-init/status.json", "{}")
+    assert state() == (True, True)
+    guest.write("sys/module/nvidia_uvm/refcnt", "0\n")
+    guest.write("run/cloud-init/result.json", "{}")
+    assert state() == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "links", "expected"),
+    [
+        ("A100-SXM4-80GB", (12, 12), []),
+        ("A100-SXM4-80GB", (12, 11), ["nvlink.down"]),
+        ("H100 80GB HBM3", (12, 0), ["nvlink.down"]),
+        ("A100 80GB PCIe", (0, 0), []),
+        ("A100 80GB PCIe", (12, 12, 0), []),
+    ],
+)
+def test_nvlinks_are_judged_against_the_other_cards(guest, name, links, expected):
+    for gpu, up in enumerate(links):
+        guest.append("links", f"GPU {gpu}: NVIDIA {name} (UUID: GPU-{gpu})\n")
+        for link in range(12):
+            guest.append("links", f"\t Link {link}: {'25 GB/s' if link < up else '<inactive>'}\n")
+    guest.install("nvidia-smi", f"[ $1 = nvlink ] && cat links || echo '{REPORT}'")
+    assert guest.codes() == expected
+
+
+WORDS = (
+    "\n", " ", "| ", "= p ", "0", "2", "9" * 5000, ".000000 ", "%", "@", "@unreadable", "- works",
+    "read 1", "exit ", "mark 1:1:1,1,1,1,1", "since ", "cursor ", "ended ", "busy", "idle",
+    "total ", "free ", "space a 1 1 1 ", "users ", "GPU 0: ", "Link 0: ", "denied ", "\x1b[2J", "²",
+    "events HTTP/1.1 200\n", "action HTTP/1.1 200\n", "events ", "action ", '{"Events": [', "]}",
+    '{"Resources": 1}', "[" * 5000, "name HTTP/1.1 200\n", XID.format(79), ECC,
+)  # fmt: skip
+
+
+@given(st.lists(st.sampled_from(WORDS) | st.text(max_size=5)), st.sampled_from(["azure", "ec2"]))
+def test_no_output_crashes_a_parser_or_the_next_probe(words, cloud):
+    settings = fleet(
+        logs="*.log", log_units="a", units="a", mounts="/a", heartbeat="a", notices=cloud,
+        pattern=[{"name": "p", "match": "p"}],
+        check=[{"name": "c", "command": "true", "every": "1m"}],
+    )  # fmt: skip
+    parts = probes.plan(RECORD, settings)
+    for part in [*parts, *(part.then for part in parts if part.then)]:
+        report = part.parse("".join(words), Report(boot_id="b", uptime=1e5))
+        assert codes(report) is not None
+        assert all(symptom.message.isprintable() for symptom in report.symptoms)
+        probes.plan(replace(RECORD, bookmarks=report.bookmarks), settings)

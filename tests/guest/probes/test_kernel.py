@@ -1,0 +1,80 @@
+from fleetwatch.guest.lines import kernel
+from tests.guest.probes.guest import XID, codes
+
+DENIED = "echo 'dmesg: read kernel buffer failed: Operation not permitted' >&2; exit 1"
+# A line's number is its cursor.
+JOURNAL = r"""
+echo "$*" >>asked
+show() { sed 's/] /] gpu1 kernel: /'; }
+case "$*" in
+*--show-cursor) tail -n 1 var/dmesg | show; echo "-- cursor: s=1;i=$(grep -c '' var/dmesg)" ;;
+*--cursor=*) for last; do :; done; tail -n "+${last##*=}" var/dmesg | show ;;
+*) show <var/dmesg ;;
+esac
+"""
+
+
+def test_a_line_is_read_once_whichever_tool_shows_it(guest):
+    guest.log_kernel(XID.format(48))
+    assert (guest.codes(), guest.codes()) == (["xid.48"], [])
+    guest.install("journalctl", JOURNAL)
+    guest.install("dmesg", DENIED)
+    for number in (79, 95):
+        guest.log_kernel(XID.format(number), "eth0: link up")
+        assert guest.codes() == [f"xid.{number}"]
+        asked = guest.calls("asked")
+        assert (guest.codes(), guest.calls("asked")) == ([], asked + 1)
+
+
+def test_a_new_boot_is_read_from_its_start(guest):
+    guest.log_kernel("a", "b", XID.format(48))
+    guest.probe()
+    guest.boot()
+    guest.log_kernel(XID.format(79))
+    assert guest.codes() == ["xid.79"]
+
+
+def test_a_wrapped_ring_and_shared_stamps_hide_nothing(guest):
+    guest.write("var/dmesg", f"[ 5.000001] {XID.format(48)}\n[ 4.900000] {XID.format(63)}\n")
+    assert (len(guest.codes()), guest.codes()) == (2, [])
+    guest.append("var/dmesg", f"[ 5.000001] {XID.format(95)}\n")
+    assert (guest.codes(), guest.codes()) == (["xid.95"], [])
+    guest.write("var/dmesg", f"[ 86400.000001] {XID.format(79)}\n")
+    assert (guest.codes(), guest.codes()) == (["xid.79"], [])
+
+
+def test_a_flood_does_not_hide_a_later_fault(guest):
+    guest.log_kernel(*(f"{XID.format(13)} at {n:x}" for n in range(20_000)), XID.format(79))
+    assert sorted(guest.codes()) == ["xid.13", "xid.79"]
+    assert len(guest.output) < 5000
+
+
+def test_a_flood_of_many_kinds_is_read_over_several_probes(guest):
+    guest.install("journalctl", JOURNAL)
+    guest.log_kernel(*(f"NVRM: {'a' * (n % 30)} {'z' * (n // 30)}" for n in range(600)))
+    guest.log_kernel(XID.format(79))
+    assert [guest.codes() for _ in range(3)] == [[], ["xid.79"], []]
+
+
+def test_an_empty_journal_is_not_a_clean_log_and_a_refused_sudo_is_left_alone(guest):
+    guest.install("dmesg", DENIED)
+    guest.install("sudo", "echo >>sudoed; exit 1")
+    assert guest.codes() == guest.codes() == ["kernel.unreadable"]
+    assert guest.calls("sudoed") == 1
+    assert guest.codes(kernel_log=False) == []
+
+
+def test_sudo_is_used_where_it_works(guest):
+    guest.install("dmesg", DENIED)
+    guest.install("sudo", '[ "$*" = "-n dmesg" ] && cat var/dmesg')
+    assert guest.codes() == []
+    guest.log_kernel(XID.format(79))
+    assert guest.codes() == ["xid.79"]
+
+
+def test_every_recorded_log_reads_the_same_through_the_script(guest, captures):
+    for file in (captures / "gpu/kernel").glob("*.log"):
+        guest.boot()
+        guest.write("var/dmesg", file.read_bytes())
+        direct = {symptom.code for symptom in kernel.symptoms(file.read_text().splitlines())}
+        assert set(codes(guest.probe())) == direct, file.name

@@ -1,0 +1,66 @@
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+
+class Metadata(BaseHTTPRequestHandler):
+    def do_GET(self):
+        allowed = self.headers["Metadata"] or self.headers["X-aws-ec2-metadata-token"] == "t0k=="
+        body = self.server.pages.get(self.path.partition("?")[0].rpartition("/")[2])
+        self.answer(401 if not allowed else 404 if body is None else 200, body or "")
+
+    def do_PUT(self):
+        self.answer(200 if self.path == "/latest/api/token" else 405, "t0k==")
+
+    def answer(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="session", params=[tool for tool in ("curl", "wget") if shutil.which(tool)])
+def tools(request, tmp_path_factory):
+    """A PATH with one of the two."""
+    folder = tmp_path_factory.mktemp("tools")
+    for name in (request.param, "sh", "setsid", "timeout", "head", "tail", "tr", "sed", "grep"):
+        (folder / name).symlink_to(shutil.which(name))
+    return str(folder)
+
+
+@pytest.fixture
+def pages(guest):
+    with HTTPServer(("127.0.0.1", 0), Metadata) as server:
+        server.pages, url = {}, f"http://127.0.0.1:{server.server_port}"
+        guest.keys = {"metadata_url": url, "kernel_log": False}
+        guest.env["http_proxy"] = url  # through which the token's path would be a whole URL
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server.pages
+        server.shutdown()
+
+
+def test_azure_events_count_only_for_the_machines_that_they_name(guest, pages, captures):
+    guest.keys["notices"] = "azure"
+    assert guest.codes() == ["notice.unreadable"]
+    files = sorted((captures / "azure").glob("scheduled-events-*.json"))
+    events = [event for file in files for event in json.loads(file.read_text())["Events"]]
+    pages["scheduledevents"] = json.dumps({"Events": events}, indent=1)
+    expected = {"MySpotVM": ["notice.eviction"], "WestNO_1": ["notice.maintenance"], "West": []}
+    for pages["name"], found in expected.items():
+        assert guest.codes() == found
+
+
+def test_ec2_notices_are_read_with_a_token(guest, pages, captures):
+    guest.keys["notices"] = "ec2"
+    assert guest.codes() == []
+    pages["rebalance"] = (captures / "ec2/imds_rebalance.json").read_text()
+    pages["instance-action"] = (captures / "ec2/imds_instance_action.json").read_text()
+    assert guest.codes() == ["notice.eviction", "notice.rebalance"]
+    pages["instance-action"] = "<html>"
+    assert guest.codes() == ["notice.unreadable"]
