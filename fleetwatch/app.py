@@ -1,29 +1,46 @@
 """Wiring: builds a running engine from a config."""
 
 import asyncio
+import logging
 import os
 import socket
-import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
 from fleetwatch import clouds
+from fleetwatch.commands import UserCommands
 from fleetwatch.config import source
 from fleetwatch.config.load import load
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.world import World
 from fleetwatch.guest.prober import SshProber
-from fleetwatch.model.event import Entry
+from fleetwatch.model.event import Entry, timestamp
+from fleetwatch.model.moment import Moment
+from fleetwatch.model.text import span
 from fleetwatch.notify.logfile import LogFile
+from fleetwatch.policy import cards
 from fleetwatch.ssh import route
 from fleetwatch.ssh.client import SshClient
+from fleetwatch.store.clock import steady_clock
 from fleetwatch.store.sqlite import Database, StoreError
 from fleetwatch.store.store import Store
 
+log = logging.getLogger("fleetwatch")
+
 OnEvents = Callable[[Sequence[Entry]], None]
+
+_TIDY_EVERY = 600
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    store: Store
+    clock: Callable[[], Moment]
+    log_file: LogFile
 
 
 def read_config(given: Path | None) -> Config:
@@ -32,48 +49,91 @@ def read_config(given: Path | None) -> Config:
 
 
 @asynccontextmanager
+async def opened(
+    config: Config, *, create: bool = True, check: bool = True
+) -> AsyncIterator[State]:
+    """The store, with its log file kept up to date. Only at the end is a stuck log an error."""
+    database = Database.open(config.state_dir, create=create, check=check)
+    with closing(Store(database)) as store:
+        state = State(store, await steady_clock(database), LogFile(config.event_log, store))
+        try:
+            await state.log_file.catch_up()
+        except StoreError:
+            state.log_file.nudge()  # it will complain; meanwhile, a start may be owed
+        async with _beside(state.log_file.follow()):
+            yield state
+        await state.log_file.catch_up()
+
+
+@asynccontextmanager
 async def running(
     config: Config, on_events: OnEvents, *, daemon: bool = False
 ) -> AsyncIterator[Engine]:
-    with closing(Store(Database.open(config.state_dir))) as store:
-        log_file = LogFile(config.event_log, store)
-        try:
-            await log_file.catch_up()
-        except StoreError:
-            log_file.nudge()  # it will complain; meanwhile, a start may be owed
+    async with opened(config) as state, _beside(_tidy(config, state)):
+        world = _world(state, on_events, "run" if daemon else "sweep")
+        async with Engine(config.fleet, world, wait_for_leases=daemon) as engine:
+            yield engine
 
-        def deliver(entries: Sequence[Entry]) -> None:
-            log_file.nudge()
-            on_events(entries)
 
-        follower = asyncio.create_task(log_file.follow())
-        world = _world(store, deliver, "run" if daemon else "sweep")
-        try:
-            async with Engine(config.fleet, world, wait_for_leases=daemon) as engine:
-                yield engine
-        finally:
-            follower.cancel()
-            await asyncio.wait([follower])
-        await log_file.catch_up()
+def obeying(config: Config, state: State, fleets: Collection[str], command: str) -> Engine:
+    """An engine that carries out a person's orders in these fleets, if no daemon has them."""
+    world = replace(_world(state, lambda _: None, command), orders_only=True)
+    return Engine(config.fleet, world, wait_for_leases=True, only=fleets)
 
 
 @asynccontextmanager
 async def rehearsing(config: Config, on_events: OnEvents) -> AsyncIterator[Engine]:
     """A dry run: the real engine, observing only, on a copy of the store that is thrown away."""
-    fleets = [fleet.model_copy(update={"mode": "observe"}) for fleet in config.fleet]
-    with closing(Store(Database.in_memory(copy_of=config.state_dir))) as store:
-        world = _world(store, on_events, "sweep")
+    fleets = [
+        each.model_copy(update={"mode": "observe", "on_event": None}) for each in config.fleet
+    ]
+    database = Database.in_memory(copy_of=config.state_dir)
+    with closing(Store(database)) as store:
+        state = State(store, await steady_clock(database), LogFile(config.event_log, store))
+        world = replace(_world(state, on_events, "sweep"), dry_run=True)
         async with Engine(fleets, world, wait_for_leases=False) as engine:
             yield engine
 
 
-def _world(store: Store, on_events: OnEvents, command: str) -> World:
+def _world(state: State, on_events: OnEvents, command: str) -> World:
+    def deliver(entries: Sequence[Entry]) -> None:
+        state.log_file.nudge()
+        on_events(entries)
+
+    client = SshClient(state.store)
     return World(
-        store=store,
+        store=state.store,
         connect=clouds.connect,
-        prober=SshProber(SshClient(store)),
-        now=time.time,
+        prober=SshProber(client),
+        commands=UserCommands(client),
+        clock=state.clock,
         random=Random(),
         holder=f"fleetwatch {command}, process {os.getpid()} on {socket.gethostname()}",
-        on_events=on_events,
+        on_events=deliver,
     )
+
+
+async def _tidy(config: Config, state: State) -> None:
+    skew = state.clock().skew
+    while True:
+        at = state.clock()
+        if abs(at.skew - skew) > 60:
+            log.warning("the clock has jumped by %s; no deadline has", span(abs(at.skew - skew)))
+        skew = at.skew
+        with suppress(StoreError):  # the fleets meet the same error, and report it
+            await state.store.prune(
+                at.steady - config.keep_history, at.steady - cards.REMEMBERED_FOR
+            )
+            await state.log_file.catch_up()
+            state.log_file.rotate_before(timestamp(max(at.wall - config.keep_history, 0)))
+        await asyncio.sleep(_TIDY_EVERY)
+
+
+@asynccontextmanager
+async def _beside(work: Coroutine[None, None, None]) -> AsyncIterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,13 +1,16 @@
 """The command line. Each command imports its work when it runs, so that --help stays quick."""
 
+import sys
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fleetwatch import __version__
-from fleetwatch.cli import check, inspect, lab
+from fleetwatch.cli import check, inspect, lab, people
+from fleetwatch.cli.options import AsJson, ConfigFile
+
+_VERSION = f"fleetwatch {__version__}"
 
 app = typer.Typer(
     rich_markup_mode=None,
@@ -17,18 +20,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ConfigFile = Annotated[
-    Path | None,
-    typer.Option(
-        "--config",
-        "-c",
-        metavar="FILE",
-        help="Default: $FLEETWATCH_CONFIG, ./fleetwatch.toml, "
-        "~/.config/fleetwatch/config.toml, /etc/fleetwatch/config.toml.",
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-
 
 class DemoCloud(StrEnum):
     AZURE = "azure"
@@ -37,7 +28,7 @@ class DemoCloud(StrEnum):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"fleetwatch {__version__}")
+        typer.echo(_VERSION)
         raise typer.Exit
 
 
@@ -101,18 +92,8 @@ def run(config: ConfigFile = None) -> None:
     finish(serve(config))
 
 
-@app.command()
-def repin(
-    machine: Annotated[str, typer.Argument(help="Its name or id.")], config: ConfigFile = None
-) -> None:
-    """Accept a machine's new SSH host key at the next probe.
-
-    Example: fleetwatch repin gpu1
-    """
-    from fleetwatch.cli.process import finish
-    from fleetwatch.cli.repin import unpin
-
-    finish(unpin(machine, config))
+for command in (check.check, inspect.inspect, *people.COMMANDS):
+    app.command()(command)
 
 
 @app.command()
@@ -131,10 +112,11 @@ def demo(
     finish(night("ec2" if cloud is DemoCloud.EC2 else "azure"))
 
 
-app.command()(check.check)
-app.command()(inspect.inspect)
 app.add_typer(lab.app, name="lab")
 
 
 def main() -> None:
-    app(prog_name="fleetwatch")
+    if sys.argv[1:] == ["--version"]:  # typer loads pydantic before it runs any callback
+        print(_VERSION)
+    else:
+        app(prog_name="fleetwatch")

@@ -22,8 +22,11 @@ def machine(standing: Standing) -> dict[str, Any]:
         "findings": [finding.as_json() for finding in record.findings or ()],
         "needs_attention": standing.needs_attention,
         "note": standing.note,
-        "repair": repair
-        and {"remedy": repair.need.remedy, "step": repair.step, "owed_start": repair.owes_start},
+        "owed_start": record.owed_start,
+        "parked": record.parking is not None,
+        "down": record.down,
+        "drained": record.is_drained,
+        "repair": repair and {"remedy": repair.need.remedy, "step": repair.step},
     }
 
 

@@ -14,7 +14,9 @@ from contextlib import suppress
 from typing import NoReturn, TextIO
 
 from fleetwatch.config.source import ConfigError
+from fleetwatch.config.values import parse_duration
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.text import plain
 from fleetwatch.store.sqlite import StoreError
 
 _STOP_DEADLINE = 4.5
@@ -37,6 +39,13 @@ def finish(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -
         code = ExitCode.ATTENTION
     # All is stored and printed. A normal exit would wait for threads stuck in a cloud call.
     os._exit(code)
+
+
+def duration_option(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UsageError(f"{flag} {plain(text)} {error}") from None
 
 
 def say(text: str, stream: TextIO | None = None) -> None:

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from fleetwatch import app
 from fleetwatch.cli import document, table
-from fleetwatch.cli.process import UsageError, on_stop_signal, say
-from fleetwatch.config.values import parse_duration
+from fleetwatch.cli.process import duration_option, on_stop_signal, say
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.outcome import Outcome, Problem
 from fleetwatch.engine.world import monotonic
@@ -36,10 +35,7 @@ class Sweep:
     events: list[Entry] = field(default_factory=list)
 
     async def run(self, config_file: Path | None, timeout: str) -> ExitCode:
-        try:
-            seconds = parse_duration(timeout)
-        except ValueError as error:
-            raise UsageError(f"--timeout {plain(timeout)} {error}") from None
+        seconds = duration_option("--timeout", timeout)
         config = app.read_config(config_file)
         if self.quiet:
             logging.getLogger("fleetwatch").setLevel(logging.ERROR)
@@ -123,13 +119,13 @@ class Sweep:
 
     def _summary(self, machines: Sequence[Standing], outcome: Outcome) -> str:
         waiting = sum(each.needs_attention for each in machines)
-        owed = sum(bool(each.record.repair and each.record.repair.owes_start) for each in machines)
+        owed = sum(each.record.owed_start for each in machines)
         troubled = len({problem.fleet for problem in outcome.problems if problem.fleet})
         parts = [table.summary(machines)]
         if waiting:
             parts.append(f"{waiting:,} need{'s' * (waiting == 1)} attention")
         if owed:
-            parts.append(f"{owed:,} owed a start, which is left to the next sweep")
+            parts.append(f"{owed:,} owed a start, which is left to a later sweep")
         if troubled:
             parts.append(f"{count(troubled, 'fleet')} in trouble")
         if outcome.exit_code is ExitCode.OK:

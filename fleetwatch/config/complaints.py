@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
+from typing import get_args
 
 import tomli
 from pydantic import BaseModel
@@ -12,12 +12,14 @@ from pydantic_core import ErrorDetails
 
 from fleetwatch.config.settings import FLEET_KINDS, Config, Ssh
 from fleetwatch.config.source import KeyPath
-from fleetwatch.model.text import plain
+from fleetwatch.model.secrets import redact
+from fleetwatch.model.text import did_you_mean, plain
 
 _SECRET = re.compile(r"secret|passw|passphrase|token|access_key|credential", re.IGNORECASE)
 _EXPECTED = {
     "string_type": "must be text in quotes",
     "int_type": "must be a whole number, without quotes",
+    "float_type": "must be a number, without quotes",
     "bool_type": "must be true or false, without quotes",
     "tuple_type": 'must be a list, such as ["a", "b"]',
     "dict_type": 'must be a table, such as { role = "gpu" }',
@@ -41,27 +43,25 @@ class Complaint:
         if self.value is None or isinstance(self.value, dict):
             return f"{name} {self.problem}"
         value = json.dumps(self.value, default=str, ensure_ascii=False)
-        return f"{name} = {'***' if _SECRET.search(name) else plain(value, 200)} {self.problem}"
+        shown = "***" if _SECRET.search(name) else plain(redact(value), 200)
+        return f"{name} = {shown} {self.problem}"
 
 
 def not_one_of(value: object, choices: Iterable[str]) -> str:
     choices = list(choices)
     listed = ", ".join(f'"{choice}"' for choice in choices)
-    return f"is not one of {listed}{_did_you_mean(str(value), choices)}"
-
-
-def _did_you_mean(typed: str, choices: Iterable[str]) -> str:
-    close = get_close_matches(typed.lower(), list(choices), n=1)
-    return f'; did you mean "{close[0]}"?' if close else ""
+    return f"is not one of {listed}{did_you_mean(str(value), choices)}"
 
 
 def about_value(error: ErrorDetails, table: type[BaseModel], at: KeyPath) -> Complaint:
     key, value, context = (*at, *error["loc"]), error["input"], error.get("ctx", {})
+    if key[-1:] == ("[key]",):  # the fault is in the key itself
+        key, value = key[:-1], None
     match error["type"]:
         case "missing":
             return Complaint(key, "is missing; add it")
         case "extra_forbidden":
-            problem = _unknown_key(str(key[-1]), Ssh if "ssh" in key[:-1] else table)
+            problem = _unknown_key(str(key[-1]), _table_at(table, error["loc"][:-1]))
         case "literal_error":
             problem = not_one_of(value, re.findall(r"'([^']*)'", context["expected"]))
         case "value_error":
@@ -69,6 +69,19 @@ def about_value(error: ErrorDetails, table: type[BaseModel], at: KeyPath) -> Com
         case kind:
             problem = _EXPECTED.get(kind, error["msg"].replace("Input should", "must"))
     return Complaint(key, problem, value)
+
+
+def _table_at(table: type[BaseModel], key: KeyPath) -> type[BaseModel]:
+    for part in key:
+        if isinstance(part, str):
+            table = tables_in(table.model_fields[part].annotation)[0]
+    return table
+
+
+def tables_in(annotation: object) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [table for inner in get_args(annotation) for table in tables_in(inner)]
 
 
 def _unknown_key(key: str, table: type[BaseModel]) -> str:
@@ -79,7 +92,7 @@ def _unknown_key(key: str, table: type[BaseModel]) -> str:
         everywhere = len(homes) == len(FLEET_KINDS)
         return f"does not belong here; put it {'in a [[fleet]]' if everywhere else homes[0]}"
     known = sorted(table.model_fields)
-    return f"is not a setting{_did_you_mean(key, known) or '; these are: ' + ', '.join(known)}"
+    return f"is not a setting{did_you_mean(key, known) or '; these are: ' + ', '.join(known)}"
 
 
 def about_syntax(error: tomli.TOMLDecodeError, text: str) -> str:
@@ -94,5 +107,5 @@ def about_syntax(error: tomli.TOMLDecodeError, text: str) -> str:
         cure = "Give each key once, and head each fleet with [[fleet]]."
     else:
         cure = 'Write key = "value", with text and durations in quotes, and close every bracket.'
-    shown = "" if _SECRET.search(line) or not line.strip() else f" in `{plain(line, 200)}`"
+    shown = "" if _SECRET.search(line) or not line.strip() else f" in `{plain(redact(line), 200)}`"
     return f"{error.msg} at column {error.colno}{shown}. {cure}"

@@ -3,14 +3,16 @@
 Each ValueError is a clause that follows the text at fault, with the cause and the cure.
 """
 
-import codecs
 import ipaddress
 import itertools
 import math
 import re
+from typing import Annotated
 
-from fleetwatch.config.values import parse_host
-from fleetwatch.model.text import plain
+from pydantic import AfterValidator
+
+from fleetwatch.config.values import OneOrMore, Text, parse_host
+from fleetwatch.model.text import encoding_of, plain
 
 MOST_HOSTS = 10_000
 
@@ -20,12 +22,6 @@ _ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")  # a comma within brackets is pa
 _RANGE = re.compile(r"\[([^\[\]:]*)\]")  # with a colon, it is an IPv6 address
 _SPAN = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?", re.ASCII)
 _MPI_SETTING = re.compile(r"\s[\w-]{1,32} ?= ?\S+")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # first, as UTF-16's mark begins it
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def expand(text: str) -> list[str]:
@@ -97,7 +93,12 @@ def _checked(text: str) -> str:
 
 
 def _decoded(content: bytes) -> str:
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark))
-    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(b"\0", 0, 2), "utf-8")
     # Host names are ASCII, so only a comment can be in an encoding that we did not guess.
-    return content.decode(next(marked, unmarked), errors="replace").replace("\ufeff", "")
+    return content.decode(encoding_of(content), errors="replace").replace("\ufeff", "")
+
+
+Hosts = Annotated[
+    tuple[Annotated[Text, AfterValidator(lambda text: ",".join(expand(text)))], ...],
+    OneOrMore,
+    AfterValidator(lambda hosts: tuple(expand(",".join(hosts)))),
+]

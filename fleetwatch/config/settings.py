@@ -7,20 +7,23 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, StrictStr, model_validator
 
+from fleetwatch.config.hosts import Hosts
+from fleetwatch.config.overrides import Overrides
 from fleetwatch.config.probes import Probing
+from fleetwatch.config.queue import Queue
 from fleetwatch.config.table import Table
 from fleetwatch.config.values import (
+    BaseUrl,
     Duration,
-    Host,
     KeyFile,
     LocalPath,
     Network,
     OneOrMore,
     ReadableFile,
     Text,
-    Url,
     matching,
 )
+from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Machine
 
 FleetName = Annotated[
@@ -54,6 +57,7 @@ class Inherited(Table):
     interval: Duration = 30
     boot_grace: Duration = 300
     ssh: Ssh = Ssh()
+    rules: Overrides = Field(default_factory=dict)
 
 
 class Fleet(Inherited, Probing):
@@ -62,6 +66,17 @@ class Fleet(Inherited, Probing):
     mode: Literal["observe", "repair"] = "observe"
     restart: Literal["spot", "evicted", "always", "never"] = "spot"
     ecc: Literal["default", "strict"] = "default"
+    queue: Queue | None = None
+    drain: Text | None = None
+    ready: Text | None = None
+    restart_if: Text | None = None
+    on_event: Text | None = None
+    on_event_for: Annotated[tuple[Text, ...], OneOrMore] = ("*",)
+    hook_timeout: Duration = 60
+
+    def command_for(self, hook: Hook) -> str | None:
+        command: str | None = getattr(self, hook)
+        return command
 
     @property
     def account(self) -> Hashable:
@@ -81,7 +96,7 @@ class CloudFleet(Fleet):
     names: Annotated[tuple[Text, ...], OneOrMore] = ()
     tags: dict[str, StrictStr] = Field(default_factory=dict)
     all: StrictBool = False
-    endpoint_url: Url | None = None
+    endpoint_url: BaseUrl | None = None
     ca_file: ReadableFile | None = None
 
     @model_validator(mode="after")
@@ -143,7 +158,7 @@ class Ec2Fleet(CloudFleet):
 
 class StaticFleet(Fleet):
     cloud: Literal["static"]
-    hosts: Annotated[tuple[Host, ...], OneOrMore]
+    hosts: Hosts
 
     @cached_property
     def hosts_by_id(self) -> dict[str, str]:
@@ -161,4 +176,5 @@ FLEET_KINDS: dict[str, type[Fleet]] = {"azure": AzureFleet, "ec2": Ec2Fleet, "st
 class Config(Inherited):
     state_dir: LocalPath
     event_log: LocalPath
+    keep_history: Duration = 90 * 86400
     fleet: tuple[Fleet, ...]

@@ -1,20 +1,15 @@
 """Find a config file, read it however it was saved, and say where a key stands in it."""
 
-import codecs
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from fleetwatch.model.text import encoding_of
+
 KeyPath = tuple[str | int, ...]
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it must come first
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _HEADER = re.compile(r"\s*(\[\[?)([^\]]+)\]")
 _ASSIGNMENT = re.compile(r"""\s*([\w"'. -]+?)\s*=""")
 
@@ -48,20 +43,11 @@ def read(path: Path) -> str:
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
     try:
-        text = raw.decode(_encoding(raw))
+        text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None
     return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff")
-
-
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if raw.startswith(mark):
-            return encoding
-    if b"\0" in raw[:2]:
-        return "utf-16-le" if raw[0] else "utf-16-be"
-    return "utf-8"
 
 
 def line_of(text: str, key: KeyPath) -> int | None:

@@ -49,11 +49,6 @@ def parse_host(text: str) -> Endpoint:
     return Endpoint(match["host"] or match["bracketed"], port, match["user"])
 
 
-def _host(text: str) -> str:
-    parse_host(text)
-    return text
-
-
 def _path(value: object, info: ValidationInfo) -> Path:
     if not isinstance(value, str) or not value or "\0" in value:
         raise ValueError("must be a path in quotes")
@@ -86,10 +81,12 @@ def _url(text: str) -> str:
     parts = urlsplit(text)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError('is not a URL; write one such as "https://example.com"')
-    return text.rstrip("/")
+    return text
 
 
 def _filled(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("holds a NUL character; remove it")
     if not text.strip():
         raise ValueError("is empty; give it a value, or remove it")
     return text.strip()
@@ -113,9 +110,9 @@ def matching(pattern: str, complaint: str) -> AfterValidator:
 OneOrMore = BeforeValidator(_as_list)
 Text = Annotated[StrictStr, AfterValidator(_filled)]
 Duration = Annotated[float, PlainValidator(parse_duration)]
-Host = Annotated[Text, AfterValidator(_host)]
 LocalPath = Annotated[Path, PlainValidator(_path)]
 ReadableFile = Annotated[LocalPath, AfterValidator(_readable)]
 KeyFile = Annotated[ReadableFile, AfterValidator(_key)]
 Network = Annotated[ipaddress.IPv4Network | ipaddress.IPv6Network, PlainValidator(_network)]
 Url = Annotated[Text, AfterValidator(_url)]
+BaseUrl = Annotated[Url, AfterValidator(lambda url: url.rstrip("/"))]

@@ -1,87 +1,120 @@
 """The only writer of a fleet's records. Deciding and storing under one lock makes limits hold."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import takewhile
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.engine.world import World, monotonic
 from fleetwatch.model.event import Change, Event
+from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.operation import Failure
-from fleetwatch.model.record import FleetRecord, Record
-from fleetwatch.policy import limit, listing, power
-from fleetwatch.policy.limit import Situation
+from fleetwatch.model.orders import Hold
+from fleetwatch.model.record import Record
+from fleetwatch.policy import census, listing, orders, power, storms
+from fleetwatch.policy.situation import Situation
+from fleetwatch.store.desk import Tray
 from fleetwatch.store.store import Lease, LeaseLost
+
+Update = tuple[Sequence[Change], FleetRecord, Sequence[Event]]
 
 
 class Arbiter:
     def __init__(
-        self, fleet: Fleet, others: Sequence[Fleet], lease: Lease, world: World, state: FleetRecord
+        self,
+        fleet: Fleet,
+        others: Sequence[Fleet],
+        lease: Lease,
+        world: World,
+        stored: tuple[FleetRecord, list[Record]],
     ) -> None:
         self.fleet = fleet
-        self.state = state
-        self.records: dict[str, Record] = {}
+        self.state, records = stored
+        self.records = {record.machine.id: record for record in records}
+        self.census = Counter(label for each in records for label in census.labels(each))
         self.listed = False  # by this process
-        self.surveyed = False
+        self.surveyed_at: float | None = None
         self.unclaimed: list[Machine] = []  # selected, but watched by another fleet
         self.lease_lost = asyncio.Event()
+        self.on_orders: Callable[[], None] = lambda: None
+        self.on_events: Callable[[], None] = lambda: None
         self._others = [other for other in others if fleet.may_overlap(other)]
-        self._lease = lease
-        self._world = world
+        self._lease, self._world = lease, world
         self._lock = asyncio.Lock()
         self._read_at: dict[str, float] = {}
-        self._present: set[str] = set()
-        self._in_slots: set[str] = set()
-        self._awaiting_capacity: set[str] = set()
-
-    def remember(self, record: Record) -> None:
-        machine_id = record.machine.id
-        self.records[machine_id] = record
-        for group, belongs in (
-            (self._present, not record.departed),
-            (self._in_slots, limit.takes_slot(record)),
-            (self._awaiting_capacity, limit.awaits_capacity(record)),
-        ):
-            (group.add if belongs else group.discard)(machine_id)
+        self._tray = Tray()
+        self._holds: dict[str | None, Hold] = {}
 
     def forget(self, machine_id: str) -> None:
         del self.records[machine_id]
         self._read_at.pop(machine_id, None)
 
-    @property
-    def has_free_slot(self) -> bool:
-        return len(self._in_slots) < limit.slots(len(self._present))
-
-    def rivals(self, machine: Machine) -> tuple[str, ...]:
-        return tuple(other.name for other in self._others if other.selects(machine))
-
-    def situation(self, record: Record, fresh: bool, failure: Failure | None) -> Situation:
-        # A repair under way goes by direct reads, so a failed listing cannot strand it.
+    def situation(
+        self, record: Record, fresh: bool = False, failure: Failure | None = None
+    ) -> Situation:
+        now, machine = self._world.now(), record.machine
+        holds = (self._holds.get(machine.id), self._holds.get(None))
+        # What is under way or owed goes by direct reads, so a failed listing cannot strand it.
+        direct = bool(record.repair or record.owed_start or record.order)
         return Situation(
             self.fleet,
-            self._world.now(),
-            size=len(self._present),
-            slots_taken=len(self._in_slots),
-            awaiting_capacity=len(self._awaiting_capacity),
-            surveyed=self.surveyed,
-            fresh=fresh and (self.listed or record.repair is not None),
-            cloud_failure=failure or (None if record.repair else self.state.failure),
-            rivals=self.rivals(record.machine),
+            now,
+            self.state,
+            self.census,
+            self.surveyed_at,
+            fresh=fresh and (self.listed or direct),
+            cloud_failure=failure or (None if direct else self.state.failure),
+            rivals=tuple(other.name for other in self._others if other.selects(machine)),
+            hold=next((hold for hold in holds if hold and hold.stands(now)), None),
+            dry_run=self._world.dry_run,
+            orders_only=self._world.orders_only,
         )
 
     async def apply(self, machine_id: str, decide: Callable[[Record], Change]) -> Change:
-        async with self._lock:
+        def ask() -> Change:
             record = self.records[machine_id]
-            change = Change(record) if record.departed else decide(record)
+            return Change(record) if record.departed else decide(record)
+
+        async with self._lock:
+            change = ask()
+            # A person wins: nothing goes out without a last look for holds and orders.
+            if (change.call or change.hook) and await self._take_orders():
+                change = ask()
             await self._commit([change])
             return change
+
+    async def update(self, decide: Callable[[FleetRecord, list[Record]], Update]) -> set[str]:
+        """Change the fleet as a whole. Returns the ids of the machines that changed."""
+        async with self._lock:
+            present = [record for record in self.records.values() if not record.departed]
+            changes, state, events = decide(self.state, present)
+            return await self._commit(changes, state, events)
+
+    async def end_survey(self) -> None:
+        """Repairs may begin from here, so any storm must be on record first."""
+        async with self._lock:
+            self.surveyed_at = self._world.now()
+            try:
+                await self._commit([], self.state)
+            except BaseException:
+                self.surveyed_at = None
+                raise
+
+    async def take_orders(self) -> None:
+        async with self._lock:
+            await self._take_orders()
 
     async def take_look(self, machine_id: str, machine: Machine | None, asked_at: float) -> None:
         def decide(record: Record) -> Change:
             if not self._is_newest(machine_id, asked_at):
                 return Change(record)
-            return power.looked(record, machine, self.fleet, self._world.now())
+            at = self._world.clock()
+            seen = machine and listing.on_our_clock(machine, at.skew)
+            return power.looked(record, seen, self.fleet, at.steady)
 
         await self.apply(machine_id, decide)
 
@@ -92,8 +125,8 @@ class Arbiter:
     async def take_listing(self, machines: Sequence[Machine], asked_at: float) -> set[str]:
         """Returns the ids of machines that are new or have changed."""
         async with self._lock:
-            now = self._world.now()
-            before = dict(self.records)
+            at = self._world.clock()
+            machines = [listing.on_our_clock(machine, at.skew) for machine in machines]
             adopted = await self._adopt(listing.newcomers(machines, self.records))
             sightings = []
             for machine in machines:
@@ -101,25 +134,44 @@ class Arbiter:
                 if record and not record.departed:
                     is_news = self._is_newest(machine.id, asked_at)
                     sightings.append((record, machine if is_news else record.machine))
-            changes = power.listed(sightings, self.state.listed_at, now)
-            state, events = listing.succeeded(self.state, self.fleet, machines, before, now)
-            await self._commit(changes, events, state)
+            changes = power.listed(sightings, self.state.listed_at, at.steady)
+            state, events = listing.succeeded(
+                self.state, self.fleet, machines, self.records, at.steady
+            )
+            changed = await self._commit(changes, state, events)
             self.listed = True
-            return {key for key, record in self.records.items() if record is not before.get(key)}
+            await self._take_orders()
+            return changed
 
-    async def take_failure(self, failure: Failure) -> None:
-        async with self._lock:
-            state, events = listing.failed(self.state, self.fleet, failure)
-            await self._commit([], events, state)
+    async def _take_orders(self) -> bool:
+        """Returns whether there was news. An order for all waits until we know who they are."""
+        tray = await self._world.store.desk.tray(self.fleet.name, self._tray)
+        is_news, self._tray = tray.version != self._tray.version, tray
+        if is_news:
+            ours = (each for each in tray.holds if each.machine_id or each.fleet == self.fleet.name)
+            self._holds = {hold.machine_id: hold for hold in ours}
+        slips = list(takewhile(lambda slip: slip.machine_id or self.listed, tray.slips))
+        changes = {
+            key: orders.given(self.records[key], slip.order)
+            for slip in slips
+            for key in ([slip.machine_id] if slip.machine_id else self.records)
+            if key in self.records and not self.records[key].departed
+        }
+        if slips:
+            await self._commit([*changes.values()], orders_taken=[slip.number for slip in slips])
+            self._tray = replace(tray, slips=tray.slips[len(slips) :])
+        if is_news or slips:
+            self.on_orders()
+        return is_news or bool(slips)
 
     async def _adopt(self, machines: Sequence[Machine]) -> dict[str, Record]:
-        now, fleet = self._world.now(), self.fleet
+        at, fleet = self._world.clock(), self.fleet
         by_id = {machine.id: machine for machine in machines}
-        blank = [power.adopt(None, machine, fleet, now) for machine in machines]
+        blank = [power.adopt(None, machine, fleet, at.steady) for machine in machines]
         with self._noting_loss():
-            stored = await self._world.store.claim(self._lease, blank) if blank else []
+            stored = await self._world.store.claim(self._lease, blank, at) if blank else []
         adopted = {
-            each.machine.id: power.adopt(each, by_id[each.machine.id], fleet, now)
+            each.machine.id: power.adopt(each, by_id[each.machine.id], fleet, at.steady)
             for each in stored
         }
         self.unclaimed = [machine for machine in machines if machine.id not in adopted]
@@ -135,22 +187,45 @@ class Arbiter:
     async def _commit(
         self,
         changes: Sequence[Change],
-        events: Sequence[Event] = (),
         state: FleetRecord | None = None,
-    ) -> None:
-        records = [c.record for c in changes if c.record != self.records.get(c.record.machine.id)]
+        events: Sequence[Event] = (),
+        orders_taken: Sequence[int] = (),
+    ) -> set[str]:
+        """Memory follows the store: if the write fails, nothing has changed."""
+        pairs = [(self.records.get(each.record.machine.id), each.record) for each in changes]
+        pairs = [(before, after) for before, after in pairs if after != before]
         events = [*events, *(event for change in changes for event in change.events)]
-        if not records and not events and state in (None, self.state):
-            return
+        if not (pairs or events or state or orders_taken):
+            return set()
+        at, counts = self._world.clock(), self.census.copy()
+        for before, after in pairs:
+            counts.subtract(census.labels(before) if before else ())
+            counts.update(census.labels(after))
+        state = state or self.state
+        state, trials = storms.after_trials(state, self.fleet.name, counts, pairs, at.steady)
+        events += trials
+        if self.surveyed_at is not None:  # half a survey would show storms come and go
+            state, weather = storms.review(state, self.fleet.name, counts)
+            events += weather
+        if not (pairs or events or orders_taken) and state == self.state:
+            return set()
+
         with self._noting_loss():
             entries = await self._world.store.commit(
-                self._lease, self._world.now(), records, events, state
+                self._lease,
+                at,
+                [after for _, after in pairs],
+                events,
+                state if state != self.state else None,
+                [identity for change in changes for identity in change.bad_cards],
+                orders_taken,
             )
-        for record in records:
-            self.remember(record)
-        self.state = state or self.state
+        self.records.update({after.machine.id: after for _, after in pairs})
+        self.state, self.census = state, +counts
         if entries:
             self._world.on_events(entries)
+            self.on_events()
+        return {after.machine.id for _, after in pairs}
 
     @contextmanager
     def _noting_loss(self) -> Iterator[None]:

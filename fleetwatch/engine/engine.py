@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -28,8 +28,17 @@ _LISTING_ALLOWANCE = 15 * 60  # longer than any cloud's own time limit
 class Engine:
     """`async with Engine(...)` runs the tasks for as long as the block lasts."""
 
-    def __init__(self, fleets: Sequence[Fleet], world: World, *, wait_for_leases: bool) -> None:
-        self._fleets, self._world, self._wait_for_leases = fleets, world, wait_for_leases
+    def __init__(
+        self,
+        configured: Sequence[Fleet],
+        world: World,
+        *,
+        wait_for_leases: bool,
+        only: Collection[str] | None = None,
+    ) -> None:
+        fleets = [fleet for fleet in configured if only is None or fleet.name in only]
+        self._configured, self._fleets = configured, fleets
+        self._world, self._wait_for_leases = world, wait_for_leases
         self._clouds: dict[Hashable, Cloud] = {}
         self._watches: dict[str, FleetWatch] = {}
         self._held_by: dict[str, str] = {}
@@ -75,16 +84,17 @@ class Engine:
 
     def standings(self) -> list[Standing]:
         return [
-            standing(record, watch.arbiter.fleet, watch.arbiter.rivals(record.machine))
+            standing(record, watch.arbiter.situation(record))
             for watch in self._watches.values()
             for record in (*watch.records, *watch.departed)
             if not record.departed or watch.arbiter.fleet.selects(record.machine)
         ]
 
+    def problems(self) -> list[Problem]:
+        return [problem for fleet in self._fleets for problem in self._problems(fleet.name)]
+
     async def outcome(self) -> Outcome:
-        machines = self.standings()
-        problems = [problem for fleet in self._fleets for problem in self._problems(fleet.name)]
-        return Outcome(machines, problems, await self.abandoned())
+        return Outcome(self.standings(), self.problems(), await self.abandoned())
 
     async def abandoned(self) -> list[Standing]:
         debts = await self._world.store.debts_outside([fleet.name for fleet in self._fleets])
@@ -109,13 +119,15 @@ class Engine:
             yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
         if arbiter.listed and arbiter.state.size == 0:
             yield Problem(fleet, listing.EMPTY, ExitCode.ATTENTION)
+        if problem := arbiter.fleet.queue and arbiter.state.work.problem:
+            yield Problem(fleet, f"its queue cannot be read: {problem}", ExitCode.ATTENTION)
         if arbiter.unclaimed:
             machines, name = count(len(arbiter.unclaimed), "machine"), arbiter.unclaimed[0].name
             message = f"another fleet is watching {machines} that it selects, such as {name}"
             yield Problem(fleet, message, ExitCode.ATTENTION)
 
     async def _open(self, fleet: Fleet) -> None:
-        others = [other for other in self._fleets if other is not fleet]
+        others = [other for other in self._configured if other is not fleet]
         cloud, faults = self._clouds[fleet.account], self._faults[fleet.name]
         with faults.contained("lease"):
             try:
@@ -123,7 +135,8 @@ class Engine:
                     fleet, others, cloud, self._world, faults, self._progress.set
                 )
             except LeaseHeld as holder:
-                if fleet.name not in self._held_by and self._wait_for_leases:
+                stands_by = self._wait_for_leases and not self._world.orders_only
+                if stands_by and fleet.name not in self._held_by:
                     log.warning("fleet %s: waiting for %s to let go of it", fleet.name, holder)
                 self._held_by[fleet.name] = str(holder)
             else:

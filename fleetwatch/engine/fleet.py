@@ -1,4 +1,4 @@
-"""A fleet while we hold its lease: its arbiter, and a watcher for each machine."""
+"""A fleet while we hold its lease: its arbiter, a watcher for each machine, and its errands."""
 
 import asyncio
 from collections import deque
@@ -6,15 +6,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 
 from fleetwatch.clouds.protocol import Cloud, Listing
+from fleetwatch.config.queue import Queue
 from fleetwatch.config.settings import Fleet
+from fleetwatch.engine import errands
 from fleetwatch.engine.arbiter import Arbiter
 from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.watcher import Watcher
-from fleetwatch.engine.world import World
+from fleetwatch.engine.world import World, wait_for
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.operation import Failure
 from fleetwatch.model.record import Record
-from fleetwatch.policy import standing
+from fleetwatch.policy import census, limit, listing, standing
 from fleetwatch.store.sqlite import StoreError
 from fleetwatch.store.store import Lease
 
@@ -35,10 +37,12 @@ class FleetWatch:
         self.departed: deque[Record] = deque(maxlen=1000)
         self._lease, self._cloud, self._world, self._faults = lease, cloud, world, faults
         self._on_progress = on_progress
-        self._heard = False
+        self._courier = errands.Courier(arbiter, world)
         self._watchers: dict[str, Watcher] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._waiting_for_slot: dict[str, None] = {}  # in order of arrival
+        self._unfinished = {"listing"}  # what a sweep must wait for, besides the watchers
+        self._queued: set[str] = set()  # machines that wait for another's repair to end
+        self._room: object = None
 
     @classmethod
     async def open(
@@ -52,45 +56,43 @@ class FleetWatch:
     ) -> "FleetWatch":
         lease = await world.store.acquire(fleet.name, world.holder)
         try:
-            state, records = await world.store.load(fleet.name)
+            arbiter = Arbiter(fleet, others, lease, world, await world.store.load(fleet.name))
+            watch = cls(arbiter, lease, cloud, world, faults, on_progress)
+            await watch._begin()
         except BaseException:
             await world.store.release(lease)
             raise
-        arbiter = Arbiter(fleet, others, lease, world, state)
-        watch = cls(arbiter, lease, cloud, world, faults, on_progress)
-        for record in records:
-            arbiter.remember(record)
-            if record.repair:  # it may be owed a start, so it does not wait for a listing
-                watch._watch(record.machine.id)
         return watch
 
     async def close(self) -> None:
+        self.arbiter.on_orders = lambda: None
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        calls = [each.call for each in self._watchers.values() if each.call]
-        if calls:
-            await asyncio.wait(calls, timeout=_CALL_GRACE)
-        for call in calls:
-            call.cancel()
-        await asyncio.gather(*calls, return_exceptions=True)
+        acts = [each.acting for each in self._watchers.values() if each.acting]
+        if acts:
+            await asyncio.wait(acts, timeout=_CALL_GRACE)
+        for act in acts:
+            act.cancel()
+        await asyncio.gather(*acts, return_exceptions=True)
         with suppress(StoreError):
             await self._world.store.release(self._lease)
 
     async def take(self, listings: Awaitable[Mapping[str, Listing]], asked_at: float) -> None:
+        fleet = self.arbiter.fleet
         with self._faults.contained("listing"):
-            listing = (await listings)[self.arbiter.fleet.name]
-            if isinstance(listing, Failure):
-                await self.arbiter.take_failure(listing)
+            found = (await listings)[fleet.name]
+            if isinstance(found, Failure):
+                now = self._world.now()
+                await self.arbiter.update(
+                    lambda state, _: ([], *listing.failed(state, fleet, found, now))
+                )
             else:
-                await self._take_machines(listing, asked_at)
-        self._heard = True
-        self._on_progress()
+                await self._take_machines(found, asked_at)
+        self._finished("listing")
 
     def is_settled(self, *, follow_through: bool) -> bool:
-        if not self._heard or (self.arbiter.listed and not self.arbiter.surveyed):
-            return False
-        return not any(
+        return not self._unfinished and not any(
             watcher.has_work or (follow_through and self._is_under_way(watcher))
             for watcher in self._watchers.values()
         )
@@ -102,11 +104,25 @@ class FleetWatch:
 
     @property
     def failures(self) -> list[Failure]:
-        found = [each.cloud_failure for each in self._watchers.values()]
-        return [each for each in (self._heard and self.arbiter.state.failure, *found) if each]
+        of_listing = None if "listing" in self._unfinished else self.arbiter.state.failure
+        of_machines = (each.senses.cloud_failure for each in self._watchers.values())
+        return [failure for failure in (of_listing, *of_machines) if failure]
+
+    async def _begin(self) -> None:
+        await self._courier.begin()
+        await self.arbiter.take_orders()
+        self.arbiter.on_orders = self._heed_orders
+        self._spawn(self._follow_orders())
+        if self.arbiter.fleet.on_event:
+            self.arbiter.on_events = self._call_courier
+            self._call_courier()
+            self._spawn(self._follow_events())
+        for machine_id, record in self.arbiter.records.items():
+            if record.repair or record.owed_start or record.order:  # these wait for no listing
+                self._watch(machine_id)
 
     def _is_under_way(self, watcher: Watcher) -> bool:
-        failure = watcher.cloud_failure
+        failure = watcher.senses.cloud_failure
         if watcher.id in self._faults or (failure and not failure.kind.is_passing):
             return False
         return standing.is_under_way(watcher.record)
@@ -114,27 +130,91 @@ class FleetWatch:
     async def _take_machines(self, machines: Sequence[Machine], asked_at: float) -> None:
         arbiter = self.arbiter
         first, recovered = not arbiter.listed, arbiter.state.failure is not None
-        changed = await arbiter.take_listing(machines, asked_at)
+        try:
+            changed = await arbiter.take_listing(machines, asked_at)
+        finally:
+            for machine_id in (
+                arbiter.records.keys() - self._watchers.keys() if arbiter.listed else ()
+            ):
+                self._watch(machine_id)
+            if first and arbiter.listed:
+                self._unfinished.add("survey")
+                self._spawn(self._survey(list(self._watchers.values())))
         listed = {machine.id for machine in machines}
-        for machine_id, record in list(arbiter.records.items()):
-            watcher = self._watchers.get(machine_id) or self._watch(machine_id)
+        for machine_id, watcher in self._watchers.items():
             if machine_id not in listed:
-                watcher.wake(look=True)  # absence from one listing is not death
-            elif machine_id in changed or (recovered and record.block):
+                watcher.senses.in_doubt = True  # absence from one listing is not death
+            if (
+                machine_id not in listed
+                or machine_id in changed
+                or (recovered and watcher.record.block)
+            ):
                 watcher.wake()
-        if first:
-            self._spawn(self._survey(list(self._watchers.values())))
 
     async def _survey(self, watchers: Sequence[Watcher]) -> None:
-        ssh = self.arbiter.fleet.ssh
+        fleet = self.arbiter.fleet
         with suppress(TimeoutError):
-            async with asyncio.timeout(ssh.connect_timeout + ssh.probe_timeout):
+            async with asyncio.timeout(fleet.ssh.connect_timeout + fleet.ssh.probe_timeout):
                 for watcher in watchers:
                     await watcher.has_observed.wait()
-        self.arbiter.surveyed = True
+        while not await self._end_survey():
+            self._finished("survey")
+            await asyncio.sleep(fleet.interval)
         for watcher in self._watchers.values():
+            if watcher.record.has("ssh.unreachable") and watcher.record.unanswered_since:
+                watcher.senses.outdate(guest_only=True)  # only now can its peers speak for it
             if watcher.record.findings:
                 watcher.wake()
+        if fleet.queue and not self._world.orders_only:
+            await self._follow_queue(fleet.queue)
+        self._finished("survey")
+
+    async def _end_survey(self) -> bool:
+        with self._faults.contained("survey"):
+            await self.arbiter.end_survey()
+        return self.arbiter.surveyed_at is not None
+
+    async def _follow_queue(self, queue: Queue) -> None:
+        while True:
+            with self._faults.contained("queue"):
+                for machine_id in await errands.read_queue(queue, self.arbiter, self._world):
+                    self._watchers[machine_id].senses.outdate(guest_only=True)
+                    self._watchers[machine_id].wake()
+            self._finished("survey")
+            await asyncio.sleep(self.arbiter.fleet.interval)
+
+    async def _follow_orders(self) -> None:
+        while True:
+            look = asyncio.ensure_future(self._world.store.desk.worth_a_look())
+            try:
+                with self._faults.contained("orders"):
+                    await self.arbiter.take_orders()
+                await look
+            finally:
+                look.cancel()
+
+    def _heed_orders(self) -> None:
+        for machine_id, record in self.arbiter.records.items():
+            if record.order or record.block or record.unready:
+                (self._watchers.get(machine_id) or self._watch(machine_id)).wake()
+        if self.arbiter.fleet.on_event:
+            self._call_courier()
+
+    def _call_courier(self) -> None:
+        self._unfinished.add("courier")
+        self._courier.news.set()
+
+    async def _follow_events(self) -> None:
+        while True:
+            await wait_for(self._courier.news, self.arbiter.fleet.interval)
+            self._courier.news.clear()
+            with self._faults.contained("courier"):
+                await self._courier.deliver()
+            if not self._courier.news.is_set():
+                self._finished("courier")
+
+    def _finished(self, task: str) -> None:
+        self._unfinished.discard(task)
         self._on_progress()
 
     def _watch(self, machine_id: str) -> Watcher:
@@ -148,7 +228,7 @@ class FleetWatch:
         self.departed.append(watcher.record)
         watcher.has_observed.set()
         del self._watchers[watcher.id]
-        self._waiting_for_slot.pop(watcher.id, None)
+        self._queued.discard(watcher.id)
         self.arbiter.forget(watcher.id)
         self._on_progress()
 
@@ -159,13 +239,23 @@ class FleetWatch:
 
     def _after_turn(self, watcher: Watcher) -> None:
         block = watcher.record.block
-        if block and block.code == "limit" and watcher.id not in self._faults:
-            self._waiting_for_slot[watcher.id] = None
+        if block and block.code in limit.QUEUED:
+            self._queued.add(watcher.id)
         else:
-            self._waiting_for_slot.pop(watcher.id, None)
-        if self._waiting_for_slot and self.arbiter.has_free_slot:
-            # One at a time: its own turn ends here too, and wakes the next if there is room.
-            first = next(iter(self._waiting_for_slot))
-            del self._waiting_for_slot[first]
-            self._watchers[first].wake()
+            self._queued.discard(watcher.id)
+        self._admit_next()
         self._on_progress()
+
+    def _admit_next(self) -> None:
+        """Wake one that may now go ahead. Its turn ends here too, so the next follows it."""
+        counts = self.arbiter.census
+        room = (counts[census.IN_SLOT], counts[census.AWAITING_CAPACITY], self.arbiter.state.storms)
+        if room == self._room:
+            return
+        for machine_id in sorted(self._queued):
+            watcher = self._watchers[machine_id]
+            if machine_id not in self._faults and watcher.would_act():
+                self._queued.discard(machine_id)
+                watcher.wake()
+                return
+        self._room = room

@@ -1,12 +1,14 @@
 """How soon to ask again: eagerly while something is happening, within the clouds' rate limits."""
 
+import math
+
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.machine import Power
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Call, Step
 
 _EAGER = 1.0
-_SUSTAINED = 5.0  # Azure allows a burst of 36 reads per VM, then one every 5 s
+_SUSTAINED = 10.0  # our half of Azure's limit per VM: a burst of 18 reads, then one every 10 s
 
 
 def is_moving(record: Record, fleet: Fleet) -> bool:
@@ -16,17 +18,23 @@ def is_moving(record: Record, fleet: Fleet) -> bool:
         return repair.call is not Call.NONE or machine.power in (Power.STARTING, Power.STOPPING)
     if machine.power is Power.RUNNING:
         return record.booting_since is not None and not fleet.ssh.address_of(machine)
-    return machine.power is Power.STARTING or repair is not None
+    awaited = record.order is not None and machine.power is Power.STOPPING
+    return machine.power is Power.STARTING or awaited or repair is not None
 
 
 def can_probe(record: Record) -> bool:
     repair = record.repair
-    in_a_call = repair and (repair.token or repair.step not in (Step.STOP, Step.VERIFY))
+    # While a call is being carried out, the guest would only be caught between two states.
+    in_a_call = repair and (
+        repair.token
+        or repair.step is Step.START
+        or (repair.step in (Step.REBOOT, Step.REDEPLOY) and repair.has_touched)
+    )
     return record.machine.power is Power.RUNNING and not record.departed and not in_a_call
 
 
 def between_looks(fleet: Fleet, moving_for: float) -> float:
-    return min(max(moving_for / 5, _eager(fleet)), _SUSTAINED)
+    return min(max(moving_for / 4, _eager(fleet)), _SUSTAINED)
 
 
 def between_probes(record: Record, fleet: Fleet, answered: bool) -> float:
@@ -37,9 +45,11 @@ def between_probes(record: Record, fleet: Fleet, answered: bool) -> float:
     return min(_eager(fleet) * (3 if answered else 1), fleet.interval)
 
 
-def until_retry(record: Record, now: float) -> float | None:
-    waiting = record.repair or record.refusal
-    return waiting.retry_at - now if waiting and waiting.retry_at > now else None
+def until_retry(record: Record, now: float) -> float:
+    waiting = (record.repair, record.refusal, record.unready)
+    return min(
+        (each.retry_at - now for each in waiting if each and each.retry_at > now), default=math.inf
+    )
 
 
 def _eager(fleet: Fleet) -> float:

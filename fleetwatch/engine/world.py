@@ -1,15 +1,19 @@
 """Everything outside the engine, handed in so that it can also run on a virtual clock."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 from typing import Protocol
 
 from fleetwatch.clouds.protocol import Cloud
+from fleetwatch.config.queue import Queue
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import Entry
+from fleetwatch.model.hooks import Hook, HookResult
+from fleetwatch.model.machine import Machine
+from fleetwatch.model.moment import Moment
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
 from fleetwatch.store.store import Store
@@ -19,15 +23,32 @@ class Prober(Protocol):
     async def probe(self, record: Record, fleet: Fleet) -> Report: ...
 
 
+class Commands(Protocol):
+    """The user's own. Each has a time limit, and none raises."""
+
+    async def run_hook(
+        self, hook: Hook, fleet: Fleet, machine: Machine | None, facts: Entry
+    ) -> HookResult: ...
+
+    async def read_queue(self, queue: Queue) -> Mapping[str, float] | str:
+        """Counts by worker, or why not."""
+
+
 @dataclass(frozen=True, slots=True)
 class World:
     store: Store
     connect: Callable[[Fleet], Cloud]
     prober: Prober
-    now: Callable[[], float]  # dates what is stored; waits use the event loop's clock
+    commands: Commands
+    clock: Callable[[], Moment]  # dates what is stored; waits use the event loop's clock
     random: Random
     holder: str  # how this process is named to others that want its fleets
     on_events: Callable[[Sequence[Entry]], None]
+    dry_run: bool = False  # not even a person's order is carried out
+    orders_only: bool = False  # it serves a person's order, and begins nothing else
+
+    def now(self) -> float:
+        return self.clock().steady
 
 
 def monotonic() -> float:

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 from fleetwatch.model.health import Evidence, Verdict
+from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
@@ -21,6 +22,7 @@ class Event:
     cloud: str | None = None
     action: Action | None = None
     remedy: Remedy | None = None
+    hook: Hook | None = None
     verdict: Verdict | None = None
     code: str | None = None
     reason: str | None = None
@@ -43,6 +45,8 @@ class Change:
     record: Record
     events: tuple[Event, ...] = ()
     call: Action | None = None  # to be made once the record is safely stored
+    hook: Hook | None = None  # likewise
+    bad_cards: tuple[str, ...] = ()  # identities, to be known again on any machine
 
     def set(self, **fields: Any) -> Self:
         return replace(self, record=replace(self.record, **fields))

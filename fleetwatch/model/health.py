@@ -22,6 +22,10 @@ class Verdict(StrEnum):
         return list(Verdict).index(self)
 
     @property
+    def is_fault(self) -> bool:
+        return self in (Verdict.MOVE, Verdict.REBOOT)
+
+    @property
     def is_fit(self) -> bool:
         return self in (Verdict.WARN, Verdict.HEALTHY)
 

@@ -28,6 +28,11 @@ class Failure:
     message: str  # one line, free of secrets
     retry_after: float | None = None
 
+    @property
+    def is_own_pacing(self) -> bool:
+        """The call waited too long for its turn here, and the cloud never heard of it."""
+        return self.code == "Paced"
+
 
 class Progress(StrEnum):
     RUNNING = "running"

@@ -1,16 +1,16 @@
-"""All that is remembered of a machine and of a fleet.
+"""All that is remembered of a machine.
 
-These are stored as JSON under their field names: add fields with defaults, and never rename one
+It is stored as JSON under these field names: add fields with defaults, and never rename one
 without a migration.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fleetwatch.model.health import Finding, Verdict, worst
+from fleetwatch.model.health import Finding, Symptom, Verdict, worst
 from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
-from fleetwatch.model.operation import Failure
-from fleetwatch.model.repair import Attempt, Refusal, Repair
+from fleetwatch.model.orders import Order
+from fleetwatch.model.repair import Attempt, Card, Refusal, Repair
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,22 +34,75 @@ class Block:
 
 
 @dataclass(frozen=True, slots=True)
+class Noted:
+    """A symptom that was read once, from a log, and so must be remembered."""
+
+    symptom: Symptom
+    boot_id: str
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Parking:
+    until: float
+    off: bool = False  # we stopped it, and owe it a start
+    tried: bool = False  # it has had its one more try
+
+
+@dataclass(frozen=True, slots=True)
+class Unready:
+    """It is owed its `ready` hook."""
+
+    drained: bool = False
+    drained_boot: str | None = None
+    for_notice: bool = False  # drained ahead of an eviction, not for a repair
+    ordered: bool = False  # by a person, so observe mode does not hold it back
+    tries: int = 0
+    retry_at: float = 0
+    failure: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Consent:
+    """What `restart_if` last said."""
+
+    given: bool
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
     fleet: str
     machine: Machine  # as last seen
     departed: bool = False  # deleted, or no longer selected
+
     up_since: float | None = None  # when we last saw it come up, or first saw it running
     booting_since: float | None = None  # until a probe has judged that boot
+    unanswered_since: float | None = None  # a boot of known age that has never offered SSH
+    power_since: float = 0
     outage: Outage | None = None
+    guessed_at: float = 0  # the last outage that ended with no record of its cause
+    ours_until: float = 0  # a call of ours is unaccounted for: if it goes off by then, we did that
+
     boot_id: str | None = None
     findings: tuple[Finding, ...] | None = None  # None until this boot has been probed
+    faulty_since: float | None = None
+    noted: tuple[Noted, ...] = ()
     bookmarks: Mapping[str, str] = field(default_factory=dict)  # the probes' own
-    gpus_busy: bool | None = None  # noted only while a reboot is wanted
-    cards: Mapping[str, int] = field(default_factory=dict)  # lifetime errors by UUID, now
-    cards_at_first: Mapping[str, int] = field(default_factory=dict)  # and when first seen
+    outlier: Symptom | None = None  # by the queue's counts
+    busy: bool | None = None  # noted only while a reboot is wanted
+    cards: tuple[Card, ...] = ()  # as last read
+    most_gpus: int = 0  # that it has shown at this size
+
     repair: Repair | None = None
     attempts: tuple[Attempt, ...] = ()
     refusal: Refusal | None = None
+    parking: Parking | None = None
+    times_parked: int = 0  # in a row
+    unready: Unready | None = None
+    consent: Consent | None = None
+    order: Order | None = None
+    down: bool = False  # by order, until someone starts it
     block: Block | None = None  # the last one logged, so that it is logged once
 
     @property
@@ -58,9 +111,26 @@ class Record:
             return None
         return Verdict.UNKNOWN if self.findings is None else worst(self.findings)
 
+    @property
+    def is_fit(self) -> bool:
+        return self.verdict is not None and self.verdict.is_fit
 
-@dataclass(frozen=True, slots=True)
-class FleetRecord:
-    listed_at: float | None = None
-    size: int | None = None
-    failure: Failure | None = None  # of the latest listing
+    @property
+    def faults(self) -> list[Finding]:
+        """The findings that call for a remedy, worst first."""
+        return [each for each in self.findings or () if each.verdict.is_fault]
+
+    @property
+    def owed_start(self) -> bool:
+        if self.repair:
+            return self.repair.owes_start
+        our_outage = self.outage is not None and self.outage.since <= self.ours_until
+        return our_outage or bool(self.parking and self.parking.off)
+
+    @property
+    def is_drained(self) -> bool:
+        running = self.machine.power is Power.RUNNING
+        return running and self.unready is not None and self.unready.drained
+
+    def has(self, code: str) -> bool:
+        return any(finding.code == code for finding in self.findings or ())

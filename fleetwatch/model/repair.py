@@ -7,6 +7,7 @@ from enum import StrEnum
 from fleetwatch.model.health import Evidence
 from fleetwatch.model.machine import Action
 from fleetwatch.model.operation import Failure
+from fleetwatch.model.orders import Order
 
 
 class Remedy(StrEnum):
@@ -14,9 +15,27 @@ class Remedy(StrEnum):
     REBOOT = "reboot"
     MOVE = "move"
     REDEPLOY = "redeploy"
+    PARK = "park"
+    RESUME = "resume"  # pay a start that is owed outside a move
+    DOWN = "down"
+
+    @property
+    def is_cure(self) -> bool:
+        """Whether it is a try at a fault, and so counts against the machine's budget."""
+        return Step.VERIFY in STEPS[self]
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether it takes a running machine away on our own judgement."""
+        return self in (Remedy.REBOOT, Remedy.MOVE, Remedy.REDEPLOY, Remedy.PARK)
+
+    @property
+    def actions(self) -> list[Action]:
+        return [step.action for step in STEPS[self] if step.action]
 
 
 class Step(StrEnum):
+    DRAIN = "drain"
     STOP = "stop"
     START = "start"
     REBOOT = "reboot"
@@ -25,14 +44,17 @@ class Step(StrEnum):
 
     @property
     def action(self) -> Action | None:
-        return None if self is Step.VERIFY else Action(self.value)
+        return None if self in (Step.DRAIN, Step.VERIFY) else Action(self.value)
 
 
 STEPS: Mapping[Remedy, tuple[Step, ...]] = {
     Remedy.START: (Step.START,),
-    Remedy.REBOOT: (Step.REBOOT, Step.VERIFY),
-    Remedy.MOVE: (Step.STOP, Step.START, Step.VERIFY),
-    Remedy.REDEPLOY: (Step.REDEPLOY, Step.VERIFY),
+    Remedy.REBOOT: (Step.DRAIN, Step.REBOOT, Step.VERIFY),
+    Remedy.MOVE: (Step.DRAIN, Step.STOP, Step.START, Step.VERIFY),
+    Remedy.REDEPLOY: (Step.DRAIN, Step.REDEPLOY, Step.VERIFY),
+    Remedy.PARK: (Step.DRAIN, Step.STOP),
+    Remedy.RESUME: (Step.START, Step.VERIFY),
+    Remedy.DOWN: (Step.DRAIN, Step.STOP),
 }
 
 
@@ -44,6 +66,12 @@ class Call(StrEnum):
     ACCEPTED = "accepted"
 
 
+class Ending(StrEnum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
 @dataclass(frozen=True, slots=True)
 class Need:
     """A remedy, and the grounds for it."""
@@ -52,6 +80,16 @@ class Need:
     code: str
     reason: str
     evidence: Evidence = field(default_factory=dict)
+    order: Order | None = None  # set if a person asked for it
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    uuid: str
+    bus_id: str
+    identity: str | None  # None for a vGPU
+    errors: int | None  # uncorrectable, in its lifetime
+    errors_at_first: int | None  # when first seen on this machine
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,28 +97,42 @@ class Repair:
     need: Need
     began: float
     boot_id: str | None  # the boot that was condemned
-    cards: Mapping[str, int]  # its cards' lifetime errors, to tell whether the hardware changed
+    cards: tuple[Card, ...]  # and its cards, to tell whether the hardware changes
     step: Step
     step_began: float
+    suspects: tuple[str, ...] = ()  # identities of the cards at fault
     call: Call = Call.NONE
     called_at: float = 0
     token: str | None = None  # while the cloud is still carrying the call out
     tries: int = 0
     failure: Failure | None = None  # this step's latest
     retry_at: float = 0
+    unannounced: bool = False  # it repeats a refused call, and is logged only if that goes through
+
+    @property
+    def has_touched(self) -> bool:
+        """Whether any call of it may have reached the cloud."""
+        if self.step is Step.DRAIN:
+            return False
+        return self.tries > 0 or self.step.action is not self.need.remedy.actions[0]
 
     @property
     def owes_start(self) -> bool:
-        return self.need.remedy is Remedy.MOVE and self.step is not Step.VERIFY
+        stops_for_a_while = self.need.remedy in (Remedy.MOVE, Remedy.PARK)
+        resumes = self.need.remedy is Remedy.RESUME
+        return self.step is not Step.VERIFY and (
+            resumes or (stops_for_a_while and self.has_touched)
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """A repair that has ended, kept for the budget and for escalation."""
+    """A cure that has ended, kept for the budget and for escalation."""
 
     remedy: Remedy
+    code: str
     began: float
-    cured: bool
+    ending: Ending
     same_hardware: bool = False
 
 

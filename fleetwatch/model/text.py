@@ -1,6 +1,26 @@
-"""Wording shared by every layer."""
+"""Reading and wording of text, shared by every layer."""
 
+import codecs
 import unicodedata
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it must come first
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def encoding_of(raw: bytes) -> str:
+    """Of a file that begins so, however Windows saved it."""
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if raw.startswith(mark):
+            return encoding
+    if b"\0" in raw[:2]:
+        return "utf-16-le" if raw[0] else "utf-16-be"
+    return "utf-8"
 
 
 def plain(text: str, limit: int = 400) -> str:
@@ -8,6 +28,11 @@ def plain(text: str, limit: int = 400) -> str:
     line = " ".join(text[: limit * 4].split())
     line = "".join("?" if unicodedata.category(char)[0] == "C" else char for char in line)
     return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def did_you_mean(typed: str, choices: Iterable[str]) -> str:
+    close = get_close_matches(typed.lower(), list(choices), n=1)
+    return f'; did you mean "{close[0]}"?' if close else ""
 
 
 def count(number: int, noun: str) -> str:

@@ -59,10 +59,23 @@ class LogFile:
                 "the store until it can be written; mend that, or set event_log."
             ) from error
 
+    def rotate_before(self, ts: str) -> None:
+        """Keep one older file, so that the log is bounded even where logrotate is not set up."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if self._path.is_file() and not self._path.is_symlink():
+                with open(self._path, "rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if json.loads(file.readline(_TAIL_BYTES))["ts"] < ts:
+                        self._path.rename(f"{self._path}.old")
+
     async def _append(self, file: BinaryIO) -> None:
         marked = await self._store.logged_up_to()
         is_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-        seq = (_resume(self._path, file) if is_file else None) or marked
+        last = _resume(self._path, file) if is_file else None
+        seq = last["seq"] if last else marked
+        ours = await self._store.events_after(seq - 1, limit=1)
+        if last and ours and ours[0]["seq"] == seq and ours[0] != last:
+            raise OSError(0, "it holds another state's events; move it aside, or use another file")
         while entries := await self._store.events_after(seq):
             _write(file, entries)
             seq = entries[-1]["seq"]
@@ -85,8 +98,8 @@ async def _lock(file: BinaryIO) -> None:
     raise BlockingIOError(0, "another process keeps it locked")
 
 
-def _resume(path: Path, file: BinaryIO) -> int | None:
-    """The last `seq` in the file. A line that a crash tore is dropped, to be written again."""
+def _resume(path: Path, file: BinaryIO) -> Entry | None:
+    """The last event in the file. A line that a crash tore is dropped, to be written again."""
     size = os.fstat(file.fileno()).st_size
     with open(path, "rb") as reader:
         reader.seek(max(0, size - _TAIL_BYTES))
@@ -97,7 +110,9 @@ def _resume(path: Path, file: BinaryIO) -> int | None:
         file.write(b"\n")
     for line in reversed(lines):
         with suppress(ValueError, LookupError, TypeError):
-            return int(json.loads(line)["seq"])
+            entry: Entry = json.loads(line)
+            if isinstance(entry["seq"], int):
+                return entry
     return None
 
 

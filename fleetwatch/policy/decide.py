@@ -3,92 +3,143 @@
 from dataclasses import replace
 
 from fleetwatch.model.event import Change
-from fleetwatch.model.machine import Action
+from fleetwatch.model.hooks import Hook
+from fleetwatch.model.machine import Action, Power
+from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.record import Block, Record
-from fleetwatch.model.repair import STEPS, Call, Need, Remedy, Repair
-from fleetwatch.policy import limit, plan, steps
-from fleetwatch.policy.limit import Situation
+from fleetwatch.model.repair import STEPS, Call, Need, Remedy, Repair, Step
+from fleetwatch.policy import calls, cards, hooks, limit, orders, parking, plan, steps
+from fleetwatch.policy.situation import Situation
 
 
 def decide(record: Record, situation: Situation) -> Change:
-    if record.repair is None:
-        return _begin(Change(record), situation)
-    change = steps.advance(Change(record), situation)
-    repair = change.record.repair
-    return _continue(change, repair, situation) if repair else change
+    change = Change(record)
+    if record.repair:
+        change = steps.advance(change, situation)
+        repair = change.record.repair
+        return _continue(change, repair, situation) if repair else change
+    if record.order:
+        return _obey(change, record.order, situation)
 
-
-def _begin(change: Change, situation: Situation) -> Change:
-    record, now = change.record, situation.now
-    need = plan.need(record, situation.fleet)
-    if need is None:
-        return change.set(block=None, refusal=None)
-    first = STEPS[need.remedy][0]
-    assert first.action
-    if block := limit.on_beginning(record, need, situation):
-        return _blocked(change, need, first.action, block)
-    if not situation.fresh or not (situation.surveyed or need.remedy is Remedy.START):
-        return change
-    repair = Repair(need, now, record.boot_id, record.cards, step=first, step_began=now)
-    change = _planned(change, need, first.action, situation.fleet.mode)
-    return _intend(change.set(repair=repair), first.action, now)
-
-
-def _continue(change: Change, repair: Repair, situation: Situation) -> Change:
-    action = steps.call_due(change.record, situation.now)
-    if action is None:
-        return change.set(block=None)
-    if block := limit.on_continuing(change.record, action, situation):
-        return _blocked(change, repair.need, action, block)
-    return _intend(change, action, situation.now) if situation.fresh else change
-
-
-def _planned(change: Change, need: Need, action: Action, mode: str) -> Change:
-    return change.log(
-        "action.planned",
-        need.reason,
-        action=action,
-        remedy=need.remedy,
-        code=need.code,
-        evidence={**need.evidence, "mode": mode},
+    need = None
+    if not situation.orders_only:
+        if situation.fleet.mode == "repair" and not limit.hold(record, situation):
+            change = parking.review(change, situation.now)
+        need = plan.need(change.record, situation.fleet, situation.now)
+        if (
+            need
+            and need.remedy is not Remedy.RESUME
+            and not situation.fleet.selects(record.machine)
+        ):
+            need = None  # it stays with us only for what we owe it
+        if need is None:
+            change = change.set(block=None, refusal=None)
+    if need:
+        change = _begin(change, need, situation)
+    return (
+        change if change.record.repair or change.hook else hooks.outside_repairs(change, situation)
     )
 
 
-def _blocked(change: Change, need: Need, action: Action, block: Block) -> Change:
-    said = change.record.block
+def _obey(change: Change, order: Order, situation: Situation) -> Change:
+    change = orders.settle(change, order, situation.fleet)
+    record, need = change.record, orders.need(order)
+    power = record.machine.power
+    if record.order is None or power not in (Power.RUNNING, *plan.OFF):
+        return change
+    if order.kind is OrderKind.DOWN and power is Power.STOPPED:
+        reason = "the cloud will start it again by itself; a running fleetwatch then stops it"
+        return _blocked(change, need, Block("comes_back", reason))
+    if block := limit.forbidden(record, need, situation):
+        return orders.dropped(change, order, block.reason)
+    return _begin(change, need, situation)
+
+
+def _begin(change: Change, need: Need, situation: Situation) -> Change:
+    record, now = change.record, situation.now
+    unsurveyed = need.remedy.is_limited and not need.order and situation.surveyed_at is None
+    block = limit.on_beginning(record, need, situation)
+    if unsurveyed and (block is None or block.code in limit.QUEUED):
+        return change
+    obstacle = block or hooks.ask_consent(record, need, situation)
+    if obstacle or not situation.fresh:
+        return _wait(change, need, obstacle)
+
+    first = STEPS[need.remedy][0]
+    if first is Step.DRAIN and not _needs_drain(record, situation):
+        first = STEPS[need.remedy][1]
+    repair = Repair(
+        need,
+        began=now,
+        boot_id=record.boot_id,
+        cards=record.cards,
+        suspects=cards.suspects(record),
+        step=first,
+        step_began=now,
+        unannounced=record.refusal is not None and not need.order,
+    )
+    change = change.set(repair=repair)
+    if need.order:
+        change = change.set(down=False)
+    if not repair.unannounced:
+        change = calls.planned(change, need, situation.fleet.mode if not need.order else "order")
+    return _intend(change, now)
+
+
+def _needs_drain(record: Record, situation: Situation) -> bool:
+    reachable = record.machine.power is Power.RUNNING and not record.has("ssh.unreachable")
+    return bool(situation.fleet.drain) and reachable and not hooks.is_drained_now(record)
+
+
+def _continue(change: Change, repair: Repair, situation: Situation) -> Change:
+    record = change.record
+    if not steps.is_due(record, situation.now):
+        return change.set(block=None)
+    obstacle = limit.on_continuing(record, repair.step.action, situation) or hooks.ask_consent(
+        record, repair.need, situation
+    )
+    if obstacle or not situation.fresh:
+        return _wait(change, repair.need, obstacle)
+    return _intend(change, situation.now)
+
+
+def _wait(change: Change, need: Need, obstacle: Block | Hook | None) -> Change:
+    if isinstance(obstacle, Block):
+        return _blocked(change, need, obstacle)
+    return replace(change, hook=obstacle)
+
+
+def _blocked(change: Change, need: Need, block: Block) -> Change:
+    said, repair = change.record.block, change.record.repair
+    change = change.set(block=block)
     if said and said.code == block.code:
         return change
-    change = change.set(block=block)
-    if block.code == "observe" and not change.record.repair:
-        return _planned(change, need, action, "observe")
-    if block.code == "refused":
-        return change  # action.failed has said it
+    if block.code == "observe" and not repair:
+        return calls.planned(change, need, "observe")
+    if block.code in ("refused", "parked"):
+        return change  # action.failed or machine.parked has said it
     return change.log(
         "action.blocked",
         block.reason,
-        action=action,
+        action=(repair and repair.step.action) or need.remedy.actions[0],
         remedy=need.remedy,
         code=block.code,
         evidence={**need.evidence, "need": need.reason},
     )
 
 
-def _intend(change: Change, action: Action, now: float) -> Change:
+def _intend(change: Change, now: float) -> Change:
     repair = change.record.repair
     assert repair
     change = change.set(block=None).set_repair(
         call=Call.SENT, called_at=now, token=None, tries=repair.tries + 1
     )
+    action = repair.step.action
+    if action is None:
+        return hooks.drain(change, ordered=repair.need.order is not None)
     # A start can be tried for hours. The log gets its changes of state, not each try.
-    if repair.tries == 0 or action is not Action.START:
-        need = repair.need
-        owed = action is Action.START and repair.owes_start
-        change = change.log(
-            "action.started",
-            "fleetwatch stopped it to reach new hardware" if owed else need.reason,
-            action=action,
-            remedy=need.remedy,
-            code=need.code,
-            evidence=need.evidence,
-        )
+    if not repair.unannounced and (repair.tries == 0 or action is not Action.START):
+        change = calls.started(change)
+    if repair.need.remedy is Remedy.DOWN:
+        change = change.set(parking=None)
     return replace(change, call=action)

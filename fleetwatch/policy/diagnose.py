@@ -1,121 +1,70 @@
-"""From a probe's report to findings, and into the machine's record."""
+"""From a probe's report, and a machine's history, to findings."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from fleetwatch.config.settings import Fleet, StaticFleet
-from fleetwatch.model.event import Change
-from fleetwatch.model.health import Finding, Symptom, Verdict, worst
+from fleetwatch.model.health import Finding, Symptom, Verdict
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
-from fleetwatch.model.rules import rule_for
-from fleetwatch.model.text import count
-from fleetwatch.policy import ecc
+from fleetwatch.model.rules import RULES, rule_for
+from fleetwatch.model.text import span
+from fleetwatch.policy import cards, census
+from fleetwatch.policy.situation import Situation
 
 
-def diagnose(report: Report, record: Record, fleet: Fleet) -> tuple[Finding, ...]:
+def diagnose(
+    report: Report, record: Record, situation: Situation, known_bad: Collection[str] = ()
+) -> tuple[Finding, ...]:
     """Worst first."""
-    findings = [_judge(symptom) for symptom in _symptoms(report, record, fleet)]
+    fleet = situation.fleet
+    symptoms = (
+        *report.symptoms,
+        *cards.symptoms(report, record, fleet, known_bad),
+        *_from_history(report, record, situation),
+    )
+    findings = [judge(symptom, fleet) for symptom in symptoms]
     return tuple(sorted(findings, key=lambda finding: finding.verdict.rank))
 
 
 def diagnose_alone(report: Report) -> tuple[Finding, ...]:
     """One reading, with no history and no config."""
-    record = Record("", Machine("", "", "static", "", Power.RUNNING))
-    return diagnose(report, record, StaticFleet(name="alone", cloud="static", hosts=("a",)))
+    fleet = StaticFleet(name="alone", cloud="static", hosts=("alone",))
+    return diagnose(report, Record("", Machine("", "", "", "", Power.RUNNING)), Situation(fleet, 0))
 
 
-def _judge(symptom: Symptom) -> Finding:
-    rule = rule_for(symptom.code)
-    assert rule, symptom.code
-    return Finding(symptom.code, symptom.verdict or rule.verdict, symptom.message, symptom.evidence)
+def judge(symptom: Symptom, fleet: Fleet) -> Finding:
+    code, rule = symptom.code, rule_for(symptom.code)
+    assert rule, code
+    # An override of a whole family, such as "xid.*", covers only codes with no rule of their own.
+    family = f"{code.partition('.')[0]}.*" if code not in RULES else code
+    override = fleet.rules.get(code) or fleet.rules.get(family)
+    verdict = Verdict(override) if override else symptom.verdict or rule.verdict
+    if symptom.verdict and verdict.rank < symptom.verdict.rank:
+        verdict = symptom.verdict  # a check that merely timed out must never become an action
+    return Finding(code, verdict, symptom.message, symptom.evidence)
 
 
-def _symptoms(report: Report, record: Record, fleet: Fleet) -> Iterator[Symptom]:
-    yield from report.symptoms
-    yield from report.logged
-    for gpu in report.gpus or ():
-        yield from ecc.symptoms(gpu, record.cards_at_first.get(gpu.uuid), fleet.ecc == "strict")
-    if not report.has_smi and (report.pci_gpus or fleet.gpus or _should_have_gpus(record)):
-        yield Symptom(
-            "smi.missing",
-            "it should have a GPU, but has no nvidia-smi; install the driver, or set gpus = 0",
-        )
-    if report.gpus is not None and fleet.gpus and len(report.gpus) < fleet.gpus:
-        yield Symptom(
-            "gpu.missing",
-            f"it has {count(len(report.gpus), 'GPU')} where the config expects {fleet.gpus}",
-            {"found": len(report.gpus), "expected": fleet.gpus},
-        )
+def key(symptom: Symptom | Finding) -> tuple[object, ...]:
+    """What makes two sightings the same fault."""
+    subjects = ("gpu", "bus_id", "path", "unit", "part", "id")
+    return symptom.code, *(symptom.evidence.get(subject) for subject in subjects)
 
 
-def _should_have_gpus(record: Record) -> bool:
-    # A static host has no size to go by. A cloud machine may have been resized.
-    return record.machine.has_gpu if record.machine.size else bool(record.cards)
+def _from_history(report: Report, record: Record, situation: Situation) -> Iterator[Symptom]:
+    # With no boot id there is no telling whose lines the remembered ones are.
+    remembered = [each.symptom for each in record.noted if each.boot_id == report.boot_id]
+    yield from {key(each): each for each in (*remembered, *report.logged)}.values()
+    if record.outlier and report.boot_id:
+        yield record.outlier
 
+    now_shows = {symptom.code for symptom in report.symptoms}
+    # A driver can take long to load, so hangs count only once the boot has had its grace.
+    if "smi.timeout" in now_shows and record.has("smi.timeout") and not record.booting_since:
+        yield Symptom("smi.hung", "nvidia-smi has hung in two probes running")
 
-def probed(record: Record, report: Report, fleet: Fleet, now: float) -> Change:
-    if record.machine.power is not Power.RUNNING:
-        return Change(record)
-    change = _note_boot(Change(record), report, now)
-    findings = diagnose(report, record, fleet)
-    verdict = worst(findings)
-    change = _note_cards(change, report, verdict)
-    change = change.set(bookmarks={**record.bookmarks, **report.bookmarks})
-    booting_since = change.record.booting_since
-    if verdict is Verdict.UNKNOWN and booting_since and now < booting_since + fleet.boot_grace:
-        # Keys and drivers arrive late in a boot, so this is not news yet.
-        return change.set(findings=findings)
-
-    change = change.set(findings=findings, booting_since=None)
-    if not booting_since and _codes(findings) == _codes(record.findings or ()):
-        return change
-    return change.log(
-        "machine.verdict",
-        findings[0].message if findings else "the probe found nothing wrong",
-        verdict=verdict,
-        code=findings[0].code if findings else None,
-        evidence={
-            "findings": [finding.as_json() for finding in findings],
-            "boot_id": report.boot_id,
-            "uptime_s": report.uptime,
-        },
-    )
-
-
-def _codes(findings: tuple[Finding, ...]) -> set[tuple[str, Verdict, object]]:
-    return {(each.code, each.verdict, each.evidence.get("gpu")) for each in findings}
-
-
-def _note_boot(change: Change, report: Report, now: float) -> Change:
-    record = change.record
-    if report.boot_id is None or report.boot_id == record.boot_id:
-        return change
-    change = change.set(boot_id=report.boot_id)
-    if record.boot_id is None:
-        return change
-    change = change.set(booting_since=now - (report.uptime or 0))
-    if record.repair:
-        return change
-    return change.log(
-        "machine.rebooted",
-        "it has a new boot id, and fleetwatch did not restart it",
-        evidence={"boot_id": report.boot_id, "was": record.boot_id, "uptime_s": report.uptime},
-    )
-
-
-def _note_cards(change: Change, report: Report, verdict: Verdict) -> Change:
-    if report.gpus is None:
-        return change.set(gpus_busy=None)
-    cards = {
-        gpu.uuid: gpu.lifetime.uncorrectable
-        for gpu in report.gpus
-        if gpu.uuid and gpu.lifetime.uncorrectable is not None
-    }
-    # The first count stays, so that growth convicts for as long as the card is here.
-    at_first = {
-        uuid: min(errors, change.record.cards_at_first.get(uuid, errors))
-        for uuid, errors in cards.items()
-    }
-    busy = any(gpu.busy is not False for gpu in report.gpus) if verdict is Verdict.REBOOT else None
-    return change.set(cards=cards, cards_at_first=at_first, gpus_busy=busy)
+    grace, since = situation.fleet.boot_grace, record.unanswered_since
+    overdue = since is not None and situation.now > since + grace
+    if overdue and "ssh.unreachable" in now_shows and census.peers_answer(situation.census):
+        message = f"it has offered no SSH in the {span(grace)} since it booted, while its peers do"
+        yield Symptom("ssh.never_up", message)

@@ -13,7 +13,8 @@ _MANY_CORRECTED_SRAM = 10_000
 _FULL_RETIREMENT_TABLE = 62
 
 
-def symptoms(gpu: Gpu, errors_at_first: int | None, strict: bool) -> Iterator[Symptom]:
+def symptoms(gpu: Gpu, errors_at_first: int | None, no_excuse: str | None) -> Iterator[Symptom]:
+    """`no_excuse` says why, if old errors convict even though the card has repaired them."""
     evidence = {
         "gpu": gpu.index,
         "name": gpu.name,
@@ -23,12 +24,14 @@ def symptoms(gpu: Gpu, errors_at_first: int | None, strict: bool) -> Iterator[Sy
         "lifetime_uncorrectable": gpu.lifetime.uncorrectable,
     }
     label = f"GPU {gpu.index} ({gpu.name})" if gpu.name else f"GPU {gpu.index}"
-    memory = (*_uncorrectable(gpu, errors_at_first, strict), *_condition(gpu))
+    memory = (*_uncorrectable(gpu, errors_at_first, no_excuse), *_condition(gpu))
     for code, seen in (*memory, *gpu_state.conditions(gpu)):
         yield Symptom(code, f"{label} {seen}", evidence)
 
 
-def _uncorrectable(gpu: Gpu, at_first: int | None, strict: bool) -> Iterator[tuple[str, str]]:
+def _uncorrectable(
+    gpu: Gpu, at_first: int | None, no_excuse: str | None
+) -> Iterator[tuple[str, str]]:
     lifetime = gpu.lifetime.uncorrectable or 0
     errors = count(gpu.volatile.uncorrectable or lifetime, "uncorrectable ECC error")
     if gpu.volatile.uncorrectable:
@@ -41,8 +44,8 @@ def _uncorrectable(gpu: Gpu, at_first: int | None, strict: bool) -> Iterator[tup
         yield "ecc.unrepaired", f"has {errors} in its lifetime and shows no repair"
     elif at_first is not None and lifetime > at_first:
         yield "ecc.grew", f"has {errors} in its lifetime, up from {at_first} when first seen"
-    elif strict:
-        yield "ecc.unrepaired", f'has {errors} in its lifetime, and ecc = "strict" excuses none'
+    elif no_excuse:
+        yield "ecc.unrepaired", f"has {errors} in its lifetime, and {no_excuse}"
     elif not gpu.repair_pending:
         yield "ecc.repaired", f"has {errors} in its lifetime, and has repaired that memory"
 

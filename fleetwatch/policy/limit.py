@@ -1,83 +1,61 @@
-"""Everything that can stand between a need and an action."""
+"""Everything that can stand between a need and an action, in the order that it is told."""
 
-from dataclasses import dataclass
-
-from fleetwatch.config.settings import Fleet
-from fleetwatch.model.event import timestamp
 from fleetwatch.model.health import Verdict
-from fleetwatch.model.machine import Action
-from fleetwatch.model.operation import Failure, Trouble
+from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.record import Block, Record
-from fleetwatch.model.repair import STEPS, Attempt, Need, Remedy, Step
+from fleetwatch.model.repair import Need, Remedy
 from fleetwatch.model.text import count, span
+from fleetwatch.policy import census, plan, storms
+from fleetwatch.policy.situation import Situation
 
-FLEET_PERCENT = 20
-BUDGET_REPAIRS = 3
-BUDGET_WINDOW = 6 * 3600
-
-
-@dataclass(frozen=True, slots=True)
-class Situation:
-    """What a decision on one machine needs to know beyond its record."""
-
-    fleet: Fleet
-    now: float
-    size: int
-    slots_taken: int = 0
-    awaiting_capacity: int = 0
-    surveyed: bool = True  # the first round of probes has had its time
-    fresh: bool = True  # the cloud and the guest were both read just now
-    cloud_failure: Failure | None = None
-    rivals: tuple[str, ...] = ()  # other fleets that select this machine
-
-
-def slots(size: int) -> int:
-    return max(1, size * FLEET_PERCENT // 100)
-
-
-def awaits_capacity(record: Record) -> bool:
-    repair = record.repair
-    if repair is None or repair.failure is None:
-        return False
-    return repair.step is Step.START and repair.failure.kind is Trouble.CAPACITY
-
-
-def takes_slot(record: Record) -> bool:
-    repair = record.repair
-    return bool(repair and repair.need.remedy is not Remedy.START and not awaits_capacity(record))
-
-
-def recent_attempts(record: Record, now: float) -> tuple[Attempt, ...]:
-    return tuple(each for each in record.attempts if now - each.began < BUDGET_WINDOW)
+# Blocks that end when another machine's repair does.
+QUEUED = ("limit", "storm", "capacity")
 
 
 def on_beginning(record: Record, need: Need, situation: Situation) -> Block | None:
     """Observe mode comes late, so that the log says only what really would have been done."""
-    actions = [step.action for step in STEPS[need.remedy] if step.action]
+    if need.order:
+        return (
+            forbidden(record, need, situation)
+            or observe(situation, ordered=True)
+            or _cloud(situation)
+            or _refusal(record, need, situation.now)
+            or _room(record, need, situation)
+        )
     return (
-        _hold(record)
-        or overlap(situation.rivals)
-        or _ability(record, actions)
+        forbidden(record, need, situation)
+        or _parked(record, need, situation.now)
         or _records(record, need, situation.now)
-        or _budget(record, need, situation.now)
         or _work(record)
-        or _observe(situation.fleet)
+        or observe(situation)
         or _cloud(situation)
         or _refusal(record, need, situation.now)
+        or (storms.block(record, need, situation) if need.remedy.is_limited else None)
         or _room(record, need, situation)
     )
 
 
-def on_continuing(record: Record, action: Action, situation: Situation) -> Block | None:
+def on_continuing(record: Record, action: Action | None, situation: Situation) -> Block | None:
     assert record.repair
+    need = record.repair.need
     owed = action is Action.START and record.repair.owes_start
     return (
-        _observe(situation.fleet)
-        or _hold(record)
+        observe(situation, ordered=need.order is not None)
+        or hold(record, situation)
         or (None if owed else overlap(situation.rivals))
-        or _ability(record, [action])
+        or _ability(record, [action] if action else [])
         or _cloud(situation)
-        or _records(record, record.repair.need, situation.now)
+        or _records(record, need, situation.now)
+        or (None if need.order else _work(record))
+    )
+
+
+def forbidden(record: Record, need: Need, situation: Situation) -> Block | None:
+    """What no order overrides, and no waiting is likely to end."""
+    return (
+        hold(record, situation)
+        or (None if need.remedy is Remedy.RESUME else overlap(situation.rivals))
+        or _ability(record, need.remedy.actions)
     )
 
 
@@ -87,17 +65,37 @@ def overlap(rivals: tuple[str, ...]) -> Block | None:
     return Block("overlap", f"fleet {rivals[0]} selects it too; narrow one of the selectors")
 
 
-def _hold(record: Record) -> Block | None:
-    tags = {key.lower(): value.strip().lower() for key, value in record.machine.tags.items()}
-    if tags.get("fleetwatch") != "hold":
+def hold(record: Record, situation: Situation) -> Block | None:
+    if held := situation.hold:
+        return Block("hold", f"{held.by} holds it{f' ({held.reason})' if held.reason else ''}")
+    if has_hold_tag(record.machine):
+        return Block("hold", "it has the tag fleetwatch=hold")
+    return None
+
+
+def has_hold_tag(machine: Machine) -> bool:
+    tags = {key.lower(): value.strip().lower() for key, value in machine.tags.items()}
+    return tags.get("fleetwatch") == "hold"
+
+
+def observe(situation: Situation, ordered: bool = False) -> Block | None:
+    if situation.dry_run:
+        return Block("observe", "this is a dry run")
+    if ordered or situation.fleet.mode == "repair":
         return None
-    return Block("hold", "it has the tag fleetwatch=hold")
+    return Block("observe", "the fleet is in observe mode")
 
 
 def _ability(record: Record, actions: list[Action]) -> Block | None:
     if record.machine.can.issuperset(actions):
         return None
     return Block("cannot", record.machine.why_not or "its cloud does not allow it")
+
+
+def _parked(record: Record, need: Need, now: float) -> Block | None:
+    if record.parking is None or now >= record.parking.until or need.remedy is Remedy.PARK:
+        return None
+    return Block("parked", f"it is parked for another {span(record.parking.until - now)}")
 
 
 def _records(record: Record, need: Need, now: float) -> Block | None:
@@ -107,24 +105,16 @@ def _records(record: Record, need: Need, now: float) -> Block | None:
     return Block(
         "mass_stop",
         "many machines went off together, perhaps on purpose; "
-        f"waiting for the cloud's records until {timestamp(outage.wait_until)[11:16]} UTC",
+        f"waiting up to {span(outage.wait_until - now)} for the cloud's records",
     )
 
 
-def _budget(record: Record, need: Need, now: float) -> Block | None:
-    if need.remedy is Remedy.START or len(recent_attempts(record, now)) < BUDGET_REPAIRS:
-        return None
-    return Block("budget", f"it has had {BUDGET_REPAIRS} repairs in {span(BUDGET_WINDOW)}")
-
-
 def _work(record: Record) -> Block | None:
-    if record.verdict is Verdict.REBOOT and record.gpus_busy is not False:
-        return Block("busy", "running work survives this fault, so it waits for idle GPUs")
-    return None
-
-
-def _observe(fleet: Fleet) -> Block | None:
-    return None if fleet.mode == "repair" else Block("observe", "only observing")
+    can_wait = all(plan.rule(fault).spares_work for fault in record.faults)
+    if record.verdict is not Verdict.REBOOT or not can_wait or record.busy is False:
+        return None
+    state = "are in use, or cloud-init is running" if record.busy else "cannot be shown to be idle"
+    return Block("busy", f"running work survives this fault, and its GPUs {state}")
 
 
 def _cloud(situation: Situation) -> Block | None:
@@ -134,17 +124,18 @@ def _cloud(situation: Situation) -> Block | None:
 
 def _refusal(record: Record, need: Need, now: float) -> Block | None:
     refusal = record.refusal
-    if need.remedy is Remedy.START or refusal is None or now >= refusal.retry_at:
+    if need.remedy.actions[0] is Action.START or refusal is None or now >= refusal.retry_at:
         return None
     return Block("refused", f"the cloud refused: {refusal.failure.message}")
 
 
 def _room(record: Record, need: Need, situation: Situation) -> Block | None:
-    if need.remedy is Remedy.START:
+    if not need.remedy.is_limited:
         return None
-    if situation.slots_taken >= slots(situation.size):
-        return Block("limit", f"at most {count(slots(situation.size), 'repair')} at a time")
+    counts = situation.census
+    if counts[census.IN_SLOT] - census.takes_slot(record) >= census.slots(counts):
+        return Block("limit", f"at most {count(census.slots(counts), 'repair')} at a time")
     stops_a_worker = need.remedy is not Remedy.REBOOT and record.verdict is not Verdict.MOVE
-    if situation.awaiting_capacity and stops_a_worker:
+    if counts[census.AWAITING_CAPACITY] and stops_a_worker and not need.order:
         return Block("capacity", "it can still work, and others are waiting for capacity")
     return None

@@ -5,15 +5,27 @@ from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import Event
+from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.operation import Failure
-from fleetwatch.model.record import FleetRecord, Record
+from fleetwatch.model.record import Record
 
 EMPTY = "no machine matches; check its selector, and that the credentials may read the machines"
 
 
 def newcomers(machines: Sequence[Machine], records: Mapping[str, Record]) -> list[Machine]:
     return [each for each in machines if each.id not in records and each.power is not Power.GONE]
+
+
+def on_our_clock(machine: Machine, skew: float) -> Machine:
+    """The cloud dates things by the wall clock, which is `skew` ahead of our steady one."""
+    if not skew:
+        return machine
+    stop = machine.stop
+    if stop and stop.logged_at:
+        stop = replace(stop, logged_at=stop.logged_at - skew)
+    started_at = machine.started_at and machine.started_at - skew
+    return replace(machine, stop=stop, started_at=started_at)
 
 
 def succeeded(
@@ -34,7 +46,9 @@ def succeeded(
     for machine in machines:
         if machine.id not in known and (was := vanished.get(machine.ref.lower())):
             events.append(_reprovisioned(fleet, machine, was))
-    return FleetRecord(listed_at=now, size=size), events
+    repairing_since = (state.repairing_since or now) if fleet.mode == "repair" else None
+    state = replace(state, listed_at=now, size=size, failure=None, repairing_since=repairing_since)
+    return state, events
 
 
 def _reprovisioned(fleet: Fleet, machine: Machine, was: str) -> Event:
@@ -49,7 +63,9 @@ def _reprovisioned(fleet: Fleet, machine: Machine, was: str) -> Event:
     )
 
 
-def failed(state: FleetRecord, fleet: Fleet, failure: Failure) -> tuple[FleetRecord, list[Event]]:
+def failed(
+    state: FleetRecord, fleet: Fleet, failure: Failure, now: float
+) -> tuple[FleetRecord, list[Event]]:
     events = []
     if state.failure is None or state.failure.kind is not failure.kind:
         events.append(
@@ -61,4 +77,4 @@ def failed(state: FleetRecord, fleet: Fleet, failure: Failure) -> tuple[FleetRec
                 evidence={"cloud_code": failure.code},
             )
         )
-    return replace(state, failure=failure), events
+    return replace(state, failure=failure, tried_at=now), events

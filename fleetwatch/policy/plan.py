@@ -1,24 +1,36 @@
 """What a machine needs, before asking whether it may be done."""
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import Verdict
+from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.record import Record
-from fleetwatch.model.repair import Need, Remedy
+from fleetwatch.model.repair import Attempt, Ending, Need, Remedy
+from fleetwatch.model.rules import rule_for
+from fleetwatch.model.rules.rule import Rule
+
+BUDGET_REPAIRS = 3
+BUDGET_WINDOW = 6 * 3600
+
+OFF = (Power.STOPPED, Power.HALTED)
 
 
-def need(record: Record, fleet: Fleet) -> Need | None:
-    if record.machine.power in (Power.STOPPED, Power.HALTED):
+def need(record: Record, fleet: Fleet, now: float) -> Need | None:
+    if record.machine.power in OFF:
+        if record.owed_start:
+            return Need(Remedy.RESUME, "owed", "fleetwatch stopped it, and owes it a start")
         return restart(record, fleet)
-    if record.findings and record.verdict in (Verdict.MOVE, Verdict.REBOOT):
-        finding = record.findings[0]
-        return Need(_remedy(record), finding.code, finding.message, finding.evidence)
-    return None
+    if not record.faults or record.verdict is None:
+        return None
+    # Of equal faults, go by one that cannot wait.
+    fault = min(record.faults, key=lambda each: (each.verdict.rank, rule(each).spares_work))
+    if record.parking and now < record.parking.until and _is_hardware(record):
+        return Need(Remedy.PARK, fault.code, fault.message, fault.evidence)
+    return Need(_cure(record, fault, now), fault.code, fault.message, fault.evidence)
 
 
 def restart(record: Record, fleet: Fleet) -> Need | None:
     outage = record.outage
-    if outage is None or fleet.restart == "never":
+    if outage is None or record.down or fleet.restart == "never":
         return None
     if outage.cause is StopCause.EVICTED:
         return Need(Remedy.START, "evicted", "it was evicted")
@@ -29,12 +41,31 @@ def restart(record: Record, fleet: Fleet) -> Need | None:
     return None
 
 
-def _remedy(record: Record) -> Remedy:
-    """The mildest remedy that has not just failed."""
-    can = record.machine.can
-    last = record.attempts[-1] if record.attempts and not record.attempts[-1].cured else None
-    if record.verdict is Verdict.REBOOT and (last is None or Action.STOP not in can):
-        return Remedy.REBOOT
+def recent_attempts(record: Record, now: float) -> tuple[Attempt, ...]:
+    return tuple(each for each in record.attempts if now - each.began < BUDGET_WINDOW)
+
+
+def rule(finding: Finding) -> Rule:
+    # A stored finding may have a code that this release has dropped.
+    return rule_for(finding.code) or Rule(finding.verdict, "")
+
+
+def _is_hardware(record: Record) -> bool:
+    if Action.STOP not in record.machine.can:
+        return False
+    return any(each.verdict is rule(each).verdict is Verdict.MOVE for each in record.faults)
+
+
+def _cure(record: Record, fault: Finding, now: float) -> Remedy:
+    """The ladder is reboot, move, redeploy. Take the lowest rung that has not just failed."""
+    can, attempts = record.machine.can, recent_attempts(record, now)
+    if fault.verdict is Verdict.REBOOT:
+        recurs = any(
+            each.code == fault.code and each.ending is not Ending.CANCELLED for each in attempts
+        )
+        if not recurs or rule(fault).on_disk or Action.STOP not in can:
+            return Remedy.REBOOT
+    last = attempts[-1] if attempts else None
     if last and last.remedy is Remedy.MOVE and last.same_hardware and Action.REDEPLOY in can:
         return Remedy.REDEPLOY
     return Remedy.MOVE

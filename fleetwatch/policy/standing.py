@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
-from fleetwatch.config.settings import Fleet
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.record import Record
-from fleetwatch.model.repair import Repair, Step
-from fleetwatch.policy import calls, limit, plan
+from fleetwatch.model.repair import Call, Need, Remedy, Repair, Step
+from fleetwatch.model.text import span
+from fleetwatch.policy import calls, census, limit, orders, plan
+from fleetwatch.policy.situation import Situation
 
+_STUCK = 30 * 60
 _DOING = {
-    Step.STOP: "stopping, to be started on new hardware",
+    Step.DRAIN: "draining",
+    Step.STOP: "stopping",
     Step.START: "starting",
     Step.REBOOT: "rebooting",
     Step.REDEPLOY: "redeploying",
@@ -24,32 +27,25 @@ class Standing:
     note: str
 
 
-def standing(record: Record, fleet: Fleet, rivals: tuple[str, ...]) -> Standing:
-    machine, outage = record.machine, record.outage
+def standing(record: Record, situation: Situation) -> Standing:
+    machine, now = record.machine, situation.now
     if record.repair:
         return Standing(record, True, _repair_note(record, record.repair))
     if machine.power is Power.GONE:
         stop = machine.stop
         lost = stop.cause is not StopCause.REQUESTED if stop else machine.spot
         return Standing(record, lost, stop.detail if stop else "the cloud no longer has it")
-    if need := plan.need(record, fleet):
-        if record.block is None:
-            return Standing(record, True, f"{need.reason}; needs a {need.remedy}")
-        verb = "would" if record.block.code == "observe" else "will not"
-        note = f"{need.reason}; {verb} {need.remedy} it: {record.block.reason}"
-        return Standing(record, True, note)
-    if overlap := limit.overlap(rivals):
+    need = orders.need(record.order) if record.order else plan.need(record, situation.fleet, now)
+    if need:
+        # A start that the owner has put off is no fault, unless it is one that we owe.
+        chosen = need.remedy is Remedy.START and _block_code(record) in ("hold", "restart_if")
+        return Standing(record, not chosen, _need_note(record, need))
+    if overlap := limit.overlap(situation.rivals):
         return Standing(record, True, overlap.reason)
-    if record.verdict:
-        unprobed = "not probed yet" if record.findings is None else ""
-        note = record.findings[0].message if record.findings else unprobed
-        return Standing(record, not record.verdict.is_fit, note)
-    if machine.power is Power.UNKNOWN:
-        return Standing(record, True, "the cloud gives no power state")
-    if outage and machine.power is not Power.STARTING:
-        why = outage.stop.detail if outage.stop else "the cloud has not said why it is off"
-        return Standing(record, False, f"{why}; left off")
-    return Standing(record, False, "")
+    needs_attention, note = _condition(record, situation)
+    if hold := limit.hold(record, situation):
+        note = f"{note}; {hold.reason}" if note else hold.reason
+    return Standing(record, needs_attention, note)
 
 
 def abandoned(record: Record) -> Standing:
@@ -61,12 +57,48 @@ def abandoned(record: Record) -> Standing:
     )
 
 
+def _block_code(record: Record) -> str | None:
+    return record.block.code if record.block else None
+
+
+def _condition(record: Record, situation: Situation) -> tuple[bool, str]:
+    power, outage, unready = record.machine.power, record.outage, record.unready
+    if record.is_fit and unready and not record.has("notice.eviction"):
+        if unready.failure:
+            return True, f"not ready for work: its ready hook {unready.failure}"
+        if not situation.fleet.ready and unready.drained:
+            return True, "drained, with no ready hook; resume it, then run `fleetwatch up` on it"
+        if unready.drained:
+            return True, "drained, and owed its ready hook"
+    if record.verdict:
+        unprobed = "not probed yet" if record.findings is None else ""
+        return not record.is_fit, record.findings[0].message if record.findings else unprobed
+    if power is Power.UNKNOWN:
+        return True, "the cloud gives no power state"
+    if power in (Power.STARTING, Power.STOPPING) and situation.now > record.power_since + _STUCK:
+        return True, f"it has been {power} for {span(situation.now - record.power_since)}"
+    if record.down:
+        return False, "down by order"
+    if outage and power is not Power.STARTING:
+        why = outage.stop.detail if outage.stop else "the cloud has not said why it is off"
+        return False, f"{why}; left off"
+    return False, ""
+
+
+def _need_note(record: Record, need: Need) -> str:
+    verb = "stop" if need.remedy is Remedy.DOWN else need.remedy
+    if record.block is None:
+        return f"{need.reason}; yet to {verb} it"
+    will = "would" if record.block.code == "observe" else "will not"
+    return f"{need.reason}; {will} {verb} it: {record.block.reason}"
+
+
 def _repair_note(record: Record, repair: Repair) -> str:
     owed = "stopped by fleetwatch and owed a start" if repair.owes_start else "off"
     state = owed if repair.step is Step.START else _DOING[repair.step]
     if record.block:
         return f"{state}; on pause: {record.block.reason}"
-    if limit.awaits_capacity(record):
+    if census.awaits_capacity(record):
         return f"{state}; waiting for capacity"
     if repair.failure:
         return f"{state}; the {repair.step} failed: {repair.failure.message}"
@@ -77,11 +109,15 @@ def is_under_way(record: Record) -> bool:
     """Whether waiting a little will change things, as opposed to waiting for capacity or people."""
     repair = record.repair
     if repair is None:
-        if record.block and record.block.code == "refused" and record.refusal:
+        if _block_code(record) == "refused" and record.refusal:
             return calls.may_pass_soon(record.refusal.failure, record.refusal.times)
-        return record.booting_since is not None
+        if record.machine.power in (Power.STARTING, Power.STOPPING):
+            return record.order is not None
+        if record.machine.power in plan.OFF:
+            return record.outage is None  # the next listing will tell of it
+        return record.verdict is not None and record.booting_since is not None
     if record.block:
         return record.block.code == "cloud" and repair.owes_start
-    if repair.failure is None or repair.token or not repair.retry_at:
+    if repair.failure is None or repair.call is not Call.NONE or not repair.retry_at:
         return True
     return calls.may_pass_soon(repair.failure, repair.tries)

@@ -1,122 +1,195 @@
-"""Move a repair through its steps, going by what the cloud and the guest now show."""
+"""Move a repair through its steps, going by what the cloud and the guest now show.
+
+Every step has a deadline and a way on from it; docs/safety.md has the table.
+"""
 
 from collections.abc import Callable, Mapping
 
 from fleetwatch.model.event import Change
 from fleetwatch.model.health import Verdict
-from fleetwatch.model.machine import Action, Power, StopCause
+from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.operation import Failure, Trouble
+from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.record import Record
-from fleetwatch.model.repair import STEPS, Attempt, Call, Remedy, Repair, Step
+from fleetwatch.model.repair import STEPS, Call, Ending, Remedy, Repair, Step
 from fleetwatch.model.text import span
-from fleetwatch.policy import calls, limit, plan
-from fleetwatch.policy.limit import Situation
+from fleetwatch.policy import calls, plan
+from fleetwatch.policy.plan import OFF
+from fleetwatch.policy.progress import end, enter, next_step
+from fleetwatch.policy.situation import Situation
 
 _SETTLE = 20  # how long a call may take to show in the power state
 _STALE_READS = 60  # how long EC2 may go on showing a state that has passed
+_STOP_DEADLINE = 10 * 60  # then it is forced
 _CALL_DEADLINE = 30 * 60
+_GROUNDS_LAST = 60  # after a drain, which may itself hide the fault
+_LATE_EFFECT = 6 * 3600  # how long a stop that we gave up on may still land
 _STOP_TRIES = 3
-
-_OFF = (Power.STOPPED, Power.HALTED)
+_DRAIN_TRIES = 2
+_NOTICE_DELAY = 15 * 60  # Azure holds a restart this long for a guest that reads its notices
 
 
 def advance(change: Change, situation: Situation) -> Change:
     while repair := change.record.repair:
+        if reason := _moot(change.record, repair, situation):
+            return end(change, Ending.CANCELLED, reason, situation)
         change = _HANDLERS[repair.step](change, repair, situation)
         if change.record.repair and change.record.repair.step is repair.step:
             break
     return change
 
 
-def call_due(record: Record, now: float) -> Action | None:
+def is_due(record: Record, now: float) -> bool:
+    """Whether the step's call, or its hook, should be made now."""
     repair, power = record.repair, record.machine.power
-    if repair is None or repair.call is not Call.NONE or now < repair.retry_at:
+    assert repair
+    if repair.step is Step.DRAIN:
+        return power is Power.RUNNING  # one that is still SENT was cut short by a crash
+    if repair.call is not Call.NONE or now < repair.retry_at or repair.step is Step.VERIFY:
+        return False
+    if repair.step is Step.START:
+        return power in OFF
+    if power is Power.RUNNING:
+        return _has_grounds(record, repair, now)
+    return repair.step is Step.STOP and power in (Power.HALTED, Power.STOPPING)
+
+
+def _has_grounds(record: Record, repair: Repair, now: float) -> bool:
+    just_drained = not repair.has_touched and now < repair.step_began + _GROUNDS_LAST
+    return bool(repair.need.order or record.faults or just_drained)
+
+
+def _moot(record: Record, repair: Repair, situation: Situation) -> str | None:
+    """Why a repair should be given up, at a point where that leaves nothing half done."""
+    order, power = record.order, record.machine.power
+    if order and order != repair.need.order:
+        between_calls = repair.call is Call.NONE or repair.step is Step.VERIFY
+        forgives_debt = order.kind is OrderKind.DOWN and between_calls
+        if forgives_debt or (between_calls and not repair.owes_start):
+            return f"{order.by} has ordered otherwise"
+    if repair.has_touched or repair.step is Step.START:
         return None
-    if repair.step is Step.START and power in _OFF:
-        return Action.START
-    still_bad = record.verdict in (Verdict.MOVE, Verdict.REBOOT)
-    if repair.step is Step.STOP and (still_bad or power is Power.HALTED):
-        return Action.STOP
+    if power in (Power.STOPPING, Power.STOPPED) or (power is Power.HALTED and not order):
+        return "it went off by itself"
+    if power is Power.RUNNING and repair.boot_id not in (None, record.boot_id):
+        return "it has rebooted by itself"
+    if power is Power.RUNNING and not _has_grounds(record, repair, situation.now):
+        return None if repair.call is Call.ACCEPTED else "the fault no longer shows"
     return None
+
+
+def _drain(change: Change, repair: Repair, situation: Situation) -> Change:
+    over = repair.call is Call.ACCEPTED or repair.tries >= _DRAIN_TRIES
+    if over or not situation.fleet.drain or change.record.machine.power is Power.HALTED:
+        return next_step(change, "", situation)
+    return change
 
 
 def _stop(change: Change, repair: Repair, situation: Situation) -> Change:
     record, now = change.record, situation.now
     power = record.machine.power
+    if not repair.has_touched:
+        return change
     overdue = now > repair.step_began + _CALL_DEADLINE
     if power is Power.STOPPED and (repair.token is None or overdue):
-        return _next_step(change, "it is off", now)
-    if power is Power.RUNNING and not repair.token and record.boot_id not in (None, repair.boot_id):
+        return next_step(change, "it is off", situation)
+    new_boot = record.boot_id not in (None, repair.boot_id) and repair.boot_id is not None
+    if power is Power.RUNNING and not repair.token and new_boot:
         # Someone else took it through a new boot. Stopping it again would be a second blow.
-        return change.set_repair(step=Step.VERIFY, step_began=now, failure=None)
+        return end(change, Ending.CANCELLED, "someone else has started it", situation)
 
-    change = _check_call(change, repair, now, unmoved=power in (Power.RUNNING, Power.HALTED))
+    unmoved = power in (Power.RUNNING, Power.HALTED)
+    change = _check_call(change, repair, now, unmoved, _STOP_DEADLINE)
     assert change.record.repair
-    wanted = situation.fleet.selects(record.machine) and not (record.verdict or Verdict.MOVE).is_fit
+    wanted = situation.fleet.selects(record.machine) and (repair.need.order or not record.is_fit)
     spent = repair.tries >= _STOP_TRIES or overdue or not wanted
-    if change.record.repair.call is Call.NONE and spent:
-        if power is Power.HALTED:
-            return _enter(change, Step.START, now)
-        if power is Power.RUNNING and now >= change.record.repair.retry_at:
-            return _end(change, "repair.failed", "the stop never took effect", now)
+    if change.record.repair.call is Call.NONE and spent and unmoved:
+        if power is Power.HALTED and repair.need.remedy is not Remedy.DOWN:
+            return next_step(change, "it is off, but still on its host", situation)
+        if now >= change.record.repair.retry_at:
+            if repair.need.remedy is not Remedy.DOWN:
+                change = change.set(ours_until=now + _LATE_EFFECT)
+            return end(change, Ending.FAILED, "the stop never took effect", situation)
     return change
 
 
 def _start(change: Change, repair: Repair, situation: Situation) -> Change:
-    record, fleet, now = change.record, situation.fleet, situation.now
+    record, fleet = change.record, situation.fleet
     power = record.machine.power
     if power is Power.RUNNING:
-        if repair.call is Call.NONE and not repair.owes_start:
-            return _end(change, "repair.cancelled", "someone else started it", now)
-        return _next_step(change, "it is running", now)
-    change = _check_call(change, repair, now, unmoved=power in _OFF)
-    if repair.call is Call.NONE and not repair.owes_start:
-        if not fleet.selects(record.machine):
-            return _end(change, "repair.cancelled", "the fleet no longer selects it", now)
-        if plan.restart(record, fleet) is None:
-            stop = record.outage and record.outage.stop
-            reason = stop.detail if stop else f'restart = "{fleet.restart}" leaves it off'
-            return _end(change, "repair.cancelled", reason, now)
+        if repair.call is Call.NONE and not repair.owes_start and not repair.need.order:
+            return end(change, Ending.CANCELLED, "someone else started it", situation)
+        return next_step(change, "it is running", situation)
+    change = _check_call(change, repair, situation.now, power in OFF, _CALL_DEADLINE)
+    if repair.call is not Call.NONE:
+        return change
+    stop = record.outage.stop if record.outage else None
+    if repair.owes_start or repair.need.order:
+        # Our own stop is on record too, so only one from well after it can be a person's.
+        later = stop and stop.logged_at and stop.logged_at > repair.step_began + _STALE_READS
+        if stop and later and stop.cause is StopCause.REQUESTED:
+            return end(
+                change.set(parking=None, ours_until=0), Ending.CANCELLED, stop.detail, situation
+            )
+    elif not fleet.selects(record.machine):
+        return end(change, Ending.CANCELLED, "the fleet no longer selects it", situation)
+    elif plan.restart(record, fleet) is None:
+        reason = stop.detail if stop else f'restart = "{fleet.restart}" leaves it off'
+        return end(change, Ending.CANCELLED, reason, situation)
     return change
 
 
 def _one_call(change: Change, repair: Repair, situation: Situation) -> Change:
     """A reboot or a redeploy leaves no trace in the power state, so it is never sent twice."""
     now = situation.now
-    if repair.token and now < repair.step_began + _CALL_DEADLINE:
+    if not repair.has_touched or (repair.token and now < repair.called_at + _CALL_DEADLINE):
         return change
+    change = change.set(unanswered_since=now)
     if repair.call is Call.ACCEPTED and repair.token is None:
-        return _next_step(change, "the cloud has taken the request", now)
-    return _enter(change, Step.VERIFY, now)
+        return next_step(change, "the cloud has taken the request", situation)
+    return enter(change, Step.VERIFY, now)
 
 
 def _verify(change: Change, repair: Repair, situation: Situation) -> Change:
-    record, now = change.record, situation.now
-    if record.machine.power is Power.STOPPED:
-        return _off_again(change, repair, now)
+    record, fleet, now = change.record, situation.fleet, situation.now
+    halted = record.machine.power is Power.HALTED and now > repair.step_began + _STALE_READS
+    if record.machine.power is Power.STOPPED or halted:
+        return _off_again(change, repair, situation)
     new_boot = record.boot_id not in (None, repair.boot_id)
-    if new_boot and record.verdict and record.verdict.is_fit:
-        took = span(now - repair.began)
-        return _end(change, "repair.succeeded", f"it is {record.verdict} after {took}", now)
-    if new_boot and record.findings and record.verdict is not Verdict.UNKNOWN:
-        return _end(change, "repair.failed", f"still faulty: {record.findings[0].message}", now)
-    if situation.fresh and now > repair.step_began + situation.fleet.boot_grace:
-        reason = f"no new boot could be probed within {span(situation.fleet.boot_grace)}"
-        return _end(change, "repair.failed", reason, now)
+    if new_boot and record.is_fit:
+        reason = f"it is fit for work after {span(now - repair.began)}"
+        return end(change, Ending.SUCCEEDED, reason, situation)
+    if record.faults and new_boot:
+        return end(change, Ending.FAILED, f"still faulty: {record.faults[0].message}", situation)
+    deadline = fleet.boot_grace
+    if fleet.notices == "azure" and Step.START not in STEPS[repair.need.remedy]:
+        deadline += _NOTICE_DELAY
+    if record.has("probe.check_pending"):
+        deadline += sum(check.timeout for check in fleet.check)
+    if situation.fresh and now > repair.step_began + deadline:
+        seen = "judged" if new_boot and record.verdict is Verdict.UNKNOWN else "probed"
+        reason = f"no new boot could be {seen} within {span(deadline)}"
+        return end(change, Ending.FAILED, reason, situation)
     return change
 
 
-def _off_again(change: Change, repair: Repair, now: float) -> Change:
+def _off_again(change: Change, repair: Repair, situation: Situation) -> Change:
     cause = change.record.outage.cause if change.record.outage else None
-    never_started = repair.call is not Call.ACCEPTED or cause is StopCause.PLATFORM
-    if repair.need.remedy is Remedy.MOVE and never_started:
-        return _enter(change, Step.START, now)
-    if cause is StopCause.REQUESTED and now < repair.step_began + _STALE_READS:
+    # A start can show as running and then fail. Unless someone else is on record, it was that.
+    our_doing = cause in (None, StopCause.PLATFORM) or change.record.machine.power is Power.HALTED
+    remedy = repair.need.remedy
+    if Step.START in STEPS[remedy] and (our_doing or repair.call is not Call.ACCEPTED):
+        return enter(change, Step.START, situation.now)
+    if remedy is Remedy.REDEPLOY and our_doing:
+        change = change.set(ours_until=situation.now)
+        return end(change, Ending.FAILED, "the redeploy left it off", situation)
+    if cause is StopCause.REQUESTED and situation.now < repair.step_began + _STALE_READS:
         return change  # this may be our own stop, read late
-    return _end(change, "repair.cancelled", "it went off before it could be probed", now)
+    return end(change, Ending.CANCELLED, "it went off before it could be probed", situation)
 
 
 _HANDLERS: Mapping[Step, Callable[[Change, Repair, Situation], Change]] = {
+    Step.DRAIN: _drain,
     Step.STOP: _stop,
     Step.START: _start,
     Step.REBOOT: _one_call,
@@ -125,60 +198,21 @@ _HANDLERS: Mapping[Step, Callable[[Change, Repair, Situation], Change]] = {
 }
 
 
-def _check_call(change: Change, repair: Repair, now: float, unmoved: bool) -> Change:
+def _check_call(
+    change: Change, repair: Repair, now: float, unmoved: bool, deadline: float
+) -> Change:
     """Give up on a call that has come to nothing, so that it can be made again."""
     if repair.call is Call.NONE:
         return change
-    waited = now - repair.called_at
-    if waited > _CALL_DEADLINE:
-        message = f"it is still {change.record.machine.power} after {span(_CALL_DEADLINE)}"
-        return calls.failed(change, Failure(Trouble.UNCERTAIN, "Overdue", message), now)
-    if unmoved and repair.token is None and waited > _SETTLE:
-        stop = change.record.machine.stop
-        message = stop.detail if stop and stop.cause is StopCause.PLATFORM else "it had no effect"
-        failure = Failure(Trouble.UNCERTAIN, "NoEffect", message)
-        return calls.failed(change, failure, now).set_repair(retry_at=_retry_at(repair))
-    return change
-
-
-def _retry_at(repair: Repair) -> float:
-    # The wait for an effect counts towards the back-off.
-    return repair.called_at + calls.back_off(repair.tries)
-
-
-def _next_step(change: Change, reason: str, now: float) -> Change:
-    repair = change.record.repair
-    assert repair
-    remedy = repair.need.remedy
-    change = change.log(
-        "action.succeeded",
-        reason,
-        action=repair.step.action,
-        remedy=remedy,
-        evidence={"took_s": round(now - repair.step_began, 1), "tries": repair.tries},
-    )
-    rest = STEPS[remedy][STEPS[remedy].index(repair.step) + 1 :]
-    return _enter(change, rest[0], now) if rest else change.set(repair=None)
-
-
-def _enter(change: Change, step: Step, now: float) -> Change:
-    change = change.set_repair(step=step, step_began=now, token=None, failure=None, retry_at=0)
-    # Verifying keeps the last call's state: it tells whether a start that we owe was accepted.
-    return change if step is Step.VERIFY else change.set_repair(call=Call.NONE, tries=0)
-
-
-def _end(change: Change, event: str, reason: str, now: float) -> Change:
-    record = change.record
-    assert record.repair
-    repair, remedy = record.repair, record.repair.need.remedy
-    change = change.set(repair=None, refusal=None, block=None)
-    change = change.log(event, reason, remedy=remedy, verdict=record.verdict)
-    if remedy is Remedy.START:
+    machine, waited = change.record.machine, now - repair.called_at
+    if waited > deadline:
+        code, message = "Overdue", f"it is still {machine.power} after {span(deadline)}"
+    elif unmoved and repair.token is None and waited > _SETTLE:
+        code, message = "NoEffect", "it had no effect"
+        if machine.stop and machine.stop.cause is StopCause.PLATFORM:
+            message = machine.stop.detail
+    else:
         return change
-    attempt = Attempt(
-        remedy,
-        repair.began,
-        cured=event == "repair.succeeded",
-        same_hardware=bool(repair.cards) and repair.cards == record.cards,
-    )
-    return change.set(attempts=(*limit.recent_attempts(record, now), attempt))
+    change = calls.failed(change, Failure(Trouble.UNCERTAIN, code, message), now)
+    # The wait for an effect counts towards the back-off.
+    return change.set_repair(retry_at=repair.called_at + calls.back_off(repair.tries))

@@ -3,7 +3,7 @@
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
         "CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL)",
-        "INSERT INTO counters VALUES ('schema', 0), ('seq', 0), ('logged', 0)",
+        "INSERT INTO counters VALUES ('schema', 0), ('seq', 0), ('logged', 0), ('orders', 0)",
         "CREATE TABLE leases (fleet TEXT PRIMARY KEY, holder TEXT NOT NULL, token BIGINT NOT NULL)",
         "CREATE TABLE fleets (name TEXT PRIMARY KEY, record TEXT NOT NULL)",
         """CREATE TABLE machines (
@@ -12,17 +12,30 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             name TEXT NOT NULL,
             departed INTEGER NOT NULL,
             owed_start INTEGER NOT NULL,
+            saved_at DOUBLE PRECISION NOT NULL,
             record TEXT NOT NULL
         )""",
         "CREATE INDEX machines_by_fleet ON machines (fleet)",
         "CREATE TABLE host_keys (machine_id TEXT PRIMARY KEY, public_key TEXT NOT NULL)",
+        "CREATE TABLE bad_cards (identity TEXT PRIMARY KEY, left_at DOUBLE PRECISION NOT NULL)",
+        # In these two, the machine id is empty for a whole fleet.
+        """CREATE TABLE holds (
+            fleet TEXT NOT NULL, machine_id TEXT NOT NULL, record TEXT NOT NULL,
+            PRIMARY KEY (fleet, machine_id)
+        )""",
+        """CREATE TABLE orders (
+            number BIGINT PRIMARY KEY, fleet TEXT NOT NULL, machine_id TEXT NOT NULL,
+            record TEXT NOT NULL
+        )""",
+        "CREATE TABLE clocks (boot_id TEXT PRIMARY KEY, origin DOUBLE PRECISION NOT NULL)",
         """CREATE TABLE events (
             seq BIGINT PRIMARY KEY,
             ts TEXT NOT NULL,
             event TEXT NOT NULL,
             fleet TEXT NOT NULL,
             machine_id TEXT,
-            entry TEXT NOT NULL
+            entry TEXT NOT NULL,
+            at DOUBLE PRECISION NOT NULL
         )""",
     ),
 )

@@ -33,7 +33,7 @@ class Database:
         self._locks: dict[str, int | None] = {}
 
     @classmethod
-    def open(cls, folder: Path, *, create: bool = True) -> Self:
+    def open(cls, folder: Path, *, create: bool = True, check: bool = False) -> Self:
         with _explained(folder):
             if create:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -46,6 +46,8 @@ class Database:
                 # Switching to WAL does not wait its turn, so first runs must not race.
                 with _alone_in(folder):
                     _version(connection, folder)
+                    if check:
+                        _check_whole(connection)
                     connection.execute("PRAGMA journal_mode = WAL")
                     connection.execute("PRAGMA synchronous = FULL")
                     _migrate(connection, folder)
@@ -64,6 +66,11 @@ class Database:
                     original.backup(connection)
             _migrate(connection, copy_of)
         return cls(connection, None)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another process can write to it."""
+        return self._folder is not None
 
     async def run(self, work: Callable[[Transaction], _T], *, write: bool = True) -> _T:
         def transact() -> _T:
@@ -142,6 +149,12 @@ def _version(connection: sqlite3.Connection, folder: Path | None) -> int:
             f"reads up to {len(MIGRATIONS)}). It has not been touched. Upgrade fleetwatch."
         )
     return int(version)
+
+
+def _check_whole(connection: sqlite3.Connection) -> None:
+    (result,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+    if result != "ok":
+        raise sqlite3.DatabaseError("the database is damaged")
 
 
 def _migrate(connection: sqlite3.Connection, folder: Path | None) -> None:

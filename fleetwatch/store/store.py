@@ -3,15 +3,17 @@
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from fleetwatch.model.event import Entry, Event
-from fleetwatch.model.record import FleetRecord, Record
-from fleetwatch.store.sqlite import Database, StoreError, Transaction
+from fleetwatch.model.fleet_record import FleetRecord
+from fleetwatch.model.moment import Moment
+from fleetwatch.model.record import Record
+from fleetwatch.store import rows
+from fleetwatch.store.desk import Desk
+from fleetwatch.store.sqlite import Database, Transaction
 
-_T = TypeVar("_T")
 _RECORD = TypeAdapter(Record)
 _FLEET_RECORD = TypeAdapter(FleetRecord)
 
@@ -33,6 +35,7 @@ class LeaseLost(Exception):
 class Store:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.desk = Desk(database)
 
     def close(self) -> None:
         self._database.close()
@@ -57,15 +60,15 @@ class Store:
     async def load(self, fleet: str) -> tuple[FleetRecord, list[Record]]:
         def work(db: Transaction) -> tuple[FleetRecord, list[Record]]:
             row = db.execute("SELECT record FROM fleets WHERE name = ?", (fleet,)).fetchone()
-            rows = db.execute(
+            found = db.execute(
                 "SELECT record FROM machines WHERE fleet = ? AND departed = 0", (fleet,)
             )
-            records = [_decode(_RECORD, text) for (text,) in rows]
-            return _decode(_FLEET_RECORD, row[0]) if row else FleetRecord(), records
+            records = [rows.decode(_RECORD, text) for (text,) in found]
+            return rows.decode(_FLEET_RECORD, row[0]) if row else FleetRecord(), records
 
         return await self._database.run(work, write=False)
 
-    async def claim(self, lease: Lease, records: Sequence[Record]) -> list[Record]:
+    async def claim(self, lease: Lease, records: Sequence[Record], at: Moment) -> list[Record]:
         """Take these machines for the fleet, but none that another live fleet is watching.
 
         Returns the record of each machine taken: the stored one, where there is one.
@@ -80,14 +83,14 @@ class Store:
                     (record.machine.id,),
                 ).fetchone()
                 if row is None:
-                    _save(db, record)
+                    _save(db, record, at)
                     taken.append(record)
                 elif row[0] == lease.fleet or row[1] or not self._database.is_locked(row[0]):
                     db.execute(
                         "UPDATE machines SET fleet = ?, departed = 0 WHERE id = ?",
                         (lease.fleet, record.machine.id),
                     )
-                    taken.append(_decode(_RECORD, row[2]))
+                    taken.append(rows.decode(_RECORD, row[2]))
             return taken
 
         return await self._database.run(work)
@@ -95,22 +98,30 @@ class Store:
     async def commit(
         self,
         lease: Lease,
-        now: float,
+        at: Moment,
         records: Sequence[Record] = (),
         events: Sequence[Event] = (),
         fleet: FleetRecord | None = None,
+        bad_cards: Collection[str] = (),
+        orders_taken: Collection[int] = (),
     ) -> list[Entry]:
         def work(db: Transaction) -> list[Entry]:
             _check(db, lease)
             for record in records:
-                _save(db, record)
+                _save(db, record, at)
             if fleet:
                 db.execute(
                     """INSERT INTO fleets VALUES (?, ?)
                     ON CONFLICT (name) DO UPDATE SET record = excluded.record""",
-                    (lease.fleet, _FLEET_RECORD.dump_json(fleet).decode()),
+                    (lease.fleet, rows.encode(_FLEET_RECORD, fleet)),
                 )
-            return [_append(db, event, now) for event in events]
+            db.executemany(
+                """INSERT INTO bad_cards VALUES (?, ?)
+                ON CONFLICT (identity) DO UPDATE SET left_at = excluded.left_at""",
+                [(identity, at.steady) for identity in bad_cards],
+            )
+            db.executemany("DELETE FROM orders WHERE number = ?", [(n,) for n in orders_taken])
+            return [rows.append(db, event, at) for event in events]
 
         return await self._database.run(work)
 
@@ -118,10 +129,10 @@ class Store:
         """Machines that are owed a start by some other fleet, which nobody is running."""
 
         def work(db: Transaction) -> list[Record]:
-            rows = db.execute("SELECT fleet, record FROM machines WHERE owed_start = 1").fetchall()
+            found = db.execute("SELECT fleet, record FROM machines WHERE owed_start = 1").fetchall()
             return [
-                _decode(_RECORD, text)
-                for fleet, text in rows
+                rows.decode(_RECORD, text)
+                for fleet, text in found
                 if fleet not in fleets and not self._database.is_locked(fleet)
             ]
 
@@ -134,8 +145,39 @@ class Store:
 
         return await self._database.run(work, write=False)
 
+    async def last_seq(self) -> int:
+        return await self._database.run(lambda db: rows.counter(db, "seq"), write=False)
+
+    async def bad_cards(self, among: Collection[str], left_after: float) -> set[str]:
+        def work(db: Transaction) -> set[str]:
+            query = "SELECT 1 FROM bad_cards WHERE identity = ? AND left_at > ?"
+            return {each for each in among if db.execute(query, (each, left_after)).fetchone()}
+
+        return await self._database.run(work, write=False) if among else set()
+
+    async def prune(self, before: float, cards_before: float) -> None:
+        """Forget old events, but none that the log file lacks, and machines long departed."""
+
+        def work(db: Transaction) -> None:
+            (kept,) = db.execute(
+                """SELECT coalesce(
+                    (SELECT seq FROM events WHERE at >= ? ORDER BY seq LIMIT 1),
+                    (SELECT value + 1 FROM counters WHERE name = 'seq'))""",
+                (before,),
+            ).fetchone()
+            db.execute(
+                "DELETE FROM events WHERE seq < ? AND seq <= ?", (kept, rows.counter(db, "logged"))
+            )
+            departed = "SELECT id FROM machines WHERE departed = 1 AND saved_at < ?"
+            for table in ("host_keys", "holds"):
+                db.execute(f"DELETE FROM {table} WHERE machine_id IN ({departed})", (before,))
+            db.execute(f"DELETE FROM machines WHERE id IN ({departed})", (before,))
+            db.execute("DELETE FROM bad_cards WHERE left_at < ?", (cards_before,))
+
+        await self._database.run(work)
+
     async def logged_up_to(self) -> int:
-        return await self._database.run(lambda db: _counter(db, "logged"), write=False)
+        return await self._database.run(lambda db: rows.counter(db, "logged"), write=False)
 
     async def mark_logged(self, seq: int) -> None:
         """Note that the log file holds `seq`. A file older than this store keeps its numbering."""
@@ -149,10 +191,10 @@ class Store:
         query = "INSERT INTO host_keys VALUES (?, ?) ON CONFLICT (machine_id) DO NOTHING"
         await self._database.run(lambda db: db.execute(query, (machine_id, public_key)).close())
 
-    async def unpin_host_key(self, record: Record, event: Event, now: float) -> None:
+    async def unpin_host_key(self, record: Record, event: Event, at: Moment) -> None:
         def work(db: Transaction) -> None:
             db.execute("DELETE FROM host_keys WHERE machine_id = ?", (record.machine.id,))
-            _append(db, event, now)
+            rows.append(db, event, at)
 
         await self._database.run(work)
 
@@ -166,47 +208,24 @@ def _check(db: Transaction, lease: Lease) -> None:
         raise LeaseLost(lease.fleet)
 
 
-def _counter(db: Transaction, name: str) -> int:
-    return int(db.execute("SELECT value FROM counters WHERE name = ?", (name,)).fetchone()[0])
-
-
 def _host_key(db: Transaction, machine_id: str) -> str | None:
     query = "SELECT public_key FROM host_keys WHERE machine_id = ?"
     row = db.execute(query, (machine_id,)).fetchone()
     return row[0] if row else None
 
 
-def _save(db: Transaction, record: Record) -> None:
+def _save(db: Transaction, record: Record, at: Moment) -> None:
     db.execute(
-        """INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+        """INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
         fleet = excluded.fleet, name = excluded.name, departed = excluded.departed,
-        owed_start = excluded.owed_start, record = excluded.record""",
+        owed_start = excluded.owed_start, saved_at = excluded.saved_at, record = excluded.record""",
         (
             record.machine.id,
             record.fleet,
             record.machine.name,
             int(record.departed),
-            int(bool(record.repair and record.repair.owes_start)),
-            _RECORD.dump_json(record).decode(),
+            int(record.owed_start),
+            at.steady,
+            rows.encode(_RECORD, record),
         ),
     )
-
-
-def _append(db: Transaction, event: Event, now: float) -> Entry:
-    db.execute("UPDATE counters SET value = value + 1 WHERE name = 'seq'")
-    entry = event.entry(_counter(db, "seq"), now)
-    db.execute(
-        "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
-        (entry["seq"], entry["ts"], event.event, event.fleet, event.machine_id, json.dumps(entry)),
-    )
-    return entry
-
-
-def _decode(kind: TypeAdapter[_T], text: str) -> _T:
-    try:
-        return kind.validate_json(text)
-    except ValidationError as error:
-        raise StoreError(
-            "the state holds a record that this fleetwatch cannot read. "
-            "Upgrade fleetwatch, or restore the state from a backup."
-        ) from error

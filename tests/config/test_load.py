@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from fleetwatch.config import source
+from fleetwatch.config.complaints import tables_in
 from fleetwatch.config.load import default_state_dir, load
-from fleetwatch.config.settings import FLEET_KINDS, Config, Ssh
+from fleetwatch.config.settings import FLEET_KINDS, Config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.values import Endpoint, parse_duration, parse_host
 
@@ -30,7 +31,12 @@ def test_the_example_loads_and_only_observes():
 
 def test_the_example_shows_every_key():
     shown = set(re.findall(r"^(?:# )?\[*(?:\w+\.)*(\w+)(?: = |\]+$)", EXAMPLE.read_text(), re.M))
-    tables = (Config, Ssh, *FLEET_KINDS.values())
+    tables = [Config, *FLEET_KINDS.values()]
+    for table in tables:
+        tables += [
+            each for field in table.model_fields.values() for each in tables_in(field.annotation)
+        ]
+    shown -= {"79", "fails_fast"}  # finding codes, under [rules]
     assert shown == {key for table in tables for key in table.model_fields}
 
 
@@ -60,6 +66,11 @@ def test_the_example_shows_every_key():
         (EC2 + "tags = { n = 1 }\n", "fleet.tags.n = 1 must be text"),
         (EC2.replace("-1", "-1a") + "all = true\n", "is not a region"),
         (EC2 + 'all = true\nclient_secret = "hunter2"\n', "client_secret = *** is not a setting"),
+        (FLEET + '[fleet.rules]\necc.of = "move"\n', 'is not a finding code; did you mean "ecc.off"'),
+        (FLEET + '[fleet.rules]\n"xid.79" = "ignore"\n', 'is not one of "move"'),
+        (FLEET + '[[fleet.check]]\nname = "a"\ncommand = "b"\nevry = "1m"\n', 'did you mean "every"'),
+        (FLEET + '[fleet.queue]\ncounts = "failed"\n', "either a url or a command"),
+        (FLEET + 'on_evnt = "curl https://example.com/T0/secret"\n', "https://example.com/***"),
         ("", "add a [[fleet]] table"),
     ],
 )  # fmt: skip
@@ -106,6 +117,10 @@ def test_the_order_of_search(tmp_path, monkeypatch):
         assert source.find(None) == place
     monkeypatch.setenv("FLEETWATCH_CONFIG", "named")
     assert (source.find(None), source.find(Path("given"))) == (Path("named"), Path("given"))
+
+
+def test_static_hosts_take_ranges(read):
+    assert read(FLEET.replace("gpu1", "gpu[01-02]")).fleet[0].hosts == ("gpu01", "gpu02")
 
 
 def test_durations_and_hosts():

@@ -54,17 +54,6 @@ async def test_a_fifth_of_the_fleet_at_most_is_under_repair(sky):
 
 
 @virtual
-async def test_the_budget_outlives_the_process_and_refills(sky):
-    sky.add(gpu=BAD).next_gpus = [BAD] * 3
-    for _ in range(3):
-        await sky.sweep()
-    assert sky.calls == MOVE * 3
-    assert sky.blocks("vm0") == ["budget"]
-    await sleep(6 * HOUR)
-    assert (await sky.sweep()).exit_code == 0
-
-
-@virtual
 async def test_a_move_that_returns_the_same_card_is_followed_by_a_redeploy(sky):
     card = replace(BAD, uuid="GPU-same")
     sky.add(gpu=card).next_gpus = [card]

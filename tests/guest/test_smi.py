@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from fleetwatch.guest.nvidia import smi_xml
 from fleetwatch.model.health import worst
+from fleetwatch.model.repair import Card
 from fleetwatch.model.report import Report
 from fleetwatch.policy.diagnose import diagnose
+from fleetwatch.policy.situation import Situation
 from tests.support.smi import RECORD, card, codes, findings, xml
 from tests.support.virtual import fleet
 
@@ -126,8 +128,12 @@ def test_a_vgpu_has_no_identity():
 
 def test_old_repaired_errors_convict_if_they_grew_or_the_fleet_is_strict():
     output = xml(card(lifetime=3, remapped=3))
-    assert codes(output, record=replace(RECORD, cards_at_first={"GPU-1": 3})) == ["ecc.repaired"]
-    assert codes(output, record=replace(RECORD, cards_at_first={"GPU-1": 2})) == ["ecc.grew"]
+    assert codes(output, record=replace(RECORD, cards=(Card("GPU-1", "", None, 3, 3),))) == [
+        "ecc.repaired"
+    ]
+    assert codes(output, record=replace(RECORD, cards=(Card("GPU-1", "", None, 2, 2),))) == [
+        "ecc.grew"
+    ]
     assert codes(output, ecc="strict") == ["ecc.unrepaired"]
 
 
@@ -142,7 +148,7 @@ def test_fewer_gpus_than_the_config_expects():
 def test_no_nvidia_smi_is_fine_only_where_there_is_no_gpu(pci_gpus, has_gpu, verdict):
     record = replace(RECORD, machine=replace(RECORD.machine, size="any", has_gpu=has_gpu))
     report = Report(has_smi=False, pci_gpus=pci_gpus)
-    assert worst(diagnose(report, record, fleet())) == verdict
+    assert worst(diagnose(report, record, Situation(fleet(), 0))) == verdict
 
 
 def test_a_report_cut_anywhere_is_unknown():

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from fleetwatch.model.event import Event
+from fleetwatch.model.moment import Moment
 from fleetwatch.notify.logfile import LogFile
 from fleetwatch.store.sqlite import Database
 from fleetwatch.store.store import Store
@@ -22,7 +23,9 @@ def path(tmp_path):
 
 
 async def happen(store, times):
-    await store.commit(await store.acquire("f", "me"), 0, events=[Event("x", "f")] * times)
+    await store.commit(
+        await store.acquire("f", "me"), Moment(0, 0), events=[Event("x", "f")] * times
+    )
 
 
 def seqs(path):

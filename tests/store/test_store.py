@@ -5,6 +5,7 @@ import pytest
 
 from fleetwatch.model.event import Event
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.moment import Moment
 from fleetwatch.model.record import Record
 from fleetwatch.store.sqlite import Database, StoreError
 from fleetwatch.store.store import LeaseHeld, LeaseLost, Store
@@ -35,7 +36,7 @@ async def test_a_holder_that_was_replaced_can_write_nothing(open_store, tmp_path
         lock.unlink()
     await second.acquire("tiles", "the second")
     with pytest.raises(LeaseLost):
-        await first.commit(stale, 0, [Record("tiles", MACHINE)], [Event("x", "tiles")])
+        await first.commit(stale, Moment(0, 0), [Record("tiles", MACHINE)], [Event("x", "tiles")])
     assert (await second.load("tiles"))[1] == await second.events_after(0) == []
 
 
@@ -44,9 +45,9 @@ async def test_a_failed_transaction_leaves_no_record_and_no_gap(open_store):
     lease = await store.acquire("tiles", "me")
     unstorable = Event("x", "tiles", evidence={"not json": object()})
     with pytest.raises(TypeError):
-        await store.commit(lease, 0, [Record("tiles", MACHINE)], [unstorable])
+        await store.commit(lease, Moment(0, 0), [Record("tiles", MACHINE)], [unstorable])
     assert (await store.load("tiles"))[1] == []
-    assert await store.commit(lease, 0, events=[Event("x", "tiles")]) == [
+    assert await store.commit(lease, Moment(0, 0), events=[Event("x", "tiles")]) == [
         {"seq": 1, "ts": "1970-01-01T00:00:00.000Z", "event": "x", "fleet": "tiles"}
     ]
 
@@ -54,10 +55,10 @@ async def test_a_failed_transaction_leaves_no_record_and_no_gap(open_store):
 async def test_a_machine_passes_to_another_fleet_only_when_its_own_has_let_go(open_store):
     first, second = open_store(), open_store()
     old, new = await first.acquire("old", "me"), await second.acquire("new", "me")
-    await first.commit(old, 0, [Record("old", MACHINE, boot_id="kept")])
-    assert await second.claim(new, [Record("new", MACHINE)]) == []
+    await first.commit(old, Moment(0, 0), [Record("old", MACHINE, boot_id="kept")])
+    assert await second.claim(new, [Record("new", MACHINE)], Moment(0, 0)) == []
     await first.release(old)
-    assert (await second.claim(new, [Record("new", MACHINE)]))[0].boot_id == "kept"
+    assert (await second.claim(new, [Record("new", MACHINE)], Moment(0, 0)))[0].boot_id == "kept"
 
 
 def test_a_newer_store_is_refused_untouched(tmp_path):

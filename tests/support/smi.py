@@ -7,6 +7,7 @@ from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
 from fleetwatch.policy.diagnose import diagnose, diagnose_alone
+from fleetwatch.policy.situation import Situation
 from tests.support.virtual import fleet
 
 RECORD = Record("tiles", Machine("id", "a", "static", "id", Power.RUNNING))
@@ -33,7 +34,7 @@ def xml(*cards):
 
 
 def findings(output, status=0, record=RECORD, **keys):
-    return diagnose(nvidia.read(output, status, Report()), record, fleet(**keys))
+    return diagnose(nvidia.read(output, status, Report()), record, Situation(fleet(**keys), 0))
 
 
 def codes(*arguments, **keys):

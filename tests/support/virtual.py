@@ -14,8 +14,11 @@ from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.world import World
 from fleetwatch.model.gpu import EccCounts, Gpu
 from fleetwatch.model.health import Symptom
+from fleetwatch.model.hooks import Hook, result_of
 from fleetwatch.model.machine import Action, Machine, Power, StopCause, StopRecord
+from fleetwatch.model.moment import Moment
 from fleetwatch.model.operation import Failure, Operation, Progress, Trouble
+from fleetwatch.model.orders import Hold, Order, OrderKind
 from fleetwatch.model.report import Report
 from fleetwatch.store.sqlite import Database
 from fleetwatch.store.store import Store
@@ -81,6 +84,11 @@ class Vm:
     hosts: int = 1
     booted_at: float = EPOCH - 2 * HOUR
     silent: bool = False
+    silent_boots: int = 0  # how many of its coming boots will offer no SSH
+    stop_hangs: bool = False
+    symptoms: tuple = ()  # these and the next end with the boot
+    log: list = field(default_factory=list)  # symptoms that one probe will read
+    drained: bool = False
     records: list = field(default_factory=list)  # (when it shows, StopRecord)
     transition: asyncio.Task | None = None
 
@@ -105,7 +113,11 @@ class Sky:
         self.stop_takes, self.start_takes, self.boot_takes = 40, 30, 20
         self.troubles = defaultdict(list)  # by method or action: failures for the next calls
         self.lost_answers = set()  # actions that take effect, and then time out
-        self.store = Store(Database.in_memory())
+        self.hook_statuses = {}  # None: it hangs
+        self.counts = {}
+        self.wall_skew = 0  # of the controller's wall clock and the cloud's, from our steady one
+        self.database = Database.in_memory()
+        self.store = Store(self.database)
         self._operations = {}
 
     def add(self, count=1, gpu=GOOD, **fields):
@@ -125,13 +137,16 @@ class Sky:
                 can=frozenset(Action),
             )
             self.vms[name] = Vm(replace(machine, **fields), gpu)
-        return self.vms[name]
+        return self.vms[f"vm{len(self.vms) - 1}"]
 
     @asynccontextmanager
-    async def watched(self, *fleets, **keys):
-        world = World(self.store, lambda _: self, self, now, Random(0), "test", self.events.extend)
+    async def watched(self, *fleets, settle=True, **keys):
+        world = World(
+            self.store, lambda _: self, self, self, self.clock, Random(0), "me", self.events.extend
+        )
         async with Engine(fleets or [fleet(**keys)], world, wait_for_leases=True) as engine:
-            await engine.settled(follow_through=False)
+            if settle:
+                await engine.settled(follow_through=False)
             yield engine
 
     async def sweep(self, *fleets, wait=True, **keys):
@@ -139,6 +154,12 @@ class Sky:
             async with asyncio.timeout(HOUR):
                 await engine.settled(follow_through=wait)
             return await engine.outcome()
+
+    async def witness(self, call, machine):
+        """A call or a hook is about to take effect."""
+
+    def named(self, event):
+        return [each for each in self.events if each["event"] == event]
 
     def story(self, name):
         return [
@@ -165,7 +186,7 @@ class Sky:
         self._boot(self.vms[name], new_host=True)
 
     def _record(self, vm, cause):
-        stop = cause and StopRecord(cause, f"recorded as {cause}", now())
+        stop = cause and StopRecord(cause, f"recorded as {cause}", self.clock().wall)
         vm.records.append((now() + self.record_lag, stop))
 
     def _boot(self, vm, new_host):
@@ -175,7 +196,8 @@ class Sky:
             self._record(vm, None)
         elif vm.gpu == PENDING and not vm.next_gpus:
             vm.gpu = GOOD
-        vm.boots, vm.booted_at = vm.boots + 1, now()
+        vm.boots, vm.booted_at, vm.symptoms, vm.log = vm.boots + 1, now(), (), []
+        vm.silent, vm.silent_boots = vm.silent_boots > 0, max(vm.silent_boots - 1, 0)
         vm.set(power=Power.RUNNING)
 
     def _fail(self, call):
@@ -197,9 +219,10 @@ class Sky:
         self._fail("get")
         return self.vms[machine.name].machine if machine.name in self.vms else None
 
-    async def begin(self, action, machine):
+    async def begin(self, action, machine, *, force=False):
         await asyncio.sleep(0.1)
         self._fail(action)
+        await self.witness(action, machine)
         if machine.name not in self.vms:
             raise CloudError(Failure(Trouble.NOT_FOUND, "NotFound", "no such machine"))
         vm = self.vms[machine.name]
@@ -207,16 +230,18 @@ class Sky:
         if vm.transition:
             vm.transition.cancel()
         token = str(len(self._operations))
-        vm.transition = self._operations[token] = asyncio.create_task(self._carry_out(action, vm))
+        vm.transition = self._operations[token] = asyncio.create_task(
+            self._carry_out(action, vm, force)
+        )
         await asyncio.sleep(0.1)
         if action in self.lost_answers:
             raise CloudError(Failure(Trouble.UNCERTAIN, "Timeout", "no answer"))
         return token
 
-    async def _carry_out(self, action, vm):
+    async def _carry_out(self, action, vm, force):
         if action is Action.STOP:
             vm.set(power=Power.STOPPING)
-            await asyncio.sleep(self.stop_takes)
+            await asyncio.sleep(100 * HOUR if vm.stop_hangs and not force else self.stop_takes)
             vm.set(power=Power.STOPPED)
             self._record(vm, StopCause.REQUESTED)
             return None
@@ -252,4 +277,43 @@ class Sky:
             await asyncio.sleep(fleet.ssh.connect_timeout if vm and vm.silent else 0)
             return Report(answered=False, symptoms=(Symptom("ssh.unreachable", "no answer"),))
         gpu = replace(vm.gpu, uuid=vm.gpu.uuid or f"GPU-{machine.name}-{vm.hosts}")
-        return Report(boot_id=f"boot-{vm.boots}", uptime=now() - vm.booted_at, gpus=(gpu,))
+        read = int(record.bookmarks.get(f"boot-{vm.boots}", 0))
+        return Report(
+            boot_id=f"boot-{vm.boots}",
+            uptime=now() - vm.booted_at,
+            gpus=(gpu,),
+            symptoms=vm.symptoms,
+            logged=tuple(vm.log[read:]),
+            bookmarks={f"boot-{vm.boots}": str(len(vm.log))} if vm.log else {},
+        )
+
+    async def run_hook(self, hook, fleet, machine, facts):
+        if hook is not Hook.ON_EVENT:
+            await self.witness(hook, machine)
+            self.calls.append((hook, machine.name))
+        status = self.hook_statuses.get(hook, 0)
+        vm = machine and self.vms.get(machine.name)
+        if vm and hook.runs_on_guest and (hook is Hook.DRAIN or status == 0):
+            vm.drained = hook is Hook.DRAIN
+        await asyncio.sleep(fleet.hook_timeout if status is None else 2)
+        return result_of(status, "", fleet.hook_timeout)
+
+    async def read_queue(self, queue):
+        return dict(self.counts)
+
+    async def hold(self, name=None, lasting=None):
+        until = lasting and now() + lasting
+        hold = Hold("tiles", name and f"id-{name}", "ann", until=until)
+        await self.store.desk.hold([hold], [], self.clock())
+
+    async def release(self, name=None):
+        await self.store.desk.release(
+            [Hold("tiles", name and f"id-{name}", "ann")], [], self.clock()
+        )
+
+    async def order(self, kind, name=None):
+        order = Order(OrderKind(kind), "ann", now())
+        await self.store.desk.give(order, [("tiles", name and f"id-{name}")], [], self.clock())
+
+    def clock(self):
+        return Moment(now(), now() + self.wall_skew)

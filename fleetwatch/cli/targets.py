@@ -1,0 +1,81 @@
+"""Which machines or fleets a person means, and who that person is."""
+
+import getpass
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fleetwatch.cli.process import UsageError
+from fleetwatch.config.settings import Config
+from fleetwatch.model.event import Change, Event
+from fleetwatch.model.record import Record
+from fleetwatch.model.text import count, did_you_mean, plain
+from fleetwatch.store.store import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    fleet: str
+    records: tuple[Record, ...]
+    is_fleet: bool
+
+    @property
+    def machine_id(self) -> str | None:
+        return None if self.is_fleet else self.records[0].machine.id
+
+    def event(self, name: str, reason: str, **fields: Any) -> Event:
+        if self.is_fleet:
+            return Event(name, self.fleet, reason=reason, **fields)
+        return Change(self.records[0]).log(name, reason, **fields).events[0]
+
+    def __str__(self) -> str:
+        if self.is_fleet:
+            return f"fleet {self.fleet} ({count(len(self.records), 'machine')})"
+        return plain(self.records[0].machine.name)
+
+
+async def resolve(names: Sequence[str], config: Config, store: Store) -> list[Target]:
+    """Every name must mean exactly one thing, or nothing is done."""
+    known: dict[str, list[Target]] = {}
+    for fleet in config.fleet:
+        _, records = await store.load(fleet.name)
+        whole = Target(fleet.name, tuple(records), is_fleet=True)
+        for name in (fleet.name, f"{fleet.name}/"):
+            known.setdefault(name, []).append(whole)
+        for record in records:
+            machine = record.machine
+            for name in {machine.name, machine.id, f"{fleet.name}/{machine.name}"}:
+                known.setdefault(name, []).append(Target(fleet.name, (record,), is_fleet=False))
+    targets = [_only(name, known) for name in names]
+    return list({(each.fleet, each.machine_id): each for each in targets}.values())
+
+
+def _only(name: str, known: dict[str, list[Target]]) -> Target:
+    found = known.get(name, [])
+    if not found:
+        cure = did_you_mean(name, known) or "; a machine is known once a sweep has listed it"
+        raise UsageError(plain(f"no machine or fleet is named {name}{cure}"))
+    if len(found) > 1:
+        choices = ", ".join(each.machine_id or f"{each.fleet}/" for each in found)
+        raise UsageError(plain(f"{name} is ambiguous; give one of {choices}", 1000))
+    return found[0]
+
+
+def person() -> str:
+    try:
+        return plain(os.environ.get("SUDO_USER") or getpass.getuser(), 64)
+    except (KeyError, OSError):
+        return f"user {os.getuid()}"
+
+
+def confirm(verb: str, targets: Sequence[Target]) -> None:
+    fleets = " and ".join(str(each) for each in targets if each.is_fleet)
+    if not fleets:
+        return
+    if not sys.stdin.isatty():
+        raise UsageError(f"this would {verb} all of {fleets}; add --yes if you mean that")
+    print(f"{verb.capitalize()} all of {fleets}? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise UsageError("nothing was done")

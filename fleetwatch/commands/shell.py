@@ -1,0 +1,66 @@
+"""Run a shell command on the controller, within limits of time and size."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+KEPT_BYTES = 4 << 20
+_LAST_WORDS = 0.2  # seconds to wait for output once the shell has ended
+_PRIVATE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")  # only we may speak to systemd
+
+
+@dataclass(frozen=True, slots=True)
+class Ran:
+    status: int | None  # None: it ran out of time
+    out: str
+    err: str
+
+
+class _Listener(asyncio.SubprocessProtocol):
+    """Tells the shell's end from its pipes' end, which a child left running can put off."""
+
+    def __init__(self) -> None:
+        self.output = {1: bytearray(), 2: bytearray()}
+        self.exited = asyncio.Event()
+        self.drained = asyncio.Event()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self.output[fd] += data
+        del self.output[fd][:-KEPT_BYTES]
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.drained.set()
+
+
+async def run(command: str, limit: float, variables: Mapping[str, str], given: str = "") -> Ran:
+    environment = {key: value for key, value in os.environ.items() if key not in _PRIVATE}
+    transport, listener = await asyncio.get_running_loop().subprocess_exec(
+        _Listener,
+        "/bin/sh",
+        "-c",
+        command,
+        env={**environment, **variables},
+        start_new_session=True,
+    )
+    try:
+        stdin = transport.get_pipe_transport(0)
+        assert isinstance(stdin, asyncio.WriteTransport)
+        stdin.write(given.encode())
+        stdin.close()
+        for event, seconds in ((listener.exited, limit), (listener.drained, _LAST_WORDS)):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await event.wait()
+        out, err = (output.decode(errors="replace") for output in listener.output.values())
+        return Ran(transport.get_returncode(), out, err)
+    finally:
+        if transport.get_returncode() is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(transport.get_pid(), signal.SIGKILL)
+        transport.close()

@@ -1,0 +1,45 @@
+"""All that is remembered of a fleet. Stored as JSON, under the same terms as a machine's record."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fleetwatch.model.operation import Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Storm:
+    batch: int = 1  # how many of its machines may be under repair at once
+    failures: int = 0  # trials in a row that cured nothing
+    retry_at: float = 0
+    tried: tuple[str, ...] = ()  # ids of the machines whose trial came to nothing
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """One worker, by the queue's counts."""
+
+    count: float
+    score: float
+    floor: float = 0  # jobs in flight that an earlier boot left behind
+    boot_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    read_at: float = 0
+    tallies: Mapping[str, Tally] = field(default_factory=dict)  # by machine id
+    all_failing: bool = False
+    problem: str | None = None  # why the queue could not be read
+
+
+@dataclass(frozen=True, slots=True)
+class FleetRecord:
+    listed_at: float | None = None
+    tried_at: float = 0  # the latest listing that failed
+    size: int | None = None
+    failure: Failure | None = None  # of the latest listing
+    repairing_since: float | None = None  # when it was first listed in repair mode
+    storms: Mapping[str, Storm] = field(default_factory=dict)  # by finding code
+    silent: bool = False  # most of its running machines do not answer
+    work: Work = Work()
+    delivered: int | None = None  # the last `seq` that `on_event` has had

@@ -1,0 +1,37 @@
+"""The user's own commands."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fleetwatch.model.secrets import redact
+from fleetwatch.model.text import plain, span
+
+_KEPT_OUTPUT = 2000
+
+
+class Hook(StrEnum):
+    DRAIN = "drain"
+    READY = "ready"
+    RESTART_IF = "restart_if"
+    ON_EVENT = "on_event"
+
+    @property
+    def runs_on_guest(self) -> bool:
+        return self in (Hook.DRAIN, Hook.READY)
+
+
+@dataclass(frozen=True, slots=True)
+class HookResult:
+    status: int | None  # None: it did not run to its end
+    summary: str  # completes "the hook ..."
+    output: str = ""
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status == 0
+
+
+def result_of(status: int | None, output: str, limit: float) -> HookResult:
+    """No status means that it ran out of time. The end of the output is kept, as safe text."""
+    summary = f"was ended after {span(limit)}" if status is None else f"exited {status}"
+    return HookResult(status, summary, plain(redact(output)[-_KEPT_OUTPUT:], _KEPT_OUTPUT))

@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """Deadlines and budgets go by the steady clock, which never jumps. People read the wall's."""
+
+    steady: float
+    wall: float
+
+    @property
+    def skew(self) -> float:
+        """How far the wall clock has jumped ahead. Rounded, so that it is the same each time."""
+        return round(self.wall - self.steady, -1)

@@ -1,0 +1,72 @@
+"""Each machine wears labels, and the fleet's census counts them. So no limit needs a scan."""
+
+from collections import Counter
+
+from fleetwatch.model.machine import Power
+from fleetwatch.model.operation import Trouble
+from fleetwatch.model.record import Record
+from fleetwatch.model.repair import Step
+
+PRESENT = "present"
+RUNNING = "running"
+ANSWERING = "answering"
+SILENT = "silent"
+SILENT_SINCE_BOOT = "silent since a boot that is still young"
+IN_SLOT = "in slot"
+AWAITING_CAPACITY = "awaiting capacity"
+FAULT = "fault:"  # followed by a finding code
+UNDER_REPAIR = "under repair:"  # likewise
+
+FLEET_PERCENT = 20
+_CROWD_PERCENT = 30
+_CROWD_AT_LEAST = 3
+
+
+def labels(record: Record) -> set[str]:
+    if record.departed:
+        return set()
+    found = {PRESENT, *(FAULT + fault.code for fault in record.faults)}
+    if record.machine.power is Power.RUNNING:
+        found.add(RUNNING)
+        if record.has("ssh.unreachable"):
+            found.add(SILENT_SINCE_BOOT if record.booting_since else SILENT)
+        elif record.boot_id and record.findings is not None:
+            found.add(ANSWERING)
+    if awaits_capacity(record):
+        found.add(AWAITING_CAPACITY)
+    if takes_slot(record):
+        found.add(IN_SLOT)
+    repair = record.repair
+    if repair and repair.need.remedy.is_limited and not repair.need.order:
+        found.add(FAULT + repair.need.code)
+        if not awaits_capacity(record):
+            found.add(UNDER_REPAIR + repair.need.code)
+    return found
+
+
+def awaits_capacity(record: Record) -> bool:
+    repair = record.repair
+    if repair is None or repair.failure is None:
+        return False
+    return repair.step is Step.START and repair.failure.kind is Trouble.CAPACITY
+
+
+def takes_slot(record: Record) -> bool:
+    if record.repair:
+        return record.repair.need.remedy.is_limited and not awaits_capacity(record)
+    # If `ready` is failing, more repairs would only leave more machines idle.
+    for_repair = record.unready is not None and not record.unready.for_notice
+    return record.is_drained and for_repair and record.parking is None
+
+
+def slots(census: Counter[str]) -> int:
+    return max(1, census[PRESENT] * FLEET_PERCENT // 100)
+
+
+def is_crowd(machines: int, of: int) -> bool:
+    return machines >= _CROWD_AT_LEAST and machines * 100 > of * _CROWD_PERCENT
+
+
+def peers_answer(census: Counter[str]) -> bool:
+    silent = census[SILENT] + census[SILENT_SINCE_BOOT]
+    return census[ANSWERING] > 0 and silent * 2 <= census[RUNNING]

@@ -1,0 +1,66 @@
+"""A person's orders. They act in any mode, and outrank parking, storms and budgets."""
+
+from dataclasses import replace
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.event import Change
+from fleetwatch.model.machine import Action, Power, StopCause
+from fleetwatch.model.orders import Order, OrderKind
+from fleetwatch.model.record import Record, Unready
+from fleetwatch.model.repair import Need, Remedy
+
+_REMEDIES = {
+    OrderKind.MOVE: Remedy.MOVE,
+    OrderKind.REBOOT: Remedy.REBOOT,
+    OrderKind.DOWN: Remedy.DOWN,
+    OrderKind.UP: Remedy.START,
+}
+
+
+def given(record: Record, order: Order) -> Change:
+    return Change(record).set(order=order, refusal=None, block=None)
+
+
+def need(order: Order) -> Need:
+    return Need(_REMEDIES[order.kind], "ordered", f"{order.by} ordered it", order=order)
+
+
+def settle(change: Change, order: Order, fleet: Fleet) -> Change:
+    """End an order that needs no call, or that no call can fulfil."""
+    record = change.record
+    power = record.machine.power
+    if order.kind is OrderKind.UP and power is Power.RUNNING:
+        # Someone vouches for it: try `ready` again at once or, with no such hook, stop waiting.
+        unready = record.unready and replace(record.unready, ordered=True, retry_at=0)
+        change = change.set(unready=unready if fleet.ready else None, down=False)
+        return done(change, order, "it is running")
+    if order.kind is OrderKind.DOWN and power is Power.STOPPED and not comes_back(record):
+        return done(change.set(down=True, parking=None, ours_until=0), order, "it is off")
+    if order.kind in (OrderKind.MOVE, OrderKind.REBOOT) and power in (Power.STOPPED, Power.HALTED):
+        return dropped(change, order, "it is off; `fleetwatch up` starts it")
+    return change
+
+
+def comes_back(record: Record) -> bool:
+    """EC2 restarts what it evicted, and cannot be told not to without losing the disk."""
+    evicted = record.outage is not None and record.outage.cause is StopCause.EVICTED
+    return evicted and Action.START not in record.machine.can
+
+
+def owed_ready(record: Record, fleet: Fleet) -> Unready | None:
+    """A machine that was started by order gets its `ready`, even in observe mode."""
+    return replace(record.unready or Unready(), ordered=True) if fleet.ready else record.unready
+
+
+def done(change: Change, order: Order, reason: str) -> Change:
+    return _end(change, order, "order.done", reason)
+
+
+def dropped(change: Change, order: Order, reason: str) -> Change:
+    return _end(change, order, "order.failed", reason)
+
+
+def _end(change: Change, order: Order, event: str, reason: str) -> Change:
+    if change.record.order != order:
+        return change  # a later order has taken its place
+    return change.set(order=None, block=None).log(event, reason, code=order.kind)

@@ -1,0 +1,24 @@
+"""What a decision on one machine needs to know beyond that machine's record."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.fleet_record import FleetRecord
+from fleetwatch.model.operation import Failure
+from fleetwatch.model.orders import Hold
+
+
+@dataclass(frozen=True, slots=True)
+class Situation:
+    fleet: Fleet
+    now: float
+    state: FleetRecord = field(default_factory=FleetRecord)
+    census: Counter[str] = field(default_factory=Counter)
+    surveyed_at: float | None = None  # when the first round of probes had had its time
+    fresh: bool = False  # the cloud and the guest were both read just now
+    cloud_failure: Failure | None = None
+    rivals: tuple[str, ...] = ()  # other fleets that select this machine
+    hold: Hold | None = None
+    dry_run: bool = False  # not even a person's order is carried out
+    orders_only: bool = False  # this process serves a person's order, and begins nothing else

@@ -1,0 +1,115 @@
+"""When much of a fleet shows one fault, the fault is more likely in its image, or in us.
+
+So one machine is tried. Each cure admits one more at a time, which doubles the batch each round.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fleetwatch.model.event import Event
+from fleetwatch.model.fleet_record import FleetRecord, Storm
+from fleetwatch.model.record import Block, Record
+from fleetwatch.model.repair import Ending, Need
+from fleetwatch.model.text import count, span
+from fleetwatch.policy import census as tags
+from fleetwatch.policy.situation import Situation
+
+_FIRST_PAUSE = 15 * 60
+_LONGEST_PAUSE = 4 * 3600
+
+
+def block(record: Record, need: Need, situation: Situation) -> Block | None:
+    census, storms = situation.census, situation.state.storms
+    # Whichever of its faults it is repaired for, a machine in a storm is part of that storm.
+    for code in (fault.code for fault in record.faults if fault.code in storms):
+        storm, affected = storms[code], census[tags.FAULT + code]
+        shared = f"{count(affected, 'machine')} show {code}"
+        in_trial = census[tags.UNDER_REPAIR + code] if code == need.code else census[tags.IN_SLOT]
+        if situation.now < storm.retry_at:
+            return Block("storm", f"{shared}, and a trial repair did not cure it")
+        had_its_turn = record.machine.id in storm.tried and len(storm.tried) < affected
+        if in_trial >= storm.batch or had_its_turn:
+            return Block("storm", f"{shared}, so a repair is tried on others first")
+    return _awaiting_peers(record, need, situation)
+
+
+def _awaiting_peers(record: Record, need: Need, situation: Situation) -> Block | None:
+    """A storm shows only once every machine has been probed, so a second case waits a round."""
+    fleet, since = situation.fleet, record.faulty_since or 0
+    is_second = situation.census[tags.UNDER_REPAIR + need.code] > 0
+    is_new = since > (situation.surveyed_at or 0) and situation.now < since + fleet.interval
+    if is_second and is_new and need.code not in situation.state.storms:
+        return Block("storm", f"another machine shows {need.code} too, so all are probed first")
+    return None
+
+
+def after_trials(
+    state: FleetRecord,
+    fleet: str,
+    census: Counter[str],
+    changed: Iterable[tuple[Record | None, Record]],
+    now: float,
+) -> tuple[FleetRecord, list[Event]]:
+    """The fleet's storms once these records have changed, and `census` has counted them."""
+    storms, events = dict(state.storms), []
+    for before, record in changed:
+        repair = before and before.repair
+        if not repair or repair.need.code not in storms or not repair.need.remedy.is_cure:
+            continue
+        if not record.repair and record.attempts and record.attempts[-1].began == repair.began:
+            code = repair.need.code
+            storms[code] = _after_trial(storms[code], record, census[tags.FAULT + code], now)
+            if storms[code].retry_at > now and record.attempts[-1].ending is Ending.FAILED:
+                reason = (
+                    f"repairing {record.machine.name} did not cure it; "
+                    f"another machine will be tried in {span(storms[code].retry_at - now)}"
+                )
+                events.append(Event("fleet.trial_failed", fleet, code=code, reason=reason))
+    return replace(state, storms=storms), events
+
+
+def review(state: FleetRecord, fleet: str, census: Counter[str]) -> tuple[FleetRecord, list[Event]]:
+    storms = state.storms
+    state, events = _silence(state, fleet, census)
+    raging = {
+        label.removeprefix(tags.FAULT): machines
+        for label, machines in census.items()
+        if label.startswith(tags.FAULT) and tags.is_crowd(machines, census[tags.PRESENT])
+    }
+    for code in sorted(raging.keys() - storms.keys()):
+        reason = f"{raging[code]} of {census[tags.PRESENT]} machines show {code}"
+        events.append(Event("fleet.storm", fleet, code=code, reason=reason))
+    for code in sorted(storms.keys() - raging.keys()):
+        reason = f"few machines still show {code}"
+        events.append(Event("fleet.storm_over", fleet, code=code, reason=reason))
+    return replace(state, storms={code: storms.get(code, Storm()) for code in raging}), events
+
+
+def _after_trial(storm: Storm, record: Record, affected: int, now: float) -> Storm:
+    ending = record.attempts[-1].ending
+    if ending is Ending.SUCCEEDED:
+        return replace(storm, batch=storm.batch + 1, failures=0)
+    if ending is Ending.CANCELLED:
+        return storm
+    earlier = storm.tried if len(storm.tried) < affected else ()
+    pause = min(_FIRST_PAUSE * 2 ** min(storm.failures, 16), _LONGEST_PAUSE)
+    return Storm(1, storm.failures + 1, now + pause, (*earlier, record.machine.id))
+
+
+def _silence(
+    state: FleetRecord, fleet: str, census: Counter[str]
+) -> tuple[FleetRecord, list[Event]]:
+    """When most machines are silent, suspect ourselves."""
+    silent, running = census[tags.SILENT], census[tags.RUNNING]
+    most = silent > 1 and silent * 2 > running
+    if most == state.silent:
+        return state, []
+    if most:
+        reason = (
+            f"{silent} of {running} running machines do not answer, so the fault may be in the "
+            "controller's network or SSH settings; none is rebooted for silence"
+        )
+        return replace(state, silent=True), [Event("fleet.silent", fleet, reason=reason)]
+    event = Event("fleet.answering", fleet, reason="most running machines are no longer silent")
+    return replace(state, silent=False), [event]

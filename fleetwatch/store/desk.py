@@ -1,0 +1,124 @@
+"""Where people leave holds and orders. It needs no lease, so it works beside a daemon."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from fleetwatch.model.event import Event
+from fleetwatch.model.moment import Moment
+from fleetwatch.model.orders import Hold, Order
+from fleetwatch.store import rows
+from fleetwatch.store.sqlite import Database, Transaction
+
+_HOLD = TypeAdapter(Hold)
+_ORDER = TypeAdapter(Order)
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Slip:
+    """An order that its fleet has not yet taken."""
+
+    number: int
+    machine_id: str | None  # None: the whole fleet
+    order: Order
+
+
+@dataclass(frozen=True, slots=True)
+class Tray:
+    version: int = -1  # grows with each hold, release and order
+    holds: tuple[Hold, ...] = ()
+    slips: tuple[Slip, ...] = ()
+
+
+class Desk:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._written = asyncio.Event()
+
+    async def hold(self, holds: Sequence[Hold], events: Sequence[Event], at: Moment) -> None:
+        def work(db: Transaction) -> None:
+            for hold in holds:
+                _lift(db, hold)
+                db.execute(
+                    "INSERT INTO holds VALUES (?, ?, ?)",
+                    (hold.fleet, hold.machine_id or "", rows.encode(_HOLD, hold)),
+                )
+
+        await self._write(work, events, at)
+
+    async def release(self, holds: Sequence[Hold], events: Sequence[Event], at: Moment) -> None:
+        def work(db: Transaction) -> None:
+            for hold in holds:
+                _lift(db, hold)
+
+        await self._write(work, events, at)
+
+    async def give(
+        self,
+        order: Order,
+        to: Sequence[tuple[str, str | None]],
+        events: Sequence[Event],
+        at: Moment,
+    ) -> None:
+        """`to` pairs a fleet with a machine's id, or with None for all of it."""
+
+        def work(db: Transaction) -> None:
+            for fleet, machine_id in to:
+                db.execute(
+                    "INSERT INTO orders VALUES (?, ?, ?, ?)",
+                    (
+                        rows.count_up(db, "orders"),
+                        fleet,
+                        machine_id or "",
+                        rows.encode(_ORDER, order),
+                    ),
+                )
+
+        await self._write(work, events, at)
+
+    async def tray(self, fleet: str, known: Tray | None = None) -> Tray:
+        """Every fleet's holds, since one on a machine follows it, and this fleet's orders."""
+
+        def work(db: Transaction) -> Tray:
+            version = rows.counter(db, "orders")
+            if known and known.version == version:
+                return known
+            holds = [rows.decode(_HOLD, text) for (text,) in db.execute("SELECT record FROM holds")]
+            query = "SELECT number, machine_id, record FROM orders WHERE fleet = ? ORDER BY number"
+            slips = [
+                Slip(number, machine_id or None, rows.decode(_ORDER, text))
+                for number, machine_id, text in db.execute(query, (fleet,))
+            ]
+            return Tray(version, tuple(holds), tuple(slips))
+
+        return await self._database.run(work, write=False)
+
+    async def worth_a_look(self) -> None:
+        """Returns when something may have been written."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_SECONDS if self._database.is_shared else None):
+                await self._written.wait()
+
+    async def _write(
+        self, change: Callable[[Transaction], None], events: Sequence[Event], at: Moment
+    ) -> None:
+        def work(db: Transaction) -> None:
+            change(db)
+            rows.count_up(db, "orders")
+            for event in events:
+                rows.append(db, event, at)
+
+        await self._database.run(work)
+        self._written.set()
+        self._written = asyncio.Event()
+
+
+def _lift(db: Transaction, hold: Hold) -> None:
+    if hold.machine_id:
+        db.execute("DELETE FROM holds WHERE machine_id = ?", (hold.machine_id,))
+    else:
+        db.execute("DELETE FROM holds WHERE fleet = ? AND machine_id = ''", (hold.fleet,))
