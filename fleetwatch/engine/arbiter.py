@@ -84,7 +84,8 @@ class Arbiter:
             # A person wins: nothing goes out without a last look for holds and orders.
             if (change.call or change.hook) and await self._take_orders():
                 change = ask()
-            await self._commit([change])
+            if change.events or change.record is not self.records[machine_id]:
+                await self._commit([change])
             return change
 
     async def update(self, decide: Callable[[FleetRecord, list[Record]], Update]) -> set[str]:
@@ -140,7 +141,6 @@ class Arbiter:
             )
             changed = await self._commit(changes, state, events)
             self.listed = True
-            await self._take_orders()
             return changed
 
     async def _take_orders(self) -> bool:

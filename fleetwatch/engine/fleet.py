@@ -130,16 +130,13 @@ class FleetWatch:
     async def _take_machines(self, machines: Sequence[Machine], asked_at: float) -> None:
         arbiter = self.arbiter
         first, recovered = not arbiter.listed, arbiter.state.failure is not None
-        try:
-            changed = await arbiter.take_listing(machines, asked_at)
-        finally:
-            for machine_id in (
-                arbiter.records.keys() - self._watchers.keys() if arbiter.listed else ()
-            ):
+        changed = await arbiter.take_listing(machines, asked_at)
+        for machine_id in arbiter.records:
+            if machine_id not in self._watchers:
                 self._watch(machine_id)
-            if first and arbiter.listed:
-                self._unfinished.add("survey")
-                self._spawn(self._survey(list(self._watchers.values())))
+        if first:
+            self._unfinished.add("survey")
+            self._spawn(self._survey(list(self._watchers.values())))
         listed = {machine.id for machine in machines}
         for machine_id, watcher in self._watchers.items():
             if machine_id not in listed:
@@ -150,6 +147,7 @@ class FleetWatch:
                 or (recovered and watcher.record.block)
             ):
                 watcher.wake()
+        await arbiter.take_orders()  # one for the whole fleet may have waited for this listing
 
     async def _survey(self, watchers: Sequence[Watcher]) -> None:
         fleet = self.arbiter.fleet

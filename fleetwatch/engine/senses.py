@@ -41,7 +41,7 @@ class Senses:
         in_hand = record.repair or record.order
         if self.in_doubt or pace.is_moving(record, self._fleet) or (in_hand and neglected):
             await self._look()
-        elif not in_hand:
+        elif not in_hand and monotonic() >= self._quiet_until:
             self.cloud_failure = None  # if it matters still, `renew` will meet it again
         if self.record.findings is None or self._until_probe() <= 0:
             await self._probe()

@@ -1,6 +1,6 @@
 """What the log is made of."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -29,7 +29,7 @@ class Event:
     evidence: Evidence | None = None
 
     def entry(self, seq: int, now: float) -> Entry:
-        fields = {name: value for name, value in asdict(self).items() if value}
+        fields = {name: value for name in self.__slots__ if (value := getattr(self, name))}
         return {"seq": seq, "ts": timestamp(now), **fields}
 
 
@@ -49,6 +49,9 @@ class Change:
     bad_cards: tuple[str, ...] = ()  # identities, to be known again on any machine
 
     def set(self, **fields: Any) -> Self:
+        # Most turns change nothing, and copying a record is the dearest part of one.
+        if all(getattr(self.record, name) == value for name, value in fields.items()):
+            return self
         return replace(self, record=replace(self.record, **fields))
 
     def set_repair(self, **fields: Any) -> Self:

@@ -100,6 +100,7 @@ class Repair:
     cards: tuple[Card, ...]  # and its cards, to tell whether the hardware changes
     step: Step
     step_began: float
+    codes: tuple[str, ...] = ()  # of every fault that it is to cure
     suspects: tuple[str, ...] = ()  # identities of the cards at fault
     call: Call = Call.NONE
     called_at: float = 0

@@ -18,8 +18,10 @@ def encoding_of(raw: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if raw.startswith(mark):
             return encoding
-    if b"\0" in raw[:2]:
-        return "utf-16-le" if raw[0] else "utf-16-be"
+    # With no mark, UTF-16 shows as a NUL in every other byte.
+    even, odd = (raw[start::2].count(0) for start in (0, 1))
+    if abs(even - odd) > len(raw) / 4:
+        return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
 
 

@@ -38,9 +38,9 @@ def labels(record: Record) -> set[str]:
         found.add(IN_SLOT)
     repair = record.repair
     if repair and repair.need.remedy.is_limited and not repair.need.order:
-        found.add(FAULT + repair.need.code)
+        found.update(FAULT + code for code in repair.codes)
         if not awaits_capacity(record):
-            found.add(UNDER_REPAIR + repair.need.code)
+            found.update(UNDER_REPAIR + code for code in repair.codes)
     return found
 
 
@@ -54,9 +54,12 @@ def awaits_capacity(record: Record) -> bool:
 def takes_slot(record: Record) -> bool:
     if record.repair:
         return record.repair.need.remedy.is_limited and not awaits_capacity(record)
-    # If `ready` is failing, more repairs would only leave more machines idle.
-    for_repair = record.unready is not None and not record.unready.for_notice
-    return record.is_drained and for_repair and record.parking is None
+    unready = record.unready
+    if unready is None or not record.is_drained or unready.for_notice or record.parking:
+        return False
+    # If `ready` is failing, more repairs would only leave more machines idle. But a machine whose
+    # new boot is faulty is idle by that fault, and must let others have their turn.
+    return unready.drained_boot == record.boot_id or not record.faults
 
 
 def slots(census: Counter[str]) -> int:

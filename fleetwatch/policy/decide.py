@@ -73,6 +73,7 @@ def _begin(change: Change, need: Need, situation: Situation) -> Change:
         began=now,
         boot_id=record.boot_id,
         cards=record.cards,
+        codes=tuple(fault.code for fault in record.faults),
         suspects=cards.suspects(record),
         step=first,
         step_began=now,
@@ -106,6 +107,9 @@ def _continue(change: Change, repair: Repair, situation: Situation) -> Change:
 def _wait(change: Change, need: Need, obstacle: Block | Hook | None) -> Change:
     if isinstance(obstacle, Block):
         return _blocked(change, need, obstacle)
+    block = change.record.block
+    if block and block.code in limit.QUEUED:
+        change = change.set(block=None)  # its turn has come, and it must not be called again
     return replace(change, hook=obstacle)
 
 

@@ -133,7 +133,7 @@ def _room(record: Record, need: Need, situation: Situation) -> Block | None:
     if not need.remedy.is_limited:
         return None
     counts = situation.census
-    if counts[census.IN_SLOT] - census.takes_slot(record) >= census.slots(counts):
+    if counts[census.IN_SLOT] >= census.slots(counts) and not census.takes_slot(record):
         return Block("limit", f"at most {count(census.slots(counts), 'repair')} at a time")
     stops_a_worker = need.remedy is not Remedy.REBOOT and record.verdict is not Verdict.MOVE
     if counts[census.AWAITING_CAPACITY] and stops_a_worker and not need.order:

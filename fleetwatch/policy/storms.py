@@ -25,10 +25,12 @@ def block(record: Record, need: Need, situation: Situation) -> Block | None:
     for code in (fault.code for fault in record.faults if fault.code in storms):
         storm, affected = storms[code], census[tags.FAULT + code]
         shared = f"{count(affected, 'machine')} show {code}"
-        in_trial = census[tags.UNDER_REPAIR + code] if code == need.code else census[tags.IN_SLOT]
+        in_trial = census[tags.UNDER_REPAIR + code]
         if situation.now < storm.retry_at:
             return Block("storm", f"{shared}, and a trial repair did not cure it")
-        had_its_turn = record.machine.id in storm.tried and len(storm.tried) < affected
+        # Others go first, but they may all be held or busy, so not for ever.
+        others_first = situation.now < storm.retry_at + _FIRST_PAUSE
+        had_its_turn = record.machine.id in storm.tried and others_first
         if in_trial >= storm.batch or had_its_turn:
             return Block("storm", f"{shared}, so a repair is tried on others first")
     return _awaiting_peers(record, need, situation)
@@ -54,13 +56,12 @@ def after_trials(
     """The fleet's storms once these records have changed, and `census` has counted them."""
     storms, events = dict(state.storms), []
     for before, record in changed:
-        repair = before and before.repair
-        if not repair or repair.need.code not in storms or not repair.need.remedy.is_cure:
+        repair, attempt = before and before.repair, record.attempts and record.attempts[-1]
+        if record.repair or not repair or not attempt or attempt.began != repair.began:
             continue
-        if not record.repair and record.attempts and record.attempts[-1].began == repair.began:
-            code = repair.need.code
+        for code in sorted(storms.keys() & set(repair.codes)):
             storms[code] = _after_trial(storms[code], record, census[tags.FAULT + code], now)
-            if storms[code].retry_at > now and record.attempts[-1].ending is Ending.FAILED:
+            if attempt.ending is Ending.FAILED:
                 reason = (
                     f"repairing {record.machine.name} did not cure it; "
                     f"another machine will be tried in {span(storms[code].retry_at - now)}"

@@ -136,7 +136,7 @@ class History(Sky):
             self._require(faulty, "3", f"{what}, which has no fault")
 
     def _witness_budget(self, what, name):
-        """Beyond three repairs in six hours, each must follow an hour's rest or a person's start."""
+        """Past three in six hours, a repair must follow an hour's rest or a person's start."""
         recent = [at for at in self.repairs[name] if at > now() - 6 * HOUR + 5 * MINUTE]
         rested = len(recent) < 3 or now() >= recent[-1] + HOUR or name in self.started_by_a_person
         self._require(rested or name in self.ordered, "5", f"{what} over its budget")

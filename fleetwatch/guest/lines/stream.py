@@ -5,15 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+from fleetwatch.model.text import encoding_of
+
 BLOCK = 1 << 20
 _OVERLAP = 256  # longer than any phrase that we look for
 _SAMPLE = 8192
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PACKED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
 # A crash leaves one long run of NULs in a log, which is text all the same.
 _CONTROL = re.compile(r"\x00+|[\x01-\x06\x0e-\x19\x1c-\x1f]")
@@ -65,7 +61,7 @@ def _decoded(file: BinaryIO) -> Iterator[str]:
     data = file.read(BLOCK)
     if data.startswith(_PACKED):
         raise NotText("is compressed, or a workbook; unpack it, or save it as CSV")
-    encoding = _encoding(data[:_SAMPLE])
+    encoding = encoding_of(data[:_SAMPLE])
     sample = data[:_SAMPLE].decode(encoding, "replace")
     if len(_CONTROL.findall(sample)) > 1 + len(sample) / 100:
         raise NotText("is binary, not text")
@@ -74,17 +70,6 @@ def _decoded(file: BinaryIO) -> Iterator[str]:
         yield decoder.decode(data)
         data = file.read(BLOCK)
     yield decoder.decode(b"", final=True)
-
-
-def _encoding(sample: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if sample.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows as a NUL in every other byte.
-    even, odd = (sample[start::2].count(0) for start in (0, 1))
-    if abs(even - odd) > len(sample) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def _clean(text: str) -> str:
