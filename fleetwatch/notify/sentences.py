@@ -5,7 +5,7 @@ import time
 from fleetwatch.model.event import Entry, timestamp
 from fleetwatch.model.text import plain
 
-_SENTENCES = {
+SENTENCES = {
     "action.planned": "will be {remedied}: {reason}",
     "action.started": "is being {done}",
     "action.succeeded": "has been {done}",
@@ -69,7 +69,7 @@ def stamped(text: str, ts: str | None = None) -> str:
 
 
 def sentence(entry: Entry) -> str:
-    template = _SENTENCES[entry["event"]]
+    template = SENTENCES[entry["event"]]
     if entry.get("evidence", {}).get("mode") == "observe":
         template = "would be {remedied} in repair mode: {reason}"
     action = entry.get("action", "")

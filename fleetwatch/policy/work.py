@@ -35,9 +35,9 @@ def counted(
     }
     scores = sorted(tally.score for tally in tallies.values())
     # An idle worker says nothing of how many jobs a busy one should hold.
-    peers = [score for score in scores if score > 0 or queue.counts == "failed"]
-    usual = peers[(len(peers) - 1) * 3 // 4 - (len(peers) < 5)] if len(peers) > 1 else 0
-    comparable = len(peers) > _FEWEST_PEERS
+    peers = [score for score in scores[:-1] if score > 0 or queue.counts == "failed"]
+    comparable = len(peers) >= _FEWEST_PEERS
+    usual = peers[len(peers) * 3 // 4] if comparable else 0  # the upper quartile
     changes = [
         Change(each).set(
             outlier=_outlier(each, tallies.get(each.machine.id), work, usual, queue)
@@ -50,9 +50,10 @@ def counted(
     events = []
     if work.problem:
         events.append(Event("fleet.queue_readable", fleet, reason="its counts were read"))
-    all_failing = queue.counts == "failed" and comparable and usual >= queue.at_least
+    threshold = queue.at_least / 2 if work.all_failing else queue.at_least  # or it would flap
+    all_failing = queue.counts == "failed" and usual >= threshold
     if all_failing and not work.all_failing:
-        reason = "its workers fail alike, so the job is at fault, and no machine is blamed"
+        reason = "many workers fail alike, so the job is at fault, and no machine is blamed"
         events.append(Event("fleet.job_failing", fleet, reason=reason))
     return changes, Work(now, tallies, all_failing), events
 
@@ -109,6 +110,6 @@ def _outlier(
     what = "recent failures" if queue.counts == "failed" else "jobs in flight"
     return Symptom(
         "work.fails_fast",
-        f"it has {tally.score:.0f} {what} where its peers have {usual:.0f} or fewer",
+        f"it has {tally.score:.0f} {what} where most of its peers have {usual:.0f} or fewer",
         {"count": round(tally.score), "peers": round(usual)},
     )

@@ -7,7 +7,7 @@ import pytest
 from fleetwatch.model.event import Event
 from fleetwatch.model.moment import Moment
 from fleetwatch.notify.logfile import LogFile
-from fleetwatch.store.sqlite import Database
+from fleetwatch.store.sqlite import Database, StoreError
 from fleetwatch.store.store import Store
 
 
@@ -64,3 +64,11 @@ async def test_writers_that_share_a_file_keep_one_order(store, path):
     await happen(store, 2500)
     await asyncio.gather(*(LogFile(path, store).catch_up() for _ in range(3)))
     assert seqs(path) == list(range(1, 2501))
+
+
+async def test_a_file_that_another_state_writes_to_is_refused(store, path):
+    await happen(store, 2)
+    path.parent.mkdir()
+    path.write_text('{"seq": 1, "event": "not ours"}\n')
+    with pytest.raises(StoreError, match="another state's events"):
+        await LogFile(path, store).catch_up()

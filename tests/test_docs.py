@@ -1,0 +1,39 @@
+import re
+from pathlib import Path
+
+from fleetwatch.model.rules import RULES
+from fleetwatch.notify import sentences
+
+ROOT = Path(__file__).parents[1]
+SOURCE = "".join(path.read_text() for path in (ROOT / "fleetwatch").rglob("*.py"))
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def test_every_finding_code_is_listed_with_its_verdict_and_reason():
+    listed = page("verdicts.md").partition("| Code | Verdict | Why |\n|---|---|---|\n")[2]
+    assert set(listed.splitlines()) == {
+        f"| `{code}` | {rule.verdict}{', when idle' * rule.spares_work} | {rule.why} |"
+        for code, rule in RULES.items()
+    }
+
+
+def test_every_event_has_a_sentence_and_is_listed():
+    logged = set(re.findall(r'"((?:machine|action|fleet|hold|order)\.[a-z_]+)"', SOURCE))
+    listed = set(re.findall(r"`([a-z]+\.[a-z_]+)`", page("events.md")))
+    assert logged <= set(sentences.SENTENCES) <= listed
+
+
+def test_the_tests_that_the_safety_page_names_exist():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    named = re.findall(r"`(test_\w+)`", page("safety.md"))
+    assert len(named) >= 10
+    assert [name for name in named if f"def {name}(" not in tests] == []
+
+
+def test_links_lead_somewhere():
+    for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for target in re.findall(r"\]\(([^)#:]+)[#)]", path.read_text()):
+            assert (path.parent / target).exists(), f"{path.name}: {target}"
