@@ -31,6 +31,8 @@ class Target:
         return Change(self.records[0]).log(name, reason, **fields).events[0]
 
     def __str__(self) -> str:
+        if not self.records:
+            return f"fleet {self.fleet}"  # it may never have been listed
         if self.is_fleet:
             return f"fleet {self.fleet} ({count(len(self.records), 'machine')})"
         return plain(self.records[0].machine.name)

@@ -10,7 +10,8 @@ from fleetwatch.config.queue import Queue
 from fleetwatch.model.secrets import redact
 from fleetwatch.model.text import plain, span
 
-_LINE = re.compile(r'"?([^\s,;|"]+?)"?[\s,;|:=]+(\d{1,15}(?:\.\d+)?)')
+_LONGEST_LINE = 500
+_LINE = re.compile(r'"?([^\s,;|"]+?)"?[\s,;|:=]+"?(\d{1,15}(?:\.\d+)?)"?')
 
 
 class _Unreadable(Exception):
@@ -34,10 +35,10 @@ def parse(text: str, path: str | None = None) -> dict[str, float]:
         return _from_json(text, path)
     counts: dict[str, float] = {}
     for number, line in enumerate(filter(None, map(str.strip, text.splitlines()))):
-        if match := _LINE.fullmatch(line[:500]):
+        if len(line) <= _LONGEST_LINE and (match := _LINE.fullmatch(line)):
             counts[match[1]] = counts.get(match[1], 0) + float(match[2])
         elif number > 0 or "\n" not in text:  # the first may be a heading
-            raise _Unreadable(f'"{line[:80]}" is not a worker and a count')
+            raise _Unreadable(f'"{redact(line)[:80]}" is not a worker and a count')
     return counts
 
 
@@ -63,7 +64,7 @@ async def _run(queue: Queue) -> str:
     if ran.status is None:
         raise TimeoutError
     if ran.status:
-        raise _Unreadable(f"its command exited {ran.status}: {ran.err[-300:]}")
+        raise _Unreadable(f"its command exited {ran.status}: {redact(ran.err)[-300:]}")
     if len(ran.out) >= shell.KEPT_BYTES:
         raise _Unreadable("its answer is too long")
     return ran.out

@@ -4,6 +4,7 @@ import math
 import re
 import secrets
 import shlex
+import time
 from collections.abc import Mapping
 
 from fleetwatch.config.settings import Fleet
@@ -14,7 +15,8 @@ from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.errors import SshError
 
 _KILL_AFTER = 2
-_TIMED_OUT = (124, 137)
+_TIMED_OUT = (124, 137)  # as `timeout` exits, but so can a hook
+_TAIL_BYTES = 32_000  # far more than is logged, since a secret that is cut cannot be recognised
 
 # The output goes to a file, not the channel: a worker that the hook leaves running would keep
 # the channel open. The file is unlinked at once, so nothing stays behind.
@@ -26,7 +28,7 @@ file=$(mktemp) && exec 3>>"$file" 4<"$file" && rm -f "$file"
 limit=; command -v timeout >/dev/null && limit='timeout -k {kill_after} {seconds}'
 $limit sh -c {command} >&3 2>&3 3>&- 4<&-
 printf '\\n{nonce} %s\\n' "$?"
-tail -c 4000 <&4
+tail -c {tail_bytes} <&4
 }}
 main </dev/null
 """
@@ -41,9 +43,11 @@ async def run(
         command=shlex.quote(command),
         seconds=seconds,
         kill_after=_KILL_AFTER,
+        tail_bytes=_TAIL_BYTES,
         nonce=nonce,
     )
     settings = fleet.ssh.model_copy(update={"probe_timeout": seconds + 2 * _KILL_AFTER})
+    began = time.monotonic()
     try:
         endpoint = parse_host(fleet.ssh.address_of(machine) or "")
         output = await client.run(machine.id, endpoint, settings, script)
@@ -54,5 +58,7 @@ async def run(
     ended = re.search(rf"^{nonce} (\d+)\n", output.text, re.MULTILINE)
     if ended is None and not output.timed_out:
         return HookResult(None, "lost its connection before it ended")
-    status = int(ended[1]) if ended and int(ended[1]) not in _TIMED_OUT else None
+    status = int(ended[1]) if ended else None
+    if status in _TIMED_OUT and time.monotonic() >= began + seconds:
+        status = None
     return result_of(status, output.text[ended.end() :] if ended else "", fleet.hook_timeout)
