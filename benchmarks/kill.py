@@ -83,17 +83,20 @@ class Supply:
 
 
 async def wait_for_a_moment(rig, chance):
-    """Any moment of the first rounds, or else one just after an action or an event."""
-    lab, seen = rig.lab, len(rig.lab.calls)
-    await within(60, lambda: len(lab.calls) > seen or not rig.alive)
-    share = chance.random()
-    signs = chance.choice([None, None, lambda: len(lab.actions), lambda: rig.out.stat().st_size])
-    if signs is None:
-        await asyncio.sleep(share * 2)
-    else:
-        before = signs()
-        await within(3, lambda: signs() != before)
-        await asyncio.sleep(share**3 * 0.5)
+    """Most kills wait for a sign of progress, or on a busy computer no daemon would make any."""
+    lab, log = rig.lab, rig.state / "events.jsonl"
+
+    async def next_change(read, seconds):
+        before = read()
+        await within(seconds, lambda: read() != before or not rig.alive)
+
+    sign, share = chance.choice(["call", "event", "event", "action"]), chance.random()
+    await next_change(lambda: len(lab.calls), 60)
+    if sign == "event":
+        await next_change(lambda: log.exists() and log.stat().st_size, 10)
+    elif sign == "action":
+        await next_change(lambda: len(lab.actions), 5)
+    await asyncio.sleep(1.5 * share**2)  # often short, since a call in flight is soon over
 
 
 def harm(rig, supplies):
