@@ -15,6 +15,8 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.text import plain, span
 from fleetwatch.policy import limit
 
+_LONGEST_TERM = 3650 * 86400
+
 
 async def hold(
     names: Sequence[str],
@@ -25,6 +27,8 @@ async def hold(
     as_json: bool,
 ) -> ExitCode:
     seconds = duration_option("--for", lasting) if lasting is not None else None
+    if seconds and seconds > _LONGEST_TERM:
+        raise UsageError("--for is over ten years; leave it out to hold until released")
     config, by, reason = app.read_config(config_file), targets.person(), plain(reason, 200)
     async with app.opened(config, create=False, check=False) as state:
         chosen = await targets.resolve(names, config, state.store)

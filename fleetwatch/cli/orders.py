@@ -17,6 +17,7 @@ from fleetwatch.cli.targets import Target
 from fleetwatch.config.settings import Config
 from fleetwatch.model.event import Entry
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.hooks import Hook
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain
@@ -104,8 +105,12 @@ class Errand:
             for entry in entries:
                 in_fleet = any(each.fleet == entry["fleet"] for each in chosen)
                 if in_fleet and entry.get("machine_id") in (None, *named):
-                    self.events.append(entry)
-                    say(stamped(sentence(entry)), sys.stderr if self.as_json else sys.stdout)
+                    self._tell(entry)
+
+    def _tell(self, entry: Entry) -> None:
+        self.events.append(entry)
+        if (entry["event"], entry.get("hook")) != ("hook.succeeded", Hook.ON_EVENT):
+            say(stamped(sentence(entry)), sys.stderr if self.as_json else sys.stdout)
 
     def _report(self, config: Config, now: float) -> ExitCode:
         fleets = {fleet.name: fleet for fleet in config.fleet}
@@ -122,7 +127,7 @@ class Errand:
         if pending or self.untaken:
             summary += " The rest of the order stands, for the daemon or the next sweep."
         unreachable = self.failure or any(_is_cut_off(each.record) for each in pending)
-        unfinished = failed or pending or unwell or self.untaken
+        unfinished = failed or pending or unwell or self.untaken or not done
         code = ExitCode.UNREACHABLE if unreachable else ExitCode(bool(unfinished))
         if self.as_json:
             report = {"machines": list(map(document.machine, machines)), "events": self.events}

@@ -147,6 +147,19 @@ async def test_an_order_outlasts_a_cloud_that_refuses(lab, fleetwatch, name, dae
     await until(lambda: vm.power == "stopped")
 
 
+async def test_an_order_for_an_empty_fleet_is_no_success(lab, fleetwatch):
+    await lab.add("a", "ec2")
+    fleetwatch.configure(lab.config(all=None, names=["typo-*"]))
+    result = await fleetwatch("down", "train", "--yes")
+    assert (result.code, lab.actions) == (1, [])
+    assert "no machine matches" in result.out
+
+
+async def test_a_hold_for_ages_is_bad_usage(fleetwatch):
+    result = await fleetwatch("hold", "a", "--for", "9999999d")
+    assert (result.code, "until released" in result.err) == (2, True)
+
+
 async def test_an_interrupted_repair_says_what_is_owed(lab, fleetwatch):
     await lab.add("a")
     lab.timings.stop = 600
