@@ -46,6 +46,7 @@ class Noted:
 class Parking:
     until: float
     off: bool = False  # we stopped it, and owe it a start
+    stays_on: bool = False  # it would not stop
     tried: bool = False  # it has had its one more try
 
 

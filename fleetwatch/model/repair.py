@@ -9,6 +9,8 @@ from fleetwatch.model.machine import Action
 from fleetwatch.model.operation import Failure
 from fleetwatch.model.orders import Order
 
+OVERDUE = "Overdue"  # the code of a call that has passed its deadline
+
 
 class Remedy(StrEnum):
     START = "start"
@@ -109,6 +111,10 @@ class Repair:
     failure: Failure | None = None  # this step's latest
     retry_at: float = 0
     unannounced: bool = False  # it repeats a refused call, and is logged only if that goes through
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.failure is not None and self.failure.code == OVERDUE
 
     @property
     def has_touched(self) -> bool:

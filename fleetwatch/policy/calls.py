@@ -61,8 +61,7 @@ def announce(change: Change) -> Change:
 
 def is_forced(record: Record) -> bool:
     repair = record.repair
-    failure = repair.failure if repair and repair.step is Step.STOP else None
-    return failure is not None and failure.code == "Overdue"
+    return repair is not None and repair.step is Step.STOP and repair.is_overdue
 
 
 def accepted(record: Record, token: str | None, now: float) -> Change:

@@ -46,7 +46,9 @@ def _missing(report: Report, record: Record, fleet: Fleet) -> Iterator[Symptom]:
             )
         return
     # On a machine that never showed a GPU, "no devices" may be the wrong driver for its size.
-    lost_all = record.most_gpus and any(each.code == "smi.no_devices" for each in report.symptoms)
+    # Early in a boot, it may be a driver that is not yet up.
+    no_devices = any(each.code == "smi.no_devices" for each in report.symptoms)
+    lost_all = no_devices and record.most_gpus and record.booting_since is None
     if report.gpus is None and not lost_all:
         return
     found = len(report.gpus or ())

@@ -7,7 +7,7 @@ from fleetwatch.model.operation import Trouble
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Step
 
-PRESENT = "present"
+IN_USE = "in use"  # shares of a fleet are of these, or machines long off would dilute them
 RUNNING = "running"
 ANSWERING = "answering"
 SILENT = "silent"
@@ -25,7 +25,9 @@ _CROWD_AT_LEAST = 3
 def labels(record: Record) -> set[str]:
     if record.departed:
         return set()
-    found = {PRESENT, *(FAULT + fault.code for fault in record.faults)}
+    found = {FAULT + fault.code for fault in record.faults}
+    if record.outage is None or record.repair or record.owed_start:
+        found.add(IN_USE)
     if record.machine.power is Power.RUNNING:
         found.add(RUNNING)
         if record.has("ssh.unreachable"):
@@ -48,7 +50,8 @@ def awaits_capacity(record: Record) -> bool:
     repair = record.repair
     if repair is None or repair.failure is None:
         return False
-    return repair.step is Step.START and repair.failure.kind is Trouble.CAPACITY
+    no_room = repair.failure.kind is Trouble.CAPACITY or repair.is_overdue
+    return repair.step is Step.START and no_room
 
 
 def takes_slot(record: Record) -> bool:
@@ -57,13 +60,15 @@ def takes_slot(record: Record) -> bool:
     unready = record.unready
     if unready is None or not record.is_drained or unready.for_notice or record.parking:
         return False
+    if record.busy:
+        return False  # whatever the drain did, it is working
     # If `ready` is failing, more repairs would only leave more machines idle. But a machine whose
-    # new boot is faulty is idle by that fault, and must let others have their turn.
-    return unready.drained_boot == record.boot_id or not record.faults
+    # new boot needs yet another repair must queue for it, or two could wait on each other.
+    return unready.drained_boot == record.boot_id or not (record.faults or record.order)
 
 
 def slots(census: Counter[str]) -> int:
-    return max(1, census[PRESENT] * FLEET_PERCENT // 100)
+    return max(1, census[IN_USE] * FLEET_PERCENT // 100)
 
 
 def is_crowd(machines: int, of: int) -> bool:

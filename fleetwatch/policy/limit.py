@@ -26,7 +26,7 @@ def on_beginning(record: Record, need: Need, situation: Situation) -> Block | No
         forbidden(record, need, situation)
         or _parked(record, need, situation.now)
         or _records(record, need, situation.now)
-        or _work(record)
+        or work(record)
         or observe(situation)
         or _cloud(situation)
         or _refusal(record, need, situation.now)
@@ -46,7 +46,7 @@ def on_continuing(record: Record, action: Action | None, situation: Situation) -
         or _ability(record, [action] if action else [])
         or _cloud(situation)
         or _records(record, need, situation.now)
-        or (None if need.order else _work(record))
+        or (None if need.order else work(record))
     )
 
 
@@ -109,7 +109,7 @@ def _records(record: Record, need: Need, now: float) -> Block | None:
     )
 
 
-def _work(record: Record) -> Block | None:
+def work(record: Record) -> Block | None:
     can_wait = all(plan.rule(fault).spares_work for fault in record.faults)
     if record.verdict is not Verdict.REBOOT or not can_wait or record.busy is False:
         return None

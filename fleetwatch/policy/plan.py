@@ -23,7 +23,8 @@ def need(record: Record, fleet: Fleet, now: float) -> Need | None:
         return None
     # Of equal faults, go by one that cannot wait.
     fault = min(record.faults, key=lambda each: (each.verdict.rank, rule(each).spares_work))
-    if record.parking and now < record.parking.until and _is_hardware(record):
+    parking = record.parking
+    if parking and now < parking.until and not parking.stays_on and _is_hardware(record):
         return Need(Remedy.PARK, fault.code, fault.message, fault.evidence)
     return Need(_cure(record, fault, now), fault.code, fault.message, fault.evidence)
 

@@ -41,7 +41,8 @@ def listed(
     """Take in a fleet's listing whole, since who else went off bears on each machine."""
     unwatched_for = now - listed_before if listed_before else math.inf
     crowd = sum(_left_unevicted(record, machine, now) for record, machine in sightings)
-    is_crowd = census.is_crowd(crowd, len(sightings))
+    long_off = sum(_is_long_off(record, now) for record, _ in sightings)
+    is_crowd = census.is_crowd(crowd, len(sightings) - long_off)
     changes = []
     for record, machine in sightings:
         change = _note_power(record, machine, now, unwatched_for)
@@ -69,6 +70,11 @@ def looked(record: Record, machine: Machine | None, fleet: Fleet, now: float) ->
     return _tell(_note_power(record, machine, now, unwatched_for=0), record)
 
 
+def _is_long_off(record: Record, now: float) -> bool:
+    outage = record.outage
+    return outage is not None and (not outage.witnessed or now - outage.since > RECORDS_LAG)
+
+
 def _left_unevicted(record: Record, machine: Machine, now: float) -> bool:
     if machine.power not in (*OFF, Power.STOPPING) or record.up_since is None:
         # Those that we have restarted still count, or an owner could never stop them one by one.
@@ -79,7 +85,7 @@ def _left_unevicted(record: Record, machine: Machine, now: float) -> bool:
         or (record.repair and record.repair.need.remedy is Remedy.DOWN)
     ):
         return False
-    if record.outage and now - record.outage.since > RECORDS_LAG:
+    if _is_long_off(record, now):
         return False
     stop = _stop_record(record, machine)
     return stop is None or stop.cause is StopCause.REQUESTED

@@ -65,6 +65,8 @@ def end(change: Change, ending: Ending, reason: str, situation: Situation) -> Ch
     if need.order and (need.remedy is not Remedy.DOWN or ending is Ending.FAILED):
         conclude = orders.done if ending is Ending.SUCCEEDED else orders.dropped
         change = conclude(change, need.order, reason)
+    if record.parking and need.remedy is Remedy.PARK and repair.has_touched:
+        change = change.set(parking=replace(record.parking, stays_on=True))
     if not (need.remedy.is_cure and repair.has_touched):
         return change
     if record.parking and ending is not Ending.CANCELLED:

@@ -11,9 +11,9 @@ from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.record import Record
-from fleetwatch.model.repair import STEPS, Call, Ending, Remedy, Repair, Step
+from fleetwatch.model.repair import OVERDUE, STEPS, Call, Ending, Remedy, Repair, Step
 from fleetwatch.model.text import span
-from fleetwatch.policy import calls, plan
+from fleetwatch.policy import calls, limit, plan
 from fleetwatch.policy.plan import OFF
 from fleetwatch.policy.progress import end, enter, next_step
 from fleetwatch.policy.situation import Situation
@@ -24,6 +24,7 @@ _STOP_DEADLINE = 10 * 60  # then it is forced
 _CALL_DEADLINE = 30 * 60
 _GROUNDS_LAST = 60  # after a drain, which may itself hide the fault
 _LATE_EFFECT = 6 * 3600  # how long a stop that we gave up on may still land
+_CLOCKS_DIFFER = 30 * 60  # more than ours and the cloud's ever should
 _STOP_TRIES = 3
 _DRAIN_TRIES = 2
 _NOTICE_DELAY = 15 * 60  # Azure holds a restart this long for a guest that reads its notices
@@ -48,7 +49,7 @@ def is_due(record: Record, now: float) -> bool:
     if repair.call is not Call.NONE or now < repair.retry_at or repair.step is Step.VERIFY:
         return False
     if repair.step is Step.START:
-        return power in OFF
+        return power in OFF or (power is Power.STARTING and repair.is_overdue)
     if power is Power.RUNNING:
         return _has_grounds(record, repair, now)
     return repair.step is Step.STOP and power in (Power.HALTED, Power.STOPPING)
@@ -62,7 +63,7 @@ def _has_grounds(record: Record, repair: Repair, now: float) -> bool:
 def _moot(record: Record, repair: Repair, situation: Situation) -> str | None:
     """Why a repair should be given up, at a point where that leaves nothing half done."""
     order, power = record.order, record.machine.power
-    if order and order != repair.need.order:
+    if order and order != repair.need.order and power in (Power.RUNNING, Power.STOPPED):
         between_calls = repair.call is Call.NONE or repair.step is Step.VERIFY
         forgives_debt = order.kind is OrderKind.DOWN and between_calls
         if forgives_debt or (between_calls and not repair.owes_start):
@@ -73,6 +74,8 @@ def _moot(record: Record, repair: Repair, situation: Situation) -> str | None:
         return "it went off by itself"
     if power is Power.RUNNING and repair.boot_id not in (None, record.boot_id):
         return "it has rebooted by itself"
+    if power is Power.RUNNING and not repair.need.order and limit.work(record):
+        return "work has begun on it, which survives this fault"
     if power is Power.RUNNING and not _has_grounds(record, repair, situation.now):
         return None if repair.call is Call.ACCEPTED else "the fault no longer shows"
     return None
@@ -107,7 +110,9 @@ def _stop(change: Change, repair: Repair, situation: Situation) -> Change:
         if power is Power.HALTED and repair.need.remedy is not Remedy.DOWN:
             return next_step(change, "it is off, but still on its host", situation)
         if now >= change.record.repair.retry_at:
-            if repair.need.remedy is not Remedy.DOWN:
+            failure = change.record.repair.failure
+            may_land = failure is None or failure.kind is Trouble.UNCERTAIN
+            if may_land and repair.need.remedy is not Remedy.DOWN:
                 change = change.set(ours_until=now + _LATE_EFFECT)
             return end(change, Ending.FAILED, "the stop never took effect", situation)
     return change
@@ -125,8 +130,8 @@ def _start(change: Change, repair: Repair, situation: Situation) -> Change:
         return change
     stop = record.outage.stop if record.outage else None
     if repair.owes_start or repair.need.order:
-        # Our own stop is on record too, so only one from well after it can be a person's.
-        later = stop and stop.logged_at and stop.logged_at > repair.step_began + _STALE_READS
+        # Our own stop is on record too, so only one from long after it can be a person's.
+        later = stop and stop.logged_at and stop.logged_at > repair.step_began + _CLOCKS_DIFFER
         if stop and later and stop.cause is StopCause.REQUESTED:
             return end(
                 change.set(parking=None, ours_until=0), Ending.CANCELLED, stop.detail, situation
@@ -206,7 +211,7 @@ def _check_call(
         return change
     machine, waited = change.record.machine, now - repair.called_at
     if waited > deadline:
-        code, message = "Overdue", f"it is still {machine.power} after {span(deadline)}"
+        code, message = OVERDUE, f"it is still {machine.power} after {span(deadline)}"
     elif unmoved and repair.token is None and waited > _SETTLE:
         code, message = "NoEffect", "it had no effect"
         if machine.stop and machine.stop.cause is StopCause.PLATFORM:

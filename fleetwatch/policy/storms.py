@@ -76,10 +76,10 @@ def review(state: FleetRecord, fleet: str, census: Counter[str]) -> tuple[FleetR
     raging = {
         label.removeprefix(tags.FAULT): machines
         for label, machines in census.items()
-        if label.startswith(tags.FAULT) and tags.is_crowd(machines, census[tags.PRESENT])
+        if label.startswith(tags.FAULT) and tags.is_crowd(machines, census[tags.IN_USE])
     }
     for code in sorted(raging.keys() - storms.keys()):
-        reason = f"{raging[code]} of {census[tags.PRESENT]} machines show {code}"
+        reason = f"{raging[code]} of {census[tags.IN_USE]} machines show {code}"
         events.append(Event("fleet.storm", fleet, code=code, reason=reason))
     for code in sorted(storms.keys() - raging.keys()):
         reason = f"few machines still show {code}"

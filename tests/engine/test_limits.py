@@ -219,3 +219,52 @@ async def test_the_clouds_records_are_read_rightly_after_the_wall_clock_jumps(sk
         sky.switch_off("vm0")
         await sleep(HOUR)
     assert sky.calls == []
+
+
+@virtual
+async def test_our_own_stop_is_not_taken_for_a_persons_when_the_clouds_clock_is_ahead(sky):
+    vm = sky.add(gpu=BAD)
+    sky.cloud_skew, sky.capacity = 15 * MINUTE, False
+    async with sky.watched():
+        await sleep(HOUR)
+        sky.capacity = True
+        await sleep(10 * MINUTE)
+    assert vm.power is Power.RUNNING
+
+
+@virtual
+async def test_stops_that_keep_failing_end_in_parking_and_owe_nothing(sky):
+    vm = sky.add(gpu=BAD, spot=False)
+    sky.failing_stops = True
+    async with sky.watched():
+        await sleep(30 * MINUTE)
+        assert len(stopped(sky)) == 12  # three tries for each of three moves, and for the parking
+        sky.switch_off("vm0")
+        await sleep(3 * HOUR)
+    assert vm.power is Power.STOPPED
+
+
+@pytest.mark.parametrize("mishap", ["storm", "owner stops all"])
+@virtual
+async def test_machines_long_off_do_not_dilute_the_thresholds(sky, mishap):
+    sky.add(6)
+    sky.add(24, power=Power.STOPPED)
+    async with sky.watched():
+        for name in list(sky.vms)[:6]:
+            if mishap == "storm":
+                sky.vms[name].gpu, sky.vms[name].next_gpus = BAD, [BAD] * 9
+            else:
+                sky.switch_off(name)
+        await sleep(10 * MINUTE)
+    assert len(sky.calls) == (2 if mishap == "storm" else 0)
+
+
+@virtual
+async def test_a_start_that_hangs_is_made_again(sky):
+    vm = sky.add(gpu=BAD)
+    sky.start_takes = 100 * HOUR
+    async with sky.watched():
+        await sleep(10 * MINUTE)
+        sky.start_takes = 30
+        await sleep(30 * MINUTE)
+    assert vm.power is Power.RUNNING

@@ -1,4 +1,5 @@
 from asyncio import sleep
+from dataclasses import replace
 
 import pytest
 
@@ -6,7 +7,7 @@ from fleetwatch.model.health import Symptom
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.operation import Failure, Trouble
-from tests.support.virtual import BAD, HOUR, MINUTE, virtual
+from tests.support.virtual import BAD, HOUR, MINUTE, PENDING, virtual
 
 HOOKS = {"drain": "x", "ready": "x"}
 
@@ -140,3 +141,15 @@ async def test_restart_if_vetoes_a_restart_but_not_a_debt(sky):
         sky.hook_statuses.clear()
         await sleep(2 * MINUTE)
     assert evicted.power is Power.RUNNING
+
+
+@virtual
+async def test_work_that_begins_during_a_drain_cancels_a_reboot_that_can_wait(sky):
+    patient = sky.add(gpu=PENDING)
+    other = sky.add()
+    sky.hook_statuses[Hook.DRAIN] = None
+    async with sky.watched(settle=False, **HOOKS):
+        await sleep(10)
+        patient.gpu, other.gpu = replace(PENDING, busy=True), BAD
+        await sleep(HOUR)
+    assert [call for call in sky.calls if call[0] in ("stop", "reboot")] == [("stop", "vm1")]

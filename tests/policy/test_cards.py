@@ -48,3 +48,8 @@ def test_the_sizes_agree_with_ec2s_own_catalogue():
     listed = {name: sizes.gpus_of(name) for name in catalogue if sizes.gpus_of(name)}
     assert len(listed) > 15
     assert listed == {name: catalogue[name]["GpuInfo"]["Gpus"][0]["Count"] for name in listed}
+
+
+def test_no_devices_early_in_a_boot_is_not_yet_a_missing_gpu():
+    booting = replace(RECORD, most_gpus=1, booting_since=1)
+    assert list(cards.symptoms(NONE_FOUND, booting, fleet(), ())) == []

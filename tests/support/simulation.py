@@ -114,13 +114,14 @@ class History(Sky):
                 repair and repair.step.action is call, "4", f"{what} with no stored intent"
             )
             self._require(call in vm.machine.can, "7", f"{what}, which its kind does not allow")
-        if call is Action.STOP and vm.power is Power.RUNNING:
+        if call is Action.STOP and vm.power is Power.RUNNING and not self.failing_stops:
             boot = (name, vm.boots)
             self._require(boot not in self.stopped_boots or by_order, "4", f"a second {what}")
             self.stopped_boots.add(boot)
         if call in _DISRUPTIVE and vm.power is Power.RUNNING and repair:
             self._witness_disruption(what, vm, repair, by_order)
-            if isinstance(call, Action) and repair.need.remedy.is_cure and not by_order:
+            is_first_call = isinstance(call, Action) and repair.tries == 1
+            if is_first_call and repair.need.remedy.is_cure and not by_order:
                 self._witness_budget(what, name)
 
     def _witness_disruption(self, what, vm, repair, by_order):
@@ -187,6 +188,8 @@ class History(Sky):
         self._set_disk_full(False)
         self.capacity, self.lost_answers, self.hook_statuses = True, set(), {}
         self.troubles.clear()
+        self.failing_stops = False
+        self.stopped_boots.clear()
         for vm in self.vms.values():
             vm.next_gpus, vm.silent, vm.silent_boots, vm.stop_hangs = [], False, 0, False
         for name in list(self.held_since):
@@ -236,6 +239,10 @@ class History(Sky):
     async def api_errors(self, _):
         call = self.random.choice(["list", "get", "poll", *Action])
         self.troubles[call] += [self.random.choice(_FAILURES)] * self.random.randint(1, 6)
+
+    async def stops_fail(self, _):
+        self.stopped_boots.clear()  # a stop that fails brings a stopping machine back
+        self.failing_stops ^= True
 
     async def lost_answer(self, _):
         self.lost_answers ^= {self.random.choice(list(Action))}
@@ -307,6 +314,7 @@ _MISHAPS = [
     History.silent_boot,
     History.hanging_stop,
     History.lost_answer,
+    History.stops_fail,
     History.capacity_change,
     History.failing_hook,
     History.persons_stop,

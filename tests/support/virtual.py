@@ -115,6 +115,8 @@ class Sky:
         self.lost_answers = set()  # actions that take effect, and then time out
         self.hook_statuses = {}  # None: it hangs
         self.counts = {}
+        self.failing_stops = False  # accepted, and then failed
+        self.cloud_skew = 0  # of the cloud's clock from our wall clock
         self.wall_skew = 0  # of the controller's wall clock and the cloud's, from our steady one
         self.database = Database.in_memory()
         self.store = Store(self.database)
@@ -186,7 +188,9 @@ class Sky:
         self._boot(self.vms[name], new_host=True)
 
     def _record(self, vm, cause):
-        stop = cause and StopRecord(cause, f"recorded as {cause}", self.clock().wall)
+        stop = cause and StopRecord(
+            cause, f"recorded as {cause}", self.clock().wall + self.cloud_skew
+        )
         vm.records.append((now() + self.record_lag, stop))
 
     def _boot(self, vm, new_host):
@@ -241,6 +245,9 @@ class Sky:
     async def _carry_out(self, action, vm, force):
         if action is Action.STOP:
             vm.set(power=Power.STOPPING)
+            if self.failing_stops:
+                vm.set(power=Power.RUNNING)
+                return Failure(Trouble.WRONG_STATE, "OperationNotAllowed", "not now")
             await asyncio.sleep(100 * HOUR if vm.stop_hangs and not force else self.stop_takes)
             vm.set(power=Power.STOPPED)
             self._record(vm, StopCause.REQUESTED)
