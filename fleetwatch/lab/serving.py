@@ -21,8 +21,15 @@ async def serve(
     handler: Callable[[web.Request], Awaitable[web.Response]], tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[str]:
     """Send every request to the handler, and yield the URL."""
+
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            return await handler(request)
+        except ConnectionError:
+            return web.Response(status=400)  # the client died in mid-request
+
     app = web.Application()
-    app.router.add_route("*", "/{path:.*}", handler)
+    app.router.add_route("*", "/{path:.*}", handle)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
     await runner.setup()
     try:

@@ -62,6 +62,8 @@ def takes_slot(record: Record) -> bool:
         return False
     if record.busy:
         return False  # whatever the drain did, it is working
+    if record.block and record.block.code == "cannot":
+        return False  # no repair will ever end its wait
     # If `ready` is failing, more repairs would only leave more machines idle. But a machine whose
     # new boot needs yet another repair must queue for it, or two could wait on each other.
     return unready.drained_boot == record.boot_id or not (record.faults or record.order)

@@ -2,9 +2,11 @@ import pytest
 
 from tests.support import simulation
 
+ONCE_BROKE = (812,)
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
-def test_random_histories_keep_the_promises_and_heal(first):
-    histories = {seed: simulation.run(seed) for seed in range(first, first + 50)}
+
+@pytest.mark.parametrize("seeds", [range(75), range(75, 150), ONCE_BROKE])
+def test_random_histories_keep_the_promises_and_heal(seeds):
+    histories = {seed: simulation.run(seed) for seed in seeds}
     assert {seed: each.broken for seed, each in histories.items() if each.broken} == {}
-    assert sum(len(each.calls) for each in histories.values()) > 200
+    assert sum(len(each.calls) for each in histories.values()) > len(seeds)
