@@ -148,4 +148,4 @@ def _is_going(record: Record) -> bool:
         waits_its_turn = record.block is not None and record.block.code == "limit"
         return record.repair is None and (record.block is None or waits_its_turn)
     unready = record.unready
-    return record.is_fit and unready is not None and unready.ordered and not unready.tries
+    return record.is_fit and unready is not None and unready.ordered and not unready.retry_at
