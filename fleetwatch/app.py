@@ -33,7 +33,7 @@ log = logging.getLogger("fleetwatch")
 
 OnEvents = Callable[[Sequence[Entry]], None]
 
-_TIDY_EVERY = 600
+_TIDY_EVERY = 60
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,7 +59,9 @@ class Arbiter:
         now, machine = self._world.now(), record.machine
         holds = (self._holds.get(machine.id), self._holds.get(None))
         # What is under way or owed goes by direct reads, so a failed listing cannot strand it.
-        direct = bool(record.repair or record.owed_start or record.order)
+        # But only a debt goes ahead of an order that waits for that listing.
+        in_hand = bool(record.repair or record.order) and not self._tray.slips
+        direct = in_hand or record.owed_start
         return Situation(
             self.fleet,
             now,

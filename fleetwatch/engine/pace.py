@@ -4,6 +4,7 @@ import math
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.machine import Power
+from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Call, Step
 
@@ -30,7 +31,13 @@ def can_probe(record: Record) -> bool:
         or repair.step is Step.START
         or (repair.step in (Step.REBOOT, Step.REDEPLOY) and repair.has_touched)
     )
-    return record.machine.power is Power.RUNNING and not record.departed and not in_a_call
+    return not (in_a_call or record.departed or is_leaving(record))
+
+
+def is_leaving(record: Record) -> bool:
+    """Whether it is off or ordered off, so that no probe is worth waiting for."""
+    ordered_down = record.order is not None and record.order.kind is OrderKind.DOWN
+    return ordered_down or record.machine.power is not Power.RUNNING
 
 
 def between_looks(fleet: Fleet, moving_for: float) -> float:

@@ -12,7 +12,7 @@ from fleetwatch.engine.senses import Senses
 from fleetwatch.engine.world import World, wait_for
 from fleetwatch.model.event import Change
 from fleetwatch.model.hooks import Hook
-from fleetwatch.model.machine import Action, Power
+from fleetwatch.model.machine import Action
 from fleetwatch.model.record import Record
 from fleetwatch.policy import calls, hooks
 from fleetwatch.policy.decide import decide
@@ -39,7 +39,7 @@ class Watcher:
     def wake(self) -> None:
         self.has_work = True
         self._woken.set()
-        if self.record.machine.power is not Power.RUNNING:
+        if pace.is_leaving(self.record):
             self.senses.went_off.set()
 
     def would_act(self) -> bool:

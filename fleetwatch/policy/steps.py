@@ -99,6 +99,8 @@ def _stop(change: Change, repair: Repair, situation: Situation) -> Change:
     new_boot = record.boot_id not in (None, repair.boot_id) and repair.boot_id is not None
     if power is Power.RUNNING and not repair.token and new_boot:
         # Someone else took it through a new boot. Stopping it again would be a second blow.
+        if repair.call is not Call.NONE and repair.owes_start:
+            change = change.set(ours_until=repair.called_at + _STOP_DEADLINE)  # ours may yet land
         return end(change, Ending.CANCELLED, "someone else has started it", situation)
 
     unmoved = power in (Power.RUNNING, Power.HALTED)

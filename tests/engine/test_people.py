@@ -67,6 +67,28 @@ async def test_an_order_acts_in_observe_mode_and_leaves_nothing_drained(sky):
 
 
 @virtual
+async def test_down_does_not_wait_for_a_probe(sky):
+    sky.add().silent = True
+    async with sky.watched():
+        await sleep(22)  # into the next probe
+        await sky.order("down", "vm0")
+        await sleep(1)
+        assert made(sky) == "stop"
+
+
+@virtual
+async def test_down_does_not_first_start_what_was_waiting_for_capacity(sky):
+    sky.add()
+    await sky.sweep()
+    sky.capacity = False
+    sky.evict("vm0")
+    await sky.sweep()
+    await sky.order("down")
+    await sky.sweep()
+    assert made(sky) == "start"
+
+
+@virtual
 async def test_a_hold_outranks_an_order(sky):
     sky.add(tags={"fleetwatch": "hold"})
     await sky.order("down")
