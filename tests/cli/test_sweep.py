@@ -147,3 +147,16 @@ async def test_bad_usage_exits_2(fleetwatch, arguments, says):
     assert result.code == 2
     assert says in result.err
     assert says in result.json["error"]
+
+
+@pytest.mark.parametrize(
+    ("capture", "verdict", "code"),
+    [("h100-8gpu-580", "healthy", 0), ("h100-8gpu-sram-threshold", "move", 1)],
+)
+async def test_a_static_host_on_openssh_with_a_recorded_card(
+    sshd, captures, fleetwatch, capture, verdict, code
+):
+    sshd.set_smi((captures / f"gpu/smi-xml/{capture}.xml").read_bytes())
+    fleetwatch.configure(sshd.config(mode="repair"))
+    result = await fleetwatch("sweep", "--json")
+    assert (result.machines[sshd.host]["verdict"], result.code) == (verdict, code)

@@ -1,5 +1,6 @@
 import sqlite3
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -83,3 +84,17 @@ def test_the_state_is_private(open_store, tmp_path):
     open_store()
     assert (tmp_path / "state").stat().st_mode & 0o777 == 0o700
     assert (tmp_path / "state/state.db").stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_store_of_the_first_format_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "state.db")) as db:
+        db.executescript(Path(__file__).with_name("format-1.sql").read_text())
+    with closing(Store(Database.open(tmp_path, check=True))) as store:
+        _, (moving, held, down) = await store.load("tiles")
+        tray = await store.desk.tray("tiles")
+        assert (moving.owed_start, len(moving.attempts), down.down) == (True, 1, True)
+        assert held.noted[0].symptom.code == "xid.94"
+        assert (tray.holds[0].machine_id, tray.slips[0].order.kind) == ("id-vm1", "up")
+        assert await store.host_key("id-vm1") == "ssh-ed25519 AAAA"
+        assert await store.bad_cards(["GPU-vm0-1"], 0) == {"GPU-vm0-1"}
+        assert len(await store.events_after(0)) == 18
