@@ -100,7 +100,9 @@ def test_anything_else_is_unknown(content):
     assert [finding.code for finding in inspected(content)] == ["file.unreadable"]
 
 
-@pytest.mark.parametrize("content", [gzip.compress(b"a", mtime=0), bytes(range(256)) + ECC.encode()])
+@pytest.mark.parametrize(
+    "content", [gzip.compress(b"a", mtime=0), bytes(range(256)) + ECC.encode()]
+)
 def test_a_binary_file_is_refused(content):
     with pytest.raises(NotText):
         inspected(content)
