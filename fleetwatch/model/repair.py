@@ -124,6 +124,12 @@ class Repair:
         return self.tries > 0 or self.step.action is not self.need.remedy.actions[0]
 
     @property
+    def has_moved(self) -> bool:
+        """Whether we have seen the machine off, so that any boot from here on is a new one."""
+        starts = Step.START in STEPS[self.need.remedy]
+        return starts and self.step in (Step.START, Step.VERIFY)
+
+    @property
     def owes_start(self) -> bool:
         stops_for_a_while = self.need.remedy in (Remedy.MOVE, Remedy.PARK)
         resumes = self.need.remedy is Remedy.RESUME

@@ -73,6 +73,10 @@ def _note_boot(change: Change, report: Report, situation: Situation) -> Change:
         return change
     booted_at = situation.now - (report.uptime or 0)
     change = change.set(boot_id=report.boot_id, outlier=None)
+    repair = record.repair
+    if repair and repair.boot_id is None and booted_at < repair.began and not repair.has_moved:
+        # The boot that was condemned before it ever answered must not pass for its successor.
+        change = change.set_repair(boot_id=report.boot_id)
 
     repairing_since = situation.state.repairing_since
     watched = record.boot_id or record.booting_since or booted_at > (repairing_since or booted_at)
@@ -82,7 +86,7 @@ def _note_boot(change: Change, report: Report, situation: Situation) -> Change:
     if record.boot_id is None:
         return change
     change = change.set(booting_since=booted_at)
-    if record.repair and record.repair.has_touched:
+    if repair and repair.has_touched:
         return change
     return change.log(
         "machine.rebooted",

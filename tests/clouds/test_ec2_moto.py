@@ -27,13 +27,17 @@ def moto(aws_keys):
 def launch(moto):
     def run(tags, region="us-east-1", **options):
         tagged = [{"Key": key, "Value": value} for key, value in tags.items()]
-        reservation = boto3.client("ec2", region, endpoint_url=moto).run_instances(
-            ImageId="ami-12c6146b",
-            InstanceType="g5.xlarge",
-            MinCount=1,
-            MaxCount=1,
-            TagSpecifications=[{"ResourceType": "instance", "Tags": tagged}],
-            **options,
+        reservation = (
+            boto3.Session()
+            .client("ec2", region, endpoint_url=moto)
+            .run_instances(
+                ImageId="ami-12c6146b",
+                InstanceType="g5.xlarge",
+                MinCount=1,
+                MaxCount=1,
+                TagSpecifications=[{"ResourceType": "instance", "Tags": tagged}],
+                **options,
+            )
         )
         return reservation["Instances"][0]["InstanceId"]
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import simulation
 
-ONCE_BROKE = (812,)
+ONCE_BROKE = (812, 8169)
 
 
 @pytest.mark.parametrize("seeds", [range(75), range(75, 150), ONCE_BROKE])

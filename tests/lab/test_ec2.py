@@ -13,7 +13,7 @@ class Ec2:
     """boto3 in a thread, because the lab answers on this one."""
 
     def __init__(self, lab, region):
-        self._client = boto3.client(
+        self._client = boto3.Session().client(
             "ec2",
             region_name=region,
             endpoint_url=lab.ec2_url,
