@@ -133,5 +133,10 @@ class Record:
         running = self.machine.power is Power.RUNNING
         return running and self.unready is not None and self.unready.drained
 
+    @property
+    def has_new_boot(self) -> bool:
+        """Whether a probe has shown another boot than the one that its repair condemned."""
+        return self.repair is not None and self.boot_id not in (None, self.repair.boot_id)
+
     def has(self, code: str) -> bool:
         return any(finding.code == code for finding in self.findings or ())

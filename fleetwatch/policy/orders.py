@@ -8,6 +8,7 @@ from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.record import Record, Unready
 from fleetwatch.model.repair import Need, Remedy
+from fleetwatch.policy.plan import OFF
 
 _REMEDIES = {
     OrderKind.MOVE: Remedy.MOVE,
@@ -36,7 +37,7 @@ def settle(change: Change, order: Order, fleet: Fleet) -> Change:
         return done(change, order, "it is running")
     if order.kind is OrderKind.DOWN and power is Power.STOPPED and not comes_back(record):
         return done(change.set(down=True, parking=None, ours_until=0), order, "it is off")
-    if order.kind in (OrderKind.MOVE, OrderKind.REBOOT) and power in (Power.STOPPED, Power.HALTED):
+    if order.kind in (OrderKind.MOVE, OrderKind.REBOOT) and power in OFF:
         return dropped(change, order, "it is off; `fleetwatch up` starts it")
     return change
 

@@ -49,7 +49,7 @@ def end(change: Change, ending: Ending, reason: str, situation: Situation) -> Ch
     record, repair = change.record, change.record.repair
     assert repair
     need = repair.need
-    new_boot = repair.step is Step.VERIFY and record.boot_id not in (None, repair.boot_id)
+    new_boot = repair.step is Step.VERIFY and record.has_new_boot
     moved = new_boot and need.remedy is not Remedy.REBOOT
     # A card that could not be read in this boot may be any card.
     now_cards = record.cards if new_boot and not record.has("smi.failed") else ()

@@ -96,7 +96,7 @@ def _stop(change: Change, repair: Repair, situation: Situation) -> Change:
     overdue = now > repair.step_began + _CALL_DEADLINE
     if power is Power.STOPPED and (repair.token is None or overdue):
         return next_step(change, "it is off", situation)
-    new_boot = record.boot_id not in (None, repair.boot_id) and repair.boot_id is not None
+    new_boot = record.has_new_boot and repair.boot_id is not None
     if power is Power.RUNNING and not repair.token and new_boot:
         # Someone else took it through a new boot. Stopping it again would be a second blow.
         if repair.call is not Call.NONE and repair.owes_start:
@@ -162,7 +162,7 @@ def _verify(change: Change, repair: Repair, situation: Situation) -> Change:
     halted = record.machine.power is Power.HALTED and now > repair.step_began + _STALE_READS
     if record.machine.power is Power.STOPPED or halted:
         return _off_again(change, repair, situation)
-    new_boot = record.boot_id not in (None, repair.boot_id)
+    new_boot = record.has_new_boot
     if new_boot and record.is_fit:
         reason = f"it is fit for work after {span(now - repair.began)}"
         return end(change, Ending.SUCCEEDED, reason, situation)
