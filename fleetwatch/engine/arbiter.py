@@ -61,6 +61,7 @@ class Arbiter(Books):
             self.surveyed_at,
             hold=hold if hold and hold.stands(now) else None,
             dry_run=self._world.dry_run,
+            peers=self.peers,
         )
 
     def forget(self, machine_id: str) -> None:
@@ -92,6 +93,7 @@ class Arbiter(Books):
             orders_only=self._world.orders_only,
             is_own=is_own,
             heir=heir.offer.name if heir else None,
+            peers=self.peers,
         )
 
     async def apply(self, machine_id: str, decide: Callable[[Record], Change]) -> Change:

@@ -15,6 +15,7 @@ from fleetwatch.model.question import QUESTIONS, Question
 from fleetwatch.model.record import Record
 from fleetwatch.model.vacancy import VACANCIES, Vacancy
 from fleetwatch.policy import census, questions, storms
+from fleetwatch.policy.situation import Peers
 from fleetwatch.store.store import Lease
 
 
@@ -36,6 +37,9 @@ class Books:
         self.state, records = stored
         self.records = {record.machine.id: record for record in records}
         self.census = Counter(label for each in records for label in census.labels(each))
+        self.peers = Peers(
+            self.records, watched_since=world.now(), listed_before=self.state.listed_at
+        )
         self.surveyed_at: float | None = None
         self.questions: dict[str, Question] = {}
         self.vacancies: dict[str, Vacancy] = {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from fleetwatch.model.health import Evidence, Verdict
+from fleetwatch.model.health import Evidence, Urgency, Verdict
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action
 from fleetwatch.model.papers import Filing
@@ -38,6 +38,7 @@ class Event:
     remedy: Remedy | None = None
     hook: Hook | None = None
     verdict: Verdict | None = None
+    urgency: Urgency | None = None
     code: str | None = None
     reason: str | None = None
     evidence: Evidence | None = None

@@ -42,6 +42,7 @@ class FleetRecord:
     failure: Failure | None = None  # of the latest listing
     repairing_since: float | None = None  # when it was first listed in repair mode
     storms: Mapping[str, Storm] = field(default_factory=dict)  # by finding code
+    failed_starts: Mapping[str, float] = field(default_factory=dict)  # the latest, by size
     silent: bool = False  # most of its running machines do not answer
     work: Work = Work()
     watch: Watch | None = None  # the latest

@@ -42,7 +42,8 @@ class Gpu:
     licence_fault: str = ""
     fabric_fault: str = ""
     unreadable: str = ""  # the error that stands where a health field should be
-    busy: bool | None = None
+    busy: bool | None = None  # a compute process holds it
+    utilization: int | None = None  # percent
     virtual: bool = False  # a vGPU, whose UUID belongs to the machine
 
     @property

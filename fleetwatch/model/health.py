@@ -30,6 +30,13 @@ class Verdict(StrEnum):
         return self in (Verdict.WARN, Verdict.HEALTHY)
 
 
+class Urgency(StrEnum):
+    """A verdict says what would cure a fault. This says when."""
+
+    NOW = "now"  # the machine cannot work, or spoils work, or has none to lose
+    IDLE = "idle"  # running work survives it
+
+
 _CONSEQUENCES = {
     Verdict.MOVE: "the remedy is a move to new hardware",
     Verdict.REBOOT: "the remedy is a reboot",
@@ -55,18 +62,26 @@ class Finding:
     verdict: Verdict
     message: str
     evidence: Evidence = field(default_factory=dict)
+    urgency: Urgency | None = None  # of a fault
 
     @property
     def sentence(self) -> str:
-        return f"{self.message}; {_CONSEQUENCES[self.verdict]}."
+        when = ", once it is idle" if self.urgency is Urgency.IDLE else ""
+        return f"{self.message}; {_CONSEQUENCES[self.verdict]}{when}."
 
     def as_json(self) -> dict[str, Any]:
         return {
             "code": self.code,
             "verdict": self.verdict.value,
+            "urgency": self.urgency and self.urgency.value,
             "message": self.sentence,
             "evidence": dict(self.evidence),
         }
+
+
+def most_urgent(findings: Iterable[Finding]) -> Urgency | None:
+    urgencies = {finding.urgency for finding in findings}
+    return next((urgency for urgency in Urgency if urgency in urgencies), None)
 
 
 def worst(findings: Iterable[Finding]) -> Verdict:

@@ -79,3 +79,5 @@ class Machine:
     skew: float = 0  # what has been taken off the cloud's times, to put them on our clock
     ephemeral: bool = False  # that disk lives on the host, so a move brings a new one
     launch_token: str = ""  # of the Launch that made it
+    is_windows: bool = False  # so it is watched by API alone
+    initializing: bool = False  # the cloud says that this boot is still coming up

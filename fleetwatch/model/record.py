@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fleetwatch.model.failures import Failures
-from fleetwatch.model.health import Finding, Symptom, Verdict, worst
+from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict, most_urgent, worst
 from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
+from fleetwatch.model.observations import IdleWait, NewBoot, Noted, Probation
 from fleetwatch.model.orders import Order
 from fleetwatch.model.repair import Attempt, Card, Refusal, Repair
 
@@ -32,15 +33,6 @@ class Block:
 
     code: str
     reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Noted:
-    """A symptom that was read once, from a log, and so must be remembered."""
-
-    symptom: Symptom
-    boot_id: str
-    at: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,12 +94,22 @@ class Record:
     bookmarks: Mapping[str, str] = field(default_factory=dict)  # the probes' own
     failures: Failures | None = None  # the latest hour's that had any
     outlier: Symptom | None = None  # by the queue's counts
-    busy: bool | None = None  # noted only while a reboot is wanted
+    busy: bool | None = None  # noted only while it has a fault
+    new_boot: NewBoot | None = None
+    idle_wait: IdleWait | None = None
+    awaits_peers: bool = False  # what it shows counts only once its peers have been probed
+    boot_took: float = 0  # the longest that a boot of it was seen to need before it answered
+    host_failing_since: float | None = None  # by the cloud's check
+    # By a card's UUID: its uncorrectable errors in this boot that an Xid 94 accounts for.
+    contained: Mapping[str, int] = field(default_factory=dict)
     cards: tuple[Card, ...] = ()  # as last read
     most_gpus: int = 0  # that it has shown at this size
 
     repair: Repair | None = None
     attempts: tuple[Attempt, ...] = ()
+    restarts: tuple[float, ...] = ()  # when we started it of late, other than after an eviction
+    rebooted_for_silence: bool = False  # and it has not answered since
+    probation: Probation | None = None
     refusal: Refusal | None = None
     parking: Parking | None = None
     times_parked: int = 0  # in a row
@@ -131,6 +133,10 @@ class Record:
     def faults(self) -> list[Finding]:
         """The findings that call for a remedy, worst first."""
         return [each for each in self.findings or () if each.verdict.is_fault]
+
+    @property
+    def urgency(self) -> Urgency | None:
+        return most_urgent(self.findings or ())
 
     @property
     def owed_start(self) -> bool:

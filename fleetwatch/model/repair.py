@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from fleetwatch.model.health import Evidence
+from fleetwatch.model.health import Evidence, Urgency
 from fleetwatch.model.machine import Action
 from fleetwatch.model.operation import Failure
 from fleetwatch.model.orders import Order
@@ -86,6 +86,7 @@ class Need:
     reason: str
     evidence: Evidence = field(default_factory=dict)
     order: Order | None = None  # set if a person asked for it
+    urgency: Urgency | None = None  # of the fault that it is to cure
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,12 +14,14 @@ class Report:
     boot_id: str | None = None
     uptime: float | None = None
     gpus: tuple[Gpu, ...] | None = None  # None: nvidia-smi gave no whole report
+    gpus_age: float = 0  # of that report, if a slow nvidia-smi finished it in the background
     has_smi: bool = True
     pci_gpus: int = 0
     cuda_in_use: bool | None = None  # by the kernel's count, which needs no working nvidia-smi
     provisioning: bool = False  # cloud-init is still running
     symptoms: tuple[Symptom, ...] = ()  # true now
     logged: tuple[Symptom, ...] = ()  # from log lines of this boot, which no probe will read again
+    recovered: tuple[str, ...] = ()  # bus ids of the cards whose driver now asks for no action
     # Where each probe left off. Those given replace the stored ones, together with `logged`.
     bookmarks: Mapping[str, str] = field(default_factory=dict)
 

@@ -7,7 +7,8 @@ from fleetwatch.model.event import Change
 from fleetwatch.model.failures import FAILURES, counted
 from fleetwatch.model.health import Finding, Symptom, Verdict, worst
 from fleetwatch.model.machine import Action, Power
-from fleetwatch.model.record import Noted, Record, Unready
+from fleetwatch.model.observations import Noted
+from fleetwatch.model.record import Record, Unready
 from fleetwatch.model.repair import Remedy, Step
 from fleetwatch.model.report import Report
 from fleetwatch.policy import cards, reprovision

@@ -24,6 +24,7 @@ RULES: dict[str, Rule] = {
         Verdict.UNKNOWN, "It is alive, and the fault is in the user or the key."
     ),
     "ssh.host_key_changed": Rule(Verdict.UNKNOWN, "It may be another machine."),
+    "ssh.wrong_machine": Rule(Verdict.UNKNOWN, "Another machine answers at its address."),
     "ssh.config": Rule(Verdict.UNKNOWN, "The fault is on the controller or its bastion."),
     "card.known": Rule(
         Verdict.WARN, "We moved away from this card before, but it shows no errors now."

@@ -15,6 +15,7 @@ RULES: dict[str, Rule] = {
     "host.memory_low": Rule(Verdict.WARN, "The job is the likely cause."),
     "host.infiniband_down": Rule(Verdict.WARN, "The fault may be in the switch."),
     "host.unit_down": Rule(Verdict.WARN, "A failed service follows the machine to any host."),
+    "host.remove_ipc": Rule(Verdict.WARN, "Our logout could delete a job's shared memory."),
     "joblog.unreadable": Rule(Verdict.WARN, "The job's errors go unseen."),
     "heartbeat.stale": Rule(Verdict.WARN, "Silence alone is not failure."),
     "notice.eviction": Rule(Verdict.WARN, "The cloud is about to stop it anyway."),
