@@ -14,6 +14,7 @@ class Timings:
     spot_request_lag: float = 1  # from "stopped" to the spot request allowing a start
     ec2_restart: float = 3  # before EC2 acts by itself on a stopped instance
     activity_log_lag: float = 3
+    listing_lag: float = 0  # how far a listing trails a direct read of the same machine
 
     @classmethod
     def quick(cls) -> Self:
