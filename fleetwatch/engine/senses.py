@@ -47,7 +47,8 @@ class Senses:
         record = self.record
         neglected = monotonic() - self._looked_at >= self._fleet.interval
         in_hand = record.repair or record.order
-        if self.in_doubt or pace.is_moving(record, self._fleet) or (in_hand and neglected):
+        in_doubt = self.record.in_doubt or self.in_doubt
+        if in_doubt or pace.is_moving(record, self._fleet) or (in_hand and neglected):
             await self.look()
         elif not in_hand and monotonic() >= self._quiet_until:
             self.cloud_failure = None  # if it matters still, `renew` will meet it again

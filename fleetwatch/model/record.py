@@ -68,6 +68,7 @@ class Consent:
 class Record:
     fleet: str
     machine: Machine  # as last seen
+    in_doubt: bool = False  # a listing says otherwise, and a direct read is to decide
     departed: bool = False  # deleted, or no longer selected
     adopted_at: float = 0  # when the fleet began to watch it
     replaces: str | None = None  # the vacancy that it has filled

@@ -59,6 +59,7 @@ def listed(
 
 def looked(record: Record, machine: Machine | None, fleet: Fleet, now: float) -> Change:
     """Take in a direct read of one machine."""
+    record = replace(record, in_doubt=False) if record.in_doubt else record
     machine = machine or replace(record.machine, power=Power.GONE, stop=None)
     owed_ready = record.is_drained and fleet.ready
     in_our_debt = record.repair or record.owed_start or now < record.ours_until or owed_ready
