@@ -62,7 +62,11 @@ class Sighting:
         if machine.power is Power.RUNNING:
             started_at, updated = machine.started_at or 0, self.spot_status.get("UpdateTime")
             code = "" if updated and updated.timestamp() < started_at else code
-            machine = replace(machine, symptoms=symptoms(self.status, code, started_at))
+            machine = replace(
+                machine,
+                symptoms=symptoms(self.status, code, started_at),
+                initializing=self.status.get("InstanceStatus", {}).get("Status") == "initializing",
+            )
         return with_abilities(machine, self.instance, self.request)
 
 
@@ -106,4 +110,5 @@ def _outline(instance: Json, region: str) -> Machine:
         started_at=launched.timestamp() if launched and power not in _OFF else None,
         disk=root_volume(instance).get("VolumeId", ""),
         launch_token=instance.get("ClientToken", ""),
+        is_windows=instance.get("Platform", "").lower() == "windows",
     )

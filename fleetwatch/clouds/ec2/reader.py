@@ -118,8 +118,8 @@ class Reader:
                 return next((each for each in statuses if each["InstanceId"] == machine.ref), {})
         except CloudError as problem:
             ailing = any(each.code != "cloud.eviction" for each in machine.symptoms)
-            if ailing and problem.failure.kind.is_passing:
-                raise  # an empty answer would pass for a recovery
+            if (ailing or machine.initializing) and problem.failure.kind.is_passing:
+                raise  # an empty answer would pass for a recovery, or for the end of a boot
             return {}
 
     @asynccontextmanager

@@ -24,6 +24,7 @@ FIELDS = {
         "InstanceType",
         "LaunchTime",
         "Operator",
+        "Platform",
         "PrivateIpAddress",
         "PublicIpAddress",
         "RootDeviceName",

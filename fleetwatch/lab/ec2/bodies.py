@@ -54,7 +54,7 @@ def reservation(vm: Vm, record: Record) -> Fields:
         "imageId": "ami-01ab01ab01ab01ab0",
         "instanceState": state(vm),
         "reason": _transition_reason(vm),
-        "stateReason": None if record.vague else _state_reason(vm),
+        "stateReason": None if record.vague else _state_reason(vm, record),
         "instanceType": record.size,
         "clientToken": record.token,
         "subnetId": None if vm.power is Power.DELETED else record.subnet,
@@ -66,7 +66,8 @@ def reservation(vm: Vm, record: Record) -> Fields:
         "rootDeviceType": "instance-store" if vm.instance_store else "ebs",
         "rootDeviceName": None if vm.instance_store else _ROOT_DEVICE,
         "blockDeviceMapping": _volumes(vm, record),
-        "instanceLifecycle": "spot" if vm.spot else None,
+        "platform": "windows" if record.is_windows else None,
+        "instanceLifecycle": _lifecycle(vm, record),
         "spotInstanceRequestId": spot_request_id(vm, record),
         "operator": {
             "managed": "true" if record.operator else "false",
@@ -153,11 +154,19 @@ def _volumes(vm: Vm, record: Record) -> list[Fields]:
     return [{"deviceName": _ROOT_DEVICE, "ebs": volume}]
 
 
-def _state_reason(vm: Vm) -> Fields | None:
+def _lifecycle(vm: Vm, record: Record) -> str | None:
+    if record.in_capacity_block:
+        return "capacity-block"
+    return "spot" if vm.spot else None
+
+
+def _state_reason(vm: Vm, record: Record) -> Fields | None:
     if vm.cause is None:
         return None
     terminated = vm.cause is Cause.EVICTION and not vm.survives_eviction
     code, text = _TERMINATED_BY_EVICTION if terminated else _REASONS[vm.cause]
+    if vm.cause is Cause.NO_CAPACITY:
+        code, text = record.failed_starts.get(vm.launched_at, (code, text))
     return {"code": code, "message": f"{code}: {text}"}
 
 

@@ -1,5 +1,6 @@
 """The controls for what happens only on EC2. A lab has them as `lab.ec2`."""
 
+import sys
 import time
 from collections.abc import Mapping
 
@@ -38,7 +39,9 @@ class Instances(Lifecycle):
         tags: Mapping[str, str] | None = None,
         subnet: str = SUBNET,
         with_interface: bool = False,
+        in_capacity_block: bool = False,
     ) -> Template:
+        spot = spot and not in_capacity_block
         template = Template(
             id=f"lt-{len(self.launches.templates) + 1:017x}",
             name=name,
@@ -48,6 +51,7 @@ class Instances(Lifecycle):
             tags=dict(tags or {}),
             subnet=subnet,
             with_interface=with_interface,
+            in_capacity_block=in_capacity_block,
         )
         self.launches.templates.append(template)
         return template
@@ -69,6 +73,18 @@ class Instances(Lifecycle):
         """The next ones are accepted, and then terminated for lack of capacity."""
         self.launches.stillborn = times
 
+    def fail_starts(
+        self,
+        name: str,
+        code: str = "Client.InvalidKMSKey.InvalidState",
+        text: str = "The KMS key provided is in an incorrect state",
+    ) -> None:
+        """Until `allow_starts`, each is accepted, and falls back to stopped with that reason."""
+        self.records[self._named(name)].start_failure = code, text
+
+    def allow_starts(self, name: str) -> None:
+        self.records[self._named(name)].start_failure = None
+
     def launch_on_bad_cards(self, times: int = 1) -> None:
         self.launches.on_bad_cards = times
 
@@ -84,10 +100,10 @@ class Instances(Lifecycle):
         """Only its spot request will say why it is off."""
         self.records[self._named(name)].vague = True
 
-    def impair(self, name: str, check: Check = "system") -> None:
+    def impair(self, name: str, check: Check = "system", *, seconds_ago: float = 0) -> None:
         """Until a stop and start or, for the instance's check, a reboot through the API."""
         vm = self._running(name)
-        self.records[vm].impaired_since[check] = time.time()
+        self.records[vm].impaired_since[check] = max(time.time() - seconds_ago, vm.launched_at)
         self._world.tell(vm, f"fails its {check} status check")
 
     def mend(self, name: str) -> None:
@@ -118,6 +134,21 @@ class Instances(Lifecycle):
 
     def manage(self, name: str, service: str = "eks.amazonaws.com") -> None:
         self.records[self._named(name)].operator = service
+
+    def run_windows(self, name: str) -> None:
+        """EC2 gives its platform as Windows, and no boot of it offers SSH."""
+        vm = self._running(name)
+        self.records[vm].is_windows = True
+        vm.silent_boots = sys.maxsize
+        self._world.reboot(vm)
+
+    def put_in_capacity_block(self, name: str) -> None:
+        """The lab's one block grows by a place, which this instance takes."""
+        vm = self._named(name)
+        if vm.spot:
+            raise LabError(f"{name} is a spot machine; add it with spot=False")
+        self.records[vm].in_capacity_block = True
+        self.launches.block_size += 1
 
     async def replace_root_volume(self, name: str) -> None:
         vm = self._running(name)

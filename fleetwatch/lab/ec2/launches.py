@@ -5,6 +5,7 @@ import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
+from fleetwatch.lab.ec2.history import History
 from fleetwatch.lab.ec2.records import Record, Records, Template, usual_type
 from fleetwatch.lab.errors import ApiError
 from fleetwatch.lab.hardware import Host
@@ -23,13 +24,15 @@ class Order:
 
 
 class Launches:
-    def __init__(self, world: World, records: Records) -> None:
+    def __init__(self, world: World, records: Records, history: History) -> None:
         self.templates: list[Template] = []
         self.shortages: dict[tuple[str | None, str | None], ApiError] = {}
         self.stillborn = 0
         self.on_bad_cards = 0
         self.read_lag = 0.0
+        self.block_size = 0  # of the lab's one Capacity Block
         self.made: list[Vm] = []
+        self._history = history
         self._world = world
         self._records = records
         self._by_token: dict[Hashable, tuple[Order, Vm]] = {}
@@ -56,12 +59,15 @@ class Launches:
         template = order.template
         size = order.size or usual_type(template.gpus)
         self.check_capacity(order.subnet, size)
+        if template.in_capacity_block:
+            self._check_block()
         record = Record(
             size=size,
             attached_at=time.time(),
             account=order.account,
             subnet=order.subnet,
             token=token,
+            in_capacity_block=template.in_capacity_block,
         )
         vm = self._create(order.region, template, {**template.tags, **order.tags}, record)
         self._by_token[key] = order, vm
@@ -69,6 +75,7 @@ class Launches:
         if self.stillborn:
             self.stillborn -= 1
             self._world.stop(vm, Cause.NO_CAPACITY, to=Power.DELETED)
+            self._history.note(vm)
         return vm
 
     def succeed(self, lost: Vm, tags: Mapping[str, str]) -> Vm:
@@ -86,6 +93,12 @@ class Launches:
         for (where, what), refusal in self.shortages.items():
             if where in (None, subnet) and what in (None, size):
                 raise replace(refusal)
+
+    def _check_block(self) -> None:
+        """An instance holds its place until it has finished stopping or terminating."""
+        members = (vm for vm, record in self._records.items() if record.in_capacity_block)
+        if sum(vm.power not in (Power.STOPPED, Power.DELETED) for vm in members) >= self.block_size:
+            raise shortage("ReservationCapacityExceeded")
 
     def _create(
         self, region: str, like: Template | Vm, tags: Mapping[str, str], record: Record
@@ -120,6 +133,7 @@ class Launches:
         self._world.add(vm, running=False)
         self._world.tell(vm, "is launched")
         self._world.start(vm)
+        self._history.begin(vm)
         record.attached_at = vm.launched_at  # never before it, or a launch would read as a restart
         self._world.tasks.spawn(self._end_if_unplaced(vm))
         return vm

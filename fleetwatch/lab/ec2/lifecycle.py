@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from fleetwatch.lab.ec2.history import History
 from fleetwatch.lab.ec2.launches import Launches
 from fleetwatch.lab.ec2.records import Activity, Records, SpotStatus
 from fleetwatch.lab.errors import ApiError
@@ -17,10 +18,16 @@ _FOUND_OFF = "an EC2 health check indicating it has been terminated or stopped"
 class Lifecycle:
     def __init__(self, world: World) -> None:
         self.records = Records()
-        self.launches = Launches(world, self.records)
+        self.history = History()
+        self.launches = Launches(world, self.records, self.history)
         self.activities: list[Activity] = []
         self._world = world
         self._leaving_group: set[Vm] = set()
+        world.listeners.append(self._note_change)
+
+    def as_listed(self, vm: Vm) -> Vm | None:
+        lag = self._world.timings.listing_lag
+        return self.history.as_of(vm, time.time() - lag) if lag else vm
 
     def spot_status(self, vm: Vm) -> SpotStatus:
         evicted, record = vm.cause is Cause.EVICTION, self.records[vm]
@@ -72,7 +79,10 @@ class Lifecycle:
         if vm.power is Power.STOPPED:
             self._world.tell(vm, "is asked to start")
             self.records[vm].in_experiment = False
-            self._world.start(vm)
+            self._start(vm)
+            if reason := self.records[vm].start_failure:
+                self.records[vm].failed_starts[vm.launched_at] = reason
+                self._world.tasks.spawn(self._fail_start(vm))
 
     def stop(self, vm: Vm) -> None:
         self.check_stop(vm)
@@ -83,7 +93,7 @@ class Lifecycle:
     def force_stop(self, vm: Vm) -> None:
         self.stop(vm)
         if vm.stop_hangs and (vm.power, vm.cause) == (Power.STOPPING, Cause.REQUEST):
-            self._world.stop(vm, Cause.REQUEST, force=True)
+            self._stop(vm, Cause.REQUEST, force=True)
 
     def reboot(self, vm: Vm) -> None:
         self.check_reboot(vm)
@@ -113,19 +123,44 @@ class Lifecycle:
     def evict(self, vm: Vm) -> None:
         self._turn_off(vm, Cause.EVICTION)
 
+    def _note_change(self, vm: Vm, news: str) -> None:
+        if vm.cloud != "ec2":
+            return
+        self.history.note(vm)
+        if news.startswith("is running"):
+            self.records[vm].booted_at = time.time() + self._world.timings.boot
+
+    def _start(self, vm: Vm) -> Change:
+        self.history.note(vm)
+        starting = self._world.start(vm)
+        self.history.note(vm)
+        return starting
+
+    def _stop(self, vm: Vm, cause: Cause, to: Power = Power.STOPPED, force: bool = False) -> Change:
+        self.history.note(vm)
+        stopping = self._world.stop(vm, cause, to=to, force=force)
+        self.history.note(vm)
+        return stopping
+
+    async def _fail_start(self, vm: Vm) -> None:
+        await asyncio.sleep(self._world.timings.start / 2)
+        if vm.power is Power.STARTING:
+            self._world.tell(vm, "did not start: its volume cannot be attached")
+            self._stop(vm, Cause.NO_CAPACITY)
+
     def _turn_off(self, vm: Vm, cause: Cause) -> None:
         if not vm.survives_eviction:
             self._end(vm, cause)
             return
         self.records[vm].noticed_at = None
-        stopping = self._world.stop(vm, cause)
+        stopping = self._stop(vm, cause)
         if vm.auto_scaling:
             self._leave_group(vm, _FOUND_OFF)
         elif cause is Cause.EVICTION and not self.records[vm].in_experiment:
             self._world.tasks.spawn(self._bring_back(vm, stopping))
 
     def _end(self, vm: Vm, cause: Cause) -> None:
-        self._world.stop(vm, cause, to=Power.DELETED)
+        self._stop(vm, cause, to=Power.DELETED)
         if vm.auto_scaling:
             self._leave_group(vm, _FOUND_OFF)
         elif vm.spot and self.spot_status(vm).state == "open":
@@ -141,7 +176,7 @@ class Lifecycle:
         self.activities.append(Activity(vm, time.time(), reason))
         if not vm.doomed:
             self._world.tell(vm, "is terminated by its Auto Scaling group")
-            self._world.stop(vm, Cause.REQUEST, to=Power.DELETED)
+            self._stop(vm, Cause.REQUEST, to=Power.DELETED)
         await self._world.settle(vm)
         await self._until_capacity()
         self.launches.succeed(vm, {"Name": vm.name, **vm.tags})
@@ -170,7 +205,7 @@ class Lifecycle:
             due = time.time() >= vm.changed_at + self._world.timings.ec2_restart
             if due and self._world.capacity and vm.cause is Cause.EVICTION:
                 self._world.tell(vm, "is started again by EC2")
-                await self._world.start(vm)
+                await self._start(vm)
                 if vm.power is Power.STOPPED:  # capacity went again, so it is still evicted
                     vm.cause = Cause.EVICTION
 

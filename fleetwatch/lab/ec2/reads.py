@@ -7,6 +7,7 @@ from fleetwatch.lab.ec2 import bodies
 from fleetwatch.lab.ec2.bodies import Fields
 from fleetwatch.lab.ec2.instances import Instances
 from fleetwatch.lab.ec2.query import Attributes, Form, numbered, parse_filters
+from fleetwatch.lab.ec2.records import Record
 from fleetwatch.lab.ec2.statuses import instance_status
 from fleetwatch.lab.errors import ApiError
 from fleetwatch.lab.gateway import Gateway
@@ -36,9 +37,12 @@ class Reads:
         admits = parse_filters(form, _INSTANCE_FILTERS)
         known = [vm for vm in machines if self._is_known(vm) and not self._is_missed(vm, form)]
         named = named_instances(form, known)
-        chosen = [vm for vm in named or known if admits(self._instance_attributes(vm))]
+        shown = {vm: vm for vm in named} or {
+            vm: state for vm in known if (state := self._instances.as_listed(vm))
+        }
+        chosen = [vm for vm in shown if admits(_instance_attributes(shown[vm], self._records[vm]))]
         page, token = self._page(form, chosen, by_id=bool(named))
-        reservations = [bodies.reservation(vm, self._records[vm]) for vm in page]
+        reservations = [bodies.reservation(shown[vm], self._records[vm]) for vm in page]
         return {"reservationSet": reservations, "nextToken": token}
 
     def statuses(self, form: Form, machines: list[Vm]) -> Fields:
@@ -83,20 +87,6 @@ class Reads:
         record.missed_reads -= 1
         return True
 
-    def _instance_attributes(self, vm: Vm) -> Attributes:
-        record, state = self._records[vm], bodies.state(vm)
-        tags = bodies.tags(vm, record)
-        return {
-            **{f"tag:{key}": [value] for key, value in tags.items()},
-            "client-token": [record.token],
-            "instance-id": [vm.id],
-            "instance-state-name": [state["name"]],
-            "instance-state-code": [state["code"]],
-            "instance-lifecycle": ["spot"] if vm.spot else [],
-            "spot-instance-request-id": [bodies.spot_request_id(vm, record)] if vm.spot else [],
-            "tag-key": list(tags),
-        }
-
     def _request_attributes(self, vm: Vm) -> Attributes:
         status = self._instances.spot_status(vm)
         return {
@@ -133,3 +123,17 @@ def named_instances(form: Form, machines: list[Vm]) -> list[Vm]:
             message = f"The instance ID '{each}' does not exist"
             raise ApiError(400, "InvalidInstanceID.NotFound", message)
     return [by_id[each] for each in ids]
+
+
+def _instance_attributes(vm: Vm, record: Record) -> Attributes:
+    state, tags = bodies.state(vm), bodies.tags(vm, record)
+    return {
+        **{f"tag:{key}": [value] for key, value in tags.items()},
+        "client-token": [record.token],
+        "instance-id": [vm.id],
+        "instance-state-name": [state["name"]],
+        "instance-state-code": [state["code"]],
+        "instance-lifecycle": ["spot"] if vm.spot else [],
+        "spot-instance-request-id": [bodies.spot_request_id(vm, record)] if vm.spot else [],
+        "tag-key": list(tags),
+    }

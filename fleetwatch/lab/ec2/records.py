@@ -11,6 +11,7 @@ GROUP = "lab-group"
 SUBNET = "subnet-a"
 
 Check = Literal["system", "instance", "ebs", "application", "performance"]
+StateReason = tuple[str, str]  # its code and its text
 
 _TYPES = {0: "m6i.xlarge", 1: "g5.xlarge", 4: "g5.12xlarge"}
 _LARGEST_TYPE = "g5.48xlarge"
@@ -26,6 +27,7 @@ class Template:
     tags: dict[str, str]
     subnet: str
     with_interface: bool  # the subnet is then the interface's, and cannot be given beside it
+    in_capacity_block: bool = False
 
 
 @dataclass(slots=True)
@@ -73,6 +75,11 @@ class Record:
     unknown_until: float = 0
     missed_reads: int = 0
     vague: bool = False  # it gives no state reason
+    is_windows: bool = False
+    in_capacity_block: bool = False
+    booted_at: float = 0  # when the guest of its latest start is up, whether or not sshd is
+    start_failure: StateReason | None = None  # of each start, for as long as this is set
+    failed_starts: dict[float, StateReason] = field(default_factory=dict)  # by launch time
 
 
 class Records(dict[Vm, Record]):

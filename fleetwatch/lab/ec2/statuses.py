@@ -6,8 +6,6 @@ from fleetwatch.lab.ec2.bodies import Fields, state, timestamp
 from fleetwatch.lab.ec2.records import Check, Event, Record
 from fleetwatch.lab.vm import Power, Vm
 
-_FIRST_CHECK_SECONDS = 60
-
 
 def instance_status(vm: Vm, record: Record, lag: float) -> Fields:
     """For `lag` seconds after a start, it still shows the checks that failed before."""
@@ -24,7 +22,7 @@ def instance_status(vm: Vm, record: Record, lag: float) -> Fields:
         summary, result = "ok", "passed"
         if check in failing:
             summary, result = "impaired", "failed"
-        elif age < _FIRST_CHECK_SECONDS:
+        elif not vm.answers_ssh and time.time() < record.booted_at:
             summary = result = "initializing"
         detail = {"name": "reachability", "status": result, "impairedSince": failing.get(check)}
         return {"status": summary, "details": [detail]}
