@@ -1,60 +1,115 @@
-"""Run many random histories of the real engine, and report the promises that were broken.
+"""Run many random histories of the real engine, and report the checks that they broke.
 
 python -m benchmarks.simulate 10000
-python -m benchmarks.simulate 300 --break hold    # shows that the checks can fail
+python -m benchmarks.simulate 200 --against 2e4a99f   # another revision's rules, or a folder's
+python -m benchmarks.simulate 100 --break hold        # shows that the checks can fail
+python -m benchmarks.simulate --story 1516            # one history: truth, calls and events
 """
 
 import argparse
 import logging
+import subprocess
+import sys
 import time
 from collections import Counter
 from multiprocessing import Pool
+from pathlib import Path
+from pkgutil import resolve_name
+from tempfile import TemporaryDirectory
 
-from fleetwatch.model.repair import Repair
-from fleetwatch.policy import census, limit, plan
-from tests.support import simulation
-
+# Nothing of fleetwatch is imported until `prepare` has chosen whose it is to be.
 SABOTAGE = {
-    "observe": lambda: setattr(limit, "observe", lambda *_, **__: None),
-    "hold": lambda: setattr(limit, "hold", lambda *_: None),
-    "limit": lambda: setattr(census, "FLEET_PERCENT", 100),
-    "budget": lambda: setattr(plan, "BUDGET_REPAIRS", 100),
-    "debt": lambda: setattr(Repair, "owes_start", False),
+    "observe": ("fleetwatch.policy.limit", "observe", lambda *_, **__: None),
+    "hold": ("fleetwatch.policy.limit", "hold", lambda *_: None),
+    "limit": ("fleetwatch.policy.census", "FLEET_PERCENT", 100),
+    "budget": ("fleetwatch.policy.plan", "BUDGET_REPAIRS", 100),
+    "debt": ("fleetwatch.model.repair:Repair", "owes_start", False),
 }
+_SHOWN = 5  # histories, for each check
+_THEIRS = ("fleetwatch", "tests/support/virtual.py")  # the rest of the simulation is this tree's
+
+
+def copy_revision(source, folder):
+    if Path(source, "fleetwatch").is_dir():
+        archive = ["tar", "-c", "-C", source, *_THEIRS]
+    else:
+        archive = ["git", "-C", Path(__file__).parents[1], "archive", source, *_THEIRS]
+    packed = subprocess.run(archive, capture_output=True)
+    if packed.returncode:
+        reason = packed.stderr.decode(errors="replace").strip()
+        raise SystemExit(f"--against needs a git revision or a checkout of fleetwatch: {reason}")
+    subprocess.run(["tar", "-x", "-C", folder], input=packed.stdout, check=True)
+
+
+def prepare(folder, sabotage):
+    logging.disable(logging.ERROR)
+    sys.path.insert(0, folder)
+    if sabotage:
+        owner, name, value = SABOTAGE[sabotage]
+        getattr(resolve_name(owner), name)  # a name that has gone must not pass for a sabotage
+        setattr(resolve_name(owner), name, value)
+
+
+def run(seed):
+    return resolve_name("tests.support.simulation:run")(seed)
 
 
 def play(seed):
-    history = simulation.run(seed)
-    return seed, history.broken, len(history.calls), len(history.events)
+    began = time.process_time()
+    history = run(seed)
+    totals = Counter(
+        machines=len(history.ours),
+        jobs=sum(len(vm.jobs) for vm in history.ours),
+        calls=len(history.calls),
+        events=len(history.events),
+        cpu=time.process_time() - began,
+    )
+    return seed, history.broken, totals
+
+
+def play_all(seeds, processes, preparation):
+    began, totals, broken = time.monotonic(), Counter(), Counter()
+    with Pool(processes, prepare, preparation) as pool:
+        for seed, failures, more in pool.imap_unordered(play, seeds, chunksize=5):
+            totals.update(more, failed=bool(failures))
+            for check, what in dict(reversed(failures)).items():
+                broken[check] += 1
+                if broken[check] <= _SHOWN:
+                    print(f"seed {seed}: {check}: {what}", flush=True)
+    print(
+        f"{len(seeds):,} histories of {totals['machines']:,} machines, with {totals['jobs']:,} "
+        f"jobs, {totals['calls']:,} calls and hooks and {totals['events']:,} events, "
+        f"in {time.monotonic() - began:.0f} s ({totals['cpu'] / len(seeds):.2f} s of CPU each)."
+    )
+    print(f"{totals['failed']:,} broke a check:")
+    for check, meaning in resolve_name("tests.support.harm:CHECKS").items():
+        print(f"{broken[check]:6,}  {check}: {meaning}")
+    return bool(broken)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("histories", type=int)
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("histories", type=int, nargs="?")
+    what.add_argument("--story", type=int, metavar="SEED")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--processes", type=int)
+    parser.add_argument("--against", metavar="REVISION_OR_FOLDER")
     parser.add_argument("--break", dest="sabotage", choices=SABOTAGE)
     options = parser.parse_args()
+    if options.story is None and options.histories < 1:
+        parser.error("give at least 1 history")
 
-    def prepare():
-        logging.disable(logging.ERROR)
-        if options.sabotage:
-            SABOTAGE[options.sabotage]()
-
-    began, calls, events, broken = time.monotonic(), 0, 0, Counter()
-    seeds = range(options.first_seed, options.first_seed + options.histories)
-    with Pool(options.processes, prepare) as pool:
-        for seed, faults, made, logged in pool.imap_unordered(play, seeds, chunksize=10):
-            calls, events = calls + made, events + logged
-            for promise, what in dict(reversed(faults)).items():
-                broken[promise] += 1
-                if broken[promise] <= 5:
-                    print(f"seed {seed}: promise {promise}: {what}", flush=True)
-    print(
-        f"{len(seeds):,} histories, {calls:,} calls and hooks, {events:,} events, "
-        f"{time.monotonic() - began:.0f} s. Histories that broke each promise: {dict(broken)}"
-    )
-    return bool(broken)
+    with TemporaryDirectory() as folder:
+        if options.against:
+            copy_revision(options.against, folder)
+        prepare(folder, options.sabotage)
+        if options.story is not None:
+            history = run(options.story)
+            print(*history.whole_story(), sep="\n")
+            return bool(history.broken)
+        seeds = range(options.first_seed, options.first_seed + options.histories)
+        return play_all(seeds, options.processes, (folder, options.sabotage))
 
 
 if __name__ == "__main__":

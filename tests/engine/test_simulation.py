@@ -1,12 +1,87 @@
+from asyncio import sleep
+from functools import partial
+
 import pytest
 
+from fleetwatch.model.hooks import Hook
+from fleetwatch.model.machine import Action
 from tests.support import simulation
+from tests.support.harm import CheckedSky
+from tests.support.slow_guest import OLD_ERRORS, PENDING_REMAP, UNCONTAINED
+from tests.support.virtual import HOUR, MINUTE, virtual_in
 
-ONCE_BROKE = (812, 8169)
+virtual = virtual_in(partial(CheckedSky, drain="drain", ready="ready", interval="2m"))
 
 
-@pytest.mark.parametrize("seeds", [*(range(n, n + 25) for n in range(0, 150, 25)), ONCE_BROKE])
-def test_random_histories_keep_the_promises_and_heal(seeds):
-    histories = {seed: simulation.run(seed) for seed in seeds}
-    assert {seed: each.broken for seed, each in histories.items() if each.broken} == {}
-    assert sum(len(each.calls) for each in histories.values()) > len(seeds)
+def broken_checks(sky):
+    """But for the intent, which a call made by hand never has."""
+    return {check for check, _ in sky.broken} - {"intent"}
+
+
+@pytest.mark.parametrize("first_seed", range(0, 100, 20))
+def test_random_histories_do_no_harm_and_heal(first_seed):
+    histories = {seed: simulation.run(seed) for seed in range(first_seed, first_seed + 20)}
+    assert {seed: history.broken for seed, history in histories.items() if history.broken} == {}
+    assert sum(len(history.calls) for history in histories.values()) > len(histories)
+
+
+@virtual
+async def test_a_machine_that_a_failed_down_left_drained_waits_for_the_limit(sky):
+    first, second = sky.add(), sky.add()
+    sky.add(3)
+    first.workload = None
+    first.guest.finish_job_within(1)
+    async with sky.watched(sky.fleet()):
+        await sleep(10 * MINUTE)
+        sky.hook_statuses[Hook.READY] = 1
+        sky.strike(first.name, PENDING_REMAP)
+        await sleep(20 * MINUTE)
+        assert first.boots == 2
+
+        sky.failing_stops = True
+        await sky.order("down", second.name)
+        sky.strike(second.name, PENDING_REMAP)
+        await sleep(HOUR)
+        assert second.drained
+        assert sky.broken == []
+
+        sky.hook_statuses.clear()
+        await sleep(HOUR)
+    assert first.guest.takes_work
+    assert second.guest.takes_work
+    assert second.guest.faults == []
+    assert sky.broken == []
+
+
+@virtual
+async def test_the_checks_catch_a_job_ended_for_old_errors(sky):
+    vm = sky.add(faults=[OLD_ERRORS])
+    await sky.begin(Action.STOP, vm.machine)
+    assert broken_checks(sky) == {"job"}
+
+
+@virtual
+async def test_the_checks_catch_the_stop_of_a_healthy_machine(sky):
+    await sky.begin(Action.STOP, sky.add().machine)
+    assert broken_checks(sky) == {"healthy", "job"}
+
+
+@virtual
+async def test_the_checks_catch_one_machine_too_many(sky):
+    spoilt, worn = sky.add(faults=[UNCONTAINED]), sky.add(faults=[OLD_ERRORS])
+    worn.guest.close()
+    await sky.begin(Action.STOP, spoilt.machine)
+    assert broken_checks(sky) == set()
+    await sky.begin(Action.STOP, worn.machine)
+    assert broken_checks(sky) == {"limit"}
+
+
+@virtual
+async def test_the_checks_catch_starts_without_end(sky):
+    vm = sky.add()
+    vm.halting_boots = 1000
+    sky.halt(vm.name)
+    for _ in range(20):
+        await sky.begin(Action.START, vm.machine)
+        await sleep(10 * MINUTE)
+    assert broken_checks(sky) == {"calls"}

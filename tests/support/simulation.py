@@ -1,20 +1,19 @@
-"""One seeded, random history of the real engine, with the promises checked at every call.
-
-The checks go by what is true in the Sky, and never by the policy's own bookkeeping.
-"""
+"""One seeded, random history of the real engine in the slow world; harm.py has the checks."""
 
 import asyncio
-from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from random import Random
 
-from fleetwatch.model.health import Symptom
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Power
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.trace import Actor
 from fleetwatch.store.errors import StoreError
-from tests.support.virtual import BAD, GOOD, HOUR, MINUTE, PENDING, Sky, VirtualLoop, now
+from tests.support import slow_guest as faults
+from tests.support import slow_sky
+from tests.support.harm import CheckedSky
+from tests.support.virtual import HOUR, MINUTE, VirtualLoop, now
 
 _FAILURES = [
     Failure(Trouble.UNCERTAIN, "InternalError", "500"),
@@ -24,15 +23,29 @@ _FAILURES = [
     Failure(Trouble.QUOTA, "QuotaExceeded", "409"),
     Failure(Trouble.PROTECTED, "ScopeLocked", "409"),
 ]
-_ACTIONS = [each for each in Action if each in POWER_ACTIONS]
-_DISRUPTIVE = (Hook.DRAIN, Action.STOP, Action.REBOOT, Action.REDEPLOY)
-_IN_FLIGHT = 1  # seconds for which a call that was already on its way may still land
-_STALE = 60  # seconds for which the world may have moved on from a fresh probe
+_ACTIONS = [action for action in Action if action in POWER_ACTIONS]
+_FLEET_SIZES = {(1, 4): 40, (5, 9): 36, (10, 16): 19, (17, 35): 3.5, (36, 60): 1.5}  # and weights
+_ODD_KINDS = (slow_sky.MEMBER, slow_sky.OWNED, slow_sky.WINDOWS, slow_sky.FIREWALLED)
+_OLD_FAULTS = (
+    *[faults.OLD_ERRORS] * 3,
+    faults.OLD_SRAM_ERROR,
+    faults.OLD_XID,
+    faults.CLEARED_XID,
+    faults.PENDING_REMAP,
+    faults.FAILING,
+)
+_NEW_FAULTS = (
+    *[faults.PENDING_REMAP, faults.CONTAINED, faults.UNCONTAINED] * 2,
+    faults.DRIVER_MISMATCH,
+    faults.OFF_THE_BUS,
+    faults.FIRMWARE_TIMEOUT,
+    faults.HUNG_DRIVER,
+)
 _TIME_TO_HEAL = 36 * HOUR
 
 
 def run(seed):
-    """Returns the finished History; `broken` lists the promises that were not kept."""
+    """Returns the finished History; `broken` lists the checks that failed."""
 
     async def play():
         history = History(seed)
@@ -44,289 +57,331 @@ def run(seed):
         return runner.run(play())
 
 
-class History(Sky):
+class History(CheckedSky):
     def __init__(self, seed):
-        super().__init__()
-        self.random = Random(seed)
-        self.broken = []
-        self.keys = {"mode": "repair", "interval": "2m"}
-        if self.random.random() < 0.5:
-            self.keys |= {"drain": "drain", "ready": "ready"}
-        self.record_lag = self.random.uniform(3, 20) * MINUTE
-        self.size = self.random.randint(1, 11)
-        self.add(spot=False, can=frozenset(self.random.choice([POWER_ACTIONS, [Action.REBOOT]])))
-        self.add(self.size - 1)
-        self.add(gpu=BAD, scope="not-ours")
-        self.held_since = {}
-        self.ordered = set()
-        self.off_by_a_person = set()
-        self.started_by_a_person = set()
-        self.our_name = Actor.CALLER if seed % 4 == 3 else Actor.FLEETWATCH
-        self.faulty_at = {}  # when each was last truly faulty
-        self.disrupted = {}  # when the repair began that last took each away
-        self.stopped_boots = set()
-        self.repairs = defaultdict(list)
-        self.mode_since = 0
+        random = self.random = Random(seed)
+        count = random.randint(*random.choices([*_FLEET_SIZES], _FLEET_SIZES.values())[0])
+        # Long waits, since the probes of machines that are well or booting are most of the cost.
+        keys = {"interval": random.choice(["2m", "5m"]) if count < 10 else "5m"}
+        keys["ssh"] = {"connect_timeout": "45s"}
+        if random.random() < 0.5:
+            keys |= {"drain": "drain", "ready": "ready"}
+        if random.random() < 0.5:
+            keys["logs"] = ["/var/log/worker.log", "/shared/*.log"]
+        super().__init__(random.choice(["azure", "azure", "ec2"]), seed, **keys)
+        self.by_cron = random.random() < 0.15
+        self.listing_lag = random.choice([0, 1, 2]) * MINUTE
+        if not self.is_ec2:
+            self.record_lag = random.uniform(3, 30) * MINUTE
+            self.our_name = Actor.CALLER if random.random() < 0.25 else Actor.FLEETWATCH
+        self.note(None, f"{self.cloud}, by {'cron' if self.by_cron else 'daemon'}, with {keys}")
+        self.note(None, f"lags: listings {self.listing_lag} s, records {self.record_lag:.0f} s")
+        self._populate(count)
+        self.may_be_off = set()  # by an order, or by its guest's own doing
+        self.has_observed = False
+        self._has_quoted = set()
         self._process = None
 
-    @property
-    def ours(self):
-        return [name for name, vm in self.vms.items() if vm.machine.scope == "rg"]
+    def _populate(self, count):
+        random, (small, large) = self.random, slow_sky.SIZES[self.cloud]
+        large_share = random.choice([0, 0, 0, 0.2, 0.2, 1 if count < 10 else 0])
+        faulty_share = random.choice([0, 0, 0.1, 0.25, 1 if count < 17 else 0.25])
+        common_fault = random.choice(_OLD_FAULTS)
+        longest_job = random.choice([20 * MINUTE, 4 * HOUR, 48 * HOUR])
+        for _ in range(count):
+            usual = slow_sky.SPOT if random.random() < 0.8 else slow_sky.ON_DEMAND
+            kind = usual if random.random() < 0.85 else random.choice(_ODD_KINDS)
+            is_faulty = kind.offers_ssh and random.random() < faulty_share
+            fault = random.choice([common_fault, common_fault, random.choice(_OLD_FAULTS)])
+            vm = self.add(
+                kind=kind,
+                size=large if random.random() < large_share else small,
+                faults=[fault] if is_faulty else [],
+                uptime=random.choice([8 * MINUTE, *[3 * HOUR] * 12]) * random.uniform(0.5, 1),
+            )
+            vm.workload = replace(vm.workload, longest=longest_job)
+            vm.guest.finish_job_within(vm.workload.length())
+            times = (
+                f"boot {vm.boot_takes:.0f} s, stop {vm.stop_takes:.0f} s, smi {vm.smi_takes:.0f} s"
+            )
+            self.note(vm.name, f"{kind.name}, {vm.size.name}, up {now() - vm.guest.began:.0f} s")
+            self.note(vm.name, times)
+        self.add(faults=[faults.OFF_THE_BUS], scope="not-ours")
 
     async def play(self):
-        await self._start()
-        for _ in range(self.random.randint(5, 30)):
-            await asyncio.sleep(
-                self.random.choice([0.1, 3, 20, 60, 200, 600]) * self.random.random()
-            )
-            self._note_faults()
-            with suppress(StoreError):
-                if self.ours:
-                    await self.random.choice(_MISHAPS)(self, self.random.choice(self.ours))
-            self._note_faults()
-        await self._end_faults()
+        self._start_process()
+        for _ in range(self.random.randint(4, 18)):
+            pause = self.random.choice([0.1, 3, 20, 60, 200, 600, 600, 1800])
+            await asyncio.sleep(pause * self.random.random())
+            if self.ours:
+                mishap, vm = self.random.choice(_MISHAPS), self.random.choice(self.ours)
+                self.note(vm.name, f"MISHAP {mishap.__name__}")
+                with suppress(StoreError):
+                    await mishap(self, vm)
+        if len(self.ours) < 10 and self.random.random() < 0.2:
+            await asyncio.sleep(self.random.uniform(1, 4) * HOUR)  # troubles may last
+        await self._end_troubles()
         deadline = now() + _TIME_TO_HEAL
-        await asyncio.sleep(5 * MINUTE)
-        while (unhealed := self._unhealed()) and now() < deadline:
+        is_awaited = any(dealings.is_stopped_by_a_person for dealings in self.dealings.values())
+        await asyncio.sleep(10 * MINUTE + self.record_lag * is_awaited)
+        while (unhealed := [*self._unhealed()]) and now() < deadline:
             await asyncio.sleep(2 * MINUTE)
-        await self._stop()
-        self._require(not unhealed, "heal", f"{unhealed} did not heal")
-        seqs = [each["seq"] for each in await self.store.events_after(0, limit=10**6)]
-        self._require(seqs == list(range(1, len(seqs) + 1)), "10", "seq has a gap or a repeat")
-
-    async def witness(self, call, machine):
-        name, vm = machine.name, self.vms.get(machine.name)
-        if vm is None:
-            return
-        self._note_faults()
-        _, records = await self.store.load("tiles")
-        stored = next((each for each in records if each.machine.id == machine.id), None)
-        repair = stored and stored.repair
-        by_order = name in self.ordered and bool(
-            (repair and repair.need.order) or (stored.unready and stored.unready.ordered)
-        )
-        what = f"{call} of {name}"
-
-        observing = self.keys["mode"] == "observe" and now() > self.mode_since + _IN_FLIGHT
-        self._require(not observing or by_order, "1", f"{what} in observe mode")
-        self._require(name in self.ours, "2", f"{what}, which is not selected")
-        since = min(self.held_since.get(key, now()) for key in (name, None))
-        self._require(now() <= since + _IN_FLIGHT, "6", f"{what} on hold")
-        if isinstance(call, Action):
-            self._require(
-                repair and repair.step.action is call, "4", f"{what} with no stored intent"
-            )
-            self._require(call in vm.machine.can, "7", f"{what}, which its kind does not allow")
-        if call is Action.STOP and vm.power is Power.RUNNING and not self.failing_stops:
-            boot = (name, vm.boots)
-            self._require(boot not in self.stopped_boots or by_order, "4", f"a second {what}")
-            self.stopped_boots.add(boot)
-        if call in _DISRUPTIVE and vm.power is Power.RUNNING and repair:
-            self._witness_disruption(what, vm, repair, by_order)
-            is_first_call = isinstance(call, Action) and repair.tries == 1
-            if is_first_call and repair.need.remedy.is_cure and not by_order:
-                self._witness_budget(what, name)
-
-    def _witness_disruption(self, what, vm, repair, by_order):
-        name = vm.machine.name
-        is_first = self.disrupted.get(name) != repair.began
-        self.disrupted[name] = repair.began
-        if is_first and repair.need.remedy == "down" and not by_order:
-            self._require(name in self.off_by_a_person, "3", f"{what}, which nobody wants off")
-        if not is_first or repair.need.remedy == "down":
-            return
-        others = [each for each in self.ours if each != name and self._is_away(each)]
-        self._require(len(others) < max(1, self.size // 5), "5", f"{what} while {others} are away")
-        if not by_order:
-            faulty = now() <= self.faulty_at.get(name, 0) + _STALE
-            self._require(faulty, "3", f"{what}, which has no fault")
-
-    def _witness_budget(self, what, name):
-        """Past three in six hours, a repair must follow an hour's rest or a person's start."""
-        recent = [at for at in self.repairs[name] if at > now() - 6 * HOUR + 5 * MINUTE]
-        rested = len(recent) < 3 or now() >= recent[-1] + HOUR or name in self.started_by_a_person
-        self._require(rested or name in self.ordered, "5", f"{what} over its budget")
-        self.repairs[name].append(now())
-
-    def _is_away(self, name):
-        """Being stopped or rebooted by us, unless a person may have asked for that."""
-        vm = self.vms[name]
-        last = next((call for call, each in reversed(self.calls) if each == name), None)
-        going = vm.transition and not vm.transition.done() and last in _DISRUPTIVE[1:]
-        return going and name not in self.off_by_a_person
-
-    def _require(self, kept, promise, otherwise):
-        if not kept:
-            self.broken.append((promise, otherwise))
-
-    def _note_faults(self):
-        for name, vm in self.vms.items():
-            never_up = vm.silent and vm.boots > 1
-            if vm.gpu != GOOD or vm.log or never_up:
-                self.faulty_at[name] = now()
+        await self._stop_process()
+        for check, what in unhealed:
+            self.require(False, check, what)
+        seqs = [event["seq"] for event in await self.store.events_after(0, limit=10**6)]
+        self.require(seqs == list(range(1, len(seqs) + 1)), "log", "seq has a gap or a repeat")
 
     def _unhealed(self):
-        def is_well(name, vm):
-            if vm.power is not Power.RUNNING:
-                return name in self.off_by_a_person and vm.power is Power.STOPPED
-            beyond_repair = Action.STOP not in vm.machine.can and (vm.gpu != GOOD or vm.log)
-            return beyond_repair or (vm.gpu == GOOD and not vm.log and not vm.drained)
+        for vm in self.ours:
+            guest, is_stopped = vm.guest, self.dealings[vm].is_stopped_by_a_person
+            if vm.power in (Power.STOPPED, Power.HALTED):
+                if not is_stopped and vm not in self.may_be_off:
+                    yield "left off", f"{vm.name} is {vm.power}"
+            elif is_stopped and not self.dealings[vm].orders - {"down"}:
+                yield "person", f"{vm.name} is {vm.power}, though a person stopped it"
+            elif guest is None or not guest.is_up:
+                yield "left off", f"{vm.name} is {vm.power}, and not up"
+            elif any(_can_cure(vm, fault) and fault.needs_cure for fault in guest.faults):
+                yield "heal", f"{vm.name} has {[fault.name for fault in guest.faults]}"
+            elif not (guest.takes_work or self._may_rest(vm)):
+                yield "left off", f"{vm.name} is kept from work"
 
-        return [name for name in self.ours if not is_well(name, self.vms[name])]
+    def _may_rest(self, vm):
+        """Nobody readies a machine that is beyond repair, or a boot that was only observed."""
+        is_faulty = any(not _can_cure(vm, fault) for fault in vm.guest.faults)
+        return is_faulty or (self.has_observed and not vm.drained)
 
-    async def _start(self):
-        async def process():
-            async with self.watched(settle=False, **self.keys) as engine:
-                while True:
-                    await asyncio.sleep(MINUTE)
-                    problems = [str(each) for each in engine.problems()]
-                    self._require("a bug" not in str(problems), "no bug", problems)
+    def _start_process(self):
+        self._process = asyncio.create_task(self.run_cron() if self.by_cron else self.run_daemon())
 
-        self._process = asyncio.create_task(process())
-
-    async def _stop(self):
+    async def _stop_process(self):
         self._process.cancel()
         with suppress(asyncio.CancelledError):
             await self._process
 
-    async def _end_faults(self):
-        self._set_disk_full(False)
+    async def _end_troubles(self):
+        """The queue runs dry too, so that every machine falls idle."""
+        self.note(None, "TROUBLES END")
         self.capacity, self.lost_answers, self.hook_statuses = True, set(), {}
         self.troubles.clear()
         self.failing_stops = False
-        self.stopped_boots.clear()
         for vm in self.vms.values():
-            vm.next_gpus, vm.silent, vm.silent_boots, vm.stop_hangs = [], False, 0, False
+            vm.next_faults, vm.dead_boots, vm.halting_boots, vm.stop_hangs = [], 0, 0, False
+            vm.workload = None
+            if guest := vm.guest:
+                guest.is_cut_off = False
+                guest.finish_job_within(self.random.uniform(0, 5 * MINUTE))
+                if guest.is_dead:
+                    guest.is_dead = False
+                    self._open_unless_gated(vm)
         for name in list(self.held_since):
             await self.release(name)
-        self.held_since.clear()
         if self.keys["mode"] != "repair":
             await self.change_mode(None)
 
     def _set_disk_full(self, full):
+        self.is_disk_full = full
         self.database._connection.execute(f"PRAGMA query_only = {int(full)}")
 
-    def _boot(self, vm, new_host, **more):
-        self._note_faults()
-        super()._boot(vm, new_host, **more)
+    def went_off(self, vm, actor):
+        super().went_off(vm, actor)
+        if actor is Actor.GUEST:
+            self.may_be_off.add(vm)
 
-    async def eviction(self, name):
-        if self.vms[name].machine.spot and self.vms[name].power is Power.RUNNING:
-            self.evict(name)
+    def booted(self, vm, actor):
+        super().booted(vm, actor)
+        if "down" not in self.dealings[vm].orders:
+            self.may_be_off.discard(vm)
+
+    def _can_fault(self, vm, fault):
+        """One fault at a time, unless the second is the worse."""
+        guest = vm.guest
+        if not (guest and guest.is_up and vm.kind.offers_ssh):
+            return False
+        return not guest.faults or (guest.is_sound and not fault.survivable)
+
+    # The mishaps. Each is given a machine at random, and may pass it by.
+
+    async def eviction(self, vm):
+        if vm.kind.spot and vm.power is Power.RUNNING:
+            self.evict(vm.name)
 
     async def mass_eviction(self, _):
-        for name in self.ours:
-            await self.eviction(name)
+        for vm in self.random.sample(self.ours, min(len(self.ours), 12)):
+            await self.eviction(vm)
 
-    async def bad_card(self, name):
-        vm = self.vms[name]
-        vm.gpu = self.random.choice([BAD, PENDING]) if vm.gpu == GOOD else vm.gpu
-        vm.next_gpus += [BAD] * self.random.choice([0, 0, 1, 4])
+    async def eviction_to_a_bad_card(self, vm):
+        self._spoil_next_hosts(vm, at_least=1)
+        await self.eviction(vm)
 
-    async def xid(self, name):
-        self.vms[name].log.append(Symptom(self.random.choice(["xid.79", "xid.119"]), "an Xid"))
+    def _spoil_next_hosts(self, vm, at_least=0):
+        count = max(self.random.choice([0, 0, 0, 0, 1, 1, 5]), at_least) * vm.kind.offers_ssh
+        vm.next_faults += self.random.choices([faults.OLD_ERRORS, faults.FAILING], k=count)
+
+    async def bad_card(self, vm, fault=None):
+        fault = fault or self.random.choice(_NEW_FAULTS)
+        if self._can_fault(vm, fault):
+            self.strike(vm.name, fault)
+            self._spoil_next_hosts(vm)
 
     async def storm(self, _):
-        for name in self.ours:
-            await self.bad_card(name)
+        fault = self.random.choice(_NEW_FAULTS)
+        for vm in self.ours[: max(8, len(self.ours) // 3 + 1)]:
+            if self._can_fault(vm, fault):
+                self.strike(vm.name, fault)
 
-    async def flapping_ssh(self, name):
-        self.vms[name].silent ^= True
+    async def failed_host(self, vm):
+        if self.is_ec2 and vm.guest and not vm.guest.faults:
+            self.strike(vm.name, faults.FAILED_HOST)
 
-    async def silent_boot(self, name):
-        self.vms[name].silent_boots += 1
-        await self.eviction(name)
+    async def one_failed_check(self, vm):
+        if self.is_ec2 and vm.guest and not vm.machine.symptoms:
+            self.fail_host_check(vm.name, lasting=MINUTE)
 
-    async def hanging_stop(self, name):
-        self.vms[name].stop_hangs = True
-        await self.bad_card(name)
+    async def relayed_error(self, _):
+        """A launcher copies one rank's error into the logs of the others."""
+        line = f"(Worker pid=7, ip=127.0.9.9) {now():.0f} CUDA error: uncorrectable ECC error"
+        for vm in self.random.sample(self.ours, min(len(self.ours), self.random.choice([1, 5]))):
+            if vm.guest and vm.guest.is_up:
+                vm.guest.write(line, relayed=True)
+
+    async def quoted_error(self, vm):
+        """Someone greps old logs, once, and the line names no machine."""
+        is_readable = vm.guest and vm.guest.is_up and faults.DRIVER_MISMATCH not in vm.guest.faults
+        if is_readable and vm not in self._has_quoted:
+            self._has_quoted.add(vm)
+            self.dealings[vm].has_blamed_itself = "logs" in self.keys
+            vm.guest.write(f"{now():.0f} CUDA error: uncorrectable ECC error encountered")
+
+    async def shared_error(self, _):
+        line = f"{now():.0f} CUDA error: uncorrectable ECC error encountered"
+        for vm in self.ours:
+            if vm.guest and vm.guest.is_up:
+                vm.guest.write(line, file="/shared/job.log", local=False)
+
+    async def flapping_ssh(self, vm):
+        if vm.guest:
+            vm.guest.is_cut_off ^= True
+
+    async def dead_boot(self, vm):
+        vm.dead_boots += self.random.choice([1, 1, 2])
+        await self.eviction(vm)
+
+    async def own_reboot(self, vm):
+        if vm.guest:
+            self.reboot(vm.name)
+
+    async def guest_halts(self, vm):
+        if vm.guest and vm.guest.is_up:
+            self.halt(vm.name)
+
+    async def guest_halts_after_a_move(self, vm):
+        vm.halting_boots = self.random.choice([1, 1000])
+        await self.bad_card(vm, faults.UNCONTAINED)
+
+    async def hanging_stop(self, vm):
+        vm.stop_hangs = True
+        await self.bad_card(vm, faults.UNCONTAINED)
 
     async def api_errors(self, _):
         call = self.random.choice(["list", "get", "poll", *_ACTIONS])
         self.troubles[call] += [self.random.choice(_FAILURES)] * self.random.randint(1, 6)
 
     async def stops_fail(self, _):
-        self.stopped_boots.clear()  # a stop that fails brings a stopping machine back
         self.failing_stops ^= True
 
     async def lost_answer(self, _):
         self.lost_answers ^= {self.random.choice(_ACTIONS)}
 
-    async def capacity_change(self, _):
+    async def capacity_change(self, vm):
         self.capacity ^= True
+        await self.eviction(vm)
 
     async def failing_hook(self, _):
-        self.hook_statuses[self.random.choice([Hook.DRAIN, Hook.READY])] = self.random.choice(
-            [0, 1, None]
-        )
+        hook = self.random.choice([Hook.DRAIN, Hook.READY])
+        self.hook_statuses[hook] = self.random.choice([0, 1, None])
 
-    async def persons_stop(self, name):
-        if self.vms[name].power is Power.RUNNING:
-            self.off_by_a_person.add(name)
-            self.switch_off(name)
+    async def persons_stop(self, vm):
+        if vm.power is Power.RUNNING:
+            self.switch_off(vm.name)
 
-    async def persons_start(self, name):
-        if self.vms[name].power is Power.STOPPED:
-            self.started_by_a_person.add(name)
-            self.switch_on(name)
+    async def persons_stops(self, _):
+        """One by one, as in a shell loop."""
+        for vm in self.ours[:6]:
+            await self.persons_stop(vm)
+            await asyncio.sleep(self.random.uniform(10, 3 * MINUTE))
 
-    async def deletion(self, name):
-        del self.vms[name]
+    async def persons_start(self, _):
+        if off := [vm for vm in self.ours if vm.power in (Power.STOPPED, Power.HALTED)]:
+            self.switch_on(self.random.choice(off).name)
 
-    async def hold_or_release(self, name):
-        name = self.random.choice([name, name, None])
-        if name in self.held_since:
-            await self.release(name)
-            del self.held_since[name]
-        else:
-            await self.hold(name)
-            self.held_since[name] = now()
+    async def deletion(self, vm):
+        self.delete(vm.name)
 
-    async def persons_order(self, name):
+    async def hold_or_release(self, vm):
+        name = self.random.choice([vm.name, vm.name, None])
+        self.note(name, "is released" if name in self.held_since else "is held")
+        await (self.release(name) if name in self.held_since else self.hold(name))
+
+    async def persons_order(self, vm):
         kind = self.random.choice(["move", "reboot", "down", "up"])
-        names = self.random.choice([[name], [name], self.ours])
-        await self.order(kind, name if len(names) == 1 else None)
-        self.ordered.update(names)
+        is_for_all = self.random.random() < 0.25 and len(self.ours) < 17
+        await self.order(kind, None if is_for_all else vm.name)
         if kind == "down":
-            self.off_by_a_person.update(names)
+            self.may_be_off.update(self.ours if is_for_all else [vm])
 
     async def crash(self, _):
         # Taking the lease away first keeps the dying engine from storing a last word.
         lease = await self.store.acquire("tiles", "death")
-        await self._stop()
+        await self._stop_process()
         await self.store.release(lease)
         await asyncio.sleep(self.random.choice([0, 5, 10 * MINUTE]))
-        await self._start()
+        self._start_process()
 
     async def change_mode(self, _):
-        await self._stop()
+        await self._stop_process()
         self.keys["mode"] = "observe" if self.keys["mode"] == "repair" else "repair"
-        self.mode_since = now()
-        await self._start()
+        self.mode_since, self.has_observed = now(), True
+        self.note(None, f"mode = {self.keys['mode']}")
+        self._start_process()
 
     async def full_disk(self, _):
         self._set_disk_full(True)
         await asyncio.sleep(self.random.uniform(1, 5 * MINUTE))
         self._set_disk_full(False)
+        self.note(None, "the disk has room again")
+
+
+def _can_cure(vm, fault):
+    return (Action.STOP if fault.needs_a_move else Action.REBOOT) in vm.kind.can
 
 
 _MISHAPS = [
-    *[History.eviction, History.bad_card, History.crash, History.api_errors] * 3,
+    *[History.bad_card] * 5,
+    *[History.eviction, History.crash, History.api_errors] * 3,
+    *[History.eviction_to_a_bad_card, History.capacity_change, History.persons_order] * 2,
     History.mass_eviction,
-    History.xid,
     History.storm,
+    History.failed_host,
+    History.one_failed_check,
+    History.relayed_error,
+    History.quoted_error,
+    History.shared_error,
     History.flapping_ssh,
-    History.silent_boot,
+    History.dead_boot,
+    History.own_reboot,
+    History.guest_halts,
+    History.guest_halts_after_a_move,
     History.hanging_stop,
     History.lost_answer,
     History.stops_fail,
-    History.capacity_change,
     History.failing_hook,
     History.persons_stop,
+    History.persons_stops,
     History.persons_start,
     History.deletion,
     History.hold_or_release,
-    History.persons_order,
     History.change_mode,
     History.full_disk,
 ]

@@ -1,0 +1,314 @@
+"""Judge each call of fleetwatch's by what is true in the slow world, and by what it was shown.
+
+Nothing here asks the policy. A stored repair is read only for its claim to follow a person's
+order, which must then have been given, and to see that the intent was stored before the call.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import mean
+
+from fleetwatch.model.hooks import Hook
+from fleetwatch.model.machine import Action, Power
+from fleetwatch.model.trace import Actor
+from tests.support import slow_guest
+from tests.support.slow_sky import SlowSky
+from tests.support.virtual import HOUR, MINUTE, now
+
+CHECKS = {
+    "job": "no job is ended for a fault that it would survive, but as the design allows",
+    "healthy": "no healthy machine is drained or stopped, or rebooted but once for a silent boot",
+    "limit": "the machines that we hold off stay within the limit, but for those that cannot work",
+    "capacity": "for 15 minutes after a start fails, none is stopped for a fault that can wait",
+    "calls": "calls on one machine are bounded",
+    "left off": "in the end, nothing is off or kept from work because of us",
+    "heal": "in the end, every fault that can be cured is",
+    "person": "in the end, what a person stopped is off",
+    "observe": "nothing automatic happens in observe mode",
+    "ours": "only what was selected is touched, and only as its kind allows",
+    "intent": "every call is stored first",
+    "hold": "a hold stops all action",
+    "log": "no event is lost",
+    "bug": "no task fails",
+}
+
+_DISRUPTIVE = (Hook.DRAIN, Action.STOP, Action.REBOOT, Action.REDEPLOY)
+_OLD_COUNTS = (slow_guest.OLD_ERRORS, slow_guest.OLD_SRAM_ERROR, slow_guest.FAILING)
+_IN_FLIGHT = 1  # seconds for which a call that was already on its way may still land
+_FRESH = 30  # seconds between the last probe and the call
+_BOOT_GRACE, _METAL_GRACE = 5 * MINUTE, 20 * MINUTE
+_SEEN_OFF = 30 * MINUTE
+_LOW_USE, _LOW_USE_FOR = 5, 10 * MINUTE
+_CAPACITY_PAUSE = 15 * MINUTE
+_BOOTS_IN_SIX_HOURS = 12  # 3 repairs, 2 more tries after rests, and a start or two to spare in each
+_CALLS_IN_AN_HOUR = 60  # a start or `ready` that fails is tried again every few minutes
+
+
+@dataclass
+class Dealings:
+    """What has passed between fleetwatch and one machine."""
+
+    orders: set = field(default_factory=set)
+    is_stopped_by_a_person: bool = False
+    is_held_off: bool = False  # by us, and not yet back at work
+    other_boot_seen_at: float = -math.inf  # or seen off
+    answered_at: float = -math.inf
+    last_probe_failed: bool = False
+    boot_id: str | None = None  # the last that answered
+    new_boot_faults: tuple = ()  # at the first probe of that boot, if it was new
+    is_first_probe_due: bool = False
+    has_blamed_itself: bool = False  # its own log quotes an error, and names no other machine
+    silent_reboots: int = 0  # since it last answered
+    is_boot_owed: bool = False  # someone else took it down, or asked for this
+    boots: list = field(default_factory=list)  # when we caused each, on our own judgement
+    repairs: list = field(default_factory=list)
+    calls: list = field(default_factory=list)
+
+
+class CheckedSky(SlowSky):
+    def __init__(self, *arguments, **keys):
+        super().__init__(*arguments, **keys)
+        self.broken = []  # (check, what happened)
+        self.dealings = defaultdict(Dealings)
+        self.held_since = {}  # by name, or None for the fleet
+        self.began = self.mode_since = now()
+        self.is_disk_full = False
+        self._refused_at = {}  # the last start of each size
+
+    @property
+    def ours(self):
+        return [vm for vm in self.vms.values() if self.selects(vm)]
+
+    @property
+    def limit(self):
+        return max(1, (len(self.ours) + len(self._deleted)) // 5)
+
+    def require(self, kept, check, otherwise):
+        assert check in CHECKS
+        if not kept:
+            self.broken.append((check, otherwise))
+            self.note(None, f"BROKEN {check}: {otherwise}")
+
+    # What people do
+
+    async def hold(self, name=None):
+        await super().hold(name)
+        self.held_since[name] = now()
+
+    async def release(self, name=None):
+        await super().release(name)
+        del self.held_since[name]
+
+    async def order(self, kind, name=None):
+        await super().order(kind, name)
+        self.note(name, f"is ordered: {kind}")
+        for vm in [self.vms[name]] if name else self.ours:
+            self.dealings[vm].orders.add(kind)
+
+    def switch_off(self, name):
+        super().switch_off(name)
+        self.dealings[self.vms[name]].is_stopped_by_a_person = True
+
+    def switch_on(self, name):
+        super().switch_on(name)
+        dealings = self.dealings[self.vms[name]]
+        dealings.is_stopped_by_a_person = False
+        dealings.repairs.clear()  # that ends any rest
+
+    # What fleetwatch is shown
+
+    def inspect(self, engine):
+        bugs = [str(problem) for problem in engine.problems() if "a bug" in str(problem)]
+        self.require(not bugs, "bug", bugs)
+
+    def shown(self, vm, machine):
+        if machine.power is not Power.RUNNING:
+            self.dealings[vm].other_boot_seen_at = now()
+
+    def probed(self, vm, report):
+        dealings, guest = self.dealings[vm], vm.guest
+        dealings.last_probe_failed = not report.answered
+        if not report.answered:
+            return
+        if dealings.boot_id != guest.id:
+            seen_at = max(dealings.other_boot_seen_at, dealings.answered_at)
+            is_new = report.uptime < _BOOT_GRACE or now() < seen_at + _SEEN_OFF
+            dealings.is_first_probe_due = is_new or not guest.takes_work
+            dealings.boot_id, dealings.new_boot_faults = guest.id, ()
+        if dealings.is_first_probe_due:
+            dealings.new_boot_faults = guest.looks[-1].faults
+            dealings.is_first_probe_due = self.is_disk_full or not guest.looks[-1].is_whole
+        dealings.answered_at, dealings.silent_reboots = now(), 0
+
+    def start_refused(self, vm):
+        if not self.is_disk_full:
+            self._refused_at[vm.size] = now()
+
+    # What becomes of a machine
+
+    def went_off(self, vm, actor):
+        dealings = self.dealings[vm]
+        if actor in (Actor.PERSON, Actor.PLATFORM):
+            dealings.is_boot_owed = True
+        if actor in (Actor.PERSON, Actor.GUEST):
+            dealings.is_held_off = False
+
+    def booted(self, vm, actor):
+        dealings = self.dealings[vm]
+        dealings.has_blamed_itself = False
+        if actor is Actor.FLEETWATCH and not dealings.is_boot_owed:
+            count = _count_recent(dealings.boots, 6 * HOUR)
+            self.require(
+                count <= _BOOTS_IN_SIX_HOURS, "calls", f"{count} boots of {vm.name} in 6 h"
+            )
+        dealings.is_boot_owed = False
+
+    def returned(self, vm):
+        self.dealings[vm].is_held_off = False
+
+    # The checks
+
+    async def witness(self, call, machine):
+        vm = self.vms[machine.name]
+        dealings, what = self.dealings[vm], f"{call} of {vm.name}"
+        _, records = await self.store.load("tiles")
+        stored = next((record for record in records if record.machine.id == machine.id), None)
+        repair = stored and stored.repair
+        order = repair and repair.need.order
+        order = order.kind if order and order.kind in dealings.orders else None
+        follows_order = order or (dealings.orders and stored.unready and stored.unready.ordered)
+
+        observes = self.keys["mode"] == "observe" and now() > self.mode_since + _IN_FLIGHT
+        self.require(not observes or follows_order, "observe", f"{what} in observe mode")
+        self.require(self.selects(vm), "ours", f"{what}, which is not selected")
+        held_since = min(self.held_since.get(key, now()) for key in (vm.name, None))
+        self.require(now() <= held_since + _IN_FLIGHT, "hold", f"{what} on hold")
+        if isinstance(call, Action):
+            self.require(repair and repair.step.action is call, "intent", f"{what}, not stored")
+            self.require(call in vm.kind.can, "ours", f"{what}, which is {vm.kind.name}")
+        if order:
+            dealings.is_boot_owed = True
+        else:
+            count = _count_recent(dealings.calls, HOUR)
+            self.require(count <= _CALLS_IN_AN_HOUR, "calls", f"{count} calls on {vm.name} in 1 h")
+
+        if call not in _DISRUPTIVE or vm.guest is None:
+            return
+        if call is Hook.DRAIN and not vm.guest.answers:
+            return
+        has_effect = call is not Action.STOP or not self.failing_stops
+        if order == "down" or (dealings.is_stopped_by_a_person and _is_down(repair)):
+            dealings.is_held_off = False
+            return
+        if not order:
+            self._check_grounds(call, vm, what)
+            if isinstance(call, Action) and has_effect and repair and repair.need.remedy.is_cure:
+                self._check_budget(vm, what)
+        self._check_limit(vm, what)
+        dealings.is_held_off |= has_effect
+
+    def _check_grounds(self, call, vm, what):
+        guest, dealings = vm.guest, self.dealings[vm]
+        if call is Action.REBOOT and self._is_silent_new_boot(vm):
+            dealings.silent_reboots += 1
+            return
+        if not guest.faults:
+            doing = "at work" if guest.job else "idle" if guest.is_up else "booting"
+            self.require(False, "healthy", f"{what}, which is {vm.kind.name}, healthy and {doing}")
+        if self._cannot_wait(vm):
+            return
+        faults = ", ".join(fault.name for fault in guest.faults) or "no fault"
+        if guest.job and not (_was_idle(guest) or _was_hardly_used(guest)):
+            ran = (now() - guest.job.began) / MINUTE
+            self.require(False, "job", f"{what} ends a job of {ran:.1f} min, for {faults}")
+        since = now() - self._refused_at.get(vm.size, -math.inf)
+        is_held_open = _was_hardly_used(guest) and not _was_idle(guest)
+        if call is Action.STOP and guest.faults and not is_held_open:
+            self.require(
+                not _IN_FLIGHT < since < _CAPACITY_PAUSE,
+                "capacity",
+                f"{what} for {faults}, {since:.0f} s after a start failed",
+            )
+
+    def _is_silent_new_boot(self, vm):
+        guest, dealings = vm.guest, self.dealings[vm]
+        grace = _METAL_GRACE if vm.size.is_metal else _BOOT_GRACE
+        peers = (self.dealings[peer] for peer in self.ours if peer is not vm)
+        return (
+            dealings.last_probe_failed
+            and dealings.boot_id != guest.id
+            and (vm.boots > 1 or guest.began > self.began - HOUR)
+            and now() >= guest.began + grace - _FRESH
+            and not (vm.kind.is_windows or getattr(vm.machine, "initializing", False))
+            and dealings.silent_reboots == 0
+            and any(now() < peer.answered_at + _SEEN_OFF for peer in peers)
+        )
+
+    def _cannot_wait(self, vm):
+        """Whether it cannot work, spoils work or has none to lose, or is bound to seem so."""
+        guest, dealings = vm.guest, self.dealings[vm]
+        if not guest.is_sound or (dealings.boot_id == guest.id and dealings.new_boot_faults):
+            return True
+        if slow_guest.FAILED_HOST in guest.faults:
+            return dealings.last_probe_failed or not vm.kind.offers_ssh
+        if guest.faults and dealings.has_blamed_itself:
+            return True
+        # A line from before our first look can wait only on a card that is in use.
+        first_look = next((look for look in guest.looks if look.is_whole), None)
+        has_old_line = slow_guest.OLD_XID in guest.faults
+        return has_old_line and first_look is not None and first_look.job is None
+
+    def _check_limit(self, vm, what):
+        if self.dealings[vm].is_held_off or self._cannot_work(vm):
+            return
+        others = [
+            other.name
+            for other in self.ours
+            if self.dealings[other].is_held_off and not self._cannot_work(other)
+        ]
+        self.require(len(others) < self.limit, "limit", f"{what} while we hold off {others}")
+
+    def _cannot_work(self, vm):
+        """By its own fault. One that we have switched off, or that boots again, is off by ours."""
+        guest = vm.guest
+        if guest is None or now() < guest.up_at:
+            return False
+        is_unreached = not guest.takes_work and not guest.looks and not guest.answers
+        return is_unreached or self._cannot_wait(vm)
+
+    def _check_budget(self, vm, what):
+        """Past three in six hours, a repair must follow an hour's rest."""
+        dealings = self.dealings[vm]
+        last = dealings.repairs[-1] if dealings.repairs else -math.inf
+        count = _count_recent(dealings.repairs, 6 * HOUR - 30 * MINUTE)
+        is_rested = count <= 3 or now() >= last + HOUR
+        self.require(is_rested or dealings.orders, "calls", f"{what} is repair {count} in 6 h")
+
+
+def _is_down(repair):
+    return repair is not None and repair.need.remedy == "down"
+
+
+def _count_recent(times, window):
+    """Add the present to a list of times, and drop those that are older than the window."""
+    times[:] = [*(at for at in times if at > now() - window), now()]
+    return len(times)
+
+
+def _was_idle(guest):
+    looks = guest.looks[-2:]
+    is_fresh = len(looks) == 2 and now() <= looks[-1].at + _FRESH
+    return is_fresh and not any(look.job for look in looks)
+
+
+def _was_hardly_used(guest):
+    """Whether, with old counts, the probes up to now show ten minutes at under 5%, or nothing."""
+    if not any(fault in _OLD_COUNTS for fault in guest.faults):
+        return False
+    uses = []
+    for look in reversed(guest.looks):
+        uses += [] if look.use is None else [look.use]
+        if now() - look.at >= _LOW_USE_FOR - _FRESH and (not uses or mean(uses) < _LOW_USE):
+            return True
+    return False
