@@ -4,12 +4,12 @@ import json
 import re
 import time
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Self
 
 from fleetwatch.lab.azure.bodies import Json, resource_id, timestamp
-from fleetwatch.lab.azure.health import Annotation
+from fleetwatch.lab.azure.health import Annotation, Note
 from fleetwatch.lab.errors import ApiError
 from fleetwatch.lab.vm import Vm
 
@@ -74,6 +74,14 @@ class Log:
         self.entries: list[Entry] = []
         self.losing = False  # what happens meanwhile is never published
         self.shows_request_bodies = True  # which name the members in a call on a scale set
+        self.page_seconds = 0.0  # that each page of a query takes
+        self.notes: dict[Vm, list[Note]] = {}
+
+    def backdate(self, seconds: float) -> None:
+        """Make all that has been logged so far that much older."""
+        self.entries = [replace(entry, at=entry.at - seconds) for entry in self.entries]
+        for notes in self.notes.values():
+            notes[:] = [replace(note, at=note.at - seconds) for note in notes]
 
     def call(
         self, resource: str, operation: str, status: str, origin: Origin, body: Json | None = None
@@ -98,6 +106,8 @@ class Log:
         self._add(resource, fields)
 
     def note(self, vm: Vm, annotation: Annotation) -> None:
+        if not self.losing:
+            self.notes.setdefault(vm, []).append(Note(annotation, time.time()))
         correlation_id = new_id()
         for status, verb in _HEALTH_VERBS.items():
             fields = {

@@ -1,5 +1,7 @@
 """Resource Manager over HTTP."""
 
+import asyncio
+
 from aiohttp import web
 
 from fleetwatch.lab.azure import authorization, bodies, identity
@@ -55,7 +57,11 @@ class AzureApi:
             self._admit(request, call)
             return self._answer(request)
 
-        return await self._gateway.serve(http, call, carry_out, bodies.render_error)
+        render = bodies.render_error
+        if route.name == "activity_log":
+            render = bodies.render_log_error
+            await asyncio.sleep(self._compute.log.page_seconds)
+        return await self._gateway.serve(http, call, carry_out, render)
 
     async def _sign_in(self, http: web.Request) -> web.Response:
         form = await http.post()
@@ -102,6 +108,9 @@ class AzureApi:
                 message = f"Resource group '{group}' could not be found."
                 raise ApiError(404, "ResourceGroupNotFound", message)
 
+        if request.route.name == "health" and not self._compute.health_registered:
+            raise ApiError(409, "AuthError", "The subscription is not registered.")
+
         message = "Too many requests have been received for this subscription."
         if wait := self._gateway.throttle(call, [WRITES if call.mutating else READS]):
             raise ApiError(429, "SubscriptionRequestsThrottled", message, wait)
@@ -133,17 +142,17 @@ class AzureApi:
 
     def _get(self, request: Request) -> Json:
         vm = _existing(request)
-        busy = self._compute.busy(vm)
+        snapshot = self._compute.snapshot(vm)
         match request.route.name:
             case "get_nic":
                 return bodies.nic(vm)
             case "get_public_ip":
                 return bodies.public_ip(vm)
             case "instance_view":
-                return bodies.instance_view(vm, busy=busy)
-        body = bodies.model(vm, busy=busy)
+                return bodies.instance_view(snapshot)
+        body = bodies.model(snapshot)
         if request.http.query.get("$expand") == "instanceView":
-            body["properties"]["instanceView"] = bodies.instance_view(vm, busy=busy)
+            body["properties"]["instanceView"] = bodies.instance_view(snapshot)
         return body
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
+from fleetwatch.lab.azure.snapshots import Snapshot
 from fleetwatch.lab.errors import ApiError
 from fleetwatch.lab.guests import SSH_USER
 from fleetwatch.lab.vm import Cause, Power, ScaleSet, Vm
@@ -18,6 +19,7 @@ PUBLIC_IPS = "Microsoft.Network/publicIPAddresses"
 NAME_SUFFIXES = {VIRTUAL_MACHINES: "", NICS: "-nic", PUBLIC_IPS: "-ip"}
 SCALE_SETS = "Microsoft.Compute/virtualMachineScaleSets"
 MEMBERS = f"{SCALE_SETS}/virtualMachines"
+AUTOSCALE_SETTINGS = "Microsoft.Insights/autoscaleSettings"
 _MEMBER_SUFFIXES = {
     VIRTUAL_MACHINES: "",
     NICS: "/networkInterfaces/nic",
@@ -84,9 +86,20 @@ def scale_set(owner: ScaleSet) -> Json:
     }
 
 
-def model(vm: Vm, *, busy: bool, upper_group: bool = False) -> Json:
+def autoscale_setting(owner: ScaleSet) -> Json:
+    group = group_id(owner.subscription, owner.resource_group)
+    return {
+        "name": owner.name,
+        "id": f"{group}/providers/{AUTOSCALE_SETTINGS}/{owner.name}",
+        "type": AUTOSCALE_SETTINGS,
+        "properties": {"enabled": True, "targetResourceUri": set_id(owner), "profiles": []},
+    }
+
+
+def model(snapshot: Snapshot, *, upper_group: bool = False) -> Json:
+    vm, os_type = snapshot.vm, "Windows" if snapshot.windows else "Linux"
     disk = f"{vm.name}_OsDisk_{vm.disk_serial}_{vm.id[:8]}"
-    os_disk: Json = {"osType": "Linux", "name": disk, "createOption": "FromImage"}
+    os_disk: Json = {"osType": os_type, "name": disk, "createOption": "FromImage"}
     if vm.ephemeral:
         os_disk["diffDiskSettings"] = {"option": "Local", "placement": "ResourceDisk"}
     nic = {"id": resource_id(vm, NICS), "properties": {"primary": True}}
@@ -97,7 +110,7 @@ def model(vm: Vm, *, busy: bool, upper_group: bool = False) -> Json:
         "storageProfile": {"osDisk": os_disk, "dataDisks": []},
         "osProfile": {"computerName": vm.name, "adminUsername": SSH_USER},
         "networkProfile": {"networkInterfaces": [nic]},
-        "provisioningState": _provisioning_state(vm, busy),
+        "provisioningState": _provisioning_state(vm, snapshot.busy),
     }
     body = _resource(vm, VIRTUAL_MACHINES, properties, upper_group=upper_group)
     if vm.instance_id:  # whose priority, too, may show only on its set
@@ -110,19 +123,24 @@ def model(vm: Vm, *, busy: bool, upper_group: bool = False) -> Json:
     return {**body, "tags": vm.tags} if vm.tags else body
 
 
-def status_only(vm: Vm, *, busy: bool) -> Json:
-    view = instance_view(vm, busy=busy, with_power="no_power_state" not in vm.quirks)
+def status_only(snapshot: Snapshot) -> Json:
+    vm, view = snapshot.vm, instance_view(snapshot, in_list=True)
     return _resource(vm, VIRTUAL_MACHINES, {"vmId": vm.id, "instanceView": view})
 
 
-def instance_view(vm: Vm, *, busy: bool, with_power: bool = True) -> Json:
-    state = _provisioning_state(vm, busy)
+def instance_view(snapshot: Snapshot, *, in_list: bool = False) -> Json:
+    vm = snapshot.vm
+    state = _provisioning_state(vm, snapshot.busy)
     provisioning = _status(f"ProvisioningState/{state.lower()}", f"Provisioning {state.lower()}")
     if state == "Failed":
         provisioning["code"] += f"/{NO_CAPACITY['code']}"
         provisioning |= {"level": "Error", "message": NO_CAPACITY["message"]}
+    if not snapshot.busy:
+        provisioning["time"] = timestamp(snapshot.called_at)
     statuses = [provisioning]
-    if with_power:
+    if snapshot.hibernated:
+        statuses.append(_status("HibernationState/Hibernated", "VM hibernated"))
+    if snapshot.shows_power and not (in_list and "no_power_state" in vm.quirks):
         power = _POWER_STATES[vm.power]
         statuses.append(_status(f"PowerState/{power}", f"VM {power}"))
     if vm.position % 2:  # neither the order nor the number of statuses is promised
@@ -167,6 +185,13 @@ def render_error(error: ApiError) -> web.Response:
         detail = json.dumps({"operationGroup": "HighCostGet"})
         body["details"] = [{"code": "TooManyRequests", "message": detail}]
     return web.json_response({"error": body}, status=error.status)
+
+
+def render_log_error(error: ApiError) -> web.Response:
+    """The Activity Log's own refusals have capitals, and no envelope."""
+    if error.status != 400:
+        return render_error(error)
+    return web.json_response({"Code": error.code, "Message": error.message}, status=error.status)
 
 
 def _resource(vm: Vm, kind: str, properties: Json, *, upper_group: bool = False) -> Json:

@@ -2,17 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fleetwatch.lab.azure import bodies, health
 from fleetwatch.lab.azure.activity import Entry, Log, Origin
 from fleetwatch.lab.azure.bodies import MEMBERS, SCALE_SETS, VIRTUAL_MACHINES, Json
 from fleetwatch.lab.azure.operation import Operation, obstacle
+from fleetwatch.lab.azure.snapshots import Snapshot, Snapshots
 from fleetwatch.lab.errors import ApiError
 from fleetwatch.lab.vm import Cause, Power, ScaleSet, Vm
 from fleetwatch.lab.world import Change, World
 
 _DELETE_GROUP = "Microsoft.Resources/subscriptions/resourceGroups/delete"
+_EVICTIONS = ("evict", "preempt")  # the second leaves the machine on its host
 
 
 class Compute:
@@ -22,13 +24,58 @@ class Compute:
         self.log = Log()
         self.person = "owner@example.com"  # the caller behind the lab's controls
         self.echoes_ids = True  # whether the log shows the ids that a client put on its request
+        self.nic_lag = 0.0  # for lists of NICs and public IPs, if they trail the other lists
+        self.health_lag: float | None = None  # of Resource Health's list; unset, the log's
+        self.health_registered = True  # its provider, in the subscription
+        self.notes_evictions = True  # whether Resource Health notes one on the machine itself
+        self.failures_hide_power = False  # a start that finds no host leaves no power state
+        self.windows: set[Vm] = set()
+        self.hibernated: set[Vm] = set()
+        self.outages: dict[Vm, health.Annotation] = {}  # why each is unavailable
+        self.autoscaled: set[ScaleSet] = set()
         self._world = world
+        self._snapshots = Snapshots()
+        self._called_at: dict[Vm, float] = {}
         self._unfinished: list[Operation] = []
         self._deleted_groups: set[tuple[str, str]] = set()
+        world.listeners.append(lambda vm, _: self.keep_snapshot(vm))
 
     def busy(self, vm: Vm) -> bool:
         # An eviction leaves no mark on the machine's own record.
-        return any(each.vm is vm and each.action != "evict" for each in self._unfinished)
+        return any(each.vm is vm and each.action not in _EVICTIONS for each in self._unfinished)
+
+    def snapshot(self, vm: Vm) -> Snapshot:
+        """As a direct read finds it."""
+        return Snapshot(
+            vm,
+            busy=self.busy(vm),
+            called_at=self._called_at.get(vm, vm.created_at),
+            windows=vm in self.windows,
+            hibernated=vm in self.hibernated and vm.power is Power.STOPPED,
+            shows_power=not (self.failures_hide_power and vm.cause is Cause.NO_CAPACITY),
+        )
+
+    def keep_snapshot(self, vm: Vm) -> None:
+        """Called on both sides of a change, so that a list can go on showing the state before."""
+        if vm.cloud == "azure":
+            self._snapshots.keep(self.snapshot(vm))
+
+    def listed(self, machines: Iterable[Vm], *, network: bool) -> list[Snapshot]:
+        """As a list finds them."""
+        lag = max(self._world.timings.listing_lag, self.nic_lag if network else 0)
+        then, found = time.time() - lag, []
+        for vm in machines:
+            if not lag:
+                found.append(self.snapshot(vm))
+            elif vm.created_at <= then:
+                self.keep_snapshot(vm)  # a test may have changed it by hand
+                found.append(self._snapshots.at(vm, then))
+        return [snapshot for snapshot in found if snapshot.vm.power is not Power.DELETED]
+
+    def availability(self, vm: Vm) -> Json:
+        lag = self._world.timings.activity_log_lag if self.health_lag is None else self.health_lag
+        notes = [note for note in self.log.notes.get(vm, ()) if note.at <= time.time() - lag]
+        return health.availability(vm, self.outages.get(vm), notes[-1] if notes else None)
 
     def published_log(self) -> list[Entry]:
         horizon = time.time() - self._world.timings.activity_log_lag
@@ -97,22 +144,30 @@ class Compute:
 
     def shut_down(self, vm: Vm) -> None:
         self.log.note(vm, health.GUEST_STOP)
-        self._world.stop(vm, Cause.GUEST, to=Power.HALTED)
+        self._make(vm, lambda: self._world.stop(vm, Cause.GUEST, to=Power.HALTED))
 
     def befall(self, vm: Vm, annotation: health.Annotation) -> None:
         """What no call asked for shows in Resource Health alone."""
         self.log.note(vm, annotation)
-        (self._world.redeploy if annotation is health.HEALED else self._world.reboot)(vm)
+        begin = self._world.redeploy if annotation is health.HEALED else self._world.reboot
+        self._make(vm, lambda: begin(vm))
 
-    def evict(self, vm: Vm) -> None:
+    def evict(self, vm: Vm, *, halts: bool = False) -> None:
         owner = vm.scale_set
         resource, kind = bodies.resource_id(vm), VIRTUAL_MACHINES
         if owner and not owner.flexible:  # the entry does not say which member
             resource, kind = bodies.set_id(owner), SCALE_SETS
-        self._call(resource, f"{kind}/evictSpotVM/action", Origin(None), "evict", [vm])
-        self.log.note(vm, health.PREEMPTED)
-        if owner and owner.restores_after is not None:
+        action = "preempt" if halts else "evict"
+        self._call(resource, f"{kind}/evictSpotVM/action", Origin(None), action, [vm])
+        if self.notes_evictions:
+            self.log.note(vm, health.PREEMPTED)
+        if owner and owner.restores_after is not None and owner not in self.autoscaled:
             self._world.tasks.spawn(self._restore(vm, owner.restores_after))
+
+    def _make(self, vm: Vm, change: Callable[[], object]) -> None:
+        self.keep_snapshot(vm)
+        change()
+        self.keep_snapshot(vm)
 
     async def _restore(self, vm: Vm, delay: float) -> None:
         await self._world.settle(vm)
@@ -120,7 +175,7 @@ class Compute:
         while vm.power is Power.STOPPED and vm.cause is Cause.EVICTION:
             if self._world.capacity:
                 self.log.note(vm, health.OF_ACTION["start"])
-                self._world.start(vm)
+                self._make(vm, lambda: self._world.start(vm))
             await asyncio.sleep(max(delay, 0.1))
 
     def _call(
@@ -138,6 +193,7 @@ class Compute:
 
         record("Started")
         for vm in machines:
+            self.keep_snapshot(vm)
             if why := obstacle(vm, action):
                 record("Failed")
                 message = f"Operation '{action}' is not allowed on VM '{vm.name}' since {why}."
@@ -149,6 +205,9 @@ class Compute:
             [operation] = [each for each in operations if each.change is change]
             operation.end()
             self._unfinished.remove(operation)
+            if action not in _EVICTIONS:
+                self._called_at[operation.vm] = time.time()
+            self.keep_snapshot(operation.vm)
             if all(each.ended_at for each in operations):
                 record(next((each.status for each in operations if each.error), "Succeeded"))
 
@@ -158,10 +217,15 @@ class Compute:
             self.operations[operation.id] = operation
             self._unfinished.append(operation)
             operation.change.add_done_callback(finish)
+            self.keep_snapshot(operation.vm)
         return operations
 
     def _change(self, vm: Vm, action: str, force: bool) -> Change:
         world = self._world
+        if action == "start":
+            self.hibernated.discard(vm)
+        if action == "preempt":
+            return world.stop(vm, Cause.EVICTION, to=Power.HALTED)
         if action == "evict":
             fate = Power.STOPPED if vm.survives_eviction else Power.DELETED
             return world.stop(vm, Cause.EVICTION, to=fate)

@@ -1,6 +1,7 @@
 """The controls that only Azure has."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ class AzureControls(Stock):
         flexible: bool = False,
         restores_after: float | None = None,
         repairs: bool = False,
+        autoscales: bool = False,
         tags: Mapping[str, str] | None = None,
         resource_group: str | None = None,
         spot: bool = True,
@@ -44,6 +46,8 @@ class AzureControls(Stock):
             ephemeral=ephemeral,
             delete_on_eviction=delete_on_eviction,
         )
+        if autoscales:
+            self._compute.autoscaled.add(self._compute.sets[name])
         return [await self.add_member(name) for _ in range(size)]
 
     async def add_member(self, set_name: str) -> Vm:
@@ -124,10 +128,43 @@ class AzureControls(Stock):
         """Like `reboot`, but Resource Health notices."""
         await self._befall(name, health.GUEST_RESTART)
 
-    def set_unavailable(self, name: str, unavailable: bool = True) -> None:
+    async def preempt(self, name: str) -> None:
+        """An eviction that leaves the VM stopped on its host, and not deallocated."""
+        vm = self._on_azure(self._running(name))
+        await self._do(vm, partial(self._compute.evict, halts=True))
+
+    async def hibernate(self, name: str) -> None:
+        """A person's. The log calls it a deallocation."""
+        self._compute.hibernated.add(self._on_azure(self._running(name)))
+        await self._as_person(name, "deallocate")
+
+    def install_windows(self, name: str) -> None:
+        """It never answers SSH again."""
+        vm = self._on_azure(self._existing(name))
+        self._compute.windows.add(vm)
+        vm.silent_boots = sys.maxsize
+        self._guests.halt(vm)
+
+    def swap_addresses(self, first: str, second: str) -> None:
+        """Two VMs exchange their private addresses, and drop their SSH connections."""
+        one, other = pair = [self._on_azure(self._existing(name)) for name in (first, second)]
+        answering = [vm for vm in pair if vm.answers_ssh]
+        for vm in pair:
+            self._compute.keep_snapshot(vm)
+            self._guests.halt(vm)
+        one.private_address, other.private_address = other.private_address, one.private_address
+        for vm in pair:
+            self._world.tell(vm, f"now has the address {vm.private_address}")
+        for vm in answering:
+            self._guests.open_ssh(vm)
+
+    def set_unavailable(
+        self, name: str, unavailable: bool = True, *, title: str = "Unavailable", summary: str = ""
+    ) -> None:
         """Resource Health's opinion, until it leaves its host. The guest is not touched."""
         vm = self._on_azure(self._running(name))
         vm.unavailable_since = time.time() if unavailable else None
+        self._compute.outages[vm] = health.Annotation(title, summary=summary)
 
     def limit_rights(self, resource_group: str, *, refuse_wide_lists: bool = False) -> None:
         """Leave the Azure principal with rights on one resource group alone."""

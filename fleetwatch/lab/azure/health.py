@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fleetwatch.lab.azure.bodies import Json, resource_id, timestamp
-from fleetwatch.lab.vm import Cause, Power, Vm
+from fleetwatch.lab.vm import Power, Vm
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +13,7 @@ class Annotation:
     title: str
     cause: str = "PlatformInitiated"
     name: str | None = None
+    summary: str = ""
 
     def properties(self, status: str) -> Json:
         states = ("Available", "Unavailable")
@@ -26,6 +27,14 @@ class Annotation:
             "cause": self.cause,
         }
 
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    annotation: Annotation
+    at: float
+
+
+_CONTEXTS = {"PlatformInitiated": "Platform Initiated", "UserInitiated": "Customer Initiated"}
 
 PREEMPTED = Annotation("Low priority machine preempted")
 MAINTENANCE_REBOOT = Annotation("Rebooting for planned maintenance")
@@ -47,21 +56,29 @@ OF_ACTION = {
 }
 
 
-def availability(vm: Vm) -> Json:
-    state, context, since = "Available", "Not Applicable", vm.changed_at
+_STOPS = (PREEMPTED, GUEST_STOP, OF_ACTION["deallocate"], OF_ACTION["powerOff"])
+UNAVAILABLE = Annotation("Unavailable")
+
+
+def availability(vm: Vm, outage: Annotation | None, note: Note | None) -> Json:
+    """`note` is the latest that Resource Health has caught up with."""
+    state, since = "Unavailable", vm.changed_at
     if vm.unavailable_since:
-        state, context, since = "Unavailable", "Platform Initiated", vm.unavailable_since
-    elif vm.power is not Power.RUNNING:
-        state = "Unavailable"
-        context = "Platform Initiated" if vm.cause is Cause.EVICTION else "Customer Initiated"
+        shown, since = outage or UNAVAILABLE, vm.unavailable_since
+    elif note and note.annotation in _STOPS:
+        shown, since = note.annotation, note.at
+    else:
+        state = "Available" if vm.power is Power.RUNNING else "Unknown"
+        shown = Annotation(state, cause="")
     resource = resource_id(vm).lower()
     return {
         "id": f"{resource}/providers/Microsoft.ResourceHealth/availabilityStatuses/current",
         "name": "current",
         "properties": {
             "availabilityState": state,
-            "title": PREEMPTED.title if vm.cause is Cause.EVICTION else state,
-            "context": context,
+            "title": shown.title,
+            "summary": shown.summary,
+            "context": _CONTEXTS.get(shown.cause, "Not Applicable"),
             "occuredTime": timestamp(since),  # sic
         },
     }

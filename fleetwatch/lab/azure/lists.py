@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
 
-from fleetwatch.lab.azure import bodies, health
+from fleetwatch.lab.azure import bodies
 from fleetwatch.lab.azure.activity import Filter
 from fleetwatch.lab.azure.bodies import Json
 from fleetwatch.lab.azure.compute import Compute
 from fleetwatch.lab.azure.identity import Rights
 from fleetwatch.lab.azure.operation import Operation
 from fleetwatch.lab.azure.routes import Route
+from fleetwatch.lab.azure.snapshots import Snapshot
 from fleetwatch.lab.errors import ApiError
 from fleetwatch.lab.gateway import Gateway
 from fleetwatch.lab.paging import Cursor
@@ -20,6 +22,8 @@ from fleetwatch.lab.vm import Power, ScaleSet, Vm
 from fleetwatch.lab.world import World
 
 T = TypeVar("T")
+
+_ADDRESS_WRITERS = {bodies.NICS: bodies.nic, bodies.PUBLIC_IPS: bodies.public_ip}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,9 @@ class Lists:
         if request.route.name == "list_sets":
             places = list(self._compute.sets.values())
             return self._page(request, sets, places.index, bodies.scale_set)
+        if request.route.name == "list_autoscale":
+            scaled = [owner for owner in sets if owner in self._compute.autoscaled]
+            return self._page(request, scaled, sets.index, bodies.autoscale_setting)
         if "set" not in request.path:
             return self._machines(request, rights)
         for each in sets:
@@ -71,39 +78,41 @@ class Lists:
             message = "$expand needs a $filter that names a virtual machine scale set."
             raise ApiError(400, "BadRequest", message)
         hidden_by = {"list": "not_in_list", "list_status": "not_in_status_list"}.get(name)
-        listed = [
+        machines = [
             vm
             for vm in self._world.machines_in("azure")
-            if vm.power is not Power.DELETED
-            and request.reaches(vm, rights)
-            and hidden_by not in vm.quirks
-            and not vm.instance_id
+            if request.reaches(vm, rights) and hidden_by not in vm.quirks and not vm.instance_id
         ]
-        busy = self._compute.busy
-        writers: dict[str, Callable[[Vm], Json]] = {
-            "list": lambda vm: bodies.model(vm, busy=busy(vm), upper_group=group is None),
-            "list_status": lambda vm: bodies.status_only(vm, busy=busy(vm)),
-            "list_nics": bodies.nic,
-            "list_public_ips": bodies.public_ip,
-            "health": health.availability,
-        }
-        return self._page(request, listed, lambda vm: vm.position, writers[name])
+        if name == "health":
+            alive = [vm for vm in machines if vm.power is not Power.DELETED]
+            return self._page(request, alive, lambda vm: vm.position, self._compute.availability)
+        if name == "list_status":
+            return self._lagging(request, machines, bodies.status_only)
+        return self._lagging(request, machines, partial(bodies.model, upper_group=group is None))
 
     def _members(self, request: Request, owner: ScaleSet) -> web.Response:
         """A flexible set's members show here too, and in the lists of VMs."""
 
-        def member(vm: Vm) -> Json:
-            busy = self._compute.busy(vm)
-            body = bodies.model(vm, busy=busy)
+        def member(snapshot: Snapshot) -> Json:
+            body = bodies.model(snapshot)
             if request.http.query.get("$expand") == "instanceView":
-                with_power = "no_power_state" not in vm.quirks
-                view = bodies.instance_view(vm, busy=busy, with_power=with_power)
-                body["properties"]["instanceView"] = view
+                body["properties"]["instanceView"] = bodies.instance_view(snapshot, in_list=True)
             return body
 
-        writers = {bodies.NICS: bodies.nic, bodies.PUBLIC_IPS: bodies.public_ip}
-        write = writers.get(request.route.kind, member)
-        return self._page(request, self._compute.members(owner), lambda vm: vm.position, write)
+        members = [vm for vm in self._world.machines if vm.scale_set is owner]
+        return self._lagging(request, members, member)
+
+    def _lagging(
+        self, request: Request, machines: Iterable[Vm], write_vm: Callable[[Snapshot], Json]
+    ) -> web.Response:
+        """A page of the machines, or of their NICs or public IPs, as they were a while ago."""
+        write_address = _ADDRESS_WRITERS.get(request.route.kind)
+        return self._page(
+            request,
+            self._compute.listed(machines, network=write_address is not None),
+            lambda snapshot: snapshot.vm.position,
+            lambda snapshot: write_address(snapshot.vm) if write_address else write_vm(snapshot),
+        )
 
     def _activity_log(self, request: Request, rights: Rights) -> web.Response:
         wanted = Filter.parse(request.http.query.get("$filter", ""))

@@ -3,7 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from fleetwatch.lab.azure.bodies import MEMBERS, NICS, PUBLIC_IPS, SCALE_SETS, VIRTUAL_MACHINES
+from fleetwatch.lab.azure.bodies import (
+    AUTOSCALE_SETTINGS,
+    MEMBERS,
+    NICS,
+    PUBLIC_IPS,
+    SCALE_SETS,
+    VIRTUAL_MACHINES,
+)
 from fleetwatch.lab.gateway import Bucket
 
 
@@ -106,6 +113,7 @@ _ROUTES = (
     _list("list_nics", NICS),
     _list("list_public_ips", PUBLIC_IPS),
     _list("list_sets", SCALE_SETS, _LISTS),
+    _list("list_autoscale", AUTOSCALE_SETTINGS),
     _list("health", "Microsoft.ResourceHealth/availabilityStatuses"),
     *(_list(kind, f"Microsoft.Authorization/{kind}") for kind in AUTHORIZATION),
     _in_set("list_members", "virtualMachines", VIRTUAL_MACHINES, _LISTS),
