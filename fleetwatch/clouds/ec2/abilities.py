@@ -3,6 +3,7 @@
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
+from fleetwatch.clouds.ec2.controllers import Controller, controller_of, may_be_head
 from fleetwatch.clouds.ec2.region import Json
 from fleetwatch.clouds.ec2.stops import STOPPED_BY_EXPERIMENT
 from fleetwatch.model.machine import Action, Machine, Power, StopCause
@@ -14,6 +15,7 @@ _FLEET_TAGS = {"aws:ec2:fleet-id": "EC2 Fleet", "aws:ec2spot:fleet-request-id": 
 _LIVE_REQUEST = ("open", "active", "disabled")
 _TIME_TO_START_AGAIN = timedelta(hours=1)
 
+_REPLACE = frozenset({Action.REPLACE})
 _REBOOT_ONLY = frozenset({Action.REBOOT})
 _NO_STOP = _REBOOT_ONLY | {Action.START}
 _EVERYTHING = _NO_STOP | {Action.STOP}
@@ -24,13 +26,26 @@ def with_abilities(machine: Machine, instance: Json, request: Json | None) -> Ma
     if (operator := instance.get("Operator", {})).get("Managed"):
         service = plain(operator.get("Principal") or "another AWS service")
         return replace(machine, why_not=f"{service} manages it", owner=service)
+    if controller := controller_of(machine.tags):
+        return _controlled(machine, controller, request)
     can, why_not = _abilities(machine, instance, request)
     owner = _owner(machine, request)
     replaceable = machine.power is not Power.GONE and (
         GROUP_TAG in machine.tags or (not owner and _ends_cleanly(machine, instance, request))
     )
-    at_a_loss = frozenset({Action.REPLACE} if replaceable else ())
+    at_a_loss = _REPLACE if replaceable else frozenset()
     return replace(machine, can=can, why_not=why_not, owner=owner, can_at_a_loss=at_a_loss)
+
+
+def _controlled(machine: Machine, controller: Controller, request: Json | None) -> Machine:
+    """It can only be handed back: through its Auto Scaling group, or else by termination."""
+    machine = replace(machine, why_not=f"{controller.name} manages it", owner=controller.name)
+    if machine.power is Power.GONE or may_be_head(machine.tags):
+        return machine
+    ends_alone = not machine.spot or _is_lone_request(request)
+    if GROUP_TAG in machine.tags or (ends_alone and controller.replaces_terminated(machine.tags)):
+        return replace(machine, can_at_a_loss=_REPLACE)
+    return machine
 
 
 def _abilities(
@@ -85,11 +100,14 @@ def _owner(machine: Machine, request: Json | None) -> str:
 def _ends_cleanly(machine: Machine, instance: Json, request: Json | None) -> bool:
     """It cannot be stopped, and to terminate it would launch nothing and end nothing else."""
     if machine.spot:
-        return bool(
-            request and request.get("Type") == "one-time" and not request.get("LaunchGroup")
-        )
-    on_demand = not instance.get("InstanceLifecycle")
-    return on_demand and instance.get("RootDeviceType") == "instance-store"
+        return _is_lone_request(request)
+    if lifecycle := instance.get("InstanceLifecycle"):
+        return bool(lifecycle == "capacity-block")  # its place in the block can be filled again
+    return instance.get("RootDeviceType") == "instance-store"
+
+
+def _is_lone_request(request: Json | None) -> bool:
+    return bool(request and request.get("Type") == "one-time" and not request.get("LaunchGroup"))
 
 
 def _awaits_ec2(machine: Machine, request: Json | None) -> bool:

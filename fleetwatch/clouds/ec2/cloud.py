@@ -60,6 +60,9 @@ class Ec2Cloud:
 
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         refuse_if_unsafe(action, machine)
+        if machine.owner and not machine.can and action is not Action.REPLACE:
+            cause = f"will not {action} {machine.name}: {machine.why_not}"
+            raise error(Trouble.UNSUPPORTED, "Unsafe", cause)
         region = self._reader(machine.scope).region
         async with limited(STEP_SECONDS, "EC2"):
             if action is Action.REPLACE and GROUP_TAG in machine.tags:

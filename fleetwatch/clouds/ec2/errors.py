@@ -14,6 +14,10 @@ SIGN_IN = (
     "run `aws configure` or `aws sso login`, use an instance role, "
     "or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 )
+KMS_CURE = (
+    "check that the volume's KMS key is enabled, and allow kms:CreateGrant, kms:Decrypt, "
+    "kms:DescribeKey, kms:GenerateDataKeyWithoutPlaintext and kms:ReEncrypt* on it"
+)
 _THROTTLE_SECONDS = (1, 2)  # EC2 seldom says how long; its buckets refill every second
 
 # By code alone: a lack of capacity is an HTTP 500, and throttling a 503.
@@ -84,6 +88,8 @@ def refusal(problem: ClientError, service: str, region: str) -> CloudError:
             kind = Trouble.CAPACITY
         elif code.startswith(("Invalid", "Missing")):
             kind, cure = Trouble.UNSUPPORTED, "check launch_template, subnets and instance_types"
+    if "KMS" in code and 400 <= status < 500:
+        kind, cure = Trouble.DENIED, KMS_CURE
     wait = retry_after(problem.response["ResponseMetadata"].get("HTTPHeaders", {}))
     if kind is Trouble.THROTTLED and not wait:
         wait = random.uniform(*_THROTTLE_SECONDS)

@@ -7,6 +7,7 @@ from typing import Any
 
 from fleetwatch.clouds.calls import LISTING_SECONDS, limited, together
 from fleetwatch.clouds.ec2.abilities import GROUP_TAG
+from fleetwatch.clouds.ec2.errors import KMS_CURE
 from fleetwatch.clouds.ec2.launching import launch_once
 from fleetwatch.clouds.ec2.reader import Reader
 from fleetwatch.clouds.ec2.region import Json, Region
@@ -35,7 +36,7 @@ _KMS = Right(
     "kms:CreateGrant",
     None,
     "only volumes under your own KMS key need it",
-    "if you use one, allow it on that key, or a stopped machine will not start",
+    f"if you use one, {KMS_CURE}, or a stopped machine will not start",
 )
 
 

@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime
 
+from fleetwatch.clouds.ec2.errors import KMS_CURE
 from fleetwatch.clouds.ec2.region import Json
 from fleetwatch.model.machine import StopCause, StopRecord
 from fleetwatch.model.text import plain
@@ -46,6 +47,7 @@ _TERMINATED_BY_STATUS = {
     "instance-terminated-by-schedule": (StopCause.REQUESTED, Actor.PLATFORM),
     "instance-terminated-by-service": (StopCause.REQUESTED, Actor.PLATFORM),
 }
+_MESSAGE_LIMIT = 200  # so that a cure survives beside it
 _TRANSITION_TIME = re.compile(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) (?:GMT|UTC)\)")
 _GROUPS_REASON = re.compile(r"taken out of service in response to ([^.,]+)")
 _NOT_THE_GROUPS_DOING = ("terminated or stopped", "a user request")
@@ -54,12 +56,15 @@ _NOT_THE_GROUPS_DOING = ("terminated or stopped", "a user request")
 def stop_record(instance: Json, status: str, *, gone: bool) -> StopRecord | None:
     """`status` is the code of its spot request, if any."""
     reason, by_request = by_state_reason(instance), by_spot_status(status, gone=gone)
-    if gone and instance.get("StateReason", {}).get("Code") == "Server.SpotInstanceShutdown":
+    if gone and _code(instance) == "Server.SpotInstanceShutdown":
         return by_request  # that reason is left over from a stop, and says nothing of its end
     if reason is None or by_request is None:
         return reason or by_request
     # A guest that shuts down on its eviction notice was evicted all the same.
     if reason.actor is Actor.GUEST and by_request.cause is StopCause.EVICTED:
+        return by_request
+    # A failed start, or a reason that is new to us, does not undo an eviction.
+    if not gone and _code(instance) not in _BY_REASON and by_request.cause is StopCause.EVICTED:
         return by_request
     # If either record says that its owner ended it, nothing should be launched in its place.
     if gone and reason.cause is StopCause.EVICTED and by_request.cause is StopCause.REQUESTED:
@@ -68,10 +73,33 @@ def stop_record(instance: Json, status: str, *, gone: bool) -> StopRecord | None
 
 
 def by_state_reason(instance: Json) -> StopRecord | None:
-    reason = instance.get("StateReason", {})
-    if known := _BY_REASON.get(reason.get("Code", "")):
-        return StopRecord(known[0], plain(reason.get("Message") or reason["Code"]), actor=known[1])
-    return None
+    code, message = _code(instance), instance.get("StateReason", {}).get("Message", "")
+    meaning = _BY_REASON.get(code) or _new_reason(instance, message)
+    if meaning is None:
+        return None
+    detail = plain(message or code, _MESSAGE_LIMIT)
+    if code not in detail and code not in _BY_REASON:
+        detail = f"{plain(code, 80)}: {detail}"
+    if "KMS" in detail:
+        detail += f"; {KMS_CURE}"
+    elif code == "Client.InternalError":
+        detail += f"; if a volume is encrypted, {KMS_CURE}"
+    return StopRecord(meaning[0], detail, actor=meaning[1])
+
+
+def _code(instance: Json) -> str:
+    return str(instance.get("StateReason", {}).get("Code", ""))
+
+
+def _new_reason(instance: Json, message: str) -> tuple[StopCause, Actor] | None:
+    """Most are starts that failed. But a termination is made up for only if surely EC2's own."""
+    code = _code(instance)
+    if code.startswith("Client.UserInitiated"):
+        return _CALLED
+    if "KMS" in code or code.startswith("Server."):
+        return _FAILED
+    is_stopped = instance.get("State", {}).get("Name") in ("stopping", "stopped")
+    return _FAILED if code and message and is_stopped else None
 
 
 def by_spot_status(status: str, *, gone: bool) -> StopRecord | None:
