@@ -118,7 +118,7 @@ class _Login(asyncssh.SSHServer):
 class LightGuests:
     """One listener serves all of loopback, since one each would double the open files."""
 
-    def __init__(self, folder, client_key_file):
+    def __init__(self, folder, client_key_file, timings):
         self.boots, self._answering = {}, {}
         listener = socket.socket()
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")

@@ -22,6 +22,14 @@ class Loss(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Gauges:
+    """The few values in a long text that change at every probe."""
+
+    pattern: re.Pattern[str]  # the text without these is what `Probe.parse` is given
+    parse: Callable[[str, Report], Report]  # runs after it, on the whole text
+
+
+@dataclass(frozen=True, slots=True)
 class Probe:
     """`script` is POSIX sh. It may use `$boot`, `$uptime`, and `$root` before a system path.
 
@@ -37,7 +45,8 @@ class Probe:
     instant: bool = False  # only builtins on files that cannot block, so it needs no process
     when: str = ""  # an instant shell condition, to save the processes of a needless part
     then: "Probe | None" = None  # runs once this has answered; its `when` sees the answer in $out
-    steady: bool = False  # its text seldom changes, and `parse` reads nothing from the report
+    # Set if its text seldom changes but for these, and `parse` reads nothing from the report.
+    gauges: Gauges | None = None
 
     @property
     def label(self) -> str:

@@ -17,8 +17,12 @@ class Recall:
         self._parts: dict[str, tuple[bytes, dict[str, Any]]] = {}
 
     def parse(self, probe: Probe, text: str, report: Report) -> Report:
-        if not probe.steady:
+        if probe.gauges is None:
             return probe.parse(text, report)
+        steady = probe.gauges.pattern.sub("", text)
+        return probe.gauges.parse(text, self._parse_steady(probe, steady, report))
+
+    def _parse_steady(self, probe: Probe, text: str, report: Report) -> Report:
         fingerprint = hashlib.sha256(text.encode()).digest()
         known, found = self._parts.get(probe.name, (b"", {}))
         if fingerprint != known:

@@ -1,11 +1,13 @@
 """The lab's controls: add machines, make things happen to them, and see what was asked."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from fleetwatch.lab.azure.controls import AzureControls
 from fleetwatch.lab.errors import ApiError, LabError
 from fleetwatch.lab.gateway import Fault
+from fleetwatch.lab.hardware import ERRORS_ON_A_BAD_CARD, Card
 from fleetwatch.lab.vm import Vm
 
 
@@ -51,11 +53,30 @@ class Lab(AzureControls):
 
     def break_gpu(self, name: str, index: int = 0) -> None:
         vm = self._running(name)
-        if not 0 <= index < vm.gpus:
-            raise LabError(f"{name} has no GPU {index}")
-        vm.host.cards[index].fail()
+        _card(vm, index).fail()
         self._guests.show_cards(vm)
         self._world.tell(vm, f"has uncorrectable errors on GPU {index}")
+
+    def add_old_errors(self, name: str, index: int = 0, errors: int = ERRORS_ON_A_BAD_CARD) -> None:
+        """Uncorrectable errors from before this boot: only the lifetime count shows them."""
+        vm = self._running(name)
+        _card(vm, index).lifetime_errors += errors
+        self._guests.show_cards(vm)
+
+    def set_work(self, name: str, utilization: int | None = 90) -> None:
+        """A job holds its GPUs and uses that percentage of them, until None or the boot's end."""
+        vm = self._running(name)
+        if not vm.gpus:
+            raise LabError(f"{name} has no GPU to work on")
+        if utilization is not None and not 0 <= utilization <= 100:
+            raise LabError(f"{utilization} is no percentage; give 0 to 100, or None for no work")
+        self._guests.set_work(vm, utilization)
+
+    def set_uptime(self, name: str, seconds: float) -> None:
+        """The guest's uptime counts on from this, in the same boot."""
+        if seconds < 0:
+            raise LabError("an uptime cannot be negative; give 0 or more seconds")
+        self._guests.disk(self._running(name)).booted_at = time.time() - seconds
 
     def land_on_bad_host(self, name: str, times: int = 1) -> None:
         vm = self._existing(name)
@@ -123,3 +144,9 @@ class Lab(AzureControls):
     def narrate(self, listener: Callable[[Vm, str], None]) -> None:
         """Report what happens to machines, in phrases such as "is evicted"."""
         self._world.listeners.append(listener)
+
+
+def _card(vm: Vm, index: int) -> Card:
+    if not 0 <= index < vm.gpus:
+        raise LabError(f"{vm.name} has no GPU {index}")
+    return vm.host.cards[index]

@@ -50,7 +50,7 @@ class Site:
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             disks = self._claim_folder(stack)
-            self._guests = self.guests_kind(disks, self.ssh_key)
+            self._guests = self.guests_kind(disks, self.ssh_key, self.timings)
             stack.push_async_callback(self._guests.close)
             self._world = World(self._guests, self.timings, self.vms)
             stack.push_async_callback(self._world.tasks.close)

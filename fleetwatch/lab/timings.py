@@ -15,6 +15,7 @@ class Timings:
     ec2_restart: float = 3  # before EC2 acts by itself on a stopped instance
     activity_log_lag: float = 3
     listing_lag: float = 0  # how far a listing trails a direct read of the same machine
+    smi: float = 0  # for nvidia-smi to print its report
 
     @classmethod
     def quick(cls) -> Self:

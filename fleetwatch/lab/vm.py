@@ -85,6 +85,7 @@ class Vm:
     launched_at: float
     changed_at: float
     ssh_up_at: float | None = None
+    work: int | None = None  # the percentage of its GPUs that a job uses, if one runs
 
     # What fate has in store.
     bad_landings: int = 0

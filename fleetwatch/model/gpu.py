@@ -44,6 +44,7 @@ class Gpu:
     unreadable: str = ""  # the error that stands where a health field should be
     busy: bool | None = None  # a compute process holds it
     utilization: int | None = None  # percent
+    persistent: bool | None = None  # persistence mode, without which nvidia-smi can be slow
     virtual: bool = False  # a vGPU, whose UUID belongs to the machine
 
     @property

@@ -29,6 +29,7 @@ _HARMLESS = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _ALREADY_PLAIN = re.compile(r"[!-~]{0,60}|Not Active")  # most are, and `plain` is slow
+_SWITCH = {"Enabled": True, "Disabled": False}
 _NEEDS_RESET = "GPU requires reset"
 # Idling and the software power cap are normal.
 _SLOWDOWNS = {
@@ -48,7 +49,7 @@ def read(index: int, gpu: Element) -> Gpu:
         name=_text(gpu, "product_name"),
         uuid=uuid if uuid.startswith("GPU-") else "",
         bus_id=plain(gpu.get("id", ""), 40),
-        ecc_enabled={"Enabled": True, "Disabled": False}.get(_text(gpu, "ecc_mode/current_ecc")),
+        ecc_enabled=_SWITCH.get(_text(gpu, "ecc_mode/current_ecc")),
         volatile=_counts(gpu, "volatile"),
         lifetime=_counts(gpu, "aggregate"),
         repaired=(_number(gpu, "remapped_rows/remapped_row_unc") or 0)
@@ -70,7 +71,14 @@ def read(index: int, gpu: Element) -> Gpu:
         virtual=_text(gpu, "gpu_virtualization_mode/virtualization_mode").upper() == "VGPU",
         unreadable=_unreadable(gpu),
         busy=None if processes is None or _text(gpu, "processes") else _has_work(processes),
+        utilization=percent(_text(gpu, "utilization/gpu_util")),
+        persistent=_SWITCH.get(_text(gpu, "persistence_mode")),
     )
+
+
+def percent(text: str) -> int | None:
+    number = re.fullmatch(r"(100|[0-9]{1,2}) ?%?", text)
+    return int(number[1]) if number else None
 
 
 def _counts(gpu: Element, period: str) -> EccCounts:

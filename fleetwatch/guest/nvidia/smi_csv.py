@@ -28,6 +28,7 @@ _PATHS = {
     "gpu_name": "product_name",
     "uuid": "uuid",
     "gpu_uuid": "uuid",
+    "utilization.gpu": "utilization/gpu_util",
     "ecc.mode.current": "ecc_mode/current_ecc",
     "ecc.errors.uncorrected.aggregate.sram.thresholdexceeded": (
         "ecc_errors/aggregate/sram_threshold_exceeded"

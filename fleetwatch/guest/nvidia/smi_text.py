@@ -21,6 +21,7 @@ _SECTIONS = ("ecc_mode", "ecc_errors", "retired_pages", "remapped_rows")
 _TAGS = {
     "gpu/gpu_uuid": "uuid",
     "gpu/mig_device": "mig_devices/mig_device",
+    "utilization/gpu": "gpu_util",
     "ecc_mode/current": "current_ecc",
     "mig_device/ecc_errors": "ecc_error_count",
     "ecc_error_count/volatile": "volatile_count",

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest import nvidia
-from fleetwatch.guest.probe import Loss, Probe, with_symptom
+from fleetwatch.guest.nvidia.card import percent
+from fleetwatch.guest.probe import Gauges, Loss, Probe, with_symptom
 from fleetwatch.guest.probes import nvlink
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
@@ -23,7 +24,7 @@ _TRIM = rf"""
 /^[[:space:]]*<supported_clocks>[^<]*<\/supported_clocks>/d
 /^[[:space:]]*<supported_clocks>[[:space:]]*$/,/<\/supported_clocks>/d
 s/^[[:space:]]+//
-/GPU is lost/b
+/GPU is lost|^<gpu_util>/b
 \,^<[a-z0-9_]+>-?[0-9.]+ ({_MEASURES})</[a-z0-9_]+>$,d
 \,^<({_RESTLESS})>[^<]*</[a-z_]+>$,d
 """
@@ -34,6 +35,8 @@ else
     echo absent
 fi
 """
+_GAUGES = re.compile(r"<gpu_util>[0-9]{1,3} %</gpu_util>")
+_UTILIZATION = re.compile(r"<utilization>\s*<gpu_util>([^<]*)<")
 
 
 def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
@@ -50,6 +53,19 @@ def _parse(text: str, report: Report) -> Report:
     return with_symptom(report, "smi.incomplete", "nvidia-smi's report is cut off")
 
 
+def _parse_gauges(text: str, report: Report) -> Report:
+    if report.gpus is None:
+        return report
+    uses = [_UTILIZATION.search(card) for card in text.split("</gpu>")[:-1]]
+    if len(uses) != len(report.gpus):
+        return report
+    gpus = (
+        replace(gpu, utilization=percent(use[1]) if use else None)
+        for gpu, use in zip(report.gpus, uses, strict=True)
+    )
+    return replace(report, gpus=tuple(gpus))
+
+
 def _lost(loss: Loss, report: Report) -> Report:
     if loss in (Loss.TIMED_OUT, Loss.STUCK):
         return with_symptom(report, "smi.timeout", f"nvidia-smi {loss}")
@@ -59,5 +75,11 @@ def _lost(loss: Loss, report: Report) -> Report:
 
 
 _PROBE = Probe(
-    "the GPUs", _SCRIPT, _parse, _lost, max_bytes=1_000_000, then=nvlink.PROBE, steady=True
+    "the GPUs",
+    _SCRIPT,
+    _parse,
+    _lost,
+    max_bytes=1_000_000,
+    then=nvlink.PROBE,
+    gauges=Gauges(_GAUGES, _parse_gauges),
 )

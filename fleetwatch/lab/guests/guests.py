@@ -8,14 +8,16 @@ from fleetwatch.lab.guests.disk import Disk, tools_path
 from fleetwatch.lab.guests.smi import report
 from fleetwatch.lab.guests.sshd import Sshd, derive_host_key, make_client_key
 from fleetwatch.lab.tasks import Tasks
+from fleetwatch.lab.timings import Timings
 from fleetwatch.lab.vm import Vm
 
 SSH_USER = "lab"
 
 
 class Guests:
-    def __init__(self, folder: Path, client_key_file: Path) -> None:
+    def __init__(self, folder: Path, client_key_file: Path, timings: Timings) -> None:
         self._folder = folder
+        self._timings = timings
         self._authorized = make_client_key(client_key_file)
         self._tools = tools_path(folder / "tools")
         self._disks: dict[Vm, Disk] = {}
@@ -32,12 +34,19 @@ class Guests:
     def install(self, vm: Vm) -> None:
         """Give the machine a fresh OS disk, and so a new host key."""
         image = self._disks[vm].image + 1 if vm in self._disks else 1
-        self._disks[vm] = Disk(self._folder / f"{vm.id}.{image}", image, vm.gpus, self._tools)
+        root = self._folder / f"{vm.id}.{image}"
+        self._disks[vm] = Disk(root, image, vm.gpus, self._tools, self._timings)
 
     def boot(self, vm: Vm, *, at: float) -> None:
         for card in vm.host.cards:
             card.volatile_errors = 0
         self._disks[vm].boot(at)
+        self.set_work(vm, None)
+
+    def set_work(self, vm: Vm, utilization: int | None) -> None:
+        vm.work = utilization
+        if vm.gpus:
+            self._disks[vm].set_cuda_users(0 if utilization is None else 2)
         self.show_cards(vm)
 
     def show_cards(self, vm: Vm) -> None:
@@ -55,7 +64,7 @@ class Guests:
         vm.answers_ssh, vm.ssh_up_at = True, time.time()
 
     def halt(self, vm: Vm) -> None:
-        vm.answers_ssh = False
+        vm.answers_ssh, vm.work = False, None
         if vm in self._servers:
             self._servers.pop(vm).kill()
 

@@ -26,7 +26,7 @@ def report(vm: Vm) -> str:
     )
     for index, card in enumerate(vm.host.cards):
         fields = _virtual(vm, index, card) if vm.cloud == "azure" else _passed_through(card)
-        gpu = element("gpu", {**fields, **_common(index)})
+        gpu = element("gpu", {**fields, **_common(index), **_work(vm.work)})
         gpu.set("id", f"{index + 2:08X}:00:00.0")
         log.append(gpu)
     ElementTree.indent(log, "\t")
@@ -83,6 +83,14 @@ def _common(index: int) -> Mapping[str, object]:
             "pending_blacklist": "N/A",
             "pending_retirement": "N/A",
         },
+    }
+
+
+def _work(utilization: int | None) -> Mapping[str, object]:
+    job = {"pid": 4242, "type": "C", "process_name": "python", "used_memory": "20480 MiB"}
+    return {
+        "utilization": {"gpu_util": f"{utilization or 0} %"},
+        "processes": {} if utilization is None else {"process_info": job},
     }
 
 

@@ -23,7 +23,8 @@ def test_a_report_is_parsed_again_only_when_more_than_its_gauges_move(guest, cap
     first = show(guest, xml)
     busier = re.sub(r">[\d.]+ (C|W|%|MiB|MHz|us|KB/s)<", r">77 \1<", xml)
     later = show(guest, busier.replace("<timestamp>Fri", "<timestamp>Sat").replace(">P0<", ">P8<"))
-    assert later.gpus is first.gpus
+    assert later.gpus[0].volatile is first.gpus[0].volatile  # a new parse makes new objects
+    assert (first.gpus[0].utilization, later.gpus[0].utilization) == (0, 77)
     assert "gpu_temp>" not in guest.output
 
     (faulty,) = show(guest, xml.replace("<dram_uncorrectable>0", "<dram_uncorrectable>2")).gpus
