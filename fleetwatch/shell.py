@@ -82,8 +82,10 @@ def variables(hook: str, fleet: Fleet, machine: Machine | None, facts: Entry) ->
         "machine_id": machine.id if machine else facts.get("machine_id"),
         "address": machine and machine.private_address,
     }
-    for name in ("event", "seq", "action", "remedy", "verdict", "code", "reason"):
+    for name in ("event", "seq", "action", "remedy", "verdict", "urgency", "code", "reason"):
         values[name] = facts.get(name)
+    for name in ("fault", "finding"):  # an event has them in its evidence
+        values[name] = facts.get(name) or facts.get("evidence", {}).get(name)
     return {
         f"FLEETWATCH_{name.upper()}": plain(str(value or ""), 1000)
         for name, value in values.items()

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from fleetwatch.model.catalogue import SENTENCES
+from fleetwatch.model.health import Urgency
 from fleetwatch.model.rules import RULES
 
 ROOT = Path(__file__).parents[1]
@@ -14,11 +15,14 @@ def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
+def when(rule):
+    return ", when idle" if rule.urgency is Urgency.IDLE else ""
+
+
 def test_every_finding_code_is_listed_with_its_verdict_and_reason():
     listed = page("verdicts.md").partition("| Code | Verdict | Why |\n|---|---|---|\n")[2]
     assert set(listed.splitlines()) == {
-        f"| `{code}` | {rule.verdict}{', when idle' * rule.spares_work} | {rule.why} |"
-        for code, rule in RULES.items()
+        f"| `{code}` | {rule.verdict}{when(rule)} | {rule.why} |" for code, rule in RULES.items()
     }
 
 

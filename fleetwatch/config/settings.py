@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, PrivateAttr, StrictBool, StrictInt, StrictStr, model_validator
 
 from fleetwatch.config.jobs import Job
+from fleetwatch.config.limits import Limits
 from fleetwatch.config.notify import Notify
 from fleetwatch.config.overrides import Overrides
 from fleetwatch.config.probes import Probing
@@ -71,6 +72,7 @@ class Fleet(Inherited, Probing):
     mode: Literal["observe", "repair"] = "observe"
     restart: Literal["spot", "evicted", "always", "never"] = "spot"
     ecc: Literal["default", "strict"] = "default"
+    limits: Limits = Limits()
     queue: Queue | None = None
     drain: Text | None = None
     ready: Text | None = None

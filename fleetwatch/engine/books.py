@@ -9,12 +9,13 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.engine.world import World
 from fleetwatch.model.event import Change, Event
 from fleetwatch.model.fleet_record import FleetRecord
+from fleetwatch.model.job import JOBS, JobRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.papers import Filing, Folder
 from fleetwatch.model.question import QUESTIONS, Question
 from fleetwatch.model.record import Record
 from fleetwatch.model.vacancy import VACANCIES, Vacancy
-from fleetwatch.policy import census, questions, storms
+from fleetwatch.policy import budget, census, questions, storms
 from fleetwatch.policy.situation import Peers
 from fleetwatch.store.store import Lease
 
@@ -43,6 +44,7 @@ class Books:
         self.surveyed_at: float | None = None
         self.questions: dict[str, Question] = {}
         self.vacancies: dict[str, Vacancy] = {}
+        self._jobs: dict[str, JobRecord] = {}
         self.on_events: Callable[[], None] = lambda: None
         self.on_changes: Callable[[], None] = lambda: None
         # Not stored, or every probe would be a write. A stored fit record is as old as its listing.
@@ -54,6 +56,8 @@ class Books:
         self.vacancies = await self._world.store.papers(self.fleet.name, VACANCIES)
         for vacancy in self.vacancies.values():
             self.census.update(census.vacancy_labels(vacancy))
+        self._jobs = await self._world.store.papers(self.fleet.name, JOBS)
+        self._note_members()
 
     def saw_well(self, machine_id: str, at: float) -> None:
         self._well_at[machine_id] = at
@@ -74,8 +78,8 @@ class Books:
         events = [*update.events, *(event for change in changes for event in change.events)]
         if not (pairs or events or state or filings or orders_taken):
             return set()
-        counts = self._census_after(pairs, filings)
-        state = state or self.state
+        counts, worn = self._census_after(pairs, filings)
+        state = budget.with_failed_starts(state or self.state, worn, at.steady)
         state, trials = storms.after_trials(state, self.fleet.name, counts, pairs, at.steady)
         events += trials
         if self.surveyed_at is not None:  # half a survey would show storms come and go
@@ -99,12 +103,25 @@ class Books:
         self.state, self.census = state, +counts
         _apply(filings, QUESTIONS, self.questions)
         _apply(filings, VACANCIES, self.vacancies)
+        if any(filing.folder is JOBS for filing in filings):
+            _apply(filings, JOBS, self._jobs)
+            self._note_members()
         if entries:
             self._world.on_events(entries)
             self.on_events()
         if pairs or filings:
             self.on_changes()
         return {after.machine.id for _, after in pairs}
+
+    def _note_members(self) -> None:
+        generations = [job.generation for job in self._jobs.values() if job.generation]
+        self.peers.jobs = {
+            member.machine_id: generation.restart
+            # A machine in both kinds of job goes by the one that is dearer to end.
+            for generation in sorted(generations, key=lambda one: one.restart == "all")
+            for member in generation.members
+            if member.is_live
+        }
 
     def _reviewed(self, change: Change, at: Moment) -> Change:
         machine_id = change.record.machine.id
@@ -115,17 +132,19 @@ class Books:
 
     def _census_after(
         self, pairs: Sequence[tuple[Record | None, Record]], filings: Sequence[Filing]
-    ) -> Counter[str]:
-        counts = self.census.copy()
+    ) -> tuple[Counter[str], list[str]]:
+        """With the labels that what has changed now wears."""
+        counts, worn = self.census.copy(), list[str]()
         for before, after in pairs:
             counts.subtract(census.labels(before) if before else ())
-            counts.update(census.labels(after))
+            worn += census.labels(after)
         for key, vacancy in {f.key: f.value for f in filings if f.folder is VACANCIES}.items():
             counts.subtract(
                 census.vacancy_labels(self.vacancies[key]) if key in self.vacancies else ()
             )
-            counts.update(census.vacancy_labels(vacancy) if isinstance(vacancy, Vacancy) else ())
-        return counts
+            worn += census.vacancy_labels(vacancy) if isinstance(vacancy, Vacancy) else ()
+        counts.update(worn)
+        return counts, worn
 
 
 def _apply(filings: Sequence[Filing], folder: Folder[Any], papers: dict[str, Any]) -> None:

@@ -3,20 +3,27 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine
+from contextlib import suppress
+from itertools import islice
 
 from fleetwatch.clouds.calls import gently
 from fleetwatch.clouds.protocol import Cloud
+from fleetwatch.engine import pace
 from fleetwatch.engine.arbiter import Arbiter
 from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.sentry import Sentry
 from fleetwatch.engine.watcher import Watcher
 from fleetwatch.engine.world import Turnstile, World
+from fleetwatch.model.health import Urgency
 from fleetwatch.model.record import Record
 from fleetwatch.policy import census, limit, standing
 
 _CALL_GRACE = 2.0  # at shutdown, for calls in flight
 _TURNS_AT_ONCE = 64
+_PEERS_PROBED = 64
+_BETWEEN_ROUNDS = 1.0
 _LOOKS_AT_ONCE = 8  # for dropped connections
+_ROOM = (census.OUT, census.REPAIRING, census.REPAIRING_NOW, census.AWAITING_CAPACITY)
 
 
 class Crew:
@@ -36,6 +43,8 @@ class Crew:
         self._departed: deque[Record] = deque(maxlen=1000)
         self._queued: set[str] = set()  # machines that wait for another's repair to end
         self._room: object = None
+        self._doubtful: set[str] = set()  # machines that wait for a round of their peers' probes
+        self._round: asyncio.Task[None] | None = None
         self._turnstile = Turnstile(_TURNS_AT_ONCE)
         self._looks = asyncio.Semaphore(_LOOKS_AT_ONCE)
 
@@ -54,7 +63,7 @@ class Crew:
 
     def is_settled(self, *, follow_through: bool) -> bool:
         # From the end, since they begin in order, and so the last are the likeliest to have work.
-        return not any(
+        return not self._doubtful and not any(
             watcher.has_work or (follow_through and self._is_under_way(watcher))
             for watcher in reversed(self.watchers.values())
         )
@@ -100,7 +109,16 @@ class Crew:
     async def _run(self, watcher: Watcher) -> None:
         guard = self._spawn(self._guard(watcher))
         try:
-            await watcher.run(self._turnstile, self._after_turn)
+            while not watcher.record.departed:
+                try:
+                    await watcher.run(self._turnstile, self._after_turn)
+                except Exception as error:
+                    # It stands against the machine until a later turn ends well.
+                    with self._faults.contained(watcher.id):
+                        raise error
+                    watcher.has_work = False
+                    self._on_progress()
+                    await asyncio.sleep(self._arbiter.fleet.interval)
         finally:
             guard.cancel()
             self._world.prober.forget(watcher.id)
@@ -126,20 +144,52 @@ class Crew:
             self._queued.add(watcher.id)
         else:
             self._queued.discard(watcher.id)
+        if watcher.record.awaits_peers and self._arbiter.surveyed_at is not None:
+            self._ask_peers(watcher)
         self._admit_next()
         self._on_progress()
+
+    def _ask_peers(self, watcher: Watcher) -> None:
+        if pace.can_probe(watcher.record) and watcher.id not in self._faults:
+            self._doubtful.add(watcher.id)
+            if self._round is None or self._round.done():
+                self._round = self._spawn(self._probe_rounds())
+
+    async def _probe_rounds(self) -> None:
+        """Probe some peers now, and then once more the machines that waited for that."""
+        while self._doubtful:
+            doubtful, began = set(self._doubtful), self._world.now()
+            try:
+                await self._probe_peers(doubtful)
+                self._arbiter.peers.probed_at = began
+                self.reprobe(doubtful)
+            finally:
+                self._doubtful -= doubtful
+                self._on_progress()
+            await asyncio.sleep(_BETWEEN_ROUNDS)
+
+    async def _probe_peers(self, doubtful: Collection[str]) -> None:
+        peers = (
+            watcher
+            for watcher in self.watchers.values()
+            if watcher.id not in doubtful and watcher.senses.answered.is_set()
+            if pace.can_probe(watcher.record)
+        )
+        probes = [peer.refresh(guest_only=True) for peer in islice(peers, _PEERS_PROBED)]
+        ssh = self._arbiter.fleet.ssh
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ssh.connect_timeout + ssh.probe_timeout):
+                await asyncio.gather(*probes)
 
     def _admit_next(self) -> None:
         """Wake one that may now go ahead. Its turn ends here too, so the next follows it."""
         counts = self._arbiter.census
-        room = (
-            counts[census.IN_SLOT],
-            counts[census.AWAITING_CAPACITY],
-            self._arbiter.state.storms,
-        )
+        room = (*(counts[label] for label in _ROOM), self._arbiter.state.storms)
         if room == self._room:
             return
-        for machine_id in sorted(self._queued):
+        records = self._arbiter.records
+        urgent = {key for key in self._queued if records[key].urgency is Urgency.NOW}
+        for machine_id in (*sorted(urgent), *sorted(self._queued - urgent)):
             watcher = self.watchers[machine_id]
             if machine_id not in self._faults and watcher.would_act():
                 self._queued.discard(machine_id)

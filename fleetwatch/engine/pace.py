@@ -7,6 +7,8 @@ from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Call, Step
+from fleetwatch.policy import idle
+from fleetwatch.policy.standing import awaits_smi
 
 _EAGER = 1.0
 _SUSTAINED = 10.0  # our half of Azure's limit per VM: a burst of 18 reads, then one every 10 s
@@ -17,10 +19,12 @@ def is_moving(record: Record, fleet: Fleet) -> bool:
     machine, repair = record.machine, record.repair
     if fleet.by_api_alone:
         return False  # there is nothing to be quick about
-    if repair and repair.step is not Step.VERIFY:
+    if repair and repair.step not in (Step.DRAIN, Step.VERIFY):
         return repair.call is not Call.NONE or machine.power in (Power.STARTING, Power.STOPPING)
     if machine.power is Power.RUNNING:
-        return record.booting_since is not None and not fleet.ssh.address_of(machine)
+        return record.booting_since is not None and not (
+            machine.is_windows or fleet.ssh.address_of(machine)
+        )
     awaited = record.order is not None and machine.power is Power.STOPPING
     return machine.power is Power.STARTING or awaited or repair is not None
 
@@ -56,8 +60,10 @@ def between_looks(fleet: Fleet, moving_for: float) -> float:
 
 def between_probes(record: Record, fleet: Fleet, answered: bool) -> float:
     verifying = record.repair is not None and record.repair.step is Step.VERIFY
-    if not verifying and record.booting_since is None:
-        return fleet.interval
+    awaits_worker = record.repair and record.idle_wait and record.idle_wait.has_worker
+    if not (verifying or awaits_worker) and record.booting_since is None:
+        is_unsettled = idle.awaits_second_probe(record) or awaits_smi(record)
+        return idle.second_probe_after(fleet) if is_unsettled else fleet.interval
     # Knocking costs a silent machine nothing, but sshd penalises a run of refused logins.
     return min(_eager(fleet) * (3 if answered else 1), fleet.interval)
 

@@ -14,7 +14,8 @@ from fleetwatch.model.operation import Failure
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Step
 from fleetwatch.model.report import Report
-from fleetwatch.policy import calls, cards
+from fleetwatch.policy import cards, urgency
+from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.probed import probed, unprobed
 
 _FRESH_SECONDS = 5  # the age past which evidence is gathered again before a call
@@ -31,6 +32,7 @@ class Senses:
         self._fleet = arbiter.fleet
         self._answered = True
         self._judged: tuple[Symptom, ...] = ()  # the cloud's own, as of the last probe
+        self._dialled = self._address  # likewise
         self._phase = zlib.crc32(machine_id.encode()) / 2**32
         self._cards_asked: tuple[object, ...] = ()
         self._known_bad: set[str] = set()
@@ -66,7 +68,12 @@ class Senses:
 
     @property
     def _has_news(self) -> bool:
-        return self.record.machine.symptoms != self._judged
+        # What was seen at another address may have been another machine.
+        return self.record.machine.symptoms != self._judged or self._address != self._dialled
+
+    @property
+    def _address(self) -> str | None:
+        return self._fleet.ssh.address_of(self.record.machine)
 
     @property
     def are_fresh(self) -> bool:
@@ -134,19 +141,25 @@ class Senses:
             self._poll_due = monotonic() + (error.failure.retry_after or 0)
             return
         self._poll_due = monotonic() + (operation.retry_after or 0)
-        jitter = world.random.random()
+        jitter, situation = world.random.random(), self._arbiter.situation
         await self._arbiter.apply(
-            self._id, lambda record: calls.polled(record, operation, world.now(), jitter)
+            self._id, lambda record: repairs.polled(record, operation, situation(record), jitter)
         )
 
     async def _probe(self) -> None:
         if not pace.can_probe(self.record):
             return
         self._probe_began, was_fit = monotonic(), self.record.is_fit
-        began, by_api = self._world.now(), self._fleet.by_api_alone
+        began, self._dialled = self._world.now(), self._address
+        by_api = self._fleet.by_api_alone or self.record.machine.is_windows
         report = unprobed(self.record) if by_api else await self._probe_while_running()
+        if report and urgency.needs_second_look(self.record, report):
+            second = await self._probe_while_running()
+            report = second if second is None or second.gpus else report
         if report is None:
             return
+        if report.boot_id and not by_api:
+            self._arbiter.peers.answered_at = self._world.now()
         if report.boot_id is None and was_fit:
             await self.look()  # a machine that falls silent has often just been evicted
         known_bad = await self._bad_cards_in(report)
@@ -158,7 +171,7 @@ class Senses:
         if change.record.is_fit:
             self._arbiter.saw_well(self._id, began)
         self._answered, self._probed_at = report.answered, monotonic()
-        if report.boot_id:
+        if report.boot_id and not by_api:
             self.answered.set()
         else:
             self.answered.clear()

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 
 from fleetwatch.clouds.protocol import Cloud, CloudError
 from fleetwatch.engine import fence, pace
@@ -11,11 +10,13 @@ from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.senses import Senses
 from fleetwatch.engine.world import Turnstile, World, wait_for
 from fleetwatch.model.event import Change
-from fleetwatch.model.hooks import Hook
+from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.record import Record
 from fleetwatch.policy import calls, hooks
-from fleetwatch.policy.decide import decide
+from fleetwatch.policy import repair as repairs
+from fleetwatch.policy.decide import decide, resumed
+from fleetwatch.policy.steps import Answer
 
 _SHORTEST_REST = 0.01
 
@@ -32,6 +33,7 @@ class Watcher:
         self._arbiter, self._cloud, self._world, self._faults = arbiter, cloud, world, faults
         self._woken = asyncio.Event()
         self._askers: list[asyncio.Future[bool]] = []
+        self._read_asked = False
 
     @property
     def record(self) -> Record:
@@ -43,8 +45,9 @@ class Watcher:
         if pace.is_leaving(self.record):
             self.senses.went_off.set()
 
-    async def refresh(self) -> bool:
+    async def refresh(self, *, guest_only: bool = False) -> bool:
         """Wait for a read and a probe that begin after now. Returns whether the read worked."""
+        self._read_asked |= not guest_only
         answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._askers.append(answer)
         self.wake()
@@ -56,7 +59,7 @@ class Watcher:
 
     async def run(self, turnstile: Turnstile, after_turn: Callable[["Watcher"], None]) -> None:
         with self._faults.contained(self.id):
-            await self._arbiter.note(self.id, calls.resumed)
+            await self._arbiter.note(self.id, resumed)
         while not self.record.departed:
             await turnstile.enter()
             self._woken.clear()
@@ -73,7 +76,8 @@ class Watcher:
         askers, self._askers, was_read = self._askers, [], False
         if askers:
             self.senses.outdate(guest_only=True)
-            self.senses.in_doubt = True
+            self.senses.in_doubt |= self._read_asked
+            self._read_asked = False
         try:
             await self.senses.observe()
             if self.record.machine.power is not Power.RUNNING:
@@ -124,24 +128,52 @@ class Watcher:
         return change
 
     async def _send(self, action: Action) -> None:
-        record = self.record
-        answer: Callable[[Record], Change]
+        record, situation = self.record, self._arbiter.situation
         try:
             token = await self._cloud.begin(action, record.machine, force=calls.is_forced(record))
-            answer = partial(calls.accepted, token=token, now=self._world.now())
+            answer = Answer(token)
         except CloudError as error:
-            now, jitter = self._world.now(), self._world.random.random()
-            answer = partial(calls.rejected, failure=error.failure, now=now, jitter=jitter)
+            answer = Answer(failure=error.failure, jitter=self._world.random.random())
         self.senses.outdate()
-        await self._arbiter.apply(self.id, answer)
+        await self._arbiter.apply(
+            self.id, lambda record: repairs.answered(record, answer, situation(record))
+        )
 
     async def _run_hook(self, hook: Hook) -> None:
-        record, world = self.record, self._world
-        facts = hooks.facts(record)
-        result = await world.commands.run_hook(hook, self._arbiter.fleet, record.machine, facts)
-        await self._arbiter.apply(
-            self.id, lambda record: hooks.ran(record, hook, result, world.now())
+        record, arbiter = self.record, self._arbiter
+        run = self._world.commands.run_hook(
+            hook, arbiter.fleet, record.machine, hooks.facts(record)
         )
+        running = fence.spawn(arbiter.lease, run)
+        try:
+            if hook.runs_on_guest and not await self._watch_during(running):
+                return
+            result = await running
+        finally:
+            running.cancel()
+        await arbiter.apply(
+            self.id, lambda record: hooks.ran(record, hook, result, arbiter.situation(record))
+        )
+
+    async def _watch_during(self, hook: asyncio.Task[HookResult]) -> bool:
+        """A drain can take hours. Returns False as soon as it is no longer worth waiting for."""
+        arbiter, stage = self._arbiter, _step(self.record)
+        hook.add_done_callback(lambda _: self._woken.set())
+        while True:
+            await wait_for(self._woken, self._rest())
+            self._woken.clear()
+            if hook.done():
+                return True
+            with self._faults.contained(self.id):
+                await self._observe()
+                await arbiter.apply(
+                    self.id,
+                    lambda record: repairs.fire(
+                        Change(record), repairs.Trigger.DRAINING, arbiter.situation(record)
+                    ),
+                )
+            if self.record.departed or _step(self.record) != stage:
+                return False
 
 
 def _answer(askers: list[asyncio.Future[bool]], was_read: bool) -> None:
@@ -151,4 +183,8 @@ def _answer(askers: list[asyncio.Future[bool]], was_read: bool) -> None:
 
 
 def _stage(record: Record) -> object:
-    return record.repair and record.repair.step, record.refusal, record.order
+    return _step(record), record.refusal, record.order
+
+
+def _step(record: Record) -> object:
+    return record.repair and record.repair.step

@@ -22,6 +22,7 @@ class Kind(StrEnum):
     UNREADY = "unready"
     UNKNOWN = "unknown"
     STUCK = "stuck"
+    WAITING = "waiting"
     FLEET = "fleet"
     CHANNEL = "channel"
 
@@ -48,6 +49,7 @@ TERMS = {
     Kind.UNREADY: Term(1, "not ready for work"),
     Kind.UNKNOWN: Term(2, "cannot be judged"),
     Kind.STUCK: Term(6, "stuck"),
+    Kind.WAITING: Term(0, "waiting for idle"),
     Kind.FLEET: Term(1, "trouble with the fleet"),
     Kind.CHANNEL: Term(0, "dead channel"),
 }

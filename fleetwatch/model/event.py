@@ -73,10 +73,6 @@ class Change:
                 return replace(self, record=replace(self.record, **fields))
         return self
 
-    def set_repair(self, **fields: Any) -> Self:
-        assert self.record.repair
-        return self.set(repair=replace(self.record.repair, **fields))
-
     def ask(self, sign: Sign) -> Self:
         return replace(self, sign=sign)
 

@@ -16,6 +16,7 @@ class Noted:
     readings: int = 1  # probes that found it
     old: bool = False  # from before our first look, while the card was in use
     lines: tuple[str, ...] = ()  # digests of a job log's latest few, to compare with the peers'
+    compared: bool = False  # the peers have been probed since its first reading
     shared: bool = False  # a peer has shown the same line
 
 
@@ -42,6 +43,7 @@ class IdleWait:
     idle_since: float | None = None  # no probe has found a compute process from then on
     samples: tuple[Sample, ...] = ()
     due_since: float | None = None  # the wait is over, for as long as this is set
+    has_worker: bool = False  # a `member` job's, which is to be ended first
 
 
 @dataclass(frozen=True, slots=True)

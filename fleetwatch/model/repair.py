@@ -1,4 +1,4 @@
-"""A repair is a stored row that moves through a table of steps."""
+"""A repair as it is stored. Its transitions are in `policy.repair`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -114,6 +114,7 @@ class Repair:
     tries: int = 0
     failure: Failure | None = None  # this step's latest
     retry_at: float = 0
+    restarts: int = 0  # times that the machine went off again before it was verified
     unannounced: bool = False  # it repeats a refused call, and is logged only if that goes through
 
     @property

@@ -11,6 +11,7 @@ from fleetwatch.model.repair import Card
 from fleetwatch.model.report import Report
 from fleetwatch.model.text import count
 from fleetwatch.policy import ecc, sizes
+from fleetwatch.policy.findings import is_first_hand
 
 REMEMBERED_FOR = 30 * 86400
 
@@ -76,13 +77,17 @@ def read(gpus: Sequence[Gpu], before: Sequence[Card]) -> tuple[Card, ...]:
 
 
 def suspects(record: Record) -> tuple[str, ...]:
-    """The cards that the findings name. A fault that names none points only at a sole card."""
-    faults = [each.evidence for each in record.faults if each.verdict is Verdict.MOVE]
+    """The cards that first-hand findings name. A fault that names none points at a sole card."""
+    faults = [
+        fault.evidence
+        for fault in record.faults
+        if fault.verdict is Verdict.MOVE and is_first_hand(fault.code)
+    ]
     named = [
         card
         for card in record.cards
         if any(
-            card.uuid == each.get("uuid") or _same_slot(card.bus_id, each.get("bus_id"))
+            card.uuid == each.get("uuid") or same_slot(card.bus_id, each.get("bus_id"))
             for each in faults
         )
     ]
@@ -90,7 +95,7 @@ def suspects(record: Record) -> tuple[str, ...]:
     return tuple(card.identity for card in cards if card.identity)
 
 
-def _same_slot(bus_id: str, other: str | None) -> bool:
+def same_slot(bus_id: str, other: str | None) -> bool:
     return short_bus_id(bus_id) == short_bus_id(other or "") != ""
 
 

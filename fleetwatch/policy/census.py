@@ -2,21 +2,33 @@
 
 from collections import Counter
 
+from fleetwatch.model.health import Finding, Urgency
 from fleetwatch.model.machine import Power
-from fleetwatch.model.operation import Trouble
+from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.record import Record
-from fleetwatch.model.repair import Step
+from fleetwatch.model.repair import Ending, Remedy, Repair, Step
 from fleetwatch.model.vacancy import Vacancy
+from fleetwatch.policy import idle, log_lines
+from fleetwatch.policy.findings import is_first_hand, rule_of
 
 IN_USE = "in use"  # shares of a fleet are of these, or machines long off would dilute them
 RUNNING = "running"
 ANSWERING = "answering"
 SILENT = "silent"
 SILENT_SINCE_BOOT = "silent since a boot that is still young"
-IN_SLOT = "in slot"
+
+OUT = "out"  # we took it out of work and have not returned it, whatever it waits for
+SET_ASIDE = "set aside"  # of those: parked, or beyond our repair
+REPAIRING = "repairing"  # of those: with a repair in hand
+REPAIRING_IDLE = "repairing an idle fault"
+REPAIRING_NOW = "repairing an urgent fault"  # and waiting neither for capacity nor for a person
 AWAITING_CAPACITY = "awaiting capacity"
-FAULT = "fault:"  # followed by a finding code
+START_FAILS = "start fails:"  # followed by a size, or by nothing if that is not known
+
+SHOWS = "shows:"  # followed by a fault's code
+FAULT = "fault:"  # likewise, if its repair is due or under way
 UNDER_REPAIR = "under repair:"  # likewise
+ON_PROBATION = "on probation:"  # likewise
 
 FLEET_PERCENT = 20
 _CROWD_PERCENT = 30
@@ -26,35 +38,53 @@ _CROWD_AT_LEAST = 3
 def labels(record: Record) -> set[str]:
     if record.departed:
         return set()
-    found = {FAULT + fault.code for fault in record.faults}
+    found = {*_of_faults(record), *log_lines.labels(record)}
     if record.outage is None or record.repair or record.owed_start:
         found.add(IN_USE)
     if record.machine.power is Power.RUNNING:
         found.add(RUNNING)
         if record.has("ssh.unreachable"):
             found.add(SILENT_SINCE_BOOT if record.booting_since else SILENT)
-        elif record.boot_id and record.findings is not None:
+        elif record.boot_id and record.findings is not None and not record.machine.is_windows:
             found.add(ANSWERING)
     if awaits_capacity(record):
         found.add(AWAITING_CAPACITY)
-    if takes_slot(record):
-        found.add(IN_SLOT)
-    repair = record.repair
-    if repair and repair.need.remedy.is_limited and not repair.need.order:
-        found.update(FAULT + code for code in repair.codes)
-        if not awaits_capacity(record):
-            found.update(UNDER_REPAIR + code for code in repair.codes)
-    return found
+    if start_fails(record):
+        found.add(START_FAILS + record.machine.size)
+    return found | _of_limit(record) if is_out(record) else found
 
 
 def vacancy_labels(vacancy: Vacancy) -> set[str]:
     """A machine that we gave up is under repair until its successor has been judged."""
-    if not vacancy.holds_slot:
-        return set()
-    faults = {FAULT + code for code in vacancy.codes}
-    if vacancy.failure and vacancy.failure.kind is Trouble.CAPACITY:
-        return {AWAITING_CAPACITY, *faults}
-    return {IN_SLOT, *faults, *(UNDER_REPAIR + code for code in vacancy.codes)}
+    found = {START_FAILS} if _is_lasting(vacancy.failure) and not vacancy.block else set()
+    awaits_room = vacancy.failure is not None and vacancy.failure.kind is Trouble.CAPACITY
+    if vacancy.holds_slot:
+        found |= {OUT, REPAIRING, AWAITING_CAPACITY if awaits_room else REPAIRING_NOW}
+        found |= {label + code for label in (FAULT, UNDER_REPAIR) for code in vacancy.codes}
+    return found
+
+
+def is_out(record: Record) -> bool:
+    """Whether we have taken it out of work, and it is not back."""
+    repair, unready = record.repair, record.unready
+    if repair and (repair.need.remedy.is_limited or repair.need.remedy is Remedy.RESUME):
+        return True
+    if record.owed_start:
+        return True
+    if record.machine.power is not Power.RUNNING or (repair and repair.need.remedy is Remedy.DOWN):
+        return False
+    if unready and unready.drained:
+        return not unready.for_notice
+    last = record.attempts[-1] if record.attempts else None
+    if last is None or last.ending is not Ending.FAILED or record.is_fit or record.busy:
+        return False
+    return (record.well_until or 0) < last.began  # it has not been fit since that repair
+
+
+def spoils_work(fault: Finding) -> bool:
+    """Whether our own rules show, first-hand, that its machine does no useful work."""
+    is_ours = rule_of(fault.code).verdict.is_fault and is_first_hand(fault.code)
+    return is_ours and fault.urgency is Urgency.NOW
 
 
 def awaits_capacity(record: Record) -> bool:
@@ -65,19 +95,12 @@ def awaits_capacity(record: Record) -> bool:
     return repair.step is Step.START and no_room
 
 
-def takes_slot(record: Record) -> bool:
-    if record.repair:
-        return record.repair.need.remedy.is_limited and not awaits_capacity(record)
-    unready = record.unready
-    if unready is None or not record.is_drained or unready.for_notice or record.parking:
+def start_fails(record: Record) -> bool:
+    """For want of capacity, quota, rights or keys, so that a like machine's would fail too."""
+    repair = record.repair
+    if repair is None or repair.step is not Step.START or record.block:
         return False
-    if record.busy:
-        return False  # whatever the drain did, it is working
-    if record.block and record.block.code == "cannot":
-        return False  # no repair will ever end its wait
-    # If `ready` is failing, more repairs would only leave more machines idle. But a machine whose
-    # new boot needs yet another repair must queue for it, or two could wait on each other.
-    return unready.drained_boot == record.boot_id or not (record.faults or record.order)
+    return _is_lasting(repair.failure)
 
 
 def slots(census: Counter[str]) -> int:
@@ -91,3 +114,34 @@ def is_crowd(machines: int, of: int) -> bool:
 def peers_answer(census: Counter[str]) -> bool:
     silent = census[SILENT] + census[SILENT_SINCE_BOOT]
     return census[ANSWERING] > 0 and silent * 2 <= census[RUNNING]
+
+
+def _is_lasting(failure: Failure | None) -> bool:
+    return failure is not None and failure.kind not in (Trouble.THROTTLED, Trouble.WRONG_STATE)
+
+
+def _is_automatic(repair: Repair) -> bool:
+    return repair.need.remedy.is_limited and not repair.need.order
+
+
+def _of_faults(record: Record) -> set[str]:
+    found = {SHOWS + fault.code for fault in record.faults}
+    # One that is about to be due counts too, or a storm would show only after its first repairs.
+    if found and (idle.is_due(record) or idle.awaits_second_probe(record)):
+        found |= {FAULT + fault.code for fault in record.faults}
+    if record.repair and _is_automatic(record.repair):
+        found |= {label + code for label in (FAULT, UNDER_REPAIR) for code in record.repair.codes}
+    if record.probation and record.machine.power is Power.RUNNING:
+        codes = record.probation.codes
+        found |= {label + code for label in (FAULT, ON_PROBATION) for code in codes}
+    return found
+
+
+def _of_limit(record: Record) -> set[str]:
+    repair, block = record.repair, record.block.code if record.block else None
+    if repair is None or not repair.need.remedy.is_limited:
+        return {OUT, SET_ASIDE} if record.parking or block == "cannot" else {OUT}
+    if repair.need.urgency is Urgency.IDLE:
+        return {OUT, REPAIRING, REPAIRING_IDLE}
+    is_stalled = awaits_capacity(record) or block == "hold"
+    return {OUT, REPAIRING} if is_stalled or repair.need.order else {OUT, REPAIRING, REPAIRING_NOW}

@@ -7,19 +7,20 @@ from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.record import Block, Record
-from fleetwatch.model.repair import STEPS, Call, Need, Remedy, Repair, Step
-from fleetwatch.policy import calls, cards, hooks, limit, orders, parking, plan, reprovision, steps
+from fleetwatch.model.repair import Need, Remedy, Repair
+from fleetwatch.policy import calls, hooks, limit, orders, parking, plan, reprovision
+from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.situation import Situation
 
 
 def decide(record: Record, situation: Situation) -> Change:
     change = Change(record)
     if record.repair:
-        change = steps.advance(change, situation)
+        change = repairs.advance(change, situation)
         repair = change.record.repair
         return _continue(change, repair, situation) if repair else change
     if record.order:
-        return _obey(change, record.order, situation)
+        return hooks.drain_if_spoiling(_obey(change, record.order, situation), situation)
 
     need = None
     if not situation.orders_only:
@@ -35,10 +36,22 @@ def decide(record: Record, situation: Situation) -> Change:
         if need is None:
             change = change.set(block=None, refusal=None)
     if need:
-        change = _begin(change, need, situation)
+        change = hooks.drain_if_spoiling(_begin(change, need, situation), situation)
     return (
         change if change.record.repair or change.hook else hooks.outside_repairs(change, situation)
     )
+
+
+def resumed(record: Record) -> Change:
+    """A new run tries once without delay, since its owner may just have mended the cause."""
+    change, refusal = repairs.retry_now(Change(record)), record.refusal
+    if refusal and not refusal.failure.retry_after:
+        change = change.set(refusal=replace(refusal, retry_at=0))
+    if record.unready:
+        change = change.set(unready=replace(record.unready, retry_at=0))
+    if record.consent:
+        change = change.set(consent=replace(record.consent, at=0))
+    return change
 
 
 def _obey(change: Change, order: Order, situation: Situation) -> Change:
@@ -65,43 +78,26 @@ def _begin(change: Change, need: Need, situation: Situation) -> Change:
     if obstacle or not situation.fresh:
         return _wait(change, need, obstacle)
 
-    first = STEPS[need.remedy][0]
-    if first is Step.DRAIN and not _needs_drain(record, situation):
-        first = STEPS[need.remedy][1]
-    repair = Repair(
-        need,
-        began=now,
-        boot_id=record.boot_id,
-        cards=record.cards,
-        codes=tuple(fault.code for fault in record.faults),
-        suspects=cards.suspects(record),
-        step=first,
-        step_began=now,
-        unannounced=record.refusal is not None and not need.order,
-    )
-    change = change.set(repair=repair)
+    change = repairs.begin(change, need, now, drains=hooks.may_drain(record, situation.fleet))
     if need.order:
         change = change.set(down=False)
-    if not repair.unannounced:
+    elif need.remedy is Remedy.START and not plan.may_be_evicted(record):
+        change = change.set(restarts=(*plan.recent_restarts(record, now), now))
+    if need.order or record.refusal is None:
         change = calls.planned(change, need, situation.fleet.mode if not need.order else "order")
-    return _intend(change, now)
-
-
-def _needs_drain(record: Record, situation: Situation) -> bool:
-    reachable = record.machine.power is Power.RUNNING and not record.has("ssh.unreachable")
-    return bool(situation.fleet.drain) and reachable and not hooks.is_drained_now(record)
+    return _intend(change, situation) if repairs.is_due(change.record, situation) else change
 
 
 def _continue(change: Change, repair: Repair, situation: Situation) -> Change:
     record = change.record
-    if not steps.is_due(record, situation.now):
+    if not repairs.is_due(record, situation):
         return change.set(block=None)
     obstacle = limit.on_continuing(record, repair.step.action, situation) or hooks.ask_consent(
         record, repair.need, situation
     )
     if obstacle or not situation.fresh:
         return _wait(change, repair.need, obstacle)
-    return _intend(change, situation.now)
+    return _intend(change, situation)
 
 
 def _wait(change: Change, need: Need, obstacle: Block | Hook | None) -> Change:
@@ -114,6 +110,8 @@ def _wait(change: Change, need: Need, obstacle: Block | Hook | None) -> Change:
 
 
 def _blocked(change: Change, need: Need, block: Block) -> Change:
+    if block.code == limit.CONFIRMING:
+        return change
     said, repair = change.record.block, change.record.repair
     change = change.set(block=block)
     if said and said.code == block.code:
@@ -127,17 +125,16 @@ def _blocked(change: Change, need: Need, block: Block) -> Change:
         block.reason,
         action=(repair and repair.step.action) or need.remedy.actions[0],
         remedy=need.remedy,
+        urgency=need.urgency,
         code=block.code,
         evidence={**need.evidence, "need": need.reason},
     )
 
 
-def _intend(change: Change, now: float) -> Change:
-    repair = change.record.repair
+def _intend(change: Change, situation: Situation) -> Change:
+    repair, now = change.record.repair, situation.now
     assert repair
-    change = change.set(block=None).set_repair(
-        call=Call.SENT, called_at=now, token=None, tries=repair.tries + 1
-    )
+    change = repairs.fire(change.set(block=None), repairs.Trigger.ALLOWED, situation)
     action = repair.step.action
     if action is None:
         return hooks.drain(change, ordered=repair.need.order is not None)

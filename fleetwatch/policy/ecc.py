@@ -38,12 +38,12 @@ def _uncorrectable(
         yield "ecc.uncorrectable", f"has had {errors} in this boot"
     elif not lifetime:
         return
+    elif at_first is not None and lifetime > at_first:
+        yield "ecc.grew", f"has {errors} in its lifetime, up from {at_first} when first seen"
     elif gpu.lifetime.sram_uncorrectable:
         yield "ecc.unrepaired", f"has {errors} in its lifetime, and SRAM cannot be repaired"
     elif not (gpu.repaired or gpu.repair_pending):
         yield "ecc.unrepaired", f"has {errors} in its lifetime and shows no repair"
-    elif at_first is not None and lifetime > at_first:
-        yield "ecc.grew", f"has {errors} in its lifetime, up from {at_first} when first seen"
     elif no_excuse:
         yield "ecc.unrepaired", f"has {errors} in its lifetime, and {no_excuse}"
     elif not gpu.repair_pending:

@@ -21,13 +21,13 @@ from fleetwatch.model.placeholders import private_address
 from fleetwatch.model.record import Record, Unready
 from fleetwatch.model.repair import Ending, Remedy
 from fleetwatch.model.text import plain, span
-from fleetwatch.policy import census, hooks, limit, orders, plan
-from fleetwatch.policy.diagnose import judge
+from fleetwatch.policy import boots, census, hooks, limit, orders, plan
+from fleetwatch.policy.evidence import NEVER_UP
+from fleetwatch.policy.findings import judge
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.standing import is_under_way, standing
 
 BY = "fleetwatch wait"
-NEVER_UP = "ssh.never_up"
 
 _FOR_SILENCE = (NEVER_UP, "ssh.impaired", "ordered")
 _UNANSWERED = ("ssh.unreachable", "ssh.no_address", "ssh.not_allowed", "ssh.config")
@@ -83,7 +83,8 @@ def tally(scene: Scene, at_least: int | None = None) -> Tally:
     records = in_order(each for each in present if each.machine.power is not Power.GONE)
     counts = Counter(label for record in records for label in census.labels(record))
     # An order that had to queue might be carried out long after its grounds had gone.
-    room = census.slots(counts) - sum(census.takes_slot(r) or bool(r.order) for r in records)
+    taken = sum(census.is_out(record) or bool(record.order) for record in records)
+    room = census.slots(counts) - taken + counts[census.SET_ASIDE]
     good, missing = [], []
     due: dict[str, Order] = {}
     for record in records:
@@ -94,16 +95,16 @@ def tally(scene: Scene, at_least: int | None = None) -> Tally:
         else:
             order, outlook = _for_silence(record, scene, counts)
             missing.append((record, plain(f"offers no SSH{outlook and '; '}{outlook}")))
-            if order and len(due) < room:
+            has_place = census.is_out(record) and not counts[census.REPAIRING] and not due
+            if order and (len(due) < room or has_place):
                 due[record.machine.id] = order
     return Tally(at_least or scene.fleet.size or len(records) or 1, good, missing, due)
 
 
 def is_good(record: Record) -> bool:
     # Whatever verdict the config gives these, no work can begin there.
-    unusable = record.faces_eviction or any(
-        f.code.startswith("ssh.") for f in record.findings or ()
-    )
+    is_shut = any(finding.code.startswith("ssh.") for finding in record.findings or ())
+    unusable = is_shut or record.faces_eviction or record.machine.is_windows
     busy = record.repair or record.order or record.unready or record.down or record.undone_stop
     return record.is_fit and not (unusable or busy) and bool(private_address(record.machine))
 
@@ -172,11 +173,14 @@ def _for_silence(record: Record, scene: Scene, counts: Counter[str]) -> tuple[Or
     if why_not := _why_not(record, order, scene, situation, counts):
         return None, f"may not be {'moved' if tried else 'rebooted'}: {why_not}"
     since = dated or max(scene.waiting_since, record.up_since or 0)
-    is_due = scene.now > since + fleet.boot_grace
-    left_to_engine = fleet.mode == "repair" and (dated is not None or bool(record.faults))
+    grace = boots.grace(record, fleet)
+    is_due = scene.now > since + grace
+    # The engine gives silence one reboot. A move rests on the word of the person who waits.
+    engine_reboots = dated is not None and not record.rebooted_for_silence
+    left_to_engine = fleet.mode == "repair" and (engine_reboots or bool(record.faults))
     outlook = "a reboot has not helped, so it is to be moved"
     if not tried:
-        outlook = f"is to be rebooted once silent for {span(fleet.boot_grace)}"
+        outlook = f"is to be rebooted once silent for {span(grace)}"
     return order if is_due and not left_to_engine else None, outlook
 
 

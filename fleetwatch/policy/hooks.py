@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import Change, Entry
 from fleetwatch.model.hooks import Hook, HookResult
+from fleetwatch.model.machine import Power
 from fleetwatch.model.record import Block, Consent, Record, Unready
-from fleetwatch.model.repair import Call, Need, Remedy, Step
-from fleetwatch.policy import calls, limit
+from fleetwatch.model.repair import Need, Remedy, Step
+from fleetwatch.policy import calls, census, limit, plan
+from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.situation import Situation
 
 _CONSENT_LASTS = 15
@@ -15,6 +18,23 @@ _CONSENT_LASTS = 15
 def is_drained_now(record: Record) -> bool:
     unready = record.unready
     return bool(unready and unready.drained and unready.drained_boot == record.boot_id)
+
+
+def may_drain(record: Record, fleet: Fleet) -> bool:
+    machine = record.machine
+    is_up = machine.power is Power.RUNNING and not record.has("ssh.unreachable")
+    return bool(fleet.drain) and is_up and not machine.is_windows and not is_drained_now(record)
+
+
+def drain_if_spoiling(change: Change, situation: Situation) -> Change:
+    """A machine that spoils work is taken out of it at once, whatever its repair waits for."""
+    record, fleet = change.record, situation.fleet
+    waits = record.block and not (record.repair or change.hook or situation.orders_only)
+    if not (waits and any(map(census.spoils_work, record.faults)) and may_drain(record, fleet)):
+        return change
+    is_anothers = record.machine.owner and not plan.abilities(record.machine, fleet)
+    withheld = limit.hold(record, situation) or limit.observe(situation) or situation.rivals
+    return change if withheld or is_anothers else drain(change)
 
 
 def drain(change: Change, *, ordered: bool = False, for_notice: bool = False) -> Change:
@@ -32,11 +52,11 @@ def outside_repairs(change: Change, situation: Situation) -> Change:
     if withheld or situation.rivals or (situation.orders_only and not ordered):
         return change
     if evicting:
-        due = fleet.drain and not is_drained_now(record)
+        due = fleet.drain and not (is_drained_now(record) or record.machine.is_windows)
         return drain(change, for_notice=True) if due else change
     if unready is None or not record.is_fit:
         return change
-    if not fleet.ready:
+    if not fleet.ready or record.machine.is_windows:
         # With no hook to undo a drain, only a new boot does.
         return change if is_drained_now(record) else change.set(unready=None)
     return replace(change, hook=Hook.READY) if situation.now >= unready.retry_at else change
@@ -55,24 +75,28 @@ def ask_consent(record: Record, need: Need, situation: Situation) -> Hook | Bloc
 def facts(record: Record) -> Entry:
     """What a hook is told of its machine, beyond the machine's own description."""
     need = record.repair.need if record.repair else None
-    worst = record.findings[0] if record.findings else None
+    fault = plan.first_fault(record)
+    worst = fault or (record.findings[0] if record.findings else None)
     return {
         "verdict": record.verdict,
+        "urgency": record.urgency,
+        "fault": fault and fault.code,
+        "finding": fault and fault.message,
         "remedy": need and need.remedy,
         "code": need.code if need else worst and worst.code,
         "reason": need.reason if need else worst and worst.message,
     }
 
 
-def ran(record: Record, hook: Hook, result: HookResult, now: float) -> Change:
-    change = Change(record)
+def ran(record: Record, hook: Hook, result: HookResult, situation: Situation) -> Change:
+    change, now = Change(record), situation.now
     if hook is Hook.RESTART_IF:
         change = change.set(consent=Consent(result.succeeded, now))
         if record.consent and record.consent.given == result.succeeded:
             return change
     elif hook is Hook.DRAIN:
         if record.repair and record.repair.step is Step.DRAIN:
-            change = change.set_repair(call=Call.ACCEPTED)  # failed or not, the repair goes on
+            change = repairs.fire(change, repairs.Trigger.ANSWERED, situation)
     elif result.succeeded:
         change = change.set(unready=None)
     elif unready := record.unready:

@@ -1,17 +1,21 @@
 """Everything that can stand between a need and an action, in the order that it is told."""
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import Verdict
-from fleetwatch.model.machine import Action, Machine
+from fleetwatch.model.health import Urgency
+from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.record import Block, Record
 from fleetwatch.model.repair import Need, Remedy
-from fleetwatch.model.text import count, span
-from fleetwatch.policy import census, plan, storms
+from fleetwatch.model.rules.rule import Source
+from fleetwatch.model.text import span
+from fleetwatch.policy import budget, idle, plan, storms
+from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.situation import Situation
 
 # Blocks that end when another machine's repair does.
 QUEUED = ("limit", "storm", "capacity")
+BUSY = "busy"
+CONFIRMING = "confirming"  # it ends within moments, so it is neither stored nor logged
 HANDOVER = "handover"  # the engine passes the fleet on when it sees this one
 
 _AT_A_LOSS = {Action.STOP: "moved", Action.REDEPLOY: "redeployed", Action.REPLACE: "replaced"}
@@ -26,19 +30,22 @@ def on_beginning(record: Record, need: Need, situation: Situation) -> Block | No
             or _handover(need.remedy.actions[0], situation)
             or _cloud(situation)
             or _refusal(record, need, situation.now)
-            or _room(record, need, situation)
+            or budget.slot(record, need, situation)
         )
     return (
         forbidden(record, need, situation)
         or _parked(record, need, situation.now)
         or _records(record, need, situation.now)
-        or work(record)
+        or _restarts(record, need, situation.now)
+        or work(record, need)
+        or _peers(record, need)
         or observe(situation)
         or _handover(need.remedy.actions[0], situation)
         or _cloud(situation)
         or _refusal(record, need, situation.now)
         or (storms.block(record, need, situation) if need.remedy.is_limited else None)
-        or _room(record, need, situation)
+        or budget.capacity(record, need, situation)
+        or budget.slot(record, need, situation)
     )
 
 
@@ -46,6 +53,7 @@ def on_continuing(record: Record, action: Action | None, situation: Situation) -
     assert record.repair
     need = record.repair.need
     owed = action is Action.START and record.repair.owes_start
+    has_left_work = action is Action.START or record.machine.power is not Power.RUNNING
     return (
         observe(situation, ordered=need.order is not None)
         or hold(record, situation)
@@ -56,7 +64,9 @@ def on_continuing(record: Record, action: Action | None, situation: Situation) -
         or (None if record.repair.has_touched else _succession(record, need, situation))
         or _cloud(situation)
         or _records(record, need, situation.now)
-        or (None if need.order else work(record))
+        or (None if has_left_work else _peers(record, need))
+        or (None if has_left_work else work(record, need))
+        or (None if has_left_work else budget.capacity(record, need, situation))
     )
 
 
@@ -161,19 +171,38 @@ def _records(record: Record, need: Need, now: float) -> Block | None:
         return None
     return Block(
         "mass_stop",
-        "many machines went off together, perhaps on purpose; "
+        "it went off with many others, or while a person is stopping machines; "
         f"waiting up to {span(outage.wait_until - now)} for the cloud's records",
     )
 
 
-def work(record: Record) -> Block | None:
-    can_wait = all(plan.rule(fault).spares_work for fault in record.faults)
-    if record.undone_stop or record.verdict is not Verdict.REBOOT:
+def work(record: Record, need: Need) -> Block | None:
+    """Running work is not ended for a fault that it survives."""
+    if need.urgency is not Urgency.IDLE or idle.is_due(record):
         return None
-    if not can_wait or record.busy is False:
+    if idle.awaits_second_probe(record):
+        return Block(CONFIRMING, "a second probe must find it idle")
+    state = "it cannot be shown to be idle" if record.busy is None else "it is in use"
+    return Block(BUSY, f"running work survives this fault, and {state}")
+
+
+def _peers(record: Record, need: Need) -> Block | None:
+    if record.awaits_peers and rule_of(need.code).source is Source.ABSENCE:
+        return Block(CONFIRMING, "its peers must answer first")
+    return None
+
+
+def _restarts(record: Record, need: Need, now: float) -> Block | None:
+    restarts = plan.recent_restarts(record, now)
+    if need.remedy is not Remedy.START or len(restarts) < plan.BUDGET_REPAIRS:
         return None
-    state = "are in use, or cloud-init is running" if record.busy else "cannot be shown to be idle"
-    return Block("busy", f"running work survives this fault, and its GPUs {state}")
+    if plan.may_be_evicted(record):
+        return None
+    return Block(
+        "restarts",
+        f"it has gone off again after each of {len(restarts)} starts; the next is in "
+        f"{span(restarts[-plan.BUDGET_REPAIRS] + plan.BUDGET_WINDOW - now)}, or by `fleetwatch up`",
+    )
 
 
 def _cloud(situation: Situation) -> Block | None:
@@ -186,15 +215,3 @@ def _refusal(record: Record, need: Need, now: float) -> Block | None:
     if need.remedy.actions[0] is Action.START or refusal is None or now >= refusal.retry_at:
         return None
     return Block("refused", f"the cloud refused: {refusal.failure.message}")
-
-
-def _room(record: Record, need: Need, situation: Situation) -> Block | None:
-    if not need.remedy.is_limited:
-        return None
-    counts = situation.census
-    if counts[census.IN_SLOT] >= census.slots(counts) and not census.takes_slot(record):
-        return Block("limit", f"at most {count(census.slots(counts), 'repair')} at a time")
-    stops_a_worker = need.remedy is not Remedy.REBOOT and record.verdict is not Verdict.MOVE
-    if counts[census.AWAITING_CAPACITY] and stops_a_worker and not need.order:
-        return Block("capacity", "it can still work, and others are waiting for capacity")
-    return None

@@ -8,7 +8,7 @@ from fleetwatch.model.health import Verdict
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
 from fleetwatch.model.vacancy import Vacancy
-from fleetwatch.policy import census, launches, listing
+from fleetwatch.policy import census, idle, launches, limit, listing
 from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.standing import abandoned, standing
@@ -98,7 +98,10 @@ def _kind(record: Record, situation: Situation) -> Kind | None:
         return Kind.SUSPENDED if block in ("hold", "observe", "overlap") else Kind.OWED
     if situation.hold or block == "hold":
         return None  # a person has it in hand
-    if block in ("cannot", "own_machine", "observe"):
+    if block == limit.BUSY and not repair:
+        since = record.idle_wait.since if record.idle_wait else situation.now
+        return Kind.WAITING if situation.now >= since + idle.TELL_AFTER else None
+    if block in ("restarts", "cannot", "own_machine", "observe"):
         if not record.faults or record.verdict is None:
             return Kind.LEFT_OFF
         return Kind.UNREPAIRED if block == "observe" else Kind.UNREPAIRABLE

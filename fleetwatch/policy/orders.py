@@ -8,7 +8,8 @@ from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.record import Record, Unready
 from fleetwatch.model.repair import Need, Remedy
-from fleetwatch.policy.plan import OFF, way_off_host
+from fleetwatch.policy.evidence import NEVER_UP
+from fleetwatch.policy.plan import OFF, first_fault, way_off_host
 
 _REMEDIES = {
     OrderKind.MOVE: Remedy.MOVE,
@@ -27,9 +28,11 @@ def given(record: Record, order: Order) -> Change:
 def need(order: Order, record: Record, fleet: Fleet) -> Need:
     is_move = order.kind is OrderKind.MOVE
     remedy = (is_move and way_off_host(record.machine, fleet)) or _REMEDIES[order.kind]
-    # Under the engine's own code, a reboot that does not help is followed by a move.
-    code = "ssh.never_up" if order.for_silence else "ordered"
-    return Need(remedy, code, f"{order.by} ordered it", order=order)
+    # Under the engine's own code, so that this is the one reboot that silence gets.
+    code = NEVER_UP if order.for_silence else "ordered"
+    fault = first_fault(record) if remedy.is_limited else None
+    evidence = {"fault": fault.code, "finding": fault.message} if fault else {}
+    return Need(remedy, code, f"{order.by} ordered it", evidence, order)
 
 
 def settle(change: Change, order: Order, fleet: Fleet) -> Change:

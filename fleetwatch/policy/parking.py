@@ -3,7 +3,7 @@
 from fleetwatch.model.event import Change
 from fleetwatch.model.record import Parking
 from fleetwatch.model.text import span
-from fleetwatch.policy import plan
+from fleetwatch.policy import idle, plan
 
 _FIRST_REST = 3600
 _LONGEST_REST = 24 * 3600
@@ -17,19 +17,28 @@ def review(change: Change, now: float) -> Change:
             change = change.set(parking=None).log("machine.unparked", f"it is {record.verdict}")
         return change if attempts else change.set(times_parked=0)
     spent = parking.tried if parking else len(attempts) >= plan.BUDGET_REPAIRS
-    if not record.faults or not spent:
+    if not (record.faults and spent and idle.is_due(record)):
         return change
-
-    rest = min(_FIRST_REST * 2 ** min(record.times_parked, 16), _LONGEST_REST)
     why = (
         "one more try did not cure it"
         if parking
         else f"it has had {len(attempts)} repairs in {span(plan.BUDGET_WINDOW)}"
     )
-    change = change.set(parking=Parking(now + rest), times_parked=record.times_parked + 1)
-    return change.log(
+    return _park(change, why, record.faults[0].code, record.faults[0].message, now, off=False)
+
+
+def park_off(change: Change, now: float) -> Change:
+    """For a machine that we stopped, and that will not stay on."""
+    why = "it goes off again whenever it is started"
+    return _park(change, why, "stays_off", why, now, off=True)
+
+
+def _park(change: Change, why: str, code: str, finding: str, now: float, *, off: bool) -> Change:
+    times = change.record.times_parked
+    rest = min(_FIRST_REST * 2 ** min(times, 16), _LONGEST_REST)
+    return change.set(parking=Parking(now + rest, off), times_parked=times + 1).log(
         "machine.parked",
         f"{why}; it gets one more in {span(rest)}",
-        code=record.faults[0].code,
-        evidence={"rest_s": rest, "finding": record.faults[0].message},
+        code=code,
+        evidence={"rest_s": rest, "finding": finding},
     )

@@ -1,12 +1,12 @@
 """What a machine needs, before asking whether it may be done."""
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import Finding, Verdict
+from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Action, Machine, Power, StopCause
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Attempt, Ending, Need, Remedy
-from fleetwatch.model.rules import rule_for
-from fleetwatch.model.rules.rule import Rule
+from fleetwatch.policy.evidence import NEVER_UP
+from fleetwatch.policy.findings import is_first_hand, rule_of
 
 BUDGET_REPAIRS = 3
 BUDGET_WINDOW = 6 * 3600
@@ -36,14 +36,13 @@ def need(record: Record, fleet: Fleet, now: float) -> Need | None:
         if record.owed_start:
             return Need(Remedy.RESUME, "owed", "fleetwatch stopped it, and owes it a start")
         return restart(record, fleet)
-    if not record.faults or record.verdict is None:
+    fault = first_fault(record)
+    if fault is None or record.verdict is None:
         return None
-    # Of equal faults, go by one that cannot wait.
-    fault = min(record.faults, key=lambda each: (each.verdict.rank, rule(each).spares_work))
     parking = record.parking
-    if parking and now < parking.until and not parking.stays_on and _is_hardware(record):
-        return Need(Remedy.PARK, fault.code, fault.message, fault.evidence)
-    return Need(_cure(record, fault, fleet, now), fault.code, fault.message, fault.evidence)
+    rests = parking and now < parking.until and not parking.stays_on and _is_hardware(record)
+    remedy = Remedy.PARK if rests else _cure(record, fault, fleet, now)
+    return Need(remedy, fault.code, fault.message, fault.evidence, urgency=fault.urgency)
 
 
 def restart(record: Record, fleet: Fleet) -> Need | None:
@@ -76,28 +75,53 @@ def recent_attempts(record: Record, now: float) -> tuple[Attempt, ...]:
     return tuple(each for each in record.attempts if now - each.began < BUDGET_WINDOW)
 
 
-def rule(finding: Finding) -> Rule:
-    # A stored finding may have a code that this release has dropped.
-    return rule_for(finding.code) or Rule(finding.verdict, "")
+def recent_restarts(record: Record, now: float) -> tuple[float, ...]:
+    return tuple(at for at in record.restarts if now - at < BUDGET_WINDOW)
+
+
+def may_be_evicted(record: Record) -> bool:
+    cause = record.outage.cause if record.outage else None
+    return cause is StopCause.EVICTED or (cause is None and record.machine.spot)
+
+
+def first_fault(record: Record) -> Finding | None:
+    """The one that a repair goes by: the most urgent, and of those the worst."""
+    return min(record.faults, key=lambda fault: fault.urgency is not Urgency.NOW, default=None)
 
 
 def _is_hardware(record: Record) -> bool:
     if Action.STOP not in record.machine.can:
         return False
-    return any(each.verdict is rule(each).verdict is Verdict.MOVE for each in record.faults)
+    return any(
+        fault.verdict is rule_of(fault.code).verdict is Verdict.MOVE and is_first_hand(fault.code)
+        for fault in record.faults
+    )
 
 
 def _cure(record: Record, fault: Finding, fleet: Fleet, now: float) -> Remedy:
-    """The ladder is reboot, move, redeploy. Take the lowest rung that has not just failed."""
+    """The order is reboot, move, redeploy. Take the first that has not just failed."""
     can, attempts = abilities(record.machine, fleet), recent_attempts(record, now)
-    way = way_off_host(record.machine, fleet)
+    way, rule = way_off_host(record.machine, fleet), rule_of(fault.code)
+    tried = [attempt.ending for attempt in attempts if attempt.code == fault.code]
     if fault.verdict is Verdict.REBOOT:
-        recurs = any(
-            each.code == fault.code and each.ending is not Ending.CANCELLED for each in attempts
-        )
-        if not recurs or rule(fault).on_disk or way is None:
+        recurs = any(ending is not Ending.CANCELLED for ending in tried)
+        # Silence alone never moves a machine, and nor does anything one that has never answered.
+        stays = fault.code == NEVER_UP or record.booted_at is None
+        if not recurs or rule.on_disk or way is None or stays:
             return Remedy.REBOOT
+    if way is None:
+        may_reboot = Action.REBOOT in can and Ending.FAILED not in tried
+        return Remedy.REBOOT if may_reboot and _reset_cures(record, fault) else Remedy.MOVE
     last = attempts[-1] if attempts else None
     if last and last.remedy is Remedy.MOVE and last.same_hardware and Action.REDEPLOY in can:
         return Remedy.REDEPLOY
-    return way or Remedy.MOVE
+    return way
+
+
+def _reset_cures(record: Record, first: Finding) -> bool:
+    """Whether a reboot would cure any of the faults that are as urgent as the first."""
+    return any(
+        fault.verdict is Verdict.REBOOT or rule_of(fault.code).reset_cures
+        for fault in record.faults
+        if fault.urgency is first.urgency
+    )

@@ -7,16 +7,14 @@ from fleetwatch.model.event import Change
 from fleetwatch.model.failures import FAILURES, counted
 from fleetwatch.model.health import Finding, Symptom, Verdict, worst
 from fleetwatch.model.machine import Action, Power
-from fleetwatch.model.observations import Noted
 from fleetwatch.model.record import Record, Unready
 from fleetwatch.model.repair import Remedy, Step
 from fleetwatch.model.report import Report
-from fleetwatch.policy import cards, reprovision
-from fleetwatch.policy.diagnose import diagnose, judge, key
+from fleetwatch.policy import boots, cards, evidence, idle, log_lines, reprovision, storms
+from fleetwatch.policy import repair as repairs
+from fleetwatch.policy.diagnose import diagnosed
+from fleetwatch.policy.findings import key
 from fleetwatch.policy.situation import Situation
-
-_NOTED_FOR = 24 * 3600  # a line that calls for no remedy; the others stand until the boot ends
-_MOST_NOTED = 100
 
 
 def probed(
@@ -28,17 +26,17 @@ def probed(
     change = _note_answer(Change(record), report, now)
     change = reprovision.by_host_key(change, report, now)
     change = reprovision.by_cards(_note_boot(change, report, situation), report)
-    change = _count_failures(_note_lines(change, report, situation), report, now)
-    findings = diagnose(report, change.record, situation, known_bad)
+    change = _count_failures(_note_lines(change, record, report, situation), report, now)
+    change = _note_host_check(change, now)
+    change = replace(change, record=diagnosed(report, change.record, situation, known_bad))
+    findings = change.record.findings or ()
     verdict = worst(findings)
     faulty_since = record.faulty_since if record.faults else now
-    change = _note_gpus(change, report, verdict).set(
-        findings=findings,
-        faulty_since=faulty_since if verdict.is_fault else None,
-    )
+    change = _note_use(_note_gpus(change, report), report, situation)
+    change = change.set(faulty_since=faulty_since if verdict.is_fault else None)
 
     booting_since = change.record.booting_since
-    young = booting_since is not None and now <= booting_since + situation.fleet.boot_grace
+    young = booting_since and now <= booting_since + boots.grace(change.record, situation.fleet)
     if verdict is Verdict.UNKNOWN and young:
         return change  # keys and drivers arrive late in a boot, so this is not news yet
     change = change.set(booting_since=None)
@@ -49,6 +47,7 @@ def probed(
         "machine.verdict",
         findings[0].message if findings else f"{witness} nothing wrong",
         verdict=verdict,
+        urgency=change.record.urgency,
         code=findings[0].code if findings else None,
         evidence={
             "findings": [finding.as_json() for finding in findings],
@@ -60,11 +59,13 @@ def probed(
 
 def unprobed(record: Record) -> Report:
     """What stands in for a probe where the cloud's word is all that we go by."""
-    return Report(boot_id=record.machine.id)
+    machine = record.machine
+    windows = Symptom("cloud.not_probed", "it runs Windows, so it is watched by API alone")
+    return Report(boot_id=machine.id, symptoms=(windows,) if machine.is_windows else ())
 
 
 def _gist(findings: tuple[Finding, ...]) -> set[tuple[object, ...]]:
-    return {(*key(each), each.verdict) for each in findings}
+    return {(*key(finding), finding.verdict, finding.urgency) for finding in findings}
 
 
 def _note_answer(change: Change, report: Report, now: float) -> Change:
@@ -73,7 +74,9 @@ def _note_answer(change: Change, report: Report, now: float) -> Change:
         return change
     # The old boot may answer for a while after a reboot is asked for. The next one is still due.
     awaited = repair and repair.step is Step.VERIFY and report.boot_id == repair.boot_id
-    return change.set(unanswered_since=now if awaited and report.boot_id else None)
+    if awaited and report.boot_id:
+        return change.set(unanswered_since=now)
+    return change.set(unanswered_since=None, rebooted_for_silence=False)
 
 
 def _note_boot(change: Change, report: Report, situation: Situation) -> Change:
@@ -82,16 +85,20 @@ def _note_boot(change: Change, report: Report, situation: Situation) -> Change:
         return change
     booted_at = situation.now - (report.uptime or 0)
     change = change.set(boot_id=report.boot_id, booted_at=report.uptime and booted_at, outlier=None)
-    repair = record.repair
-    if repair and repair.boot_id is None and booted_at < repair.began and not repair.has_moved:
-        # The boot that was condemned before it ever answered must not pass for its successor.
-        change = change.set_repair(boot_id=report.boot_id)
+    change, repair = repairs.note_boot(change, booted_at), record.repair
 
     repairing_since = situation.state.repairing_since
     watched = record.boot_id or record.booting_since or booted_at > (repairing_since or booted_at)
-    if watched and fleet.ready and fleet.mode == "repair":
+    owes_ready = bool(watched and fleet.ready and fleet.mode == "repair")
+    if owes_ready and not record.machine.is_windows:
         unready = replace(record.unready or Unready(), tries=0, retry_at=0, failure=None)
         change = change.set(unready=unready)
+    change = change.set(
+        new_boot=boots.at_first_answer(record, report, situation, owes_ready=owes_ready),
+        boot_took=boots.took(record, report),
+        idle_wait=None,
+        contained={},
+    )
     if record.boot_id is None:
         return change
     change = change.set(booting_since=booted_at)
@@ -106,30 +113,19 @@ def _note_boot(change: Change, report: Report, situation: Situation) -> Change:
     )
 
 
-def _note_lines(change: Change, report: Report, situation: Situation) -> Change:
-    record, now, boot_id = change.record, situation.now, report.boot_id
-    if boot_id is None:
+def _note_lines(change: Change, before: Record, report: Report, situation: Situation) -> Change:
+    if report.boot_id is None:
         return change
-
-    def is_fault(noted: Noted) -> bool:
-        return judge(noted.symptom, situation.fleet).verdict.is_fault
-
-    fresh = [Noted(each, boot_id, now) for each in (*report.logged, *_unmoved(record, report))]
-    kept = [
-        each
-        for each in record.noted
-        if each.boot_id == boot_id and (is_fault(each) or now < each.at + _NOTED_FOR)
-    ]
-    noted = {key(each.symptom): each for each in (*kept, *fresh)}.values()
-    return change.set(
-        noted=tuple(sorted(noted, key=is_fault, reverse=True)[:_MOST_NOTED]),
-        bookmarks={**record.bookmarks, **report.bookmarks},
-    )
+    change = change.set(bookmarks={**before.bookmarks, **report.bookmarks})
+    symptoms = (*report.logged, *_unmoved(change.record, report))
+    if not (symptoms or before.noted):
+        return change
+    return change.set(noted=log_lines.remember(before, report, symptoms, situation))
 
 
 def _count_failures(change: Change, report: Report, now: float) -> Change:
-    errors = (each for each in report.logged if each.code.startswith("job."))
-    more = sum(each.evidence.get("count", 1) for each in errors)
+    errors = (symptom.evidence for symptom in report.logged if symptom.code.startswith("job."))
+    more = sum(error.get("count", 1) for error in errors if not error.get("relayed"))
     if not more or report.boot_id is None:  # with no boot id, the same lines are read again
         return change
     failures = counted(change.record.failures, more, now)
@@ -153,9 +149,8 @@ def _unmoved(record: Record, report: Report) -> list[Symptom]:
     ]
 
 
-def _note_gpus(change: Change, report: Report, verdict: Verdict) -> Change:
+def _note_gpus(change: Change, report: Report) -> Change:
     record = change.record
-    change = change.set(busy=_is_busy(report) if verdict is Verdict.REBOOT else None)
     if report.gpus is None:
         return change
     return change.set(
@@ -164,9 +159,18 @@ def _note_gpus(change: Change, report: Report, verdict: Verdict) -> Change:
     )
 
 
-def _is_busy(report: Report) -> bool | None:
-    # In a container, or without the right, nvidia-smi lists no processes. The kernel still knows.
-    if report.provisioning or report.cuda_in_use or any(gpu.busy for gpu in report.gpus or ()):
-        return True
-    listed_idle = report.gpus and all(gpu.busy is False for gpu in report.gpus)
-    return False if listed_idle or report.cuda_in_use is False else None
+def _note_use(change: Change, report: Report, situation: Situation) -> Change:
+    record, busy = change.record, idle.is_busy(report)
+    if not (record.faults or record.idle_wait or record.probation or record.busy is not None):
+        return change
+    return change.set(
+        busy=busy if record.faults else None,
+        idle_wait=idle.after_probe(record, report, situation),
+        probation=storms.probation_after_probe(record, busy, situation.now),
+    )
+
+
+def _note_host_check(change: Change, now: float) -> Change:
+    record = change.record
+    fails = any(symptom.code == evidence.HOST_FAILED for symptom in record.machine.symptoms)
+    return change.set(host_failing_since=(record.host_failing_since or now) if fails else None)

@@ -1,4 +1,4 @@
-"""How many GPUs a size is sold with. Only sizes with several are listed: one is easy to miss."""
+"""What a size implies. Only sizes with several GPUs are listed: one of them is easy to miss."""
 
 import re
 
@@ -14,3 +14,7 @@ _SEVERAL = {
 
 def gpus_of(size: str) -> int | None:
     return next((n for n, sizes in _SEVERAL.items() if re.fullmatch(sizes, size.lower())), None)
+
+
+def is_bare_metal(size: str) -> bool:
+    return ".metal" in size

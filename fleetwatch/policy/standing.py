@@ -7,7 +7,7 @@ from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Call, Need, Remedy, Repair, Step
 from fleetwatch.model.text import span
-from fleetwatch.policy import calls, census, limit, orders, plan
+from fleetwatch.policy import calls, census, idle, limit, orders, plan
 from fleetwatch.policy.news import STILL_BILLED
 from fleetwatch.policy.situation import Situation
 
@@ -62,12 +62,11 @@ def standing(record: Record, situation: Situation) -> Standing:
 
 
 def abandoned(record: Record) -> Standing:
-    return Standing(
-        record,
-        True,
-        f"stopped by fleetwatch and owed a start, but fleet {record.fleet} is no longer in the "
-        "config; put it back for one sweep",
-    )
+    debt = "stopped by fleetwatch and owed a start"
+    if not record.owed_start and record.machine.power is Power.RUNNING:
+        debt = "drained by fleetwatch and not returned to work"
+    note = f"{debt}, but fleet {record.fleet} is no longer in the config; put it back for one sweep"
+    return Standing(record, True, note)
 
 
 def _block_code(record: Record) -> str | None:
@@ -105,6 +104,8 @@ def _need_note(record: Record, need: Need) -> str:
     verb = "stop" if need.remedy is Remedy.DOWN else need.remedy
     if record.block is None:
         return f"{need.reason}; yet to {verb} it"
+    if record.block.code == limit.BUSY:
+        return f"{need.reason}; will {verb} it once it is idle: {record.block.reason}"
     will = "would" if record.block.code == "observe" else "will not"
     return f"{need.reason}; {will} {verb} it: {record.block.reason}"
 
@@ -121,6 +122,12 @@ def _repair_note(record: Record, repair: Repair) -> str:
     return _DOING[repair.step]
 
 
+def awaits_smi(record: Record) -> bool:
+    """Whether a slow nvidia-smi is still running in the background."""
+    is_slow = any("running_s" in finding.evidence for finding in record.findings or ())
+    return is_slow and not record.has("smi.hung")
+
+
 def is_under_way(record: Record) -> bool:
     """Whether waiting a little will change things, as opposed to waiting for capacity or people."""
     repair = record.repair
@@ -131,7 +138,8 @@ def is_under_way(record: Record) -> bool:
             return record.order is not None
         if record.machine.power in plan.OFF:
             return record.outage is None  # the next listing will tell of it
-        return record.verdict is not None and record.booting_since is not None
+        is_unsettled = idle.awaits_second_probe(record) or awaits_smi(record)
+        return record.verdict is not None and (record.booting_since is not None or is_unsettled)
     if record.block:
         return record.block.code == "cloud" and repair.owes_start
     if repair.failure is None or repair.call is not Call.NONE or not repair.retry_at:

@@ -1,164 +1,36 @@
-"""Move a repair through its steps, going by what the cloud and the guest now show.
+"""What the cloud and the guest show of a repair's step: the conditions of `repair.TRANSITIONS`."""
 
-Every step has a deadline and a way on from it; docs/safety.md has the table.
-"""
+from dataclasses import dataclass
 
-from collections.abc import Callable, Mapping
-
-from fleetwatch.model.event import Change
-from fleetwatch.model.health import Verdict
+from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Power, StopCause, StopRecord
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.record import Record
-from fleetwatch.model.repair import OVERDUE, STEPS, Call, Ending, Remedy, Repair, Step
+from fleetwatch.model.repair import STEPS, Call, Remedy, Repair, Step
 from fleetwatch.model.text import span
 from fleetwatch.model.trace import Actor
-from fleetwatch.policy import calls, limit, plan
-from fleetwatch.policy.plan import OFF
-from fleetwatch.policy.progress import end, enter, next_step
+from fleetwatch.policy import boots, census, limit, plan
+from fleetwatch.policy.findings import is_first_hand, rule_of
 from fleetwatch.policy.situation import Situation
+
+STOP_DEADLINE = 10 * 60  # then it is forced
+CALL_DEADLINE = 30 * 60
+# How long an unanswered stop may take to show: AWS refuses a request that is 15 minutes old.
+LATE_ARRIVAL = 15 * 60 + STOP_DEADLINE
 
 _SETTLE = 20  # how long a call may take to show in the power state
 _STALE_READS = 60  # how long EC2 may go on showing a state that has passed
-_STOP_DEADLINE = 10 * 60  # then it is forced
-_CALL_DEADLINE = 30 * 60
 _GROUNDS_LAST = 60  # after a drain, which may itself hide the fault
-_LATE_EFFECT = 6 * 3600  # how long a stop that we gave up on may still land
-# How long an unanswered stop may take to show: AWS refuses a request that is 15 minutes old.
-LATE_ARRIVAL = 15 * 60 + _STOP_DEADLINE
+_WORKER_ENDS_WITHIN = 10 * 60
 _CLOCKS_DIFFER = 30 * 60  # more than ours and the cloud's ever should
-_STOP_TRIES = 3
-_DRAIN_TRIES = 2
 _NOTICE_DELAY = 15 * 60  # Azure holds a restart this long for a guest that reads its notices
-
-
-def advance(change: Change, situation: Situation) -> Change:
-    while repair := change.record.repair:
-        if reason := _moot(change.record, repair, situation):
-            return end(change, Ending.CANCELLED, reason, situation)
-        change = _HANDLERS[repair.step](change, repair, situation)
-        if change.record.repair and change.record.repair.step is repair.step:
-            break
-    return change
-
-
-def is_due(record: Record, now: float) -> bool:
-    """Whether the step's call, or its hook, should be made now."""
-    repair, power = record.repair, record.machine.power
-    assert repair
-    if repair.step is Step.DRAIN:
-        return power is Power.RUNNING  # one that is still SENT was cut short by a crash
-    if repair.call is not Call.NONE or now < repair.retry_at or repair.step is Step.VERIFY:
-        return False
-    if repair.step is Step.START:
-        return power in OFF or (power is Power.STARTING and repair.is_overdue)
-    if power is Power.RUNNING:
-        return _has_grounds(record, repair, now)
-    return repair.step is Step.STOP and power in (Power.HALTED, Power.STOPPING)
-
-
-def _has_grounds(record: Record, repair: Repair, now: float) -> bool:
-    just_drained = not repair.has_touched and now < repair.step_began + _GROUNDS_LAST
-    return bool(repair.need.order or record.faults or record.undone_stop or just_drained)
-
-
-def _moot(record: Record, repair: Repair, situation: Situation) -> str | None:
-    """Why a repair should be given up, at a point where that leaves nothing half done."""
-    order, power = record.order, record.machine.power
-    if order and order != repair.need.order and power in (Power.RUNNING, Power.STOPPED):
-        between_calls = repair.call is Call.NONE or repair.step is Step.VERIFY
-        forgives_debt = order.kind is OrderKind.DOWN and between_calls
-        if forgives_debt or (between_calls and not repair.owes_start):
-            return f"{order.by} has ordered otherwise"
-    if repair.has_touched or repair.step is Step.START:
-        return None
-    if block := limit.own_machine(repair.step.action, situation):
-        return block.reason  # another process began it
-    if repair.need.code == plan.UNDONE_STOP and not record.undone_stop:
-        return "it is wanted running after all"
-    if power in (Power.STOPPING, Power.STOPPED) or (power is Power.HALTED and not order):
-        return "it went off by itself"
-    if power is Power.RUNNING and repair.boot_id not in (None, record.boot_id):
-        return "it has rebooted by itself"
-    if power is Power.RUNNING and not repair.need.order and limit.work(record):
-        return "work has begun on it, which survives this fault"
-    if power is Power.RUNNING and not _has_grounds(record, repair, situation.now):
-        return None if repair.call is Call.ACCEPTED else "the fault no longer shows"
-    return None
-
-
-def _drain(change: Change, repair: Repair, situation: Situation) -> Change:
-    over = repair.call is Call.ACCEPTED or repair.tries >= _DRAIN_TRIES
-    if over or not situation.fleet.drain or change.record.machine.power is Power.HALTED:
-        return next_step(change, "", situation)
-    return change
-
-
-def _stop(change: Change, repair: Repair, situation: Situation) -> Change:
-    record, now = change.record, situation.now
-    power = record.machine.power
-    if not repair.has_touched:
-        return change
-    overdue = now > repair.step_began + _CALL_DEADLINE
-    if power is Power.STOPPED and (repair.token is None or overdue):
-        return next_step(change, "it is off", situation)
-    new_boot = record.has_new_boot and repair.boot_id is not None
-    if power is Power.RUNNING and not repair.token and new_boot:
-        # Someone else took it through a new boot. Stopping it again would be a second blow.
-        if repair.call is not Call.NONE and repair.owes_start:
-            change = change.set(ours_until=repair.called_at + _STOP_DEADLINE)  # ours may yet land
-        return end(change, Ending.CANCELLED, "someone else has started it", situation)
-
-    unmoved = power in (Power.RUNNING, Power.HALTED)
-    change = _check_call(change, repair, now, unmoved, _STOP_DEADLINE)
-    given_up = change.record.repair is not None and change.record.repair.call is Call.NONE
-    if given_up and repair.call is Call.SENT and repair.need.remedy is Remedy.MOVE:
-        # It may land even after its repeat.
-        change = change.set(ours_until=max(record.ours_until, repair.called_at + LATE_ARRIVAL))
-    assert change.record.repair
-    has_cause = repair.need.order or record.undone_stop or not record.is_fit
-    wanted = situation.fleet.selects(record.machine) and has_cause
-    spent = repair.tries >= _STOP_TRIES or overdue or not wanted
-    if change.record.repair.call is Call.NONE and spent and unmoved:
-        if power is Power.HALTED and repair.need.remedy is not Remedy.DOWN:
-            return next_step(change, "it is off, but still on its host", situation)
-        if now >= change.record.repair.retry_at:
-            failure = change.record.repair.failure
-            may_land = failure is None or failure.kind is Trouble.UNCERTAIN
-            if may_land and repair.need.remedy is not Remedy.DOWN:
-                change = change.set(ours_until=now + _LATE_EFFECT)
-            return end(change, Ending.FAILED, "the stop never took effect", situation)
-    return change
-
-
-def _start(change: Change, repair: Repair, situation: Situation) -> Change:
-    record, fleet = change.record, situation.fleet
-    power = record.machine.power
-    if power is Power.RUNNING:
-        if repair.call is Call.NONE and not repair.owes_start and not repair.need.order:
-            return end(change, Ending.CANCELLED, "someone else started it", situation)
-        return next_step(change, "it is running", situation)
-    change = _check_call(change, repair, situation.now, power in OFF, _CALL_DEADLINE)
-    if repair.call is not Call.NONE:
-        return change
-    stop = record.outage.stop if record.outage else None
-    if repair.owes_start or repair.need.order:
-        if stop and is_a_persons(stop, repair):
-            return end(
-                change.set(parking=None, ours_until=0), Ending.CANCELLED, stop.detail, situation
-            )
-    elif not fleet.selects(record.machine):
-        return end(change, Ending.CANCELLED, "the fleet no longer selects it", situation)
-    elif plan.restart(record, fleet) is None:
-        reason = stop.detail if stop else f'restart = "{fleet.restart}" leaves it off'
-        return end(change, Ending.CANCELLED, reason, situation)
-    return change
+_SLOW_SMI = 6 * 60  # by then it has finished, or counts as hung
 
 
 def is_a_persons(stop: StopRecord, repair: Repair) -> bool:
     """Whether a person stopped the machine after this repair of it began."""
-    if stop.cause is not StopCause.REQUESTED or not stop.logged_at:
+    if stop.cause is not StopCause.REQUESTED or not stop.logged_at or stop.actor is Actor.GUEST:
         return False
     if stop.actor in (Actor.PERSON, Actor.FLEETWATCH):
         return stop.actor is Actor.PERSON and stop.logged_at > repair.began
@@ -166,94 +38,248 @@ def is_a_persons(stop: StopRecord, repair: Repair) -> bool:
     return stop.logged_at > repair.step_began + _CLOCKS_DIFFER
 
 
-def _replace(change: Change, repair: Repair, situation: Situation) -> Change:
-    """It ends when the machine is gone. The call is safe to repeat."""
-    now = situation.now
-    if not repair.has_touched:
-        return change
-    if now > repair.step_began + _CALL_DEADLINE or (
-        repair.call is Call.NONE and (repair.tries >= _STOP_TRIES or change.record.is_fit)
-    ):
-        owner = change.record.machine.owner or "the cloud"
-        return end(change, Ending.FAILED, f"{owner} has not taken it away", situation)
-    return _check_call(change, repair, now, repair.call is Call.SENT, _CALL_DEADLINE)
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The cloud's, to a call or to a poll of it."""
+
+    token: str | None = None
+    failure: Failure | None = None
+    jitter: float = 0  # a random number from 0 to 1
 
 
-def _one_call(change: Change, repair: Repair, situation: Situation) -> Change:
-    """A reboot or a redeploy leaves no trace in the power state, so it is never sent twice."""
-    now = situation.now
-    if not repair.has_touched or (repair.token and now < repair.called_at + _CALL_DEADLINE):
-        return change
-    change = change.set(unanswered_since=now)
-    if repair.call is Call.ACCEPTED and repair.token is None:
-        return next_step(change, "the cloud has taken the request", situation)
-    return enter(change, Step.VERIFY, now)
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """A repair at one moment. Each method is a condition, and each property is for a sentence."""
 
+    record: Record
+    repair: Repair
+    situation: Situation
+    answer: Answer
 
-def _verify(change: Change, repair: Repair, situation: Situation) -> Change:
-    record, fleet, now = change.record, situation.fleet, situation.now
-    halted = record.machine.power is Power.HALTED and now > repair.step_began + _STALE_READS
-    if record.machine.power is Power.STOPPED or halted:
-        return _off_again(change, repair, situation)
-    new_boot = record.has_new_boot
-    if new_boot and record.is_fit:
-        reason = f"it is fit for work after {span(now - repair.began)}"
-        return end(change, Ending.SUCCEEDED, reason, situation)
-    if record.faults and new_boot:
-        return end(change, Ending.FAILED, f"still faulty: {record.faults[0].message}", situation)
-    deadline = fleet.boot_grace
-    if fleet.notices == "azure" and Step.START not in STEPS[repair.need.remedy]:
-        deadline += _NOTICE_DELAY
-    if record.has("probe.check_pending"):
-        deadline += sum(check.timeout for check in fleet.check)
-    if situation.fresh and now > repair.step_began + deadline:
-        seen = "judged" if new_boot and record.verdict is Verdict.UNKNOWN else "probed"
-        reason = f"no new boot could be {seen} within {span(deadline)}"
-        return end(change, Ending.FAILED, reason, situation)
-    return change
+    # Before the first call, a repair can be given up with nothing left half done.
 
+    def is_overruled(self) -> bool:
+        order, repair = self.record.order, self.repair
+        if order is None or order == repair.need.order:
+            return False
+        between_calls = repair.call is Call.NONE or repair.step is Step.VERIFY
+        return between_calls and (order.kind is OrderKind.DOWN or not repair.owes_start)
 
-def _off_again(change: Change, repair: Repair, situation: Situation) -> Change:
-    cause = change.record.outage.cause if change.record.outage else None
-    # A start can show as running and then fail. Unless someone else is on record, it was that.
-    our_doing = cause in (None, StopCause.PLATFORM) or change.record.machine.power is Power.HALTED
-    remedy = repair.need.remedy
-    if Step.START in STEPS[remedy] and (our_doing or repair.call is not Call.ACCEPTED):
-        return enter(change, Step.START, situation.now)
-    if remedy is Remedy.REDEPLOY and our_doing:
-        change = change.set(ours_until=situation.now)
-        return end(change, Ending.FAILED, "the redeploy left it off", situation)
-    if cause is StopCause.REQUESTED and situation.now < repair.step_began + _STALE_READS:
-        return change  # this may be our own stop, read late
-    return end(change, Ending.CANCELLED, "it went off before it could be probed", situation)
+    def is_untouched(self) -> bool:
+        return not self.repair.has_touched
 
+    def is_touched(self) -> bool:
+        return self.repair.has_touched
 
-_HANDLERS: Mapping[Step, Callable[[Change, Repair, Situation], Change]] = {
-    Step.DRAIN: _drain,
-    Step.STOP: _stop,
-    Step.START: _start,
-    Step.REBOOT: _one_call,
-    Step.REDEPLOY: _one_call,
-    Step.REPLACE: _replace,
-    Step.VERIFY: _verify,
-}
+    def is_ordered(self) -> bool:
+        return self.repair.need.order is not None
 
+    def is_automatic(self) -> bool:
+        return self.repair.need.order is None
 
-def _check_call(
-    change: Change, repair: Repair, now: float, unmoved: bool, deadline: float
-) -> Change:
-    """Give up on a call that has come to nothing, so that it can be made again."""
-    if repair.call is Call.NONE:
-        return change
-    machine, waited = change.record.machine, now - repair.called_at
-    if waited > deadline:
-        code, message = OVERDUE, f"it is still {machine.power} after {span(deadline)}"
-    elif unmoved and repair.token is None and waited > _SETTLE:
-        code, message = "NoEffect", "it had no effect"
-        if machine.stop and machine.stop.cause is StopCause.PLATFORM:
-            message = machine.stop.detail
-    else:
-        return change
-    change = calls.failed(change, Failure(Trouble.UNCERTAIN, code, message), now)
-    # The wait for an effect counts towards the back-off.
-    return change.set_repair(retry_at=repair.called_at + calls.back_off(repair.tries))
+    def runs_fleetwatch(self) -> bool:
+        """Another process began it."""
+        return bool(self.own_machine)
+
+    def is_wanted_on(self) -> bool:
+        return self.repair.need.code == plan.UNDONE_STOP and not self.record.undone_stop
+
+    def has_no_order(self) -> bool:
+        return self.record.order is None
+
+    def has_rebooted(self) -> bool:
+        return self.repair.boot_id not in (None, self.record.boot_id)
+
+    def has_worse_fault(self) -> bool:
+        return self.worse_fault is not None
+
+    def has_work_again(self) -> bool:
+        need = self.repair.need
+        # The first releases stored no urgency with a repair.
+        is_mild = (need.urgency or self.record.urgency) is Urgency.IDLE
+        wait = self.record.idle_wait
+        return is_mild and need.remedy.is_limited and wait is not None and wait.due_since is None
+
+    def has_grounds(self) -> bool:
+        record, repair = self.record, self.repair
+        just_drained = not repair.has_touched and self.now < repair.step_began + _GROUNDS_LAST
+        return bool(repair.need.order or record.faults or record.undone_stop or just_drained)
+
+    def fault_is_gone(self) -> bool:
+        return self.repair.call is not Call.ACCEPTED and not self.has_grounds()
+
+    def has_no_drain(self) -> bool:
+        return not self.situation.fleet.drain
+
+    def has_no_worker(self) -> bool:
+        """A `member` worker gets time to end, and its machine is then seen to be idle."""
+        wait, repair = self.record.idle_wait, self.repair
+        is_mild = repair.need.urgency is Urgency.IDLE and not repair.has_touched
+        is_ending = is_mild and wait is not None and wait.has_worker
+        return not is_ending or self.now > repair.began + _WORKER_ENDS_WITHIN
+
+    # A call.
+
+    def may_retry(self) -> bool:
+        return self.now >= self.repair.retry_at
+
+    def was_overdue(self) -> bool:
+        return self.repair.is_overdue
+
+    def is_uncertain(self) -> bool:
+        return self.answer.failure is not None and self.answer.failure.kind is Trouble.UNCERTAIN
+
+    def was_paced(self) -> bool:
+        return self.answer.failure is not None and self.answer.failure.is_own_pacing
+
+    def must_go_on(self) -> bool:
+        """A start is never given up, and an earlier try at another call may have arrived."""
+        return self.repair.step is Step.START or self.repair.tries > 1
+
+    def has_finished(self) -> bool:
+        return self.repair.token is None
+
+    def step_is_overdue(self) -> bool:
+        return self.now > self.repair.step_began + CALL_DEADLINE
+
+    def call_is_overdue(self) -> bool:
+        return self.now > self.repair.called_at + self.call_deadline
+
+    def had_no_effect(self) -> bool:
+        return self.has_finished() and self.now > self.repair.called_at + _SETTLE
+
+    def is_past_waiting(self) -> bool:
+        return self.has_finished() or self.call_is_overdue()
+
+    # A stop.
+
+    def was_started_by_another(self) -> bool:
+        """To stop it again would end a second boot."""
+        return self.has_finished() and self.record.has_new_boot and self.repair.boot_id is not None
+
+    def is_needless(self) -> bool:
+        record = self.record
+        has_cause = self.repair.need.order or record.undone_stop or not record.is_fit
+        return self.step_is_overdue() or not (has_cause and self.is_selected())
+
+    def is_to_start_again(self) -> bool:
+        return self.repair.need.remedy is not Remedy.DOWN
+
+    def is_fit(self) -> bool:
+        return self.record.is_fit
+
+    # A start.
+
+    def is_owed(self) -> bool:
+        return self.repair.owes_start or self.is_ordered()
+
+    def is_not_owed(self) -> bool:
+        return not self.is_owed()
+
+    def a_person_stopped_it(self) -> bool:
+        return self.stop is not None and is_a_persons(self.stop, self.repair)
+
+    def is_selected(self) -> bool:
+        return self.situation.fleet.selects(self.record.machine)
+
+    def is_deselected(self) -> bool:
+        return not self.is_selected()
+
+    def is_to_stay_off(self) -> bool:
+        return plan.restart(self.record, self.situation.fleet) is None
+
+    def halted_itself(self) -> bool:
+        by_guest = self.stop is not None and self.stop.actor is Actor.GUEST
+        return by_guest or self.record.machine.power is Power.HALTED
+
+    # The new boot.
+
+    def is_off_for_sure(self) -> bool:
+        is_settled = self.now > self.repair.step_began + _STALE_READS
+        return self.record.machine.power is Power.STOPPED or is_settled
+
+    def start_was_undone(self) -> bool:
+        """A start can show as running and then fail. Unless another is on record, it was that."""
+        starts = Step.START in STEPS[self.repair.need.remedy]
+        return starts and (self._nobody_stopped_it() or self.repair.call is not Call.ACCEPTED)
+
+    def redeploy_left_it_off(self) -> bool:
+        return self.repair.need.remedy is Remedy.REDEPLOY and self._nobody_stopped_it()
+
+    def was_stopped_by_another(self) -> bool:
+        """At first, a requested stop may be our own, read late."""
+        is_requested = self.stop is not None and self.stop.cause is StopCause.REQUESTED
+        return not is_requested or self.now >= self.repair.step_began + _STALE_READS
+
+    def has_new_boot(self) -> bool:
+        return self.record.has_new_boot or self.record.machine.is_windows  # which shows no boot id
+
+    def is_faulty(self) -> bool:
+        return bool(self.record.faults)
+
+    def boot_is_overdue(self) -> bool:
+        return self.situation.fresh and self.now > self.repair.step_began + self._boot_deadline()
+
+    @property
+    def now(self) -> float:
+        return self.situation.now
+
+    @property
+    def stop(self) -> StopRecord | None:
+        return self.record.outage.stop if self.record.outage else None
+
+    @property
+    def call_deadline(self) -> float:
+        return STOP_DEADLINE if self.repair.step is Step.STOP else CALL_DEADLINE
+
+    @property
+    def own_machine(self) -> str:
+        block = limit.own_machine(self.repair.step.action, self.situation)
+        return block.reason if block else ""
+
+    @property
+    def worse_fault(self) -> Finding | None:
+        need, codes = self.repair.need, self.repair.codes
+        spoiled = any(rule_of(code).verdict.is_fault and is_first_hand(code) for code in codes)
+
+        def is_worse(fault: Finding) -> bool:
+            if fault.urgency is not Urgency.NOW:
+                return False
+            if need.urgency is Urgency.IDLE:
+                return True
+            needs_more = fault.verdict is Verdict.MOVE and need.remedy is Remedy.REBOOT
+            is_graver = needs_more or (census.spoils_work(fault) and not spoiled)
+            return fault.code not in codes and is_graver
+
+        return next(filter(is_worse, self.record.faults), None)
+
+    @property
+    def why_off(self) -> str:
+        restart = self.situation.fleet.restart
+        return self.stop.detail if self.stop else f'restart = "{restart}" leaves it off'
+
+    @property
+    def owner(self) -> str:
+        return self.record.machine.owner or "the cloud"
+
+    @property
+    def took(self) -> str:
+        return span(self.now - self.repair.began)
+
+    @property
+    def unverified(self) -> str:
+        is_unjudged = self.has_new_boot() and self.record.verdict is Verdict.UNKNOWN
+        within = span(self._boot_deadline())
+        return f"no new boot could be {'judged' if is_unjudged else 'probed'} within {within}"
+
+    def _nobody_stopped_it(self) -> bool:
+        return self.stop is None or self.stop.cause is StopCause.PLATFORM or self.halted_itself()
+
+    def _boot_deadline(self) -> float:
+        record, fleet = self.record, self.situation.fleet
+        deadline = boots.grace(record, fleet)
+        if fleet.notices == "azure" and Step.START not in STEPS[self.repair.need.remedy]:
+            deadline += _NOTICE_DELAY
+        if record.has("probe.check_pending"):
+            deadline += sum(check.timeout for check in fleet.check)
+        return deadline + _SLOW_SMI if record.has("smi.timeout") else deadline

@@ -4,21 +4,25 @@ So one machine is tried. Each cure admits one more at a time, which doubles the 
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from fleetwatch.model.event import Event
 from fleetwatch.model.fleet_record import FleetRecord, Storm
+from fleetwatch.model.observations import Probation
 from fleetwatch.model.record import Block, Record
-from fleetwatch.model.repair import Ending, Need
+from fleetwatch.model.repair import Ending, Need, Repair
 from fleetwatch.model.text import count, span
 from fleetwatch.model.vacancy import Vacancy
 from fleetwatch.policy import census as tags
+from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.situation import Situation
 
 _FIRST_PAUSE = 15 * 60
 _LONGEST_PAUSE = 4 * 3600
+_WORKS_FOR = 10 * 60
+_LONGEST_PROBATION = 30 * 60  # work may never come
 
 
 class _Trial(NamedTuple):
@@ -30,11 +34,16 @@ class _Trial(NamedTuple):
 
 def block(record: Record, need: Need, situation: Situation) -> Block | None:
     census, storms = situation.census, situation.state.storms
-    # Whichever of its faults it is repaired for, a machine in a storm is part of that storm.
-    for code in (fault.code for fault in record.faults if fault.code in storms):
+    # Whichever of its faults it is repaired for, a machine in a storm is part of that storm, as is
+    # a failed trial whose fault has another code now. An urgent fault waits for no milder one.
+    codes = {fault.code for fault in record.faults if fault.urgency is need.urgency}
+    last = record.attempts[-1] if record.attempts else None
+    if last and last.ending is Ending.FAILED and not record.busy:
+        codes |= {code for code, storm in storms.items() if record.machine.id in storm.tried}
+    for code in sorted(codes & storms.keys()):
         storm, affected = storms[code], census[tags.FAULT + code]
         shared = f"{count(affected, 'machine')} show {code}"
-        in_trial = census[tags.UNDER_REPAIR + code]
+        in_trial = _on_trial(census, code)
         if situation.now < storm.retry_at:
             return Block("storm", f"{shared}, and a trial repair did not cure it")
         # Others go first, but they may all be held or busy, so not for ever.
@@ -47,7 +56,9 @@ def block(record: Record, need: Need, situation: Situation) -> Block | None:
 
 def _awaiting_peers(record: Record, need: Need, situation: Situation) -> Block | None:
     """A storm shows only once every machine has been probed, so a second case waits a round."""
-    fleet, since = situation.fleet, record.faulty_since or 0
+    fleet, since, wait = situation.fleet, record.faulty_since or 0, record.idle_wait
+    if wait and wait.due_since:
+        since = min(wait.idle_since or wait.due_since, wait.due_since)
     is_second = situation.census[tags.UNDER_REPAIR + need.code] > 0
     is_new = since > (situation.surveyed_at or 0) and situation.now < since + fleet.interval
     if is_second and is_new and need.code not in situation.state.storms:
@@ -63,15 +74,46 @@ def after_trials(
     now: float,
 ) -> tuple[FleetRecord, list[Event]]:
     """The fleet's storms once these records have changed, and `census` has counted them."""
-    trials = [
-        _Trial(
-            record.machine.id, record.machine.name, before.repair.codes, record.attempts[-1].ending
-        )
-        for before, record in changed
-        if before and before.repair and not record.repair and record.attempts
-        if record.attempts[-1].began == before.repair.began
-    ]
+    trials = [trial for before, after in changed if before for trial in _results(before, after)]
     return _after(state, fleet, census, trials, now)
+
+
+def probation(repair: Repair, situation: Situation) -> Probation | None:
+    """For a repair that has succeeded. A new boot proves nothing of a fault that boots erase."""
+    storms = situation.state.storms
+    codes = tuple(code for code in repair.codes if code in storms and rule_of(code).boot_erases)
+    return Probation(codes, situation.now) if codes else None
+
+
+def probation_after_probe(record: Record, busy: bool | None, now: float) -> Probation | None:
+    """It ends when a fault shows, or once the machine has worked for a while without one."""
+    probation = record.probation
+    if probation is None or record.faults or any(map(record.has, probation.codes)):
+        return None
+    if not record.is_fit:
+        return probation
+    if probation.working_since is None and busy is not False:
+        probation = replace(probation, working_since=now)
+    has_worked = now >= (probation.working_since or now) + _WORKS_FOR
+    return None if has_worked or now >= probation.since + _LONGEST_PROBATION else probation
+
+
+def _results(before: Record, after: Record) -> Iterator[_Trial]:
+    machine, repair = after.machine, before.repair
+    if before.probation and not after.probation:
+        for code in before.probation.codes:
+            ending = Ending.SUCCEEDED if after.is_fit else Ending.CANCELLED
+            ending = Ending.FAILED if after.has(code) else ending
+            yield _Trial(machine.id, machine.name, (code,), ending)
+    attempt = after.attempts[-1] if after.attempts else None
+    if repair and not after.repair and attempt and attempt.began == repair.began:
+        open_codes = after.probation.codes if after.probation else ()
+        codes = tuple(code for code in repair.codes if code not in open_codes)
+        yield _Trial(machine.id, machine.name, codes, attempt.ending)
+
+
+def _on_trial(census: Counter[str], code: str) -> int:
+    return census[tags.UNDER_REPAIR + code] + census[tags.ON_PROBATION + code]
 
 
 def after_successions(
@@ -110,6 +152,11 @@ def review(state: FleetRecord, fleet: str, census: Counter[str]) -> tuple[FleetR
         for label, machines in census.items()
         if label.startswith(tags.FAULT) and tags.is_crowd(machines, census[tags.IN_USE])
     }
+    for code, storm in storms.items():
+        # Machines that become busy again do not end it while its first trial is still out.
+        is_open = storm.batch == 1 and _on_trial(census, code) > 0
+        if is_open and census[tags.SHOWS + code] > census[tags.UNDER_REPAIR + code]:
+            raging.setdefault(code, census[tags.FAULT + code])
     for code in sorted(raging.keys() - storms.keys()):
         reason = f"{raging[code]} of {census[tags.IN_USE]} machines show {code}"
         events.append(Event("fleet.storm", fleet, code=code, reason=reason))

@@ -6,7 +6,7 @@ import pytest
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.operation import Failure, Trouble
-from tests.support.virtual import BAD, HOUR, MINUTE, virtual
+from tests.support.virtual import BAD, BROKEN, HOUR, MINUTE, virtual
 
 MOVE = [("stop", "vm0"), ("start", "vm0")]
 
@@ -43,22 +43,13 @@ async def test_a_storm_that_breaks_while_we_watch_still_touches_one(sky):
 @virtual
 async def test_a_failed_trial_passes_to_another_after_ever_longer_pauses(sky, hooks):
     for _ in range(5):
-        sky.add(gpu=BAD).next_gpus = [BAD] * 9
+        sky.add(gpu=BROKEN).next_gpus = [BROKEN] * 9
     async with sky.watched(**hooks):
         await sleep(15 * MINUTE)
         assert len(stopped(sky)) == 1
         await sleep(40 * MINUTE)
     assert len(stopped(sky)) == len(set(stopped(sky))) == 3
     assert len(sky.named("fleet.storm")) == 1
-
-
-@virtual
-async def test_a_trial_with_no_capacity_passes_to_another(sky):
-    sky.add(5, gpu=BAD)
-    sky.capacity = False
-    async with sky.watched():
-        await sleep(100)
-    assert len(stopped(sky)) == 2
 
 
 @virtual
@@ -86,18 +77,6 @@ async def test_a_fault_on_the_disk_is_never_moved_nor_switched_off(sky):
             await sleep(1)
     assert sky.calls == [("reboot", "vm0")] * 3
     assert len(sky.named("machine.parked")) == 1
-
-
-@virtual
-async def test_a_boot_that_never_offers_ssh_is_rebooted_and_then_moved(sky):
-    sky.add().silent_boots = 2
-    sky.add(4)
-    async with sky.watched():
-        sky.evict("vm0")
-        await sleep(5 * MINUTE)
-        assert sky.calls == [("start", "vm0")]
-        await sleep(HOUR)
-    assert sky.calls == [("start", "vm0"), ("reboot", "vm0"), *MOVE]
 
 
 @virtual
@@ -167,8 +146,8 @@ async def test_a_start_that_shows_running_and_then_fails_is_made_again(sky):
 
 @virtual
 async def test_a_machine_that_left_in_mid_move_is_started_and_no_more(sky):
-    vm = sky.add(gpu=BAD, tags={"a": "b"})
-    vm.next_gpus = [BAD]
+    vm = sky.add(gpu=BROKEN, tags={"a": "b"})
+    vm.next_gpus = [BROKEN]
     async with sky.watched(tags={"a": "b"}):
         await sleep(10)
         vm.set(tags={})

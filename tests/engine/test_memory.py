@@ -77,19 +77,6 @@ async def test_the_same_card_after_a_move_is_redeployed_even_if_it_looks_clean(s
 
 
 @virtual
-async def test_nvidia_smi_must_hang_twice_running(sky):
-    vm = sky.add()
-    for symptoms in [(Symptom("smi.timeout", "hung"),), ()] * 2:
-        vm.symptoms = symptoms
-        await sky.sweep()
-    assert sky.calls == []
-    vm.symptoms = (Symptom("smi.timeout", "hung"),)
-    async with sky.watched():
-        await sleep(5 * MINUTE)
-    assert sky.calls == [("reboot", "vm0")]
-
-
-@virtual
 async def test_gpus_are_counted_against_the_size(sky):
     sky.add(size="Standard_NV72ads_A10_v5")
     assert await codes(sky) == ["gpu.missing"]

@@ -6,7 +6,7 @@ import pytest
 from fleetwatch.model.gpu import EccCounts
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.operation import Failure, Trouble
-from tests.support.virtual import BAD, GOOD, HOUR, MINUTE, PENDING, fleet, virtual
+from tests.support.virtual import BAD, BROKEN, GOOD, HOUR, MINUTE, PENDING, fleet, virtual
 
 MOVE = [("stop", "vm0"), ("start", "vm0")]
 DENIED = Failure(Trouble.DENIED, "AuthorizationFailed", "no right")
@@ -175,7 +175,7 @@ async def test_a_new_engine_finishes_the_move_wherever_the_last_one_ended(sky, a
 @pytest.mark.parametrize("later", [{"names": "other"}, {"name": "renamed"}, {"restart": "never"}])
 @virtual
 async def test_a_start_that_we_owe_is_paid_whatever_the_config_becomes(sky, later):
-    vm = sky.add(gpu=BAD)
+    vm = sky.add(gpu=BROKEN)
     await sky.sweep(wait=False)
     await sleep(HOUR)
     await sky.sweep(**later)
@@ -185,7 +185,7 @@ async def test_a_start_that_we_owe_is_paid_whatever_the_config_becomes(sky, late
 @pytest.mark.parametrize("later", [{"mode": "observe"}, {"name": "other", "names": "other"}])
 @virtual
 async def test_a_debt_that_cannot_be_paid_needs_attention(sky, later):
-    sky.add(gpu=BAD)
+    sky.add(gpu=BROKEN)
     await sky.sweep(wait=False)
     outcome = await sky.sweep(**later)
     assert outcome.exit_code == 1
@@ -195,7 +195,7 @@ async def test_a_debt_that_cannot_be_paid_needs_attention(sky, later):
 
 @virtual
 async def test_a_debt_is_paid_even_when_listings_fail(sky):
-    sky.add(gpu=BAD)
+    sky.add(gpu=BROKEN)
     await sky.sweep(wait=False)
     sky.troubles["list"] = [DENIED] * 100
     assert (await sky.sweep()).exit_code == 3
@@ -203,8 +203,8 @@ async def test_a_debt_is_paid_even_when_listings_fail(sky):
 
 
 @virtual
-async def test_waiting_for_capacity_frees_the_slot(sky):
-    sky.add(2, gpu=BAD)
+async def test_a_machine_that_spoils_work_is_moved_while_another_waits_for_capacity(sky):
+    sky.add(2, gpu=BROKEN)
     sky.capacity = False
     outcome = await sky.sweep()
     assert all("waiting for capacity" in each.note for each in outcome.machines)
@@ -223,7 +223,7 @@ async def test_a_start_that_is_denied_keeps_the_slot(sky):
 
 @virtual
 async def test_a_machine_deleted_in_mid_repair_ends_the_repair(sky):
-    sky.add(gpu=BAD)
+    sky.add(gpu=BROKEN)
     async with sky.watched():
         await sleep(10)
         del sky.vms["vm0"]

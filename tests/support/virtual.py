@@ -28,7 +28,8 @@ from fleetwatch.store.store import Store
 EPOCH = 1_800_000_000
 MINUTE, HOUR = 60, 3600
 GOOD = Gpu(0, "A10", ecc_enabled=True, volatile=EccCounts(0), lifetime=EccCounts(0), busy=False)
-BAD = replace(GOOD, lifetime=EccCounts(28))
+BAD = replace(GOOD, lifetime=EccCounts(28))  # old counts, which running work survives
+BROKEN = replace(BAD, volatile=EccCounts(28))
 PENDING = replace(GOOD, repair_pending=True)
 NO_CAPACITY = Failure(Trouble.CAPACITY, "AllocationFailed", "no capacity")
 

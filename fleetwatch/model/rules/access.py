@@ -1,16 +1,25 @@
 """What follows from reaching a machine, from its history, and from its peers."""
 
-from fleetwatch.model.health import Verdict
-from fleetwatch.model.rules.rule import Rule
+from fleetwatch.model.health import Urgency, Verdict
+from fleetwatch.model.rules.rule import Rule, Source
 
 RULES: dict[str, Rule] = {
     "gpu.missing": Rule(Verdict.MOVE, "A dead card can simply be absent."),
     "card.unmoved": Rule(
-        Verdict.MOVE, "A move returned the same card, and a redeploy promises another."
+        Verdict.MOVE,
+        "A move returned the same card, and a redeploy promises another.",
+        Urgency.IDLE,
     ),
-    "smi.hung": Rule(Verdict.REBOOT, "nvidia-smi hung twice running, so the driver is wedged."),
+    "smi.hung": Rule(
+        Verdict.REBOOT,
+        "nvidia-smi has run for minutes, so the driver is wedged.",
+        source=Source.ABSENCE,
+        boot_erases=True,
+    ),
     "ssh.never_up": Rule(
-        Verdict.REBOOT, "A boot that never offered SSH cannot have been given work."
+        Verdict.REBOOT,
+        "A new boot that stays silent while its peers answer gets one reboot.",
+        source=Source.ABSENCE,
     ),
     "smi.missing": Rule(Verdict.UNKNOWN, "A GPU with no driver cannot be judged."),
     "probe.incomplete": Rule(Verdict.UNKNOWN, "What is missing may hold the fault."),
@@ -30,6 +39,9 @@ RULES: dict[str, Rule] = {
         Verdict.WARN, "We moved away from this card before, but it shows no errors now."
     ),
     "work.fails_fast": Rule(
-        Verdict.WARN, "It is far out of line with its peers, but the job may be the cause."
+        Verdict.WARN,
+        "It is far out of line with its peers, but the job may be the cause.",
+        source=Source.SECOND_HAND,
+        boot_erases=True,
     ),
 }

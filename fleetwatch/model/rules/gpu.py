@@ -1,33 +1,44 @@
 """What nvidia-smi shows."""
 
-from fleetwatch.model.health import Verdict
+from fleetwatch.model.health import Urgency, Verdict
 from fleetwatch.model.rules.rule import Rule
 
 RULES: dict[str, Rule] = {
-    "ecc.uncorrectable": Rule(Verdict.MOVE, "The card has corrupted data in this boot."),
-    "ecc.grew": Rule(Verdict.MOVE, "Its lifetime count grew while we watched."),
-    "ecc.unrepaired": Rule(Verdict.MOVE, "Old errors with no repair can strike again."),
-    "ecc.remap_failed": Rule(Verdict.MOVE, "NVIDIA replaces such a card."),
-    "ecc.sram_threshold": Rule(Verdict.MOVE, "NVIDIA replaces such a card."),
-    "ecc.retirement_full": Rule(Verdict.MOVE, "The card can retire no more bad memory."),
+    "ecc.uncorrectable": Rule(
+        Verdict.MOVE, "The card has corrupted data in this boot.", reset_cures=True
+    ),
+    "ecc.grew": Rule(Verdict.MOVE, "Its lifetime count grew while we watched.", reset_cures=True),
+    "ecc.unrepaired": Rule(
+        Verdict.MOVE, "Old errors with no repair can strike again.", Urgency.IDLE
+    ),
+    "ecc.remap_failed": Rule(Verdict.MOVE, "NVIDIA replaces such a card.", Urgency.IDLE),
+    "ecc.sram_threshold": Rule(Verdict.MOVE, "NVIDIA replaces such a card.", Urgency.IDLE),
+    "ecc.retirement_full": Rule(
+        Verdict.MOVE, "The card can retire no more bad memory.", Urgency.IDLE
+    ),
     "gpu.lost": Rule(Verdict.MOVE, "Only the physical host can bring it back."),
     "ecc.repair_pending": Rule(
-        Verdict.REBOOT, "The repair takes effect at the next reset.", spares_work=True
+        Verdict.REBOOT, "The repair takes effect at the next reset.", Urgency.IDLE
     ),
     "driver.mismatch": Rule(
         Verdict.REBOOT,
         "A reboot loads the module that matches the upgraded libraries.",
-        spares_work=True,
+        Urgency.IDLE,
         on_disk=True,
     ),
-    "driver.needs_reset": Rule(Verdict.REBOOT, "The driver says that the card needs a reset."),
+    "driver.needs_reset": Rule(
+        Verdict.REBOOT, "The driver says that the card needs a reset.", boot_erases=True
+    ),
     "driver.needs_drain": Rule(
-        Verdict.REBOOT, "The driver asks for a reset once running work ends.", spares_work=True
+        Verdict.REBOOT,
+        "The driver asks for a reset once running work ends.",
+        Urgency.IDLE,
+        boot_erases=True,
     ),
     "smi.no_devices": Rule(Verdict.UNKNOWN, "A dead card and a wrong driver look alike."),
     "ecc.unreadable": Rule(Verdict.UNKNOWN, "Unreadable is not zero."),
     "smi.failed": Rule(Verdict.UNKNOWN, "Its error does not show that the card is at fault."),
-    "smi.timeout": Rule(Verdict.UNKNOWN, "A busy card can be slow once."),
+    "smi.timeout": Rule(Verdict.UNKNOWN, "Slow is not hung: it may take minutes."),
     "smi.incomplete": Rule(Verdict.UNKNOWN, "What is missing may hold the fault."),
     "ecc.repaired": Rule(Verdict.WARN, "The bad memory is no longer used."),
     "ecc.many_corrected": Rule(Verdict.WARN, "No data was lost, but the card may be wearing out."),

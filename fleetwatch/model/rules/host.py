@@ -1,7 +1,7 @@
 """What the host, its cloud's notices and the user's own checks show."""
 
 from fleetwatch.model.health import Verdict
-from fleetwatch.model.rules.rule import Rule
+from fleetwatch.model.rules.rule import Rule, Source
 
 RULES: dict[str, Rule] = {
     "probe.check_pending": Rule(Verdict.UNKNOWN, "A check of this boot may yet condemn it."),
@@ -22,6 +22,11 @@ RULES: dict[str, Rule] = {
     "notice.rebalance": Rule(Verdict.WARN, "An eviction is likelier, but may never come."),
     "notice.maintenance": Rule(Verdict.WARN, "The cloud does this by itself."),
     "notice.unreadable": Rule(Verdict.WARN, "An eviction would come unannounced."),
-    "pattern.*": Rule(Verdict.WARN, "Your pattern sets its own verdict."),
+    "pattern.*": Rule(
+        Verdict.WARN,
+        "Your pattern sets its own verdict.",
+        source=Source.SECOND_HAND,
+        boot_erases=True,
+    ),
     "check.*": Rule(Verdict.WARN, "Your check sets its own verdict for exit status 2."),
 }

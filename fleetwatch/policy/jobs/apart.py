@@ -50,7 +50,7 @@ def _take_losses(draft: Draft) -> None:
     situation, records = draft.scene.situation, draft.scene.records
     working = {each.machine_id for each in draft.members if each.is_live and not each.loss}
     idle = sum(
-        key not in working and bool(record.faults or census.takes_slot(record))
+        key not in working and bool(record.faults or census.is_out(record))
         for key, record in records.items()
     )
     room = census.slots(situation.census) - idle

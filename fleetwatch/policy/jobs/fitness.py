@@ -1,7 +1,8 @@
 """What a machine's record means for a job: may it join, is it lost, is it surely off."""
 
+from fleetwatch.model.health import Urgency
 from fleetwatch.model.job import Loss
-from fleetwatch.model.machine import Action, Power, StopCause
+from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.placeholders import private_address
 from fleetwatch.model.record import Record
@@ -14,7 +15,7 @@ FORESEEN = (Loss.NOTICE, Loss.CONDEMNED, Loss.GONE, Loss.DOWN)
 
 def can_join(record: Record) -> bool:
     in_hand = record.repair or record.order or record.unready or record.departed
-    known = record.boot_id and private_address(record.machine)
+    known = record.boot_id and not record.machine.is_windows and private_address(record.machine)
     return bool(record.is_fit and known and not in_hand and not record.faces_eviction)
 
 
@@ -66,10 +67,8 @@ def loss(record: Record) -> tuple[Loss, str] | None:
 
 
 def _fault(record: Record) -> str | None:
-    # Running work survives some faults. To end it is only of use if a reboot can follow.
-    can_reboot = Action.REBOOT in record.machine.can
-    faults = (each for each in record.faults if can_reboot or not plan.rule(each).spares_work)
-    return next((each.message for each in faults), None)
+    """For a fault that work survives, a `member` worker is ended only when the repair begins."""
+    return next((fault.message for fault in record.faults if fault.urgency is Urgency.NOW), None)
 
 
 def _stop_cause(record: Record) -> StopCause | None:

@@ -1,0 +1,59 @@
+"""The third question before any repair: can the fleet afford it?"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fleetwatch.model.fleet_record import FleetRecord
+from fleetwatch.model.health import Urgency, Verdict
+from fleetwatch.model.record import Block, Record
+from fleetwatch.model.repair import Need, Remedy
+from fleetwatch.model.text import count, span
+from fleetwatch.policy import census
+from fleetwatch.policy.findings import is_first_hand
+from fleetwatch.policy.situation import Situation
+
+_AFTER_A_FAILED_START = 15 * 60
+
+
+def slot(record: Record, need: Need, situation: Situation) -> Block | None:
+    """The limit protects working capacity."""
+    limit = census.slots(situation.census)
+    if not need.remedy.is_limited or _ahead(record, need, situation) < limit:
+        return None
+    return Block("limit", f"at most {count(limit, 'machine')} may be out of work for repairs")
+
+
+def capacity(record: Record, need: Need, situation: Situation) -> Block | None:
+    """A machine that can work is not given up while its like cannot be started."""
+    can_work = need.urgency is Urgency.IDLE or record.verdict is Verdict.REBOOT
+    gives_up_host = need.remedy.is_limited and need.remedy is not Remedy.REBOOT
+    if need.order or not (can_work and gives_up_host):
+        return None
+    for size in (record.machine.size, ""):
+        failed_at = situation.state.failed_starts.get(size)
+        failed_lately = failed_at and situation.now < failed_at + _AFTER_A_FAILED_START
+        if failed_lately or situation.census[census.START_FAILS + size]:
+            lately = span(_AFTER_A_FAILED_START)
+            return Block("capacity", f"it can still work, and a start has failed within {lately}")
+    return None
+
+
+def with_failed_starts(state: FleetRecord, labels: Iterable[str], now: float) -> FleetRecord:
+    """`labels` are those that the machines and vacancies which have just changed now wear."""
+    prefix = census.START_FAILS
+    failed = {label.removeprefix(prefix): now for label in labels if label.startswith(prefix)}
+    return replace(state, failed_starts={**state.failed_starts, **failed}) if failed else state
+
+
+def _ahead(record: Record, need: Need, situation: Situation) -> int:
+    """How many machines count against this one's repair."""
+    counts = situation.census
+    if not need.order and any(map(census.spoils_work, record.faults)):
+        return counts[census.REPAIRING_NOW]  # it does no work, so there is none to protect
+    if census.is_out(record):
+        return counts[census.REPAIRING]  # or two that are out would wait for each other
+    if need.order:
+        return counts[census.OUT] - counts[census.SET_ASIDE]  # those wait for this very person
+    if need.urgency is Urgency.NOW and is_first_hand(need.code):
+        return counts[census.OUT] - counts[census.REPAIRING_IDLE]
+    return counts[census.OUT]

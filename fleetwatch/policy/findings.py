@@ -1,0 +1,42 @@
+"""From a symptom to a finding, by the table of rules and the user's overrides."""
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.health import Finding, Symptom, Verdict
+from fleetwatch.model.rules import RULES, rule_for
+from fleetwatch.model.rules.rule import Rule, Source
+
+_NO_RULE = Rule(Verdict.WARN, "")
+_SUBJECTS = ("gpu", "bus_id", "path", "unit", "part", "id", "relayed")
+
+
+def judge(symptom: Symptom, fleet: Fleet) -> Finding:
+    override = _override(symptom.code, fleet)
+    verdict = override or symptom.verdict or rule_of(symptom.code).verdict
+    if symptom.verdict and verdict.rank < symptom.verdict.rank:
+        verdict = symptom.verdict  # a check that merely timed out must never become an action
+    return Finding(symptom.code, verdict, symptom.message, symptom.evidence)
+
+
+def rule_of(code: str) -> Rule:
+    return rule_for(code) or _NO_RULE  # a stored finding may have a code that is no longer used
+
+
+def is_first_hand(code: str) -> bool:
+    return rule_of(code).source is Source.FIRST_HAND
+
+
+def is_users_own(code: str, fleet: Fleet) -> bool:
+    """Whether the user's rule, pattern or check gives its verdict."""
+    return code.startswith(("pattern.", "check.")) or _override(code, fleet) is not None
+
+
+def key(symptom: Symptom | Finding) -> tuple[object, ...]:
+    """What makes two sightings the same fault."""
+    return symptom.code, *(symptom.evidence.get(subject) for subject in _SUBJECTS)
+
+
+def _override(code: str, fleet: Fleet) -> Verdict | None:
+    # An override of a whole family, such as "xid.*", covers only codes with no rule of their own.
+    family = f"{code.partition('.')[0]}.*" if code not in RULES else code
+    override = fleet.rules.get(code) or fleet.rules.get(family)
+    return Verdict(override) if override else None

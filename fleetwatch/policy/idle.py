@@ -1,0 +1,94 @@
+"""When a machine whose running work survives its fault may be repaired."""
+
+from dataclasses import replace
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.health import Urgency
+from fleetwatch.model.observations import IdleWait, Sample
+from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
+from fleetwatch.policy.situation import Situation
+
+TELL_AFTER = 3600
+_SECOND_PROBE_AFTER = 10
+# A worker on a bad card may hold it open and compute nothing.
+_LOW_USE, _LOW_USE_FOR = 5, 10 * 60
+_SAMPLES_APART = 10
+
+
+def is_busy(report: Report) -> bool | None:
+    # In a container, or without the right, nvidia-smi lists no processes. The kernel still knows.
+    if report.provisioning or report.cuda_in_use or any(gpu.busy for gpu in report.gpus or ()):
+        return True
+    listed_idle = report.gpus and all(gpu.busy is False for gpu in report.gpus)
+    return False if listed_idle or report.cuda_in_use is False else None
+
+
+def is_due(record: Record) -> bool:
+    """Whether running work no longer stands in the way of its repair."""
+    wait = record.idle_wait
+    return record.urgency is Urgency.NOW or (wait is not None and wait.due_since is not None)
+
+
+def awaits_second_probe(record: Record) -> bool:
+    """Whether one probe has found it idle, so that the next may end its wait."""
+    wait = record.idle_wait
+    return bool(record.faults and wait and wait.idle_since is not None and not is_due(record))
+
+
+def second_probe_after(fleet: Fleet) -> float:
+    return min(_SECOND_PROBE_AFTER, fleet.interval)
+
+
+def after_probe(record: Record, report: Report, situation: Situation) -> IdleWait | None:
+    """`record` has this probe's findings. One that could not judge the machine ends no wait."""
+    wait, now = record.idle_wait, situation.now
+    if (record.is_fit and not record.repair) or not (wait or record.faults):
+        return None
+    wait = wait or IdleWait(now)
+    if record.urgency is Urgency.NOW:
+        return IdleWait(wait.since)
+    job = situation.peers.jobs.get(record.machine.id)
+    if job == "all":
+        return IdleWait(wait.since)
+
+    busy = is_busy(report)
+    wait = replace(
+        wait,
+        idle_since=(wait.idle_since or now) if busy is False else None,
+        samples=_with_sample(wait.samples, record, report, now),
+        has_worker=job == "member",
+    )
+    # A drain, or the end of its worker, can hide the signs that ended its wait.
+    stays_due = wait.due_since is not None and not busy and record.repair is not None
+    is_over = stays_due or wait.has_worker or _is_over(wait, situation)
+    return replace(wait, due_since=(wait.due_since or now) if is_over else None)
+
+
+def _is_over(wait: IdleWait, situation: Situation) -> bool:
+    now, max_wait = situation.now, situation.fleet.limits.max_wait
+    if max_wait is not None and now >= wait.since + max_wait:
+        return True
+    if wait.idle_since is not None:
+        # Two probes within a moment, as a tripwire's and a poll's can be, count as one.
+        was_due = wait.due_since is not None
+        return was_due or now >= wait.idle_since + second_probe_after(situation.fleet) / 2
+    if not wait.samples or now < wait.samples[0].at + _LOW_USE_FOR:
+        return False
+    uses = [sample.use for sample in wait.samples if sample.use is not None]
+    return not uses or (sum(uses) / len(uses) < _LOW_USE and uses[-1] < _LOW_USE)
+
+
+def _with_sample(
+    samples: tuple[Sample, ...], record: Record, report: Report, now: float
+) -> tuple[Sample, ...]:
+    if report.gpus is None:
+        return samples
+    if not record.has("ecc.unrepaired") or report.provisioning:
+        return ()
+    uses = (gpu.utilization for gpu in report.gpus if gpu.utilization is not None)
+    sample = Sample(now, max(uses, default=None))
+    if len(samples) > 1 and now < samples[-2].at + _SAMPLES_APART:
+        samples = samples[:-1]
+    older = sum(earlier.at <= now - _LOW_USE_FOR for earlier in samples)
+    return (*samples[max(older - 1, 0) :], sample)  # one older sample shows that the span is full

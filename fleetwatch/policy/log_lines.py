@@ -1,0 +1,153 @@
+"""Remember what a boot's logs have shown, since a probe reads each line only once."""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fleetwatch.model.health import Symptom, Verdict
+from fleetwatch.model.observations import Noted
+from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
+from fleetwatch.model.rules.rule import Source
+from fleetwatch.policy import cards, idle
+from fleetwatch.policy.findings import is_first_hand, is_users_own, judge, key, rule_of
+from fleetwatch.policy.situation import Situation
+
+JOB_FAILURES = ("job.ecc", "job.launch_failed")  # those that may be the card's doing
+
+_NOTED_FOR = 24 * 3600  # a line that calls for no remedy; the others stand until the boot ends
+_MOST_NOTED = 100
+_MOST_LINES = 8
+_UNREAD = ("kernel.unreadable", "probe.timeout", "probe.incomplete")
+_WORD = re.compile(r"[\w.-]+")
+
+
+def remember(
+    record: Record, report: Report, symptoms: Sequence[Symptom], situation: Situation
+) -> tuple[Noted, ...]:
+    """`record` is as it was stored before this probe. `symptoms` are those newly read."""
+    now, faults = situation.now, {fault.code for fault in record.faults}
+
+    def is_fault(noted: Noted) -> bool:
+        if rule_of(noted.symptom.code).source is Source.SECOND_HAND:
+            return noted.symptom.code in faults
+        return judge(noted.symptom, situation.fleet).verdict.is_fault
+
+    known = {
+        key(noted.symptom): noted
+        for noted in record.noted
+        if noted.boot_id == report.boot_id and not _is_cleared(noted.symptom, report)
+        if is_fault(noted) or now < noted.at + _NOTED_FOR
+    }
+    is_old = _is_first_look(record, report) and idle.is_busy(report) is not False
+    for symptom in symptoms:
+        before = known.get(key(symptom))
+        if _may_act(symptom, situation) and not (before and before.shared):
+            symptom = _with_peers_named(symptom, record, situation)
+        known[key(symptom)] = _read(known.get(key(symptom)), symptom, report, now, is_old=is_old)
+    own = set(labels(record))
+    compared = (_compared(noted, own, situation) for noted in known.values())
+    return tuple(sorted(compared, key=is_fault, reverse=True)[:_MOST_NOTED])
+
+
+def labels(record: Record) -> Iterator[str]:
+    """What the census counts of a machine's job logs, so that its peers can compare theirs."""
+    has_own_fault = any(is_first_hand(fault.code) for fault in record.faults)
+    for noted in record.noted:
+        symptom = noted.symptom
+        if not noted.lines or noted.boot_id != record.boot_id:
+            continue
+        if not symptom.evidence.get("relayed"):
+            yield _logged(symptom)
+        # Bad cards make their jobs fail in the very same words, which is no sign of a shared log.
+        if not (has_own_fault and symptom.code in JOB_FAILURES):
+            yield from _marks(noted)
+
+
+def awaits_peers(record: Record, situation: Situation) -> bool:
+    return any(
+        noted.lines and not (noted.compared or noted.shared) and _may_act(noted.symptom, situation)
+        for noted in record.noted
+    )
+
+
+def _is_first_look(record: Record, report: Report) -> bool:
+    """At this boot's kernel log, which the probe before may have failed to read."""
+    return report.boot_id != record.boot_id or any(
+        finding.code in _UNREAD or finding.evidence.get("part") == "the kernel log"
+        for finding in record.findings or ()
+    )
+
+
+def _may_act(symptom: Symptom, situation: Situation) -> bool:
+    """Whether it is from a job's log, and could lead to a repair or hasten one."""
+    if rule_of(symptom.code).source is not Source.SECOND_HAND:
+        return False
+    if is_users_own(symptom.code, situation.fleet):
+        return judge(symptom, situation.fleet).verdict.is_fault or symptom.code in JOB_FAILURES
+    return symptom.code in JOB_FAILURES and not symptom.evidence.get("relayed")
+
+
+def _is_cleared(symptom: Symptom, report: Report) -> bool:
+    """The driver has reset that card by itself."""
+    bus_id = symptom.evidence.get("bus_id")
+    wants_reset = rule_of(symptom.code).verdict is Verdict.REBOOT
+    return wants_reset and any(cards.same_slot(card, bus_id) for card in report.recovered)
+
+
+def _with_peers_named(symptom: Symptom, record: Record, situation: Situation) -> Symptom:
+    """A line that names a peer is relayed, whatever its form."""
+    words = {word.strip(".").lower() for word in _WORD.findall(symptom.evidence.get("line", ""))}
+    words |= {word.partition(".")[0] for word in words if not word[:1].isdigit()}
+    words -= _names(record)
+    if not any(words & _names(peer) for peer in situation.peers.records.values()):
+        return symptom
+    return replace(symptom, evidence={**symptom.evidence, "relayed": True})
+
+
+def _names(record: Record) -> set[str]:
+    machine = record.machine
+    names = (machine.name, machine.id, machine.private_address, machine.public_address)
+    return {name.lower() for name in names if name}
+
+
+def _read(
+    before: Noted | None, symptom: Symptom, report: Report, now: float, *, is_old: bool
+) -> Noted:
+    assert report.boot_id
+    noted = Noted(symptom, report.boot_id, now, first_at=now, old=is_old)
+    if before:
+        noted = replace(before, symptom=symptom, at=now, readings=before.readings + 1, old=False)
+    if rule_of(symptom.code).source is not Source.SECOND_HAND:
+        return noted
+    digest = f"{zlib.crc32(symptom.evidence.get('line', '').encode(errors='replace')):08x}"
+    lines = (*(line for line in noted.lines if line != digest), digest)
+    return replace(noted, lines=lines[-_MOST_LINES:])
+
+
+def _compared(noted: Noted, own: set[str], situation: Situation) -> Noted:
+    """Doubt is kept, or the last machine to reboot would be left alone with a shared line."""
+    if not noted.lines:
+        return noted
+
+    def is_on_a_peer(label: str) -> bool:
+        return situation.census[label] > (1 if label in own else 0)
+
+    return replace(
+        noted,
+        compared=noted.compared or situation.peers.probed_at >= noted.first_at,
+        shared=noted.shared or any(map(is_on_a_peer, _marks(noted))),
+        readings=0 if is_on_a_peer(_logged(noted.symptom)) else noted.readings,
+    )
+
+
+def _logged(symptom: Symptom) -> str:
+    return f"logged:{symptom.code}"
+
+
+def _marks(noted: Noted) -> list[str]:
+    code, evidence = noted.symptom.code, noted.symptom.evidence
+    # Two machines read a shared file at different moments, so they may find different lines.
+    files = [evidence.get("file")] if evidence.get("local") is False else []
+    return [f"line:{code}:{mark}" for mark in (*noted.lines, *files)]

@@ -1,0 +1,120 @@
+"""The second question before any repair: how urgent is it?
+
+A rule gives a fault's usual urgency. The machine's history can lower it or raise it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fleetwatch.model.gpu import Gpu
+from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict
+from fleetwatch.model.record import Record
+from fleetwatch.model.report import Report
+from fleetwatch.policy import cards, evidence, idle, log_lines
+from fleetwatch.policy.findings import is_first_hand, is_users_own, key, rule_of
+from fleetwatch.policy.situation import Situation
+
+_NEW_ERRORS = ("ecc.uncorrectable", "ecc.grew")
+_CONTAINED = "xid.94"
+_COUNTS_FOLLOW_WITHIN = 5 * 60  # of the Xid, since nvidia-smi's report can be minutes old
+_FAILED_LATELY = 10 * 60  # a job's failure from longer before the fault had another cause
+
+
+def assign(
+    findings: Sequence[Finding], report: Report, record: Record, situation: Situation
+) -> list[Finding]:
+    jobs_fail = _jobs_fail(findings, record, situation)
+    at_first_probe = record.new_boot.codes if record.new_boot else ()
+
+    def urgency(fault: Finding) -> Urgency:
+        is_strict = fault.code == "ecc.unrepaired" and situation.fleet.ecc == "strict"
+        if is_users_own(fault.code, situation.fleet) or is_strict or jobs_fail:
+            return Urgency.NOW
+        if fault.code == evidence.HOST_FAILED and _is_down(report, record, situation):
+            return Urgency.NOW
+        if fault.code in at_first_probe:
+            return Urgency.NOW
+        if _is_contained(fault, report, record) or _is_old_line(fault, findings, record):
+            return Urgency.IDLE
+        return rule_of(fault.code).urgency
+
+    return [
+        replace(finding, urgency=urgency(finding)) if finding.verdict.is_fault else finding
+        for finding in findings
+    ]
+
+
+def contained(record: Record, report: Report, now: float) -> Mapping[str, int]:
+    """By card, the count of uncorrectable errors that this boot's Xid 94 lines account for."""
+    counts = dict(record.contained)
+    lines = [noted for noted in record.noted if now <= noted.at + _COUNTS_FOLLOW_WITHIN]
+    for gpu in report.gpus or ():
+        is_news = any(_tells_of_containment(symptom, gpu) for symptom in report.logged)
+        # A line accounts for one rise: the one that is read with it, or else the next.
+        if is_news and _errors(gpu) <= counts.get(gpu.bus_id, 0):
+            counts.pop(gpu.bus_id, None)
+        is_open = gpu.bus_id not in counts and any(
+            _tells_of_containment(noted.symptom, gpu) for noted in lines
+        )
+        if (is_news or is_open) and _errors(gpu) > record.contained.get(gpu.bus_id, 0):
+            counts[gpu.bus_id] = _errors(gpu)
+    return counts
+
+
+def needs_second_look(record: Record, report: Report) -> bool:
+    """Whether a count has risen under running work, and its Xid may be about to be logged.
+
+    The kernel's log is read beside nvidia-smi, so an error can fall between the two.
+    """
+    if record.urgency is Urgency.NOW or not idle.is_busy(report):
+        return False
+    has_risen = any(
+        gpu.volatile.uncorrectable and _errors(gpu) > record.contained.get(gpu.bus_id, 0)
+        for gpu in report.gpus or ()
+    )
+    return has_risen and not any(symptom.code.startswith("xid.") for symptom in report.logged)
+
+
+def _errors(gpu: Gpu) -> int:
+    return (gpu.volatile.uncorrectable or 0) + (gpu.lifetime.uncorrectable or 0)
+
+
+def _tells_of_containment(symptom: Symptom, gpu: Gpu) -> bool:
+    bus_id = symptom.evidence.get("bus_id")
+    return symptom.code == _CONTAINED and (not bus_id or cards.same_slot(gpu.bus_id, bus_id))
+
+
+def _is_contained(fault: Finding, report: Report, record: Record) -> bool:
+    return fault.code in _NEW_ERRORS and any(
+        gpu.index == fault.evidence.get("gpu")
+        and _errors(gpu) <= record.contained.get(gpu.bus_id, 0)
+        for gpu in report.gpus or ()
+    )
+
+
+def _is_old_line(fault: Finding, findings: Sequence[Finding], record: Record) -> bool:
+    """From before our first look, on cards that were in use and are not known to be broken.
+
+    If they do show a fault, that finding has its own urgency.
+    """
+    is_old = any(noted.old and key(noted.symptom) == key(fault) for noted in record.noted)
+    is_broken = any(finding.code in ("smi.failed", "smi.no_devices") for finding in findings)
+    return is_old and is_first_hand(fault.code) and not is_broken
+
+
+def _is_down(report: Report, record: Record, situation: Situation) -> bool:
+    if record.machine.is_windows:
+        return evidence.is_impaired(record)
+    return evidence.has_fallen_silent(report, record, situation)
+
+
+def _jobs_fail(findings: Sequence[Finding], record: Record, situation: Situation) -> bool:
+    heeded = {finding.code for finding in findings if finding.verdict is not Verdict.HEALTHY}
+    since = record.idle_wait.since if record.idle_wait else situation.now
+    return "work.fails_fast" in heeded or any(
+        noted.symptom.code in heeded
+        and noted.symptom.code in log_lines.JOB_FAILURES
+        and evidence.is_own_line(noted)
+        and noted.at >= since - _FAILED_LATELY
+        for noted in record.noted
+    )
