@@ -2,13 +2,16 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
 from fleetwatch.guest import probes, script, tripwire
+from fleetwatch.guest.probe import Probe
+from fleetwatch.guest.probes import boot
 from fleetwatch.guest.recall import Recall
 from fleetwatch.model.health import Symptom
+from fleetwatch.model.machine import Machine
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report, Unfollowed
 from fleetwatch.ssh.client import SshClient
@@ -22,14 +25,20 @@ class SshProber:
         self._recalled: defaultdict[str, Recall] = defaultdict(Recall)
 
     async def probe(self, record: Record, fleet: Fleet) -> Report:
-        machine = record.machine
+        return await self._run(record.machine, fleet, probes.plan(record, fleet))
+
+    async def ask(self, machine: Machine, fleet: Fleet, part: Probe) -> Report:
+        """One part alone."""
+        first = boot.probes(Record(fleet.name, machine), fleet)
+        return await self._run(machine, fleet, [*first, part])
+
+    async def _run(self, machine: Machine, fleet: Fleet, parts: Sequence[Probe]) -> Report:
         try:
             endpoint = parse_host(fleet.ssh.address_of(machine) or "")
         except ValueError:
             message = f"the cloud gives it no {fleet.ssh.address} address; check ssh.address"
             return Report(answered=False, symptoms=(Symptom("ssh.no_address", message),))
-        parts, nonce = probes.plan(record, fleet), secrets.token_hex(8)
-        timeout = fleet.ssh.probe_timeout
+        nonce, timeout = secrets.token_hex(8), fleet.ssh.probe_timeout
         try:
             output = await self._client.run(
                 machine.id, endpoint, fleet.ssh, script.build(parts, nonce, timeout)

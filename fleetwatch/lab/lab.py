@@ -99,6 +99,10 @@ class Lab(AzureControls):
         """Add a line to this boot's kernel log, which stamps it."""
         self._guests.disk(self._running(name)).system.log_kernel(line)
 
+    def mount(self, name: str, folder: Path, file_system: str = "nfs4") -> None:
+        """Show a folder of this computer to the guest as a mount of that type."""
+        self._guests.disk(self._existing(name)).system.mount(folder.resolve(), file_system)
+
     def sysroot(self, name: str) -> Path:
         """The guest's files. `home` outlives a move, and `mnt` does not."""
         return self._guests.disk(self._existing(name)).root

@@ -9,6 +9,17 @@ from fleetwatch.model.health import Symptom
 
 
 @dataclass(frozen=True, slots=True)
+class LogPlace:
+    """A file that a `logs` glob matches, or the folder where one would appear."""
+
+    glob: str
+    path: str
+    file_system: str
+    local: bool
+    identity: str  # the same on two machines only for one and the same file; may be empty
+
+
+@dataclass(frozen=True, slots=True)
 class Report:
     answered: bool = True  # a refused login is an answer
     boot_id: str | None = None
@@ -22,6 +33,7 @@ class Report:
     symptoms: tuple[Symptom, ...] = ()  # true now
     logged: tuple[Symptom, ...] = ()  # from log lines of this boot, which no probe will read again
     recovered: tuple[str, ...] = ()  # bus ids of the cards whose driver now asks for no action
+    log_places: tuple[LogPlace, ...] = ()  # only when `doctor` asks
     # Where each probe left off. Those given replace the stored ones, together with `logged`.
     bookmarks: Mapping[str, str] = field(default_factory=dict)
 

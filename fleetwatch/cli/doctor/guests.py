@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
+from fleetwatch.cli.doctor import logs
 from fleetwatch.cli.doctor.checks import Check, Status, cause_and_cure
 from fleetwatch.cli.stock import named
 from fleetwatch.config.settings import Fleet
@@ -64,6 +65,7 @@ async def visit(
     if not any(each.report.boot_id for each in visits):
         checks.append(Check("the rest", Status.UNCHECKED, "nvidia-smi and the kernel log"))
     reached = [each.machine for each in visits if not each.has("ssh")]
+    checks += await logs.shared(fleet, reached, prober)
     for hook in (Hook.DRAIN, Hook.READY):
         checks += await _hook(fleet, hook, reached, client)
     return checks

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.guest.lines.relays import Names
 from fleetwatch.guest.probe import Loss, Probe, assign, find, quote_path, with_bookmark, with_loss
 from fleetwatch.guest.probes import job_lines
 from fleetwatch.model.record import Record
@@ -73,7 +74,8 @@ follow() {
         from=$((end - start > 4096 ? end - 4096 : start))
         unfinished=$(($({ bytes "$from"; echo; } | tail -n 1 | wc -c) - 1))
         end=$((unfinished < 4096 ? end - unfinished : end))
-        search
+        printf '> '; readlink "$log" || echo
+        search "file $file"
     fi
     checksum "$end"
     echo "mark $id,$size,$modified,$end,$sum"
@@ -129,15 +131,17 @@ def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
     # What was written just before a rotation is now in job.log.1, which the glob may not match.
     rotated = [f"{glob}[.-]*" for glob in globs]
     files = f"files() {{ list named {' '.join(globs)}; list rotated {' '.join(rotated)}; }}\n"
+    names = Names.of(record.machine)
     script = assign(was=was, since=since, marks=" ".join(marks), most=_MAX_FILES, count=0)
-    script += _HELPERS + files + job_lines.script(fleet, _FOLLOW)
-    yield Probe(_NAME, script, partial(_parse, fleet, was, since), max_bytes=job_lines.MAX_BYTES)
+    script += _HELPERS + files + job_lines.script(fleet, names, _FOLLOW)
+    parse = partial(_parse, fleet, names, was, since)
+    yield Probe(_NAME, script, parse, max_bytes=job_lines.MAX_BYTES)
 
 
-def _parse(fleet: Fleet, was: str, since: str, text: str, report: Report) -> Report:
+def _parse(fleet: Fleet, names: Names, was: str, since: str, text: str, report: Report) -> Report:
     if changed := find(r"since (\d{1,19})", text):
         since = changed[0][1]
     elif was != report.boot_id:
         return with_loss(report, _NAME, Loss.CUT_OFF)
     marks = sorted(mark[1] for mark in find(_MARK, text)[:_MAX_FILES])
-    return with_bookmark(job_lines.parse(fleet, text, report), _KEY, since, *marks)
+    return with_bookmark(job_lines.parse(fleet, names, text, report), _KEY, since, *marks)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.guest.lines.relays import Names
 from fleetwatch.guest.probe import Loss, Probe, assign, digest, find, with_bookmark, with_loss
 from fleetwatch.guest.probes import job_lines
 from fleetwatch.model.record import Record
@@ -22,7 +23,7 @@ newest=$(journal -n 1 --show-cursor)
 case $newest in
 *'-- cursor: '*)
     newest=${newest##*-- cursor: }
-    [ "$cursor" = now ] || [ "$cursor" = "$newest" ] || search
+    [ "$cursor" = now ] || [ "$cursor" = "$newest" ] || search journal
     printf 'cursor %s\n' "$newest" ;;
 *)
     if [ -z "$(journalctl -b -q --system -n 1)" ]; then echo "denied the journal"
@@ -41,15 +42,16 @@ def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
         was, cursor = "-", _FROM_NOW
     script = assign(was=was, cursor=cursor)
     script += f'journal() {{ journalctl -b -q -a --no-pager -o cat {units} "$@"; }}\n'
-    script += job_lines.script(fleet, _FOLLOW)
-    parse, lost = partial(_parse, fleet, digest(units)), partial(_lost, digest(units))
+    names = Names.of(record.machine)
+    script += job_lines.script(fleet, names, _FOLLOW)
+    parse, lost = partial(_parse, fleet, names, digest(units)), partial(_lost, digest(units))
     yield Probe(_NAME, script, parse, lost, max_bytes=job_lines.MAX_BYTES)
 
 
-def _parse(fleet: Fleet, units: str, text: str, report: Report) -> Report:
+def _parse(fleet: Fleet, names: Names, units: str, text: str, report: Report) -> Report:
     for cursor in find(r"cursor ([\w=;-]{1,300})", text):
         report = with_bookmark(report, _KEY, units, cursor[1])
-    return job_lines.parse(fleet, text, report)
+    return job_lines.parse(fleet, names, text, report)
 
 
 def _lost(units: str, loss: Loss, report: Report) -> Report:

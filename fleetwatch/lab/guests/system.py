@@ -6,6 +6,7 @@ from pathlib import Path
 
 _FILES = {
     "proc/meminfo": "MemTotal: 57000000 kB\nMemFree: 40000000 kB\nMemAvailable: 50000000 kB\n",
+    "proc/mounts": "/dev/sda1 / ext4 rw,relatime 0 0\n",
     "proc/self/mountinfo": "25 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw\n",
 }
 _PROGRAMS = {
@@ -39,6 +40,12 @@ class System:
 
     def set_uptime(self, seconds: float) -> None:
         self.write("proc/uptime", f"{seconds:.2f} {seconds:.2f}\n")
+
+    def mount(self, path: Path | str, file_system: str) -> None:
+        """Only the table of mounts changes."""
+        escaped = str(path).replace(" ", r"\040")
+        with (self.root / "proc/mounts").open("a") as table:
+            table.write(f"server:/export {escaped} {file_system} rw 0 0\n")
 
     def log_kernel(self, *lines: str) -> None:
         with (self.root / "var/dmesg").open("a") as log:

@@ -1,0 +1,138 @@
+"""Whether a line in a job's log is another machine's, or a quotation.
+
+A doubtful line counts as relayed: that only warns, while an own line can move a machine.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from fleetwatch.config.values import parse_host
+from fleetwatch.model.machine import Machine
+
+_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b)\[[0-9;]{0,20}[A-Za-z]")
+_STAMP = re.compile(
+    r"\s*\[?(?:\d{4}-\d\d-\d\d[T ]|[A-Z][a-z]{2} +\d\d? )?\d\d:\d\d:\d\d[\d.,:+Z-]*\]?:?\s+"
+)
+_NAME = r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
+_ADDRESS = r"\d{1,3}(?:\.\d{1,3}){3}"
+_KEY = (
+    r"\b(?<!to )(?<!from )(?:[a-z]{1,12}_)?(?:ip|host|node|machine|instance|server|peer|vm)"
+    r"(?:_?(?:name|id|ip|addr|address))?"
+)
+# In each of these, the one group is a host.
+_AT_THE_START = [
+    re.compile(pattern)
+    for pattern in (
+        rf"({_NAME}):\d+:\d+ \[\d+\] ",  # NCCL
+        rf"(?:\[\d+,\d+\])?\[({_NAME}):\d+(?::\d+)*\]",  # Open MPI, UCX
+        rf"(?:fatal: )?\[({_NAME})\]:? ",  # Ansible, Fabric
+        rf"({_NAME}) +\| ",
+        rf"({_NAME}) [\w.@/-]+\[\d+\]: ",  # syslog
+        rf"(?:\w+@)?({_NAME}(?:\[[\d,-]+\])?)(?: \(\d+\))?:(?:\s|(?=[A-Z][a-z]+Error))",  # pdsh
+    )
+]
+_ANYWHERE = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"""{_KEY}\\?["']? ?(?:=|: ?(?=\\?["']))\\?["']?({_NAME})(?![\w-])""",
+        rf"{_KEY} *: +(?=[a-z]*[\d.-])({_NAME})(?![\w-])",
+        rf"\b(?:on|from|at) (?:host|node|machine) (?=[a-z]*[\d.-])({_NAME})(?![\w-])",
+        rf"\b(?:srun|slurmstepd): error: ({_NAME}): task",
+        rf"(?<![\w./-])({_ADDRESS}|ip(?:-\d{{1,3}}){{4}}|i-[0-9a-f]{{17}})(?![\w-]|\.\d)",
+    )
+]
+# What stands where a host could, and is none: a level, a program, a local rank, a time.
+_NO_HOST = re.compile(
+    r"[A-Z][A-Za-z]*|(?:rank|default|local|cuda|python|step|epoch|pid)[\d.-]*"
+    r"|.*\.(?:py|sh|c|cc|cpp|cu|cuh|h|hpp|rs|go|jl)|.*(?:Error|Exception)"
+    r"|error|err|fatal|critical|warning|warn|info|debug|exception|message|msg|reason|stderr|stdout"
+    rf"|null|none|(?!{_ADDRESS}$)[\d.-]+"
+)
+_THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0")
+_RANK_TAG = re.compile(r"\[[\w@.-]+,\d+\](?:\[[^\]]*\])?<std\w+>|\d+: |\[\d+\] ")
+_EARLIER = re.compile(
+    r"(?<![a-z])(?:re-?tr(?:y|ies|ied|ying)(?![a-z])|requeue|resubmit|attempt(?![a-z])"
+    r"|(?:previous|prev|prior|earlier|last)[ _-]?(?:run|try|error|failure|exception|job))",
+    re.IGNORECASE,
+)
+_GREP = re.compile(
+    r"(?![^\s:]*\.(?:py|c|cc|cpp|cu|cuh|h|hpp|rs|go|jl):)"
+    r"(?:[\w~./-]*(?:/|\.[a-z])[\w./-]*:\d+:(?!\d+ \[)"
+    r"|[^\s:]*\.(?:log|out|err|txt|jsonl?|[oe]\d+)(?:[.-]\w+)*(?::|-\d+-)|\d+:(?![\d ]))"
+)
+
+# For the guest's awk, which sees a line in lower case. It matches about every relayed line, so
+# that a flood of those is thinned apart from the others.
+SUSPECT = (
+    "^ *([^ ]*[^ r]:|[^ ]*:[^ ]|[[(]|[^ ]+ +[|] )|[0-9]:[0-9][0-9]|[0-9][.][0-9]+[.][0-9]+[.][0-9]"
+    "|ip[=-]|host|node|machine|instance|server|peer|retr|attempt|requeue|resubmit|prev|prior"
+    "|earlier|last"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Names:
+    """What one machine is called, in lower case."""
+
+    all: frozenset[str]
+
+    @classmethod
+    def of(cls, machine: Machine) -> Self:
+        names = {machine.name, machine.private_address or "", machine.public_address or ""}
+        for name in tuple(names):
+            with suppress(ValueError):
+                names.add(parse_host(name).host)  # a static host may have a user and a port
+        for name in tuple(names):
+            is_address = re.fullmatch(_ADDRESS, name)
+            names.add(f"ip-{name.replace('.', '-')}" if is_address else name.partition(".")[0])
+        if machine.cloud == "ec2":
+            names.add(machine.id)
+        return cls(frozenset(name.lower() for name in names if name))
+
+    def include(self, host: str) -> bool:
+        host = host.lower().rstrip(".")
+        return host in self.all or (host[:1].isalpha() and host.partition(".")[0] in self.all)
+
+    def resemble(self, word: str) -> bool:
+        """Whether it is one of them with other digits, as the names in one fleet often are."""
+        shape = _shape(word)
+        return word[0].isalpha() and "#" in shape and any(_shape(own) == shape for own in self.all)
+
+
+def is_relayed(line: str, names: Names, heading_host: str = "") -> bool:
+    """`heading_host` is named by the heading of the report that holds the line."""
+    line = _COLOUR.sub("", line).strip()
+    stamp = _STAMP.match(line)
+    body = line[stamp.end() :] if stamp else line
+    hosts = [*filter(None, [heading_host]), *_hosts(body, names)]
+    if any(not names.include(host) and host.lower() not in _THIS_MACHINE for host in hosts):
+        return True
+    if _GREP.match(body):
+        return True
+    if any(map(names.include, hosts)):
+        return False
+    return bool(_RANK_TAG.match(body) or _EARLIER.search(body))
+
+
+def _hosts(line: str, names: Names) -> Iterator[str]:
+    tag = _RANK_TAG.match(line)
+    for start in {0, tag.end() + line.startswith(":", tag.end()) if tag else 0}:
+        for pattern in _AT_THE_START:
+            if (found := pattern.match(line[start:].lstrip())) and _is_host(found[1], names):
+                yield found[1]
+    for pattern in _ANYWHERE:
+        yield from (host for host in pattern.findall(line) if _is_host(host, names))
+    # A path says nothing of who wrote the line.
+    words = re.findall(r"(?<![\w/.-])[a-z][a-z0-9-]*(?![\w/-])", line.lower())
+    yield from filter(names.resemble, words)
+
+
+def _is_host(word: str, names: Names) -> bool:
+    return names.include(word) or not _NO_HOST.fullmatch(word)
+
+
+def _shape(name: str) -> str:
+    return re.sub(r"\d+", "#", name)

@@ -1,0 +1,28 @@
+"""What `doctor` says of the guests' own set-up."""
+
+from tests.cli.test_doctor import said
+
+
+async def test_a_glob_on_a_shared_file_system_is_named_before_it_matches_anything(
+    lab, fleetwatch, tmp_path
+):
+    for name in ("a", "b"):
+        await lab.add(name)
+        (lab.sysroot(name) / "home/job.log").write_text("started\n")
+    (tmp_path / "share").mkdir()
+    lab.mount("b", tmp_path / "share", "lustre")
+    fleetwatch.configure(lab.config(logs=["~/*.log", f"{tmp_path}/share/*/job.out"]))
+
+    warning = said(await fleetwatch("doctor", "--json"), "logs", "warn")
+    assert "job.out is on a shared file system (lustre) on b" in warning
+    assert "*.log" not in warning
+
+
+async def test_a_glob_that_matches_one_file_on_two_machines_is_named(lab, fleetwatch, tmp_path):
+    await lab.add("a")
+    await lab.add("b")
+    (tmp_path / "all.log").write_text("started\n")
+    fleetwatch.configure(lab.config(logs=[f"{tmp_path}/*.log"]))
+
+    warning = said(await fleetwatch("doctor", "--json"), "logs", "warn")
+    assert f"matches the same file, {tmp_path}/all.log, on a" in warning
