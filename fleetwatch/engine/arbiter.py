@@ -18,8 +18,9 @@ from fleetwatch.model.operation import Failure
 from fleetwatch.model.orders import Hold, OrderKind
 from fleetwatch.model.papers import Filing
 from fleetwatch.model.record import Record
-from fleetwatch.policy import listing, namesakes, orders, power
+from fleetwatch.policy import listing, namesakes, orders, power, staleness
 from fleetwatch.policy.situation import Situation
+from fleetwatch.policy.staleness import GONE_AT, Sighting
 from fleetwatch.store.convoy import Convoy
 from fleetwatch.store.desk import Tray
 from fleetwatch.store.store import Lease
@@ -45,6 +46,7 @@ class Arbiter(Books):
         self._lock = asyncio.Lock()
         self._notes = Convoy(self._take_notes, self._lock)
         self._read_at: dict[str, float] = {}
+        self._listed_off: dict[str, Machine] = {}  # by the latest listing, and in doubt
         self._tray = Tray()
         self._holds: dict[str | None, Hold] = {}
 
@@ -136,11 +138,13 @@ class Arbiter(Books):
 
     async def take_look(self, machine_id: str, machine: Machine | None, asked_at: float) -> None:
         def decide(record: Record) -> Change:
-            if not self._is_newest(machine_id, asked_at):
+            if self._is_outdated(machine_id, asked_at):
                 return Change(record)
+            self._read_at[machine_id] = asked_at
             at = self._world.clock()
             seen = machine and listing.on_our_clock(machine, at.skew)
-            return power.looked(record, seen, self.fleet, at.steady)
+            listed_off = self._listed_off.pop(machine_id, None)
+            return power.looked(record, seen, self.fleet, at.steady, listed_off)
 
         await self.apply(machine_id, decide)
 
@@ -153,13 +157,19 @@ class Arbiter(Books):
         async with self._lock:
             at = self._world.clock()
             machines = await gently(listing.on_our_clock(each, at.skew) for each in machines)
+            if listing.newcomers(machines, self.records):
+                gone_at = await self._world.store.papers(self.fleet.name, GONE_AT)
+                machines = staleness.without_the_gone(machines, gone_at, at.steady)
             adopted = await self._adopt(listing.newcomers(machines, self.records))
-            sightings = []
-            for machine in machines:
-                record = adopted.get(machine.id) or self.records.get(machine.id)
-                if record and not record.departed:
-                    is_news = self._is_newest(machine.id, asked_at)
-                    sightings.append((record, machine if is_news else record.machine))
+            pairs = [
+                (record, machine)
+                for machine in machines
+                if (record := adopted.get(machine.id) or self.records.get(machine.id))
+                and not record.departed
+            ]
+            sightings = staleness.ration(
+                await gently(self._sight(*pair, asked_at, at.steady) for pair in pairs)
+            )
             changes = await gently(
                 power.listed(sightings, self.fleet, self.state.listed_at, at.steady)
             )
@@ -170,8 +180,16 @@ class Arbiter(Books):
                 freed = await self._world.store.papers(name, namesakes.FREED_NAMES)
                 news = namesakes.taken(machines, self.records, freed, self.vacancies, name)
                 events, filings = events + news[0], filings + news[1]
+            gone = [machine for machine in machines if machine.power is Power.GONE]
+            noted = {machine.id for machine in self.strangers if machine.power is Power.GONE}
+            filings += [
+                GONE_AT.put(machine.id, at.steady) for machine in gone if machine.id not in noted
+            ]
             changed = await self._commit(Update(changes, state, events, filings))
-            gone = [each for each in machines if each.power is Power.GONE]
+            for seen in sightings:
+                if seen.believed.power is not seen.record.machine.power:
+                    self._read_at[seen.listed.id] = asked_at  # a slow direct read must not undo it
+            self._listed_off = power.off_if_confirmed(sightings, at.steady)
             self.strangers = [*self.unclaimed, *gone]
             self.listed = True
             return changed
@@ -229,9 +247,10 @@ class Arbiter(Books):
         self.unclaimed = [machine for machine in machines if machine.id not in adopted]
         return adopted
 
-    def _is_newest(self, machine_id: str, asked_at: float) -> bool:
-        """A slow listing must not undo what a later direct read has shown."""
-        if asked_at < self._read_at.get(machine_id, asked_at):
-            return False
-        self._read_at[machine_id] = asked_at
-        return True
+    def _sight(self, record: Record, machine: Machine, asked_at: float, now: float) -> Sighting:
+        is_outdated = self._is_outdated(machine.id, asked_at)
+        return staleness.sight(record, record.machine if is_outdated else machine, now)
+
+    def _is_outdated(self, machine_id: str, asked_at: float) -> bool:
+        """Whether the answer to a later question has come first, or a call has been made since."""
+        return asked_at < self._read_at.get(machine_id, asked_at)

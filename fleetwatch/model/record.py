@@ -68,6 +68,8 @@ class Consent:
 class Record:
     fleet: str
     machine: Machine  # as last seen
+    # When each of its fields last changed, and when it left each power state.
+    superseded: Mapping[str, float] = field(default_factory=dict)
     in_doubt: bool = False  # a listing says otherwise, and a direct read is to decide
     departed: bool = False  # deleted, or no longer selected
     adopted_at: float = 0  # when the fleet began to watch it

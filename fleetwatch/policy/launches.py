@@ -14,6 +14,7 @@ from fleetwatch.model.text import span
 from fleetwatch.model.vacancy import Loss, Vacancy
 from fleetwatch.policy import calls, limit
 from fleetwatch.policy.situation import Situation
+from fleetwatch.policy.staleness import LISTING_LAG
 from fleetwatch.policy.vacancies import SUCCESSOR_DUE, is_ours_to_fill, token_of
 
 REASONS = {
@@ -38,8 +39,9 @@ def is_due(vacancy: Vacancy, situation: Situation) -> bool:
         return _is_ordered(vacancy.called_at, situation)
     if fleet.launches:
         return vacancy.call is not Call.ACCEPTED  # its token makes a repeat harmless
-    # A command that failed may still have made a machine, so look first.
-    return vacancy.call is Call.NONE and (state.listed_at or 0) > vacancy.called_at
+    # A command that failed may still have made a machine, so wait for a listing that shows it.
+    lag = LISTING_LAG if vacancy.failure and not _is_ordered(vacancy.called_at, situation) else 0
+    return vacancy.call is Call.NONE and (state.listed_at or 0) > vacancy.called_at + lag
 
 
 def block(vacancy: Vacancy, situation: Situation) -> Block | None:

@@ -9,7 +9,7 @@ from fleetwatch.model.question import Sign
 from fleetwatch.model.record import Outage, Record
 from fleetwatch.model.repair import Remedy, Step
 from fleetwatch.model.trace import Actor
-from fleetwatch.policy import namesakes, orders, reprovision, vacancies
+from fleetwatch.policy import namesakes, orders, reprovision, staleness, vacancies
 
 STILL_BILLED = "shut down but not deallocated, so it is still billed; `fleetwatch down` ends that"
 
@@ -18,6 +18,7 @@ def tell(change: Change, before: Record, fleet: Fleet, now: float) -> Change:
     after = change.record
     if after.machine.power is Power.GONE:
         change = _gone(change, before, now).file(namesakes.freed(before.machine))
+        change = change.file(staleness.GONE_AT.put(before.machine.id, now))
         return vacancies.left_by(change, before, fleet, now)
     stop = after.outage and after.outage.stop
     if stop and before.outage and stop != before.outage.stop:

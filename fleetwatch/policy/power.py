@@ -10,8 +10,9 @@ from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
 from fleetwatch.model.record import Outage, Record
 from fleetwatch.model.repair import Remedy
 from fleetwatch.model.trace import Actor
-from fleetwatch.policy import census, news, questions, reprovision, steps
+from fleetwatch.policy import census, news, questions, reprovision, staleness, steps
 from fleetwatch.policy.plan import OFF, PROBABLY_EVICTED
+from fleetwatch.policy.staleness import Doubt, Sighting
 
 RECORDS_LAG = 20 * 60  # how late Azure's Activity Log can be
 # After a longer absence of ours, having seen a machine running says nothing of why it is off.
@@ -24,6 +25,10 @@ def adopt(record: Record | None, machine: Machine, fleet: Fleet, now: float) -> 
     """The record with which a fleet begins to watch a machine."""
     if record and not record.departed:
         return replace(record, fleet=fleet.name)
+    if record and staleness.has_just_changed(record, now) and not fleet.selects(record.machine):
+        # It has just left the fleet, and this listing may be from before that.
+        blank = adopt(None, record.machine, fleet, now)
+        return replace(blank, in_doubt=True, superseded=record.superseded, attempts=record.attempts)
     running, started_at = machine.power is Power.RUNNING, machine.started_at
     young = running and started_at is not None and now - started_at < _YOUNG_BOOT
     return Record(
@@ -39,40 +44,77 @@ def adopt(record: Record | None, machine: Machine, fleet: Fleet, now: float) -> 
 
 
 def listed(
-    sightings: Sequence[tuple[Record, Machine]],
-    fleet: Fleet,
-    listed_before: float | None,
-    now: float,
+    sightings: Sequence[Sighting], fleet: Fleet, listed_before: float | None, now: float
 ) -> Iterator[Change]:
     """Take in a fleet's listing whole, since who else went off bears on each machine."""
     unwatched_for = now - listed_before if listed_before else math.inf
-    crowd = sum(_left_unevicted(record, machine, now) for record, machine in sightings)
-    long_off = sum(_is_long_off(record, now) for record, _ in sightings)
-    is_crowd = census.is_crowd(crowd, len(sightings) - long_off)
-    for record, machine in sightings:
-        change = _note_power(record, machine, now, unwatched_for)
-        outage = change.record.outage
-        if is_crowd and outage and outage.witnessed and not outage.stop:
-            change = change.set(outage=replace(outage, wait_until=outage.since + RECORDS_LAG))
-        yield news.tell(change, record, fleet, now)
+    is_crowd = _is_crowd([(seen.record, seen.believed) for seen in sightings], now)
+    awaits_reads = not is_crowd and _may_be_crowd(sightings, now)
+    for seen in sightings:
+        record, machine = seen.record, seen.believed
+        just_off = machine.power in OFF and record.machine.power not in OFF and not record.outage
+        if seen.doubt is Doubt.UNCONFIRMED:
+            yield Change(record)
+        elif awaits_reads and just_off and not _stop_record(record, machine):
+            yield _take(record, machine, now)  # the next listing will tell if it went off alone
+        else:
+            change = _note_power(record, machine, now, unwatched_for)
+            outage = change.record.outage
+            if is_crowd and outage and outage.witnessed and not outage.stop:
+                change = change.set(outage=replace(outage, wait_until=outage.since + RECORDS_LAG))
+            yield news.tell(change, record, fleet, now)
 
 
-def looked(record: Record, machine: Machine | None, fleet: Fleet, now: float) -> Change:
-    """Take in a direct read of one machine."""
+def off_if_confirmed(sightings: Sequence[Sighting], now: float) -> dict[str, Machine]:
+    """Those listed as off, but in doubt, of which a direct read can tell all that is needed."""
+    doubted = [seen for seen in sightings if seen.doubt and seen.listed.power in OFF]
+    if _may_be_crowd(sightings, now):
+        doubted = [seen for seen in doubted if _stop_record(seen.record, seen.listed)]
+    return {seen.listed.id: seen.listed for seen in doubted}
+
+
+def looked(
+    record: Record, machine: Machine | None, fleet: Fleet, now: float, listed_off: Machine | None
+) -> Change:
+    """Take in a direct read of one machine. `listed_off` is from `off_if_confirmed`."""
+    had_left = record.in_doubt and not fleet.selects(record.machine)
     record = replace(record, in_doubt=False) if record.in_doubt else record
     machine = machine or replace(record.machine, power=Power.GONE, stop=None)
     owed_ready = record.is_drained and fleet.ready
     in_our_debt = record.repair or record.owed_start or now < record.ours_until or owed_ready
     if machine.power is not Power.GONE and not fleet.selects(machine) and not in_our_debt:
-        return (
-            Change(record)
-            .set(machine=machine, departed=True, block=None)
-            .log("machine.left", "the fleet no longer selects it")
-        )
+        change = _take(record, machine, now).set(departed=True, block=None)
+        return change if had_left else change.log("machine.left", "the fleet no longer selects it")
     if machine.power in OFF and not record.outage and not (record.repair or record.order):
-        # One read cannot tell whether it went off alone. The next listing will.
-        return Change(record).set(machine=machine)
+        if listed_off is None or listed_off.power is not machine.power:
+            # One read cannot tell whether it went off alone. The next listing will.
+            return _take(record, machine, now)
+        if machine.stop is None and listed_off.stop and listed_off.stop.logged_at:
+            machine = replace(machine, stop=listed_off.stop)
     return news.tell(_note_power(record, machine, now, unwatched_for=0), record, fleet, now)
+
+
+def _take(record: Record, machine: Machine, now: float) -> Change:
+    superseded = staleness.superseded(record, machine, now)
+    return Change(record).set(machine=machine, superseded=superseded)
+
+
+def _is_crowd(readings: Sequence[tuple[Record, Machine]], now: float) -> bool:
+    crowd = sum(_left_unevicted(record, machine, now) for record, machine in readings)
+    long_off = sum(_is_long_off(record, now) for record, _ in readings)
+    return census.is_crowd(crowd, len(readings) - long_off)
+
+
+def _may_be_crowd(sightings: Sequence[Sighting], now: float) -> bool:
+    """Whether it is a crowd if the direct reads bear out the stops that are in doubt."""
+    if not any(seen.doubt for seen in sightings):
+        return False
+    going_off = (*OFF, Power.STOPPING)
+    readings = [
+        (seen.record, seen.listed if seen.listed.power in going_off else seen.believed)
+        for seen in sightings
+    ]
+    return _is_crowd(readings, now)
 
 
 def _is_long_off(record: Record, now: float) -> bool:
@@ -106,7 +148,7 @@ def _stop_record(record: Record, machine: Machine) -> StopRecord | None:
 
 
 def _note_power(record: Record, machine: Machine, now: float, unwatched_for: float) -> Change:
-    change = Change(record).set(machine=machine)
+    change = _take(record, machine, now)
     if machine.power is not record.machine.power:
         change = change.set(power_since=now)
     if machine.size != record.machine.size:
