@@ -7,7 +7,7 @@ import asyncio
 import random
 import socket
 from collections.abc import AsyncIterator, Hashable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -16,17 +16,17 @@ import asyncssh
 from fleetwatch.config.settings import Ssh
 from fleetwatch.config.values import parse_host
 from fleetwatch.ssh import route as routes
-from fleetwatch.ssh.errors import FAILURES, SshError, explain
+from fleetwatch.ssh.errors import FAILURES, NO_ANSWER, SshError, explain
 from fleetwatch.ssh.host_keys import BASTION, Checker, HostKeys
 from fleetwatch.ssh.known_hosts import KnownHosts
-from fleetwatch.ssh.login import ALWAYS, directly, hang_up, log_in
+from fleetwatch.ssh.login import ALWAYS, Dial, directly, hang_up, log_in
+from fleetwatch.ssh.proxy import Proxies
 from fleetwatch.ssh.route import Route
 from fleetwatch.ssh.tunnel import Tunnel
 
 _MAX_DIALS = 256  # each is an open file in one process of the bastion's
 _MAX_HANDSHAKES = 32
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30  # a bastion may ban those who keep failing
-_OF_THE_MACHINE = ("connection refused", "no route to host", "timed out", "host is unreachable")
 
 
 def sharing_key(route: Route, settings: Ssh) -> Hashable:
@@ -87,7 +87,7 @@ class Bastion:
             raise self._fault("it has stopped answering")
         if isinstance(error, asyncssh.ChannelOpenError):
             reason = error.reason.lower()
-            if any(each in reason for each in _OF_THE_MACHINE):
+            if NO_ANSWER.search(reason):
                 message = f"SSH to {route} from the bastion {self._name} failed: {reason}"
                 raise SshError("ssh.unreachable", message)
             cure = "check its AllowTcpForwarding and PermitOpen, and that it knows the address"
@@ -124,9 +124,13 @@ class Bastion:
     async def _jump(self, settings: Ssh) -> asyncssh.SSHClientConnection:
         earlier, _, last = self._name.rpartition(",")
         hop = parse_host(last.removeprefix("ssh://"))
-        async with asyncio.timeout(settings.connect_timeout):
+        route = await asyncio.to_thread(routes.plan, hop, Ssh())
+        dial: AbstractAsyncContextManager[dict[str, Any]] = nullcontext({"tunnel": earlier or ()})
+        if route.proxy_command and not earlier:
+            dial = Proxies().dial(route, settings)
+        async with dial as line, asyncio.timeout(settings.connect_timeout):
             return await asyncssh.connect(
-                hop.host, hop.port or (), username=hop.user or (), tunnel=earlier or (), **ALWAYS
+                hop.host, hop.port or (), username=hop.user or (), **line, **ALWAYS
             )
 
     async def _log_in(self, settings: Ssh) -> asyncssh.SSHClientConnection:
@@ -135,8 +139,9 @@ class Bastion:
         pin = BASTION + (f"[{host}]:{route.port}" if ":" in host else f"{host}:{route.port}")
         pinned = await self._host_keys.host_key(pin)
         checker = Checker(await KnownHosts(Ssh()).overrule(pin, pinned))
+        dial: Dial = Proxies().dial if route.proxy_command else directly
         try:
-            connection = await log_in(route, settings, checker, directly, asyncio.Semaphore())
+            connection = await log_in(route, settings, checker, dial, asyncio.Semaphore())
         except SshError as error:
             if error.code != "ssh.host_key_changed":
                 raise

@@ -11,6 +11,7 @@ from fleetwatch.ssh import route as routes
 from fleetwatch.ssh.bastion import Bastion, sharing_key
 from fleetwatch.ssh.host_keys import Checker, HostKeys
 from fleetwatch.ssh.login import Dial, directly, hang_up, log_in
+from fleetwatch.ssh.proxy import Proxies
 
 _MAX_DIALS = 1024  # so that few wait for a handshake, and none for sshd's LoginGraceTime
 _MAX_HANDSHAKES = 64  # they share one core, and too many at once all time out
@@ -20,6 +21,7 @@ class Dialer:
     def __init__(self, host_keys: HostKeys) -> None:
         self.host_keys = host_keys
         self.bastions: dict[Hashable, Bastion] = {}
+        self._proxies = Proxies()
         self._dials = asyncio.Semaphore(_MAX_DIALS)
         self._handshakes = asyncio.Semaphore(_MAX_HANDSHAKES)
 
@@ -30,7 +32,7 @@ class Dialer:
         async with self._dials:
             route = await asyncio.to_thread(routes.plan, endpoint, settings)
             checker = Checker(await self.host_keys.host_key(machine_id))
-            dial: Dial = directly
+            dial: Dial = self._proxies.dial if route.proxy_command else directly
             if key := sharing_key(route, settings):
                 if key not in self.bastions:
                     self.bastions[key] = Bastion(route, settings, self.host_keys)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import socket
 
 import asyncssh
@@ -9,7 +10,18 @@ import asyncssh
 from fleetwatch.model.text import plain, span
 
 FAILURES = (OSError, asyncssh.Error, asyncssh.ChannelOpenError, ValueError)
-_OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+# How a bastion or a proxy words a host's failure to answer.
+NO_ANSWER = re.compile("connection refused|no route to host|timed out|host is unreachable")
+# Any other error comes from the controller: its limits, its routes or its firewall.
+_OF_THE_MACHINE = (
+    errno.ECONNREFUSED,
+    errno.ECONNRESET,
+    errno.ECONNABORTED,
+    errno.EPIPE,
+    errno.ETIMEDOUT,
+    errno.EHOSTUNREACH,
+    errno.EHOSTDOWN,
+)
 
 
 class SshError(Exception):
@@ -19,6 +31,10 @@ class SshError(Exception):
         super().__init__(plain(message))
         self.code = code
         self.answered = answered
+
+
+class ProxyHungUp(asyncssh.ConnectionLost):
+    """It is worth another try, since a busy sshd looks the same from behind a proxy."""
 
 
 def explain(
@@ -43,15 +59,18 @@ def explain(
         case asyncssh.KeyExchangeFailed():
             message = f"{where} shares no algorithm with us: {error.reason}"
             return SshError("ssh.config", message, answered=True)
+        case ProxyHungUp():
+            return SshError("ssh.config", error.reason)
         case TimeoutError():
             cause = f"no answer in {span(limit)}"
         case socket.gaierror() | UnicodeError():
-            cause = "the name is not known"
+            cause = "the name is not known; check it, and the controller's DNS"
+            return SshError("ssh.config", f"the controller cannot dial {where}: {cause}")
         case ValueError() | OSError(filename=str()):
             return SshError("ssh.config", f"a key or ~/.ssh/config cannot be used: {error}")
         case OSError(errno=int(number)):
             cause = os.strerror(number).lower()
-            if number in _OUR_LIMITS:
+            if number not in _OF_THE_MACHINE:
                 return SshError("ssh.config", f"the controller cannot dial {where}: {cause}")
         case _:
             cause = str(error)

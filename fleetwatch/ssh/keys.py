@@ -40,6 +40,16 @@ class Identity:
                 return f"the certificate {file} is not a user's; have it signed without -h"
         return None
 
+    async def agent_hangs(self) -> bool:
+        try:
+            async with asyncio.timeout(1):
+                with suppress(ValueError, OSError):
+                    async with asyncssh.SSHAgentClient(self.agent) as agent:
+                        await agent.get_keys()
+        except TimeoutError:
+            return True
+        return False
+
     async def _in_the_agent(self) -> list[tuple[str, SSHOpenSSHCertificate]]:
         found = []
         if self.agent:

@@ -11,7 +11,7 @@ import asyncssh
 
 from fleetwatch.config.settings import Ssh
 from fleetwatch.ssh import route as routes
-from fleetwatch.ssh.errors import FAILURES, explain
+from fleetwatch.ssh.errors import FAILURES, SshError, explain
 from fleetwatch.ssh.host_keys import Checker
 from fleetwatch.ssh.route import Route
 
@@ -30,12 +30,14 @@ ALWAYS: dict[str, Any] = {
 
 @asynccontextmanager
 async def directly(route: Route, settings: Ssh) -> AsyncIterator[dict[str, Any]]:
-    sock = None
+    if route.jump and not settings.allowed_networks:
+        yield {}  # a bastion behind a ProxyJump, which asyncssh follows
+        return
+    addresses, sock = await routes.allowed_addresses(route, settings), None
     try:
         async with asyncio.timeout(settings.connect_timeout):
-            sock = await routes.dial(route, settings)
-            if sock:
-                await _readable(sock)  # a silent machine must not hold a handshake's place
+            sock = await routes.dial(addresses, route.port, settings.connect_timeout)
+            await _readable(sock)  # a silent machine must not hold a handshake's place
         yield {"sock": sock}
     except BaseException:
         if sock:
@@ -54,6 +56,8 @@ async def log_in(
             async with dial(route, settings) as line, handshakes, asyncio.timeout(limit):
                 return await _handshake(route, checker, line)
         except FAILURES as error:
+            if isinstance(error, TimeoutError) and checker.offered:
+                await _check_agent(route)
             # A busy sshd drops newcomers at random (MaxStartups).
             dropped = isinstance(
                 error, ConnectionResetError | BrokenPipeError | asyncssh.ConnectionLost
@@ -67,6 +71,12 @@ async def log_in(
                 ) from None
         await asyncio.sleep(random.uniform(pause / 2, pause))
         pause *= 2
+
+
+async def _check_agent(route: Route) -> None:
+    if route.identity.agent and await route.identity.agent_hangs():
+        message = f"the login to {route} waits for our SSH agent; unlock or restart it, or set key"
+        raise SshError("ssh.config", message, answered=True)
 
 
 async def _handshake(

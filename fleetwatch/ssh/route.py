@@ -1,8 +1,10 @@
 """Work out where a connection goes and as whom, and open its socket if that is allowed."""
 
 import asyncio
+import errno
 import ipaddress
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +34,13 @@ class Route:
     user: str
     identity: keys.Identity
     jump: str | None  # ProxyJump
-    proxied: bool  # by ProxyJump or ProxyCommand, which choose the address themselves
+    proxy_command: str | None
     options: dict[str, Any]  # for asyncssh.connect
+
+    @property
+    def proxied(self) -> bool:
+        """A proxy chooses the address itself."""
+        return bool(self.jump or self.proxy_command)
 
     def __str__(self) -> str:
         return f"{self.host} port {self.port}"
@@ -57,7 +64,14 @@ def plan(endpoint: Endpoint, settings: Ssh) -> Route:
     if not proxied:  # connect() reads the file again, and must not find a proxy that we did not
         options |= {"tunnel": None, "proxy_command": None}
     jump = str(found.tunnel) if proxied and found.tunnel else None
-    return Route(found.host, found.port, found.username, identity, jump, proxied, options)
+    command = _proxy_command(found) if proxied else None
+    return Route(found.host, found.port, found.username, identity, jump, command, options)
+
+
+def _proxy_command(found: asyncssh.SSHClientConnectionOptions) -> str | None:
+    """As written, with its tokens expanded: asyncssh's own is split into words."""
+    command = None if found.tunnel else found.config.get("ProxyCommand")
+    return str(command).lstrip("= \t") if command else None
 
 
 def plan_bastion(settings: Ssh) -> Route:
@@ -81,15 +95,19 @@ def as_ssh_would(host: str, **given: Any) -> asyncssh.SSHClientConnectionOptions
     return found
 
 
+def unenforceable(route: Route) -> SshError:
+    return SshError(
+        "ssh.not_allowed",
+        f"~/.ssh/config sends {route.host} through a proxy, where allowed_networks "
+        "cannot be enforced; use ssh.bastion, or remove one or the other",
+    )
+
+
 async def allowed_addresses(route: Route, settings: Ssh) -> list[Address]:
     allowed = settings.allowed_networks
     if route.proxied:
-        raise SshError(
-            "ssh.not_allowed",
-            f"~/.ssh/config sends {route.host} through a proxy, where allowed_networks "
-            "cannot be enforced; use ssh.bastion, or remove one or the other",
-        )
-    addresses = await _resolve(route.host)
+        raise unenforceable(route)
+    addresses = await _resolve(route.host, settings.connect_timeout)
     usable = [each for each in addresses if not allowed or any(each in net for net in allowed)]
     if not usable:
         raise SshError(
@@ -98,30 +116,46 @@ async def allowed_addresses(route: Route, settings: Ssh) -> list[Address]:
     return usable
 
 
-async def dial(route: Route, settings: Ssh) -> socket.socket | None:
-    """Connect to the very address that was checked. None: a proxy will do the dialling."""
-    if route.proxied and not settings.allowed_networks:
-        return None
-    usable = await allowed_addresses(route, settings)
-    for address in usable[:-1]:
-        try:
-            async with asyncio.timeout(settings.connect_timeout / len(usable)):
-                return await _connect(address, route.port)
-        except OSError:
-            continue
-    return await _connect(usable[-1], route.port)
+async def dial(addresses: list[Address], port: int, limit: float) -> socket.socket:
+    """Connect to the very addresses that were checked, leaving out those with no route."""
+    routed = [address for address in addresses if _has_route(address, port)]
+    if not routed:
+        raise OSError(errno.ENETUNREACH, "no route")
+    for address in routed[:-1]:
+        with suppress(OSError):
+            async with asyncio.timeout(limit / len(routed)):
+                return await _connect(address, port)
+    return await _connect(routed[-1], port)
 
 
-async def _resolve(host: str) -> list[Address]:
+def _has_route(address: Address, port: int) -> bool:
+    """TCP reports some missing routes just as it does a dead host. This sends nothing."""
     try:
+        with socket.socket(_family(address), socket.SOCK_DGRAM) as sock:
+            sock.connect((str(address), port))
+    except OSError as error:
+        return error.errno not in (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EAFNOSUPPORT)
+    return True
+
+
+def _family(address: Address) -> socket.AddressFamily:
+    return socket.AF_INET if address.version == 4 else socket.AF_INET6
+
+
+async def _resolve(host: str, limit: float) -> list[Address]:
+    with suppress(ValueError):
         return [ipaddress.ip_address(host)]
-    except ValueError:
-        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-        return [ipaddress.ip_address(address[0]) for *_, address in found]
+    loop = asyncio.get_running_loop()
+    try:
+        async with asyncio.timeout(limit):
+            found = await loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except TimeoutError:
+        raise socket.gaierror(socket.EAI_AGAIN, "DNS gave no answer") from None
+    return [ipaddress.ip_address(address[0]) for *_, address in found]
 
 
 async def _connect(address: Address, port: int) -> socket.socket:
-    sock = socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6)
+    sock = socket.socket(_family(address))
     try:
         sock.setblocking(False)
         await asyncio.get_running_loop().sock_connect(sock, (str(address), port))
