@@ -63,8 +63,10 @@ async def opened(
     With PostgreSQL only `run` and `sweep` keep one, so no other command needs a folder to write in.
     """
     database = await opening.open_database(config, create=create, check=check)
-    with closing(Store(database)) as store:
-        log_file = LogFile(config.event_log, store, logs.name_for(config))
+    with (
+        closing(Store(database)) as store,
+        closing(LogFile(config.event_log, store, logs.name_for(config))) as log_file,
+    ):
         state = State(store, await database.clock(), log_file)
         async with AsyncExitStack() as stack:
             if config.store is None:
@@ -170,7 +172,7 @@ async def _tidy(config: Config, state: State) -> None:
                 at.steady - config.keep_history, at.steady - cards.REMEMBERED_FOR
             )
             await state.log_file.catch_up()
-            state.log_file.rotate_before(timestamp(max(at.wall - config.keep_history, 0)))
+            await state.log_file.rotate_before(timestamp(max(at.wall - config.keep_history, 0)))
         await asyncio.sleep(_TIDY_EVERY)
 
 

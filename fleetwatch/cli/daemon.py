@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from fleetwatch import __version__, app
 from fleetwatch.cli import systemd, table
 from fleetwatch.cli.collector import Collector
-from fleetwatch.cli.process import on_stop_signal, say
+from fleetwatch.cli.process import acting, on_stop_signal, say
 from fleetwatch.config import source
 from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
@@ -34,7 +34,8 @@ _REDIAL = 1.0
 
 
 async def serve(config_file: Path | None) -> ExitCode:
-    return await _Daemon(source.find(config_file)).serve()
+    with acting():
+        return await _Daemon(source.find(config_file)).serve()
 
 
 class _Daemon:

@@ -14,7 +14,7 @@ from typing import Literal
 from fleetwatch import app
 from fleetwatch.cli import targets
 from fleetwatch.cli.job_status import named
-from fleetwatch.cli.process import UsageError, duration_option, on_stop_signal, say
+from fleetwatch.cli.process import acting, UsageError, duration_option, on_stop_signal, say
 from fleetwatch.config.settings import Config
 from fleetwatch.jobs.ledger import standings
 from fleetwatch.model.event import Entry, Event
@@ -45,13 +45,14 @@ class JobErrand:
             job = named(name, await standings(state.store, config)).job
             fleet = self._fleet_of(job, config)
             order = await self._give(job, fleet, assume_dead, state)
-            async with app.obeying(config, state, {fleet}, f"job {self.kind}"):
-                following = asyncio.create_task(self._follow(name, fleet, order, config, state))
-                on_stop_signal(following.cancel, ExitCode.ATTENTION)
-                await asyncio.wait([following], timeout=seconds)
-                if following.done() and not following.cancelled():
-                    following.result()
-                following.cancel()
+            with acting():
+                async with app.obeying(config, state, {fleet}, f"job {self.kind}"):
+                    following = asyncio.create_task(self._follow(name, fleet, order, config, state))
+                    on_stop_signal(following.cancel, ExitCode.ATTENTION)
+                    await asyncio.wait([following], timeout=seconds)
+                    if following.done() and not following.cancelled():
+                        following.result()
+                    following.cancel()
             return self._report(await self._read(name, config, state), order)
 
     def _fleet_of(self, job: JobRecord, config: Config) -> str:

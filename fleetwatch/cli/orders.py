@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fleetwatch import app
 from fleetwatch.cli import document, targets
-from fleetwatch.cli.process import duration_option, on_stop_signal, say
+from fleetwatch.cli.process import acting, duration_option, on_stop_signal, say
 from fleetwatch.cli.targets import Target
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.engine import Engine
@@ -60,13 +60,14 @@ class Errand:
                 targets.confirm(_VERBS[self.kind], chosen)
             await self._give(chosen, state)
             fleets = {each.fleet for each in chosen}
-            async with app.obeying(config, state, fleets, self.kind) as engine:
-                following = asyncio.create_task(self._follow(chosen, state, engine))
-                on_stop_signal(following.cancel, ExitCode.ATTENTION)
-                await asyncio.wait([following], timeout=seconds)
-                if following.done() and not following.cancelled():
-                    following.result()
-                following.cancel()
+            with acting():
+                async with app.obeying(config, state, fleets, self.kind) as engine:
+                    following = asyncio.create_task(self._follow(chosen, state, engine))
+                    on_stop_signal(following.cancel, ExitCode.ATTENTION)
+                    await asyncio.wait([following], timeout=seconds)
+                    if following.done() and not following.cancelled():
+                        following.result()
+                    following.cancel()
             await self._read(chosen, state)
             return self._report(config, state.clock().steady)
 

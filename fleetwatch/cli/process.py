@@ -10,10 +10,12 @@ import select
 import signal
 import sys
 import threading
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn, TextIO
 
+from fleetwatch.cli.output import output
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.values import parse_duration
 from fleetwatch.model.exit_code import ExitCode
@@ -21,6 +23,9 @@ from fleetwatch.model.text import plain
 from fleetwatch.store.errors import StoreError
 
 _STOP_DEADLINE = 4.5
+_LAST_OUTPUT = 0.5  # seconds that a process which was told to stop waits for its reader
+
+_stop_signals: list[int] = []
 
 
 class UsageError(Exception):
@@ -44,6 +49,8 @@ def finish(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -
             say(json.dumps({"machines": [], "error": str(error), "exit_code": code}))
     except KeyboardInterrupt:
         code = ExitCode.ATTENTION
+    finally:
+        _await_output()
     # All is stored and printed. A normal exit would wait for threads stuck in a cloud call.
     os._exit(code)
 
@@ -56,9 +63,16 @@ def duration_option(flag: str, text: str) -> float:
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    """A reader who has gone away must not stop a repair."""
-    with suppress(OSError):
-        print(text, file=stream or sys.stdout, flush=True)
+    output.write(f"{text}\n", stream or sys.stdout)
+
+
+@contextmanager
+def acting() -> Iterator[None]:
+    """Neither a stalled terminal nor a closed one may leave a machine between stop and start."""
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with output.unblocked():
+        yield
 
 
 def reader_has_gone() -> bool:
@@ -70,15 +84,29 @@ def reader_has_gone() -> bool:
 def on_stop_signal(
     stop: Callable[[], object], code_if_stuck: ExitCode, within: float = _STOP_DEADLINE
 ) -> None:
-    def handle() -> None:
-        stop()
+    def start_deadline(number: int, _: object) -> None:
+        _stop_signals.append(number)
         # The store survives a death at any line, so this loses nothing.
         deadline = threading.Timer(within, os._exit, [code_if_stuck])
         deadline.daemon = True
         deadline.start()
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, handle)
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+        # The loop still hears of it, by its wake-up socket. This runs even if the loop is stuck.
+        signal.signal(number, start_deadline)
+
+
+def _await_output() -> None:
+    give_up_at = time.monotonic() + _LAST_OUTPUT
+    while not output.wait_until_written(0.05):
+        if _stop_signals and time.monotonic() > give_up_at:
+            return
+
+
+class _LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        output.write(f"{self.format(record)}\n", sys.stderr)
 
 
 def _prepare() -> None:
@@ -90,6 +118,6 @@ def _prepare() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logging.captureWarnings(True)
     logging.getLogger().addHandler(logging.NullHandler())  # dependencies keep quiet
-    handler = logging.StreamHandler()
+    handler = _LogHandler()
     handler.setFormatter(logging.Formatter("fleetwatch: %(message)s"))
     logging.getLogger("fleetwatch").addHandler(handler)

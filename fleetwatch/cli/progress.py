@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
+from fleetwatch.cli.output import output
 from fleetwatch.cli.process import say
 from fleetwatch.notify.sentences import stamped
 
@@ -34,5 +35,4 @@ class Progress:
             self._draw("")
 
     def _draw(self, line: str) -> None:
-        with suppress(OSError):
-            print(_WIPE + line, end="", file=sys.stderr, flush=True)
+        output.write(_WIPE + line, sys.stderr)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from fleetwatch import app
 from fleetwatch.cli import document, table
-from fleetwatch.cli.process import duration_option, on_stop_signal, say
+from fleetwatch.cli.process import acting, duration_option, on_stop_signal, say
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.outcome import Outcome, Problem
@@ -41,18 +40,16 @@ class Sweep:
         config = app.read_config(config_file)
         if self.quiet:
             logging.getLogger("fleetwatch").setLevel(logging.ERROR)
-        # A terminal that closes must not leave a machine between its stop and its start.
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
         outcome = None
         try:
-            async with (app.rehearsing if self.dry_run else app.running)(
-                config, self._hear
-            ) as engine:
-                await self._wait(engine, seconds)
-                outcome = await engine.outcome()
-            if not (self.dry_run or self.interrupted):
-                await self._sign_off(config, outcome)
+            with acting():
+                running = app.rehearsing if self.dry_run else app.running
+                async with running(config, self._hear) as engine:
+                    await self._wait(engine, seconds)
+                    outcome = await engine.outcome()
+                if not (self.dry_run or self.interrupted):
+                    await self._sign_off(config, outcome)
         except StoreError as error:
             if outcome is None:
                 raise

@@ -12,7 +12,7 @@ from fleetwatch.cli.gate import look, words
 from fleetwatch.cli.gate.handover import Handover
 from fleetwatch.cli.gate.keeper import Keeper
 from fleetwatch.cli.gate.look import Source, View
-from fleetwatch.cli.process import duration_option, on_stop_signal
+from fleetwatch.cli.process import acting, duration_option, on_stop_signal
 from fleetwatch.cli.progress import Progress
 from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.model.event import Change, Entry
@@ -87,15 +87,16 @@ class Wait:
         self._seq = await self._store.last_seq()
         if advice := words.advice(self._fleet, self._may_repair, self._seconds):
             self._progress.tell(advice)
-        async with self._keeper:
-            waiting = asyncio.create_task(self._until_ready())
-            on_stop_signal(waiting.cancel, ExitCode.ATTENTION, within=_TIME_TO_STOP)
-            while not waiting.done() and (left := self._seconds - self._waited) > 0:
-                await self._show()
-                await asyncio.wait([waiting], timeout=min(left, _POLL_SECONDS))
-            ending = "Interrupted" if waiting.cancelled() else "Timed out"
-            waiting.cancel()
-            await asyncio.wait([waiting])
+        with acting():
+            async with self._keeper:
+                waiting = asyncio.create_task(self._until_ready())
+                on_stop_signal(waiting.cancel, ExitCode.ATTENTION, within=_TIME_TO_STOP)
+                while not waiting.done() and (left := self._seconds - self._waited) > 0:
+                    await self._show()
+                    await asyncio.wait([waiting], timeout=min(left, _POLL_SECONDS))
+                ending = "Interrupted" if waiting.cancelled() else "Timed out"
+                waiting.cancel()
+                await asyncio.wait([waiting])
         is_alone = await self._keeper.holder() is None
         await self._hear()
         self._progress.clear()
