@@ -4,9 +4,10 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -17,11 +18,13 @@ from fleetwatch.config.load import load
 from fleetwatch.config.settings import Config
 from fleetwatch.engine import fence
 from fleetwatch.engine.engine import Engine
+from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.mail import last_post
 from fleetwatch.engine.mail.office import Office
 from fleetwatch.engine.outcome import Outcome, Problem
 from fleetwatch.engine.world import World
 from fleetwatch.guest.prober import SshProber
+from fleetwatch.model.alarm import Alarm, Cause
 from fleetwatch.model.event import Entry, timestamp
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.text import span
@@ -29,17 +32,19 @@ from fleetwatch.notify import channels
 from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.notify.logfile import LogFile
 from fleetwatch.policy import cards
+from fleetwatch.shell.runner import Runner
 from fleetwatch.ssh import route
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.store import logs, opening
 from fleetwatch.store.errors import StoreError
-from fleetwatch.store.store import Store
+from fleetwatch.store.store import LeaseLost, Store
 
 log = logging.getLogger("fleetwatch")
 
 OnEvents = Callable[[Sequence[Entry]], None]
 
 _TIDY_EVERY = 60
+_PUBLISH_EVERY = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +52,13 @@ class State:
     store: Store
     clock: Callable[[], Moment]
     log_file: LogFile
+    runner: Runner
+    faults: Faults = field(default_factory=lambda: Faults(None))
+
+    def alarms(self) -> list[Alarm]:
+        problems = {Cause.STORE: self.store.problem, Cause.LOG: self.log_file.problem}
+        alarms = [Alarm(None, cause, message) for cause, message in problems.items() if message]
+        return [*self.faults.alarms(), *alarms]
 
 
 def read_config(given: Path | None) -> Config:
@@ -67,10 +79,10 @@ async def opened(
         closing(Store(database)) as store,
         closing(LogFile(config.event_log, store, logs.name_for(config))) as log_file,
     ):
-        state = State(store, await database.clock(), log_file)
+        state = State(store, await database.clock(), log_file, _runner(config))
         async with AsyncExitStack() as stack:
             if config.store is None:
-                await stack.enter_async_context(_logging(log_file))
+                await stack.enter_async_context(_logging(state))
             yield state
 
 
@@ -79,19 +91,31 @@ async def running(
     config: Config, on_events: OnEvents, *, daemon: bool = False
 ) -> AsyncIterator[Engine]:
     async with opened(config) as state, AsyncExitStack() as stack:
+
+        async def keep_going(name: str, work: Callable[[], Awaitable[None]]) -> None:
+            await stack.enter_async_context(_beside(state, name, work))
+
         if config.store:
-            await stack.enter_async_context(_logging(state.log_file))
-            await stack.enter_async_context(_beside(state.log_file.heed_others()))
-        await stack.enter_async_context(_beside(_tidy(config, state)))
+            await stack.enter_async_context(_logging(state))
+            await keep_going("following other replicas", state.log_file.heed_others)
+        await keep_going("pruning history", partial(_tidy, config, state))
         world = world_for(state, on_events, "run" if daemon else "sweep", stays=daemon)
         names, since = [fleet.name for fleet in config.fleet], await state.store.last_seq()
         office = Office(channels.configured(config), names, since, stays=daemon)
         world = replace(world, office=office)
-        engine = Engine(config.fleet, world, wait_for_leases=daemon, is_replica=daemon)
+        engine = Engine(
+            config.fleet,
+            world,
+            wait_for_leases=daemon,
+            is_replica=daemon,
+            other_alarms=lambda: [*state.alarms(), *office.alarms()],
+        )
+        office.all_alarms = engine.alarms
         async with engine, office.open():
+            await keep_going("publishing alarms", partial(_publish_alarms, config, state, engine))
             if daemon:
-                beat = office.beat(Heartbeat(config), world, lambda: engine.is_turning)
-                await stack.enter_async_context(_beside(beat))
+                beat = partial(office.beat, Heartbeat(config), world, lambda: engine.is_turning)
+                await keep_going("the heartbeat", beat)
             yield engine
 
 
@@ -117,8 +141,8 @@ async def rehearsing(config: Config, on_events: OnEvents) -> AsyncIterator[Engin
     ]
     database, clock = await opening.scratch_copy(config)
     with closing(Store(database)) as store:
-        state = State(store, clock, LogFile(config.event_log, store))
-        world = replace(world_for(state, on_events, "sweep"), dry_run=True)
+        state = State(store, clock, LogFile(config.event_log, store), _runner(config))
+        world = replace(world_for(state, on_events, "sweep"), dry_run=True, runner=None)
         async with Engine(fleets, world, wait_for_leases=False) as engine:
             yield engine
 
@@ -129,11 +153,12 @@ def world_for(state: State, on_events: OnEvents, command: str, *, stays: bool = 
         on_events(entries)
 
     client = fence.guarded(SshClient(state.store), "run")
-    prober, commands = SshProber(client), fence.guarded(UserCommands(client), "run_hook")
+    prober, runner = SshProber(client), state.runner
+    commands = fence.guarded(UserCommands(client, runner), "run_hook")
     fence.guarded(commands.launcher, "visit")
     return World(
         store=state.store,
-        connect=lambda fleet: fence.guarded(clouds.connect(fleet), "begin", "launch"),
+        connect=lambda fleet: fence.guarded(clouds.connect(fleet, runner), "begin", "launch"),
         prober=prober,
         tripwire=prober if stays else None,
         commands=commands,
@@ -141,7 +166,12 @@ def world_for(state: State, on_events: OnEvents, command: str, *, stays: bool = 
         random=Random(),
         holder=_holder(command),
         on_events=deliver,
+        runner=runner,
     )
+
+
+def _runner(config: Config) -> Runner:
+    return Runner(config.state_dir / "commands")
 
 
 def _holder(command: str) -> str:
@@ -149,15 +179,23 @@ def _holder(command: str) -> str:
 
 
 @asynccontextmanager
-async def _logging(log_file: LogFile) -> AsyncIterator[None]:
+async def _logging(state: State) -> AsyncIterator[None]:
     """Only at the end is a stuck log an error."""
-    try:
+    log_file = state.log_file
+    with suppress(StoreError):  # it will complain; meanwhile, a start may be owed
         await log_file.catch_up()
-    except StoreError:
-        log_file.nudge()  # it will complain; meanwhile, a start may be owed
-    async with _beside(log_file.follow()):
+    async with _beside(state, "writing the event log", log_file.follow):
         yield
     await log_file.catch_up()
+
+
+async def _publish_alarms(config: Config, state: State, engine: Engine) -> None:
+    while True:
+        state.store.leases.publish(engine.alarms())
+        if config.store:
+            with suppress(StoreError, LeaseLost):  # the fleets meet the same error, and report it
+                await engine.file_alarms()
+        await asyncio.sleep(_PUBLISH_EVERY)
 
 
 async def _tidy(config: Config, state: State) -> None:
@@ -177,8 +215,10 @@ async def _tidy(config: Config, state: State) -> None:
 
 
 @asynccontextmanager
-async def _beside(work: Coroutine[None, None, None]) -> AsyncIterator[None]:
-    task = asyncio.create_task(work)
+async def _beside(
+    state: State, name: str, work: Callable[[], Awaitable[None]]
+) -> AsyncIterator[None]:
+    task = asyncio.create_task(state.faults.supervise(name, work))
     try:
         yield
     finally:

@@ -19,6 +19,7 @@ from fleetwatch.reports.wording import length
 LOUD = "bold reverse red"
 _MOST_PROBLEMS = 6  # of one fleet
 _MOST_IN_DETAIL = 5
+_DOUBTS = ("stale", "unreachable", "daemon", "command")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +40,7 @@ class Board:
         for fleet in self.snapshot.fleets:
             if fleet.name not in fleets and (some := chosen(fleet.machines)):
                 # Of its fleet's problems, only those that put what is known of it in doubt.
-                doubts = [each for each in fleet.problems if each.code in ("stale", "unreachable")]
+                doubts = [each for each in fleet.problems if each.code in _DOUBTS]
                 kept.append(replace(fleet, machines=some, problems=doubts))
         shot = replace(self.snapshot, fleets=kept, abandoned=chosen(self.snapshot.abandoned))
         jobs = [each for each in self.jobs if each.job.fleet in fleets]

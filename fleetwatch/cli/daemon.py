@@ -5,6 +5,7 @@ import logging
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.store import shown
 from fleetwatch.engine.engine import Engine
+from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.world import wait_for
 from fleetwatch.model.event import Entry
 from fleetwatch.model.exit_code import ExitCode
@@ -98,14 +100,15 @@ class _Daemon:
         if config.store:
             say(stamped(f"It shares them with every replica on {shown(config.store)}."))
         systemd.notify("READY=1")
-        first_round = asyncio.create_task(_report_first_round(engine, self._after_start))
+        report = partial(_report_first_round, engine, self._after_start)
+        first_round = asyncio.create_task(Faults(None).supervise("the first round", report))
         beat = min((systemd.watchdog_seconds() or _LONGEST_BEAT * 3) / 3, _LONGEST_BEAT)
         try:
             while not self._stopping:
                 if engine.is_turning:
-                    systemd.notify("WATCHDOG=1", f"STATUS={table.tally(engine.records())}")
+                    systemd.notify("WATCHDOG=1", f"STATUS={_status(engine)}")
                 await wait_for(self._signalled, beat)
-                if fresh := self._take_reload(config):
+                if fresh := self._take_reload(config, engine.store_problem):
                     return fresh
             return None
         finally:
@@ -116,15 +119,17 @@ class _Daemon:
             self._has_started = True
             self._collector.accept_size()
 
-    def _take_reload(self, config: Config) -> Config | None:
+    def _take_reload(self, config: Config, store_problem: str | None = None) -> Config | None:
         if self._stopping or not self._signalled.is_set():
             return None
         self._signalled.clear()
-        return self._reload(config)
+        return self._reload(config, store_problem)
 
-    def _reload(self, config: Config) -> Config | None:
+    def _reload(self, config: Config, store_problem: str | None) -> Config | None:
         systemd.notify("RELOADING=1")
         try:
+            if store_problem:  # a reload would close the only copy
+                raise ConfigError(store_problem)
             fresh = app.read_config(self._config_file)
             if fresh.state_dir != config.state_dir:
                 raise ConfigError("state_dir has changed, which takes a restart")
@@ -141,6 +146,13 @@ class _Daemon:
             return None
         say(stamped(f"Reloaded {self._config_file}."))
         return fresh
+
+
+def _status(engine: Engine) -> str:
+    tally = table.tally(engine.records())
+    if alarm := max(engine.alarms(), key=lambda alarm: alarm.stops_work, default=None):
+        return plain(f"FAILING: fleet {alarm.fleet}: {alarm.message} ({tally})", 1000)
+    return tally
 
 
 def _print_events(entries: Sequence[Entry]) -> None:

@@ -14,7 +14,7 @@ from typing import Literal
 from fleetwatch import app
 from fleetwatch.cli import targets
 from fleetwatch.cli.job_status import named
-from fleetwatch.cli.process import acting, UsageError, duration_option, on_stop_signal, say
+from fleetwatch.cli.process import UsageError, acting, duration_option, on_stop_signal, say
 from fleetwatch.config.settings import Config
 from fleetwatch.jobs.ledger import standings
 from fleetwatch.model.event import Entry, Event

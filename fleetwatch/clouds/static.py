@@ -1,25 +1,30 @@
 """Hosts from a list. They are taken to be running, and only the user's commands act on them."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fleetwatch import shell
-from fleetwatch.clouds.protocol import Cloud, CloudError, Listing
+from fleetwatch.clouds.protocol import CloudError, Listing
 from fleetwatch.config.fleets.static import StaticFleet
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
-from fleetwatch.model.hooks import result_of
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.operation import Failure, Operation, Progress, Trouble
 from fleetwatch.model.trace import Trace
+from fleetwatch.shell.runner import GRACE, Runner
+from fleetwatch.shell.runs import Run
 
-_KEYS = {Action.REBOOT: "reboot", Action.REDEPLOY: "move"}
+ACTIONS = {"reboot": Action.REBOOT, "move": Action.REDEPLOY}  # by the config's key
+_KEYS = {action: key for key, action in ACTIONS.items()}
+_QUICK = 1.0  # seconds; a command that takes longer is polled, by this process or the next
+_UNHEARD = Failure(Trouble.UNCERTAIN, "Unheard", "how its command ended is not known on this host")
 _NEVER_RAN = (126, 127)  # as the shell exits
 
 
 class StaticHosts:
-    def __init__(self, fleet: StaticFleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: StaticFleet, runner: Runner) -> None:
+        self._fleet, self._runner = fleet, runner
         given = {Action.REBOOT: fleet.reboot, Action.REDEPLOY: fleet.move}
         self._commands = {action: command for action, command in given.items() if command}
 
@@ -34,23 +39,40 @@ class StaticHosts:
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         if action not in self._commands:
             raise CloudError(Failure(Trouble.UNSUPPORTED, "StaticHost", machine.why_not))
-        key, limit = _KEYS[action], self._fleet.command_timeout
+        key = _KEYS[action]
         bare = replace(machine, private_address=parse_host(machine.name).host)
-        variables = shell.variables(key, self._fleet, bare, {"action": action})
         try:
-            ran = await shell.run(self._commands[action], limit, variables)
+            run = await self._runner.run(
+                key,
+                self._commands[action],
+                self._fleet,
+                shell.variables(key, self._fleet, bare, {"action": action}),
+                machine=machine.name,
+                machine_id=machine.id,
+                patience=_QUICK,
+            )
         except OSError as error:
             message = f"the {key} command could not be run: {error.strerror}"
             raise CloudError(Failure(Trouble.WRONG_STATE, "NotRun", message)) from None
-        if ran.status == 0:
+        if run.result is None:
+            return f"{run.id} {time.time() + run.limit + GRACE:.0f}"
+        if run.result.succeeded:
             return None
-        # One that failed may have done half its work, so the host is probed before it is run again.
-        kind = Trouble.UNSUPPORTED if ran.status in _NEVER_RAN else Trouble.UNCERTAIN
-        said = result_of(ran.status, ran.out + ran.err, limit).told(f"the {key} command")
-        raise CloudError(Failure(kind, f"Exit{ran.status}", said))
+        failure = failure_of(run)
+        never_ran = run.result.status in _NEVER_RAN
+        raise CloudError(replace(failure, kind=Trouble.UNSUPPORTED) if never_ran else failure)
 
     async def poll(self, token: str) -> Operation:
-        return Operation(Progress.FORGOTTEN)
+        run_id, ends_by = token.split()
+        run = await self._runner.collect(run_id)
+        if run is None:  # another replica began it, and it is surely over only after its limit
+            is_over = time.time() > float(ends_by)
+            return Operation(Progress.FAILED, _UNHEARD) if is_over else Operation(Progress.RUNNING)
+        if run.result is None:
+            return Operation(Progress.RUNNING)
+        if run.result.succeeded:
+            return Operation(Progress.SUCCEEDED)
+        return Operation(Progress.FAILED, failure_of(run))
 
     async def traces(self, fleet: Fleet, since: float) -> Sequence[Trace]:
         return ()
@@ -74,6 +96,7 @@ class StaticHosts:
         )
 
 
-def connect(fleet: Fleet) -> Cloud:
-    assert isinstance(fleet, StaticFleet)
-    return StaticHosts(fleet)
+def failure_of(run: Run) -> Failure:
+    """It may have done half its work, so the host is probed before it is run again."""
+    assert run.result
+    return Failure(Trouble.UNCERTAIN, f"Exit{run.result.status}", run.told())

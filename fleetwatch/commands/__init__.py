@@ -13,14 +13,15 @@ from fleetwatch.jobs.launcher import SshLauncher
 from fleetwatch.model.event import Entry
 from fleetwatch.model.hooks import Hook, HookResult, result_of
 from fleetwatch.model.machine import Machine
+from fleetwatch.shell.runner import Runner
 from fleetwatch.ssh.client import SshClient
 
 _AT_ONCE = 16  # on the controller: a mass eviction must not fork thousands of shells
 
 
 class UserCommands:
-    def __init__(self, client: SshClient) -> None:
-        self._client = client
+    def __init__(self, client: SshClient, runner: Runner) -> None:
+        self._client, self._runner = client, runner
         self.launcher = SshLauncher(client)
         self._shells = asyncio.Semaphore(_AT_ONCE)
 
@@ -34,13 +35,23 @@ class UserCommands:
             assert machine
             return await hooks.run(self._client, machine, fleet, command, variables)
         given = json.dumps(facts) + "\n" if hook is Hook.ON_EVENT else ""
-        limit = fleet.command_timeout if hook is Hook.REPLACE else fleet.hook_timeout
         try:
             async with self._shells:
-                ran = await shell.run(command, limit, variables, given)
+                if hook is Hook.REPLACE:
+                    return await self._replace(command, fleet, variables, facts)
+                ran = await shell.run(command, fleet.hook_timeout, variables, given)
         except OSError as error:
             return HookResult(None, f"could not be run: {error.strerror}")
-        return result_of(ran.status, ran.out + ran.err, limit)
+        return result_of(ran.status, ran.out + ran.err, fleet.hook_timeout)
 
     async def read_queue(self, queue: Queue) -> Mapping[str, float] | str:
         return await counts.read(queue)
+
+    async def _replace(
+        self, command: str, fleet: Fleet, variables: Mapping[str, str], facts: Entry
+    ) -> HookResult:
+        name, machine_id = facts["machine"], facts["machine_id"] or facts["machine"]
+        run = await self._runner.run(
+            Hook.REPLACE, command, fleet, variables, machine=name, machine_id=machine_id
+        )
+        return run.result or HookResult(None, "left no word of how it ended")

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from fleetwatch.clouds.protocol import Cloud
@@ -15,6 +17,7 @@ from fleetwatch.engine.outcome import Outcome, Problem
 from fleetwatch.engine.seat import Seat, this_host
 from fleetwatch.engine.world import World, monotonic, wait_for
 from fleetwatch.jobs import ledger
+from fleetwatch.model.alarm import HOLDERS_ALARMS, Alarm
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.record import Record
 from fleetwatch.model.replica import Host
@@ -37,6 +40,7 @@ class Engine:
         only: Collection[str] | None = None,
         is_replica: bool = False,  # it takes only its share of the fleets
         host: Host | None = None,
+        other_alarms: Callable[[], Sequence[Alarm]] = tuple,  # of the process's other tasks
     ) -> None:
         fleets = [fleet for fleet in configured if only is None or fleet.name in only]
         self._configured, self._fleets = configured, fleets
@@ -58,12 +62,18 @@ class Engine:
         self._due = {fleet.name: monotonic() for fleet in fleets}  # each fleet's next listing
         self._hurry = {account: asyncio.Event() for account in self._accounts}
         self._progress = asyncio.Event()
+        self._faults, self._other_alarms = Faults(None), other_alarms
+        self._filed: dict[FleetWatch, list[Alarm]] = {}
 
     async def __aenter__(self) -> Self:
         self._clouds = {key: self._world.connect(each[0]) for key, each in self._accounts.items()}
         # Every lease first: a fleet without one would seem to have left its machines to others.
         await self._holdings.review([fleet.name for fleet in self._fleets])
-        work = [self._holdings.keep(), *map(self._list, self._accounts)]
+        work = [self._faults.supervise("keeping leases", self._holdings.keep)]
+        work += (
+            self._faults.supervise(f"listing {fleets[0].name}", partial(self._list, account))
+            for account, fleets in self._accounts.items()
+        )
         self._tasks = [asyncio.create_task(each) for each in work]
         return self
 
@@ -83,6 +93,32 @@ class Engine:
         """Whether every lister is alive, and came round when it should have."""
         on_time = all(monotonic() < due + _LISTING_ALLOWANCE for due in self._due.values())
         return on_time and not any(task.done() for task in self._tasks)
+
+    @property
+    def store_problem(self) -> str | None:
+        return self._world.store.problem
+
+    def alarms(self) -> list[Alarm]:
+        """What keeps it from watching or acting. One that is no fleet's own is given for each."""
+        return [alarm for fleet in self._fleets for alarm in self._alarms_of(fleet.name)]
+
+    async def file_alarms(self) -> None:
+        """Store them, for other hosts to show."""
+        self._filed = {watch: filed for watch, filed in self._filed.items() if watch.lease.stands}
+        for name, watch in self._watches.items():
+            if (alarms := self._alarms_of(name)) != self._filed.get(watch):
+                stored = await self._world.store.papers(name, HOLDERS_ALARMS)
+                filings = [HOLDERS_ALARMS.drop(key) for key in stored]
+                filings += [HOLDERS_ALARMS.put(str(n), alarm) for n, alarm in enumerate(alarms)]
+                await watch.arbiter.file(filings)
+                self._filed[watch] = alarms
+
+    def _alarms_of(self, fleet: str) -> list[Alarm]:
+        tenure = self._holdings.tenures.get(fleet)
+        own = self._holdings.faults[fleet].alarms(tenure.watch.arbiter.records if tenure else ())
+        shared = [*self._faults.alarms(), *self._other_alarms()]
+        alarms = [replace(alarm, fleet=fleet) for alarm in shared if alarm.fleet in (None, fleet)]
+        return list({alarm.message: alarm for alarm in (*alarms, *own)}.values())
 
     @property
     def _watches(self) -> dict[str, FleetWatch]:
@@ -127,10 +163,9 @@ class Engine:
 
     def _problems(self, fleet: str) -> Iterator[Problem]:
         holdings = self._holdings
-        faults = holdings.faults[fleet]
-        for message in faults.messages:
-            code = ExitCode.UNREACHABLE if faults.store_failed else ExitCode.ATTENTION
-            yield Problem(fleet, message, code, urgent=True)
+        alarms = [alarm for alarm in self._alarms_of(fleet) if alarm.stops_work]
+        for alarm in alarms:
+            yield Problem(fleet, alarm.message, alarm.exit_code, urgent=True)
         if holder := holdings.held_by.get(fleet):
             yield Problem(fleet, f"another fleetwatch is acting on it ({holder})", ExitCode.BUSY)
         tenure = holdings.tenures.get(fleet)
@@ -142,7 +177,7 @@ class Engine:
         watch, arbiter = tenure.watch, tenure.watch.arbiter
         for message in sorted({failure.message for failure in watch.failures}):
             yield Problem(fleet, message, ExitCode.UNREACHABLE)
-        if not arbiter.listed and not watch.failures and not faults.messages:
+        if not arbiter.listed and not watch.failures and not alarms:
             message = "the cloud did not list it in time"
             yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
         if arbiter.listed and arbiter.state.size == 0 and not arbiter.fleet.by_api_alone:

@@ -1,45 +1,84 @@
-"""Contain an error to the task that met it."""
+"""Contain an error to the task that met it, and start that task again."""
 
+import asyncio
 import logging
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Container, Iterator
 from contextlib import contextmanager
 
+from fleetwatch.model.alarm import Alarm, Cause
 from fleetwatch.model.text import plain
-from fleetwatch.store.errors import StoreError
+from fleetwatch.store.errors import StoreAway, StoreError
 from fleetwatch.store.store import LeaseLost
 
 log = logging.getLogger("fleetwatch")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_RECOVERED_AFTER = 30  # seconds without another error, for work that never ends
 
 
 class Faults:
     """The errors now standing in a fleet's tasks. Each is logged once, however many meet it."""
 
-    def __init__(self, fleet: str) -> None:
+    def __init__(self, fleet: str | None) -> None:
+        """With no fleet, they are those of tasks that serve the whole process."""
         self._fleet = fleet
-        self._standing: dict[str, tuple[str, bool]] = {}
+        self._standing: dict[str, tuple[Cause, str]] = {}
 
     def __contains__(self, task: str) -> bool:
         return task in self._standing
 
-    @property
-    def messages(self) -> list[str]:
-        return sorted({message for message, _ in self._standing.values()})
+    def alarms(self, machine_ids: Container[str] = ()) -> list[Alarm]:
+        """A machine's task goes by the machine's id."""
+        unwatched: dict[tuple[Cause, str], list[str]] = defaultdict(list)
+        for task, (cause, message) in self._standing.items():
+            unwatched[cause, message] += [task] * (cause is Cause.BUG and task in machine_ids)
+        return [
+            Alarm(self._fleet, cause, message, tuple(ids))
+            for (cause, message), ids in sorted(unwatched.items())
+        ]
 
-    @property
-    def store_failed(self) -> bool:
-        return any(in_store for _, in_store in self._standing.values())
+    def report(self, task: str, error: BaseException) -> None:
+        if isinstance(error, StoreError):
+            fault = Cause.STORE_AWAY if isinstance(error, StoreAway) else Cause.STORE, str(error)
+        else:
+            fault = Cause.BUG, f"a bug in fleetwatch: {plain(repr(error))}"
+        if fault not in self._standing.values():
+            subject = f"fleet {self._fleet}" if self._fleet else task
+            log.error("%s: %s", subject, fault[1], exc_info=fault[0] is Cause.BUG and error)
+        self._standing[task] = fault
 
     @contextmanager
     def contained(self, task: str) -> Iterator[None]:
+        recovery = None
+        if task in self._standing:
+            later = asyncio.get_running_loop().call_later
+            recovery = later(_RECOVERED_AFTER, self._standing.pop, task, None)
         try:
             yield
         except LeaseLost:
             pass  # the arbiter has noted it, and the fleet is being given up
+        except asyncio.CancelledError as error:
+            if (current := asyncio.current_task()) is None or current.cancelling():
+                raise
+            self.report(task, error)  # it only awaited something that was cancelled
         except Exception as error:
-            in_store = isinstance(error, StoreError)
-            message = str(error) if in_store else f"a bug in fleetwatch: {plain(repr(error))}"
-            if (message, in_store) not in self._standing.values():
-                log.error("fleet %s: %s", self._fleet, message, exc_info=not in_store)
-            self._standing[task] = (message, in_store)
+            self.report(task, error)
         else:
             self._standing.pop(task, None)
+        finally:
+            if recovery:
+                recovery.cancel()
+
+    async def supervise(self, task: str, work: Callable[[], Awaitable[object]]) -> None:
+        """Run it until it ends without an error."""
+        pause, clock = _FIRST_PAUSE, asyncio.get_running_loop().time
+        while True:
+            began = clock()
+            with self.contained(task):
+                await work()
+                return
+            if clock() > began + _LONGEST_PAUSE:
+                pause = _FIRST_PAUSE
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from fleetwatch.clouds.protocol import Cloud, Listing
 from fleetwatch.config.settings import Fleet
@@ -80,8 +81,10 @@ class FleetWatch:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(errand.close() for errand in self._errands))
-        await self._crew.finish_calls()
+        with self._faults.contained("closing"):
+            await asyncio.gather(*(errand.close() for errand in self._errands))
+        with self._faults.contained("last calls"):
+            await self._crew.finish_calls()
         with suppress(StoreError):
             await self._world.store.release(self.lease)
 
@@ -122,11 +125,11 @@ class FleetWatch:
         await self._courier.begin()
         await self.arbiter.take_orders()
         self.arbiter.on_orders = self._heed_orders
-        self._spawn(self._follow_orders())
+        self._supervise("following orders", self._follow_orders)
         if self.arbiter.fleet.on_event:
             self.arbiter.on_events = self._call_courier
             self._call_courier()
-            self._spawn(self._follow_events())
+            self._supervise("following events", self._follow_events)
         for machine_id, record in self.arbiter.records.items():
             if record.repair or record.owed_start or record.order:  # these wait for no listing
                 self._crew.watch(machine_id)
@@ -138,7 +141,8 @@ class FleetWatch:
         await self._crew.watch_all()
         if first:
             self._unfinished.add("survey")
-            self._spawn(self._survey(list(self._crew.watchers.values())))
+            watchers = list(self._crew.watchers.values())
+            self._supervise("first round", partial(self._survey, watchers))
         listed = {machine.id for machine in machines}
         for machine_id, watcher in self._crew.watchers.items():
             if machine_id not in listed:
@@ -171,7 +175,8 @@ class FleetWatch:
         self.arbiter.on_changes = self._spread_news
         for errand, news in self._errands.items():
             self._unfinished.add(errand)
-            self._spawn(self._follow_errand(errand, news))
+            name = f"following {type(errand).__name__}"
+            self._supervise(name, partial(self._follow_errand, errand, news))
         self._finished("survey")
 
     async def _end_survey(self) -> bool:
@@ -206,7 +211,7 @@ class FleetWatch:
 
         if "relisting" not in self._unfinished:
             self._unfinished.add("relisting")
-            self._spawn(soon())
+            self._supervise("relisting", soon)
 
     async def _follow_orders(self) -> None:
         while True:
@@ -243,8 +248,17 @@ class FleetWatch:
         self._unfinished.discard(task)
         self._on_progress()
 
+    def _supervise(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
+        self._spawn(self._faults.supervise(name, work))
+
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = fence.spawn(self.lease, work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._task_ended)
         return task
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._faults.report(task.get_name(), error)
+            self.lease.has_ended = True  # only opening the fleet anew starts that task again

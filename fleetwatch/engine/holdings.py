@@ -104,7 +104,9 @@ class Holdings:
             except StoreAway as error:
                 away = error
             else:
-                self.tenures[name] = Tenure(watch, self._seat, self._leases.pause, self._ended)
+                self.tenures[name] = Tenure(
+                    watch, self._seat, faults, self._leases.pause, self._ended
+                )
                 self._leave_to_others(name)
                 if reason := watch.lease.succession:
                     await watch.arbiter.file([], [Event("fleet.taken_over", name, reason=reason)])

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 
 from fleetwatch.clouds.protocol import Listing
+from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.fleet import FleetWatch
 from fleetwatch.engine.seat import Seat
 from fleetwatch.engine.world import wait_for
@@ -13,11 +14,16 @@ from fleetwatch.policy import limit
 
 class Tenure:
     def __init__(
-        self, watch: FleetWatch, seat: Seat, pause: float, on_end: Callable[["Tenure"], None]
+        self,
+        watch: FleetWatch,
+        seat: Seat,
+        faults: Faults,
+        pause: float,
+        on_end: Callable[["Tenure"], None],
     ) -> None:
         self.watch, self.fleet = watch, watch.arbiter.fleet
         self.was_lost = False
-        self._seat, self._pause = seat, pause
+        self._seat, self._faults, self._pause = seat, faults, pause
         self._ending = asyncio.Event()
         self._taking = asyncio.Lock()
         self.task = asyncio.create_task(self._hold(on_end))
@@ -40,8 +46,9 @@ class Tenure:
     async def _hold(self, on_end: Callable[["Tenure"], None]) -> None:
         try:
             while self.stands:
-                if heir := self._heir_for_our_machine():
-                    self.end(heir)
+                with self._faults.contained("handing over"):
+                    if heir := self._heir_for_our_machine():
+                        self.end(heir)
                 await wait_for(self._ending, self._pause)
             self.was_lost = not self._ending.is_set()
             self.end()

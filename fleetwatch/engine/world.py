@@ -17,6 +17,7 @@ from fleetwatch.model.machine import Machine
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report, Unfollowed
+from fleetwatch.shell.runner import Runner
 from fleetwatch.store.store import Store
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ class World:
     on_events: Callable[[Sequence[Entry]], None]
     tripwire: Tripwire | None = None  # for a process that stays
     office: "Office | None" = None  # sends notifications, for `run` and `sweep`
+    runner: Runner | None = None  # has the user's `move`, `reboot` and `replace` commands
     dry_run: bool = False  # not even a person's order is carried out
     orders_only: bool = False  # it serves a person's order, and begins nothing else
 

@@ -110,7 +110,7 @@ class Appender:
                         self._path.rename(f"{self._path}.old")
 
     def _open(self) -> int:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
         try:
             return os.open(self._path, flags, 0o600)

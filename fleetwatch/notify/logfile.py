@@ -42,7 +42,6 @@ class LogFile:
 
     async def follow(self) -> None:
         while True:
-            await self._news.wait()
             self._news.clear()
             try:
                 await self.catch_up()
@@ -56,6 +55,7 @@ class LogFile:
                     log.error("%s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 self.nudge()
+            await self._news.wait()
 
     async def heed_others(self) -> None:
         """Other replicas cannot nudge us, and their events belong in our file too."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.alarm import CUT_SHORT, HOLDERS_ALARMS, Alarm, Cause
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.moment import Moment
@@ -30,7 +31,7 @@ class Concern:
     """Something wrong with a fleet as a whole."""
 
     fleet: str
-    code: str  # stale, unreachable, empty, silent, storm, job_failing, queue or vacancy
+    code: str  # docs/status.md lists them
     message: str
     exit_code: ExitCode = ExitCode.ATTENTION
 
@@ -45,6 +46,7 @@ class FleetStatus:
     machines: Sequence[Standing]
     vacancies: Sequence[Vacancy]
     holds: Sequence[Hold]  # that stand, on it or on its machines
+    alarms: Sequence[Alarm] = ()
     problems: Sequence[Concern] = ()
     is_catching_up: bool = False  # listed again after a long absence, but perhaps not yet probed
 
@@ -66,7 +68,8 @@ class FleetStatus:
     @property
     def is_live(self) -> bool:
         """Whether its machines are being probed each interval."""
-        return self.holder is not None and self.holder.alive and not self.is_stale
+        is_failing = any(alarm.stops_work for alarm in self.alarms)
+        return self.holder is not None and self.holder.alive and not (self.is_stale or is_failing)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,8 +97,10 @@ async def take(fleets: Sequence[Fleet], store: Store, at: Moment) -> Snapshot:
     """`fleets` are all that the config has."""
     holders = await store.holders()
     holds = [each for each in (await store.desk.tray("")).holds if each.stands(at.steady)]
+    published = await store.leases.alarms()
     statuses = [
-        await _status(fleet, fleets, holders.get(fleet.name), holds, store, at) for fleet in fleets
+        await _status(fleet, fleets, holders.get(fleet.name), holds, published, store, at)
+        for fleet in fleets
     ]
     debts = await store.debts_outside([fleet.name for fleet in fleets])
     return Snapshot(at, statuses, [abandoned(record) for record in debts])
@@ -117,6 +122,7 @@ async def _status(
     fleets: Sequence[Fleet],
     holder: Holder | None,
     holds: Sequence[Hold],
+    published: Sequence[Alarm],
     store: Store,
     at: Moment,
 ) -> FleetStatus:
@@ -130,7 +136,17 @@ async def _status(
     situation = Situation(fleet, at.steady, state, hold=held.get(None))
     others = [other for other in fleets if other is not fleet and fleet.may_overlap(other)]
 
+    alarms = [alarm for alarm in published if alarm.fleet == fleet.name]
+    alarms += (await store.papers(fleet.name, CUT_SHORT)).values()
+    if holder and holder.alive:
+        alarms += (await store.papers(fleet.name, HOLDERS_ALARMS)).values()
+    unwatched = {key: alarm.message for alarm in alarms for key in alarm.machine_ids}
+
     def judged(record: Record) -> Standing:
+        if message := unwatched.get(record.machine.id):
+            return Standing(
+                record, True, f"not being watched, so this may be out of date: {message}"
+            )
         rivals = tuple(other.name for other in others if other.selects(record.machine))
         hold = held.get(record.machine.id)
         if rivals or hold:
@@ -147,6 +163,7 @@ async def _status(
         machines=[judged(record) for record in records],
         vacancies=[each for each in vacancies if each.successor not in ids],
         holds=list(held.values()),
+        alarms=alarms,
     )
     catching_up = status.is_live and await _has_just_resumed(fleet, state, store, at)
     return replace(status, problems=list(_problems(status, situation)), is_catching_up=catching_up)
@@ -172,6 +189,9 @@ async def _patience(fleet: Fleet, state: FleetRecord, holder: Holder | None, sto
 
 def _problems(status: FleetStatus, situation: Situation) -> Iterator[Concern]:
     name, state = status.name, status.state
+    for alarm in status.alarms:
+        code = "command" if alarm.cause is Cause.COMMAND else "daemon"
+        yield Concern(name, code, alarm.message, alarm.exit_code)
     if status.is_stale:
         yield Concern(name, "stale", _staleness(status, situation.now))
     if state.failure:

@@ -33,6 +33,10 @@ class Database(Protocol):
     def is_shared(self) -> bool:
         """Whether another process can write to it."""
 
+    @property
+    def problem(self) -> str | None:
+        """Why what is written now will be lost when this process ends."""
+
     async def run(self, work: Callable[[Transaction], _T], *, write: bool = True) -> _T:
         """One transaction, which may be rolled back and run again. A read sees one snapshot."""
 

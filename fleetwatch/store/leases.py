@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from fleetwatch.model.alarm import Alarm
 from fleetwatch.model.record import Record
 from fleetwatch.model.replica import Offer, Roster
 from fleetwatch.store.database import Transaction
@@ -55,6 +56,12 @@ class Leases(Protocol):
 
     async def leave(self) -> None:
         """Give up all that is still held, and the offer."""
+
+    def publish(self, alarms: Sequence[Alarm]) -> None:
+        """Tell whoever asks, without writing to the store."""
+
+    async def alarms(self) -> list[Alarm]:
+        """Those that this store's holders publish."""
 
     def is_current(self, db: Transaction, lease: Lease) -> bool:
         """If it is, nobody can take the fleet over until this transaction has ended."""

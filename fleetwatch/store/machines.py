@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.record import Record
+from fleetwatch.model.repair import Call
 from fleetwatch.store import rows
 from fleetwatch.store.database import Transaction
 
@@ -30,6 +31,15 @@ def save(db: Transaction, records: Iterable[Record], at: Moment) -> None:
             )
             for record in records
         ),
+    )
+
+
+def intends_a_call(db: Transaction, records: Iterable[Record]) -> bool:
+    """Other than for a machine that is owed a start already."""
+    query = "SELECT 1 FROM machines WHERE id = ? AND owed_start = 1"
+    return any(
+        record.repair and record.repair.call is Call.SENT and not db.execute(query, (record.machine.id,)).fetchone()
+        for record in records
     )
 
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import fcntl
+import logging
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -11,16 +13,21 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from fleetwatch.model.moment import Moment
-from fleetwatch.store import migrations
+from fleetwatch.store import migrations, presence, rescue
 from fleetwatch.store.clock import steady_clock
 from fleetwatch.store.database import Transaction
 from fleetwatch.store.errors import StoreError
+from fleetwatch.store.glance import STATE_FILE as _FILE
 from fleetwatch.store.locks import FileLeases
+
+log = logging.getLogger("fleetwatch")
 
 _T = TypeVar("_T")
 
-_FILE = "state.db"
 _BUSY_SECONDS = 10
+_RESCUE_SECONDS = 10  # to wait for the process that has a deleted state open
+_RESCUE_PAUSE = 2
+_DELETING_TAKES = 0.1  # `rm -r` is left to finish
 
 
 class Database:
@@ -30,30 +37,21 @@ class Database:
         # Memory never waits, and without a thread it also works on a virtual clock.
         self._thread = ThreadPoolExecutor(1, "store") if folder else None
         self.leases = FileLeases(self, folder)
+        self.problem: str | None = None
+        self._rescue_at = 0.0
+        self._files = rescue.identity(folder) if folder else None
 
     @classmethod
     def open(cls, folder: Path, *, create: bool = True, check: bool = False) -> Self:
         with _explained(folder):
+            _await_rescue(folder)
             if create:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 if not (folder / _FILE).exists():
                     (folder / _FILE).touch(mode=0o600)
             elif not (folder / _FILE).exists():
                 raise StoreError(f"there is no state in {folder}; run `fleetwatch sweep` first")
-            connection = _connect(folder / _FILE)
-            try:
-                # Switching to WAL does not wait its turn, so first runs must not race.
-                with _alone_in(folder):
-                    _version(connection, folder)
-                    if check:
-                        _check_whole(connection)
-                    connection.execute("PRAGMA journal_mode = WAL")
-                    connection.execute("PRAGMA synchronous = FULL")
-                    _migrate(connection, folder)
-            except BaseException:
-                connection.close()
-                raise
-        return cls(connection, folder)
+            return cls(_open(folder, check=check), folder)
 
     @classmethod
     def in_memory(cls, copy_of: Path | None = None) -> Self:
@@ -81,8 +79,11 @@ class Database:
 
     async def run(self, work: Callable[[Transaction], _T], *, write: bool = True) -> _T:
         def transact() -> _T:
-            with _explained(self._folder), _transaction(self._connection, write):
-                return work(self._connection)
+            with _explained(self._folder):
+                if self._folder and rescue.identity(self._folder) != self._files:
+                    self._recover(self._folder)
+                with _transaction(self._connection, write):
+                    return work(self._connection)
 
         if self._thread is None:
             return transact()
@@ -97,9 +98,86 @@ class Database:
         self._connection.close()
         self.leases.close()
 
+    def _recover(self, folder: Path) -> None:
+        """The files that are open here are no longer the ones in the folder."""
+        if not self.leases.is_actor:
+            _await_rescue(folder)
+            if not exists(folder):
+                raise StoreError(f"the state in {folder} has been deleted or moved")
+        elif self.leases.holds_any or not exists(folder):
+            if time.monotonic() < self._rescue_at:
+                return
+            try:
+                self._write_back(folder)
+            except (OSError, sqlite3.Error) as error:
+                problem = (
+                    f"the state in {folder} was deleted or replaced, and cannot be written back "
+                    f"({getattr(error, 'strerror', error)}). Starts that are owed are made, and "
+                    "no repair is begun. Restore the folder, or restart once no start is owed."
+                )
+                if problem != self.problem:
+                    log.error("%s", problem)
+                self.problem, self._rescue_at = problem, time.monotonic() + _RESCUE_PAUSE
+                return
+        old, self._connection = self._connection, _open(folder, check=False)
+        old.close()
+        self._files, self.problem = rescue.identity(folder), None
+
+    def _write_back(self, folder: Path) -> None:
+        if not self.problem:
+            time.sleep(_DELETING_TAKES)
+        # The write lock makes processes that share the old files take turns.
+        with _transaction(self._connection, write=True):
+            if rescue.has_been_done(self._connection, folder):
+                self.leases.relock()  # a lease that another was first to take is fenced off
+                return
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self.leases.relock():
+                raise StoreError(
+                    f"the state in {folder} was replaced, and another fleetwatch is acting on the "
+                    "new one. This one does nothing until that one has ended."
+                )
+            with _alone_in(folder):
+                aside = rescue.write_back(self._connection, folder)
+        log.error(
+            "the state in %s was deleted, moved or replaced while in use, and has been written "
+            "back%s. To begin afresh or from a backup, stop fleetwatch first.",
+            folder,
+            f"; what was there is now {aside.name}" if aside else "",
+        )
+
 
 def exists(folder: Path) -> bool:
     return os.path.exists(folder / _FILE)
+
+
+def _await_rescue(folder: Path) -> None:
+    """A new state beside a deleted one that is still in use would give a fleet two actors."""
+    give_up_at = time.monotonic() + _RESCUE_SECONDS
+    while not exists(folder) and (users := presence.processes(folder)):
+        if time.monotonic() > give_up_at:
+            raise StoreError(
+                f"the state in {folder} was deleted or moved, but process {users[0]} is still "
+                "using it and has not written it back. See that process's log, or stop it."
+            )
+        time.sleep(0.1)
+
+
+def _open(folder: Path, *, check: bool) -> sqlite3.Connection:
+    # Switching to WAL does not wait its turn, so first runs must not race.
+    with _alone_in(folder):
+        connection = _connect(folder / _FILE)
+        try:
+            _version(connection, folder)
+            if check:
+                _check_whole(connection)
+            connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute("PRAGMA synchronous = FULL")
+            _migrate(connection, folder)
+        except BaseException:
+            connection.close()
+            raise
+    return connection
 
 
 @contextmanager

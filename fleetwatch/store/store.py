@@ -16,7 +16,7 @@ from fleetwatch.store import host_keys, logs, machines, papers, rows
 from fleetwatch.store.convoy import Convoy
 from fleetwatch.store.database import Database, Transaction
 from fleetwatch.store.desk import Desk
-from fleetwatch.store.errors import InDoubt
+from fleetwatch.store.errors import InDoubt, StoreError
 from fleetwatch.store.history import History
 from fleetwatch.store.leases import Holder
 from fleetwatch.store.leases import Lease as Lease
@@ -36,6 +36,10 @@ class Store:
         self.history = History(database)
         self._key_reads = Convoy(partial(host_keys.read, database))
         self._key_pins = Convoy(partial(host_keys.pin, database))
+
+    @property
+    def problem(self) -> str | None:
+        return self._database.problem
 
     def close(self) -> None:
         self._database.close()
@@ -88,6 +92,8 @@ class Store:
     ) -> list[Entry]:
         def work(db: Transaction) -> list[Entry]:
             self.leases.ensure_a_survivor(db, lease, records)
+            if self.problem and machines.intends_a_call(db, records):
+                raise StoreError(self.problem)
             machines.save(db, records, at)
             if fleet:
                 db.execute(

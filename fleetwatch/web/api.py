@@ -45,7 +45,11 @@ class Api:
                 each["fleet"] == own.fleet and own.message in each["message"] for each in stored
             )
         ]
-        daemon = {"version": __version__, "stuck": self._pulse.trouble}
+        daemon = {
+            "version": __version__,
+            "stuck": self._pulse.trouble,
+            "failing": self._pulse.failure,
+        }
         return web.json_response(document | {"daemon": daemon})
 
     async def machines(self, request: web.Request) -> web.Response:

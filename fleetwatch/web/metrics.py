@@ -16,6 +16,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from fleetwatch import __version__
+from fleetwatch.model.alarm import Cause
 from fleetwatch.model.catalogue import SENTENCES
 from fleetwatch.model.event import Entry
 from fleetwatch.model.job import Phase
@@ -65,12 +66,18 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         view = self._view
         yield _gauge("build_info", "Its version.", ["version"], {(__version__,): 1})
-        yield _gauge("healthy", "What /healthz says.", [], {(): self._pulse.trouble is None})
-        yield _gauge("store_up", "Whether the store can be read.", [], {(): view is not None})
+        is_healthy = not (self._pulse.trouble or self._pulse.failure)
+        yield _gauge("healthy", "What /healthz says.", [], {(): is_healthy})
+        is_up = view is not None and all(a.cause is not Cause.STORE for a in self._pulse.alarms)
+        yield _gauge("store_up", "Whether the store can be read and written.", [], {(): is_up})
         yield from self._counters([fleet.name for fleet in self._reader.config.fleet])
         if view:
             yield from _of_machines(view)
-            yield from _of_fleets(view, {each.fleet for each in self._pulse.problems})
+            yield from _of_fleets(
+                view,
+                {each.fleet for each in self._pulse.problems}
+                | {alarm.fleet for alarm in self._pulse.alarms},
+            )
             yield from _of_jobs(view)
 
     async def _count_events(self) -> None:

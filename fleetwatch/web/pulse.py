@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from prometheus_client import Histogram
 
 from fleetwatch.engine.engine import Engine
+from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.outcome import Problem
+from fleetwatch.model.alarm import Alarm, Cause
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import span
 
@@ -22,6 +24,8 @@ class Pulse:
     def __init__(self, stuck_after: float = _STUCK_AFTER, lasting: float = _LASTING) -> None:
         self.engine: Engine | None = None  # None while it reloads, or waits for its database
         self.problems: Sequence[Problem] = ()  # some of which are in no store
+        self.alarms: Sequence[Alarm] = ()
+        self._faults = Faults(None)
         self.lag = Histogram(
             "fleetwatch_event_loop_lag_seconds",
             "How late the engine's loop ran a timer. It is tried four times a second.",
@@ -33,11 +37,15 @@ class Pulse:
         self._troubled_since: dict[str | None, float] = {}
 
     async def beat(self) -> None:
+        await self._faults.supervise("checking health", self._beat)
+
+    async def _beat(self) -> None:
         for number in itertools.count():
             self.lag.observe(max(time.monotonic() - self._beat_at - _BEAT, 0))
             engine = self.engine
             self._is_turning = engine is None or engine.is_turning
             self._beat_at = time.monotonic()
+            self.alarms = [*(engine.alarms() if engine else ()), *self._faults.alarms()]
             if number % _BEATS_PER_LOOK == 0:
                 self._note(engine.problems() if engine else ())
             await asyncio.sleep(_BEAT)
@@ -51,6 +59,12 @@ class Pulse:
         since = {each.fleet: self._troubled_since.get(each.fleet, now) for each in ours}
         self.problems = [each for each in ours if now - since[each.fleet] >= self._lasting]
         self._troubled_since = since
+
+    @property
+    def failure(self) -> str | None:
+        """A restart would not bring a database back, so waiting for one is none."""
+        failures = (alarm for alarm in self.alarms if alarm.cause in (Cause.BUG, Cause.STORE))
+        return next((alarm.message for alarm in failures), None)
 
     @property
     def trouble(self) -> str | None:

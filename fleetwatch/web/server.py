@@ -10,6 +10,7 @@ import threading
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 from aiohttp import web
 
@@ -17,6 +18,7 @@ from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.web import Address, parse_listen, token_for
 from fleetwatch.engine.engine import Engine
+from fleetwatch.engine.faults import Faults
 from fleetwatch.web.pulse import Pulse
 from fleetwatch.web.site import Site
 
@@ -53,10 +55,9 @@ async def serving(config: Config, pulse: Pulse | None = None) -> AsyncIterator[S
     assert config.listen
     pulse, address = pulse or Pulse(), parse_listen(config.listen)
     site = Site(config, token_for(config.listen, config.token_file), pulse)
-    application = site.application()
     stop: Future[None] = Future()
     with _bound(address) as listener:
-        work = _serve(site, application, listener, stop)
+        work = _serve(site, listener, stop)
         thread = threading.Thread(target=asyncio.run, args=[work], name="web", daemon=True)
         thread.start()
         beat = asyncio.create_task(pulse.beat())
@@ -68,11 +69,16 @@ async def serving(config: Config, pulse: Pulse | None = None) -> AsyncIterator[S
             await asyncio.to_thread(thread.join, 1)
 
 
-async def _serve(
-    site: Site, application: web.Application, listener: socket.socket, stop: Future[None]
-) -> None:
+async def _serve(site: Site, listener: socket.socket, stop: Future[None]) -> None:
+    try:
+        await Faults(None).supervise("the web server", partial(_listen, site, listener, stop))
+    finally:
+        await site.reader.close()
+
+
+async def _listen(site: Site, listener: socket.socket, stop: Future[None]) -> None:
     runner = web.AppRunner(
-        application, access_log=None, shutdown_timeout=_LAST_REQUESTS, keepalive_timeout=75
+        site.application(), access_log=None, shutdown_timeout=_LAST_REQUESTS, keepalive_timeout=75
     )
     await runner.setup()
     try:
@@ -80,7 +86,6 @@ async def _serve(
         await asyncio.wrap_future(stop)
     finally:
         await runner.cleanup()
-        await site.reader.close()
 
 
 def _bound(address: Address) -> socket.socket:

@@ -72,9 +72,10 @@ class Site:
             return Refusal(500, "bug", "fleetwatch has a bug; its log has the details.").reply()
 
     async def _health(self, _: web.Request) -> web.Response:
-        """A restart would not bring a database back, so waiting for one is no failure."""
         if trouble := self._pulse.trouble:
             return web.json_response({"status": "stuck", "reason": trouble}, status=503)
+        if failure := self._pulse.failure:
+            return web.json_response({"status": "failing", "reason": failure}, status=503)
         return web.json_response({"status": "ok" if self._pulse.engine else "waiting"})
 
 

@@ -1,5 +1,6 @@
 """A fleet's side tasks. A new one is a file here, and its line below."""
 
+from fleetwatch.engine.errands.commands import CommandTracker
 from fleetwatch.engine.errands.errand import Errand
 from fleetwatch.engine.errands.explainer import Explainer
 from fleetwatch.engine.errands.herald import Herald
@@ -12,6 +13,7 @@ ERRANDS: tuple[type[Errand], ...] = (
     QueueReader,
     Explainer,
     Recruiter,
+    CommandTracker,
     TaskRecorder,
     JobKeeper,
     Herald,

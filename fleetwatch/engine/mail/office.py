@@ -4,12 +4,14 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from fleetwatch.engine import fence
 from fleetwatch.engine.arbiter import Arbiter
 from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.mail.reporter import Reporter
 from fleetwatch.engine.world import World, monotonic
+from fleetwatch.model.alarm import Alarm
 from fleetwatch.model.attention import Kind, Matter
 from fleetwatch.model.mailbox import MAILBOXES, Mailbox
 from fleetwatch.notify.channels import Channel
@@ -33,6 +35,7 @@ class Office:
         self, channels: Sequence[Channel], fleets: Sequence[str], since: int, *, stays: bool
     ) -> None:
         self._channels, self._fleets, self._since, self._stays = channels, fleets, since, stays
+        self.all_alarms: Callable[[], Sequence[Alarm]] = tuple  # the engine's, to be told of
         self._counters: dict[str, _Counter] = {}
         self._flaws = {each.name: flaw for each in channels if (flaw := each.flaw())}
         for name, flaw in self._flaws.items():
@@ -46,7 +49,26 @@ class Office:
         channels = [channel for channel in self._channels if channel.covers(name)]
         reporter = Reporter(arbiter, world, self._fleets if name == self._fleets[0] else ())
         hold_back = 0 if self._stays else _SWEEP_HOLDS_BACK
-        self._counters[name] = _Counter(arbiter, world, reporter, channels, self._since, hold_back)
+        self._counters[name] = _Counter(
+            arbiter,
+            world,
+            reporter,
+            channels,
+            self._since,
+            hold_back,
+            partial(self._alarms_as_matters, name),
+        )
+
+    def alarms(self) -> list[Alarm]:
+        """Of its own tasks."""
+        ours = (counter for counter in self._counters.values() if counter.arbiter.lease.stands)
+        return [alarm for counter in ours for alarm in counter.faults.alarms()]
+
+    def _alarms_as_matters(self, fleet: str) -> list[Matter]:
+        return [
+            Matter(Kind.FLEET, alarm.cause, f"Fleet {fleet}", alarm.message)
+            for alarm in {a.cause: a for a in self.all_alarms() if a.fleet == fleet}.values()
+        ]
 
     def concerns(self, fleet: str) -> list[str]:
         """A sweep learns of its own as it signs off."""
@@ -65,13 +87,14 @@ class Office:
     async def beat(
         self, heartbeat: Heartbeat, world: World, is_turning: Callable[[], bool]
     ) -> None:
-        """Ping for each round of listings, while all of our fleets are being listed."""
+        """Ping for each round of listings, while all of our fleets are listed and well."""
         pinged: dict[str, float | None] = {}
         while heartbeat.url:
             pause = 1.0
             ours = [each.arbiter for each in self._counters.values() if each.arbiter.lease.stands]
             listed = {each.fleet.name: each.state.listed_at for each in ours}
             is_well = all(_is_listed(each, world.now()) for each in ours)
+            is_well = is_well and not any(alarm.stops_work for alarm in self.all_alarms())
             if ours and is_well and listed != pinged and is_turning():
                 pinged, began = listed, monotonic()
                 await heartbeat.ping()
@@ -95,14 +118,16 @@ class _Counter:
         channels: Sequence[Channel],
         since: int,
         hold_back: float,
+        alarms: Callable[[], list[Matter]],
     ) -> None:
         self.arbiter = arbiter
         self.postmen: list[Postman] = []
-        self._world, self._reporter = world, reporter
-        self._faults = Faults(arbiter.fleet.name)
+        self._world, self._reporter, self._alarms = world, reporter, alarms
+        self.faults = Faults(arbiter.fleet.name)
         self._sends_from = monotonic() + hold_back
         self._is_open = asyncio.Event()
-        self.task = fence.spawn(arbiter.lease, self._run(channels, since))
+        work = self.faults.supervise("notifying", partial(self._run, channels, since))
+        self.task = fence.spawn(arbiter.lease, work)
 
     async def close(self, *, last_look: bool) -> None:
         last_look = last_look and self.arbiter.lease.stands
@@ -115,7 +140,7 @@ class _Counter:
         self.task.cancel()
         await asyncio.wait([self.task])
         for postman in self.postmen if last_look else ():
-            with self._faults.contained("mail"), suppress(TimeoutError, StoreError):
+            with self.faults.contained("mail"), suppress(TimeoutError, StoreError):
                 async with asyncio.timeout(_LAST_LOOK):
                     # A write that was cancelled may have landed all the same.
                     stored = await self._world.store.papers(postman.fleet, MAILBOXES)
@@ -124,11 +149,18 @@ class _Counter:
 
     async def _run(self, channels: Sequence[Channel], since: int) -> None:
         while self.arbiter.lease.stands:
-            with self._faults.contained("mail"), suppress(StoreError):  # the fleet reports those
+            with self.faults.contained("mail"), suppress(StoreError):  # the fleet reports those
                 await self._open(channels, since)
                 break
             await asyncio.sleep(1)
-        await asyncio.gather(*map(self._follow, self.postmen))
+        await asyncio.gather(
+            *(
+                self.faults.supervise(
+                    f"following {postman.channel.name}", partial(self._follow, postman)
+                )
+                for postman in self.postmen
+            )
+        )
 
     async def _open(self, channels: Sequence[Channel], since: int) -> None:
         name, file = self.arbiter.fleet.name, self.arbiter.file
@@ -145,8 +177,9 @@ class _Counter:
     async def _follow(self, postman: Postman) -> None:
         pause = min(max(postman.channel.settings.gather / 2, _LOOK_EVERY[0]), _LOOK_EVERY[1])
         while self.arbiter.lease.stands:
-            with self._faults.contained(postman.channel.name), suppress(StoreError):
-                await self._reporter.report(postman, self._dead(postman), last_call=False)
+            with self.faults.contained(postman.channel.name), suppress(StoreError):
+                more = [*self._dead(postman), *self._alarms()]
+                await self._reporter.report(postman, more, last_call=False)
                 if monotonic() >= self._sends_from:
                     await postman.deliver()
                     postman.mourn()

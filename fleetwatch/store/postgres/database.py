@@ -48,6 +48,10 @@ class Postgres:
         if await self.version() < len(MIGRATIONS):
             await asyncio.to_thread(self.run_heavy, lambda db: schema.migrate(db, self.where))
 
+    @property
+    def problem(self) -> None:
+        return None
+
     async def run(self, work: Callable[[Transaction], _T], *, write: bool = True) -> _T:
         transactor, thread = self._lanes[write]
         transact = partial(transactor.run, work, write=write)

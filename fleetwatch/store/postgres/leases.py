@@ -7,6 +7,7 @@ either wholly before the takeover, where the heir reads it, or refused.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from fleetwatch.model.alarm import Alarm
 from fleetwatch.model.record import Record
 from fleetwatch.model.replica import Offer, Replica, Roster
 from fleetwatch.store import rows
@@ -103,6 +104,12 @@ class TimedLeases:
 
     def close(self) -> None:
         self._heartbeat.stop()
+
+    def publish(self, alarms: Sequence[Alarm]) -> None:
+        """A holder that cannot write loses its lease, and all can see that."""
+
+    async def alarms(self) -> list[Alarm]:
+        return []
 
     def is_current(self, db: Transaction, lease: Lease) -> bool:
         query = f"SELECT 1 FROM {_HELD} WHERE fleet = ? AND token = ? AND replica = ?"

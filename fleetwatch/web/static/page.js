@@ -52,6 +52,7 @@ function doubt() {
   if (!overview) return null;
   if (age > OVERDUE + (document.hidden ? HIDDEN_PAUSE : 0)) return ["Waiting for news", shown];
   if (overview.daemon.stuck) return ["fleetwatch is stuck", `Restart it: ${overview.daemon.stuck}.`];
+  if (overview.daemon.failing) return ["fleetwatch cannot watch or act", overview.daemon.failing];
   return null;
 }
 

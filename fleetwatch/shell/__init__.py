@@ -1,16 +1,21 @@
 """Run a shell command on the controller, within limits of time and size."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from fleetwatch.config.settings import Fleet
-from fleetwatch.model.event import Entry
-from fleetwatch.model.machine import Machine
 from fleetwatch.model.text import plain
+
+if TYPE_CHECKING:  # a command's supervisor must start quickly
+    from fleetwatch.config.settings import Fleet
+    from fleetwatch.model.event import Entry
+    from fleetwatch.model.machine import Machine
 
 KEPT_BYTES = 4 << 20
 _LAST_WORDS = 0.2  # seconds to wait for output once the shell has ended
@@ -43,14 +48,17 @@ class _Listener(asyncio.SubprocessProtocol):
         self.drained.set()
 
 
+def environment(variables: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if key not in _PRIVATE} | {**variables}
+
+
 async def run(command: str, limit: float, variables: Mapping[str, str], given: str = "") -> Ran:
-    environment = {key: value for key, value in os.environ.items() if key not in _PRIVATE}
     transport, listener = await asyncio.get_running_loop().subprocess_exec(
         _Listener,
         "/bin/sh",
         "-c",
         command,
-        env={**environment, **variables},
+        env=environment(variables),
         start_new_session=True,
     )
     try:

@@ -1,0 +1,164 @@
+"""Run the user's `move`, `reboot` and `replace` commands so that they outlive this process.
+
+One that is killed halfway can leave a machine off, and only the user knows how to switch it on.
+"""
+
+import asyncio
+import errno
+import fcntl
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import fleetwatch
+from fleetwatch import shell
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.hooks import HookResult
+from fleetwatch.model.text import span
+from fleetwatch.shell.runs import Run
+from fleetwatch.store.clock import since_boot
+
+GRACE = 30  # seconds beyond its limit, by when a supervisor has saved the result
+_VANISHED = HookResult(None, "was killed before it could say how it went")
+_MAIN = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from fleetwatch.shell.supervisor import supervise; supervise(*sys.argv[2:])"
+)
+
+
+class Runner:
+    def __init__(self, folder: Path | None = None) -> None:
+        """Without a folder that it can write in, no other process learns of its commands."""
+        self._folder = folder
+        self._awaited: set[str] = set()
+
+    async def run(
+        self,
+        key: str,
+        command: str,
+        fleet: Fleet,
+        variables: Mapping[str, str],
+        *,
+        machine: str,
+        machine_id: str,
+        patience: float | None = None,
+    ) -> Run:
+        """Returns at the command's end, or after `patience`. Cancelling it leaves it running.
+
+        Raises OSError if it cannot begin, as when the machine's last command has not ended.
+        """
+        limit, began = fleet.command_timeout, since_boot()
+        run = Run(secrets.token_hex(8), key, fleet.name, machine, machine_id, limit, began)
+        self._awaited.add(run.id)
+        try:
+            await asyncio.to_thread(self._start, run, command, variables)
+            patience = limit + 2 * GRACE if patience is None else patience
+            while run.result is None and (waited := since_boot() - began) < patience:
+                await asyncio.sleep(min(0.02 + waited / 10, 0.5))
+                run = await self.collect(run.id) or run
+            return run
+        finally:
+            self._awaited.discard(run.id)
+
+    async def collect(self, run_id: str) -> Run | None:
+        """None if this host knows nothing of it. The caller is to report any result."""
+
+        def work() -> Run | None:
+            run = self._read(run_id)
+            if run and run.result and not run.is_reported:
+                with suppress(OSError):
+                    replace(run, is_reported=True).write(self._path(run_id))
+            return run
+
+        return await asyncio.to_thread(work) if self._folder else None
+
+    async def unattended(self) -> list[Run]:
+        """Those that no call of `run` in this process is waiting for, oldest first."""
+        awaited = set(self._awaited)
+        runs = await asyncio.to_thread(self._read_all)
+        return [run for run in runs if run.id not in awaited and run.id not in self._awaited]
+
+    async def forget(self, run: Run) -> None:
+        await asyncio.to_thread(self._remove, run.id)
+
+    def _start(self, run: Run, command: str, variables: Mapping[str, str]) -> None:
+        for other in self._read_all():
+            if other.machine_id == run.machine_id and other.result is None:
+                raise OSError(errno.EBUSY, f"its {other.key} command is still running")
+        lock = self._open_lock(run.id)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            run.write(self._path(run.id))
+            library = Path(fleetwatch.__file__).parents[1]
+            arguments = map(str, (library, self._path(run.id), lock, command))
+            supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-c", _MAIN, *arguments],
+                env=shell.environment(variables),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+        except OSError:
+            self._remove(run.id)
+            raise
+        finally:
+            os.close(lock)
+        threading.Thread(target=supervisor.wait, name="reaper", daemon=True).start()
+
+    def _open_lock(self, run_id: str) -> int:
+        flags = os.O_RDONLY | os.O_CREAT
+        if self._folder:
+            with suppress(OSError):
+                self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                return os.open(self._path(run_id, "lock"), flags, 0o600)
+        self._folder = Path(tempfile.mkdtemp(prefix="fleetwatch-"))
+        return os.open(self._path(run_id, "lock"), flags, 0o600)
+
+    def _read_all(self) -> list[Run]:
+        paths = self._folder.glob("*.json") if self._folder else ()
+        runs = filter(None, (self._read(path.stem) for path in paths))
+        return sorted(runs, key=lambda run: run.began)
+
+    def _read(self, run_id: str) -> Run | None:
+        is_alive = self._is_alive(run_id)  # first, since the result is saved before the lock goes
+        try:
+            run = Run.read(self._path(run_id))
+        except (OSError, ValueError):
+            return None
+        if run.result:
+            return run
+        if not is_alive:
+            return replace(run, result=_VANISHED)
+        if run.group and since_boot() > run.began + run.limit + GRACE:  # it has lost its supervisor
+            with suppress(OSError):
+                os.killpg(run.group, signal.SIGKILL)
+            return replace(run, result=HookResult(None, f"was ended after {span(run.limit)}"))
+        return run
+
+    def _is_alive(self, run_id: str) -> bool:
+        with suppress(OSError), open(self._path(run_id, "lock"), "rb") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def _remove(self, run_id: str) -> None:
+        for suffix in ("json", "lock"):
+            with suppress(OSError):
+                self._path(run_id, suffix).unlink()
+
+    def _path(self, run_id: str, suffix: str = "json") -> Path:
+        assert self._folder
+        return self._folder / f"{run_id}.{suffix}"
