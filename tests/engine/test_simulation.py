@@ -3,8 +3,7 @@ from functools import partial
 
 import pytest
 
-from fleetwatch.model.hooks import Hook
-from fleetwatch.model.machine import Action
+from fleetwatch.model.machine import Action, Power
 from tests.support import simulation
 from tests.support.harm import CheckedSky
 from tests.support.slow_guest import OLD_ERRORS, PENDING_REMAP, UNCONTAINED
@@ -29,23 +28,22 @@ def test_random_histories_do_no_harm_and_heal(first_seed):
 async def test_a_machine_that_a_failed_down_left_drained_waits_for_the_limit(sky):
     first, second = sky.add(), sky.add()
     sky.add(3)
-    first.workload = None
-    first.guest.finish_job_within(1)
+    first.stop_hangs = True
+    first.guest.close()
     async with sky.watched(sky.fleet()):
-        await sleep(10 * MINUTE)
-        sky.hook_statuses[Hook.READY] = 1
-        sky.strike(first.name, PENDING_REMAP)
-        await sleep(20 * MINUTE)
-        assert first.boots == 2
+        sky.strike(first.name, OLD_ERRORS)
+        await sleep(3 * MINUTE)
+        assert first.power is Power.STOPPING
 
         sky.failing_stops = True
         await sky.order("down", second.name)
         sky.strike(second.name, PENDING_REMAP)
-        await sleep(HOUR)
-        assert second.drained
+        await sleep(5 * MINUTE)
+        assert sky.named("order.failed")
         assert sky.broken == []
+        assert second.drained
 
-        sky.hook_statuses.clear()
+        sky.failing_stops = False
         await sleep(HOUR)
     assert first.guest.takes_work
     assert second.guest.takes_work

@@ -151,12 +151,14 @@ class CheckedSky(SlowSky):
         dealings = self.dealings[vm]
         if actor in (Actor.PERSON, Actor.PLATFORM):
             dealings.is_boot_owed = True
-        if actor in (Actor.PERSON, Actor.GUEST):
+        if actor is not Actor.FLEETWATCH:
             dealings.is_held_off = False
 
     def booted(self, vm, actor):
         dealings = self.dealings[vm]
         dealings.has_blamed_itself = False
+        if vm.kind.is_windows:  # its cloud's word is all that there is to go by
+            dealings.is_held_off = False
         if actor is Actor.FLEETWATCH and not dealings.is_boot_owed:
             count = _count_recent(dealings.boots, 6 * HOUR)
             self.require(
@@ -251,13 +253,22 @@ class CheckedSky(SlowSky):
         if not guest.is_sound or (dealings.boot_id == guest.id and dealings.new_boot_faults):
             return True
         if slow_guest.FAILED_HOST in guest.faults:
-            return dealings.last_probe_failed or not vm.kind.offers_ssh
-        if guest.faults and dealings.has_blamed_itself:
+            return dealings.last_probe_failed
+        if guest.faults and (dealings.has_blamed_itself or self._is_sole_reader(vm)):
             return True
         # A line from before our first look can wait only on a card that is in use.
         first_look = next((look for look in guest.looks if look.is_whole), None)
         has_old_line = slow_guest.OLD_XID in guest.faults
         return has_old_line and first_look is not None and first_look.job is None
+
+    def _is_sole_reader(self, vm):
+        """Whether it has a line in a shared log that no peer could show to be shared."""
+        readers = [
+            reader
+            for reader in self.ours
+            if reader.guest and reader.guest.answers and reader.guest.has_shared_line
+        ]
+        return readers == [vm] and "logs" in self.keys
 
     def _check_limit(self, vm, what):
         if self.dealings[vm].is_held_off or self._cannot_work(vm):
@@ -266,6 +277,8 @@ class CheckedSky(SlowSky):
             other.name
             for other in self.ours
             if self.dealings[other].is_held_off and not self._cannot_work(other)
+            # Two that are drained already must not wait for each other.
+            if not (vm.drained and other.guest and other.guest.is_up)
         ]
         self.require(len(others) < self.limit, "limit", f"{what} while we hold off {others}")
 

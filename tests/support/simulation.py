@@ -142,10 +142,22 @@ class History(CheckedSky):
                 yield "person", f"{vm.name} is {vm.power}, though a person stopped it"
             elif guest is None or not guest.is_up:
                 yield "left off", f"{vm.name} is {vm.power}, and not up"
-            elif any(_can_cure(vm, fault) and fault.needs_cure for fault in guest.faults):
+            elif any(self._must_cure(vm, fault) for fault in guest.faults):
                 yield "heal", f"{vm.name} has {[fault.name for fault in guest.faults]}"
             elif not (guest.takes_work or self._may_rest(vm)):
                 yield "left off", f"{vm.name} is kept from work"
+
+    def _must_cure(self, vm, fault):
+        """One that can wait does, while machines that are beyond repair fill the limit."""
+        running = [other for other in self.ours if other.guest]
+        set_aside = [
+            other
+            for other in running
+            if other.drained and not all(_can_cure(other, found) for found in other.guest.faults)
+        ]
+        can_wait = fault.survivable or fault is faults.FAILING
+        must_wait = can_wait and len(set_aside) >= max(1, len(running) // 5)
+        return fault.needs_cure and _can_cure(vm, fault) and not must_wait
 
     def _may_rest(self, vm):
         """Nobody readies a machine that is beyond repair, or a boot that was only observed."""
@@ -354,7 +366,9 @@ class History(CheckedSky):
 
 
 def _can_cure(vm, fault):
-    return (Action.STOP if fault.needs_a_move else Action.REBOOT) in vm.kind.can
+    """Without SSH, a machine can never be shown to be idle."""
+    action = Action.STOP if fault.needs_a_move else Action.REBOOT
+    return action in vm.kind.can and vm.kind.offers_ssh
 
 
 _MISHAPS = [

@@ -137,6 +137,10 @@ class Guest:
         """Whether a job can come to a good end here."""
         return all(fault.survivable for fault in self.faults)
 
+    @property
+    def has_shared_line(self):
+        return any(line.evidence.get("local") is False for line in self.log)
+
     def open(self):
         if not self.takes_work:
             self.takes_work = True
