@@ -11,7 +11,7 @@ Name = Annotated[str, typer.Argument(metavar="JOB", help="The name of a [[job]].
 AssumeDead = Annotated[
     bool,
     typer.Option(
-        "--assume-dead", help="Vouch that it no longer runs on the members that do not answer."
+        "--assume-dead", help="Vouch that it no longer runs on the machines that do not answer."
     ),
 ]
 

@@ -79,11 +79,12 @@ async def _generation(job: JobRecord, number: int | None, store: Store) -> Gener
 
 
 def _chosen(generation: Generation, machine: str | None) -> list[Member]:
-    members = [
-        each for each in generation.runners if machine in (None, each.machine, each.machine_id)
-    ]
+    runners = [member for member in generation.runners if not member.is_missing]
+    if not runners:
+        raise UsageError(f"the head of generation {generation.number} was found on no machine")
+    members = [each for each in runners if machine in (None, each.machine, each.machine_id)]
     if not members:
-        names = [each.machine for each in generation.runners]
+        names = [each.machine for each in runners]
         cure = did_you_mean(machine or "", names) or f"; try {names[0]}"
         raise UsageError(plain(f"generation {generation.number} has no log on {machine}{cure}"))
     return members

@@ -143,15 +143,17 @@ def _is_out_of_reach(job: JobRecord, fleet: str, records: Sequence[Record]) -> b
 
 def _is_moving(job: JobRecord) -> bool:
     """Whether a launch or a stop is on its way to a member that answers, and is not held back."""
-    members = job.generation.members if job.generation and not job.block else ()
+    is_held_back = job.block and job.block.code != "unsearched"
+    generations = [] if is_held_back else filter(None, [job.generation, *job.strays])
     return any(
-        each.stage in (Stage.LAUNCHING, Stage.STOPPING) and each.silent_since is None
-        for each in members
+        member.stage in (Stage.LAUNCHING, Stage.STOPPING) and member.silent_since is None
+        for generation in generations
+        for member in generation.members
     )
 
 
 def _is_obeyed(job: JobRecord, order: JobOrder) -> bool:
     if order.kind == "stop":
-        return not job.is_live
+        return not (job.may_run or (job.block and job.block.code == "unsearched"))
     members = job.generation.members if job.generation else ()
     return not job.ordered and not any(each.stage is Stage.LAUNCHING for each in members)

@@ -3,13 +3,17 @@
 import asyncio
 import re
 import secrets
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import asyncssh
 
+from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
-from fleetwatch.jobs import scripts
+from fleetwatch.jobs import scripts, search
 from fleetwatch.jobs.protocol import Place
+from fleetwatch.model.machine import Machine
+from fleetwatch.model.search import Sighting
 from fleetwatch.model.text import plain
 from fleetwatch.model.visit import Found, Visit, Word
 from fleetwatch.ssh.client import SshClient
@@ -33,6 +37,19 @@ class SshLauncher:
             return await self._visit(visit, place, 0)
         async with self._vigils:
             return await self._visit(visit, place, seconds)
+
+    async def search(
+        self, fleet: Fleet, machine: Machine, jobs: Collection[str]
+    ) -> Sequence[Sighting] | None:
+        """On the probes' connection, so that it costs no login."""
+        nonce = secrets.token_hex(8)
+        script = search.script(machine.id, jobs, nonce)
+        try:
+            endpoint = parse_host(fleet.ssh.address_of(machine) or "")
+            output = await self._client.run(machine.id, endpoint, fleet.ssh, script)
+        except (ValueError, SshError):
+            return None
+        return search.read(output.text, nonce)
 
     async def log(self, place: Place, lines: int) -> tuple[str, str | None]:
         """The end of a launch's output, as it came, and why that could not be had."""

@@ -22,9 +22,9 @@ async def standings(store: Store, config: Config, also: str = "") -> list[JobSta
         job = (await store.papers(fleet, JOBS, name)).get(name) or JobRecord(name, fleet)
         if fleet not in fleets and fleet in watched:
             continue
-        if job.is_live and fleet not in fleets:
+        if job.may_run and fleet not in fleets:
             found.append(_stranded(job))
-        elif job.is_live or name in specs or name == also:
+        elif job.may_run or name in specs or name == also:
             found.append(standing(job, specs.get(name)))
     return found
 
@@ -34,7 +34,7 @@ async def outside(store: Store, fleets: Collection[str]) -> list[JobStanding]:
     found, fleets = [], {*fleets, *await _watched(store)}
     for name, fleet in (await store.papers(ALL_FLEETS, JOB_HOMES)).items():
         job = None if fleet in fleets else (await store.papers(fleet, JOBS, name)).get(name)
-        if job and job.is_live:
+        if job and job.may_run:
             found.append(_stranded(job))
     return found
 

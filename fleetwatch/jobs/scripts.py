@@ -102,8 +102,8 @@ if [ ! -e "$d/claim" ] && { [ -z "$runs" ] || is_empty; }; then
         [ "$old" = "$run" ] || rm -rf "${home:?}/${old:?}"
     done
     case $d in *[!A-Za-z0-9_./@+-]*) ;; *) name_hostfile ;; esac
-    (umask 077; mkdir -p "$d") && save hosts "$hosts" && save command "$script" ||
-        refuse "$d cannot be written"
+    (umask 077; mkdir -p "$d") && save hosts "$hosts" && save terms "$terms" &&
+        save command "$script" || refuse "$d cannot be written"
     [ -n "$runs" ] || answer running
     # Open MPI hands the variables that begin with OMPI_ to its ranks, on any machine.
     FLEETWATCH_HOSTFILE=$d/hosts FLEETWATCH_RUN=$mark OMPI_FLEETWATCH_RUN=$mark \
@@ -162,11 +162,12 @@ _BODIES = {Visit.LAUNCH: _BAR + _LAUNCH + _WATCH, Visit.WATCH: _WATCH, Visit.STO
 
 def for_visit(visit: Visit, place: Place, seconds: float, nonce: str) -> str:
     generation, member = place.generation, place.member
+    head = generation.members[0]  # a stray has no other member than itself
     values: dict[str, object] = {
         "launched_in": member.boot_id,
         "runs": "1" if generation.on == "each" or member.rank == 0 else "",
         "was_running": "1" if member.stage is Stage.RUNNING else "",
-        "head_is_dead": "" if generation.members[0].is_live else "1",
+        "head_is_dead": "" if head.rank == 0 and head.is_live else "1",
         "seconds": math.ceil(seconds),
         "kill_seconds": KILL_SECONDS,
     }
@@ -183,10 +184,16 @@ def for_log(place: Place, lines: int, most_bytes: int, nonce: str) -> str:
     return _script(place, nonce, {"lines": lines, "bytes": most_bytes}, _LOG)
 
 
+def folder_of(machine_id: str) -> str:
+    """Each machine has its own, since homes can be shared."""
+    return hashlib.sha256(machine_id.encode()).hexdigest()[:12]
+
+
 def _to_launch(place: Place) -> dict[str, object]:
     return {
         "script": texts.command(place),
         "hosts": texts.hosts(place.generation),
+        "terms": texts.terms(place),
         "keeper_script": _KEEPER,
         "log_bytes": LOG_BYTES,
         "kept": KEPT_LAUNCHES,
@@ -196,16 +203,15 @@ def _to_launch(place: Place) -> dict[str, object]:
 def _script(place: Place, nonce: str, values: dict[str, object], body: str) -> str:
     generation, member = place.generation, place.member
     # Under on = "head", what the head starts on the other machines carries the head's mark.
-    starter = generation.members[0] if generation.on == "head" else member
+    starter = 1 if generation.on == "head" else member.launch
     values = {
         "nonce": nonce,
         "job": generation.job,
         "run": f"{generation.number}.{member.launch}.{generation.token}",
-        "mark": f"{generation.job}.{generation.number}.{starter.launch}.{generation.token}",
+        "mark": f"{generation.job}.{generation.number}.{starter}.{generation.token}",
         **values,
     }
-    machine = hashlib.sha256(member.machine_id.encode()).hexdigest()[:12]  # homes can be shared
     settings = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())
-    home = f'home="$HOME/.fleetwatch/jobs/$job/{machine}"\n'
+    home = f'home="$HOME/.fleetwatch/jobs/$job/{folder_of(member.machine_id)}"\n'
     # The shell must have read all of this before any command can eat its standard input.
     return f"main() {{\nset +aefu\n{settings}{home}{_COMMON}{body}}}\nmain </dev/null 2>/dev/null\n"

@@ -1,12 +1,15 @@
-"""The two files that a launch leaves on its machine: the command, and the host file."""
+"""The files that a launch leaves on its machine: the command, the host file and its terms."""
 
+import json
 import secrets
 import shlex
+from dataclasses import asdict
 
 from fleetwatch.jobs.protocol import Place
 from fleetwatch.model.hostfile import Host, render
 from fleetwatch.model.job import Generation, Member
 from fleetwatch.model.placeholders import Placeholders
+from fleetwatch.model.search import Terms
 
 
 def command(place: Place, hostfile: str | None = None) -> str:
@@ -28,6 +31,12 @@ def around_hostfile(place: Place) -> list[str]:
 def hosts(generation: Generation) -> str:
     present = [Host(each.address, each.slots) for each in _present(generation)]
     return render(present, generation.hostfile)
+
+
+def terms(place: Place) -> str:
+    generation = place.generation
+    kept = (generation.command, generation.on, generation.restart, generation.size)
+    return json.dumps(asdict(Terms(generation.fleet, *kept, generation.hostfile)))
 
 
 def _present(generation: Generation) -> list[Member]:

@@ -3,9 +3,10 @@
 `began` and `ended` are by the wall clock, for people. Every other time is by the steady one.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from fleetwatch.model.event import timestamp
 from fleetwatch.model.hostfile import Format
@@ -18,14 +19,14 @@ class JobEvent(StrEnum):
     """Each has `job`. Those of a generation have its number in `evidence["generation"]`."""
 
     ORDERED = "job.ordered"  # code: start or stop
-    PLANNED = "job.planned"  # what observe mode would have launched
+    PLANNED = "job.planned"  # what observe mode would have launched, or what was adopted
     WAITING = "job.waiting"  # code: what for
     ATTENTION = "job.attention"  # code: what for
     STARTED = "job.started"  # evidence: Generation.as_json()
     MEMBER_STARTED = "job.member_started"  # a later launch under restart = "member"
     MEMBER_EXITED = "job.member_exited"  # by itself; evidence: Member.as_json()
     MEMBER_LOST = "job.member_lost"  # code: a Loss; evidence: Member.as_json()
-    STOPPING = "job.stopping"  # code: lost, stopped, or exited while the cause is open
+    STOPPING = "job.stopping"  # code: lost, stopped, duplicate, or exited with the cause open
     ENDED = "job.ended"  # every member is dead; code: a Cause; evidence: Generation.as_json()
     DONE = "job.done"
     FAILED = "job.failed"  # its retries are spent
@@ -94,6 +95,11 @@ class Member:
         return self.stage is not Stage.DEAD
 
     @property
+    def is_missing(self) -> bool:
+        """A rank of an adopted generation that was found on no machine."""
+        return not self.machine_id
+
+    @property
     def is_finished(self) -> bool:
         return self.exited and self.status == 0 and not self.signalled
 
@@ -113,6 +119,15 @@ class Member:
         }
 
 
+class LaunchKey(NamedTuple):
+    """Tells one launch of a job from any other, whichever store made it."""
+
+    generation: int
+    token: str
+    machine_id: str
+    launch: int
+
+
 @dataclass(frozen=True, slots=True)
 class Generation:
     """One run of a job. It keeps the terms that it began with, whatever the config now says."""
@@ -130,6 +145,16 @@ class Generation:
     reason: str = ""
     size: int | None = None  # under restart = "member": the ranks to fill. None: every machine
     hostfile: Format = Format.PLAIN
+    fleet: str = ""  # as it was named then
+    last_launch: int = 0  # the highest number that a search has found, if no member has it
+
+    @property
+    def origin(self) -> tuple[int, str]:
+        return self.number, self.token
+
+    @property
+    def highest_launch(self) -> int:
+        return max([self.last_launch, *(member.launch for member in self.members)])
 
     @property
     def runners(self) -> tuple[Member, ...]:
@@ -139,6 +164,9 @@ class Generation:
     @property
     def key(self) -> str:
         return f"{self.job}/{self.number}"
+
+    def key_of(self, member: Member) -> LaunchKey:
+        return LaunchKey(self.number, self.token, member.machine_id, member.launch)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -173,6 +201,14 @@ class JobOrder:
 
 
 @dataclass(frozen=True, slots=True)
+class Unsearched:
+    """A machine that may be running the job, and does not answer."""
+
+    until: float | None  # launches wait for it. None: with no limit. 0: it is known to run none
+    owes_stop: bool = False  # a person has stopped the job since it fell silent
+
+
+@dataclass(frozen=True, slots=True)
 class JobRecord:
     name: str
     fleet: str
@@ -187,6 +223,17 @@ class JobRecord:
     ordered: bool = False  # a person's start has yet to be carried out
     enough_since: float | None = None  # it could start, but more machines are on their way
     owes_down: bool = False  # it is done, and `on_done` has yet to be obeyed
+    last_number: int = 0  # the highest generation that a search has found
+    strays: tuple[Generation, ...] = ()  # launches to be stopped, each as its generation's only one
+    unsearched: Mapping[str, Unsearched] = field(default_factory=dict)  # by machine id
+
+    @property
+    def highest_number(self) -> int:
+        return max(self.last_number, self.generation.number if self.generation else 0)
+
+    @property
+    def may_run(self) -> bool:
+        return self.is_live or bool(self.strays)
 
     @property
     def is_live(self) -> bool:

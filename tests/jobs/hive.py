@@ -3,12 +3,17 @@
 import asyncio
 import functools
 import inspect
-from dataclasses import dataclass
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass, replace
 
 from fleetwatch.config.jobs import Job
 from fleetwatch.model.job import JOB_ORDERS, JOBS, JobOrder
 from fleetwatch.model.machine import Power
+from fleetwatch.model.search import Sighting, Terms
 from fleetwatch.model.visit import Found, Visit, Word
+from fleetwatch.store.sqlite import Database
+from fleetwatch.store.store import Store
 from tests.support.virtual import Sky, VirtualLoop, fleet, now
 
 
@@ -40,7 +45,8 @@ class Hive(Sky):
         self.launcher = self
         self.runs = []
         self.claims = {}  # by launch: its run, or None if a stop came first
-        self.visits = []
+        self.folders = {}  # by launch: what it left on its machine
+        self.visits, self.searches = [], []
         self.broken = []  # promises
         self.stopping_takes = 1
 
@@ -68,6 +74,19 @@ class Hive(Sky):
         order = JobOrder(kind, "ann", now(), assume_dead)
         await self.store.desk.leave("tiles", [JOB_ORDERS.put(name, order)], [], self.clock())
 
+    async def back_up(self, folder):
+        script = await self.database.run(lambda db: "\n".join(db.iterdump()), write=False)
+        (folder / "state.db").unlink(missing_ok=True)
+        with closing(sqlite3.connect(folder / "state.db")) as copy:
+            copy.executescript(script)
+        return folder
+
+    def recover(self, backup=None):
+        """Restore the state, or begin with none."""
+        self.store.close()
+        self.database = Database.in_memory(backup)
+        self.store = Store(self.database)
+
     def _is_alive(self, run):
         vm = self.vms.get(run.vm)
         on = vm and vm.power in (Power.RUNNING, Power.STOPPING) and vm.boots == run.boot
@@ -78,9 +97,25 @@ class Hive(Sky):
         up = vm and vm.power is Power.RUNNING and now() > vm.booted_at + self.boot_takes
         return up and not vm.silent
 
+    async def search(self, fleet, machine, jobs):
+        self.searches.append(machine.name)
+        await asyncio.sleep(0.1)
+        if not self._answers(machine.name):
+            await asyncio.sleep(5)
+            return None
+        found = []
+        for key, sighting in self.folders.items():
+            if key[-1] == machine.name:
+                sighting = replace(sighting, boot_id=f"boot-{self.vms[machine.name].boots}")
+                if run := self.claims.get(key):
+                    end = {"status": run.status, "signalled": run.signalled}
+                    sighting = replace(sighting, is_live=self._is_alive(run), **end)
+                found += [sighting] if sighting.is_live or sighting.job in jobs else []
+        return found
+
     async def visit(self, visit, place, seconds):
         generation, member, name = place.generation, place.member, place.machine.name
-        key = (generation.job, generation.number, member.launch)
+        key = (generation.job, *generation.origin, member.launch, name)
         self.visits.append((visit, name))
         if visit is not Visit.WATCH:
             await self._check_intent(visit, place)
@@ -91,6 +126,8 @@ class Hive(Sky):
         run, runs = self.claims.get(key), generation.on == "each" or member.rank == 0
         if member.boot_id != f"boot-{self.vms[name].boots}":
             return Word(Found.REBOOTED, run and run.status, bool(run and run.signalled))
+        if visit is Visit.LAUNCH:
+            self.folders.setdefault(key, _folder(generation, member, runs))
         if visit is Visit.LAUNCH and runs and key not in self.claims:
             run = self.claims[key] = self._launch(generation, member)
         if visit is Visit.STOP and self.claims.setdefault(key) and self._is_alive(run):
@@ -105,14 +142,18 @@ class Hive(Sky):
         if not self._answers(name):
             return Word(Found.SILENT)
         if not runs:
-            return Word(Found.RUNNING if generation.members[0].is_live else Found.OVER)
+            head = generation.members[0]
+            return Word(Found.RUNNING if head.rank == 0 and head.is_live else Found.OVER)
         if run is None:
             return Word(Found.OVER if key in self.claims else Found.UNLAUNCHED)
         found = Found.RUNNING if self._is_alive(run) else Found.OVER
         return Word(found, run.status, run.signalled, now() - (run.exited_at or now()))
 
     async def _check_intent(self, visit, place):
-        stored = (await self.record(place.generation.job, place.fleet.name)).generation
+        record = await self.record(place.generation.job, place.fleet.name)
+        if visit is Visit.STOP and place.generation in record.strays and place.member.stop_since:
+            return
+        stored = record.generation
         member = stored.members[place.member.rank]
         is_later = (stored.number, member.launch) > (place.generation.number, place.member.launch)
         is_same = (stored.number, member.launch) == (place.generation.number, place.member.launch)
@@ -129,6 +170,13 @@ class Hive(Sky):
         place = (generation.number, member.rank, member.machine, boot)
         self.runs.append(Run(generation.job, *place, generation.command, now()))
         return self.runs[-1]
+
+
+def _folder(generation, member, runs):
+    kept = (generation.command, generation.on, generation.restart, generation.size)
+    terms = Terms(generation.fleet, *kept, generation.hostfile)
+    place = (member.launch, member.rank, len(generation.members), generation.members[0].address)
+    return Sighting(generation.job, *generation.origin, *place, "", False, runs, terms=terms)
 
 
 def in_a_hive(test):

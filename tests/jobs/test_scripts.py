@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.jobs import launcher, scripts
+from fleetwatch.jobs import launcher, scripts, search
 from fleetwatch.jobs.protocol import Place
 from fleetwatch.model.hostfile import Format
 from fleetwatch.model.job import Generation, Member, Stage
@@ -38,7 +38,7 @@ class Guest:
         )
         return Place(None, None, generation, members[rank])
 
-    async def run(self, script):
+    async def output(self, script):
         done = await asyncio.to_thread(
             subprocess.run,
             ["sh", "-s"],
@@ -47,7 +47,13 @@ class Guest:
             cwd=self.home,
             env=self.environment,
         )
-        return launcher.read(done.stdout.decode(), "nonce")
+        return done.stdout.decode()
+
+    async def run(self, script):
+        return launcher.read(await self.output(script), "nonce")
+
+    async def search(self, machine_id, jobs=("llm",)):
+        return search.read(await self.output(search.script(machine_id, jobs, "nonce")), "nonce")
 
     async def visit(self, visit, place, seconds=0):
         return (await self.run(scripts.for_visit(visit, place, seconds, "nonce")))[0]
@@ -176,3 +182,40 @@ async def test_a_session_that_has_emptied_is_forgotten_before_its_id_is_reused(g
     await until(lambda: not list(guest.home.rglob("session")), within=20)
     assert (await guest.visit(Visit.STOP, place, 1)).found is Found.OVER
     assert not is_alive(daemon)
+
+
+async def test_a_search_tells_each_launch_and_whether_it_runs(guest):
+    assert await guest.search("id1") == []
+    ended, command = guest.place("exit 3", rank=1), "cat {hostfile} >'{rank}'\nexec sleep 99"
+    await guest.visit(Visit.LAUNCH, ended)
+    await guest.visit(Visit.WATCH, ended, 30)
+    await guest.visit(Visit.LAUNCH, guest.place(command, rank=1, number=2))
+    await guest.visit(Visit.STOP, guest.place("never", rank=1, number=3))
+
+    first, second, barred = await guest.search("id1")
+    assert (first.generation, first.is_live, first.status) == (1, False, 3)
+    assert (second.origin, second.is_live, second.status) == ((2, guest.token), True, None)
+    assert (second.launch, second.rank, second.size, second.boot_id) == (2, 1, 2, BOOT)
+    assert (barred.generation, barred.is_live) == (3, False)
+    assert second.terms.command == command
+    assert replace(second, terms=None).runs(command)
+    assert not replace(second, terms=None).runs("exec sleep 99")
+    assert [sighting.generation for sighting in await guest.search("id1", ["other"])] == [2]
+    assert await guest.search("id0") == []
+
+
+async def test_a_search_that_is_cut_off_or_cannot_list_processes_is_no_answer(guest):
+    await guest.visit(Visit.LAUNCH, guest.place("exec sleep 99"))
+    whole = await guest.output(search.script("id0", ["llm"], "nonce"))
+    assert search.read(whole[:-10], "nonce") is None
+    blind = search.script("id0", ["llm"], "nonce").replace("/environ", "/unreadable")
+    assert search.read(await guest.output(blind), "nonce") is None
+
+
+async def test_a_search_survives_damaged_files(guest):
+    await guest.visit(Visit.LAUNCH, guest.place("exec sleep 99"))
+    (terms,) = guest.home.rglob("terms")
+    terms.write_text('{"size": "')
+    (terms.parent.parent / "notes").mkdir()
+    (sighting,) = await guest.search("id0")
+    assert (sighting.is_live, sighting.terms) == (True, None)

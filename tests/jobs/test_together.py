@@ -16,7 +16,7 @@ from tests.support.virtual import BAD, HOUR, MINUTE, PENDING, now
 
 @in_a_hive
 async def test_it_starts_on_fit_machines_and_an_idle_job_is_left_alone(hive):
-    hive.add(gpu=BAD)
+    hive.add(gpu=BAD, can=frozenset())
     hive.add().silent = True
     hive.add(3)
     async with hive.watched(with_jobs(job(size=2))):

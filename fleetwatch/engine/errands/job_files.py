@@ -36,9 +36,19 @@ class JobFiles:
             self.is_loaded = True
         for spec in fleet.supervised:
             if spec.name not in self.jobs:
-                await self._adopt(spec.name)
+                await self._bring(spec.name)
 
-    async def _adopt(self, name: str) -> None:
+    async def add(self, name: str) -> None:
+        """Keep a record of a job that runs here and is not in the config, unless it is watched."""
+        if name in self.jobs:
+            return
+        home = (await self._world.store.papers(ALL_FLEETS, JOB_HOMES, name)).get(name)
+        holder = (await self._world.store.holders()).get(home or "")
+        if home == self._fleet.name or not (holder and holder.alive):
+            await self._bring(name)
+            self.elsewhere.pop(name, None)
+
+    async def _bring(self, name: str) -> None:
         """Take a job's record from the fleet that had it, unless it runs on that one's machines."""
         store, ours = self._world.store, self._fleet.name
         home = (await store.papers(ALL_FLEETS, JOB_HOMES, name)).get(name, ours)

@@ -5,14 +5,21 @@ from dataclasses import dataclass
 
 from fleetwatch.config.jobs import Job
 from fleetwatch.model.event import Event
-from fleetwatch.model.job import Cause, Generation, JobEvent, JobOrder, JobRecord, Loss, Phase
+from fleetwatch.model.job import (
+    Cause,
+    Generation,
+    JobEvent,
+    JobOrder,
+    JobRecord,
+    LaunchKey,
+    Loss,
+    Phase,
+)
 from fleetwatch.model.record import Block
 from fleetwatch.model.text import span
 from fleetwatch.model.visit import Visit, Word
-from fleetwatch.policy.jobs import apart, members, starting, together
-from fleetwatch.policy.jobs.scene import Draft, Scene
-
-AT_REST = (Phase.DONE, Phase.FAILED, Phase.STOPPED)
+from fleetwatch.policy.jobs import adoption, apart, members, starting, strays, together, unsearched
+from fleetwatch.policy.jobs.scene import AT_REST, Draft, Scene
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +30,7 @@ class Step:
     events: Sequence[Event]
     ended: Sequence[Generation]
     visits: Mapping[int, Visit]  # by rank
+    stray_visits: Sequence[tuple[Generation, Visit]]
     to_check: set[str]
     wake_at: float | None
     stop_timeout: float
@@ -32,7 +40,7 @@ def step(
     job: JobRecord,
     spec: Job | None,
     scene: Scene,
-    words: Mapping[int, Word],
+    words: Mapping[LaunchKey, Word],
     order: JobOrder | None,
     token: str,
 ) -> Step:
@@ -40,32 +48,44 @@ def step(
     draft = Draft(job, spec, scene)
     if job.is_live:
         members.take_words(draft, words)
+    strays.take_words(draft, words)
+    unsearched.note(draft)
+    unsearched.settle(draft)
     if order and _is_due(order, draft):
         _obey(draft, order)
+    if job.is_live and draft.generation.restart == "all":
+        adoption.await_missing(draft)
     if job.is_live:
         (together if draft.generation.restart == "all" else apart).advance(draft)
     if spec and not draft.job.is_live and draft.job.phase not in AT_REST:
         starting.begin(draft, token)
 
     visits = {each.rank: members.visit_due(draft, each) for each in draft.members if each.is_live}
-    members.tell_of_silence(draft)
+    members.tell_of_silence(draft, draft.members)
+    stray_visits = strays.stop(draft)
+    unsearched.tell_if_stopped(draft)
     _sum_up(draft)
     _tell(draft)
     waits = (draft.to_check, draft.wake_at, draft.spec.stop_timeout)
-    return Step(draft.job, draft.events, draft.ended, visits, *waits)
+    return Step(draft.job, draft.events, draft.ended, visits, stray_visits, *waits)
 
 
 def _is_due(order: JobOrder, draft: Draft) -> bool:
     """What a start means, and who is silent, depends on how the members stand now."""
     last = draft.job.order
     is_plain_stop = order.kind == "stop" and not order.assume_dead
-    knows = draft.scene.is_current or not any(each.is_live for each in draft.members)
+    may_run = draft.job.strays or any(each.is_live for each in draft.members)
+    knows = draft.scene.is_current or not may_run
     return (last is None or order.at > last.at) and (is_plain_stop or knows)
 
 
 def _obey(draft: Draft, order: JobOrder) -> None:
     starts = order.kind == "start"
     draft.set(order=order, ordered=starts and draft.is_configured, owes_down=False, failures=0)
+    unsearched.take_order(draft, stops=not starts)
+    if order.assume_dead:
+        unsearched.waive(draft)
+        strays.assume_dead(draft)
     for member in draft.members if draft.job.is_live else ():
         if order.assume_dead and member.is_live and member.silent_since is not None:
             members.lose(draft, member, (Loss.SILENT, f"is dead, says {order.by}"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fleetwatch.model.job import Cause, JobEvent, Loss, Member, Stage
+from fleetwatch.model.job import Cause, JobEvent, LaunchKey, Loss, Member, Stage
 from fleetwatch.model.record import Block, Record
 from fleetwatch.model.text import plain, span
 from fleetwatch.model.visit import Found, Visit, Word
@@ -16,10 +16,10 @@ _GOOD_RUN = 3600  # after which earlier failures are forgiven
 _REBOOTED = (Loss.REBOOTED, "rebooted")
 
 
-def take_words(draft: Draft, words: Mapping[int, Word]) -> None:
-    """By the number of the launch that each is about."""
+def take_words(draft: Draft, words: Mapping[LaunchKey, Word]) -> None:
+    generation = draft.generation
     for member in draft.members:
-        if member.is_live and (word := words.get(member.launch)):
+        if member.is_live and (word := words.get(generation.key_of(member))):
             _take_word(draft, member, word)
 
 
@@ -159,8 +159,8 @@ def _may(draft: Draft, member: Member, visit: Visit) -> bool:
     return block is None
 
 
-def tell_of_silence(draft: Draft) -> None:
-    silent = [each for each in draft.members if each.is_live and each.silent_since is not None]
+def tell_of_silence(draft: Draft, among: Sequence[Member]) -> None:
+    silent = [each for each in among if each.is_live and each.silent_since is not None]
     if silent:
         awaited = [each for each in silent if each.stage is Stage.STOPPING]
         block = Block(
@@ -175,7 +175,7 @@ def tell_of_silence(draft: Draft) -> None:
     limit = 2 * (draft.spec.stop_timeout + _LONG_SILENCE)  # the head's stop, and then the others'
     stuck = [
         each
-        for each in draft.members
+        for each in among
         if each.is_live and draft.now > (each.stop_since or draft.now) + limit
     ]
     if stuck:

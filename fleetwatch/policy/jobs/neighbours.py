@@ -1,13 +1,14 @@
 """What the jobs of one fleet owe each other: machines, and leave to switch the fleet off."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from fleetwatch.config.jobs import Job
 from fleetwatch.model.event import Event
 from fleetwatch.model.job import JobEvent, JobRecord, Phase
+from fleetwatch.model.search import Sighting
 from fleetwatch.policy import limit
-from fleetwatch.policy.jobs.decide import AT_REST
+from fleetwatch.policy.jobs.scene import AT_REST
 from fleetwatch.policy.situation import Situation
 
 _KEPT_FOR = 60  # between generations, so that a job that waits cannot take a failover's machines
@@ -43,10 +44,20 @@ def old_self(spec: Job | None, jobs: Collection[JobRecord], situation: Situation
     return commands.get(spec.command) if spec else None
 
 
+def former_names(sightings: Iterable[Sighting], situation: Situation) -> set[str]:
+    """The names that are not in the config, under which one of its commands is running."""
+    specs = situation.fleet.supervised
+    return {
+        sighting.job
+        for sighting in sightings
+        if sighting.is_live and any(sighting.runs(spec.command) for spec in specs)
+    } - {spec.name for spec in specs}
+
+
 def may_go_down(done: JobRecord, jobs: Collection[JobRecord], situation: Situation) -> bool:
     """Not while another job runs or waits, and not under a hold."""
     configured = {each.name for each in situation.fleet.supervised}
-    busy = any(job.is_live or (job.name in configured and _waits(job, done)) for job in jobs)
+    busy = any(job.may_run or (job.name in configured and _waits(job, done)) for job in jobs)
     return not (busy or situation.hold or situation.orders_only)
 
 

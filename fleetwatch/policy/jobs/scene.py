@@ -1,18 +1,30 @@
 """What a decision on a job knows, and the draft that it works on."""
 
 from collections.abc import Collection, Mapping
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleetwatch.config.jobs import Job
 from fleetwatch.model.event import Event
-from fleetwatch.model.job import Generation, JobEvent, JobRecord, Member
+from fleetwatch.model.job import Generation, JobEvent, JobRecord, LaunchKey, Member, Phase
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.record import Block, Record
 from fleetwatch.policy import limit
 from fleetwatch.policy.situation import Situation
 
+AT_REST = (Phase.DONE, Phase.FAILED, Phase.STOPPED)
 REMOVED = Block("removed", "it is no longer in the config, and is never relaunched")
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """How far this process has got with looking for launches on the fleet's machines."""
+
+    answered: Collection[str] = ()
+    silent: AbstractSet[str] = frozenset()  # and they may be running something
+    pending: AbstractSet[str] = frozenset()
+    seen_running: Collection[LaunchKey] = ()  # by a search or a visit; it may have ended since
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +39,8 @@ class Scene:
     taken: Collection[str] = ()  # by other jobs
     old_self: str | None = None  # a job that has left the config, and still runs this command
     is_current: bool = True  # False: what is stored of its members may be from long ago
+    search: Search = Search()
+    foreign: Collection[str] = ()  # machines where another config runs a job of this name
 
 
 class Draft:
@@ -59,6 +73,10 @@ class Draft:
     def set_member(self, rank: int, **fields: Any) -> Member:
         self.members[rank] = replace(self.members[rank], **fields)
         return self.members[rank]
+
+    def has_seen_running(self, member: Member) -> bool:
+        assert self.job.generation
+        return self.job.generation.key_of(member) in self.scene.search.seen_running
 
     def wait(self, block: Block) -> None:
         self.block = self.block or block

@@ -6,6 +6,7 @@ from typing import Any
 from fleetwatch.config.jobs import Job
 from fleetwatch.model.job import Cause, JobRecord, Phase
 from fleetwatch.model.text import count, plain
+from fleetwatch.policy.jobs.members import names
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,9 @@ def _note(job: JobRecord) -> str:
         return f"{reason}, and whatever it left behind has yet to be ended"
     if trouble := job.concern or job.block:
         return trouble.reason
+    if job.strays:
+        where = names([stray.members[0] for stray in job.strays])
+        return f"a second copy or a remnant is being stopped on {where}"
     match job.phase:
         case Phase.FAILED:
             return f"{reason}; no retry is left: read `job logs`, then `job start`"

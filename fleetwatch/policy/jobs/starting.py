@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fleetwatch.model.health import Verdict
-from fleetwatch.model.hostfile import Format, host_of, in_order
+from fleetwatch.model.hostfile import Format, Host, host_of, in_order
 from fleetwatch.model.job import Generation, JobEvent, Member
 from fleetwatch.model.record import Block, Record
 from fleetwatch.model.text import count, plain
-from fleetwatch.policy.jobs import fitness
+from fleetwatch.policy.jobs import fitness, unsearched
 from fleetwatch.policy.jobs.scene import Draft
 
 _FRESH_FOR = 60
@@ -16,10 +16,12 @@ _GATHER_FOR = 60
 
 
 def begin(draft: Draft, token: str) -> None:
-    spec, last = draft.spec, draft.job.generation
+    spec = draft.spec
     if old := draft.scene.old_self:
         cure = f"`fleetwatch job stop {old}` ends that"
         return draft.wait(Block("renamed", f"its command still runs as job {old}; {cure}"))
+    if draft.scene.foreign and draft.job.generation is None:
+        return _tell_of_foreign(draft)
     size = spec.size or draft.scene.situation.fleet.size
     wanted = size or listed(draft)
     fewest = spec.min_size or (max(wanted, 1) if spec.restart == "all" else 1)
@@ -37,7 +39,7 @@ def begin(draft: Draft, token: str) -> None:
     draft.members = [enlist(draft, record, rank, rank + 1) for rank, record in enumerate(chosen)]
     generation = Generation(
         spec.name,
-        last.number + 1 if last else 1,
+        draft.job.highest_number + 1,
         spec.command,
         spec.on,
         spec.restart,
@@ -46,11 +48,24 @@ def begin(draft: Draft, token: str) -> None:
         token,
         size=size,
         hostfile=Format(spec.hostfile),
+        fleet=draft.job.fleet,
     )
     draft.set(generation=generation, ordered=False, enough_since=None)
     where = f"{count(len(chosen), 'machine')}, with {chosen[0].machine.name} as its head"
     reason = f"generation {generation.number} on {where}"
     return draft.log(JobEvent.STARTED, reason, evidence=generation.as_json())
+
+
+def _tell_of_foreign(draft: Draft) -> None:
+    """With no generation of our own, it could also be ours from before a rename and an edit."""
+    name = min(draft.scene.records[key].machine.name for key in draft.scene.foreign)
+    block = Block(
+        "foreign",
+        f"{plain(name)} runs a job of this name for another fleet, with another command; "
+        "rename this job, or to adopt that one give the fleet its name or the job its command",
+    )
+    draft.wait(block)
+    draft.worry(block)
 
 
 def listed(draft: Draft) -> int:
@@ -60,7 +75,7 @@ def listed(draft: Draft) -> int:
 def free(draft: Draft) -> dict[str, Record]:
     """The machines that the job could use, best first."""
     scene = draft.scene
-    out = {*scene.barred, *scene.unreadable, *scene.taken}
+    out = {*scene.barred, *scene.unreadable, *scene.taken, *scene.foreign}
     fit = (each for key, each in scene.records.items() if key not in out and fitness.can_join(each))
     ranked = sorted(in_order(fit), key=lambda each: each.verdict is Verdict.WARN)
     return {each.machine.id: each for each in ranked}
@@ -95,7 +110,19 @@ def may_launch(draft: Draft, where: str) -> bool:
         draft.wait(Block(block.code, f"it would be launched {where}, but {block.reason}"))
     elif failure:
         draft.wait(Block("cloud", f"the cloud cannot be read: {failure.message}"))
-    return not (block or failure)
+    if block or failure or draft.job.strays:
+        return False
+    return not unsearched.holds_back_launch(draft, adds_rank=_adds_rank(draft))
+
+
+def _adds_rank(draft: Draft) -> bool:
+    """Whether a generation that runs would now grow."""
+    if not draft.job.is_live:
+        return False
+    if size := draft.generation.size:
+        return len(draft.members) < size
+    working = {member.machine_id for member in draft.members if member.is_live}
+    return len(free(draft).keys() | working) > len(draft.members)
 
 
 def are_fresh(draft: Draft, records: Collection[Record], since: float) -> bool:
@@ -104,15 +131,22 @@ def are_fresh(draft: Draft, records: Collection[Record], since: float) -> bool:
 
 
 def enlist(draft: Draft, record: Record, rank: int, launch: int) -> Member:
-    machine, host = record.machine, host_of(record, draft.spec.slots)
-    assert host
-    assert record.boot_id
+    if draft.job.is_live:  # a number that a search has found is not used again
+        launch = max(launch, draft.generation.highest_launch + 1)
+    member = member_on(draft, record, rank, launch)
+    assert member.address
+    assert member.boot_id
+    return member
+
+
+def member_on(draft: Draft, record: Record, rank: int, launch: int) -> Member:
+    machine, host = record.machine, host_of(record, draft.spec.slots) or Host("")
     return Member(
         machine.id,
         machine.name,
         host.address,
         rank,
-        record.boot_id,
+        record.boot_id or "",
         draft.scene.at.wall,
         launch,
         ordered=draft.job.ordered,
@@ -142,13 +176,12 @@ def fall_short(draft: Draft, has: int, needs: int) -> None:
 
 def _lacks(draft: Draft, others: Sequence[Record]) -> str:
     scene = draft.scene
+    taken = {*scene.taken, *scene.foreign}
     lacking = [
         f"{record.machine.name} {lack}"
         for record in others
         if (
-            lack := _lack(
-                record, record.machine.id in scene.taken, record.machine.id in scene.unreadable
-            )
+            lack := _lack(record, record.machine.id in taken, record.machine.id in scene.unreadable)
         )
     ]
     more = f", and {len(lacking) - 3:,} more" if len(lacking) > 3 else ""
