@@ -11,6 +11,8 @@ from functools import lru_cache
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.report import Report
 
+WHOLE = "."  # a part's last line, unless its limit of bytes cut it off
+
 
 class Loss(StrEnum):
     """Why a part gave no answer."""

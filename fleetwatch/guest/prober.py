@@ -1,14 +1,18 @@
 """Probe a machine in one SSH round trip. Every failure comes back as a report."""
 
+import asyncio
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
 from fleetwatch.guest import probes, script, tripwire
+from fleetwatch.guest.lines.tally import is_mild
 from fleetwatch.guest.probe import Probe
-from fleetwatch.guest.probes import boot
+from fleetwatch.guest.probes import boot, smi
+from fleetwatch.guest.probes.smi_script import HUNG_AFTER
 from fleetwatch.guest.recall import Recall
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.machine import Machine
@@ -18,14 +22,33 @@ from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.store.errors import StoreError
 
+_BETWEEN_ASKS = 0.2
+
 
 class SshProber:
     def __init__(self, client: SshClient) -> None:
         self._client = client
         self._recalled: defaultdict[str, Recall] = defaultdict(Recall)
+        self._showed_gpus: set[str] = set()
 
     async def probe(self, record: Record, fleet: Fleet) -> Report:
-        return await self._run(record.machine, fleet, probes.plan(record, fleet))
+        machine = record.machine
+        had_gpus = machine.id in self._showed_gpus
+        report = await self._run(machine, fleet, probes.plan(record, fleet))
+        # After a long interval the saved report is too old. A machine that was judged last time
+        # must not turn unknown for that, unless the probe has urgent news.
+        deadline = time.monotonic() + HUNG_AFTER  # whatever the guest says
+        while had_gpus and smi.is_due_soon(report) and not _has_news(report):
+            await asyncio.sleep(_BETWEEN_ASKS)
+            later = await self.ask(machine, fleet, smi.probe(fleet))
+            if later.boot_id != report.boot_id or time.monotonic() > deadline:
+                break
+            report = smi.completed(report, later)
+        if report.gpus:
+            self._showed_gpus.add(machine.id)
+        else:
+            self._showed_gpus.discard(machine.id)
+        return report
 
     async def ask(self, machine: Machine, fleet: Fleet, part: Probe) -> Report:
         """One part alone."""
@@ -70,6 +93,16 @@ class SshProber:
     def forget(self, machine_id: str) -> None:
         self._client.forget(machine_id)
         self._recalled.pop(machine_id, None)
+        self._showed_gpus.discard(machine_id)
 
     async def close(self) -> None:
         await self._client.close()
+
+
+def _has_news(report: Report) -> bool:
+    return any(
+        symptom.code == "notice.eviction"
+        or (symptom.verdict.is_fault if symptom.verdict else not is_mild(symptom.code))
+        for symptom in (*report.logged, *report.symptoms)
+        if symptom.code != "smi.timeout"
+    )

@@ -10,14 +10,12 @@ import shlex
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from fleetwatch.guest.probe import Loss, Probe, with_loss, with_symptom
+from fleetwatch.guest.probe import WHOLE, Loss, Probe, with_loss, with_symptom
 from fleetwatch.guest.probes.limit import LIMIT
 from fleetwatch.guest.recall import Recall
 from fleetwatch.model.report import Report
 from fleetwatch.model.text import plain, span
 from fleetwatch.ssh.client import Output
-
-_WHOLE = "."  # a part's last line, unless its limit of bytes cut it off
 
 # The shell must have read all of this before any command can eat its standard input.
 _FRAME = r"""
@@ -53,7 +51,7 @@ _LOSSES = {"stuck": Loss.STUCK, "137": Loss.TIMED_OUT, "127": Loss.CANNOT_RUN}
 
 def build(probes: Sequence[Probe], nonce: str, timeout: float) -> str:
     instant = "".join(
-        _INSTANT.format(label=probe.label, script=probe.script.strip(), whole=_WHOLE)
+        _INSTANT.format(label=probe.label, script=probe.script.strip(), whole=WHOLE)
         for probe in probes
         if probe.instant
     )
@@ -76,7 +74,7 @@ def _stage(probe: Probe, timeout: float) -> str:
 
 @lru_cache(maxsize=64)  # most parts are the same for a whole fleet
 def _quoted(script: str) -> str:
-    return shlex.quote(f"{{\n{script.strip()}\nprintf '\\n{_WHOLE}'\n}}")
+    return shlex.quote(f"{{\n{script.strip()}\nprintf '\\n{WHOLE}'\n}}")
 
 
 def read(
@@ -103,7 +101,7 @@ def read(
             report = probe.lost(Loss.CUT_OFF, report) if probe.lost else report
             continue
         text, _, last = section.strip("\n").rpartition("\n")
-        if status[1] == "0" and last == _WHOLE:
+        if status[1] == "0" and last == WHOLE:
             report = recall.parse(probe, text, report)
         else:
             loss = _LOSSES.get(status[1], Loss.CUT_OFF)

@@ -26,6 +26,7 @@ class Report:
     uptime: float | None = None
     gpus: tuple[Gpu, ...] | None = None  # None: nvidia-smi gave no whole report
     gpus_age: float = 0  # of that report, if a slow nvidia-smi finished it in the background
+    smi_took: int = field(default=0, compare=False)  # whole seconds
     has_smi: bool = True
     pci_gpus: int = 0
     cuda_in_use: bool | None = None  # by the kernel's count, which needs no working nvidia-smi

@@ -26,3 +26,18 @@ async def test_a_glob_that_matches_one_file_on_two_machines_is_named(lab, fleetw
 
     warning = said(await fleetwatch("doctor", "--json"), "logs", "warn")
     assert f"matches the same file, {tmp_path}/all.log, on a" in warning
+
+
+async def test_a_slow_nvidia_smi_is_waited_for_and_persistence_mode_is_named(
+    lab, fleetwatch, captures
+):
+    await lab.add("a")
+    report = (captures / "gpu/smi-xml/a10-vgpu-clean.xml").read_text()
+    lab.set_smi(
+        "a", report.replace("persistence_mode>Enabled", "persistence_mode>Disabled"), delay=5
+    )
+    fleetwatch.configure(lab.config().replace("[ssh]\n", '[ssh]\nprobe_timeout = "6s"\n'))
+
+    result = await fleetwatch("doctor", "--json")
+    assert "s on a, where persistence mode is off => turn" in said(result, "nvidia-smi", "warn")
+    assert result.code == 0

@@ -16,12 +16,17 @@ from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
-from fleetwatch.model.text import count
+from fleetwatch.model.text import count, span
 from fleetwatch.policy.diagnose import diagnose
 from fleetwatch.policy.situation import Situation
 from fleetwatch.ssh.client import SshClient
 
 SAMPLE = 5
+
+_SLOW_SMI = 5  # seconds
+_MORE_PROBES_WHILE_SLOW = 4
+_UNFINISHED = {"smi.timeout", "smi.hung"}
+_PERSISTENCE = "turn persistence mode on: `sudo systemctl enable --now nvidia-persistenced`"
 
 _TOPICS = {"ssh": "ssh", "probe": "probe", "smi": "nvidia-smi", "kernel": "kernel log"}
 _CURES = {
@@ -30,6 +35,7 @@ _CURES = {
     "ssh.login_refused": "set user and key under [ssh]",
     "ssh": "correct [ssh] in the config, or ~/.ssh/config",
     "probe": "give the SSH user a POSIX shell, or raise ssh.probe_timeout",
+    "smi.timeout": _PERSISTENCE,
     "smi": "install NVIDIA's driver, and see that `nvidia-smi -q -x` works for the SSH user",
 }
 _SEE_IT = "`fleetwatch sweep --dry-run` shows what would be done about it"
@@ -58,10 +64,13 @@ async def visit(
     async def probe(machine: Machine) -> _Visit:
         record = Record(fleet.name, machine)
         report = await prober.probe(record, harmless)
+        for _ in range(_MORE_PROBES_WHILE_SLOW):
+            if {symptom.code for symptom in report.symptoms} & _UNFINISHED == {"smi.timeout"}:
+                report = await prober.probe(record, harmless)
         return _Visit(machine, report, diagnose(report, record, Situation(harmless, 0)))
 
     visits = await asyncio.gather(*map(probe, running if everything else _sample(running)))
-    checks = [*_passes(fleet, visits, len(running)), *_troubles(visits)]
+    checks = [*_passes(fleet, visits, len(running)), *_slow_smi(visits), *_troubles(visits)]
     if not any(each.report.boot_id for each in visits):
         checks.append(Check("the rest", Status.UNCHECKED, "nvidia-smi and the kernel log"))
     reached = [each.machine for each in visits if not each.has("ssh")]
@@ -96,6 +105,19 @@ def _passes(fleet: Fleet, visits: Sequence[_Visit], running: int) -> Iterator[Ch
         yield Check("kernel log", Status.NOTE, "kernel_log = false, so Xids go unseen")
     elif readable := sum(map(_read_the_kernel_log, probed)):
         yield Check("kernel log", Status.OK, f"can be read on {count(readable, 'machine')}")
+
+
+def _slow_smi(visits: Sequence[_Visit]) -> Iterator[Check]:
+    if slow := [visit for visit in visits if visit.report.smi_took >= _SLOW_SMI]:
+        seconds = max(visit.report.smi_took for visit in slow)
+        said = f"takes up to {span(seconds)} on {named([visit.machine for visit in slow])}"
+        modes = {gpu.persistent for visit in slow for gpu in visit.report.gpus or ()}
+        if modes == {True}:
+            cure = "look for a busy or sick driver in the kernel's log"
+            yield Check("nvidia-smi", Status.WARN, f"{said}, though persistence mode is on", cure)
+        else:
+            said += ", where persistence mode is off" if False in modes else ""
+            yield Check("nvidia-smi", Status.WARN, said, _PERSISTENCE)
 
 
 def _read_the_kernel_log(visit: _Visit) -> bool:

@@ -34,7 +34,10 @@ IFS='
 for entry in $table; do
     case $entry in writable*) set -- "$@" "${entry#* }" ;; *) printf '%s\n' "$entry" ;; esac
 done
-[ $# = 0 ] || { df -Pk "$@" | sed 's/^/space /'; df -Pi "$@" | sed 's/^/inodes /'; }
+[ $# = 0 ] || {
+    printf 'space %s\n' $(df -Pk "$@")
+    printf 'inodes %s\n' $(df -Pi "$@")
+}
 """
 # Looking inside wakes an automount, and hangs on a dead server.
 _REQUIRED = r"""

@@ -7,19 +7,25 @@ process table for as long as the session has a member. Every user's next probe s
 process's command line can hang too.
 """
 
-LIMIT = r"""
+# `reap NAME` kills the session `$job`, and leaves the keeper if it must.
+REAP = r"""
 lingers() { grep -qs ") [^Z] [0-9]* [0-9]* $job " /proc/[0-9]*/stat; }
-limit() {
-    setsid timeout -s KILL "$2" sh -c "$3" 3>&- &
-    job=$!
-    wait "$job"
-    ended=$?
-    case $ended in 124 | 137) ;; *) return "$ended" ;; esac
+reap() {
     kill -KILL "-$job"
     if lingers && { sleep 0.3 || sleep 1; } && lingers; then
         printf %s "$1" >/proc/self/comm
         (exec >/dev/null 3>&-; while lingers; do sleep 2; done) &
     fi
-    return 137
 }
+"""
+LIMIT = rf"""{REAP}
+limit() {{
+    setsid timeout -s KILL "$2" sh -c "$3" 3>&- &
+    job=$!
+    wait "$job"
+    ended=$?
+    case $ended in 124 | 137) ;; *) return "$ended" ;; esac
+    reap "$1"
+    return 137
+}}
 """

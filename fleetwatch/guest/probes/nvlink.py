@@ -7,7 +7,8 @@ from fleetwatch.model.report import Report
 from fleetwatch.model.text import count
 
 _SCRIPT = "nvidia-smi nvlink -s | grep -E '^GPU|Link [0-9]|all links' | sed 's/^/| /'"
-_SEVERAL_GPUS = "case $out in *'</gpu>'*'</gpu>'*) ;; *) false ;; esac"
+# A saved report, which has an age, comes from an nvidia-smi that is too slow to be run twice.
+_SEVERAL_GPUS = "case $out in *'\nage '*) false ;; *'</gpu>'*'</gpu>'*) ;; *) false ;; esac"
 _LINE = r"\| (?:GPU (?P<gpu>\d{1,3}): (?P<name>[^(\n]*).*|\s*Link \d+: (?P<state>.*))"
 # Cards in slots are linked by bridges, which may join only some of them.
 _ON_A_BASEBOARD = re.compile(r"SXM|HBM3|\bG?B[23]00\b|\bH20{1,2}\b(?! NVL)")

@@ -35,6 +35,14 @@ def test_a_report_is_parsed_again_only_when_more_than_its_gauges_move(guest, cap
         assert (cut.gpus, codes(cut)) == (None, ["smi.incomplete"])
 
 
+def test_a_quick_nvidia_smi_needs_no_file_and_no_waiting(guest, captures):
+    for program in ("sleep", "mktemp", "id"):
+        guest.install(program, "echo >>calls")
+    assert show(guest, (captures / "gpu/smi-xml/a10-vgpu-clean.xml").read_bytes()).gpus
+    assert not guest.calls("calls")
+    assert not list((guest.root / "tmp").iterdir())
+
+
 def test_bookmarks_stand_still_while_nothing_happens(guest):
     guest.append("job.log", "step 1\n")
     guest.keys = {"logs": "~/*.log", "check": [{"name": "c", "command": "date"}]}

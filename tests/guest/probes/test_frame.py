@@ -37,13 +37,13 @@ async def test_what_survives_its_kill_is_not_started_again_until_it_ends(guest):
     # State D cannot be had on demand. A process group of its own outlives the kill as well.
     survivor = f'{shutil.which("timeout", path="/usr/bin:/bin")} 60 sh "$HOME/hang"'
     guest.write("hang", guest.hang)
-    guest.install("nvidia-smi", f"echo >>calls; {survivor}; echo '{REPORT}'")
+    guest.install("df", f"[ $1 = -Pk ] || exit; echo >>calls; {survivor}")
     for _ in range(3):
         guest.record = RECORD  # as another controller would
-        assert guest.codes(ssh=QUICK) == ["smi.timeout"]
+        assert guest.codes(ssh=QUICK) == ["probe.part_lost"]
     assert guest.calls("calls") == 1
     guest.release()
-    await until(lambda: guest.probe().gpus)
+    await until(lambda: not guest.codes())
 
 
 def test_endless_output_loses_only_its_own_section(guest):

@@ -93,3 +93,16 @@ async def test_nvidia_smi_takes_as_long_as_the_timings_say(lab, controller):
     lab.timings.smi, began = 1.5, time.monotonic()
     assert (await controller.probe(vm)).gpus
     assert time.monotonic() - began >= 1.5
+
+
+async def test_a_slow_machine_stays_judged_however_long_the_interval(lab, controller):
+    vm = await lab.add("a", gpus=2)
+    lab.timings.smi = 3
+    assert codes(await controller.probe(vm, probe_timeout="3s")) == ["smi.timeout"]
+    while not (await controller.probe(vm, probe_timeout="3s")).gpus:
+        assert time.time() < vm.ssh_up_at + 60
+
+    lab.set_uptime("a", 7200 + 1800)
+    report = await controller.probe(vm, probe_timeout="3s")
+    assert (len(report.gpus), codes(report)) == (2, [])
+    assert report.gpus_age < 10
