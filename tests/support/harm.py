@@ -73,6 +73,7 @@ class CheckedSky(SlowSky):
         self.dealings = defaultdict(Dealings)
         self.held_since = {}  # by name, or None for the fleet
         self.began = self.mode_since = now()
+        self.first_listed_at = math.inf
         self.is_disk_full = False
         self._refused_at = {}  # the last start of each size
 
@@ -123,6 +124,8 @@ class CheckedSky(SlowSky):
         self.require(not bugs, "bug", bugs)
 
     def shown(self, vm, machine):
+        if not self.is_disk_full:
+            self.first_listed_at = min(self.first_listed_at, now())
         if machine.power is not Power.RUNNING:
             self.dealings[vm].other_boot_seen_at = now()
 

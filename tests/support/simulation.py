@@ -160,9 +160,10 @@ class History(CheckedSky):
         return fault.needs_cure and _can_cure(vm, fault) and not must_wait
 
     def _may_rest(self, vm):
-        """Nobody readies a machine that is beyond repair, or a boot that was only observed."""
+        """Nobody readies a machine that is beyond repair, or a boot adopted or only observed."""
         is_faulty = any(not _can_cure(vm, fault) for fault in vm.guest.faults)
-        return is_faulty or (self.has_observed and not vm.drained)
+        is_unseen = self.has_observed or vm.guest.began < self.first_listed_at
+        return is_faulty or (is_unseen and not vm.drained)
 
     def _start_process(self):
         self._process = asyncio.create_task(self.run_cron() if self.by_cron else self.run_daemon())

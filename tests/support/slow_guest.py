@@ -13,7 +13,7 @@ from tests.support.virtual import HOUR, MINUTE, now
 BUS_ID = "0000:10:00"  # of the first card, which has all the faults
 FAILS_AFTER = 18  # seconds, for a job on a card that spoils work
 SMI_PATIENCE = 20  # seconds for which one probe waits for nvidia-smi
-_SMI_HUNG = 5 * MINUTE
+_SMI_HUNG, _SMI_FRESH = 5 * MINUTE, 3 * MINUTE
 # Older revisions kill a slow nvidia-smi, and lack some fields; see `known`.
 _SMI_OUTLIVES_A_PROBE = "gpus_age" in Report.__dataclass_fields__
 _ECC_LINE = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
@@ -110,6 +110,13 @@ class Look:
     faults: tuple
 
 
+@dataclass(frozen=True)
+class _SmiRun:
+    began: float
+    ends: float
+    cards: tuple | None  # as they were when it began
+
+
 class Guest:
     def __init__(self, vm, began, faults, *, is_dead=False):
         self.vm, self.began, self.up_at = vm, began, began + vm.boot_takes
@@ -122,7 +129,7 @@ class Guest:
         self.looks = []
         self.log = []  # a symptom for each line, the kernel's or a job's
         self._timer = None
-        self._smi_run = None  # (when it began, the cards that it will report)
+        self._smi_run = self._smi_saved = None
 
     @property
     def is_up(self):
@@ -200,40 +207,51 @@ class Guest:
         self.write(f"{now():.0f} {_ECC_LINE}")
         self._next_job()
 
-    async def probe(self, bookmarks, fleet):
-        takes = math.inf if HUNG_DRIVER in self.faults else self.vm.smi_takes
-        if not (self._smi_run and _SMI_OUTLIVES_A_PROBE):
-            self._smi_run = now(), self._cards()
-        began, cards = self._smi_run
-        await asyncio.sleep(min(max(began + takes - now(), 0.3), SMI_PATIENCE))
-
-        running_for, symptoms = now() - began, []
-        is_whole = running_for >= takes - 0.01
+    async def probe(self, bookmarks, fleet, *, had_gpus):
+        """`had_gpus`: the last probe by this process read them, so this one waits longer."""
+        has_news = self._lines_after(bookmarks, fleet)
+        run = await self._ask_smi(is_patient=had_gpus and not has_news)
+        is_whole, symptoms = now() >= run.ends, []
+        cards = run.cards if is_whole else None
         if not is_whole:
-            evidence = {"running_s": running_for}
+            evidence = {"running_s": now() - run.began}
             symptoms.append(Symptom("smi.timeout", "nvidia-smi has yet to finish", evidence))
-            if running_for >= _SMI_HUNG:
+            if now() >= run.began + _SMI_HUNG:
                 symptoms.append(Symptom("smi.hung", "nvidia-smi has hung", evidence))
         elif cards is None:
             symptoms.append(Symptom("driver.mismatch", "the driver and its libraries differ"))
-        if is_whole:
-            self._smi_run = None
-        cards, use = cards if is_whole else None, None
-        if cards:
-            use = getattr(cards[0], "utilization", None)
+        use = getattr(cards[0], "utilization", None) if cards else None
         self.looks.append(Look(now(), self.job, use, is_whole, tuple(self.faults)))
+        logged = self._lines_after(bookmarks, fleet)
         return known(
             Report,
             boot_id=self.id,
             uptime=now() - self.began,
             gpus=cards,
-            gpus_age=running_for if cards and takes > SMI_PATIENCE else 0,
+            gpus_age=int(now() - run.ends) if cards else 0,
             cuda_in_use=self.job is not None,
             symptoms=tuple(symptoms),
-            logged=self._lines_after(bookmarks.get("log", ""), with_jobs=bool(fleet.logs)),
-            recovered=(BUS_ID,) if self.faults == [CLEARED_XID] and not self.looks[1:] else (),
+            logged=logged,
+            recovered=(BUS_ID,) if logged and self.faults == [CLEARED_XID] else (),
             bookmarks={"log": f"{self.id}/{len(self.log)}"} if self.log else {},
         )
+
+    async def _ask_smi(self, is_patient):
+        """Returns the run to report. A slow one goes on in the background, and is saved."""
+        usual = self.vm.smi_takes
+        if self._smi_run and now() >= self._smi_run.ends:
+            self._smi_saved, self._smi_run = self._smi_run, None
+        if not (self._smi_run and _SMI_OUTLIVES_A_PROBE):
+            takes = math.inf if HUNG_DRIVER in self.faults else usual
+            self._smi_run = _SmiRun(now(), now() + takes, self._cards())
+        run, saved = self._smi_run, self._smi_saved
+        is_slow = _SMI_OUTLIVES_A_PROBE and usual > SMI_PATIENCE
+        if is_slow and saved and now() < saved.ends + _SMI_FRESH:
+            await asyncio.sleep(2)
+            return saved
+        gives_up_at = max(now() + SMI_PATIENCE, run.began + 2 * usual * (is_slow and is_patient))
+        await asyncio.sleep(min(run.ends, gives_up_at) - now() + 0.01)
+        return run
 
     def _cards(self):
         if DRIVER_MISMATCH in self.faults:
@@ -258,12 +276,12 @@ class Guest:
             cards[0] = replace(cards[0], **fault.card)
         return tuple(cards)
 
-    def _lines_after(self, bookmark, with_jobs):
+    def _lines_after(self, bookmarks, fleet):
         """One symptom for all the lines of a kind: the first of them, with their count."""
-        boot, _, read = bookmark.partition("/")
+        boot, _, read = bookmarks.get("log", "").partition("/")
         firsts, counts = {}, Counter()
         for line in self.log[int(read) if boot == self.id else 0 :]:
-            if with_jobs or not line.code.startswith("job."):
+            if fleet.logs or not line.code.startswith("job."):
                 kind = line.code, line.evidence.get("file"), line.evidence.get("relayed")
                 firsts.setdefault(kind, line)
                 counts[kind] += 1

@@ -127,6 +127,7 @@ class SlowSky(Sky):
         self.start_takes = 45
         self.truth = []  # (when, a machine's name or None, what happened)
         self._deleted = []  # (when, SlowVm)
+        self._showed_gpus = set()  # to this process, at their last probe
         self._images = {}  # how long each size takes to boot
         self._lags = Random(f"{seed}/lags")
         if self.is_ec2:
@@ -490,13 +491,17 @@ class SlowSky(Sky):
         vm = self.vms.get(record.machine.name)
         guest, report = vm and vm.guest, _SILENCE
         if guest and guest.answers:
-            report = await guest.probe(record.bookmarks, fleet)
+            report = await guest.probe(record.bookmarks, fleet, had_gpus=vm in self._showed_gpus)
         else:
             await asyncio.sleep(fleet.ssh.connect_timeout)
         if vm:
             report = report if vm.guest is guest else _SILENCE
+            (self._showed_gpus.add if report.gpus else self._showed_gpus.discard)(vm)
             self.probed(vm, report)
         return report
+
+    async def close(self):
+        self._showed_gpus.clear()
 
     async def run_hook(self, hook, fleet, machine, facts):
         vm, status = machine and self.vms.get(machine.name), self.hook_statuses.get(hook, 0)
