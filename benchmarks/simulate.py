@@ -25,7 +25,7 @@ SABOTAGE = {
     "budget": ("fleetwatch.policy.plan", "BUDGET_REPAIRS", 100),
     "debt": ("fleetwatch.model.repair:Repair", "owes_start", False),
 }
-_SHOWN = 5  # histories, for each check
+_SHOWN = 10  # histories, for each check
 _THEIRS = ("fleetwatch", "tests/support/virtual.py")  # the rest of the simulation is this tree's
 
 

@@ -52,6 +52,8 @@ class Dealings:
     orders: set = field(default_factory=set)
     is_stopped_by_a_person: bool = False
     is_held_off: bool = False  # by us, and not yet back at work
+    was_taken_unfit: bool = False  # it could not work when we last took it
+    is_unheard_since: bool = False  # no probe has shown it back from our last call
     other_boot_seen_at: float = -math.inf  # or seen off
     answered_at: float = -math.inf
     last_probe_failed: bool = False
@@ -143,6 +145,7 @@ class CheckedSky(SlowSky):
             dealings.new_boot_faults = guest.looks[-1].faults
             dealings.is_first_probe_due = self.is_disk_full or not guest.looks[-1].is_whole
         dealings.answered_at, dealings.silent_reboots = now(), 0
+        dealings.is_unheard_since = False
 
     def start_refused(self, vm):
         if not self.is_disk_full:
@@ -210,8 +213,10 @@ class CheckedSky(SlowSky):
             self._check_grounds(call, vm, what)
             if isinstance(call, Action) and has_effect and repair and repair.need.remedy.is_cure:
                 self._check_budget(vm, what)
-        self._check_limit(vm, what)
-        dealings.is_held_off |= has_effect
+        self._check_limit(vm, what, by_order=bool(order))
+        if has_effect:
+            dealings.is_held_off = dealings.is_unheard_since = True
+            dealings.was_taken_unfit = self._cannot_work(vm)
 
     def _check_grounds(self, call, vm, what):
         guest, dealings = vm.guest, self.dealings[vm]
@@ -273,13 +278,16 @@ class CheckedSky(SlowSky):
         ]
         return readers == [vm] and "logs" in self.keys
 
-    def _check_limit(self, vm, what):
-        if self.dealings[vm].is_held_off or self._cannot_work(vm):
+    def _check_limit(self, vm, what, by_order):
+        dealings = self.dealings[vm]
+        follows_up = dealings.is_unheard_since and not by_order
+        if dealings.is_held_off or follows_up or self._cannot_work(vm):
             return
         others = [
             other.name
             for other in self.ours
             if self.dealings[other].is_held_off and not self._cannot_work(other)
+            if not (by_order and self.dealings[other].was_taken_unfit)
             # Two that are drained already must not wait for each other.
             if not (vm.drained and other.guest and other.guest.is_up)
         ]

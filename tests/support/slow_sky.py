@@ -185,7 +185,7 @@ class SlowSky(Sky):
             if vm.guest.is_up:
                 vm.guest.open()
             else:
-                vm.guest.open_when_up()
+                self._open_unless_gated(vm)
         return vm
 
     def _abilities(self, kind):
