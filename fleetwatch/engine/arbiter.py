@@ -18,7 +18,7 @@ from fleetwatch.model.operation import Failure
 from fleetwatch.model.orders import Hold, OrderKind
 from fleetwatch.model.papers import Filing
 from fleetwatch.model.record import Record
-from fleetwatch.policy import listing, namesakes, orders, power, staleness
+from fleetwatch.policy import listing, manual_stops, namesakes, orders, power, staleness
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.staleness import GONE_AT, Sighting
 from fleetwatch.store.convoy import Convoy
@@ -137,16 +137,16 @@ class Arbiter(Books):
             await self._take_orders()
 
     async def take_look(self, machine_id: str, machine: Machine | None, asked_at: float) -> None:
-        def decide(record: Record) -> Change:
-            if self._is_outdated(machine_id, asked_at):
-                return Change(record)
+        async with self._lock:
+            record, at = self.records[machine_id], self._world.clock()
+            if record.departed or self._is_outdated(machine_id, asked_at):
+                return
             self._read_at[machine_id] = asked_at
-            at = self._world.clock()
             seen = machine and listing.on_our_clock(machine, at.skew)
             listed_off = self._listed_off.pop(machine_id, None)
-            return power.looked(record, seen, self.fleet, at.steady, listed_off)
-
-        await self.apply(machine_id, decide)
+            change = power.looked(record, seen, listed_off, self.fleet, self.state, at.steady)
+            if change.events or change.record is not record:
+                await self._commit(Update([change], self._state_after([change], at.steady)))
 
     def outdate_reads(self, machine_id: str) -> None:
         """A call has been made, so no answer to an earlier question can be trusted."""
@@ -170,10 +170,11 @@ class Arbiter(Books):
             sightings = staleness.ration(
                 await gently(self._sight(*pair, asked_at, at.steady) for pair in pairs)
             )
-            changes = await gently(
-                power.listed(sightings, self.fleet, self.state.listed_at, at.steady)
-            )
-            state, events = listing.succeeded(self.state, self.fleet, machines, at.steady)
+            changes = await gently(power.listed(sightings, self.fleet, self.state, at.steady))
+            state = self._state_after(changes, at.steady)
+            if state.manual_stops_until != self.state.manual_stops_until:  # it bears on these too
+                changes = await gently(power.listed(sightings, self.fleet, state, at.steady))
+            state, events = listing.succeeded(state, self.fleet, machines, at.steady)
             state, filings = listing.watched(state, self.fleet, at.wall, unbroken=self.listed)
             if adopted:
                 name = self.fleet.name
@@ -246,6 +247,9 @@ class Arbiter(Books):
         }
         self.unclaimed = [machine for machine in machines if machine.id not in adopted]
         return adopted
+
+    def _state_after(self, changes: Sequence[Change], now: float) -> FleetRecord:
+        return manual_stops.noted(self.state, manual_stops.shown(changes, self.records, now), now)
 
     def _sight(self, record: Record, machine: Machine, asked_at: float, now: float) -> Sighting:
         is_outdated = self._is_outdated(machine.id, asked_at)

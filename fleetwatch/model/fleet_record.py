@@ -43,6 +43,9 @@ class FleetRecord:
     repairing_since: float | None = None  # when it was first listed in repair mode
     storms: Mapping[str, Storm] = field(default_factory=dict)  # by finding code
     failed_starts: Mapping[str, float] = field(default_factory=dict)  # the latest, by size
+    manual_stops: tuple[float, ...] = ()  # when a person made the latest few
+    manual_stops_until: float = 0  # a stop that is first seen by then waits for its record
+    guesses_checked_at: float = 0  # when the records were last read for overdue questions
     silent: bool = False  # most of its running machines do not answer
     work: Work = Work()
     watch: Watch | None = None  # the latest

@@ -30,6 +30,8 @@ class Question:
     undone: bool = False  # we have started the machine since, not knowing who stopped it
     may_be_ours: bool = False  # a call of ours was still unaccounted for
     outlives_eviction: bool = False  # an eviction only stops such a machine
+    was_halted: bool = False  # so the question is who deallocated it
+    overdue: bool = False  # "cause unknown" has been logged, and it is open only for our guess
 
     @property
     def key(self) -> str:

@@ -20,7 +20,8 @@ class Outage:
     since: float
     witnessed: bool  # we saw it running shortly before
     stop: StopRecord | None = None
-    wait_until: float = 0  # for the cloud's records, when many went off together
+    wait_until: float = 0  # for the cloud's records, where a person's stop is likely
+    halted: bool = False  # it has been seen off but still on its host
 
     @property
     def cause(self) -> StopCause | None:

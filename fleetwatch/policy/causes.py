@@ -1,8 +1,9 @@
 """Answer open questions from the cloud's records. "Cause unknown" is said sooner than a guess."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import Change, Event, timestamp
 from fleetwatch.model.machine import StopCause, StopRecord
 from fleetwatch.model.moment import Moment
@@ -10,10 +11,12 @@ from fleetwatch.model.question import Question, Sign
 from fleetwatch.model.record import Record
 from fleetwatch.model.trace import Actor, Happening, Trace
 from fleetwatch.model.vacancy import Loss
+from fleetwatch.policy import manual_stops, plan
 from fleetwatch.policy.reprovision import NEW_KEY_DUE
 
-PATIENCE = 25 * 60  # Azure's records can be 20 minutes late
-_GIVE_UP = 24 * 3600  # on records that cannot be read
+PATIENCE = 32 * 60  # Azure's records can be 30 minutes late, and are then yet to be read
+_GIVE_UP = 24 * 3600  # on records that cannot be read, and on a guess
+_LONGEST_PAUSE = 30 * 60  # between reads for a guess
 SLACK = 60  # a deed can be dated a little before its effect, and clocks differ
 
 _NEW_HOST = (Happening.MOVED, Happening.HOST_FAILED)
@@ -55,6 +58,8 @@ def _explains(trace: Trace, question: Question, record: Record | None) -> bool:
         # Even a redeploy of our own, if no process was there to meet the new key in time.
         loses_disk = record is not None and record.machine.ephemeral and what in _NEW_HOST
         return loses_disk or what in _EXPLAINS[sign]
+    if question.was_halted and trace.actor is Actor.GUEST:
+        return False
     if sign is Sign.GONE and what is Happening.EVICTED and question.outlives_eviction:
         return False
     return what in _EXPLAINS[sign] and trace.actor is not Actor.FLEETWATCH
@@ -66,6 +71,39 @@ def _parts(start: float, trace: Trace, question: Question) -> bool:
 
 def is_overdue(question: Question, now: float, *, readable: bool, patience: float) -> bool:
     return now >= question.opened + (patience if readable else _GIVE_UP)
+
+
+def may_yet_be_named(question: Question, trace: Trace) -> bool:
+    """Resource Health names no caller. Where it may be us, the Activity Log will tell."""
+    return question.sign is Sign.OFF and question.may_be_ours and trace.actor is Actor.CALLER
+
+
+def is_guess(question: Question, record: Record | None, fleet: Fleet, now: float) -> bool:
+    """Whether a late answer could still undo a start, made or yet to be made, that had none."""
+    if record is None or record.departed or not fleet.has_records:
+        return False
+    if question.sign is not Sign.OFF or now >= question.opened + _GIVE_UP:
+        return False
+    if record.outage and record.outage.since == question.opened:
+        need = plan.restart(record, fleet)
+        return need is not None and need.code == plan.PROBABLY_EVICTED
+    return question.undone and not _is_vouched_for(question, record)
+
+
+def guesses_are_due(overdue: Collection[Question], checked_at: float, now: float) -> bool:
+    """The older the guesses, the less often the records are read for them."""
+    age = now - max(question.opened for question in overdue)
+    return now >= checked_at + min(age / 8, _LONGEST_PAUSE)
+
+
+def is_persons_stop(question: Question, trace: Trace) -> bool:
+    by_person = manual_stops.is_persons(trace.actor, may_be_ours=question.may_be_ours)
+    return question.sign is Sign.OFF and trace.what is Happening.STOPPED and by_person
+
+
+def _is_vouched_for(question: Question, record: Record) -> bool:
+    """A record that was made anew since has forgotten who started the machine."""
+    return record.vouched_at >= question.opened or record.adopted_at > question.opened
 
 
 def explained(question: Question, trace: Trace | None, fleet: str, cloud: str) -> Event:
@@ -97,13 +135,11 @@ def consequence(
     if outage and outage.since == question.opened:
         stop = StopRecord(_cause(trace), trace.detail, trace.at - at.skew, trace.actor)
         return change.set(outage=replace(outage, stop=stop))
-    wanted_on = record.vouched_at >= question.opened or any(
-        each.what is Happening.STARTED and each.actor is Actor.PERSON and each.at > trace.at
-        for each in traces
+    wanted_on = _is_vouched_for(question, record) or any(
+        later.what is Happening.STARTED and later.actor is Actor.PERSON and later.at > trace.at
+        for later in traces
     )
-    people = (Actor.PERSON,) if question.may_be_ours else SOMEBODY
-    by_person = trace.what is Happening.STOPPED and trace.actor in people
-    if question.undone and by_person and not wanted_on and not record.down:
+    if question.undone and is_persons_stop(question, trace) and not wanted_on and not record.down:
         return change.set(undone_stop=trace.detail)
     return change
 

@@ -30,7 +30,7 @@ def tell(change: Change, before: Record, fleet: Fleet, now: float) -> Change:
     if before.outage and not after.outage:
         change = change.set(vouched_at=now)  # someone wants it running, whoever stopped it before
         return change.log("machine.started", "it is running again; fleetwatch did not start it")
-    if after.outage and not before.outage:
+    if after.outage and (not before.outage or before.outage.since != after.outage.since):
         return _went_off(change, after.outage)
     return change
 
@@ -50,7 +50,8 @@ def _recorded(change: Change, before: Record, outage: Outage, stop: StopRecord) 
     was_nameless = outage.stop and outage.stop.actor is Actor.UNKNOWN
     names_halter = machine.power is Power.HALTED and was_nameless
     is_ours = before.down or (before.repair and before.repair.need.remedy is not Remedy.START)
-    if is_ours or (outage.stop and not names_halter):
+    was_evicted = stop.cause is StopCause.EVICTED and outage.cause is StopCause.REQUESTED
+    if is_ours or (outage.stop and not (names_halter or was_evicted)):
         return change
     evidence = {"sign": Sign.OFF, **_whodunit(stop, machine)}
     return change.log("machine.explained", stop.detail, code=stop.cause, evidence=evidence)
@@ -77,7 +78,7 @@ def _went_off(change: Change, outage: Outage) -> Change:
     if outage.stop:
         reason = outage.stop.detail
     elif outage.wait_until:
-        reason = "it went off with many others, and the cloud has not said why"
+        reason = "it went off, perhaps on purpose, and the cloud has not said why"
     elif machine.spot and outage.witnessed:
         reason = "probably evicted: a spot machine went off, and the cloud has not said why"
         return change.log("machine.evicted", reason, evidence=evidence)

@@ -6,15 +6,16 @@ from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import Change
+from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
 from fleetwatch.model.record import Outage, Record
-from fleetwatch.model.repair import Remedy
+from fleetwatch.model.repair import Call, Remedy, Step
 from fleetwatch.model.trace import Actor
-from fleetwatch.policy import census, news, questions, reprovision, staleness, steps
+from fleetwatch.policy import boots, causes, census, news, questions, reprovision, staleness, steps
 from fleetwatch.policy.plan import OFF, PROBABLY_EVICTED
 from fleetwatch.policy.staleness import Doubt, Sighting
 
-RECORDS_LAG = 20 * 60  # how late Azure's Activity Log can be
+_CROWD_WAIT = 20 * 60  # the most that Azure's Activity Log is usually late
 # After a longer absence of ours, having seen a machine running says nothing of why it is off.
 _MEMORY_OF_RUNNING = 24 * 3600
 _UNDONE_STOP_STANDS = 24 * 3600  # after that, someone may well have put it to work
@@ -31,23 +32,24 @@ def adopt(record: Record | None, machine: Machine, fleet: Fleet, now: float) -> 
         return replace(blank, in_doubt=True, superseded=record.superseded, attempts=record.attempts)
     running, started_at = machine.power is Power.RUNNING, machine.started_at
     young = running and started_at is not None and now - started_at < _YOUNG_BOOT
-    return Record(
+    adopted = Record(
         fleet.name,
         machine,
         adopted_at=now,
         up_since=now if running else None,
         power_since=now,
         unanswered_since=started_at if young else None,
-        booting_since=started_at if young and now - (started_at or 0) < fleet.boot_grace else None,
         attempts=record.attempts if record else (),
     )
+    is_booting = young and now - (started_at or 0) < boots.grace(adopted, fleet)
+    return replace(adopted, booting_since=started_at) if is_booting else adopted
 
 
 def listed(
-    sightings: Sequence[Sighting], fleet: Fleet, listed_before: float | None, now: float
+    sightings: Sequence[Sighting], fleet: Fleet, state: FleetRecord, now: float
 ) -> Iterator[Change]:
     """Take in a fleet's listing whole, since who else went off bears on each machine."""
-    unwatched_for = now - listed_before if listed_before else math.inf
+    unwatched_for = now - state.listed_at if state.listed_at else math.inf
     is_crowd = _is_crowd([(seen.record, seen.believed) for seen in sightings], now)
     awaits_reads = not is_crowd and _may_be_crowd(sightings, now)
     for seen in sightings:
@@ -59,10 +61,7 @@ def listed(
             yield _take(record, machine, now)  # the next listing will tell if it went off alone
         else:
             change = _note_power(record, machine, now, unwatched_for)
-            outage = change.record.outage
-            if is_crowd and outage and outage.witnessed and not outage.stop:
-                change = change.set(outage=replace(outage, wait_until=outage.since + RECORDS_LAG))
-            yield news.tell(change, record, fleet, now)
+            yield news.tell(_await_records(change, record, state, is_crowd), record, fleet, now)
 
 
 def off_if_confirmed(sightings: Sequence[Sighting], now: float) -> dict[str, Machine]:
@@ -74,7 +73,12 @@ def off_if_confirmed(sightings: Sequence[Sighting], now: float) -> dict[str, Mac
 
 
 def looked(
-    record: Record, machine: Machine | None, fleet: Fleet, now: float, listed_off: Machine | None
+    record: Record,
+    machine: Machine | None,
+    listed_off: Machine | None,
+    fleet: Fleet,
+    state: FleetRecord,
+    now: float,
 ) -> Change:
     """Take in a direct read of one machine. `listed_off` is from `off_if_confirmed`."""
     had_left = record.in_doubt and not fleet.selects(record.machine)
@@ -91,7 +95,19 @@ def looked(
             return _take(record, machine, now)
         if machine.stop is None and listed_off.stop and listed_off.stop.logged_at:
             machine = replace(machine, stop=listed_off.stop)
-    return news.tell(_note_power(record, machine, now, unwatched_for=0), record, fleet, now)
+    change = _note_power(record, machine, now, unwatched_for=0)
+    return news.tell(_await_records(change, record, state, is_crowd=False), record, fleet, now)
+
+
+def _await_records(change: Change, before: Record, state: FleetRecord, is_crowd: bool) -> Change:
+    outage = change.record.outage
+    if outage is None or outage.stop or not outage.witnessed:
+        return change
+    until = max(outage.wait_until, outage.since + _CROWD_WAIT if is_crowd else 0)
+    start_begun = before.repair is not None and before.outage is not None
+    if outage.since <= state.manual_stops_until and change.record.machine.spot and not start_begun:
+        until = max(until, outage.since + causes.PATIENCE)
+    return change.set(outage=replace(outage, wait_until=until))
 
 
 def _take(record: Record, machine: Machine, now: float) -> Change:
@@ -119,13 +135,13 @@ def _may_be_crowd(sightings: Sequence[Sighting], now: float) -> bool:
 
 def _is_long_off(record: Record, now: float) -> bool:
     outage = record.outage
-    return outage is not None and (not outage.witnessed or now - outage.since > RECORDS_LAG)
+    return outage is not None and (not outage.witnessed or now - outage.since > _CROWD_WAIT)
 
 
 def _left_unevicted(record: Record, machine: Machine, now: float) -> bool:
     if machine.power not in (*OFF, Power.STOPPING) or record.up_since is None:
         # Those that we have restarted still count, or an owner could never stop them one by one.
-        return now - record.guessed_at < RECORDS_LAG
+        return now - record.guessed_at < _CROWD_WAIT
     if (
         record.down
         or record.owed_start
@@ -139,12 +155,39 @@ def _left_unevicted(record: Record, machine: Machine, now: float) -> bool:
 
 
 def _stop_record(record: Record, machine: Machine) -> StopRecord | None:
-    stop, known = machine.stop, record.outage.stop if record.outage else None
+    stop, outage = machine.stop, record.outage
+    known = outage.stop if outage and not _was_deallocated(record, machine) else None
     if stop is None or (stop.logged_at is not None and stop.logged_at < (record.up_since or 0)):
         return known
     # While the log cannot be read, a halt is given with no name.
-    says_less = machine.power is Power.HALTED and stop.actor is Actor.UNKNOWN
-    return known if known and says_less and known.cause is stop.cause else stop
+    is_nameless = stop.actor is Actor.UNKNOWN and stop.cause is StopCause.REQUESTED
+    return known if known and is_nameless and machine.power is Power.HALTED else stop
+
+
+def _was_deallocated(record: Record, machine: Machine) -> bool:
+    """Whether a spot machine's halt, whose cause was a guess, has turned out to be something else.
+
+    An eviction can show as a halt first, and so does a guest that powers off at its notice.
+    """
+    outage = record.outage
+    if not (outage and outage.stop and machine.spot and machine.power is Power.STOPPED):
+        return False
+    was_halted = outage.halted or record.machine.power is Power.HALTED
+    is_guess = outage.stop.actor in (Actor.UNKNOWN, Actor.GUEST) and not outage.stop.logged_at
+    is_ours = record.repair or record.order or record.down or record.owed_start
+    return was_halted and is_guess and outage.cause is StopCause.REQUESTED and not is_ours
+
+
+def _outage(record: Record, machine: Machine, now: float, unwatched_for: float) -> Outage:
+    witnessed = unwatched_for < _MEMORY_OF_RUNNING and record.up_since is not None
+    outage, stop = record.outage or Outage(now, witnessed), _stop_record(record, machine)
+    if stop is None and _was_deallocated(record, machine):
+        halted_for = now - outage.since
+        # After a long halt, it is as likely that a person has ended the bill.
+        wait_until = now + causes.PATIENCE if halted_for > _CROWD_WAIT else 0
+        witnessed = outage.witnessed and halted_for < _MEMORY_OF_RUNNING
+        return Outage(now, witnessed, wait_until=wait_until)
+    return replace(outage, stop=stop, halted=outage.halted or machine.power is Power.HALTED)
 
 
 def _note_power(record: Record, machine: Machine, now: float, unwatched_for: float) -> Change:
@@ -167,9 +210,7 @@ def _note_power(record: Record, machine: Machine, now: float, unwatched_for: flo
             return _boot_ended(change)
         case Power.STOPPING:  # the stop may fail, or be over and undone by our next look
             return _boot_ended(change).set(boot_id=record.boot_id)
-    witnessed = unwatched_for < _MEMORY_OF_RUNNING and record.up_since is not None
-    outage = record.outage or Outage(now, witnessed)
-    outage = replace(outage, stop=_stop_record(record, machine))
+    outage = _outage(record, machine, now, unwatched_for)
     change = change.set(ours_until=_ours_until(record, outage))
     return _boot_ended(change).set(outage=outage, may_have_moved=False)
 
@@ -202,6 +243,13 @@ def _came_up(change: Change, now: float, seen: bool) -> Change:
     if guessed and outage and not outage.stop:
         change = change.set(guessed_at=outage.since)
     change = change.set(undone_stop=_undone_stop(record))
+    if (
+        outage
+        and record.repair
+        and record.repair.step is Step.START
+        and record.repair.call is Call.NONE
+    ):
+        change = change.set(vouched_at=now)  # someone started it between our tries
     if outage and record.new_key_until > outage.since:
         change = change.set(new_key_until=now + reprovision.NEW_KEY_DUE)
     if parking and parking.off:  # whoever started it has ended its rest

@@ -9,6 +9,7 @@ from fleetwatch.model.moment import Moment
 from fleetwatch.model.question import QUESTIONS, Question, Sign, key_of
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Call, Step
+from fleetwatch.policy import manual_stops
 from fleetwatch.policy.plan import ALWAYS
 
 CLOCKS_DIFFER = 5
@@ -71,8 +72,9 @@ def _open(change: Change, before: Record, sign: Sign, well_at: float | None, at:
         after=at.to_wall(max(well_at or 0, up_since)),
         noticed=at.wall,
         not_before=booted_at and at.to_wall(booted_at) - CLOCKS_DIFFER,
-        may_be_ours=change.record.owed_start or before.repair is not None,
+        may_be_ours=change.record.owed_start or manual_stops.may_be_ours(before),
         outlives_eviction=Action.STOP in machine.can,
+        was_halted=sign is Sign.OFF and before.outage is not None,
     )
     return change.file(QUESTIONS.put(question.key, question))
 

@@ -2,6 +2,7 @@
 
 from asyncio import sleep
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -75,10 +76,18 @@ class Lagging:
 class LaggingSky(Lagging, Sky):
     async def run_hook(self, hook, fleet, machine, facts):
         if hook is Hook.REPLACE:
-            self.add(**DELETED_ON_EVICTION)
-            self.vms[next(reversed(self.vms))].set(name=facts["machine"])
-            self.vms[facts["machine"]] = self.vms.pop(next(reversed(self.vms)))
+            self.add(**DELETED_ON_EVICTION).set(name=facts["machine"])
         return await super().run_hook(hook, fleet, machine, facts)
+
+    def _named(self, machine):
+        """A successor has its predecessor's name, and the sky goes by names."""
+        return replace(machine, name=machine.id.removeprefix("id-"))
+
+    async def get(self, machine):
+        return await super().get(self._named(machine))
+
+    async def probe(self, record, fleet):
+        return await super().probe(replace(record, machine=self._named(record.machine)), fleet)
 
 
 class LaggingMarket(Lagging, Market):
@@ -234,6 +243,20 @@ async def test_replace_runs_once_for_a_deleted_machine(sky, runner, ages):
     async with sky.run_by(runner, replace="make") as wait:
         sky.delete("vm0", Happening.EVICTED, Actor.PLATFORM)
         await wait(45 * MINUTE)
+    assert sky.calls == [("replace", None)]
+    assert len(sky.named("machine.gone")) == 1
+
+
+@virtual
+async def test_one_stale_running_after_a_deletion_does_not_run_replace_again(sky):
+    sky.add(2, **DELETED_ON_EVICTION)
+    sky.record_lag = 0
+    await sky.sweep(replace="make")
+    await sleep(MINUTE)
+    sky.delete("vm0", Happening.EVICTED, Actor.PLATFORM)
+    for age in (0, 4 * MINUTE, 0, 0):
+        sky.ages = (age,)
+        await sky.sweep(replace="make")
     assert sky.calls == [("replace", None)]
     assert len(sky.named("machine.gone")) == 1
 

@@ -13,7 +13,7 @@ from fleetwatch.model.event import Change
 from fleetwatch.model.question import QUESTIONS, Question, Sign
 from fleetwatch.model.trace import Trace
 from fleetwatch.model.vacancy import VACANCIES, Loss
-from fleetwatch.policy import causes
+from fleetwatch.policy import causes, manual_stops
 
 _SHORTEST_PAUSE = 2.0
 
@@ -27,7 +27,7 @@ class Explainer(Errand):
         self._asked_about: set[str] = set()
 
     async def turn(self) -> float | None:
-        questions = dict(self.arbiter.questions)
+        questions = self._due()
         if not questions:
             return None
         is_new = not questions.keys() <= self._asked_about
@@ -39,6 +39,16 @@ class Explainer(Errand):
         changed = await self.arbiter.update(lambda *_: self._answer(questions, traces, asked_at))
         self.post.reprobe(changed)
         return None
+
+    def _due(self) -> dict[str, Question]:
+        questions, checked_at = self.arbiter.questions, self.arbiter.state.guesses_checked_at
+        overdue = [question for question in questions.values() if question.overdue]
+        with_guesses = overdue and causes.guesses_are_due(overdue, checked_at, self.world.now())
+        return {
+            key: question
+            for key, question in questions.items()
+            if with_guesses or not question.overdue
+        }
 
     async def _read(self, since: float) -> Mapping[str, Sequence[Trace]] | None:
         try:
@@ -59,17 +69,26 @@ class Explainer(Errand):
         arbiter, fleet, at = self.arbiter, self.fleet, self.world.clock()
         patience = causes.PATIENCE if fleet.has_records else 0
         changes: dict[str, Change] = {}
-        events, filings = [], []
+        events, filings, stopped_at = [], [], []
         for question in filter(None, map(arbiter.questions.get, asked)):
             record = arbiter.records.get(question.machine_id)
             own = (traces or {}).get(question.ref, ())
             trace = causes.find(question, own, record)
             readable = traces is not None
             overdue = causes.is_overdue(question, asked_at, readable=readable, patience=patience)
+            stays_open = causes.is_guess(question, record, fleet, asked_at)
+            if trace and stays_open and causes.may_yet_be_named(question, trace):
+                trace = None
             if not (trace or overdue):
                 continue
-            events.append(causes.explained(question, trace, fleet.name, fleet.cloud))
-            filings.append(QUESTIONS.drop(question.key))
+            if trace or not question.overdue:
+                events.append(causes.explained(question, trace, fleet.name, fleet.cloud))
+            if trace or not stays_open:
+                filings.append(QUESTIONS.drop(question.key))
+            elif not question.overdue:
+                filings.append(QUESTIONS.put(question.key, replace(question, overdue=True)))
+            if trace and causes.is_persons_stop(question, trace):
+                stopped_at.append(trace.at - at.skew)
             if trace and record and not record.departed:
                 change = changes.get(question.machine_id, Change(record))
                 changes[question.machine_id] = causes.consequence(change, question, trace, own, at)
@@ -78,4 +97,7 @@ class Explainer(Errand):
                 filings.append(
                     VACANCIES.put(vacancy.key, replace(vacancy, loss=causes.loss(trace)))
                 )
-        return Update(list(changes.values()), events=events, filings=filings)
+        state = manual_stops.noted(arbiter.state, stopped_at, at.steady)
+        if any(question.overdue for question in asked.values()):
+            state = replace(state, guesses_checked_at=asked_at)
+        return Update(list(changes.values()), state, events, filings)
