@@ -23,8 +23,9 @@ def is_persons(actor: Actor, *, may_be_ours: bool) -> bool:
 def may_be_ours(record: Record) -> bool:
     """Whether a stop by a caller with no name could be a call of ours."""
     repair = record.repair
-    stops_it = repair is not None and repair.need.remedy is not Remedy.START
-    return stops_it or record.owed_start or record.down
+    if repair and (repair.need.remedy is not Remedy.START or repair.need.order):
+        return True  # `up` may follow our own `down` before that is on record
+    return record.owed_start or record.down
 
 
 def shown(changes: Iterable[Change], before: Mapping[str, Record], now: float) -> list[float]:

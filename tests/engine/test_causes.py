@@ -8,7 +8,7 @@ from fleetwatch.model.health import Symptom
 from fleetwatch.model.machine import Action, Power, StopCause, StopRecord
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.trace import Actor, Happening
-from tests.support.virtual import BAD, EPOCH, GOOD, HOUR, MINUTE, now, virtual
+from tests.support.virtual import BAD, BROKEN, EPOCH, GOOD, HOUR, MINUTE, now, virtual
 
 START, STOP = ("start", "vm0"), ("stop", "vm0")
 EPHEMERAL = {
@@ -217,7 +217,7 @@ async def test_a_machine_shut_down_from_inside_is_left_with_a_warning(sky):
 @pytest.mark.parametrize(
     ("code", "silent", "peers", "first_call"),
     [
-        ("cloud.host_failed", False, 0, "stop"),
+        ("cloud.host_failed", False, 0, None),
         ("cloud.host_failed", True, 3, "stop"),
         ("cloud.impaired", True, 3, "reboot"),
         ("cloud.impaired", True, 0, None),
@@ -270,7 +270,7 @@ async def test_restart_always_does_not_stop_what_it_started(sky):
 
 @virtual
 async def test_our_own_late_stop_is_not_taken_for_a_persons(sky):
-    vm = sky.add(gpu=BAD)
+    vm = sky.add(gpu=BROKEN)
     sky.lost_answers, sky.failing_stops = {Action.STOP}, True
     async with sky.watched():
         await sleep(5)

@@ -7,7 +7,7 @@ from fleetwatch.model.health import Symptom
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.operation import Failure, Trouble
-from tests.support.virtual import BAD, HOUR, MINUTE, PENDING, virtual
+from tests.support.virtual import BAD, BROKEN, HOUR, MINUTE, PENDING, virtual
 
 HOOKS = {"drain": "x", "ready": "x"}
 
@@ -18,7 +18,7 @@ def made(sky):
 
 @virtual
 async def test_a_hold_stops_a_repair_at_its_next_step_until_it_runs_out(sky):
-    sky.add(gpu=BAD)
+    sky.add(gpu=BROKEN)
     async with sky.watched() as engine:
         await sky.hold(lasting=HOUR)
         await sleep(59 * MINUTE)
