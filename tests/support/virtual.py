@@ -30,6 +30,7 @@ MINUTE, HOUR = 60, 3600
 GOOD = Gpu(0, "A10", ecc_enabled=True, volatile=EccCounts(0), lifetime=EccCounts(0), busy=False)
 BAD = replace(GOOD, lifetime=EccCounts(28))  # old counts, which running work survives
 BROKEN = replace(BAD, volatile=EccCounts(28))
+IN_USE = {"busy": True, "utilization": 90}
 PENDING = replace(GOOD, repair_pending=True)
 NO_CAPACITY = Failure(Trouble.CAPACITY, "AllocationFailed", "no capacity")
 
@@ -96,6 +97,7 @@ class Vm:
     symptoms: tuple = ()  # these and the next end with the boot
     log: list = field(default_factory=list)  # symptoms that one probe will read
     drained: bool = False
+    recovered: tuple = ()
     host_key: int = 1
     records: list = field(default_factory=list)  # (when it shows, StopRecord)
     transition: asyncio.Task | None = None
@@ -123,6 +125,7 @@ class Sky:
         self.troubles = defaultdict(list)  # by method or action: failures for the next calls
         self.lost_answers = set()  # actions that take effect, and then time out
         self.hook_statuses = {}  # None: it hangs
+        self.hook_facts = []  # (hook, what it was told)
         self.counts = {}
         self.tripwire = None
         self.failing_stops = False  # accepted, and then failed
@@ -180,6 +183,10 @@ class Sky:
             for each in self.events
             if each.get("machine") == name
         ]
+
+    def called(self, action):
+        """The machines that got this call or hook, in order."""
+        return [name for call, name in self.calls if call == action]
 
     def blocks(self, name):
         blocked = (each for each in self.events if each["event"] == "action.blocked")
@@ -328,6 +335,7 @@ class Sky:
             uptime=now() - vm.booted_at,
             gpus=(gpu,),
             symptoms=vm.symptoms,
+            recovered=vm.recovered,
             logged=tuple(vm.log[read:]),
             bookmarks={f"boot-{vm.boots}": str(len(vm.log))} if vm.log else {},
         )
@@ -339,6 +347,7 @@ class Sky:
         if hook is not Hook.ON_EVENT:
             await self.witness(hook, machine)
             self.calls.append((hook, machine and machine.name))
+            self.hook_facts.append((hook, facts))
         status = self.hook_statuses.get(hook, 0)
         vm = machine and self.vms.get(machine.name)
         if vm and hook.runs_on_guest and (hook is Hook.DRAIN or status == 0):

@@ -1,0 +1,314 @@
+"""How urgent is it?"""
+
+from asyncio import sleep
+from dataclasses import replace
+
+import pytest
+
+from fleetwatch import shell
+from fleetwatch.model.gpu import EccCounts
+from fleetwatch.model.health import Symptom, Verdict
+from fleetwatch.model.hooks import Hook
+from fleetwatch.model.machine import Action
+from fleetwatch.policy import matters
+from fleetwatch.policy.situation import Situation
+from tests.support.virtual import (
+    BAD,
+    BROKEN,
+    GOOD,
+    HOUR,
+    IN_USE,
+    MINUTE,
+    PENDING,
+    fleet,
+    now,
+    virtual,
+)
+
+BUS = "0000:19:00"
+WORKING = replace(GOOD, bus_id=BUS, **IN_USE)
+OLD_COUNTS = replace(WORKING, lifetime=EccCounts(28))
+HOOKS = {"drain": "x", "ready": "x"}
+
+
+def xid(number):
+    return Symptom(f"xid.{number}", f"Xid {number}", {"bus_id": BUS})
+
+
+def with_errors(count):
+    return replace(WORKING, volatile=EccCounts(count), lifetime=EccCounts(count))
+
+
+def urgencies(sky):
+    return [event.get("urgency") for event in sky.named("machine.verdict")]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "log"),
+    [
+        (OLD_COUNTS, []),
+        (replace(WORKING, lifetime=EccCounts(0, 1)), []),
+        (replace(WORKING, remap_failed=True), []),
+        (replace(WORKING, repair_pending=True), []),
+        (with_errors(1), [xid(94)]),
+        (WORKING, [xid(119)]),
+        (WORKING, [xid(79)]),
+    ],
+)
+@virtual
+async def test_work_that_survives_a_fault_is_not_ended_for_it(sky, gpu, log):
+    vm = sky.add(gpu=gpu)
+    vm.log = list(log)
+    async with sky.watched(interval="5m", **HOOKS):
+        await sleep(48 * HOUR)
+        assert (sky.calls, sky.blocks("vm0"), set(urgencies(sky))) == ([], ["busy"], {"idle"})
+        vm.gpu = replace(gpu, busy=False)
+        await sleep(10 * MINUTE)
+    assert sky.calls[0] == ("drain", "vm0")
+    assert len(sky.named("repair.succeeded")) == 1
+
+
+@virtual
+async def test_adopting_a_busy_fleet_with_many_old_counts_is_no_storm(sky):
+    sky.add(20, gpu=OLD_COUNTS)
+    sky.add(23, gpu=WORKING)
+    async with sky.watched(**HOOKS):
+        await sleep(HOUR)
+    assert (sky.calls, sky.named("fleet.storm")) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "log"),
+    [
+        (replace(OLD_COUNTS, lifetime=EccCounts(29)), []),
+        (replace(OLD_COUNTS, volatile=EccCounts(1)), []),
+        (OLD_COUNTS, [xid(79)]),
+        (OLD_COUNTS, [Symptom("job.ecc", "ECC", {"line": "ECC", "local": False})]),
+        (OLD_COUNTS, [Symptom("job.launch_failed", "failed", {"line": "x", "local": True})]),
+    ],
+)
+@virtual
+async def test_a_wait_for_idle_ends_when_the_card_spoils_work(sky, gpu, log):
+    vm = sky.add(gpu=OLD_COUNTS)
+    sky.add(4, gpu=WORKING)
+    async with sky.watched():
+        await sleep(HOUR)
+        vm.gpu, vm.log = gpu, list(log)
+        await sleep(35)
+    assert (sky.called("stop"), urgencies(sky)[-1]) == (["vm0"], "now")
+
+
+@virtual
+async def test_a_jobs_failure_from_long_before_a_fault_does_not_hasten_its_repair(sky):
+    vm = sky.add(gpu=WORKING)
+    async with sky.watched():
+        vm.log.append(Symptom("job.launch_failed", "failed", {"line": "x", "local": True}))
+        await sleep(HOUR)
+        vm.gpu = replace(WORKING, repair_pending=True)
+        await sleep(HOUR)
+    assert sky.calls == []
+
+
+@virtual
+async def test_an_xid_94_accounts_for_its_own_errors_and_no_later_ones(sky):
+    vm = sky.add(gpu=WORKING)
+    async with sky.watched():
+        for errors in (1, 2):
+            vm.log.append(xid(94))
+            await sleep(MINUTE)  # a slow nvidia-smi shows the count late
+            vm.gpu = with_errors(errors)
+            await sleep(HOUR)
+        assert sky.calls == []
+        vm.gpu = with_errors(3)
+        await sleep(35)
+    assert sky.called("stop") == ["vm0"]
+
+
+@virtual
+async def test_an_xid_94_that_is_logged_just_after_a_probe_read_the_log_still_counts(sky):
+    vm, probe = sky.add(gpu=WORKING), sky.probe
+
+    async def probe_then_log(record, fleet):
+        report = await probe(record, fleet)
+        vm.log = [xid(94)]
+        return report
+
+    async with sky.watched():
+        vm.gpu, sky.probe = with_errors(1), probe_then_log
+        await sleep(HOUR)
+    assert (sky.calls, urgencies(sky)) == ([], ["idle"])
+
+
+@virtual
+async def test_a_line_is_forgotten_once_the_driver_has_reset_the_card(sky):
+    vm = sky.add(gpu=WORKING)
+    vm.log = [xid(119)]
+    async with sky.watched():
+        vm.recovered = (BUS,)
+        await sleep(MINUTE)
+        vm.gpu = GOOD
+        await sleep(HOUR)
+    assert (sky.calls, sky.story("vm0")[-1]) == ([], "machine.verdict healthy")
+
+
+@pytest.mark.parametrize(
+    "keys", [{"ecc": "strict"}, {"rules": {"ecc.unrepaired": "move"}}], ids=["strict", "rule"]
+)
+@virtual
+async def test_the_users_own_rule_is_urgent(sky, keys):
+    sky.add(gpu=OLD_COUNTS)
+    await sky.sweep(**keys)
+    assert sky.called("stop") == ["vm0"]
+
+
+@virtual
+async def test_max_wait_ends_the_wait(sky):
+    sky.add(gpu=OLD_COUNTS)
+    async with sky.watched(limits={"max_wait": "4h"}):
+        await sleep(4 * HOUR - MINUTE)
+        assert sky.calls == []
+        await sleep(2 * MINUTE)
+    assert sky.called("stop") == ["vm0"]
+
+
+@virtual
+async def test_the_owner_is_told_after_an_hour_of_waiting(sky):
+    sky.add(gpu=OLD_COUNTS)
+    record = (await sky.sweep()).machines[0].record
+    early, late = (Situation(fleet(), now() + minutes * MINUTE) for minutes in (58, 61))
+    assert matters.of_machine(record, early) is None
+    assert matters.of_machine(record, late).kind == "waiting"
+
+
+@virtual
+async def test_one_probe_between_two_jobs_is_not_idle(sky):
+    vm = sky.add(gpu=replace(OLD_COUNTS, busy=False))
+    async with sky.watched():
+        vm.gpu = OLD_COUNTS
+        await sleep(HOUR)
+    assert sky.calls == []
+
+
+@pytest.mark.parametrize(("use", "stopped"), [(0, ["vm0"]), (None, ["vm0"]), (5, [])])
+@virtual
+async def test_ten_minutes_of_no_real_use_of_old_counts_is_idle_across_sweeps(sky, use, stopped):
+    sky.add(gpu=replace(OLD_COUNTS, utilization=use))
+    for _ in range(2):
+        await sky.sweep()
+        await sleep(5 * MINUTE)
+    assert sky.calls == []
+    await sky.sweep()
+    assert sky.called("stop") == stopped
+
+
+@virtual
+async def test_low_use_ends_no_wait_for_another_fault(sky):
+    sky.add(gpu=replace(PENDING, busy=True, utilization=0))
+    async with sky.watched():
+        await sleep(HOUR)
+    assert sky.calls == []
+
+
+@virtual
+async def test_every_fault_at_a_new_boots_first_probe_is_urgent(sky):
+    sky.add(gpu=WORKING).next_gpus = [OLD_COUNTS]
+    async with sky.watched():
+        sky.evict("vm0")
+        await sleep(90)
+    assert [call for call, _ in sky.calls] == ["start", "stop"]
+
+
+@pytest.mark.parametrize(("unwatched", "stopped"), [(20 * MINUTE, ["vm0"]), (3 * HOUR, [])])
+@virtual
+async def test_a_boot_is_new_only_if_we_saw_the_one_before_it_lately(sky, unwatched, stopped):
+    vm = sky.add(gpu=WORKING)
+    await sky.sweep()
+    await sleep(unwatched - 15 * MINUTE)
+    vm.next_gpus = [OLD_COUNTS]
+    sky.reboot("vm0", new_host=True)
+    await sleep(15 * MINUTE)
+    await sky.sweep()
+    assert sky.called("stop") == stopped
+
+
+@virtual
+async def test_a_new_boots_fault_ceases_to_be_urgent_once_work_has_begun(sky):
+    sky.add(gpu=OLD_COUNTS).booted_at = now() - MINUTE
+    await sky.sweep(mode="observe")
+    await sleep(24 * HOUR)
+    await sky.sweep()
+    assert (sky.calls, urgencies(sky)) == ([], ["now", "idle"])
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        {"gpu": PENDING},
+        {"gpu": BAD},
+        {"symptoms": (Symptom("check.mine", "fails", verdict=Verdict.REBOOT),)},
+    ],
+)
+@virtual
+async def test_a_worse_fault_cuts_a_drain_short_and_chooses_the_remedy(sky, first):
+    vm = sky.add()
+    vars(vm).update(first)
+    sky.hook_statuses[Hook.DRAIN] = None
+    async with sky.watched(hook_timeout="15m", **HOOKS):
+        await sleep(MINUTE)
+        vm.log.append(xid(79))
+        await sleep(35)
+    assert [call for call, _ in sky.calls] == ["drain", "stop"]
+    assert sky.named("action.started")[0]["code"] == "xid.79"
+
+
+@virtual
+async def test_a_worse_fault_cuts_an_orders_drain_short_and_keeps_the_order(sky):
+    vm = sky.add()
+    sky.hook_statuses[Hook.DRAIN] = None
+    async with sky.watched(hook_timeout="15m", **HOOKS):
+        await sky.order("move", "vm0")
+        await sleep(MINUTE)
+        vm.log.append(xid(79))
+        await sleep(5 * MINUTE)
+    assert len(sky.named("order.done")) == 1
+
+
+@virtual
+async def test_work_that_begins_during_a_drain_is_not_ended(sky):
+    vm = sky.add(gpu=BAD)
+    sky.hook_statuses[Hook.DRAIN] = None
+    async with sky.watched(**HOOKS):
+        await sleep(20)
+        vm.gpu = OLD_COUNTS
+        await sleep(HOUR)
+    assert sky.calls == [("drain", "vm0")]
+
+
+@pytest.mark.parametrize(("log", "calls"), [(95, ["reboot"]), (48, ["reboot"]), (79, [])])
+@virtual
+async def test_where_no_move_is_allowed_a_fault_that_a_reset_cures_gets_a_reboot(sky, log, calls):
+    sky.add(can=frozenset([Action.REBOOT])).log = [xid(log)]
+    await sky.sweep()
+    assert [call for call, _ in sky.calls] == calls
+
+
+@virtual
+async def test_a_reboot_in_place_of_a_move_is_not_repeated_if_it_fails(sky):
+    sky.add(gpu=BROKEN, can=frozenset([Action.REBOOT]))
+    async with sky.watched():
+        await sleep(5 * HOUR)
+    assert (sky.calls, sky.blocks("vm0")) == ([("reboot", "vm0")], ["cannot"])
+
+
+@virtual
+async def test_an_ordered_repairs_hooks_are_told_of_the_fault_too(sky):
+    vm = sky.add(gpu=OLD_COUNTS)
+    async with sky.watched(**HOOKS):
+        await sky.order("move", "vm0")
+        await sleep(MINUTE)
+    hook, facts = sky.hook_facts[0]
+    variables = shell.variables(hook, fleet(), vm.machine, facts)
+    assert variables["FLEETWATCH_CODE"] == "ordered"
+    assert variables["FLEETWATCH_FAULT"] == "ecc.unrepaired"
+    assert variables["FLEETWATCH_URGENCY"] == "idle"
+    assert "28 uncorrectable" in variables["FLEETWATCH_FINDING"]

@@ -1,0 +1,177 @@
+"""The repair's table, directly, over every step, call and power."""
+
+import re
+import runpy
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from fleetwatch.model.event import Change
+from fleetwatch.model.health import Finding, Urgency, Verdict
+from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power
+from fleetwatch.model.operation import Failure, Trouble
+from fleetwatch.model.record import Record
+from fleetwatch.model.repair import STEPS, Call, Need, Remedy, Repair, Step
+from fleetwatch.policy import repair as repairs
+from fleetwatch.policy.repair import BUDGETS, TRANSITIONS, Trigger
+from fleetwatch.policy.situation import Situation
+from fleetwatch.policy.steps import Answer
+from tests.support.virtual import HOUR, fleet
+
+ROOT = Path(__file__).parents[2]
+BEGAN = 1000
+FLEET = fleet(drain="x", restart="always")
+FAULT = Finding("xid.79", Verdict.MOVE, "lost", urgency=Urgency.NOW)
+OFF = (Power.STOPPED, Power.HALTED)
+STATES = [
+    (remedy, step, call, power)
+    for remedy, call, power in product(Remedy, Call, Power)
+    for step in STEPS[remedy]
+    if power is not Power.GONE  # the record departs
+]
+
+
+def record_in(remedy, step, call, power, **fields):
+    machine = Machine("id", "vm", "azure", "ref", power, scope="rg", can=POWER_ACTIONS)
+    fields = {"call": call, "called_at": BEGAN, "tries": int(call is not Call.NONE)} | fields
+    repair = Repair(Need(remedy, "xid.79", "lost"), BEGAN, "boot", (), step, BEGAN, **fields)
+    findings = (FAULT,) if power is Power.RUNNING else None
+    return Record("tiles", machine, boot_id="boot", findings=findings, repair=repair)
+
+
+def at(seconds):
+    return Situation(FLEET, BEGAN + seconds, fresh=True)
+
+
+def shown(change):
+    """The state that it is in, with ! if its call is due; or how it ended."""
+    repair = change.record.repair
+    if repair is None:
+        return change.events[-1].event.partition(".")[2] if change.events else "done"
+    return f"{repair.step}/{repair.call}"
+
+
+# A move, 30 seconds after its step's first call. The columns are the powers.
+POWERS = (Power.RUNNING, Power.STOPPING, Power.STOPPED, Power.HALTED, Power.STARTING, Power.UNKNOWN)
+MOVE = """
+drain/none       .                cancelled  cancelled    cancelled    .          .
+drain/sent       .                cancelled  cancelled    cancelled    .          .
+drain/accepted   stop/none        cancelled  cancelled    cancelled    stop/none  stop/none
+stop/none        .                cancelled  cancelled    cancelled    .          .
+stop/sent        stop/none        .          start/none   stop/none    .          .
+stop/accepted    stop/none        .          start/none   stop/none    .          .
+start/none       verify/none      .          .            .            .          .
+start/sent       verify/sent      .          start/none   start/none   .          .
+start/accepted   verify/accepted  .          start/none   start/none   .          .
+verify/none      .                .          start/none   .            .          .
+verify/sent      .                .          start/none   .            .          .
+verify/accepted  .                .          start/none   .            .          .
+"""
+
+
+@pytest.mark.parametrize("row", MOVE.strip().splitlines(), ids=lambda row: row.split()[0])
+def test_a_move_goes_by_the_power_state(row):
+    state, *cells = row.split()
+    step, call = state.split("/")
+    records = (record_in(Remedy.MOVE, Step(step), Call(call), power) for power in POWERS)
+    found = [shown(repairs.advance(Change(record), at(30))) for record in records]
+    assert found == [state if cell == "." else cell for cell in cells]
+
+
+@pytest.mark.parametrize("seconds", [0, 30, 15 * 60, 2 * HOUR])
+@pytest.mark.parametrize("tries", [{}, {"tries": 9}, {"restarts": 9}])
+def test_no_transition_forgets_a_machine_that_we_stopped(seconds, tries):
+    for remedy, step, call, power in STATES:
+        record = record_in(remedy, step, call, power, **tries)
+        stopped_by_us = record.owed_start or (remedy, step) == (Remedy.MOVE, Step.VERIFY)
+        if stopped_by_us and power in OFF:
+            after = repairs.advance(Change(record), at(seconds)).record
+            assert after.repair or after.owed_start, (remedy, step, call, power)
+
+
+def test_every_call_has_a_deadline():
+    for remedy, step, call, power in STATES:
+        if step.action and call is not Call.NONE:
+            record = record_in(remedy, step, call, power, token="still running")
+            after = repairs.advance(Change(record), at(2 * HOUR))
+            assert shown(after) != f"{step}/{call}", (remedy, power)
+
+
+def test_a_call_is_due_only_in_the_power_states_that_it_is_for():
+    due = {
+        (step, power)
+        for remedy, step, call, power in STATES
+        if step.action and repairs.is_due(record_in(remedy, step, call, power), at(30))
+    }
+    assert due == {
+        *product([Step.STOP, Step.REBOOT, Step.REDEPLOY, Step.REPLACE], [Power.RUNNING]),
+        *product([Step.STOP], [Power.HALTED, Power.STOPPING]),
+        *product([Step.START], OFF),
+    }
+
+
+def test_no_call_is_due_while_another_may_be_on_its_way():
+    for remedy, step, call, power in STATES:
+        if step.action and call is not Call.NONE:
+            assert not repairs.is_due(record_in(remedy, step, call, power), at(2 * HOUR))
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        Answer(),
+        Answer("never ends"),
+        Answer(failure=Failure(Trouble.UNCERTAIN, "Timeout", "no answer")),
+        Answer(failure=Failure(Trouble.QUOTA, "Quota", "none left")),
+    ],
+)
+def test_calls_stay_within_budget_on_a_machine_that_never_changes(answer):
+    for remedy, step, call, power in STATES:
+        if call is not Call.NONE or not step.action:
+            continue
+        change, made = Change(record_in(remedy, step, call, power)), dict.fromkeys(Step, 0)
+        for seconds in range(0, 3 * HOUR, 30):
+            record = repairs.advance(change, at(seconds)).record
+            if record.repair is None:
+                break
+            if repairs.is_due(record, at(seconds)):
+                made[record.repair.step] += 1
+                record = repairs.fire(Change(record), Trigger.ALLOWED, at(seconds)).record
+                record = repairs.answered(record, answer, at(seconds)).record
+            change = Change(record)
+        for called, budget in BUDGETS.items():
+            later = 3 * HOUR / budget.then_every if budget.then_every else 0
+            assert made[called] <= budget.tries + later, (remedy, step, power, called)
+
+
+def test_the_only_way_back_is_from_verify_to_start_and_it_is_counted():
+    order = list(Step)
+    back = [
+        (step, row)
+        for row in TRANSITIONS
+        for step in row.steps
+        if isinstance(row.to, Step) and order.index(row.to) <= order.index(step)
+    ]
+    assert [(step, row.to) for step, row in back] == [(Step.VERIFY, Step.START)]
+
+    change, starts = Change(record_in(Remedy.MOVE, Step.START, Call.ACCEPTED, Power.RUNNING)), 0
+    while change.record.repair and starts < 10:
+        starts += 1
+        for power in (Power.RUNNING, Power.STOPPED):
+            change = change.set(machine=replace(change.record.machine, power=power))
+            change = repairs.advance(change, at(0))
+    assert (starts, change.record.owed_start) == (3, True)
+
+
+def test_nothing_else_writes_a_repair():
+    writes = re.compile(r"\bset\([^()]*\brepair=|\bRepair\(|replace\([\w.]*repair,")
+    files = (ROOT / "fleetwatch").rglob("*.py")
+    writers = [str(path.relative_to(ROOT)) for path in files if writes.search(path.read_text())]
+    assert writers == ["fleetwatch/policy/repair.py"]
+
+
+def test_the_manuals_diagram_is_drawn_from_the_table():
+    diagram = runpy.run_path(str(ROOT / "docs" / "draw_repair.py"))["diagram"]()
+    assert diagram in (ROOT / "docs" / "safety.md").read_text()
