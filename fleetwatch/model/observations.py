@@ -18,6 +18,8 @@ class Noted:
     lines: tuple[str, ...] = ()  # digests of a job log's latest few, to compare with the peers'
     compared: bool = False  # the peers have been probed since its first reading
     shared: bool = False  # a peer has shown the same line
+    accounts_for: int = 0  # of an Xid 94: its card's count of errors, as it rose with the line
+    accounted_at: float = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -114,7 +114,7 @@ class Repair:
     tries: int = 0
     failure: Failure | None = None  # this step's latest
     retry_at: float = 0
-    restarts: int = 0  # times that the machine went off again before it was verified
+    restarts: int = 0  # starts after which the machine went off again, unverified
     unannounced: bool = False  # it repeats a refused call, and is logged only if that goes through
 
     @property

@@ -7,9 +7,10 @@ from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.health import Urgency, Verdict
 from fleetwatch.model.record import Block, Record
 from fleetwatch.model.repair import Need, Remedy
+from fleetwatch.model.rules.rule import Source
 from fleetwatch.model.text import count, span
-from fleetwatch.policy import census
-from fleetwatch.policy.findings import is_first_hand
+from fleetwatch.policy import census, idle
+from fleetwatch.policy.findings import is_first_hand, rule_of
 from fleetwatch.policy.situation import Situation
 
 _AFTER_A_FAILED_START = 15 * 60
@@ -25,7 +26,8 @@ def slot(record: Record, need: Need, situation: Situation) -> Block | None:
 
 def capacity(record: Record, need: Need, situation: Situation) -> Block | None:
     """A machine that can work is not given up while its like cannot be started."""
-    can_work = need.urgency is Urgency.IDLE or record.verdict is Verdict.REBOOT
+    is_mild = need.urgency is Urgency.IDLE and not idle.computes_nothing(record)
+    can_work = is_mild or record.verdict is Verdict.REBOOT
     gives_up_host = need.remedy.is_limited and need.remedy is not Remedy.REBOOT
     if need.order or not (can_work and gives_up_host):
         return None
@@ -52,8 +54,9 @@ def _ahead(record: Record, need: Need, situation: Situation) -> int:
         return counts[census.REPAIRING_NOW]  # it does no work, so there is none to protect
     if census.is_out(record):
         return counts[census.REPAIRING]  # or two that are out would wait for each other
-    if need.order:
-        return counts[census.OUT] - counts[census.SET_ASIDE]  # those wait for this very person
+    if need.order or rule_of(need.code).source is Source.ABSENCE:
+        # What is set aside may never come back, and would hold these up for ever.
+        return counts[census.OUT] - counts[census.SET_ASIDE]
     if need.urgency is Urgency.NOW and is_first_hand(need.code):
         return counts[census.OUT] - counts[census.REPAIRING_IDLE]
     return counts[census.OUT]

@@ -1,6 +1,7 @@
 """Each machine wears labels, and the fleet's census counts them. So no limit needs a scan."""
 
 from collections import Counter
+from collections.abc import Collection
 
 from fleetwatch.model.health import Finding, Urgency
 from fleetwatch.model.machine import Power
@@ -60,7 +61,7 @@ def vacancy_labels(vacancy: Vacancy) -> set[str]:
     awaits_room = vacancy.failure is not None and vacancy.failure.kind is Trouble.CAPACITY
     if vacancy.holds_slot:
         found |= {OUT, REPAIRING, AWAITING_CAPACITY if awaits_room else REPAIRING_NOW}
-        found |= {label + code for label in (FAULT, UNDER_REPAIR) for code in vacancy.codes}
+        found |= _prefixed(vacancy.codes, SHOWS, FAULT, UNDER_REPAIR)
     return found
 
 
@@ -125,16 +126,20 @@ def _is_automatic(repair: Repair) -> bool:
 
 
 def _of_faults(record: Record) -> set[str]:
-    found = {SHOWS + fault.code for fault in record.faults}
+    codes = {fault.code for fault in record.faults}
+    found = {SHOWS + code for code in codes}
     # One that is about to be due counts too, or a storm would show only after its first repairs.
     if found and (idle.is_due(record) or idle.awaits_second_probe(record)):
-        found |= {FAULT + fault.code for fault in record.faults}
+        found |= {FAULT + code for code in codes}
     if record.repair and _is_automatic(record.repair):
-        found |= {label + code for label in (FAULT, UNDER_REPAIR) for code in record.repair.codes}
+        found |= _prefixed(record.repair.codes, SHOWS, FAULT, UNDER_REPAIR)
     if record.probation and record.machine.power is Power.RUNNING:
-        codes = record.probation.codes
-        found |= {label + code for label in (FAULT, ON_PROBATION) for code in codes}
+        found |= _prefixed(record.probation.codes, SHOWS, FAULT, ON_PROBATION)
     return found
+
+
+def _prefixed(codes: Collection[str], *prefixes: str) -> set[str]:
+    return {prefix + code for prefix in prefixes for code in codes}
 
 
 def _of_limit(record: Record) -> set[str]:

@@ -38,7 +38,8 @@ def diagnosed(
 
     findings = [judge(symptom, fleet) for symptom in symptoms]
     findings = evidence.weigh(findings, report, record, situation)
-    record = replace(record, contained=urgency.contained(record, report, now))
+    noted = (urgency.with_contained_errors(line, report, now) for line in record.noted)
+    record = replace(record, noted=tuple(noted))
     if report.boot_id:
         new_boot = boots.with_findings(record, findings, idle.is_busy(report), now)
         record = replace(record, new_boot=new_boot)
@@ -49,7 +50,7 @@ def diagnosed(
 
 def diagnose_alone(report: Report) -> tuple[Finding, ...]:
     """One reading, with no history and no config. With no peers, a job's log is taken as it is."""
-    situation = Situation(StaticFleet(name="alone", cloud="static", hosts=("alone",)), 0)
+    situation = Situation(StaticFleet(name="alone", cloud="static", hosts=("alone",)), 1)
     record = Record("", Machine("", "", "", "", Power.RUNNING))
     if report.boot_id:
         record = replace(

@@ -27,10 +27,7 @@ def weigh(
     findings: Sequence[Finding], report: Report, record: Record, situation: Situation
 ) -> list[Finding]:
     """A fault whose evidence is not enough becomes a warning, which says why."""
-    has_own_fault = any(
-        finding.verdict.is_fault and is_first_hand(finding.code) and finding.code != HOST_FAILED
-        for finding in findings
-    )
+    has_own_fault = any(map(_is_of_its_cards, findings))
     noted = {key(line.symptom): line for line in record.noted}
     weighed = []
     for finding in findings:
@@ -79,6 +76,11 @@ def awaits_peers(report: Report, record: Record, situation: Situation) -> bool:
         not (record.has(symptom.code) and are_answering)
         for symptom in _suspicions(report, record, situation)
     )
+
+
+def _is_of_its_cards(finding: Finding) -> bool:
+    is_elsewhere = finding.code == HOST_FAILED or rule_of(finding.code).on_disk
+    return finding.verdict.is_fault and is_first_hand(finding.code) and not is_elsewhere
 
 
 def _doubt_of_line(

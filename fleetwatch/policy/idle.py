@@ -36,6 +36,12 @@ def awaits_second_probe(record: Record) -> bool:
     return bool(record.faults and wait and wait.idle_since is not None and not is_due(record))
 
 
+def computes_nothing(record: Record) -> bool:
+    """Whether a process holds a card with old counts, and is seen to get no work done on it."""
+    wait = record.idle_wait
+    return bool(wait and record.busy and _spans_long_enough(wait) and _shows_low_use(wait))
+
+
 def second_probe_after(fleet: Fleet) -> float:
     return min(_SECOND_PROBE_AFTER, fleet.interval)
 
@@ -73,10 +79,17 @@ def _is_over(wait: IdleWait, situation: Situation) -> bool:
         # Two probes within a moment, as a tripwire's and a poll's can be, count as one.
         was_due = wait.due_since is not None
         return was_due or now >= wait.idle_since + second_probe_after(situation.fleet) / 2
-    if not wait.samples or now < wait.samples[0].at + _LOW_USE_FOR:
-        return False
+    is_unreadable = all(sample.use is None for sample in wait.samples)
+    return _spans_long_enough(wait) and (is_unreadable or _shows_low_use(wait))
+
+
+def _spans_long_enough(wait: IdleWait) -> bool:
+    return bool(wait.samples) and wait.samples[-1].at >= wait.samples[0].at + _LOW_USE_FOR
+
+
+def _shows_low_use(wait: IdleWait) -> bool:
     uses = [sample.use for sample in wait.samples if sample.use is not None]
-    return not uses or (sum(uses) / len(uses) < _LOW_USE and uses[-1] < _LOW_USE)
+    return bool(uses) and max(sum(uses) / len(uses), uses[-1]) < _LOW_USE
 
 
 def _with_sample(

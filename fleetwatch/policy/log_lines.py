@@ -11,7 +11,7 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
 from fleetwatch.model.rules.rule import Source
 from fleetwatch.policy import cards, idle
-from fleetwatch.policy.findings import is_first_hand, is_users_own, judge, key, rule_of
+from fleetwatch.policy.findings import is_users_own, judge, key, rule_of
 from fleetwatch.policy.situation import Situation
 
 JOB_FAILURES = ("job.ecc", "job.launch_failed")  # those that may be the card's doing
@@ -38,7 +38,7 @@ def remember(
         key(noted.symptom): noted
         for noted in record.noted
         if noted.boot_id == report.boot_id and not _is_cleared(noted.symptom, report)
-        if is_fault(noted) or now < noted.at + _NOTED_FOR
+        if is_fault(noted) or noted.accounts_for or now < noted.at + _NOTED_FOR
     }
     is_old = _is_first_look(record, report) and idle.is_busy(report) is not False
     for symptom in symptoms:
@@ -53,16 +53,13 @@ def remember(
 
 def labels(record: Record) -> Iterator[str]:
     """What the census counts of a machine's job logs, so that its peers can compare theirs."""
-    has_own_fault = any(is_first_hand(fault.code) for fault in record.faults)
     for noted in record.noted:
         symptom = noted.symptom
         if not noted.lines or noted.boot_id != record.boot_id:
             continue
         if not symptom.evidence.get("relayed"):
             yield _logged(symptom)
-        # Bad cards make their jobs fail in the very same words, which is no sign of a shared log.
-        if not (has_own_fault and symptom.code in JOB_FAILURES):
-            yield from _marks(noted)
+        yield from _marks(noted)
 
 
 def awaits_peers(record: Record, situation: Situation) -> bool:

@@ -6,7 +6,7 @@
 from dataclasses import replace
 
 from fleetwatch.model.event import Change
-from fleetwatch.model.operation import Trouble
+from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.record import Parking
 from fleetwatch.model.repair import Attempt, Call, Ending, Refusal, Remedy, Step
 from fleetwatch.policy import calls, cards, orders, parking, plan, storms
@@ -15,6 +15,7 @@ from fleetwatch.policy.steps import LATE_ARRIVAL, STOP_DEADLINE, Facts
 
 _LATE_EFFECT = 6 * 3600  # how long a stop that we gave up on may still land
 _FUTILE_WAIT = 3600  # for what only a person can change
+_NO_EFFECT = Failure(Trouble.UNCERTAIN, "NoEffect", "it had no effect")
 
 
 def step_done(change: Change, facts: Facts, reason: str) -> Change:
@@ -64,7 +65,8 @@ def ended(change: Change, facts: Facts, ending: Ending, reason: str) -> Change:
         conclude = orders.done if ending is Ending.SUCCEEDED else orders.dropped
         change = conclude(change, need.order, reason)
     if need.code == plan.UNDONE_STOP and ending is Ending.FAILED:
-        change = change.set(undone_stop=None)
+        failure = replace(repair.failure or _NO_EFFECT, retry_after=_FUTILE_WAIT)
+        change = change.set(refusal=Refusal(failure, 1, facts.now + _FUTILE_WAIT))
     if record.parking and need.remedy is Remedy.PARK and repair.has_touched:
         change = change.set(parking=replace(record.parking, stays_on=True))
     if not (need.remedy.is_cure and repair.has_touched):

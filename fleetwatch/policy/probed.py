@@ -97,7 +97,6 @@ def _note_boot(change: Change, report: Report, situation: Situation) -> Change:
         new_boot=boots.at_first_answer(record, report, situation, owes_ready=owes_ready),
         boot_took=boots.took(record, report),
         idle_wait=None,
-        contained={},
     )
     if record.boot_id is None:
         return change

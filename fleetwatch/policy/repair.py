@@ -80,8 +80,7 @@ def is_spent(facts: Facts) -> bool:
 
 def keeps_going_off(facts: Facts) -> bool:
     """A parked machine's one more try is one start."""
-    repair = facts.repair
-    starts = repair.restarts + (repair.tries if repair.step is Step.START else 1)
+    starts = facts.repair.restarts + max(facts.repair.tries, 1)
     return starts >= (1 if facts.record.parking else BUDGETS[Step.VERIFY].tries)
 
 
@@ -146,7 +145,7 @@ def _retry(change: Change, facts: Facts, failure: Failure, retry_at: float) -> C
 
 
 def _restarted(change: Change, facts: Facts) -> Change:
-    return _set(change, restarts=facts.repair.restarts + 1)
+    return _set(change, restarts=facts.repair.restarts + max(facts.repair.tries, 1))
 
 
 _ANY_STEP, _ANY_CALL, _ANY_POWER = tuple(Step), tuple(Call), tuple(Power)

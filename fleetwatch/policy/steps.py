@@ -212,7 +212,8 @@ class Facts:
         return not is_requested or self.now >= self.repair.step_began + _STALE_READS
 
     def has_new_boot(self) -> bool:
-        return self.record.has_new_boot or self.record.machine.is_windows  # which shows no boot id
+        machine = self.record.machine  # one that is never probed shows no boot id
+        return self.record.has_new_boot or (machine.is_windows and not machine.initializing)
 
     def is_faulty(self) -> bool:
         return bool(self.record.faults)

@@ -152,11 +152,12 @@ def review(state: FleetRecord, fleet: str, census: Counter[str]) -> tuple[FleetR
         for label, machines in census.items()
         if label.startswith(tags.FAULT) and tags.is_crowd(machines, census[tags.IN_USE])
     }
-    for code, storm in storms.items():
-        # Machines that become busy again do not end it while its first trial is still out.
-        is_open = storm.batch == 1 and _on_trial(census, code) > 0
-        if is_open and census[tags.SHOWS + code] > census[tags.UNDER_REPAIR + code]:
-            raging.setdefault(code, census[tags.FAULT + code])
+    for code in storms:
+        # Machines that become busy again do not end it while any repair for it is due.
+        if census[tags.FAULT + code] and tags.is_crowd(
+            census[tags.SHOWS + code], census[tags.IN_USE]
+        ):
+            raging[code] = census[tags.FAULT + code]
     for code in sorted(raging.keys() - storms.keys()):
         reason = f"{raging[code]} of {census[tags.IN_USE]} machines show {code}"
         events.append(Event("fleet.storm", fleet, code=code, reason=reason))

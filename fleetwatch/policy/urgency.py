@@ -3,11 +3,12 @@
 A rule gives a fault's usual urgency. The machine's history can lower it or raise it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fleetwatch.model.gpu import Gpu
 from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict
+from fleetwatch.model.observations import Noted
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
 from fleetwatch.policy import cards, evidence, idle, log_lines
@@ -44,21 +45,14 @@ def assign(
     ]
 
 
-def contained(record: Record, report: Report, now: float) -> Mapping[str, int]:
-    """By card, the count of uncorrectable errors that this boot's Xid 94 lines account for."""
-    counts = dict(record.contained)
-    lines = [noted for noted in record.noted if now <= noted.at + _COUNTS_FOLLOW_WITHIN]
+def with_contained_errors(noted: Noted, report: Report, now: float) -> Noted:
+    """An Xid 94 accounts for one rise in its card's count: that read with it, or else the next."""
+    is_open = noted.accounted_at < noted.at and now <= noted.at + _COUNTS_FOLLOW_WITHIN
     for gpu in report.gpus or ():
-        is_news = any(_tells_of_containment(symptom, gpu) for symptom in report.logged)
-        # A line accounts for one rise: the one that is read with it, or else the next.
-        if is_news and _errors(gpu) <= counts.get(gpu.bus_id, 0):
-            counts.pop(gpu.bus_id, None)
-        is_open = gpu.bus_id not in counts and any(
-            _tells_of_containment(noted.symptom, gpu) for noted in lines
-        )
-        if (is_news or is_open) and _errors(gpu) > record.contained.get(gpu.bus_id, 0):
-            counts[gpu.bus_id] = _errors(gpu)
-    return counts
+        has_risen = gpu.volatile.uncorrectable and _errors(gpu) > noted.accounts_for
+        if is_open and has_risen and _tells_of(noted.symptom, gpu):
+            return replace(noted, accounts_for=_errors(gpu), accounted_at=now)
+    return noted
 
 
 def needs_second_look(record: Record, report: Report) -> bool:
@@ -69,7 +63,7 @@ def needs_second_look(record: Record, report: Report) -> bool:
     if record.urgency is Urgency.NOW or not idle.is_busy(report):
         return False
     has_risen = any(
-        gpu.volatile.uncorrectable and _errors(gpu) > record.contained.get(gpu.bus_id, 0)
+        gpu.volatile.uncorrectable and not _is_accounted_for(gpu, record)
         for gpu in report.gpus or ()
     )
     return has_risen and not any(symptom.code.startswith("xid.") for symptom in report.logged)
@@ -79,17 +73,25 @@ def _errors(gpu: Gpu) -> int:
     return (gpu.volatile.uncorrectable or 0) + (gpu.lifetime.uncorrectable or 0)
 
 
-def _tells_of_containment(symptom: Symptom, gpu: Gpu) -> bool:
+def _tells_of(symptom: Symptom, gpu: Gpu) -> bool:
     bus_id = symptom.evidence.get("bus_id")
     return symptom.code == _CONTAINED and (not bus_id or cards.same_slot(gpu.bus_id, bus_id))
 
 
-def _is_contained(fault: Finding, report: Report, record: Record) -> bool:
-    return fault.code in _NEW_ERRORS and any(
-        gpu.index == fault.evidence.get("gpu")
-        and _errors(gpu) <= record.contained.get(gpu.bus_id, 0)
-        for gpu in report.gpus or ()
+def _is_accounted_for(gpu: Gpu, record: Record) -> bool:
+    return any(
+        _tells_of(noted.symptom, gpu) and _errors(gpu) <= noted.accounts_for
+        for noted in record.noted
     )
+
+
+def _is_contained(fault: Finding, report: Report, record: Record) -> bool:
+    gpus = (gpu for gpu in report.gpus or () if gpu.index == fault.evidence.get("gpu"))
+    if fault.code not in _NEW_ERRORS or (gpu := next(gpus, None)) is None:
+        return False
+    if report.boot_id is None:  # a saved file
+        return any(_tells_of(symptom, gpu) for symptom in report.logged)
+    return _is_accounted_for(gpu, record)
 
 
 def _is_old_line(fault: Finding, findings: Sequence[Finding], record: Record) -> bool:

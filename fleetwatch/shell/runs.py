@@ -36,9 +36,7 @@ class Run:
     def read(cls, path: Path) -> Self:
         fields = json.loads(path.read_text())
         fields["result"] = fields["result"] and HookResult(**fields["result"])
-        return cls(
-            **{name: fields[name] for name in fields.keys() & cls.__slots__}
-        )
+        return cls(**{name: fields[name] for name in fields.keys() & cls.__slots__})
 
     def write(self, path: Path) -> None:
         for folder in (path.parent.parent, path.parent):  # either may have been deleted

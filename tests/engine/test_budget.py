@@ -87,7 +87,7 @@ async def test_an_urgent_repair_does_not_queue_behind_a_mild_faults_drain(sky):
     sky.add(gpu=PENDING)
     sky.add(4)
     sky.hook_statuses[Hook.DRAIN] = None
-    async with sky.watched(hook_timeout="15m", **HOOKS):
+    async with sky.watched(settle=False, hook_timeout="15m", **HOOKS):
         await sleep(MINUTE)
         sky.hook_statuses.clear()
         sky.vms["vm1"].gpu = BROKEN
@@ -203,7 +203,7 @@ async def test_restart_always_has_a_budget(sky):
     async with sky.watched(restart="always") as engine:
         await halt_every_boot(sky, vm, Power.HALTED, 5 * HOUR)
         assert (await engine.outcome()).exit_code == 1
-    assert len(sky.called("start")) <= 5
+    assert 3 <= len(sky.called("start")) <= 9  # a start whose boot we miss is tried again
 
 
 @virtual

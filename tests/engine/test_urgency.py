@@ -253,7 +253,7 @@ async def test_a_worse_fault_cuts_a_drain_short_and_chooses_the_remedy(sky, firs
     vm = sky.add()
     vars(vm).update(first)
     sky.hook_statuses[Hook.DRAIN] = None
-    async with sky.watched(hook_timeout="15m", **HOOKS):
+    async with sky.watched(settle=False, hook_timeout="15m", **HOOKS):
         await sleep(MINUTE)
         vm.log.append(xid(79))
         await sleep(35)

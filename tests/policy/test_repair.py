@@ -34,8 +34,15 @@ STATES = [
 
 
 def record_in(remedy, step, call, power, **fields):
-    machine = Machine("id", "vm", "azure", "ref", power, scope="rg", can=POWER_ACTIONS)
-    fields = {"call": call, "called_at": BEGAN, "tries": int(call is not Call.NONE)} | fields
+    machine = Machine(
+        "id", "vm", "azure", "/subscriptions/s/vm", power, scope="rg", can=POWER_ACTIONS
+    )
+    fields = {
+        "codes": ("xid.79",),
+        "call": call,
+        "called_at": BEGAN,
+        "tries": int(call is not Call.NONE),
+    } | fields
     repair = Repair(Need(remedy, "xid.79", "lost"), BEGAN, "boot", (), step, BEGAN, **fields)
     findings = (FAULT,) if power is Power.RUNNING else None
     return Record("tiles", machine, boot_id="boot", findings=findings, repair=repair)

@@ -13,7 +13,6 @@ RULES: dict[str, Rule] = {
     "smi.hung": Rule(
         Verdict.REBOOT,
         "nvidia-smi has run for minutes, so the driver is wedged.",
-        source=Source.ABSENCE,
         boot_erases=True,
     ),
     "ssh.never_up": Rule(
