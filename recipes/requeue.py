@@ -24,7 +24,7 @@ def ends_its_jobs(event: dict[str, str]) -> bool:
         case {"event": "machine.evicted" | "machine.stopped" | "machine.gone"}:
             return True
         case {"event": "machine.verdict", "verdict": "move"}:
-            return True
+            return event.get("urgency") != "idle"  # or its jobs go on, and would run twice
         case {"event": "action.succeeded", "action": "stop" | "reboot" | "redeploy"}:
             return True  # it may have claimed more since its verdict
     return False

@@ -152,6 +152,7 @@ class Attempt:
     began: float
     ending: Ending
     same_hardware: bool = False
+    ended: float = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,9 +77,9 @@ def is_out(record: Record) -> bool:
     if unready and unready.drained:
         return not unready.for_notice
     last = record.attempts[-1] if record.attempts else None
-    if last is None or last.ending is not Ending.FAILED or record.is_fit or record.busy:
+    if last is None or last.ending is Ending.SUCCEEDED or record.is_fit or record.busy:
         return False
-    return (record.well_until or 0) < last.began  # it has not been fit since that repair
+    return (record.well_until or 0) < max(last.began, last.ended)  # it has not been fit since
 
 
 def spoils_work(fault: Finding) -> bool:

@@ -17,7 +17,7 @@ from fleetwatch.policy.situation import Situation
 
 _NEW_ERRORS = ("ecc.uncorrectable", "ecc.grew")
 _CONTAINED = "xid.94"
-_COUNTS_FOLLOW_WITHIN = 5 * 60  # of the Xid, since nvidia-smi's report can be minutes old
+_COUNTS_FOLLOW_WITHIN = 5 * 60  # of their Xid
 _FAILED_LATELY = 10 * 60  # a job's failure from longer before the fault had another cause
 
 
@@ -47,12 +47,13 @@ def assign(
 
 def with_contained_errors(noted: Noted, report: Report, now: float) -> Noted:
     """An Xid 94 accounts for one rise in its card's count: that read with it, or else the next."""
-    is_open = noted.accounted_at < noted.at and now <= noted.at + _COUNTS_FOLLOW_WITHIN
-    for gpu in report.gpus or ():
-        has_risen = gpu.volatile.uncorrectable and _errors(gpu) > noted.accounts_for
-        if is_open and has_risen and _tells_of(noted.symptom, gpu):
-            return replace(noted, accounts_for=_errors(gpu), accounted_at=now)
-    return noted
+    gpus = (gpu for gpu in report.gpus or () if _tells_of(noted.symptom, gpu))
+    if noted.accounted_at >= noted.at or (gpu := next(gpus, None)) is None:
+        return noted
+    if gpu.volatile.uncorrectable and _errors(gpu) > noted.accounts_for:
+        return replace(noted, accounts_for=_errors(gpu), accounted_at=now)
+    is_over = now - report.gpus_age > noted.at + _COUNTS_FOLLOW_WITHIN
+    return replace(noted, accounted_at=now) if is_over else noted
 
 
 def needs_second_look(record: Record, report: Report) -> bool:

@@ -261,5 +261,6 @@ async def test_silent_machines_that_boot_anew_are_not_said_to_answer(sky):
             sky.switch_off(name)
             await sleep(MINUTE)
             sky.switch_on(name)
+            await sleep(MINUTE)
         await sleep(20 * MINUTE)
     assert (len(sky.named("fleet.silent")), sky.named("fleet.answering")) == (1, [])

@@ -125,6 +125,17 @@ async def test_an_xid_94_accounts_for_its_own_errors_and_no_later_ones(sky):
 
 
 @virtual
+async def test_an_xid_94_accounts_for_a_count_that_only_the_next_sweep_reads(sky):
+    vm = sky.add(gpu=WORKING)
+    vm.log.append(xid(94))
+    await sky.sweep()
+    vm.gpu = with_errors(1)
+    await sleep(HOUR)
+    await sky.sweep()
+    assert sky.calls == []
+
+
+@virtual
 async def test_an_xid_94_that_is_logged_just_after_a_probe_read_the_log_still_counts(sky):
     vm, probe = sky.add(gpu=WORKING), sky.probe
 

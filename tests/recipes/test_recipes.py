@@ -49,8 +49,11 @@ async def test_the_worker_starts_only_on_a_boot_that_was_found_fit(lab, fleetwat
 
 @pytest.mark.parametrize(("mode", "requeued"), [("observe", []), ("repair", ["lost"])])
 async def test_only_a_bad_workers_running_jobs_are_requeued(lab, fleetwatch, mode, requeued):
-    await lab.add("bad", bad=True)
+    await lab.add("bad")
     await lab.add("good")
+    await lab.add("waits", bad=True)
+    lab.break_gpu("bad")
+    lab.set_work("waits", utilization=90)
     hook = shlex.join([sys.executable, str(RECIPES / "requeue.py"), "queue.db"])
     wanted = ["machine.*", "action.succeeded"]
     fleetwatch.configure(lab.config(mode, on_event=hook, on_event_for=wanted))
@@ -60,6 +63,7 @@ async def test_only_a_bad_workers_running_jobs_are_requeued(lab, fleetwatch, mod
         ("finished", "done", "bad", now),
         ("claimed after its repair", "running", "bad", now + 3600),
         ("another's", "running", "good", now),
+        ("survives its machine's fault", "running", "waits", now),
     ]
     with closing(sqlite3.connect(fleetwatch.folder / "queue.db", isolation_level=None)) as db:
         db.execute("CREATE TABLE jobs (name, state, worker, claimed_at)")
@@ -68,6 +72,6 @@ async def test_only_a_bad_workers_running_jobs_are_requeued(lab, fleetwatch, mod
         assert [
             name for (name,) in db.execute("SELECT name FROM jobs WHERE state = 'queued'")
         ] == requeued
-    first, *_ = runs = [each for each in fleetwatch.events if each.get("hook") == "on_event"]
+    runs = [each for each in fleetwatch.events if each.get("hook") == "on_event"]
     assert {each["event"] for each in runs} == {"hook.succeeded"}
-    assert first["evidence"]["output"] == ("requeued 1" if requeued else "")
+    assert ("requeued 1" in [run["evidence"]["output"] for run in runs]) == bool(requeued)
