@@ -51,6 +51,8 @@ class Dealings:
 
     orders: set = field(default_factory=set)
     is_stopped_by_a_person: bool = False
+    may_pass_for_ours: bool = False  # that stop, since EC2 names no caller
+    stop_in_doubt_at: float = -math.inf  # when we last sent one that may yet land
     is_held_off: bool = False  # by us, and not yet back at work
     was_taken_unfit: bool = False  # it could not work when we last took it
     is_unheard_since: bool = False  # no probe has shown it back from our last call
@@ -66,6 +68,11 @@ class Dealings:
     boots: list = field(default_factory=list)  # when we caused each, on our own judgement
     repairs: list = field(default_factory=list)
     calls: list = field(default_factory=list)
+
+    @property
+    def must_stay_off(self):
+        is_overruled = self.may_pass_for_ours or self.orders - {"down"}
+        return self.is_stopped_by_a_person and not is_overruled
 
 
 class CheckedSky(SlowSky):
@@ -111,7 +118,9 @@ class CheckedSky(SlowSky):
 
     def switch_off(self, name):
         super().switch_off(name)
-        self.dealings[self.vms[name]].is_stopped_by_a_person = True
+        dealings = self.dealings[self.vms[name]]
+        dealings.is_stopped_by_a_person = True
+        dealings.may_pass_for_ours = self.is_ec2 and now() < dealings.stop_in_doubt_at + 7 * HOUR
 
     def switch_on(self, name):
         super().switch_on(name)
@@ -120,6 +129,12 @@ class CheckedSky(SlowSky):
         dealings.repairs.clear()  # that ends any rest
 
     # What fleetwatch is shown
+
+    async def begin(self, action, machine, *, force=False):
+        goes_wrong = self.failing_stops or self.troubles[action] or action in self.lost_answers
+        if action is Action.STOP and goes_wrong and machine.name in self.vms:
+            self.dealings[self.vms[machine.name]].stop_in_doubt_at = now()
+        return await super().begin(action, machine, force=force)
 
     def inspect(self, engine):
         bugs = [str(problem) for problem in engine.problems() if "a bug" in str(problem)]

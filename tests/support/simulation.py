@@ -138,7 +138,7 @@ class History(CheckedSky):
             if vm.power in (Power.STOPPED, Power.HALTED):
                 if not is_stopped and vm not in self.may_be_off:
                     yield "left off", f"{vm.name} is {vm.power}"
-            elif is_stopped and not self.dealings[vm].orders - {"down"}:
+            elif self.dealings[vm].must_stay_off:
                 yield "person", f"{vm.name} is {vm.power}, though a person stopped it"
             elif guest is None or not guest.is_up:
                 yield "left off", f"{vm.name} is {vm.power}, and not up"
