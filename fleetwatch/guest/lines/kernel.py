@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from fleetwatch.guest.lines import prefix
 from fleetwatch.guest.lines.tally import LONGEST_LINE, Tally, is_mild
 from fleetwatch.model.gpu import recovery_code, short_bus_id
-from fleetwatch.model.health import Symptom
+from fleetwatch.model.health import Symptom, Verdict
 from fleetwatch.model.rules.logs import XIDS
 from fleetwatch.model.text import plain
 
@@ -28,6 +28,8 @@ KEYWORDS = (
     "ut of memory: Kill",
 )
 PREFILTER = "|".join(KEYWORDS)
+# Without the driver's other lines, which a sick card logs whenever nvidia-smi opens it.
+URGENT = PREFILTER.replace("NVRM: ", "NVRM: Xid|fallen off the bus")
 
 _BUS = r"(?P<bus>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}(?::[0-9a-fA-F]{2})?)"
 # Without the comma, a 13 may be what is left of a 136.
@@ -40,6 +42,9 @@ _NAMES_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_BUS}")
 _BEGUN = re.compile(r"NVRM: (?:X|The NVIDIA GPU|\(PCI ID)|(?:nvidia-nvswitch\d*: )?SXid")
 _NEW_ACTION = re.compile(r"action changed from .{0,60} to 0x\w+ \(([^()]{1,60})\)")
 _RECOVERY_XID = 154
+_CURED_BY_A_RESET = [
+    f"xid.{number}" for number, xid in XIDS.items() if xid.rule.verdict is Verdict.REBOOT
+]
 
 _HOST_FAULTS = (
     (
@@ -68,10 +73,14 @@ _HOST_FAULT = re.compile("|".join(f"({pattern})" for _, _, pattern in _HOST_FAUL
 
 def symptoms(lines: Iterable[str]) -> list[Symptom]:
     """What the lines of one boot show: one symptom for each code and GPU."""
+    return read(lines).symptoms()
+
+
+def read(lines: Iterable[str]) -> "Boot":
     boot = Boot()
     for line in lines:
         boot.read(prefix.split(line[:LONGEST_LINE]).message)
-    return boot.symptoms()
+    return boot
 
 
 def is_cut(message: str) -> bool:
@@ -86,6 +95,7 @@ def is_cut(message: str) -> bool:
 class Boot:
     def __init__(self) -> None:
         self._tally = Tally()
+        self.recovered: set[str] = set()  # bus ids of the cards that a reset has cured
         self._named = ""  # the GPU in the first line of a message that spans three
 
     def read(self, message: str) -> None:
@@ -119,6 +129,9 @@ class Boot:
                 if earlier != recovery_code(change[1]):
                     self._tally.withdraw(earlier, bus_id)
             if change[1] == "None":
+                for cured in _CURED_BY_A_RESET:
+                    self._tally.withdraw(cured, bus_id)
+                self.recovered.add(bus_id)
                 return
             code, meaning = recovery_code(change[1]), f'its driver asks for "{plain(change[1])}"'
         seen = f"GPU {bus_id} logged Xid {number}" + (f" ({meaning})" if meaning else "")

@@ -19,6 +19,7 @@ _KEY = "kernel"
 _NO_CURSOR, _TOO_LONG = "-", "newest"
 
 # A flood is thinned to a few lines of each kind. If even that is too much, the rest waits.
+# An Xid 154 may withdraw what came before it, so the thinning begins anew there.
 _SIEVE = r"""
 BEGIN { latest = stamp += 0; count = skip = seen + 0 }
 { source = "" }
@@ -34,6 +35,7 @@ sent >= 400 { more = 1; next }
     if (now > latest) { latest = now; count = 0 }
     count++
     group = match($0, /Xid \([^)]*\): [0-9]+(, [A-Za-z-]*atal)?/) ? substr($0, RSTART, RLENGTH) : ""
+    if (group ~ /: 154$/) { split("", groups); split("", shapes) }
     if (group != "" && groups[group] >= 12) next
     shape = substr($0, 1, 500)
     gsub(/[0-9][0-9a-fA-Fx]*| +/, "", shape)
@@ -107,7 +109,9 @@ def _parse(place: _Place, text: str, report: Report) -> Report:
         return _lost(place, Loss.CUT_OFF, report)
     stamp, seen, more, cursor, sudo = summary[-1].groups()
     lines = [line[1] for line in find(r"\| (.*)", text)]
-    report = replace(report, logged=(*report.logged, *kernel.symptoms(lines)))
+    boot = kernel.read(lines)
+    logged, recovered = (*report.logged, *boot.symptoms()), tuple(sorted(boot.recovered))
+    report = replace(report, logged=logged, recovered=recovered)
     place = replace(place.in_boot(report), stamp=stamp, seen=seen)
     if cursor is None:
         report = with_symptom(report, "kernel.unreadable", _CURE)
