@@ -31,7 +31,7 @@ async def follow(
     try:
         async with client.stream(machine_id, endpoint, fleet.ssh) as (shell, link):
             shell.write(tripwire_script.build(fleet, _PATIENCE))
-            damper = _Damper(on_trip, fleet.interval)
+            damper = Damper(on_trip, fleet.interval, fleet.ssh.probe_timeout)
             heartbeat = asyncio.create_task(_beat(shell))
             try:
                 was_armed = await _listen(shell, damper.trip, on_armed)
@@ -66,11 +66,15 @@ async def _beat(shell: Shell) -> None:
         shell.write("\n")
 
 
-class _Damper:
-    """Passes a trip on at once. While they keep coming, it joins them over ever longer pauses."""
+class Damper:
+    """Passes a trip on at once. While they keep coming, it joins them over ever longer pauses.
 
-    def __init__(self, on_trip: Callable[[], object], longest: float) -> None:
+    A trip within `echo` seconds of the last one passed on may come from the probe that it caused.
+    """
+
+    def __init__(self, on_trip: Callable[[], object], longest: float, echo: float) -> None:
         self._on_trip, self._longest = on_trip, max(longest, _FIRST_PAUSE)
+        self._echo = echo
         self._pause, self._heard_at, self._passed_at = 0.0, -math.inf, -math.inf
         self._timer: asyncio.TimerHandle | None = None
 
@@ -78,7 +82,9 @@ class _Damper:
         loop = asyncio.get_running_loop()
         now = loop.time()
         if self._timer is None:
-            is_fresh = now - self._heard_at > 3 * _FIRST_PAUSE
+            is_fresh = (
+                now - self._heard_at > 3 * _FIRST_PAUSE and now - self._passed_at > self._echo
+            )
             self._pause = 0 if is_fresh else min(2 * self._pause or _FIRST_PAUSE, self._longest)
             self._timer = loop.call_at(max(now, self._passed_at + self._pause), self._pass)
         self._heard_at = now

@@ -117,7 +117,7 @@ def build(fleet: Fleet, patience: int) -> str:
     """It ends by itself after `patience` seconds without a line on its standard input."""
     script = assign(armed=ARMED, tripped=TRIPPED, patience=patience) + _BEGIN
     if fleet.kernel_log:
-        script += assign(kernel=kernel.PREFILTER) + _KERNEL
+        script += assign(kernel=kernel.URGENT) + _KERNEL
     if fleet.logs or fleet.log_units:
         patterns = [job.PREFILTER, *(each.match for each in fleet.pattern)]
         script += f"set -- {shlex.join(patterns)}{_PATTERNS}"

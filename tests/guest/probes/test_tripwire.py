@@ -103,7 +103,7 @@ async def test_old_and_harmless_lines_pass_and_silence_from_us_ends_it(guest):
     os.utime(guest.root / "archive/b.log", (1e9, 1e9))
     async with laid(guest, patience=3, logs="~/logs/*.log") as wire:
         await wire.follows("logs/a.log")
-        guest.log_kernel("eth0: link up")
+        guest.log_kernel("eth0: link up", "NVRM: GPU 0000:19:00.0: RmInitAdapter failed! (0x26)")
         guest.append("logs/a.log", "step 2\n")
         (guest.root / "logs/a.log").rename(guest.root / "logs/renamed.log")
         (guest.root / "archive/b.log").rename(guest.root / "logs/b.log")
