@@ -38,7 +38,7 @@ header="X-aws-ec2-metadata-token: $token"
 show action latest/meta-data/spot/instance-action
 show rebalance latest/meta-data/events/recommendations/rebalance
 """
-_AZURE_EVICTIONS = ("Preempt", "Terminate")
+_AZURE_ENDINGS = ("Preempt", "Terminate")  # either calls for `drain`
 
 
 def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
@@ -64,8 +64,10 @@ def _parse_azure(name: str | None, text: str, report: Report) -> Report:
             return _unreadable(status, report)
     for event in [each for each in events if _concerns(each, name)][:8]:
         kind, when = _field(event, "EventType"), _field(event, "NotBefore")
-        code = "notice.eviction" if kind in _AZURE_EVICTIONS else "notice.maintenance"
+        code = "notice.eviction" if kind in _AZURE_ENDINGS else "notice.maintenance"
         message = f"Azure has scheduled a {kind} for {when}" if when else f"Azure began a {kind}"
+        if kind == "Terminate":
+            message = f"Azure will delete it at {when}" if when else "Azure is deleting it"
         report = with_symptom(report, code, message, id=_field(event, "EventId"), at=when)
     return report
 

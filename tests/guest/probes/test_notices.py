@@ -56,6 +56,13 @@ def test_azure_events_count_only_for_the_machines_that_they_name(guest, pages, c
         assert guest.codes() == found
 
 
+def test_a_terminate_event_is_called_a_deletion(guest, pages):
+    event = {"EventType": "Terminate", "Resources": ["vm"], "NotBefore": "noon"}
+    pages.update(name="vm", scheduledevents=json.dumps({"Events": [event]}))
+    (symptom,) = guest.probe(notices="azure").symptoms
+    assert (symptom.code, symptom.message) == ("notice.eviction", "Azure will delete it at noon")
+
+
 def test_ec2_notices_are_read_with_a_token(guest, pages, captures):
     guest.keys["notices"] = "ec2"
     assert guest.codes() == []
