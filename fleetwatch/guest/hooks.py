@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
+from fleetwatch.guest import identity
 from fleetwatch.model.hooks import HookResult, result_of
 from fleetwatch.model.machine import Machine
 from fleetwatch.ssh.client import SshClient
@@ -22,6 +23,8 @@ _TAIL_BYTES = 32_000  # far more than is logged, since a secret that is cut cann
 # the channel open. The file is unlinked at once, so nothing stays behind.
 _SCRIPT = """\
 main() {{
+another=$(root=${{FLEETWATCH_SYSROOT:-}}; {identity}is_another && echo "$shown")
+[ -z "$another" ] || {{ printf '\n{nonce} another %s\n' "$another"; return; }}
 {exports}
 exec 3>/dev/null 4</dev/null
 file=$(mktemp) && exec 3>>"$file" 4<"$file" && rm -f "$file"
@@ -45,6 +48,7 @@ async def run(
         kill_after=_KILL_AFTER,
         tail_bytes=_TAIL_BYTES,
         nonce=nonce,
+        identity=identity.function(machine),
     )
     settings = fleet.ssh.model_copy(update={"probe_timeout": seconds + 2 * _KILL_AFTER})
     began = time.monotonic()
@@ -55,6 +59,8 @@ async def run(
         return HookResult(None, "could not be run: the machine has no address")
     except SshError as error:
         return HookResult(None, f"could not be run: {error}")
+    if another := re.search(rf"^{nonce} another (.*)", output.text, re.MULTILINE):
+        return HookResult(None, f"could not be run: {identity.complaint(another[1])}")
     ended = re.search(rf"^{nonce} (\d+)\n", output.text, re.MULTILINE)
     if ended is None and not output.timed_out:
         return HookResult(None, "lost its connection before it ended")

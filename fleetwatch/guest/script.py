@@ -36,7 +36,7 @@ main() {
     read -r boot <"$root/proc/sys/kernel/random/boot_id"
     IFS=. read -r uptime _ <"$root/proc/uptime"
     tag=fw${boot%%-*}
-    taken=
+    taken= halt=
     for named in $(grep -lF "$tag" /proc/[0-9]*/comm); do
         read -r _ name state _ <"${named%comm}stat" && [ "$state" != Z ] && taken=$taken$name
     done
@@ -46,6 +46,7 @@ _INSTANT = r"""printf '\n%s\n' "$nonce begin {label}"
 {script}
 printf '\n%s\n' {whole} "$nonce end {label} 0"
 """
+_HALT = '[ -z "$halt" ] || exit\n'  # an instant part sets it to keep all others from running
 _LOSSES = {"stuck": Loss.STUCK, "137": Loss.TIMED_OUT, "127": Loss.CANNOT_RUN}
 
 
@@ -59,7 +60,7 @@ def build(probes: Sequence[Probe], nonce: str, timeout: float) -> str:
         f"{{ {_stage(probe, timeout)}; read -r _; }}" for probe in probes if not probe.instant
     )
     ending = 'echo "$nonce over"\nexit\n}\nmain\n'
-    return f"nonce={nonce}{LIMIT}{_FRAME}{instant}{stages}\n{ending}"
+    return f"nonce={nonce}{LIMIT}{_FRAME}{instant}{_HALT}{stages}\n{ending}"
 
 
 def _stage(probe: Probe, timeout: float) -> str:

@@ -103,6 +103,10 @@ class Lab(AzureControls):
         """Show a folder of this computer to the guest as a mount of that type."""
         self._guests.disk(self._existing(name)).system.mount(folder.resolve(), file_system)
 
+    def share_memory(self, name: str) -> None:
+        """Give the SSH user a service whose shared memory a logout would put at risk."""
+        self._guests.disk(self._existing(name)).system.share_memory()
+
     def sysroot(self, name: str) -> Path:
         """The guest's files. `home` outlives a move, and `mnt` does not."""
         return self._guests.disk(self._existing(name)).root

@@ -41,3 +41,16 @@ async def test_a_slow_nvidia_smi_is_waited_for_and_persistence_mode_is_named(
     result = await fleetwatch("doctor", "--json")
     assert "s on a, where persistence mode is off => turn" in said(result, "nvidia-smi", "warn")
     assert result.code == 0
+
+
+async def test_doctor_and_check_give_the_cure_for_remove_ipc(lab, fleetwatch):
+    vm = await lab.add("a")
+    lab.share_memory("a")
+    fleetwatch.configure(lab.config())
+    cure = "run `sudo loginctl enable-linger lab`"
+    assert f"=> {cure}" in said(await fleetwatch("doctor", "--json"), "logout", "warn")
+
+    host = f"{lab.ssh_user}@{vm.private_address}:{lab.ssh_port}"
+    result = await fleetwatch("check", host, "--key", str(lab.ssh_key))
+    assert cure in result.out
+    assert result.code == 0

@@ -28,7 +28,14 @@ _MORE_PROBES_WHILE_SLOW = 4
 _UNFINISHED = {"smi.timeout", "smi.hung"}
 _PERSISTENCE = "turn persistence mode on: `sudo systemctl enable --now nvidia-persistenced`"
 
-_TOPICS = {"ssh": "ssh", "probe": "probe", "smi": "nvidia-smi", "kernel": "kernel log"}
+_TOPICS = {
+    "ssh": "ssh",
+    "probe": "probe",
+    "smi": "nvidia-smi",
+    "kernel": "kernel log",
+    "host": "logout",
+}
+_OF_THE_SET_UP = ("kernel.unreadable", "host.remove_ipc")
 _CURES = {
     "ssh.unreachable": "open the SSH port to this host. From outside the machines' network, set "
     'address = "public" or a bastion under [ssh]',
@@ -137,7 +144,7 @@ def _troubles(visits: Sequence[_Visit]) -> Iterator[Check]:
                 kinds.setdefault(finding.code, (finding, {}))[1][each.machine.id] = each.machine
     for code, (finding, machines) in kinds.items():
         family = code.partition(".")[0]
-        is_ours = family in ("ssh", "probe", "smi") or code == "kernel.unreadable"
+        is_ours = family in ("ssh", "probe", "smi") or code in _OF_THE_SET_UP
         fallback = _CURES.get(code) or _CURES.get(family, _SEE_IT)
         cause, cure = finding.message, fallback
         if is_ours:

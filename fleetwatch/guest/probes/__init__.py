@@ -13,12 +13,26 @@ from fleetwatch.guest.probes import (
     kernel,
     notices,
     pci,
+    remove_ipc,
     smi,
 )
 from fleetwatch.model.record import Record
 
 # Parts print in this order, so the GPUs' report never waits for another. Boot must be first.
-_MODULES = (boot, pci, smi, kernel, notices, job_files, job_units, disks, host, heartbeat, checks)
+_MODULES = (
+    boot,
+    pci,
+    smi,
+    kernel,
+    notices,
+    job_files,
+    job_units,
+    disks,
+    host,
+    remove_ipc,
+    heartbeat,
+    checks,
+)
 
 
 def plan(record: Record, fleet: Fleet) -> list[Probe]:

@@ -1,10 +1,11 @@
-"""Which boot this is, how old, and whether cloud-init is done with it."""
+"""Which machine and boot this is, how old, and whether cloud-init is done with it."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.guest import identity
 from fleetwatch.guest.probe import Loss, Probe, with_symptom
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
@@ -13,6 +14,7 @@ PROVISIONING = (
     '[ -e "$root/run/cloud-init/status.json" ] && [ ! -e "$root/run/cloud-init/result.json" ]'
 )
 _SCRIPT = f"""
+is_another && echo "another $shown" && halt=yes
 read -r seconds _ <"$root/proc/uptime"
 echo "$boot $seconds"
 {PROVISIONING} && echo provisioning
@@ -20,10 +22,14 @@ echo "$boot $seconds"
 
 
 def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
-    yield Probe("the boot", _SCRIPT, _parse, _lost, instant=True)
+    script = identity.function(record.machine) + _SCRIPT
+    yield Probe("the boot", script, _parse, _lost, instant=True)
 
 
 def _parse(text: str, report: Report) -> Report:
+    if text.startswith("another "):
+        shown = text.removeprefix("another ").partition("\n")[0]
+        return with_symptom(report, "ssh.wrong_machine", identity.complaint(shown))
     match = re.match(r"([\w-]{1,64}) (\d{1,10}(?:\.\d+)?)\s", text + "\n", re.ASCII)
     if match is None:
         return with_symptom(report, "probe.incomplete", "it gave no boot id; is it Linux?")

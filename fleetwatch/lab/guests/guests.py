@@ -36,6 +36,7 @@ class Guests:
         image = self._disks[vm].image + 1 if vm in self._disks else 1
         root = self._folder / f"{vm.id}.{image}"
         self._disks[vm] = Disk(root, image, vm.gpus, self._tools, self._timings)
+        self._disks[vm].system.show_id(vm.cloud, vm.id)
 
     def boot(self, vm: Vm, *, at: float) -> None:
         for card in vm.host.cards:

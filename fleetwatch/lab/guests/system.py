@@ -14,6 +14,7 @@ _PROGRAMS = {
     "echo '/dev/sda1 1000000 250000 750000 25% /'",
     "dmesg": '[ "$1" != -w ] || exec tail -n +1 -F {root}/var/dmesg\nexec cat {root}/var/dmesg',
     "journalctl": "echo 'No journal files were found.' >&2",
+    "loginctl": "echo 'Failed to connect to bus' >&2; exit 1",
     "sudo": "echo 'sudo: a password is required' >&2; exit 1",
     "systemctl": '[ "$1" = is-active ] || exit 0\nshift\nfor unit; do echo active; done',
 }
@@ -38,6 +39,15 @@ class System:
         self._kernel_lines = 0
         self.log_kernel("Linux version 6.8.0-lab")
 
+    def show_id(self, cloud: str, machine_id: str) -> None:
+        """As Nitro's firmware does, or cloud-init on an Azure machine of the first generation."""
+        if cloud == "ec2":
+            self.write("sys/class/dmi/id/board_asset_tag", f"{machine_id}\n")
+            return
+        swapped = uuid.UUID(bytes=uuid.UUID(machine_id).bytes_le)
+        self.write("run/cloud-init/cloud-id", "azure\n")
+        self.write("run/cloud-init/.instance-id", f"{swapped}\n")
+
     def set_uptime(self, seconds: float) -> None:
         self.write("proc/uptime", f"{seconds:.2f} {seconds:.2f}\n")
 
@@ -46,6 +56,14 @@ class System:
         escaped = str(path).replace(" ", r"\040")
         with (self.root / "proc/mounts").open("a") as table:
             table.write(f"server:/export {escaped} {file_system} rw 0 0\n")
+
+    def share_memory(self) -> None:
+        """Under logind's defaults, a service of an ordinary SSH user has a file in /dev/shm."""
+        self.write("run/systemd/sessions/4", "")
+        self.write("etc/systemd/logind.conf", "[Login]\n#RemoveIPC=yes\n")
+        self.write("proc/77/cgroup", "0::/system.slice/worker.service\n")
+        self.write("proc/77/maps", "7f00-7f01 rw-s 0 00:19 5    /dev/shm/torch_77_1 (deleted)\n")
+        self.install("id", "echo 1000")
 
     def log_kernel(self, *lines: str) -> None:
         with (self.root / "var/dmesg").open("a") as log:

@@ -3,6 +3,7 @@ from contextlib import closing
 
 import pytest
 
+from fleetwatch.guest import hooks
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.lab import LabError
 from fleetwatch.model.machine import Machine, Power
@@ -106,3 +107,24 @@ async def test_a_slow_machine_stays_judged_however_long_the_interval(lab, contro
     report = await controller.probe(vm, probe_timeout="3s")
     assert (len(report.gpus), codes(report)) == (2, [])
     assert report.gpus_age < 10
+
+
+@pytest.mark.parametrize("cloud", ["azure", "ec2"])
+async def test_another_machine_at_its_address_is_not_probed(lab, controller, cloud):
+    vm, other = await lab.add("a", cloud), await lab.add("b", cloud)
+    lab.break_gpu("b")
+    report = await controller.probe(vm, at=other)
+    assert codes(report) == ["ssh.wrong_machine"]
+    assert (report.boot_id, report.gpus) == (None, None)
+    assert (await controller.probe(other)).gpus
+
+
+@pytest.mark.parametrize("cloud", ["azure", "ec2"])
+async def test_a_hook_runs_only_on_its_own_machine(lab, controller, cloud):
+    vm, other = await lab.add("a", cloud), await lab.add("b", cloud)
+    ran = lab.sysroot("b") / "home/ran"
+    result = await hooks.run(controller.client, listed(vm, other), controller.fleet(), ">ran", {})
+    assert "another machine" in str(result)
+    assert not ran.exists()
+    await hooks.run(controller.client, listed(other), controller.fleet(), ">ran", {})
+    assert ran.exists()

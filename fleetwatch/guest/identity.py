@@ -1,0 +1,47 @@
+"""Whether the guest is surely another machine than the one that we dialled.
+
+Clones share a host key, and a cloud can give one the address that it still lists for the other.
+"""
+
+import re
+
+from fleetwatch.guest.probe import assign
+from fleetwatch.model.machine import Machine
+from fleetwatch.model.text import plain
+
+_EC2_ID = re.compile(r"i-[0-9a-f]{8,17}")
+# The firmware may give the first three groups of a vmId with their bytes swapped.
+_AZURE_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){2}(-[0-9a-f]{4}-[0-9a-f]{12})")
+
+# Builtins only. Nitro's firmware gives the id to any user. cloud-init's copy under /run is made in
+# each boot, but from its cache if that is cleaned by hand, and so may be the image's.
+_FUNCTION = r"""
+is_another() {
+    read -r shown <"$root/sys/class/dmi/id/board_asset_tag"
+    case $shown in i-????????*) [ "$shown" != "$lower" ]; return ;; esac
+    [ ! -e "$root/var/lib/cloud/instance/manual-clean" ] || return 1
+    shown= platform=$cloud
+    read -r platform <"$root/run/cloud-init/cloud-id"
+    read -r shown <"$root/run/cloud-init/.instance-id"
+    case $platform:$shown in
+    *"$lower" | *"$upper") false ;;
+    aws*:i-????????* | azure*:????????-????-????-????-????????????) true ;;
+    *) false ;;
+    esac
+} 2>/dev/null
+"""
+
+
+def function(machine: Machine) -> str:
+    """Defines `is_another` in sh, which leaves the other's id in `$shown`. It needs `$root`."""
+    if machine.cloud == "ec2" and _EC2_ID.fullmatch(machine.id):
+        cloud, ending = "aws", machine.id
+    elif machine.cloud == "azure" and (found := _AZURE_ID.fullmatch(machine.id.lower())):
+        cloud, ending = "azure", found[1]
+    else:
+        return "is_another() { false; }\n"
+    return assign(cloud=cloud, lower=ending, upper=ending.upper(), shown="") + _FUNCTION
+
+
+def complaint(shown: str) -> str:
+    return f"another machine, {plain(shown, 60)}, answers at its address"
