@@ -1,6 +1,6 @@
 """What the engine asks of a cloud. SDK types and errors end behind this protocol."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from fleetwatch.config.settings import Fleet
@@ -51,6 +51,12 @@ class Cloud(Protocol):
 class Launcher(Protocol):
     async def launch(self, launch: Launch) -> str:
         """Returns the new machine's id. Sent again, it returns the same id and makes no other."""
+
+
+@runtime_checkable
+class Recaller(Protocol):
+    def recall(self, machines: Iterable[Machine]) -> None:
+        """Take in what an earlier process listed, to tell a deleted group from a mistyped one."""
 
 
 @runtime_checkable

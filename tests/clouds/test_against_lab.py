@@ -111,7 +111,6 @@ async def test_a_missing_group_is_named(lab, fleet):
     ("cloud", "call"),
     [
         ("azure", "list"),
-        ("azure", "list_status"),
         ("azure", "list_nics"),
         ("ec2", "DescribeInstances"),
     ],
@@ -238,6 +237,7 @@ async def test_the_documented_rights_are_just_those_that_are_used(lab, fleet):
     watched = fleet(ssh=PUBLIC)
     [member] = await lab.add_scale_set("set", 1)
     member.quirks.add("no_power_state")
+    await lab.add_scale_set("restoring", 0, restores_after=1)
     for name in lab.vms:
         for action in (Action.STOP, Action.START, Action.REDEPLOY, Action.REBOOT):
             if action in (machine := (await watched.machines())[name]).can:

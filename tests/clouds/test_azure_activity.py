@@ -10,7 +10,7 @@ from fleetwatch.clouds.azure.entries import parse_entry
 from fleetwatch.clouds.azure.history import History
 from fleetwatch.model.machine import StopCause
 from tests.clouds.azure_bodies import event, page, refusal, serve, vm
-from tests.clouds.replay import HANG
+from tests.clouds.replay import HANG, Reply
 
 NOW = int(time.time())
 EVICTED, REQUESTED = StopCause.EVICTED, StopCause.REQUESTED
@@ -56,9 +56,10 @@ async def test_the_log_is_read_when_a_vm_goes_off_and_only_for_what_is_new(azure
     machines = await watched.machines()
 
     assert [each.stop.cause for each in machines.values()] == [REQUESTED, EVICTED]
-    first, second = (minutes_back(each) for each in replay.calls("values"))
-    assert first > 2 * 24 * 60
-    assert 30 < second < 60
+    first, *_, oldest, news = map(minutes_back, replay.calls("values"))
+    assert 59 < first < 62
+    assert oldest > 2 * 24 * 60
+    assert 30 < news < 59
 
 
 def minutes_back(query):
@@ -93,17 +94,22 @@ async def test_a_hung_log_does_not_hang_the_listing(azure, replay):
 async def test_old_entries_are_read_on_demand_and_not_kept(azure, replay):
     old, new = event(NOW - 80 * 86400, "redeploy", "Succeeded"), event(NOW, "restart", "Succeeded")
     serve(replay, vm())
-    replay.on("values", page(new), page(old))
+
+    def answer(_):
+        is_old = minutes_back(replay.calls("values")[-1]) > 80 * 24 * 60
+        return Reply(page(old if is_old else new))
+
+    replay.on("values", answer)
     watched = azure()
     assert [each.what for each in await watched.cloud.traces(watched.fleet, 0)] == [
         "moved",
         "rebooted",
     ]
-    assert 89 < minutes_back(replay.calls("values")[1]) / 24 / 60 < 90
+    assert 89 < minutes_back(replay.calls("values")[-1]) / 24 / 60 < 90
     assert [each.what for each in await watched.cloud.traces(watched.fleet, NOW - 60)] == [
         "rebooted"
     ]
-    assert sum(minutes_back(each) > 60 for each in replay.calls("values")) == 2
+    assert sum(minutes_back(query) > 4 * 24 * 60 for query in replay.calls("values")) == 1
 
 
 async def test_one_id_for_many_calls_and_an_update_of_a_vm(azure, replay):
@@ -141,6 +147,10 @@ async def test_one_id_for_many_calls_and_an_update_of_a_vm(azure, replay):
         ("VirtualMachineRebootInitiatedByControlPlane", "User", None),
         ("VirtualMachineMigrationScheduledForDegradedHardware", "Platform", None),
         ("VirtualMachineStorageOffline", "Platform", None),
+        ("Machine crashed", "Platform", "rebooted guest"),
+        ("Resized by user", "User", "rebooted person"),
+        ("Remote disk disconnected", "Platform", "rebooted platform"),
+        ("Host server reboot", "Platform", "host_failed platform"),
         ("LiveMigrationSucceeded", "Platform", None),
         ("Virtual Machine health status changed to unavailable", "Platform", None),
     ],

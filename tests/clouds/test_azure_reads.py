@@ -52,13 +52,12 @@ async def test_a_spot_vm_that_eviction_deletes_keeps_its_host(azure, replay):
     assert "Delete" in machine.why_not
 
 
-@pytest.mark.parametrize("api", ["virtualMachines", "statusOnly"])
 @pytest.mark.parametrize(
     "second", [{}, {"value": None}, "<html>", {"value": [7]}, refusal(500, "Oops"), DROP], ids=str
 )
-async def test_a_bad_later_page_fails_the_listing(azure, replay, api, second):
+async def test_a_bad_later_page_fails_the_listing(azure, replay, second):
     serve(replay, vm())
-    replay.on(api, page(vm(), link=f"{replay.url}/second"))
+    replay.on("virtualMachines", page(vm(), link=f"{replay.url}/second"))
     replay.on("second", second)
     assert (await azure().listing()).kind is Trouble.UNCERTAIN
 
@@ -125,7 +124,6 @@ async def test_a_name_with_a_new_id_is_another_machine(azure, replay):
 @pytest.mark.parametrize(
     "reply",
     [
-        refusal(404, "ResourceGroupNotFound"),
         refusal(404, "SubscriptionNotFound"),
         refusal(403, "AuthorizationFailed"),
         Reply("<html>", 404),

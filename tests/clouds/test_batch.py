@@ -59,6 +59,12 @@ async def test_a_doubtful_answer_is_never_an_empty_pool(account, replay, reply, 
     assert (await account.listing()).code == code
 
 
+async def test_a_link_with_braces_is_followed(account, replay, recorded):
+    replay.on("nodes", {"value": [], "odata.nextLink": replay.url + '/more?after={"id":"a"}'})
+    replay.on("more", recorded("azure/batch-node-list.json"))
+    assert len(await account.machines()) == 2
+
+
 def test_each_cloud_has_its_own_audience():
     assert audience("https://a.usgovvirginia.batch.usgovcloudapi.net") == (
         "https://batch.core.usgovcloudapi.net//.default",

@@ -1,10 +1,11 @@
 """What may be done to each kind of VM, and when another service has the say."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fleetwatch.clouds.azure.machines import Vm
+from fleetwatch.clouds.azure.owners import owner_of
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Machine, Power, StopCause
 from fleetwatch.model.text import plain
 
@@ -19,9 +20,9 @@ class _Limit:
     owner: str = ""
 
 
-def with_abilities(vm: Vm) -> Machine:
-    """The machine must already have its stop record."""
-    limits = list(_limits(vm))
+def with_abilities(vm: Vm, set_evicted_at: float | None = None) -> Machine:
+    """The machine must have its stop record. The time is of an eviction that may be its own."""
+    limits = list(_limits(vm, set_evicted_at))
     possible = POWER_ACTIONS.difference(*(each.never for each in limits))
     can = possible.difference(*(each.at_a_loss for each in limits))
     return replace(
@@ -33,8 +34,8 @@ def with_abilities(vm: Vm) -> Machine:
     )
 
 
-def _limits(vm: Vm) -> Iterator[_Limit]:
-    if service := _managing_service(vm.machine.tags):
+def _limits(vm: Vm, set_evicted_at: float | None) -> Iterator[_Limit]:
+    if service := owner_of(vm.machine.tags):
         yield _Limit(f"{service} manages it", POWER_ACTIONS, owner=service)
         return
     if vm.machine.ephemeral:
@@ -53,22 +54,15 @@ def _limits(vm: Vm) -> Iterator[_Limit]:
         yield _Limit(why, frozenset({_STOP}), owner=owner)
     if vm.scale_set.restores_for and vm.machine.spot:
         # Until the log caught up, our own stop would look like an eviction, and not be ours to end.
-        never = {_STOP, _START} if _awaits_restoring(vm, vm.scale_set.restores_for) else {_STOP}
+        awaits = _awaits_restoring(vm, vm.scale_set.restores_for, set_evicted_at)
+        never = {_STOP, _START} if awaits else {_STOP}
         yield _Limit(f"{owner} restores evicted members itself", frozenset(never), owner=owner)
 
 
-def _awaits_restoring(vm: Vm, timeout: float) -> bool:
+def _awaits_restoring(vm: Vm, timeout: float, set_evicted_at: float | None) -> bool:
     stop = vm.machine.stop
     if vm.machine.power not in (Power.STOPPING, Power.STOPPED) or vm.last_call_failed:
         return False  # an eviction fails no call, whereas a redeploy of ours may
     if stop is None or stop.logged_at is None:
-        return True
+        return set_evicted_at is None or time.time() < set_evicted_at + timeout
     return stop.cause is StopCause.EVICTED and time.time() < stop.logged_at + timeout
-
-
-def _managing_service(tags: Mapping[str, str]) -> str:
-    """These put their own tags on the scale sets that they make."""
-    keys = {key.lower() for key in tags}
-    if any(key.startswith("aks-managed-") for key in keys) or {"orchestrator", "poolname"} <= keys:
-        return "Azure Kubernetes Service"
-    return "Azure Batch" if {"batchaccountname", "poolname"} <= keys else ""

@@ -1,8 +1,7 @@
-"""Why a VM is off. Only the Activity Log knows, and it is slow and minutes behind."""
+"""When to read the Activity Log, which is slow and minutes behind."""
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import replace
 
 from fleetwatch.clouds.azure.arm import Arm
 from fleetwatch.clouds.azure.history import History
@@ -11,13 +10,12 @@ from fleetwatch.clouds.azure.machines import Vm
 from fleetwatch.clouds.calls import cancel
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices
-from fleetwatch.model.machine import Power, StopCause, StopRecord
+from fleetwatch.model.machine import Power
 
 _REFRESH_SECONDS = 30
 _FRESH_SECONDS = 5  # for a caller who is waiting for an entry
 _PATIENCE_SECONDS = 5  # a slower query carries on, and serves the next listing
 _PARALLEL_QUERIES = 4
-_HALTED = StopRecord(StopCause.REQUESTED, "shut down from inside, or powered off")
 
 
 class ActivityLog:
@@ -27,6 +25,7 @@ class ActivityLog:
         self._journals: dict[str | None, Journal] = {}
         self._asked_about: set[str] = set()
         self._slots = asyncio.Semaphore(_PARALLEL_QUERIES)
+        self._backfill_slots = asyncio.Semaphore(_PARALLEL_QUERIES)  # so that news never queues
 
     async def refresh(self, vms: Iterable[Vm]) -> None:
         """Catch up on the groups of those that are off, where it is due. Never fails."""
@@ -40,8 +39,8 @@ class ActivityLog:
             journal.pinned = {
                 ref.lower() for vm in here for ref in (vm.machine.ref, vm.set_ref) if ref
             }
-            if query := journal.refresh(_REFRESH_SECONDS if ids <= self._asked_about else 0):
-                started.append(query)
+            if queries := journal.refresh(_REFRESH_SECONDS if ids <= self._asked_about else 0):
+                started += queries
                 self._asked_about |= ids
         if started:
             await asyncio.wait(started, timeout=_PATIENCE_SECONDS)
@@ -52,15 +51,9 @@ class ActivityLog:
                 failure,
             )
 
-    def record(self, vm: Vm) -> StopRecord | None:
-        history = self._journal(vm.machine.scope).history
-        if vm.machine.power is Power.STOPPED:
-            return history.last_stop(vm.machine.ref, vm.set_ref)
-        if vm.machine.power is not Power.HALTED:
-            return None
-        # An eviction never leaves it so. The cause is certain, and only the actor comes late.
-        halt = history.last_halt(vm.machine.ref, vm.set_ref)
-        return replace(_HALTED, detail=halt.detail, actor=halt.actor) if halt else _HALTED
+    def known(self, group: str | None) -> History:
+        """As far as it has been read."""
+        return self._journal(group).history
 
     async def history(self, group: str | None, since: float) -> History:
         journal = self._journal(group)
@@ -72,9 +65,9 @@ class ActivityLog:
         return await journal.reaching_back(since)
 
     async def close(self) -> None:
-        await cancel(each.query for each in self._journals.values() if each.query)
+        await cancel(task for journal in self._journals.values() for task in journal.tasks)
 
     def _journal(self, group: str | None) -> Journal:
         if group not in self._journals:
-            self._journals[group] = Journal(self._arm, group, self._slots)
+            self._journals[group] = Journal(self._arm, group, self._slots, self._backfill_slots)
         return self._journals[group]

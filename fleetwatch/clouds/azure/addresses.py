@@ -1,6 +1,7 @@
 """From a VM to its addresses: by way of its NIC, and from there its public IP."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from fleetwatch.model.machine import Power
 from fleetwatch.model.operation import Trouble
 
 _PARALLEL_READS = 8
+_LIST_LAG_SECONDS = 600  # more than a list should ever trail a direct read
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +41,36 @@ _PUBLIC_IPS = "Microsoft.Network/publicIPAddresses"
 _PARSERS: dict[str, Callable[[Json], _Address]] = {_NICS: _of_nic, _PUBLIC_IPS: _of_public_ip}
 
 
+class DirectReads:
+    """What recent reads of single NICs and public IPs showed. It is never given as an address."""
+
+    def __init__(self) -> None:
+        self._reads: dict[str, tuple[_Address, float]] = {}
+
+    def note(self, ref: str, address: _Address) -> None:
+        self._reads[ref.lower()] = address, time.monotonic()
+
+    def undisputed(self, listed: dict[str, _Address]) -> dict[str, _Address]:
+        """Less those that a direct read found at another address, or whose address it found."""
+        recent = time.monotonic() - _LIST_LAG_SECONDS
+        self._reads = {ref: read for ref, read in self._reads.items() if read[1] > recent}
+        direct = {ref: address for ref, (address, _) in self._reads.items()}
+        changed = {ref for ref in direct if ref in listed and listed[ref] != direct[ref]}
+        taken = {direct[ref].ip for ref in changed} - {None}
+        return {
+            ref: address
+            for ref, address in listed.items()
+            if ref not in changed and address.ip not in taken
+        }
+
+
 class Addresses:
     """The addresses of one moment. They change across a start, so none is kept for later."""
 
-    def __init__(self, arm: Arm, reads: SharedReads, notices: Notices) -> None:
+    def __init__(
+        self, arm: Arm, reads: SharedReads, notices: Notices, direct_reads: DirectReads
+    ) -> None:
+        self._direct_reads = direct_reads
         self._arm = arm
         self._reads = reads
         self._notices = notices
@@ -89,6 +117,8 @@ class Addresses:
             for ref in wanted.values()
             if in_sets and refs.uniform_set_of(ref)
         } | known
+        if known:
+            known = self._direct_reads.undisputed(known)
         elsewhere = {ref.lower(): ref for ref in wanted.values() if ref.lower() not in known}
         fetched = await together(
             self._reads.once(key, partial(self._fetch, kind, ref)) for key, ref in elsewhere.items()
@@ -111,10 +141,12 @@ class Addresses:
     async def _fetch(self, kind: str, ref: str) -> _Address:
         try:
             async with self._slots:
-                return _PARSERS[kind](await self._arm.read(self._arm.url(ref), rates.address(kind)))
+                body = await self._arm.read(self._arm.url(ref), rates.address(kind))
         except CloudError as problem:
             self._do_without(problem)
             return _Address()
+        self._direct_reads.note(ref, address := _PARSERS[kind](body))
+        return address
 
     def _do_without(self, problem: CloudError) -> None:
         # One NIC out of reach must not keep a whole fleet from being watched.

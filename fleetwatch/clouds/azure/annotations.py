@@ -27,7 +27,8 @@ def _by_guest(what: Happening, wording: str) -> Meaning:
 
 EVICTED = _by_azure(Happening.EVICTED, "evicted by Azure")
 _MOVE = "(redeploy|migrat)"
-_PLANNED = r"((?<!un)planned|maintenance)"
+_UNPLANNED = "(fail|repair|unplanned)"
+_PLANNED = r"(?!.*unplanned).*(planned|maintenance)"
 _ADVICE = re.compile(r"\b(you (may|can)|we strongly advise)\b[^.]*")  # "You may try to redeploy"
 
 # The first match decides.
@@ -35,25 +36,29 @@ _WHOEVER = (
     ("preempt", EVICTED),
     ("live ?migration|freeze|degraded|scheduledfor", None),  # a pause or a forecast, not a boot
     (
-        "virtualmachinecrashed|guest os crash",
+        "machine ?crashed(?!.*host)|guest os crash",
         _by_guest(Happening.REBOOTED, "rebooted by a crash of its OS"),
     ),
 )
 _PLATFORM = (
-    (f"{_MOVE}.*{_PLANNED}", _by_azure(Happening.MOVED, "moved by Azure for planned maintenance")),
     (
-        f"{_MOVE}.*(fail|repair)",
+        f"^(?={_PLANNED}).*{_MOVE}",
+        _by_azure(Happening.MOVED, "moved by Azure for planned maintenance"),
+    ),
+    (
+        f"{_MOVE}.*{_UNPLANNED}",
         _by_azure(Happening.MOVED, "moved by Azure off a host that failed"),
     ),
     (_MOVE, _by_azure(Happening.MOVED, "moved by Azure")),
     (
-        "host.*(crash|fail|repair)",
+        "host.*(crash|fail|repair)|host server reboot",
         _by_azure(Happening.HOST_FAILED, "rebooted by a failure of its host"),
     ),
     (
-        f"reboot.*{_PLANNED}",
+        f"^(?={_PLANNED}).*reboot",
         _by_azure(Happening.REBOOTED, "rebooted by Azure for planned maintenance"),
     ),
+    ("remote disk", _by_azure(Happening.REBOOTED, "cut off from its disks by a fault in Azure")),
     ("reboot|restart", _by_azure(Happening.REBOOTED, "rebooted by Azure")),
 )
 _CUSTOMER = (
@@ -65,8 +70,11 @@ _CUSTOMER = (
         "stoppedinternally|guest activity|stopped by user or process",
         _by_guest(Happening.STOPPED, "shut down from inside"),
     ),
-    # With CALLER, a note only echoes a call, which has entries of its own.
-    ("deallocat|stop", Meaning(Happening.STOPPED, "")),
+    # We never resize, and the log shows it only as an update.
+    ("resiz", Meaning(Happening.REBOOTED, "resized by a user or process", Actor.PERSON)),
+    # With CALLER, a note echoes a call, which may be ours, and which has entries of its own.
+    ("deallocat", Meaning(Happening.STOPPED, "deallocated by a user or process")),
+    ("stop", Meaning(Happening.STOPPED, "stopped by a user or process")),
     ("reboot|restart", Meaning(Happening.REBOOTED, "")),
     (_MOVE, Meaning(Happening.MOVED, "")),
     # A scale set restores a member with no call, and that too must end the stop before it.
@@ -76,6 +84,7 @@ _BY_CAUSE = {
     "platforminitiated": _PLATFORM,
     "userinitiated": _CUSTOMER,
     "customerinitiated": _CUSTOMER,
+    "vminitiated": _CUSTOMER,
 }
 
 

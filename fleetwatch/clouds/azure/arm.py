@@ -25,6 +25,7 @@ from fleetwatch import __version__
 from fleetwatch.clouds.azure import marks
 from fleetwatch.clouds.azure.errors import FOREIGN_LINK, refusal
 from fleetwatch.clouds.azure.login import PUBLIC_CLOUD, Login
+from fleetwatch.clouds.azure.refs import without_braces
 from fleetwatch.clouds.calls import REQUEST_SECONDS, limited, retried, retry_after
 from fleetwatch.clouds.pacing import Cost, Pacer
 from fleetwatch.clouds.reporting import error
@@ -45,6 +46,7 @@ _SET_NETWORK = re.compile(
     r"/virtualmachinescalesets/[^/]+/(virtualmachines/[^/]+/)?(networkinterfaces|publicipaddresses)"
 )
 _SET_NETWORK_VERSION = "2018-10-01"
+_LOG_SECONDS = 75  # that Azure lets a page of the Activity Log take
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL reads SSL_CERT_FILE itself
 
 
@@ -70,10 +72,8 @@ class Arm:
         self._pacer = Pacer("Azure")
 
     def url(self, path: str, query: Mapping[str, str] | None = None) -> str:
-        provider = path.lower().rpartition("/providers/")[2].partition("/")[0]
-        version = (
-            _SET_NETWORK_VERSION if _SET_NETWORK.search(path.lower()) else _API_VERSIONS[provider]
-        )
+        in_set = _SET_NETWORK.search(path.lower())
+        version = _SET_NETWORK_VERSION if in_set else _API_VERSIONS[_provider(path)]
         parameters = {"api-version": version, **(query or {})}
         return f"{self._endpoint}{quote(path)}?{urlencode(parameters, safe='$', quote_via=quote)}"
 
@@ -140,10 +140,14 @@ class Arm:
         headers = {"Authorization": f"Bearer {token}", "Accept": "application/json"}
         if method != "GET":
             headers |= marks.headers()
-        async with limited(REQUEST_SECONDS, "Azure"):
+        path, patience = urlsplit(url).path, REQUEST_SECONDS
+        if "/eventtypes/" in path.lower():
+            headers["Prefer"] = f"wait={_LOG_SECONDS}"
+            patience += _LOG_SECONDS
+        async with limited(patience, "Azure"):
             try:
                 response = await self._open().send_request(
-                    HttpRequest(method, url, headers=headers)
+                    HttpRequest(method, without_braces(url), headers=headers)
                 )
             except (AzureError, aiohttp.ClientError) as cause:
                 # The SDK raises the same class whether or not the request had gone out.
@@ -158,7 +162,13 @@ class Arm:
         if answer.status == 401:
             self._login.forget()
         if answer.status >= 300:
-            raise refusal(answer.status, answer.body, answer.retry_after, of_a_read=is_read)
+            raise refusal(
+                answer.status,
+                answer.body,
+                answer.retry_after,
+                of_a_read=is_read,
+                provider=_provider(path),
+            )
         return answer
 
     def _open(self) -> ComputeManagementClient:
@@ -180,6 +190,10 @@ class Arm:
                 policies=[UserAgentPolicy(f"fleetwatch/{__version__}")],
             )
         return self._client
+
+
+def _provider(path: str) -> str:
+    return path.lower().rpartition("/providers/")[2].partition("/")[0]
 
 
 def _origin(url: str) -> tuple[str, str | None, int, str | None]:

@@ -1,20 +1,23 @@
 """One Azure subscription, as the engine sees it."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import aclosing
 
 from fleetwatch.clouds.azure import operations, rates, refs
 from fleetwatch.clouds.azure.abilities import with_abilities
 from fleetwatch.clouds.azure.activity import ActivityLog
-from fleetwatch.clouds.azure.addresses import Addresses
+from fleetwatch.clouds.azure.addresses import Addresses, DirectReads
 from fleetwatch.clouds.azure.arm import Arm
 from fleetwatch.clouds.azure.errors import is_deleted
+from fleetwatch.clouds.azure.groups import Groups, groups_of
 from fleetwatch.clouds.azure.health import ResourceHealth
-from fleetwatch.clouds.azure.history import History
-from fleetwatch.clouds.azure.machines import Vm, parse_power, parse_vm, set_ref_of
+from fleetwatch.clouds.azure.history import Deed, History
+from fleetwatch.clouds.azure.machines import parse_status, parse_vm, set_ref_of
 from fleetwatch.clouds.azure.roster import Roster
 from fleetwatch.clouds.azure.sets import ScaleSets
-from fleetwatch.clouds.azure.survey import Survey, groups_of
+from fleetwatch.clouds.azure.stops import Seen, Stops
+from fleetwatch.clouds.azure.survey import Survey
 from fleetwatch.clouds.calls import (
     LISTING_SECONDS,
     STEP_SECONDS,
@@ -31,7 +34,8 @@ from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.operation import Failure, Operation, Trouble
 from fleetwatch.model.trace import Trace
 
-_Found = Sequence[Vm] | Failure
+_Found = Sequence[Seen] | Failure
+_OFF = (Power.STOPPED, Power.HALTED)
 
 
 class AzureCloud:
@@ -41,17 +45,25 @@ class AzureCloud:
         self._sets = ScaleSets(self._arm, self._notices)
         self._log = ActivityLog(self._arm, self._notices)
         self._health = ResourceHealth(self._arm, self._notices)
+        self._groups = Groups(self._notices)
+        self._direct_reads = DirectReads()
         self._roster = Roster()
         self._fleets = {fleet.name: fleet}  # tells `get` which machines need a public address
         self._surveyed: set[str] = set()
 
+    def recall(self, machines: Iterable[Machine]) -> None:
+        self._groups.known.update(machine.scope for machine in machines)
+
     async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
         ours = {fleet.name: fleet for fleet in fleets if isinstance(fleet, AzureFleet)}
         self._fleets |= ours
+        began = time.monotonic()
         self._health.refresh(group for fleet in ours.values() for group in groups_of(fleet))
         listings = await self._survey(tuple(ours.values()))
-        await self._log.refresh(
-            vm for found in listings if not isinstance(found, Failure) for vm in found
+        listed = (seen.vm for found in listings if not isinstance(found, Failure) for seen in found)
+        off = [vm for vm in listed if vm.machine.power in _OFF]
+        await together(
+            [self._log.refresh(off), self._health.catch_up((vm.machine for vm in off), began)]
         )
         return {
             name: found if isinstance(found, Failure) else await gently(map(self._complete, found))
@@ -71,10 +83,10 @@ class AzureCloud:
             vm = parse_vm(model, await self._sets.of(set_ref) if set_ref else None)
             if vm.machine.id.lower() != machine.id.lower():
                 return None
-            vm = vm.powered(parse_power(model["properties"].get("instanceView")))
-            addresses = Addresses(self._arm, reads, self._notices)
+            vm = vm.powered(parse_status(model["properties"].get("instanceView"), direct=True))
+            addresses = Addresses(self._arm, reads, self._notices, self._direct_reads)
             [found] = await addresses.add([vm], groups=(), public=self._is_public(machine))
-            return self._complete(found)
+            return self._complete(self._roster.note(found))
 
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         refuse_if_unsafe(action, machine)
@@ -93,9 +105,13 @@ class AzureCloud:
             return ()
         async with limited(2 * LISTING_SECONDS, "Azure"):
             histories = await self._histories(fleet, since)
-            if not all(refs.is_machine(ref) for each in histories for ref in each.deeds):
+            if any(map(_needs_machines, histories.values())):
                 await self._learn_machines(fleet)
-            found = (trace for each in histories for trace in self._roster.traces(each, since))
+            found = (
+                trace
+                for group, history in histories.items()
+                for trace in self._roster.traces(history, self._unlogged(group, history), since)
+            )
             return sorted(found, key=lambda trace: trace.at)
 
     async def close(self) -> None:
@@ -104,8 +120,11 @@ class AzureCloud:
         await self._arm.close()
 
     async def _survey(self, fleets: Sequence[AzureFleet]) -> Sequence[_Found]:
+        self._roster.forget_old()
         async with aclosing(SharedReads()) as reads:
-            survey = Survey(self._arm, self._sets, reads, self._notices)
+            survey = Survey(
+                self._arm, reads, self._notices, self._sets, self._groups, self._direct_reads
+            )
             return await together(self._whole(survey, fleet) for fleet in fleets)
 
     async def _whole(self, survey: Survey, fleet: AzureFleet) -> _Found:
@@ -116,23 +135,38 @@ class AzureCloud:
             return problem.failure
         finally:
             self._surveyed.add(fleet.name)
-        self._roster.note(vms)
-        return vms
+        return await gently(map(self._roster.note, vms))
 
     async def _learn_machines(self, fleet: AzureFleet) -> None:
         if fleet.name not in self._surveyed:
             await self._survey([fleet])
 
-    async def _histories(self, fleet: AzureFleet, since: float) -> Sequence[History]:
+    async def _histories(self, fleet: AzureFleet, since: float) -> dict[str | None, History]:
+        async def read(groups: Sequence[str | None]) -> dict[str | None, History]:
+            histories = await together(self._log.history(group, since) for group in groups)
+            return dict(zip(groups, histories, strict=True))
+
+        groups = groups_of(fleet)
         try:
-            return await together(self._log.history(group, since) for group in groups_of(fleet))
+            return await read([it for it in groups if it not in self._groups.denied] or groups)
         except CloudError as problem:
             if fleet.resource_group or problem.failure.kind is not Trouble.DENIED:
                 raise
             await self._learn_machines(fleet)  # our rights may be on their groups alone
             if not self._roster.groups:
                 raise
-        return await together(self._log.history(group, since) for group in self._roster.groups)
+        return await read(sorted(self._roster.groups))
+
+    def _unlogged(self, group: str | None, history: History) -> Sequence[Deed]:
+        return [
+            deed
+            for seen in self._roster
+            if group in (None, seen.vm.machine.scope)
+            for deed in self._stops(seen, history).unlogged
+        ]
+
+    def _stops(self, seen: Seen, history: History) -> Stops:
+        return Stops(seen, history, self._health.stops(seen.vm.machine))
 
     def _is_public(self, machine: Machine) -> bool:
         return any(
@@ -140,9 +174,19 @@ class AzureCloud:
             for fleet in self._fleets.values()
         )
 
-    def _complete(self, vm: Vm) -> Machine:
+    def _complete(self, seen: Seen) -> Machine:
         """Add what is read apart from the machine, alike for a listing and a direct read."""
+        vm = seen.vm
         if vm.machine.power not in (Power.RUNNING, Power.UNKNOWN):
             self._health.note_down(vm.machine)
-        symptoms = vm.machine.symptoms + self._health.symptoms(vm.machine)
-        return with_abilities(vm.having(stop=self._log.record(vm), symptoms=symptoms))
+        vm = vm.having(symptoms=vm.machine.symptoms + self._health.symptoms(vm.machine))
+        if vm.machine.power not in _OFF:
+            return with_abilities(vm)
+        stops = self._stops(seen, self._log.known(vm.machine.scope))
+        eviction = stops.eviction_in_set
+        return with_abilities(vm.having(stop=stops.record()), eviction.ended if eviction else None)
+
+
+def _needs_machines(history: History) -> bool:
+    """Whether it tells of a set or a group, or has notes that may repeat a deed on one."""
+    return bool(history.unclaimed_stops) or not all(map(refs.is_machine, history.deeds))

@@ -6,11 +6,13 @@ from urllib.parse import quote
 
 from fleetwatch.clouds.azure import rates, refs
 from fleetwatch.clouds.azure.abilities import with_abilities
+from fleetwatch.clouds.azure.addresses import DirectReads
 from fleetwatch.clouds.azure.arm import Arm, Json
+from fleetwatch.clouds.azure.groups import Groups, groups_of
 from fleetwatch.clouds.azure.login import PUBLIC_CLOUD
 from fleetwatch.clouds.azure.machines import Vm
 from fleetwatch.clouds.azure.sets import ScaleSets
-from fleetwatch.clouds.azure.survey import Survey, groups_of
+from fleetwatch.clouds.azure.survey import Survey
 from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, limited, together
 from fleetwatch.clouds.inquiry import Found
 from fleetwatch.clouds.protocol import CloudError
@@ -50,7 +52,8 @@ async def subscriptions(account: AzureFleet) -> dict[str, str]:
 async def discover(fleet: AzureFleet) -> list[Found]:
     async with asking(fleet) as arm, aclosing(SharedReads()) as reads:
         notices = Notices()
-        vms = await Survey(arm, ScaleSets(arm, notices), reads, notices).vms(fleet)
+        sets, groups = ScaleSets(arm, notices), Groups(notices)
+        vms = await Survey(arm, reads, notices, sets, groups, DirectReads()).vms(fleet)
         users = await _users(arm, fleet, vms) if vms else {}
         return [
             Found(

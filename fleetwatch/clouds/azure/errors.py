@@ -11,6 +11,8 @@ SIGN_IN = (
     "or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET"
 )
 FOREIGN_LINK = "ForeignLink"  # our own refusal to follow a list to its next page
+NO_GROUP = "ResourceGroupNotFound"
+UNREGISTERED = "MissingSubscriptionRegistration"
 _THROTTLE_SECONDS = 10  # when Azure does not say how long
 
 _BY_CODE = {
@@ -34,7 +36,7 @@ _BY_CODE = {
     "NotFound": Trouble.NOT_FOUND,
     "ResourceNotFound": Trouble.NOT_FOUND,
 }
-_DELETED = ("ResourceNotFound", "NotFound", "ParentResourceNotFound")
+_DELETED = ("ResourceNotFound", "NotFound", "ParentResourceNotFound", NO_GROUP)
 _BY_STATUS = {401: Trouble.CREDENTIALS, 403: Trouble.DENIED, 404: Trouble.NOT_FOUND}
 _NOT_SERVED = (400, 405, 501)  # as an older or simpler endpoint answers a read that it lacks
 _CURES = {
@@ -44,10 +46,23 @@ _CURES = {
     Trouble.PROTECTED: "remove the resource lock, or hold the machine",
     Trouble.QUOTA: "ask Azure for more quota",
 }
+# Refusals that no role overcomes, by words in their code or message.
+_OVERRULED = {
+    "denyassignment": "no role overrules a deny assignment; have its owner exempt fleetwatch",
+    "disallowedbypolicy": "have the policy's owner exempt these machines; no role overrules it",
+    "readonlydisabledsubscription": "enable the subscription again",
+}
+_ANY_DENIAL = f"check for a proxy or a condition on the role; otherwise {_CURES[Trouble.DENIED]}"
+REGISTER_HEALTH = "run `az provider register -n Microsoft.ResourceHealth`"
 
 
 def refusal(
-    status: int, body: Any, retry_after: float | None = None, *, of_a_read: bool = False
+    status: int,
+    body: Any,
+    retry_after: float | None = None,
+    *,
+    of_a_read: bool = False,
+    provider: str = "",
 ) -> CloudError:
     """The error in an answer, or in the record of a failed operation (whose status is 200)."""
     report = _object(_object(body).get("error", body))  # Compute's 429 has no envelope
@@ -61,7 +76,18 @@ def refusal(
         kind = Trouble.UNSUPPORTED
     if kind is Trouble.THROTTLED and not retry_after:
         retry_after = _THROTTLE_SECONDS
-    return error(kind, code, f"{code}: {message}", _CURES.get(kind, ""), retry_after)
+    cure = _cure(kind, code, message)
+    if (provider, status) == ("microsoft.resourcehealth", 409):  # whose code varies
+        kind, code, cure = Trouble.UNSUPPORTED, UNREGISTERED, REGISTER_HEALTH
+    return error(kind, code, f"{code}: {message}", cure, retry_after)
+
+
+def is_lack_of_capacity(code: str) -> bool:
+    """In any case, as an instance view spells it."""
+    return any(
+        kind is Trouble.CAPACITY and known.lower() == code.lower()
+        for known, kind in _BY_CODE.items()
+    )
 
 
 def is_deleted(problem: CloudError) -> bool:
@@ -76,6 +102,14 @@ def is_out_of_reach(problem: CloudError) -> bool:
     )
 
 
+def _cure(kind: Trouble, code: str, message: str) -> str:
+    if kind is not Trouble.DENIED:
+        return _CURES.get(kind, "")
+    words = f"{code}{message}".lower().replace(" ", "")
+    usual = _CURES[kind] if code.endswith("AuthorizationFailed") else _ANY_DENIAL
+    return next((cure for sign, cure in _OVERRULED.items() if sign in words), usual)
+
+
 def _classify(status: int, codes: list[str], message: str) -> Trouble:
     if status == 429:
         return Trouble.THROTTLED
@@ -88,4 +122,5 @@ def _classify(status: int, codes: list[str], message: str) -> Trouble:
 
 
 def _object(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+    """With its keys in lower case: the Activity Log writes `Code` and `Message`."""
+    return {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}

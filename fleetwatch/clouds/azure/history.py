@@ -1,19 +1,18 @@
 """What the Activity Log's entries add up to: one deed for each thing that happened."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from fleetwatch.clouds.azure import refs
 from fleetwatch.clouds.azure.entries import EVERY_MEMBER, Entry
 from fleetwatch.clouds.azure.requests import Attribution, Request, requests_in
-from fleetwatch.model.machine import StopCause, StopRecord
 from fleetwatch.model.text import plain
 from fleetwatch.model.trace import Actor, Happening, Trace
 
-_NOTE_SECONDS = 120  # how far outside a request Resource Health may date its note of it
-_STOPS = {Happening.EVICTED: StopCause.EVICTED, Happening.STOPPED: StopCause.REQUESTED}
-_FRESH_STARTS = (Happening.STARTED, Happening.CREATED, Happening.DELETED)
+NOTE_SECONDS = 120  # how far outside a request Resource Health may date its note of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +25,11 @@ class Deed:
     def on(self, resource: str) -> "Deed":
         return replace(self, trace=_aimed(self.trace, resource), vague=False)
 
+    def is_near(self, moment: float) -> bool:
+        return self.trace.at - NOTE_SECONDS <= moment <= self.ended + NOTE_SECONDS
+
     def overlaps(self, other: "Deed") -> bool:
-        until = self.ended + _NOTE_SECONDS if self.vague else self.ended
+        until = self.ended + NOTE_SECONDS if self.vague else self.ended
         return self.trace.at <= other.ended and other.trace.at <= until
 
 
@@ -41,46 +43,35 @@ class History:
         for request in sorted(requests, key=lambda each: not refs.is_machine(each.first.resource)):
             for deed in self._deeds_of(request, attribution.actor(request)):
                 self.deeds.setdefault(deed.trace.ref, []).append(deed)
+        # Notes of a call to stop a machine, whose own entries may be late, or on its set.
+        self.unclaimed_stops: dict[str, list[Deed]] = {}
         for ref, notes in self._notes.items():
-            self.deeds.setdefault(ref, []).extend(
-                _of_note(each) for each in notes if each.meaning.actor is not Actor.CALLER
-            )
+            own = self.deeds.setdefault(ref, [])
+            for note in notes:
+                if note.meaning.actor is not Actor.CALLER:
+                    own.append(of_note(note))
+                elif note.meaning.what is Happening.STOPPED:
+                    self.unclaimed_stops.setdefault(ref, []).append(of_note(note))
+        self.unclaimed_evictions = self._evictions_of_nobody()  # by set
 
-    def last_stop(self, ref: str, set_ref: str | None) -> StopRecord | None:
-        """Why a machine is deallocated."""
-        deed = self._last_change(ref, set_ref)
-        if deed is None or deed.trace.what not in _STOPS:
-            return None
-        trace = deed.trace
-        actor = Actor.CALLER if deed.vague else trace.actor
-        return StopRecord(_STOPS[trace.what], trace.detail, deed.ended, actor)
-
-    def last_halt(self, ref: str, set_ref: str | None) -> Trace | None:
-        """Why a machine is off but still on its host."""
-        deed = self._last_change(ref, set_ref)
-        return deed.trace if deed and deed.keeps_host and not deed.vague else None
-
-    def _last_change(self, ref: str, set_ref: str | None) -> Deed | None:
-        changes = [
-            deed
-            for each in (ref.lower(), set_ref or "")
-            for deed in self.deeds.get(each, ())
-            if deed.trace.what in (*_STOPS, *_FRESH_STARTS)
-            # In doubt, a member stays off: a vague stop counts for it, and a vague eviction not.
-            and (not deed.vague or deed.trace.what is Happening.STOPPED)
-        ]
-        # An eviction may shut the guest down, which is then not the reason.
-        evictions = [each for each in changes if each.trace.what is Happening.EVICTED]
-        last = max(changes, key=lambda each: each.ended, default=None)
-        if last and last.trace.actor is Actor.GUEST:
-            started = max(
-                (each.ended for each in changes if each.trace.what in _FRESH_STARTS), default=0
-            )
-            return next(
-                (each for each in evictions if each.ended > started and _near(each, last.ended)),
-                last,
-            )
-        return last
+    def _evictions_of_nobody(self) -> dict[str, list[Deed]]:
+        """Those on a set, where they outnumber the members that are known to have been evicted."""
+        on_sets: defaultdict[str, list[Deed]] = defaultdict(list)
+        on_members: defaultdict[str | None, list[float]] = defaultdict(list)
+        for deed in sorted(chain(*self.deeds.values()), key=lambda deed: deed.trace.at):
+            if deed.trace.what is not Happening.EVICTED:
+                continue
+            if deed.vague:
+                on_sets[deed.trace.ref].append(deed)
+            else:
+                on_members[refs.uniform_set_of(deed.trace.ref)].append(deed.trace.at)
+        found = {}
+        for set_ref, deeds in on_sets.items():
+            logged, named = [deed.trace.at for deed in deeds], on_members[set_ref]
+            found[set_ref] = [
+                it for it in deeds if _count_near(logged, it) > _count_near(named, it)
+            ]
+        return found
 
     def _deeds_of(self, request: Request, actor: Actor) -> Iterator[Deed]:
         first = request.first
@@ -126,7 +117,7 @@ class History:
             each
             for each in notes
             if each.meaning.what is deed.trace.what
-            and _near(deed, each.at)
+            and deed.is_near(each.at)
             and (each.meaning.actor is not Actor.PLATFORM or deed.trace.actor is Actor.PLATFORM)
         )
         note = min(alike, key=lambda each: abs(each.at - deed.trace.at), default=None)
@@ -135,8 +126,9 @@ class History:
         return note
 
 
-def _near(deed: Deed, moment: float) -> bool:
-    return deed.trace.at - _NOTE_SECONDS <= moment <= deed.ended + _NOTE_SECONDS
+def _count_near(moments: Sequence[float], deed: Deed) -> int:
+    first = bisect_left(moments, deed.trace.at - NOTE_SECONDS)
+    return bisect_right(moments, deed.ended + NOTE_SECONDS) - first
 
 
 def _notes(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
@@ -148,10 +140,11 @@ def _notes(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     return {ref: list(found.values()) for ref, found in events.items()}
 
 
-def _of_note(note: Entry) -> Deed:
+def of_note(note: Entry) -> Deed:
     meaning = note.meaning
     trace = Trace("", "", note.at, meaning.what, meaning.actor, meaning.wording, "Resource Health")
-    return Deed(trace, note.at, keeps_host=meaning.what is Happening.STOPPED).on(note.resource)
+    is_halt = meaning.what is Happening.STOPPED and meaning.actor is Actor.GUEST
+    return Deed(trace, note.at, keeps_host=is_halt).on(note.resource)
 
 
 def _aimed(trace: Trace, resource: str) -> Trace:

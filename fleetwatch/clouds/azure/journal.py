@@ -5,6 +5,7 @@ import heapq
 import math
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from fleetwatch.clouds.azure import rates
@@ -18,80 +19,142 @@ from fleetwatch.model.operation import Failure
 _EVENTS = "microsoft.insights/eventtypes/management/values"
 _KEPT_SECONDS = 3 * 86400
 _KEPT_ENTRIES = 20_000
+_FIRST_SECONDS = 3600
+_LEAST_SLICE_SECONDS = 600
+_SLICE_GROWTH = 8  # after a slice that was read; after one that failed, it shrinks as much
 _AZURE_KEEPS_SECONDS = 90 * 86400 - 3600  # it refuses a query that reaches past 90 days
 _LATE_ENTRY_SECONDS = 45 * 60  # usually 3 to 20 minutes
 _CLOCK_SKEW_SECONDS = 300
 
 
 class Journal:
-    def __init__(self, arm: Arm, group: str | None, slots: asyncio.Semaphore) -> None:
+    """The last hour is read first. The days before it follow in slices, each kept once read."""
+
+    def __init__(
+        self,
+        arm: Arm,
+        group: str | None,
+        slots: asyncio.Semaphore,
+        backfill_slots: asyncio.Semaphore,
+    ) -> None:
         self.history = History()
-        self.failure: Failure | None = None  # of the latest query
+        self.failure: Failure | None = None  # of the latest query for news
         self.query: asyncio.Task[None] | None = None
         self.pinned: Collection[str] = ()  # resources whose entries are kept beyond their time
         self._arm = arm
         self._group = group
-        self._slots = slots
+        self._slots, self._backfill_slots = slots, backfill_slots
+        self._backfill: asyncio.Task[None] | None = None
         self._entries: set[Entry] = set()
-        self._whole_from = math.inf
+        self._interpreted: set[Entry] = set()
+        self._whole_from = math.inf  # from then on, no entry is missing
+        self._kept_from = 0.0
+        self._read_earlier: tuple[float, float] | None = None  # before a gap in our reading
         self._read_until = 0.0
+        self._slice_seconds: float = _FIRST_SECONDS * _SLICE_GROWTH
         self._asked_at = -math.inf  # monotonic
+        self._slicing, self._keeping = asyncio.Lock(), asyncio.Lock()
 
-    def refresh(self, if_older_than: float) -> asyncio.Task[None] | None:
-        """The query that this begins, unless one is under way or recent. It never raises."""
-        if (
-            self.query and not self.query.done()
-        ) or time.monotonic() - self._asked_at < if_older_than:
-            return None
+    @property
+    def tasks(self) -> list[asyncio.Task[None]]:
+        return [task for task in (self.query, self._backfill) if task and not task.done()]
+
+    def refresh(self, if_older_than: float) -> list[asyncio.Task[None]]:
+        """The queries that this begins, unless one is under way or recent. They never raise."""
+        if self.query in self.tasks or time.monotonic() - self._asked_at < if_older_than:
+            return []
         self._asked_at = time.monotonic()
         self.query = asyncio.create_task(self._catch_up())
-        return self.query
+        if self._backfill in self.tasks:
+            return [self.query]
+        self._backfill = asyncio.create_task(self._fill_in(self.query))
+        return self.tasks
 
     async def reaching_back(self, since: float) -> History:
         """What is older than the entries that we keep is read for this once."""
         start = max(since - _LATE_ENTRY_SECONDS, time.time() - _AZURE_KEEPS_SECONDS)
+        await self._extend(start)
         if start >= self._whole_from:
             return self.history
         kept = self._entries
-        older = await self._read(start, self._whole_from + 1)
+        older = await self._read(start, self._whole_from + 1, self._backfill_slots)
         return await self._interpret(older | kept)
 
     async def _catch_up(self) -> None:
-        now = time.time()
-        horizon = now - _KEPT_SECONDS
+        now, overlap = time.time(), self._read_until - _LATE_ENTRY_SECONDS
+        since = max(overlap, now - _FIRST_SECONDS)
         try:
-            since = max(self._read_until - _LATE_ENTRY_SECONDS, horizon)
-            news = await self._read(since, now + _CLOCK_SKEW_SECONDS)
-            entries, whole_from = self._trimmed(self._entries | news, horizon)
-            if entries != self._entries:
-                self.history = await self._interpret(entries)
+            news = await self._read(since, now + _CLOCK_SKEW_SECONDS, self._slots)
+            if since > overlap:
+                self._read_earlier = (self._whole_from, overlap) if self._read_until else None
+                self._whole_from = since
+            self._read_until = now
+            await self._keep(news)
         except CloudError as problem:
             self.failure = problem.failure
         else:
-            self._entries, self._whole_from = entries, whole_from
-            self._read_until, self.failure = now, None
+            self.failure = None
 
-    def _trimmed(self, entries: set[Entry], horizon: float) -> tuple[set[Entry], float]:
-        """Those to keep, and the time from which none is missing."""
+    async def _fill_in(self, query: asyncio.Task[None]) -> None:
+        await asyncio.wait([query])
+        if not self.failure:
+            with suppress(CloudError):  # the next refresh goes on from the same place
+                await self._extend(0)
+
+    async def _extend(self, back_to: float) -> None:
+        while self._whole_from > max(back_to, self._kept_from):
+            until = self._whole_from
+            async with self._slicing:
+                if until == self._whole_from:
+                    await self._read_slice(until, back_to)
+
+    async def _read_slice(self, until: float, back_to: float) -> None:
+        earlier = self._read_earlier
+        floor = max(back_to, self._kept_from, earlier[1] if earlier else 0)
+        since = max(until - self._slice_seconds, floor)
+        try:
+            found = await self._read(since, until + 1, self._backfill_slots)
+        except CloudError:
+            self._slice_seconds = max((until - since) / _SLICE_GROWTH, _LEAST_SLICE_SECONDS)
+            raise
+        self._slice_seconds = min(self._slice_seconds * _SLICE_GROWTH, _KEPT_SECONDS)
+        if until == self._whole_from:  # or a new gap has opened meanwhile
+            self._whole_from = since
+            if earlier and since <= earlier[1]:
+                self._whole_from, self._read_earlier = min(since, earlier[0]), None
+        await self._keep(found)
+
+    async def _keep(self, found: set[Entry]) -> None:
+        horizon = time.time() - _KEPT_SECONDS
         kept = {
-            each for each in entries if each.at >= horizon or each.resource.lower() in self.pinned
+            entry
+            for entry in self._entries | found
+            if entry.at >= horizon or entry.resource.lower() in self.pinned
         }
         if len(kept) > _KEPT_ENTRIES:
-            newest = heapq.nlargest(_KEPT_ENTRIES, kept, key=lambda each: each.at)
+            newest = heapq.nlargest(_KEPT_ENTRIES, kept, key=lambda entry: entry.at)
             kept, horizon = set(newest), max(horizon, newest[-1].at)
-        return kept, max(horizon, self._whole_from if self._read_until else 0)
+        self._entries, self._kept_from = kept, max(horizon, self._kept_from)
+        self._whole_from = max(self._whole_from, self._kept_from)
+        async with self._keeping:
+            entries = self._entries
+            if self._read_earlier and self._whole_from > self._kept_from:
+                # An entry from before the gap could pass for a machine's latest.
+                entries = {entry for entry in entries if entry.at >= self._whole_from}
+            if entries != self._interpreted:
+                self.history, self._interpreted = await self._interpret(entries), entries
 
     async def _interpret(self, entries: set[Entry]) -> History:
         async with limited(LISTING_SECONDS, "Azure"):
             return await asyncio.to_thread(History, entries, await self._arm.identities())
 
-    async def _read(self, since: float, until: float) -> set[Entry]:
+    async def _read(self, since: float, until: float, slots: asyncio.Semaphore) -> set[Entry]:
         """A whole query or none of it. Entries may be late, repeated, and in any order."""
         wanted = f"eventTimestamp ge '{_stamp(since)}' and eventTimestamp le '{_stamp(until)}'"
         if self._group:
             wanted += f" and resourceGroupName eq '{self._group}'"
         url = self._arm.url(self._arm.collection(_EVENTS), {"$filter": wanted})
-        async with self._slots, limited(LISTING_SECONDS, "Azure"):
+        async with slots, limited(LISTING_SECONDS, "Azure"):
             events = self._arm.items(url, rates.other_list(_EVENTS))
             return {entry async for event in events if (entry := parse_entry(event))}
 

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from fleetwatch.clouds.azure import refs
+from fleetwatch.clouds.azure import rates, refs
 from fleetwatch.clouds.azure.arm import Arm, Json
 from fleetwatch.clouds.azure.discovery import asking, listed
+from fleetwatch.clouds.azure.errors import NO_GROUP, REGISTER_HEALTH, UNREGISTERED
+from fleetwatch.clouds.azure.health import STATUSES
+from fleetwatch.clouds.azure.sets import AUTOSCALE
 from fleetwatch.clouds.calls import together
 from fleetwatch.clouds.inquiry import Right
 from fleetwatch.clouds.protocol import CloudError
@@ -23,9 +26,11 @@ _VERBS = {
     Action.REBOOT: "restart",
     Action.REDEPLOY: "redeploy",
 }
+_NO_HEALTH = "Azure's health checks go unread"
 _OPTIONAL = {
     "Microsoft.Insights/eventtypes/values/read": "an eviction cannot be told from a person's stop",
-    "Microsoft.ResourceHealth/availabilityStatuses/read": "Azure's health checks go unread",
+    f"{STATUSES}/read": _NO_HEALTH,
+    f"{AUTOSCALE}/read": "a set that autoscales is wrongly expected to restore evicted members",
     f"{refs.SCALE_SETS}/read": "members of uniform scale sets are left out",
 }
 _ASSIGN = "assign the role in docs/azure-role.json on the resource group"
@@ -45,7 +50,8 @@ async def rights(
         )
         touched = {each.ref: each for some in actions.values() for each in some}
         locks = await _locks(arm, fleet, list(touched.values())) if touched else []
-    return [*(right for within in found for right in within), *locks]
+        health = await _health(arm, scopes[0])
+    return [*(right for within in found for right in within), *locks, *health]
 
 
 def allows(permission: Json, action: str) -> bool:
@@ -102,6 +108,9 @@ async def _in_scope(
     try:
         roles = await _read(arm, fleet, group, "permissions")
     except CloudError as problem:
+        if problem.failure.code == NO_GROUP:
+            cure = "correct the fleet's resource_group; if the group was deleted, take it out"
+            return [Right("every read", False, f"{where}, which does not exist", cure)]
         why = f"Azure will not list our roles {where} ({problem.failure.code})"
         return [Right(name, None, why, _LET_US_SEE) for name in needed]
     found, denials = [], []
@@ -123,6 +132,17 @@ async def _in_scope(
         else:
             found.append(Right(name, True))
     return found
+
+
+async def _health(arm: Arm, group: str | None) -> list[Right]:
+    """No role opens Resource Health until its provider is registered."""
+    try:
+        await arm.read(arm.url(arm.collection(STATUSES, group)), rates.other_list(STATUSES))
+    except CloudError as problem:
+        if problem.failure.code == UNREGISTERED:
+            where = "in a subscription that has not registered it"
+            return [Right("Resource Health", False, where, REGISTER_HEALTH, _NO_HEALTH)]
+    return []
 
 
 async def _locks(arm: Arm, fleet: AzureFleet, machines: Sequence[Machine]) -> list[Right]:

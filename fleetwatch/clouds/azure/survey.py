@@ -2,54 +2,74 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 
 from fleetwatch.clouds.azure import rates, refs
-from fleetwatch.clouds.azure.addresses import Addresses
+from fleetwatch.clouds.azure.addresses import Addresses, DirectReads
 from fleetwatch.clouds.azure.arm import Arm
-from fleetwatch.clouds.azure.errors import is_deleted, is_out_of_reach
-from fleetwatch.clouds.azure.machines import Vm, parse_power, parse_vm, set_ref_of
+from fleetwatch.clouds.azure.errors import NO_GROUP, is_deleted
+from fleetwatch.clouds.azure.groups import Groups, groups_of
+from fleetwatch.clouds.azure.machines import Status, Vm, parse_status, parse_vm, set_ref_of
 from fleetwatch.clouds.azure.sets import ScaleSet, ScaleSets
-from fleetwatch.clouds.calls import SharedReads, gently, together
+from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, gently, limited, together
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices
 from fleetwatch.config.fleets.azure import AzureFleet
 from fleetwatch.model.machine import Power
+from fleetwatch.model.operation import Failure, Trouble
 
 _PARALLEL_READS = 8
-
-
-def groups_of(fleet: AzureFleet) -> Sequence[str | None]:
-    """Where its lists are read. None is the whole subscription."""
-    return list(dict.fromkeys(group.lower() for group in fleet.resource_group)) or [None]
+# A fleet waits for the status list that long, and for as long again as its views would take.
+_STATUS_SECONDS = 10
+_VIEW_SECONDS = 0.1
 
 
 class Survey:
-    def __init__(self, arm: Arm, sets: ScaleSets, reads: SharedReads, notices: Notices) -> None:
+    def __init__(
+        self,
+        arm: Arm,
+        reads: SharedReads,
+        notices: Notices,
+        sets: ScaleSets,
+        groups: Groups,
+        direct_reads: DirectReads,
+    ) -> None:
         self._arm = arm
-        self._sets = sets
         self._reads = reads
-        self._addresses = Addresses(arm, reads, notices)
+        self._sets = sets
+        self._groups = groups
+        self._addresses = Addresses(arm, reads, notices, direct_reads)
         self._slots = asyncio.Semaphore(_PARALLEL_READS)
+        self._listed: dict[str, Status | None] = {}  # by the status list, as far as it has come
 
     async def vms(self, fleet: AzureFleet) -> list[Vm]:
         groups = groups_of(fleet)
-        lists = await together(
+        answers = await together(
             self._reads.once((refs.VMS, group), partial(self._models, group)) for group in groups
         )
+        refusals = (answer if isinstance(answer, Failure) else None for answer in answers)
+        present = self._groups.present(dict(zip(groups, refusals, strict=True)))
+        lists = (answer for answer in answers if not isinstance(answer, Failure))
         selected = await gently(vm for vms in lists for vm in vms if fleet.selects(vm.machine))
         vms = await self._with_power(list({vm.machine.id: vm for vm in selected}.values()))
-        return await self._addresses.add(vms, groups, public=fleet.ssh.address == "public")
+        return await self._addresses.add(vms, present, public=fleet.ssh.address == "public")
 
-    async def _models(self, group: str | None) -> list[Vm]:
+    async def _models(self, group: str | None) -> list[Vm] | Failure:
+        """A failure, if the group may have been deleted."""
         url = self._arm.url(self._arm.collection(refs.VMS, group))
         vms, in_sets = [], []
-        async for model in self._arm.items(url, rates.VM_LIST):
-            if set_ref := set_ref_of(model):
-                in_sets.append((model, set_ref))
-            else:
-                vms.append(parse_vm(model, None))  # at once, since models are large
+        try:
+            async for model in self._arm.items(url, rates.VM_LIST):
+                if set_ref := set_ref_of(model):
+                    in_sets.append((model, set_ref))
+                else:
+                    vms.append(parse_vm(model, None))  # at once, since models are large
+        except CloudError as problem:
+            if problem.failure.code == NO_GROUP or problem.failure.kind is Trouble.DENIED:
+                return problem.failure
+            raise
         sets = await self._sets.list(group)
         vms += await gently(parse_vm(model, sets.get(set_ref)) for model, set_ref in in_sets)
         members = await together(  # a flexible set's are among the VMs
@@ -62,46 +82,54 @@ class Survey:
     async def _members(self, owner: ScaleSet) -> list[Vm]:
         async with self._slots:
             return [
-                parse_vm(model, owner).powered(parse_power(model["properties"].get("instanceView")))
+                parse_vm(model, owner).powered(
+                    parse_status(model["properties"].get("instanceView"))
+                )
                 async for model in self._sets.members(owner)
             ]
 
     async def _with_power(self, vms: Sequence[Vm]) -> list[Vm]:
-        plain = any(not refs.uniform_set_of(vm.machine.ref) for vm in vms)
-        listed = await self._reads.once("statuses", self._statuses) if plain else {}
-        powers = {vm.machine.ref: listed.get(vm.machine.ref.lower()) for vm in vms}
+        if plain := sum(not refs.uniform_set_of(vm.machine.ref) for vm in vms):
+            patience = min(_STATUS_SECONDS + plain * _VIEW_SECONDS, LISTING_SECONDS / 2)
+            # It covers the whole subscription, and may be closed to us, failing or slow.
+            with suppress(CloudError):
+                async with limited(patience, "Azure"):
+                    await self._reads.once("statuses", self._list_statuses)
         # A uniform set's members came with theirs.
-        powers |= {
-            vm.machine.ref: vm.machine.power for vm in vms if vm.machine.power is not Power.UNKNOWN
-        }
-        missing = [ref for ref, power in powers.items() if power is None]
+        unknown = (vm.machine.ref for vm in vms if vm.machine.power is Power.UNKNOWN)
+        statuses = {ref: self._listed.get(ref.lower()) for ref in unknown}
+        missing = [ref for ref, status in statuses.items() if status is None]
         viewed = await together(
             self._reads.once(ref.lower(), partial(self._view, ref)) for ref in missing
         )
-        powers.update(zip(missing, viewed, strict=True))
-        return await gently(
-            vm.powered(power) for vm in vms if (power := powers[vm.machine.ref]) is not Power.GONE
+        failures = [view for view in viewed if isinstance(view, Failure)]
+        if failures and len(failures) == len(vms):
+            raise CloudError(failures[0])
+        statuses.update(
+            (ref, view)
+            for ref, view in zip(missing, viewed, strict=True)
+            if isinstance(view, Status)
         )
+        powered = await gently(vm.powered(statuses.get(vm.machine.ref)) for vm in vms)
+        return [vm for vm in powered if vm.machine.power is not Power.GONE]
 
-    async def _statuses(self) -> dict[str, Power | None]:
-        """Only a whole subscription has this list: we may have no rights there, or it no list."""
+    async def _list_statuses(self) -> None:
         url = self._arm.url(self._arm.collection(refs.VMS), {"statusOnly": "true"})
-        try:
-            return {
-                status["id"].lower(): parse_power(status.get("properties", {}).get("instanceView"))
-                async for status in self._arm.items(url, rates.VM_LIST)
-            }
-        except CloudError as problem:
-            if is_out_of_reach(problem):
-                return {}
-            raise
+        async for item in self._arm.items(url, rates.VM_LIST):
+            view = item.get("properties", {}).get("instanceView")
+            self._listed[item["id"].lower()] = parse_status(view)
 
-    async def _view(self, ref: str) -> Power | None:
+    async def _view(self, ref: str) -> Status | Failure | None:
+        """A failure that may pass leaves only this VM's power unknown."""
         try:
             async with self._slots:
                 url = self._arm.url(f"{ref}/instanceView")
-                return parse_power(await self._arm.read(url, rates.instance_view(ref)))
+                return parse_status(
+                    await self._arm.read(url, rates.instance_view(ref)), direct=True
+                )
         except CloudError as problem:
             if is_deleted(problem):  # lists lag behind deletions
-                return Power.GONE
+                return Status(Power.GONE)
+            if problem.failure.kind in (Trouble.UNCERTAIN, Trouble.THROTTLED):
+                return problem.failure
             raise

@@ -20,6 +20,7 @@ from azure.core.pipeline.transport import AioHttpTransport
 from azure.core.rest import HttpRequest
 
 from fleetwatch import __version__
+from fleetwatch.clouds.azure.refs import without_braces
 from fleetwatch.clouds.batch.errors import bad_answer, refusal
 from fleetwatch.clouds.batch.login import BatchLogin
 from fleetwatch.clouds.calls import REQUEST_SECONDS, limited, retried, retry_after
@@ -115,7 +116,9 @@ class Api:
     async def _attempt(self, link: str, lane: str) -> Json:
         client = self._open()
         headers = {"Authorization": f"Bearer {await self._login.token()}"}
-        request = HttpRequest("GET", link, headers={**headers, "Accept": "application/json"})
+        request = HttpRequest(
+            "GET", without_braces(link), headers={**headers, "Accept": "application/json"}
+        )
         cost = Cost((_READS,), lane, api=BATCH)
         async with self._pacer.turn(cost), limited(REQUEST_SECONDS, BATCH):
             try:
