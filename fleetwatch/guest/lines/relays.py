@@ -30,6 +30,7 @@ _AT_THE_START = [
         rf"(?:\[\d+,\d+\])?\[({_NAME}):\d+(?::\d+)*\]",  # Open MPI, UCX
         rf"(?:fatal: )?\[({_NAME})\]:? ",  # Ansible, Fabric
         rf"({_NAME}) +\| ",
+        rf"(?:\[pod/|<)({_NAME})[/>]",  # kubectl, and the like
         rf"({_NAME}) [\w.@/-]+\[\d+\]: ",  # syslog
         rf"(?:\w+@)?({_NAME}(?:\[[\d,-]+\])?)(?: \(\d+\))?:(?:\s|(?=[A-Z][a-z]+Error))",  # pdsh
     )
@@ -39,7 +40,8 @@ _ANYWHERE = [
     for pattern in (
         rf"""{_KEY}\\?["']? ?(?:=|: ?(?=\\?["']))\\?["']?({_NAME})(?![\w-])""",
         rf"{_KEY} *: +(?=[a-z]*[\d.-])({_NAME})(?![\w-])",
-        rf"\b(?:on|from|at) (?:host|node|machine) (?=[a-z]*[\d.-])({_NAME})(?![\w-])",
+        rf"\b(?:on|from) (?:host|node|machine) (?=[a-z]*[\d.:,)-])({_NAME})(?![\w-])",
+        r"\b(?:on|from|peer) (?!(?:gpu|device)-?\d\b)(?-i:([a-z][a-z0-9-]*(?:\d|-[a-z])))[ :,)]",
         rf"\b(?:srun|slurmstepd): error: ({_NAME}): task",
         rf"(?<![\w./-])({_ADDRESS}|ip(?:-\d{{1,3}}){{4}}|i-[0-9a-f]{{17}})(?![\w-]|\.\d)",
     )
@@ -58,18 +60,18 @@ _EARLIER = re.compile(
     r"|(?:previous|prev|prior|earlier|last)[ _-]?(?:run|try|error|failure|exception|job))",
     re.IGNORECASE,
 )
-_GREP = re.compile(
-    r"(?![^\s:]*\.(?:py|c|cc|cpp|cu|cuh|h|hpp|rs|go|jl):)"
+_QUOTED = re.compile(
+    r"> |(?![^\s:]*\.(?:py|c|cc|cpp|cu|cuh|h|hpp|rs|go|jl):)"
     r"(?:[\w~./-]*(?:/|\.[a-z])[\w./-]*:\d+:(?!\d+ \[)"
     r"|[^\s:]*\.(?:log|out|err|txt|jsonl?|[oe]\d+)(?:[.-]\w+)*(?::|-\d+-)|\d+:(?![\d ]))"
 )
 
-# For the guest's awk, which sees a line in lower case. It matches about every relayed line, so
-# that a flood of those is thinned apart from the others.
+# For the guest's awk, which sees a line in lower case, less its time, torch's own rank and the
+# error's class. It matches about every relayed line, so that a flood of those is thinned apart.
 SUSPECT = (
-    "^ *([^ ]*[^ r]:|[^ ]*:[^ ]|[[(]|[^ ]+ +[|] )|[0-9]:[0-9][0-9]|[0-9][.][0-9]+[.][0-9]+[.][0-9]"
+    "^ *([^ ]*:|[[(<>]|[^ ]+ +[|] )|[0-9][])]: |[0-9][.][0-9]+[.][0-9]+[.][0-9]"
     "|ip[=-]|host|node|machine|instance|server|peer|retr|attempt|requeue|resubmit|prev|prior"
-    "|earlier|last"
+    "|earlier|last|(on|from) [a-z][a-z-]*[0-9-]"
 )
 
 
@@ -110,7 +112,7 @@ def is_relayed(line: str, names: Names, heading_host: str = "") -> bool:
     hosts = [*filter(None, [heading_host]), *_hosts(body, names)]
     if any(not names.include(host) and host.lower() not in _THIS_MACHINE for host in hosts):
         return True
-    if _GREP.match(body):
+    if _QUOTED.match(body):
         return True
     if any(map(names.include, hosts)):
         return False

@@ -60,6 +60,9 @@ BEGIN { for (n = split(ENVIRON["names"], all); n; n--) ours[all[n]] }
     if (length(line) > at + 400) kept = kept " ... " substr(line, length(line) - 199)
     if (is_local == "") is_local = is_on_a_local_disk(real)
     lower = tolower(host == "-" ? kept : host " host " kept)
+    sub(/^[[ ]*([a-z][a-z][a-z] )?[0-9 t-]*[0-9]:[0-9][0-9]:[0-9:.,+z-]*]?:? */, "", lower)
+    sub(/^[[](rank|default)[0-9]+]:? */, "", lower)
+    sub(/^[a-z_.]*(error|exception): /, "", lower)
     kind = kind SUBSEP is_local names_us(lower) (lower ~ ENVIRON["suspect"])
     gsub(/[0-9]+/, "#", lower)
     shape = kind SUBSEP lower

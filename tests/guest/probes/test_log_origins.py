@@ -34,6 +34,10 @@ RELAYED = [
     json.dumps({"job": 4, "attempt": 2, "last_error": ERROR}),
     f"INFO Retrying tile 88, which failed with {ERROR}",
     f"WARNING tile 88 failed on a10-17 with {ERROR}",
+    f"job 4 on gpu-b7 failed: {ERROR}",
+    f"Error on host alpha: {ERROR}",
+    f"[pod/train-3/main] {ERROR}",
+    f"> {ERROR}",
     f"a10-04: (train pid=811, ip=10.0.0.5) {ERROR}",
 ]
 OWN = [
@@ -48,6 +52,7 @@ OWN = [
     f"ip-10-0-0-4: {ERROR}",
     f"2026-01-02 03:04:05,678 ERROR worker: {ERROR}",
     f"12:00:01 [ERROR] job 17 failed: {ERROR}",
+    f"step 4 failed on gpu0: {ERROR}",
     f"src/kernel.cu:88: {ERROR}",
     "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered",
     "  what():  CUDA error: uncorrectable ECC error encountered",
@@ -115,12 +120,16 @@ def test_an_own_line_says_where_it_lay(guest):
     ]
 
 
-@pytest.mark.parametrize("own", [ERROR, f"(train pid=811, ip=10.0.0.4) {ERROR}"])
+@pytest.mark.parametrize(
+    "own",
+    [ERROR, f"2026-01-02 03:04:05,678 [rank0]: {ERROR}", f"(train pid=811, ip=10.0.0.4) {ERROR}"],
+)
 def test_a_flood_of_relayed_lines_hides_no_own_one(guest, own):
     others = [line for line in RELAYED if "a10-04" not in line and "Cuda" not in line]
-    first, second = logged(guest, "\n".join([*others * 20, own, ""]))
+    others += [f"{line} in {'x' * length}" for line in others for length in range(13)]
+    first, second = logged(guest, "\n".join([*others * 2, own, ""]))
     assert (first["relayed"], first["count"], first["line"]) == (False, 1, own)
-    assert (second["relayed"], second["count"]) == (True, 20 * len(others))
+    assert (second["relayed"], second["count"]) == (True, 2 * len(others))
 
 
 @pytest.mark.parametrize(
