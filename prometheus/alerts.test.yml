@@ -31,7 +31,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations:
-              summary: fleetwatch on a is stuck. Restart it.
+              summary: fleetwatch on a is stuck or failing. Its /healthz says why.
 
   - name: a database that is away for more than a moment
     interval: 1m
@@ -45,7 +45,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations:
-              summary: fleetwatch on a cannot read its store, so it cannot act.
+              summary: fleetwatch on a cannot use its store, so it cannot act.
 
   - name: a loop that is late again and again
     interval: 1m

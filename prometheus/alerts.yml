@@ -16,14 +16,14 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "fleetwatch on {{ $labels.instance }} is stuck. Restart it."
+          summary: "fleetwatch on {{ $labels.instance }} is stuck or failing. Its /healthz says why."
 
       - alert: FleetwatchStoreDown
         expr: fleetwatch_store_up == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "fleetwatch on {{ $labels.instance }} cannot read its store, so it cannot act."
+          summary: "fleetwatch on {{ $labels.instance }} cannot use its store, so it cannot act."
 
       - alert: FleetwatchLagging
         expr: histogram_quantile(0.9, rate(fleetwatch_event_loop_lag_seconds_bucket[5m])) > 1

@@ -62,7 +62,7 @@ class Board:
             ],
             [(each.fleet, each.code) for each in shot.problems],
             {
-                (record.machine.id, record.machine.power, record.verdict, each.note)
+                (record.machine.id, record.machine.power, record.verdict, record.urgency, each.note)
                 for each in shot.machines
                 for record in [each.record]
             },

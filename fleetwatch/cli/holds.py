@@ -14,6 +14,7 @@ from fleetwatch.model.orders import Hold
 from fleetwatch.model.record import Record
 from fleetwatch.model.text import plain, span
 from fleetwatch.policy import limit
+from fleetwatch.reports import renames
 
 _LONGEST_TERM = 3650 * 86400
 
@@ -66,6 +67,10 @@ async def release(
         ending = {
             each: [hold for hold in holds if _is_on(hold, each)] for each in map(_key, chosen)
         }
+        whole = {target.fleet for target in chosen if target.is_fleet}
+        for hold, heirs in (await renames.heirs(holds, config.fleet, state.store)).items():
+            for heir in heirs if heirs <= whole else ():
+                ending[heir, None].append(hold)
         held = [each for each in chosen if any(h.stands(at.steady) for h in ending[_key(each)])]
         lifted = [hold for group in ending.values() for hold in group]
         said = f"{by} released it{f': {reason}' if reason else ''}"

@@ -147,7 +147,11 @@ class Sweep:
 def _awaited(machines: Sequence[Standing]) -> str:
     busy = [each for each in machines if is_under_way(each.record)]
     if not busy:
-        unprobed = sum(each.record.findings is None for each in machines if each.record.verdict)
+        unprobed = sum(
+            standing.record.findings is None and not standing.record.machine.is_windows
+            for standing in machines
+            if standing.record.verdict
+        )
         return f"{unprobed:,} still to be probed" if unprobed else "still listing and probing"
     named = "; ".join(f"{each.record.machine.name} ({each.note})" for each in busy[:3])
     return plain(f"waiting for {count(len(busy), 'machine')}: {named}")

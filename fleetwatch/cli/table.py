@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from rich.text import Text
 
 from fleetwatch.cli import layout
-from fleetwatch.model.health import Verdict
+from fleetwatch.model.health import Urgency, Verdict
 from fleetwatch.model.hostfile import natural_key
 from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain
@@ -34,6 +34,7 @@ def in_order(machines: Sequence[Standing], news: Collection[str] = ()) -> list[S
         return (
             not machine.needs_attention,
             record.machine.id not in news,
+            record.urgency is Urgency.IDLE,
             _RANKS[record.verdict],
             record.fleet,
             natural_key(record.machine.name) if is_short else record.machine.name,
@@ -63,12 +64,13 @@ def lines(
     for group in groups:
         record = group[0].record
         label, verdict = labels[record.machine.name], record.verdict or "-"
+        urgency = record.verdict and record.urgency
         rows.append(
             [
                 label if len(group) == 1 else count(len(group), "machine"),
                 record.fleet,
                 record.machine.power,
-                (verdict, STYLES.get(verdict, "")),
+                (f"{verdict} ({urgency})" if urgency else verdict, STYLES.get(verdict, "")),
                 *([age(group[0])] if age else []),
                 _note(group, label),
             ]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container, Iterator
 from contextlib import contextmanager
 
+from fleetwatch.engine.world import monotonic
 from fleetwatch.model.alarm import Alarm, Cause
 from fleetwatch.model.text import plain
 from fleetwatch.store.errors import StoreAway, StoreError
@@ -14,6 +15,7 @@ from fleetwatch.store.store import LeaseLost
 log = logging.getLogger("fleetwatch")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_SHOWN_FOR = 10  # seconds after a bug, or a task that keeps failing would seem well in between
 _RECOVERED_AFTER = 30  # seconds without another error, for work that never ends
 
 
@@ -24,6 +26,7 @@ class Faults:
         """With no fleet, they are those of tasks that serve the whole process."""
         self._fleet = fleet
         self._standing: dict[str, tuple[Cause, str]] = {}
+        self._past_bugs: dict[str, tuple[float, tuple[Cause, str]]] = {}  # with when each ended
 
     def __contains__(self, task: str) -> bool:
         return task in self._standing
@@ -31,10 +34,10 @@ class Faults:
     def alarms(self, machine_ids: Container[str] = ()) -> list[Alarm]:
         """A machine's task goes by the machine's id."""
         unwatched: dict[tuple[Cause, str], list[str]] = defaultdict(list)
-        for task, (cause, message) in self._standing.items():
+        for task, (cause, message) in self._shown().items():
             unwatched[cause, message] += [task] * (cause is Cause.BUG and task in machine_ids)
         return [
-            Alarm(self._fleet, cause, message, tuple(ids))
+            Alarm(self._fleet, cause, message, frozenset(ids))
             for (cause, message), ids in sorted(unwatched.items())
         ]
 
@@ -43,7 +46,7 @@ class Faults:
             fault = Cause.STORE_AWAY if isinstance(error, StoreAway) else Cause.STORE, str(error)
         else:
             fault = Cause.BUG, f"a bug in fleetwatch: {plain(repr(error))}"
-        if fault not in self._standing.values():
+        if fault not in self._standing.values() and fault not in self._shown().values():
             subject = f"fleet {self._fleet}" if self._fleet else task
             log.error("%s: %s", subject, fault[1], exc_info=fault[0] is Cause.BUG and error)
         self._standing[task] = fault
@@ -53,7 +56,7 @@ class Faults:
         recovery = None
         if task in self._standing:
             later = asyncio.get_running_loop().call_later
-            recovery = later(_RECOVERED_AFTER, self._standing.pop, task, None)
+            recovery = later(_RECOVERED_AFTER, self._clear, task)
         try:
             yield
         except LeaseLost:
@@ -65,20 +68,34 @@ class Faults:
         except Exception as error:
             self.report(task, error)
         else:
-            self._standing.pop(task, None)
+            self._clear(task)
         finally:
             if recovery:
                 recovery.cancel()
 
     async def supervise(self, task: str, work: Callable[[], Awaitable[object]]) -> None:
         """Run it until it ends without an error."""
-        pause, clock = _FIRST_PAUSE, asyncio.get_running_loop().time
+        pause = _FIRST_PAUSE
         while True:
-            began = clock()
+            began = monotonic()
             with self.contained(task):
                 await work()
                 return
-            if clock() > began + _LONGEST_PAUSE:
+            if monotonic() > began + _LONGEST_PAUSE:
                 pause = _FIRST_PAUSE
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def clear_all(self) -> None:
+        for task in list(self._standing):
+            self._clear(task)
+
+    def _clear(self, task: str) -> None:
+        if (fault := self._standing.pop(task, None)) and fault[0] is Cause.BUG:
+            self._past_bugs[task] = monotonic(), fault
+
+    def _shown(self) -> dict[str, tuple[Cause, str]]:
+        self._past_bugs = {
+            task: bug for task, bug in self._past_bugs.items() if monotonic() < bug[0] + _SHOWN_FOR
+        }
+        return {task: fault for task, (_, fault) in self._past_bugs.items()} | self._standing

@@ -144,7 +144,7 @@ class Holdings:
     def _ended(self, tenure: Tenure) -> None:
         name = tenure.fleet.name
         del self.tenures[name]
-        self.faults[name] = Faults(name)
+        self.faults[name].clear_all()
         if tenure.was_lost:
             self.lost.add(name)
             log.warning("fleet %s: its lease has ended, so this process has stopped acting", name)

@@ -25,7 +25,7 @@ class Problem:
 class Outcome:
     machines: list[Standing]
     problems: list[Problem]
-    abandoned: list[Standing]  # owed a start by a fleet that is no longer in the config
+    abandoned: list[Standing]  # left off or drained by a fleet that is no longer in the config
 
     @property
     def is_urgent(self) -> bool:

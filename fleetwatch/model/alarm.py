@@ -20,7 +20,7 @@ class Alarm:
     fleet: str | None  # None: all that the process holds
     cause: Cause
     message: str
-    machine_ids: tuple[str, ...] = ()  # of those that nobody watches meanwhile
+    machine_ids: frozenset[str] = frozenset()  # of those that nobody watches meanwhile
 
     @property
     def stops_work(self) -> bool:

@@ -4,6 +4,7 @@ import time
 
 from fleetwatch.model.catalogue import SENTENCES
 from fleetwatch.model.event import Entry, timestamp
+from fleetwatch.model.health import Urgency
 from fleetwatch.model.text import plain
 
 _JUDGED = {
@@ -53,6 +54,10 @@ def _worded(entry: Entry) -> str:
     template = SENTENCES[entry["event"]]
     if entry.get("evidence", {}).get("mode") == "observe":
         template = "would be {remedied} in repair mode: {reason}"
+    # Not of a repair that has been planned in earnest, since its wait is over.
+    looks_ahead = entry["event"] == "machine.verdict" or template.startswith("would be")
+    if looks_ahead and entry.get("urgency") == Urgency.IDLE:
+        template = template.replace(": {reason}", " once it is idle: {reason}")
     if (entry["event"], entry.get("code")) == ("machine.explained", "unknown"):
         template = "{sign}: {reason}"
     sign = _SIGNS[entry.get("evidence", {}).get("sign", "off")]

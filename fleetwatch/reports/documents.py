@@ -21,6 +21,7 @@ def machine(standing: Standing) -> dict[str, Any]:
         "private_address": record.machine.private_address,
         "public_address": record.machine.public_address,
         "verdict": record.verdict,
+        "urgency": record.verdict and record.urgency,
         "findings": [finding.as_json() for finding in standing.findings],
         "needs_attention": standing.needs_attention,
         "note": standing.note,
@@ -57,7 +58,13 @@ def status(snapshot: Snapshot) -> dict[str, Any]:
 def _machines(fleet: FleetStatus, at: Moment) -> list[dict[str, Any]]:
     age = _age(fleet, at)
     return [
-        machine(each) | age | {"since": _time(since(each.record), at)} for each in fleet.machines
+        machine(standing)
+        | age
+        | {
+            "stale": fleet.is_out_of_date(standing.record.machine.id),
+            "since": _time(since(standing.record), at),
+        }
+        for standing in fleet.machines
     ]
 
 

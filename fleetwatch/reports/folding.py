@@ -30,7 +30,8 @@ def folded(machines: Sequence[Standing]) -> list[list[Standing]]:
 
 def _rough(machine: Standing) -> Hashable:
     record = machine.record
-    return record.fleet, record.machine.power, record.verdict, machine.needs_attention
+    judged = record.verdict, record.verdict and record.urgency
+    return record.fleet, record.machine.power, judged, machine.needs_attention
 
 
 def _grouped(

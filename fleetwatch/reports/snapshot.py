@@ -18,6 +18,7 @@ from fleetwatch.model.watch import WATCHES
 from fleetwatch.policy import launches, listing
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.standing import Standing, abandoned, standing
+from fleetwatch.reports import renames
 from fleetwatch.reports.coverage import daemon_patience, sweep_patience
 from fleetwatch.reports.wording import length
 from fleetwatch.store.leases import Holder
@@ -68,15 +69,20 @@ class FleetStatus:
     @property
     def is_live(self) -> bool:
         """Whether its machines are being probed each interval."""
-        is_failing = any(alarm.stops_work for alarm in self.alarms)
-        return self.holder is not None and self.holder.alive and not (self.is_stale or is_failing)
+        return self.holder is not None and self.holder.alive and not self.is_out_of_date()
+
+    def is_out_of_date(self, machine_id: str | None = None) -> bool:
+        """Whether what is stored of the fleet, or of this machine, may no longer be so."""
+        return self.is_stale or any(
+            alarm.cause is Cause.STORE or machine_id in alarm.machine_ids for alarm in self.alarms
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     at: Moment
     fleets: Sequence[FleetStatus]
-    abandoned: Sequence[Standing]  # owed a start by a fleet that is no longer in the config
+    abandoned: Sequence[Standing]  # left off or drained by a fleet that is no longer in the config
 
     @property
     def machines(self) -> list[Standing]:
@@ -97,6 +103,8 @@ async def take(fleets: Sequence[Fleet], store: Store, at: Moment) -> Snapshot:
     """`fleets` are all that the config has."""
     holders = await store.holders()
     holds = [each for each in (await store.desk.tray("")).holds if each.stands(at.steady)]
+    for hold, heirs in (await renames.heirs(holds, fleets, store)).items():
+        holds = [*(replace(hold, fleet=heir) for heir in heirs), *holds]
     published = await store.leases.alarms()
     statuses = [
         await _status(fleet, fleets, holders.get(fleet.name), holds, published, store, at)

@@ -16,8 +16,8 @@ from fleetwatch.model.papers import Filing
 from fleetwatch.store import papers, rows
 from fleetwatch.store.database import Database, Transaction
 from fleetwatch.store.errors import StoreError
+from fleetwatch.store.holds import HOLD, lift, put
 
-_HOLD = TypeAdapter(Hold)
 _ORDER = TypeAdapter(Order)
 _POLL_SECONDS = 0.25
 _POLLS_PER_LOOK = 8  # with no news, so that a look that failed is made again
@@ -48,18 +48,14 @@ class Desk:
     async def hold(self, holds: Sequence[Hold], events: Sequence[Event], at: Moment) -> None:
         def work(db: Transaction) -> None:
             for hold in holds:
-                _lift(db, hold)
-                db.execute(
-                    "INSERT INTO holds VALUES (?, ?, ?)",
-                    (hold.fleet, hold.machine_id or "", rows.encode(_HOLD, hold)),
-                )
+                put(db, hold)
 
         await self._write(work, events, at)
 
     async def release(self, holds: Sequence[Hold], events: Sequence[Event], at: Moment) -> None:
         def work(db: Transaction) -> None:
             for hold in holds:
-                _lift(db, hold)
+                lift(db, hold)
 
         await self._write(work, events, at)
 
@@ -99,7 +95,7 @@ class Desk:
             version = rows.counter(db, "orders")
             if known and known.version == version:
                 return known
-            holds = [rows.decode(_HOLD, text) for (text,) in db.execute("SELECT record FROM holds")]
+            holds = [rows.decode(HOLD, text) for (text,) in db.execute("SELECT record FROM holds")]
             query = "SELECT number, machine_id, record FROM orders WHERE fleet = ? ORDER BY number"
             slips = [
                 Slip(number, machine_id or None, rows.decode(_ORDER, text))
@@ -145,10 +141,3 @@ class Desk:
     def _ring(self) -> None:
         self._written.set()
         self._written = asyncio.Event()
-
-
-def _lift(db: Transaction, hold: Hold) -> None:
-    if hold.machine_id:
-        db.execute("DELETE FROM holds WHERE machine_id = ?", (hold.machine_id,))
-    else:
-        db.execute("DELETE FROM holds WHERE fleet = ? AND machine_id = ''", (hold.fleet,))

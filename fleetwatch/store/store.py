@@ -120,14 +120,15 @@ class Store:
         return await self._database.run(lambda db: papers.read(db, fleet, folder, key), write=False)
 
     async def debts_outside(self, fleets: Collection[str]) -> list[Record]:
-        """Machines that are owed a start by some other fleet, which nobody is running."""
+        """Machines that are owed a start or left drained by some other fleet, which nobody runs."""
 
         def work(db: Transaction) -> list[Record]:
-            found = db.execute("SELECT fleet, record FROM machines WHERE owed_start = 1").fetchall()
+            owners = db.execute("SELECT DISTINCT fleet FROM machines").fetchall()
             return [
-                rows.decode(machines.RECORD, text)
-                for fleet, text in found
+                record
+                for (fleet,) in owners
                 if fleet not in fleets and not self.leases.is_watched(db, fleet)
+                for record in machines.owed_something(db, fleet)
             ]
 
         return await self._database.run(work)

@@ -15,7 +15,7 @@ from fleetwatch.web.view import Row, View
 
 _PATIENCE = 2.0
 _MOST_CANDIDATES = 20
-_STALE = "its fleet has not been listed lately"
+_STALE = "its fleet has not been listed lately, or fleetwatch cannot watch it"
 _CATCHING_UP = "watching has only just resumed, and its last probe may be from before"
 
 
@@ -51,7 +51,8 @@ async def _judge(reader: Reader, worker: str, fleet: str | None) -> tuple[int, d
         return 404, {"code": "unknown", "reason": "no machine has that name, id or address"}
     objection = workers.objection(record) or workers.Objection("fit", "nothing speaks against it")
     known = {"code": objection.code, "reason": objection.reason}
-    document = {"machine": _identity(record) | {"verdict": record.verdict}}
+    urgency = record.verdict and record.urgency
+    document = {"machine": _identity(record) | {"verdict": record.verdict, "urgency": urgency}}
     facts = rows[0].facts
     if facts.stale or (facts.catching_up and objection.code == "fit"):
         reason = _STALE if facts.stale else _CATCHING_UP

@@ -133,10 +133,11 @@ def _facts(snapshot: Snapshot) -> Iterator[Facts]:
         yield Facts(standing, stale=True)
     for fleet in snapshot.fleets:
         held, loads = {hold.machine_id for hold in fleet.holds}, jobs_in_flight(fleet)
-        stale, all_held = fleet.is_stale, None in held
+        all_held = None in held
         for standing in fleet.machines:
             machine = standing.record.machine
             is_held = all_held or machine.id in held or has_hold_tag(machine)
+            stale = fleet.is_out_of_date(machine.id)
             yield Facts(standing, stale, is_held, loads.get(machine.id), fleet.is_catching_up)
 
 

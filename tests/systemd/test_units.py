@@ -51,6 +51,11 @@ def test_a_bad_config_starts_no_restart_loop(name):
     assert f"{ExitCode.USAGE:d}" in settings(name)["RestartPreventExitStatus"].split()
 
 
+@pytest.mark.parametrize("name", [*DAEMONS, SWEEP])
+def test_stopping_a_unit_leaves_a_move_command_running(name):
+    assert settings(name)["KillMode"] == "process"
+
+
 def test_a_sweep_may_use_all_its_time_or_find_the_fleet_taken():
     unit = settings(SWEEP)
     timeout = re.search(r"--timeout (\S+)", unit["ExecStart"])[1]

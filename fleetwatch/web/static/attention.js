@@ -1,7 +1,7 @@
 // What needs a person, and how the jobs stand.
 
 import { badge, byId, draw, h, more } from "./dom.js";
-import { STATES, count, length, plain } from "./words.js";
+import { count, length, plain, stateOf } from "./words.js";
 
 const STEP = 20;
 const JOB_STATES = { running: "healthy", done: "off", stopped: "off", failed: "move" };
@@ -16,10 +16,11 @@ export function row(tag, attributes, state, name, aside, note) {
 export function drawAttention(overview, machines, redraw) {
   const now = Date.parse(overview.at);
   const waiting = machines.filter((each) => each.needs_attention);
-  const shown = waiting.slice(0, limit).map(({ id, name, state, note, since }) => {
+  const shown = waiting.slice(0, limit).map((machine) => {
+    const { id, name, state, note, since } = machine;
     const age = since && (now - Date.parse(since)) / 1000;
     const lasted = since ? ` · ${age < 90 ? "just now" : length(age)}` : "";
-    return { id, name, state, note, aside: STATES[state] + lasted };
+    return { id, name, state, note, aside: stateOf(machine) + lasted };
   });
   const others = [
     ...overview.problems.map((each) => [`Fleet ${each.fleet}`, each.message]),

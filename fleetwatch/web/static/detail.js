@@ -5,7 +5,7 @@ import { row } from "./attention.js";
 import { byId, draw, h, setText } from "./dom.js";
 import { legend, ticks, track, zoomed } from "./spans.js";
 import { fetchLines } from "./timeline.js";
-import { STATES, dated, exactly, plain } from "./words.js";
+import { dated, exactly, plain, stateOf, withUrgency } from "./words.js";
 
 const dialog = byId("detail");
 const [notice, facts, strip, events] = [h("div"), h("div"), h("div"), h("div")];
@@ -62,9 +62,9 @@ function warn(text) {
 
 function drawMachine({ events: entries, ...machine }, line) {
   setText(byId("detail-title"), plain(machine.name));
-  warn(machine.stale ? "Its fleet has not been listed lately, so this may be out of date." : "");
+  warn(machine.stale ? "It has not been watched lately, so this may be out of date." : "");
   draw(facts, machine, () => [
-    h("div.rows", {}, row("div", {}, machine.state, STATES[machine.state], "", machine.note)),
+    h("div.rows", {}, row("div", {}, machine.state, stateOf(machine), "", machine.note)),
     h("dl.facts", {}, factsOf(machine).flatMap(([name, value]) => [h("dt", {}, name), h("dd", {}, plain(value))])),
     h("h3", {}, "Findings"),
     machine.findings.length ? h("ul.rows", {}, machine.findings.map(finding)) : h("p.quiet", {}, "None."),
@@ -90,8 +90,8 @@ function factsOf(machine) {
   ].filter(([, value]) => value);
 }
 
-function finding({ code, verdict, message, evidence }, at) {
-  const node = row("div", {}, verdict, code, verdict, message);
+function finding({ code, verdict, urgency, message, evidence }, at) {
+  const node = row("div", {}, verdict, code, withUrgency(verdict, urgency), message);
   if (Object.keys(evidence).length) {
     node.lastChild.append(h("details", { "data-key": `${at} ${code}` },
       h("summary", {}, "Evidence"), h("pre", {}, JSON.stringify(evidence, null, 2))));

@@ -68,7 +68,7 @@ function tile(machine, dense, isFirst) {
   };
   if (dense) return h("button.tile", attributes, icon(state));
   // There is room for a word and a number. Health is the one word that can be spared.
-  let word = state;
+  let word = state === machine.verdict && machine.urgency === "idle" ? `${state}, idle` : state;
   if (state === "healthy") word = machine.held ? "on hold" : load == null ? state : "";
   const jobs = word ? load && load.toLocaleString() : count(load, "job");
   return h("button.tile", attributes,

@@ -10,6 +10,12 @@ export const STATES = {
   off: "Off",
 };
 
+const URGENCIES = { now: "now", idle: "once idle" };
+
+export const withUrgency = (words, urgency) => (urgency in URGENCIES ? `${words} ${URGENCIES[urgency]}` : words);
+
+export const stateOf = ({ state, verdict, urgency }) => withUrgency(STATES[state], state === verdict && urgency);
+
 export const count = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
 
 export function length(seconds) {
@@ -31,6 +37,6 @@ export const plain = (text) => String(text).replace(/\s+/g, " ").replace(/[\p{Cc
 
 export function describe(machine) {
   const load = machine.jobs_in_flight ? `${count(machine.jobs_in_flight, "job")} in flight` : "";
-  const parts = [STATES[machine.state], load, machine.held && "on hold", machine.stale && "stale"];
+  const parts = [stateOf(machine), load, machine.held && "on hold", machine.stale && "stale"];
   return `${plain(machine.name)}: ${parts.filter(Boolean).join(", ")}`;
 }
