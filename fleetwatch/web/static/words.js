@@ -37,6 +37,7 @@ export const plain = (text) => String(text).replace(/\s+/g, " ").replace(/[\p{Cc
 
 export function describe(machine) {
   const load = machine.jobs_in_flight ? `${count(machine.jobs_in_flight, "job")} in flight` : "";
-  const parts = [stateOf(machine), load, machine.held && "on hold", machine.stale && "stale"];
+  const state = machine.urgency === "idle" ? stateOf(machine) : STATES[machine.state];
+  const parts = [state, load, machine.held && "on hold", machine.stale && "stale"];
   return `${plain(machine.name)}: ${parts.filter(Boolean).join(", ")}`;
 }
