@@ -218,6 +218,11 @@ async def test_ec2_status_checks_and_events_are_findings(lab, fleetwatch):
     lab.ec2.impair("failing", "system")
     lab.ec2.schedule("retiring", "instance-retirement", in_seconds=14 * 86400)
     fleetwatch.configure(lab.config())
+    await fleetwatch("sweep")
+    assert acts(lab) == []  # a check that has only just failed may pass again
+
+    lab.ec2.impair("failing", "system", seconds_ago=600)
+    await fleetwatch("sweep")  # it is idle only at the second probe that finds no work
     result = await fleetwatch("sweep", "--json")
     assert acts(lab) == [("StopInstances", "failing"), ("StartInstances", "failing")]
     (warning,) = result.machines["retiring"]["findings"]
