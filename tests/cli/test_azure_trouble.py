@@ -114,3 +114,14 @@ async def test_karpenters_vms_are_left_to_it(lab, fleetwatch):
     result = await fleetwatch("sweep")
     assert acts(lab) == []
     assert "Karpenter manages it" in result.out
+
+
+async def test_an_evicted_windows_vm_is_started_and_then_left_alone(lab, fleetwatch):
+    for name in ("a", "b", "c", "windows"):
+        await lab.add(name)
+    lab.install_windows("windows")
+    await lab.evict("windows")
+    fleetwatch.configure(lab.config(boot_grace="1s"))
+    for _ in range(3):
+        await fleetwatch("sweep")
+    assert acts(lab) == [("start", "windows")]

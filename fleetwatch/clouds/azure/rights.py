@@ -98,7 +98,10 @@ def _needed(
         for kind in sorted(kinds(actions.get(action, ())))
     ]
     reads += ["Microsoft.Compute/locations/operations"] * bool(writes)
-    return [*(f"{each}/read" for each in reads), *_OPTIONAL, *writes]
+    here = (machine for machine in machines if machine.scope == group)
+    has_sets = any(refs.uniform_set_of(it.ref) or "scale set" in it.owner for it in here)
+    optional = [name for name in _OPTIONAL if has_sets or not name.startswith(AUTOSCALE)]
+    return [*(f"{each}/read" for each in reads), *optional, *writes]
 
 
 async def _in_scope(
