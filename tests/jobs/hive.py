@@ -97,6 +97,13 @@ class Hive(Sky):
         up = vm and vm.power is Power.RUNNING and now() > vm.booted_at + self.boot_takes
         return up and not vm.silent
 
+    async def probe(self, record, fleet):
+        report = await super().probe(record, fleet)
+        if any(run.vm == record.machine.name and self._is_alive(run) for run in self.runs):
+            gpus = report.gpus and tuple(replace(gpu, busy=True) for gpu in report.gpus)
+            return replace(report, gpus=gpus)
+        return report
+
     async def search(self, fleet, machine, jobs):
         self.searches.append(machine.name)
         await asyncio.sleep(0.1)

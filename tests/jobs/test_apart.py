@@ -1,7 +1,6 @@
 """restart = "member", on the virtual clock."""
 
 from asyncio import sleep
-from dataclasses import replace
 
 from fleetwatch.model.job import Phase
 from tests.jobs.hive import in_a_hive, job, with_jobs
@@ -51,10 +50,14 @@ async def test_each_rank_has_its_own_budget_and_its_own_end(hive):
 
 
 @in_a_hive
-async def test_a_fault_that_all_share_stops_only_a_fifth_of_the_workers(hive):
+async def test_a_fault_that_all_share_stops_only_a_fifth_of_the_workers_at_a_time(hive):
     hive.add(10)
     async with hive.watched(with_jobs(job(restart="member"))):
         for vm in hive.vms.values():
-            vm.gpu = replace(PENDING, busy=True)
-        await sleep(10 * MINUTE)
-    assert len(hive.where()) == 8
+            vm.gpu = PENDING
+        working = []
+        for _ in range(HOUR):
+            working.append(len(hive.where()))
+            await sleep(1)
+    assert (min(working), working[-1]) == (8, 10)
+    assert sorted(hive.calls) == [("reboot", name) for name in hive.vms]

@@ -33,6 +33,17 @@ async def mishaps(hive, random):
             await hive.say(random.choice(["start", "start", "stop"]))
 
 
+async def recovering(hive, fleet, random, folder):
+    """Each process is followed by one that may have an older state, or none."""
+    while True:
+        async with hive.watched(fleet, settle=False):
+            await asyncio.sleep(random.expovariate(1 / 60))
+        if random.random() < 0.3:
+            await hive.back_up(folder)
+        else:
+            hive.recover(random.choice([folder, None]))
+
+
 async def crashing(hive, fleet, random):
     """Each process dies at a random moment, or just after a write that it never hears of."""
     commit, died = hive.store.commit, asyncio.Event()
@@ -57,16 +68,18 @@ async def crashing(hive, fleet, random):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("loses_state", [False, True])
 @in_a_hive
-async def test_crashes_and_losses_never_make_it_run_twice(hive, seed):
+async def test_crashes_and_losses_never_make_it_run_twice(hive, seed, loses_state, tmp_path):
     random = Random(seed)
     hive.add(5)
     hive.stopping_takes = 3
     spec = job(size=3, retries=100, **KINDS[seed % 3])
     fleet = with_jobs(spec)
-    tasks = [
-        asyncio.create_task(each) for each in (mishaps(hive, random), crashing(hive, fleet, random))
-    ]
+    lives = (
+        recovering(hive, fleet, random, tmp_path) if loses_state else crashing(hive, fleet, random)
+    )
+    tasks = [asyncio.create_task(work) for work in (mishaps(hive, random), lives)]
     await asyncio.sleep(HOUR / 3)
     for task in tasks:
         task.cancel()

@@ -109,7 +109,7 @@ async def test_a_machine_that_is_still_stopping_is_not_dead(hive):
         assert hive.where() == ["vm0", "vm2"]
 
 
-@pytest.mark.parametrize("fault", ["bad", "pending", "notice", "left"])
+@pytest.mark.parametrize("fault", ["bad", "notice", "left"])
 @in_a_hive
 async def test_a_member_that_is_to_be_lost_ends_the_generation(hive, fault):
     vm = hive.add(2)
@@ -123,11 +123,23 @@ async def test_a_member_that_is_to_be_lost_ends_the_generation(hive, fault):
         elif fault == "notice":
             vm.symptoms = (Symptom("notice.eviction", "it is about to be evicted"),)
         else:
-            vm.gpu = BAD if fault == "bad" else replace(PENDING, busy=True)
+            vm.gpu = BAD
         await sleep(3 * MINUTE)
     assert hive.where() == ["vm0", "vm2"]
     code = {"notice": "notice", "left": "gone"}.get(fault, "condemned")
     assert hive.codes("job.member_lost") == [code]
+
+
+@in_a_hive
+async def test_a_fault_that_work_survives_is_repaired_only_when_the_job_is_over(hive):
+    hive.add(3)
+    async with hive.watched(with_jobs(job(size=2, on="head"))):
+        hive.vms["vm1"].gpu = PENDING
+        await sleep(3 * HOUR)
+        assert (hive.where(), len(hive.runs), hive.calls) == (["vm0"], 1, [])
+        hive.exit(0)
+        await sleep(10 * MINUTE)
+    assert hive.calls == [("reboot", "vm1")]
 
 
 @in_a_hive
