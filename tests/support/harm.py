@@ -298,15 +298,20 @@ class CheckedSky(SlowSky):
         follows_up = dealings.is_unheard_since and not by_order
         if dealings.is_held_off or follows_up or self._cannot_work(vm):
             return
-        others = [
-            other.name
-            for other in self.ours
-            if self.dealings[other].is_held_off and not self._cannot_work(other)
-            if not (by_order and self.dealings[other].was_taken_unfit)
-            # Two that are drained already must not wait for each other.
-            if not (vm.drained and other.guest and other.guest.is_up)
-        ]
+        others = [other.name for other in self.ours if self._counts_against(vm, other, by_order)]
         self.require(len(others) < self.limit, "limit", f"{what} while we hold off {others}")
+
+    def _counts_against(self, vm, other, by_order):
+        dealings = self.dealings[other]
+        if not dealings.is_held_off or self._cannot_work(other):
+            return False
+        if "down" in dealings.orders and other.guest is None:
+            return False
+        if vm.drained and other.guest and other.guest.is_up:
+            return False  # two that are drained already must not wait for each other
+        # A fault that can wait gives way even to the repair of a machine that could not work.
+        is_pressing = by_order or self.dealings[vm].last_probe_failed
+        return not (is_pressing and dealings.was_taken_unfit)
 
     def _cannot_work(self, vm):
         """By its own fault. One that we have switched off, or that boots again, is off by ours."""
