@@ -168,7 +168,7 @@ class Senses:
             lambda record: probed(record, report, self._arbiter.situation(record), known_bad),
         )
         self._judged = change.record.machine.symptoms
-        if change.record.is_fit:
+        if change.record.is_fit and not change.record.machine.is_windows:  # a listing may be old
             self._arbiter.saw_well(self._id, began)
         self._answered, self._probed_at = report.answered, monotonic()
         if report.boot_id and not by_api:

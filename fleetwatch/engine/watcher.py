@@ -10,6 +10,7 @@ from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.senses import Senses
 from fleetwatch.engine.world import Turnstile, World, wait_for
 from fleetwatch.model.event import Change
+from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.record import Record
@@ -146,7 +147,7 @@ class Watcher:
         )
         running = fence.spawn(arbiter.lease, run)
         try:
-            if hook.runs_on_guest and not await self._watch_during(running):
+            if hook.runs_on_guest and not await self._watch_during(hook, running):
                 return
             result = await running
         finally:
@@ -155,24 +156,23 @@ class Watcher:
             self.id, lambda record: hooks.ran(record, hook, result, arbiter.situation(record))
         )
 
-    async def _watch_during(self, hook: asyncio.Task[HookResult]) -> bool:
+    async def _watch_during(self, hook: Hook, running: asyncio.Task[HookResult]) -> bool:
         """A drain can take hours. Returns False as soon as it is no longer worth waiting for."""
         arbiter, stage = self._arbiter, _step(self.record)
-        hook.add_done_callback(lambda _: self._woken.set())
+        running.add_done_callback(lambda _: self._woken.set())
         while True:
             await wait_for(self._woken, self._rest())
             self._woken.clear()
-            if hook.done():
+            if running.done():
                 return True
             with self._faults.contained(self.id):
                 await self._observe()
                 await arbiter.apply(
                     self.id,
-                    lambda record: repairs.fire(
-                        Change(record), repairs.Trigger.DRAINING, arbiter.situation(record)
-                    ),
+                    lambda record: hooks.while_running(record, hook, arbiter.situation(record)),
                 )
-            if self.record.departed or _step(self.record) != stage:
+            has_broken = hook is Hook.READY and self.record.urgency is Urgency.NOW
+            if has_broken or self.record.departed or _step(self.record) != stage:
                 return False
 
 

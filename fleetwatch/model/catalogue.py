@@ -24,6 +24,7 @@ SENTENCES = {
     "task.failed": "has a task that failed: {reason}",
     "job.ordered": "has an order: {reason}",
     "job.planned": "is left as it is: {reason}",
+    "job.adopted": "is adopted: {reason}",
     "job.waiting": "is waiting: {reason}",
     "job.attention": "needs attention: {reason}",
     "job.started": "is being launched: {reason}",

@@ -20,6 +20,7 @@ class JobEvent(StrEnum):
 
     ORDERED = "job.ordered"  # code: start or stop
     PLANNED = "job.planned"  # what observe mode would have launched, or what was adopted
+    ADOPTED = "job.adopted"  # it was found running, and the store did not know
     WAITING = "job.waiting"  # code: what for
     ATTENTION = "job.attention"  # code: what for
     STARTED = "job.started"  # evidence: Generation.as_json()

@@ -14,7 +14,7 @@ class Noted:
     at: float  # its latest reading
     first_at: float = 0
     readings: int = 1  # probes that found it
-    old: bool = False  # from before our first look, while the card was in use
+    old: bool = False  # from before our first look at that log
     lines: tuple[str, ...] = ()  # digests of a job log's latest few, to compare with the peers'
     compared: bool = False  # the peers have been probed since its first reading
     shared: bool = False  # a peer has shown the same line

@@ -50,6 +50,7 @@ class Unready:
 
     drained: bool = False
     drained_boot: str | None = None
+    drains_left: int = 0  # further tries, while no drain of that boot has succeeded
     for_notice: bool = False  # drained ahead of an eviction, not for a repair
     ordered: bool = False  # by a person, so observe mode does not hold it back
     tries: int = 0
@@ -104,8 +105,7 @@ class Record:
     awaits_peers: bool = False  # what it shows counts only once its peers have been probed
     boot_took: float = 0  # the longest that a boot of it was seen to need before it answered
     host_failing_since: float | None = None  # by the cloud's check
-    # By a card's UUID: its uncorrectable errors in this boot that an Xid 94 accounts for.
-    contained: Mapping[str, int] = field(default_factory=dict)
+    kernel_log_read: str | None = None  # the boot whose kernel log a probe has read
     cards: tuple[Card, ...] = ()  # as last read
     most_gpus: int = 0  # that it has shown at this size
 

@@ -8,7 +8,7 @@ from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.observations import NewBoot
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
-from fleetwatch.policy import sizes
+from fleetwatch.policy import idle, sizes
 from fleetwatch.policy.situation import Situation
 
 _BARE_METAL = 25 * 60  # AWS documents up to 20 minutes
@@ -45,7 +45,9 @@ def at_first_answer(
     before: Record, report: Report, situation: Situation, *, owes_ready: bool
 ) -> NewBoot | None:
     is_young = report.uptime is not None and report.uptime < situation.fleet.boot_grace
-    is_new = is_young or owes_ready or _followed_what_we_saw(before, report, situation)
+    # One that is at work has not waited for its `ready`.
+    awaits_ready = owes_ready and not idle.is_busy(report)
+    is_new = is_young or awaits_ready or _followed_what_we_saw(before, report, situation)
     return NewBoot(situation.now) if is_new else None
 
 
@@ -56,15 +58,15 @@ def with_findings(
     boot = record.new_boot
     if boot is None:
         return None
-    is_kept_from_work = record.repair is not None or record.unready is not None
+    may_be_working = busy or (busy is None and record.unready is None)
+    has_work = may_be_working and record.repair is None
     if boot.judged_at is None:
-        if busy and not is_kept_from_work and now > boot.seen_at + _FIRST_PROBE_LASTS:
+        if has_work and now > boot.seen_at + _FIRST_PROBE_LASTS:
             return None
         codes = {*boot.codes, *(finding.code for finding in findings if finding.verdict.is_fault)}
         is_whole = all(finding.verdict is not Verdict.UNKNOWN for finding in findings)
         boot = replace(boot, codes=tuple(sorted(codes)), judged_at=now if is_whole else None)
         return boot if boot.codes or not is_whole else None
-    has_work = busy is not False and not is_kept_from_work
     return None if has_work and now > boot.judged_at + _WORK_TAKES_HOLD else boot
 
 
@@ -77,5 +79,7 @@ def _followed_what_we_saw(before: Record, report: Report, situation: Situation) 
         saw_it_before = (before.up_since or 0) > before.adopted_at
     else:
         saw_it_before = booted_at > before.booted_at + _SAME_BOOT
-    seen_at = booted_at if booted_at >= peers.watched_since else peers.listed_before or 0
-    return saw_it_before and situation.now < min(seen_at, booted_at) + _SEEN_LATELY
+    # If it booted while no fleetwatch ran, we last saw it when the one before us did.
+    was_watched = booted_at >= peers.watched_since
+    last_seen = booted_at if was_watched else min(peers.listed_before or 0, booted_at)
+    return saw_it_before and situation.now < last_seen + _SEEN_LATELY

@@ -50,13 +50,15 @@ def with_failed_starts(state: FleetRecord, labels: Iterable[str], now: float) ->
 def _ahead(record: Record, need: Need, situation: Situation) -> int:
     """How many machines count against this one's repair."""
     counts = situation.census
-    if not need.order and any(map(census.spoils_work, record.faults)):
+    if any(map(census.spoils_work, record.faults)):
         return counts[census.REPAIRING_NOW]  # it does no work, so there is none to protect
     if census.is_out(record):
         return counts[census.REPAIRING]  # or two that are out would wait for each other
-    if need.order or rule_of(need.code).source is Source.ABSENCE:
-        # What is set aside may never come back, and would hold these up for ever.
-        return counts[census.OUT] - counts[census.SET_ASIDE]
-    if need.urgency is Urgency.NOW and is_first_hand(need.code):
-        return counts[census.OUT] - counts[census.REPAIRING_IDLE]
+    # What is set aside may never come back, so it holds up only repairs that can wait for ever.
+    coming_back = counts[census.OUT] - counts[census.SET_ASIDE]
+    if need.order or rule_of(need.code).source is Source.ABSENCE or idle.computes_nothing(record):
+        return coming_back
+    if need.urgency is Urgency.NOW and is_first_hand(need.code):  # the user's own check or rule
+        # Or a check that is wrong would have the fleet parked, one machine after another.
+        return coming_back - counts[census.REPAIRING_IDLE] + counts[census.SET_ASIDE_BY_CHECK]
     return counts[census.OUT]

@@ -82,6 +82,7 @@ def suspects(record: Record) -> tuple[str, ...]:
         fault.evidence
         for fault in record.faults
         if fault.verdict is Verdict.MOVE and is_first_hand(fault.code)
+        if not fault.code.startswith("cloud.")  # the host's fault is not the card's
     ]
     named = [
         card

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
-from fleetwatch.model.health import Finding, Urgency
+from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Power
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.record import Record
@@ -14,12 +14,14 @@ from fleetwatch.policy.findings import is_first_hand, rule_of
 
 IN_USE = "in use"  # shares of a fleet are of these, or machines long off would dilute them
 RUNNING = "running"
+IN_DOUBT = "in doubt"  # a direct read is about to say whether it runs
 ANSWERING = "answering"
 SILENT = "silent"
 SILENT_SINCE_BOOT = "silent since a boot that is still young"
 
 OUT = "out"  # we took it out of work and have not returned it, whatever it waits for
-SET_ASIDE = "set aside"  # of those: parked, or beyond our repair
+SET_ASIDE = "set aside"  # of those: parked, beyond our repair, or back but not to be judged
+SET_ASIDE_BY_CHECK = "set aside by the user's check"
 REPAIRING = "repairing"  # of those: with a repair in hand
 REPAIRING_IDLE = "repairing an idle fault"
 REPAIRING_NOW = "repairing an urgent fault"  # and waiting neither for capacity nor for a person
@@ -48,6 +50,8 @@ def labels(record: Record) -> set[str]:
             found.add(SILENT_SINCE_BOOT if record.booting_since else SILENT)
         elif record.boot_id and record.findings is not None and not record.machine.is_windows:
             found.add(ANSWERING)
+    if record.in_doubt:
+        found.add(IN_DOUBT)
     if awaits_capacity(record):
         found.add(AWAITING_CAPACITY)
     if start_fails(record):
@@ -70,16 +74,18 @@ def is_out(record: Record) -> bool:
     repair, unready = record.repair, record.unready
     if repair and (repair.need.remedy.is_limited or repair.need.remedy is Remedy.RESUME):
         return True
-    if record.owed_start:
+    if record.owed_start or (record.parking and not (record.is_fit or record.busy or record.down)):
         return True
     if record.machine.power is not Power.RUNNING or (repair and repair.need.remedy is Remedy.DOWN):
         return False
     if unready and unready.drained:
         return not unready.for_notice
+    # With no drain to hold it back, it is out only if it used to answer and cannot be judged now.
     last = record.attempts[-1] if record.attempts else None
-    if last is None or last.ending is Ending.SUCCEEDED or record.is_fit or record.busy:
+    if last is None or last.ending is Ending.SUCCEEDED or record.booted_at is None:
         return False
-    return (record.well_until or 0) < max(last.began, last.ended)  # it has not been fit since
+    was_fit_since = (record.well_until or 0) >= max(last.began, last.ended)
+    return not was_fit_since and (record.verdict is Verdict.UNKNOWN or record.order is not None)
 
 
 def spoils_work(fault: Finding) -> bool:
@@ -145,8 +151,13 @@ def _prefixed(codes: Collection[str], *prefixes: str) -> set[str]:
 def _of_limit(record: Record) -> set[str]:
     repair, block = record.repair, record.block.code if record.block else None
     if repair is None or not repair.need.remedy.is_limited:
-        return {OUT, SET_ASIDE} if record.parking or block == "cannot" else {OUT}
+        is_unjudged = record.verdict is Verdict.UNKNOWN and not (repair or record.booting_since)
+        if not (record.parking or block == "cannot" or is_unjudged):
+            return {OUT}
+        by_check = record.attempts and record.attempts[-1].code.startswith("check.")
+        return {OUT, SET_ASIDE, SET_ASIDE_BY_CHECK} if by_check else {OUT, SET_ASIDE}
     if repair.need.urgency is Urgency.IDLE:
         return {OUT, REPAIRING, REPAIRING_IDLE}
+    is_urgent = repair.spoiled_work or not repair.need.order
     is_stalled = awaits_capacity(record) or block == "hold"
-    return {OUT, REPAIRING} if is_stalled or repair.need.order else {OUT, REPAIRING, REPAIRING_NOW}
+    return {OUT, REPAIRING, REPAIRING_NOW} if is_urgent and not is_stalled else {OUT, REPAIRING}

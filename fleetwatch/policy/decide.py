@@ -6,7 +6,7 @@ from fleetwatch.model.event import Change
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.orders import Order, OrderKind
-from fleetwatch.model.record import Block, Record
+from fleetwatch.model.record import Block, Record, Unready
 from fleetwatch.model.repair import Need, Remedy, Repair
 from fleetwatch.policy import calls, hooks, limit, orders, parking, plan, reprovision
 from fleetwatch.policy import repair as repairs
@@ -55,7 +55,10 @@ def resumed(record: Record) -> Change:
 
 
 def _obey(change: Change, order: Order, situation: Situation) -> Change:
-    change = orders.settle(change, order, situation.fleet)
+    settled = orders.settle(change, order, situation.fleet)
+    if settled.record.order is None and (situation.cloud_failure or not situation.fresh):
+        return change  # a listing alone never ends an order
+    change = settled
     record, need = change.record, orders.need(order, change.record, situation.fleet)
     power = record.machine.power
     if record.order is None or power not in (Power.RUNNING, *plan.OFF):
@@ -78,7 +81,11 @@ def _begin(change: Change, need: Need, situation: Situation) -> Change:
     if obstacle or not situation.fresh:
         return _wait(change, need, obstacle)
 
-    change = repairs.begin(change, need, now, drains=hooks.may_drain(record, situation.fleet))
+    drains = hooks.can_drain(record, situation.fleet) and not hooks.is_drained_now(record)
+    change = repairs.begin(change, need, now, drains=drains)
+    if record.idle_wait and record.idle_wait.has_worker and not record.is_drained:
+        # To end its worker takes it out of work, even if other work then keeps the repair off.
+        change = change.set(unready=Unready(drained=True))
     if need.order:
         change = change.set(down=False)
     elif need.remedy is Remedy.START and not plan.may_be_evicted(record):

@@ -38,7 +38,7 @@ def diagnosed(
 
     findings = [judge(symptom, fleet) for symptom in symptoms]
     findings = evidence.weigh(findings, report, record, situation)
-    noted = (urgency.with_contained_errors(line, report, now) for line in record.noted)
+    noted = (urgency.with_contained_errors(line, findings, report, now) for line in record.noted)
     record = replace(record, noted=tuple(noted))
     if report.boot_id:
         new_boot = boots.with_findings(record, findings, idle.is_busy(report), now)

@@ -48,10 +48,12 @@ def is_own_line(noted: Noted) -> bool:
 
 def has_fallen_silent(report: Report, record: Record, situation: Situation) -> bool:
     """Whether it has not answered at two probes running, and that is not our own doing."""
-    if not (_is_silent(report) and record.has("ssh.unreachable")) or record.booting_since:
+    if not _is_silent_again(report, record):
         return False
-    # Silence says nothing of a machine that has never answered, or when most are silent.
-    return is_impaired(record) or (record.booted_at is not None and not situation.state.silent)
+    if record.booted_at is None and not is_impaired(record):
+        return False  # it has never answered, so a firewall may shut us out
+    is_alone = situation.census[census.RUNNING] <= 1
+    return is_alone or (census.peers_answer(situation.census) and _peers_answered_lately(situation))
 
 
 def is_impaired(record: Record) -> bool:
@@ -69,13 +71,11 @@ def awaits_peers(report: Report, record: Record, situation: Situation) -> bool:
     """Whether a round of probes of its peers could settle what this machine shows."""
     if log_lines.awaits_peers(record, situation) and report.boot_id:
         return True
-    fleet, peers = situation.fleet, situation.peers
-    # A controller that has slept, or lost its network, still has its peers' old answers.
-    are_answering = situation.now < peers.answered_at + fleet.interval + _round_takes(situation)
-    return not _peers_answered_just_now(situation) and any(
-        not (record.has(symptom.code) and are_answering)
-        for symptom in _suspicions(report, record, situation)
-    )
+    suspicions = [symptom.code for symptom in _suspicions(report, record, situation)]
+    if not suspicions or _peers_answered_just_now(situation):
+        return False
+    # What a round has confirmed stays so for as long as the peers go on answering.
+    return not (all(map(record.has, suspicions)) and _peers_answered_lately(situation))
 
 
 def _is_of_its_cards(finding: Finding) -> bool:
@@ -128,7 +128,8 @@ def _doubt_of_check(
 def _suspicions(report: Report, record: Record, situation: Situation) -> Iterator[Symptom]:
     if not _is_silent(report) or not census.peers_answer(situation.census):
         return
-    if is_impaired(record) and has_fallen_silent(report, record, situation):
+    may_reboot = record.booted_at is not None or not record.rebooted_for_silence
+    if may_reboot and is_impaired(record) and _is_silent_again(report, record):
         yield Symptom(SILENT_AND_IMPAIRED, "it offers no SSH, and the cloud calls it impaired")
     grace, since = boots.grace(record, situation.fleet), record.unanswered_since
     if since is not None and situation.now > since + grace and not record.rebooted_for_silence:
@@ -138,6 +139,16 @@ def _suspicions(report: Report, record: Record, situation: Situation) -> Iterato
 
 def _is_silent(report: Report) -> bool:
     return any(symptom.code == "ssh.unreachable" for symptom in report.symptoms)
+
+
+def _is_silent_again(report: Report, record: Record) -> bool:
+    return _is_silent(report) and record.has("ssh.unreachable") and not record.booting_since
+
+
+def _peers_answered_lately(situation: Situation) -> bool:
+    """A controller that has slept, or lost its network, still has their old answers."""
+    ages_after = situation.fleet.interval + _round_takes(situation)
+    return situation.now < situation.peers.answered_at + ages_after
 
 
 def _peers_answered_just_now(situation: Situation) -> bool:

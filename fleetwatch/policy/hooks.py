@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import Change, Entry
+from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Power
 from fleetwatch.model.record import Block, Consent, Record, Unready
@@ -20,17 +21,19 @@ def is_drained_now(record: Record) -> bool:
     return bool(unready and unready.drained and unready.drained_boot == record.boot_id)
 
 
-def may_drain(record: Record, fleet: Fleet) -> bool:
+def can_drain(record: Record, fleet: Fleet) -> bool:
     machine = record.machine
     is_up = machine.power is Power.RUNNING and not record.has("ssh.unreachable")
-    return bool(fleet.drain) and is_up and not machine.is_windows and not is_drained_now(record)
+    return bool(fleet.drain) and is_up and not machine.is_windows
 
 
 def drain_if_spoiling(change: Change, situation: Situation) -> Change:
     """A machine that spoils work is taken out of it at once, whatever its repair waits for."""
     record, fleet = change.record, situation.fleet
     waits = record.block and not (record.repair or change.hook or situation.orders_only)
-    if not (waits and any(map(census.spoils_work, record.faults)) and may_drain(record, fleet)):
+    if not (waits and any(map(census.spoils_work, record.faults)) and can_drain(record, fleet)):
+        return change
+    if record.unready and is_drained_now(record) and not record.unready.drains_left:
         return change
     is_anothers = record.machine.owner and not plan.abilities(record.machine, fleet)
     withheld = limit.hold(record, situation) or limit.observe(situation) or situation.rivals
@@ -39,8 +42,19 @@ def drain_if_spoiling(change: Change, situation: Situation) -> Change:
 
 def drain(change: Change, *, ordered: bool = False, for_notice: bool = False) -> Change:
     """The debt of a `ready` is stored before the drain runs, since even a failed one may bite."""
-    unready = Unready(True, change.record.boot_id, for_notice, ordered)
+    record, tries = change.record, repairs.BUDGETS[Step.DRAIN].tries
+    if record.unready and is_drained_now(record):
+        tries = record.unready.drains_left
+    unready = Unready(True, record.boot_id, max(tries - 1, 0), for_notice, ordered)
     return replace(change.set(unready=unready), hook=Hook.DRAIN)
+
+
+def while_running(record: Record, hook: Hook, situation: Situation) -> Change:
+    """Take in a probe that was made while a hook runs on the guest."""
+    if hook is Hook.READY and record.unready and record.urgency is Urgency.NOW:
+        # It may be half way back to work, so it needs another drain.
+        return Change(record).set(unready=replace(record.unready, drained_boot=None))
+    return repairs.fire(Change(record), repairs.Trigger.DRAINING, situation)
 
 
 def outside_repairs(change: Change, situation: Situation) -> Change:
@@ -95,6 +109,8 @@ def ran(record: Record, hook: Hook, result: HookResult, situation: Situation) ->
         if record.consent and record.consent.given == result.succeeded:
             return change
     elif hook is Hook.DRAIN:
+        if record.unready and result.succeeded:
+            change = change.set(unready=replace(record.unready, drains_left=0))
         if record.repair and record.repair.step is Step.DRAIN:
             change = repairs.fire(change, repairs.Trigger.ANSWERED, situation)
     elif result.succeeded:

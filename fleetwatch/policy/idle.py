@@ -14,6 +14,7 @@ _SECOND_PROBE_AFTER = 10
 # A worker on a bad card may hold it open and compute nothing.
 _LOW_USE, _LOW_USE_FOR = 5, 10 * 60
 _SAMPLES_APART = 10
+_LONGEST_GAP = 65 * 60  # hourly sweeps still add up
 
 
 def is_busy(report: Report) -> bool | None:
@@ -58,7 +59,10 @@ def after_probe(record: Record, report: Report, situation: Situation) -> IdleWai
     if job == "all":
         return IdleWait(wait.since)
 
-    busy = is_busy(report)
+    peers, busy = situation.peers, is_busy(report)
+    was_long_unwatched = (peers.listed_before or now) < peers.watched_since - _LONGEST_GAP
+    if was_long_unwatched and (wait.idle_since or now) < peers.watched_since:
+        wait = replace(wait, idle_since=None, due_since=None)
     wait = replace(
         wait,
         idle_since=(wait.idle_since or now) if busy is False else None,
@@ -101,6 +105,8 @@ def _with_sample(
         return ()
     uses = (gpu.utilization for gpu in report.gpus if gpu.utilization is not None)
     sample = Sample(now, max(uses, default=None))
+    if samples and now > samples[-1].at + _LONGEST_GAP:
+        return (sample,)
     if len(samples) > 1 and now < samples[-2].at + _SAMPLES_APART:
         samples = samples[:-1]
     older = sum(earlier.at <= now - _LOW_USE_FOR for earlier in samples)

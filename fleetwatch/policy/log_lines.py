@@ -10,7 +10,7 @@ from fleetwatch.model.observations import Noted
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
 from fleetwatch.model.rules.rule import Source
-from fleetwatch.policy import cards, idle
+from fleetwatch.policy import cards
 from fleetwatch.policy.findings import is_users_own, judge, key, rule_of
 from fleetwatch.policy.situation import Situation
 
@@ -24,7 +24,12 @@ _WORD = re.compile(r"[\w.-]+")
 
 
 def remember(
-    record: Record, report: Report, symptoms: Sequence[Symptom], situation: Situation
+    record: Record,
+    report: Report,
+    symptoms: Sequence[Symptom],
+    situation: Situation,
+    *,
+    peers_answer: bool = True,
 ) -> tuple[Noted, ...]:
     """`record` is as it was stored before this probe. `symptoms` are those newly read."""
     now, faults = situation.now, {fault.code for fault in record.faults}
@@ -35,19 +40,22 @@ def remember(
         return judge(noted.symptom, situation.fleet).verdict.is_fault
 
     known = {
+        # The first releases did not store when a line was first read.
         key(noted.symptom): noted
+        if noted.first_at
+        else replace(noted, first_at=now, old=True, compared=True)
         for noted in record.noted
         if noted.boot_id == report.boot_id and not _is_cleared(noted.symptom, report)
         if is_fault(noted) or noted.accounts_for or now < noted.at + _NOTED_FOR
     }
-    is_old = _is_first_look(record, report) and idle.is_busy(report) is not False
+    is_old = record.kernel_log_read != report.boot_id
     for symptom in symptoms:
         before = known.get(key(symptom))
         if _may_act(symptom, situation) and not (before and before.shared):
             symptom = _with_peers_named(symptom, record, situation)
         known[key(symptom)] = _read(known.get(key(symptom)), symptom, report, now, is_old=is_old)
     own = set(labels(record))
-    compared = (_compared(noted, own, situation) for noted in known.values())
+    compared = (_compared(noted, own, situation, peers_answer) for noted in known.values())
     return tuple(sorted(compared, key=is_fault, reverse=True)[:_MOST_NOTED])
 
 
@@ -64,16 +72,16 @@ def labels(record: Record) -> Iterator[str]:
 
 def awaits_peers(record: Record, situation: Situation) -> bool:
     return any(
-        noted.lines and not (noted.compared or noted.shared) and _may_act(noted.symptom, situation)
+        not (noted.compared or noted.shared) and _may_act(noted.symptom, situation)
         for noted in record.noted
+        if noted.first_at > situation.peers.probed_at
     )
 
 
-def _is_first_look(record: Record, report: Report) -> bool:
-    """At this boot's kernel log, which the probe before may have failed to read."""
-    return report.boot_id != record.boot_id or any(
-        finding.code in _UNREAD or finding.evidence.get("part") == "the kernel log"
-        for finding in record.findings or ()
+def has_read_kernel_log(report: Report) -> bool:
+    return report.boot_id is not None and not any(
+        symptom.code in _UNREAD or symptom.evidence.get("part") == "the kernel log"
+        for symptom in report.symptoms
     )
 
 
@@ -123,7 +131,7 @@ def _read(
     return replace(noted, lines=lines[-_MOST_LINES:])
 
 
-def _compared(noted: Noted, own: set[str], situation: Situation) -> Noted:
+def _compared(noted: Noted, own: set[str], situation: Situation, peers_answer: bool) -> Noted:
     """Doubt is kept, or the last machine to reboot would be left alone with a shared line."""
     if not noted.lines:
         return noted
@@ -131,9 +139,11 @@ def _compared(noted: Noted, own: set[str], situation: Situation) -> Noted:
     def is_on_a_peer(label: str) -> bool:
         return situation.census[label] > (1 if label in own else 0)
 
+    were_asked = situation.peers.probed_at >= noted.first_at
+    could_tell = peers_answer or bool(noted.symptom.evidence.get("local"))
     return replace(
         noted,
-        compared=noted.compared or situation.peers.probed_at >= noted.first_at,
+        compared=noted.compared or (were_asked and could_tell),
         shared=noted.shared or any(map(is_on_a_peer, _marks(noted))),
         readings=0 if is_on_a_peer(_logged(noted.symptom)) else noted.readings,
     )

@@ -9,7 +9,7 @@ from fleetwatch.model.question import Sign
 from fleetwatch.model.record import Outage, Record
 from fleetwatch.model.repair import Remedy, Step
 from fleetwatch.model.trace import Actor
-from fleetwatch.policy import namesakes, orders, reprovision, staleness, vacancies
+from fleetwatch.policy import namesakes, orders, repair, reprovision, staleness, vacancies
 
 STILL_BILLED = "shut down but not deallocated, so it is still billed; `fleetwatch down` ends that"
 
@@ -90,7 +90,7 @@ def _went_off(change: Change, outage: Outage) -> Change:
 def _gone(change: Change, before: Record, now: float) -> Change:
     machine = change.record.machine
     if vacancies.we_gave_up(before, now):
-        return _replaced(change, before).set(departed=True, repair=None, parking=None, block=None)
+        return _departed(_replaced(change, before))
     stop, evidence = machine.stop, _whodunit(machine.stop, machine)
     if stop and stop.cause is StopCause.EVICTED and not before.outage:
         change = change.log("machine.evicted", stop.detail, evidence=evidence)
@@ -105,7 +105,11 @@ def _gone(change: Change, before: Record, now: float) -> Change:
         change = change.log("repair.cancelled", "the machine no longer exists", remedy=remedy)
     if before.order:
         change = orders.dropped(change, before.order, "the machine no longer exists")
-    return change.set(departed=True, repair=None, parking=None, block=None)
+    return _departed(change)
+
+
+def _departed(change: Change) -> Change:
+    return repair.machine_gone(change).set(departed=True, parking=None, block=None)
 
 
 def _replaced(change: Change, before: Record) -> Change:

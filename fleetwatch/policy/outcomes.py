@@ -9,8 +9,9 @@ from fleetwatch.model.event import Change
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.record import Parking
 from fleetwatch.model.repair import Attempt, Call, Ending, Refusal, Remedy, Step
+from fleetwatch.model.rules.rule import Source
 from fleetwatch.policy import calls, cards, orders, parking, plan, storms
-from fleetwatch.policy.evidence import NEVER_UP
+from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.steps import LATE_ARRIVAL, STOP_DEADLINE, Facts
 
 _LATE_EFFECT = 6 * 3600  # how long a stop that we gave up on may still land
@@ -135,5 +136,8 @@ def stays_off(change: Change, facts: Facts) -> Change:
 
 
 def boot_awaited(change: Change, facts: Facts) -> Change:
-    for_silence = facts.repair.need.code == NEVER_UP or facts.record.rebooted_for_silence
-    return change.set(unanswered_since=facts.now, rebooted_for_silence=for_silence)
+    for_silence = rule_of(facts.repair.need.code).source is Source.ABSENCE
+    return change.set(
+        unanswered_since=facts.now,
+        rebooted_for_silence=for_silence or facts.record.rebooted_for_silence,
+    )

@@ -10,7 +10,7 @@ from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.record import Record, Unready
 from fleetwatch.model.repair import Remedy, Step
 from fleetwatch.model.report import Report
-from fleetwatch.policy import boots, cards, evidence, idle, log_lines, reprovision, storms
+from fleetwatch.policy import boots, cards, census, evidence, idle, log_lines, reprovision, storms
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.diagnose import diagnosed
 from fleetwatch.policy.findings import key
@@ -116,10 +116,15 @@ def _note_lines(change: Change, before: Record, report: Report, situation: Situa
     if report.boot_id is None:
         return change
     change = change.set(bookmarks={**before.bookmarks, **report.bookmarks})
+    if log_lines.has_read_kernel_log(report):
+        change = change.set(kernel_log_read=report.boot_id)
     symptoms = (*report.logged, *_unmoved(change.record, report))
     if not (symptoms or before.noted):
         return change
-    return change.set(noted=log_lines.remember(before, report, symptoms, situation))
+    counts = situation.census
+    peers_answer = counts[census.ANSWERING] > 1 or counts[census.RUNNING] <= 1
+    noted = log_lines.remember(before, report, symptoms, situation, peers_answer=peers_answer)
+    return change.set(noted=noted)
 
 
 def _count_failures(change: Change, report: Report, now: float) -> Change:

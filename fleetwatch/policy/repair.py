@@ -21,7 +21,7 @@ from fleetwatch.model.operation import Failure, Operation, Progress, Trouble
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import OVERDUE, STEPS, Call, Ending, Need, Repair, Step
 from fleetwatch.model.text import span
-from fleetwatch.policy import calls, cards, outcomes
+from fleetwatch.policy import calls, cards, census, outcomes
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.steps import Answer, Facts
 
@@ -319,6 +319,7 @@ def begin(change: Change, need: Need, now: float, *, drains: bool) -> Change:
         cards=record.cards,
         codes=tuple(fault.code for fault in record.faults),
         suspects=cards.suspects(record),
+        spoiled_work=any(map(census.spoils_work, record.faults)),
         step=steps[0],
         step_began=now,
         unannounced=record.refusal is not None and not need.order,

@@ -11,7 +11,6 @@ from fleetwatch.model.repair import STEPS, Call, Remedy, Repair, Step
 from fleetwatch.model.text import span
 from fleetwatch.model.trace import Actor
 from fleetwatch.policy import boots, census, limit, plan
-from fleetwatch.policy.findings import is_first_hand, rule_of
 from fleetwatch.policy.situation import Situation
 
 STOP_DEADLINE = 10 * 60  # then it is forced
@@ -103,7 +102,9 @@ class Facts:
     def has_grounds(self) -> bool:
         record, repair = self.record, self.repair
         just_drained = not repair.has_touched and self.now < repair.step_began + _GROUNDS_LAST
-        return bool(repair.need.order or record.faults or record.undone_stop or just_drained)
+        # A drain may hide a fault. One that still shows, as a mere warning, has been withdrawn.
+        may_be_hidden = just_drained and not record.has(repair.need.code)
+        return bool(repair.need.order or record.faults or record.undone_stop or may_be_hidden)
 
     def fault_is_gone(self) -> bool:
         return self.repair.call is not Call.ACCEPTED and not self.has_grounds()
@@ -240,19 +241,16 @@ class Facts:
 
     @property
     def worse_fault(self) -> Finding | None:
-        need, codes = self.repair.need, self.repair.codes
-        spoiled = any(rule_of(code).verdict.is_fault and is_first_hand(code) for code in codes)
-
-        def is_worse(fault: Finding) -> bool:
-            if fault.urgency is not Urgency.NOW:
-                return False
-            if need.urgency is Urgency.IDLE:
-                return True
-            needs_more = fault.verdict is Verdict.MOVE and need.remedy is Remedy.REBOOT
-            is_graver = needs_more or (census.spoils_work(fault) and not spoiled)
-            return fault.code not in codes and is_graver
-
-        return next(filter(is_worse, self.record.faults), None)
+        """One that is more urgent than the repair began for, or that needs more than a reboot."""
+        repair, need = self.repair, self.repair.need
+        for fault in (fault for fault in self.record.faults if fault.urgency is Urgency.NOW):
+            spoils_now = census.spoils_work(fault) and not repair.spoiled_work
+            needs_move = fault.verdict is Verdict.MOVE and fault.code not in repair.codes
+            if need.urgency is Urgency.IDLE or spoils_now:
+                return fault
+            if needs_move and need.remedy is Remedy.REBOOT:
+                return fault
+        return None
 
     @property
     def why_off(self) -> str:

@@ -15,7 +15,7 @@ from fleetwatch.model.record import Block, Record
 from fleetwatch.model.repair import Ending, Need, Repair
 from fleetwatch.model.text import count, span
 from fleetwatch.model.vacancy import Vacancy
-from fleetwatch.policy import census as tags
+from fleetwatch.policy import census
 from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.situation import Situation
 
@@ -33,7 +33,7 @@ class _Trial(NamedTuple):
 
 
 def block(record: Record, need: Need, situation: Situation) -> Block | None:
-    census, storms = situation.census, situation.state.storms
+    counts, storms = situation.census, situation.state.storms
     # Whichever of its faults it is repaired for, a machine in a storm is part of that storm, as is
     # a failed trial whose fault has another code now. An urgent fault waits for no milder one.
     codes = {fault.code for fault in record.faults if fault.urgency is need.urgency}
@@ -41,9 +41,9 @@ def block(record: Record, need: Need, situation: Situation) -> Block | None:
     if last and last.ending is Ending.FAILED and not record.busy:
         codes |= {code for code, storm in storms.items() if record.machine.id in storm.tried}
     for code in sorted(codes & storms.keys()):
-        storm, affected = storms[code], census[tags.FAULT + code]
+        storm, affected = storms[code], counts[census.FAULT + code]
         shared = f"{count(affected, 'machine')} show {code}"
-        in_trial = _on_trial(census, code)
+        in_trial = _on_trial(counts, code)
         if situation.now < storm.retry_at:
             return Block("storm", f"{shared}, and a trial repair did not cure it")
         # Others go first, but they may all be held or busy, so not for ever.
@@ -59,7 +59,7 @@ def _awaiting_peers(record: Record, need: Need, situation: Situation) -> Block |
     fleet, since, wait = situation.fleet, record.faulty_since or 0, record.idle_wait
     if wait and wait.due_since:
         since = min(wait.idle_since or wait.due_since, wait.due_since)
-    is_second = situation.census[tags.UNDER_REPAIR + need.code] > 0
+    is_second = situation.census[census.UNDER_REPAIR + need.code] > 0
     is_new = since > (situation.surveyed_at or 0) and situation.now < since + fleet.interval
     if is_second and is_new and need.code not in situation.state.storms:
         return Block("storm", f"another machine shows {need.code} too, so all are probed first")
@@ -69,13 +69,13 @@ def _awaiting_peers(record: Record, need: Need, situation: Situation) -> Block |
 def after_trials(
     state: FleetRecord,
     fleet: str,
-    census: Counter[str],
+    counts: Counter[str],
     changed: Iterable[tuple[Record | None, Record]],
     now: float,
 ) -> tuple[FleetRecord, list[Event]]:
-    """The fleet's storms once these records have changed, and `census` has counted them."""
+    """The fleet's storms once these records have changed, and `counts` has counted them."""
     trials = [trial for before, after in changed if before for trial in _results(before, after)]
-    return _after(state, fleet, census, trials, now)
+    return _after(state, fleet, counts, trials, now)
 
 
 def probation(repair: Repair, situation: Situation) -> Probation | None:
@@ -90,11 +90,9 @@ def probation_after_probe(record: Record, busy: bool | None, now: float) -> Prob
     probation = record.probation
     if probation is None or record.faults or any(map(record.has, probation.codes)):
         return None
-    if not record.is_fit:
-        return probation
-    if probation.working_since is None and busy is not False:
+    if probation.working_since is None and record.is_fit and busy is not False:
         probation = replace(probation, working_since=now)
-    has_worked = now >= (probation.working_since or now) + _WORKS_FOR
+    has_worked = record.is_fit and now >= (probation.working_since or now) + _WORKS_FOR
     return None if has_worked or now >= probation.since + _LONGEST_PROBATION else probation
 
 
@@ -112,29 +110,29 @@ def _results(before: Record, after: Record) -> Iterator[_Trial]:
         yield _Trial(machine.id, machine.name, codes, attempt.ending)
 
 
-def _on_trial(census: Counter[str], code: str) -> int:
-    return census[tags.UNDER_REPAIR + code] + census[tags.ON_PROBATION + code]
+def _on_trial(counts: Counter[str], code: str) -> int:
+    return counts[census.UNDER_REPAIR + code] + counts[census.ON_PROBATION + code]
 
 
 def after_successions(
     state: FleetRecord,
     fleet: str,
-    census: Counter[str],
+    counts: Counter[str],
     judged: Iterable[tuple[Vacancy, Ending]],
     now: float,
 ) -> tuple[FleetRecord, list[Event]]:
     """To replace a machine is a trial too, and its successor's first verdict is the result."""
     trials = [_Trial(each.key, each.name, each.codes, ending) for each, ending in judged]
-    return _after(state, fleet, census, trials, now)
+    return _after(state, fleet, counts, trials, now)
 
 
 def _after(
-    state: FleetRecord, fleet: str, census: Counter[str], trials: Iterable[_Trial], now: float
+    state: FleetRecord, fleet: str, counts: Counter[str], trials: Iterable[_Trial], now: float
 ) -> tuple[FleetRecord, list[Event]]:
     storms, events = dict(state.storms), []
     for trial in trials:
         for code in sorted(storms.keys() & set(trial.codes)):
-            storms[code] = _after_trial(storms[code], trial, census[tags.FAULT + code], now)
+            storms[code] = _after_trial(storms[code], trial, counts[census.FAULT + code], now)
             if trial.ending is Ending.FAILED:
                 reason = (
                     f"repairing {trial.machine} did not cure it; "
@@ -144,22 +142,22 @@ def _after(
     return replace(state, storms=storms), events
 
 
-def review(state: FleetRecord, fleet: str, census: Counter[str]) -> tuple[FleetRecord, list[Event]]:
+def review(state: FleetRecord, fleet: str, counts: Counter[str]) -> tuple[FleetRecord, list[Event]]:
     storms = state.storms
-    state, events = _silence(state, fleet, census)
+    state, events = _silence(state, fleet, counts)
     raging = {
-        label.removeprefix(tags.FAULT): machines
-        for label, machines in census.items()
-        if label.startswith(tags.FAULT) and tags.is_crowd(machines, census[tags.IN_USE])
+        label.removeprefix(census.FAULT): machines
+        for label, machines in counts.items()
+        if label.startswith(census.FAULT) and census.is_crowd(machines, counts[census.IN_USE])
     }
     for code in storms:
         # Machines that become busy again do not end it while any repair for it is due.
-        if census[tags.FAULT + code] and tags.is_crowd(
-            census[tags.SHOWS + code], census[tags.IN_USE]
+        if counts[census.FAULT + code] and census.is_crowd(
+            counts[census.SHOWS + code], counts[census.IN_USE]
         ):
-            raging[code] = census[tags.FAULT + code]
+            raging[code] = counts[census.FAULT + code]
     for code in sorted(raging.keys() - storms.keys()):
-        reason = f"{raging[code]} of {census[tags.IN_USE]} machines show {code}"
+        reason = f"{raging[code]} of {counts[census.IN_USE]} machines show {code}"
         events.append(Event("fleet.storm", fleet, code=code, reason=reason))
     for code in sorted(storms.keys() - raging.keys()):
         reason = f"few machines still show {code}"
@@ -179,11 +177,11 @@ def _after_trial(storm: Storm, trial: _Trial, affected: int, now: float) -> Stor
 
 
 def _silence(
-    state: FleetRecord, fleet: str, census: Counter[str]
+    state: FleetRecord, fleet: str, counts: Counter[str]
 ) -> tuple[FleetRecord, list[Event]]:
     """When most machines are silent, suspect ourselves."""
-    silent, running = census[tags.SILENT], census[tags.RUNNING]
-    still = state.silent and running > 0 and not census[tags.ANSWERING]
+    silent, running = counts[census.SILENT], counts[census.RUNNING]
+    still = state.silent and running + counts[census.IN_DOUBT] > 0 and not counts[census.ANSWERING]
     most = still or (silent > 1 and silent * 2 > running)
     if most == state.silent:
         return state, []

@@ -35,7 +35,7 @@ def assign(
             return Urgency.NOW
         if fault.code in at_first_probe:
             return Urgency.NOW
-        if _is_contained(fault, report, record) or _is_old_line(fault, findings, record):
+        if _is_contained(fault, report, record) or _is_old_line(fault, findings, report, record):
             return Urgency.IDLE
         return rule_of(fault.code).urgency
 
@@ -45,12 +45,15 @@ def assign(
     ]
 
 
-def with_contained_errors(noted: Noted, report: Report, now: float) -> Noted:
+def with_contained_errors(
+    noted: Noted, findings: Sequence[Finding], report: Report, now: float
+) -> Noted:
     """An Xid 94 accounts for one rise in its card's count: that read with it, or else the next."""
     gpus = (gpu for gpu in report.gpus or () if _tells_of(noted.symptom, gpu))
     if noted.accounted_at >= noted.at or (gpu := next(gpus, None)) is None:
         return noted
-    if gpu.volatile.uncorrectable and _errors(gpu) > noted.accounts_for:
+    has_new_errors = any(_are_new_errors_of(gpu, finding) for finding in findings)
+    if has_new_errors and _errors(gpu) != noted.accounts_for:
         return replace(noted, accounts_for=_errors(gpu), accounted_at=now)
     is_over = now - report.gpus_age > noted.at + _COUNTS_FOLLOW_WITHIN
     return replace(noted, accounted_at=now) if is_over else noted
@@ -71,7 +74,7 @@ def needs_second_look(record: Record, report: Report) -> bool:
 
 
 def _errors(gpu: Gpu) -> int:
-    return (gpu.volatile.uncorrectable or 0) + (gpu.lifetime.uncorrectable or 0)
+    return gpu.volatile.uncorrectable or gpu.lifetime.uncorrectable or 0
 
 
 def _tells_of(symptom: Symptom, gpu: Gpu) -> bool:
@@ -81,34 +84,43 @@ def _tells_of(symptom: Symptom, gpu: Gpu) -> bool:
 
 def _is_accounted_for(gpu: Gpu, record: Record) -> bool:
     return any(
-        _tells_of(noted.symptom, gpu) and _errors(gpu) <= noted.accounts_for
+        _tells_of(noted.symptom, gpu) and _errors(gpu) == noted.accounts_for
         for noted in record.noted
     )
 
 
+def _are_new_errors_of(gpu: Gpu, finding: Finding) -> bool:
+    return finding.code in _NEW_ERRORS and finding.evidence.get("gpu") == gpu.index
+
+
 def _is_contained(fault: Finding, report: Report, record: Record) -> bool:
-    gpus = (gpu for gpu in report.gpus or () if gpu.index == fault.evidence.get("gpu"))
-    if fault.code not in _NEW_ERRORS or (gpu := next(gpus, None)) is None:
+    gpu = next((gpu for gpu in report.gpus or () if _are_new_errors_of(gpu, fault)), None)
+    if gpu is None:
         return False
     if report.boot_id is None:  # a saved file
         return any(_tells_of(symptom, gpu) for symptom in report.logged)
     return _is_accounted_for(gpu, record)
 
 
-def _is_old_line(fault: Finding, findings: Sequence[Finding], record: Record) -> bool:
-    """From before our first look, on cards that were in use and are not known to be broken.
+def _is_old_line(
+    fault: Finding, findings: Sequence[Finding], report: Report, record: Record
+) -> bool:
+    """From before our first look, on cards that are in use and are not known to be broken.
 
     If they do show a fault, that finding has its own urgency.
     """
     is_old = any(noted.old and key(noted.symptom) == key(fault) for noted in record.noted)
     is_broken = any(finding.code in ("smi.failed", "smi.no_devices") for finding in findings)
-    return is_old and is_first_hand(fault.code) and not is_broken
+    is_in_use = idle.is_busy(report) is not False
+    return is_old and is_first_hand(fault.code) and is_in_use and not is_broken
 
 
 def _is_down(report: Report, record: Record, situation: Situation) -> bool:
-    if record.machine.is_windows:
-        return evidence.is_impaired(record)
-    return evidence.has_fallen_silent(report, record, situation)
+    """The cloud cannot reach it either, or it is silent while we can reach others."""
+    is_unreached = evidence.is_impaired(record) and (
+        record.machine.is_windows or not report.answered
+    )
+    return is_unreached or evidence.has_fallen_silent(report, record, situation)
 
 
 def _jobs_fail(findings: Sequence[Finding], record: Record, situation: Situation) -> bool:
@@ -118,6 +130,7 @@ def _jobs_fail(findings: Sequence[Finding], record: Record, situation: Situation
         noted.symptom.code in heeded
         and noted.symptom.code in log_lines.JOB_FAILURES
         and evidence.is_own_line(noted)
+        and (noted.symptom.code == "job.ecc" or noted.readings)  # or its peers fail alike
         and noted.at >= since - _FAILED_LATELY
         for noted in record.noted
     )

@@ -226,3 +226,64 @@ async def test_a_machine_that_is_stuck_stopping_is_forced_ever_more_seldom(sky):
         sky.stop_takes = 40
         await sleep(HOUR)
     assert vm.power is Power.RUNNING
+
+
+@pytest.mark.parametrize("hooks", [{}, HOOKS])
+@virtual
+async def test_one_that_came_back_unknown_holds_up_no_order_and_no_check(sky, hooks):
+    sky.add(gpu=BROKEN).silent_boots = 99
+    sky.add(4, gpu=WORKING)
+    async with sky.watched(interval="2m", **hooks):
+        await sleep(HOUR)
+        sky.vms["vm1"].symptoms = (CHECK,)
+        await sky.order("move", "vm2")
+        await sleep(HOUR)
+    assert sorted(sky.called("stop")) == ["vm0", "vm1", "vm2"]
+
+
+@virtual
+async def test_one_that_a_firewall_hides_holds_up_nothing(sky):
+    vm = sky.add()
+    vm.silent, vm.silent_boots = True, 99
+    sky.add(4)
+    async with sky.watched(interval="2m"):
+        sky.evict("vm0")
+        await sleep(HOUR)
+        sky.vms["vm1"].gpu = PENDING
+        await sleep(5 * MINUTE)
+    assert sky.called("reboot") == ["vm0", "vm1"]
+
+
+@virtual
+async def test_an_order_does_not_delay_a_machine_that_spoils_work(sky):
+    sky.add(gpu=BAD)
+    sky.add(4, gpu=WORKING)
+    sky.capacity = False
+    async with sky.watched():
+        await sleep(10 * MINUTE)
+        sky.vms["vm1"].gpu = BROKEN
+        await sky.order("move", "vm1")
+        await sleep(MINUTE)
+    assert sky.called("stop") == ["vm0", "vm1"]
+
+
+@virtual
+async def test_a_failed_drain_of_one_that_spoils_work_is_run_once_more(sky):
+    sky.add(gpu=BROKEN, can=frozenset())
+    sky.hook_statuses[Hook.DRAIN] = 255
+    async with sky.watched(**HOOKS):
+        await sleep(HOUR)
+    assert sky.calls == [("drain", "vm0")] * 2
+
+
+@virtual
+async def test_a_trial_that_can_no_longer_be_judged_does_not_hold_up_its_storm(sky):
+    sky.add(10, gpu=WORKING)
+    async with sky.watched(interval="2m"):
+        for vm in sky.vms.values():
+            vm.log = [XID]
+        while not sky.named("repair.succeeded"):
+            await sleep(5)
+        sky.vms[sky.called("stop")[0]].silent = True
+        await sleep(35 * MINUTE)
+    assert len(sky.called("stop")) == 2

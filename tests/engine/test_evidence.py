@@ -266,3 +266,56 @@ async def test_a_machine_is_probed_again_if_its_address_was_another_machines(sky
         vm.gpu, sky.get = replace(BROKEN, uuid="GPU-clone"), get_new_address
         await sleep(HOUR)
     assert sky.story("vm0") == ["machine.verdict move", "machine.verdict healthy"]
+
+
+@virtual
+async def test_a_repair_is_cancelled_if_peers_show_its_line_during_the_drain(sky):
+    sky.add(5, gpu=NO_COUNTERS)
+    sky.hook_statuses["drain"] = None
+    async with sky.watched(hook_timeout="10m", drain="x", ready="x"):
+        sky.vms["vm0"].log.append(logged())
+        await sleep(45)
+        sky.vms["vm1"].log.append(logged())
+        await sleep(20 * MINUTE)
+    assert sky.calls == [("drain", "vm0"), ("ready", "vm0")]
+
+
+@virtual
+async def test_a_line_on_a_shared_disk_is_not_its_own_while_no_peer_answers(sky):
+    sky.add(2, gpu=replace(BAD, **IN_USE))
+    async with sky.watched():
+        sky.vms["vm1"].silent = True
+        sky.vms["vm0"].log.append(logged(local=False))
+        await sleep(5 * MINUTE)
+    assert sky.calls == []
+
+
+@virtual
+async def test_our_own_lost_network_does_not_make_a_failed_host_check_urgent(sky):
+    sky.add(gpu=WORKING, symptoms=(HOST_FAILED,))
+    sky.add(gpu=WORKING)
+    async with sky.watched():
+        await sleep(20 * MINUTE)
+        for vm in sky.vms.values():
+            vm.silent = True
+        await sleep(HOUR)
+    assert sky.calls == []
+
+
+@virtual
+async def test_one_that_has_never_answered_gets_one_reboot_even_if_it_is_impaired(sky):
+    vm = sky.add(symptoms=(IMPAIRED,))
+    vm.silent, vm.silent_boots = True, 99
+    sky.add(4)
+    async with sky.watched(interval="2m"):
+        await sleep(12 * HOUR)
+    assert sky.calls == [("reboot", "vm0")]
+
+
+@virtual
+async def test_a_failed_host_marks_no_card(sky):
+    sky.add(symptoms=(HOST_FAILED,))
+    async with sky.watched():
+        await sleep(7 * MINUTE)
+    assert sky.called("start") == ["vm0"]
+    assert await sky.store.bad_cards(["GPU-vm0-1"], 0) == set()

@@ -323,3 +323,90 @@ async def test_an_ordered_repairs_hooks_are_told_of_the_fault_too(sky):
     assert variables["FLEETWATCH_FAULT"] == "ecc.unrepaired"
     assert variables["FLEETWATCH_URGENCY"] == "idle"
     assert "28 uncorrectable" in variables["FLEETWATCH_FINDING"]
+
+
+@virtual
+async def test_a_probe_that_timed_out_does_not_make_the_next_line_an_old_one(sky):
+    vm = sky.add(gpu=WORKING)
+    async with sky.watched():
+        vm.symptoms = (Symptom("probe.timeout", "slow"),)
+        await sleep(35)
+        vm.symptoms, vm.log = (), [xid(79)]
+        await sleep(35)
+    assert sky.called("stop") == ["vm0"]
+
+
+@virtual
+async def test_an_old_line_that_was_first_seen_between_two_jobs_ends_no_later_one(sky):
+    vm = sky.add(gpu=replace(WORKING, busy=False))
+    vm.log = [xid(119)]
+    await sky.sweep(mode="observe")
+    vm.gpu = WORKING
+    await sky.sweep()
+    assert (sky.calls, urgencies(sky)) == ([], ["now", "idle"])
+
+
+@virtual
+async def test_a_boot_that_works_without_its_ready_is_not_new(sky):
+    sky.add(4, gpu=WORKING)
+    await sky.sweep(**HOOKS)
+    await sleep(20 * HOUR)
+    sky.add(gpu=OLD_COUNTS).booted_at = now() - 19 * HOUR
+    await sky.sweep(**HOOKS)
+    assert sky.calls == []
+
+
+@virtual
+async def test_a_boot_that_waits_for_its_ready_is_new_however_old(sky):
+    sky.add(4, gpu=WORKING)
+    await sky.sweep(**HOOKS)
+    await sleep(20 * HOUR)
+    sky.add(gpu=BAD).booted_at = now() - 19 * HOUR
+    await sky.sweep(**HOOKS)
+    assert urgencies(sky)[0] == "now"
+
+
+@virtual
+async def test_a_bug_in_every_machines_job_hastens_no_repair(sky):
+    sky.add(2, gpu=OLD_COUNTS)
+    sky.add(8, gpu=WORKING)
+    async with sky.watched():
+        for name, vm in sky.vms.items():
+            vm.log.append(Symptom("job.launch_failed", "failed", {"line": name, "local": True}))
+        await sleep(10 * MINUTE)
+    assert sky.calls == []
+
+
+@pytest.mark.parametrize("use", [{"busy": False}, {"utilization": 0}])
+@virtual
+async def test_two_idle_moments_days_apart_are_not_idle(sky, use):
+    vm = sky.add(gpu=replace(OLD_COUNTS, **use))
+    await sky.sweep(mode="observe")
+    await sleep(72 * HOUR)
+    async with sky.watched():
+        vm.gpu = OLD_COUNTS
+        await sleep(MINUTE)
+    assert sky.calls == []
+
+
+@virtual
+async def test_a_worse_fault_cuts_short_the_ordered_drain_of_a_machine_that_waited(sky):
+    vm = sky.add(gpu=OLD_COUNTS)
+    sky.hook_statuses[Hook.DRAIN] = None
+    async with sky.watched(hook_timeout="15m", **HOOKS):
+        await sky.order("move", "vm0")
+        await sleep(MINUTE)
+        vm.log.append(xid(79))
+        await sleep(35)
+    assert sky.called("stop") == ["vm0"]
+
+
+@virtual
+async def test_a_fault_cuts_a_slow_ready_short_and_drains_again(sky):
+    vm = sky.add(gpu=BROKEN)
+    sky.hook_statuses[Hook.READY] = None
+    async with sky.watched(hook_timeout="15m", **HOOKS):
+        await sleep(5 * MINUTE)
+        vm.log.append(xid(79))
+        await sleep(35)
+    assert [call for call, _ in sky.calls][-3:] == ["ready", "drain", "stop"]

@@ -7,7 +7,7 @@ RULES: dict[str, Rule] = {
     "ecc.uncorrectable": Rule(
         Verdict.MOVE, "The card has corrupted data in this boot.", reset_cures=True
     ),
-    "ecc.grew": Rule(Verdict.MOVE, "Its lifetime count grew while we watched.", reset_cures=True),
+    "ecc.grew": Rule(Verdict.MOVE, "Its lifetime count grew while we watched."),
     "ecc.unrepaired": Rule(
         Verdict.MOVE, "Old errors with no repair can strike again.", Urgency.IDLE
     ),
