@@ -1,9 +1,11 @@
 """A fleet's watchers: starting and ending them, and whose turn it is when repairs must queue."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 from fleetwatch.clouds.calls import gently
@@ -16,7 +18,7 @@ from fleetwatch.engine.watcher import Watcher
 from fleetwatch.engine.world import Turnstile, World
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.record import Record
-from fleetwatch.policy import census, limit, standing
+from fleetwatch.policy import census, idle, limit, standing
 
 _CALL_GRACE = 2.0  # at shutdown, for calls in flight
 _TURNS_AT_ONCE = 64
@@ -64,7 +66,9 @@ class Crew:
     def is_settled(self, *, follow_through: bool) -> bool:
         # From the end, since they begin in order, and so the last are the likeliest to have work.
         return not self._doubtful and not any(
-            watcher.has_work or (follow_through and self._is_under_way(watcher))
+            watcher.has_work
+            or self._is_half_probed(watcher)
+            or (follow_through and self._is_under_way(watcher))
             for watcher in reversed(self.watchers.values())
         )
 
@@ -100,6 +104,15 @@ class Crew:
             act.cancel()
         await asyncio.gather(*acts, return_exceptions=True)
 
+    def _is_half_probed(self, watcher: Watcher) -> bool:
+        """Whether its first look needs another probe, which is moments away."""
+        record, wait = watcher.record, watcher.record.idle_wait
+        if not record.findings or watcher.id in self._faults or not pace.can_probe(record):
+            return False
+        # In a large fleet, some machine is always between two jobs.
+        was_idle = wait and (wait.idle_since or math.inf) <= (self._arbiter.surveyed_at or 0)
+        return bool(was_idle and idle.awaits_second_probe(record)) or standing.awaits_smi(record)
+
     def _is_under_way(self, watcher: Watcher) -> bool:
         failure = watcher.senses.cloud_failure
         if watcher.id in self._faults or (failure and not failure.kind.is_passing):
@@ -107,18 +120,9 @@ class Crew:
         return standing.is_under_way(watcher.record)
 
     async def _run(self, watcher: Watcher) -> None:
-        guard = self._spawn(self._guard(watcher))
+        guard = self._spawn(self._faults.supervise("tripwire", partial(self._guard, watcher)))
         try:
-            while not watcher.record.departed:
-                try:
-                    await watcher.run(self._turnstile, self._after_turn)
-                except Exception as error:
-                    # It stands against the machine until a later turn ends well.
-                    with self._faults.contained(watcher.id):
-                        raise error
-                    watcher.has_work = False
-                    self._on_progress()
-                    await asyncio.sleep(self._arbiter.fleet.interval)
+            await self._faults.supervise(watcher.id, partial(self._take_turns, watcher))
         finally:
             guard.cancel()
             self._world.prober.forget(watcher.id)
@@ -129,14 +133,19 @@ class Crew:
         self._arbiter.forget(watcher.id)
         self._on_progress()
 
+    async def _take_turns(self, watcher: Watcher) -> None:
+        try:
+            await watcher.run(self._turnstile, self._after_turn)
+        finally:
+            watcher.has_work = False  # or a sweep would wait for a task that keeps failing
+            self._on_progress()
+
     async def _guard(self, watcher: Watcher) -> None:
         fleet, tripwire = self._arbiter.fleet, self._world.tripwire
         sentry = Sentry(watcher.senses, fleet, self._world, watcher.wake, self._relist, self._looks)
         await watcher.has_observed.wait()  # till then, thousands of sentries would only poll
-        while tripwire and fleet.tripwire and not fleet.by_api_alone:
-            with self._faults.contained("tripwire"):
-                await sentry.run(tripwire)
-            await asyncio.sleep(fleet.interval)
+        if tripwire and fleet.tripwire and not fleet.by_api_alone:
+            await sentry.run(tripwire)
 
     def _after_turn(self, watcher: Watcher) -> None:
         block = watcher.record.block

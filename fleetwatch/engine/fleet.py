@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from fleetwatch.clouds.protocol import Cloud, Listing
+from fleetwatch.clouds.protocol import Cloud, Listing, Recaller
 from fleetwatch.config.settings import Fleet
 from fleetwatch.engine import fence
 from fleetwatch.engine.arbiter import Arbiter, Update
@@ -122,6 +122,8 @@ class FleetWatch:
         return [failure for failure in (of_listing, *of_machines) if failure]
 
     async def _begin(self) -> None:
+        if isinstance(self._cloud, Recaller):
+            self._cloud.recall(record.machine for record in self.arbiter.records.values())
         await self._courier.begin()
         await self.arbiter.take_orders()
         self.arbiter.on_orders = self._heed_orders

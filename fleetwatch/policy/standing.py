@@ -7,7 +7,7 @@ from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Call, Need, Remedy, Repair, Step
 from fleetwatch.model.text import span
-from fleetwatch.policy import calls, census, idle, limit, orders, plan
+from fleetwatch.policy import calls, census, limit, orders, plan
 from fleetwatch.policy.news import STILL_BILLED
 from fleetwatch.policy.situation import Situation
 
@@ -138,8 +138,7 @@ def is_under_way(record: Record) -> bool:
             return record.order is not None
         if record.machine.power in plan.OFF:
             return record.outage is None  # the next listing will tell of it
-        is_unsettled = idle.awaits_second_probe(record) or awaits_smi(record)
-        return record.verdict is not None and (record.booting_since is not None or is_unsettled)
+        return record.verdict is not None and record.booting_since is not None
     if record.block:
         return record.block.code == "cloud" and repair.owes_start
     if repair.failure is None or repair.call is not Call.NONE or not repair.retry_at:

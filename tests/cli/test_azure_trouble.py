@@ -33,6 +33,28 @@ async def test_an_evicted_vm_is_started_while_another_group_is_deleted(lab, flee
     assert "The resource group other is left out" in result.err
 
 
+async def test_an_evicted_vm_is_started_while_another_group_is_closed_to_us(lab, fleetwatch):
+    await lab.add("kept")
+    await lab.add("lost", resource_group="other")
+    fleetwatch.configure(lab.config(resource_group=[lab.resource_group, "other"]))
+    await fleetwatch("sweep")
+    lab.limit_rights(lab.resource_group)
+    await lab.evict("kept")
+    result = await fleetwatch("sweep")
+    assert acts(lab) == [("start", "kept")]
+    assert machines_with(fleetwatch, "machine.gone") == []
+    assert result.code != 0
+
+
+async def test_the_machines_of_a_deleted_only_group_are_gone(lab, fleetwatch):
+    await lab.add("vm")
+    fleetwatch.configure(lab.config())
+    await fleetwatch("sweep")
+    await lab.delete_group(lab.resource_group)
+    await fleetwatch("sweep")
+    assert machines_with(fleetwatch, "machine.gone") == ["vm"]
+
+
 async def test_doctor_fails_a_mistyped_group_beside_a_good_one(lab, fleetwatch):
     await lab.add("vm")
     fleetwatch.configure(lab.config(resource_group=[lab.resource_group, "typo"]))

@@ -143,10 +143,10 @@ async def test_a_slow_nvidia_smi_is_never_a_fault_however_many_probes_meet_it(sk
 async def test_a_sweep_waits_for_a_slow_nvidia_smi(sky):
     vm = sky.add(gpu=BROKEN)
     vm.gpu, vm.symptoms = GOOD, (Symptom("smi.timeout", "slow", {"running_s": 20}),)
-    async with sky.watched() as engine:
+    async with sky.watched(settle=False) as engine:
         await sleep(15)
         vm.gpu, vm.symptoms = BROKEN, ()
-        await engine.settled(follow_through=True)
+        await engine.settled(follow_through=False)
     assert sky.called("stop") == ["vm0"]
 
 

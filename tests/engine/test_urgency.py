@@ -194,7 +194,8 @@ async def test_the_owner_is_told_after_an_hour_of_waiting(sky):
 @virtual
 async def test_one_probe_between_two_jobs_is_not_idle(sky):
     vm = sky.add(gpu=replace(OLD_COUNTS, busy=False))
-    async with sky.watched():
+    async with sky.watched(settle=False):
+        await sleep(3)
         vm.gpu = OLD_COUNTS
         await sleep(HOUR)
     assert sky.calls == []
@@ -288,7 +289,7 @@ async def test_a_worse_fault_cuts_an_orders_drain_short_and_keeps_the_order(sky)
 async def test_work_that_begins_during_a_drain_is_not_ended(sky):
     vm = sky.add(gpu=BAD)
     sky.hook_statuses[Hook.DRAIN] = None
-    async with sky.watched(**HOOKS):
+    async with sky.watched(settle=False, **HOOKS):
         await sleep(20)
         vm.gpu = OLD_COUNTS
         await sleep(HOUR)
@@ -383,7 +384,8 @@ async def test_two_idle_moments_days_apart_are_not_idle(sky, use):
     vm = sky.add(gpu=replace(OLD_COUNTS, **use))
     await sky.sweep(mode="observe")
     await sleep(72 * HOUR)
-    async with sky.watched():
+    async with sky.watched(settle=False):
+        await sleep(3)
         vm.gpu = OLD_COUNTS
         await sleep(MINUTE)
     assert sky.calls == []

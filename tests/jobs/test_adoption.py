@@ -62,7 +62,7 @@ async def test_what_runs_is_adopted_and_then_fails_over(hive, kind, restored, tm
         await sleep(20)
     assert hive.where()[0] == "vm0"
     assert hive.runs[-1].generation == (1 if "restart" in kind else 3)
-    assert hive.codes("job.planned") == ["adopted"]
+    assert len(hive.named("job.adopted")) == 1
 
 
 @KINDS

@@ -1,6 +1,7 @@
 """restart = "member", on the virtual clock."""
 
 from asyncio import sleep
+from dataclasses import replace
 
 from fleetwatch.model.job import Phase
 from tests.jobs.hive import in_a_hive, job, with_jobs
@@ -47,6 +48,16 @@ async def test_each_rank_has_its_own_budget_and_its_own_end(hive):
         hive.exit(0)
         await sleep(HOUR)
     assert ((await hive.record()).phase, len(hive.runs)) == (Phase.DONE, 5)
+
+
+@in_a_hive
+async def test_a_machine_whose_worker_was_ended_keeps_its_slot_while_other_work_goes_on(hive):
+    hive.add(10)
+    async with hive.watched(with_jobs(job(restart="member"))):
+        for vm in hive.vms.values():
+            vm.gpu = replace(PENDING, busy=True)
+        await sleep(HOUR)
+        assert (len(hive.where()), hive.calls) == (8, [])
 
 
 @in_a_hive

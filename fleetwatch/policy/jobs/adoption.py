@@ -170,14 +170,14 @@ def _take_over(draft: Draft, group: Sequence[Sighted]) -> None:
     found = sum(member.is_live for member in draft.members)
     reason = f"generation {generation.number} already runs on {count(found, 'machine')}"
     evidence = draft.generation.as_json()
-    draft.log(JobEvent.PLANNED, f"{reason}, and is adopted", code="adopted", evidence=evidence)
+    draft.log(JobEvent.ADOPTED, reason, evidence=evidence)
 
 
 def _merge(draft: Draft, group: Sequence[Sighted]) -> None:
     """Launches of the stored generation, some of which may be later than the store."""
     for member in _place(draft, group):
-        reason = f"rank {member.rank} already runs on {member.machine}, and is adopted"
-        draft.log(JobEvent.PLANNED, reason, member, code="adopted")
+        reason = f"rank {member.rank} already runs on {member.machine}"
+        draft.log(JobEvent.ADOPTED, reason, member)
 
 
 def _place(draft: Draft, group: Sequence[Sighted]) -> list[Member]:
