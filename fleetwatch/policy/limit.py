@@ -171,7 +171,7 @@ def _records(record: Record, need: Need, now: float) -> Block | None:
         return None
     return Block(
         "mass_stop",
-        "it went off with many others, or while a person is stopping machines, so perhaps on purpose; "
+        "it went off with many others, or while a person stops machines, so perhaps on purpose; "
         f"waiting up to {span(outage.wait_until - now)} for the cloud's records",
     )
 
