@@ -63,6 +63,7 @@ class Dealings:
     new_boot_faults: tuple = ()  # at the first probe of that boot, if it was new
     is_first_probe_due: bool = False
     has_blamed_itself: bool = False  # its own log quotes an error, and names no other machine
+    unheard_boot_began: float | None = None  # a reboot from inside does not show, so ends none
     silent_reboots: int = 0  # since it last answered
     is_boot_owed: bool = False  # someone else took it down, or asked for this
     boots: list = field(default_factory=list)  # when we caused each, on our own judgement
@@ -160,7 +161,7 @@ class CheckedSky(SlowSky):
             dealings.new_boot_faults = guest.looks[-1].faults
             dealings.is_first_probe_due = self.is_disk_full or not guest.looks[-1].is_whole
         dealings.answered_at, dealings.silent_reboots = now(), 0
-        dealings.is_unheard_since = False
+        dealings.is_unheard_since, dealings.unheard_boot_began = False, None
 
     def start_refused(self, vm):
         if not self.is_disk_full:
@@ -178,6 +179,8 @@ class CheckedSky(SlowSky):
     def booted(self, vm, actor):
         dealings = self.dealings[vm]
         dealings.has_blamed_itself = False
+        if actor or dealings.unheard_boot_began is None:
+            dealings.unheard_boot_began = now()
         if vm.kind.is_windows:  # its cloud's word is all that there is to go by
             dealings.is_held_off = False
         if actor is Actor.FLEETWATCH and not dealings.is_boot_owed:
@@ -264,7 +267,7 @@ class CheckedSky(SlowSky):
             dealings.last_probe_failed
             and dealings.boot_id != guest.id
             and (vm.boots > 1 or guest.began > self.began - HOUR)
-            and now() >= guest.began + grace - _FRESH
+            and now() >= (dealings.unheard_boot_began or guest.began) + grace - _FRESH
             and not (vm.kind.is_windows or getattr(vm.machine, "initializing", False))
             and dealings.silent_reboots == 0
             and any(now() < peer.answered_at + _SEEN_OFF for peer in peers)
