@@ -54,6 +54,9 @@ def while_running(record: Record, hook: Hook, situation: Situation) -> Change:
     if hook is Hook.READY and record.unready and record.urgency is Urgency.NOW:
         # It may be half way back to work, so it needs another drain.
         return Change(record).set(unready=replace(record.unready, drained_boot=None))
+    need = None if record.repair else plan.need(record, situation.fleet, situation.now)
+    if need and limit.on_beginning(record, need, situation) is None:
+        return Change(record).set(block=None)  # its repair now waits only for this hook
     return repairs.fire(Change(record), repairs.Trigger.DRAINING, situation)
 
 

@@ -38,7 +38,7 @@ def _park(change: Change, why: str, code: str, finding: str, now: float, *, off:
     rest = min(_FIRST_REST * 2 ** min(times, 16), _LONGEST_REST)
     return change.set(parking=Parking(now + rest, off), times_parked=times + 1).log(
         "machine.parked",
-        f"{why}; it gets one more in {span(rest)}",
+        f"{why}; it gets one more try in {span(rest)}",
         code=code,
         evidence={"rest_s": rest, "finding": finding},
     )

@@ -12,6 +12,7 @@ from fleetwatch.policy.news import STILL_BILLED
 from fleetwatch.policy.situation import Situation
 
 _STUCK = 30 * 60
+_VERBS = {Remedy.DOWN: "stop", Remedy.RESUME: "start"}
 _DOING = {
     Step.DRAIN: "draining",
     Step.STOP: "stopping",
@@ -101,7 +102,7 @@ def _condition(record: Record, situation: Situation) -> tuple[bool, str]:
 
 
 def _need_note(record: Record, need: Need) -> str:
-    verb = "stop" if need.remedy is Remedy.DOWN else need.remedy
+    verb = _VERBS.get(need.remedy, need.remedy)
     if record.block is None:
         return f"{need.reason}; yet to {verb} it"
     if record.block.code == limit.BUSY:

@@ -106,6 +106,20 @@ async def test_machines_that_spoil_work_are_drained_at_once_and_repaired_in_turn
     assert sorted(sky.called("drain")) == sorted(sky.called("ready")) == ["vm0", "vm1"]
 
 
+@virtual
+async def test_a_limit_that_has_passed_during_a_drain_is_no_longer_shown(sky):
+    sky.add(2, gpu=BROKEN)
+    sky.add(7)
+    sky.hook_statuses[Hook.DRAIN] = None
+    async with sky.watched(settle=False, hook_timeout="15m", **HOOKS) as engine:
+        await sleep(MINUTE)
+        (waiting,) = (record for record in engine.records() if record.block)
+        sky.delete(next(record.machine.name for record in engine.records() if record.repair))
+        await sleep(2 * MINUTE)
+        notes = {found.record.machine.id: found.note for found in engine.standings()}
+    assert notes[waiting.machine.id].endswith("yet to move it")
+
+
 @pytest.mark.parametrize(
     ("fields", "keys", "drained"),
     [
