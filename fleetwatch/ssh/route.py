@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import ipaddress
+import re
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import asyncssh
 
 from fleetwatch.config.settings import Ssh
 from fleetwatch.config.values import Endpoint, parse_host
+from fleetwatch.model.text import plain
 from fleetwatch.ssh import keys
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.ssh.keys import check_key as check_key
@@ -19,6 +21,7 @@ from fleetwatch.ssh.keys import forget_keys as forget_keys
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
+_SPECIAL_TO_A_SHELL = re.compile(r"^-|[^\w.@+=:,-]")
 # The cheapest sound choices go first, unless ~/.ssh/config has its own list.
 _PREFERRED = (
     ("KexAlgorithms", "kex_algs", "^curve25519-sha256,curve25519-sha256@libssh.org"),
@@ -71,7 +74,13 @@ def plan(endpoint: Endpoint, settings: Ssh) -> Route:
 def _proxy_command(found: asyncssh.SSHClientConnectionOptions) -> str | None:
     """As written, with its tokens expanded: asyncssh's own is split into words."""
     command = None if found.tunnel else found.config.get("ProxyCommand")
-    return str(command).lstrip("= \t") if command else None
+    if not command:
+        return None
+    # A host is a plain word already, but a host file may give any text as its user.
+    if found.username in str(command) and _SPECIAL_TO_A_SHELL.search(found.username):
+        message = f"a ProxyCommand's shell would interpret the user name {plain(found.username)}"
+        raise SshError("ssh.config", f"{message}; correct it, or take %r out of that command")
+    return str(command).lstrip("= \t")
 
 
 def plan_bastion(settings: Ssh) -> Route:

@@ -47,6 +47,14 @@ async def test_a_proxy_is_run_through_a_shell(probe, proxy, bastion):
     assert worked(await probe(MACHINE))
 
 
+async def test_a_user_name_is_never_run_by_a_proxys_shell(probe, proxy):
+    proxy("cd; echo %r")
+    report = await probe(f"me;>ran@{MACHINE}")
+    assert not (Path.home() / "ran").exists()
+    assert codes(report) == ["ssh.config"]
+    assert "take %r out" in message(report)
+
+
 @pytest.mark.parametrize(
     ("command", "words"),
     [
