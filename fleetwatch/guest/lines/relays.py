@@ -16,8 +16,12 @@ _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b)\[[0-9;]{0,20}[A-Za-z]")
 _STAMP = re.compile(
     r"\s*\[?(?:\d{4}-\d\d-\d\d[T ]|[A-Z][a-z]{2} +\d\d? )?\d\d:\d\d:\d\d[\d.,:+Z-]*\]?:?\s+"
 )
+_LEVEL = re.compile(r"(?:- )?\[?(?:DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\]?:?\s+(?:- )?")
+# Launchers put a host first, so a plain word after the time is a logger's name.
+_LOGGER = re.compile(r"(?:[a-z_.]+:|\[[a-z_.]+\]:?)\s+")
 _NAME = r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
 _ADDRESS = r"\d{1,3}(?:\.\d{1,3}){3}"
+_SYSLOG = re.compile(rf"({_NAME}) [\w.@/-]+\[\d+\]: +")
 _KEY = (
     r"\b(?<!to )(?<!from )(?:[a-z]{1,12}_)?(?:ip|host|node|machine|instance|server|peer|vm)"
     r"(?:_?(?:name|id|ip|addr|address))?"
@@ -31,8 +35,9 @@ _AT_THE_START = [
         rf"(?:fatal: )?\[({_NAME})\]:? ",  # Ansible, Fabric
         rf"({_NAME}) +\| ",
         rf"(?:\[pod/|<)({_NAME})[/>]",  # kubectl, and the like
-        rf"({_NAME}) [\w.@/-]+\[\d+\]: ",  # syslog
-        rf"(?:\w+@)?({_NAME}(?:\[[\d,-]+\])?)(?: \(\d+\))?:(?:\s|(?=[A-Z][a-z]+Error))",  # pdsh
+        _SYSLOG.pattern,
+        rf"(?:\w+@)?({_NAME}(?:\[\d+[,-][\d,-]+\])?)(?: \(\d+\))?"  # pdsh, clush
+        r":(?:\s|(?=[A-Z][a-z]+Error))",
     )
 ]
 _ANYWHERE = [
@@ -54,24 +59,31 @@ _NO_HOST = re.compile(
     rf"|null|none|(?!{_ADDRESS}$)[\d.-]+"
 )
 _THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0")
-_RANK_TAG = re.compile(r"\[[\w@.-]+,\d+\](?:\[[^\]]*\])?<std\w+>|\d+: |\[\d+\] ")
+# mpirun's and Horovod's, after whatever else they print; srun's; MPICH's.
+_RANK_TAG = re.compile(r".{0,200}?<std(?:out|err)>|(?:P\d+ +)?\d{1,6}: |\[\d{1,6}\]")
+_RETRY = re.compile(
+    r"(?<![a-z])(?:(?:re-?tr(?:y|ies|ied|ying)|attempts?)(?-i:(?![a-z]))|requeue|resubmit)",
+    re.IGNORECASE,
+)
 _EARLIER = re.compile(
-    r"(?<![a-z])(?:re-?tr(?:y|ies|ied|ying)(?![a-z])|requeue|resubmit|attempt(?![a-z])"
-    r"|(?:previous|prev|prior|earlier|last)[ _-]?(?:run|try|error|failure|exception|job))",
+    r"(?<![a-z])(?:(?:previous|prev|prior|earlier|last)[ _-]?"
+    r"(?:run|try|attempt|error|failure|exception|job)"
+    r"|previously|failed (?:earlier|before)|history\W{0,2}[:=])",
     re.IGNORECASE,
 )
 _QUOTED = re.compile(
     r"> |(?![^\s:]*\.(?:py|c|cc|cpp|cu|cuh|h|hpp|rs|go|jl):)"
-    r"(?:[\w~./-]*(?:/|\.[a-z])[\w./-]*:\d+:(?!\d+ \[)"
-    r"|[^\s:]*\.(?:log|out|err|txt|jsonl?|[oe]\d+)(?:[.-]\w+)*(?::|-\d+-)|\d+:(?![\d ]))"
+    r"(?:[\w~./-]*(?:/|\.[a-z])[\w./-]*:\d+:(?!\d+ \[)|[\w~.-]*/[\w./-]*[a-z][\w.-]*:(?! \S)"
+    r"|[^\s:]*\.(?:log|out|err|txt|jsonl?|[oe]\d+)(?:[.-]\w+)*(?::|-\d+-)|\d+:(?![\d ])"
+    r"|\d+:\d{4}-)"
 )
 
 # For the guest's awk, which sees a line in lower case, less its time, torch's own rank and the
 # error's class. It matches about every relayed line, so that a flood of those is thinned apart.
 SUSPECT = (
-    "^ *([^ ]*:|[[(<>]|[^ ]+ +[|] )|[0-9][])]: |[0-9][.][0-9]+[.][0-9]+[.][0-9]"
+    "^ *([^ ]*:|[[(<>]|[^ ]+ +[|] )|[0-9][])]?: |[0-9][.][0-9]+[.][0-9]+[.][0-9]"
     "|ip[=-]|host|node|machine|instance|server|peer|retr|attempt|requeue|resubmit|prev|prior"
-    "|earlier|last|(on|from) [a-z][a-z-]*[0-9-]"
+    "|[.]log:|earlier|before|history|<std|last|(on|from) [a-z][a-z-]*[0-9-]"
 )
 
 
@@ -106,17 +118,28 @@ class Names:
 
 def is_relayed(line: str, names: Names, heading_host: str = "") -> bool:
     """`heading_host` is named by the heading of the report that holds the line."""
-    line = _COLOUR.sub("", line).strip()
-    stamp = _STAMP.match(line)
-    body = line[stamp.end() :] if stamp else line
+    body = _message(_COLOUR.sub("", line).strip(), names)
     hosts = [*filter(None, [heading_host]), *_hosts(body, names)]
     if any(not names.include(host) and host.lower() not in _THIS_MACHINE for host in hosts):
         return True
-    if _QUOTED.match(body):
+    if _QUOTED.match(body) or _EARLIER.search(body):
         return True
     if any(map(names.include, hosts)):
         return False
-    return bool(_RANK_TAG.match(body) or _EARLIER.search(body))
+    return bool(_RANK_TAG.match(body) or _RETRY.search(body))
+
+
+def _message(line: str, names: Names) -> str:
+    """Less what this machine's logger put first, as it does before the lines that it relays."""
+    if not (stamp := _STAMP.match(line)):
+        return line
+    line = line[stamp.end() :]
+    if (syslog := _SYSLOG.match(line)) and names.include(syslog[1]):
+        return _message(line[syslog.end() :], names)
+    for prefix in (_LEVEL, _LOGGER, _LEVEL):
+        if (found := prefix.match(line)) and not _QUOTED.match(line):
+            line = line[found.end() :]
+    return line
 
 
 def _hosts(line: str, names: Names) -> Iterator[str]:
