@@ -50,7 +50,7 @@ async def test_a_login_that_runs_nothing_is_quoted(probe, sshd):
     assert "Please login as ubuntu" in report.symptoms[0].message
 
 
-async def test_a_hung_nvidia_smi_is_ended_on_the_guest(probe, sshd):
+async def test_a_probe_returns_while_nvidia_smi_still_runs(probe, sshd):
     sshd.set_smi(hang=True)
     report = await probe(gpus=1, probe_timeout="6s")
     assert codes(report) == ["smi.timeout"]

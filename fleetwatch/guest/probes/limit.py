@@ -7,25 +7,19 @@ process table for as long as the session has a member. Every user's next probe s
 process's command line can hang too.
 """
 
-# `reap NAME` kills the session `$job`, and leaves the keeper if it must.
-REAP = r"""
+LIMIT = r"""
 lingers() { grep -qs ") [^Z] [0-9]* [0-9]* $job " /proc/[0-9]*/stat; }
-reap() {
-    kill -KILL "-$job"
-    if lingers && { sleep 0.3 || sleep 1; } && lingers; then
-        printf %s "$1" >/proc/self/comm
-        (exec >/dev/null 3>&-; while lingers; do sleep 2; done) &
-    fi
-}
-"""
-LIMIT = rf"""{REAP}
-limit() {{
+limit() {
     setsid timeout -s KILL "$2" sh -c "$3" 3>&- &
     job=$!
     wait "$job"
     ended=$?
     case $ended in 124 | 137) ;; *) return "$ended" ;; esac
-    reap "$1"
+    kill -KILL "-$job"
+    if lingers && { sleep 0.3 || sleep 1; } && lingers; then
+        printf %s "$1" >/proc/self/comm
+        (exec >/dev/null 3>&-; while lingers; do sleep 2; done) &
+    fi
     return 137
-}}
+}
 """

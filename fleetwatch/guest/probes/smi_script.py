@@ -5,6 +5,9 @@ the process table, by which every other probe knows of it. If nobody waits for i
 saves that in a private folder. While the folder exists, probes start the runner in the background
 and read from there; a quick run removes it. A quick nvidia-smi therefore writes no file.
 
+The runner kills a hung nvidia-smi itself, since no other probe may come. One that survives the
+kill holds the runner's pipe open, so the name stays and no second one is started.
+
 The script prints one of:
 - `absent`;
 - a report, `exit STATUS`, `took SECONDS` and, if it was saved, `age SECONDS`;
@@ -15,10 +18,10 @@ import math
 from functools import lru_cache
 
 from fleetwatch.guest.probe import WHOLE, assign, digest
-from fleetwatch.guest.probes.limit import REAP
 
 HUNG_AFTER = 300
 FRESH_FOR = 180
+_HUNG_FOR = 2 * 3600  # from one hourly sweep to the next, unless a run finishes
 _GLANCE = 2  # how long a new run is waited for while the last report is still fresh
 
 # No parser reads these. Without them, a report is the same until the card's health or work changes.
@@ -49,38 +52,46 @@ make_folder() { find_folder || folder=$(mktemp -d "$folders$boot-XXXXXX"); }
 _RUNNER = rf"""
 printf %s "$name" >/proc/self/comm
 clock; start=$now
-report=$({{ nvidia-smi -q -x 2>&1; printf '\nexit %s\n' $?; }} | sed -E '{_TRIM}')
+report=$({{
+    timeout -s KILL "$hung_after" nvidia-smi -q -x 2>&1
+    printf '\nexit %s\n' $?
+}} | sed -E '{_TRIM}')
 clock; took=$(((now - start) / 100))
 trap '' PIPE
+if [ "$took" -ge "$hung_after" ]; then
+    make_folder && echo "$((began + took))" >"$folder/hung"
+    printf 'running %s 0 hung\n{WHOLE}' "$took"
+    exit
+fi
 printf '%s\ntook %s\n{WHOLE}' "$report" "$took" && ! find_folder && exit
 make_folder || exit
 printf '%s\n' "$((began + took)) $took" "$report" >"$folder/draft" &&
     mv -f "$folder/draft" "$folder/report"
 rm -f "$folder/hung" "$folder/draft"
 """
-# A run is the runner, or the keeper of what outlived its kill. Another user's does not tell
-# when it began, so it is timed from our first sight of it.
+# The runner leads its session; its subshells bear its name too. Another user's does not tell when
+# it began, so it is timed from our first sight of it.
 _HELPERS = r"""
 tick() { clock; waited=$((now - start)); present=$((uptime + waited / 100)); }
 is_running() { [ "$run" ] && read -r _ _ state _ <"/proc/$run/stat" && [ "$state" != Z ]; }
 find_run() {
-    run= session=
     for named in $(grep -lxF "$name" /proc/[0-9]*/comm); do
-        read -r pid _ state _ _ leader _ <"${named%comm}stat" && [ "$state" != Z ] || continue
-        run=$pid session=$leader
-        [ "$run" = "$session" ] && break
+        read -r run _ _ _ _ session _ <"${named%comm}stat" && [ "$run" = "$session" ] &&
+            is_running && return
     done
-    [ "$run" ]
+    false
 }
 date_run() {
     began=$(tr '\000' '\n' <"/proc/$run/environ" | sed -n 's/^began=\([0-9]\{1,\}\)$/\1/p')
-    [ "$run" = "$session" ] && [ "$began" ] && return
-    is_hung && read -r began <"$folder/hung" && return
+    [ "$began" ] && return
     make_folder && read -r pid began <"$folder/seen" && [ "$pid" = "$run" ] && return
     began=$present
     find_folder && echo "$run $began" >"$folder/seen"
 }
-is_hung() { find_folder && [ -e "$folder/hung" ]; }
+is_hung() {
+    is_running && [ $((present - began)) -ge "$hung_after" ] && return
+    find_folder && read -r killed <"$folder/hung" && [ $((present - killed)) -le "$hung_for" ]
+}
 has_report() {
     find_folder && read -r ended usual <"$folder/report" && [ $((present - ended)) -le "$fresh" ]
 }
@@ -91,7 +102,7 @@ run_here() { export began="$present"; exec setsid sh -c "$runner"; }
 run_behind() { run_here </dev/null >/dev/null & run=$! began=$present; }
 """
 _SCRIPT = r"""
-export name="$tag$label"
+export hung_after name="$tag$label"
 present=$uptime usual=0 hung=
 for old in "$folders"*; do
     case $old in "$folders$boot"-*) ;; *) is_ours "$old" && rm -rf "$old" ;; esac
@@ -102,14 +113,6 @@ if command -v nvidia-smi >/dev/null; then
     has_report && patience=$glance
     if find_run; then date_run; else find_folder || run_here; run_behind; fi
     if [ $((present - began)) -lt "$hung_after" ]; then await; fi
-    if is_running && [ $((present - began)) -ge "$hung_after" ]; then
-        hung=hung
-        if [ "$run" = "$session" ] && kill -0 "$run" && make_folder; then
-            echo "$began" >"$folder/hung"
-            job=$run
-            reap "$name"
-        fi
-    fi
     is_hung && hung=hung
     if has_report && report=$(sed 1d "$folder/report"); then
         printf '%s\n' "$report" "took $usual" "age $((present > ended ? present - ended : 0))"
@@ -137,5 +140,6 @@ def build(seconds: int) -> str:
         quick=math.ceil(seconds / 4),
         fresh=FRESH_FOR,
         hung_after=HUNG_AFTER,
+        hung_for=_HUNG_FOR,
     )
-    return values + _COMMON + REAP + _HELPERS + _SCRIPT
+    return values + _COMMON + _HELPERS + _SCRIPT

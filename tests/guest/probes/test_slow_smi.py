@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fleetwatch.guest.probes import smi_script
 from fleetwatch.guest.recall import Recall
 from tests.guest.probes.guest import RECORD, codes
 from tests.guest.probes.test_frame import REPORT
@@ -29,6 +30,12 @@ def probe(guest, at=None):
     if at:
         guest.set_uptime(at)
     return guest.probe()
+
+
+def set_limit(monkeypatch, seconds):
+    """The kill goes by the real clock."""
+    monkeypatch.setattr(smi_script, "HUNG_AFTER", seconds)
+    monkeypatch.setattr(smi_script, "build", smi_script.build.__wrapped__)
 
 
 def folders(guest):
@@ -93,9 +100,15 @@ async def test_nothing_is_left_once_it_is_quick_again(guest):
     await until(lambda: probe(guest).gpus and not folders(guest))
 
 
-async def test_after_five_minutes_it_is_hung_until_a_run_finishes(guest):
+def test_after_five_minutes_it_is_hung(guest):
     probe(guest)
     assert codes(probe(guest, at=7200 + 300)) == HUNG
+
+
+async def test_a_hung_one_is_ended_though_no_probe_comes_again(guest, monkeypatch):
+    with monkeypatch.context() as patch:
+        set_limit(patch, 4)
+        probe(guest)
     await at_rest(guest)
 
     report = probe(guest, at=7200 + 3900)
@@ -108,11 +121,20 @@ async def test_after_five_minutes_it_is_hung_until_a_run_finishes(guest):
     assert codes(probe(guest)) == []
 
 
-async def test_one_that_cannot_be_killed_stays_hung_and_alone(guest):
+async def test_a_hang_of_long_ago_does_not_make_a_slow_run_hung(guest, monkeypatch):
+    with monkeypatch.context() as patch:
+        set_limit(patch, 1)
+        probe(guest)
+    await at_rest(guest)
+    assert codes(probe(guest, at=7200 + 86400)) == ["smi.timeout"]
+
+
+async def test_one_that_cannot_be_killed_stays_hung_and_alone(guest, monkeypatch):
     # State D cannot be had on demand. A process group of its own outlives the kill as well.
     survivor = f'{shutil.which("timeout", path="/usr/bin:/bin")} 60 sh "$HOME/hang"'
     guest.write("hang", guest.hang)
     guest.install("nvidia-smi", f"[ $1 = -q ] || exit; echo >>calls; {survivor}; echo '{REPORT}'")
+    set_limit(monkeypatch, 1)
     probe(guest)
     for minutes in (5, 6, 60):
         assert codes(probe(guest, at=7200 + 60 * minutes)) == HUNG
