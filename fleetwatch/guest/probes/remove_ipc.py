@@ -62,6 +62,8 @@ shares_memory() {
     set --
     for process in "$root"/proc/[0-9]*; do is_outsider "$process" && set -- "$@" "$process"; done
     for process do
+        shm=$process/root/dev/shm # a container may have its own, which logind leaves alone
+        [ -d "$shm" ] && [ ! "$shm" -ef "$root/dev/shm" ] && continue
         { cat "$process/maps"; ls -l "$process/fd"; } | grep -q ' /dev/shm/' && return
     done
     return 1

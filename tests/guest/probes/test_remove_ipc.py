@@ -37,6 +37,12 @@ async def test_one_process_keeps_our_session_for_as_long_as_the_job_runs(guest):
     assert guest.codes() == []
 
 
+async def test_a_container_that_shares_the_hosts_memory_is_at_risk(guest):
+    guest.write("dev/shm/torch", "")
+    (guest.root / "proc/77/root").symlink_to(guest.root)
+    assert guest.codes() == RISK
+
+
 async def test_the_cure_ends_the_warning_and_the_process(guest):
     assert guest.codes() == RISK
     guest.write("var/lib/systemd/linger/ubuntu", "")
@@ -49,6 +55,7 @@ async def test_the_cure_ends_the_warning_and_the_process(guest):
     [
         ("proc/77/cgroup", "0::/user.slice/user-1000.slice/session-3.scope\n"),
         ("proc/77/maps", "7f00-7f01 r-xp 0 08:01 5    /usr/bin/python3\n"),
+        ("proc/77/root/dev/shm/in_a_container", ""),
         ("proc/self/cgroup", "0::/system.slice/ssh.service\n"),
         ("etc/systemd/logind.conf", "[Login]\n#RemoveIPC=no\n"),
         ("etc/systemd/logind.conf.d/ipc.conf", "[Login]\nRemoveIPC=false"),
