@@ -23,7 +23,7 @@ _TAIL_BYTES = 32_000  # far more than is logged, since a secret that is cut cann
 # the channel open. The file is unlinked at once, so nothing stays behind.
 _SCRIPT = """\
 main() {{
-another=$(root=${{FLEETWATCH_SYSROOT:-}}; {identity}is_another && echo "$shown")
+{identity}
 [ -z "$another" ] || {{ printf '\n{nonce} another %s\n' "$another"; return; }}
 {exports}
 exec 3>/dev/null 4</dev/null
@@ -48,7 +48,7 @@ async def run(
         kill_after=_KILL_AFTER,
         tail_bytes=_TAIL_BYTES,
         nonce=nonce,
-        identity=identity.function(machine),
+        identity=identity.lookup(machine),
     )
     settings = fleet.ssh.model_copy(update={"probe_timeout": seconds + 2 * _KILL_AFTER})
     began = time.monotonic()

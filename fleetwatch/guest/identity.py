@@ -3,7 +3,11 @@
 Clones share a host key, and a cloud can give one the address that it still lists for the other.
 """
 
+import asyncio
 import re
+from contextlib import suppress
+
+import asyncssh
 
 from fleetwatch.guest.probe import assign
 from fleetwatch.model.machine import Machine
@@ -13,8 +17,9 @@ _EC2_ID = re.compile(r"i-[0-9a-f]{8,17}")
 # The firmware may give the first three groups of a vmId with their bytes swapped.
 _AZURE_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){2}(-[0-9a-f]{4}-[0-9a-f]{12})")
 
-# Builtins only. Nitro's firmware gives the id to any user. cloud-init's copy under /run is made in
-# each boot, but from its cache if that is cleaned by hand, and so may be the image's.
+# Nitro's firmware gives the id to any user. cloud-init's copy under /run is made in each boot, but
+# from its cache if that is cleaned by hand, and so may be the image's. On Azure that copy is the
+# firmware's UUID, so what the metadata service told cloud-init overrules it.
 _FUNCTION = r"""
 is_another() {
     read -r shown <"$root/sys/class/dmi/id/board_asset_tag"
@@ -25,11 +30,14 @@ is_another() {
     read -r shown <"$root/run/cloud-init/.instance-id"
     case $platform:$shown in
     *"$lower" | *"$upper") false ;;
-    aws*:i-????????* | azure*:????????-????-????-????-????????????) true ;;
+    aws*:i-????????* | azure*:????????-????-????-????-????????????)
+        ! grep -qiF -e "$lower" "$root/run/cloud-init/instance-data.json" ;;
     *) false ;;
     esac
 } 2>/dev/null
 """
+_NO_ID = "is_another() { false; }\n"
+_MOST_BYTES = 1 << 16
 
 
 def function(machine: Machine) -> str:
@@ -39,8 +47,32 @@ def function(machine: Machine) -> str:
     elif machine.cloud == "azure" and (found := _AZURE_ID.fullmatch(machine.id.lower())):
         cloud, ending = "azure", found[1]
     else:
-        return "is_another() { false; }\n"
+        return _NO_ID
     return assign(cloud=cloud, lower=ending, upper=ending.upper(), shown="") + _FUNCTION
+
+
+def lookup(machine: Machine) -> str:
+    """Sets `$another` in sh to the other's id, or to nothing."""
+    root = "root=${FLEETWATCH_SYSROOT:-}"
+    return f'another=$({root}; {function(machine)}is_another && echo "$shown")\n'
+
+
+async def check(
+    connection: asyncssh.SSHClientConnection, machine: Machine, seconds: float
+) -> str | None:
+    """The complaint, if there is one. A guest that does not tell passes."""
+    if function(machine) == _NO_ID:
+        return None
+    script, said = f'{lookup(machine)}printf "\\nanother machine: %s\\n" "$another"\n', b""
+    with suppress(OSError, asyncssh.Error):
+        async with asyncio.timeout(seconds):
+            process = await connection.create_process(
+                "sh -s", input=script.encode(), stderr=asyncssh.DEVNULL, encoding=None
+            )
+            while chunk := await process.stdout.read(_MOST_BYTES):
+                said = (said + chunk)[-_MOST_BYTES:]
+    found = re.search(r"\nanother machine: (.+)", said.decode(errors="replace"))
+    return complaint(found[1]) if found else None
 
 
 def complaint(shown: str) -> str:

@@ -43,7 +43,7 @@ class SshLauncher:
     ) -> Sequence[Sighting] | None:
         """On the probes' connection, so that it costs no login."""
         nonce = secrets.token_hex(8)
-        script = search.script(machine.id, jobs, nonce)
+        script = search.script(machine, jobs, nonce)
         try:
             endpoint = parse_host(fleet.ssh.address_of(machine) or "")
             output = await self._client.run(machine.id, endpoint, fleet.ssh, script)

@@ -10,6 +10,7 @@ import hashlib
 import math
 import shlex
 
+from fleetwatch.guest import identity
 from fleetwatch.jobs import texts
 from fleetwatch.jobs.protocol import Place
 from fleetwatch.model.job import Stage
@@ -80,6 +81,7 @@ answer() {
 """
 _SAME_BOOT = r"""
 read -r boot <"${FLEETWATCH_SYSROOT:-}/proc/sys/kernel/random/boot_id" || exit
+[ -z "$another" ] || answer silent "another machine, $another, answers at its address"
 [ "$boot" = "$launched_in" ] || answer rebooted
 """
 _BAR = r"""
@@ -171,12 +173,12 @@ def for_visit(visit: Visit, place: Place, seconds: float, nonce: str) -> str:
         "seconds": math.ceil(seconds),
         "kill_seconds": KILL_SECONDS,
     }
-    body = _SAME_BOOT + _BODIES[visit]
+    body = identity.lookup(place.machine) + _SAME_BOOT + _BODIES[visit]
     if visit is Visit.LAUNCH:
         values |= _to_launch(place)
         # Only the guest knows the path. If it is a plain word, it fits whatever quotes surround it.
         script = '"$d/hosts"'.join(map(shlex.quote, texts.around_hostfile(place)))
-        body = f"name_hostfile() {{ script={script}; }}{body}"
+        body = f"name_hostfile() {{ script={script}; }}\n{body}"
     return _script(place, nonce, values, body)
 
 

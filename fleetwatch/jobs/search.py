@@ -7,7 +7,9 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter, ValidationError
 
+from fleetwatch.guest import identity
 from fleetwatch.jobs.scripts import folder_of
+from fleetwatch.model.machine import Machine
 from fleetwatch.model.placeholders import Placeholders
 from fleetwatch.model.search import Sighting, Terms
 
@@ -18,6 +20,7 @@ _TERMS = TypeAdapter(Terms)
 # cat's own environment comes last, which proves that the processes could be listed.
 # Launches of other jobs than those named are told only while they run.
 _SCRIPT = r"""
+[ -z "$another" ] || exit
 read -r boot <"${FLEETWATCH_SYSROOT:-}/proc/sys/kernel/random/boot_id" || exit
 marks=$(FLEETWATCH_RUN=$nonce cat /proc/[0-9]*/environ /proc/self/environ | tr '\000' '\n' |
     grep -a FLEETWATCH_RUN= | sed 's/.*FLEETWATCH_RUN=//' | sort -u)
@@ -60,15 +63,15 @@ _EXPORTS = re.compile(
 )
 
 
-def script(machine_id: str, jobs: Collection[str], nonce: str) -> str:
+def script(machine: Machine, jobs: Collection[str], nonce: str) -> str:
     values = {
         "nonce": nonce,
-        "machine": folder_of(machine_id),
+        "machine": folder_of(machine.id),
         "names": f" {' '.join(jobs)} ",
         "bytes": str(_FILE_BYTES),
     }
     settings = "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
-    start = "set +aefu\nexport LC_ALL=C\n"
+    start = f"set +aefu\nexport LC_ALL=C\n{identity.lookup(machine)}"
     return f"main() {{\n{start}{settings}{_SCRIPT}}}\nmain </dev/null 2>/dev/null\n"
 
 

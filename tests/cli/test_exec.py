@@ -175,3 +175,14 @@ def test_a_script_is_read_however_it_was_saved(tmp_path, encoding, newline):
     text = "#!/bin/sh\necho café\n"
     (tmp_path / "script").write_text(text, encoding, newline=newline)
     assert Request.read([], tmp_path / "script", copies=False).script == text
+
+
+async def test_nothing_is_run_on_or_copied_to_another_machine(lab, fleetwatch, homes):
+    tag = lab.sysroot("n02") / "sys/class/dmi/id/board_asset_tag"
+    tag.write_text(f"{lab.vms['n03'].id}\n")
+    (parcel := fleetwatch.folder / "parcel").write_text("")
+    result = await fleetwatch("exec", "n[01-02]", "--copy", str(parcel), "--", "touch ran")
+    assert result.code == 1
+    assert f"another machine, {lab.vms['n03'].id}, answers" in result.out
+    assert {"parcel", "ran"} <= {path.name for path in homes[0].iterdir()}
+    assert not {"parcel", "ran"} & {path.name for path in homes[1].iterdir()}

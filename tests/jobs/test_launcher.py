@@ -1,6 +1,10 @@
 """Visits over real SSH."""
 
 import asyncio
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
 
 from fleetwatch.config.load import load
 from fleetwatch.jobs.launcher import SshLauncher
@@ -13,7 +17,16 @@ from fleetwatch.store.sqlite import Database
 from fleetwatch.store.store import Store
 
 
-async def test_a_watch_notices_a_guest_that_falls_quiet_with_no_reset(lab, tmp_path):
+@pytest.fixture
+async def launcher():
+    with closing(Store(Database.in_memory())) as store:
+        client = SshClient(store)
+        yield SshLauncher(client)
+        await client.close()
+
+
+@pytest.fixture
+async def place(lab, tmp_path):
     vm, root = await lab.add("a"), lab.sysroot("a")
     (tmp_path / "f.toml").write_text(lab.config())
     (fleet,) = load(tmp_path / "f.toml").fleet
@@ -21,14 +34,23 @@ async def test_a_watch_notices_a_guest_that_falls_quiet_with_no_reset(lab, tmp_p
     member = Member(vm.id, "a", vm.private_address, 0, boot, 0, user=lab.ssh_user)
     generation = Generation("llm", 1, "exec /bin/sleep 300", "each", "all", 0, (member,), vm.id)
     machine = Machine(vm.id, "a", "azure", "", Power.RUNNING, private_address=vm.private_address)
-    place, store = Place(fleet, machine, generation, member), Store(Database.in_memory())
-    client = SshClient(store)
-    launcher = SshLauncher(client)
+    return Place(fleet, machine, generation, member)
+
+
+async def test_a_watch_notices_a_guest_that_falls_quiet_with_no_reset(lab, launcher, place):
+    root = lab.sysroot("a")
     assert (await launcher.visit(Visit.LAUNCH, place, 0)).found is Found.RUNNING
 
     (root / "bin/sleep").write_text("#!/bin/sh\nexec /bin/sleep 300\n")
     (root / "bin/sleep").chmod(0o755)
     async with asyncio.timeout(60):
         assert (await launcher.visit(Visit.WATCH, place, 300)).found is Found.SILENT
-    await client.close()
-    store.close()
+
+
+async def test_another_machine_at_its_address_tells_nothing_of_a_job(lab, launcher, place):
+    other = await lab.add("b")
+    machine = replace(place.machine, private_address=other.private_address)
+    word = await launcher.visit(Visit.WATCH, replace(place, machine=machine), 0)
+    assert word.found is Found.SILENT
+    assert "another machine" in word.detail
+    assert await launcher.search(place.fleet, machine, ["llm"]) is None

@@ -16,11 +16,16 @@ from fleetwatch.jobs import launcher, scripts, search
 from fleetwatch.jobs.protocol import Place
 from fleetwatch.model.hostfile import Format
 from fleetwatch.model.job import Generation, Member, Stage
+from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.visit import Found, Visit
 from tests.jobs.processes import is_alive
 from tests.support.waiting import until
 
 BOOT = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def host(machine_id):
+    return Machine(machine_id, machine_id, "static", machine_id, Power.RUNNING)
 
 
 class Guest:
@@ -36,7 +41,7 @@ class Guest:
         generation = Generation(
             "llm", number, command, on, "all", 0, members, self.token, hostfile=Format.OPENMPI
         )
-        return Place(None, None, generation, members[rank])
+        return Place(None, host(f"id{rank}"), generation, members[rank])
 
     async def output(self, script):
         done = await asyncio.to_thread(
@@ -53,7 +58,8 @@ class Guest:
         return launcher.read(await self.output(script), "nonce")
 
     async def search(self, machine_id, jobs=("llm",)):
-        return search.read(await self.output(search.script(machine_id, jobs, "nonce")), "nonce")
+        script = search.script(host(machine_id), jobs, "nonce")
+        return search.read(await self.output(script), "nonce")
 
     async def visit(self, visit, place, seconds=0):
         return (await self.run(scripts.for_visit(visit, place, seconds, "nonce")))[0]
@@ -206,9 +212,9 @@ async def test_a_search_tells_each_launch_and_whether_it_runs(guest):
 
 async def test_a_search_that_is_cut_off_or_cannot_list_processes_is_no_answer(guest):
     await guest.visit(Visit.LAUNCH, guest.place("exec sleep 99"))
-    whole = await guest.output(search.script("id0", ["llm"], "nonce"))
+    whole = await guest.output(search.script(host("id0"), ["llm"], "nonce"))
     assert search.read(whole[:-10], "nonce") is None
-    blind = search.script("id0", ["llm"], "nonce").replace("/environ", "/unreadable")
+    blind = search.script(host("id0"), ["llm"], "nonce").replace("/environ", "/unreadable")
     assert search.read(await guest.output(blind), "nonce") is None
 
 
