@@ -11,6 +11,9 @@ from enum import StrEnum
 
 import asyncssh
 
+from fleetwatch.guest import identity
+from fleetwatch.model.machine import Machine
+
 KEPT_BYTES = 64_000  # of each end of each stream
 
 _TIME_TO_END = 10
@@ -99,6 +102,25 @@ class Command:
 
 def new_folder() -> str:
     return f"/tmp/fleetwatch-{secrets.token_hex(8)}"
+
+
+async def wrong_machine(
+    connection: asyncssh.SSHClientConnection, machine: Machine, seconds: float
+) -> str | None:
+    """The complaint, if there is one. A guest that does not tell passes."""
+    if identity.function(machine) == identity.NO_ID:
+        return None
+    script = identity.lookup(machine) + r'printf "\nanother machine: %s\n" "$another"'
+    said = b""
+    with suppress(OSError, asyncssh.Error):
+        async with asyncio.timeout(seconds):
+            process = await connection.create_process(
+                "sh -s", input=script.encode(), stderr=asyncssh.DEVNULL, encoding=None
+            )
+            while chunk := await process.stdout.read(KEPT_BYTES):
+                said = (said + chunk)[-KEPT_BYTES:]
+    found = re.search(r"\nanother machine: (.+)", said.decode(errors="replace"))
+    return identity.complaint(found[1]) if found else None
 
 
 async def run(

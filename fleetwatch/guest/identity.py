@@ -3,11 +3,7 @@
 Clones share a host key, and a cloud can give one the address that it still lists for the other.
 """
 
-import asyncio
 import re
-from contextlib import suppress
-
-import asyncssh
 
 from fleetwatch.guest.probe import assign
 from fleetwatch.model.machine import Machine
@@ -36,8 +32,7 @@ is_another() {
     esac
 } 2>/dev/null
 """
-_NO_ID = "is_another() { false; }\n"
-_MOST_BYTES = 1 << 16
+NO_ID = "is_another() { false; }\n"
 
 
 def function(machine: Machine) -> str:
@@ -47,7 +42,7 @@ def function(machine: Machine) -> str:
     elif machine.cloud == "azure" and (found := _AZURE_ID.fullmatch(machine.id.lower())):
         cloud, ending = "azure", found[1]
     else:
-        return _NO_ID
+        return NO_ID
     return assign(cloud=cloud, lower=ending, upper=ending.upper(), shown="") + _FUNCTION
 
 
@@ -55,24 +50,6 @@ def lookup(machine: Machine) -> str:
     """Sets `$another` in sh to the other's id, or to nothing."""
     root = "root=${FLEETWATCH_SYSROOT:-}"
     return f'another=$({root}; {function(machine)}is_another && echo "$shown")\n'
-
-
-async def check(
-    connection: asyncssh.SSHClientConnection, machine: Machine, seconds: float
-) -> str | None:
-    """The complaint, if there is one. A guest that does not tell passes."""
-    if function(machine) == _NO_ID:
-        return None
-    script, said = f'{lookup(machine)}printf "\\nanother machine: %s\\n" "$another"\n', b""
-    with suppress(OSError, asyncssh.Error):
-        async with asyncio.timeout(seconds):
-            process = await connection.create_process(
-                "sh -s", input=script.encode(), stderr=asyncssh.DEVNULL, encoding=None
-            )
-            while chunk := await process.stdout.read(_MOST_BYTES):
-                said = (said + chunk)[-_MOST_BYTES:]
-    found = re.search(r"\nanother machine: (.+)", said.decode(errors="replace"))
-    return complaint(found[1]) if found else None
 
 
 def complaint(shown: str) -> str:

@@ -18,7 +18,7 @@ from fleetwatch.cli.process import UsageError, duration_option, on_stop_signal
 from fleetwatch.cli.progress import Progress
 from fleetwatch.config.values import Endpoint
 from fleetwatch.engine.world import monotonic
-from fleetwatch.guest import command, identity, parcel
+from fleetwatch.guest import command, parcel
 from fleetwatch.guest.command import Command, Fate, Result
 from fleetwatch.model import names
 from fleetwatch.model.event import Event
@@ -119,7 +119,8 @@ class Exec:
                 connection = await stack.enter_async_context(opening)
             except SshError as error:
                 return Result(Fate.UNREACHABLE, f"was not reached: {error}")
-            if why := await identity.check(connection, each.machine, each.fleet.ssh.probe_timeout):
+            limit = each.fleet.ssh.probe_timeout
+            if why := await command.wrong_machine(connection, each.machine, limit):
                 return Result(Fate.UNREACHABLE, f"was not reached: {why}")
             connection.set_keepalive(_KEEPALIVE, 4)
             began, seconds = monotonic(), self._seconds
