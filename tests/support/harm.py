@@ -57,6 +57,8 @@ class Dealings:
     was_taken_unfit: bool = False  # it could not work when we last took it
     is_unheard_since: bool = False  # no probe has shown it back from our last call
     other_boot_seen_at: float = -math.inf  # or seen off
+    shown_at: float = -math.inf
+    started_at: float | None = None  # as EC2 last gave it
     answered_at: float = -math.inf
     last_probe_failed: bool = False
     boot_id: str | None = None  # the last that answered
@@ -144,8 +146,12 @@ class CheckedSky(SlowSky):
     def shown(self, vm, machine):
         if not self.is_disk_full:
             self.first_listed_at = min(self.first_listed_at, now())
+        dealings = self.dealings[vm]
         if machine.power is not Power.RUNNING:
-            self.dealings[vm].other_boot_seen_at = now()
+            dealings.other_boot_seen_at = now()
+        elif machine.started_at != dealings.started_at:
+            dealings.other_boot_seen_at = dealings.shown_at
+        dealings.shown_at, dealings.started_at = now(), machine.started_at
 
     def probed(self, vm, report):
         dealings, guest = self.dealings[vm], vm.guest
@@ -251,8 +257,7 @@ class CheckedSky(SlowSky):
             ran = (now() - guest.job.began) / MINUTE
             self.require(False, "job", f"{what} ends a job of {ran:.1f} min, for {faults}")
         since = now() - self._refused_at.get(vm.size, -math.inf)
-        is_held_open = _was_hardly_used(guest) and not _was_idle(guest)
-        if call is Action.STOP and guest.faults and not is_held_open:
+        if call is Action.STOP and guest.faults and not _is_held_open(guest):
             self.require(
                 not _IN_FLIGHT < since < _CAPACITY_PAUSE,
                 "capacity",
@@ -313,7 +318,7 @@ class CheckedSky(SlowSky):
         if vm.drained and other.guest and other.guest.is_up:
             return False  # two that are drained already must not wait for each other
         # A fault that can wait gives way even to the repair of a machine that could not work.
-        is_pressing = by_order or self.dealings[vm].last_probe_failed
+        is_pressing = by_order or self.dealings[vm].last_probe_failed or _is_held_open(vm.guest)
         return not (is_pressing and dealings.was_taken_unfit)
 
     def _cannot_work(self, vm):
@@ -347,6 +352,11 @@ def _was_idle(guest):
     looks = guest.looks[-2:]
     is_fresh = len(looks) == 2 and now() <= looks[-1].at + _FRESH
     return is_fresh and not any(look.job for look in looks)
+
+
+def _is_held_open(guest):
+    """By a process that computes nothing, which is how a card that fails its jobs looks."""
+    return _was_hardly_used(guest) and not _was_idle(guest)
 
 
 def _was_hardly_used(guest):
