@@ -35,7 +35,7 @@ FAULTS = {"kernel log": in_kernel_log, "job log": in_job_log}
 
 
 async def measure(samples):
-    """The card's counters stay clean, so only the line can convict."""
+    """The card's counters stay clean, so only the line can lead to a repair."""
     async with rigged(Timings(), seed=0) as rig:
         lab, jitter, plan = rig.lab, random.Random(0), {}
         kinds = itertools.cycle(itertools.product(FAULTS, CLOUDS))
@@ -43,7 +43,7 @@ async def measure(samples):
             vm = await lab.add(f"vm{number}", cloud)
             job_log(lab, vm.name).touch()
             plan[vm.name] = log
-        rig.give_each_a_fleet(logs=[f"~/{JOB_LOG}"])
+        rig.give_each_a_fleet(logs=[f"~/{JOB_LOG}"], rules={"job.ecc": "move"})
         await rig.start_watching(len(plan))
 
         delays = {log: [] for log in FAULTS}

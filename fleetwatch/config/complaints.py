@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from fleetwatch.config.fleets import FLEET_KINDS
 from fleetwatch.config.jobs import Job
+from fleetwatch.config.limits import Limits
 from fleetwatch.config.settings import Config, Ssh
 from fleetwatch.config.source import KeyPath
 from fleetwatch.model.secrets import redact
@@ -35,6 +36,7 @@ _HOMES: dict[str, type[BaseModel]] = {
     "at the top of the file, above the first [heading]": Config,
     "under [ssh]": Ssh,
     **{f'in a [[fleet]] with cloud = "{name}"': kind for name, kind in FLEET_KINDS.items()},
+    "under [fleet.limits]": Limits,
     "in a [[job]]": Job,
 }
 

@@ -110,7 +110,8 @@ class Crew:
         if not record.findings or watcher.id in self._faults or not pace.can_probe(record):
             return False
         # In a large fleet, some machine is always between two jobs.
-        was_idle = wait and (wait.idle_since or math.inf) <= (self._arbiter.surveyed_at or 0)
+        first_look = max(self._arbiter.surveyed_at or 0, wait.since) if wait else 0
+        was_idle = wait and (wait.idle_since or math.inf) <= first_look
         return bool(was_idle and idle.awaits_second_probe(record)) or standing.awaits_smi(record)
 
     def _is_under_way(self, watcher: Watcher) -> bool:

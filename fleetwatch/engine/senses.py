@@ -162,6 +162,8 @@ class Senses:
             self._arbiter.peers.answered_at = self._world.now()
         if report.boot_id is None and was_fit:
             await self.look()  # a machine that falls silent has often just been evicted
+            if self._address != self._dialled:
+                return await self._probe()
         known_bad = await self._bad_cards_in(report)
         change = await self._arbiter.note(
             self._id,

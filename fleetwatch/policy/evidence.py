@@ -35,7 +35,7 @@ def weigh(
         if finding.verdict.is_fault and finding.code == HOST_FAILED:
             doubt = _doubt_of_check(finding, report, record, situation)
         elif finding.verdict.is_fault and (line := noted.get(key(finding))):
-            doubt = _doubt_of_line(line, report, situation, has_own_fault=has_own_fault)
+            doubt = _doubt_of_line(line, report, record, situation, has_own_fault=has_own_fault)
         if doubt:
             finding = replace(finding, verdict=Verdict.WARN, message=f"{finding.message}, {doubt}")
         weighed.append(finding)
@@ -84,7 +84,7 @@ def _is_of_its_cards(finding: Finding) -> bool:
 
 
 def _doubt_of_line(
-    noted: Noted, report: Report, situation: Situation, *, has_own_fault: bool
+    noted: Noted, report: Report, record: Record, situation: Situation, *, has_own_fault: bool
 ) -> str | None:
     code, evidence = noted.symptom.code, noted.symptom.evidence
     if rule_of(code).source is not Source.SECOND_HAND:
@@ -98,6 +98,8 @@ def _doubt_of_line(
         return "and it is yet to be compared with the other machines' logs"
     if is_trusted or has_own_fault:
         return None
+    if not (report.gpus or report.pci_gpus or record.machine.has_gpu or record.most_gpus):
+        return "but it has no GPU"
     if not evidence.get("local"):
         return "but the log is not on a local disk, and its cards show no fault"
     if noted.readings > 1 or _shows_no_counters(report):

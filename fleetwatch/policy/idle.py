@@ -7,6 +7,7 @@ from fleetwatch.model.health import Urgency
 from fleetwatch.model.observations import IdleWait, Sample
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
+from fleetwatch.model.text import span
 from fleetwatch.policy.situation import Situation
 
 TELL_AFTER = 3600
@@ -41,6 +42,18 @@ def computes_nothing(record: Record) -> bool:
     """Whether a process holds a card with old counts, and is seen to get no work done on it."""
     wait = record.idle_wait
     return bool(wait and record.busy and _spans_long_enough(wait) and _shows_low_use(wait))
+
+
+def why_work_ends(record: Record) -> str | None:
+    """Of a machine that is in use, and whose repair is due although work survives its fault."""
+    wait = record.idle_wait
+    if record.urgency is not Urgency.IDLE or not (wait and wait.due_since) or record.busy is False:
+        return None
+    if wait.has_worker:
+        return "its worker is cheap to relaunch"
+    if _is_hardly_used(wait):
+        return f"its cards have shown no use for {span(_LOW_USE_FOR)}"
+    return "it may be in use, but has waited for max_wait"
 
 
 def second_probe_after(fleet: Fleet) -> float:
@@ -83,6 +96,10 @@ def _is_over(wait: IdleWait, situation: Situation) -> bool:
         # Two probes within a moment, as a tripwire's and a poll's can be, count as one.
         was_due = wait.due_since is not None
         return was_due or now >= wait.idle_since + second_probe_after(situation.fleet) / 2
+    return _is_hardly_used(wait)
+
+
+def _is_hardly_used(wait: IdleWait) -> bool:
     is_unreadable = all(sample.use is None for sample in wait.samples)
     return _spans_long_enough(wait) and (is_unreadable or _shows_low_use(wait))
 

@@ -5,6 +5,7 @@ from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Action, Machine, Power, StopCause
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Attempt, Ending, Need, Remedy
+from fleetwatch.policy import idle
 from fleetwatch.policy.evidence import NEVER_UP
 from fleetwatch.policy.findings import is_first_hand, rule_of
 
@@ -42,7 +43,8 @@ def need(record: Record, fleet: Fleet, now: float) -> Need | None:
     parking = record.parking
     rests = parking and now < parking.until and not parking.stays_on and _is_hardware(record)
     remedy = Remedy.PARK if rests else _cure(record, fault, fleet, now)
-    return Need(remedy, fault.code, fault.message, fault.evidence, urgency=fault.urgency)
+    reason = "; ".join(filter(None, (fault.message, idle.why_work_ends(record))))
+    return Need(remedy, fault.code, reason, fault.evidence, urgency=fault.urgency)
 
 
 def restart(record: Record, fleet: Fleet) -> Need | None:

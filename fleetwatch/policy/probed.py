@@ -89,8 +89,9 @@ def _note_boot(change: Change, report: Report, situation: Situation) -> Change:
 
     repairing_since = situation.state.repairing_since
     watched = record.boot_id or record.booting_since or booted_at > (repairing_since or booted_at)
-    owes_ready = bool(watched and fleet.ready and fleet.mode == "repair")
-    if owes_ready and not record.machine.is_windows:
+    has_ready = fleet.ready and fleet.mode == "repair" and not record.machine.is_windows
+    owes_ready = bool(watched and has_ready)
+    if owes_ready:
         unready = replace(record.unready or Unready(), tries=0, retry_at=0, failure=None)
         change = change.set(unready=unready)
     change = change.set(

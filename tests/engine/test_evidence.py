@@ -319,3 +319,26 @@ async def test_a_failed_host_marks_no_card(sky):
         await sleep(7 * MINUTE)
     assert sky.called("start") == ["vm0"]
     assert await sky.store.bad_cards(["GPU-vm0-1"], 0) == set()
+
+
+@virtual
+async def test_a_machine_with_no_gpu_can_only_be_quoting_a_cuda_error(sky):
+    sky.add(has_gpu=False)
+    probe = sky.probe
+
+    async def probe_without_gpus(record, fleet):
+        return replace(await probe(record, fleet), gpus=None, has_smi=False)
+
+    sky.probe = probe_without_gpus
+    async with sky.watched():
+        await log_for_a_while(sky, ["vm0"], lambda minute: logged(f"task {minute}: ECC error"))
+    assert sky.calls == []
+
+
+@virtual
+async def test_windows_is_no_new_boot_for_want_of_a_ready_hook(sky):
+    sky.add(
+        is_windows=True, symptoms=(replace(HOST_FAILED, evidence={"since": "2020-01-01T00:00Z"}),)
+    )
+    await sky.sweep(ready="x")
+    assert (sky.calls, sky.blocks("vm0")) == ([], ["busy"])

@@ -180,6 +180,7 @@ async def test_max_wait_ends_the_wait(sky):
         assert sky.calls == []
         await sleep(2 * MINUTE)
     assert sky.called("stop") == ["vm0"]
+    assert sky.named("action.planned")[0]["reason"].endswith("has waited for max_wait")
 
 
 @virtual
