@@ -70,7 +70,7 @@ def say(text: str, stream: TextIO | None = None) -> None:
 def acting() -> Iterator[None]:
     """Neither a stalled terminal nor a closed one may leave a machine between stop and start."""
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        signal.signal(signal.SIGHUP, lambda *_: None)  # children would inherit SIG_IGN
     with output.unblocked():
         yield
 

@@ -17,6 +17,7 @@ from fleetwatch.engine.outcome import Outcome, Problem
 from fleetwatch.engine.world import monotonic
 from fleetwatch.model.event import Entry
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain, span
 from fleetwatch.notify.sentences import sentence, stamped
 from fleetwatch.policy.standing import Standing, is_under_way
@@ -65,7 +66,7 @@ class Sweep:
 
     async def _wait(self, engine: Engine, seconds: float) -> None:
         began = monotonic()
-        settled = asyncio.create_task(engine.settled(follow_through=self.follow_through))
+        settled = asyncio.create_task(self._settle(engine))
         on_stop_signal(settled.cancel, ExitCode.ATTENTION)
         while not settled.done() and (left := began + seconds - monotonic()) > 0:
             await asyncio.wait([settled], timeout=min(left, _PROGRESS_EVERY))
@@ -74,6 +75,12 @@ class Sweep:
                 say(stamped(f"After {waited}, {_awaited(engine.standings())}."), sys.stderr)
         self.interrupted = settled.cancelled()
         settled.cancel()
+
+    async def _settle(self, engine: Engine) -> None:
+        await engine.settled(follow_through=self.follow_through)
+        # The end of a container or of a unit would kill the command, and leave its machine off.
+        while any(map(_runs_a_command, engine.records())):
+            await asyncio.sleep(0.1)
 
     async def _sign_off(self, config: Config, outcome: Outcome) -> None:
         sending = asyncio.create_task(app.sign_off(config, outcome))
@@ -144,14 +151,14 @@ class Sweep:
         return ". ".join(parts) + "."
 
 
+def _runs_a_command(record: Record) -> bool:
+    return record.machine.cloud == "static" and bool(record.repair and record.repair.token)
+
+
 def _awaited(machines: Sequence[Standing]) -> str:
     busy = [each for each in machines if is_under_way(each.record)]
     if not busy:
-        unprobed = sum(
-            standing.record.findings is None and not standing.record.machine.is_windows
-            for standing in machines
-            if standing.record.verdict
-        )
+        unprobed = sum(each.record.findings is None for each in machines if each.record.verdict)
         return f"{unprobed:,} still to be probed" if unprobed else "still listing and probing"
     named = "; ".join(f"{each.record.machine.name} ({each.note})" for each in busy[:3])
     return plain(f"waiting for {count(len(busy), 'machine')}: {named}")

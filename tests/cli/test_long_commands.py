@@ -93,6 +93,25 @@ async def test_a_sweep_that_times_out_leaves_the_move_running(fleetwatch, rack, 
     await until(lambda: script.steps == ["off", "on"])
 
 
+@pytest.mark.parametrize("flags", [(), ("--no-wait",)])
+async def test_a_sweep_stays_until_the_move_has_ended(lab, fleetwatch, rack, script, flags):
+    sweep = await fleetwatch.start("sweep", *flags)
+    await sweep.says("waiting for 1 machine")
+    await lab.redeploy("a")
+    script.finish()
+    assert "has been moved" in (await sweep.end()).out
+    if not flags:
+        assert fleetwatch.events[-1]["event"] == "repair.succeeded"
+
+
+async def test_what_a_sweep_starts_can_be_hung_up_on(fleetwatch, rack, tmp_path):
+    """That is how a ProxyCommand's children are ended."""
+    rack(on_event=f"kill -HUP $$; touch {tmp_path}/survived", mode="observe")
+    await fleetwatch("sweep")
+    assert "exited -1" in (await fleetwatch.logs("hook.failed"))[0]["reason"]
+    assert not (tmp_path / "survived").exists()
+
+
 async def test_no_second_command_begins_while_the_first_runs(fleetwatch, rack, script, tmp_path):
     rack(boot_grace="1s", reboot=f"touch {tmp_path}/rebooted")
     daemon = await fleetwatch.start("run")
