@@ -24,6 +24,7 @@ from fleetwatch.model.replica import Host
 from fleetwatch.model.text import count
 from fleetwatch.policy import listing
 from fleetwatch.policy.standing import Standing, abandoned, standing
+from fleetwatch.reports import renames
 
 _LISTING_ALLOWANCE = 15 * 60  # longer than any cloud's own time limit
 
@@ -192,6 +193,7 @@ class Engine:
     async def _open(self, fleet: Fleet, faults: Faults) -> FleetWatch:
         others = [other for other in self._configured if other is not fleet]
         cloud = self._clouds[fleet.account]
+        await renames.pass_on(self._configured, self._world.store, self._world.now())
         return await FleetWatch.open(
             fleet, others, cloud, self._world, self._seat, faults, self._progress.set
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from fleetwatch.model.papers import Filing
 from fleetwatch.store import papers, rows
 from fleetwatch.store.database import Database, Transaction
 from fleetwatch.store.errors import StoreError
-from fleetwatch.store.holds import HOLD, lift, put
+from fleetwatch.store.holds import HOLD, lift, pass_on, put
 
 _ORDER = TypeAdapter(Order)
 _POLL_SECONDS = 0.25
@@ -58,6 +58,11 @@ class Desk:
                 lift(db, hold)
 
         await self._write(work, events, at)
+
+    async def pass_on(self, old: str, names: Collection[str], now: float) -> None:
+        """Hold the fleets that have taken the place of one that is held."""
+        await self._database.run(lambda db: pass_on(db, old, [(new, None) for new in names], now))
+        self._ring()
 
     async def give(
         self,

@@ -25,10 +25,8 @@ def lift(db: Transaction, hold: Hold) -> None:
         db.execute("DELETE FROM holds WHERE fleet = ? AND machine_id = ''", (hold.fleet,))
 
 
-def pass_on(
-    db: Transaction, old: str, new: str, machine_ids: Collection[str], now: float, *, whole: bool
-) -> None:
-    """`whole`: the new fleet is the old one renamed, so it is held as one."""
+def pass_on(db: Transaction, old: str, to: Collection[tuple[str, str | None]], now: float) -> None:
+    """`to` pairs a fleet with a machine's id, or with None if it is the old fleet renamed."""
     query = "SELECT record FROM holds WHERE fleet = ? AND machine_id = ''"
     if not db.execute(query, (old,)).fetchone():
         return
@@ -38,12 +36,13 @@ def pass_on(
     on_machines = {hold.machine_id: hold for hold in found if hold.machine_id}
     if (hold := on_fleets.get(old)) is None or not hold.stands(now):
         return
-    for machine_id in [None] if whole else machine_ids:
+    for new, machine_id in to:
         present = on_machines.get(machine_id) if machine_id else on_fleets.get(new)
         if present is None or _outlasts(hold, present):
             put(db, replace(hold, fleet=new, machine_id=machine_id))
     remains = "SELECT 1 FROM machines WHERE fleet = ? AND departed = 0 LIMIT 1"
-    if whole and not db.execute(remains, (old,)).fetchone():
+    is_renamed = any(machine_id is None for _, machine_id in to)
+    if is_renamed and not db.execute(remains, (old,)).fetchone():
         lift(db, hold)  # or it would return with the old name, after a release under the new
 
 

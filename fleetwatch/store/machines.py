@@ -78,8 +78,8 @@ def claim(
                 if owner != fleet and (not departed or at.steady < saved_at + _JUST_LEFT):
                     by_old_fleet[owner].append(key)
     for owner, machine_ids in by_old_fleet.items():
-        is_renamed = is_new and not is_watched(owner)
-        holds.pass_on(db, owner, fleet, machine_ids, at.steady, whole=is_renamed)
+        keys = [None] if is_new and not is_watched(owner) else machine_ids
+        holds.pass_on(db, owner, [(fleet, key) for key in keys], at.steady)
     return taken
 
 

@@ -86,3 +86,36 @@ async def test_a_machine_left_drained_by_a_narrower_fleet_is_told_of(sky):
         assert told.record.machine.name == "vm0"
         assert told.note.startswith("drained by fleetwatch")
     assert outcome.exit_code == status.exit_code == 1
+
+
+@virtual
+async def test_a_held_fleet_with_no_machines_passes_its_hold_to_each_new_name(sky):
+    old, other = (fleet(name=name, tags={"part": name}) for name in ("tiles", "other"))
+    await sky.sweep(old, other)
+    await sky.hold()
+    sky.add(gpu=BAD, tags={"part": "b"})
+    await sky.sweep(other, *(fleet(name=part, tags={"part": part}) for part in "ab"))
+    assert sky.calls == []
+    assert await holds(sky) == {("a", None), ("b", None)}
+
+
+@virtual
+async def test_a_rename_keeps_the_hold_though_every_machine_has_been_replaced(sky):
+    sky.add()
+    await sky.sweep()
+    await sky.hold()
+    sky.add(gpu=BAD)
+    del sky.vms["vm0"]
+    await sky.sweep(name="new")
+    assert sky.calls == []
+    assert sky.blocks("vm1") == ["hold"]
+
+
+@virtual
+async def test_a_new_fleet_of_other_machines_takes_no_hold(sky):
+    sky.add(tags={"part": "a"})
+    await sky.sweep(tags={"part": "a"})
+    await sky.hold()
+    sky.add(tags={"part": "b"})
+    await sky.sweep(name="new", tags={"part": "b"})
+    assert await holds(sky) == {("tiles", None)}

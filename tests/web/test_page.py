@@ -9,7 +9,7 @@ import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from fleetwatch.model.event import Event
-from fleetwatch.model.health import Finding, Verdict
+from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.web.server import serving
 from tests.web.client import editing, with_a_job
 
@@ -145,6 +145,19 @@ async def test_hostile_text_stays_text_and_fits_a_phone(browser, morning, monkey
             assert await page.locator("body :is(img, script, iframe, b, [onfocus])").count() == 1
             assert not await page.evaluate(OVERFLOW)
             await page.get_by_role("button", name="Close").click()
+
+
+async def test_a_fault_that_can_wait_says_so(browser, morning):
+    finding = Finding("ecc.unrepaired", Verdict.MOVE, "old counts", urgency=Urgency.IDLE)
+    async with editing(morning) as edit:
+        await edit.save(replace(edit.records["a10-01"], findings=(finding,)))
+    async with serving(morning) as server, tab(browser) as page:
+        await page.goto(server.url)
+        tile = page.get_by_title("a10-01: Needs a move once idle")
+        await expect(tile).to_contain_text("move, idle")
+        await tile.click()
+        detail = page.get_by_role("dialog", name="a10-01")
+        await expect(detail.locator("ul.rows").first).to_contain_text("move once idle")
 
 
 async def test_it_says_when_its_data_is_stale_and_when_the_daemon_is_gone(browser, morning):
