@@ -15,6 +15,7 @@ class Noted:
     first_at: float = 0
     readings: int = 1  # probes that found it
     old: bool = False  # from before our first look at that log
+    survived: bool = False  # it is old, and its cards may have been in use since
     lines: tuple[str, ...] = ()  # digests of a job log's latest few, to compare with the peers'
     compared: bool = False  # the peers have been probed since its first reading
     shared: bool = False  # a peer has shown the same line

@@ -74,7 +74,9 @@ def is_out(record: Record) -> bool:
     repair, unready = record.repair, record.unready
     if repair and (repair.need.remedy.is_limited or repair.need.remedy is Remedy.RESUME):
         return True
-    if record.owed_start or (record.parking and not (record.is_fit or record.busy or record.down)):
+    if record.owed_start:
+        return True
+    if record.parking and not (record.is_fit or record.busy or (record.outage and not repair)):
         return True
     if record.machine.power is not Power.RUNNING or (repair and repair.need.remedy is Remedy.DOWN):
         return False

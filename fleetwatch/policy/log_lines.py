@@ -10,7 +10,7 @@ from fleetwatch.model.observations import Noted
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
 from fleetwatch.model.rules.rule import Source
-from fleetwatch.policy import cards
+from fleetwatch.policy import cards, idle
 from fleetwatch.policy.findings import is_users_own, judge, key, rule_of
 from fleetwatch.policy.situation import Situation
 
@@ -54,6 +54,8 @@ def remember(
         if _may_act(symptom, situation) and not (before and before.shared):
             symptom = _with_peers_named(symptom, record, situation)
         known[key(symptom)] = _read(known.get(key(symptom)), symptom, report, now, is_old=is_old)
+    if idle.is_busy(report) is not False:
+        known |= {name: replace(noted, survived=True) for name, noted in known.items() if noted.old}
     own = set(labels(record))
     compared = (_compared(noted, own, situation, peers_answer) for noted in known.values())
     return tuple(sorted(compared, key=is_fault, reverse=True)[:_MOST_NOTED])
@@ -123,7 +125,10 @@ def _read(
     assert report.boot_id
     noted = Noted(symptom, report.boot_id, now, first_at=now, old=is_old)
     if before:
-        noted = replace(before, symptom=symptom, at=now, readings=before.readings + 1, old=False)
+        readings = before.readings + 1
+        noted = replace(
+            before, symptom=symptom, at=now, readings=readings, old=False, survived=False
+        )
     if rule_of(symptom.code).source is not Source.SECOND_HAND:
         return noted
     digest = f"{zlib.crc32(symptom.evidence.get('line', '').encode(errors='replace')):08x}"

@@ -35,7 +35,7 @@ def assign(
             return Urgency.NOW
         if fault.code in at_first_probe:
             return Urgency.NOW
-        if _is_contained(fault, report, record) or _is_old_line(fault, findings, report, record):
+        if _is_contained(fault, report, record) or _is_old_line(fault, findings, record):
             return Urgency.IDLE
         return rule_of(fault.code).urgency
 
@@ -102,17 +102,14 @@ def _is_contained(fault: Finding, report: Report, record: Record) -> bool:
     return _is_accounted_for(gpu, record)
 
 
-def _is_old_line(
-    fault: Finding, findings: Sequence[Finding], report: Report, record: Record
-) -> bool:
-    """From before our first look, on cards that are in use and are not known to be broken.
+def _is_old_line(fault: Finding, findings: Sequence[Finding], record: Record) -> bool:
+    """From before our first look, on cards that have worked since and are not known to be broken.
 
     If they do show a fault, that finding has its own urgency.
     """
-    is_old = any(noted.old and key(noted.symptom) == key(fault) for noted in record.noted)
+    is_old = any(noted.survived and key(noted.symptom) == key(fault) for noted in record.noted)
     is_broken = any(finding.code in ("smi.failed", "smi.no_devices") for finding in findings)
-    is_in_use = idle.is_busy(report) is not False
-    return is_old and is_first_hand(fault.code) and is_in_use and not is_broken
+    return is_old and is_first_hand(fault.code) and not is_broken
 
 
 def _is_down(report: Report, record: Record, situation: Situation) -> bool:

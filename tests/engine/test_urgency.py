@@ -345,7 +345,10 @@ async def test_an_old_line_that_was_first_seen_between_two_jobs_ends_no_later_on
     await sky.sweep(mode="observe")
     vm.gpu = WORKING
     await sky.sweep()
-    assert (sky.calls, urgencies(sky)) == ([], ["now", "idle"])
+    assert sky.calls == []
+    vm.gpu = replace(WORKING, busy=False)
+    await sky.sweep()
+    assert urgencies(sky) == ["now", "idle", None]
 
 
 @virtual
