@@ -148,7 +148,7 @@ class Senses:
 
     async def _probe(self) -> None:
         if not pace.can_probe(self.record):
-            return None
+            return
         self._probe_began, was_fit = monotonic(), self.record.is_fit
         began, self._dialled = self._world.now(), self._address
         by_api = self._fleet.by_api_alone or self.record.machine.is_windows
@@ -157,13 +157,14 @@ class Senses:
             second = await self._probe_while_running()
             report = second if second is None or second.gpus else report
         if report is None:
-            return None
+            return
         if report.boot_id and not by_api:
             self._arbiter.peers.answered_at = self._world.now()
         if report.boot_id is None and was_fit:
             await self.look()  # a machine that falls silent has often just been evicted
             if self._address != self._dialled:
-                return await self._probe()
+                await self._probe()
+                return
         known_bad = await self._bad_cards_in(report)
         change = await self._arbiter.note(
             self._id,

@@ -232,6 +232,8 @@ class Facts:
 
     @property
     def call_deadline(self) -> float:
+        if self.repair.step in (Step.REBOOT, Step.REDEPLOY):  # which may be the user's command
+            return max(CALL_DEADLINE, self.situation.fleet.command_timeout + _SETTLE)
         return STOP_DEADLINE if self.repair.step is Step.STOP else CALL_DEADLINE
 
     @property

@@ -1,7 +1,7 @@
 """Follow one machine through its events."""
 
 from fleetwatch.model.event import Entry
-from fleetwatch.model.health import Verdict
+from fleetwatch.model.health import Urgency, Verdict
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.repair import Remedy
 from fleetwatch.reports.episodes import Cure, Incident, Kind, Outcome, State
@@ -40,6 +40,7 @@ class Replay:
         self._cure: Cure | None = None
         self._up_until: float | None = None
         self._booted = False  # its next verdict is the first of a boot
+        self._works_on = False  # with a fault that its work survives, and that is still open
 
     def take(self, entry: Entry) -> None:
         at, name = seconds_of(entry["ts"]), entry["event"]
@@ -74,7 +75,7 @@ class Replay:
         repairing = self._cure and self.state not in (None, State.OFF)
         state = State.REPAIRING if repairing else self.state
         reason = self._cure.remedy if self._cure and repairing else self._reason
-        if state is State.UP:
+        if state is State.UP and not self._works_on:
             for incident in self._open:
                 incident.recovered = at
             self._open = []
@@ -100,6 +101,8 @@ class Replay:
                 self._begin(fault)
             fault.verdicts.append((at, evidence.get("findings", [])))
         self._booted = self._booted and state is State.UNKNOWN
+        self._works_on = entry.get("urgency") == Urgency.IDLE
+        state = State.UP if self._works_on else state
         self.switch(state, "" if state is State.UP else reason, billed=True)
 
     def _went_off(self, entry: Entry, at: float) -> float:

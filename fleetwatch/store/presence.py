@@ -58,7 +58,8 @@ class Presence:
                     if _is_trusted(asker):
                         asker.sendall(rows.encode(_ALARMS, self.alarms).encode())
             except OSError:
-                time.sleep(0.01)  # it may be out of descriptors
+                if self._listener is listener:
+                    time.sleep(0.01)  # it may be out of descriptors
 
 
 def processes(folder: Path) -> list[int]:

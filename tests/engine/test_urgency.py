@@ -348,7 +348,8 @@ async def test_an_old_line_that_was_first_seen_between_two_jobs_ends_no_later_on
     assert sky.calls == []
     vm.gpu = replace(WORKING, busy=False)
     await sky.sweep()
-    assert urgencies(sky) == ["now", "idle", None]
+    assert list(filter(None, urgencies(sky))) == ["now", "idle"]
+    assert sky.calls == [("reboot", "vm0")]
 
 
 @virtual

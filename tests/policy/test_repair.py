@@ -106,6 +106,12 @@ def test_every_call_has_a_deadline():
             assert shown(after) != f"{step}/{call}", (remedy, power)
 
 
+def test_a_long_command_is_not_verified_while_it_runs():
+    record = record_in(Remedy.REDEPLOY, Step.REDEPLOY, Call.ACCEPTED, Power.RUNNING, token="runs")
+    patient = replace(at(HOUR), fleet=fleet(command_timeout="2h"))
+    assert shown(repairs.advance(Change(record), patient)) == "redeploy/accepted"
+
+
 def test_a_call_is_due_only_in_the_power_states_that_it_is_for():
     due = {
         (step, power)

@@ -16,7 +16,7 @@ from fleetwatch.model.trace import Actor, Happening
 from fleetwatch.reports.account import books, data, words
 from fleetwatch.reports.account.page import page
 from fleetwatch.reports.episodes import Kind
-from tests.support.virtual import BAD, EPOCH, HOUR, MINUTE, fleet, now, virtual
+from tests.support.virtual import BAD, BROKEN, EPOCH, HOUR, MINUTE, fleet, now, virtual
 
 A_LOOK = 32 / HOUR
 
@@ -113,7 +113,7 @@ async def test_each_eviction_counts_once_however_it_shows(sky):
 
 @virtual
 async def test_a_refused_repair_leaves_the_machine_faulty(sky):
-    sky.add(gpu=BAD)
+    sky.add(gpu=BROKEN)
     sky.troubles["stop"] = [Failure(Trouble.DENIED, "Denied", "no")] * 99
     async with sky.watched():
         await sleep(HOUR)
@@ -140,7 +140,7 @@ async def test_failed_jobs_keep_counting_and_the_log_stays_quiet(sky):
 
 @virtual
 async def test_sweeps_give_estimates_and_an_absence_gives_nothing(sky):
-    sky.add(gpu=BAD)
+    sky.add(gpu=BROKEN)
     sky.add(3)
     for hour in range(4):
         await sleep(EPOCH + hour * HOUR - now())

@@ -2,13 +2,14 @@
 
 from asyncio import sleep
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from fleetwatch.model.machine import Power
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.reports.timeline import timelines
-from tests.support.virtual import BAD, EPOCH, HOUR, MINUTE, fleet, virtual
+from tests.support.virtual import BAD, BROKEN, EPOCH, HOUR, IN_USE, MINUTE, fleet, virtual
 
 
 async def lines(sky, since=EPOCH, until=None, **keys):
@@ -57,7 +58,7 @@ async def test_each_fate_has_its_spans(sky):
 
 @virtual
 async def test_a_range_begins_in_the_state_that_earlier_events_left(sky):
-    sky.add(gpu=BAD)
+    sky.add(gpu=BROKEN)
     async with sky.watched(mode="observe"):
         await sleep(3 * HOUR)
         found = await lines(sky, EPOCH + HOUR, EPOCH + 2 * HOUR)
@@ -117,3 +118,16 @@ async def test_a_run_of_failed_calls_does_not_hide_the_eviction_before_it(sky):
         found = await lines(sky, EPOCH + 3 * HOUR)
     assert len(sky.named("action.failed")) > 40
     assert states(found["vm0"]) == ["evicted"]
+
+
+@virtual
+async def test_a_machine_that_works_on_while_it_waits_for_idle_is_up(sky):
+    vm = sky.add(gpu=replace(BAD, **IN_USE))
+    async with sky.watched():
+        await sleep(HOUR)
+        vm.gpu = BAD
+        await sleep(HOUR)
+        line = (await lines(sky))["vm0"]
+    assert states(line) == ["up", *["repairing"] * 3, "up"]
+    (fault,) = line.incidents
+    assert fault.recovered > EPOCH + HOUR
