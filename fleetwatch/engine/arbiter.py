@@ -174,6 +174,10 @@ class Arbiter(Books):
             state = self._state_after(changes, at.steady)
             if state.manual_stops_until != self.state.manual_stops_until:  # it bears on these too
                 changes = await gently(power.listed(sightings, self.fleet, state, at.steady))
+            absent = self.records.keys() - {machine.id for machine in machines}
+            changes += power.unlisted(
+                (self.records[key] for key in sorted(absent)), self.fleet, at.steady
+            )
             state, events = listing.succeeded(state, self.fleet, machines, at.steady)
             state, filings = listing.watched(state, self.fleet, at.wall, unbroken=self.listed)
             if adopted:

@@ -32,6 +32,7 @@ class Question:
     outlives_eviction: bool = False  # an eviction only stops such a machine
     was_halted: bool = False  # so the question is who deallocated it
     overdue: bool = False  # "cause unknown" has been logged, and it is open only for our guess
+    is_recheck: bool = False  # asks only whether someone started and stopped it unseen while off
 
     @property
     def key(self) -> str:

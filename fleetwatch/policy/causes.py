@@ -33,6 +33,8 @@ SOMEBODY = (Actor.PERSON, Actor.CALLER)
 
 def find(question: Question, traces: Sequence[Trace], record: Record | None) -> Trace | None:
     """`traces` are the machine's own, oldest first."""
+    if question.is_recheck:
+        return _stop_after_unseen_start(question, traces)
     earliest = max(question.after - SLACK, question.not_before)
     fits = [
         trace
@@ -48,6 +50,14 @@ def find(question: Question, traces: Sequence[Trace], record: Record | None) -> 
     # The platform's eviction can also be logged as a plain stop or deletion.
     telling = [trace for trace in candidates if trace.what is Happening.EVICTED] or candidates
     return telling[-1] if telling else None
+
+
+def _stop_after_unseen_start(question: Question, traces: Sequence[Trace]) -> Trace | None:
+    inside = [trace for trace in traces if question.after <= trace.at <= question.noticed]
+    starts = (trace.at for trace in inside if trace.what is Happening.STARTED)
+    started_at = min(starts, default=question.noticed)
+    later = [it for it in inside if it.at > started_at and it.what in _EXPLAINS[Sign.OFF]]
+    return later[-1] if later and is_persons_stop(question, later[-1]) else None
 
 
 def _explains(trace: Trace, question: Question, record: Record | None) -> bool:
@@ -82,7 +92,7 @@ def is_guess(question: Question, record: Record | None, fleet: Fleet, now: float
     """Whether a late answer could still undo a start, made or yet to be made, that had none."""
     if record is None or record.departed or not fleet.has_records:
         return False
-    if question.sign is not Sign.OFF or now >= question.opened + _GIVE_UP:
+    if question.sign is not Sign.OFF or question.is_recheck or now >= question.opened + _GIVE_UP:
         return False
     if record.outage and record.outage.since == question.opened:
         need = plan.restart(record, fleet)

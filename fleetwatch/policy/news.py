@@ -49,9 +49,10 @@ def _recorded(change: Change, before: Record, outage: Outage, stop: StopRecord) 
     # A halt shows its cause at once, and who did it only later.
     was_nameless = outage.stop and outage.stop.actor is Actor.UNKNOWN
     names_halter = machine.power is Power.HALTED and was_nameless
+    names_caller = outage.stop and outage.stop.actor is Actor.CALLER and stop.actor is Actor.PERSON
     is_ours = before.down or (before.repair and before.repair.need.remedy is not Remedy.START)
     was_evicted = stop.cause is StopCause.EVICTED and outage.cause is StopCause.REQUESTED
-    if is_ours or (outage.stop and not (names_halter or was_evicted)):
+    if is_ours or (outage.stop and not (names_halter or names_caller or was_evicted)):
         return change
     evidence = {"sign": Sign.OFF, **_whodunit(stop, machine)}
     return change.log("machine.explained", stop.detail, code=stop.cause, evidence=evidence)

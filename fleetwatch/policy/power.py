@@ -1,7 +1,7 @@
 """Notice what the cloud says has become of a machine: off, back, gone, or no longer ours."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
@@ -16,6 +16,7 @@ from fleetwatch.policy.plan import OFF, PROBABLY_EVICTED
 from fleetwatch.policy.staleness import Doubt, Sighting
 
 _CROWD_WAIT = 20 * 60  # the most that Azure's Activity Log is usually late
+_AT_ONCE = 60  # stops that are first seen within this time
 # After a longer absence of ours, having seen a machine running says nothing of why it is off.
 _MEMORY_OF_RUNNING = 24 * 3600
 _UNDONE_STOP_STANDS = 24 * 3600  # after that, someone may well have put it to work
@@ -50,8 +51,8 @@ def listed(
 ) -> Iterator[Change]:
     """Take in a fleet's listing whole, since who else went off bears on each machine."""
     unwatched_for = now - state.listed_at if state.listed_at else math.inf
-    is_crowd = _is_crowd([(seen.record, seen.believed) for seen in sightings], now)
-    awaits_reads = not is_crowd and _may_be_crowd(sightings, now)
+    crowd_wait = _crowd_wait([(seen.record, seen.believed) for seen in sightings], now)
+    awaits_reads = not crowd_wait and _may_be_crowd(sightings, now)
     for seen in sightings:
         record, machine = seen.record, seen.believed
         just_off = machine.power in OFF and record.machine.power not in OFF and not record.outage
@@ -61,7 +62,7 @@ def listed(
             yield _take(record, machine, now)  # the next listing will tell if it went off alone
         else:
             change = _note_power(record, machine, now, unwatched_for)
-            yield news.tell(_await_records(change, record, state, is_crowd), record, fleet, now)
+            yield news.tell(_await_records(change, record, state, crowd_wait), record, fleet, now)
 
 
 def off_if_confirmed(sightings: Sequence[Sighting], now: float) -> dict[str, Machine]:
@@ -84,11 +85,8 @@ def looked(
     had_left = record.in_doubt and not fleet.selects(record.machine)
     record = replace(record, in_doubt=False) if record.in_doubt else record
     machine = machine or replace(record.machine, power=Power.GONE, stop=None)
-    owed_ready = record.is_drained and fleet.ready
-    in_our_debt = record.repair or record.owed_start or now < record.ours_until or owed_ready
-    if machine.power is not Power.GONE and not fleet.selects(machine) and not in_our_debt:
-        change = _take(record, machine, now).set(departed=True, block=None)
-        return change if had_left else change.log("machine.left", "the fleet no longer selects it")
+    if machine.power is not Power.GONE and _may_leave(record, machine, fleet, now):
+        return _left(_take(record, machine, now), is_news=not had_left)
     if machine.power in OFF and not record.outage and not (record.repair or record.order):
         if listed_off is None or listed_off.power is not machine.power:
             # One read cannot tell whether it went off alone. The next listing will.
@@ -96,23 +94,58 @@ def looked(
         if machine.stop is None and listed_off.stop and listed_off.stop.logged_at:
             machine = replace(machine, stop=listed_off.stop)
     change = _note_power(record, machine, now, unwatched_for=0)
-    return news.tell(_await_records(change, record, state, is_crowd=False), record, fleet, now)
+    return news.tell(_await_records(change, record, state, crowd_wait=0), record, fleet, now)
 
 
-def _await_records(change: Change, before: Record, state: FleetRecord, is_crowd: bool) -> Change:
+def unlisted(records: Iterable[Record], fleet: Fleet, now: float) -> Iterator[Change]:
+    """Those that the config has dropped need no direct read, which may be closed to us."""
+    for record in records:
+        if not (record.departed or record.in_doubt) and _may_leave(
+            record, record.machine, fleet, now
+        ):
+            yield _left(Change(record))
+
+
+def _may_leave(record: Record, machine: Machine, fleet: Fleet, now: float) -> bool:
+    owed_ready = record.is_drained and fleet.ready
+    is_owed = record.repair or record.owed_start or now < record.ours_until or owed_ready
+    return not (is_owed or fleet.selects(machine))
+
+
+def _left(change: Change, *, is_news: bool = True) -> Change:
+    change = change.set(departed=True, block=None)
+    return change.log("machine.left", "the fleet no longer selects it") if is_news else change
+
+
+def _await_records(change: Change, before: Record, state: FleetRecord, crowd_wait: float) -> Change:
     outage = change.record.outage
     if outage is None or outage.stop or not outage.witnessed:
         return change
-    until = max(outage.wait_until, outage.since + _CROWD_WAIT if is_crowd else 0)
-    start_begun = before.repair is not None and before.outage is not None
-    if outage.since <= state.manual_stops_until and change.record.machine.spot and not start_begun:
-        until = max(until, outage.since + causes.PATIENCE)
+    wait = crowd_wait
+    if before.repair and before.outage:  # a start that has begun gives way only to a crowd
+        wait = min(wait, _CROWD_WAIT)
+    elif outage.since <= state.manual_stops_until and change.record.machine.spot:
+        wait = causes.PATIENCE
+    until = max(outage.wait_until, outage.since + wait if wait else 0)
     return change.set(outage=replace(outage, wait_until=until))
 
 
 def _take(record: Record, machine: Machine, now: float) -> Change:
     superseded = staleness.superseded(record, machine, now)
     return Change(record).set(machine=machine, superseded=superseded)
+
+
+def _crowd_wait(readings: Sequence[tuple[Record, Machine]], now: float) -> float:
+    """Machines that go off one after another look like a person's loop, so they wait longest."""
+    if not _is_crowd(readings, now):
+        return 0
+    times = [
+        record.outage.since if record.outage else now
+        for record, machine in readings
+        if machine.power in OFF and _left_unevicted(record, machine, now)
+    ]
+    is_one_by_one = times and max(times) - min(times) > _AT_ONCE
+    return causes.PATIENCE if is_one_by_one else _CROWD_WAIT
 
 
 def _is_crowd(readings: Sequence[tuple[Record, Machine]], now: float) -> bool:
@@ -141,7 +174,7 @@ def _is_long_off(record: Record, now: float) -> bool:
 def _left_unevicted(record: Record, machine: Machine, now: float) -> bool:
     if machine.power not in (*OFF, Power.STOPPING) or record.up_since is None:
         # Those that we have restarted still count, or an owner could never stop them one by one.
-        return now - record.guessed_at < _CROWD_WAIT
+        return now - _guessed_at(record) < _CROWD_WAIT
     if (
         record.down
         or record.owed_start
@@ -154,11 +187,20 @@ def _left_unevicted(record: Record, machine: Machine, now: float) -> bool:
     return stop is None or stop.cause is StopCause.REQUESTED
 
 
+def _guessed_at(record: Record) -> float:
+    """When the latest outage began that we have ended, or are ending, on a guess."""
+    outage = record.outage
+    is_guess = record.repair and record.repair.need.code == PROBABLY_EVICTED
+    return outage.since if is_guess and outage and not outage.stop else record.guessed_at
+
+
 def _stop_record(record: Record, machine: Machine) -> StopRecord | None:
     stop, outage = machine.stop, record.outage
     known = outage.stop if outage and not _was_deallocated(record, machine) else None
     if stop is None or (stop.logged_at is not None and stop.logged_at < (record.up_since or 0)):
         return known
+    if known and known.actor is Actor.PERSON and stop.actor is Actor.CALLER:
+        return known  # a new process may have read Resource Health, and not yet the log
     # While the log cannot be read, a halt is given with no name.
     is_nameless = stop.actor is Actor.UNKNOWN and stop.cause is StopCause.REQUESTED
     return known if known and is_nameless and machine.power is Power.HALTED else stop
@@ -239,10 +281,7 @@ def _boot_ended(change: Change) -> Change:
 def _came_up(change: Change, now: float, seen: bool) -> Change:
     record = change.record
     parking, outage = record.parking, record.outage
-    guessed = record.repair and record.repair.need.code == PROBABLY_EVICTED
-    if guessed and outage and not outage.stop:
-        change = change.set(guessed_at=outage.since)
-    change = change.set(undone_stop=_undone_stop(record))
+    change = change.set(guessed_at=_guessed_at(record), undone_stop=_undone_stop(record))
     if (
         outage
         and record.repair

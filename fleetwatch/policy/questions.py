@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fleetwatch.model.event import INTERRUPTIONS, Change, Event, timestamp
-from fleetwatch.model.machine import Action
+from fleetwatch.model.machine import Action, StopCause
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.question import QUESTIONS, Question, Sign, key_of
 from fleetwatch.model.record import Record
@@ -26,7 +26,7 @@ def review(
         change = _dated(change, before, well_at, at)
     if change.sign:
         change = _open(change, before, change.sign, well_at, at)
-    return _follow_outage(change, before, asked)
+    return _follow_outage(change, before, asked, at)
 
 
 def we_started(before: Record) -> bool:
@@ -79,14 +79,38 @@ def _open(change: Change, before: Record, sign: Sign, well_at: float | None, at:
     return change.file(QUESTIONS.put(question.key, question))
 
 
-def _follow_outage(change: Change, before: Record, asked: Mapping[str, Question]) -> Change:
-    outage = before.outage
-    question = outage and asked.get(key_of(before.machine.id, Sign.OFF, outage.since))
-    if not question:
+def _follow_outage(
+    change: Change, before: Record, asked: Mapping[str, Question], at: Moment
+) -> Change:
+    outage, repair = before.outage, before.repair
+    if outage is None:
         return change
-    if change.record.outage and change.record.outage.stop:
+    question = asked.get(key_of(before.machine.id, Sign.OFF, outage.since))
+    if question and change.record.outage and change.record.outage.stop:
         return change.file(QUESTIONS.drop(question.key))
-    starts_regardless = before.repair and before.repair.need.code == ALWAYS
-    if change.record.outage is None and we_started(before) and not starts_regardless:
-        return change.file(QUESTIONS.put(question.key, replace(question, undone=True)))
-    return change
+    if change.record.outage or not (repair and we_started(before)) or repair.need.code == ALWAYS:
+        return change
+    if question:
+        change = change.file(QUESTIONS.put(question.key, replace(question, undone=True)))
+    evicted_at = outage.cause is StopCause.EVICTED and outage.stop and outage.stop.logged_at
+    after = at.to_wall(evicted_at) if evicted_at else question and question.after
+    return _recheck(change, before, after, at) if after else change
+
+
+def _recheck(change: Change, before: Record, after: float, at: Moment) -> Change:
+    """An eviction's record can come before that of a person who has stopped the machine since."""
+    machine = before.machine
+    question = Question(
+        machine.id,
+        machine.name,
+        machine.ref.lower(),
+        Sign.OFF,
+        opened=at.steady,
+        after=after,
+        noticed=at.wall,
+        undone=True,
+        may_be_ours=manual_stops.may_be_ours(before),
+        overdue=True,
+        is_recheck=True,
+    )
+    return change.file(QUESTIONS.put(question.key, question))

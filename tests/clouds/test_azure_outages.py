@@ -116,6 +116,22 @@ async def test_a_failing_view_hides_only_its_own_vm(lab, fleet):
     assert (await watched.listing()).kind is Trouble.UNCERTAIN
 
 
+async def test_a_failing_nic_list_hides_no_eviction_and_loses_no_address(lab, fleet, caplog):
+    for name in ("on", "off"):
+        await lab.add(name)
+    daemon, sweep = fleet(), fleet()
+    before = await daemon.machines()
+    sweep.cloud.recall(before.values())
+    await lab.evict("off")
+    lab.fail("list_nics", times=None)
+    for watched in (daemon, sweep):
+        machines = await watched.machines()
+        assert machines["on"] == before["on"]
+        assert machines["off"].stop.cause is StopCause.EVICTED
+        assert machines["off"].private_address is None
+    assert "keep their last known addresses" in caplog.text
+
+
 async def test_a_lagging_nic_list_does_not_undo_a_direct_read(lab, fleet):
     vms = {name: await lab.add(name) for name in "abc"}
     watched = fleet()

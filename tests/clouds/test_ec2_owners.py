@@ -25,7 +25,6 @@ OWNED = [
     ("SkyPilot", {"skypilot-cluster-name": "train", "ray-cluster-name": "train"}),
     ("Databricks", {"Vendor": "Databricks"}),
     ("Cluster API", {CLUSTER_API_ROLE: "node"}),
-    ("SageMaker HyperPod", {"sagemaker.amazonaws.com/node-health-status": "Schedulable"}),
     ("Cluster Autoscaler", {"k8s.io/cluster-autoscaler/enabled": "true"}),
     ("kOps", {"kops.k8s.io/instancegroup": "nodes"}),
     ("ECS", {"AmazonECSManaged": ""}),

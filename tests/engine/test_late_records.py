@@ -43,27 +43,28 @@ either_runner = pytest.mark.parametrize("runner", ["daemon", "sweeps"])
 
 
 @pytest.mark.parametrize(
-    ("runner", "lag", "age", "most_started"),
+    ("runner", "lag", "age", "pace", "most_started"),
     [
-        ("daemon", 3 * MINUTE, 0, 4),
-        ("daemon", 27 * MINUTE, 2 * MINUTE, 16),
-        ("sweeps", 30 * MINUTE, 0, 18),
+        ("daemon", 3 * MINUTE, 0, 2 * MINUTE, 4),
+        ("daemon", 27 * MINUTE, 2 * MINUTE, 2 * MINUTE, 16),
+        ("daemon", 27 * MINUTE, MINUTE, 5, 12),
+        ("sweeps", 30 * MINUTE, 0, 2 * MINUTE, 18),
     ],
 )
 @virtual
 async def test_an_owner_who_stops_a_fleet_one_by_one_ends_with_it_off(
-    sky, runner, lag, age, most_started
+    sky, runner, lag, age, pace, most_started
 ):
     async def owner():
         for name in sky.vms:
             sky.switch_off(name)
-            await sleep(2 * MINUTE)
+            await sleep(pace)
 
     sky.add(43)
     sky.record_lag, sky.ages = lag, (age,)
     async with sky.run_by(runner) as wait:
         stopping = create_task(owner())
-        await wait(130 * MINUTE)
+        await wait(43 * pace + 44 * MINUTE)
         await stopping
     assert sky.running() == []
     assert 2 <= len(sky.started()) <= most_started
@@ -277,3 +278,37 @@ async def test_an_eviction_that_leaves_a_machine_halted_is_started(sky):
         await sleep(3 * MINUTE)
     assert (sky.calls, vm.power) == ([START], Power.RUNNING)
     assert [event["code"] for event in sky.named("machine.explained")] == ["evicted"]
+
+
+@pytest.mark.parametrize("record_lag", [6 * MINUTE, 27 * MINUTE])
+@pytest.mark.parametrize("last_cause", [StopCause.REQUESTED, StopCause.EVICTED])
+@virtual
+async def test_an_eviction_does_not_hide_a_later_stop_by_a_person(sky, record_lag, last_cause):
+    vm = sky.add()
+    sky.record_lag = record_lag
+    await sky.sweep()
+    sky.evict("vm0")
+    await sleep(4 * MINUTE)
+    sky.switch_on("vm0")
+    await sleep(4 * MINUTE)
+    sky.switch_off("vm0", last_cause)
+    async with sky.watched():
+        await sleep(40 * MINUTE)
+        sky.log_reads = 0
+        await sleep(HOUR)
+    assert sky.calls == ([START, STOP] if last_cause is StopCause.REQUESTED else [START])
+    assert vm.power is (Power.STOPPED if last_cause is StopCause.REQUESTED else Power.RUNNING)
+    assert sky.log_reads == 0
+
+
+@either_runner
+@virtual
+async def test_a_caller_who_is_named_later_is_logged_once(sky, runner):
+    vm = sky.add()
+    sky.record_lag = 0
+    async with sky.run_by(runner) as wait:
+        for actor in (Actor.CALLER, Actor.PERSON, Actor.CALLER, Actor.PERSON):
+            vm.set(power=Power.STOPPED)
+            sky._record(vm, StopCause.REQUESTED, actor)
+            await wait(3 * MINUTE)
+    assert [event["evidence"]["by"] for event in sky.named("machine.explained")] == ["person"]

@@ -9,6 +9,7 @@ import pytest
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power, StopCause
+from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.trace import Actor, Happening
 from fleetwatch.policy.staleness import READS_PER_LISTING
 from tests.engine.test_vacancies import DELETED_ON_EVICTION, Market, spot
@@ -357,3 +358,14 @@ async def test_an_earlier_start_time_is_not_followed_by_a_second_reboot(sky):
         vm.set(started_at=now())
         await sleep(15 * MINUTE)
     assert sky.interruptions() == ["machine.rebooted"]
+
+
+@virtual
+async def test_a_group_that_the_config_drops_leaves_though_it_cannot_be_read(sky):
+    sky.add()
+    sky.add(scope="closed")
+    await sky.sweep(resource_group=["rg", "closed"])
+    sky.troubles["get"] = [Failure(Trouble.DENIED, "AuthorizationFailed", "no role")] * 100
+    await sky.sweep()
+    await sky.sweep()
+    assert [event["machine"] for event in sky.named("machine.left")] == ["vm1"]

@@ -50,9 +50,11 @@ class AzureCloud:
         self._roster = Roster()
         self._fleets = {fleet.name: fleet}  # tells `get` which machines need a public address
         self._surveyed: set[str] = set()
+        self._stored: dict[str, Machine] = {}  # by id, as an earlier process read them
 
     def recall(self, machines: Iterable[Machine]) -> None:
-        self._groups.known.update(machine.scope for machine in machines)
+        self._stored |= {machine.id: machine for machine in machines}
+        self._groups.known.update(machine.scope for machine in self._stored.values())
 
     async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
         ours = {fleet.name: fleet for fleet in fleets if isinstance(fleet, AzureFleet)}
@@ -121,9 +123,16 @@ class AzureCloud:
 
     async def _survey(self, fleets: Sequence[AzureFleet]) -> Sequence[_Found]:
         self._roster.forget_old()
+        last_read = self._stored | {seen.vm.machine.id: seen.vm.machine for seen in self._roster}
         async with aclosing(SharedReads()) as reads:
             survey = Survey(
-                self._arm, reads, self._notices, self._sets, self._groups, self._direct_reads
+                self._arm,
+                reads,
+                self._notices,
+                self._sets,
+                self._groups,
+                self._direct_reads,
+                last_read,
             )
             return await together(self._whole(survey, fleet) for fleet in fleets)
 

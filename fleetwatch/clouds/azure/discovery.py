@@ -53,7 +53,7 @@ async def discover(fleet: AzureFleet) -> list[Found]:
     async with asking(fleet) as arm, aclosing(SharedReads()) as reads:
         notices = Notices()
         sets, groups = ScaleSets(arm, notices), Groups(notices)
-        vms = await Survey(arm, reads, notices, sets, groups, DirectReads()).vms(fleet)
+        vms = await Survey(arm, reads, notices, sets, groups, DirectReads(), {}).vms(fleet)
         users = await _users(arm, fleet, vms) if vms else {}
         return [
             Found(

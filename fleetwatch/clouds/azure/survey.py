@@ -1,7 +1,7 @@
 """One listing of an account: a join of the lists of VMs, scale sets, statuses and addresses."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -17,10 +17,11 @@ from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, gently, limite
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices
 from fleetwatch.config.fleets.azure import AzureFleet
-from fleetwatch.model.machine import Power
+from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.operation import Failure, Trouble
 
 _PARALLEL_READS = 8
+_MAY_PASS = (Trouble.UNCERTAIN, Trouble.THROTTLED)
 # A fleet waits for the status list that long, and for as long again as its views would take.
 _STATUS_SECONDS = 10
 _VIEW_SECONDS = 0.1
@@ -35,7 +36,10 @@ class Survey:
         sets: ScaleSets,
         groups: Groups,
         direct_reads: DirectReads,
+        last_read: Mapping[str, Machine],
     ) -> None:
+        self._last_read = last_read  # by id
+        self._notices = notices
         self._arm = arm
         self._reads = reads
         self._sets = sets
@@ -54,7 +58,21 @@ class Survey:
         lists = (answer for answer in answers if not isinstance(answer, Failure))
         selected = await gently(vm for vms in lists for vm in vms if fleet.selects(vm.machine))
         vms = await self._with_power(list({vm.machine.id: vm for vm in selected}.values()))
-        return await self._addresses.add(vms, present, public=fleet.ssh.address == "public")
+        try:
+            async with limited(LISTING_SECONDS / 2, "Azure"):
+                return await self._addresses.add(vms, present, public=fleet.ssh.address == "public")
+        except CloudError as problem:
+            if problem.failure.kind not in _MAY_PASS:
+                raise
+            # A start needs no address, and a repair's direct read asks for it again.
+            self._notices.warn("Azure machines keep their last known addresses", problem.failure)
+            return await gently(map(self._with_last_addresses, vms))
+
+    def _with_last_addresses(self, vm: Vm) -> Vm:
+        last = self._last_read.get(vm.machine.id)
+        if last is None or vm.machine.power is not Power.RUNNING:
+            return vm
+        return vm.having(private_address=last.private_address, public_address=last.public_address)
 
     async def _models(self, group: str | None) -> list[Vm] | Failure:
         """A failure, if the group may have been deleted."""
@@ -130,6 +148,6 @@ class Survey:
         except CloudError as problem:
             if is_deleted(problem):  # lists lag behind deletions
                 return Status(Power.GONE)
-            if problem.failure.kind in (Trouble.UNCERTAIN, Trouble.THROTTLED):
+            if problem.failure.kind in _MAY_PASS:
                 return problem.failure
             raise

@@ -52,14 +52,11 @@ _CONTROLLERS = (
     Controller(
         "EMR", ("aws:elasticmapreduce:job-flow-id", "aws:elasticmapreduce:instance-group-role")
     ),
-    Controller("SageMaker HyperPod", ("sagemaker.amazonaws.com/node-health-status",)),
     Controller("Databricks", ("Vendor",), "Databricks"),
     Controller("SkyPilot", ("skypilot-cluster-name", "skypilot-head-node")),
     Controller("Ray", ("ray-cluster-name", "ray-node-type")),
-    Controller(
-        "Cluster API", ("sigs.k8s.io/cluster-api-provider-aws/role", "cluster.x-k8s.io/machine")
-    ),
-    Controller("EKS", ("eks:nodegroup-name", "eks.amazonaws.com/nodegroup")),
+    Controller("Cluster API", ("sigs.k8s.io/cluster-api-provider-aws/role",)),
+    Controller("EKS", ("eks:nodegroup-name",)),
     Controller("kOps", ("kops.k8s.io/instancegroup",)),
     Controller("Cluster Autoscaler", ("k8s.io/cluster-autoscaler/enabled",)),
     Controller("ECS", ("AmazonECSManaged",)),
