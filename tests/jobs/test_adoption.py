@@ -92,7 +92,7 @@ async def test_a_machine_that_could_not_be_chosen_is_searched_too(hive, unusable
     else:
         hive.vms["vm1"].gpu = BAD
     await hive.sweep(with_jobs(job(size=1)))
-    assert hive.named("job.planned")[0]["evidence"]["head"] == "vm1"
+    assert hive.named("job.adopted")[0]["evidence"]["head"] == "vm1"
 
 
 @in_a_hive
