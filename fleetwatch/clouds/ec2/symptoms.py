@@ -13,11 +13,11 @@ from fleetwatch.model.text import plain
 COMPLETED = "[Completed]"
 
 _CHECKS = {
-    "SystemStatus": ("cloud.host_failed", "Its host fails EC2's system status check"),
-    "InstanceStatus": ("cloud.impaired", "It fails EC2's instance status check"),
-    "AttachedEbsStatus": ("cloud.storage_impaired", "A volume fails EC2's EBS status check"),
-    "ApplicationStatus": ("cloud.degraded", "It fails EC2's application status check"),
-    "PerformanceStatus": ("cloud.degraded", "It fails EC2's performance status check"),
+    "SystemStatus": ("cloud.host_failed", "its host fails EC2's system status check"),
+    "InstanceStatus": ("cloud.impaired", "it fails EC2's instance status check"),
+    "AttachedEbsStatus": ("cloud.storage_impaired", "a volume fails EC2's EBS status check"),
+    "ApplicationStatus": ("cloud.degraded", "it fails EC2's application status check"),
+    "PerformanceStatus": ("cloud.degraded", "it fails EC2's performance status check"),
 }
 _OVER = (COMPLETED, "[Canceled]", "[Cancelled]")
 _RETIREMENTS = {"instance-retirement": "retire", "instance-stop": "stop"}
