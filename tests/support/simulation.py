@@ -204,7 +204,13 @@ class History(CheckedSky):
 
     def booted(self, vm, actor):
         super().booted(vm, actor)
-        if "down" not in self.dealings[vm].orders:
+        if actor is Actor.PERSON:
+            self.may_be_off.add(vm)  # until that start has been seen
+
+    def shown(self, vm, machine):
+        super().shown(vm, machine)
+        is_seen_on = machine.power is Power.RUNNING and vm.guest and not self.is_disk_full
+        if is_seen_on and "down" not in self.dealings[vm].orders:
             self.may_be_off.discard(vm)
 
     def _can_fault(self, vm, fault):
