@@ -154,6 +154,7 @@ class Attempt:
     ending: Ending
     same_hardware: bool = False
     ended: float = 0
+    could_work: bool = False  # for all we knew, when it began
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,6 +59,5 @@ def _ahead(record: Record, need: Need, situation: Situation) -> int:
     if need.order or rule_of(need.code).source is Source.ABSENCE or idle.computes_nothing(record):
         return coming_back
     if need.urgency is Urgency.NOW and is_first_hand(need.code):  # the user's own check or rule
-        # Or a check that is wrong would have the fleet parked, one machine after another.
-        return coming_back - counts[census.REPAIRING_IDLE] + counts[census.SET_ASIDE_BY_CHECK]
+        return coming_back - counts[census.REPAIRING_IDLE]
     return counts[census.OUT]

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Collection
+from itertools import takewhile
 
 from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Power
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.record import Record
-from fleetwatch.model.repair import Ending, Remedy, Repair, Step
+from fleetwatch.model.repair import Attempt, Ending, Remedy, Repair, Step
 from fleetwatch.model.vacancy import Vacancy
 from fleetwatch.policy import idle, log_lines
 from fleetwatch.policy.findings import is_first_hand, rule_of
@@ -20,8 +21,7 @@ SILENT = "silent"
 SILENT_SINCE_BOOT = "silent since a boot that is still young"
 
 OUT = "out"  # we took it out of work and have not returned it, whatever it waits for
-SET_ASIDE = "set aside"  # of those: parked, beyond our repair, or back but not to be judged
-SET_ASIDE_BY_CHECK = "set aside by the user's check"
+SET_ASIDE = "set aside"  # of those: it could not work before, and may never come back
 REPAIRING = "repairing"  # of those: with a repair in hand
 REPAIRING_IDLE = "repairing an idle fault"
 REPAIRING_NOW = "repairing an urgent fault"  # and waiting neither for capacity nor for a person
@@ -129,6 +129,10 @@ def _is_lasting(failure: Failure | None) -> bool:
     return failure is not None and failure.kind not in (Trouble.THROTTLED, Trouble.WRONG_STATE)
 
 
+def _did_not_cure(attempt: Attempt) -> bool:
+    return attempt.ending is not Ending.SUCCEEDED
+
+
 def _is_automatic(repair: Repair) -> bool:
     return repair.need.remedy.is_limited and not repair.need.order
 
@@ -150,14 +154,21 @@ def _prefixed(codes: Collection[str], *prefixes: str) -> set[str]:
     return {prefix + code for prefix in prefixes for code in codes}
 
 
+def _is_set_aside(record: Record) -> bool:
+    """One that could work until we touched it never is, or we might lose one after another."""
+    failed = list(takewhile(_did_not_cure, reversed(record.attempts)))
+    if record.block and record.block.code == "cannot":
+        return any(map(spoils_work, record.faults))
+    if record.parking:
+        return record.urgency is not Urgency.IDLE and not (failed and failed[0].could_work)
+    is_unjudged = record.verdict is Verdict.UNKNOWN and not (record.repair or record.booting_since)
+    return is_unjudged and bool(failed) and not any(attempt.could_work for attempt in failed)
+
+
 def _of_limit(record: Record) -> set[str]:
     repair, block = record.repair, record.block.code if record.block else None
     if repair is None or not repair.need.remedy.is_limited:
-        is_unjudged = record.verdict is Verdict.UNKNOWN and not (repair or record.booting_since)
-        if not (record.parking or block == "cannot" or is_unjudged):
-            return {OUT}
-        by_check = record.attempts and record.attempts[-1].code.startswith("check.")
-        return {OUT, SET_ASIDE, SET_ASIDE_BY_CHECK} if by_check else {OUT, SET_ASIDE}
+        return {OUT, SET_ASIDE} if _is_set_aside(record) else {OUT}
     if repair.need.urgency is Urgency.IDLE:
         return {OUT, REPAIRING, REPAIRING_IDLE}
     is_urgent = repair.spoiled_work or not repair.need.order

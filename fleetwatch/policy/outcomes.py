@@ -77,7 +77,8 @@ def ended(change: Change, facts: Facts, ending: Ending, reason: str) -> Change:
     if ending is Ending.SUCCEEDED:
         change = change.set(probation=storms.probation(repair, facts.situation))
     same = moved and ending is Ending.FAILED and cards.look_alike(repair.cards, now_cards)
-    attempt = Attempt(need.remedy, need.code, repair.began, ending, same, facts.now)
+    could_work = not repair.spoiled_work and rule_of(need.code).source is not Source.ABSENCE
+    attempt = Attempt(need.remedy, need.code, repair.began, ending, same, facts.now, could_work)
     return change.set(attempts=(*plan.recent_attempts(record, facts.now), attempt))
 
 

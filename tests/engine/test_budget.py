@@ -256,6 +256,16 @@ async def test_one_that_came_back_unknown_holds_up_no_order_and_no_check(sky, ho
 
 
 @virtual
+async def test_an_order_for_a_fleet_stops_at_machines_that_do_not_come_back(sky):
+    for _ in range(10):
+        sky.add().silent_boots = 99
+    async with sky.watched(interval="2m"):
+        await sky.order("move")
+        await sleep(3 * HOUR)
+    assert len(sky.called("stop")) == 2
+
+
+@virtual
 async def test_one_that_a_firewall_hides_holds_up_nothing(sky):
     vm = sky.add()
     vm.silent, vm.silent_boots = True, 99
