@@ -32,7 +32,9 @@ def grace(record: Record, fleet: Fleet) -> float:
     by_size = _SEVERAL_GPUS if sizes.gpus_of(machine.size) or record.most_gpus > 1 else 0
     if sizes.is_bare_metal(machine.size):
         by_size = _BARE_METAL
-    return min(max(fleet.boot_grace, by_size, record.boot_took * _MARGIN), _LONGEST)
+    allowed = max(fleet.boot_grace, by_size, record.boot_took * _MARGIN)
+    # The boot that we cut short may only have been slow.
+    return min(2 * allowed if record.rebooted_for_silence else allowed, _LONGEST)
 
 
 def took(before: Record, report: Report) -> float:

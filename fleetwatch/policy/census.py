@@ -87,7 +87,8 @@ def is_out(record: Record) -> bool:
     if last is None or last.ending is Ending.SUCCEEDED or record.booted_at is None:
         return False
     was_fit_since = (record.well_until or 0) >= max(last.began, last.ended)
-    return not was_fit_since and (record.verdict is Verdict.UNKNOWN or record.order is not None)
+    is_unjudged = record.verdict is Verdict.UNKNOWN or record.has("ssh.unreachable")
+    return not was_fit_since and (is_unjudged or record.order is not None)
 
 
 def spoils_work(fault: Finding) -> bool:
