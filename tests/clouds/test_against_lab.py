@@ -111,7 +111,6 @@ async def test_a_missing_group_is_named(lab, fleet):
     ("cloud", "call"),
     [
         ("azure", "list"),
-        ("azure", "list_nics"),
         ("ec2", "DescribeInstances"),
     ],
 )

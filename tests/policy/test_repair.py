@@ -39,6 +39,7 @@ def record_in(remedy, step, call, power, **fields):
     )
     fields = {
         "codes": ("xid.79",),
+        "spoiled_work": True,
         "call": call,
         "called_at": BEGAN,
         "tries": int(call is not Call.NONE),
