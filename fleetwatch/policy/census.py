@@ -84,7 +84,7 @@ def is_out(record: Record) -> bool:
         return not unready.for_notice
     # With no drain to hold it back, it is out only if it used to answer and cannot be judged now.
     last = record.attempts[-1] if record.attempts else None
-    if last is None or last.ending is Ending.SUCCEEDED or record.booted_at is None:
+    if last is None or not _did_not_cure(last) or record.booted_at is None or record.is_fit:
         return False
     was_fit_since = (record.well_until or 0) >= max(last.began, last.ended)
     is_unjudged = record.verdict is Verdict.UNKNOWN or record.has("ssh.unreachable")

@@ -62,7 +62,8 @@ def _open(change: Change, before: Record, sign: Sign, well_at: float | None, at:
         up_since, booted_at = adopted_at, before.booted_at or 0
     else:
         up_since = before.up_since or adopted_at
-        booted_at = max(before.booted_at or 0, before.booting_since or 0)
+        came_up_at = up_since if up_since > adopted_at else 0  # even if that boot never answered
+        booted_at = max(before.booted_at or 0, before.booting_since or 0, came_up_at)
     question = Question(
         machine.id,
         machine.name,

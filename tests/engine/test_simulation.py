@@ -17,9 +17,12 @@ def broken_checks(sky):
     return {check for check, _ in sky.broken} - {"intent"}
 
 
-@pytest.mark.parametrize("first_seed", range(0, 100, 20))
-def test_random_histories_do_no_harm_and_heal(first_seed):
-    histories = {seed: simulation.run(seed) for seed in range(first_seed, first_seed + 20)}
+ONCE_BROKE = (263, 1404, 2084, 2334, 4606)
+
+
+@pytest.mark.parametrize("seeds", [*(range(n, n + 20) for n in range(0, 100, 20)), ONCE_BROKE])
+def test_random_histories_do_no_harm_and_heal(seeds):
+    histories = {seed: simulation.run(seed) for seed in seeds}
     assert {seed: history.broken for seed, history in histories.items() if history.broken} == {}
     assert sum(len(history.calls) for history in histories.values()) > len(histories)
 

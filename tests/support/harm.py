@@ -283,10 +283,10 @@ class CheckedSky(SlowSky):
         guest, dealings = vm.guest, self.dealings[vm]
         if not guest.is_sound or (dealings.boot_id == guest.id and dealings.new_boot_faults):
             return True
-        if slow_guest.FAILED_HOST in guest.faults:
-            return dealings.last_probe_failed
         if guest.faults and (dealings.has_blamed_itself or self._is_sole_reader(vm)):
             return True
+        if slow_guest.FAILED_HOST in guest.faults:
+            return dealings.last_probe_failed
         # A line from before our first look can wait only on a card that is in use.
         first_look = next((look for look in guest.looks if look.is_whole), None)
         has_old_line = slow_guest.OLD_XID in guest.faults

@@ -157,7 +157,8 @@ class History(CheckedSky):
         ]
         can_wait = fault.survivable or fault is faults.FAILING
         must_wait = can_wait and len(set_aside) >= max(1, len(running) // 5)
-        return fault.needs_cure and _can_cure(vm, fault) and not must_wait
+        is_worth_it = all(_can_cure(vm, found) for found in vm.guest.faults if not found.survivable)
+        return fault.needs_cure and _can_cure(vm, fault) and is_worth_it and not must_wait
 
     def _may_rest(self, vm):
         """Nobody readies a machine that is beyond repair, or a boot adopted or only observed."""
