@@ -196,6 +196,8 @@ class Arbiter(Books):
                     self._read_at[seen.listed.id] = asked_at  # a slow direct read must not undo it
             self._listed_off = power.off_if_confirmed(sightings, at.steady)
             self.strangers = [*self.unclaimed, *gone]
+            if not self.listed:  # no machine was probed before this
+                self.peers.watched_since = at.steady
             self.listed = True
             return changed
 

@@ -114,6 +114,7 @@ class Repair:
     tries: int = 0
     failure: Failure | None = None  # this step's latest
     retry_at: float = 0
+    started_at: float | None = None  # of the boot at fault, if its cloud says
     spoiled_work: bool = False  # when it began, the machine had a first-hand `now` fault
     restarts: int = 0  # starts after which the machine went off again, unverified
     unannounced: bool = False  # it repeats a refused call, and is logged only if that goes through

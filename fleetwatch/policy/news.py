@@ -37,7 +37,13 @@ def tell(change: Change, before: Record, fleet: Fleet, now: float) -> Change:
 
 def _recorded(change: Change, before: Record, outage: Outage, stop: StopRecord) -> Change:
     """The cloud has something new to say of an outage that we knew of."""
-    machine = change.record.machine
+    machine, earlier = change.record.machine, outage.stop and outage.stop.logged_at
+    if (
+        earlier
+        and outage.cause is stop.cause is StopCause.EVICTED
+        and (stop.logged_at or 0) > earlier
+    ):
+        change = change.set(undone_stop=None)  # to be evicted again, it was started, and not by us
     if before.owed_start:
         by_person_since = stop.actor is Actor.PERSON and (stop.logged_at or 0) > outage.since
         if before.repair or not by_person_since:

@@ -6,7 +6,7 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import Change
 from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.orders import Order, OrderKind
-from fleetwatch.model.record import Record, Unready
+from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Need, Remedy
 from fleetwatch.policy.evidence import NEVER_UP
 from fleetwatch.policy.plan import OFF, first_fault, way_off_host
@@ -57,11 +57,6 @@ def comes_back(record: Record) -> bool:
     """EC2 restarts what it evicted, and cannot be told not to without losing the disk."""
     evicted = record.outage is not None and record.outage.cause is StopCause.EVICTED
     return evicted and Action.START not in record.machine.can
-
-
-def owed_ready(record: Record, fleet: Fleet) -> Unready | None:
-    """A machine that was started by order gets its `ready`, even in observe mode."""
-    return replace(record.unready or Unready(), ordered=True) if fleet.ready else record.unready
 
 
 def done(change: Change, order: Order, reason: str) -> Change:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fleetwatch.model.event import Change
 from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.record import Parking
+from fleetwatch.model.record import Parking, Unready
 from fleetwatch.model.repair import Attempt, Call, Ending, Refusal, Remedy, Step
 from fleetwatch.model.rules.rule import Source
 from fleetwatch.policy import calls, cards, orders, parking, plan, storms
@@ -31,9 +31,8 @@ def step_done(change: Change, facts: Facts, reason: str) -> Change:
         )
     if repair.step in (Step.STOP, Step.REDEPLOY) and need.remedy is not Remedy.DOWN:
         change = replace(change, bad_cards=repair.suspects)
-    if repair.step is Step.START and need.order:
-        ready = orders.owed_ready(change.record, facts.situation.fleet)
-        change = change.set(unready=ready, restarts=())
+    if repair.step is Step.START:
+        change = _owes_ready(change.set(restarts=()) if need.order else change, facts)
     return change
 
 
@@ -137,8 +136,19 @@ def stays_off(change: Change, facts: Facts) -> Change:
 
 
 def boot_awaited(change: Change, facts: Facts) -> Change:
-    for_silence = rule_of(facts.repair.need.code).source is Source.ABSENCE
-    return change.set(
-        unanswered_since=facts.now,
-        rebooted_for_silence=for_silence or facts.record.rebooted_for_silence,
+    record = facts.record
+    # Whoever asked for it, this is the one reboot of a machine that has never answered.
+    is_silent = record.booted_at is None and record.has("ssh.unreachable")
+    for_silence = is_silent or rule_of(facts.repair.need.code).source is Source.ABSENCE
+    return _owes_ready(change, facts).set(
+        unanswered_since=facts.now, rebooted_for_silence=for_silence or record.rebooted_for_silence
     )
+
+
+def _owes_ready(change: Change, facts: Facts) -> Change:
+    """A boot that we caused gets its `ready`, even if the mode changes before it answers."""
+    record = change.record
+    if not facts.situation.fleet.ready or record.machine.is_windows:
+        return change
+    unready = record.unready or Unready()
+    return change.set(unready=replace(unready, ordered=unready.ordered or facts.is_ordered()))

@@ -241,6 +241,7 @@ TRANSITIONS: tuple[Transition, ...] = (
 
     # Start.
     _T(_SEEN, _START, _NONE, _RUNNING, [_F.is_not_owed], _CANCELLED, "someone else started it"),
+    _T(_SEEN, _START, _SENT, _RUNNING, [_F.cloud_shows_new_start], Call.ACCEPTED),
     _T(_SEEN, _START, _ANY_CALL, _RUNNING, [], _NEXT, "it is running"),
     _T(_SEEN, _START, _ACCEPTED, _OFF, [_F.had_no_effect, _F.halted_itself, keeps_going_off],
        _FAILED, _STAYS_OFF, outcomes.stays_off),
@@ -319,6 +320,7 @@ def begin(change: Change, need: Need, now: float, *, drains: bool) -> Change:
         cards=record.cards,
         codes=tuple(fault.code for fault in record.faults),
         suspects=cards.suspects(record),
+        started_at=record.machine.started_at,
         spoiled_work=any(map(census.spoils_work, record.faults)),
         step=steps[0],
         step_began=now,

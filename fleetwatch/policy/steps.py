@@ -177,6 +177,11 @@ class Facts:
     def is_not_owed(self) -> bool:
         return not self.is_owed()
 
+    def cloud_shows_new_start(self) -> bool:
+        """So a start that got no answer did arrive."""
+        was, latest = self.repair.started_at, self.record.machine.started_at
+        return bool(was and latest and latest > was + 1)
+
     def a_person_stopped_it(self) -> bool:
         return self.stop is not None and is_a_persons(self.stop, self.repair)
 

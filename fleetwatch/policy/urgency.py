@@ -107,8 +107,13 @@ def _is_old_line(fault: Finding, findings: Sequence[Finding], record: Record) ->
 
     If they do show a fault, that finding has its own urgency.
     """
-    is_old = any(noted.survived and key(noted.symptom) == key(fault) for noted in record.noted)
-    is_broken = any(finding.code in ("smi.failed", "smi.no_devices") for finding in findings)
+    codes = {finding.code for finding in findings}
+    is_broken = not codes.isdisjoint(("smi.failed", "smi.no_devices"))
+    is_old = any(
+        noted.survived or (noted.old and "smi.timeout" in codes)  # the cards are yet to be read
+        for noted in record.noted
+        if key(noted.symptom) == key(fault)
+    )
     return is_old and is_first_hand(fault.code) and not is_broken
 
 

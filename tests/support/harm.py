@@ -189,6 +189,8 @@ class CheckedSky(SlowSky):
             dealings.unheard_boot_began = now()
         if vm.kind.is_windows:  # its cloud's word is all that there is to go by
             dealings.is_held_off = False
+        if actor is Actor.FLEETWATCH:  # it has just read the machine, off or in its last boot
+            dealings.other_boot_seen_at = now()
         if actor is Actor.FLEETWATCH and not dealings.is_boot_owed:
             count = _count_recent(dealings.boots, 6 * HOUR)
             self.require(

@@ -223,6 +223,9 @@ class Guest:
         use = getattr(cards[0], "utilization", None) if cards else None
         self.looks.append(Look(now(), self.job, use, is_whole, tuple(self.faults)))
         logged = self._lines_after(bookmarks, fleet)
+        is_recovered = bool(logged) and self.faults == [CLEARED_XID]
+        if is_recovered and hasattr(Report, "recovered"):  # its parser withdraws the line
+            logged = tuple(symptom for symptom in logged if symptom.code != "xid.119")
         return known(
             Report,
             boot_id=self.id,
@@ -232,7 +235,7 @@ class Guest:
             cuda_in_use=self.job is not None,
             symptoms=tuple(symptoms),
             logged=logged,
-            recovered=(BUS_ID,) if logged and self.faults == [CLEARED_XID] else (),
+            recovered=(BUS_ID,) if is_recovered else (),
             bookmarks={"log": f"{self.id}/{len(self.log)}"} if self.log else {},
         )
 
