@@ -103,6 +103,11 @@ class CheckedSky(SlowSky):
             self.broken.append((check, otherwise))
             self.note(None, f"BROKEN {check}: {otherwise}")
 
+    def add(self, *arguments, **keys):
+        vm = super().add(*arguments, **keys)
+        self.dealings[vm].unheard_boot_began = vm.guest.began
+        return vm
+
     # What people do
 
     async def hold(self, name=None):
