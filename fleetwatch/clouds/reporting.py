@@ -4,9 +4,9 @@ import logging
 import warnings
 
 from fleetwatch.clouds.protocol import CloudError
-from fleetwatch.clouds.redaction import redacted
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.operation import Failure, Trouble
+from fleetwatch.model.redaction import redacted
 from fleetwatch.model.text import plain
 
 _MESSAGE_LIMIT = 500

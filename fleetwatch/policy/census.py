@@ -156,7 +156,10 @@ def _prefixed(codes: Collection[str], *prefixes: str) -> set[str]:
 
 
 def _is_set_aside(record: Record) -> bool:
-    """One that could work until we touched it never is, or we might lose one after another."""
+    """Whether a machine that is out was doing no work anyway, and may never come back.
+
+    One that could work until we touched it is not, or we might lose one after another.
+    """
     failed = list(takewhile(_did_not_cure, reversed(record.attempts)))
     if record.block and record.block.code == "cannot":
         return any(map(spoils_work, record.faults))

@@ -69,7 +69,7 @@ def after_probe(record: Record, report: Report, situation: Situation) -> IdleWai
     if record.urgency is Urgency.NOW:
         return IdleWait(wait.since)
     job = situation.peers.jobs.get(record.machine.id)
-    if job == "all":
+    if job == "all":  # which is never ended for a fault that it survives
         return IdleWait(wait.since)
 
     peers, busy = situation.peers, is_busy(report)

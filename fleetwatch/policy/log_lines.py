@@ -40,10 +40,7 @@ def remember(
         return judge(noted.symptom, situation.fleet).verdict.is_fault
 
     known = {
-        # The first releases did not store when a line was first read.
-        key(noted.symptom): noted
-        if noted.first_at
-        else replace(noted, first_at=now, old=True, compared=True)
+        key(noted.symptom): _upgraded(noted, now)
         for noted in record.noted
         if noted.boot_id == report.boot_id and not _is_cleared(noted.symptom, report)
         if is_fault(noted) or noted.accounts_for or now < noted.at + _NOTED_FOR
@@ -53,6 +50,7 @@ def remember(
         before = known.get(key(symptom))
         if _may_act(symptom, situation) and not (before and before.shared):
             symptom = _with_peers_named(symptom, record, situation)
+        # Naming a peer changes its key.
         known[key(symptom)] = _read(known.get(key(symptom)), symptom, report, now, is_old=is_old)
     if idle.is_busy(report) is not False:
         known |= {name: replace(noted, survived=True) for name, noted in known.items() if noted.old}
@@ -85,6 +83,11 @@ def has_read_kernel_log(report: Report) -> bool:
         symptom.code in _UNREAD or symptom.evidence.get("part") == "the kernel log"
         for symptom in report.symptoms
     )
+
+
+def _upgraded(noted: Noted, now: float) -> Noted:
+    """The first releases did not store when a line was first read."""
+    return noted if noted.first_at else replace(noted, first_at=now, old=True, compared=True)
 
 
 def _may_act(symptom: Symptom, situation: Situation) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.clouds.redaction import redacted
+from fleetwatch.model.redaction import redacted
 from tests.clouds import azure_bodies, ec2_bodies
 from tests.clouds.replay import TOKEN, Reply
 

@@ -17,7 +17,7 @@ from tests.support.slow_sky import SlowSky
 from tests.support.virtual import HOUR, MINUTE, now
 
 CHECKS = {
-    "job": "no job is ended for a fault that it would survive, but as the design allows",
+    "job": "no job is ended for a fault that it would survive, but as docs/verdicts.md allows",
     "healthy": "no healthy machine is drained or stopped, or rebooted but once for a silent boot",
     "limit": "the machines that we hold off stay within the limit, but for those that cannot work",
     "capacity": "for 15 minutes after a start fails, none is stopped for a fault that can wait",

@@ -15,9 +15,9 @@ from azure.identity.aio import DefaultAzureCredential
 
 from fleetwatch.clouds.azure.errors import SIGN_IN
 from fleetwatch.clouds.calls import LOGIN_SECONDS
-from fleetwatch.clouds.redaction import keep_secret
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.operation import Trouble
+from fleetwatch.model.redaction import keep_secret
 
 PUBLIC_CLOUD = "https://management.azure.com"
 _SOVEREIGN_AUTHORITIES = {

@@ -20,8 +20,8 @@ from botocore.loaders import create_loader
 from fleetwatch import __version__
 from fleetwatch.clouds.calls import REQUEST_SECONDS
 from fleetwatch.clouds.ec2.skimming import skim_listings
-from fleetwatch.clouds.redaction import keep_secret
 from fleetwatch.config.fleets.ec2 import Ec2Fleet
+from fleetwatch.model.redaction import keep_secret
 
 _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 1},
