@@ -50,6 +50,7 @@ class Books:
         # Not stored, or every probe would be a write. A stored fit record is as old as its listing.
         listed_at = self.state.listed_at
         self._well_at = {each.machine.id: listed_at for each in records if each.is_fit}
+        self._running_at: dict[str, float] = {}
 
     async def load_papers(self) -> None:
         self.questions = await self._world.store.papers(self.fleet.name, QUESTIONS)
@@ -62,9 +63,14 @@ class Books:
     def saw_well(self, machine_id: str, at: float) -> None:
         self._well_at[machine_id] = at
 
+    def saw_running(self, machine_id: str, at: float) -> None:
+        """By a direct read, which unlike a listing is not minutes old."""
+        self._running_at[machine_id] = at
+
     def forget(self, machine_id: str) -> None:
         del self.records[machine_id]
         self._well_at.pop(machine_id, None)
+        self._running_at.pop(machine_id, None)
 
     async def _commit(self, update: Update, orders_taken: Sequence[int] = ()) -> set[str]:
         """Memory follows the store: if the write fails, nothing has changed."""
@@ -128,7 +134,8 @@ class Books:
         before = self.records.get(machine_id)
         if before is None or before is change.record:
             return change
-        return questions.review(change, before, self._well_at.get(machine_id), self.questions, at)
+        well_at, running_at = self._well_at.get(machine_id), self._running_at.get(machine_id, 0)
+        return questions.review(change, before, well_at, running_at, self.questions, at)
 
     def _census_after(
         self, pairs: Sequence[tuple[Record | None, Record]], filings: Sequence[Filing]

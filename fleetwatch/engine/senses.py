@@ -122,6 +122,8 @@ class Senses:
         was = self.record.machine.power
         await self._arbiter.take_look(self._id, machine, asked_at)
         self.cloud_failure, self.in_doubt, self._looked_at = None, False, asked_at
+        if machine and machine.power is Power.RUNNING:
+            self._arbiter.saw_running(self._id, self._world.now())
         if self.record.machine.power is not Power.RUNNING:
             self._probed_at = -math.inf
         await self._poll(moved=self.record.machine.power is not was)

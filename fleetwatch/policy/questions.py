@@ -13,19 +13,25 @@ from fleetwatch.policy import manual_stops
 from fleetwatch.policy.plan import ALWAYS
 
 CLOCKS_DIFFER = 5
+_STOP_SHOWS_WITHIN = 5 * 60
 
 
 def review(
-    change: Change, before: Record, well_at: float | None, asked: Mapping[str, Question], at: Moment
+    change: Change,
+    before: Record,
+    well_at: float | None,
+    running_at: float,
+    asked: Mapping[str, Question],
+    at: Moment,
 ) -> Change:
-    """`well_at` is when its last probe found it fit, if that is known."""
+    """`well_at` is its last good probe, and `running_at` its last direct read as running."""
     well_at = well_at or before.well_until
     if before.is_fit and not change.record.is_fit:
         change = change.set(well_until=well_at)
     if any(map(_is_mishap, change.events)):
         change = _dated(change, before, well_at, at)
     if change.sign:
-        change = _open(change, before, change.sign, well_at, at)
+        change = _open(change, before, change.sign, well_at, running_at, at)
     return _follow_outage(change, before, asked, at)
 
 
@@ -54,7 +60,9 @@ def _dated(change: Change, before: Record, well_at: float | None, at: Moment) ->
     return replace(change, events=tuple(events))
 
 
-def _open(change: Change, before: Record, sign: Sign, well_at: float | None, at: Moment) -> Change:
+def _open(
+    change: Change, before: Record, sign: Sign, well_at: float | None, running_at: float, at: Moment
+) -> Change:
     machine, outage = change.record.machine, change.record.outage
     adopted_at = before.adopted_at or before.power_since  # the first release did not store it
     if sign in (Sign.DISK, Sign.HOST_KEY):
@@ -64,6 +72,8 @@ def _open(change: Change, before: Record, sign: Sign, well_at: float | None, at:
         up_since = before.up_since or adopted_at
         came_up_at = up_since if up_since > adopted_at else 0  # even if that boot never answered
         booted_at = max(before.booted_at or 0, before.booting_since or 0, came_up_at)
+    if sign is Sign.OFF:  # a stop that it outlived was undone by a start that we did not see
+        booted_at = max(booted_at, running_at - _STOP_SHOWS_WITHIN)
     question = Question(
         machine.id,
         machine.name,

@@ -17,7 +17,7 @@ def broken_checks(sky):
     return {check for check, _ in sky.broken} - {"intent"}
 
 
-ONCE_BROKE = (263, 1404, 2084, 2334, 4606, 5246, 5386, 5723, 5865, 6209, 6541, 7176)
+ONCE_BROKE = (263, 1404, 2084, 2334, 4606, 5246, 5386, 5723, 5865, 6209, 6541, 7176, 7451)
 
 
 @pytest.mark.parametrize("seeds", [*(range(n, n + 20) for n in range(0, 100, 20)), ONCE_BROKE])
