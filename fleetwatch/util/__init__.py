@@ -1,0 +1,1 @@
+"""Helpers that know nothing of fleets: text, back-off, redaction and asyncio."""
