@@ -190,7 +190,7 @@ def _document(results: Results, code: ExitCode) -> str:
 def _table(results: Results) -> str:
     from rich.text import Text
 
-    from fleetwatch.cli.layout import painted
+    from fleetwatch.reports.terminal.layout import painted
 
     host_width, verdict_width = max(map(len, ("HOST", *results))) + 2, len("VERDICT") + 2
     next_line = "\n" + " " * (host_width + verdict_width)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fleetwatch import __version__, app
-from fleetwatch.cli import systemd, table
+from fleetwatch.cli import systemd
 from fleetwatch.cli.collector import Collector
 from fleetwatch.cli.process import acting, on_stop_signal, say
 from fleetwatch.config import source
@@ -24,6 +24,7 @@ from fleetwatch.model.event import Entry
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import plain
 from fleetwatch.notify.sentences import sentence, stamped
+from fleetwatch.reports.terminal import table
 from fleetwatch.store.errors import StoreAway, StoreError
 
 if TYPE_CHECKING:

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fleetwatch import app
-from fleetwatch.cli import layout
 from fleetwatch.cli.process import UsageError, say
 from fleetwatch.jobs.ledger import standings
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.job import Generation, Member, Stage
 from fleetwatch.model.text import did_you_mean, plain, span
 from fleetwatch.policy.jobs.standing import JobStanding
+from fleetwatch.reports.terminal import layout
 
 
 async def status(name: str | None, config_file: Path | None, as_json: bool) -> ExitCode:

@@ -20,20 +20,14 @@ from fleetwatch.config.source import ConfigError
 from fleetwatch.config.values import parse_duration
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import plain
+from fleetwatch.services.errors import Unreachable as Unreachable
+from fleetwatch.services.errors import UsageError as UsageError
 from fleetwatch.store.errors import StoreError
 
 _STOP_DEADLINE = 4.5
 _LAST_OUTPUT = 0.5  # seconds that a process which was told to stop waits for its reader
 
 _stop_signals: list[int] = []
-
-
-class UsageError(Exception):
-    """The message names the cause and the cure."""
-
-
-class Unreachable(Exception):
-    """A cloud could not be read, so nothing was done."""
 
 
 def finish(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -> NoReturn:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from fleetwatch.cli import layout, reading, targets
+from fleetwatch.cli import reading, targets
 from fleetwatch.cli.process import UsageError, say
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import count, plain
@@ -16,6 +16,7 @@ from fleetwatch.reports.account import data, words
 from fleetwatch.reports.account.books import Account, FleetAccount, gather
 from fleetwatch.reports.account.page import DOCTYPE, page
 from fleetwatch.reports.folding import short_names
+from fleetwatch.reports.terminal import layout
 from fleetwatch.reports.wording import dated
 
 _WEEK = 7 * 86400

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from fleetwatch.cli import board, layout, reading, targets
-from fleetwatch.cli.board import Board
+from fleetwatch.cli import reading, targets
 from fleetwatch.cli.process import on_stop_signal, reader_has_gone, say
 from fleetwatch.jobs.ledger import standings
 from fleetwatch.model.exit_code import ExitCode
@@ -21,6 +20,8 @@ from fleetwatch.model.text import count, plain
 from fleetwatch.notify.sentences import stamped
 from fleetwatch.reports import folding, snapshot
 from fleetwatch.reports.snapshot import Snapshot
+from fleetwatch.reports.terminal import board, layout
+from fleetwatch.reports.terminal.board import Board
 from fleetwatch.store.errors import StoreError
 
 _EVERY = 2.0

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fleetwatch import app
-from fleetwatch.cli import document, table
+from fleetwatch.cli import document
 from fleetwatch.cli.process import acting, duration_option, on_stop_signal, say
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.engine import Engine
@@ -21,6 +21,7 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain, span
 from fleetwatch.notify.sentences import sentence, stamped
 from fleetwatch.policy.standing import Standing, is_under_way
+from fleetwatch.reports.terminal import table
 from fleetwatch.store.errors import StoreError
 
 _PROGRESS_EVERY = 10

@@ -47,8 +47,8 @@ def wait(
 
     Example: fleetwatch wait train --min 125 --repair --hostfile hosts --format openmpi
     """
-    from fleetwatch.cli.gate import handover, wait
     from fleetwatch.cli.process import finish
+    from fleetwatch.services.wait import handover, wait
 
     to = handover.Handover(_unless_dash(hostfile), form, slots, as_json)
     finish(wait.run(fleet, config, at_least, timeout, repair, to), as_json=as_json)
@@ -68,8 +68,8 @@ def hosts(
 
     Example: fleetwatch hosts train --format deepspeed
     """
-    from fleetwatch.cli.gate import handover, hosts
     from fleetwatch.cli.process import finish
+    from fleetwatch.services.wait import handover, hosts
 
     to = handover.Handover(_unless_dash(hostfile), form, slots, as_json)
     finish(hosts.run(fleet, config, to), as_json=as_json)

@@ -9,11 +9,11 @@ import subprocess
 import sys
 from dataclasses import replace
 
-from fleetwatch.cli import table
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.record import Record
 from fleetwatch.policy.standing import Standing
+from fleetwatch.reports.terminal import table
 from tests.support.waiting import until
 
 STATIC = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1:1"]\n'

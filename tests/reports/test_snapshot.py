@@ -3,9 +3,9 @@ from asyncio import sleep
 
 import pytest
 
-from fleetwatch.cli import board
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.reports import documents, snapshot
+from fleetwatch.reports.terminal import board
 from tests.support.virtual import BAD, HOUR, MINUTE, fleet, virtual
 
 

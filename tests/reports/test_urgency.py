@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from fleetwatch.cli import board, layout
 from fleetwatch.model.health import Symptom
 from fleetwatch.notify.sentences import sentence
 from fleetwatch.reports import snapshot
+from fleetwatch.reports.terminal import board, layout
 from tests.support.virtual import BAD, fleet, virtual
 
 

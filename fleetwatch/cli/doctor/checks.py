@@ -8,10 +8,9 @@ from enum import StrEnum
 
 from rich.text import Text
 
-from fleetwatch.cli.layout import painted
-from fleetwatch.cli.lines import wrapped
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import plain
+from fleetwatch.reports.terminal.layout import painted, wrapped
 
 
 class Status(StrEnum):

@@ -14,13 +14,13 @@ from fleetwatch.cli.init.asking import Asker, picked
 from fleetwatch.cli.init.looking import look
 from fleetwatch.cli.init.proposals import Proposal, propose
 from fleetwatch.cli.init.wishes import Keys
-from fleetwatch.cli.lines import wrapped
 from fleetwatch.cli.process import Unreachable, UsageError, say
 from fleetwatch.cli.stock import named, tally
 from fleetwatch.config import source
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.machine import Power
 from fleetwatch.model.text import count, plain
+from fleetwatch.reports.terminal.layout import wrapped
 
 _SELECTORS = ("resource_group", "names", "tags", "hosts", "all")
 _NEXT = {

@@ -8,10 +8,6 @@ from pathlib import Path
 
 from fleetwatch import app
 from fleetwatch.cli import targets
-from fleetwatch.cli.gate import look, words
-from fleetwatch.cli.gate.handover import Handover
-from fleetwatch.cli.gate.keeper import Keeper
-from fleetwatch.cli.gate.look import Source, View
 from fleetwatch.cli.process import acting, duration_option, on_stop_signal
 from fleetwatch.cli.progress import Progress
 from fleetwatch.config.settings import Config, Fleet
@@ -23,6 +19,10 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.text import span
 from fleetwatch.notify.sentences import sentence
 from fleetwatch.policy import gate
+from fleetwatch.services.wait import look, words
+from fleetwatch.services.wait.handover import Handover
+from fleetwatch.services.wait.keeper import Keeper
+from fleetwatch.services.wait.look import Source, View
 from fleetwatch.store.errors import StoreError
 
 _POLL_SECONDS = 0.5

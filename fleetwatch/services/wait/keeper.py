@@ -7,12 +7,12 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 from fleetwatch import app
-from fleetwatch.cli.gate import look
-from fleetwatch.cli.gate.look import Source, View
 from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.engine.engine import Engine
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import plain
+from fleetwatch.services.wait import look
+from fleetwatch.services.wait.look import Source, View
 
 _LATE_LISTING = 10
 _FIRST_LISTING = 30

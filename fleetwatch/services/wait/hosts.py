@@ -6,12 +6,12 @@ from pathlib import Path
 
 from fleetwatch import app
 from fleetwatch.cli import targets
-from fleetwatch.cli.gate import look
-from fleetwatch.cli.gate.handover import Handover
 from fleetwatch.cli.process import Unreachable
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import count
 from fleetwatch.policy import gate, listing
+from fleetwatch.services.wait import look
+from fleetwatch.services.wait.handover import Handover
 from fleetwatch.store.errors import StoreError
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from fleetwatch.cli import targets
-from fleetwatch.cli.gate.handover import lacks
-from fleetwatch.cli.gate.look import View
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.orders import Order, OrderKind
@@ -12,6 +10,8 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain, span
 from fleetwatch.policy import listing
 from fleetwatch.policy.gate import Tally
+from fleetwatch.services.wait.handover import lacks
+from fleetwatch.services.wait.look import View
 
 _MOST_LACKS_SHOWN = 3
 

@@ -1,6 +1,7 @@
 """Columns and paragraphs that fit a terminal. In a pipe, a row stays one line and has no colour."""
 
 import os
+import re
 import shutil
 import sys
 import textwrap
@@ -9,8 +10,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
+from fleetwatch.model.text import plain
+
 Cell = str | tuple[str, str]  # its text, or that and a style
 
+_WIDEST_PROSE = 100
 _NARROWEST_NOTE = 30
 _INDENT = "    "
 
@@ -23,6 +27,19 @@ def paragraph(text: str, style: str = "", indent: str = "") -> list[Text]:
     room = width()
     lines = _wrap(text, room - len(indent)) if room else [text]
     return [Text.assemble(indent, (line, style)) for line in lines]
+
+
+def wrapped(text: str, first: str = "", indent: int | None = None) -> str:
+    """`first` leads the first line. Paths and `commands` stay whole, so that they can be pasted."""
+    glued = re.sub(r"`[^`]{1,60}`", lambda match: match[0].replace(" ", "\0"), plain(text, 2000))
+    return textwrap.fill(
+        glued,
+        max(min(shutil.get_terminal_size().columns, _WIDEST_PROSE), 40),
+        initial_indent=first,
+        subsequent_indent=" " * (len(first) if indent is None else indent),
+        break_long_words=False,
+        break_on_hyphens=False,
+    ).replace("\0", " ")
 
 
 def columns(

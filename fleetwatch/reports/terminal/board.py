@@ -6,7 +6,6 @@ from typing import Any
 
 from rich.text import Text
 
-from fleetwatch.cli import layout, table
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.repair import Remedy
 from fleetwatch.model.text import count, plain, span
@@ -14,6 +13,7 @@ from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.policy.standing import Standing
 from fleetwatch.reports import documents
 from fleetwatch.reports.snapshot import Concern, FleetStatus, Snapshot, since
+from fleetwatch.reports.terminal import layout, table
 from fleetwatch.reports.wording import length
 
 LOUD = "bold reverse red"

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from rich.text import Text
 
-from fleetwatch.cli import layout
 from fleetwatch.model.health import Urgency, Verdict
 from fleetwatch.model.hostfile import natural_key
 from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain
 from fleetwatch.policy.standing import Standing
 from fleetwatch.reports import folding
+from fleetwatch.reports.terminal import layout
 
 STYLES = {
     "move": "bold red",

@@ -1,0 +1,1 @@
+"""What the commands print for people: columns and paragraphs of styled text."""
