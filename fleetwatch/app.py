@@ -16,9 +16,9 @@ from fleetwatch.commands import UserCommands
 from fleetwatch.config import source
 from fleetwatch.config.load import load
 from fleetwatch.config.settings import Config
-from fleetwatch.engine import fence
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.faults import Faults
+from fleetwatch.engine.fenced import FencedCommands, FencedSshClient
 from fleetwatch.engine.mail import last_post
 from fleetwatch.engine.mail.office import Office
 from fleetwatch.engine.outcome import Outcome, Problem
@@ -34,7 +34,6 @@ from fleetwatch.notify.logfile import LogFile
 from fleetwatch.policy import cards
 from fleetwatch.shell.runner import Runner
 from fleetwatch.ssh import route
-from fleetwatch.ssh.client import SshClient
 from fleetwatch.store import logs, opening
 from fleetwatch.store.errors import StoreError
 from fleetwatch.store.store import LeaseLost, Store
@@ -152,16 +151,14 @@ def world_for(state: State, on_events: OnEvents, command: str, *, stays: bool = 
         state.log_file.nudge()
         on_events(entries)
 
-    client = fence.guarded(SshClient(state.store), "run")
+    client = FencedSshClient(state.store)
     prober, runner = SshProber(client), state.runner
-    commands = fence.guarded(UserCommands(client, runner), "run_hook")
-    fence.guarded(commands.launcher, "visit")
     return World(
         store=state.store,
-        connect=lambda fleet: fence.guarded(clouds.connect(fleet, runner), "begin", "launch"),
+        connect=lambda fleet: clouds.connect(fleet, runner),
         prober=prober,
         tripwire=prober if stays else None,
-        commands=commands,
+        commands=FencedCommands(UserCommands(client, runner)),
         clock=state.clock,
         random=Random(),
         holder=_holder(command),

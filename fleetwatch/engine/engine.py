@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.config.settings import Fleet
 from fleetwatch.engine.faults import Faults
+from fleetwatch.engine.fenced import FencedCloud
 from fleetwatch.engine.fleet import FleetWatch
 from fleetwatch.engine.holdings import Holdings
 from fleetwatch.engine.outcome import Outcome, Problem
@@ -58,7 +58,7 @@ class Engine:
         self._accounts: dict[Hashable, list[Fleet]] = defaultdict(list)
         for fleet in fleets:
             self._accounts[fleet.account].append(fleet)
-        self._clouds: dict[Hashable, Cloud] = {}
+        self._clouds: dict[Hashable, FencedCloud] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._due = {fleet.name: monotonic() for fleet in fleets}  # each fleet's next listing
         self._hurry = {account: asyncio.Event() for account in self._accounts}
@@ -67,7 +67,10 @@ class Engine:
         self._filed: dict[FleetWatch, list[Alarm]] = {}
 
     async def __aenter__(self) -> Self:
-        self._clouds = {key: self._world.connect(each[0]) for key, each in self._accounts.items()}
+        self._clouds = {
+            account: FencedCloud(self._world.connect(fleets[0]))
+            for account, fleets in self._accounts.items()
+        }
         # Every lease first: a fleet without one would seem to have left its machines to others.
         await self._holdings.review([fleet.name for fleet in self._fleets])
         work = [self._faults.supervise("keeping leases", self._holdings.keep)]
@@ -216,7 +219,7 @@ class Engine:
             soonest = min(self._due[fleet.name] for fleet in fleets)
             await wait_for(hurry, max(soonest - monotonic(), 0.01))
 
-    async def _list_once(self, cloud: Cloud, fleets: Sequence[Fleet]) -> None:
+    async def _list_once(self, cloud: FencedCloud, fleets: Sequence[Fleet]) -> None:
         tenures = [*filter(None, (self._holdings.tenures.get(each.name) for each in fleets))]
         if not tenures:
             return

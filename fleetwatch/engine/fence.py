@@ -8,7 +8,6 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 from fleetwatch.store.leases import Lease
@@ -30,22 +29,13 @@ def spawn(lease: Lease, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
     return task
 
 
-def guarded(gateway: _T, *methods: str) -> _T:
-    """Have these ways out heed the lease too, in any task that a fenced one has started.
+async def checked(call: Coroutine[Any, Any, _T]) -> _T:
+    """Make a call that heeds the lease in any task that a fenced one has started.
 
     Such tasks are not fenced as a whole, since some of them go on to serve every fleet.
     """
-
-    async def call(
-        method: Callable[..., Coroutine[Any, Any, Any]], /, *args: Any, **keys: Any
-    ) -> Any:
-        lease, work = _lease.get(), method(*args, **keys)
-        return await (_Fenced(lease, work) if lease else work)
-
-    for name in methods:
-        if hasattr(gateway, name):
-            setattr(gateway, name, partial(call, getattr(gateway, name)))
-    return gateway
+    lease = _lease.get()
+    return await (_Fenced(lease, call) if lease else call)
 
 
 @dataclass(frozen=True, slots=True)

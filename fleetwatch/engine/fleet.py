@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from fleetwatch.clouds.protocol import Cloud, Listing, Recaller
+from fleetwatch.clouds.protocol import Listing
 from fleetwatch.config.settings import Fleet
 from fleetwatch.engine import fence
 from fleetwatch.engine.arbiter import Arbiter, Update
@@ -14,6 +14,7 @@ from fleetwatch.engine.crew import Crew
 from fleetwatch.engine.errands import ERRANDS
 from fleetwatch.engine.errands.errand import Errand, Post
 from fleetwatch.engine.faults import Faults
+from fleetwatch.engine.fenced import FencedCloud
 from fleetwatch.engine.seat import Seat
 from fleetwatch.engine.watcher import Watcher
 from fleetwatch.engine.world import World, monotonic, wait_for
@@ -35,7 +36,7 @@ class FleetWatch:
         self,
         arbiter: Arbiter,
         lease: Lease,
-        cloud: Cloud,
+        cloud: FencedCloud,
         world: World,
         faults: Faults,
         on_progress: Callable[[], None],
@@ -59,7 +60,7 @@ class FleetWatch:
         cls,
         fleet: Fleet,
         others: Sequence[Fleet],
-        cloud: Cloud,
+        cloud: FencedCloud,
         world: World,
         seat: Seat,
         faults: Faults,
@@ -122,8 +123,7 @@ class FleetWatch:
         return [failure for failure in (of_listing, *of_machines) if failure]
 
     async def _begin(self) -> None:
-        if isinstance(self._cloud, Recaller):
-            self._cloud.recall(record.machine for record in self.arbiter.records.values())
+        self._cloud.recall(record.machine for record in self.arbiter.records.values())
         await self._courier.begin()
         await self.arbiter.take_orders()
         self.arbiter.on_orders = self._heed_orders

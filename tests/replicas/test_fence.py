@@ -4,12 +4,15 @@ import asyncio
 
 import pytest
 
-from fleetwatch import app
+from fleetwatch import app, clouds
 from fleetwatch.engine import fence
+from fleetwatch.engine.fenced import FencedCloud
 from fleetwatch.jobs.protocol import Place
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.job import Generation, Member
+from fleetwatch.model.launch import Launch
 from fleetwatch.model.machine import Action
+from fleetwatch.model.record import Record
 from fleetwatch.model.visit import Visit
 from fleetwatch.store.leases import Lease
 from tests.support.waiting import until
@@ -18,7 +21,7 @@ from tests.support.waiting import until
 @pytest.fixture
 async def world(lab, fleetwatch):
     await lab.add("a")
-    fleetwatch.configure(lab.config(drain="touch ~/drained"))
+    fleetwatch.configure(lab.config(drain="touch ~/drained", restart_if="true"))
     config = app.read_config(fleetwatch.config)
     async with app.opened(config) as state:
         yield app.world_for(state, lambda _: None, "run"), config.fleet[0]
@@ -27,7 +30,7 @@ async def world(lab, fleetwatch):
 @pytest.mark.parametrize("in_a_child_task", [False, True])
 async def test_a_call_in_the_pacing_queue_is_dropped(world, lab, in_a_child_task):
     world, fleet = world
-    cloud, lease = world.connect(fleet), Lease(fleet.name, 1)
+    cloud, lease = FencedCloud(world.connect(fleet)), Lease(fleet.name, 1)
     (machine,) = (await cloud.list([fleet]))[fleet.name]
     lab.fail("deallocate", status=429, code="TooManyRequests", retry_after=2)
     await asyncio.gather(cloud.begin(Action.STOP, machine), return_exceptions=True)
@@ -44,30 +47,58 @@ async def test_a_call_in_the_pacing_queue_is_dropped(world, lab, in_a_child_task
     lease.is_in_time = lambda: False
     await until(task.done)
     await cloud.close()
-    assert (task.cancelled(), len(lab.actions)) == (True, refused)
+    assert task.cancelled()
+    assert len(lab.actions) == refused
 
 
-@pytest.mark.parametrize("kind", ["hook", "job"])
-async def test_a_hook_or_a_visit_to_a_job_that_is_still_connecting_is_dropped(world, lab, kind):
-    world, fleet = world
-    cloud, lease, begun = world.connect(fleet), Lease(fleet.name, 1), []
-    (machine,) = (await cloud.list([fleet]))[fleet.name]
+@pytest.mark.parametrize("lease_ends", [False, True])
+async def test_a_launch_goes_out_only_while_the_lease_stands(lab, fleetwatch, lease_ends):
+    await lab.add("a", "ec2")
+    lab.ec2.add_template("workers")
+    fleetwatch.configure(lab.config())
+    (fleet,) = app.read_config(fleetwatch.config).fleet
+    cloud = FencedCloud(clouds.connect(fleet))
+    launch = cloud.launch(Launch("token", lab.region, "workers", {}))
+    task = await in_a_child_of_a_fenced_task(launch, lease_ends)
     await cloud.close()
+    assert task.cancelled() == lease_ends
+    assert len(lab.ec2.launched) == (0 if lease_ends else 1)
 
-    async def begin():
-        begun.append(asyncio.create_task(reach(world.commands, fleet, machine, kind)))
+
+@pytest.mark.parametrize("lease_ends", [False, True])
+@pytest.mark.parametrize("kind", ["guest's hook", "controller's hook", "probe", "job"])
+async def test_a_command_runs_only_while_the_lease_stands(world, lab, kind, lease_ends):
+    world, fleet = world
+    (machine,) = await clouds.list_once(fleet)
+    task = await in_a_child_of_a_fenced_task(reach(world, fleet, machine, kind), lease_ends)
+    await world.prober.close()
+    assert task.cancelled() == lease_ends
+    if kind == "guest's hook":
+        assert (lab.sysroot("a") / "home/drained").exists() != lease_ends
+
+
+async def in_a_child_of_a_fenced_task(call, lease_ends):
+    """The child, once it is done. The lease may end after the child's first step."""
+    lease, children = Lease("fleet", 1), []
+
+    async def parent():
+        children.append(asyncio.create_task(call))
         await asyncio.sleep(0)
-        lease.has_ended = True
+        lease.has_ended = lease_ends
 
-    await fence.spawn(lease, begin())
-    await asyncio.wait(begun)
-    assert begun[0].cancelled()
-    assert not (lab.sysroot("a") / "home/drained").exists()
+    await fence.spawn(lease, parent())
+    await asyncio.wait(children)
+    return children[0]
 
 
-def reach(commands, fleet, machine, kind):
-    if kind == "hook":
+def reach(world, fleet, machine, kind):
+    commands = world.commands
+    if kind == "guest's hook":
         return commands.run_hook(Hook.DRAIN, fleet, machine, {})
+    if kind == "controller's hook":
+        return commands.run_hook(Hook.RESTART_IF, fleet, machine, {})
+    if kind == "probe":
+        return world.prober.probe(Record(fleet.name, machine), fleet)
     member = Member(machine.id, "a", machine.private_address, 0, "a boot", 0, user=fleet.ssh.user)
     generation = Generation("llm", 1, "true", "each", "all", 0, (member,))
     return commands.launcher.visit(Visit.LAUNCH, Place(fleet, machine, generation, member), 0)

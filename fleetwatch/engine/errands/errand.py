@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.engine.arbiter import Arbiter
+from fleetwatch.engine.fenced import FencedCloud
 from fleetwatch.engine.world import World
 
 
@@ -14,7 +14,7 @@ class Post:
     """What an errand may use of its fleet."""
 
     arbiter: Arbiter
-    cloud: Cloud
+    cloud: FencedCloud
     world: World
     # Read and probe these machines now. Returns the ids of those whose cloud could be read.
     refresh: Callable[[Collection[str]], Awaitable[set[str]]]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from fleetwatch.clouds.protocol import CloudError, Launcher
+from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.engine.arbiter import Update
 from fleetwatch.engine.errands.errand import Errand, Post
@@ -147,7 +147,6 @@ class Recruiter(Errand):
 
     async def _launch(self, vacancy: Vacancy) -> str | Failure:
         assert isinstance(self.fleet, Ec2Fleet)
-        assert isinstance(self.post.cloud, Launcher)
         try:
             return await self.post.cloud.launch(launches.request(vacancy, self.fleet))
         except CloudError as error:

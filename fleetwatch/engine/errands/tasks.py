@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from fleetwatch.clouds.protocol import CloudError, TaskSource
+from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.engine.arbiter import Update
 from fleetwatch.engine.errands.errand import Errand, Post
 from fleetwatch.model.event import Event
@@ -23,18 +23,18 @@ class TaskRecorder(Errand):
 
     @property
     def is_wanted(self) -> bool:
-        return super().is_wanted and isinstance(self.post.cloud, TaskSource)
+        return super().is_wanted and self.post.cloud.task_source is not None
 
     @property
     def concerns(self) -> list[str]:
         return [f"its tasks cannot be read: {self._problem}"] if self._problem else []
 
     async def turn(self) -> None:
-        assert isinstance(self.post.cloud, TaskSource)
+        assert self.post.cloud.task_source
         name, wall = self.fleet.name, self.world.clock().wall
         since = (self.arbiter.state.tasks_read_at or wall - _FIRST_LOOK_BACK) - _OVERLAP
         try:
-            found = await self.post.cloud.tasks(self.fleet, since)
+            found = await self.post.cloud.task_source.tasks(self.fleet, since)
         except CloudError as error:
             self._problem = error.failure.message
             return
