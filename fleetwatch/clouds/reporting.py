@@ -13,13 +13,13 @@ _MESSAGE_LIMIT = 500
 
 
 def error(
-    kind: Trouble, code: str, cause: str, cure: str = "", retry_after: float | None = None
+    kind: Trouble, code: str, cause: str, hint: str = "", retry_after: float | None = None
 ) -> CloudError:
-    """An error that is safe to log. A long cause is cut short, so that the cure survives."""
-    message = plain(redacted(cause), _MESSAGE_LIMIT - len(cure))
-    if cure:
-        message = f"{message.removesuffix('.')}; {cure}"
-    return CloudError(Failure(kind, plain(redacted(code), 80), message, retry_after))
+    """An error that is safe to log. A long cause is cut short, so that the hint survives."""
+    message = plain(redacted(cause), _MESSAGE_LIMIT - len(hint))
+    if hint:
+        message = f"{message.removesuffix('.')}; {hint}"
+    return CloudError(Failure(kind, plain(redacted(code), 80), message, retry_after, hint))
 
 
 def refuse_if_unsafe(action: Action, machine: Machine) -> None:

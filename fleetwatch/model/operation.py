@@ -24,10 +24,18 @@ class Trouble(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """Why a call to a cloud did not work."""
+
     kind: Trouble
     code: str  # the cloud's own error code
-    message: str  # one line, free of secrets
+    message: str  # one line, free of secrets: the cause, then the hint
     retry_after: float | None = None
+    hint: str = ""  # what a person can do about it
+
+    @property
+    def cause(self) -> str:
+        """The message without its hint."""
+        return self.message.removesuffix(f"; {self.hint}")
 
     @property
     def is_own_pacing(self) -> bool:

@@ -23,6 +23,7 @@ from fleetwatch.ssh.login import ALWAYS, Dial, directly, hang_up, log_in
 from fleetwatch.ssh.proxy import Proxies
 from fleetwatch.ssh.route import Route
 from fleetwatch.ssh.tunnel import Tunnel
+from fleetwatch.util.backoff import backoff
 
 _MAX_DIALS = 256  # each is an open file in one process of the bastion's
 _MAX_HANDSHAKES = 32
@@ -50,7 +51,8 @@ class Bastion:
         self._handshakes = asyncio.Semaphore(_MAX_HANDSHAKES)
         self._tunnels: WeakSet[Tunnel] = WeakSet()
         self._failure: SshError | None = None
-        self._retry_at, self._pause = 0.0, _FIRST_PAUSE
+        self._failed_logins = 0  # in a row
+        self._retry_at = 0.0
 
     @property
     def is_in_use(self) -> bool:
@@ -90,11 +92,11 @@ class Bastion:
             if NO_ANSWER.search(reason):
                 message = f"SSH to {route} from the bastion {self._name} failed: {reason}"
                 raise SshError("ssh.unreachable", message)
-            cure = "check its AllowTcpForwarding and PermitOpen, and that it knows the address"
-            raise self._fault(f"it does not forward to {route} ({reason}); {cure}")
+            hint = "check its AllowTcpForwarding and PermitOpen, and that it knows the address"
+            raise self._fault(f"it does not forward to {route} ({reason})", hint)
 
-    def _fault(self, cause: str, code: str = "ssh.config") -> SshError:
-        return SshError(code, f"the bastion {self._name} cannot be used: {cause}")
+    def _fault(self, cause: str, hint: str = "", code: str = "ssh.config") -> SshError:
+        return SshError(code, f"the bastion {self._name} cannot be used: {cause}", hint)
 
     async def _connected(self, settings: Ssh) -> asyncssh.SSHClientConnection:
         async with self._connecting:
@@ -106,20 +108,22 @@ class Bastion:
                     self._connection = await self._connect(settings)
                 except SshError as error:
                     self._failure = error
-                    self._retry_at = clock() + random.uniform(self._pause / 2, self._pause)
-                    self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+                    pause = backoff(self._failed_logins, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE)
+                    self._failed_logins += 1
+                    self._retry_at = clock() + random.uniform(pause / 2, pause)
                 else:
-                    self._failure, self._pause = None, _FIRST_PAUSE
+                    self._failure, self._failed_logins = None, 0
                     return self._connection
             forbidden = self._failure.code == "ssh.not_allowed"
-            raise self._fault(str(self._failure), "ssh.not_allowed" if forbidden else "ssh.config")
+            code = "ssh.not_allowed" if forbidden else "ssh.config"
+            raise self._fault(self._failure.cause, self._failure.hint, code)
 
     async def _connect(self, settings: Ssh) -> asyncssh.SSHClientConnection:
         try:
             return await (self._log_in(settings) if settings.bastion else self._jump(settings))
         except FAILURES as error:
-            refusal = "refused the login; check ~/.ssh/config and the agent"
-            raise explain(error, self._name, settings.connect_timeout, refusal=refusal) from None
+            hint = "check ~/.ssh/config and the agent"
+            raise explain(error, self._name, settings.connect_timeout, login_hint=hint) from None
 
     async def _jump(self, settings: Ssh) -> asyncssh.SSHClientConnection:
         earlier, _, last = self._name.rpartition(",")
@@ -145,9 +149,8 @@ class Bastion:
         except SshError as error:
             if error.code != "ssh.host_key_changed":
                 raise
-            cure = f"accept it into ~/.ssh/known_hosts with `ssh -p {route.port} {host}`"
-            message = f"its host key has changed to {checker.fingerprint}; if you expected that, "
-            raise SshError(error.code, message + cure) from None
+            accept = f"accept it into ~/.ssh/known_hosts with `ssh -p {route.port} {host}`"
+            raise SshError(error.code, error.cause, f"if you expected that, {accept}") from None
         try:
             if pinned is None and checker.offered:
                 await self._host_keys.pin_host_key(pin, checker.offered)
@@ -165,7 +168,7 @@ async def _checked_host(route: Route, settings: Ssh) -> str:
         return str((await routes.allowed_addresses(route, settings))[0])
     except (socket.gaierror, UnicodeError):
         message = f"{route.host} is not known here, so allowed_networks cannot be enforced on it"
-        raise SshError("ssh.not_allowed", f"{message}; give its address") from None
+        raise SshError("ssh.not_allowed", message, "give its address") from None
 
 
 async def _answers(connection: asyncssh.SSHClientConnection, limit: float) -> bool:

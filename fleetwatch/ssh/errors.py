@@ -27,9 +27,11 @@ _OF_THE_MACHINE = (
 class SshError(Exception):
     """No command could be run. `code` is a finding code."""
 
-    def __init__(self, code: str, message: str, *, answered: bool = False) -> None:
-        super().__init__(plain(message))
+    def __init__(self, code: str, cause: str, hint: str = "", *, answered: bool = False) -> None:
+        super().__init__(plain(f"{cause}; {hint}" if hint else cause))
         self.code = code
+        self.cause = plain(cause)
+        self.hint = plain(hint)  # what a person can do about it
         self.answered = answered
 
 
@@ -38,24 +40,31 @@ class ProxyHungUp(asyncssh.ConnectionLost):
 
 
 def explain(
-    error: Exception, where: str, limit: float, *, refusal: str = "", new_key: str = ""
+    error: Exception,
+    where: str,
+    limit: float,
+    *,
+    user: str = "",
+    login_hint: str = "",
+    new_key: str = "",
 ) -> SshError:
-    """`refusal` words a refused login, and `new_key` is the fingerprint of the key on offer."""
+    """`user` and `login_hint` word a refused login. `new_key` is the offered key's fingerprint."""
     match error:
         case asyncssh.HostKeyNotVerifiable() if new_key:
             return SshError(
                 "ssh.host_key_changed",
-                f"its host key has changed to {new_key}; "
+                f"its host key has changed to {new_key}",
                 "if you expected that, run `fleetwatch repin` on it",
                 answered=True,
             )
         case asyncssh.HostKeyNotVerifiable():
             return SshError("ssh.config", f"the host key of {where} is not in ~/.ssh/known_hosts")
         case asyncssh.PermissionDenied():
-            return SshError("ssh.login_refused", f"{where} {refusal}", answered=True)
+            cause = f"{where} refused the login" + (f" of {user}" if user else "")
+            return SshError("ssh.login_refused", cause, login_hint, answered=True)
         case asyncssh.DisconnectError() if "authentication failures" in error.reason:
-            cure = "name the key, as the agent offers too many"
-            return SshError("ssh.login_refused", f"{where} ended the login; {cure}", answered=True)
+            hint = "name the key, as the agent offers too many"
+            return SshError("ssh.login_refused", f"{where} ended the login", hint, answered=True)
         case asyncssh.KeyExchangeFailed():
             message = f"{where} shares no algorithm with us: {error.reason}"
             return SshError("ssh.config", message, answered=True)
@@ -64,8 +73,8 @@ def explain(
         case TimeoutError():
             cause = f"no answer in {span(limit)}"
         case socket.gaierror() | UnicodeError():
-            cause = "the name is not known; check it, and the controller's DNS"
-            return SshError("ssh.config", f"the controller cannot dial {where}: {cause}")
+            cause = f"the controller cannot dial {where}: the name is not known"
+            return SshError("ssh.config", cause, "check it, and the controller's DNS")
         case ValueError() | OSError(filename=str()):
             return SshError("ssh.config", f"a key or ~/.ssh/config cannot be used: {error}")
         case OSError(errno=int(number)):

@@ -64,10 +64,14 @@ async def log_in(
             )
             if not dropped or loop.time() + pause > deadline:
                 denied = isinstance(error, asyncssh.PermissionDenied)
-                cure = (denied and await route.identity.lapse()) or "check the SSH user and key"
-                refusal = f"refused the login of {route.user}; {cure}"
+                hint = (denied and await route.identity.lapse()) or "check the SSH user and key"
                 raise explain(
-                    error, str(route), limit, refusal=refusal, new_key=checker.fingerprint
+                    error,
+                    str(route),
+                    limit,
+                    user=route.user,
+                    login_hint=hint,
+                    new_key=checker.fingerprint,
                 ) from None
         await asyncio.sleep(random.uniform(pause / 2, pause))
         pause *= 2
@@ -75,8 +79,8 @@ async def log_in(
 
 async def _check_agent(route: Route) -> None:
     if route.identity.agent and await route.identity.agent_hangs():
-        message = f"the login to {route} waits for our SSH agent; unlock or restart it, or set key"
-        raise SshError("ssh.config", message, answered=True)
+        cause = f"the login to {route} waits for our SSH agent"
+        raise SshError("ssh.config", cause, "unlock or restart it, or set key", answered=True)
 
 
 async def _handshake(

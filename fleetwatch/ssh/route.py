@@ -79,7 +79,7 @@ def _proxy_command(found: asyncssh.SSHClientConnectionOptions) -> str | None:
     # A host is a plain word already, but a host file may give any text as its user.
     if found.username in str(command) and _SPECIAL_TO_A_SHELL.search(found.username):
         message = f"a ProxyCommand's shell would interpret the user name {plain(found.username)}"
-        raise SshError("ssh.config", f"{message}; correct it, or take %r out of that command")
+        raise SshError("ssh.config", message, "correct it, or take %r out of that command")
     return str(command).lstrip("= \t")
 
 
@@ -108,7 +108,8 @@ def unenforceable(route: Route) -> SshError:
     return SshError(
         "ssh.not_allowed",
         f"~/.ssh/config sends {route.host} through a proxy, where allowed_networks "
-        "cannot be enforced; use ssh.bastion, or remove one or the other",
+        "cannot be enforced",
+        "use ssh.bastion, or remove one or the other",
     )
 
 

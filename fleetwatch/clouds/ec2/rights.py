@@ -116,11 +116,10 @@ async def _tried(
         failure = problem.failure
         if failure.code == "DryRunOperation":
             return Right(name, True)
-        cause, _, cure = failure.message.rpartition("; ")
         if failure.kind is Trouble.DENIED:
-            return Right(name, False, f"in {region.name}", cure, _OPTIONAL.get(method, ""))
-        if failure.kind is Trouble.UNSUPPORTED and method == "run_instances" and cause:
-            return Right(name, False, f"({cause})", cure)
+            return Right(name, False, f"in {region.name}", failure.hint, _OPTIONAL.get(method, ""))
+        if failure.kind is Trouble.UNSUPPORTED and method == "run_instances" and failure.hint:
+            return Right(name, False, f"({failure.cause})", failure.hint)
         return Right(name, None, failure.message)
     return Right(name, None, _IGNORED) if service == "ec2" else Right(name, True)
 
