@@ -1,14 +1,18 @@
-"""Standard output and error for a process that acts on machines, and so must never wait for them.
+"""Standard output and error.
 
-A terminal after Ctrl-S, or a full pipe, then holds up only a thread.
+A process that acts on machines must never wait for them, so its text is queued. A terminal after
+Ctrl-S, or a full pipe, then holds up only a thread.
 """
 
 import os
 import select
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
+
+from fleetwatch.services.errors import UsageError
 
 _MOST_QUEUED = 4 << 20  # bytes
 
@@ -102,3 +106,28 @@ class Output:
 
 
 output = Output()
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    output.write(f"{text}\n", stream or sys.stdout)
+
+
+def write_result(result: str | bytes) -> bool:
+    """Returns whether anybody still reads. A full disk is an error, unlike a reader who left."""
+    try:
+        if isinstance(result, bytes):
+            sys.stdout.buffer.write(result)
+        else:
+            sys.stdout.write(result)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        return False
+    except OSError as error:
+        raise UsageError(f"cannot write the output: {error.strerror}") from None
+    return True
+
+
+def reader_has_gone() -> bool:
+    poller = select.poll()
+    poller.register(sys.stdout, select.POLLERR)
+    return bool(poller.poll(0))

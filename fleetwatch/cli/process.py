@@ -6,20 +6,20 @@ import json
 import logging
 import os
 import resource
-import select
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
 from fleetwatch.cli.output import output
+from fleetwatch.cli.output import reader_has_gone as reader_has_gone
+from fleetwatch.cli.output import say as say
 from fleetwatch.config.source import ConfigError
-from fleetwatch.config.values import parse_duration
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.text import plain
+from fleetwatch.services.arguments import duration_option as duration_option
 from fleetwatch.services.errors import Unreachable as Unreachable
 from fleetwatch.services.errors import UsageError as UsageError
 from fleetwatch.store.errors import StoreError
@@ -49,17 +49,6 @@ def finish(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -
     os._exit(code)
 
 
-def duration_option(flag: str, text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise UsageError(f"{flag} {plain(text)} {error}") from None
-
-
-def say(text: str, stream: TextIO | None = None) -> None:
-    output.write(f"{text}\n", stream or sys.stdout)
-
-
 @contextmanager
 def acting() -> Iterator[None]:
     """Neither a stalled terminal nor a closed one may leave a machine between stop and start."""
@@ -67,12 +56,6 @@ def acting() -> Iterator[None]:
         signal.signal(signal.SIGHUP, lambda *_: None)  # children would inherit SIG_IGN
     with output.unblocked():
         yield
-
-
-def reader_has_gone() -> bool:
-    poller = select.poll()
-    poller.register(sys.stdout, select.POLLERR)
-    return bool(poller.poll(0))
 
 
 def on_stop_signal(
@@ -89,6 +72,19 @@ def on_stop_signal(
         asyncio.get_running_loop().add_signal_handler(number, stop)
         # The loop still hears of it, by its wake-up socket. This runs even if the loop is stuck.
         signal.signal(number, start_deadline)
+
+
+def on_hangup(stop: Callable[[], object]) -> None:
+    """Stop when the terminal closes, unless the process runs under nohup."""
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop)
+
+
+def stop_event(code_if_stuck: ExitCode, within: float = _STOP_DEADLINE) -> asyncio.Event:
+    """An event that SIGINT or SIGTERM sets."""
+    stop = asyncio.Event()
+    on_stop_signal(stop.set, code_if_stuck, within)
+    return stop
 
 
 def _await_output() -> None:

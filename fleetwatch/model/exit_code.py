@@ -1,3 +1,6 @@
+"""How a command ends."""
+
+from collections.abc import Iterable
 from enum import IntEnum
 
 
@@ -7,3 +10,17 @@ class ExitCode(IntEnum):
     USAGE = 2
     UNREACHABLE = 3
     BUSY = 4
+
+
+_WORST_FIRST = (
+    ExitCode.USAGE,
+    ExitCode.UNREACHABLE,
+    ExitCode.BUSY,
+    ExitCode.ATTENTION,
+    ExitCode.OK,
+)
+
+
+def worst(codes: Iterable[ExitCode]) -> ExitCode:
+    """The code to exit with when several apply."""
+    return min(codes, key=_WORST_FIRST.index, default=ExitCode.OK)
