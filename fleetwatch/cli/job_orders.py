@@ -17,6 +17,7 @@ from fleetwatch.cli.job_status import named
 from fleetwatch.cli.process import UsageError, acting, duration_option, on_stop_signal, say
 from fleetwatch.config.settings import Config
 from fleetwatch.jobs.ledger import standings
+from fleetwatch.model.block import BlockCode
 from fleetwatch.model.event import Entry, Event
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.job import JOB_ORDERS, Cause, JobEvent, JobOrder, JobRecord, Phase, Stage
@@ -89,7 +90,7 @@ class JobErrand:
             await asyncio.sleep(_POLL_SECONDS)
             job = (await self._read(name, config, state)).job
             if _has_taken(job, order):
-                lasting = job.concern or (job.block and job.block.code != "unconfirmed")
+                lasting = job.concern or (job.block and job.block.code is not BlockCode.UNCONFIRMED)
                 if (
                     _is_obeyed(job, order)
                     or job.order != order
@@ -143,7 +144,7 @@ def _is_out_of_reach(job: JobRecord, fleet: str, records: Sequence[Record]) -> b
 
 def _is_moving(job: JobRecord) -> bool:
     """Whether a launch or a stop is on its way to a member that answers, and is not held back."""
-    is_held_back = job.block and job.block.code != "unsearched"
+    is_held_back = job.block and job.block.code is not BlockCode.UNSEARCHED
     generations = [] if is_held_back else filter(None, [job.generation, *job.strays])
     return any(
         member.stage in (Stage.LAUNCHING, Stage.STOPPING) and member.silent_since is None
@@ -154,6 +155,6 @@ def _is_moving(job: JobRecord) -> bool:
 
 def _is_obeyed(job: JobRecord, order: JobOrder) -> bool:
     if order.kind == "stop":
-        return not (job.may_run or (job.block and job.block.code == "unsearched"))
+        return not (job.may_run or (job.block and job.block.code is BlockCode.UNSEARCHED))
     members = job.generation.members if job.generation else ()
     return not job.ordered and not any(each.stage is Stage.LAUNCHING for each in members)

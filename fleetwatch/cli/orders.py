@@ -16,6 +16,7 @@ from fleetwatch.cli.process import acting, duration_option, on_stop_signal, say
 from fleetwatch.cli.targets import Target
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.engine import Engine
+from fleetwatch.model.block import BlockCode
 from fleetwatch.model.event import Entry
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.hooks import Hook
@@ -144,14 +145,15 @@ class Errand:
 
 
 def _is_cut_off(record: Record) -> bool:
-    return record.block is not None and record.block.code == "cloud"
+    return record.block is not None and record.block.code is BlockCode.CLOUD
 
 
 def _is_going(record: Record) -> bool:
     if standing.is_under_way(record):
         return True
     if record.order:
-        waits_its_turn = record.block is not None and record.block.code in ("limit", "handover")
+        waits = (BlockCode.LIMIT, BlockCode.HANDOVER)
+        waits_its_turn = record.block is not None and record.block.code in waits
         return record.repair is None and (record.block is None or waits_its_turn)
     unready = record.unready
     return record.is_fit and unready is not None and unready.ordered and not unready.retry_at

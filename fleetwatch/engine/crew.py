@@ -18,7 +18,7 @@ from fleetwatch.engine.watcher import Watcher
 from fleetwatch.engine.world import Turnstile, World
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.record import Record
-from fleetwatch.policy import census, idle, limit, standing
+from fleetwatch.policy import census, idle, standing
 
 _CALL_GRACE = 2.0  # at shutdown, for calls in flight
 _TURNS_AT_ONCE = 64
@@ -150,7 +150,7 @@ class Crew:
 
     def _after_turn(self, watcher: Watcher) -> None:
         block = watcher.record.block
-        if block and block.code in limit.QUEUED:
+        if block and block.code.is_queued:
             self._queued.add(watcher.id)
         else:
             self._queued.discard(watcher.id)

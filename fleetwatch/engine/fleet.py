@@ -170,7 +170,7 @@ class FleetWatch:
             self._finished("survey")
             await asyncio.sleep(fleet.interval)
         for watcher in self._crew.watchers.values():
-            if watcher.record.has("ssh.unreachable") and watcher.record.unanswered_since:
+            if watcher.record.is_unreachable and watcher.record.unanswered_since:
                 watcher.senses.outdate(guest_only=True)  # only now can its peers speak for it
             if watcher.record.findings:
                 watcher.wake()

@@ -8,8 +8,8 @@ from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.fleet import FleetWatch
 from fleetwatch.engine.seat import Seat
 from fleetwatch.engine.world import wait_for
+from fleetwatch.model.block import BlockCode
 from fleetwatch.model.replica import Replica
-from fleetwatch.policy import limit
 
 
 class Tenure:
@@ -60,7 +60,7 @@ class Tenure:
     def _heir_for_our_machine(self) -> Replica | None:
         seat, records = self._seat, self.watch.arbiter.records.values()
         waits = seat.roster and any(
-            each.block and each.block.code == limit.HANDOVER and seat.is_on(each)
+            each.block and each.block.code is BlockCode.HANDOVER and seat.is_on(each)
             for each in records
         )
         return seat.heir(self.fleet.name, records) if waits else None

@@ -7,6 +7,8 @@ from typing import Any
 
 Evidence = Mapping[str, Any]  # must survive a trip through JSON
 
+UNREACHABLE = "ssh.unreachable"  # the code for a machine that does not answer
+
 
 class Verdict(StrEnum):
     """Worst first."""
@@ -63,6 +65,11 @@ class Finding:
     message: str
     evidence: Evidence = field(default_factory=dict)
     urgency: Urgency | None = None  # of a fault
+
+    @property
+    def is_ssh_failure(self) -> bool:
+        """Whether it says that we could not log in to this machine, for whatever cause."""
+        return self.code.startswith("ssh.")
 
     @property
     def sentence(self) -> str:

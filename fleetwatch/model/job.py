@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
+from fleetwatch.model.block import Block
 from fleetwatch.model.event import timestamp
 from fleetwatch.model.hostfile import Format
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.papers import Folder
-from fleetwatch.model.record import Block
 
 
 class JobEvent(StrEnum):

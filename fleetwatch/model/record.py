@@ -7,8 +7,17 @@ without a migration.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fleetwatch.model.block import Block
 from fleetwatch.model.failures import Failures
-from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict, most_urgent, worst
+from fleetwatch.model.health import (
+    UNREACHABLE,
+    Finding,
+    Symptom,
+    Urgency,
+    Verdict,
+    most_urgent,
+    worst,
+)
 from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
 from fleetwatch.model.observations import IdleWait, NewBoot, Noted, Probation
 from fleetwatch.model.orders import Order
@@ -26,14 +35,6 @@ class Outage:
     @property
     def cause(self) -> StopCause | None:
         return self.stop.cause if self.stop else None
-
-
-@dataclass(frozen=True, slots=True)
-class Block:
-    """Why something that is needed is not being done."""
-
-    code: str
-    reason: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +163,11 @@ class Record:
     @property
     def faces_eviction(self) -> bool:
         return self.has("notice.eviction") or self.has("cloud.eviction")
+
+    @property
+    def is_unreachable(self) -> bool:
+        """Whether its latest probe got no answer over SSH."""
+        return self.has(UNREACHABLE)
 
     def has(self, code: str) -> bool:
         return any(finding.code == code for finding in self.findings or ())

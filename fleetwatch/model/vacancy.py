@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from fleetwatch.model.block import BlockCode
 from fleetwatch.model.operation import Failure
 from fleetwatch.model.papers import Folder
 from fleetwatch.model.repair import Attempt, Call
@@ -46,7 +47,7 @@ class Vacancy:
     failures_told: tuple[str, ...] = ()  # the cloud's codes, so that each is logged once
     retry_at: float = 0
     successor: str | None = None
-    block: str | None = None  # the code of the last one logged
+    block: BlockCode | None = None  # the last one logged
     holds_slot: bool = False  # it counts as a repair under way
 
 

@@ -39,7 +39,7 @@ def grace(record: Record, fleet: Fleet) -> float:
 
 def took(before: Record, report: Report) -> float:
     """Its slowest boot, now that a new one has answered. Only a silence that we saw counts."""
-    was_silent = before.has("ssh.unreachable") and (report.uptime or 0) < _LONGEST
+    was_silent = before.is_unreachable and (report.uptime or 0) < _LONGEST
     return max(before.boot_took, report.uptime or 0) if was_silent else before.boot_took
 
 

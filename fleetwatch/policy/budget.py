@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.health import Urgency, Verdict
-from fleetwatch.model.record import Block, Record
+from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Need, Remedy
 from fleetwatch.model.rules.rule import Source
 from fleetwatch.model.text import count, span
@@ -21,7 +22,9 @@ def slot(record: Record, need: Need, situation: Situation) -> Block | None:
     limit = census.slots(situation.census)
     if not need.remedy.is_limited or _ahead(record, need, situation) < limit:
         return None
-    return Block("limit", f"at most {count(limit, 'machine')} may be out of work for repairs")
+    return Block(
+        BlockCode.LIMIT, f"at most {count(limit, 'machine')} may be out of work for repairs"
+    )
 
 
 def capacity(record: Record, need: Need, situation: Situation) -> Block | None:
@@ -36,7 +39,9 @@ def capacity(record: Record, need: Need, situation: Situation) -> Block | None:
         failed_lately = failed_at and situation.now < failed_at + _AFTER_A_FAILED_START
         if failed_lately or situation.census[census.START_FAILS + size]:
             lately = span(_AFTER_A_FAILED_START)
-            return Block("capacity", f"it can still work, and a start has failed within {lately}")
+            return Block(
+                BlockCode.CAPACITY, f"it can still work, and a start has failed within {lately}"
+            )
     return None
 
 

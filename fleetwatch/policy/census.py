@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import takewhile
 
+from fleetwatch.model.block import BlockCode
 from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Power
 from fleetwatch.model.operation import Failure, Trouble
@@ -46,7 +47,7 @@ def labels(record: Record) -> set[str]:
         found.add(IN_USE)
     if record.machine.power is Power.RUNNING:
         found.add(RUNNING)
-        if record.has("ssh.unreachable"):
+        if record.is_unreachable:
             found.add(SILENT_SINCE_BOOT if record.booting_since else SILENT)
         elif record.boot_id and record.findings is not None and not record.machine.is_windows:
             found.add(ANSWERING)
@@ -87,7 +88,7 @@ def is_out(record: Record) -> bool:
     if last is None or not _did_not_cure(last) or record.booted_at is None or record.is_fit:
         return False
     was_fit_since = (record.well_until or 0) >= max(last.began, last.ended)
-    is_unjudged = record.verdict is Verdict.UNKNOWN or record.has("ssh.unreachable")
+    is_unjudged = record.verdict is Verdict.UNKNOWN or record.is_unreachable
     return not was_fit_since and (is_unjudged or record.order is not None)
 
 
@@ -161,7 +162,7 @@ def _is_set_aside(record: Record) -> bool:
     One that could work until we touched it is not, or we might lose one after another.
     """
     failed = list(takewhile(_did_not_cure, reversed(record.attempts)))
-    if record.block and record.block.code == "cannot":
+    if record.block and record.block.code is BlockCode.CANNOT:
         return any(map(spoils_work, record.faults))
     if record.parking:
         return record.urgency is not Urgency.IDLE and not (failed and failed[0].could_work)
@@ -176,5 +177,5 @@ def _of_limit(record: Record) -> set[str]:
     if repair.need.urgency is Urgency.IDLE:
         return {OUT, REPAIRING, REPAIRING_IDLE}
     is_urgent = repair.spoiled_work or not repair.need.order
-    is_stalled = awaits_capacity(record) or block == "hold"
+    is_stalled = awaits_capacity(record) or block is BlockCode.HOLD
     return {OUT, REPAIRING, REPAIRING_NOW} if is_urgent and not is_stalled else {OUT, REPAIRING}

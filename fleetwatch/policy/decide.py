@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.event import Change
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.orders import Order, OrderKind
-from fleetwatch.model.record import Block, Record, Unready
+from fleetwatch.model.record import Record, Unready
 from fleetwatch.model.repair import Need, Remedy, Repair
 from fleetwatch.policy import calls, hooks, limit, orders, parking, plan, reprovision
 from fleetwatch.policy import repair as repairs
@@ -65,7 +66,7 @@ def _obey(change: Change, order: Order, situation: Situation) -> Change:
         return change
     if order.kind is OrderKind.DOWN and power is Power.STOPPED:
         reason = "the cloud will start it again by itself; a running fleetwatch then stops it"
-        return _blocked(change, need, Block("comes_back", reason))
+        return _blocked(change, need, Block(BlockCode.COMES_BACK, reason))
     if block := limit.forbidden(record, need, situation):
         return orders.dropped(change, order, block.reason)
     return _begin(change, need, situation)
@@ -75,7 +76,7 @@ def _begin(change: Change, need: Need, situation: Situation) -> Change:
     record, now = change.record, situation.now
     unsurveyed = need.remedy.is_limited and not need.order and situation.surveyed_at is None
     block = limit.on_beginning(record, need, situation)
-    if unsurveyed and (block is None or block.code in limit.QUEUED):
+    if unsurveyed and (block is None or block.code.is_queued):
         return change
     obstacle = block or hooks.ask_consent(record, need, situation)
     if obstacle or not situation.fresh:
@@ -111,21 +112,21 @@ def _wait(change: Change, need: Need, obstacle: Block | Hook | None) -> Change:
     if isinstance(obstacle, Block):
         return _blocked(change, need, obstacle)
     block = change.record.block
-    if block and block.code in limit.QUEUED:
+    if block and block.code.is_queued:
         change = change.set(block=None)  # its turn has come, and it must not be called again
     return replace(change, hook=obstacle)
 
 
 def _blocked(change: Change, need: Need, block: Block) -> Change:
-    if block.code == limit.CONFIRMING:
+    if block.code is BlockCode.CONFIRMING:
         return change
     said, repair = change.record.block, change.record.repair
     change = change.set(block=block)
     if said and said.code == block.code:
         return change
-    if block.code == "observe" and not repair:
+    if block.code is BlockCode.OBSERVE and not repair:
         return calls.planned(change, need, "observe")
-    if block.code in ("refused", "parked"):
+    if block.code in (BlockCode.REFUSED, BlockCode.PARKED):
         return change  # action.failed or machine.parked has said it
     return change.log(
         "action.blocked",

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from fleetwatch.model.health import Finding, Symptom, Verdict
+from fleetwatch.model.health import UNREACHABLE, Finding, Symptom, Verdict
 from fleetwatch.model.observations import Noted
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
@@ -140,11 +140,11 @@ def _suspicions(report: Report, record: Record, situation: Situation) -> Iterato
 
 
 def _is_silent(report: Report) -> bool:
-    return any(symptom.code == "ssh.unreachable" for symptom in report.symptoms)
+    return any(symptom.code == UNREACHABLE for symptom in report.symptoms)
 
 
 def _is_silent_again(report: Report, record: Record) -> bool:
-    return _is_silent(report) and record.has("ssh.unreachable") and not record.booting_since
+    return _is_silent(report) and record.is_unreachable and not record.booting_since
 
 
 def _peers_answered_lately(situation: Situation) -> bool:

@@ -103,7 +103,7 @@ def tally(scene: Scene, at_least: int | None = None) -> Tally:
 
 def is_good(record: Record) -> bool:
     # Whatever verdict the config gives these, no work can begin there.
-    is_shut = any(finding.code.startswith("ssh.") for finding in record.findings or ())
+    is_shut = any(finding.is_ssh_failure for finding in record.findings or ())
     unusable = is_shut or record.faces_eviction or record.machine.is_windows
     busy = record.repair or record.order or record.unready or record.down or record.undone_stop
     return record.is_fit and not (unusable or busy) and bool(private_address(record.machine))
@@ -140,7 +140,7 @@ def reconciled(seen: Record, stored: Record | None, fleet: Fleet, state: FleetRe
 
 def _is_silent(record: Record) -> bool:
     running = record.machine.power is Power.RUNNING
-    return running and record.has("ssh.unreachable") and not (record.repair or record.order)
+    return running and record.is_unreachable and not (record.repair or record.order)
 
 
 def _lack(record: Record, scene: Scene) -> str:

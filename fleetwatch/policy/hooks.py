@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.event import Change, Entry
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Power
-from fleetwatch.model.record import Block, Consent, Record, Unready
+from fleetwatch.model.record import Consent, Record, Unready
 from fleetwatch.model.repair import Need, Remedy, Step
 from fleetwatch.policy import calls, census, limit, plan
 from fleetwatch.policy import repair as repairs
@@ -23,7 +24,7 @@ def is_drained_now(record: Record) -> bool:
 
 def can_drain(record: Record, fleet: Fleet) -> bool:
     machine = record.machine
-    is_up = machine.power is Power.RUNNING and not record.has("ssh.unreachable")
+    is_up = machine.power is Power.RUNNING and not record.is_unreachable
     return bool(fleet.drain) and is_up and not machine.is_windows
 
 
@@ -86,7 +87,7 @@ def ask_consent(record: Record, need: Need, situation: Situation) -> Hook | Bloc
     lasts = _CONSENT_LASTS if consent and consent.given else situation.fleet.interval
     if consent is None or situation.now >= consent.at + lasts:
         return Hook.RESTART_IF
-    return None if consent.given else Block("restart_if", "restart_if said no")
+    return None if consent.given else Block(BlockCode.RESTART_IF, "restart_if said no")
 
 
 def facts(record: Record) -> Entry:

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.event import Event
 from fleetwatch.model.health import Evidence
 from fleetwatch.model.machine import Action
 from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.record import Block
 from fleetwatch.model.repair import Call, Remedy
 from fleetwatch.model.vacancy import Vacancy
 from fleetwatch.policy import calls
@@ -21,7 +21,7 @@ Outcome = tuple[Vacancy, list[Event]]
 def blocked(vacancy: Vacancy, obstacle: Block, fleet: Fleet) -> Outcome:
     if vacancy.block == obstacle.code:
         return vacancy, []
-    if obstacle.code == "observe":
+    if obstacle.code is BlockCode.OBSERVE:
         event = _event(vacancy, fleet, "action.planned", evidence={"mode": "observe"})
     else:
         event = _event(vacancy, fleet, "action.blocked", obstacle.reason, obstacle.code)

@@ -5,10 +5,10 @@ from itertools import product
 
 from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.launch import Launch
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.orders import OrderKind
-from fleetwatch.model.record import Block
 from fleetwatch.model.repair import Call
 from fleetwatch.model.text import span
 from fleetwatch.model.vacancy import Loss, Vacancy
@@ -28,7 +28,8 @@ REASONS = {
     Loss.SHORT: "the fleet is below its size",
 }
 _CURE = "`fleetwatch up` on the fleet has it replaced"
-CHOSEN = ("deleted", "down", "hold", "restart_if")  # blocks that are the owner's own wish
+# Blocks that are the owner's own wish.
+CHOSEN = (BlockCode.DELETED, BlockCode.DOWN, BlockCode.HOLD, BlockCode.RESTART_IF)
 
 
 def is_due(vacancy: Vacancy, situation: Situation) -> bool:
@@ -47,18 +48,20 @@ def is_due(vacancy: Vacancy, situation: Situation) -> bool:
 def block(vacancy: Vacancy, situation: Situation) -> Block | None:
     fleet, order = situation.fleet, situation.state.order
     if order and order.kind is OrderKind.DOWN:
-        return Block("down", f"{order.by} ordered the fleet down; {_CURE}")
+        return Block(BlockCode.DOWN, f"{order.by} ordered the fleet down; {_CURE}")
     if not (_is_wanted(vacancy, fleet) or _is_ordered(vacancy.since, situation)):
-        code = "deleted" if vacancy.loss is Loss.REQUESTED else "cause_unknown"
+        code = BlockCode.DELETED if vacancy.loss is Loss.REQUESTED else BlockCode.CAUSE_UNKNOWN
         return Block(code, f"{REASONS[vacancy.loss]}; {_CURE}")
     if fleet.launches and not fleet.allow_replace:
-        return Block("cannot", "a launch needs allow_replace = true")
+        return Block(BlockCode.CANNOT, "a launch needs allow_replace = true")
     if (
         isinstance(fleet, Ec2Fleet)
         and fleet.launches
         and not fleet.selects(likeness(vacancy, fleet))
     ):
-        return Block("cannot", "the fleet's names would not match a new machine; remove them")
+        return Block(
+            BlockCode.CANNOT, "the fleet's names would not match a new machine; remove them"
+        )
     return (
         limit.ordered_hold(situation)
         or limit.overlap(situation.rivals)

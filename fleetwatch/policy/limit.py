@@ -1,22 +1,17 @@
 """Everything that can stand between a need and an action, in the order that it is told."""
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.orders import OrderKind
-from fleetwatch.model.record import Block, Record
+from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Need, Remedy
 from fleetwatch.model.rules.rule import Source
 from fleetwatch.model.text import span
 from fleetwatch.policy import budget, idle, plan, storms
 from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.situation import Situation
-
-# Blocks that end when another machine's repair does.
-QUEUED = ("limit", "storm", "capacity")
-BUSY = "busy"
-CONFIRMING = "confirming"  # it ends within moments, so it is neither stored nor logged
-HANDOVER = "handover"  # the engine passes the fleet on when it sees this one
 
 _AT_A_LOSS = {Action.STOP: "moved", Action.REDEPLOY: "redeployed", Action.REPLACE: "replaced"}
 
@@ -85,7 +80,7 @@ def own_machine(action: Action | None, situation: Situation) -> Block | None:
     if not situation.is_own or action is Action.START or situation.heir:
         return None
     return Block(
-        "own_machine",
+        BlockCode.OWN_MACHINE,
         "fleetwatch itself runs on it, and nothing would be left to bring it back; "
         "run fleetwatch elsewhere, or add a replica",
     )
@@ -94,18 +89,22 @@ def own_machine(action: Action | None, situation: Situation) -> Block | None:
 def _handover(action: Action | None, situation: Situation) -> Block | None:
     if not situation.is_own or action is Action.START:
         return None
-    return Block(HANDOVER, f"this replica runs on it, so the fleet goes to {situation.heir}")
+    return Block(
+        BlockCode.HANDOVER, f"this replica runs on it, so the fleet goes to {situation.heir}"
+    )
 
 
 def overlap(rivals: tuple[str, ...]) -> Block | None:
     if not rivals:
         return None
-    return Block("overlap", f"fleet {rivals[0]} selects it too; narrow one of the selectors")
+    return Block(
+        BlockCode.OVERLAP, f"fleet {rivals[0]} selects it too; narrow one of the selectors"
+    )
 
 
 def hold(record: Record, situation: Situation) -> Block | None:
     if situation.hold is None and has_hold_tag(record.machine):
-        return Block("hold", "it has the tag fleetwatch=hold")
+        return Block(BlockCode.HOLD, "it has the tag fleetwatch=hold")
     return ordered_hold(situation)
 
 
@@ -113,7 +112,7 @@ def ordered_hold(situation: Situation) -> Block | None:
     held = situation.hold
     if held is None:
         return None
-    return Block("hold", f"{held.by} holds it{f' ({held.reason})' if held.reason else ''}")
+    return Block(BlockCode.HOLD, f"{held.by} holds it{f' ({held.reason})' if held.reason else ''}")
 
 
 def has_hold_tag(machine: Machine) -> bool:
@@ -123,10 +122,10 @@ def has_hold_tag(machine: Machine) -> bool:
 
 def observe(situation: Situation, ordered: bool = False) -> Block | None:
     if situation.dry_run:
-        return Block("observe", "this is a dry run")
+        return Block(BlockCode.OBSERVE, "this is a dry run")
     if ordered or situation.fleet.mode == "repair":
         return None
-    return Block("observe", "the fleet is in observe mode")
+    return Block(BlockCode.OBSERVE, "the fleet is in observe mode")
 
 
 def _ability(record: Record, actions: list[Action], fleet: Fleet) -> Block | None:
@@ -141,7 +140,7 @@ def _ability(record: Record, actions: list[Action], fleet: Fleet) -> Block | Non
         reason += f"; with {needs}, which risks its disks, it would be {way}"
     elif machine.can_at_a_loss.issuperset(actions):
         reason += "; allow_replace = true accepts that"
-    return Block("cannot", reason)
+    return Block(BlockCode.CANNOT, reason)
 
 
 def _succession(record: Record, need: Need, situation: Situation) -> Block | None:
@@ -155,14 +154,14 @@ def _succession(record: Record, need: Need, situation: Situation) -> Block | Non
         why = f"with {listed} machines the fleet is above its size of {size}"
     else:
         return None
-    return Block("cannot", f"it would get no successor: {why}")
+    return Block(BlockCode.CANNOT, f"it would get no successor: {why}")
 
 
 def _parked(record: Record, need: Need, now: float) -> Block | None:
     rests = need.remedy in (Remedy.PARK, Remedy.DOWN)
     if record.parking is None or now >= record.parking.until or rests:
         return None
-    return Block("parked", f"it is parked for another {span(record.parking.until - now)}")
+    return Block(BlockCode.PARKED, f"it is parked for another {span(record.parking.until - now)}")
 
 
 def _records(record: Record, need: Need, now: float) -> Block | None:
@@ -170,7 +169,7 @@ def _records(record: Record, need: Need, now: float) -> Block | None:
     if need.code != plan.PROBABLY_EVICTED or not outage or outage.stop or now >= outage.wait_until:
         return None
     return Block(
-        "mass_stop",
+        BlockCode.MASS_STOP,
         "it went off with many others, or while a person stops machines, so perhaps on purpose; "
         f"waiting up to {span(outage.wait_until - now)} for the cloud's records",
     )
@@ -181,14 +180,14 @@ def work(record: Record, need: Need) -> Block | None:
     if need.urgency is not Urgency.IDLE or idle.is_due(record):
         return None
     if idle.awaits_second_probe(record):
-        return Block(CONFIRMING, "a second probe must find it idle")
+        return Block(BlockCode.CONFIRMING, "a second probe must find it idle")
     state = "it cannot be shown to be idle" if record.busy is None else "it is in use"
-    return Block(BUSY, f"running work survives this fault, and {state}")
+    return Block(BlockCode.BUSY, f"running work survives this fault, and {state}")
 
 
 def _peers(record: Record, need: Need) -> Block | None:
     if record.awaits_peers and rule_of(need.code).source is Source.ABSENCE:
-        return Block(CONFIRMING, "its peers must answer first")
+        return Block(BlockCode.CONFIRMING, "its peers must answer first")
     return None
 
 
@@ -199,7 +198,7 @@ def _restarts(record: Record, need: Need, now: float) -> Block | None:
     if plan.may_be_evicted(record):
         return None
     return Block(
-        "restarts",
+        BlockCode.RESTARTS,
         f"it has gone off again after each of {len(restarts)} starts; the next is in "
         f"{span(restarts[-plan.BUDGET_REPAIRS] + plan.BUDGET_WINDOW - now)}, or by `fleetwatch up`",
     )
@@ -207,11 +206,13 @@ def _restarts(record: Record, need: Need, now: float) -> Block | None:
 
 def _cloud(situation: Situation) -> Block | None:
     failure = situation.cloud_failure
-    return Block("cloud", f"the cloud cannot be read: {failure.message}") if failure else None
+    if failure is None:
+        return None
+    return Block(BlockCode.CLOUD, f"the cloud cannot be read: {failure.message}")
 
 
 def _refusal(record: Record, need: Need, now: float) -> Block | None:
     refusal = record.refusal
     if need.remedy.actions[0] is Action.START or refusal is None or now >= refusal.retry_at:
         return None
-    return Block("refused", f"the cloud refused: {refusal.failure.message}")
+    return Block(BlockCode.REFUSED, f"the cloud refused: {refusal.failure.message}")

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from fleetwatch.model.attention import Kind, Matter
+from fleetwatch.model.block import BlockCode
 from fleetwatch.model.event import Entry
 from fleetwatch.model.health import Verdict
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
 from fleetwatch.model.vacancy import Vacancy
-from fleetwatch.policy import census, idle, launches, limit, listing
+from fleetwatch.policy import census, idle, launches, listing
 from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.standing import abandoned, standing
@@ -95,19 +96,20 @@ def _kind(record: Record, situation: Situation) -> Kind | None:
     if record.parking and not record.is_fit:
         return Kind.PARKED
     if record.owed_start:
-        return Kind.SUSPENDED if block in ("hold", "observe", "overlap") else Kind.OWED
-    if situation.hold or block == "hold":
+        is_suspended = block in (BlockCode.HOLD, BlockCode.OBSERVE, BlockCode.OVERLAP)
+        return Kind.SUSPENDED if is_suspended else Kind.OWED
+    if situation.hold or block is BlockCode.HOLD:
         return None  # a person has it in hand
-    if block == limit.BUSY and not repair:
+    if block is BlockCode.BUSY and not repair:
         since = record.idle_wait.since if record.idle_wait else situation.now
         return Kind.WAITING if situation.now >= since + idle.TELL_AFTER else None
-    if block in ("restarts", "cannot", "own_machine", "observe"):
+    if block in (BlockCode.RESTARTS, BlockCode.CANNOT, BlockCode.OWN_MACHINE, BlockCode.OBSERVE):
         if not record.faults or record.verdict is None:
             return Kind.LEFT_OFF
-        return Kind.UNREPAIRED if block == "observe" else Kind.UNREPAIRABLE
+        return Kind.UNREPAIRED if block is BlockCode.OBSERVE else Kind.UNREPAIRABLE
     if repair and repair.need.remedy is Remedy.START and census.awaits_capacity(record):
         return None  # normal for spot machines, and nothing that a person can mend
-    if block == "refused" or (repair and repair.failure):
+    if block is BlockCode.REFUSED or (repair and repair.failure):
         return Kind.REFUSED
     if record.unready and record.is_fit and not repair:
         return Kind.UNREADY
@@ -121,7 +123,7 @@ def _cover(record: Record, situation: Situation) -> Kind | None:
         return None
     if any(record.has(code) for code in situation.state.storms):
         return Kind.STORM
-    return Kind.SILENT if situation.state.silent and record.has("ssh.unreachable") else None
+    return Kind.SILENT if situation.state.silent and record.is_unreachable else None
 
 
 def _of_fleet(situation: Situation, kind: Kind, about: str, reason: str) -> Matter:

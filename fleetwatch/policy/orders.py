@@ -39,7 +39,7 @@ def settle(change: Change, order: Order, fleet: Fleet) -> Change:
     """End an order that needs no call, or that no call can fulfil."""
     record = change.record
     power = record.machine.power
-    if order.for_silence and power is Power.RUNNING and not record.has("ssh.unreachable"):
+    if order.for_silence and power is Power.RUNNING and not record.is_unreachable:
         return dropped(change, order, "it is no longer known to be silent")
     if order.kind is OrderKind.UP and power is Power.RUNNING:
         # Someone vouches for it: try `ready` again at once or, with no such hook, stop waiting.

@@ -138,7 +138,7 @@ def stays_off(change: Change, facts: Facts) -> Change:
 def boot_awaited(change: Change, facts: Facts) -> Change:
     record = facts.record
     # Whoever asked for it, this is the one reboot of a machine that has never answered.
-    is_silent = record.booted_at is None and record.has("ssh.unreachable")
+    is_silent = record.booted_at is None and record.is_unreachable
     for_silence = is_silent or rule_of(facts.repair.need.code).source is Source.ABSENCE
     return _owes_ready(change, facts).set(
         unanswered_since=facts.now, rebooted_for_silence=for_silence or record.rebooted_for_silence

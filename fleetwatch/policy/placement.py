@@ -70,7 +70,10 @@ def _may_be_an_earlier_boot(host: Host, record: Record) -> bool:
     return (
         is_unprobed
         or record.findings is None
-        or any(each.code.startswith(("ssh.", "probe.")) for each in record.findings)
+        or any(
+            finding.is_ssh_failure or finding.code.startswith("probe.")
+            for finding in record.findings
+        )
     )
 
 

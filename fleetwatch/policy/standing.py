@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fleetwatch.model.block import BlockCode
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.record import Record
@@ -52,7 +53,8 @@ def standing(record: Record, situation: Situation) -> Standing:
     need = orders.need(order, record, fleet) if order else plan.need(record, fleet, now)
     if need:
         # A start that the owner has put off is no fault, unless it is one that we owe.
-        chosen = need.remedy is Remedy.START and _block_code(record) in ("hold", "restart_if")
+        is_put_off = _block_code(record) in (BlockCode.HOLD, BlockCode.RESTART_IF)
+        chosen = need.remedy is Remedy.START and is_put_off
         return Standing(record, not chosen, _need_note(record, need))
     if overlap := limit.overlap(situation.rivals):
         return Standing(record, True, overlap.reason)
@@ -70,7 +72,7 @@ def abandoned(record: Record) -> Standing:
     return Standing(record, True, note)
 
 
-def _block_code(record: Record) -> str | None:
+def _block_code(record: Record) -> BlockCode | None:
     return record.block.code if record.block else None
 
 
@@ -105,9 +107,9 @@ def _need_note(record: Record, need: Need) -> str:
     verb = _VERBS.get(need.remedy, need.remedy)
     if record.block is None:
         return f"{need.reason}; yet to {verb} it"
-    if record.block.code == limit.BUSY:
+    if record.block.code is BlockCode.BUSY:
         return f"{need.reason}; will {verb} it once it is idle: {record.block.reason}"
-    will = "would" if record.block.code == "observe" else "will not"
+    will = "would" if record.block.code is BlockCode.OBSERVE else "will not"
     return f"{need.reason}; {will} {verb} it: {record.block.reason}"
 
 
@@ -133,7 +135,7 @@ def is_under_way(record: Record) -> bool:
     """Whether waiting a little will change things, as opposed to waiting for capacity or people."""
     repair = record.repair
     if repair is None:
-        if _block_code(record) == "refused" and record.refusal:
+        if _block_code(record) is BlockCode.REFUSED and record.refusal:
             return calls.may_pass_soon(record.refusal.failure, record.refusal.times)
         if record.machine.power in (Power.STARTING, Power.STOPPING):
             return record.order is not None
@@ -141,7 +143,7 @@ def is_under_way(record: Record) -> bool:
             return record.outage is None  # the next listing will tell of it
         return record.verdict is not None and record.booting_since is not None
     if record.block:
-        return record.block.code == "cloud" and repair.owes_start
+        return record.block.code is BlockCode.CLOUD and repair.owes_start
     if repair.failure is None or repair.call is not Call.NONE or not repair.retry_at:
         return True
     return calls.may_pass_soon(repair.failure, repair.tries)

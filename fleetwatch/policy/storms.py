@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.event import Event
 from fleetwatch.model.fleet_record import FleetRecord, Storm
 from fleetwatch.model.observations import Probation
-from fleetwatch.model.record import Block, Record
+from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Ending, Need, Repair
 from fleetwatch.model.text import count, span
 from fleetwatch.model.vacancy import Vacancy
@@ -45,12 +46,12 @@ def block(record: Record, need: Need, situation: Situation) -> Block | None:
         shared = f"{count(affected, 'machine')} show {code}"
         in_trial = _on_trial(counts, code)
         if situation.now < storm.retry_at:
-            return Block("storm", f"{shared}, and a trial repair did not cure it")
+            return Block(BlockCode.STORM, f"{shared}, and a trial repair did not cure it")
         # Others go first, but they may all be held or busy, so not for ever.
         others_first = situation.now < storm.retry_at + _FIRST_PAUSE
         had_its_turn = record.machine.id in storm.tried and others_first
         if in_trial >= storm.batch or had_its_turn:
-            return Block("storm", f"{shared}, so a repair is tried on others first")
+            return Block(BlockCode.STORM, f"{shared}, so a repair is tried on others first")
     return _awaiting_peers(record, need, situation)
 
 
@@ -62,7 +63,9 @@ def _awaiting_peers(record: Record, need: Need, situation: Situation) -> Block |
     is_second = situation.census[census.UNDER_REPAIR + need.code] > 0
     is_new = since > (situation.surveyed_at or 0) and situation.now < since + fleet.interval
     if is_second and is_new and need.code not in situation.state.storms:
-        return Block("storm", f"another machine shows {need.code} too, so all are probed first")
+        return Block(
+            BlockCode.STORM, f"another machine shows {need.code} too, so all are probed first"
+        )
     return None
 
 

@@ -36,7 +36,7 @@ def objection(record: Record) -> Objection | None:
     for finding in findings:
         if finding.code == "work.fails_fast":
             return Objection("fails_fast", finding.message)
-        if finding.code.startswith("ssh."):
+        if finding.is_ssh_failure:
             return Objection("unjudged", finding.message)
     return None
 

@@ -111,4 +111,4 @@ def _may_answer(record: Record) -> bool:
     is_unprobed_boot = record.booting_since is not None and record.findings is None
     if record.machine.power is Power.STOPPING or is_unprobed_boot:
         return False
-    return not (record.has("ssh.unreachable") or record.has("ssh.wrong_machine"))
+    return not (record.is_unreachable or record.has("ssh.wrong_machine"))

@@ -10,17 +10,18 @@ from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.engine.arbiter import Update
 from fleetwatch.engine.errands.errand import Errand, Post
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.event import Event
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.record import Block, Record
+from fleetwatch.model.record import Record
 from fleetwatch.model.vacancy import VACANCIES, Loss, Vacancy
 from fleetwatch.policy import launch_calls, launches, storms, vacancies
 from fleetwatch.policy.situation import Situation
 
 _AT_ONCE = 16
-_VETO = Block("restart_if", "restart_if said no")
+_VETO = Block(BlockCode.RESTART_IF, "restart_if said no")
 
 
 class Recruiter(Errand):

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.job import Cause, JobEvent, Member
-from fleetwatch.model.record import Block, Record
+from fleetwatch.model.record import Record
 from fleetwatch.model.text import count
 from fleetwatch.policy import census
 from fleetwatch.policy.jobs import ending, fitness, members, starting
@@ -38,7 +39,7 @@ def advance(draft: Draft) -> None:
         draft.set(ordered=False)
     if spent:
         said = f"no retry is left on {members.names(spent)}: {reason}; `job start` tries again"
-        draft.worry(Block("retries", said))
+        draft.worry(Block(BlockCode.RETRIES, said))
 
 
 def _take_losses(draft: Draft) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fleetwatch.config.jobs import Job
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.event import Event
 from fleetwatch.model.job import (
     Cause,
@@ -15,7 +16,6 @@ from fleetwatch.model.job import (
     Loss,
     Phase,
 )
-from fleetwatch.model.record import Block
 from fleetwatch.model.text import span
 from fleetwatch.model.visit import Visit, Word
 from fleetwatch.policy.jobs import adoption, apart, members, starting, strays, together, unsearched
@@ -108,13 +108,13 @@ def _sum_up(draft: Draft) -> None:
     draft.set(short_since=short_since)
     if draft.block and short_since and draft.now >= short_since + draft.spec.patience:
         waited = f"it has been short of machines for over {span(draft.spec.patience)}"
-        draft.worry(Block("size", f"{waited}; {draft.block.reason}"))
+        draft.worry(Block(BlockCode.SIZE, f"{waited}; {draft.block.reason}"))
     if not job.is_live:
         return draft.set(phase=job.phase if job.phase in AT_REST else Phase.WAITING)
     generation = draft.generation
     if not draft.is_configured and generation.cause is not Cause.STOPPED:
         reason = "it still runs, but is no longer in the config; `fleetwatch job stop` ends it"
-        draft.worry(Block("removed", reason))
+        draft.worry(Block(BlockCode.REMOVED, reason))
     runs = any(member.is_live for member in draft.members)
     phase = Phase.STOPPING if generation.cause else Phase.RUNNING if runs else Phase.WAITING
     return draft.set(generation=generation, phase=phase)
@@ -123,8 +123,8 @@ def _sum_up(draft: Draft) -> None:
 def _tell(draft: Draft) -> None:
     """Each cause is logged once."""
     job, block, concern = draft.job, draft.block, draft.concern
-    if block and block.code not in ("unattended", job.block and job.block.code):
-        name = JobEvent.PLANNED if block.code == "observe" else JobEvent.WAITING
+    if block and block.code not in (BlockCode.UNATTENDED, job.block and job.block.code):
+        name = JobEvent.PLANNED if block.code is BlockCode.OBSERVE else JobEvent.WAITING
         draft.log(name, block.reason, code=block.code)
     if concern and concern.code != (job.concern and job.concern.code):
         draft.log(JobEvent.ATTENTION, concern.reason, code=concern.code)

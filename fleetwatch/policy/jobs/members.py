@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.job import Cause, JobEvent, LaunchKey, Loss, Member, Stage
-from fleetwatch.model.record import Block, Record
+from fleetwatch.model.record import Record
 from fleetwatch.model.text import plain, span
 from fleetwatch.model.visit import Found, Visit, Word
 from fleetwatch.policy import calls
@@ -111,14 +112,16 @@ def is_to_blame(draft: Draft, suspects: Sequence[Member], exit_seen_at: float) -
         return False
     if not draft.are_checked([each.machine_id for each in suspects], since):
         if any(each.machine_id in scene.unreadable for each in suspects):
-            draft.wait(Block("cloud", "the cloud cannot be asked whether a machine was lost"))
+            draft.wait(
+                Block(BlockCode.CLOUD, "the cloud cannot be asked whether a machine was lost")
+            )
         return False
     silent = [
         each
         for each in suspects
         if (record := scene.records.get(each.machine_id)) is None
         or record.findings is None
-        or record.has("ssh.unreachable")
+        or record.is_unreachable
     ]
     for member in silent:
         lose(draft, member, (Loss.SILENT, "stopped answering"))
@@ -164,7 +167,7 @@ def tell_of_silence(draft: Draft, among: Sequence[Member]) -> None:
     if silent:
         awaited = [each for each in silent if each.stage is Stage.STOPPING]
         block = Block(
-            "unconfirmed" if awaited else "silent",
+            BlockCode.UNCONFIRMED if awaited else BlockCode.SILENT,
             f"no answer from {names(awaited or silent)}, where it may still run; nothing takes its "
             "place until SSH, a new boot or the cloud shows it dead",
         )
@@ -180,7 +183,7 @@ def tell_of_silence(draft: Draft, among: Sequence[Member]) -> None:
     ]
     if stuck:
         reason = f"it has been stopping for over {span(limit)}, and still runs on {names(stuck)}"
-        draft.worry(Block("unconfirmed", reason))
+        draft.worry(Block(BlockCode.UNCONFIRMED, reason))
 
 
 def names(members: Sequence[Member]) -> str:

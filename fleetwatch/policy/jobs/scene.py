@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleetwatch.config.jobs import Job
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.event import Event
 from fleetwatch.model.job import Generation, JobEvent, JobRecord, LaunchKey, Member, Phase
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.record import Block, Record
+from fleetwatch.model.record import Record
 from fleetwatch.policy import limit
 from fleetwatch.policy.situation import Situation
 
 AT_REST = (Phase.DONE, Phase.FAILED, Phase.STOPPED)
-REMOVED = Block("removed", "it is no longer in the config, and is never relaunched")
+REMOVED = Block(BlockCode.REMOVED, "it is no longer in the config, and is never relaunched")
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +111,7 @@ class Draft:
         if observing := limit.observe(situation, ordered):
             return observing
         if situation.orders_only and not ordered:
-            return Block("unattended", "that is left to the daemon or the next sweep")
+            return Block(BlockCode.UNATTENDED, "that is left to the daemon or the next sweep")
         return None
 
     def log(self, name: JobEvent, reason: str, member: Member | None = None, **fields: Any) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.health import Verdict
 from fleetwatch.model.hostfile import Format, Host, host_of, in_order
 from fleetwatch.model.job import Generation, JobEvent, Member
-from fleetwatch.model.record import Block, Record
+from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain
 from fleetwatch.policy.jobs import fitness, unsearched
 from fleetwatch.policy.jobs.scene import Draft
@@ -19,7 +20,7 @@ def begin(draft: Draft, token: str) -> None:
     spec = draft.spec
     if old := draft.scene.old_self:
         cure = f"`fleetwatch job stop {old}` ends that"
-        return draft.wait(Block("renamed", f"its command still runs as job {old}; {cure}"))
+        return draft.wait(Block(BlockCode.RENAMED, f"its command still runs as job {old}; {cure}"))
     if draft.scene.foreign and draft.job.generation is None:
         return _tell_of_foreign(draft)
     size = spec.size or draft.scene.situation.fleet.size
@@ -60,7 +61,7 @@ def _tell_of_foreign(draft: Draft) -> None:
     """With no generation of our own, it could also be ours from before a rename and an edit."""
     name = min(draft.scene.records[key].machine.name for key in draft.scene.foreign)
     block = Block(
-        "foreign",
+        BlockCode.FOREIGN,
         f"{plain(name)} runs a job of this name for another fleet, with another command; "
         "rename this job, or to adopt that one give the fleet its name or the job its command",
     )
@@ -109,7 +110,7 @@ def may_launch(draft: Draft, where: str) -> bool:
     if block := draft.withheld():
         draft.wait(Block(block.code, f"it would be launched {where}, but {block.reason}"))
     elif failure:
-        draft.wait(Block("cloud", f"the cloud cannot be read: {failure.message}"))
+        draft.wait(Block(BlockCode.CLOUD, f"the cloud cannot be read: {failure.message}"))
     if block or failure or draft.job.strays:
         return False
     return not unsearched.holds_back_launch(draft, adds_rank=_adds_rank(draft))
@@ -165,12 +166,14 @@ def fall_short(draft: Draft, has: int, needs: int) -> None:
     held = [each for each in others if each.machine.id in scene.barred]
     tally = f"it has {has:,} of the {count(needs, 'machine')} that it needs"
     if down and (has + len(down) >= needs or len(down) == len(others)):
-        draft.wait(Block("down", f"{tally}, and {len(down):,} are down by a person's choice"))
+        draft.wait(
+            Block(BlockCode.DOWN, f"{tally}, and {len(down):,} are down by a person's choice")
+        )
     elif held and has + len(down) + len(held) >= needs:
         bar = scene.barred[held[0].machine.id]
         draft.wait(Block(bar.code, f"{tally}; {plain(held[0].machine.name)}: {bar.reason}"))
     else:
-        draft.wait(Block("size", f"{tally}{_lacks(draft, others)}"))
+        draft.wait(Block(BlockCode.SIZE, f"{tally}{_lacks(draft, others)}"))
         draft.is_short = True
 
 

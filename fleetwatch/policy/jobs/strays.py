@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.job import Cause, Generation, JobEvent, LaunchKey, Member, Phase, Stage
-from fleetwatch.model.record import Block
 from fleetwatch.model.visit import Found, Visit, Word
 from fleetwatch.policy.jobs import fitness, members
 from fleetwatch.policy.jobs.scene import Draft
@@ -48,7 +48,7 @@ def stop(draft: Draft) -> list[tuple[Generation, Visit]]:
         if block := _withheld(draft, member):
             reason = f"{where}; it would be stopped, but {block.reason}"
             draft.wait(Block(block.code, reason))
-            draft.worry(Block("duplicate", reason))
+            draft.worry(Block(BlockCode.DUPLICATE, reason))
         elif member.stage is not Stage.STOPPING:
             member = replace(member, stage=Stage.STOPPING, stop_since=draft.now)
             stray = replace(stray, members=(member,))

@@ -1,7 +1,7 @@
 """restart = "all": the members live and die as one."""
 
+from fleetwatch.model.block import Block
 from fleetwatch.model.job import Cause, JobEvent, Stage
-from fleetwatch.model.record import Block
 from fleetwatch.policy.jobs import ending, members
 from fleetwatch.policy.jobs.scene import Draft
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.job import Phase, Unsearched
-from fleetwatch.model.record import Block
 from fleetwatch.model.text import plain, span
 from fleetwatch.policy.jobs.scene import Draft
 
@@ -87,11 +87,11 @@ def tell(draft: Draft, keys: list[str], order: str) -> None:
     cure = _CURE.format(order, draft.job.name)
     ends = [draft.job.unsearched[key].until for key in keys]
     if None in ends:
-        block = Block("unsearched", f"{reason}, as the state was out of date; {cure}")
+        block = Block(BlockCode.UNSEARCHED, f"{reason}, as the state was out of date; {cure}")
         draft.worry(block)
     else:
         draft.is_due(max(filter(None, ends)))
-        block = Block("unsearched", f"{reason}; the wait is {span(WAIT)} at most; {cure}")
+        block = Block(BlockCode.UNSEARCHED, f"{reason}; the wait is {span(WAIT)} at most; {cure}")
     draft.wait(block)
 
 
