@@ -6,8 +6,8 @@ import warnings
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.redaction import redacted
 from fleetwatch.model.text import plain
+from fleetwatch.util.redaction import redact
 
 _MESSAGE_LIMIT = 500
 
@@ -16,10 +16,10 @@ def error(
     kind: Trouble, code: str, cause: str, hint: str = "", retry_after: float | None = None
 ) -> CloudError:
     """An error that is safe to log. A long cause is cut short, so that the hint survives."""
-    message = plain(redacted(cause), _MESSAGE_LIMIT - len(hint))
+    message = plain(redact(cause), _MESSAGE_LIMIT - len(hint))
     if hint:
         message = f"{message.removesuffix('.')}; {hint}"
-    return CloudError(Failure(kind, plain(redacted(code), 80), message, retry_after, hint))
+    return CloudError(Failure(kind, plain(redact(code), 80), message, retry_after, hint))
 
 
 def refuse_if_unsafe(action: Action, machine: Machine) -> None:

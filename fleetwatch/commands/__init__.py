@@ -15,6 +15,7 @@ from fleetwatch.model.hooks import Hook, HookResult, result_of
 from fleetwatch.model.machine import Machine
 from fleetwatch.shell.runner import Runner
 from fleetwatch.ssh.client import SshClient
+from fleetwatch.util.redaction import redact
 
 _AT_ONCE = 16  # on the controller: a mass eviction must not fork thousands of shells
 
@@ -42,7 +43,7 @@ class UserCommands:
                 ran = await shell.run(command, fleet.hook_timeout, variables, given)
         except OSError as error:
             return HookResult(None, f"could not be run: {error.strerror}")
-        return result_of(ran.status, ran.out + ran.err, fleet.hook_timeout)
+        return result_of(ran.status, redact(ran.out + ran.err), fleet.hook_timeout)
 
     async def read_queue(self, queue: Queue) -> Mapping[str, float] | str:
         return await counts.read(queue)

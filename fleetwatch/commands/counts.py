@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from fleetwatch import shell
 from fleetwatch.config.queue import Queue
-from fleetwatch.model.secrets import redact
 from fleetwatch.model.text import plain, span
+from fleetwatch.util.redaction import redact
 
 _LONGEST_LINE = 500
 _LINE = re.compile(r'"?([^\s,;|"]+?)"?[\s,;|:=]+"?(\d{1,15}(?:\.\d+)?)"?')

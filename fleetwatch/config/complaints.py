@@ -15,8 +15,8 @@ from fleetwatch.config.jobs import Job
 from fleetwatch.config.limits import Limits
 from fleetwatch.config.settings import Config, Ssh
 from fleetwatch.config.source import KeyPath
-from fleetwatch.model.secrets import redact
 from fleetwatch.model.text import did_you_mean, plain
+from fleetwatch.util.redaction import redact
 
 _SECRET = re.compile(r"secret|passw|passphrase|token|access_key|credential", re.IGNORECASE)
 _DATABASE = re.compile(r"postgres(ql)?://", re.IGNORECASE)

@@ -14,6 +14,7 @@ from fleetwatch.model.hooks import HookResult, result_of
 from fleetwatch.model.machine import Machine
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.errors import SshError
+from fleetwatch.util.redaction import redact
 
 _KILL_AFTER = 2
 _TIMED_OUT = (124, 137)  # as `timeout` exits, but so can a hook
@@ -67,4 +68,6 @@ async def run(
     status = int(ended[1]) if ended else None
     if status in _TIMED_OUT and time.monotonic() >= began + seconds:
         status = None
-    return result_of(status, output.text[ended.end() :] if ended else "", fleet.hook_timeout)
+    return result_of(
+        status, redact(output.text[ended.end() :]) if ended else "", fleet.hook_timeout
+    )

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from fleetwatch.model.secrets import redact
 from fleetwatch.model.text import plain, span
 
 _KEPT_OUTPUT = 2000
@@ -36,6 +35,6 @@ class HookResult:
 
 
 def result_of(status: int | None, output: str, limit: float) -> HookResult:
-    """No status means that it ran out of time. The end of the output is kept, as safe text."""
+    """No status means that it ran out of time. Redact `output` first: only its end is kept."""
     summary = f"was ended after {span(limit)}" if status is None else f"exited {status}"
-    return HookResult(status, summary, plain(redact(output)[-_KEPT_OUTPUT:], _KEPT_OUTPUT))
+    return HookResult(status, summary, plain(output[-_KEPT_OUTPUT:], _KEPT_OUTPUT))

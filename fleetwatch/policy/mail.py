@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -11,8 +11,8 @@ from fleetwatch.model.attention import NAMES, TERMS, Kind, Matter
 from fleetwatch.model.event import INTERRUPTIONS, Entry, timestamp
 from fleetwatch.model.mailbox import Bundle, Case, Mailbox, Message, Setback
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.secrets import redact
 from fleetwatch.model.text import plain, span
+from fleetwatch.util.redaction import redact_with
 
 MOST_EVENTS = 50
 BURST = 3
@@ -43,6 +43,7 @@ def reviewed(
     settings: Notify,
     fleet: str,
     at: Moment,
+    secrets: Collection[str],
     *,
     whole: bool,
 ) -> tuple[Mailbox, list[Entry]]:
@@ -54,7 +55,7 @@ def reviewed(
         cases[key] = case if case.cleared_at is None else replace(case, cleared_at=None)
     for matter in _ripe(present.values(), cases, settings, now):
         case = cases[matter.key] = replace(cases[matter.key], told=True)
-        news.append(notice(matter, fleet, at, case.since))
+        news.append(notice(matter, fleet, at, case.since, secrets))
     for key in sorted(cases.keys() - present.keys()) if whole else ():
         case = cases.pop(key)
         # One that was told is remembered for a while, so that flapping does not tell it again.
@@ -70,8 +71,8 @@ def reviewed(
     return replace(box, cases=cases), news
 
 
-def notice(matter: Matter, fleet: str, at: Moment, since: float) -> Entry:
-    reason, age = plain(redact(matter.reason), 600), at.steady - since
+def notice(matter: Matter, fleet: str, at: Moment, since: float, secrets: Collection[str]) -> Entry:
+    reason, age = plain(redact_with(secrets, matter.reason), 600), at.steady - since
     lasted = f" (for {span(age)})" if age >= 60 else ""
     fields = {
         "machine": matter.machine_id and matter.subject,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fleetwatch.model.hooks import HookResult, result_of
 from fleetwatch.shell.runs import Run
+from fleetwatch.util.redaction import redact
 
 _KEPT_BYTES = 1 << 20
 
@@ -43,7 +44,7 @@ def _execute(command: str, limit: float, lock: int) -> HookResult:
             earlier = _tail(output)
             os.ftruncate(output, 0)
     status = shell.returncode
-    result = result_of(status, (earlier + _tail(output)).decode(errors="replace"), limit)
+    result = result_of(status, redact((earlier + _tail(output)).decode(errors="replace")), limit)
     if status is not None and status < 0:
         return HookResult(None, f"was killed by signal {-status}", result.output)
     return result

@@ -14,11 +14,11 @@ from typing import Any, cast
 import asyncssh
 
 from fleetwatch.config.settings import Ssh
-from fleetwatch.model.redaction import redacted
 from fleetwatch.model.text import plain, span
 from fleetwatch.ssh import route as routes
 from fleetwatch.ssh.errors import FAILURES, NO_ANSWER, ProxyHungUp, SshError, explain
 from fleetwatch.ssh.route import Route
+from fleetwatch.util.redaction import redact
 
 _MAX_STARTS = 64  # each is a process, and too many at once all time out
 _KEPT_BYTES = 4096
@@ -153,7 +153,7 @@ def _looks_unreachable(error: Exception) -> bool:
 def _assign_blame(error: Exception, proxy: _Proxy, route: Route, limit: float) -> Exception:
     was_greeted = bool(_BANNER.search(proxy.greeting))
     output = proxy.errors or (b"" if was_greeted else proxy.greeting)
-    said = redacted(output.decode(errors="replace"))
+    said = redact(output.decode(errors="replace"))
     for line in said.splitlines():
         if _is_about_machine(line.strip().lower(), route):
             message = f"SSH to {route} through its ProxyCommand failed: {plain(line, _QUOTED)}"

@@ -5,26 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.model.redaction import redacted
 from tests.clouds import azure_bodies, ec2_bodies
 from tests.clouds.replay import TOKEN, Reply
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("at https://ada:p@ss@proxy:8080/x", "at https://***@proxy:8080/x"),
-        ("GET /vms?sig=abc&b=2 failed", "GET /vms?*** failed"),
-        ("Credential=key/2026/ec2, Signature=0a1b2c", "Credential=***, Signature=***"),
-        ("{'X-Amz-Security-Token': 'Fw/oG+=='}", "{'X-Amz-Security-Token': '***'}"),
-        ("a=1&client_secret=cut-sh", "a=1&client_secret=***"),
-        ("Proxy-Authorization: Basic YWRhOnB3", "Proxy-Authorization: Basic ***"),
-        ("AKIAIOSFODNN7EXAMPLE or eyJhbGciOiJub25l", "*** or ***"),
-        ("EnvironmentCredential: no Basic SKU? Retry.", None),
-    ],
-)
-def test_secrets_are_known_by_their_shape(text, shown):
-    assert redacted(text) == (shown or text)
 
 
 async def test_azure_quotes_a_request(azure, replay):

@@ -60,7 +60,7 @@ async def test_a_user_name_is_never_run_by_a_proxys_shell(probe, proxy):
     [
         ("echo Token has expired >&2; exit 255", "status 255: Token has expired"),
         ("echo Token has expired", "Token has expired"),
-        ("echo 'wss://host/open?token=secret closed' >&2; exit 1", "wss://host/open?*** closed"),
+        ("echo 'wss://host/open?token=secret closed' >&2; exit 1", "wss://host/*** closed"),
         ("no-such-proxy %h %p", "no-such-proxy"),
         ("false", "it gave no reason"),
         ("true", "it gave no reason"),

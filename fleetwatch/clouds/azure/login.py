@@ -17,7 +17,7 @@ from fleetwatch.clouds.azure.errors import SIGN_IN
 from fleetwatch.clouds.calls import LOGIN_SECONDS
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.operation import Trouble
-from fleetwatch.model.redaction import keep_secret
+from fleetwatch.util.redaction import remember_secrets
 
 PUBLIC_CLOUD = "https://management.azure.com"
 _SOVEREIGN_AUTHORITIES = {
@@ -56,7 +56,7 @@ class Login:
             async with asyncio.timeout(LOGIN_SECONDS), self._lock:
                 if not self._token or self._token.expires_on < time.time() + _RENEW_EARLY_SECONDS:
                     self._token = await self._sign_in()
-                    keep_secret(self._token.token)
+                    remember_secrets(self._token.token)
                 return self._token.token
         except Exception as cause:
             detail = f"cannot sign in to Azure: {_reason(cause)}"

@@ -21,7 +21,7 @@ from fleetwatch import __version__
 from fleetwatch.clouds.calls import REQUEST_SECONDS
 from fleetwatch.clouds.ec2.skimming import skim_listings
 from fleetwatch.config.fleets.ec2 import Ec2Fleet
-from fleetwatch.model.redaction import keep_secret
+from fleetwatch.util.redaction import remember_secrets
 
 _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 1},
@@ -110,7 +110,7 @@ def _credentials(session: botocore.session.Session) -> Credentials:
 
 def _hide(credentials: Credentials) -> None:
     keys = credentials.get_frozen_credentials()  # renews them if they are about to expire
-    keep_secret(keys.access_key, keys.secret_key, keys.token)
+    remember_secrets(keys.access_key, keys.secret_key, keys.token)
 
 
 def _serves_ec2_alone(url: str) -> bool:

@@ -10,11 +10,11 @@ from fleetwatch.model.attention import Matter
 from fleetwatch.model.event import Entry
 from fleetwatch.model.job import JOBS
 from fleetwatch.model.mailbox import Mailbox
-from fleetwatch.model.secrets import redact
 from fleetwatch.notify.postman import Postman
 from fleetwatch.notify.sentences import sentence
 from fleetwatch.policy import mail, matters
 from fleetwatch.policy.jobs import standing as jobs
+from fleetwatch.util.redaction import known_secrets, redact
 
 _FIRST_LISTING = 60  # until then, what is on record may be left over from long ago
 _SKIPPED_UNSAVED = 1000  # other fleets' events, which are cheaper to pass again than to note
@@ -35,7 +35,9 @@ class Reporter:
         if whole or has_tried or last_call or self._world.now() > self._began + _FIRST_LISTING:
             found = [*await self._matters(whole=whole), *more]
             at, name = self._world.clock(), arbiter.fleet.name
-            box, news = mail.reviewed(box, found, channel.settings, name, at, whole=whole)
+            box, news = mail.reviewed(
+                box, found, channel.settings, name, at, known_secrets(), whole=whole
+            )
             box = self._posted(postman, box, news)
         if box != postman.box or read > box.read + _SKIPPED_UNSAVED:
             await postman.keep(replace(box, read=read))
@@ -67,7 +69,8 @@ class Reporter:
         found = (
             matters.of_loss(each, records.get(each["machine_id"]), situation) for each in losses
         )
-        return [mail.notice(each, situation.fleet.name, at, at.steady) for each in found if each]
+        fleet, secrets = situation.fleet.name, known_secrets()
+        return [mail.notice(loss, fleet, at, at.steady, secrets) for loss in found if loss]
 
     async def _matters(self, *, whole: bool) -> list[Matter]:
         arbiter, store = self._arbiter, self._world.store
