@@ -4,6 +4,7 @@ from fleetwatch.model.event import Change
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Need, Remedy, Repair, Step
+from fleetwatch.util.backoff import backoff
 
 _FIRST_WAIT = 15
 _LONGEST_WAIT = 5 * 60
@@ -13,7 +14,7 @@ _PATIENCE = 6  # tries
 
 
 def back_off(tries: int, first: float = _FIRST_WAIT) -> float:
-    return min(first * 2.0 ** min(tries - 1, 16), _LONGEST_WAIT)
+    return backoff(tries - 1, first=first, longest=_LONGEST_WAIT)
 
 
 def may_pass_soon(failure: Failure, tries: int) -> bool:

@@ -4,6 +4,7 @@ from fleetwatch.model.event import Change
 from fleetwatch.model.record import Parking
 from fleetwatch.model.text import span
 from fleetwatch.policy import idle, plan
+from fleetwatch.util.backoff import backoff
 
 _FIRST_REST = 3600
 _LONGEST_REST = 24 * 3600
@@ -35,7 +36,7 @@ def park_off(change: Change, now: float) -> Change:
 
 def _park(change: Change, why: str, code: str, finding: str, now: float, *, off: bool) -> Change:
     times = change.record.times_parked
-    rest = min(_FIRST_REST * 2 ** min(times, 16), _LONGEST_REST)
+    rest = round(backoff(times, first=_FIRST_REST, longest=_LONGEST_REST))
     return change.set(parking=Parking(now + rest, off), times_parked=times + 1).log(
         "machine.parked",
         f"{why}; it gets one more try in {span(rest)}",

@@ -19,6 +19,7 @@ from fleetwatch.model.vacancy import Vacancy
 from fleetwatch.policy import census
 from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.situation import Situation
+from fleetwatch.util.backoff import backoff
 
 _FIRST_PAUSE = 15 * 60
 _LONGEST_PAUSE = 4 * 3600
@@ -175,7 +176,7 @@ def _after_trial(storm: Storm, trial: _Trial, affected: int, now: float) -> Stor
     if ending is Ending.CANCELLED:
         return storm
     earlier = storm.tried if len(storm.tried) < affected else ()
-    pause = min(_FIRST_PAUSE * 2 ** min(storm.failures, 16), _LONGEST_PAUSE)
+    pause = backoff(storm.failures, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE)
     return Storm(1, storm.failures + 1, now + pause, (*earlier, trial.machine_id))
 
 
