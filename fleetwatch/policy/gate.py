@@ -21,7 +21,7 @@ from fleetwatch.model.placeholders import private_address
 from fleetwatch.model.record import Record, Unready
 from fleetwatch.model.repair import Ending, Remedy
 from fleetwatch.model.text import plain, span
-from fleetwatch.policy import boots, census, hooks, limit, orders, plan
+from fleetwatch.policy import boots, census, hooks, limit, orders, plan, readiness
 from fleetwatch.policy.evidence import NEVER_UP
 from fleetwatch.policy.findings import judge
 from fleetwatch.policy.situation import Situation
@@ -88,7 +88,7 @@ def tally(scene: Scene, at_least: int | None = None) -> Tally:
     good, missing = [], []
     due: dict[str, Order] = {}
     for record in records:
-        if is_good(record):
+        if readiness.is_fit_for(record, readiness.Use.HOST_FILE):
             good.append(record)
         elif not _is_silent(record):
             missing.append((record, plain(_lack(record, scene))))
@@ -99,14 +99,6 @@ def tally(scene: Scene, at_least: int | None = None) -> Tally:
             if order and (len(due) < room or has_place):
                 due[record.machine.id] = order
     return Tally(at_least or scene.fleet.size or len(records) or 1, good, missing, due)
-
-
-def is_good(record: Record) -> bool:
-    # Whatever verdict the config gives these, no work can begin there.
-    is_shut = any(finding.is_ssh_failure for finding in record.findings or ())
-    unusable = is_shut or record.faces_eviction or record.machine.is_windows
-    busy = record.repair or record.order or record.unready or record.down or record.undone_stop
-    return record.is_fit and not (unusable or busy) and bool(private_address(record.machine))
 
 
 def is_mid_repair(scene: Scene) -> bool:

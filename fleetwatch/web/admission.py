@@ -8,6 +8,7 @@ from aiohttp import web
 
 from fleetwatch.model.machine import Power
 from fleetwatch.model.record import Record
+from fleetwatch.policy import readiness
 from fleetwatch.store.errors import StoreError
 from fleetwatch.web import workers
 from fleetwatch.web.reader import Reader
@@ -49,15 +50,17 @@ async def _judge(reader: Reader, worker: str, fleet: str | None) -> tuple[int, d
         if any(each.is_stale for each in view.fleets.values() if fleet in (None, each.name)):
             return 503, {"code": "stale", "reason": "it may be in a fleet whose listing is stale"}
         return 404, {"code": "unknown", "reason": "no machine has that name, id or address"}
-    objection = workers.objection(record) or workers.Objection("fit", "nothing speaks against it")
-    known = {"code": objection.code, "reason": objection.reason}
+    objection = readiness.why_not(record, readiness.Use.QUEUE)
+    known = {"code": "fit", "reason": "nothing speaks against it"}
+    if objection:
+        known = {"code": objection.code, "reason": objection.reason}
     urgency = record.verdict and record.urgency
     document = {"machine": _identity(record) | {"verdict": record.verdict, "urgency": urgency}}
     facts = rows[0].facts
-    if facts.stale or (facts.catching_up and objection.code == "fit"):
+    if facts.stale or (facts.catching_up and not objection):
         reason = _STALE if facts.stale else _CATCHING_UP
         return 503, {"code": "stale", "reason": reason, "last_known": known} | document
-    return 200 if objection.code == "fit" else 423, known | document
+    return 423 if objection else 200, known | document
 
 
 def _candidates(view: View, worker: str, fleet: str | None) -> Sequence[Row]:

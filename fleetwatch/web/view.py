@@ -14,6 +14,7 @@ from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
+from fleetwatch.policy import readiness
 from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.policy.limit import has_hold_tag
 from fleetwatch.policy.standing import Standing
@@ -154,7 +155,7 @@ def _row(facts: Facts, at: Moment) -> Row:
         "held": facts.held,
         "resting": bool(record.parking and record.parking.off and record.repair is None),
         "fit_for_work": not (facts.stale or facts.catching_up)
-        and workers.objection(record) is None,
+        and readiness.is_fit_for(record, readiness.Use.QUEUE),
         "jobs_in_flight": facts.jobs_in_flight,
     }
     counts_as = tuple(total for total in TOTALS if total == "machines" or document[total])

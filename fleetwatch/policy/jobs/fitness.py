@@ -1,22 +1,15 @@
-"""What a machine's record means for a job: may it join, is it lost, is it surely off."""
+"""What a machine's record means for a job: is it on its way, is it lost, is it surely off."""
 
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.job import Loss
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.orders import OrderKind
-from fleetwatch.model.placeholders import private_address
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
 from fleetwatch.policy import plan
 
 # The machine still runs, so the work on it would go on if we did not end it.
 FORESEEN = (Loss.NOTICE, Loss.CONDEMNED, Loss.GONE, Loss.DOWN)
-
-
-def can_join(record: Record) -> bool:
-    in_hand = record.repair or record.order or record.unready or record.departed
-    known = record.boot_id and not record.machine.is_windows and private_address(record.machine)
-    return bool(record.is_fit and known and not in_hand and not record.faces_eviction)
 
 
 def is_on_its_way(record: Record) -> bool:

@@ -9,6 +9,7 @@ from fleetwatch.model.hostfile import Format, Host, host_of, in_order
 from fleetwatch.model.job import Generation, JobEvent, Member
 from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain
+from fleetwatch.policy import readiness
 from fleetwatch.policy.jobs import fitness, unsearched
 from fleetwatch.policy.jobs.scene import Draft
 
@@ -77,7 +78,8 @@ def free(draft: Draft) -> dict[str, Record]:
     """The machines that the job could use, best first."""
     scene = draft.scene
     out = {*scene.barred, *scene.unreadable, *scene.taken, *scene.foreign}
-    fit = (each for key, each in scene.records.items() if key not in out and fitness.can_join(each))
+    unclaimed = (record for key, record in scene.records.items() if key not in out)
+    fit = (record for record in unclaimed if readiness.is_fit_for(record, readiness.Use.JOB))
     ranked = sorted(in_order(fit), key=lambda each: each.verdict is Verdict.WARN)
     return {each.machine.id: each for each in ranked}
 
@@ -196,7 +198,7 @@ def _lack(record: Record, is_taken: bool, is_unreadable: bool) -> str | None:
         return "runs another job"
     if is_unreadable:
         return "cannot be read from the cloud"
-    if fitness.can_join(record):
+    if readiness.is_fit_for(record, readiness.Use.JOB):
         return None
     if record.verdict is None:
         return f"is {record.machine.power}"
