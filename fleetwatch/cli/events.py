@@ -20,7 +20,7 @@ from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import did_you_mean, plain
 from fleetwatch.notify.sentences import sentence
 from fleetwatch.reports.spreadsheet import as_csv
-from fleetwatch.reports.wording import dated, seconds_of
+from fleetwatch.reports.times import dated, seconds_of
 from fleetwatch.store.history import History, Selection
 from fleetwatch.store.store import Store
 

@@ -12,12 +12,12 @@ from fleetwatch.cli import reading, targets
 from fleetwatch.cli.process import UsageError, say
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import count, plain
-from fleetwatch.reports.account import data, words
-from fleetwatch.reports.account.books import Account, FleetAccount, gather
-from fleetwatch.reports.account.page import DOCTYPE, page
 from fleetwatch.reports.folding import short_names
 from fleetwatch.reports.terminal import layout
-from fleetwatch.reports.wording import dated
+from fleetwatch.reports.times import dated
+from fleetwatch.reports.usage import export, words
+from fleetwatch.reports.usage.figures import FleetUsage, Usage, gather
+from fleetwatch.reports.usage.page import DOCTYPE, page
 
 _WEEK = 7 * 86400
 _MOST_MACHINES, _MOST_CARDS = 10, 3
@@ -46,8 +46,8 @@ class Request:
             if until <= kept:
                 raise UsageError(f"keep_history keeps nothing from before {dated(kept)}")
             fleets = [*named.values()] or config.fleet
-            account = await gather(fleets, store, at, max(asked, kept), until, config.currency)
-        self._give(replace(account, is_cut=asked < kept))
+            usage = await gather(fleets, store, at, max(asked, kept), until, config.currency)
+        self._give(replace(usage, is_cut=asked < kept))
         return ExitCode.OK
 
     def _range(self, now: float) -> tuple[float, float]:
@@ -59,18 +59,18 @@ class Request:
             raise UsageError(f"--since, {dated(start)}, must be before the end, {dated(end)}")
         return start, end
 
-    def _give(self, account: Account) -> None:
+    def _give(self, usage: Usage) -> None:
         if self.as_json:
-            reading.write(f"{json.dumps(data.document(account))}\n")
+            reading.write(f"{json.dumps(export.document(usage))}\n")
         elif self.as_csv:
-            reading.write(data.spreadsheet(account).encode())  # a file is UTF-8 in any locale
+            reading.write(export.spreadsheet(usage).encode())  # a file is UTF-8 in any locale
         elif self.html is None:
-            reading.write(f"{layout.painted(_text(account, self.in_full))}\n")
+            reading.write(f"{layout.painted(_text(usage, self.in_full))}\n")
         elif str(self.html) == "-":
-            reading.write(page(account, in_full=self.in_full).encode())
+            reading.write(page(usage, in_full=self.in_full).encode())
         else:
-            _save(page(account, in_full=self.in_full), self.html)
-            say(f"{words.headline(account)}\nWrote {plain(str(self.html))}.")
+            _save(page(usage, in_full=self.in_full), self.html)
+            say(f"{words.headline(usage)}\nWrote {plain(str(self.html))}.")
 
 
 def _save(text: str, path: Path) -> None:
@@ -85,17 +85,17 @@ def _save(text: str, path: Path) -> None:
         raise UsageError(f"cannot write {named}: {error.strerror}; name another file") from None
 
 
-def _text(account: Account, in_full: bool) -> Iterator[Text]:
-    yield from layout.paragraph(words.period(account))
-    yield from layout.paragraph(words.headline(account), "bold")
-    for fleet in account.fleets:
+def _text(usage: Usage, in_full: bool) -> Iterator[Text]:
+    yield from layout.paragraph(words.period(usage))
+    yield from layout.paragraph(words.headline(usage), "bold")
+    for fleet in usage.fleets:
         yield Text()
-        yield from _fleet(fleet, account.currency, in_full)
+        yield from _fleet(fleet, usage.currency, in_full)
     yield Text()
-    yield from layout.paragraph(" ".join(words.notes(account)), "dim")
+    yield from layout.paragraph(" ".join(words.notes(usage)), "dim")
 
 
-def _fleet(fleet: FleetAccount, currency: str, in_full: bool) -> Iterator[Text]:
+def _fleet(fleet: FleetUsage, currency: str, in_full: bool) -> Iterator[Text]:
     settings = fleet.fleet
     yield Text(f"Fleet {settings.name}: {settings.cloud}, {settings.mode} mode", "bold")
     if not fleet.machines:
@@ -114,9 +114,9 @@ def _fleet(fleet: FleetAccount, currency: str, in_full: bool) -> Iterator[Text]:
     machines, rest = words.worst(fleet, None if in_full else _MOST_MACHINES)
     if machines:
         headings = [*_HEADINGS, *([] if settings.hourly_price is None else [plain(currency, 12)])]
-        names = [each.line.name for each in machines]
+        names = [each.timeline.name for each in machines]
         labels = {name: plain(name, 256) for name in names} if in_full else short_names(names)
-        rows = [[labels[e.line.name], *words.cells(e, fleet, currency), ""] for e in machines]
+        rows = [[labels[e.timeline.name], *words.cells(e, fleet), ""] for e in machines]
         yield Text()
         yield from layout.columns([[*headings, ""], *rows], right=range(1, len(headings)))
         if rest:

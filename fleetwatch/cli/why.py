@@ -16,11 +16,11 @@ from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import plain
+from fleetwatch.reports.times import dated
+from fleetwatch.reports.why import why
 from fleetwatch.reports.why.answer import Answer
-from fleetwatch.reports.why.inquiry import why
-from fleetwatch.reports.why.sources import Sources
-from fleetwatch.reports.why.subjects import Unnamed
-from fleetwatch.reports.wording import dated
+from fleetwatch.reports.why.evidence import Sources
+from fleetwatch.reports.why.subjects import BadName
 from fleetwatch.store.errors import StoreError
 
 _WIDEST = 100
@@ -39,10 +39,10 @@ async def explain(
         sources = Sources(config.fleet, store, now, config.keep_history, connect, patience)
         try:
             answer = await why(name.strip().encode(errors="replace").decode(), period, sources)
-        except Unnamed as error:
+        except BadName as error:
             problems = [
                 plain(f"fleet {fleet} could not be asked about it: {heard.problem}")
-                for fleet, heard in sources.testimonies.items()
+                for fleet, heard in sources.cloud_histories.items()
                 if heard.problem
             ]
             kind = StoreError if problems else UsageError  # what cannot be reached exits 3

@@ -52,10 +52,11 @@ def sentence(entry: Entry) -> str:
 
 def _worded(entry: Entry) -> str:
     template = SENTENCES[entry["event"]]
-    if entry.get("evidence", {}).get("mode") == "observe":
+    is_observed = entry.get("evidence", {}).get("mode") == "observe"
+    if is_observed:
         template = "would be {remedied} in repair mode: {reason}"
     # Not of a repair that has been planned in earnest, since its wait is over.
-    looks_ahead = entry["event"] == "machine.verdict" or template.startswith("would be")
+    looks_ahead = entry["event"] == "machine.verdict" or is_observed
     if looks_ahead and entry.get("urgency") == Urgency.IDLE:
         template = template.replace(": {reason}", " once it is idle: {reason}")
     if (entry["event"], entry.get("code")) == ("machine.explained", "unknown"):

@@ -22,12 +22,16 @@ _NO_EFFECT = Failure(Trouble.UNCERTAIN, "NoEffect", "it had no effect")
 def step_done(change: Change, facts: Facts, reason: str) -> Change:
     repair, need = facts.repair, facts.repair.need
     if repair.step.action:
+        took = round(facts.now - repair.step_began, 1)
+        evidence: dict[str, object] = {"took_s": took, "tries": repair.tries}
+        if repair.step is Step.STOP:
+            evidence["power"] = change.record.machine.power  # a halted machine is still billed
         change = change.log(
             "action.succeeded",
             reason,
             action=repair.step.action,
             remedy=need.remedy,
-            evidence={"took_s": round(facts.now - repair.step_began, 1), "tries": repair.tries},
+            evidence=evidence,
         )
     if repair.step in (Step.STOP, Step.REDEPLOY) and need.remedy is not Remedy.DOWN:
         change = replace(change, bad_cards=repair.suspects)

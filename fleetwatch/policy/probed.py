@@ -50,7 +50,7 @@ def probed(
         urgency=change.record.urgency,
         code=findings[0].code if findings else None,
         evidence={
-            "findings": [finding.as_json() for finding in findings],
+            "findings": [finding.as_json() | {"summary": finding.message} for finding in findings],
             "boot_id": report.boot_id,
             "uptime_s": report.uptime,
         },

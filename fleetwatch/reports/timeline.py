@@ -1,47 +1,144 @@
-"""Each machine's states over a time, from its events and the times that its fleet was watched."""
+"""Each machine's states over a time, from its events and the times that its fleet was watched.
+
+All times are by the wall clock.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model import frozen_wording
 from fleetwatch.model.event import Entry, timestamp
-from fleetwatch.model.machine import Power
+from fleetwatch.model.health import Evidence, Urgency, Verdict
+from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.record import Record
-from fleetwatch.reports.coverage import Coverage, coverage
-from fleetwatch.reports.episodes import Cure, Incident, Span
-from fleetwatch.reports.episodes import State as State
-from fleetwatch.reports.hindsight import corrected
-from fleetwatch.reports.replay import KINDS, OFF_STATES, Mark, Replay
-from fleetwatch.reports.wording import seconds_of
+from fleetwatch.model.repair import Remedy
+from fleetwatch.model.trace import Happening
+from fleetwatch.reports.coverage import Coverage
+from fleetwatch.reports.interruptions import WENT_OFF, Interruption, from_events, with_causes
+from fleetwatch.reports.times import seconds_of
 from fleetwatch.store.selection import Selection
 from fleetwatch.store.store import Store
 
+_KINDS = (
+    *WENT_OFF,
+    *("machine.explained", "machine.started", "machine.rebooted", "machine.left"),
+    *("machine.verdict", "action.planned", "action.started", "action.succeeded", "action.failed"),
+    *("repair.succeeded", "repair.failed", "repair.cancelled", "order.done"),
+)
+_REPAIRS = frozenset(remedy for remedy in Remedy if remedy.is_cure)
+_ON_PURPOSE = (StopCause.REQUESTED, "replaced")  # causes of going off
 _LEAD_IN = 24  # events before the range: enough to reach back across a whole repair
 _ADOPTION_TAKES = 60
 _SILENT_AFTER = 24 * 3600  # an absence after which a machine that is found off gets no event
 
 
+class State(StrEnum):
+    UP = "up"  # running, and found healthy or only warned of
+    STARTING = "starting"  # running, and this boot is yet to be judged
+    UNKNOWN = "unknown"  # running, and the probe could not tell
+    FAULTY = "faulty"
+    REPAIRING = "repairing"
+    EVICTED = "evicted"
+    DOWN = "down"  # off, and nobody is known to have wanted that; or parked
+    OFF = "off"  # by a person, or since before it was watched
+    UNWATCHED = "unwatched"
+
+
+_OFF_STATES = (State.EVICTED, State.DOWN, State.OFF)
+_BY_VERDICT = {
+    Verdict.MOVE: State.FAULTY,
+    Verdict.REBOOT: State.FAULTY,
+    Verdict.UNKNOWN: State.UNKNOWN,
+    Verdict.WARN: State.UP,
+    Verdict.HEALTHY: State.UP,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A time that a machine spent in one state."""
+
+    state: State
+    began: float
+    ended: float
+    billed: bool = False  # it was on its host, running or halted
+    reason: str = ""
+
+
+class Kind(StrEnum):
+    """What a downtime is counted as."""
+
+    EVICTION = "eviction"
+    FAULT = "fault"
+    STOP = "stop"  # it went off or was deleted, not by an eviction and not at a person's wish
+    REBOOT = "reboot"  # not by fleetwatch
+
+
+@dataclass(slots=True)
+class Downtime:
+    """An interruption that nobody asked for, and the machine's way back from it."""
+
+    interruption: Interruption
+    kind: Kind
+    noticed: float
+    well_at: float | None  # it happened no earlier
+    up_until: float | None  # when the machine ceased to count as up, if it ever was
+    recovered: float | None = None  # when it was next found fit
+    is_final: bool = False  # the machine was deleted before it recovered
+    # A fault's, over all of its boots: when, and the findings.
+    verdicts: list[tuple[float, list[Evidence]]] = field(default_factory=list)
+
+    @property
+    def is_probable(self) -> bool:
+        """Whether it is an eviction that the cloud has not confirmed."""
+        return self.kind is Kind.EVICTION and not self.interruption.is_explained
+
+
+class Outcome(StrEnum):
+    """How a repair ended."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    REFUSED = "refused"  # by the cloud, so the machine was never touched
+    REPLACED = "replaced"  # the machine was given up
+    UNFINISHED = "unfinished"
+
+
+@dataclass(slots=True)
+class PastRepair:
+    """One repair, as its events tell of it. A start after an eviction is none."""
+
+    remedy: str
+    began: float
+    outcome: Outcome = Outcome.UNFINISHED
+
+
 @dataclass(frozen=True, slots=True)
 class Timeline:
+    """What one machine went through in a range of time."""
+
     fleet: str
     id: str
     name: str
     spans: Sequence[Span]  # in order; there are none for when it was not in the fleet
-    incidents: Sequence[Incident]  # noticed in the range
-    cures: Sequence[Cure]  # begun in it
+    downtimes: Sequence[Downtime]  # noticed in the range
+    repairs: Sequence[PastRepair]  # begun in it
 
     def as_json(self) -> dict[str, Any]:
         spans = [
             {
-                "state": each.state,
-                "began": timestamp(each.began),
-                "ended": timestamp(each.ended),
-                "reason": each.reason,
+                "state": span.state,
+                "began": timestamp(span.began),
+                "ended": timestamp(span.ended),
+                "reason": span.reason,
             }
-            for each in self.spans
+            for span in self.spans
         ]
         return {"fleet": self.fleet, "id": self.id, "name": self.name, "spans": spans}
 
@@ -54,91 +151,251 @@ async def timelines(
     until: float | None = None,
     machine_ids: Collection[str] | None = None,
 ) -> list[Timeline]:
-    """By name, of the machines that the fleet had in that range of the wall clock."""
+    """By name, of the machines that the fleet had in that range."""
     until = at.wall if until is None else min(until, at.wall)
-    watched = coverage(await store.history.watches(fleet.name), fleet, at.wall)
+    coverage = Coverage(fleet, await store.history.watches(fleet.name), at.wall)
     records = await store.survey.records(fleet.name, machine_ids)
     ids = [record.machine.id for record in records]
-    earlier = Selection(until=since, machine_ids=ids, kinds=KINDS)
+    earlier = Selection(until=since, machine_ids=ids, kinds=_KINDS)
     # Not cut at `until`: later events explain earlier ones.
-    later = Selection(since, None, [fleet.name], machine_ids, KINDS)
+    later = Selection(since, None, [fleet.name], machine_ids, _KINDS)
     events: dict[str | None, dict[int, Entry]] = defaultdict(dict)
-    for entry in await _lead_in(store, earlier):
-        events[entry.get("machine_id")][entry["seq"]] = entry
+    for event in await _lead_in(store, earlier):
+        events[event.get("machine_id")][event["seq"]] = event
     async for page in store.history.pages(later):
-        for entry in page:
-            events[entry.get("machine_id")][entry["seq"]] = entry
+        for event in page:
+            events[event.get("machine_id")][event["seq"]] = event
 
     found = []
     for record in records:
         machine = record.machine
-        replay = _replay(record, corrected([*events[machine.id].values()]), watched, at)
-        _bound(replay, watched, fleet)
-        spans = list(_spans(replay.marks, watched, since, until))
-        incidents = [each for each in replay.incidents if since <= each.noticed <= until]
-        cures = [each for each in replay.cures if since <= each.began <= until]
-        if spans or incidents:
-            found.append(Timeline(fleet.name, machine.id, machine.name, spans, incidents, cures))
-    return sorted(found, key=lambda each: (each.name, each.id))
+        replay = _replay(record, with_causes(events[machine.id].values()), coverage, at)
+        _date_by_looks(replay, coverage)
+        spans = list(_spans(replay.changes, coverage, since, until))
+        downtimes = [down for down in replay.downtimes if since <= down.noticed <= until]
+        repairs = [repair for repair in replay.repairs if since <= repair.began <= until]
+        if spans or downtimes:
+            found.append(Timeline(fleet.name, machine.id, machine.name, spans, downtimes, repairs))
+    return sorted(found, key=lambda timeline: (timeline.name, timeline.id))
 
 
 async def _lead_in(store: Store, earlier: Selection) -> list[Entry]:
-    entries = await store.survey.latest_of_each(earlier, _LEAD_IN)
+    events = await store.survey.latest_of_each(earlier, _LEAD_IN)
     # Calls that failed over and over can hide the event that says what they were for.
-    calls = Counter(each["machine_id"] for each in entries if each["event"].startswith("action."))
+    calls = Counter(event["machine_id"] for event in events if event["event"].startswith("action."))
     hidden = {machine_id for machine_id, number in calls.items() if number == _LEAD_IN}
     further = await store.history.events(replace(earlier, machine_ids=hidden))
-    return sorted([*entries, *further], key=lambda entry: entry["seq"])
+    return sorted([*events, *further], key=lambda event: event["seq"])
 
 
-def _replay(record: Record, entries: Sequence[Entry], watched: Coverage, at: Moment) -> Replay:
+class _StateChange(NamedTuple):
+    at: float
+    state: State | None  # None: it is not in the fleet
+    billed: bool
+    reason: str
+
+
+class _Replay:
+    """Follows one machine's state, downtimes and repairs through its events."""
+
+    def __init__(
+        self, began: float, state: State, interruptions: Iterable[Interruption], *, billed: bool
+    ) -> None:
+        self.state: State | None = state  # leaving a repair aside; None once it has departed
+        self.changes = [_StateChange(began, state, billed, "")]
+        self.downtimes: list[Downtime] = []
+        self.repairs: list[PastRepair] = []
+        self._begun_by = {interruption.seq: interruption for interruption in interruptions}
+        self._billed, self._reason = billed, ""
+        self._open: list[Downtime] = []  # not yet recovered from
+        self._repair: PastRepair | None = None
+        self._up_until: float | None = None
+        self._booted = False  # its next verdict is the first of a boot
+        self._works_on = False  # with a fault that its work survives, and that is still open
+
+    def take(self, event: Entry) -> None:
+        at, name = seconds_of(event["ts"]), event["event"]
+        if name == "machine.verdict":
+            self._judged(event, at)
+        elif self.state is None:
+            return  # the events of its vacancy bear its id
+        elif name in WENT_OFF:
+            at = self._went_off(event, at)
+        elif name == "machine.left":
+            self._depart(Outcome.CANCELLED)
+        elif name == "machine.rebooted":
+            self._count(event, at, Kind.REBOOT)
+            self._came_up(event)
+        elif name == "machine.started":
+            self._came_up(event)
+        elif name == "order.done" and event.get("code") == "down":
+            self.switch(State.OFF, event.get("reason", ""), billed=False)
+        elif name.startswith("action."):
+            self._acted(event, at)
+        elif name.startswith("repair.") and event.get("remedy") in _REPAIRS:
+            self._end_repair(Outcome(name.removeprefix("repair.")))
+        self.mark(at)
+
+    def switch(self, state: State, reason: str, *, billed: bool) -> None:
+        self.state, self._reason, self._billed = state, reason, billed
+        if state is State.OFF:
+            self._open = []  # how long a person leaves it off is no time to recover
+
+    def mark(self, at: float) -> None:
+        """Note that the state holds from then on, if it is a new one."""
+        state, reason, last = self.state, self._reason, self.changes[-1]
+        if self._repair and state not in (None, State.OFF):
+            state, reason = State.REPAIRING, self._repair.remedy
+        if state is State.UP and not self._works_on:
+            for downtime in self._open:
+                downtime.recovered = at
+            self._open = []
+        if last.state is State.UP:
+            self._up_until = at
+        if (state, self._billed) != (last.state, last.billed):
+            self.changes.append(_StateChange(max(at, last.at), state, self._billed, reason))
+
+    def _came_up(self, event: Entry) -> None:
+        self._booted = True
+        self.switch(State.STARTING, event.get("reason", ""), billed=True)
+
+    def _judged(self, event: Entry, at: float) -> None:
+        state = _BY_VERDICT[event["verdict"]]
+        if state is State.FAULTY:
+            self._found_faulty(event, at)
+        self._booted = self._booted and state is State.UNKNOWN
+        self._works_on = event.get("urgency") == Urgency.IDLE
+        state = State.UP if self._works_on else state
+        self.switch(state, "" if state is State.UP else event.get("reason", ""), billed=True)
+
+    def _found_faulty(self, event: Entry, at: float) -> None:
+        """All faults until the machine is fit again are one downtime."""
+        evidence = event.get("evidence", {})
+        fault = next((downtime for downtime in self._open if downtime.kind is Kind.FAULT), None)
+        if fault is None:
+            fault = self._count(event, at, Kind.FAULT)
+            if fault and self._booted and evidence.get("uptime_s") is not None:
+                fault.well_at = at - evidence["uptime_s"]
+        if fault:
+            fault.verdicts.append((at, evidence.get("findings", [])))
+
+    def _went_off(self, event: Entry, at: float) -> float:
+        """Returns when it did, which the cloud may put before we noticed."""
+        cause, evidence = event.get("code"), event.get("evidence", {})
+        is_guess = cause is None and event["event"] == "machine.evicted"
+        evicted = is_guess or cause == StopCause.EVICTED
+        was_on = self.state not in _OFF_STATES
+        state = State.EVICTED if evicted else State.DOWN
+        if cause in _ON_PURPOSE or (self.state is State.OFF and not evicted):
+            state = State.OFF
+        elif was_on:
+            self._count(event, at, Kind.STOP)
+        self.switch(state, event.get("reason", ""), billed=evidence.get("power") == Power.HALTED)
+        if event["event"] == "machine.gone":
+            for downtime in self._open:
+                downtime.is_final = True
+            self._depart(Outcome.REPLACED if cause == "replaced" else Outcome.CANCELLED)
+        return min(seconds_of(evidence["at"]), at) if was_on and evidence.get("at") else at
+
+    def _count(self, event: Entry, at: float, kind: Kind) -> Downtime | None:
+        """Begin a downtime, if the event begins an interruption that nobody asked for."""
+        interruption = self._begun_by.get(event["seq"])
+        if interruption is None or interruption.cause in _ON_PURPOSE:
+            return None
+        kind = Kind.EVICTION if interruption.what is Happening.EVICTED else kind
+        up_until = at if self.state is State.UP else self._up_until
+        downtime = Downtime(interruption, kind, at, interruption.well_at, up_until)
+        self.downtimes.append(downtime)
+        self._open.append(downtime)
+        return downtime
+
+    def _acted(self, event: Entry, at: float) -> None:
+        name, action, remedy = event["event"], event.get("action"), event.get("remedy", "")
+        evidence = event.get("evidence", {})
+        if action == "launch":
+            return
+        if name == "action.planned" and remedy in _REPAIRS and evidence.get("mode") != "observe":
+            if not (self._repair and self._repair.remedy == remedy):
+                self._end_repair(Outcome.CANCELLED)
+                self._repair = PastRepair(remedy, at)
+                self.repairs.append(self._repair)
+        elif name == "action.failed":
+            is_first = action != "start" and evidence.get("tries") == 1
+            if is_first and event.get("code") != "uncertain":
+                self._end_repair(Outcome.REFUSED)
+        elif name != "action.planned" and remedy in _REPAIRS and self._repair is None:
+            if not (self.repairs and self.repairs[-1].outcome is Outcome.REFUSED):
+                self.repairs.append(PastRepair(remedy, at))
+            self._repair = self.repairs[
+                -1
+            ]  # what looked like a refusal was a call that failed late
+            self._repair.outcome = Outcome.UNFINISHED
+        if name == "action.succeeded" and action == "stop":
+            state = State.OFF if remedy == Remedy.DOWN else State.DOWN
+            power = evidence.get("power") or frozen_wording.power_after_stop(
+                event.get("reason", "")
+            )
+            self.switch(state, f"stopped by fleetwatch ({remedy})", billed=power == Power.HALTED)
+        elif name == "action.succeeded" and action == "start":
+            self._came_up(event)
+
+    def _end_repair(self, outcome: Outcome) -> None:
+        if self._repair:
+            self._repair.outcome, self._repair = outcome, None
+
+    def _depart(self, outcome: Outcome) -> None:
+        self._end_repair(outcome)
+        self.state, self._billed, self._open = None, False, []
+
+
+def _replay(record: Record, events: Sequence[Entry], coverage: Coverage, at: Moment) -> _Replay:
     adopted = at.to_wall(record.adopted_at) if record.adopted_at else 0
-    began = min(adopted, seconds_of(entries[0]["ts"])) if entries else adopted
-    state = _at_first(record, entries, adopted)
-    halted = not entries and record.machine.power is Power.HALTED
-    replay = Replay(began, state, billed=halted or state not in OFF_STATES)
+    began = min(adopted, seconds_of(events[0]["ts"])) if events else adopted
+    state = _first_state(record, events, adopted)
+    halted = not events and record.machine.power is Power.HALTED
+    billed = halted or state not in _OFF_STATES
+    replay = _Replay(began, state, from_events(events, coverage), billed=billed)
 
-    def catch_up(moment: float) -> None:
-        if replay.state is None and replay.marks[-1][0] < adopted <= moment:
+    def rejoin_by(moment: float) -> None:
+        if replay.state is None and replay.changes[-1].at < adopted <= moment:
             replay.switch(State.UP, "", billed=True)  # it left the fleet, and has come back
             replay.mark(adopted)
 
     def found_off(moment: float) -> None:
-        if replay.state not in (None, *OFF_STATES) and moment >= replay.marks[-1][0]:
+        if replay.state not in (None, *_OFF_STATES) and moment >= replay.changes[-1].at:
             replay.switch(State.OFF, "it went off while nobody watched", billed=False)
             replay.mark(moment)
 
-    for entry in entries:
+    for event in events:
         if replay.state is None:
-            catch_up(seconds_of(entry["ts"]))
-        if _shows_off(entry) and replay.state not in OFF_STATES:
-            found_off(watched.last_return(seconds_of(entry["ts"]), _SILENT_AFTER))
-        replay.take(entry)
-    catch_up(at.wall)
+            rejoin_by(seconds_of(event["ts"]))
+        if _shows_off(event) and replay.state not in _OFF_STATES:
+            found_off(coverage.last_return(seconds_of(event["ts"]), _SILENT_AFTER))
+        replay.take(event)
+    rejoin_by(at.wall)
     if record.outage and not record.outage.witnessed and not record.repair:
         found_off(at.to_wall(record.outage.since))
     return replay
 
 
-def _bound(replay: Replay, watched: Coverage, fleet: Fleet) -> None:
+def _date_by_looks(replay: _Replay, coverage: Coverage) -> None:
     """Where no event says when it was last seen well, that was the look before."""
-    between_looks = fleet.interval + fleet.ssh.probe_timeout
-    for incident in replay.incidents:
-        if incident.well_at is None and incident.up_until is not None:
-            looked = watched.look_before(incident.up_until, between_looks)
+    for downtime in replay.downtimes:
+        if downtime.well_at is None and downtime.up_until is not None:
+            looked = coverage.look_before(downtime.up_until)
             # One that was adopted with its fault was never seen well.
-            incident.well_at = looked if looked and looked >= replay.marks[0][0] - 1 else None
+            downtime.well_at = looked if looked and looked >= replay.changes[0].at - 1 else None
 
 
-def _at_first(record: Record, entries: Sequence[Entry], adopted: float) -> State:
+def _first_state(record: Record, events: Sequence[Entry], adopted: float) -> State:
     """A machine that is adopted in good health, or switched off, gets no event."""
-    if not entries:
+    if not events:
         if record.verdict is None:
             return State.UP if record.up_since else State.OFF
         if record.findings is None or record.booting_since:
             return State.STARTING
         return State.UP if record.is_fit else State.FAULTY if record.faults else State.UNKNOWN
-    first = entries[0]
+    first = events[0]
     is_of_adoption = seconds_of(first["ts"]) < adopted + _ADOPTION_TAKES
     if first["event"] == "machine.verdict" and is_of_adoption:
         return State.UP if first.get("evidence", {}).get("last_seen_well") else State.STARTING
@@ -150,23 +407,25 @@ def _at_first(record: Record, entries: Sequence[Entry], adopted: float) -> State
     return State.OFF if was_off else State.UP
 
 
-def _shows_off(entry: Entry) -> bool:
-    return entry["event"] == "machine.started" or (
-        entry["event"] == "action.planned" and entry.get("action") == "start"
+def _shows_off(event: Entry) -> bool:
+    return event["event"] == "machine.started" or (
+        event["event"] == "action.planned" and event.get("action") == "start"
     )
 
 
-def _spans(marks: Sequence[Mark], watched: Coverage, since: float, until: float) -> Iterator[Span]:
-    ends = [*(mark[0] for mark in marks[1:]), until]
+def _spans(
+    changes: Sequence[_StateChange], coverage: Coverage, since: float, until: float
+) -> Iterator[Span]:
+    ends = [*(change.at for change in changes[1:]), until]
     unwatched: Span | None = None  # held back, so that it is one span whatever went on in it
-    for (began, state, billed, reason), ended in zip(marks, ends, strict=True):
+    for (began, state, billed, reason), ended in zip(changes, ends, strict=True):
         if state is None:
             continue
-        for start, end, seen in watched.cut(max(began, since), min(ended, until)):
-            if unwatched and (seen or unwatched.ended < start):
+        for start, end, is_known in coverage.split(max(began, since), min(ended, until)):
+            if unwatched and (is_known or unwatched.ended < start):
                 yield unwatched
                 unwatched = None
-            if seen:
+            if is_known:
                 yield Span(state, start, end, billed, reason)
             else:
                 unwatched = Span(State.UNWATCHED, unwatched.began if unwatched else start, end)

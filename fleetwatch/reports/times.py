@@ -1,6 +1,7 @@
-"""Times as people type them. What could be read two ways is refused.
+"""Times as people read and type them, in the local zone.
 
-General date parsers guess instead: 01/02 is January, "14" is a day, an unknown zone is dropped.
+A typed time that could be read two ways is refused. General date parsers guess instead: 01/02 is
+January, "14" is a day, an unknown zone is dropped.
 """
 
 import re
@@ -46,6 +47,32 @@ class Period:
 
     def distance(self, moment: float) -> float:
         return max(self.start - moment, moment - self.end, 0)
+
+
+def seconds_of(ts: str) -> float:
+    return datetime.fromisoformat(ts).timestamp()
+
+
+def dated(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
+
+
+class Calendar:
+    """Words the times of one text, giving the date only where it changes."""
+
+    def __init__(self, now: float) -> None:
+        self._today = self._day = time.localtime(now)[:3]
+
+    def __call__(self, moment: float) -> str:
+        local = time.localtime(moment)
+        day, self._day = self._day, local[:3]
+        said = time.strftime("%H:%M:%S %Z", local)
+        if self._day == day:
+            return said
+        if self._day == self._today:
+            return f"{said} today"
+        year = "" if local.tm_year == self._today[0] else " %Y"
+        return said + time.strftime(f" on %a {local.tm_mday} %b{year}", local)
 
 
 def parse(typed: str, now: float) -> Period:

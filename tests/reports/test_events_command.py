@@ -15,7 +15,7 @@ from fleetwatch.model.moment import Moment
 from fleetwatch.model.record import Record
 from fleetwatch.notify.logfile import LogFile
 from fleetwatch.reports.spreadsheet import as_csv
-from fleetwatch.reports.wording import seconds_of
+from fleetwatch.reports.times import seconds_of
 from fleetwatch.store.sqlite import Database
 from fleetwatch.store.store import Store
 

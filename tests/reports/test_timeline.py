@@ -63,7 +63,7 @@ async def test_a_range_begins_in_the_state_that_earlier_events_left(sky):
         await sleep(3 * HOUR)
         found = await lines(sky, EPOCH + HOUR, EPOCH + 2 * HOUR)
     assert seconds(found["vm0"]) == {"faulty": HOUR}
-    assert not found["vm0"].incidents
+    assert not found["vm0"].downtimes
 
 
 @virtual
@@ -73,11 +73,11 @@ async def test_a_guessed_eviction_gives_way_to_the_records(sky):
         await sleep(HOUR)
         sky.switch_off("vm0")
         await sleep(2 * MINUTE)
-        (guess,) = (await lines(sky))["vm0"].incidents
+        (guess,) = (await lines(sky))["vm0"].downtimes
         await sleep(HOUR)
         found = await lines(sky, until=EPOCH + HOUR + 2 * MINUTE)
     assert (guess.kind, guess.is_probable) == ("eviction", True)
-    assert (states(found["vm0"]), found["vm0"].incidents) == (["up", "off"], [])
+    assert (states(found["vm0"]), found["vm0"].downtimes) == (["up", "off"], [])
 
 
 @virtual
@@ -104,8 +104,8 @@ async def test_a_parked_machine_is_down_and_not_billed(sky):
         await sleep(50 * MINUTE)
         line = (await lines(sky))["vm0"]
     assert (line.spans[-1].state, line.spans[-1].billed) == ("down", False)
-    assert [each.outcome for each in line.cures] == ["failed"] * 3
-    assert [(each.kind, each.recovered) for each in line.incidents] == [("fault", None)]
+    assert [each.outcome for each in line.repairs] == ["failed"] * 3
+    assert [(each.kind, each.recovered) for each in line.downtimes] == [("fault", None)]
 
 
 @virtual
@@ -129,5 +129,5 @@ async def test_a_machine_that_works_on_while_it_waits_for_idle_is_up(sky):
         await sleep(HOUR)
         line = (await lines(sky))["vm0"]
     assert states(line) == ["up", *["repairing"] * 3, "up"]
-    (fault,) = line.incidents
+    (fault,) = line.downtimes
     assert fault.recovered > EPOCH + HOUR

@@ -13,11 +13,10 @@ from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.task import Placement, Task
 from fleetwatch.model.trace import Actor, Happening, Trace
 from fleetwatch.policy.tasks import TASKS
-from fleetwatch.reports.times import Period
-from fleetwatch.reports.why.inquiry import why
-from fleetwatch.reports.why.sources import Sources
-from fleetwatch.reports.why.subjects import Unnamed
-from fleetwatch.reports.wording import Calendar
+from fleetwatch.reports.times import Calendar, Period
+from fleetwatch.reports.why import why
+from fleetwatch.reports.why.evidence import Sources
+from fleetwatch.reports.why.subjects import BadName
 from tests.support.virtual import BAD, HOUR, MINUTE, fleet, now, virtual
 
 ALL_CLEAR = "no machine was interrupted, so look at the application"
@@ -73,7 +72,7 @@ async def test_who_what_when_how_long_before_and_what_it_cost(sky):
 
 
 @virtual
-async def test_a_later_blow_or_one_to_another_machine_is_not_the_cause(sky):
+async def test_a_later_interruption_or_one_to_another_machine_is_not_the_cause(sky):
     sky.add(3)
     async with sky.watched():
         began = now()
@@ -231,9 +230,9 @@ async def test_names(sky):
         sky.vms["vm0"] = replace(old, machine=replace(old.machine, id="id-new"))
         await sleep(HOUR)
         assert [each["machine_id"] for each in (await ask(sky, "vm0"))["causes"]] == ["id-vm0"]
-    with pytest.raises(Unnamed, match=r"give one of tiles/ \(fleet\) and id-vm2 \(machine\)"):
+    with pytest.raises(BadName, match=r"give one of tiles/ \(fleet\) and id-vm2 \(machine\)"):
         await ask(sky, "tiles")
-    with pytest.raises(Unnamed, match='did you mean "vm1"'):
+    with pytest.raises(BadName, match='did you mean "vm1"'):
         await ask(sky, "vn1")
     for typed, kind in {"tiles/": "fleet", "id-vm2": "machine", "tiles/vm1": "machine"}.items():
         assert (await ask(sky, typed))["subject"]["kind"] == kind

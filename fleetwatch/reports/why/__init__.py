@@ -1,1 +1,158 @@
-"""Why something failed: find the subject, frame a case, gather the blows, weigh them, and tell."""
+"""Why something failed: from a name and a time to an answer.
+
+`subjects` finds what the name means, and `evidence` gathers its interruptions. For a job or a task,
+`failures` finds the run that failed and `job_cause` weighs them; for a machine or a fleet,
+`machine_history` does. `answer` puts the result in words.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.job import JOBS
+from fleetwatch.model.task import Task
+from fleetwatch.model.text import plain
+from fleetwatch.model.trace import Happening
+from fleetwatch.policy import tasks
+from fleetwatch.reports.interruptions import Interruption
+from fleetwatch.reports.times import Calendar, Period, seconds_of
+from fleetwatch.reports.why import failures, job_cause, machine_history, subjects
+from fleetwatch.reports.why.answer import Answer, Conclusion
+from fleetwatch.reports.why.evidence import LOOK_BACK, Sources
+from fleetwatch.reports.why.failures import FailedRun
+from fleetwatch.reports.why.subjects import Subject
+from fleetwatch.store.history import Selection
+
+_NEAR = 10 * 60  # people remember times roughly
+_CANDIDATES = 200
+
+
+async def why(typed: str, at: Period | None, sources: Sources) -> Answer:
+    """Raises BadName."""
+    since = at.start - 86400 if at else sources.now - LOOK_BACK
+    subject = await subjects.find(typed, sources, since)
+    fleet = next(each for each in sources.fleets if each.name == subject.fleet)
+    if subject.kind in ("machine", "fleet"):
+        answer = await _of_machines(subject, fleet, at, sources)
+    else:
+        answer = await _of_work(subject, fleet, at, sources, since)
+    heard = sources.cloud_histories.get(fleet.name)
+    answer.problems = [heard.problem] if heard and heard.problem else []
+    if answer.problems and not (answer.facts and answer.facts.cloud_history):
+        answer.sentences.append(f"The cloud could not be asked: {plain(answer.problems[0])}")
+    return answer
+
+
+async def _of_machines(
+    subject: Subject, fleet: Fleet, at: Period | None, sources: Sources
+) -> Answer:
+    facts = await machine_history.look(subject, fleet, at, sources)
+    if subject.kind == "fleet":
+        found = [
+            *await _job_failures(subject, at, sources),
+            *_failures(await _tasks(subject, at, sources)),
+        ]
+        failure, interruptions = _choose(found, at), machine_history.latest(facts, at)
+        news = [
+            b for b in interruptions if not (fleet.by_api_alone and b.what is Happening.DELETED)
+        ]
+        if failure and _is_meant(failure, news, at):
+            return await job_cause.explain(subject, fleet, failure, sources)
+    return await machine_history.tell(subject, facts, at, sources)
+
+
+def _is_meant(failure: FailedRun, interruptions: Sequence[Interruption], at: Period | None) -> bool:
+    """Whether a question about a fleet is about this failure, and not its last interruptions."""
+    if at:
+        return at.distance(failure.at) <= _NEAR
+    return not interruptions or interruptions[0].earliest <= failure.at + _NEAR
+
+
+async def _of_work(
+    subject: Subject, fleet: Fleet, at: Period | None, sources: Sources, since: float
+) -> Answer:
+    known: list[Task] = []
+    if subject.kind == "job":
+        found = await _job_failures(subject, at, sources)
+    else:
+        known = await _tasks(subject, at, sources)
+        is_final = subject.kind == "task" and known and known[0].state == "completed"
+        coverage = await sources.coverage(fleet)
+        if not is_final and not coverage.is_current:
+            await sources.ask(fleet, since)
+            known = await _tasks(subject, at, sources)
+        found = _failures(known)
+    failure = _choose(found, at)
+    if failure is None:
+        return Answer(subject, Conclusion.NO_FAILURE, [await _no_failure(subject, known, sources)])
+    answer = await job_cause.explain(subject, fleet, failure, sources)
+    if at and at.distance(failure.at) > _NEAR:
+        asked = Calendar(sources.now)(at.start)
+        answer.sentences.insert(0, f"No failure is known near {asked}; this is the nearest.")
+    return answer
+
+
+def _choose(found: Sequence[FailedRun], at: Period | None) -> FailedRun | None:
+    return min(found, key=lambda each: (at.distance(each.at) if at else 0, -each.at), default=None)
+
+
+def _failures(known: Sequence[Task]) -> list[FailedRun]:
+    return [failure for task in known for failure in failures.of_task(task)]
+
+
+def _around(selection: Selection, at: Period | None) -> list[Selection]:
+    """Each is read from its end. Something is logged a little after it happens."""
+    if at is None:
+        return [selection]
+    return [*(replace(selection, until=at.end + late) for late in (0, _NEAR)), selection]
+
+
+async def _job_failures(subject: Subject, at: Period | None, sources: Sources) -> list[FailedRun]:
+    having = [("job", subject.name)] if subject.kind == "job" else []
+    wanted = Selection(fleets=[subject.fleet], kinds=failures.JOB_KINDS, having=having)
+    found = []
+    for selection in _around(wanted, at):
+        entries = await sources.store.history.events(selection, last=_CANDIDATES)
+        found += [each for each in entries if failures.is_failure(each)]
+    nearest = sorted(
+        found, key=lambda e: (at.distance(seconds_of(e["ts"])) if at else 0, -e["seq"])
+    )
+    return [await failures.of_job(entry, sources.store) for entry in nearest[:1]]
+
+
+async def _tasks(subject: Subject, at: Period | None, sources: Sources) -> list[Task]:
+    """Those that the subject may mean: as stored, and as the cloud has told if it was asked."""
+
+    def is_meant(key: str) -> bool:
+        return subject.kind == "fleet" or subject.name in (key, key.partition("/")[0])
+
+    store, keys = sources.store, {subject.name}
+    if subject.kind != "task":
+        for selection in _around(Selection(fleets=[subject.fleet], kinds=["task.failed"]), at):
+            entries = await store.history.events(selection, last=_CANDIDATES)
+            keys.update(filter(is_meant, (each["evidence"]["task"] for each in entries)))
+    if subject.kind == "batch-job" and len(keys) == 1:
+        keys.update(filter(is_meant, await store.history.keys(subject.fleet, tasks.TASKS)))
+    known: dict[str, Task] = {}
+    for key in keys:
+        known |= await store.papers(subject.fleet, tasks.TASKS, key)
+    cloud_history = sources.cloud_histories.get(subject.fleet)
+    for task in cloud_history.tasks if cloud_history else ():
+        if is_meant(task.key):
+            known[task.key] = tasks.merged(known.get(task.key), task)
+    return list(known.values())
+
+
+async def _no_failure(subject: Subject, known: Sequence[Task], sources: Sources) -> str:
+    name = plain(subject.name)
+    if subject.kind == "batch-job":
+        return f"No task of Batch job {name} is known to have failed."
+    if subject.kind == "task":
+        state = "it succeeded" if known[0].state == "completed" else f"it was last {known[0].state}"
+        return f"Task {name} is not known to have failed: {plain(state)}."
+    job = (await sources.store.papers(subject.fleet, JOBS, subject.name)).get(subject.name)
+    if job is None:
+        return f"fleetwatch has never run job {name}. Ask about its fleet, {subject.fleet}."
+    reason = job.block.reason if job.block else job.generation and job.generation.reason
+    said = f"{job.phase}: {plain(reason)}" if reason else job.phase
+    return f"Job {name} is not known to have failed. At the last look it was {said}."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fleetwatch.model.event import Entry
 from fleetwatch.model.job import GENERATIONS, JOBS, Cause, JobEvent, Loss
 from fleetwatch.model.task import Placement, Task
-from fleetwatch.reports.wording import seconds_of
+from fleetwatch.reports.times import seconds_of
 from fleetwatch.store.history import Selection
 from fleetwatch.store.store import Store
 
@@ -18,6 +18,8 @@ JOB_KINDS = (JobEvent.ENDED, *_MEMBER_KINDS)
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """One machine's share in a run."""
+
     machine: str
     began: float
     loss: str = ""  # how the job's supervisor saw it go; follows the machine's name
@@ -25,7 +27,9 @@ class Part:
 
 
 @dataclass(frozen=True, slots=True)
-class Failed:
+class FailedRun:
+    """A run of a job, of one of its ranks or of a task, that failed or was cut short."""
+
     title: str  # "Task solver/mpi"
     noun: str  # "task" or "job"
     at: float
@@ -44,12 +48,12 @@ class Failed:
         return sum(max(self.at - part.began, 0) for part in self.parts.values()) / 3600
 
 
-def of_task(task: Task) -> list[Failed]:
+def of_task(task: Task) -> list[FailedRun]:
     """Each of its runs that failed or was cut short. Batch queues such a task again."""
     title = f"Task {task.key}"
     primaries = [each for each in task.placements if each.subtask == 0 and each.began]
     runs = [
-        Failed(title, "task", run.ended, _parts(task, run.began or 0), verb="was cut short")
+        FailedRun(title, "task", run.ended, _parts(task, run.began or 0), verb="was cut short")
         for run in primaries
         if run.ended and not (task.state == "completed" and run.began == task.began)
     ]
@@ -57,7 +61,7 @@ def of_task(task: Task) -> list[Failed]:
         parts = _parts(task, task.began or task.ended)
         status = "" if task.exit_code is None else f"exit code {task.exit_code}, "
         how, exited = f"{status}{task.failure}", task.exit_code is not None
-        runs.append(Failed(title, "task", task.ended, parts, how, has_exited=exited))
+        runs.append(FailedRun(title, "task", task.ended, parts, how, has_exited=exited))
     return runs
 
 
@@ -75,7 +79,7 @@ def is_failure(entry: Entry) -> bool:
     return bool(entry["event"] == JobEvent.MEMBER_LOST or entry["evidence"].get("status") != 0)
 
 
-async def of_job(entry: Entry, store: Store) -> Failed:
+async def of_job(entry: Entry, store: Store) -> FailedRun:
     """The failure that one of a job's events tells of."""
     fleet, job, evidence = entry["fleet"], entry["job"], entry["evidence"]
     key, logged = f"{job}/{evidence.get('generation')}", seconds_of(entry["ts"])
@@ -104,7 +108,7 @@ async def of_job(entry: Entry, store: Store) -> Failed:
 
 def _of_members(
     title: str, members: Sequence[Entry], logged: float, how: str, *, is_checked: bool
-) -> Failed:
+) -> FailedRun:
     ends = [
         seconds_of(each["ended"])
         for each in members
@@ -119,4 +123,4 @@ def _of_members(
         )
         for each in members
     }
-    return Failed(title, "job", min([*ends, logged]), parts, how, is_checked=is_checked)
+    return FailedRun(title, "job", min([*ends, logged]), parts, how, is_checked=is_checked)

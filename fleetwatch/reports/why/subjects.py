@@ -10,19 +10,21 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.model.job import JOBS
 from fleetwatch.model.text import did_you_mean, plain
 from fleetwatch.policy.tasks import TASKS
-from fleetwatch.reports.why.sources import Sources, Testimony
+from fleetwatch.reports.why.evidence import CloudHistory, Sources
 from fleetwatch.reports.wording import some
 from fleetwatch.store.history import Known
 
 Kind = Literal["fleet", "machine", "job", "task", "batch-job"]
 
 
-class Unnamed(Exception):
-    """The name means nothing, or several things. The message gives the cure."""
+class BadName(Exception):
+    """The name means nothing, or several things. The message has a hint."""
 
 
 @dataclass(frozen=True, slots=True)
 class Subject:
+    """What `why` is asked about."""
+
     kind: Kind
     fleet: str
     name: str  # a task's is JOB/TASK
@@ -52,19 +54,19 @@ async def find(typed: str, sources: Sources, since: float) -> Subject:
         found = _named(typed, others, machines, sources)
     if not found:
         heard = await asyncio.gather(*(sources.ask(each, since) for each in sources.fleets))
-        for fleet, testimony in zip(sources.fleets, heard, strict=True):
-            if testimony:
-                others += _tasks(fleet, (task.key for task in testimony.tasks))
-                machines += _heard_of(fleet, testimony, machines)
+        for fleet, cloud_history in zip(sources.fleets, heard, strict=True):
+            if cloud_history:
+                others += _tasks(fleet, (task.key for task in cloud_history.tasks))
+                machines += _heard_of(fleet, cloud_history, machines)
         found = _named(typed, others, machines, sources)
     if len(found) == 1:
         return found[0]
     if found:
         choices = some([f"{each.in_full} ({each.kind})" for each in found], 10)
-        raise Unnamed(plain(f"{typed} is ambiguous; give one of {choices}", 2000))
+        raise BadName(plain(f"{typed} is ambiguous; give one of {choices}", 2000))
     known = {each.name for each in machines} | {each.name for each in others}
-    cure = did_you_mean(typed, known)
-    raise Unnamed(plain(f"no machine, job, fleet or Batch task is named {typed}{cure}"))
+    hint = did_you_mean(typed, known)
+    raise BadName(plain(f"no machine, job, fleet or Batch task is named {typed}{hint}"))
 
 
 def _named(
@@ -117,11 +119,13 @@ def _tasks(fleet: Fleet, keys: Iterable[str]) -> Iterator[Subject]:
         yield Subject("batch-job", fleet.name, key.partition("/")[0])
 
 
-def _heard_of(fleet: Fleet, testimony: Testimony, known: list[Known]) -> list[Known]:
+def _heard_of(fleet: Fleet, cloud_history: CloudHistory, known: list[Known]) -> list[Known]:
     """A machine that only the records name has no id, so its ref stands in."""
-    listed = [Known(each.id, fleet.name, each.name, False) for each in testimony.machines]
+    listed = [Known(each.id, fleet.name, each.name, False) for each in cloud_history.machines]
     names, ids = {each.name.lower() for each in (*listed, *known)}, {each.id for each in known}
-    named = {(each.ref, each.name) for each in testimony.traces if each.name.lower() not in names}
+    named = {
+        (each.ref, each.name) for each in cloud_history.traces if each.name.lower() not in names
+    }
     return [
         *(each for each in listed if each.id not in ids),
         *(Known(ref, fleet.name, name, True) for ref, name in named),

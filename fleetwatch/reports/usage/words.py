@@ -5,9 +5,16 @@ import time
 from collections.abc import Iterator, Sequence
 
 from fleetwatch.model.text import count, plain
-from fleetwatch.reports.account.books import Account, FleetAccount, MachineAccount
-from fleetwatch.reports.account.figures import HOUR, UNAVAILABLE, Delay, Figures
-from fleetwatch.reports.episodes import Kind, Outcome, State
+from fleetwatch.reports.timeline import Kind, Outcome, State
+from fleetwatch.reports.usage.figures import (
+    HOUR,
+    UNAVAILABLE,
+    Delay,
+    Figures,
+    FleetUsage,
+    MachineUsage,
+    Usage,
+)
 from fleetwatch.reports.wording import length
 
 HEADINGS = ("Machine", "Available", "Evictions", "Faults", "Repairs", "Failed jobs", "Broken")
@@ -18,10 +25,10 @@ def when(moment: float) -> str:
     return time.strftime(f"%a {local.tm_mday} %b %H:%M", local)
 
 
-def period(account: Account) -> str:
-    zone = time.strftime("%Z %Y", time.localtime(account.until))
-    lasted = length(account.until - account.since)
-    return f"{when(account.since)} to {when(account.until)} {zone} ({lasted})"
+def period(usage: Usage) -> str:
+    zone = time.strftime("%Z %Y", time.localtime(usage.until))
+    lasted = length(usage.until - usage.since)
+    return f"{when(usage.since)} to {when(usage.until)} {zone} ({lasted})"
 
 
 def percent(share: float | None, is_estimate: bool = False) -> str:
@@ -41,16 +48,20 @@ def hours(seconds: float, is_estimate: bool = False) -> str:
 
 
 def money(amount: float, currency: str) -> str:
-    return f"{'~' * (amount > 0)}{amount:,.2f} {plain(currency, 12)}"
+    return f"{_amount(amount)} {plain(currency, 12)}"
+
+
+def _amount(amount: float) -> str:
+    return f"~{amount:,.2f}" if amount > 0 else f"{amount:,.2f}"
 
 
 def jobs(figures: Figures) -> str:
     return f"~{round(figures.failed_jobs):,}" if round(figures.failed_jobs) else "0"
 
 
-def headline(account: Account) -> str:
-    figures, rough = account.figures, account.is_sampled
-    if not figures.watched and not figures.incidents:
+def headline(usage: Usage) -> str:
+    figures, rough = usage.figures, usage.is_sampled
+    if not figures.watched and not figures.downtimes:
         return "No machine was watched in this time, so nothing is known of it."
     happened = [count(len(figures.of(kind)), kind) for kind in (Kind.EVICTION, Kind.FAULT)]
     happened.append(count(figures.repairs.total(), "repair"))
@@ -60,23 +71,23 @@ def headline(account: Account) -> str:
     said = [f"{percent(available, rough)} available"] if available is not None else []
     said.append(", ".join(happened))
     if figures.broken:
-        cost = "" if figures.cost is None else f", {money(figures.cost, account.currency)},"
+        cost = "" if figures.cost is None else f", {money(figures.cost, usage.currency)},"
         said.append(f"{hours(figures.broken, rough)}{cost} spent on broken machines")
     if figures.unwatched_share >= 0.01:
         said.append(f"{figures.unwatched_share:.0%} of the time was not watched")
-    said += late_start(account)
+    said += late_start(usage)
     return ". ".join(said) + "."
 
 
-def late_start(account: Account) -> Iterator[str]:
+def late_start(usage: Usage) -> Iterator[str]:
     """Or an hour's figures would pass for a week's."""
-    lines = (each.line for fleet in account.fleets for each in fleet.machines)
-    first = min((line.spans[0].began for line in lines if line.spans), default=account.since)
-    if first - account.since >= max(60, 0.01 * (account.until - account.since)):
+    lines = (each.timeline for fleet in usage.fleets for each in fleet.machines)
+    first = min((line.spans[0].began for line in lines if line.spans), default=usage.since)
+    if first - usage.since >= max(60, 0.01 * (usage.until - usage.since)):
         yield f"No machine is on record before {when(first)}"
 
 
-def facts(fleet: FleetAccount, currency: str) -> Iterator[tuple[str, str]]:
+def facts(fleet: FleetUsage, currency: str) -> Iterator[tuple[str, str]]:
     figures, rough = fleet.figures, fleet.is_sampled
     spent = figures.seconds
     watched = f"{hours(figures.watched, rough)} on {count(len(fleet.machines), 'machine')}"
@@ -89,8 +100,8 @@ def facts(fleet: FleetAccount, currency: str) -> Iterator[tuple[str, str]]:
         yield "Available", said
     if spent[State.OFF] >= 1:
         yield "Off by choice", f"{hours(spent[State.OFF], rough)}, which is not downtime"
-    yield "Evictions", _incidents(figures, Kind.EVICTION)
-    yield "Faults", _incidents(figures, Kind.FAULT)
+    yield "Evictions", _downtimes(figures, Kind.EVICTION)
+    yield "Faults", _downtimes(figures, Kind.FAULT)
     stops, reboots = len(figures.of(Kind.STOP)), len(figures.of(Kind.REBOOT))
     if stops or reboots:
         yield "Interrupted", _listed([(stops, "went off otherwise"), (reboots, "rebooted")])
@@ -119,19 +130,19 @@ def _listed(counts: Sequence[tuple[int, str]]) -> str:
     return ", ".join(f"{number:,} {what}" for number, what in counts if number)
 
 
-def _incidents(figures: Figures, kind: Kind) -> str:
-    incidents = figures.of(kind)
-    if not incidents:
+def _downtimes(figures: Figures, kind: Kind) -> str:
+    downtimes = figures.of(kind)
+    if not downtimes:
         return "none"
-    probable = sum(each.is_probable for each in incidents)
-    said = [f"{len(incidents):,}" + f" ({probable:,} only probable)" * bool(probable)]
+    probable = sum(each.is_probable for each in downtimes)
+    said = [f"{len(downtimes):,}" + f" ({probable:,} only probable)" * bool(probable)]
     if detect := figures.to_detect(kind):
         said.append(f"noticed in {_delay(detect)}")
     if recover := figures.to_recover(kind):
         said.append(f"fit again in {_delay(recover)}")
-    if deleted := sum(each.is_final for each in incidents):
+    if deleted := sum(each.is_final for each in downtimes):
         said.append(f"{deleted:,} ended in deletion")
-    if left := sum(each.recovered is None for each in incidents) - deleted:
+    if left := sum(each.recovered is None for each in downtimes) - deleted:
         said.append(f"{left:,} not recovered from")
     return "; ".join(said)
 
@@ -141,7 +152,7 @@ def _delay(delay: Delay) -> str:
     return "at most " * delay.is_bound + usual + f" (worst {worst})" * (worst != usual)
 
 
-def cells(machine: MachineAccount, fleet: FleetAccount, currency: str) -> list[str]:
+def cells(machine: MachineUsage, fleet: FleetUsage) -> list[str]:
     """Under HEADINGS, after the name. With a price, the cost follows."""
     figures = machine.figures
     row = [
@@ -152,11 +163,11 @@ def cells(machine: MachineAccount, fleet: FleetAccount, currency: str) -> list[s
         hours(figures.broken, fleet.is_sampled) if figures.broken else "0",
     ]
     if figures.cost is not None:
-        row.append(money(figures.cost, currency).partition(" ")[0])
+        row.append(_amount(figures.cost))
     return row
 
 
-def worst(fleet: FleetAccount, most: int | None) -> tuple[list[MachineAccount], str]:
+def worst(fleet: FleetUsage, most: int | None) -> tuple[list[MachineUsage], str]:
     """The machines to list, and a sentence on the rest."""
     if most is None:
         return [*fleet.machines], ""
@@ -166,18 +177,18 @@ def worst(fleet: FleetAccount, most: int | None) -> tuple[list[MachineAccount], 
     return eventful[:most], rest and f"Machines not listed: {rest}."
 
 
-def notes(account: Account) -> Iterator[str]:
+def notes(usage: Usage) -> Iterator[str]:
     yield "A ~ marks an estimate. Times to notice and to be fit again are medians."
-    if account.figures.cost is not None:
+    if usage.figures.cost is not None:
         yield "Money is billed hours times the config's hourly_price, and not the cloud's bill."
-    unpriced = [e.fleet.name for e in account.fleets if e.fleet.hourly_price is None]
-    if unpriced and account.figures.broken:
+    unpriced = [e.fleet.name for e in usage.fleets if e.fleet.hourly_price is None]
+    if unpriced and usage.figures.broken:
         yield f"No money is counted for {', '.join(unpriced)}: set hourly_price on the fleet."
-    if unread := [each.fleet.name for each in account.fleets if not each.counts_jobs]:
+    if unread := [each.fleet.name for each in usage.fleets if not each.counts_jobs]:
         yield f"No failed jobs are counted for {', '.join(unread)}: set logs or log_units."
-    if any(each.is_final for each in account.figures.incidents):
+    if any(each.is_final for each in usage.figures.downtimes):
         yield "A deleted machine's empty place is not counted as downtime."
-    if account.is_sampled:
+    if usage.is_sampled:
         yield "Between two sweeps, a machine is taken to have stayed as it was."
-    if account.is_cut:
+    if usage.is_cut:
         yield "It begins later than was asked, since keep_history keeps no more."

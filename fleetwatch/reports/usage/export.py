@@ -4,25 +4,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from fleetwatch.model.event import timestamp
-from fleetwatch.reports.account.books import Account, FleetAccount, MachineAccount
-from fleetwatch.reports.account.figures import HOUR, Delay, Figures
-from fleetwatch.reports.episodes import Kind, Outcome, State
 from fleetwatch.reports.spreadsheet import as_csv
+from fleetwatch.reports.timeline import Kind, Outcome, State
+from fleetwatch.reports.usage.figures import HOUR, Delay, Figures, FleetUsage, MachineUsage, Usage
 
 Fields = dict[str, Any]
 
 
-def document(account: Account) -> Fields:
+def document(usage: Usage) -> Fields:
     return {
-        "since": timestamp(account.since),
-        "until": timestamp(account.until),
-        "currency": account.currency,
-        "total": _figures(account.figures, account.is_sampled),
+        "since": timestamp(usage.since),
+        "until": timestamp(usage.until),
+        "currency": usage.currency,
+        "total": _figures(usage.figures, usage.is_sampled),
         "fleets": [
             {"name": each.fleet.name, **_figures(each.figures, each.is_sampled), **_extras(each)}
-            for each in account.fleets
+            for each in usage.fleets
         ],
-        "machines": [_machine(each, fleet) for fleet in account.fleets for each in fleet.machines],
+        "machines": [_machine(each, fleet) for fleet in usage.fleets for each in fleet.machines],
         "bad_cards": [
             {
                 "fleet": fleet.fleet.name,
@@ -33,36 +32,36 @@ def document(account: Account) -> Fields:
                 "code": card.code,
                 "message": card.message,
             }
-            for fleet in account.fleets
+            for fleet in usage.fleets
             for card in fleet.bad_cards
         ],
     }
 
 
-def spreadsheet(account: Account) -> str:
-    rows = list(_rows(account))
+def spreadsheet(usage: Usage) -> str:
+    rows = list(_rows(usage))
     columns = list(rows[0]) if rows else []
     return as_csv([columns, *([row.get(name) for name in columns] for row in rows)])
 
 
-def _rows(account: Account) -> Iterator[Fields]:
-    span = {"since": timestamp(account.since), "until": timestamp(account.until)}
-    shared = {"currency": account.currency, **span}
-    for fleet in account.fleets:
+def _rows(usage: Usage) -> Iterator[Fields]:
+    span = {"since": timestamp(usage.since), "until": timestamp(usage.until)}
+    shared = {"currency": usage.currency, **span}
+    for fleet in usage.fleets:
         who = {"row": "fleet", "fleet": fleet.fleet.name, "name": None, "id": None}
         yield who | _figures(fleet.figures, fleet.is_sampled) | _extras(fleet) | shared
         for machine in fleet.machines:
-            cards = sum(card.machine_id == machine.line.id for card in fleet.bad_cards)
+            cards = sum(card.machine_id == machine.timeline.id for card in fleet.bad_cards)
             yield {"row": "machine", **_machine(machine, fleet), "bad_cards": cards, **shared}
 
 
-def _machine(machine: MachineAccount, fleet: FleetAccount) -> Fields:
-    line = machine.line
+def _machine(machine: MachineUsage, fleet: FleetUsage) -> Fields:
+    line = machine.timeline
     who = {"name": line.name, "id": line.id, "fleet": line.fleet}
     return who | _figures(machine.figures, fleet.is_sampled)
 
 
-def _extras(fleet: FleetAccount) -> Fields:
+def _extras(fleet: FleetUsage) -> Fields:
     return {
         "bad_cards": len(fleet.bad_cards),
         "generations_lost": fleet.generations_lost,
@@ -83,7 +82,7 @@ def _figures(figures: Figures, is_sampled: bool) -> Fields:
         "halted_cost_estimate": _rounded(figures.halted_cost, 4),
         "failed_jobs_estimate": round(figures.failed_jobs),
         **{f"{kind}s": len(figures.of(kind)) for kind in Kind},
-        "evictions_unconfirmed": sum(each.is_probable for each in figures.incidents),
+        "evictions_unconfirmed": sum(each.is_probable for each in figures.downtimes),
         "repairs": figures.repairs.total(),
         **{f"repairs_{outcome}": figures.repairs[outcome] for outcome in Outcome},
     }

@@ -1,4 +1,4 @@
-"""Why a job or a task failed. Only a blow to one of its own machines, before the end, counts."""
+"""Why a job or a task failed. Only an interruption of one of its machines before the end counts."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,43 +7,46 @@ from dataclasses import replace
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.text import count, plain
 from fleetwatch.model.trace import Happening
-from fleetwatch.reports.times import Period
-from fleetwatch.reports.why import telling
+from fleetwatch.reports.interruptions import (
+    EPISODE,
+    Interruption,
+    Unlogged,
+)
+from fleetwatch.reports.times import Calendar, Period
+from fleetwatch.reports.why import answer
 from fleetwatch.reports.why.answer import Answer, Conclusion
-from fleetwatch.reports.why.blow import Blow, Harm
-from fleetwatch.reports.why.blows import EPISODE
-from fleetwatch.reports.why.facts import Facts, gather, heard, unseen
-from fleetwatch.reports.why.failures import Failed
-from fleetwatch.reports.why.sources import Sources
+from fleetwatch.reports.why.evidence import Facts, Sources, gather, unseen, with_cloud_history
+from fleetwatch.reports.why.failures import FailedRun
 from fleetwatch.reports.why.subjects import Subject
-from fleetwatch.reports.why.timeline import timeline
-from fleetwatch.reports.wording import Calendar, length
+from fleetwatch.reports.wording import length
 
 _CLOCKS_DIFFER = 2
 _SHORTLY = 10 * 60
 
 
-async def explain(subject: Subject, fleet: Fleet, failure: Failed, sources: Sources) -> Answer:
+async def explain(subject: Subject, fleet: Fleet, failure: FailedRun, sources: Sources) -> Answer:
     failure = await _identified(failure, sources)
     facts = await _facts(fleet, failure, sources)
     conclusion, causes = _weigh(facts, failure)
     is_settled = conclusion is Conclusion.INTERRUPTED and causes[0].is_explained
     # A record may put in order what we saw happen at about the same time.
     is_unordered = conclusion is Conclusion.POSSIBLY and causes[0].latest > failure.at
-    unknown = _missed(facts, sources.now) if failure.is_checked else facts.gaps
-    if (unknown and not is_settled) or (is_unordered and causes[0].what is not Harm.FAULT):
-        facts = await heard(facts, sources, failure.began)
+    unknown = _missed(facts) if failure.is_checked else facts.gaps
+    if (unknown and not is_settled) or (is_unordered and causes[0].what is not Unlogged.FAULT):
+        facts = await with_cloud_history(facts, sources, failure.began)
         conclusion, causes = _weigh(facts, failure)
-    missed = _missed(facts, sources.now)
+    missed = _missed(facts)
     is_early = missed != facts.gaps and not (causes or failure.is_checked)
     facts = replace(facts, gaps=missed)
     blind = {} if causes or failure.is_checked else await unseen(facts, sources)
     if not causes and failure.parts and not (facts.gaps or blind or is_early):
         conclusion = Conclusion.APPLICATION
     later = [
-        blow
-        for blow in facts.blows
-        if blow not in causes and failure.at < blow.latest and blow.earliest < failure.at + _SHORTLY
+        interruption
+        for interruption in facts.interruptions
+        if interruption not in causes
+        and failure.at < interruption.latest
+        and interruption.earliest < failure.at + _SHORTLY
     ]
     when = Calendar(sources.now)
     how = f": {plain(failure.how, 200).rstrip('.')}" if failure.how and not causes else ""
@@ -51,25 +54,25 @@ async def explain(subject: Subject, fleet: Fleet, failure: Failed, sources: Sour
         f"{plain(failure.title)} {failure.verb} at {when(failure.at)}{how}.",
         *_finding(conclusion, causes, failure, facts, when),
         *(["fleetwatch has yet to look since; ask again when it has."] if is_early else []),
-        *telling.silence(blind),
-        *telling.cost(failure),
-        *telling.blindness(facts, when, found=bool(causes)),
+        *answer.unjudged(blind),
+        *answer.cost(failure),
+        *answer.unwatched(facts, when, found=bool(causes)),
     ]
     if later and not causes:
-        first = telling.in_groups(later)[0]
-        sentences.append(f"{telling.clause(first, when)}, but that came after the failure.")
-    steps = await timeline(sources, facts, causes or later, failure)
+        first = answer.in_groups(later)[0]
+        sentences.append(f"{answer.clause(first, when)}, but that came after the failure.")
+    steps = await answer.timeline(sources, facts, causes or later, failure)
     return Answer(subject, conclusion, sentences, facts, failure, causes, steps)
 
 
-def _missed(facts: Facts, now: float) -> list[Period]:
+def _missed(facts: Facts) -> list[Period]:
     """The gaps, less the time until a next look that is merely not yet due."""
     coverage = facts.coverage
-    last_look = coverage.watches[-1].ended if coverage.is_current(now) else math.inf
+    last_look = coverage.watches[-1].ended if coverage.is_current else math.inf
     return [gap for gap in facts.gaps if gap.start < last_look]
 
 
-async def _identified(failure: Failed, sources: Sources) -> Failed:
+async def _identified(failure: FailedRun, sources: Sources) -> FailedRun:
     """Of a Batch node that had gone when its task was read, only the start of the id is known."""
     parts = {}
     for key, part in failure.parts.items():
@@ -80,7 +83,7 @@ async def _identified(failure: Failed, sources: Sources) -> Failed:
     return replace(failure, parts=parts)
 
 
-async def _facts(fleet: Fleet, failure: Failed, sources: Sources) -> Facts:
+async def _facts(fleet: Fleet, failure: FailedRun, sources: Sources) -> Facts:
     coverage, window = await sources.coverage(fleet), Period(failure.began, failure.at)
     facts = await gather(sources, fleet, failure.parts.keys(), window, coverage)
     if failure.noun == "job":  # it is launched only on machines that are being watched
@@ -94,53 +97,74 @@ async def _facts(fleet: Fleet, failure: Failed, sources: Sources) -> Facts:
     return replace(facts, gaps=coverage.after(all_met).gaps(window.start, window.end))
 
 
-def _weigh(facts: Facts, failure: Failed) -> tuple[Conclusion, list[Blow]]:
-    """The blows that bear on the failure, the first cause first."""
+def _weigh(facts: Facts, failure: FailedRun) -> tuple[Conclusion, list[Interruption]]:
+    """The interruptions that bear on the failure, the first cause first."""
     during = sorted(
-        (blow for blow in facts.blows if _may_precede(blow, failure)), key=lambda b: b.latest
+        (
+            interruption
+            for interruption in facts.interruptions
+            if _may_precede(interruption, failure)
+        ),
+        key=lambda b: b.latest,
     )
     lost = {key: part for key, part in failure.parts.items() if part.loss}
-    if lost:  # its supervisor saw which machines it lost, and the blows say more of how
+    if lost:  # its supervisor saw which machines it lost, and the interruptions say more of how
         named = [b for b in during if b.machine_id in lost and b.latest > failure.at - EPISODE]
-        named = [_narrowed(blow, lost[blow.machine_id].off_by) for blow in named]
-        told = {blow.machine_id for blow in named}
+        named = [
+            _narrowed(interruption, lost[interruption.machine_id].off_by) for interruption in named
+        ]
+        told = {interruption.machine_id for interruption in named}
         rest = [
-            Blow(part.machine, key, Harm.LOST, part.loss, failure.at, failure.at)
+            Interruption(part.machine, key, Unlogged.LOST, part.loss, failure.at, failure.at)
             for key, part in lost.items()
             if key not in told
         ]
         return Conclusion.INTERRUPTED, _first_of_each([*named, *rest])
-    before = [blow for blow in during if blow.latest <= failure.at]
-    if close := [blow for blow in before if blow.latest > failure.at - EPISODE]:
+    before = [interruption for interruption in during if interruption.latest <= failure.at]
+    if close := [
+        interruption for interruption in before if interruption.latest > failure.at - EPISODE
+    ]:
         return Conclusion.INTERRUPTED, _first_of_each(close)
-    if around := [blow for blow in during if blow.latest > failure.at]:
+    if around := [interruption for interruption in during if interruption.latest > failure.at]:
         return Conclusion.POSSIBLY, _first_of_each(around)
     return (Conclusion.POSSIBLY, before[-1:]) if before else (Conclusion.UNKNOWN, [])
 
 
-def _narrowed(blow: Blow, off_by: float | None) -> Blow:
+def _narrowed(interruption: Interruption, off_by: float | None) -> Interruption:
     """A supervisor can find a machine off well before the listing that logs it."""
-    return replace(blow, latest=off_by) if off_by and blow.earliest < off_by < blow.latest else blow
+    return (
+        replace(interruption, latest=off_by)
+        if off_by and interruption.earliest < off_by < interruption.latest
+        else interruption
+    )
 
 
-def _may_precede(blow: Blow, failure: Failed) -> bool:
-    part = failure.parts[blow.machine_id]
-    if blow.what is Happening.DELETED and failure.has_exited and blow.latest > failure.at:
+def _may_precede(interruption: Interruption, failure: FailedRun) -> bool:
+    part = failure.parts[interruption.machine_id]
+    if (
+        interruption.what is Happening.DELETED
+        and failure.has_exited
+        and interruption.latest > failure.at
+    ):
         return False  # a task whose node is deleted leaves no exit code: its pool ended with it
     # A cloud's record can be dated a little after the loss that a supervisor has seen.
     allowance = _SHORTLY if part.loss else _CLOCKS_DIFFER
-    return part.began <= blow.latest and blow.earliest <= failure.at + allowance
+    return part.began <= interruption.latest and interruption.earliest <= failure.at + allowance
 
 
-def _first_of_each(blows: Sequence[Blow]) -> list[Blow]:
-    first: dict[str, Blow] = {}
-    for blow in blows:
-        first.setdefault(blow.machine_id, blow)
+def _first_of_each(interruptions: Sequence[Interruption]) -> list[Interruption]:
+    first: dict[str, Interruption] = {}
+    for interruption in interruptions:
+        first.setdefault(interruption.machine_id, interruption)
     return list(first.values())
 
 
 def _finding(
-    conclusion: Conclusion, causes: Sequence[Blow], failure: Failed, facts: Facts, when: Calendar
+    conclusion: Conclusion,
+    causes: Sequence[Interruption],
+    failure: FailedRun,
+    facts: Facts,
+    when: Calendar,
 ) -> Iterator[str]:
     if conclusion is Conclusion.APPLICATION:
         yield (
@@ -151,12 +175,12 @@ def _finding(
         yield "Cause unknown." if failure.parts else "Cause unknown: no node is recorded for it."
     else:
         if conclusion is Conclusion.INTERRUPTED:
-            yield from telling.befell(causes, when, telling.lead(causes[0], failure))
+            yield from answer.describe(causes, when, answer.time_before_failure(causes[0], failure))
         elif causes[0].latest > failure.at:
-            yield from telling.befell(causes, when)
+            yield from answer.describe(causes, when)
             yield "That is the likely cause, but which came first is not known."
         else:
-            yield from telling.befell(causes, when)
+            yield from answer.describe(causes, when)
             ago = length(failure.at - causes[0].latest)
             yield f"That was {ago} earlier, so it may not be the cause."
-        yield from telling.doubts(causes, facts)
+        yield from answer.doubts(causes, facts)

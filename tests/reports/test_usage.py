@@ -13,20 +13,21 @@ from fleetwatch.model.health import Symptom
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.trace import Actor, Happening
-from fleetwatch.reports.account import books, data, words
-from fleetwatch.reports.account.page import page
-from fleetwatch.reports.episodes import Kind
+from fleetwatch.reports.timeline import Kind
+from fleetwatch.reports.usage import export, words
+from fleetwatch.reports.usage.figures import gather
+from fleetwatch.reports.usage.page import page
 from tests.support.virtual import BAD, BROKEN, EPOCH, HOUR, MINUTE, fleet, now, virtual
 
 A_LOOK = 32 / HOUR
 
 
 async def gathered(sky, since=EPOCH, until=None, **keys):
-    return await books.gather([fleet(**keys)], sky.store, sky.clock(), since, until or now(), "EUR")
+    return await gather([fleet(**keys)], sky.store, sky.clock(), since, until or now(), "EUR")
 
 
 async def reported(sky, *range_, **keys):
-    document = data.document(await gathered(sky, *range_, **keys))
+    document = export.document(await gathered(sky, *range_, **keys))
     return document | {each["name"]: each for each in document["machines"] + document["fleets"]}
 
 
@@ -73,9 +74,9 @@ async def test_delays_and_repairs(sky):
         broke, sky.vms["vm0"].gpu = now(), BAD
         sky.evict("vm1")
         await sleep(HOUR)
-        account = await gathered(sky)
-    tiles = data.document(account)["fleets"][0]
-    fault, eviction = (account.figures.of(kind)[0] for kind in (Kind.FAULT, Kind.EVICTION))
+        usage = await gathered(sky)
+    tiles = export.document(usage)["fleets"][0]
+    fault, eviction = (usage.figures.of(kind)[0] for kind in (Kind.FAULT, Kind.EVICTION))
     assert fault.noticed - broke <= tiles["fault_detect_worst_s"] <= MINUTE
     assert tiles["eviction_detect_worst_s"] == pytest.approx(eviction.noticed - broke, abs=0.1)
     assert [tiles[f"{each}_detect_is_upper_bound"] for each in ("fault", "eviction")] == [1, 0]
@@ -147,13 +148,13 @@ async def test_sweeps_give_estimates_and_an_absence_gives_nothing(sky):
         await sky.sweep(mode="observe")
         sky.switch_off("vm1", StopCause.EVICTED) if hour == 0 else None
     await sleep(EPOCH + 12 * HOUR - now())
-    account = await gathered(sky)
-    total = data.document(account)["total"]
+    usage = await gathered(sky)
+    total = export.document(usage)["total"]
     assert total["hours_are_estimates"]
     assert [total["broken_hours"], total["unwatched_hours"]] == pytest.approx([3, 36], abs=0.01)
     assert total["evicted_hours"] == pytest.approx(3, abs=0.01)
     assert "~3.0 h spent on broken machines. 75% of the time was not watched" in words.headline(
-        account
+        usage
     )
 
 
@@ -191,17 +192,17 @@ async def test_hostile_text_stays_text(sky):
     sky.vms = {name: vm}
     async with sky.watched(mode="observe"):
         await sleep(HOUR)
-        account = await gathered(sky, hourly_price=1.0)
-    markup = Markup(page(replace(account, currency="<b>")))
+        usage = await gathered(sky, hourly_price=1.0)
+    markup = Markup(page(replace(usage, currency="<b>")))
     assert not markup.names & {"img", "src", "href", "onerror", "script", "iframe", "b"}
     assert name in markup.text
-    whole, machine = csv.DictReader(io.StringIO(data.spreadsheet(account)))
+    whole, machine = csv.DictReader(io.StringIO(export.spreadsheet(usage)))
     assert (whole["row"], machine["name"]) == ("fleet", f"'{name}")
     assert float(machine["broken_cost_estimate"]) == pytest.approx(1, abs=0.01)
 
 
 @virtual
-async def test_what_was_off_before_it_was_watched_is_no_incident(sky):
+async def test_what_was_off_before_it_was_watched_is_no_downtime(sky):
     sky.add(power=Power.HALTED)
     sky.add()
     sky.evict("vm1")
@@ -223,12 +224,12 @@ async def test_a_young_watch_and_a_deleted_machine_are_owned_up_to(sky):
         await sleep(HOUR)
         sky.delete("vm1", Happening.EVICTED, Actor.PLATFORM)
         await sleep(HOUR)
-        account = await gathered(sky, EPOCH - 24 * HOUR)
+        usage = await gathered(sky, EPOCH - 24 * HOUR)
         worn = (await reported(sky))["vm0"]
     assert worn["starting_hours"] == 0  # it had been found well, though only just adopted
-    assert f"No machine is on record before {words.when(EPOCH)}." in words.headline(account)
-    assert dict(words.facts(account.fleets[0], "EUR"))["Evictions"].endswith("1 ended in deletion")
-    assert "empty place is not counted as downtime" in " ".join(words.notes(account))
+    assert f"No machine is on record before {words.when(EPOCH)}." in words.headline(usage)
+    assert dict(words.facts(usage.fleets[0], "EUR"))["Evictions"].endswith("1 ended in deletion")
+    assert "empty place is not counted as downtime" in " ".join(words.notes(usage))
 
 
 @virtual

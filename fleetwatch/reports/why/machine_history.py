@@ -1,4 +1,4 @@
-"""What last befell a machine or a fleet, or what had befallen it at some time."""
+"""The latest interruption of a machine or a fleet, now or at some earlier time."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -9,16 +9,28 @@ from fleetwatch.model.event import INTERRUPTIONS
 from fleetwatch.model.machine import Power
 from fleetwatch.model.text import plain
 from fleetwatch.model.trace import Happening
-from fleetwatch.reports.times import Period
-from fleetwatch.reports.why import blows, telling
+from fleetwatch.reports.coverage import Coverage
+from fleetwatch.reports.interruptions import (
+    CONDITIONAL_KINDS,
+    CONDITIONS,
+    EPISODE,
+    WENT_OFF,
+    Interruption,
+)
+from fleetwatch.reports.times import Calendar, Period, seconds_of
+from fleetwatch.reports.why import answer
 from fleetwatch.reports.why.answer import Answer, Conclusion
-from fleetwatch.reports.why.blow import Blow
-from fleetwatch.reports.why.coverage import Coverage
-from fleetwatch.reports.why.facts import STATES, Facts, gather, heard, unseen
-from fleetwatch.reports.why.sources import LOOK_BACK, Sources
+from fleetwatch.reports.why.evidence import (
+    LOOK_BACK,
+    STATES,
+    Facts,
+    Sources,
+    gather,
+    unseen,
+    with_cloud_history,
+)
 from fleetwatch.reports.why.subjects import Subject
-from fleetwatch.reports.why.timeline import timeline
-from fleetwatch.reports.wording import Calendar, length, seconds_of
+from fleetwatch.reports.wording import length
 from fleetwatch.store.history import Selection
 
 _TOGETHER = 120
@@ -28,7 +40,7 @@ _SHORTLY = 10 * 60
 
 async def look(subject: Subject, fleet: Fleet, at: Period | None, sources: Sources) -> Facts:
     ids, coverage = subject.ids or None, await sources.coverage(fleet)
-    present = coverage.watches[-1].ended if coverage.is_current(sources.now) else sources.now
+    present = coverage.watches[-1].ended if coverage.is_current else sources.now
     earliest = sources.now - LOOK_BACK
     if ids:
         met = min(await sources.met(ids), default=math.inf)
@@ -36,19 +48,25 @@ async def look(subject: Subject, fleet: Fleet, at: Period | None, sources: Sourc
             earliest = max(earliest, met)  # it joined a fleet that was being watched
         coverage = coverage.after(met)
     if at:
-        start = await _down_since(subject, at.start - blows.EPISODE, sources)
+        start = await _down_since(subject, at.start - EPISODE, sources)
         facts = await gather(sources, fleet, ids, Period(start, min(at.end, present)), coverage)
     else:
-        facts = await _since_last_blow(fleet, ids, Period(earliest, present), coverage, sources)
+        facts = await _since_last_interruption(
+            fleet, ids, Period(earliest, present), coverage, sources
+        )
     causes = latest(facts, at)
-    if causes:  # only a later blow could change the answer, or a record of this one
-        since = max(blow.latest for blow in causes)
-        since = since if causes[0].is_explained else min(blow.earliest for blow in causes)
+    if causes:  # only a later interruption could change the answer, or a record of this one
+        since = max(interruption.latest for interruption in causes)
+        since = (
+            since
+            if causes[0].is_explained
+            else min(interruption.earliest for interruption in causes)
+        )
         facts = replace(facts, gaps=coverage.gaps(since, facts.window.end))
-    return await heard(facts, sources, facts.gaps[0].start) if facts.gaps else facts
+    return await with_cloud_history(facts, sources, facts.gaps[0].start) if facts.gaps else facts
 
 
-async def _since_last_blow(
+async def _since_last_interruption(
     fleet: Fleet,
     ids: Collection[str] | None,
     otherwise: Period,
@@ -56,14 +74,14 @@ async def _since_last_blow(
     sources: Sources,
 ) -> Facts:
     present, until = otherwise.end, None
-    # An event may turn out to be no blow: a call that was refused, or a name taken over.
+    # An event may turn out to be no interruption: a call that was refused, or a name taken over.
     for _ in range(_MOST_TRIES):
         if (logged := await _last_logged(fleet, ids, until, sources)) is None:
             break
         facts = await gather(sources, fleet, ids, Period(logged, max(present, logged)), coverage)
         if latest(facts, None):
             return facts
-        until = logged - blows.EPISODE
+        until = logged - EPISODE
     return await gather(sources, fleet, ids, otherwise, coverage)
 
 
@@ -78,7 +96,7 @@ async def _last_logged(
     routine = {"machine.gone"} if fleet.by_api_alone else set()
     seen = await last(replace(wanted, kinds=INTERRUPTIONS - routine))
     since = seen or (None if ids else sources.now - LOOK_BACK)
-    ours = await last(replace(wanted, since=since, kinds=blows.OURS, having=blows.MARKS))
+    ours = await last(replace(wanted, since=since, kinds=CONDITIONAL_KINDS, having=CONDITIONS))
     return ours or seen or await last(wanted)
 
 
@@ -86,36 +104,40 @@ async def _down_since(subject: Subject, start: float, sources: Sources) -> float
     """A machine may have been off or faulty since long before."""
     wanted = Selection(None, start, [subject.fleet], subject.ids, STATES)
     for entry in await sources.store.history.events(wanted, last=1):
-        is_off = entry["event"] in ("machine.evicted", "machine.stopped", "machine.gone")
+        is_off = entry["event"] in WENT_OFF
         if is_off or entry.get("action") == "stop" or entry.get("verdict") in ("move", "reboot"):
-            return seconds_of(entry["ts"]) - blows.EPISODE
+            return seconds_of(entry["ts"]) - EPISODE
     return start
 
 
-def latest(facts: Facts, at: Period | None) -> list[Blow]:
-    """The last blow in the window, and those that came with it."""
+def latest(facts: Facts, at: Period | None) -> list[Interruption]:
+    """The last interruption in the window, and those that came with it."""
     window = facts.window
-    start = window.start - (0 if at else blows.EPISODE)
+    start = window.start - (0 if at else EPISODE)
     inside = [
-        blow
-        for blow in facts.blows
-        if max(blow.latest, 0 if at else blow.noticed or 0) >= start
-        and (not at or blow.earliest <= window.end)
+        interruption
+        for interruption in facts.interruptions
+        if max(interruption.latest, 0 if at else interruption.noticed or 0) >= start
+        and (not at or interruption.earliest <= window.end)
     ]
     if facts.fleet.by_api_alone:  # its nodes come and go
-        inside = [blow for blow in inside if blow.what is not Happening.DELETED] or inside
-    inside.sort(key=lambda blow: blow.latest)
+        inside = [
+            interruption for interruption in inside if interruption.what is not Happening.DELETED
+        ] or inside
+    inside.sort(key=lambda interruption: interruption.latest)
     last = {b.machine_id: b for b in inside if b.latest >= inside[-1].latest - _TOGETHER}
-    return sorted(last.values(), key=lambda blow: blow.latest, reverse=True)
+    return sorted(last.values(), key=lambda interruption: interruption.latest, reverse=True)
 
 
 async def tell(subject: Subject, facts: Facts, at: Period | None, sources: Sources) -> Answer:
     causes, when, window = latest(facts, at), Calendar(sources.now), facts.window
-    later = [b for b in facts.blows if at and window.end < b.earliest < window.end + _SHORTLY]
+    later = [
+        b for b in facts.interruptions if at and window.end < b.earliest < window.end + _SHORTLY
+    ]
     whom = plain(subject.name if subject.ids else f"fleet {subject.fleet}")
     if causes:
         conclusion = Conclusion.INTERRUPTED
-        sentences = [*telling.befell(causes, when), *telling.doubts(causes, facts)]
+        sentences = [*answer.describe(causes, when), *answer.doubts(causes, facts)]
         sentences += await _aftermath(causes, facts, sources, when)
     elif off_since := await _found_off(subject, facts, sources):
         conclusion = Conclusion.UNKNOWN
@@ -123,7 +145,7 @@ async def tell(subject: Subject, facts: Facts, at: Period | None, sources: Sourc
     elif (blind := await unseen(facts, sources)) or facts.gaps:
         conclusion = Conclusion.UNKNOWN
         sentences = [f"No interruption of {whom} is known, but one cannot be ruled out."]
-        sentences += telling.silence(blind)
+        sentences += answer.unjudged(blind)
         if not blind and (resumed := facts.gaps[-1].end) <= window.end - 1:
             sentences.append(f"fleetwatch saw none from {when(resumed)} to {when(window.end)}.")
     else:
@@ -132,10 +154,10 @@ async def tell(subject: Subject, facts: Facts, at: Period | None, sources: Sourc
             f"fleetwatch watched {whom} from {when(window.start)} to {when(window.end)}: "
             "no machine was interrupted, so look at the application."
         ]
-    sentences += telling.blindness(facts, when, found=bool(causes))
+    sentences += answer.unwatched(facts, when, found=bool(causes))
     if later and not causes:
-        sentences.append(f"{telling.clause(telling.in_groups(later)[0], when)}, which is later.")
-    steps = await timeline(sources, facts, causes or later)
+        sentences.append(f"{answer.clause(answer.in_groups(later)[0], when)}, which is later.")
+    steps = await answer.timeline(sources, facts, causes or later)
     return Answer(subject, conclusion, sentences, facts, causes=causes, timeline=steps)
 
 
@@ -152,32 +174,36 @@ async def _found_off(subject: Subject, facts: Facts, sources: Sources) -> float 
 
 
 async def _aftermath(
-    causes: Sequence[Blow], facts: Facts, sources: Sources, when: Calendar
+    causes: Sequence[Interruption], facts: Facts, sources: Sources, when: Calendar
 ) -> list[str]:
     if len(causes) > 1:
         return []
-    [blow], history = causes, sources.store.history
+    [interruption], history = causes, sources.store.history
     before = [
         each
-        for each in facts.blows
-        if each.machine_id == blow.machine_id
-        and blow.latest - blows.EPISODE <= each.latest < blow.latest
+        for each in facts.interruptions
+        if each.machine_id == interruption.machine_id
+        and interruption.latest - EPISODE <= each.latest < interruption.latest
         and isinstance(each.what, Happening)
     ]
-    said = [f"Before that, {text}" for text in telling.befell(before[:1], when)]
-    if blow.up_since and blow.latest - blow.up_since >= 60:
-        said.append(f"It had been up for at least {length(blow.latest - blow.up_since)}.")
-    since = (blow.noticed or blow.latest) + 0.001
+    said = [f"Before that, {text}" for text in answer.describe(before[:1], when)]
+    if interruption.up_since and interruption.latest - interruption.up_since >= 60:
+        said.append(
+            f"It had been up for at least {length(interruption.latest - interruption.up_since)}."
+        )
+    since = (interruption.noticed or interruption.latest) + 0.001
     fit = [("verdict", "healthy"), ("verdict", "warn")]
-    after = Selection(since, None, None, [blow.machine_id], ["machine.verdict"], fit)
+    after = Selection(since, None, None, [interruption.machine_id], ["machine.verdict"], fit)
     back = next(
         (e for e in await history.events(after) if e["verdict"] in ("healthy", "warn")), None
     )
-    record = (await history.records([blow.machine_id])).get(blow.machine_id)
+    record = (await history.records([interruption.machine_id])).get(interruption.machine_id)
     if back:
         well = seconds_of(back["ts"])
-        said.append(f"It was fit again at {when(well)}, {length(well - blow.latest)} later.")
-    if record and record.departed and blow.what is not Happening.DELETED:
+        said.append(
+            f"It was fit again at {when(well)}, {length(well - interruption.latest)} later."
+        )
+    if record and record.departed and interruption.what is not Happening.DELETED:
         said.append("It has since been deleted, or has left the fleet.")
     elif record and not back and record.machine.power in (Power.STOPPED, Power.HALTED):
         said.append("It was still off at the last look.")

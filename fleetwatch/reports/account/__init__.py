@@ -1,1 +1,0 @@
-"""What happened over a time, and what it cost."""

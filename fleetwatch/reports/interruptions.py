@@ -1,0 +1,374 @@
+"""From events to interruptions, for `why`, `report` and the timeline alike.
+
+`with_causes` puts each cause that was found later into the event that it explains. `from_events`
+then joins the events that tell of one interruption. `with_cloud_events` adds a cloud's audit log.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any, Self
+
+from fleetwatch.model.event import INTERRUPTIONS, Entry, timestamp
+from fleetwatch.model.machine import StopCause
+from fleetwatch.model.question import Sign
+from fleetwatch.model.trace import Actor, Happening, Trace
+from fleetwatch.policy.causes import SLACK
+from fleetwatch.reports.coverage import Coverage
+from fleetwatch.reports.times import seconds_of
+
+EPISODE = 30 * 60  # events of one machine this close together may tell of one interruption
+_LONGEST_BOOT = 600
+
+WENT_OFF = ("machine.evicted", "machine.stopped", "machine.gone")
+# Events that are interruptions only if they have one of these fields and values.
+CONDITIONAL_KINDS = {"machine.verdict", "action.started", "hook.succeeded"}
+_CALLS = {
+    "stop": (Happening.STOPPED, "stopped"),
+    "reboot": (Happening.REBOOTED, "rebooted"),
+    "redeploy": (Happening.MOVED, "redeployed"),
+    "replace": (Happening.DELETED, "given up for a new machine"),
+}
+_FAULTS = {"move": "had a hardware fault", "reboot": "had a fault"}
+_BATCH_FAULTS = ("batch.unusable", "batch.unknown")
+CONDITIONS = (
+    *(("action", action) for action in _CALLS),
+    *(("verdict", verdict) for verdict in _FAULTS),
+    *(("code", code) for code in _BATCH_FAULTS),
+    ("hook", "drain"),
+)
+_ENDINGS = {"action.succeeded", "action.failed", "machine.started", "machine.left"}
+KINDS = INTERRUPTIONS | CONDITIONAL_KINDS | _ENDINGS | {"machine.explained"}
+
+_EVENTS_BY_SIGN = {
+    Sign.OFF: ("machine.evicted", "machine.stopped"),
+    Sign.GONE: ("machine.gone",),
+    Sign.BOOT: ("machine.rebooted",),
+    Sign.DISK: ("machine.reprovisioned",),
+    Sign.HOST_KEY: ("machine.reprovisioned",),
+}
+_WORDING = {  # what it is, its verb if the cloud has a record of it, and its phrase if not
+    "machine.evicted": (Happening.EVICTED, "evicted", "was probably evicted"),
+    "machine.stopped": (Happening.STOPPED, "stopped", "went off"),
+    "machine.rebooted": (Happening.REBOOTED, "rebooted", "rebooted"),
+    "machine.reprovisioned": (Happening.REIMAGED, "reimaged", "was reprovisioned"),
+    "machine.gone": (Happening.DELETED, "deleted", "was deleted"),
+}
+_SELF_EVIDENT = ("reimaged", "rebooted")  # codes whose reason only repeats the phrase
+_BY = {
+    Actor.PLATFORM: " by the platform",
+    Actor.PERSON: " by a person or their script",
+    Actor.CALLER: " through the cloud's API",
+    Actor.FLEETWATCH: " by fleetwatch",
+    Actor.GUEST: " from inside",
+}
+_BARE_BOOT = (Happening.REBOOTED, Actor.UNKNOWN)  # the least that a cloud event can say
+
+
+class Unlogged(StrEnum):
+    """The kinds of interruption that are in no cloud's audit log."""
+
+    FAULT = "fault"
+    DRAINED = "drained"
+    LOST = "lost"  # to a job, which is all that is known
+
+
+@dataclass(frozen=True, slots=True)
+class Interruption:
+    """One thing that cut a machine's work short, however many events tell of it."""
+
+    machine: str
+    machine_id: str
+    what: Happening | Unlogged
+    phrase: str  # follows the machine's name: "was reimaged by the platform"
+    # It happened between these two, by the wall clock.
+    earliest: float
+    latest: float
+    by: Actor = Actor.UNKNOWN
+    detail: str = ""
+    source: str = "fleetwatch"
+    is_explained: bool = True
+    cause: str | None = None  # its event's code; a StopCause if the machine went off
+    happened: float | None = None  # when, if the cloud says
+    well_at: float | None = None  # the last good probe before it
+    up_since: float | None = None
+    # Of the first event that tells of it. None: only the cloud's audit log has it.
+    noticed: float | None = None
+    seq: int | None = None
+    cloud_event: Trace | None = None  # if it was read from the cloud just now
+
+    def explained_as(self, what: Happening, detail: str, by: Actor, source: str, at: float) -> Self:
+        earliest = at
+        if (what, by) == _BARE_BOOT:
+            # Such a cloud event may date the new boot, and the old one ended before that.
+            earliest = self.earliest if self.earliest < at else at - _LONGEST_BOOT
+        return replace(
+            self,
+            what=what,
+            phrase=f"was {detail}",
+            earliest=earliest,
+            latest=at,
+            by=by,
+            detail="",
+            source=source,
+            is_explained=True,
+            happened=at,
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "machine": self.machine,
+            "machine_id": self.machine_id,
+            "what": self.what.value,
+            "by": self.by.value,
+            "earliest": timestamp(self.earliest),
+            "latest": timestamp(self.latest),
+            "explained": self.is_explained,
+            "detail": self.detail or self.phrase,
+            "source": self.source,
+        }
+
+
+def with_causes(events: Iterable[Entry]) -> list[Entry]:
+    """One machine's events, each with the code, reason and evidence of its `machine.explained`."""
+    known: list[Entry] = []
+    for event in events:
+        evidence = event.get("evidence", {})
+        if event["event"] == "machine.evicted" and evidence.get("recorded"):
+            known.append(event | {"code": StopCause.EVICTED})
+        elif event["event"] != "machine.explained":
+            known.append(event)
+        elif event.get("code") != "unknown" and (index := _explained_by(event, known)) is not None:
+            earlier = known[index].get("evidence", {}) | {"recorded": True, "what": None}
+            known[index] = known[index] | {
+                "code": event.get("code"),
+                "reason": event.get("reason", ""),
+                "evidence": earlier | evidence,
+            }
+    return known
+
+
+def _explained_by(explanation: Entry, events: Sequence[Entry]) -> int | None:
+    """Only the very event that it names. A nearby one may have had another cause."""
+    evidence = explanation.get("evidence", {})
+    kinds = _EVENTS_BY_SIGN.get(evidence.get("sign", Sign.OFF), ())
+    noticed = evidence.get("noticed")
+    for index in reversed(range(len(events))):
+        event = events[index]
+        if event["event"] in kinds and noticed in (None, event["ts"]):
+            return index
+        # One with no date is about the outage that still lasts, which may have no event.
+        if event["ts"] < noticed if noticed else event["event"] == "machine.verdict":
+            break
+    return None
+
+
+def from_events(events: Iterable[Entry], coverage: Coverage) -> list[Interruption]:
+    """One machine's interruptions, from its events as `with_causes` gives them."""
+    reader = _Reader(coverage)
+    for event in events:
+        if event["event"] in KINDS:
+            reader.take(event)
+    return reader.found
+
+
+class _Reader:
+    """Goes through one machine's events in order, and remembers which interruption still lasts."""
+
+    def __init__(self, coverage: Coverage) -> None:
+        self.found: list[Interruption] = []
+        self._coverage = coverage
+        self._lasts = False  # the machine has been neither started nor judged since the last one
+        self._is_off = False  # and that one switched it off
+        self._boot_logged = False  # an event of that one has told of a new boot
+        self._fault: str | None = None  # the code of the fault that this boot is known to have
+
+    def take(self, event: Entry) -> None:
+        name, action, code = event["event"], event.get("action"), event.get("code")
+        if name == "machine.verdict":
+            self._take_verdict(event)
+        elif name in INTERRUPTIONS and (name, code) != ("machine.reprovisioned", "replaced"):
+            self._take_observed(event)
+        elif name == "action.started" and action in _CALLS:
+            what, verb = _CALLS[action]
+            self.found.append(_by_fleetwatch(event, what, verb, event.get("reason", "")))
+            self._lasts, self._is_off = True, what in (Happening.STOPPED, Happening.DELETED)
+        elif name == "action.failed" and action in _CALLS and code != "uncertain":
+            last = self.found[-1] if self.found else None
+            if last and last.by is Actor.FLEETWATCH and last.what is _CALLS[action][0]:
+                self.found.pop()  # the call was refused, so it interrupted nothing
+                self._lasts = False
+        elif name == "hook.succeeded" and event.get("hook") == "drain":
+            self.found.append(_by_fleetwatch(event, Unlogged.DRAINED, "drained"))
+        elif name in ("machine.started", "machine.left") or action == "start":
+            self._lasts, self._fault = False, None
+
+    def _take_verdict(self, event: Entry) -> None:
+        code = event.get("code")
+        phrase = "had a fault" if code in _BATCH_FAULTS else _FAULTS.get(event["verdict"])
+        if phrase and code != self._fault:
+            fault = _at_event(event, Unlogged.FAULT, phrase, event.get("reason", ""))
+            self.found.append(replace(fault, earliest=self._not_before(fault.latest)))
+        self._fault = code if phrase else None
+        self._lasts = self._lasts and event["verdict"] == "unknown" and not phrase
+
+    def _take_observed(self, event: Entry) -> None:
+        noticed, went_off = seconds_of(event["ts"]), event["event"] in WENT_OFF
+        seen = _observed(event, self._not_before(noticed))
+        last = self.found[-1] if self.found else None
+        has_new_boot = "boot_id" in event.get("evidence", {})
+        has_new_host = event.get("code") == "host_changed"
+        is_recent = last is not None and noticed - (last.noticed or 0) <= EPISODE
+        if last and is_recent and has_new_host:
+            self.found[-1] = last if last.is_explained else _joined(last, seen)
+        elif last and is_recent and self._continues(last, seen, went_off, has_new_boot):
+            self.found[-1] = _joined(last, seen)
+        else:
+            self.found.append(seen)
+            self._lasts, self._is_off, self._boot_logged = not has_new_host, went_off, False
+        self._boot_logged = self._boot_logged or has_new_boot
+        if went_off:
+            self._fault = None
+
+    def _continues(
+        self, last: Interruption, seen: Interruption, went_off: bool, has_new_boot: bool
+    ) -> bool:
+        if not self._lasts or (has_new_boot and self._boot_logged):
+            return False
+        if last.by is Actor.FLEETWATCH and seen.cause == StopCause.EVICTED:
+            return False  # no call of ours evicts a machine
+        return self._is_off or not went_off
+
+    def _not_before(self, noticed: float) -> float:
+        return self._coverage.look_before(noticed) or noticed - self._coverage.lag
+
+
+def _at_event(event: Entry, what: Happening | Unlogged, phrase: str, detail: str) -> Interruption:
+    evidence, noticed = event.get("evidence", {}), seconds_of(event["ts"])
+    return Interruption(
+        event["machine"],
+        event["machine_id"],
+        what,
+        phrase,
+        earliest=noticed,
+        latest=noticed,
+        detail=detail,
+        cause=event.get("code"),
+        well_at=_time(evidence.get("last_seen_well")),
+        noticed=noticed,
+        seq=event["seq"],
+    )
+
+
+def _by_fleetwatch(
+    event: Entry, what: Happening | Unlogged, verb: str, detail: str = ""
+) -> Interruption:
+    interruption = _at_event(event, what, _passive(verb, Actor.FLEETWATCH), detail)
+    return replace(interruption, by=Actor.FLEETWATCH)
+
+
+def _observed(event: Entry, not_before: float) -> Interruption:
+    """What one event says of something that fleetwatch did not do."""
+    name, code, evidence = event["event"], event.get("code"), event.get("evidence", {})
+    is_recorded, by = bool(evidence.get("recorded")), _actor(event)
+    if code == StopCause.EVICTED:
+        name = "machine.evicted"
+    elif name == "machine.evicted" and is_recorded:
+        name = "machine.stopped"  # the guess was wrong
+    what, verb, phrase = _WORDING[name]
+    if code == "host_changed":
+        what, phrase = Happening.MOVED, "was moved to another host"
+    elif is_recorded:
+        phrase = _passive(verb, by)
+    has_detail = (is_recorded or name == "machine.reprovisioned") and code not in _SELF_EVIDENT
+    seen = _at_event(event, what, phrase, event.get("reason", "") if has_detail else "")
+    latest = seen.latest - (evidence.get("uptime_s") or 0)
+    seen = replace(
+        seen,
+        earliest=min(seen.well_at or not_before, latest),
+        latest=latest,
+        by=by,
+        source=evidence.get("source", seen.source),
+        is_explained=is_recorded,
+        up_since=_time(evidence.get("up_since")),
+    )
+    if (at := _time(evidence.get("at"))) is None:
+        return seen
+    if logged := next((kind for kind in Happening if kind == evidence.get("what")), None):
+        return seen.explained_as(logged, event["reason"], by, seen.source, at)
+    return replace(seen, earliest=at, latest=at, happened=at)
+
+
+def _joined(first: Interruption, later: Interruption) -> Interruption:
+    """It began with the first event, but a later one may say better what it was."""
+    if first.by is Actor.FLEETWATCH:
+        return first
+    whole = replace(later, well_at=first.well_at, noticed=first.noticed, seq=first.seq)
+    # A reimage is first seen as a reboot.
+    says_more = first.what is Happening.REBOOTED and later.what is not Happening.REBOOTED
+    fits_first = later.happened is not None and later.happened <= (first.noticed or 0) + SLACK
+    if fits_first and (says_more or not first.is_explained):
+        return whole
+    if says_more:
+        return replace(whole, earliest=first.earliest, latest=first.latest, happened=first.happened)
+    return first
+
+
+def _actor(event: Entry) -> Actor:
+    named = event.get("evidence", {}).get("by")
+    implied = Actor.PLATFORM if event.get("code") == StopCause.PLATFORM else Actor.UNKNOWN
+    return next((actor for actor in Actor if actor == named), implied)
+
+
+def _passive(verb: str, by: Actor) -> str:
+    return f"was {verb}{_BY.get(by, '')}"
+
+
+def _time(ts: str | None) -> float | None:
+    return seconds_of(ts) if ts else None
+
+
+def with_cloud_events(
+    seen: Iterable[Interruption], cloud_events: Iterable[tuple[str, Trace]]
+) -> list[Interruption]:
+    """Date and explain those that we saw, and add those that we missed.
+
+    `cloud_events` pairs each with its machine's id.
+    """
+    by_machine = defaultdict(list)
+    for interruption in seen:
+        by_machine[interruption.machine_id].append(interruption)
+    for machine_id, event in cloud_events:
+        if event.what in (Happening.STARTED, Happening.CREATED):
+            continue
+        own = by_machine[machine_id]
+        index = next((index for index, known in enumerate(own) if _is_same(known, event)), None)
+        if index is None:
+            missed = Interruption(event.name, machine_id, event.what, "", event.at, event.at)
+            own.append(_explained(missed, event))
+        elif _adds_to(own[index], event):
+            own[index] = _explained(own[index], event)
+    return [interruption for own in by_machine.values() for interruption in own]
+
+
+def _explained(known: Interruption, event: Trace) -> Interruption:
+    explained = known.explained_as(event.what, event.detail, event.actor, event.source, event.at)
+    return replace(explained, cloud_event=event)
+
+
+def _is_same(known: Interruption, event: Trace) -> bool:
+    is_boot = (event.what, event.actor) == _BARE_BOOT
+    until = max(known.latest, known.noticed or 0) + (EPISODE if is_boot else SLACK)
+    return isinstance(known.what, Happening) and known.earliest - SLACK <= event.at <= until
+
+
+def _adds_to(known: Interruption, event: Trace) -> bool:
+    if known.by is Actor.FLEETWATCH or (event.what, event.actor) == _BARE_BOOT:
+        return False
+    is_vague = known.earliest < known.latest
+    return (
+        not known.is_explained
+        or event.what is Happening.EVICTED
+        or (is_vague and event.what is known.what)
+    )

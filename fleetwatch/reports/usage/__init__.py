@@ -1,0 +1,1 @@
+"""The `report` command: what happened over a time, and what it cost."""

@@ -1,0 +1,295 @@
+"""A report as one HTML file, with no script and nothing to fetch.
+
+The charts are inline SVG. Their widths are in percent, so they stretch and their text does not.
+"""
+
+import math
+import time
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from html import escape
+from importlib.resources import files
+from itertools import pairwise
+
+from fleetwatch import __version__
+from fleetwatch.model.text import count, plain
+from fleetwatch.reports.folding import short_names
+from fleetwatch.reports.timeline import Kind, Outcome, Span, State, Timeline
+from fleetwatch.reports.usage import words
+from fleetwatch.reports.usage.figures import HOUR, UNAVAILABLE, FleetUsage, MachineUsage, Usage
+from fleetwatch.reports.wording import length
+
+_MOST_MACHINES, _MOST_CARDS = 25, 25
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+DOCTYPE = "<!doctype html>"
+_DAY = 24 * HOUR
+_STEPS = (1, 10, 60, 300, 900, 1800, HOUR, 2 * HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, _DAY, 2 * _DAY)
+_MOST_BARS, _MOST_TICKS = 64, 8
+_THINNEST = 0.25  # percent: two minutes in a week must still show
+_TOP, _FLOOR = 8, 148
+_BACKDROP = (State.UP, State.OFF, State.UNWATCHED)
+# So that no state is told by its colour alone.
+_TEXTURES = {
+    State.REPAIRING: "M0 6L6 0M-1 1L1 -1M5 7L7 5",
+    State.DOWN: "M0 3H6",
+    State.STARTING: "M3 0V6",
+    State.UNKNOWN: "M2 3H4",
+    State.UNWATCHED: "M0 0L6 6M-1 5L1 7M5 -1L7 1",
+    State.FAULTY: "M0 0L6 6M0 6L6 0",
+}
+
+
+def page(usage: Usage, *, in_full: bool = False) -> str:
+    style = files(__package__).joinpath("page.css").read_text()
+    parts = [
+        f'{DOCTYPE}\n<html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        _tag("title", f"Fleet report, {words.period(usage)}"),
+        f"<style>{style}</style></head><body>{_textures()}<main><header>",
+        _tag("h1", "Fleet report"),
+        _tag("p", words.period(usage), "muted"),
+        "</header>",
+        *_tiles(usage),
+        *(part for fleet in usage.fleets for part in _fleet(fleet, usage, in_full)),
+        "<footer>",
+        *(_tag("p", note) for note in words.notes(usage)),
+        _tag("p", f"Made by fleetwatch {__version__}."),
+        "</footer></main></body></html>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _tag(name: str, text: str, kind: str = "", title: str = "") -> str:
+    """The one way by which text gets into the page."""
+    attributes = f' class="{kind}"' if kind else ""
+    attributes += f' title="{escape(plain(title))}"' if title else ""
+    return f"<{name}{attributes}>{escape(plain(text, 1000))}</{name}>"
+
+
+def _tiles(usage: Usage) -> Iterator[str]:
+    figures, rough = usage.figures, usage.is_sampled
+    if not figures.watched and not figures.downtimes:
+        yield _tag("p", words.headline(usage), "alarm")
+        return
+    broken = words.hours(figures.broken, rough) if figures.broken else "0 h"
+    cost = (broken, "billed while they could not work")
+    if figures.cost is not None:
+        cost = (words.money(figures.cost, usage.currency), f"{broken} billed")
+    evictions, faults = len(figures.of(Kind.EVICTION)), len(figures.of(Kind.FAULT))
+    back, repairs = figures.to_recover(Kind.EVICTION), figures.repairs
+    cured = f"{repairs[Outcome.SUCCEEDED]:,} of {count(repairs.total(), 'repair')} succeeded"
+    lost = f"{words.hours(figures.unavailable, rough)} of machine time lost"
+    is_counted = any(each.counts_jobs for each in usage.fleets)
+    jobs = (words.jobs(figures), "counted from logs") if is_counted else ("-", "no log is read")
+    tiles = [
+        ("Available", words.percent(figures.availability, rough), lost),
+        ("Spent on broken machines", *cost),
+        ("Evictions", f"{evictions:,}", f"fit again in {length(back.median)}" if back else ""),
+        ("Faults", f"{faults:,}", cured if repairs else "no repairs" * bool(faults)),
+        ("Failed jobs", *jobs),
+    ]
+    yield '<dl class="tiles">'
+    for label, value, note in tiles:
+        yield f"<div>{_tag('dt', label)}{_tag('dd', value, 'big')}{_tag('dd', note)}</div>"
+    yield "</dl>"
+    if figures.unwatched_share >= 0.01:
+        said = f"{figures.unwatched_share:.0%} of the time was not watched, and is left out."
+        yield _tag("p", said, "alarm")
+    yield from (_tag("p", f"{said}.", "muted") for said in words.late_start(usage))
+
+
+def _fleet(fleet: FleetUsage, usage: Usage, in_full: bool) -> Iterator[str]:
+    settings = fleet.fleet
+    about = _tag("span", f"{settings.cloud}, {settings.mode} mode", "muted")
+    yield f"<section><h2>{_tag('span', settings.name)} {about}</h2>"
+    if not fleet.machines:
+        yield _tag("p", "No machine of it is on record for this time.", "muted") + "</section>"
+        return
+    yield '<dl class="facts">'
+    for label, said in words.facts(fleet, usage.currency):
+        yield _tag("dt", label) + _tag("dd", said)
+    yield "</dl>"
+    machines, rest = words.worst(fleet, None if in_full else _MOST_MACHINES)
+    if machines:
+        yield from _charts(fleet, machines, usage)
+        priced = [] if settings.hourly_price is None else [usage.currency]
+        labels = short_names(each.timeline.name for each in machines)
+        rows = ([labels[each.timeline.name], *words.cells(each, fleet)] for each in machines)
+        yield from _table("Machines, worst first", [*words.HEADINGS, *priced], rows, "numbers")
+        yield _tag("p", rest, "muted") if rest else ""
+    if cards := fleet.bad_cards[: None if in_full else _MOST_CARDS]:
+        labels = short_names(each.machine for each in cards)
+        rows = (
+            [words.when(e.found), labels[e.machine], e.card or "not named", e.message]
+            for e in cards
+        )
+        title = count(len(fleet.bad_cards), "bad card")
+        title += f", the first {len(cards)}" * (len(cards) < len(fleet.bad_cards))
+        yield from _table(title, ["Found", "Machine", "Card", "Fault"], rows, "cards")
+    yield "</section>"
+
+
+def _charts(fleet: FleetUsage, machines: Sequence[MachineUsage], usage: Usage) -> Iterator[str]:
+    lines = [each.timeline for each in fleet.machines]
+    began = min((line.spans[0].began for line in lines if line.spans), default=usage.since)
+    scale = _Scale(began, usage.until)
+    ticks, bars, step = _losses(lines, scale)
+    axis = f"<span></span>{_axis(scale)}"
+    legend = _legend([state for state in State if fleet.figures.seconds[state]])
+    yield f"<figure>{_tag('h3', f'Machine time lost in each {length(step)}')}{legend}"
+    yield f'<div class="chart">{ticks}{bars}{axis}</div></figure>'
+    yield f'<figure>{_tag("h3", "What each machine went through")}<div class="chart">'
+    labels = short_names(each.timeline.name for each in machines)
+    for line in (each.timeline for each in machines):
+        yield _tag("span", labels[line.name], "name", line.name) + _strip(line, scale)
+    yield f"{axis}</div></figure>"
+
+
+def _table(
+    title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], kind: str
+) -> Iterator[str]:
+    yield f'{_tag("h3", title)}<div class="scroll"><table class="{kind}">'
+    yield f"<thead><tr>{''.join(_tag('th', each) for each in headings)}</tr></thead><tbody>"
+    for row in rows:
+        cells = (_tag("td", each, "nil" * (each in ("0", "0.00"))) for each in row)
+        yield f"<tr>{''.join(cells)}</tr>"
+    yield "</tbody></table></div>"
+
+
+@dataclass(frozen=True, slots=True)
+class _Scale:
+    since: float
+    until: float
+
+    def __call__(self, moment: float) -> float:
+        share = (moment - self.since) / max(self.until - self.since, 1e-3)
+        return round(min(max(share, 0), 1) * 100, 3)
+
+    def steps(self, most: int) -> tuple[int, list[float]]:
+        """A round length, and the round local times inside the range that are that far apart."""
+        lasted = self.until - self.since
+        weeks = math.ceil(lasted / most / (7 * _DAY)) * 7 * _DAY
+        step = next((each for each in _STEPS if lasted / each <= most), weeks)
+        start = datetime.fromtimestamp(self.since)  # noqa: DTZ006 (local, across a clock change)
+        midnight = start.replace(hour=0, minute=0, second=0, microsecond=0)
+        first = int((start - midnight).total_seconds() // step)
+        local = (midnight + timedelta(seconds=step * n) for n in range(first, first + most + 3))
+        moments = {each.timestamp() for each in local}
+        return step, sorted(each for each in moments if self.since < each < self.until)
+
+
+def _textures() -> str:
+    patterns = "".join(
+        f'<pattern id="{state}" width="6" height="6" patternUnits="userSpaceOnUse">'
+        f'<rect width="6" height="6" style="fill:var(--{state})"/>'
+        + (f'<path d="{_TEXTURES[state]}"/>' if state in _TEXTURES else "")
+        + "</pattern>"
+        for state in State
+    )
+    return f'<svg class="defs" aria-hidden="true"><defs>{patterns}</defs></svg>'
+
+
+def _legend(states: Sequence[State]) -> str:
+    keys = "".join(
+        f'<li><svg width="18" height="12">{_box(state, 0, 100, 0, 12)}</svg>{state}</li>'
+        for state in states
+    )
+    return f'<ul class="legend">{keys}</ul>'
+
+
+def _axis(scale: _Scale) -> str:
+    step, ticks = scale.steps(_MOST_TICKS)
+    labels = []
+    for tick in (each for each in ticks if 3 < scale(each) < 97):
+        local = time.localtime(tick)
+        form = "%H:%M" if step >= 60 else "%H:%M:%S"
+        if local[3:6] == (0, 0, 0):
+            form = f"{local.tm_mday} %b"
+        x, said = f"{scale(tick)}%", time.strftime(form, local)
+        labels.append(f'<line x1="{x}" x2="{x}" y2="4"/><text x="{x}" y="17">{said}</text>')
+    return f'<svg class="axis" height="22" aria-hidden="true">{"".join(labels)}</svg>'
+
+
+def _strip(line: Timeline, scale: _Scale) -> str:
+    """One machine's course. Trouble is drawn last, and the gravest on top."""
+    order = [*_BACKDROP, *reversed(UNAVAILABLE)]
+    boxes = "".join(
+        _box(
+            span.state,
+            min(scale(span.began), 100 - _THINNEST),
+            max(scale(span.ended) - scale(span.began), _THINNEST),
+            0,
+            16,
+            _told(span),
+        )
+        for span in sorted(line.spans, key=lambda span: order.index(span.state))
+    )
+    label = escape(f"The course of {plain(line.name)}")
+    return f'<svg height="16" role="img" aria-label="{label}">{boxes}</svg>'
+
+
+def _told(span: Span) -> str:
+    why = f": {plain(span.reason, 160)}" if span.reason else ""
+    return f"{words.when(span.began)}, {span.state} for {length(span.ended - span.began)}{why}"
+
+
+def _losses(lines: Sequence[Timeline], scale: _Scale) -> tuple[str, str, int]:
+    """Stacked bars of lost machine time: their scale, the bars, and each one's span."""
+    step, inner = scale.steps(_MOST_BARS)
+    edges = [scale.since, *inner, scale.until]
+    lost = _by_bar(lines, edges)
+    unit, name, top = _ceiling(max(sum(bar.values()) for bar in lost))
+    ticks, drawn = [], list(_unwatched(lines, scale))
+    for share in (0, 0.5, 1):
+        y = _FLOOR - share * (_FLOOR - _TOP)
+        ticks.append(f'<text x="100%" y="{y + 4}">{top * share:,g} {name}</text>')
+        drawn.append(f'<line x2="100%" y1="{y}" y2="{y}"/>')
+    for (began, ended), bar in zip(pairwise(edges), lost, strict=True):
+        y, wide = float(_FLOOR), scale(ended) - scale(began)
+        for state in (each for each in UNAVAILABLE if bar[each]):
+            height = bar[state] / (top * unit) * (_FLOOR - _TOP)
+            y -= height
+            told = f"{words.when(began)}: {words.hours(bar[state])} {state}"
+            drawn.append(_box(state, scale(began) + wide * 0.08, wide * 0.84, y, height, told))
+    size = f'height="{_FLOOR + 1}"'
+    return (
+        f'<svg class="scale" {size} aria-hidden="true">{"".join(ticks)}</svg>',
+        f'<svg {size} role="img" aria-label="Machine time lost">{"".join(drawn)}</svg>',
+        step,
+    )
+
+
+def _by_bar(lines: Sequence[Timeline], edges: Sequence[float]) -> list[dict[State, float]]:
+    bars: list[dict[State, float]] = [defaultdict(float) for _ in edges[1:]]
+    for span in (span for line in lines for span in line.spans if span.state in UNAVAILABLE):
+        for index in range(max(bisect_right(edges, span.began) - 1, 0), len(bars)):
+            if edges[index] >= span.ended:
+                break
+            inside = min(span.ended, edges[index + 1]) - max(span.began, edges[index])
+            bars[index][span.state] += inside
+    return bars
+
+
+def _ceiling(seconds: float) -> tuple[int, str, float]:
+    unit, name = (HOUR, "h") if seconds > HOUR else (60, "min") if seconds > 60 else (1, "s")
+    power = 10 ** math.floor(math.log10(max(seconds / unit, 1)))
+    return unit, name, next(n * power for n in (2, 4, 6, 8, 10) if n * power * unit >= seconds)
+
+
+def _unwatched(lines: Sequence[Timeline], scale: _Scale) -> Iterator[str]:
+    gaps = {
+        span.ended: span for line in lines for span in line.spans if span.state is State.UNWATCHED
+    }
+    for gap in gaps.values():
+        wide = scale(gap.ended) - scale(gap.began)
+        yield _box(gap.state, scale(gap.began), wide, _TOP, _FLOOR - _TOP, _told(gap))
+
+
+def _box(state: State, x: float, wide: float, y: float, height: float, told: str = "") -> str:
+    place = f'x="{x:.3f}%" width="{wide:.3f}%" y="{y:.1f}" height="{height:.1f}"'
+    title = f"<title>{escape(told)}</title>" if told else ""
+    return f'<rect {place} fill="url(#{state})">{title}</rect>'
