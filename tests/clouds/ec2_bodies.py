@@ -1,11 +1,19 @@
 """EC2's XML, written from boto3's view of it by the service's own model."""
 
 from functools import cache
+from pathlib import Path
 from xml.sax.saxutils import escape
 
 import botocore.session
 
 from tests.clouds.replay import Reply
+
+LISTINGS = ("DescribeInstances", "DescribeInstanceStatus", "DescribeSpotInstanceRequests")
+
+
+def sample(operation):
+    """Written by hand, with the namespace, spaces and empty elements that `xml` leaves out."""
+    return (Path(__file__).with_name("samples") / f"{operation}.xml").read_text()
 
 
 @cache

@@ -65,6 +65,24 @@ async def test_a_link_with_braces_is_followed(account, replay, recorded):
     assert len(await account.machines()) == 2
 
 
+async def test_a_node_on_a_later_page_is_read_with_its_long_fractions(account, replay):
+    node = {
+        "id": "tvmps_1_p",
+        "state": "idle",
+        "allocationTime": "2025-06-02T03:00:00.2501234Z",
+        "lastBootTime": "2025-06-02T03:02:00.5Z",
+        "ipAddress": "127.0.1.4",
+        "isDedicated": False,
+    }
+    replay.on("nodes", {"value": [], "odata.nextLink": replay.url + '/more?after={"id":"a"}'})
+    replay.on("more", {"value": [node]})
+    machine = await account.only()
+    assert machine.id.endswith("/tvmps_1_p@2025-06-02T03:00:00.250Z")
+    assert (machine.power, machine.private_address) == (Power.RUNNING, "127.0.1.4")
+    assert machine.started_at == 1748833320.5
+    assert machine.spot
+
+
 def test_each_cloud_has_its_own_audience():
     assert audience("https://a.usgovvirginia.batch.usgovcloudapi.net") == (
         "https://batch.core.usgovcloudapi.net//.default",

@@ -7,7 +7,7 @@ import pytest
 from botocore import xform_name
 
 from fleetwatch.clouds.ec2.skimming import FIELDS, skim_listings
-from tests.clouds.ec2_bodies import xml
+from tests.clouds.ec2_bodies import LISTINGS, sample, xml
 
 
 def used(shape, value):
@@ -32,7 +32,17 @@ def used(shape, value):
 )
 async def test_recorded_answers_are_read_alike(replay, recorded, operation, file):
     body = recorded(f"ec2/{file}")
-    replay.on(operation, body if file.endswith(".xml") else xml(operation, body))
+    await read_alike(replay, operation, body if file.endswith(".xml") else xml(operation, body))
+
+
+@pytest.mark.usefixtures("aws_keys")
+@pytest.mark.parametrize("operation", LISTINGS)
+async def test_our_own_samples_are_read_alike(replay, operation):
+    await read_alike(replay, operation, sample(operation))
+
+
+async def read_alike(replay, operation, body):
+    replay.on(operation, body)
     client = boto3.Session().client(
         "ec2", "us-east-1", endpoint_url=replay.url, verify=str(replay.ca_file)
     )

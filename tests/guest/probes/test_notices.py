@@ -71,3 +71,44 @@ def test_ec2_notices_are_read_with_a_token(guest, pages, captures):
     assert guest.codes() == ["notice.eviction", "notice.rebalance"]
     pages["instance-action"] = "<html>"
     assert guest.codes() == ["notice.unreadable"]
+
+
+@pytest.mark.parametrize(
+    ("name", "messages"),
+    [
+        ("spot-1", ["Azure has scheduled a Preempt for Mon, 02 Jun 2025 03:15:30 GMT"]),
+        ("set_4", ["Azure began a Freeze"]),
+        ("spot", []),
+    ],
+)
+def test_a_machine_takes_its_own_azure_event(guest, pages, name, messages):
+    when = "Mon, 02 Jun 2025 03:15:30 GMT"
+    events = [
+        {"EventId": "a", "EventType": "Preempt", "Resources": ["Spot-1"], "NotBefore": when},
+        {"EventId": "b", "EventType": "Freeze", "Resources": ["_set_3", "_set_4"], "NotBefore": ""},
+    ]
+    document = {"DocumentIncarnation": 2, "Events": events}
+    pages.update(name=name, scheduledevents=json.dumps(document, indent=1))
+    assert [symptom.message for symptom in guest.probe(notices="azure").symptoms] == messages
+
+
+@pytest.mark.parametrize(
+    ("page", "body", "codes"),
+    [
+        ("instance-action", '{"action": "stop", "time": "2025-06-02T03:17:00Z"}', ["eviction"]),
+        ("rebalance", '{"noticeTime": "2025-06-02T03:05:00Z"}', ["rebalance"]),
+        ("instance-action", "<html>", ["unreadable"]),
+        ("rebalance", "{}", ["unreadable"]),
+        ("rebalance", None, []),
+    ],
+)
+def test_what_an_ec2_notice_means(guest, pages, page, body, codes):
+    guest.keys["notices"] = "ec2"
+    pages[page] = body
+    assert guest.codes() == [f"notice.{code}" for code in codes]
+
+
+def test_an_azure_answer_with_no_list_of_events_is_unreadable(guest, pages):
+    guest.keys["notices"] = "azure"
+    pages.update(name="vm", scheduledevents='{"DocumentIncarnation": 2}')
+    assert guest.codes() == ["notice.unreadable"]

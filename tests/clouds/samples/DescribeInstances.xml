@@ -1,0 +1,52 @@
+<?xml version="1.0" encoding="UTF-8"?>
+<DescribeInstancesResponse xmlns="http://ec2.amazonaws.com/doc/2016-11-15/">
+  <requestId>1</requestId>
+  <reservationSet>
+    <item>
+      <reservationId>r-1</reservationId>
+      <instancesSet>
+        <item>
+          <instanceId>i-1</instanceId>
+          <imageId>ami-1</imageId>
+          <instanceState><code>16</code><name>running</name></instanceState>
+          <reason/>
+          <instanceType>g5.xlarge</instanceType>
+          <launchTime>2025-06-02T03:00:00.000Z</launchTime>
+          <privateIpAddress>127.0.1.1</privateIpAddress>
+          <ipAddress>127.0.2.1</ipAddress>
+          <rootDeviceType>ebs</rootDeviceType>
+          <rootDeviceName>/dev/sda1</rootDeviceName>
+          <blockDeviceMapping>
+            <item>
+              <deviceName>/dev/sda1</deviceName>
+              <ebs>
+                <volumeId>vol-1</volumeId>
+                <attachTime>2025-06-01T09:00:01.000Z</attachTime>
+                <deleteOnTermination>true</deleteOnTermination>
+              </ebs>
+            </item>
+          </blockDeviceMapping>
+          <instanceLifecycle>spot</instanceLifecycle>
+          <spotInstanceRequestId>sir-1</spotInstanceRequestId>
+          <clientToken/>
+          <tagSet><item><key>Name</key><value>R&amp;D-1</value></item></tagSet>
+          <operator><managed>false</managed></operator>
+        </item>
+        <item>
+          <instanceId>i-2</instanceId>
+          <instanceState><code>80</code><name>stopped</name></instanceState>
+          <reason>User initiated (2025-06-02 04:00:00 GMT)</reason>
+          <stateReason>
+            <code>Client.UserInitiatedShutdown</code>
+            <message>Client.UserInitiatedShutdown: a person stopped it</message>
+          </stateReason>
+          <instanceType>g5.xlarge</instanceType>
+          <launchTime>2025-06-02T03:00:00.000Z</launchTime>
+          <privateIpAddress>127.0.1.2</privateIpAddress>
+          <rootDeviceType>ebs</rootDeviceType>
+          <blockDeviceMapping/>
+        </item>
+      </instancesSet>
+    </item>
+  </reservationSet>
+</DescribeInstancesResponse>

@@ -1,0 +1,55 @@
+<?xml version="1.0" ?>
+<nvidia_smi_log>
+	<attached_gpus>1</attached_gpus>
+	<gpu id="0000:05:00.0">
+		<product_name>Sample 16GB</product_name>
+		<uuid>GPU-cccc</uuid>
+		<utilization>
+			<gpu_util>0 %</gpu_util>
+		</utilization>
+		<ecc_mode>
+			<current_ecc>Enabled</current_ecc>
+		</ecc_mode>
+		<ecc_errors>
+			<volatile>
+				<single_bit>
+					<device_memory>6</device_memory>
+					<l2_cache>0</l2_cache>
+					<cbu>N/A</cbu>
+					<total>6</total>
+				</single_bit>
+				<double_bit>
+					<device_memory>2</device_memory>
+					<l2_cache>1</l2_cache>
+					<cbu>N/A</cbu>
+					<total>3</total>
+				</double_bit>
+			</volatile>
+			<aggregate>
+				<single_bit>
+					<device_memory>60</device_memory>
+					<l2_cache>0</l2_cache>
+					<cbu>N/A</cbu>
+					<total>60</total>
+				</single_bit>
+				<double_bit>
+					<device_memory>20</device_memory>
+					<l2_cache>10</l2_cache>
+					<cbu>N/A</cbu>
+					<total>30</total>
+				</double_bit>
+			</aggregate>
+		</ecc_errors>
+		<retired_pages>
+			<multiple_single_bit_retirement>
+				<retired_count>4</retired_count>
+			</multiple_single_bit_retirement>
+			<double_bit_retirement>
+				<retired_count>7</retired_count>
+			</double_bit_retirement>
+			<pending_retirement>Yes</pending_retirement>
+		</retired_pages>
+		<processes>
+		</processes>
+	</gpu>
+</nvidia_smi_log>
