@@ -4,6 +4,9 @@ import codecs
 import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import pairwise
+
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it must come first
@@ -41,9 +44,25 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def and_more(left_out: int) -> str:
+    """The end of a list that was cut short, if it was."""
+    return f" and {left_out:,} more" if left_out > 0 else ""
+
+
 def span(seconds: float) -> str:
+    """A rough duration, for a sentence: "90 s", "3 min", "5 h"."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     if seconds < 7200:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.0f} h"
+
+
+def length(seconds: float) -> str:
+    """A measured duration, to two units: "9 s", "3 min 20 s", "4 h 58 min", "12 d 3 h"."""
+    whole = round(seconds)
+    for (unit, size), (lesser_unit, lesser_size) in pairwise(_UNITS):
+        if whole >= size:
+            rest = whole % size // lesser_size
+            return f"{whole // size:,} {unit}" + (f" {rest} {lesser_unit}" if rest else "")
+    return f"{whole} s"

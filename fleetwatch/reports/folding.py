@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from fleetwatch.model import names
-from fleetwatch.model.text import plain
+from fleetwatch.model.text import and_more, plain
 from fleetwatch.policy.standing import Standing
 
 _FEWEST_FOLDED = 4
@@ -60,5 +60,4 @@ def roll_call(full: Sequence[str], room: int) -> str:
     first = list(short_names(full[:8]).values())
     while len(first) > 1 and len(", ".join(first)) + len(" and 10,000 more") > room:
         first.pop()
-    more = len(full) - len(first)
-    return ", ".join(first) + (f" and {more:,} more" if more else "")
+    return ", ".join(first) + and_more(len(full) - len(first))

@@ -13,6 +13,7 @@ from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold
 from fleetwatch.model.record import Record
+from fleetwatch.model.text import length
 from fleetwatch.model.vacancy import VACANCIES, Vacancy
 from fleetwatch.model.watch import WATCHES
 from fleetwatch.policy import launches, listing
@@ -20,11 +21,8 @@ from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.standing import Standing, abandoned, standing
 from fleetwatch.reports import renames
 from fleetwatch.reports.coverage import daemon_patience, sweep_patience
-from fleetwatch.reports.wording import length
 from fleetwatch.store.leases import Holder
 from fleetwatch.store.store import Store
-
-_DAEMON = "fleetwatch run,"  # how its name as a holder begins
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +60,7 @@ class FleetStatus:
     @property
     def has_other_mode(self) -> bool:
         """Whether the daemon that holds it last listed it in another mode than the config's."""
-        is_daemon = self.holder is not None and self.holder.name.startswith(_DAEMON)
+        is_daemon = self.holder is not None and self.holder.is_daemon
         repairs = self.state.repairing_since is not None
         return self.is_live and is_daemon and repairs != (self.fleet.mode == "repair")
 
@@ -188,7 +186,7 @@ async def _has_just_resumed(fleet: Fleet, state: FleetRecord, store: Store, at: 
 
 
 async def _patience(fleet: Fleet, state: FleetRecord, holder: Holder | None, store: Store) -> float:
-    if holder and holder.name.startswith(_DAEMON):
+    if holder and holder.is_daemon:
         return daemon_patience(fleet)
     starts = sorted(map(float, await store.history.keys(fleet.name, WATCHES)))
     starts += [state.watch.began] if state.watch else []

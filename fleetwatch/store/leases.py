@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from fleetwatch.model import frozen_wording
 from fleetwatch.model.alarm import Alarm
 from fleetwatch.model.record import Record
 from fleetwatch.model.replica import Offer, Roster
@@ -32,6 +33,10 @@ class Lease:
 class Holder:
     name: str  # such as "fleetwatch run, process 412 on ctl-1"
     alive: bool  # False: it was the last to hold the fleet, and has let go or died
+
+    @property
+    def is_daemon(self) -> bool:
+        return frozen_wording.is_daemon(self.name)
 
 
 class LeaseHeld(Exception):

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetwatch.model.event import timestamp
+from fleetwatch.model.text import length
 from fleetwatch.reports.times import BadTime, Calendar, dated, parse, seconds_of
-from fleetwatch.reports.wording import length
 
 NOW = seconds_of("2026-07-15T15:30:00Z")  # a Wednesday, 16:30 in London
 

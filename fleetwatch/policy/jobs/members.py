@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.job import Cause, JobEvent, LaunchKey, Loss, Member, Stage
 from fleetwatch.model.record import Record
-from fleetwatch.model.text import plain, span
+from fleetwatch.model.text import and_more, plain, span
 from fleetwatch.model.visit import Found, Visit, Word
 from fleetwatch.policy import calls
 from fleetwatch.policy.jobs import fitness
@@ -187,5 +187,4 @@ def tell_of_silence(draft: Draft, among: Sequence[Member]) -> None:
 
 
 def names(members: Sequence[Member]) -> str:
-    more = f" and {len(members) - 3:,} more" if len(members) > 3 else ""
-    return plain(", ".join(each.machine for each in members[:3]) + more)
+    return plain(", ".join(member.machine for member in members[:3]) + and_more(len(members) - 3))

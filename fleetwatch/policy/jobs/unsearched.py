@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.job import Phase, Unsearched
-from fleetwatch.model.text import plain, span
+from fleetwatch.model.text import and_more, plain, span
 from fleetwatch.policy.jobs.scene import Draft
 
 WAIT = 300  # unless there is a sign that the store is out of date: then there is no limit
@@ -82,7 +82,7 @@ def tell_if_stopped(draft: Draft) -> None:
 def tell(draft: Draft, keys: list[str], order: str) -> None:
     records = draft.scene.records
     names = sorted(records[key].machine.name for key in keys if key in records)
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    more = and_more(len(names) - 3)
     reason = f"no answer from {plain(', '.join(names[:3]))}{more}, where it may be running"
     cure = _CURE.format(order, draft.job.name)
     ends = [draft.job.unsearched[key].until for key in keys]

@@ -8,13 +8,12 @@ from rich.text import Text
 
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.repair import Remedy
-from fleetwatch.model.text import count, plain, span
+from fleetwatch.model.text import count, length, plain, span
 from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.policy.standing import Standing
 from fleetwatch.reports import documents
 from fleetwatch.reports.snapshot import Concern, FleetStatus, Snapshot, since
 from fleetwatch.reports.terminal import layout, table
-from fleetwatch.reports.wording import length
 
 LOUD = "bold reverse red"
 _MOST_PROBLEMS = 6  # of one fleet

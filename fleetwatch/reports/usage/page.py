@@ -15,12 +15,11 @@ from importlib.resources import files
 from itertools import pairwise
 
 from fleetwatch import __version__
-from fleetwatch.model.text import count, plain
+from fleetwatch.model.text import count, length, plain
 from fleetwatch.reports.folding import short_names
 from fleetwatch.reports.timeline import Kind, Outcome, Span, State, Timeline
 from fleetwatch.reports.usage import words
 from fleetwatch.reports.usage.figures import HOUR, UNAVAILABLE, FleetUsage, MachineUsage, Usage
-from fleetwatch.reports.wording import length
 
 _MOST_MACHINES, _MOST_CARDS = 25, 25
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

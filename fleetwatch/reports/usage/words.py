@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from fleetwatch.model.text import count, plain
+from fleetwatch.model.text import count, length, plain
 from fleetwatch.reports.timeline import Kind, Outcome, State
 from fleetwatch.reports.usage.figures import (
     HOUR,
@@ -15,7 +15,6 @@ from fleetwatch.reports.usage.figures import (
     MachineUsage,
     Usage,
 )
-from fleetwatch.reports.wording import length
 
 HEADINGS = ("Machine", "Available", "Evictions", "Faults", "Repairs", "Failed jobs", "Broken")
 
@@ -40,6 +39,7 @@ def percent(share: float | None, is_estimate: bool = False) -> str:
 
 
 def hours(seconds: float, is_estimate: bool = False) -> str:
+    """Machine time, which is billed by the hour and so is never given in days."""
     if seconds < HOUR:
         said = length(seconds) if seconds < 60 else f"{seconds / 60:.0f} min"
     else:

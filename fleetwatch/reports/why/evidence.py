@@ -14,6 +14,7 @@ from fleetwatch.model.machine import Machine
 from fleetwatch.model.operation import Failure
 from fleetwatch.model.question import QUESTIONS
 from fleetwatch.model.task import Task
+from fleetwatch.model.text import length
 from fleetwatch.model.trace import Happening, Trace
 from fleetwatch.policy.causes import SLACK
 from fleetwatch.reports.coverage import Coverage
@@ -28,7 +29,6 @@ from fleetwatch.reports.interruptions import (
     with_cloud_events,
 )
 from fleetwatch.reports.times import Period
-from fleetwatch.reports.wording import length
 from fleetwatch.store.history import Selection
 from fleetwatch.store.store import Store
 

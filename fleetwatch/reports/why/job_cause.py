@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.text import count, plain
+from fleetwatch.model.text import count, length, plain
 from fleetwatch.model.trace import Happening
 from fleetwatch.reports.interruptions import (
     EPISODE,
@@ -18,7 +18,6 @@ from fleetwatch.reports.why.answer import Answer, Conclusion
 from fleetwatch.reports.why.evidence import Facts, Sources, gather, unseen, with_cloud_history
 from fleetwatch.reports.why.failures import FailedRun
 from fleetwatch.reports.why.subjects import Subject
-from fleetwatch.reports.wording import length
 
 _CLOCKS_DIFFER = 2
 _SHORTLY = 10 * 60

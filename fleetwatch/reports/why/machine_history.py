@@ -7,7 +7,7 @@ from dataclasses import replace
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import INTERRUPTIONS
 from fleetwatch.model.machine import Power
-from fleetwatch.model.text import plain
+from fleetwatch.model.text import length, plain
 from fleetwatch.model.trace import Happening
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.interruptions import (
@@ -30,7 +30,6 @@ from fleetwatch.reports.why.evidence import (
     with_cloud_history,
 )
 from fleetwatch.reports.why.subjects import Subject
-from fleetwatch.reports.wording import length
 from fleetwatch.store.history import Selection
 
 _TOGETHER = 120
