@@ -1,7 +1,6 @@
 """How the adapters make calls: with a time limit, side by side, and again if need be."""
 
 import asyncio
-import math
 import random
 import time
 from collections.abc import (
@@ -10,7 +9,6 @@ from collections.abc import (
     Callable,
     Hashable,
     Iterable,
-    Mapping,
     Sequence,
 )
 from contextlib import asynccontextmanager
@@ -34,15 +32,6 @@ _READ_ATTEMPTS = 3
 _RETRY_PAUSE_SECONDS = 0.2
 _BREATH_SECONDS, _AT_A_STRETCH = 0.02, 200
 TIMED_OUT = "Timeout"
-
-
-def retry_after(headers: Mapping[str, str]) -> float | None:
-    """How long an answer asks us to stay away. The headers' names are in lower case."""
-    try:
-        seconds = float(headers.get("retry-after", ""))
-    except ValueError:
-        return None
-    return seconds if 0 <= seconds < math.inf else None
 
 
 @asynccontextmanager

@@ -1,15 +1,13 @@
 """One request to a secret URL. A library's errors quote the URL, so none of their text is kept."""
 
 import os
-import time
-from contextlib import suppress
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import aiohttp
 
 from fleetwatch import __version__
+from fleetwatch.util.retry_after import parse_retry_after
 
 TIME_LIMIT = 10.0
 _LONGEST_RETRY_AFTER = 3600
@@ -38,7 +36,8 @@ async def request(
         ):
             if 200 <= reply.status < 300:
                 return None
-            return Undelivered(refusal(reply.status), _seconds(reply.headers.get("Retry-After")))
+            wait = parse_retry_after(reply.headers.get("Retry-After")) or 0
+            return Undelivered(refusal(reply.status), min(wait, _LONGEST_RETRY_AFTER))
     except (aiohttp.ClientError, OSError, ValueError) as error:
         return Undelivered(_explained(error, seconds))
 
@@ -66,14 +65,3 @@ def _explained(error: Exception, seconds: float) -> str:
         case ValueError():
             return "its URL is malformed; check it"
     return f"the exchange broke off ({type(error).__name__})"
-
-
-def _seconds(retry_after: str | None) -> float:
-    """The header holds seconds or a date."""
-    with suppress(ValueError, OverflowError):
-        text = (retry_after or "0").strip()
-        wait = (
-            int(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
-        )
-        return max(0, min(wait, _LONGEST_RETRY_AFTER))
-    return 0

@@ -4,14 +4,13 @@ import asyncio
 import logging
 import re
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from importlib.util import find_spec
 from typing import Any
 
 from fleetwatch.model.mailbox import Message
 from fleetwatch.notify import message as wording
 from fleetwatch.notify.http import Undelivered, refusal
+from fleetwatch.util.threads import DaemonThreads
 
 TIME_LIMIT = 20.0
 MISSING = "it needs Apprise 2.4 or later; run: pip install --upgrade 'fleetwatch[apprise]'"
@@ -28,7 +27,7 @@ def is_installed() -> bool:
 async def send(url: str, message: Message, seconds: float = TIME_LIMIT) -> Undelivered | None:
     try:
         async with asyncio.timeout(seconds):
-            problem = await _in_a_thread(lambda: _send(url, message))
+            problem = await DaemonThreads("apprise", 1).run(lambda: _send(url, message))
     except TimeoutError:
         problem = f"it did not answer in {seconds:g} s"
     return Undelivered(problem) if problem else None
@@ -77,11 +76,3 @@ def _send(url: str, message: Message) -> str | None:
         return None
     status = _STATUS.search(" ".join(said))
     return refusal(int(status[1])) if status else _REFUSED
-
-
-async def _in_a_thread(work: Callable[[], str | None]) -> str | None:
-    """Unlike the loop's own threads, this one holds up neither DNS nor the process's exit."""
-    outcome: Future[str | None] = Future()
-    outcome.set_running_or_notify_cancel()
-    threading.Thread(target=lambda: outcome.set_result(work()), daemon=True).start()
-    return await asyncio.wrap_future(outcome)

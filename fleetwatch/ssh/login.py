@@ -14,6 +14,7 @@ from fleetwatch.ssh import route as routes
 from fleetwatch.ssh.errors import FAILURES, SshError, explain
 from fleetwatch.ssh.host_keys import Checker
 from fleetwatch.ssh.route import Route
+from fleetwatch.util.backoff import backoff
 
 # Waits until the host speaks, and gives what asyncssh.connect needs to use that line.
 Dial = Callable[[Route, Ssh], AbstractAsyncContextManager[dict[str, Any]]]
@@ -49,9 +50,10 @@ async def log_in(
     route: Route, settings: Ssh, checker: Checker, dial: Dial, handshakes: asyncio.Semaphore
 ) -> asyncssh.SSHClientConnection:
     """Raises SshError."""
-    loop, pause, limit = asyncio.get_running_loop(), FIRST_PAUSE, settings.connect_timeout
-    deadline = loop.time() + limit
+    loop, limit = asyncio.get_running_loop(), settings.connect_timeout
+    deadline, drops = loop.time() + limit, 0
     while True:
+        pause = backoff(drops, first=FIRST_PAUSE, longest=limit)
         try:
             async with dial(route, settings) as line, handshakes, asyncio.timeout(limit):
                 return await _handshake(route, checker, line)
@@ -74,7 +76,7 @@ async def log_in(
                     new_key=checker.fingerprint,
                 ) from None
         await asyncio.sleep(random.uniform(pause / 2, pause))
-        pause *= 2
+        drops += 1
 
 
 async def _check_agent(route: Route) -> None:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from fleetwatch.clouds.azure.login import authority_for, token_scope
+from fleetwatch.clouds.azure.login import arm_audience
 from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.operation import Trouble
 from tests.clouds.azure_bodies import page, ref, refusal, serve, view, vm
@@ -216,8 +216,7 @@ async def test_a_certificate_is_trusted_only_when_named(azure, replay, monkeypat
 )
 def test_a_sovereign_cloud_is_its_own_audience_and_authority(host, authority):
     endpoint = f"https://{host}"
-    assert token_scope(endpoint) == f"{endpoint}/.default"
-    assert authority_for(endpoint, None) == authority
+    assert arm_audience(endpoint) == (f"{endpoint}/.default", authority)
 
 
 async def test_a_fleets_authority_wins_over_the_variable(azure, replay, tmp_path_factory):

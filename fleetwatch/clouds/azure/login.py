@@ -7,6 +7,8 @@ import asyncio
 import ipaddress
 import os
 import time
+from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from azure.core.credentials import AccessTokenInfo
@@ -24,30 +26,36 @@ _SOVEREIGN_AUTHORITIES = {
     "management.chinacloudapi.cn": AzureAuthorityHosts.AZURE_CHINA,
     "management.usgovcloudapi.net": AzureAuthorityHosts.AZURE_GOVERNMENT,
 }
+_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL reads SSL_CERT_FILE itself
 _RENEW_EARLY_SECONDS = 120
 
 
-def token_scope(endpoint: str) -> str:
-    """Each cloud is its own audience. A test server on loopback plays the public one."""
+class Audience(NamedTuple):
+    """Whom a token is for. Each service is its own, in each of Azure's clouds."""
+
+    scope: str
+    authority: str | None  # who issues it; None is the SDK's default, the public cloud's
+
+
+def arm_audience(endpoint: str) -> Audience:
+    """A test server on loopback plays the public cloud."""
     host = urlsplit(endpoint).hostname or ""
     try:
         loopback = ipaddress.ip_address(host).is_loopback
     except ValueError:
         loopback = host == "localhost"
-    return f"{PUBLIC_CLOUD}/.default" if loopback else f"https://{host}/.default"
-
-
-def authority_for(endpoint: str, configured: str | None) -> str | None:
-    """Where to sign in. None is the SDK's default, the public cloud's."""
-    sovereign = _SOVEREIGN_AUTHORITIES.get(urlsplit(endpoint).hostname or "")
-    return configured or os.environ.get("AZURE_AUTHORITY_HOST") or sovereign
+    resource = PUBLIC_CLOUD if loopback else f"https://{host}"
+    return Audience(f"{resource}/.default", _SOVEREIGN_AUTHORITIES.get(host))
 
 
 class Login:
-    def __init__(self, endpoint: str, ca_file: str | None, authority: str | None = None) -> None:
-        self._authority = authority
-        self._endpoint = endpoint
-        self._ca_file = ca_file
+    """A token for one audience, renewed as it expires."""
+
+    def __init__(self, audience: Audience, ca_file: Path | None, authority: str | None) -> None:
+        ca_files = [ca_file, *map(os.environ.get, _CA_VARIABLES)]
+        self.ca_file = next((str(path) for path in ca_files if path), None)
+        self._scope = audience.scope
+        self._authority = authority or os.environ.get("AZURE_AUTHORITY_HOST") or audience.authority
         self._token: AccessTokenInfo | None = None
         self._lock = asyncio.Lock()
 
@@ -69,11 +77,11 @@ class Login:
         # A new chain each time: an old one sticks to the source that worked first, and to the
         # token that Azure has just refused.
         async with DefaultAzureCredential(
-            authority=authority_for(self._endpoint, self._authority),
-            connection_verify=self._ca_file or True,
+            authority=self._authority,
+            connection_verify=self.ca_file or True,
             retry_total=2,
         ) as credential:
-            return await credential.get_token_info(token_scope(self._endpoint))
+            return await credential.get_token_info(self._scope)
 
 
 def _reason(cause: Exception) -> str:

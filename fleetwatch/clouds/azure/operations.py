@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from fleetwatch.clouds.azure import rates, refs
-from fleetwatch.clouds.azure.arm import Answer, Arm
+from fleetwatch.clouds.azure.arm import Arm
 from fleetwatch.clouds.azure.errors import refusal
+from fleetwatch.clouds.azure.http import Answer
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.machine import Action, Machine

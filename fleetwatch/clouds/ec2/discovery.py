@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 
-import botocore.session
+import boto3
 from botocore.exceptions import BotoCoreError
 
 from fleetwatch.clouds import list_once
@@ -31,13 +31,12 @@ _TYPES_AT_ONCE = 100
 
 def default_region(account: Ec2Fleet) -> str | None:
     """The profile's. It is read from files and variables, and nothing is sent."""
-    if region := os.environ.get("AWS_REGION"):  # the CLI's first choice, which botocore ignores
+    if region := os.environ.get("AWS_REGION"):  # the CLI's first choice, which boto3 ignores
         return region
     try:
-        region = botocore.session.Session(profile=account.profile).get_config_variable("region")
+        return boto3.Session(profile_name=account.profile).region_name or None
     except BotoCoreError as cause:
         raise sign_in_failure(cause, account) from None
-    return str(region) if region else None
 
 
 async def discover(fleet: Ec2Fleet) -> list[Found]:

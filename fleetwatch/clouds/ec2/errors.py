@@ -4,11 +4,11 @@ import random
 
 from botocore.exceptions import ClientError, ProfileNotFound
 
-from fleetwatch.clouds.calls import retry_after
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import error
 from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.model.operation import Trouble
+from fleetwatch.util.retry_after import parse_retry_after
 
 SIGN_IN = (
     "run `aws configure` or `aws sso login`, use an instance role, "
@@ -90,7 +90,8 @@ def refusal(problem: ClientError, service: str, region: str) -> CloudError:
             kind, cure = Trouble.UNSUPPORTED, "check launch_template, subnets and instance_types"
     if "KMS" in code and 400 <= status < 500:
         kind, cure = Trouble.DENIED, KMS_CURE
-    wait = retry_after(problem.response["ResponseMetadata"].get("HTTPHeaders", {}))
+    headers = problem.response["ResponseMetadata"].get("HTTPHeaders", {})
+    wait = parse_retry_after(headers.get("retry-after"))
     if kind is Trouble.THROTTLED and not wait:
         wait = random.uniform(*_THROTTLE_SECONDS)
     return error(kind, code, f"{code} in {region}: {message}", cure, wait)

@@ -1,9 +1,14 @@
-"""Credentials, and the clients that use them. Everything here blocks, so it runs on a thread."""
+"""Credentials, and the clients that use them. Everything here blocks, so it runs on a thread.
+
+Sessions and clients are boto3's. The botocore session beneath is used for what boto3 has no
+argument for: a role that is renewed, shared API models, and settings for the sign-in itself.
+"""
 
 import threading
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
+import boto3
 import botocore.session
 from botocore.client import BaseClient
 from botocore.config import Config
@@ -23,6 +28,8 @@ from fleetwatch.clouds.ec2.skimming import skim_listings
 from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.util.redaction import remember_secrets
 
+Service = Literal["ec2", "autoscaling", "sts"]
+
 _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 1},
     connect_timeout=10,
@@ -40,10 +47,10 @@ class Login:
         self._fleet = fleet
         self._region = region
         self._lock = threading.Lock()
-        self._session: botocore.session.Session | None = None
+        self._session: boto3.Session | None = None
         self._clients: dict[str, BaseClient] = {}
 
-    def client(self, service: str) -> BaseClient:
+    def client(self, service: Service) -> BaseClient:
         """Its credentials are fresh."""
         with self._lock:
             session = self._session = self._session or self._sign_in()
@@ -56,37 +63,42 @@ class Login:
         for client in list(self._clients.values()):
             client.close()
 
-    def _sign_in(self) -> botocore.session.Session:
+    def _sign_in(self) -> boto3.Session:
         own = self._new_session()
         source = _credentials(own)
         if not self._fleet.role_arn:
             return own
 
-        def sts(service: str, **keys: Any) -> BaseClient:
+        def sts(service: Service, **keys: Any) -> BaseClient:
             _hide(source)
             return self._connect(own, service, **keys)
 
+        # boto3 renews a role only if a profile names it. These are the parts that it then uses.
         name = {"RoleSessionName": "fleetwatch"}  # as CloudTrail will show it
         fetcher = AssumeRoleCredentialFetcher(sts, source, self._fleet.role_arn, name)
-        role = _Given(DeferredRefreshableCredentials(fetcher.fetch_credentials, "assume-role"))
-        assumed = self._new_session()
-        assumed.register_component("credential_provider", CredentialResolver([role]))
-        return assumed
+        role = DeferredRefreshableCredentials(fetcher.fetch_credentials, "assume-role")
+        return self._new_session(role)
 
-    def _new_session(self) -> botocore.session.Session:
-        session = botocore.session.Session(profile=self._fleet.profile)
-        session.register_component("data_loader", _API_MODELS)
-        session.set_config_variable("region", self._region)
-        session.set_config_variable("sts_regional_endpoints", "regional")
-        if self._fleet.ca_file:  # on the session, so that it also serves STS and SSO
-            session.set_config_variable("ca_bundle", str(self._fleet.ca_file))
+    def _new_session(self, role: Credentials | None = None) -> boto3.Session:
+        core = botocore.session.Session()
+        session = boto3.Session(
+            botocore_session=core, profile_name=self._fleet.profile, region_name=self._region
+        )
+        # Only now, since each boto3.Session lengthens the search path of the loader that it finds.
+        core.register_component("data_loader", _API_MODELS)
+        # A client's own arguments would not reach the STS and SSO clients that a profile makes.
+        core.set_config_variable("sts_regional_endpoints", "regional")
+        if self._fleet.ca_file:
+            core.set_config_variable("ca_bundle", str(self._fleet.ca_file))
+        if role:
+            core.register_component("credential_provider", CredentialResolver([_Given(role)]))
         return session
 
-    def _connect(self, session: botocore.session.Session, service: str, **keys: Any) -> BaseClient:
+    def _connect(self, session: boto3.Session, service: Service, **keys: Any) -> BaseClient:
         url = self._fleet.endpoint_url
         if url and service != "ec2" and _serves_ec2_alone(url):
             url = None
-        client = session.create_client(service, endpoint_url=url, config=_CONFIG, **keys)
+        client = session.client(service, endpoint_url=url, config=_CONFIG, **keys)
         skim_listings(client)
         return client
 
@@ -101,7 +113,7 @@ class _Given(CredentialProvider):
         return self._credentials
 
 
-def _credentials(session: botocore.session.Session) -> Credentials:
+def _credentials(session: boto3.Session) -> Credentials:
     credentials: Credentials | None = session.get_credentials()
     if credentials is None:
         raise NoCredentialsError

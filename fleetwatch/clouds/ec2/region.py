@@ -13,12 +13,12 @@ from botocore.parsers import ResponseParserError
 from fleetwatch.clouds.calls import LOGIN_SECONDS, TIMED_OUT, retried
 from fleetwatch.clouds.ec2 import rates
 from fleetwatch.clouds.ec2.errors import refusal, sign_in_failure
-from fleetwatch.clouds.ec2.login import Login
+from fleetwatch.clouds.ec2.login import Login, Service
 from fleetwatch.clouds.ec2.pulse import Pulse
-from fleetwatch.clouds.ec2.threads import Threads
 from fleetwatch.clouds.reporting import error
 from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.model.operation import Trouble
+from fleetwatch.util.threads import DaemonThreads
 
 Json = dict[str, Any]
 
@@ -36,7 +36,7 @@ class Region:
         self._fleet = fleet
         self._login = Login(fleet, name)
         self._pacer = rates.pacer_for(name, fleet)
-        self._threads = {lane: Threads(_THREADS) for lane in _LANES}
+        self._threads = {lane: DaemonThreads("ec2", _THREADS) for lane in _LANES}
 
     async def read(self, method: str, **parameters: Any) -> Json:
         return await retried(partial(self._call, "machines", method, parameters))
@@ -64,7 +64,7 @@ class Region:
 
     async def _call(self, lane: str, method: str, parameters: Json) -> Json:
         threads = self._threads[lane]
-        service = "autoscaling" if method in _AUTO_SCALING else "ec2"
+        service: Service = "autoscaling" if method in _AUTO_SCALING else "ec2"
         watched = self.pulse.waiting if lane == "listings" else nullcontext
         with watched():  # sign in first, or turns would pile up behind a slow login
             client = await self._client(threads, service)
@@ -73,7 +73,9 @@ class Region:
                 call = partial(getattr(client, method), **parameters)
                 return await self._request(threads, service, call)
 
-    async def _request(self, threads: Threads, service: str, call: Callable[[], Json]) -> Json:
+    async def _request(
+        self, threads: DaemonThreads, service: Service, call: Callable[[], Json]
+    ) -> Json:
         try:
             return await threads.run(partial(self.pulse.timed, call))
         except ClientError as cause:
@@ -90,7 +92,7 @@ class Region:
             code = TIMED_OUT if isinstance(cause, ReadTimeoutError) else "Unreachable"
             raise error(Trouble.UNCERTAIN, code, f"EC2 in {self.name}: {cause}") from None
 
-    async def _client(self, threads: Threads, service: str) -> BaseClient:
+    async def _client(self, threads: DaemonThreads, service: Service) -> BaseClient:
         """A failure here is known to have sent nothing."""
         try:
             async with asyncio.timeout(LOGIN_SECONDS):

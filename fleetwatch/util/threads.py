@@ -10,13 +10,15 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Threads:
+class DaemonThreads:
     """At most `size` calls at once, each on a daemon thread.
 
     Python waits for a ThreadPoolExecutor at exit, so one hung call would hold up a shutdown.
+    On the loop's own executor it would hold up DNS too.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, name: str, size: int) -> None:
+        self._name = name
         self._slots = asyncio.Semaphore(size)
 
     async def run(self, call: Callable[[], T]) -> T:
@@ -34,5 +36,5 @@ class Threads:
                 loop.call_soon_threadsafe(self._slots.release)
 
         await self._slots.acquire()
-        threading.Thread(target=work, name="ec2", daemon=True).start()
+        threading.Thread(target=work, name=self._name, daemon=True).start()
         return await asyncio.wrap_future(outcome)
