@@ -208,8 +208,9 @@ class _Reader:
         code = event.get("code")
         phrase = "had a fault" if code in _BATCH_FAULTS else _FAULTS.get(event["verdict"])
         if phrase and code != self._fault:
-            fault = _at_event(event, Unlogged.FAULT, phrase, event.get("reason", ""))
-            self.found.append(replace(fault, earliest=self._not_before(fault.latest)))
+            reason, earliest = event.get("reason", ""), self._not_before(seconds_of(event["ts"]))
+            fault = _at_event(event, Unlogged.FAULT, phrase, reason, Actor.UNKNOWN, earliest)
+            self.found.append(fault)
         self._fault = code if phrase else None
         self._lasts = self._lasts and event["verdict"] == "unknown" and not phrase
 
@@ -244,18 +245,27 @@ class _Reader:
         return self._coverage.look_before(noticed) or noticed - self._coverage.lag
 
 
-def _at_event(event: Entry, what: Happening | Unlogged, phrase: str, detail: str) -> Interruption:
-    evidence, noticed = event.get("evidence", {}), seconds_of(event["ts"])
+def _at_event(
+    event: Entry,
+    what: Happening | Unlogged,
+    phrase: str,
+    detail: str,
+    by: Actor,
+    earliest: float | None = None,
+) -> Interruption:
+    """One that had happened when the event was logged, or just then if no `earliest` is given."""
+    noticed = seconds_of(event["ts"])
     return Interruption(
         event["machine"],
         event["machine_id"],
         what,
         phrase,
-        earliest=noticed,
-        latest=noticed,
-        detail=detail,
+        earliest or noticed,
+        noticed,
+        by,
+        detail,
         cause=event.get("code"),
-        well_at=_time(evidence.get("last_seen_well")),
+        well_at=_time(event.get("evidence", {}).get("last_seen_well")),
         noticed=noticed,
         seq=event["seq"],
     )
@@ -264,8 +274,7 @@ def _at_event(event: Entry, what: Happening | Unlogged, phrase: str, detail: str
 def _by_fleetwatch(
     event: Entry, what: Happening | Unlogged, verb: str, detail: str = ""
 ) -> Interruption:
-    interruption = _at_event(event, what, _passive(verb, Actor.FLEETWATCH), detail)
-    return replace(interruption, by=Actor.FLEETWATCH)
+    return _at_event(event, what, _passive(verb, Actor.FLEETWATCH), detail, Actor.FLEETWATCH)
 
 
 def _observed(event: Entry, not_before: float) -> Interruption:
@@ -282,13 +291,12 @@ def _observed(event: Entry, not_before: float) -> Interruption:
     elif is_recorded:
         phrase = _passive(verb, by)
     has_detail = (is_recorded or name == "machine.reprovisioned") and code not in _SELF_EVIDENT
-    seen = _at_event(event, what, phrase, event.get("reason", "") if has_detail else "")
+    seen = _at_event(event, what, phrase, event.get("reason", "") if has_detail else "", by)
     latest = seen.latest - (evidence.get("uptime_s") or 0)
     seen = replace(
         seen,
         earliest=min(seen.well_at or not_before, latest),
         latest=latest,
-        by=by,
         source=evidence.get("source", seen.source),
         is_explained=is_recorded,
         up_since=_time(evidence.get("up_since")),
