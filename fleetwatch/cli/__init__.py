@@ -10,16 +10,19 @@ from fleetwatch.cli import (
     check,
     completion,
     demo,
+    hold,
+    hosts,
     inspect,
     job,
     lab,
     past,
-    people,
+    repair,
     setup,
     store,
     views,
-    work,
+    wait,
 )
+from fleetwatch.cli import exec as exec_
 from fleetwatch.cli.options import AsJson, ConfigFile
 
 _VERSION = f"fleetwatch {__version__}"
@@ -102,10 +105,23 @@ def run(config: ConfigFile = None) -> None:
     finish(serve(config))
 
 
-for command in (check.check, inspect.inspect, *people.COMMANDS):
-    app.command()(command)
-for group in (setup, views, past, work, job, store):
-    group.register(app)
+# In the order of --help.
+app.command()(check.check)
+app.command()(inspect.inspect)
+app.command()(hold.hold)
+app.command()(hold.release)
+app.command()(repair.repair)
+app.command()(repair.down)
+app.command()(repair.up)
+app.command()(hold.repin)
+setup.register(app)
+views.register(app)
+past.register(app)
+app.command()(wait.wait)
+app.command()(hosts.hosts)
+app.command("exec", cls=exec_.WithCommand)(exec_.execute)
+app.add_typer(job.group, name="job")
+app.add_typer(store.group, name="store")
 app.command()(demo.demo)
 app.add_typer(lab.app, name="lab")
 app.command()(completion.completion)
@@ -115,6 +131,6 @@ def main() -> None:
     if sys.argv[1:] == ["--version"]:  # typer loads pydantic before it runs any callback
         print(_VERSION)
     elif sys.argv[1:2] == [completion.REQUEST]:
-        sys.stdout.writelines(f"{each}\n" for each in completion.candidates(app, sys.argv[2:]))
+        sys.stdout.writelines(f"{word}\n" for word in completion.candidates(app, sys.argv[2:]))
     else:
         app(prog_name="fleetwatch")

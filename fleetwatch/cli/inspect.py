@@ -1,15 +1,15 @@
-"""`fleetwatch inspect`: judge a saved file."""
+"""`fleetwatch inspect`."""
 
 import json
-import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
+from fleetwatch.cli.options import AsJson
+from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.health import Finding, worst
-from fleetwatch.model.text import plain
 
 
 def inspect(
@@ -22,7 +22,7 @@ def inspect(
             show_default=False,
         ),
     ] = "",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Judge a saved nvidia-smi output, kernel log or job log.
 
@@ -30,39 +30,27 @@ def inspect(
 
     Example: nvidia-smi -q -x | fleetwatch inspect -
     """
-    from fleetwatch.cli.process import finish
+    from fleetwatch.cli import process
+    from fleetwatch.services.inspect import judge_file
 
-    finish(_inspect(file, columns.split(",") if columns else (), as_json), as_json=as_json)
+    async def work() -> ExitCode:
+        findings = judge_file(file, columns.split(",") if columns else ())
+        _print(findings, as_json)
+        return ExitCode.OK if worst(findings).is_fit else ExitCode.ATTENTION
+
+    process.finish(work(), as_json=as_json)
 
 
-async def _inspect(path: str, columns: Sequence[str], as_json: bool) -> ExitCode:
-    from fleetwatch.cli.process import say
-
-    findings = _judge(path, columns)
+def _print(findings: Sequence[Finding], as_json: bool) -> None:
     verdict = worst(findings)
     if as_json:
-        say(json.dumps({"verdict": verdict, "findings": [each.as_json() for each in findings]}))
+        say(
+            json.dumps(
+                {"verdict": verdict, "findings": [finding.as_json() for finding in findings]}
+            )
+        )
     else:
-        lines = [f"  {each.verdict:<8} {each.code}: {each.sentence}" for each in findings]
+        lines = [
+            f"  {finding.verdict:<8} {finding.code}: {finding.sentence}" for finding in findings
+        ]
         say("\n".join([verdict, *lines]) if lines else f"{verdict}: nothing wrong was found")
-    return ExitCode.OK if verdict.is_fit else ExitCode.ATTENTION
-
-
-def _judge(path: str, columns: Sequence[str]) -> list[Finding]:
-    from fleetwatch.cli.process import UsageError
-    from fleetwatch.guest import saved
-    from fleetwatch.guest.lines.stream import NotText
-    from fleetwatch.policy.diagnose import diagnose_alone
-
-    name = "standard input" if path == "-" else plain(path)
-    if path == "-" and sys.stdin is None:
-        raise UsageError("standard input is closed")
-    try:
-        with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-            report = saved.read(file, columns)
-    except OSError as error:
-        raise UsageError(f"cannot read {name}: {error.strerror}") from None
-    except NotText as error:
-        raise UsageError(f"{name} {error}") from None
-    # Under `nvidia-smi --loop`, each reading repeats the findings of the last.
-    return list({(each.code, each.message): each for each in diagnose_alone(report)}.values())

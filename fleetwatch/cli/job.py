@@ -1,11 +1,20 @@
-"""The commands for jobs."""
+"""`fleetwatch job`: status, start, stop and logs."""
 
-from typing import Annotated
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from fleetwatch.cli.options import AsJson, ConfigFile
-from fleetwatch.cli.people import Timeout
+from fleetwatch.cli.options import AsJson, ConfigFile, OrderTimeout
+from fleetwatch.cli.output import say
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.text import plain
+
+if TYPE_CHECKING:
+    from fleetwatch.services.job_logs import JobLogs
 
 Name = Annotated[str, typer.Argument(metavar="JOB", help="The name of a [[job]].")]
 AssumeDead = Annotated[
@@ -15,10 +24,10 @@ AssumeDead = Annotated[
     ),
 ]
 
-jobs = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
+group = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
 
 
-@jobs.callback()
+@group.callback()
 def job() -> None:
     """See and steer the commands that fleetwatch keeps running.
 
@@ -26,7 +35,7 @@ def job() -> None:
     """
 
 
-@jobs.command()
+@group.command()
 def status(
     name: Annotated[
         str | None, typer.Argument(metavar="[JOB]", help="Show this one, with its members.")
@@ -40,16 +49,35 @@ def status(
 
     Example: fleetwatch job status llm
     """
-    from fleetwatch.cli import job_status, process
+    from fleetwatch import app
+    from fleetwatch.cli import process
+    from fleetwatch.reports.terminal import jobs
+    from fleetwatch.services import job_status
 
-    process.finish(job_status.status(name, config, as_json), as_json=as_json)
+    async def work() -> ExitCode:
+        settings = app.read_config(config)
+        async with app.opened(settings, create=False) as state:
+            found = await job_status.read(name, settings, state.store, state.clock().steady)
+        for warning in found.warnings:
+            say(warning, sys.stderr)
+        if as_json:
+            say(json.dumps(found.as_json(), indent=2))
+        elif not found.jobs:
+            say("There are no jobs. Add a [[job]] table to the config.")
+        else:
+            say(jobs.table(found.jobs))
+            if name is not None and (generation := found.jobs[0].job.generation):
+                say(f"\n{jobs.members(generation)}")
+        return found.exit_code
+
+    process.finish(work(), as_json=as_json)
 
 
-@jobs.command()
+@group.command()
 def start(
     name: Name,
     assume_dead: AssumeDead = False,
-    timeout: Timeout = "5m",
+    timeout: OrderTimeout = "5m",
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -59,17 +87,14 @@ def start(
 
     Example: fleetwatch job start llm
     """
-    from fleetwatch.cli import job_orders, process
-
-    errand = job_orders.JobErrand("start", as_json)
-    process.finish(errand.run(name, config, timeout, assume_dead), as_json=as_json)
+    _order("start", name, assume_dead, timeout, config, as_json)
 
 
-@jobs.command()
+@group.command()
 def stop(
     name: Name,
     assume_dead: AssumeDead = False,
-    timeout: Timeout = "5m",
+    timeout: OrderTimeout = "5m",
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -77,13 +102,10 @@ def stop(
 
     Example: fleetwatch job stop llm
     """
-    from fleetwatch.cli import job_orders, process
-
-    errand = job_orders.JobErrand("stop", as_json)
-    process.finish(errand.run(name, config, timeout, assume_dead), as_json=as_json)
+    _order("stop", name, assume_dead, timeout, config, as_json)
 
 
-@jobs.command()
+@group.command()
 def logs(
     name: Name,
     machine: Annotated[
@@ -103,11 +125,56 @@ def logs(
 
     Example: fleetwatch job logs llm --machine gpu-3 --generation 2
     """
-    from fleetwatch.cli import job_logs, process
+    from fleetwatch import app
+    from fleetwatch.cli import process
+    from fleetwatch.services import job_logs
 
-    work = job_logs.logs(name, config, machine, generation, lines, as_json)
-    process.finish(work, as_json=as_json)
+    async def work() -> ExitCode:
+        settings = app.read_config(config)
+        async with app.opened(settings, create=False) as state:
+            found = await job_logs.fetch(name, machine, generation, lines, settings, state.store)
+        if as_json:
+            say(json.dumps(found.as_json(), indent=2))
+        else:
+            _print_logs(found)
+        return found.exit_code
+
+    process.finish(work(), as_json=as_json)
 
 
-def register(app: typer.Typer) -> None:
-    app.add_typer(jobs, name="job")
+def _order(
+    kind: Literal["start", "stop"],
+    name: str,
+    assume_dead: bool,
+    timeout: str,
+    config: Path | None,
+    as_json: bool,
+) -> None:
+    from fleetwatch import app
+    from fleetwatch.cli import process, progress
+    from fleetwatch.services import arguments, job_orders
+
+    async def work() -> ExitCode:
+        seconds = arguments.duration_option("--timeout", timeout)
+        settings = app.read_config(config)
+        is_configured = any(spec.name == name for spec in settings.job)
+        async with app.opened(settings, create=is_configured) as state:
+            world = app.world_for(state, lambda _: None, f"job {kind}")
+            order = job_orders.StartOrStop(kind, name, settings, world, assume_dead=assume_dead)
+            on_event = partial(progress.print_event, as_json=as_json)
+            with process.acting():
+                result = await order.run(seconds, process.stop_event(ExitCode.ATTENTION), on_event)
+            say(json.dumps(result.as_json(), indent=2) if as_json else str(result))
+            return result.exit_code
+
+    process.finish(work(), as_json=as_json)
+
+
+def _print_logs(found: "JobLogs") -> None:
+    for log in found.members:
+        machine = log.member.machine
+        if log.error:
+            say(plain(f"fleetwatch: no log from {machine}: {log.error}"), sys.stderr)
+        prefix = f"{plain(machine, 64)}: " if len(found.members) > 1 else ""
+        if log.text:
+            say("\n".join(prefix + line for line in log.lines))

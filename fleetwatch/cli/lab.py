@@ -12,15 +12,11 @@ from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
 
+from fleetwatch.config.lab_choices import DEFAULT_LAB_CLOUDS, LabClouds
+
 T = TypeVar("T")
 
 app = typer.Typer(rich_markup_mode=None, add_completion=False)
-
-
-class Cloud(StrEnum):
-    AZURE = "azure"
-    EC2 = "ec2"
-    BOTH = "both"
 
 
 class Switch(StrEnum):
@@ -40,7 +36,9 @@ Folder = Annotated[
 @app.callback(invoke_without_command=True)
 def lab(
     context: typer.Context,
-    cloud: Annotated[Cloud, typer.Option(help="Which cloud has machines.")] = Cloud.AZURE,
+    cloud: Annotated[
+        LabClouds, typer.Option(help="Which cloud has machines.")
+    ] = DEFAULT_LAB_CLOUDS,
     machines: Annotated[
         int, typer.Option(min=1, max=200, metavar="N", help="Machines in each cloud.")
     ] = 8,
@@ -55,11 +53,8 @@ def lab(
     context.obj = folder or _DEFAULT_FOLDER
     if context.invoked_subcommand is None:
         from fleetwatch.lab.playground import run_playground
-        from fleetwatch.lab.vm import CloudName
 
-        known: tuple[CloudName, ...] = ("azure", "ec2")
-        clouds = [each for each in known if cloud in (each, Cloud.BOTH)]
-        _run(run_playground(context.obj, clouds, machines, _say), context.obj)
+        _run(run_playground(context.obj, cloud, machines, _say), context.obj)
 
 
 @app.command()

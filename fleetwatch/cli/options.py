@@ -1,9 +1,16 @@
 """Options that several commands share."""
 
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from fleetwatch.services.errors import UsageError
+
+if TYPE_CHECKING:
+    from fleetwatch.services.targets import Target
 
 ConfigFile = Annotated[
     Path | None,
@@ -16,3 +23,22 @@ ConfigFile = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Names = Annotated[
+    list[str], typer.Argument(metavar="NAME...", help="Machines, by name or id, or fleets.")
+]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even for a whole fleet.")]
+OrderTimeout = Annotated[
+    str, typer.Option(metavar="DURATION", help="Stop following after this. The order stands.")
+]
+
+
+def confirm(verb: str, targets: Sequence["Target"]) -> None:
+    """Without --yes, ask before acting on a whole fleet."""
+    fleets = " and ".join(str(target) for target in targets if target.is_fleet)
+    if not fleets:
+        return
+    if not sys.stdin.isatty():
+        raise UsageError(f"this would {verb} all of {fleets}; add --yes if you mean that")
+    print(f"{verb.capitalize()} all of {fleets}? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise UsageError("nothing was done")

@@ -1,17 +1,24 @@
-"""Progress on standard error. Only a terminal gets the line that is drawn again and again."""
+"""What a long command prints while it runs."""
 
 import os
 import sys
 from contextlib import suppress
 
-from fleetwatch.cli.output import output
-from fleetwatch.cli.process import say
-from fleetwatch.notify.sentences import stamped
+from fleetwatch.cli.output import output, say
+from fleetwatch.model.event import Entry
+from fleetwatch.notify.sentences import sentence, stamped
 
 _WIPE = "\r\x1b[K"
 
 
-class Progress:
+def print_event(entry: Entry, *, as_json: bool = False) -> None:
+    """With --json, standard output is kept for the one document."""
+    say(stamped(sentence(entry)), sys.stderr if as_json else sys.stdout)
+
+
+class StderrProgress:
+    """Progress on standard error. Only a terminal gets the line that is drawn again and again."""
+
     def __init__(self) -> None:
         self._is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._state = ""

@@ -1,25 +1,29 @@
-"""The commands for the store itself."""
+"""`fleetwatch store`."""
 
+import json
+import sys
 from pathlib import Path
 
 import typer
 
 from fleetwatch.cli.options import AsJson, ConfigFile
+from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.text import plain
+from fleetwatch.services.errors import UsageError
+
+group = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
 
 
-def register(app: typer.Typer) -> None:
-    group = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help=_HELP)
-    group.command()(copy)
-    app.add_typer(group, name="store")
+@group.callback()
+def store() -> None:
+    """Look after the state itself.
+
+    Example: fleetwatch store copy
+    """
 
 
-_HELP = """Look after the state itself.
-
-Example: fleetwatch store copy
-"""
-
-
+@group.command()
 def copy(config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Copy the SQLite state in state_dir to the PostgreSQL database that `store` names.
 
@@ -27,19 +31,14 @@ def copy(config: ConfigFile = None, as_json: AsJson = False) -> None:
 
     Example: fleetwatch store copy --config /etc/fleetwatch/config.toml
     """
-    from fleetwatch.cli.process import finish
+    from fleetwatch.cli import process
 
-    finish(_copy(config, as_json), as_json=as_json)
+    process.finish(_copy(config, as_json), as_json=as_json)
 
 
 async def _copy(config_file: Path | None, as_json: bool) -> ExitCode:
-    import json
-    import sys
-
     from fleetwatch import app
-    from fleetwatch.cli.process import UsageError, say
     from fleetwatch.config.store import shown
-    from fleetwatch.model.text import plain
     from fleetwatch.store import moving
     from fleetwatch.store.leases import LeaseHeld
 

@@ -5,16 +5,17 @@ import resource
 import shlex
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
+from fleetwatch.config.lab_choices import LabClouds
 from fleetwatch.lab.control import take_orders
 from fleetwatch.lab.errors import LabError
 from fleetwatch.lab.lab import Lab
 from fleetwatch.lab.vm import CloudName
 
 _SIGNATURE = "# Written by `fleetwatch lab`, and again each time that it starts.\n"
-_NAME_PREFIXES = {"azure": "a10", "ec2": "g5"}
+_NAME_PREFIXES: dict[CloudName, str] = {"azure": "a10", "ec2": "g5"}
 
 _NEXT_STEPS = """\
 The lab is running. This is {config}:
@@ -41,7 +42,7 @@ Ctrl-C ends the lab.
 
 
 async def run_playground(
-    folder: Path, clouds: Sequence[CloudName], machines: int, say: Callable[[str], None]
+    folder: Path, chosen: LabClouds, machines: int, say: Callable[[str], None]
 ) -> None:
     """Run until SIGINT, SIGTERM or SIGHUP."""
     ended = asyncio.Event()
@@ -52,6 +53,7 @@ async def run_playground(
     for path in (config_file, env_file):
         _require_ours(path)
 
+    clouds = [cloud for cloud in _NAME_PREFIXES if chosen in (cloud, LabClouds.BOTH)]
     async with Lab(folder) as lab, take_orders(lab):
         for cloud in clouds:
             for index in range(1, machines + 1):

@@ -1,4 +1,4 @@
-"""Which machines or fleets a person means, and who that person is."""
+"""Which machines, fleets or jobs a person means, and who that person is."""
 
 import getpass
 import os
@@ -11,6 +11,7 @@ from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.model.event import Change, Event
 from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, did_you_mean, plain
+from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.services.errors import UsageError
 from fleetwatch.store.store import Store
 
@@ -46,6 +47,14 @@ def fleet_named(name: str, config: Config) -> Fleet:
         return found
     hint = did_you_mean(name, fleets) or f"; the config has {', '.join(fleets)}"
     raise UsageError(plain(f"no fleet is named {name}{hint}"))
+
+
+def job_named(name: str, jobs: Sequence[JobStanding]) -> JobStanding:
+    by_name = {standing.job.name: standing for standing in jobs}
+    if name not in by_name:
+        known = f"; these are: {', '.join(by_name)}" if jobs else "; add a [[job]] to the config"
+        raise UsageError(plain(f"no job is named {name}{did_you_mean(name, by_name) or known}"))
+    return by_name[name]
 
 
 async def resolve(names: Sequence[str], config: Config, store: Store) -> list[Target]:

@@ -11,13 +11,16 @@ import aiohttp
 import pytest
 
 from fleetwatch.cli import app, completion
-from fleetwatch.cli.demo import Scenario, batch, demo
-from fleetwatch.cli.demo.lost_head import LostHead
-from fleetwatch.cli.demo.lost_node import LostNode
-from fleetwatch.cli.demo.night import Night
-from fleetwatch.cli.demo.stage import Stage
-from fleetwatch.cli.demo.straggler import Straggler
-from fleetwatch.cli.process import UsageError
+from fleetwatch.cli.demo import demo
+from fleetwatch.cli.output import say
+from fleetwatch.config.lab_choices import Scenario
+from fleetwatch.lab import LabError
+from fleetwatch.lab.demo import batch
+from fleetwatch.lab.demo.lost_head import LostHead
+from fleetwatch.lab.demo.lost_node import LostNode
+from fleetwatch.lab.demo.night import Night
+from fleetwatch.lab.demo.stage import Stage
+from fleetwatch.lab.demo.straggler import Straggler
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(400)
@@ -121,7 +124,7 @@ async def test_bad_usage_is_refused(fleetwatch, typed, complaint):
 
 def test_batch_names_the_extra_that_it_lacks(monkeypatch):
     monkeypatch.setitem(sys.modules, "azure.batch", None)
-    with pytest.raises(UsageError, match=r"pip install 'fleetwatch\[batch\]'"):
+    with pytest.raises(LabError, match=r"pip install 'fleetwatch\[batch\]'"):
         batch.require_playable("azure")
 
 
@@ -139,7 +142,7 @@ def refuted(story):
 
 @pytest.fixture
 def stage(lab, tmp_path):
-    return Stage(tmp_path, lab, "azure")
+    return Stage(tmp_path, lab, "azure", web=False, say=say)
 
 
 @pytest.mark.parametrize("kind", [Night, LostHead, LostNode, Straggler, batch.Batch])

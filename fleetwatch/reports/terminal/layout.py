@@ -43,12 +43,16 @@ def wrapped(text: str, first: str = "", indent: int | None = None) -> str:
 
 
 def columns(
-    rows: Sequence[Sequence[Cell]], right: Collection[int] = (), *, heading: bool = True
+    rows: Sequence[Sequence[Cell]],
+    right: Collection[int] = (),
+    *,
+    heading: bool = True,
+    wrap: bool = True,
 ) -> Iterator[Text]:
-    """The last column is a note, which wraps."""
-    cells = [[(each, "") if isinstance(each, str) else each for each in row] for row in rows]
+    """The last column is a note. Unless it is to be pasted, it wraps."""
+    cells = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
     widths = [max(cell_len(row[at][0]) for row in cells) for at in range(len(cells[0]) - 1)]
-    taken, room = sum(widths) + 2 * len(widths), width()
+    taken, room = sum(widths) + 2 * len(widths), width() if wrap else None
     for number, (*fixed, (note, note_style)) in enumerate(cells, not heading):
         line = Text(style="" if number else "bold")
         for at, ((text, style), size) in enumerate(zip(fixed, widths, strict=True)):
@@ -61,12 +65,12 @@ def columns(
         elif room - taken >= _NARROWEST_NOTE:
             first, *rest = _wrap(note, room - taken)
             line.append(first, note_style)
-            below = [" " * taken + each for each in rest]
+            below = [" " * taken + part for part in rest]
         elif number:
-            below = [_INDENT + each for each in _wrap(note, room - len(_INDENT))]
+            below = [_INDENT + part for part in _wrap(note, room - len(_INDENT))]
         line.rstrip()
         yield line
-        yield from (Text(each, note_style) for each in below)
+        yield from (Text(part, note_style) for part in below)
 
 
 def _wrap(text: str, room: int) -> list[str]:

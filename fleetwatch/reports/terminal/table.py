@@ -1,11 +1,11 @@
-"""An outcome for people: a table, worst first, and one summary line."""
+"""Tables of machines, worst first, and their summary line."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from rich.text import Text
 
-from fleetwatch.model.health import Urgency, Verdict
+from fleetwatch.model.health import Finding, Urgency, Verdict, worst
 from fleetwatch.model.hostfile import natural_key
 from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain
@@ -76,6 +76,17 @@ def lines(
             ]
         )
     return layout.columns(rows)
+
+
+def findings_by_host(hosts: Mapping[str, Sequence[Finding]]) -> str:
+    """A row for each finding."""
+    rows: list[list[layout.Cell]] = [["HOST", "VERDICT", "FINDINGS"]]
+    for host, findings in hosts.items():
+        verdict = worst(findings)
+        first, *rest = [plain(finding.sentence, 1000) for finding in findings] or [""]
+        rows.append([host, (verdict, STYLES[verdict]), first])
+        rows += [["", "", sentence] for sentence in rest]
+    return layout.painted(layout.columns(rows, heading=False, wrap=False))
 
 
 def _note(group: Sequence[Standing], first: str) -> str:

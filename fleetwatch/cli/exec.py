@@ -1,0 +1,90 @@
+"""`fleetwatch exec`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from fleetwatch.cli.options import AsJson, ConfigFile
+from fleetwatch.cli.output import say
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.services.errors import UsageError
+
+_COMMAND = "fleetwatch.command"
+_TIME_TO_STOP = 15
+
+
+class WithCommand(TyperCommand):
+    """Keeps what follows `--` apart from the names, which the parser would run together."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        ctx.meta[_COMMAND] = args[at + 1 :]
+        return super().parse_args(ctx, args[:at])
+
+
+def execute(
+    context: typer.Context,
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME... -- COMMAND", help="Fleets or machines, then what to run."),
+    ],
+    script: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Run this; its arguments follow --.")
+    ] = None,
+    copy: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="A file or folder to copy first. May be repeated."),
+    ] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Where copies go. Default: the home.")
+    ] = None,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Then end it. Default: no limit.")
+    ] = None,
+    include_held: Annotated[
+        bool, typer.Option("--include-held", help="Run on machines that are on hold too.")
+    ] = False,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a command on every machine at once.
+
+    One quoted argument is a line for the shell; several are passed word for word. {head}, {rank},
+    {size} and {hostfile} are filled in. It exits 0 only if the command did on every machine.
+
+    Example: fleetwatch exec train --timeout 10m -- 'nvidia-smi -L | wc -l'
+    """
+    from fleetwatch import app
+    from fleetwatch.cli import process, progress
+    from fleetwatch.services import arguments
+    from fleetwatch.services.exec import execution, request, selection
+
+    async def work() -> ExitCode:
+        seconds = None if timeout is None else arguments.duration_option("--timeout", timeout)
+        if to is not None and not copy:
+            raise UsageError("--to says where --copy puts things; add --copy, or leave it out")
+        command = request.Request.read(context.meta[_COMMAND], script, bool(copy))
+        settings = app.read_config(config)
+        with request.packed(copy or ()) as archive:
+            async with app.opened(settings, check=False) as state:
+                store, now = state.store, state.clock().steady
+                chosen = await selection.choose(names, settings, store, now, include_held)
+                running = execution.Execution(
+                    command, chosen, archive=archive, folder=to, timeout=seconds
+                )
+                await running.log(store, state.clock())
+                process.on_stop_signal(running.interrupt, ExitCode.ATTENTION, _TIME_TO_STOP)
+                process.on_hangup(running.interrupt)
+                shown = progress.StderrProgress()
+                results = await running.run(store, shown)
+                shown.clear()
+                if as_json:
+                    say(json.dumps(results.as_json(), indent=2))
+                else:
+                    say("\n".join([*results.paragraphs(), results.summary]))
+                return results.exit_code
+
+    process.finish(work(), as_json=as_json)

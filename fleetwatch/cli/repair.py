@@ -1,0 +1,85 @@
+"""`fleetwatch repair`, `down` and `up`. They work whether or not a daemon runs."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fleetwatch.cli.options import AsJson, ConfigFile, Names, OrderTimeout, Yes, confirm
+from fleetwatch.cli.output import say
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.orders import OrderKind
+
+
+def repair(
+    names: Names,
+    reboot: Annotated[bool, typer.Option("--reboot", help="Reboot, instead of moving.")] = False,
+    timeout: OrderTimeout = "30m",
+    yes: Yes = False,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Move machines to new hardware now, whatever their verdict.
+
+    A move wipes scratch disks. A fleet is moved a fifth at a time.
+
+    Example: fleetwatch repair a10-17
+    """
+    _order(OrderKind.REBOOT if reboot else OrderKind.MOVE, names, config, timeout, yes, as_json)
+
+
+def down(
+    names: Names,
+    timeout: OrderTimeout = "30m",
+    yes: Yes = False,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stop machines or a fleet, and leave them off.
+
+    Example: fleetwatch down tiles --yes
+    """
+    _order(OrderKind.DOWN, names, config, timeout, yes, as_json)
+
+
+def up(
+    names: Names,
+    timeout: OrderTimeout = "30m",
+    yes: Yes = False,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start machines or a fleet, and probe them.
+
+    Example: fleetwatch up tiles --yes
+    """
+    _order(OrderKind.UP, names, config, timeout, yes, as_json)
+
+
+def _order(
+    kind: OrderKind, names: list[str], config: Path | None, timeout: str, yes: bool, as_json: bool
+) -> None:
+    from fleetwatch import app
+    from fleetwatch.cli import process, progress
+    from fleetwatch.services import arguments, orders, targets
+
+    async def work() -> ExitCode:
+        seconds = arguments.duration_option("--timeout", timeout)
+        settings = app.read_config(config)
+        # A fleet can be named before it was ever listed, but a machine cannot.
+        by_fleet = {name.rstrip("/") for name in names} <= {fleet.name for fleet in settings.fleet}
+        async with app.opened(settings, create=by_fleet) as state:
+            chosen = await targets.resolve(names, settings, state.store)
+            if not yes:
+                confirm(orders.VERBS[kind], chosen)
+            world = app.world_for(state, lambda _: None, kind)
+            order = orders.MachineOrder(kind, chosen, settings.fleet, world)
+            on_event = partial(progress.print_event, as_json=as_json)
+            with process.acting():
+                result = await order.run(seconds, process.stop_event(ExitCode.ATTENTION), on_event)
+            say(json.dumps(result.as_json(), indent=2) if as_json else str(result))
+            return result.exit_code
+
+    process.finish(work(), as_json=as_json)

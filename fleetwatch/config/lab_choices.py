@@ -1,0 +1,28 @@
+"""What `lab` and `demo` let a person choose. Kept out of the lab, which --help must not load."""
+
+from enum import StrEnum
+
+
+class LabClouds(StrEnum):
+    """Which of the lab's clouds have machines."""
+
+    AZURE = "azure"
+    EC2 = "ec2"
+    BOTH = "both"
+
+
+class DemoCloud(StrEnum):
+    AZURE = "azure"
+    EC2 = "ec2"
+
+
+class Scenario(StrEnum):
+    NIGHT = "night"
+    LOST_HEAD = "lost-head"
+    LOST_NODE = "lost-node"
+    STRAGGLER = "straggler"
+    BATCH = "batch"
+
+
+DEFAULT_LAB_CLOUDS = LabClouds.AZURE
+DEFAULT_DEMO_CLOUD = DemoCloud.AZURE

@@ -1,0 +1,1 @@
+"""Stories that the real commands play out against the lab."""

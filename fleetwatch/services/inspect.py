@@ -1,0 +1,28 @@
+"""`inspect`: judge a saved file."""
+
+import sys
+from collections.abc import Sequence
+
+from fleetwatch.guest import saved
+from fleetwatch.guest.lines.stream import NotText
+from fleetwatch.model.health import Finding
+from fleetwatch.model.text import plain
+from fleetwatch.policy.diagnose import diagnose_alone
+from fleetwatch.services.errors import UsageError
+
+
+def judge_file(path: str, columns: Sequence[str]) -> list[Finding]:
+    name = "standard input" if path == "-" else plain(path)
+    if path == "-" and sys.stdin is None:
+        raise UsageError("standard input is closed")
+    try:
+        with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
+            report = saved.read(file, columns)
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror}") from None
+    except NotText as error:
+        raise UsageError(f"{name} {error}") from None
+    # Under `nvidia-smi --loop`, finding reading repeats the findings of the last.
+    return list(
+        {(finding.code, finding.message): finding for finding in diagnose_alone(report)}.values()
+    )
