@@ -1,5 +1,6 @@
 """The command line. Each command imports its work when it runs, so that --help stays quick."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -128,6 +129,7 @@ app.command()(completion.completion)
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # start-up is most of a run, and makes little garbage
     if sys.argv[1:] == ["--version"]:  # typer loads pydantic before it runs any callback
         print(_VERSION)
     elif sys.argv[1:2] == [completion.REQUEST]:

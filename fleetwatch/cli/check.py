@@ -1,6 +1,5 @@
 """`fleetwatch check`."""
 
-import gc
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -50,8 +49,6 @@ def check(
 
     Example: fleetwatch check 'gpu[01-16]' ubuntu@10.1.0.4:2222
     """
-    gc.set_threshold(100_000)  # start-up is most of a run, and makes little garbage
-
     from fleetwatch.cli import process
     from fleetwatch.reports.terminal import table
     from fleetwatch.services.check import hosts_given, probe, ssh_settings

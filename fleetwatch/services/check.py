@@ -8,9 +8,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from fleetwatch.config.fleets.static import StaticFleet
 from fleetwatch.config.hosts import MOST_HOSTS, expand, read_host_file
-from fleetwatch.config.settings import Ssh
+from fleetwatch.config.settings import Fleet, Ssh
 from fleetwatch.config.values import parse_duration, parse_host
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.model.health import Finding, Symptom, worst
@@ -84,7 +83,7 @@ def ssh_settings(
 
 async def probe(hosts: Sequence[str], settings: Ssh) -> dict[str, Sequence[Finding]]:
     """The findings of each host, worst first."""
-    fleet = StaticFleet(name="check", cloud="static", hosts=tuple(hosts), ssh=settings)
+    fleet = Fleet(name="check", cloud="", ssh=settings)
     known = KnownHosts(settings)
     prober = SshProber(SshClient(known))
 
@@ -95,7 +94,7 @@ async def probe(hosts: Sequence[str], settings: Ssh) -> dict[str, Sequence[Findi
         return replace(symptom, message=f"{cause}; {known.cure(host)}")
 
     async def judge(host: str) -> Sequence[Finding]:
-        machine = Machine(host, host, "static", host, Power.RUNNING, private_address=host)
+        machine = Machine(host, host, "", host, Power.RUNNING, private_address=host)
         report = await prober.probe(Record(fleet.name, machine), fleet)
         prober.forget(host)
         symptoms = tuple(with_our_hint(symptom, host) for symptom in report.symptoms)
