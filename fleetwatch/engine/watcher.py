@@ -10,7 +10,6 @@ from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.senses import Senses
 from fleetwatch.engine.world import Turnstile, World, wait_for
 from fleetwatch.model.event import Change
-from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.record import Record
@@ -158,7 +157,7 @@ class Watcher:
 
     async def _watch_during(self, hook: Hook, running: asyncio.Task[HookResult]) -> bool:
         """A drain can take hours. Returns False as soon as it is no longer worth waiting for."""
-        arbiter, stage = self._arbiter, _step(self.record)
+        arbiter, before = self._arbiter, self.record
         running.add_done_callback(lambda _: self._woken.set())
         while True:
             await wait_for(self._woken, self._rest())
@@ -171,8 +170,7 @@ class Watcher:
                     self.id,
                     lambda record: hooks.while_running(record, hook, arbiter.situation(record)),
                 )
-            has_broken = hook is Hook.READY and self.record.urgency is Urgency.NOW
-            if has_broken or self.record.departed or _step(self.record) != stage:
+            if not hooks.is_still_awaited(hook, before, self.record):
                 return False
 
 
@@ -183,8 +181,4 @@ def _answer(askers: list[asyncio.Future[bool]], was_read: bool) -> None:
 
 
 def _stage(record: Record) -> object:
-    return _step(record), record.refusal, record.order
-
-
-def _step(record: Record) -> object:
-    return record.repair and record.repair.step
+    return record.repair and record.repair.step, record.refusal, record.order

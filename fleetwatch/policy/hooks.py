@@ -52,13 +52,24 @@ def drain(change: Change, *, ordered: bool = False, for_notice: bool = False) ->
 
 def while_running(record: Record, hook: Hook, situation: Situation) -> Change:
     """Take in a probe that was made while a hook runs on the guest."""
-    if hook is Hook.READY and record.unready and record.urgency is Urgency.NOW:
+    if record.unready and _ends_ready(record, hook):
         # It may be half way back to work, so it needs another drain.
         return Change(record).set(unready=replace(record.unready, drained_boot=None))
     need = None if record.repair else plan.need(record, situation.fleet, situation.now)
     if need and limit.on_beginning(record, need, situation) is None:
         return Change(record).set(block=None)  # its repair now waits only for this hook
     return repairs.fire(Change(record), repairs.Trigger.DRAINING, situation)
+
+
+def is_still_awaited(hook: Hook, before: Record, record: Record) -> bool:
+    """Whether to go on waiting for a hook on the guest. `before` is from when it began."""
+    has_moved_on = (record.repair and record.repair.step) != (before.repair and before.repair.step)
+    return not (record.departed or has_moved_on or _ends_ready(record, hook))
+
+
+def _ends_ready(record: Record, hook: Hook) -> bool:
+    """A fault that cannot wait cuts `ready` short."""
+    return hook is Hook.READY and record.urgency is Urgency.NOW
 
 
 def outside_repairs(change: Change, situation: Situation) -> Change:
