@@ -9,6 +9,7 @@ from fleetwatch.engine.world import World
 from fleetwatch.model.event import Entry, Event
 from fleetwatch.model.hooks import Hook
 from fleetwatch.policy import hooks
+from fleetwatch.store.event_tail import EventTail
 
 
 class Courier:
@@ -29,7 +30,7 @@ class Courier:
     async def deliver(self) -> None:
         fleet = self._arbiter.fleet
         self._read = self._read or self._arbiter.state.delivered or 0
-        while entries := await self._world.store.events_after(self._read):
+        async for entries in EventTail(self._world.store, self._read):
             for entry in entries:
                 if entry["fleet"] == fleet.name and self._is_wanted(entry):
                     await self._hand_over(entry)

@@ -10,6 +10,7 @@ from fleetwatch.engine.senses import Senses
 from fleetwatch.engine.world import Tripwire, World, monotonic, wait_for
 from fleetwatch.model.machine import Power
 from fleetwatch.model.report import Unfollowed
+from fleetwatch.util.backoff import backoff
 
 _LOOKS_AFTER_A_DROP = (0, 1, 1, 2, 4, 8, 15)  # pauses: a guest dies before its cloud says so
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 15 * 60
@@ -37,20 +38,19 @@ class Sentry:
         self._vigils = _vigils.setdefault(account, asyncio.Semaphore(_VIGILS_AT_ONCE))
 
     async def run(self, tripwire: Tripwire) -> None:
-        senses, pause, boot_id = self._senses, _FIRST_PAUSE, None
+        senses, doublings, boot_id = self._senses, 0, None
         while True:
             await self._until_answered()
             if senses.record.boot_id != boot_id:
-                pause, boot_id = _FIRST_PAUSE, senses.record.boot_id
+                doublings, boot_id = 0, senses.record.boot_id
             began = monotonic()
             # A probe once it is armed finds the lines that came before.
             ending = await tripwire.follow(senses.record, self._fleet, self._trip, self._trip)
             senses.answered.clear()
             if ending is Unfollowed.DROPPED:
                 await self._look_into_drop()
-            pause = (
-                _FIRST_PAUSE if monotonic() > began + _LASTED else min(pause * 2, _LONGEST_PAUSE)
-            )
+            doublings = 0 if monotonic() > began + _LASTED else doublings + 1
+            pause = backoff(doublings, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE)
             rest_until = monotonic() + pause * (1 - self._world.random.random() / 2)
             await self._until_answered()
             # A new boot deserves a new try at once.

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from structlog.processors import JSONRenderer
-
 from fleetwatch.model.event import Entry
 
 _TAIL_BYTES = 1 << 20
@@ -20,7 +18,6 @@ _LINE_START = b'{"seq": '
 _READER_PATIENCE = 1000  # milliseconds
 _SLOW_READER = 10  # seconds for one batch, after which the rest is left for the next try
 _NO_READER = "nothing is reading it"
-_RENDER = JSONRenderer()
 
 
 class Appender:
@@ -81,7 +78,7 @@ class Appender:
         writable, give_up_at = select.poll(), time.monotonic() + _SLOW_READER
         writable.register(self._descriptor, select.POLLOUT)
         for entry in entries:
-            line = self._rest or f"{_RENDER(None, '', entry)!s}\n".encode()
+            line = self._rest or f"{json.dumps(entry)}\n".encode()
             while line:
                 try:
                     line = line[os.write(self._descriptor, line) :]

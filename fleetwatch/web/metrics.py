@@ -22,6 +22,7 @@ from fleetwatch.model.event import Entry
 from fleetwatch.model.job import Phase
 from fleetwatch.model.machine import Action
 from fleetwatch.store.errors import StoreError
+from fleetwatch.store.event_tail import EventTail
 from fleetwatch.store.selection import Selection
 from fleetwatch.web.pulse import Pulse
 from fleetwatch.web.reader import PATIENCE, Reader
@@ -87,7 +88,7 @@ class Metrics(Collector):
             last = await store.last_seq()
             earlier = await store.history.events(Selection(until=self._began), last=1)
             self._seq = min(earlier[0]["seq"], last) if earlier else 0
-        while entries := await store.events_after(self._seq):
+        async for entries in EventTail(store, self._seq):
             self._counts.update(key for entry in entries for key in _counted_as(entry))
             self._seq = entries[-1]["seq"]
 
