@@ -1,10 +1,9 @@
 """Wiring: builds a running engine from a config."""
 
 import asyncio
-import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -37,8 +36,8 @@ from fleetwatch.ssh import route
 from fleetwatch.store import logs, opening
 from fleetwatch.store.errors import StoreError
 from fleetwatch.store.store import LeaseLost, Store
-
-log = logging.getLogger("fleetwatch")
+from fleetwatch.util.log import log
+from fleetwatch.util.tasks import background_tasks
 
 OnEvents = Callable[[Sequence[Entry]], None]
 
@@ -90,31 +89,30 @@ async def running(
     config: Config, on_events: OnEvents, *, daemon: bool = False
 ) -> AsyncIterator[Engine]:
     async with opened(config) as state, AsyncExitStack() as stack:
-
-        async def keep_going(name: str, work: Callable[[], Awaitable[None]]) -> None:
-            await stack.enter_async_context(_beside(state, name, work))
-
+        supervise = state.faults.supervise
         if config.store:
             await stack.enter_async_context(_logging(state))
-            await keep_going("following other replicas", state.log_file.heed_others)
-        await keep_going("pruning history", partial(_tidy, config, state))
+        tasks = await stack.enter_async_context(background_tasks())
+        if config.store:
+            tasks.create_task(supervise("following other replicas", state.log_file.heed_others))
+        tasks.create_task(supervise("pruning history", partial(_tidy, config, state)))
         world = world_for(state, on_events, "run" if daemon else "sweep", stays=daemon)
         names, since = [fleet.name for fleet in config.fleet], await state.store.last_seq()
         office = Office(channels.configured(config), names, since, stays=daemon)
-        world = replace(world, office=office)
         engine = Engine(
             config.fleet,
             world,
             wait_for_leases=daemon,
             is_replica=daemon,
-            other_alarms=lambda: [*state.alarms(), *office.alarms()],
+            other_alarms=state.alarms,
+            office=office,
         )
-        office.all_alarms = engine.alarms
-        async with engine, office.open():
-            await keep_going("publishing alarms", partial(_publish_alarms, config, state, engine))
+        async with engine:
+            publish = partial(_publish_alarms, config, state, engine)
+            tasks.create_task(supervise("publishing alarms", publish))
             if daemon:
                 beat = partial(office.beat, Heartbeat(config), world, lambda: engine.is_turning)
-                await keep_going("the heartbeat", beat)
+                tasks.create_task(supervise("the heartbeat", beat))
             yield engine
 
 
@@ -181,7 +179,8 @@ async def _logging(state: State) -> AsyncIterator[None]:
     log_file = state.log_file
     with suppress(StoreError):  # it will complain; meanwhile, a start may be owed
         await log_file.catch_up()
-    async with _beside(state, "writing the event log", log_file.follow):
+    async with background_tasks() as tasks:
+        tasks.create_task(state.faults.supervise("writing the event log", log_file.follow))
         yield
     await log_file.catch_up()
 
@@ -209,15 +208,3 @@ async def _tidy(config: Config, state: State) -> None:
             await state.log_file.catch_up()
             await state.log_file.rotate_before(timestamp(max(at.wall - config.keep_history, 0)))
         await asyncio.sleep(_TIDY_EVERY)
-
-
-@asynccontextmanager
-async def _beside(
-    state: State, name: str, work: Callable[[], Awaitable[None]]
-) -> AsyncIterator[None]:
-    task = asyncio.create_task(state.faults.supervise(name, work))
-    try:
-        yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])

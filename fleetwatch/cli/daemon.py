@@ -1,7 +1,6 @@
 """`fleetwatch run`: signals, reloads and systemd. A reload is a new engine on the same store."""
 
 import asyncio
-import logging
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 from fleetwatch import __version__, app
 from fleetwatch.cli import systemd
 from fleetwatch.cli.collector import Collector
-from fleetwatch.cli.process import acting, on_stop_signal, say
+from fleetwatch.cli.process import acting, on_stop_signal, say_news
 from fleetwatch.config import source
 from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
@@ -23,14 +22,15 @@ from fleetwatch.engine.world import wait_for
 from fleetwatch.model.event import Entry
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import plain
-from fleetwatch.notify.sentences import sentence, stamped
+from fleetwatch.notify.sentences import sentence
 from fleetwatch.reports.terminal import table
 from fleetwatch.store.errors import StoreAway, StoreError
+from fleetwatch.util.log import log
+from fleetwatch.util.tasks import background_tasks
 
 if TYPE_CHECKING:
     from fleetwatch.web.server import Server
 
-log = logging.getLogger("fleetwatch")
 
 _LONGEST_BEAT = 10.0
 _REDIAL = 1.0
@@ -59,7 +59,7 @@ class _Daemon:
                 from fleetwatch.web.server import serving
 
                 self._web = await stack.enter_async_context(serving(config))
-                say(stamped(f"The page, the API and the metrics are at {self._web.url}"))
+                say_news(f"The page, the API and the metrics are at {self._web.url}")
             return await self._run(config)
 
     async def _run(self, config: Config | None) -> ExitCode:
@@ -76,7 +76,7 @@ class _Daemon:
                     config = await self._await_store(error, current)
                 else:
                     raise
-        say(stamped("Stopped."))
+        say_news("Stopped.")
         return ExitCode.OK
 
     def _stop(self) -> None:
@@ -97,23 +97,21 @@ class _Daemon:
         """Returns the config to go on with, or None to stop."""
         self._awaits_store = False
         fleets = ", ".join(f"{fleet.name} ({fleet.mode})" for fleet in config.fleet)
-        say(stamped(f"Version {__version__} is watching {fleets}. Events: {config.event_log}"))
+        say_news(f"Version {__version__} is watching {fleets}. Events: {config.event_log}")
         if config.store:
-            say(stamped(f"It shares them with every replica on {shown(config.store)}."))
+            say_news(f"It shares them with every replica on {shown(config.store)}.")
         systemd.notify("READY=1")
         report = partial(_report_first_round, engine, self._after_start)
-        first_round = asyncio.create_task(Faults(None).supervise("the first round", report))
         beat = min((systemd.watchdog_seconds() or _LONGEST_BEAT * 3) / 3, _LONGEST_BEAT)
-        try:
+        async with background_tasks() as tasks:
+            tasks.create_task(Faults(None).supervise("the first round", report))
             while not self._stopping:
                 if engine.is_turning:
                     systemd.notify("WATCHDOG=1", f"STATUS={_status(engine)}")
                 await wait_for(self._signalled, beat)
                 if fresh := self._take_reload(config, engine.store_problem):
                     return fresh
-            return None
-        finally:
-            first_round.cancel()
+        return None
 
     def _after_start(self) -> None:
         if not self._has_started:  # a reload's growth is the old engine's garbage
@@ -145,7 +143,7 @@ class _Daemon:
             log.error("the reload was refused; keeping the old config")
             systemd.notify("READY=1")
             return None
-        say(stamped(f"Reloaded {self._config_file}."))
+        say_news(f"Reloaded {self._config_file}.")
         return fresh
 
 
@@ -158,13 +156,13 @@ def _status(engine: Engine) -> str:
 
 def _print_events(entries: Sequence[Entry]) -> None:
     for entry in entries:
-        say(stamped(sentence(entry)))
+        say_news(sentence(entry))
 
 
 async def _report_first_round(engine: Engine, on_end: Callable[[], None]) -> None:
     await engine.settled(follow_through=False)
     on_end()
-    say(stamped(f"First round done. {table.tally(engine.records())}."))
+    say_news(f"First round done. {table.tally(engine.records())}.")
     with suppress(StoreError):  # the fleets meet the same error, and report it
         for debt in await engine.abandoned():
             log.error("%s", plain(f"{debt.record.machine.name} was {debt.note}"))

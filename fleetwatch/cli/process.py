@@ -8,17 +8,21 @@ import os
 import resource
 import signal
 import sys
+import syslog
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from importlib import import_module
+from typing import NoReturn, TextIO
 
+from fleetwatch.cli import systemd
 from fleetwatch.cli.output import output
 from fleetwatch.cli.output import reader_has_gone as reader_has_gone
 from fleetwatch.cli.output import say as say
 from fleetwatch.config.source import ConfigError
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.notify.sentences import stamped
 from fleetwatch.services.arguments import duration_option as duration_option
 from fleetwatch.services.errors import Unreachable as Unreachable
 from fleetwatch.services.errors import UsageError as UsageError
@@ -38,7 +42,7 @@ def finish(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -
         code = (
             ExitCode.USAGE if isinstance(error, ConfigError | UsageError) else ExitCode.UNREACHABLE
         )
-        say("\n".join(f"fleetwatch: {line}" for line in str(error).splitlines()), sys.stderr)
+        say_error(str(error))
         if as_json:
             say(json.dumps({"machines": [], "error": str(error), "exit_code": code}))
     except KeyboardInterrupt:
@@ -49,11 +53,27 @@ def finish(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -
     os._exit(code)
 
 
+def say_news(text: str, stream: TextIO | None = None) -> None:
+    """With the time, except in the journal, which has its own."""
+    if systemd.is_journal(stream or sys.stdout):
+        say(systemd.with_priority(syslog.LOG_INFO, text), stream)
+    else:
+        say(stamped(text), stream)
+
+
+def say_error(text: str) -> None:
+    if systemd.is_journal(sys.stderr):
+        say(systemd.with_priority(syslog.LOG_ERR, text), sys.stderr)
+    else:
+        say("\n".join(f"fleetwatch: {line}" for line in text.splitlines()), sys.stderr)
+
+
 @contextmanager
 def acting() -> Iterator[None]:
     """Neither a stalled terminal nor a closed one may leave a machine between stop and start."""
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
         signal.signal(signal.SIGHUP, lambda *_: None)  # children would inherit SIG_IGN
+    import_module("fleetwatch.cli.diagnostics")  # now: the first trouble may be a lack of files
     with output.unblocked():
         yield
 
@@ -95,8 +115,14 @@ def _await_output() -> None:
 
 
 class _LogHandler(logging.Handler):
+    """Writes our records. The journal gets libraries' errors too; elsewhere they are noise."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        output.write(f"{self.format(record)}\n", sys.stderr)
+        for_journal = systemd.is_journal(sys.stderr)
+        if record.name == "fleetwatch" or (for_journal and record.levelno >= logging.ERROR):
+            from fleetwatch.cli import diagnostics  # structlog would slow the start of any command
+
+            say(diagnostics.formatter(for_journal=for_journal).format(record), sys.stderr)
 
 
 def _prepare() -> None:
@@ -107,7 +133,4 @@ def _prepare() -> None:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logging.captureWarnings(True)
-    logging.getLogger().addHandler(logging.NullHandler())  # dependencies keep quiet
-    handler = _LogHandler()
-    handler.setFormatter(logging.Formatter("fleetwatch: %(message)s"))
-    logging.getLogger("fleetwatch").addHandler(handler)
+    logging.getLogger().addHandler(_LogHandler())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fleetwatch import app
 from fleetwatch.cli import document
-from fleetwatch.cli.process import acting, duration_option, on_stop_signal, say
+from fleetwatch.cli.process import acting, duration_option, on_stop_signal, say, say_error, say_news
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.outcome import Outcome, Problem
@@ -63,7 +63,7 @@ class Sweep:
         self.events += entries
         if not self.quiet:
             for entry in entries:
-                say(stamped(sentence(entry)), sys.stderr if self.as_json else sys.stdout)
+                say_news(sentence(entry), sys.stderr if self.as_json else sys.stdout)
 
     async def _wait(self, engine: Engine, seconds: float) -> None:
         began = monotonic()
@@ -73,7 +73,7 @@ class Sweep:
             await asyncio.wait([settled], timeout=min(left, _PROGRESS_EVERY))
             if not settled.done() and not self.quiet and left > _PROGRESS_EVERY:
                 waited = span(monotonic() - began)
-                say(stamped(f"After {waited}, {_awaited(engine.standings())}."), sys.stderr)
+                say_news(f"After {waited}, {_awaited(engine.standings())}.", sys.stderr)
         self.interrupted = settled.cancelled()
         settled.cancel()
 
@@ -116,7 +116,7 @@ class Sweep:
             gap = "\n" if self.events else ""
             say(f"{gap}{table.table(shown)}\n")
         for problem in outcome.problems:
-            say(f"fleetwatch: {problem}", sys.stderr)
+            say_error(str(problem))
         return say(self._summary(machines, outcome))
 
     def _annotated(self, machines: Sequence[Standing]) -> list[Standing]:

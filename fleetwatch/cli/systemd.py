@@ -1,8 +1,9 @@
-"""systemd's notification protocol: one datagram per message. Silent outside systemd."""
+"""systemd's protocols: notifications, which are silent outside systemd, and the journal's."""
 
 import os
 import socket
 from contextlib import suppress
+from typing import TextIO
 
 _PATIENCE = 0.25  # systemd's queue can be full at boot, and READY=1 is sent only once
 
@@ -22,3 +23,17 @@ def watchdog_seconds() -> float | None:
     microseconds = os.environ.get("WATCHDOG_USEC", "")
     for_us = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
     return int(microseconds) / 1e6 if microseconds.isdecimal() and for_us else None
+
+
+def is_journal(stream: TextIO | None) -> bool:
+    """The variable alone does not say so: a child inherits it, wherever its output goes."""
+    journal = os.environ.get("JOURNAL_STREAM")
+    if not (journal and stream):
+        return False
+    file = os.fstat(stream.fileno())
+    return journal == f"{file.st_dev}:{file.st_ino}"
+
+
+def with_priority(priority: int, text: str) -> str:
+    """The journal makes an entry of each line, so each needs its own."""
+    return "\n".join(f"<{priority}>{line}" for line in text.split("\n"))

@@ -3,10 +3,12 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+
+from structlog.contextvars import bind_contextvars
 
 from fleetwatch.clouds.calls import gently
 from fleetwatch.clouds.protocol import Cloud
@@ -35,7 +37,7 @@ class Crew:
         cloud: Cloud,
         world: World,
         faults: Faults,
-        spawn: Callable[[Coroutine[None, None, None]], asyncio.Task[None]],
+        spawn: Callable[[Callable[[], Awaitable[None]]], asyncio.Task[None]],
         relist: Callable[[], None],
         on_progress: Callable[[], None],
     ) -> None:
@@ -77,7 +79,7 @@ class Crew:
             return self.watchers[machine_id]
         watcher = Watcher(machine_id, self._arbiter, self._cloud, self._world, self._faults)
         self.watchers[machine_id] = watcher
-        self._spawn(self._run(watcher))
+        self._spawn(partial(self._run, watcher))
         return watcher
 
     async def watch_all(self) -> None:
@@ -96,7 +98,7 @@ class Crew:
             watcher.wake()
 
     async def finish_calls(self) -> None:
-        """Once the watchers' tasks have ended."""
+        """Once the watchers' tasks have ended. These are in no group, so as to outlast them."""
         acts = [each.acting for each in self.watchers.values() if each.acting]
         if acts:
             await asyncio.wait(acts, timeout=_CALL_GRACE)
@@ -121,7 +123,10 @@ class Crew:
         return standing.is_under_way(watcher.record)
 
     async def _run(self, watcher: Watcher) -> None:
-        guard = self._spawn(self._faults.supervise("tripwire", partial(self._guard, watcher)))
+        _bind_machine(watcher)
+        guard = self._spawn(
+            partial(self._faults.supervise, "tripwire", partial(self._guard, watcher))
+        )
         try:
             await self._faults.supervise(watcher.id, partial(self._take_turns, watcher))
         finally:
@@ -142,6 +147,7 @@ class Crew:
             self._on_progress()
 
     async def _guard(self, watcher: Watcher) -> None:
+        _bind_machine(watcher)
         fleet, tripwire = self._arbiter.fleet, self._world.tripwire
         sentry = Sentry(watcher.senses, fleet, self._world, watcher.wake, self._relist, self._looks)
         await watcher.has_observed.wait()  # till then, thousands of sentries would only poll
@@ -163,7 +169,7 @@ class Crew:
         if pace.can_probe(watcher.record) and watcher.id not in self._faults:
             self._doubtful.add(watcher.id)
             if self._round is None or self._round.done():
-                self._round = self._spawn(self._probe_rounds())
+                self._round = self._spawn(self._probe_rounds)
 
     async def _probe_rounds(self) -> None:
         """Probe some peers now, and then once more the machines that waited for that."""
@@ -206,3 +212,8 @@ class Crew:
                 watcher.wake()
                 return
         self._room = room
+
+
+def _bind_machine(watcher: Watcher) -> None:
+    """Name it in whatever the current task logs."""
+    bind_contextvars(machine=watcher.record.machine.name)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -13,6 +13,7 @@ from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.fenced import FencedCloud
 from fleetwatch.engine.fleet import FleetWatch
 from fleetwatch.engine.holdings import Holdings
+from fleetwatch.engine.mail.office import Office
 from fleetwatch.engine.outcome import Outcome, Problem
 from fleetwatch.engine.seat import Seat, this_host
 from fleetwatch.engine.world import World, monotonic, wait_for
@@ -25,6 +26,7 @@ from fleetwatch.model.text import count
 from fleetwatch.policy import listing
 from fleetwatch.policy.standing import Standing, abandoned, standing
 from fleetwatch.reports import renames
+from fleetwatch.util.tasks import background_tasks
 
 _LISTING_ALLOWANCE = 15 * 60  # longer than any cloud's own time limit
 
@@ -42,6 +44,7 @@ class Engine:
         is_replica: bool = False,  # it takes only its share of the fleets
         host: Host | None = None,
         other_alarms: Callable[[], Sequence[Alarm]] = tuple,  # of the process's other tasks
+        office: Office | None = None,  # sends notifications, for `run` and `sweep`
     ) -> None:
         fleets = [fleet for fleet in configured if only is None or fleet.name in only]
         self._configured, self._fleets = configured, fleets
@@ -65,6 +68,10 @@ class Engine:
         self._progress = asyncio.Event()
         self._faults, self._other_alarms = Faults(None), other_alarms
         self._filed: dict[FleetWatch, list[Alarm]] = {}
+        self._exit_stack = AsyncExitStack()
+        self._office = office
+        if office:
+            office.all_alarms = self.alarms
 
     async def __aenter__(self) -> Self:
         self._clouds = {
@@ -78,13 +85,18 @@ class Engine:
             self._faults.supervise(f"listing {fleets[0].name}", partial(self._list, account))
             for account, fleets in self._accounts.items()
         )
-        self._tasks = [asyncio.create_task(each) for each in work]
+        # Undone from the last to the first: notifications need the leases, and so do the listers.
+        self._exit_stack.push_async_callback(self._close)
+        group = await self._exit_stack.enter_async_context(background_tasks())
+        self._tasks = [group.create_task(supervised) for supervised in work]
+        if self._office:
+            self._exit_stack.push_async_callback(self._office.close)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._exit_stack.aclose()
+
+    async def _close(self) -> None:
         await self._holdings.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
@@ -121,6 +133,7 @@ class Engine:
         tenure = self._holdings.tenures.get(fleet)
         own = self._holdings.faults[fleet].alarms(tenure.watch.arbiter.records if tenure else ())
         shared = [*self._faults.alarms(), *self._other_alarms()]
+        shared += self._office.alarms() if self._office else []
         alarms = [replace(alarm, fleet=fleet) for alarm in shared if alarm.fleet in (None, fleet)]
         return list({alarm.message: alarm for alarm in (*alarms, *own)}.values())
 
@@ -186,7 +199,7 @@ class Engine:
             yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
         if arbiter.listed and arbiter.state.size == 0 and not arbiter.fleet.by_api_alone:
             yield Problem(fleet, listing.EMPTY, ExitCode.ATTENTION)
-        for concern in watch.concerns:
+        for concern in (*watch.concerns, *(self._office.concerns(fleet) if self._office else ())):
             yield Problem(fleet, concern, ExitCode.ATTENTION)
         if arbiter.unclaimed:
             machines, name = count(len(arbiter.unclaimed), "machine"), arbiter.unclaimed[0].name
@@ -197,9 +210,12 @@ class Engine:
         others = [other for other in self._configured if other is not fleet]
         cloud = self._clouds[fleet.account]
         await renames.pass_on(self._configured, self._world.store, self._world.now())
-        return await FleetWatch.open(
+        watch = await FleetWatch.open(
             fleet, others, cloud, self._world, self._seat, faults, self._progress.set
         )
+        if self._office:  # at once: it must tell of a fleet that can never be listed
+            self._office.enrol(watch.arbiter, self._world)
+        return watch
 
     def _held_changed(self, taken: Collection[Fleet]) -> None:
         for account in {fleet.account for fleet in taken}:

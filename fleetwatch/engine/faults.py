@@ -1,7 +1,6 @@
 """Contain an error to the task that met it, and start that task again."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container, Iterator
 from contextlib import contextmanager
@@ -11,8 +10,8 @@ from fleetwatch.model.alarm import Alarm, Cause
 from fleetwatch.model.text import plain
 from fleetwatch.store.errors import StoreAway, StoreError
 from fleetwatch.store.store import LeaseLost
-
-log = logging.getLogger("fleetwatch")
+from fleetwatch.util.backoff import backoff
+from fleetwatch.util.log import log
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 _SHOWN_FOR = 10  # seconds after a bug, or a task that keeps failing would seem well in between
@@ -48,7 +47,11 @@ class Faults:
             fault = Cause.BUG, f"a bug in fleetwatch: {plain(repr(error))}"
         if fault not in self._standing.values() and fault not in self._shown().values():
             subject = f"fleet {self._fleet}" if self._fleet else task
-            log.error("%s: %s", subject, fault[1], exc_info=fault[0] is Cause.BUG and error)
+            named = log.bind(fleet=self._fleet)
+            if fault[0] is Cause.BUG:
+                named.error("%s: %s", subject, fault[1], exc_info=error)
+            else:  # which machine's task was first to meet it is chance
+                named.error("%s: %s", subject, fault[1], machine=None)
         self._standing[task] = fault
 
     @contextmanager
@@ -75,16 +78,16 @@ class Faults:
 
     async def supervise(self, task: str, work: Callable[[], Awaitable[object]]) -> None:
         """Run it until it ends without an error."""
-        pause = _FIRST_PAUSE
+        doublings = 0
         while True:
             began = monotonic()
             with self.contained(task):
                 await work()
                 return
             if monotonic() > began + _LONGEST_PAUSE:
-                pause = _FIRST_PAUSE
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+                doublings = 0
+            await asyncio.sleep(backoff(doublings, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE))
+            doublings += 1
 
     def clear_all(self) -> None:
         for task in list(self._standing):

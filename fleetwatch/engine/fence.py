@@ -17,14 +17,16 @@ _T = TypeVar("_T")
 _lease: ContextVar[Lease | None] = ContextVar("lease", default=None)
 
 
-def spawn(lease: Lease, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+def spawn(
+    lease: Lease, work: Coroutine[Any, Any, _T], group: asyncio.TaskGroup | None = None
+) -> asyncio.Task[_T]:
     """A task that is cancelled at its first step after the lease."""
 
     async def run() -> _T:
         _lease.set(lease)
         return await _Fenced(lease, work)
 
-    task = asyncio.create_task(run())
+    task = group.create_task(run()) if group else asyncio.create_task(run())
     task.add_done_callback(lambda _: work.close())  # it may never have begun
     return task
 

@@ -1,9 +1,11 @@
 """A fleet while we hold its lease: its arbiter, a watcher for each machine, and its errands."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
+
+from structlog.contextvars import bind_contextvars
 
 from fleetwatch.clouds.protocol import Listing
 from fleetwatch.config.settings import Fleet
@@ -24,6 +26,7 @@ from fleetwatch.model.record import Record
 from fleetwatch.policy import listing
 from fleetwatch.store.errors import StoreError
 from fleetwatch.store.store import Lease
+from fleetwatch.util.tasks import background_tasks
 
 _RELIST_AFTER = 1.0  # a new machine takes a moment to be listed, and evictions come in crowds
 _RELIST_REST = 4  # times as long as a listing takes, or a large fleet would do little else
@@ -32,6 +35,10 @@ _NEWS_GATHERS = 0.05  # thousands of changes need not mean thousands of an erran
 
 
 class FleetWatch:
+    """One fleet's tasks. `open` takes its lease, and `running` starts them and lets go of it."""
+
+    _tasks: asyncio.TaskGroup  # while it is running
+
     def __init__(
         self,
         arbiter: Arbiter,
@@ -51,7 +58,6 @@ class FleetWatch:
         post = Post(arbiter, cloud, world, crew.refresh, crew.reprobe, self._relist)
         errands = (kind(post) for kind in ERRANDS)
         self._errands = {errand: asyncio.Event() for errand in errands if errand.is_wanted}
-        self._tasks: set[asyncio.Task[None]] = set()
         self._unfinished: set[object] = {"listing"}  # what a sweep awaits, besides the watchers
         self._listing_took = 0.0
 
@@ -71,17 +77,20 @@ class FleetWatch:
             arbiter = Arbiter(fleet, others, lease, world, seat, await world.store.load(fleet.name))
             await arbiter.load_papers()
             watch = cls(arbiter, lease, cloud, world, faults, on_progress)
-            await watch._begin()
+            await watch._prepare()
         except BaseException:
             await world.store.release(lease)
             raise
         return watch
 
-    async def close(self) -> None:
-        self.arbiter.on_orders = lambda: None
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with background_tasks() as self._tasks:
+            self._spawn(self._start)
+            try:
+                yield
+            finally:
+                self.arbiter.on_orders = lambda: None  # an order would start a task
         with self._faults.contained("closing"):
             await asyncio.gather(*(errand.close() for errand in self._errands))
         with self._faults.contained("last calls"):
@@ -122,10 +131,12 @@ class FleetWatch:
         of_machines = (each.senses.cloud_failure for each in self._crew.watchers.values())
         return [failure for failure in (of_listing, *of_machines) if failure]
 
-    async def _begin(self) -> None:
+    async def _prepare(self) -> None:
         self._cloud.recall(record.machine for record in self.arbiter.records.values())
         await self._courier.begin()
         await self.arbiter.take_orders()
+
+    async def _start(self) -> None:
         self.arbiter.on_orders = self._heed_orders
         self._supervise("following orders", self._follow_orders)
         if self.arbiter.fleet.on_event:
@@ -251,16 +262,16 @@ class FleetWatch:
         self._on_progress()
 
     def _supervise(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
-        self._spawn(self._faults.supervise(name, work))
+        self._spawn(partial(self._faults.supervise, name, work))
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = fence.spawn(self.lease, work)
-        self._tasks.add(task)
-        task.add_done_callback(self._task_ended)
-        return task
+    def _spawn(self, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        async def run() -> None:
+            # It inherits the names of whichever task started it, which may be a machine's.
+            bind_contextvars(fleet=self.arbiter.fleet.name, machine=None)
+            try:
+                await work()
+            except Exception as error:  # not to the group: the fleet must be closed in order
+                self._faults.report("an unsupervised task", error)
+                self.lease.has_ended = True  # only opening the fleet anew starts that task again
 
-    def _task_ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self._faults.report(task.get_name(), error)
-            self.lease.has_ended = True  # only opening the fleet anew starts that task again
+        return fence.spawn(self.lease, run(), self._tasks)

@@ -1,7 +1,6 @@
 """Which fleets this process holds: taking its share, handing over, and getting back a lost one."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 
@@ -16,8 +15,7 @@ from fleetwatch.model.replica import Offer, Roster
 from fleetwatch.policy import placement
 from fleetwatch.store.errors import StoreAway, StoreError
 from fleetwatch.store.leases import LeaseHeld
-
-log = logging.getLogger("fleetwatch")
+from fleetwatch.util.log import log
 
 _LEFT_TO_OTHERS = 30  # seconds, for a fleet that we could not open
 
@@ -77,6 +75,7 @@ class Holdings:
         self._on_change(taken)
 
     async def close(self) -> None:
+        """Each is asked to end, since a cancelled one would not release its lease."""
         tenures = list(self.tenures.values())
         for tenure in tenures:
             tenure.end()
@@ -123,7 +122,7 @@ class Holdings:
             return  # our own last lease, which is about to run out
         stands_by = self._waits and not (self._world.orders_only or self._seat.roster)
         if stands_by and name not in self.held_by:
-            log.warning("fleet %s: waiting for %s to let go of it", name, holder)
+            log.warning("fleet %s: waiting for %s to let go of it", name, holder, fleet=name)
         self.held_by[name] = holder
         self.lost.discard(name)
 
@@ -147,7 +146,11 @@ class Holdings:
         self.faults[name].clear_all()
         if tenure.was_lost:
             self.lost.add(name)
-            log.warning("fleet %s: its lease has ended, so this process has stopped acting", name)
+            log.warning(
+                "fleet %s: its lease has ended, so this process has stopped acting",
+                name,
+                fleet=name,
+            )
         self._on_change(())
 
 

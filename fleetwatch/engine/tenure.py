@@ -45,15 +45,16 @@ class Tenure:
 
     async def _hold(self, on_end: Callable[["Tenure"], None]) -> None:
         try:
-            while self.stands:
-                with self._faults.contained("handing over"):
-                    if heir := self._heir_for_our_machine():
-                        self.end(heir)
-                await wait_for(self._ending, self._pause)
-            self.was_lost = not self._ending.is_set()
-            self.end()
-            async with self._taking:
-                await self.watch.close()
+            async with self.watch.running():
+                while self.stands:
+                    with self._faults.contained("handing over"):
+                        if heir := self._heir_for_our_machine():
+                            self.end(heir)
+                    await wait_for(self._ending, self._pause)
+                self.was_lost = not self._ending.is_set()
+                self.end()
+                async with self._taking:
+                    pass  # a listing that was being taken has now started its watchers
         finally:
             on_end(self)
 

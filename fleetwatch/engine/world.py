@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.config.queue import Queue
@@ -19,9 +19,6 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report, Unfollowed
 from fleetwatch.shell.runner import Runner
 from fleetwatch.store.store import Store
-
-if TYPE_CHECKING:
-    from fleetwatch.engine.mail.office import Office
 
 
 class Prober(Protocol):
@@ -69,7 +66,6 @@ class World:
     holder: str  # how this process is named to others that want its fleets
     on_events: Callable[[Sequence[Entry]], None]
     tripwire: Tripwire | None = None  # for a process that stays
-    office: "Office | None" = None  # sends notifications, for `run` and `sweep`
     runner: Runner | None = None  # has the user's `move`, `reboot` and `replace` commands
     dry_run: bool = False  # not even a person's order is carried out
     orders_only: bool = False  # it serves a person's order, and begins nothing else

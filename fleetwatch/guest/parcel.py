@@ -1,6 +1,5 @@
 """Copy files to guests, as one tar archive on standard input: not every sshd offers SFTP."""
 
-import asyncio
 import os
 import shlex
 import tarfile
@@ -12,6 +11,7 @@ from typing import IO
 import asyncssh
 
 from fleetwatch.model.text import plain
+from fleetwatch.util.tasks import background_tasks
 
 _CHUNK = 1 << 17
 _KEPT_COMPLAINT = 2000
@@ -40,13 +40,11 @@ async def send(
     try:
         command = shlex.join(["sh", "-c", _UNPACK, "sh", folder])
         process = await connection.create_process(command, stdout=asyncssh.DEVNULL, encoding=None)
-        feeding = asyncio.create_task(_feed(process.stdin, archive))
-        try:
+        async with background_tasks() as tasks:
+            tasks.create_task(_feed(process.stdin, archive))
             while chunk := await process.stderr.read(_CHUNK):
                 complaint = (complaint + chunk)[-_KEPT_COMPLAINT:]
             await process.wait_closed()
-        finally:
-            feeding.cancel()
     except (OSError, asyncssh.Error):
         return "the connection was lost"
     if process.exit_status is None:

@@ -11,6 +11,7 @@ from fleetwatch.model.report import Unfollowed
 from fleetwatch.ssh.channel import Shell
 from fleetwatch.ssh.client import NoRoom, SshClient
 from fleetwatch.ssh.errors import SshError
+from fleetwatch.util.tasks import background_tasks
 
 _HEARTBEAT, _PATIENCE = 60, 200
 _BETWEEN_READS = 0.1
@@ -32,11 +33,11 @@ async def follow(
         async with client.stream(machine_id, endpoint, fleet.ssh) as (shell, link):
             shell.write(tripwire_script.build(fleet, _PATIENCE))
             damper = Damper(on_trip, fleet.interval, fleet.ssh.probe_timeout)
-            heartbeat = asyncio.create_task(_beat(shell))
             try:
-                was_armed = await _listen(shell, damper.trip, on_armed)
+                async with background_tasks() as tasks:
+                    tasks.create_task(_beat(shell))
+                    was_armed = await _listen(shell, damper.trip, on_armed)
             finally:
-                heartbeat.cancel()
                 damper.cancel()
             if link.was_lost:
                 return Unfollowed.DROPPED

@@ -1,13 +1,11 @@
 """Ping a service that raises the alarm when the pings stop."""
 
-import logging
 import os
 
 from fleetwatch.config.notify import check_url
 from fleetwatch.config.settings import Config
 from fleetwatch.notify import http
-
-log = logging.getLogger("fleetwatch")
+from fleetwatch.util.log import log
 
 VARIABLE = "FLEETWATCH_HEARTBEAT_URL"
 _TIME_LIMIT = 5.0

@@ -1,7 +1,6 @@
 """Copy committed events to a JSON Lines file: in order, once each, whoever crashed when."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -11,10 +10,10 @@ from typing import TypeVar
 
 from fleetwatch.notify.appender import Appender
 from fleetwatch.store.errors import StoreAway, StoreError
+from fleetwatch.store.event_tail import EventTail
 from fleetwatch.store.logs import SOLE
 from fleetwatch.store.store import Store
-
-log = logging.getLogger("fleetwatch")
+from fleetwatch.util.log import log
 
 _T = TypeVar("_T")
 
@@ -94,9 +93,11 @@ class LogFile:
         if last and ours and ours[0]["seq"] == seq and ours[0] != last:
             raise OSError(0, _FOREIGN)
         is_stalled = False
-        while not is_stalled and (entries := await self._store.events_after(seq)):
-            is_stalled = not await self._on_thread(partial(file.write, entries))
-            seq = max(seq, file.written) if is_stalled else entries[-1]["seq"]
+        async for entries in EventTail(self._store, seq):
+            if not await self._on_thread(partial(file.write, entries)):
+                is_stalled, seq = True, max(seq, file.written)
+                break
+            seq = entries[-1]["seq"]
         if seq > marked:
             await self._on_thread(file.sync)
             if not await self._store.mark_logged(seq, self._name):

@@ -10,8 +10,7 @@ from fleetwatch.model.moment import Moment
 from fleetwatch.model.papers import Filing
 from fleetwatch.notify.channels import Channel
 from fleetwatch.policy import mail
-
-log = logging.getLogger("fleetwatch")
+from fleetwatch.util.log import log
 
 
 @dataclass
@@ -77,4 +76,4 @@ class Postman:
     def _say(self, level: int, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            log.log(level, "fleet %s: %s", self.fleet, text)
+            log.log(level, "fleet %s: %s", self.fleet, text, fleet=self.fleet)

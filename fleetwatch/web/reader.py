@@ -1,7 +1,6 @@
 """Read the store when somebody asks, once for all who ask, and never for much of the time."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable
 
@@ -12,9 +11,8 @@ from fleetwatch.reports import snapshot
 from fleetwatch.store import opening
 from fleetwatch.store.errors import StoreAway, StoreError
 from fleetwatch.store.mirror import Mirror
+from fleetwatch.util.log import log
 from fleetwatch.web.view import View
-
-log = logging.getLogger("fleetwatch")
 
 PATIENCE = 5.0  # with the store
 _LEAST_REST, _MOST_REST = 1.0, 10.0

@@ -5,6 +5,7 @@ So no request runs on the engine's loop, and /healthz can answer while that loop
 
 import asyncio
 import errno
+import logging
 import socket
 import threading
 from collections.abc import AsyncIterator, Iterator
@@ -19,6 +20,7 @@ from fleetwatch.config.source import ConfigError
 from fleetwatch.config.web import Address, parse_listen, token_for
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.faults import Faults
+from fleetwatch.util.tasks import background_tasks
 from fleetwatch.web.pulse import Pulse
 from fleetwatch.web.site import Site
 
@@ -60,11 +62,11 @@ async def serving(config: Config, pulse: Pulse | None = None) -> AsyncIterator[S
         work = _serve(site, listener, stop)
         thread = threading.Thread(target=asyncio.run, args=[work], name="web", daemon=True)
         thread.start()
-        beat = asyncio.create_task(pulse.beat())
         try:
-            yield Server(site, pulse, Address(address.host, listener.getsockname()[1]))
+            async with background_tasks() as tasks:
+                tasks.create_task(pulse.beat())
+                yield Server(site, pulse, Address(address.host, listener.getsockname()[1]))
         finally:
-            beat.cancel()
             stop.set_result(None)
             await asyncio.to_thread(thread.join, 1)
 
@@ -77,6 +79,8 @@ async def _serve(site: Site, listener: socket.socket, stop: Future[None]) -> Non
 
 
 async def _listen(site: Site, listener: socket.socket, stop: Future[None]) -> None:
+    # It logs each malformed request as an error, so any client could fill the journal.
+    logging.getLogger("aiohttp.server").disabled = True
     runner = web.AppRunner(
         site.application(), access_log=None, shutdown_timeout=_LAST_REQUESTS, keepalive_timeout=75
     )

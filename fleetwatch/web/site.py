@@ -1,6 +1,5 @@
 """The routes, and what every request passes through."""
 
-import logging
 from functools import partial
 from importlib.resources import files
 
@@ -9,14 +8,13 @@ from aiohttp.typedefs import Handler
 
 from fleetwatch.config.settings import Config
 from fleetwatch.store.errors import StoreError
+from fleetwatch.util.log import log
 from fleetwatch.web import admission, guards
 from fleetwatch.web.api import Api
 from fleetwatch.web.metrics import Metrics
 from fleetwatch.web.pulse import Pulse
 from fleetwatch.web.reader import Reader
 from fleetwatch.web.replies import Prepared, Refusal
-
-log = logging.getLogger("fleetwatch")
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 

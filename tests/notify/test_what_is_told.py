@@ -60,8 +60,7 @@ async def watched(sky, *phones, of=None, **keys):
     watch = of or fleet(**keys)
     office = Office(phones, [watch.name], await sky.store.last_seq(), stays=True)
     parts = (sky.store, lambda _: sky, sky, sky, sky.clock, Random(0), "me", sky.events.extend)
-    world = World(*parts, office=office)
-    async with Engine([watch], world, wait_for_leases=True) as engine, office.open():
+    async with Engine([watch], World(*parts), wait_for_leases=True, office=office) as engine:
         yield engine
 
 

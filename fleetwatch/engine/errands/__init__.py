@@ -3,7 +3,6 @@
 from fleetwatch.engine.errands.commands import CommandTracker
 from fleetwatch.engine.errands.errand import Errand
 from fleetwatch.engine.errands.explainer import Explainer
-from fleetwatch.engine.errands.herald import Herald
 from fleetwatch.engine.errands.jobs import JobKeeper
 from fleetwatch.engine.errands.queue import QueueReader
 from fleetwatch.engine.errands.recruiter import Recruiter
@@ -16,5 +15,4 @@ ERRANDS: tuple[type[Errand], ...] = (
     CommandTracker,
     TaskRecorder,
     JobKeeper,
-    Herald,
 )

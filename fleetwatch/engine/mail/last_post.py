@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from fleetwatch.clouds.calls import together
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.outcome import Outcome, Problem
 from fleetwatch.model.exit_code import ExitCode
@@ -64,7 +65,7 @@ async def _send(
             return []
         try:
             postmen = await muster()  # another may have been and gone
-            await asyncio.gather(*map(deliver, postmen))
+            await together(map(deliver, postmen))  # none may go on once the lease is released
         finally:
             await store.release(lease)
     return [postman.obituary for postman in postmen if postman.obituary]

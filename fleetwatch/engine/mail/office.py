@@ -1,9 +1,8 @@
 """Keep a task going for each fleet and channel, so that a dead channel holds up nothing else."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from fleetwatch.engine import fence
@@ -18,8 +17,7 @@ from fleetwatch.notify.channels import Channel
 from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.notify.postman import Postman
 from fleetwatch.store.errors import StoreError
-
-log = logging.getLogger("fleetwatch")
+from fleetwatch.util.log import log
 
 _LOOK_EVERY = (0.05, 10.0)  # half of `gather`, within these
 _SWEEP_HOLDS_BACK = 60  # a short sweep says all in one message, at its end
@@ -75,14 +73,10 @@ class Office:
         postmen = self._counters[fleet].postmen if self._stays else []
         return [each.obituary for each in postmen if each.obituary]
 
-    @asynccontextmanager
-    async def open(self) -> AsyncIterator[None]:
-        """To be left while the leases are still held."""
-        try:
-            yield
-        finally:
-            counters = self._counters.values()
-            await asyncio.gather(*(each.close(last_look=not self._stays) for each in counters))
+    async def close(self) -> None:
+        """While the leases are still held."""
+        counters = self._counters.values()
+        await asyncio.gather(*(counter.close(last_look=not self._stays) for counter in counters))
 
     async def beat(
         self, heartbeat: Heartbeat, world: World, is_turning: Callable[[], bool]
@@ -153,14 +147,10 @@ class _Counter:
                 await self._open(channels, since)
                 break
             await asyncio.sleep(1)
-        await asyncio.gather(
-            *(
-                self.faults.supervise(
-                    f"following {postman.channel.name}", partial(self._follow, postman)
-                )
-                for postman in self.postmen
-            )
-        )
+        async with asyncio.TaskGroup() as group:
+            for postman in self.postmen:
+                name = f"following {postman.channel.name}"
+                group.create_task(self.faults.supervise(name, partial(self._follow, postman)))
 
     async def _open(self, channels: Sequence[Channel], since: int) -> None:
         name, file = self.arbiter.fleet.name, self.arbiter.file
