@@ -174,7 +174,8 @@ async def _checked_host(route: Route, settings: Ssh) -> str:
 async def _answers(connection: asyncssh.SSHClientConnection, limit: float) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(limit):
-            # asyncssh has no public way to send one keep-alive and wait for its answer.
+            # Not public, so asyncssh's version is capped. Its own keep-alives report no answer,
+            # and a channel or a forward would run, dial or log something on the bastion.
             await connection._make_global_request(b"keepalive@openssh.com")
             await asyncio.sleep(0)  # on a connection that is closing, that returns too
             return not connection.is_closed()

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import asyncssh
+
+# Not public, so asyncssh's version is capped. Its SSHCertificate tells neither key nor validity.
 from asyncssh.public_key import CERT_TYPE_USER, SSHOpenSSHCertificate, decode_ssh_certificate
 
 _DEFAULT_FILES = [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")]

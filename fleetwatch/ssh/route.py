@@ -99,7 +99,7 @@ def as_ssh_would(host: str, **given: Any) -> asyncssh.SSHClientConnectionOptions
     found = asyncssh.SSHClientConnectionOptions(
         host=host, **given, config=(), client_keys=None, x509_trusted_certs=None
     )
-    if found.config.has_match_final():
+    if found.config.has_match_final():  # not public, so asyncssh's version is capped
         found.update(host=host, reload=True, final=True)
     return found
 
