@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from fleetwatch import shell
 from fleetwatch.config.queue import Queue
 from fleetwatch.model.text import plain, span
+from fleetwatch.util.decoding import decode
 from fleetwatch.util.redaction import redact
 
 _LONGEST_LINE = 500
@@ -93,4 +94,4 @@ async def _fetch(url: str, limit: float) -> str:
             str(error) if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
         )
         raise _Unreadable(f"its URL could not be read: {cause}") from None
-    return body.decode(errors="replace")
+    return decode(bytes(body))

@@ -12,7 +12,8 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from fleetwatch.config.values import OneOrMore, Text, parse_host
-from fleetwatch.model.text import encoding_of, plain
+from fleetwatch.model.text import plain
+from fleetwatch.util.decoding import decode
 
 MOST_HOSTS = 10_000
 
@@ -42,7 +43,8 @@ def expand(text: str) -> list[str]:
 def read_host_file(content: bytes) -> list[str]:
     """A host, range or comma list on each line. Comments and MPI's `slots=8` are ignored."""
     hosts: dict[str, None] = {}
-    for number, line in enumerate(_decoded(content).splitlines(), 1):
+    text = decode(content).replace("\ufeff", "")  # files that were joined each bring a mark
+    for number, line in enumerate(text.splitlines(), 1):
         words = " ".join(line.partition("#")[0].split())
         if entry := _MPI_SETTING.sub("", words):
             try:
@@ -90,11 +92,6 @@ def _checked(text: str) -> str:
     if host.isdecimal():  # the resolver would take 8 for 0.0.0.8
         raise ValueError('has a bare number for a host; put ranges in brackets, as in "n[1,2]"')
     return text
-
-
-def _decoded(content: bytes) -> str:
-    # Host names are ASCII, so only a comment can be in an encoding that we did not guess.
-    return content.decode(encoding_of(content), errors="replace").replace("\ufeff", "")
 
 
 Hosts = Annotated[

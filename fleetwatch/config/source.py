@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from fleetwatch.model.text import encoding_of
+from fleetwatch.util.decoding import decode
 
 KeyPath = tuple[str | int, ...]
 
@@ -43,9 +43,9 @@ def read(path: Path) -> str:
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
     try:
-        text = raw.decode(encoding_of(raw))
+        text = decode(raw, "strict")
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None
     return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff")
 

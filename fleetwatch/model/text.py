@@ -1,31 +1,11 @@
-"""Reading and wording of text, shared by every layer."""
+"""Wording of text, shared by every layer."""
 
-import codecs
 import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import pairwise
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
-
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it must come first
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-
-def encoding_of(raw: bytes) -> str:
-    """Of a file that begins so, however Windows saved it."""
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if raw.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows as a NUL in every other byte.
-    even, odd = (raw[start::2].count(0) for start in (0, 1))
-    if abs(even - odd) > len(raw) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def plain(text: str, limit: int = 400) -> str:

@@ -13,10 +13,10 @@ from fleetwatch.config.notify import Notify, check_url
 from fleetwatch.config.settings import Config
 from fleetwatch.model.event import timestamp
 from fleetwatch.model.mailbox import Bundle, Message
-from fleetwatch.model.text import encoding_of
 from fleetwatch.notify import http, relay
 from fleetwatch.notify import message as wording
 from fleetwatch.notify.http import Undelivered
+from fleetwatch.util.decoding import decode
 
 # https URLs that want their own service's body, by host.
 _NATIVE = {
@@ -46,7 +46,7 @@ class Channel:
                     raw = file.read(_LONGEST_FILE)
             except OSError as error:
                 raise NoUrl(f"{place} cannot be read: {error.strerror}") from None
-            text = raw.decode(encoding_of(raw), "replace").lstrip("\ufeff")
+            text = decode(raw).lstrip("\ufeff")
         elif settings.url_env:
             place, text = f"the variable {settings.url_env}", os.environ.get(settings.url_env, "")
         else:

@@ -20,6 +20,7 @@ from fleetwatch.config.values import parse_host
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.ssh.host_keys import BASTION, REVOKED, public_text
 from fleetwatch.ssh.route import as_ssh_would
+from fleetwatch.util.decoding import decode
 
 _SSH_FILES = {
     "UserKnownHostsFile": ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
@@ -120,7 +121,7 @@ def _state_home() -> Path:
 def _load(path: Path) -> asyncssh.SSHKnownHosts:
     hosts = asyncssh.SSHKnownHosts()
     with suppress(OSError):
-        for line in path.read_text("utf-8", errors="replace").splitlines():
+        for line in decode(path.read_bytes()).splitlines():
             with suppress(ValueError):  # like ssh, lose only the broken line
                 hosts.load(line)
     return hosts

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import time
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -36,6 +37,7 @@ SAMPLES = [
 ]
 WAYS_TO_SAVE = {
     "as it is": lambda text: text,
+    "truncated while written": lambda text: "\0" * 5000 + text,
     "no final newline": str.rstrip,
     "notepad": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
@@ -101,7 +103,13 @@ def test_anything_else_is_unknown(content):
 
 
 @pytest.mark.parametrize(
-    "content", [gzip.compress(b"a", mtime=0), bytes(range(256)) + ECC.encode()]
+    "content",
+    [
+        gzip.compress(b"a", mtime=0),
+        bytes(range(256)) + ECC.encode(),
+        *(start + Random(0).randbytes(9000) for start in (b"ab", b"a\0", b"\0\0\0a", b"\0" * 99)),
+    ],
+    ids=["gzip", "every byte", "noise", "begins like utf-16", "begins like utf-32", "after a hole"],
 )
 def test_a_binary_file_is_refused(content):
     with pytest.raises(NotText):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from fleetwatch.model.text import encoding_of
+from fleetwatch.util.decoding import encoding_of
 
 BLOCK = 1 << 20
 _OVERLAP = 256  # longer than any phrase that we look for
@@ -61,15 +61,22 @@ def _decoded(file: BinaryIO) -> Iterator[str]:
     data = file.read(BLOCK)
     if data.startswith(_PACKED):
         raise NotText("is compressed, or a workbook; unpack it, or save it as CSV")
-    encoding = encoding_of(data[:_SAMPLE])
-    sample = data[:_SAMPLE].decode(encoding, "replace")
-    if len(_CONTROL.findall(sample)) > 1 + len(sample) / 100:
+    encoding = encoding_of(data)
+    if _is_binary(data[:_SAMPLE], encoding):
         raise NotText("is binary, not text")
     decoder = codecs.getincrementaldecoder(encoding)("replace")
     while data:
         yield decoder.decode(data)
         data = file.read(BLOCK)
     yield decoder.decode(b"", final=True)
+
+
+def _is_binary(sample: bytes, encoding: str) -> bool:
+    text = sample.decode(encoding, "replace")
+    oddities = len(_CONTROL.findall(text))
+    if not encoding.startswith("utf-8"):  # only there does a log have stray bytes
+        oddities += text.count("\N{REPLACEMENT CHARACTER}")
+    return oddities > 1 + len(text) / 100
 
 
 def _clean(text: str) -> str:

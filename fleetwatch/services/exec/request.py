@@ -12,8 +12,9 @@ from typing import IO, Self
 from fleetwatch.guest import parcel
 from fleetwatch.guest.command import Command, new_folder
 from fleetwatch.model.placeholders import Placeholders, named_in
-from fleetwatch.model.text import encoding_of, plain
+from fleetwatch.model.text import plain
 from fleetwatch.services.errors import UsageError
+from fleetwatch.util.decoding import decode
 
 _LONGEST_SCRIPT = 1 << 20
 _SHELL = re.compile(r"(?:^|[/ ])(?:ba|da|a|k|z)?sh(?:\s|$)")
@@ -80,11 +81,13 @@ def _read_script(path: Path) -> str:
     except OSError as error:
         message = f"--script {path} cannot be read ({error.strerror}); correct the path"
         raise UsageError(plain(message)) from None
-    encoding = encoding_of(raw)
-    text = raw.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
+    not_text = UsageError(plain(f"--script {path} is no text of up to 1 MiB; send it with --copy"))
+    try:
+        text = decode(raw, "surrogateescape")  # so that the guest gets any stray bytes as they are
+    except UnicodeDecodeError:
+        raise not_text from None
     if len(raw) > _LONGEST_SCRIPT or "\0" in text:
-        raise UsageError(plain(f"--script {path} is no text of up to 1 MiB; send it with --copy"))
-    text = text.removeprefix("\ufeff")
+        raise not_text
     text = text.replace("\r\n" if "\n" in text else "\r", "\n")
     if not text.strip():
         raise UsageError(plain(f"--script {path} is empty; name another"))
