@@ -63,6 +63,8 @@ async def whole(machines: Awaitable[Sequence[Machine]], cloud: str) -> Listing:
 
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
     """Like `gather`, but the first failure ends the other calls."""
+    # Not a TaskGroup: in Python 3.11 a failure there leaves the caller marked as cancelled,
+    # and a timeout around it then raises CancelledError.
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         return await asyncio.gather(*tasks)
@@ -92,6 +94,7 @@ class SharedReads:
     """The reads of one listing. Each is made once, however many fleets need it."""
 
     def __init__(self) -> None:
+        # Not a TaskGroup: a read that fails must not end those that other fleets wait for.
         self._tasks: dict[Hashable, asyncio.Future[Any]] = {}
 
     async def once(self, key: Hashable, read: Callable[[], Awaitable[T]]) -> T:

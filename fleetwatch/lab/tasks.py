@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class Tasks:
+    """Not a TaskGroup: an error goes to whoever awaits that task, and must not end the lab."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 

@@ -26,6 +26,9 @@ class BuggySky(Sky):
         self._meet("follow")
         await asyncio.Event().wait()
 
+    def forget(self, machine_id):
+        self._meet("forget")
+
     def _meet(self, method):
         if method in self.bugs:
             raise self.bugs[method]
@@ -81,3 +84,20 @@ async def test_a_task_that_never_ends_is_well_again_once_it_has_lasted(sky):
         sky.bugs.clear()
         await asyncio.sleep(5 * MINUTE)
         assert engine.problems() == []
+
+
+@virtual_in(BuggySky)
+async def test_a_bug_in_a_task_that_nothing_restarts_opens_the_fleet_anew(sky, caplog):
+    sky.add(2)
+    async with sky.watched() as engine:
+        await asyncio.sleep(MINUTE)
+        sky.bugs["forget"] = KeyError("x")
+        sky.delete("vm0")
+        await asyncio.sleep(10 * MINUTE)
+        assert "its lease has ended" in caplog.text
+
+        sky.bugs.clear()
+        sky.evict("vm1")
+        await asyncio.sleep(10 * MINUTE)
+        assert sky.calls == [("start", "vm1")]
+        assert engine.alarms() == []

@@ -43,6 +43,7 @@ class Scouts:
         self.unreadable: set[str] = set()
         self._post, self._on_news = post, on_news
         self._arbiter, self._world, self._fleet = post.arbiter, post.world, post.arbiter.fleet
+        # Not a TaskGroup: each is started and cancelled by its key, and fails alone.
         self._tasks: dict[Hashable, asyncio.Task[None]] = {}
         self._unended: set[asyncio.Task[None]] = set()  # with those that are being cancelled
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)

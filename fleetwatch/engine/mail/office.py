@@ -34,6 +34,7 @@ class Office:
     ) -> None:
         self._channels, self._fleets, self._since, self._stays = channels, fleets, since, stays
         self.all_alarms: Callable[[], Sequence[Alarm]] = tuple  # the engine's, to be told of
+        # Not a TaskGroup: each ends with its own lease, and has a grace period for a last message.
         self._counters: dict[str, _Counter] = {}
         self._flaws = {each.name: flaw for each in channels if (flaw := each.flaw())}
         for name, flaw in self._flaws.items():

@@ -14,6 +14,7 @@ from fleetwatch.notify.postman import Postman
 from fleetwatch.notify.sentences import sentence
 from fleetwatch.policy import mail, matters
 from fleetwatch.policy.jobs import standing as jobs
+from fleetwatch.store.event_tail import EventTail
 from fleetwatch.util.redaction import known_secrets, redact
 
 _FIRST_LISTING = 60  # until then, what is on record may be left over from long ago
@@ -45,15 +46,15 @@ class Reporter:
 
     async def _with_events(self, postman: Postman) -> tuple[Mailbox, int]:
         box, settings = postman.box, postman.channel.settings
-        read = max(box.read, self._passed.get(postman.channel.name, 0))
-        while entries := await self._world.store.events_after(read):
-            read = entries[-1]["seq"]
+        passed = self._passed.get(postman.channel.name, 0)
+        tail = EventTail(self._world.store, max(box.read, passed))
+        async for entries in tail:
             if ours := [entry for entry in entries if entry["fleet"] == postman.fleet]:
                 news = [_told(entry) for entry in ours if mail.wants(settings, entry["event"])]
                 box = self._posted(
-                    postman, replace(box, read=read), news + await self._losses(ours)
+                    postman, replace(box, read=tail.seq), news + await self._losses(ours)
                 )
-        return box, read
+        return box, tail.seq
 
     def _posted(self, postman: Postman, box: Mailbox, news: list[Entry]) -> Mailbox:
         news = [each for each in news if mail.wants(postman.channel.settings, each["event"])]
