@@ -11,6 +11,7 @@ from fleetwatch.model.report import Unfollowed
 from fleetwatch.ssh.channel import Shell
 from fleetwatch.ssh.client import NoRoom, SshClient
 from fleetwatch.ssh.errors import SshError
+from fleetwatch.util.backoff import backoff
 from fleetwatch.util.tasks import background_tasks
 
 _HEARTBEAT, _PATIENCE = 60, 200
@@ -76,7 +77,8 @@ class Damper:
     def __init__(self, on_trip: Callable[[], object], longest: float, echo: float) -> None:
         self._on_trip, self._longest = on_trip, max(longest, _FIRST_PAUSE)
         self._echo = echo
-        self._pause, self._heard_at, self._passed_at = 0.0, -math.inf, -math.inf
+        self._pauses = 0  # in a row
+        self._heard_at, self._passed_at = -math.inf, -math.inf
         self._timer: asyncio.TimerHandle | None = None
 
     def trip(self) -> None:
@@ -86,8 +88,12 @@ class Damper:
             is_fresh = (
                 now - self._heard_at > 3 * _FIRST_PAUSE and now - self._passed_at > self._echo
             )
-            self._pause = 0 if is_fresh else min(2 * self._pause or _FIRST_PAUSE, self._longest)
-            self._timer = loop.call_at(max(now, self._passed_at + self._pause), self._pass)
+            if is_fresh:
+                pause, self._pauses = 0.0, 0
+            else:
+                pause = backoff(self._pauses, first=_FIRST_PAUSE, longest=self._longest)
+                self._pauses += 1
+            self._timer = loop.call_at(max(now, self._passed_at + pause), self._pass)
         self._heard_at = now
 
     def cancel(self) -> None:

@@ -153,7 +153,7 @@ async def test_no_credential_reaches_any_output_or_file(lab, fleetwatch):
         each["hook"]: each["evidence"]["output"] for each in fleetwatch.events if "hook" in each
     }
     assert outputs == {
-        "drain": "posting to https://hooks.invalid/*** DB_PASSWORD=***",
+        "drain": "posting to https://***@hooks.invalid/*** DB_PASSWORD=***",
         "on_event": "*** ***",
         "ready": "***",
     }
