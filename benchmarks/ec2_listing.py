@@ -12,7 +12,7 @@ import botocore.session
 from aiohttp import web
 
 from fleetwatch import clouds
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.lab.serving import serve
 
 PAGE = 1000

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.figures import until
 from benchmarks.rig import rigged
-from fleetwatch.config.fleets.static import StaticFleet
+from fleetwatch.clouds.static.fleet import StaticFleet
 from fleetwatch.guest import probes, script
 from fleetwatch.lab import Timings
 from fleetwatch.lab.clients import toml_table

@@ -11,14 +11,15 @@ from fleetwatch.cli import (
     check,
     completion,
     demo,
+    doctor,
     hold,
     hosts,
+    init,
     inspect,
     job,
     lab,
     past,
     repair,
-    setup,
     store,
     views,
     wait,
@@ -115,7 +116,8 @@ app.command()(repair.repair)
 app.command()(repair.down)
 app.command()(repair.up)
 app.command()(hold.repin)
-setup.register(app)
+app.command()(init.init)
+app.command()(doctor.doctor)
 views.register(app)
 past.register(app)
 app.command()(wait.wait)

@@ -132,12 +132,12 @@ def _values(parameter: Any, path: Sequence[str], config: str | None) -> list[str
 
 def _names(given: str | None, kinds: Sequence[str]) -> list[str]:
     """From local files alone: a key press must not wait for a network."""
+    from fleetwatch.clouds import load_config
     from fleetwatch.config import source
-    from fleetwatch.config.load import load
     from fleetwatch.store import glance
 
     try:
-        config = load(source.find(Path(given) if given else None))
+        config = load_config(source.find(Path(given) if given else None))
     except source.ConfigError:
         return []
     names = [each.name for each in config.fleet if "fleet" in kinds]

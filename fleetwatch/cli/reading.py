@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from fleetwatch.cli.process import UsageError
+from fleetwatch.clouds import load_config
 from fleetwatch.config import source
-from fleetwatch.config.load import load
 from fleetwatch.config.settings import Config
 from fleetwatch.model.text import plain
 from fleetwatch.reports import times
@@ -16,7 +16,7 @@ from fleetwatch.store.store import Store
 
 
 def read_config(given: Path | None) -> Config:
-    return load(source.find(given))
+    return load_config(source.find(given))
 
 
 async def open_store(config: Config) -> Store:

@@ -1,38 +1,59 @@
-"""One adapter per cloud. An SDK is imported only when a fleet uses it."""
+"""The registry of providers. The rest of fleetwatch reaches a cloud only through it.
 
-from collections.abc import Sequence
-from importlib import import_module
+A new cloud is a `Provider` (see provider.py) and its line in `_BUILT_IN`. Another package can add
+one by naming it under the entry point group `fleetwatch.providers`.
+"""
 
-from fleetwatch.clouds.protocol import Cloud, CloudError
-from fleetwatch.clouds.static import StaticHosts
-from fleetwatch.config.fleets.static import StaticFleet
-from fleetwatch.config.settings import Fleet
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fleetwatch.clouds.azure.provider import AZURE
+from fleetwatch.clouds.batch.provider import BATCH
+from fleetwatch.clouds.ec2.provider import EC2
+from fleetwatch.clouds.protocol import Cloud
+from fleetwatch.clouds.provider import Provider
+from fleetwatch.clouds.static.provider import STATIC
+from fleetwatch.config.load import load
+from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.operation import Failure
-from fleetwatch.shell.runner import Runner
 
-_ADAPTERS = {
-    "azure": "fleetwatch.clouds.azure",
-    "azure-batch": "fleetwatch.clouds.batch",
-    "ec2": "fleetwatch.clouds.ec2",
-}
+if TYPE_CHECKING:
+    from fleetwatch.shell.runner import Runner
+
+_BUILT_IN: tuple[Provider[Any], ...] = (AZURE, EC2, STATIC, BATCH)
+
+
+@cache
+def providers() -> Mapping[str, Provider[Any]]:
+    """By the name that a fleet gives as its `cloud`."""
+    installed = [entry.load() for entry in entry_points(group="fleetwatch.providers")]
+    return {provider.name: provider for provider in (*_BUILT_IN, *installed)}
+
+
+def provider_of(fleet: Fleet) -> Provider[Any]:
+    return providers()[fleet.cloud]
+
+
+def is_in_a_cloud(machine: Machine) -> bool:
+    """Else it is only an address that the user has typed."""
+    provider = providers().get(machine.cloud)
+    return provider is None or provider.fleet_class.has_cloud
+
+
+def load_config(path: Path, check_key: Callable[[Path], None] = lambda path: None) -> Config:
+    """Read a config whose fleets may be of any provider. Raises ConfigError."""
+    fleet_classes = {name: provider.fleet_class for name, provider in providers().items()}
+    return load(path, fleet_classes, check_key)
 
 
 def connect(fleet: Fleet, runner: Runner | None = None) -> Cloud:
-    """A client for the fleet's account. Nothing is sent, and nothing fails, until it is used."""
-    if isinstance(fleet, StaticFleet):
-        return StaticHosts(fleet, runner or Runner())
-    cloud: Cloud = import_module(_ADAPTERS[fleet.cloud]).connect(fleet)
-    return cloud
+    return provider_of(fleet).connect(fleet, runner)
 
 
 async def list_once(fleet: Fleet) -> Sequence[Machine]:
-    """With a client of its own. Raises CloudError."""
-    cloud = connect(fleet)
-    try:
-        listing = (await cloud.list([fleet]))[fleet.name]
-    finally:
-        await cloud.close()
-    if isinstance(listing, Failure):
-        raise CloudError(listing)
-    return listing
+    return await provider_of(fleet).list_once(fleet)

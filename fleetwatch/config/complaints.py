@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
@@ -10,10 +10,9 @@ import tomli
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
-from fleetwatch.config.fleets import FLEET_KINDS
 from fleetwatch.config.jobs import Job
 from fleetwatch.config.limits import Limits
-from fleetwatch.config.settings import Config, Ssh
+from fleetwatch.config.settings import Config, Fleet, Ssh
 from fleetwatch.config.source import KeyPath
 from fleetwatch.model.text import did_you_mean, plain
 from fleetwatch.util.redaction import redact
@@ -32,13 +31,8 @@ _EXPECTED = {
     "dict_type": 'must be a table, such as { role = "gpu" }',
     "model_type": "must be a table: put its keys under a [heading]",
 }
-_HOMES: dict[str, type[BaseModel]] = {
-    "at the top of the file, above the first [heading]": Config,
-    "under [ssh]": Ssh,
-    **{f'in a [[fleet]] with cloud = "{name}"': kind for name, kind in FLEET_KINDS.items()},
-    "under [fleet.limits]": Limits,
-    "in a [[job]]": Job,
-}
+
+FleetClasses = Mapping[str, type[Fleet]]  # by the value of `cloud`
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +58,9 @@ def not_one_of(value: object, choices: Iterable[str]) -> str:
     return f"is not one of {listed}{did_you_mean(str(value), choices)}"
 
 
-def about_value(error: ErrorDetails, table: type[BaseModel], at: KeyPath) -> Complaint:
+def about_value(
+    error: ErrorDetails, table: type[BaseModel], at: KeyPath, fleet_classes: FleetClasses
+) -> Complaint:
     key, value, context = (*at, *error["loc"]), error["input"], error.get("ctx", {})
     if key[-1:] == ("[key]",):  # the fault is in the key itself
         key, value = key[:-1], None
@@ -72,7 +68,7 @@ def about_value(error: ErrorDetails, table: type[BaseModel], at: KeyPath) -> Com
         case "missing":
             return Complaint(key, "is missing; add it")
         case "extra_forbidden":
-            problem = _unknown_key(str(key[-1]), _table_at(table, error["loc"][:-1]))
+            problem = _unknown_key(str(key[-1]), _table_at(table, error["loc"][:-1]), fleet_classes)
         case "literal_error":
             problem = not_one_of(value, re.findall(r"'([^']*)'", context["expected"]))
         case "value_error":
@@ -95,12 +91,19 @@ def tables_in(annotation: object) -> list[type[BaseModel]]:
     return [table for inner in get_args(annotation) for table in tables_in(inner)]
 
 
-def _unknown_key(key: str, table: type[BaseModel]) -> str:
+def _unknown_key(key: str, table: type[BaseModel], fleet_classes: FleetClasses) -> str:
     if _SECRET.search(key):
         return "is not a setting; credentials come from each cloud's own variables and files"
-    homes = [home for home, other in _HOMES.items() if key in other.model_fields]
+    tables: dict[str, type[BaseModel]] = {
+        "at the top of the file, above the first [heading]": Config,
+        "under [ssh]": Ssh,
+        **{f'in a [[fleet]] with cloud = "{name}"': kind for name, kind in fleet_classes.items()},
+        "under [fleet.limits]": Limits,
+        "in a [[job]]": Job,
+    }
+    homes = [home for home, other in tables.items() if key in other.model_fields]
     if homes:
-        everywhere = all(key in kind.model_fields for kind in FLEET_KINDS.values())
+        everywhere = all(key in kind.model_fields for kind in fleet_classes.values())
         everywhere &= key not in Config.model_fields
         return f"does not belong here; put it {'in a [[fleet]]' if everywhere else homes[0]}"
     known = sorted(table.model_fields)

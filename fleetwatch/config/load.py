@@ -8,7 +8,7 @@ import tomli
 from pydantic import BaseModel, ValidationError
 
 from fleetwatch.config import complaints, source
-from fleetwatch.config.complaints import Complaint
+from fleetwatch.config.complaints import Complaint, FleetClasses
 from fleetwatch.config.fleets import FLEET_KINDS
 from fleetwatch.config.jobs import Job
 from fleetwatch.config.settings import Config, Fleet, Inherited
@@ -17,8 +17,15 @@ from fleetwatch.config.source import ConfigError, KeyPath
 _Table = TypeVar("_Table", bound=BaseModel)
 
 
-def load(path: Path, check_key: Callable[[Path], None] = lambda path: None) -> Config:
-    """`check_key` raises ValueError for a file that is no use as an SSH key."""
+def load(
+    path: Path,
+    fleet_classes: FleetClasses = FLEET_KINDS,
+    check_key: Callable[[Path], None] = lambda path: None,
+) -> Config:
+    """`clouds.load_config` calls this with every provider's fleet class.
+
+    `check_key` raises ValueError for a file that is no use as an SSH key.
+    """
     text = source.read(path)
     try:
         document = tomli.loads(text)
@@ -29,7 +36,7 @@ def load(path: Path, check_key: Callable[[Path], None] = lambda path: None) -> C
         raise ConfigError(f"{path}: nests too deeply to be a config. Check the path.") from None
 
     # Absolute, but with links kept: /etc/fleetwatch/config.toml may point anywhere.
-    reader = _Reader(path.absolute().parent.resolve() / path.name, check_key)
+    reader = _Reader(path.absolute().parent.resolve() / path.name, fleet_classes, check_key)
     config = reader.config(document)
     if config is None or reader.complaints:
         located = sorted(
@@ -49,8 +56,11 @@ def default_state_dir(config_path: Path) -> Path:
 
 
 class _Reader:
-    def __init__(self, path: Path, check_key: Callable[[Path], None]) -> None:
+    def __init__(
+        self, path: Path, fleet_classes: FleetClasses, check_key: Callable[[Path], None]
+    ) -> None:
         self._path = path
+        self._fleet_classes = fleet_classes
         self._context = {"folder": path.parent, "check_key": check_key}
         self.complaints: list[Complaint] = []
 
@@ -93,8 +103,8 @@ class _Reader:
             elif fleet and fleet.by_api_alone:
                 problem = "is never logged in to, so it cannot run a job; choose another fleet"
                 self.complaints.append(Complaint(key, problem, job.fleet))
-            elif fleet and fleet.cloud == "static" and job.on_done == "down":
-                problem = "cannot stop static hosts; remove it"
+            elif fleet and not fleet.has_cloud and job.on_done == "down":
+                problem = f"cannot stop {fleet.cloud} hosts; remove it"
                 self.complaints.append(Complaint(("job", index, "on_done"), problem, job.on_done))
         return list(jobs.values())
 
@@ -115,12 +125,12 @@ class _Reader:
 
     def _fleet(self, table: dict[str, Any], at: KeyPath) -> Fleet | None:
         cloud = table.get("cloud")
-        if isinstance(cloud, str) and cloud in FLEET_KINDS:
-            return self._validate(FLEET_KINDS[cloud], table, at)
+        if isinstance(cloud, str) and cloud in self._fleet_classes:
+            return self._validate(self._fleet_classes[cloud], table, at)
         if cloud is None:
-            problem = f"is missing; add one of {', '.join(FLEET_KINDS)}"
+            problem = f"is missing; add one of {', '.join(self._fleet_classes)}"
         else:
-            problem = complaints.not_one_of(cloud, FLEET_KINDS)
+            problem = complaints.not_one_of(cloud, self._fleet_classes)
         self.complaints.append(Complaint((*at, "cloud"), problem, cloud))
         return None
 
@@ -128,7 +138,10 @@ class _Reader:
         try:
             return kind.model_validate(table, context=self._context)
         except ValidationError as error:
-            self.complaints += [complaints.about_value(each, kind, at) for each in error.errors()]
+            self.complaints += [
+                complaints.about_value(fault, kind, at, self._fleet_classes)
+                for fault in error.errors()
+            ]
             return None
 
 

@@ -92,3 +92,8 @@ class Probing(Table):
     @property
     def reads_notices(self) -> bool:
         return self.notices != "off"
+
+    @property
+    def restart_delay(self) -> float:
+        """How long the cloud may hold a restart back, once a guest reads its notices."""
+        return 15 * 60 if self.notices == "azure" else 0

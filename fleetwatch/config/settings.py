@@ -1,11 +1,13 @@
 """Every setting, with its type and default. config.example.toml explains each one."""
 
-from collections.abc import Hashable, Iterable
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, StrictBool, StrictInt, StrictStr, model_validator
 
 from fleetwatch.config.jobs import Job
+from fleetwatch.config.lags import Lags
 from fleetwatch.config.limits import Limits
 from fleetwatch.config.notify import Notify
 from fleetwatch.config.overrides import Overrides
@@ -28,6 +30,7 @@ from fleetwatch.config.values import (
 )
 from fleetwatch.config.web import Listen
 from fleetwatch.model.hooks import Hook
+from fleetwatch.model.launch import Launch
 from fleetwatch.model.machine import Machine
 
 FleetName = Annotated[
@@ -61,8 +64,14 @@ class Inherited(Table):
 
 
 class Fleet(Inherited, Probing):
+    """A [[fleet]] table. A provider's subclass adds its keys, and the facts that policy reads."""
+
+    has_cloud: ClassVar[bool] = True  # else its machines are addresses that the user has typed
     by_api_alone: ClassVar[bool] = False  # its machines are never probed, and come and go
     has_records: ClassVar[bool] = True  # its cloud may tell, in time, what befell a machine
+    lags: ClassVar[Lags] = Lags()
+    # Patterns of sizes in lower case. Only those with several GPUs, of which one is easy to miss.
+    sizes_by_gpus: ClassVar[Mapping[int, str]] = {}
 
     name: FleetName
     cloud: str
@@ -84,10 +93,32 @@ class Fleet(Inherited, Probing):
     command_timeout: Duration = 600
     _supervised: tuple[Job, ...] = PrivateAttr(())
 
+    def gpus_of(self, size: str) -> int | None:
+        """How many GPUs a size is sold with, if it has several."""
+        patterns = self.sizes_by_gpus.items()
+        return next((gpus for gpus, sizes in patterns if re.fullmatch(sizes, size.lower())), None)
+
+    def bare_metal_boot(self, size: str) -> float | None:
+        """How long a boot of this size may take, if it is bare metal."""
+        return None
+
+    @property
+    def acts_by_command(self) -> bool:
+        """Whether it reboots or moves a machine by running a command of the user's."""
+        return False
+
     @property
     def launches(self) -> bool:
         """Whether its cloud has been told how to make a new machine."""
         return False
+
+    def launch_choices(self, token: str, name: str | None) -> Sequence[Launch]:
+        """If it `launches`: the ways to make one machine, in the order in which to try them."""
+        raise NotImplementedError
+
+    def machine_from(self, launch: Launch) -> Machine:
+        """If it `launches`: the machine that this would make, as far as selectors can tell."""
+        raise NotImplementedError
 
     @property
     def fills_vacancies(self) -> bool:
@@ -123,6 +154,8 @@ class Fleet(Inherited, Probing):
 
 
 class CloudFleet(Fleet):
+    """A fleet that selects its machines from an account, by name or by tag."""
+
     selectors: ClassVar[tuple[str, ...]] = ("names", "tags")
 
     names: Annotated[tuple[Text, ...], OneOrMore] = ()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fleetwatch import clouds
 from fleetwatch.model.record import Record
 from fleetwatch.model.replica import Host, Replica, Roster
 from fleetwatch.policy import placement
@@ -22,7 +23,7 @@ class Seat:
     _lodgers: set[str] = field(default_factory=set)
 
     def is_on(self, record: Record) -> bool:
-        if placement.may_be_lodger(self.host, record):
+        if placement.may_be_lodger(self.host, record) and clouds.is_in_a_cloud(record.machine):
             self._lodgers.add(record.machine.id)
             return len(self._lodgers) == 1  # two machines cannot both be ours
         return placement.runs_on(self.host, record)

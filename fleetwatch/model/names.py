@@ -17,6 +17,13 @@ def labels(machines: Sequence[Machine]) -> dict[str, str]:
     return {each.id: plain(each.name if uses[each.name] == 1 else each.id) for each in machines}
 
 
+def named(machines: Sequence[Machine]) -> str:
+    """Their names as ranges, cut short if they are many."""
+    names = ranges(labels(machines).values())
+    short = plain(names, 120)
+    return short if short == names else f"{short} ({len(machines):,} in all)"
+
+
 def ranges(names: Iterable[str]) -> str:
     """For example, "head, node[01-16,20]"."""
     families: dict[tuple[str, str], list[str]] = {}

@@ -8,10 +8,9 @@ from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.observations import NewBoot
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
-from fleetwatch.policy import idle, sizes
+from fleetwatch.policy import idle
 from fleetwatch.policy.situation import Situation
 
-_BARE_METAL = 25 * 60  # AWS documents up to 20 minutes
 _SEVERAL_GPUS = 15 * 60
 _MARGIN = 1.5  # over its own slowest boot
 _LONGEST = 60 * 60
@@ -29,9 +28,8 @@ def grace(record: Record, fleet: Fleet) -> float:
         return fleet.boot_grace
     if machine.initializing:
         return _LONGEST
-    by_size = _SEVERAL_GPUS if sizes.gpus_of(machine.size) or record.most_gpus > 1 else 0
-    if sizes.is_bare_metal(machine.size):
-        by_size = _BARE_METAL
+    has_several_gpus = fleet.gpus_of(machine.size) or record.most_gpus > 1
+    by_size = fleet.bare_metal_boot(machine.size) or (_SEVERAL_GPUS if has_several_gpus else 0)
     allowed = max(fleet.boot_grace, by_size, record.boot_took * _MARGIN)
     # The boot that we cut short may only have been slow.
     return min(2 * allowed if record.rebooted_for_silence else allowed, _LONGEST)

@@ -10,7 +10,7 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Card
 from fleetwatch.model.report import Report
 from fleetwatch.model.text import count
-from fleetwatch.policy import ecc, sizes
+from fleetwatch.policy import ecc
 from fleetwatch.policy.findings import is_first_hand
 
 REMEMBERED_FOR = 30 * 86400
@@ -55,7 +55,7 @@ def _missing(report: Report, record: Record, fleet: Fleet) -> Iterator[Symptom]:
     found = len(report.gpus or ())
     witnesses = {
         "the PCI bus shows": report.pci_gpus,
-        f"{machine.size} has": sizes.gpus_of(machine.size) or 0,
+        f"{machine.size} has": fleet.gpus_of(machine.size) or 0,
         "it had": record.most_gpus,
     }
     for says, expected in ({"the config says": fleet.gpus} if fleet.gpus else witnesses).items():

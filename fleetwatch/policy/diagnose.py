@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from fleetwatch.config.fleets.static import StaticFleet
+from fleetwatch.config.settings import Fleet
 from fleetwatch.model.health import Finding, Symptom, Urgency
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.record import Record
@@ -50,7 +50,7 @@ def diagnosed(
 
 def diagnose_alone(report: Report) -> tuple[Finding, ...]:
     """One reading, with no history and no config. With no peers, a job's log is taken as it is."""
-    situation = Situation(StaticFleet(name="alone", cloud="static", hosts=("alone",)), 1)
+    situation = Situation(Fleet(name="alone", cloud=""), 1)
     record = Record("", Machine("", "", "", "", Power.RUNNING))
     if report.boot_id:
         record = replace(

@@ -14,7 +14,7 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
 from fleetwatch.model.rules.rule import Source
 from fleetwatch.model.text import span
-from fleetwatch.policy import boots, census, log_lines, sizes
+from fleetwatch.policy import boots, census, log_lines
 from fleetwatch.policy.findings import is_first_hand, is_users_own, key, rule_of
 from fleetwatch.policy.situation import Situation
 
@@ -120,7 +120,8 @@ def _doubt_of_check(
     if dated := finding.evidence.get("since"):
         since = min(since, datetime.fromisoformat(dated).timestamp() - machine.skew)
     must_last: float = 0 if has_fallen_silent(report, record, situation) else _CHECK_MUST_LAST
-    if sizes.is_bare_metal(machine.size):  # a restart from inside fails the check for a while
+    # On bare metal, a restart from inside fails the check for a while.
+    if situation.fleet.bare_metal_boot(machine.size):
         must_last = boots.grace(record, situation.fleet)
     if situation.now >= since + must_last or is_users_own(HOST_FAILED, situation.fleet):
         return None

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.event import Event
@@ -46,7 +45,7 @@ def intend(vacancy: Vacancy, situation: Situation) -> Outcome:
 
 def accepted(vacancy: Vacancy, successor: str | None, fleet: Fleet) -> Outcome:
     evidence: dict[str, object] = {"tries": vacancy.tries}
-    if isinstance(fleet, Ec2Fleet) and fleet.launches:
+    if fleet.launches:
         launch = request(vacancy, fleet)
         evidence |= {"successor": successor, "subnet": launch.subnet, "size": launch.size}
     reason = f"{successor} takes its place" if successor else "the replace command exited 0"
@@ -62,9 +61,9 @@ def failed(vacancy: Vacancy, failure: Failure, fleet: Fleet, now: float, jitter:
     evidence = {"cloud_code": failure.code, "tries": vacancy.tries}
     event = _event(vacancy, fleet, "action.failed", failure.message, failure.kind, evidence)
     wait = calls.wait_after(failure, vacancy.tries, jitter)
-    if _rules_out_choice(failure, vacancy) and isinstance(fleet, Ec2Fleet):
+    if _rules_out_choice(failure, vacancy) and fleet.launches:
         # Only now is it sure that the last token made nothing, so that another may be used.
-        rounds, rest = divmod(vacancy.choice + 1, len(choices(fleet)))
+        rounds, rest = divmod(vacancy.choice + 1, len(choices(vacancy, fleet)))
         wait = 0 if rest else calls.wait_after(failure, rounds, jitter)
         vacancy = replace(vacancy, choice=vacancy.choice + 1, call=Call.NONE)
     elif failure.kind is not Trouble.UNCERTAIN:

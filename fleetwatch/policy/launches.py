@@ -1,13 +1,12 @@
 """Whether a vacancy may be filled now, and with what."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.launch import Launch
-from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.machine import Machine
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.repair import Call
 from fleetwatch.model.text import span
@@ -54,11 +53,7 @@ def block(vacancy: Vacancy, situation: Situation) -> Block | None:
         return Block(code, f"{REASONS[vacancy.loss]}; {_CURE}")
     if fleet.launches and not fleet.allow_replace:
         return Block(BlockCode.CANNOT, "a launch needs allow_replace = true")
-    if (
-        isinstance(fleet, Ec2Fleet)
-        and fleet.launches
-        and not fleet.selects(likeness(vacancy, fleet))
-    ):
+    if fleet.launches and not fleet.selects(likeness(vacancy, fleet)):
         return Block(
             BlockCode.CANNOT, "the fleet's names would not match a new machine; remove them"
         )
@@ -94,24 +89,19 @@ def is_under_way(vacancy: Vacancy, situation: Situation) -> bool:
     return soon and not vacancy.block and is_due(replace(vacancy, retry_at=0), situation)
 
 
-def request(vacancy: Vacancy, fleet: Ec2Fleet) -> Launch:
-    assert fleet.launch_template
-    options = choices(fleet)
-    size, subnet = options[vacancy.choice % len(options)]
+def choices(vacancy: Vacancy, fleet: Fleet) -> Sequence[Launch]:
     is_nameless = vacancy.name == vacancy.machine_id  # the cloud showed its id for want of a name
-    tags = {**({} if is_nameless else {"Name": vacancy.name}), **fleet.tags}
-    return Launch(token_of(vacancy), fleet.region[0], fleet.launch_template, tags, subnet, size)
+    return fleet.launch_choices(token_of(vacancy), None if is_nameless else vacancy.name)
 
 
-def likeness(vacancy: Vacancy, fleet: Ec2Fleet) -> Machine:
+def request(vacancy: Vacancy, fleet: Fleet) -> Launch:
+    launches = choices(vacancy, fleet)
+    return launches[vacancy.choice % len(launches)]
+
+
+def likeness(vacancy: Vacancy, fleet: Fleet) -> Machine:
     """The machine that a launch would make, as far as selectors can tell."""
-    launch = request(vacancy, fleet)
-    name = launch.tags.get("Name", "i-")
-    return Machine("", name, fleet.cloud, "", Power.STARTING, launch.region, tags=launch.tags)
-
-
-def choices(fleet: Ec2Fleet) -> list[tuple[str | None, str | None]]:
-    return list(product(fleet.instance_types or (None,), fleet.subnets or (None,)))
+    return fleet.machine_from(request(vacancy, fleet))
 
 
 def _is_wanted(vacancy: Vacancy, fleet: Fleet) -> bool:

@@ -58,7 +58,7 @@ def runs_on(host: Host, record: Record) -> bool:
 def may_be_lodger(host: Host, record: Record) -> bool:
     """A cloud emulator's guests are containers on loopback, and all have their host's boot id."""
     machine = record.machine
-    is_local = machine.cloud != "static" and (machine.private_address or "").startswith("127.")
+    is_local = (machine.private_address or "").startswith("127.")
     return is_local and record.boot_id == host.boot_id and runs_on(host, record)
 
 

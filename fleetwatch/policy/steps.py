@@ -23,7 +23,6 @@ _STALE_READS = 60  # how long EC2 may go on showing a state that has passed
 _GROUNDS_LAST = 60  # after a drain, which may itself hide the fault
 _WORKER_ENDS_WITHIN = 10 * 60
 _CLOCKS_DIFFER = 30 * 60  # more than ours and the cloud's ever should
-_NOTICE_DELAY = 15 * 60  # Azure holds a restart this long for a guest that reads its notices
 _SLOW_SMI = 6 * 60  # by then it has finished, or counts as hung
 
 
@@ -284,8 +283,8 @@ class Facts:
     def _boot_deadline(self) -> float:
         record, fleet = self.record, self.situation.fleet
         deadline = boots.grace(record, fleet)
-        if fleet.notices == "azure" and Step.START not in STEPS[self.repair.need.remedy]:
-            deadline += _NOTICE_DELAY
+        if Step.START not in STEPS[self.repair.need.remedy]:
+            deadline += fleet.restart_delay
         if record.has("probe.check_pending"):
             deadline += sum(check.timeout for check in fleet.check)
         return deadline + _SLOW_SMI if record.has("smi.timeout") else deadline

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from aiohttp import web
 
-from fleetwatch.cli.doctor import state
-from fleetwatch.cli.doctor.notifications import notifications
-from fleetwatch.cli.doctor.service import service
-from fleetwatch.cli.doctor.serving import serving
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
 from fleetwatch.lab.serving import serve
+from fleetwatch.services.doctor import state
+from fleetwatch.services.doctor.listen import listen
+from fleetwatch.services.doctor.notifications import notifications
+from fleetwatch.services.doctor.systemd import service
 from tests.support.postgres import query
 
 SUDO = """#!/bin/sh
@@ -156,7 +156,7 @@ async def test_a_notification_is_sent_only_on_request(lab, fleetwatch):
 async def test_the_state_is_judged_and_left_as_it_was(fleetwatch, postgres_url):
     async def judged(top=""):
         fleetwatch.configure(top + STATIC)
-        config = load(fleetwatch.config)
+        config = load_config(fleetwatch.config)
         check, copy = await state.store(config)
         copy.close()
         return {each.topic: each for each in (*state.files(config), check) if each.status == "fail"}
@@ -173,7 +173,7 @@ async def test_the_state_is_judged_and_left_as_it_was(fleetwatch, postgres_url):
     fleetwatch.state.mkdir()
     (fleetwatch.state / "state.db").write_text("no database" * 100)
     [broken] = (await judged()).values()
-    assert (broken.topic, broken.code, "backup" in broken.cure) == ("store", 3, True)
+    assert (broken.topic, broken.code, "backup" in broken.hint) == ("store", 3, True)
     assert os.listdir(fleetwatch.state) == ["state.db"]
     assert "is empty, but" in (await judged(f'store = "{postgres_url}"\n'))["store"].message
 
@@ -210,7 +210,7 @@ def test_what_a_service_would_lack(tmp_path, monkeypatch):
     monkeypatch.setenv("SSH_AUTH_SOCK", str(tmp_path / "agent"))
 
     def lacks():
-        config = load(file)
+        config = load_config(file)
         return " | ".join(each.message for each in service(file, config, config.fleet))
 
     for expected in ("`az login`", "SSO session", "SSH agent", "in a home folder"):
@@ -226,13 +226,13 @@ async def test_what_would_stop_the_daemon_or_leave_it_unheard(fleetwatch, monkey
     monkeypatch.setenv("FLEETWATCH_HEARTBEAT_URL", "http://127.0.0.1:1/")
     channel = '[[notify]]\nurl = "http://127.0.0.1:1/"\nevents = ["job.done"]\n'
     fleetwatch.configure(f'listen = "0.0.0.0:9713"\n{STATIC}{channel}')
-    config = load(fleetwatch.config)
-    [listen] = serving(config)
-    assert (listen.status, listen.code, "needs a token" in listen.message) == ("fail", 2, True)
+    config = load_config(fleetwatch.config)
+    [check] = listen(config)
+    assert (check.status, check.code, "needs a token" in check.message) == ("fail", 2, True)
     *_, unheard = await notifications(config, send=False)
     assert (unheard.status, "of rack" in unheard.message) == ("warn", True)
 
     monkeypatch.setenv("FLEETWATCH_TOKEN", "0123456789abcdef")
-    assert [each.status for each in serving(config)] == ["note"]
+    assert [each.status for each in listen(config)] == ["note"]
     lacks = service(fleetwatch.config, config, config.fleet)[-1].message
     assert lacks.endswith("FLEETWATCH_HEARTBEAT_URL, FLEETWATCH_TOKEN")

@@ -5,8 +5,8 @@ import signal
 from pathlib import Path
 
 import pytest
-
 from fleetwatch.cli.parallel.request import Request
+
 from tests.support.sshd import make_key
 from tests.support.waiting import until
 

@@ -8,14 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.cli.init import writing
-from fleetwatch.cli.init.looking import Place
-from fleetwatch.cli.init.proposals import propose
-from fleetwatch.cli.init.wishes import fleet_of
 from fleetwatch.cli.process import UsageError
-from fleetwatch.clouds.inquiry import Found
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
+from fleetwatch.clouds.discovery import Found, Place
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.services.init import config_file
+from fleetwatch.services.init.options import fleet_of
+from fleetwatch.services.init.proposals import propose
 from tests.support.waiting import until
 
 HOSTILE = 'x"\n[[fleet]]\nmode = "repair" # \\ \x1b[2J\u202e $(id) [*]'
@@ -46,7 +45,7 @@ async def test_from_an_azure_login_to_a_watched_fleet(lab, fleetwatch):
     assert "tiles-rg (2 machines: 2 spot, 2 GPU, 1 running)" in made.err
     assert "data-rg (1 machine: 0 spot, 0 GPU, 1 running)" in made.err
     assert "  fleetwatch doctor  #" in made.out
-    config = load(fleetwatch.config)
+    config = load_config(fleetwatch.config)
     assert {(each.mode, each.ssh.user, each.ssh.address) for each in config.fleet} == {
         ("observe", lab.ssh_user, "private")
     }
@@ -84,7 +83,7 @@ async def test_ec2_by_group_tag_and_name_in_the_profiles_region(lab, fleetwatch,
     made = await fleetwatch("init", "--cloud", "ec2", "--pick", "all", "-o", "new/aws.toml")
     assert made.code == 0, made.err
     assert "fleetwatch sweep --config new/aws.toml" in made.out
-    config = load(fleetwatch.folder / "new/aws.toml")
+    config = load_config(fleetwatch.folder / "new/aws.toml")
     assert {each.name: (each.tags, each.names) for each in config.fleet} == {
         "gpu": ({"role": "gpu"}, ()),
         "lab-group": ({"aws:autoscaling:groupName": "lab-group"}, ()),
@@ -138,7 +137,7 @@ async def test_it_asks_in_a_terminal_and_spares_a_file_made_meanwhile(lab, fleet
         ("SSH key [", "nowhere"),
         ("cannot be read", lab.ssh_key),
     )
-    [fleet] = load(fleetwatch.config).fleet
+    [fleet] = load_config(fleetwatch.config).fleet
     assert (code, fleet.name, fleet.ssh.user, fleet.ssh.key) == (0, "data-rg", "me", lab.ssh_key)
 
     def meanwhile():
@@ -161,14 +160,14 @@ async def test_hosts_and_what_is_refused(fleetwatch):
         assert (refused.code, fleetwatch.config.exists()) == (2, False)
         assert words in refused.err
     assert (await fleetwatch("init", "--host", "gpu[1-2]", "--user", HOSTILE)).code == 0
-    [fleet] = load(fleetwatch.config).fleet
+    [fleet] = load_config(fleetwatch.config).fleet
     assert (fleet.hosts, fleet.ssh.user, fleet.mode) == (("gpu1", "gpu2"), HOSTILE, "observe")
 
 
 def test_a_dangling_link_is_not_written_through(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "target")
     with pytest.raises(UsageError, match="overwrites nothing"):
-        writing.create(tmp_path / "link", "")
+        config_file.create(tmp_path / "link", "")
     assert not (tmp_path / "target").exists()
 
 
@@ -192,7 +191,7 @@ def test_whatever_the_names_each_fleet_takes_its_own_machines_alone(described):
     placed = [machine.id for each in proposals for machine in each.machines]
     assert sorted(placed + [each.id for each in strays]) == [each.machine.id for each in found]
 
-    text = writing.text_of([(each, {}) for each in proposals])
+    text = config_file.text_of([(each, {}) for each in proposals])
     assert text.replace("\n", "").isprintable()
     tables = tomllib.loads(text).get("fleet", [])
     assert len({each["name"] for each in tables}) == len(proposals)

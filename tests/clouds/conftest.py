@@ -4,9 +4,8 @@ import tomllib
 import pytest
 
 from fleetwatch import clouds
-from fleetwatch.config.fleets import FLEET_KINDS
-from fleetwatch.config.fleets.azure import AzureFleet
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
+from fleetwatch.clouds.azure.fleet import AzureFleet
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from tests.clouds.helpers import SECRET, SUBSCRIPTION, Watched
 from tests.clouds.replay import Replay
 
@@ -32,7 +31,7 @@ def fleet(lab, watch):
     def connect(cloud=None, **settings):
         tables = tomllib.loads(lab.config())["fleet"]
         [table] = [each for each in tables if cloud in (None, each["cloud"])]
-        return watch(FLEET_KINDS[table["cloud"]](**table | settings))
+        return watch(clouds.providers()[table["cloud"]].fleet_class(**table | settings))
 
     return connect
 

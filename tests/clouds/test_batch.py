@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.batch.login import audience
-from fleetwatch.config.fleets.batch import BatchFleet
 from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.operation import Trouble
 from fleetwatch.model.trace import Actor, Happening

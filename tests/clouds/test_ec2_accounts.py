@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from pydantic import ValidationError
 
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.lab.ec2.accounts import SECRET_KEY
 from fleetwatch.model.operation import Failure, Trouble
 from tests.support.waiting import until

@@ -111,7 +111,7 @@ async def test_missing_credentials_are_named_and_mended_ones_picked_up(ec2, repl
 GIVE_UP_WHEN_TOLD = """
 import asyncio, sys
 from fleetwatch.clouds import connect
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 
 async def main():
     fleet = Ec2Fleet(name="f", cloud="ec2", region="us-east-1", all=True,

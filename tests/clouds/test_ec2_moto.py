@@ -5,7 +5,7 @@ import urllib.request
 import boto3
 import pytest
 
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.model.launch import Launch
 from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.operation import Trouble

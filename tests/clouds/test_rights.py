@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from fleetwatch import clouds
+from fleetwatch.clouds import load_config
 from fleetwatch.clouds.azure import rights as azure
 from fleetwatch.clouds.ec2 import rights as ec2
 from fleetwatch.clouds.protocol import CloudError
-from fleetwatch.config.load import load
 from fleetwatch.model.machine import Action
 
 ROLE = json.loads((Path(__file__).parents[2] / "docs/azure-role.json").read_text())["Actions"]
@@ -17,7 +17,7 @@ STOP = "Microsoft.Compute/virtualMachines/deallocate/action"
 async def asked(lab, **keys):
     """By name, whether each right is granted; and the fleet and its machines."""
     (file := lab.folder / "rights.toml").write_text(lab.config(**keys))
-    [fleet] = load(file).fleet
+    [fleet] = load_config(file).fleet
     cloud = clouds.connect(fleet)
     machines = (await cloud.list([fleet]))[fleet.name]
     await cloud.close()

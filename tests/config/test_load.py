@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from fleetwatch.clouds import load_config, providers
 from fleetwatch.config import source
 from fleetwatch.config.complaints import tables_in
-from fleetwatch.config.fleets import FLEET_KINDS
-from fleetwatch.config.load import default_state_dir, load
+from fleetwatch.config.load import default_state_dir
 from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.values import Endpoint, parse_duration, parse_host
@@ -21,18 +21,18 @@ EC2 = '[[fleet]]\nname = "t"\ncloud = "ec2"\nregion = "us-east-1"\n'
 def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "f.toml").write_bytes(text.encode(encoding))
-        return load(tmp_path / "f.toml")
+        return load_config(tmp_path / "f.toml")
 
     return read
 
 
 def test_the_example_loads_and_only_observes():
-    assert {fleet.mode for fleet in load(EXAMPLE).fleet} == {"observe"}
+    assert {fleet.mode for fleet in load_config(EXAMPLE).fleet} == {"observe"}
 
 
 def test_the_example_shows_every_key():
     shown = set(re.findall(r"^(?:# )?\[*(?:\w+\.)*(\w+)(?: = |\]+$)", EXAMPLE.read_text(), re.M))
-    tables = [Config, *FLEET_KINDS.values()]
+    tables = [Config, *(provider.fleet_class for provider in providers().values())]
     for table in tables:
         tables += [
             each for field in table.model_fields.values() for each in tables_in(field.annotation)

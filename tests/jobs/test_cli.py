@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
 from fleetwatch.config.source import ConfigError
 from tests.jobs.processes import is_alive, pids
 from tests.support.waiting import until
@@ -95,5 +95,5 @@ def test_a_fault_in_a_job_is_named_with_its_place_and_cure(tmp_path, text, says)
     path = tmp_path / "f.toml"
     path.write_text(f'[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["gpu1"]\n{text}')
     with pytest.raises(ConfigError) as raised:
-        load(path)
+        load_config(path)
     assert says in str(raised.value)

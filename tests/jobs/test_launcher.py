@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
 from fleetwatch.jobs.launcher import SshLauncher
 from fleetwatch.jobs.protocol import Place
 from fleetwatch.model.job import Generation, Member
@@ -29,7 +29,7 @@ async def launcher():
 async def place(lab, tmp_path):
     vm, root = await lab.add("a"), lab.sysroot("a")
     (tmp_path / "f.toml").write_text(lab.config())
-    (fleet,) = load(tmp_path / "f.toml").fleet
+    (fleet,) = load_config(tmp_path / "f.toml").fleet
     boot = (root / "proc/sys/kernel/random/boot_id").read_text().strip()
     member = Member(vm.id, "a", vm.private_address, 0, boot, 0, user=lab.ssh_user)
     generation = Generation("llm", 1, "exec /bin/sleep 300", "each", "all", 0, (member,), vm.id)

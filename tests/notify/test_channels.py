@@ -9,7 +9,7 @@ from email.utils import formatdate
 import pytest
 from apprise.plugins import pagerduty, slack
 
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
 from fleetwatch.config.notify import Notify
 from fleetwatch.config.source import ConfigError
 from fleetwatch.model.mailbox import Bundle, Message
@@ -31,7 +31,7 @@ MESSAGE = Message("m-1", EVENT["ts"], "rack", Bundle({"attention.parked": 500}, 
 def read(tmp_path):
     def read(*tables):
         (tmp_path / "f.toml").write_text("".join(f"[[notify]]\n{t}\n" for t in tables) + FLEET)
-        return load(tmp_path / "f.toml")
+        return load_config(tmp_path / "f.toml")
 
     return read
 

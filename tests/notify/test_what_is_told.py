@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.config.notify import Notify
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.mail.office import Office

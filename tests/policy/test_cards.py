@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.model.gpu import Gpu
 from fleetwatch.model.health import Finding, Symptom, Verdict
 from fleetwatch.model.repair import Card
 from fleetwatch.model.report import Report
-from fleetwatch.policy import cards, sizes
+from fleetwatch.policy import cards
 from tests.support.smi import RECORD
 from tests.support.virtual import GOOD, fleet
 
@@ -45,7 +46,8 @@ def test_a_virtual_gpu_has_no_identity():
 
 def test_the_sizes_agree_with_ec2s_own_catalogue():
     catalogue = pytest.importorskip("moto.ec2.models.instance_types").INSTANCE_TYPES
-    listed = {name: sizes.gpus_of(name) for name in catalogue if sizes.gpus_of(name)}
+    ec2 = Ec2Fleet(name="any", cloud="ec2", region="us-east-1", all=True)
+    listed = {name: ec2.gpus_of(name) for name in catalogue if ec2.gpus_of(name)}
     assert len(listed) > 15
     assert listed == {name: catalogue[name]["GpuInfo"]["Gpus"][0]["Count"] for name in listed}
 

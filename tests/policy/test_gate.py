@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.config.fleets.static import StaticFleet
+from fleetwatch.clouds.static.fleet import StaticFleet
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power
 from fleetwatch.model.orders import Hold, Order, OrderKind

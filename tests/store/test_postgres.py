@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.model.event import Event
 from fleetwatch.model.machine import Machine, Power
@@ -227,7 +227,7 @@ def test_a_complaint_never_quotes_the_password(tmp_path, line):
     path = tmp_path / "fleetwatch.toml"
     path.write_text(f'{line}\n[[fleet]]\nname = "a"\ncloud = "static"\nhosts = "127.0.0.1"\n')
     with pytest.raises(ConfigError, match=r"fleetwatch\.toml:1: ") as raised:
-        load(path)
+        load_config(path)
     assert "hunter2" not in str(raised.value)
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from random import Random
 
+from fleetwatch.clouds.azure.fleet import AzureFleet
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.protocol import CloudError
-from fleetwatch.config.fleets.azure import AzureFleet
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.hooks import Hook, result_of
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Machine, Power, StopCause, StopRecord

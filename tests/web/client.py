@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
 from fleetwatch.store import opening
 from fleetwatch.store.store import Store
 from tests.support.waiting import until
@@ -66,7 +66,7 @@ def with_a_job(config):
     path = config.state_dir.with_suffix(".toml")
     job = '[[job]]\nname = "llm"\nfleet = "tiles"\nsize = 2\ncommand = "true"\n'
     path.write_text(path.read_text() + job)
-    return load(path)
+    return load_config(path)
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
 from tests.support.virtual import HOUR
 from tests.web.night import night, play
 
@@ -24,7 +24,7 @@ def _night(tmp_path_factory):
 @pytest.fixture
 def morning(_night, tmp_path):
     """The config of the night's state, in a copy that a test may change."""
-    return load(shutil.copytree(_night, tmp_path / "morning") / "fleetwatch.toml")
+    return load_config(shutil.copytree(_night, tmp_path / "morning") / "fleetwatch.toml")
 
 
 @pytest.fixture

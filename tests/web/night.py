@@ -7,7 +7,7 @@ from contextlib import closing
 from random import Random
 from unittest.mock import patch
 
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
 from fleetwatch.model.health import Symptom
 from tests.support.virtual import BAD, HOUR, MINUTE, Sky, VirtualLoop, now
 
@@ -37,7 +37,7 @@ def play(folder, story, lasting, interval="5m"):
     """Leaves a config and its state in the folder, and returns the config."""
     path = folder / "fleetwatch.toml"
     path.write_text(CONFIG.format(interval=interval))
-    config = load(path)
+    config = load_config(path)
     config.state_dir.mkdir()
 
     async def run():

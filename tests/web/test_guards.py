@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 
-from fleetwatch.config.load import load
+from fleetwatch.clouds import load_config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.web import parse_listen, token_for
 from fleetwatch.web.pulse import Pulse
@@ -23,7 +23,7 @@ PATHS = ("", "static/page.js", "healthz", "metrics", "api/v1/machines", "api/v1/
 def config(tmp_path):
     """It has no state yet."""
     (tmp_path / "fleetwatch.toml").write_text(CONFIG.format(interval="30s"))
-    return load(tmp_path / "fleetwatch.toml")
+    return load_config(tmp_path / "fleetwatch.toml")
 
 
 def test_a_port_alone_is_on_loopback_and_nonsense_is_refused():

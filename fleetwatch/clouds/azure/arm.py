@@ -10,12 +10,12 @@ from azure.mgmt.compute.aio import ComputeManagementClient
 
 from fleetwatch.clouds.azure import marks
 from fleetwatch.clouds.azure.errors import FOREIGN_LINK, refusal
+from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.azure.http import Answer, Http, require_https
 from fleetwatch.clouds.azure.login import PUBLIC_CLOUD, Login, arm_audience
 from fleetwatch.clouds.calls import REQUEST_SECONDS, retried
 from fleetwatch.clouds.pacing import Cost, Pacer
 from fleetwatch.clouds.reporting import error
-from fleetwatch.config.fleets.azure import AzureFleet
 from fleetwatch.model.operation import Trouble
 
 Json = dict[str, Any]

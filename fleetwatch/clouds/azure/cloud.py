@@ -10,6 +10,7 @@ from fleetwatch.clouds.azure.activity import ActivityLog
 from fleetwatch.clouds.azure.addresses import Addresses, DirectReads
 from fleetwatch.clouds.azure.arm import Arm
 from fleetwatch.clouds.azure.errors import is_deleted
+from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.azure.groups import Groups, groups_of
 from fleetwatch.clouds.azure.health import ResourceHealth
 from fleetwatch.clouds.azure.history import Deed, History
@@ -28,7 +29,6 @@ from fleetwatch.clouds.calls import (
 )
 from fleetwatch.clouds.protocol import CloudError, Listing
 from fleetwatch.clouds.reporting import Notices, refuse_if_unsafe
-from fleetwatch.config.fleets.azure import AzureFleet
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.operation import Failure, Operation, Trouble

@@ -8,16 +8,16 @@ from fleetwatch.clouds.azure import rates, refs
 from fleetwatch.clouds.azure.abilities import with_abilities
 from fleetwatch.clouds.azure.addresses import DirectReads
 from fleetwatch.clouds.azure.arm import Arm, Json
+from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.azure.groups import Groups, groups_of
 from fleetwatch.clouds.azure.login import PUBLIC_CLOUD
 from fleetwatch.clouds.azure.machines import Vm
 from fleetwatch.clouds.azure.sets import ScaleSets
 from fleetwatch.clouds.azure.survey import Survey
 from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, limited, together
-from fleetwatch.clouds.inquiry import Found
+from fleetwatch.clouds.discovery import Found
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices, silence
-from fleetwatch.config.fleets.azure import AzureFleet
 
 _USABLE = ("enabled", "warned", "pastdue")
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices
-from fleetwatch.config.fleets.azure import AzureFleet
 from fleetwatch.model.operation import Failure, Trouble
 
 

@@ -8,12 +8,12 @@ from fleetwatch.clouds.azure import rates, refs
 from fleetwatch.clouds.azure.arm import Arm, Json
 from fleetwatch.clouds.azure.discovery import asking, listed
 from fleetwatch.clouds.azure.errors import NO_GROUP, REGISTER_HEALTH, UNREGISTERED
+from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.azure.health import STATUSES
 from fleetwatch.clouds.azure.sets import AUTOSCALE
 from fleetwatch.clouds.calls import together
-from fleetwatch.clouds.inquiry import Right
 from fleetwatch.clouds.protocol import CloudError
-from fleetwatch.config.fleets.azure import AzureFleet
+from fleetwatch.clouds.provider import Right
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.text import count
 

@@ -10,13 +10,13 @@ from fleetwatch.clouds.azure import rates, refs
 from fleetwatch.clouds.azure.addresses import Addresses, DirectReads
 from fleetwatch.clouds.azure.arm import Arm
 from fleetwatch.clouds.azure.errors import NO_GROUP, is_deleted
+from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.azure.groups import Groups, groups_of
 from fleetwatch.clouds.azure.machines import Status, Vm, parse_status, parse_vm, set_ref_of
 from fleetwatch.clouds.azure.sets import ScaleSet, ScaleSets
 from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, gently, limited, together
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices
-from fleetwatch.config.fleets.azure import AzureFleet
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.operation import Failure, Trouble
 

@@ -9,12 +9,12 @@ from urllib.parse import quote, urlencode
 from fleetwatch.clouds.azure.http import Http, SdkClient, require_https
 from fleetwatch.clouds.azure.login import Login
 from fleetwatch.clouds.batch.errors import bad_answer, refusal
+from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.batch.login import audience
 from fleetwatch.clouds.calls import retried
 from fleetwatch.clouds.pacing import Bucket, Cost, Pacer
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import error
-from fleetwatch.config.fleets.batch import BatchFleet
 from fleetwatch.model.operation import Trouble
 
 Json = dict[str, Any]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from fleetwatch.clouds.batch import nodes
 from fleetwatch.clouds.batch.api import BATCH, Api, moment
 from fleetwatch.clouds.batch.errors import NODE_GONE, POOL_GONE
+from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.batch.roster import Roster
 from fleetwatch.clouds.batch.survey import Survey
 from fleetwatch.clouds.batch.tasks import read_tasks
@@ -15,7 +16,6 @@ from fleetwatch.clouds.batch.traces import read_traces
 from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, limited, together, whole
 from fleetwatch.clouds.protocol import Listing
 from fleetwatch.clouds.reporting import error
-from fleetwatch.config.fleets.batch import BatchFleet
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.machine import Action, Machine, Power, StopCause, StopRecord
 from fleetwatch.model.operation import Operation, Progress, Trouble

@@ -3,16 +3,14 @@
 import time
 
 from fleetwatch.clouds.batch.cloud import BatchCloud
-from fleetwatch.clouds.inquiry import Right
+from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.protocol import CloudError
-from fleetwatch.config.fleets.batch import BatchFleet
-from fleetwatch.config.settings import Fleet
+from fleetwatch.clouds.provider import Right
 from fleetwatch.model.operation import Trouble
 
 
-async def rights(fleet: Fleet) -> list[Right]:
+async def rights(fleet: BatchFleet) -> list[Right]:
     """Beyond those that its listing has shown."""
-    assert isinstance(fleet, BatchFleet)
     name, cloud = "reading jobs and their tasks", BatchCloud(fleet)
     try:
         await cloud.tasks(fleet, since=time.time())

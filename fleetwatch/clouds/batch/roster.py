@@ -4,8 +4,8 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 
+from fleetwatch.clouds.batch.fleet import JOBS_TAG
 from fleetwatch.clouds.batch.nodes import allocation_of
-from fleetwatch.config.fleets.batch import JOBS_TAG
 from fleetwatch.model.machine import Machine
 
 _MOST_NAMES = 50_000  # those not seen for the longest are forgotten

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from fleetwatch.clouds.batch import nodes
 from fleetwatch.clouds.batch.api import Api, changed_since, moment
 from fleetwatch.clouds.batch.errors import POOL_GONE
+from fleetwatch.clouds.batch.fleet import BatchFleet, matches
 from fleetwatch.clouds.batch.nodes import Node
 from fleetwatch.clouds.batch.roster import Roster
 from fleetwatch.clouds.calls import SharedReads, together
-from fleetwatch.config.fleets.batch import BatchFleet, matches
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,10 @@ import math
 
 from fleetwatch.clouds.batch.api import Json, changed_since, moment
 from fleetwatch.clouds.batch.errors import JOB_GONE, TASK_GONE
+from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.batch.nodes import describe, lineage
 from fleetwatch.clouds.batch.survey import Job, Survey
 from fleetwatch.clouds.calls import together
-from fleetwatch.config.fleets.batch import BatchFleet
 from fleetwatch.model.task import Placement, Task
 
 _TASK_FIELDS = (

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.batch.nodes import Node
 from fleetwatch.clouds.batch.survey import Survey
 from fleetwatch.clouds.batch.tasks import read_tasks
-from fleetwatch.config.fleets.batch import BatchFleet
 from fleetwatch.model.trace import Actor, Happening, Trace
 
 # A first boot comes minutes after the allocation, so a later time alone shows no restart.

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, limited, together
 from fleetwatch.clouds.ec2.abilities import GROUP_TAG
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.ec2.launching import launch_once
 from fleetwatch.clouds.ec2.reader import Reader
 from fleetwatch.clouds.ec2.region import Json, Region
@@ -15,7 +16,6 @@ from fleetwatch.clouds.ec2.survey import Survey
 from fleetwatch.clouds.ec2.traces import traces_in
 from fleetwatch.clouds.protocol import Listing
 from fleetwatch.clouds.reporting import Notices, error, refuse_if_unsafe
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.launch import Launch
 from fleetwatch.model.machine import Action, Machine

@@ -7,14 +7,13 @@ from contextlib import asynccontextmanager, closing, suppress
 import boto3
 from botocore.exceptions import BotoCoreError
 
-from fleetwatch.clouds import list_once
 from fleetwatch.clouds.calls import LISTING_SECONDS, REQUEST_SECONDS, limited, together
+from fleetwatch.clouds.discovery import Found
 from fleetwatch.clouds.ec2.abilities import GROUP_TAG
 from fleetwatch.clouds.ec2.errors import sign_in_failure
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.ec2.region import Region
-from fleetwatch.clouds.inquiry import Found
 from fleetwatch.clouds.protocol import CloudError
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.model.machine import Machine, Power
 
 # By a word in the image's name. The first that matches wins.
@@ -39,8 +38,8 @@ def default_region(account: Ec2Fleet) -> str | None:
         raise sign_in_failure(cause, account) from None
 
 
-async def discover(fleet: Ec2Fleet) -> list[Found]:
-    machines = [each for each in await list_once(fleet) if each.power is not Power.GONE]
+async def discover(fleet: Ec2Fleet, listing: Sequence[Machine]) -> list[Found]:
+    machines = [machine for machine in listing if machine.power is not Power.GONE]
     users: dict[str, str] = {}
     for within in await together(_users(fleet, each) for each in {m.scope for m in machines}):
         users |= within

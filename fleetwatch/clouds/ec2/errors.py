@@ -4,9 +4,9 @@ import random
 
 from botocore.exceptions import ClientError, ProfileNotFound
 
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import error
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.model.operation import Trouble
 from fleetwatch.util.retry_after import parse_retry_after
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 
 Filters = tuple[tuple[str, tuple[str, ...]], ...]
 

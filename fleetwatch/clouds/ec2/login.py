@@ -24,8 +24,8 @@ from botocore.loaders import create_loader
 
 from fleetwatch import __version__
 from fleetwatch.clouds.calls import REQUEST_SECONDS
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.ec2.skimming import skim_listings
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.util.redaction import remember_secrets
 
 Service = Literal["ec2", "autoscaling", "sts"]

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Hashable
 from weakref import WeakValueDictionary
 
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.pacing import Bucket, Cost, Pacer
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 
 # The buckets that count instances are no tighter, at one instance a call.
 _ACTIONS = {

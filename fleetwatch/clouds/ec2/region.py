@@ -13,10 +13,10 @@ from botocore.parsers import ResponseParserError
 from fleetwatch.clouds.calls import LOGIN_SECONDS, TIMED_OUT, retried
 from fleetwatch.clouds.ec2 import rates
 from fleetwatch.clouds.ec2.errors import refusal, sign_in_failure
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.ec2.login import Login, Service
 from fleetwatch.clouds.ec2.pulse import Pulse
 from fleetwatch.clouds.reporting import error
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.model.operation import Trouble
 from fleetwatch.util.threads import DaemonThreads
 

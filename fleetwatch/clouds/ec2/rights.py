@@ -8,13 +8,13 @@ from typing import Any
 from fleetwatch.clouds.calls import LISTING_SECONDS, limited, together
 from fleetwatch.clouds.ec2.abilities import GROUP_TAG
 from fleetwatch.clouds.ec2.errors import KMS_CURE
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.ec2.launching import launch_once
 from fleetwatch.clouds.ec2.reader import Reader
 from fleetwatch.clouds.ec2.region import Json, Region
-from fleetwatch.clouds.inquiry import Right
 from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.clouds.provider import Right
 from fleetwatch.clouds.reporting import Notices
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.model.launch import Launch
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.operation import Trouble

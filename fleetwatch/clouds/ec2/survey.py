@@ -7,12 +7,12 @@ from functools import partial
 
 from fleetwatch.clouds.calls import TIMED_OUT, SharedReads, cancel, gently, together, whole
 from fleetwatch.clouds.ec2.filters import filters_for
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.ec2.machines import Sighting
 from fleetwatch.clouds.ec2.reader import Reader
 from fleetwatch.clouds.ec2.region import Json
 from fleetwatch.clouds.protocol import Listing
 from fleetwatch.clouds.reporting import Notices, error
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.operation import Failure, Trouble
 

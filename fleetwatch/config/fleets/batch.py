@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import StrictBool, model_validator
 
+from fleetwatch.config.fleets.azure import AzureFleet
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import (
     BaseUrl,
@@ -25,6 +26,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 class BatchFleet(Fleet):
     by_api_alone = True
+    sizes_by_gpus = AzureFleet.sizes_by_gpus
 
     cloud: Literal["azure-batch"]
     account_url: BaseUrl

@@ -2,17 +2,20 @@
 
 from collections.abc import Hashable
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
+from fleetwatch.config.lags import Lags
 from fleetwatch.config.settings import CloudFleet, Fleet
 from fleetwatch.config.values import (
     OneOrMore,
     Text,
     matching,
 )
-from fleetwatch.model.machine import Machine
+from fleetwatch.model.launch import Launch
+from fleetwatch.model.machine import Machine, Power
 
 Region = Annotated[
     Text, matching(r"[a-z]+(-[a-z]+)+-\d+", 'is not a region; write one such as "us-east-1"')
@@ -34,9 +37,18 @@ InstanceType = Annotated[
 ]
 
 _PARTITIONS = {"cn-": "aws-cn", "us-gov-": "aws-us-gov"}
+_SIZES_BY_GPUS = {
+    4: r"g4dn\.12xlarge|(g5|g6|g6e)\.(12|24)xlarge|p3\.8xlarge",
+    8: r"g4dn\.metal|(g5|g6|g6e|p5|p5e|p5en|p6-b200)\.48xlarge"
+    r"|p3\.16xlarge|(p3dn|p4d|p4de)\.24xlarge",
+}
+_BARE_METAL_BOOT = 25 * 60  # AWS documents up to 20 minutes
 
 
 class Ec2Fleet(CloudFleet):
+    sizes_by_gpus = _SIZES_BY_GPUS
+    lags = Lags(stale_reads=60, late_request=15 * 60)  # AWS refuses a request that is older
+
     cloud: Literal["ec2"]
     region: Annotated[tuple[Region, ...], OneOrMore]
     profile: Text | None = None
@@ -88,6 +100,22 @@ class Ec2Fleet(CloudFleet):
     @property
     def launches(self) -> bool:
         return self.launch_template is not None
+
+    def launch_choices(self, token: str, name: str | None) -> list[Launch]:
+        if self.launch_template is None:
+            return []
+        tags = {"Name": name, **self.tags} if name is not None else dict(self.tags)
+        return [
+            Launch(token, self.region[0], self.launch_template, tags, subnet, size)
+            for size, subnet in product(self.instance_types or (None,), self.subnets or (None,))
+        ]
+
+    def machine_from(self, launch: Launch) -> Machine:
+        name = launch.tags.get("Name", "i-")  # an instance with no name is shown by its id
+        return Machine("", name, self.cloud, "", Power.STARTING, launch.region, tags=launch.tags)
+
+    def bare_metal_boot(self, size: str) -> float | None:
+        return _BARE_METAL_BOOT if ".metal" in size else None
 
     def new_name(self, suffix: str) -> str:
         return self.names[0].replace("*", suffix) if self.names else super().new_name(suffix)

@@ -13,6 +13,7 @@ from fleetwatch.model.machine import Machine
 
 
 class StaticFleet(Fleet):
+    has_cloud = False
     has_records = False
 
     cloud: Literal["static"]
@@ -23,6 +24,10 @@ class StaticFleet(Fleet):
     @property
     def account(self) -> Hashable:
         return (self.cloud, self.name)  # its commands are its own
+
+    @property
+    def acts_by_command(self) -> bool:
+        return bool(self.reboot or self.move)
 
     @cached_property
     def hosts_by_id(self) -> dict[str, str]:

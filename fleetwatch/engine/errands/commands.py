@@ -1,7 +1,5 @@
 """Follow up the user's commands that outlived whoever began them, and show those cut short."""
 
-from fleetwatch.clouds.static import ACTIONS, failure_of
-from fleetwatch.config.fleets.static import StaticFleet
 from fleetwatch.engine.arbiter import Update
 from fleetwatch.engine.errands.errand import Errand, Post
 from fleetwatch.model.alarm import CUT_SHORT, Alarm, Cause
@@ -12,6 +10,7 @@ from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.repair import Call, Step
 from fleetwatch.model.vacancy import VACANCIES
 from fleetwatch.policy import launch_calls
+from fleetwatch.shell.actions import ACTIONS, failure_of
 from fleetwatch.shell.runs import Run
 
 _WHILE_RUNNING = 1.0
@@ -26,9 +25,7 @@ class CommandTracker(Errand):
 
     @property
     def is_wanted(self) -> bool:
-        fleet = self.fleet
-        acts_by_command = isinstance(fleet, StaticFleet) and (fleet.move or fleet.reboot)
-        has_commands = bool(acts_by_command or fleet.command_for(Hook.REPLACE))
+        has_commands = self.fleet.acts_by_command or bool(self.fleet.command_for(Hook.REPLACE))
         return self.world.runner is not None and has_commands
 
     @property

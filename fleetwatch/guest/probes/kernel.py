@@ -15,6 +15,8 @@ from fleetwatch.guest.probe import Loss, Probe, assign, find, with_bookmark, wit
 from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
 
+PART = "the kernel log"  # in the evidence of a `probe.part_lost`
+
 _KEY = "kernel"
 _NO_CURSOR, _TOO_LONG = "-", "newest"
 
@@ -122,4 +124,4 @@ def _parse(place: _Place, text: str, report: Report) -> Report:
 def _lost(place: _Place, loss: Loss, report: Report) -> Report:
     if loss is Loss.TIMED_OUT:  # a journal too long to read in time would blind us for good
         report = replace(place.in_boot(report), cursor=_TOO_LONG).keep(report)
-    return with_loss(report, "the kernel log", loss)
+    return with_loss(report, PART, loss)

@@ -48,7 +48,7 @@ def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
     if fleet.notices == "ec2":
         yield Probe("notices", script + _FETCH + _EC2, _parse_ec2, _lost, max_bytes=80_000)
         return
-    name = None if fleet.cloud == "static" else record.machine.name  # a host is only an address
+    name = record.machine.name if fleet.has_cloud else None  # a host is only an address
     script += _FETCH + _AZURE + ("" if name else _AZURE_NAME)
     yield Probe("notices", script, partial(_parse_azure, name), _lost, max_bytes=80_000)
 

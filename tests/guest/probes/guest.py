@@ -4,7 +4,7 @@ import shlex
 import subprocess
 from dataclasses import replace
 
-from fleetwatch.config.fleets.static import StaticFleet
+from fleetwatch.clouds.static.fleet import StaticFleet
 from fleetwatch.guest import probes, script
 from fleetwatch.guest.recall import Recall
 from fleetwatch.lab.guests.system import System

@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fleetwatch.cli.init.proposals import Proposal
-from fleetwatch.cli.init.wishes import Keys
-from fleetwatch.cli.process import UsageError
-from fleetwatch.cli.stock import tally
-from fleetwatch.config.load import load
+from fleetwatch import clouds
+from fleetwatch.clouds.discovery import Keys
 from fleetwatch.model.text import plain
+from fleetwatch.services.errors import UsageError
+from fleetwatch.services.init.proposals import Proposal
+from fleetwatch.services.tally import tally
 
 _HEAD = """\
 # Written by `fleetwatch init`; config.example.toml explains every key.
@@ -24,26 +24,26 @@ _MODE = 'mode = "observe"  # changes nothing; "repair" restarts and repairs mach
 _HOOKS = """\
 # drain = "sudo -n systemctl stop worker"  # on the machine, before a repair
 # ready = "sudo -n systemctl start worker"  # and once it is well again"""
-_ORDER = ("name", "cloud", "subscription", "region", "resource_group", "names", "tags")
 
 
 def text_of(fleets: Sequence[tuple[Proposal, Keys]]) -> str:
     """Each comes with its SSH settings. What they all share is said once."""
-    dialled = [ssh for each, ssh in fleets if each.keys["cloud"] != "azure-batch"]
+    logins = [ssh for proposal, ssh in fleets if proposal.uses_ssh]
     shared: Keys = {}
     tables = []
-    if dialled:
-        shared = {k: v for k, v in dialled[0].items() if all(ssh.get(k) == v for ssh in dialled)}
-        hints = [hint for key, hint in _SSH_HINTS.items() if not any(key in s for s in dialled)]
-        tables.append(["[ssh]", *_assignments(shared), *hints])
+    if logins:
+        shared = {k: v for k, v in logins[0].items() if all(ssh.get(k) == v for ssh in logins)}
+        hints = [hint for key, hint in _SSH_HINTS.items() if not any(key in ssh for ssh in logins)]
+        tables.append(["[ssh]", *assignments(shared), *hints])
     for proposal, ssh in fleets:
         keys = {"name": proposal.name, **proposal.keys}
-        keys = {key: keys[key] for key in _ORDER if key in keys} | keys
+        order = ("name", "cloud", *proposal.discovery.first_keys, "names", "tags")
+        keys = {key: keys[key] for key in order if key in keys} | keys
         about = plain(f"In {proposal.place}, as of now, {tally(proposal.machines)}", 200)
-        table = [f"# {about}", "[[fleet]]", *_assignments(keys)]
-        if keys["cloud"] != "azure-batch":
+        table = [f"# {about}", "[[fleet]]", *assignments(keys)]
+        if proposal.uses_ssh:
             own = {key: value for key, value in ssh.items() if key not in shared}
-            table += [*(f"ssh.{each}" for each in _assignments(own)), _MODE, _HOOKS]
+            table += [*(f"ssh.{line}" for line in assignments(own)), _MODE, _HOOKS]
         tables.append(table)
     return "\n".join([_HEAD, *("\n".join(table) + "\n" for table in tables)])
 
@@ -63,7 +63,7 @@ def create(path: Path, text: str) -> None:
     try:
         with file:
             file.write(text)
-        load(path)
+        clouds.load_config(path)
     except BaseException as error:
         path.unlink()  # half a config would be in the way of the next try
         if isinstance(error, OSError):
@@ -71,21 +71,21 @@ def create(path: Path, text: str) -> None:
         raise
 
 
-def toml(value: object) -> str:
+def _toml(value: object) -> str:
     if isinstance(value, str):
         return f'"{"".join(map(_escaped, value))}"'
     if isinstance(value, Mapping):
-        return f"{{ {', '.join(_assignments(value))} }}"
+        return f"{{ {', '.join(assignments(value))} }}"
     if isinstance(value, Sequence):
-        items = [toml(each) for each in value]
+        items = [_toml(item) for item in value]
         line = f"[{', '.join(items)}]"
         return line if len(line) < 70 else "\n  ".join(["[", *(f"{it}," for it in items)]) + "\n]"
     return str(value).lower()
 
 
-def _assignments(keys: Mapping[str, object]) -> list[str]:
+def assignments(keys: Mapping[str, object]) -> list[str]:
     return [
-        f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else toml(key)} = {toml(value)}"
+        f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
         for key, value in keys.items()
     ]
 
@@ -100,8 +100,8 @@ def _escaped(char: str) -> str:
 
 
 def _in_the_way(path: Path) -> UsageError:
-    cure = "move it, or name another file with --output"
-    return UsageError(f"{plain(str(path))} exists, and init overwrites nothing; {cure}")
+    hint = "move it, or name another file with --output"
+    return UsageError(f"{plain(str(path))} exists, and init overwrites nothing; {hint}")
 
 
 def _unwritable(path: Path, error: OSError) -> UsageError:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from fleetwatch.cli.doctor.checks import Check, Status, cause_and_cure
 from fleetwatch.config.settings import Config
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.notify import channels, relay
 from fleetwatch.policy import mail
 from fleetwatch.reports.wording import some
+from fleetwatch.services.doctor.checks import Check, Status, cause_and_hint
 
 _GRAVEST = "attention.owed"
 _ADD_ONE = "add a [[notify]] table to the config"
@@ -22,7 +22,7 @@ async def notifications(config: Config, *, send: bool) -> list[Check]:
         problems = await channels.send_test(config)
         sound = Status.OK, "{} took a test notification"
     else:
-        problems = [(each.name, each.flaw()) for each in channels.configured(config)]
+        problems = [(channel.name, channel.flaw()) for channel in channels.configured(config)]
         sound = Status.UNCHECKED, "{}; --notify sends it a test"
     checks = [
         _failure(name, problem) if problem else Check("notify", sound[0], sound[1].format(name))
@@ -33,15 +33,18 @@ async def notifications(config: Config, *, send: bool) -> list[Check]:
 
 def _unheard(config: Config) -> Iterator[Check]:
     """Setting `events` replaces the default, which is easily taken for adding to it."""
-    alarms = [each for each in channels.configured(config) if mail.wants(each.settings, _GRAVEST)]
-    if names := [f.name for f in config.fleet if not any(each.covers(f.name) for each in alarms)]:
+    alarms = [
+        channel for channel in channels.configured(config) if mail.wants(channel.settings, _GRAVEST)
+    ]
+    fleets = [fleet.name for fleet in config.fleet]
+    if names := [name for name in fleets if not any(channel.covers(name) for channel in alarms)]:
         said = f"no channel is told if a machine of {some(names)} is left owed a start"
-        cure = 'give a channel "attention.*" among its events, and those fleets'
-        yield Check("notify", Status.WARN, said, cure)
+        hint = 'give a channel "attention.*" among its events, and those fleets'
+        yield Check("notify", Status.WARN, said, hint)
 
 
 def _failure(name: str, problem: str) -> Check:
-    cause, cure = cause_and_cure(problem, _MEND_IT)
+    cause, hint = cause_and_hint(problem, _MEND_IT)
     if relay.MISSING in problem:
-        return Check("extras", Status.FAIL, f"{name}: {cause}", cure, ExitCode.USAGE)
-    return Check("notify", Status.FAIL, f"{name}: {cause}", cure)
+        return Check("extras", Status.FAIL, f"{name}: {cause}", hint, ExitCode.USAGE)
+    return Check("notify", Status.FAIL, f"{name}: {cause}", hint)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from fleetwatch.cli.doctor.checks import Check, Status
 from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.services.doctor.checks import Check, Status
 from fleetwatch.store import glance, opening, sqlite
 from fleetwatch.store.database import Database
 from fleetwatch.store.errors import StoreError
@@ -24,23 +24,23 @@ def files(config: Config) -> Iterator[Check]:
         yield _writable("state folder", folder, "state_dir", is_folder=True)
         if (system := _file_system(folder)) in (*_SHARED_DISKS, "tmpfs"):
             harm = "a reboot would lose it" if system == "tmpfs" else "its locks are not safe"
-            said = f"is on {system}, where {harm}"
-            yield Check("state folder", Status.WARN, said, "set state_dir to a local disk")
+            message = f"is on {system}, where {harm}"
+            yield Check("state folder", Status.WARN, message, "set state_dir to a local disk")
     yield _writable("event log", config.event_log, "event_log", is_folder=False)
 
 
 async def store(config: Config) -> tuple[Check, Database]:
     """With a copy in memory, which knows the pinned host keys and forgets any new ones."""
     try:
-        said = await (_postgres(config) if config.store else _sqlite(config))
+        message = await (_postgres(config) if config.store else _sqlite(config))
         copy, _ = await opening.scratch_copy(config)
         if not await copy.run(glance.is_whole, write=False):
             raise StoreError(f"the state in {config.state_dir} is damaged. Restore a backup.")
     except (StoreError, ConfigError) as error:
-        cause, _, cure = str(error).partition(". ")
+        cause, _, hint = str(error).partition(". ")
         code = ExitCode.USAGE if isinstance(error, ConfigError) else ExitCode.UNREACHABLE
-        return Check("store", Status.FAIL, cause, cure, code), sqlite.Database.in_memory()
-    return Check("store", Status.OK, said), copy
+        return Check("store", Status.FAIL, cause, hint, code), sqlite.Database.in_memory()
+    return Check("store", Status.OK, message), copy
 
 
 async def _sqlite(config: Config) -> str:
@@ -68,14 +68,14 @@ async def _postgres(config: Config) -> str:
 
 
 def _writable(topic: str, path: Path, key: str, *, is_folder: bool) -> Check:
-    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    nearest = next(part for part in (path, *path.parents) if os.path.lexists(part))
     needs_folder = is_folder or nearest != path
     if os.path.isdir(nearest) != needs_folder:
-        said = f"{nearest} is {'not ' * needs_folder}a folder"
-        return Check(topic, Status.FAIL, said, f"move it, or set {key}", ExitCode.UNREACHABLE)
+        message = f"{nearest} is {'not ' if needs_folder else ''}a folder"
+        return Check(topic, Status.FAIL, message, f"move it, or set {key}", ExitCode.UNREACHABLE)
     if not os.access(nearest, os.W_OK | (os.X_OK if needs_folder else 0)):
-        cure = f"run as its owner, or set {key}"
-        return Check(topic, Status.FAIL, f"{nearest} cannot be written", cure, ExitCode.UNREACHABLE)
+        hint = f"run as its owner, or set {key}"
+        return Check(topic, Status.FAIL, f"{nearest} cannot be written", hint, ExitCode.UNREACHABLE)
     is_on_disk = needs_folder or os.path.isfile(nearest)
     if is_on_disk and (free := shutil.disk_usage(nearest).free) < _LITTLE_ROOM:
         return Check(topic, Status.WARN, f"{nearest} has only {free >> 20} MB free", "make room")
@@ -89,4 +89,4 @@ def _file_system(path: Path) -> str:
         return ""
     real = Path(os.path.realpath(path))
     systems = {Path(words[1].replace("\\040", " ")): words[2] for words in map(str.split, lines)}
-    return next((systems[each] for each in (real, *real.parents) if each in systems), "")
+    return next((systems[mount] for mount in (real, *real.parents) if mount in systems), "")

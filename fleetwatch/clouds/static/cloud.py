@@ -6,16 +6,15 @@ from dataclasses import replace
 
 from fleetwatch import shell
 from fleetwatch.clouds.protocol import CloudError, Listing
-from fleetwatch.config.fleets.static import StaticFleet
+from fleetwatch.clouds.static.fleet import StaticFleet
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.operation import Failure, Operation, Progress, Trouble
 from fleetwatch.model.trace import Trace
+from fleetwatch.shell.actions import ACTIONS, failure_of
 from fleetwatch.shell.runner import GRACE, Runner
-from fleetwatch.shell.runs import Run
 
-ACTIONS = {"reboot": Action.REBOOT, "move": Action.REDEPLOY}  # by the config's key
 _KEYS = {action: key for key, action in ACTIONS.items()}
 _QUICK = 1.0  # seconds; a command that takes longer is polled, by this process or the next
 _UNHEARD = Failure(Trouble.UNCERTAIN, "Unheard", "how its command ended is not known on this host")
@@ -94,9 +93,3 @@ class StaticHosts:
             can=frozenset(self._commands),
             why_not=f"it is a static host{why_not}",
         )
-
-
-def failure_of(run: Run) -> Failure:
-    """It may have done half its work, so the host is probed before it is run again."""
-    assert run.result
-    return Failure(Trouble.UNCERTAIN, f"Exit{run.result.status}", run.told())

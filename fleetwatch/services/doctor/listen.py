@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 
-from fleetwatch.cli.doctor.checks import Check, Status
 from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.web import token_for
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.services.doctor.checks import Check, Status
 
 
-def serving(config: Config) -> Iterator[Check]:
+def listen(config: Config) -> Iterator[Check]:
     if not config.listen:
         return
     try:
         token = token_for(config.listen, config.token_file)
     except ConfigError as error:
-        cure = "`run` will not start until it has a sound token"
-        yield Check("listen", Status.FAIL, str(error), cure, ExitCode.USAGE)
+        hint = "`run` will not start until it has a sound token"
+        yield Check("listen", Status.FAIL, str(error), hint, ExitCode.USAGE)
     else:
         whom = "whoever has the token" if token else "every user of this host"
         yield Check("listen", Status.NOTE, f"`run` serves {config.listen} to {whom}")

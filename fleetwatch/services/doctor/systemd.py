@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fleetwatch.cli.doctor.checks import Check, Status
-from fleetwatch.clouds import sources
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
+from fleetwatch import clouds
 from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.config.web import TOKEN_VARIABLE
 from fleetwatch.notify import heartbeat
+from fleetwatch.services.doctor.checks import Check, Status
 
 _SERVICE_USER = "fleetwatch"
 _SYSTEM_ENV = Path("/etc/fleetwatch/env")
@@ -24,12 +23,6 @@ _OWN_IDENTITY = (
 _OWN_KEY = "copy the key to /etc/fleetwatch, for the user fleetwatch, and name it under [ssh]"
 
 
-def source_of(fleet: Fleet) -> sources.Source | None:
-    if isinstance(fleet, Ec2Fleet):
-        return sources.for_aws(fleet.profile)
-    return None if fleet.cloud == "static" else sources.for_azure()
-
-
 def service(config_file: Path, config: Config, fleets: Sequence[Fleet]) -> list[Check]:
     """The units read a file named env, beside the config."""
     beside = config_file.absolute().with_name("env")
@@ -37,25 +30,35 @@ def service(config_file: Path, config: Config, fleets: Sequence[Fleet]) -> list[
     given: set[str] = set()
     with suppress(OSError):
         given = set(re.findall(r"^\s*(\w+)=", env.read_text(errors="replace"), re.MULTILINE))
-    lacks = [each for fleet in fleets for each in (*_cloud(fleet, env, given), *_ssh(fleet, given))]
-    variables = [each.url_env for each in config.notify]
-    variables += [heartbeat.VARIABLE] * (not config.heartbeat_url)
-    variables += [TOKEN_VARIABLE] * bool(config.listen and not config.token_file)
-    variables += ["AWS_CA_BUNDLE"] * any(each.cloud == "ec2" for each in fleets)
-    variables += ["PGPASSWORD"] * bool(config.store)
-    variables += _NETWORK_VARIABLES * any(each.cloud != "static" for each in fleets)
-    if unset := [each for each in variables if each and each in os.environ and each not in given]:
+    lacks = [lack for fleet in fleets for lack in (*_cloud(fleet, env, given), *_ssh(fleet, given))]
+    used = _variables(config, fleets)
+    if unset := [name for name in used if name in os.environ and name not in given]:
         lacks.append((f"a service or cron would lack {', '.join(unset)}", f"set that in {env}"))
-    checks = [Check("service", Status.WARN, *each) for each in dict.fromkeys(lacks)]
+    checks = [Check("service", Status.WARN, *lack) for lack in dict.fromkeys(lacks)]
     return checks or [Check("service", Status.OK, "needs no login, agent or key of this shell's")]
 
 
+def _variables(config: Config, fleets: Sequence[Fleet]) -> Iterator[str]:
+    """Those that this config would have read, credentials aside."""
+    yield from (channel.url_env for channel in config.notify if channel.url_env)
+    if not config.heartbeat_url:
+        yield heartbeat.VARIABLE
+    if config.listen and not config.token_file:
+        yield TOKEN_VARIABLE
+    for provider in dict.fromkeys(map(clouds.provider_of, fleets)):
+        yield from provider.variables
+    if config.store:
+        yield "PGPASSWORD"
+    if any(fleet.has_cloud for fleet in fleets):
+        yield from _NETWORK_VARIABLES
+
+
 def _cloud(fleet: Fleet, env: Path, given: set[str]) -> Iterator[tuple[str, str]]:
-    if (source := source_of(fleet)) is None:
+    if (source := clouds.provider_of(fleet).credential_source(fleet)) is None:
         return
     if source.variable is None:
         if source.expires or not _is_the_service():
-            lapses = ", which also expires" * source.expires
+            lapses = ", which also expires" if source.expires else ""
             yield (
                 f"a system service would lack {source.name}{lapses}",
                 _OWN_IDENTITY.format(env=env),
@@ -83,7 +86,7 @@ def _ssh(fleet: Fleet, given: set[str]) -> Iterator[tuple[str, str]]:
 
 def _homes() -> list[Path]:
     own = Path(os.path.expanduser("~")).resolve()
-    return [each for each in (own, Path("/home"), Path("/root")) if each != Path("/")]
+    return [home for home in (own, Path("/home"), Path("/root")) if home != Path("/")]
 
 
 def _is_the_service() -> bool:

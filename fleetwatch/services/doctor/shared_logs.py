@@ -4,18 +4,18 @@ import asyncio
 from collections import Counter
 from collections.abc import Sequence
 
-from fleetwatch.cli.doctor.checks import Check, Status
-from fleetwatch.cli.stock import named
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.guest.probes import log_places
 from fleetwatch.model.machine import Machine
+from fleetwatch.model.names import named
 from fleetwatch.model.report import LogPlace
+from fleetwatch.services.doctor.checks import Check, Status
 
-_CURE = "any machine's error can show there, so match only logs on each machine's own disk"
+_HINT = "any machine's error can show there, so match only logs on each machine's own disk"
 
 
-async def shared(fleet: Fleet, machines: Sequence[Machine], prober: SshProber) -> list[Check]:
+async def shared_logs(fleet: Fleet, machines: Sequence[Machine], prober: SshProber) -> list[Check]:
     if not fleet.logs:
         return []
     part = log_places.probe(fleet)
@@ -29,7 +29,7 @@ async def shared(fleet: Fleet, machines: Sequence[Machine], prober: SshProber) -
             if place.glob == glob
         ]
         if trouble := _trouble(places):
-            checks.append(Check("logs", Status.WARN, f"{glob} {trouble}", _CURE))
+            checks.append(Check("logs", Status.WARN, f"{glob} {trouble}", _HINT))
     return checks
 
 

@@ -1,0 +1,180 @@
+"""`fleetwatch init`: from an account to a config."""
+
+import inspect
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from fleetwatch.cli.output import say
+from fleetwatch.clouds.discovery import InitOption
+from fleetwatch.config import source
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.text import count, plain
+from fleetwatch.services.errors import UsageError
+from fleetwatch.services.init.options import cloud_names, provider_options
+
+if TYPE_CHECKING:
+    from fleetwatch.services.init.run import Draft, Request
+
+_T = TypeVar("_T")
+
+_NEXT = {
+    "doctor": "test the rights and SSH",
+    "sweep": "look at every machine once",
+    "run": "keep watching",
+}
+
+
+class Address(StrEnum):
+    PRIVATE = "private"
+    PUBLIC = "public"
+
+
+def _with_provider_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --cloud and each provider's options to the signature from which Typer builds it."""
+
+    def parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:
+        annotation = Annotated[kind | None, option]
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        )
+
+    def parameter_for(option: InitOption) -> inspect.Parameter:
+        declared = typer.Option(option.flag, metavar=option.metavar, help=option.help)
+        return parameter(option.key, list[str] if option.repeats else str, declared)
+
+    choices = StrEnum("Cloud", {name: name for name in cloud_names()})  # type: ignore[misc]
+    cloud = parameter(
+        "cloud", choices, typer.Option(help="Default: each that you are signed in to.")
+    )
+    own = [parameter_for(option) for option in provider_options() if not option.is_shared]
+    shared = [parameter_for(option) for option in provider_options() if option.is_shared]
+    *common, _provider_keys = inspect.signature(command).parameters.values()
+    at = [declared.name for declared in common].index("ca_file")
+    parameters = [cloud, *own, *common[:at], *shared, *common[at:]]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {declared.name: declared.annotation for declared in parameters}
+    return command
+
+
+@_with_provider_options
+def init(
+    *,
+    tag: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Select by this tag.")
+    ] = None,
+    pick: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Take this proposal, or `all`. Default: those with spot or GPU machines.",
+        ),
+    ] = None,
+    user: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For SSH. Default: as the cloud says.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Default: the agent and ~/.ssh/config.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", help="For SSH. Default: 22.")] = None,
+    bastion: Annotated[
+        str | None, typer.Option(metavar="HOST", help="Reach them through this user@host:port.")
+    ] = None,
+    address: Annotated[
+        Address | None,
+        typer.Option(help="Which to dial. Default: public, if you seem to be on another network."),
+    ] = None,
+    endpoint_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="For a sovereign cloud, or the lab.")
+    ] = None,
+    ca_file: Annotated[str | None, typer.Option(metavar="FILE", help="A private CA.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Ask nothing.")] = False,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="- is standard output.")
+    ] = "fleetwatch.toml",
+    **provider_keys: Any,
+) -> None:
+    """Look at your account, and write a config that watches it.
+
+    It only reads the cloud, overwrites no file, and leaves every fleet in observe mode. It asks
+    only in a terminal. Give an option again for a second subscription, group, region, host or tag.
+
+    Example: fleetwatch init --resource-group tiles-rg --yes
+    """
+    from fleetwatch.cli.process import finish
+    from fleetwatch.services.init.run import Request
+
+    cloud = provider_keys.pop("cloud")
+    keys = provider_keys | {"tags": tag, "endpoint_url": endpoint_url, "ca_file": ca_file}
+    ssh = {"user": user, "key": key, "port": port, "bastion": bastion, "address": address}
+    finish(_init(Request(cloud and str(cloud), keys, ssh, pick or ()), output, may_ask=not yes))
+
+
+async def _init(request: "Request", output: str, *, may_ask: bool) -> ExitCode:
+    from fleetwatch.services.init import config_file
+    from fleetwatch.services.init.run import draft_config
+
+    path = None if output == "-" else Path(os.path.expanduser(output))
+    if path:
+        config_file.refuse_to_overwrite(path)
+    draft = await draft_config(request, _Terminal(may_ask))
+    if path:
+        config_file.create(path, draft.text)
+        say(_next_steps(path, draft))
+    else:
+        say(draft.text.rstrip("\n"))
+    return ExitCode.OK if draft.is_complete else ExitCode.ATTENTION
+
+
+class _Terminal:
+    """Talks on standard error. Without a terminal, each question takes its default."""
+
+    def __init__(self, may_ask: bool) -> None:
+        self._asks = may_ask and bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
+
+    def tell(self, text: str, lead: str = "") -> None:
+        from fleetwatch.reports.terminal.layout import wrapped
+
+        say(wrapped(text, lead), sys.stderr)
+
+    def ask(self, question: str, default: str, read: Callable[[str], _T]) -> _T:
+        while self._asks:
+            print(f"{question} [{plain(default, 60)}]: ", end="", file=sys.stderr, flush=True)
+            if not (line := sys.stdin.readline()):
+                say("", sys.stderr)
+                raise UsageError("nothing was written")
+            try:
+                return read(line.strip())
+            except UsageError as error:
+                say(str(error), sys.stderr)
+        return read("")
+
+
+def _next_steps(path: Path, draft: "Draft") -> str:
+    from fleetwatch.reports.terminal.layout import wrapped
+
+    option = f" --config {shlex.quote(str(path))}"
+    with suppress(source.ConfigError, OSError):
+        option = "" if source.find(None).samefile(path) else option
+    wrote = f"Wrote {path}, which watches {', '.join(draft.fleets)}."
+    if draft.proposals_left_out:
+        wrote += f" It leaves out {count(draft.proposals_left_out, 'proposal')}; --pick chooses."
+    commands = (
+        f"  fleetwatch {name + option:{len(option) + 6}}  # {purpose}"
+        for name, purpose in _NEXT.items()
+    )
+    return "\n".join(
+        [
+            wrapped(wrote),
+            wrapped('No machine is changed until you set mode = "repair" in it. Next:'),
+            "",
+            *commands,
+        ]
+    )

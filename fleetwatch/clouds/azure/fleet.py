@@ -1,0 +1,3 @@
+from fleetwatch.config.fleets.azure import AzureFleet
+
+__all__ = ["AzureFleet"]

@@ -1,0 +1,158 @@
+"""Azure as a provider."""
+
+import glob
+from collections.abc import Iterator, Sequence
+
+from fleetwatch.clouds import grouping
+from fleetwatch.clouds.azure import credentials
+from fleetwatch.clouds.azure.fleet import AzureFleet
+from fleetwatch.clouds.credentials import CredentialSource
+from fleetwatch.clouds.discovery import (
+    Ask,
+    Discovery,
+    Found,
+    Group,
+    InitOption,
+    Keys,
+    OptionError,
+    Place,
+    trial_fleet,
+)
+from fleetwatch.clouds.protocol import Cloud, CloudError
+from fleetwatch.clouds.provider import Actions, Provider, Right
+from fleetwatch.clouds.reporting import silence
+from fleetwatch.model.machine import Machine
+from fleetwatch.model.operation import Failure, Trouble
+from fleetwatch.model.text import did_you_mean, plain
+
+AUTHORITY = InitOption(
+    "--authority", "authority", "URL", "Where to sign in to Azure.", is_shared=True
+)
+
+
+class AzureDiscovery(Discovery):
+    """Looks in each subscription, and groups by resource group and scale set."""
+
+    options = (
+        InitOption(
+            "--subscription",
+            "subscription",
+            "ID",
+            "Azure, by id or name. Default: all that you can see.",
+            repeats=True,
+            picks_place=True,
+        ),
+        InitOption(
+            "--resource-group",
+            "resource_group",
+            "NAME",
+            "Azure. Default: all.",
+            repeats=True,
+            picks_place=True,
+        ),
+        AUTHORITY,
+    )
+    login_commands = ("az login",)
+    first_keys = ("subscription", "resource_group")
+    selector_keys = AzureFleet.selectors
+
+    def is_signed_in(self) -> bool:
+        return credentials.source() is not None
+
+    async def places(self, keys: Keys, ask: Ask) -> list[Place]:
+        from fleetwatch.clouds.azure.discovery import subscriptions
+
+        account = trial_fleet(AzureFleet, keys | {"subscription": "any", "all": True})
+        names = await subscriptions(account)
+        ids = {word.lower(): id_ for id_, name in names.items() for word in (name, id_)}
+        for typed in keys.get("subscription", ()):
+            if typed.lower() not in ids:
+                hint = did_you_mean(typed, ids) or "; `az account list -o table` shows those it can"
+                raise OptionError(plain(f"this login cannot see the subscription {typed}{hint}"))
+        wanted = {ids[typed.lower()] for typed in keys.get("subscription", ())} or names
+        if not wanted:
+            problem = "this login sees no subscription; assign it a role"
+            return [Place("Azure", keys, problem=problem)]
+        return [
+            Place(f"subscription {name}", keys | {"subscription": id_})
+            for id_, name in names.items()
+            if id_ in wanted
+        ]
+
+    async def find(self, keys: Keys) -> list[Found]:
+        from fleetwatch.clouds.azure.discovery import discover
+
+        # Public addresses are read only for a fleet that would dial them.
+        everything = keys | {"all": True, "ssh": {"address": "public"}}
+        return await discover(trial_fleet(AzureFleet, everything))
+
+    async def read(self, place: Place, *, is_only_place: bool) -> list[Place]:
+        """Each resource group is read by itself, since most subscriptions will not have it."""
+        groups = dict.fromkeys(map(str.lower, place.keys.get("resource_group", ())))
+        found: list[Found] = []
+        unread: list[Place] = []
+        for keys in [place.keys | {"resource_group": group} for group in groups] or [place.keys]:
+            try:
+                found += await self.find(keys)
+            except CloudError as error:
+                if is_only_place or error.failure.code != "ResourceGroupNotFound":
+                    unread.append(Place(place.title, keys, problem=_problem(error.failure, keys)))
+        # A fleet that named a group which this subscription lacks could never be listed.
+        existing = sorted({vm.machine.scope for vm in found})
+        keys = place.keys | {"resource_group": existing} if groups else place.keys
+        return [*unread, Place(place.title, keys, found)] if found or not unread else unread
+
+    def groups(self, place: Place) -> Iterator[Group]:
+        for in_group in grouping.split_by(place.found, lambda vm: vm.machine.scope):
+            resource_group = in_group[0].machine.scope
+            parts = grouping.split_by(in_group, lambda vm: vm.group)
+            for vms in parts:
+                selectors: list[Keys]
+                if scale_set := vms[0].group:
+                    by_set = {"names": [f"{glob.escape(scale_set)}_*"]}
+                    selectors = [by_set, *grouping.selectors_for(vms)]
+                else:
+                    selectors = [{}] if len(parts) == 1 else [*grouping.selectors_for(vms)]
+                yield Group(
+                    scale_set or resource_group,
+                    vms,
+                    [{"resource_group": resource_group} | selector for selector in selectors],
+                )
+
+
+def _problem(failure: Failure, keys: Keys) -> str:
+    if failure.kind is Trouble.DENIED and "resource_group" not in keys:
+        return f"{failure.message}, and name it with --resource-group"
+    return failure.message
+
+
+class AzureProvider(Provider[AzureFleet]):
+    name = "azure"
+    title = "Azure"
+    fleet_class = AzureFleet
+    discovery = AzureDiscovery()
+
+    def connect(self, fleet: AzureFleet, runner: object = None) -> Cloud:
+        from fleetwatch.clouds.azure.cloud import AzureCloud
+
+        silence("azure", "msal")
+        return AzureCloud(fleet)
+
+    def credential_source(self, fleet: AzureFleet) -> CredentialSource | None:
+        return credentials.source()
+
+    async def rights(
+        self, fleet: AzureFleet, machines: Sequence[Machine], actions: Actions
+    ) -> list[Right]:
+        from fleetwatch.clouds.azure.rights import rights
+
+        return await rights(fleet, machines, actions)
+
+    async def move_cost(self, fleet: AzureFleet, machines: Sequence[Machine]) -> str:
+        return (
+            "wipes the temporary disk (/mnt or /mnt/resource) and local NVMe disks, and may change "
+            "dynamic addresses. The machine may then wait long for capacity"
+        )
+
+
+AZURE = AzureProvider()

@@ -1,0 +1,3 @@
+from fleetwatch.config.fleets.ec2 import Ec2Fleet
+
+__all__ = ["Ec2Fleet"]

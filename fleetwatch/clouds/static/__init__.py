@@ -1,0 +1,1 @@
+"""Hosts from a list, in no cloud that fleetwatch knows."""

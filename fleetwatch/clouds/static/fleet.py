@@ -1,0 +1,3 @@
+from fleetwatch.config.fleets.static import StaticFleet
+
+__all__ = ["StaticFleet"]
