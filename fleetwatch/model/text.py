@@ -1,7 +1,7 @@
 """Wording of text, shared by every layer."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from itertools import pairwise
 
@@ -27,6 +27,13 @@ def count(number: int, noun: str) -> str:
 def and_more(left_out: int) -> str:
     """The end of a list that was cut short, if it was."""
     return f" and {left_out:,} more" if left_out > 0 else ""
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """For example "a, b and c", or "a, b, c and 2 more"."""
+    if len(names) > most:
+        return ", ".join(names[:most]) + and_more(len(names) - most)
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def span(seconds: float) -> str:

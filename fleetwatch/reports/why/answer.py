@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from fleetwatch.model.event import Entry, timestamp
-from fleetwatch.model.text import count, length, plain
+from fleetwatch.model.text import count, length, plain, some
 from fleetwatch.model.trace import Actor, Happening
 from fleetwatch.notify.sentences import sentence
 from fleetwatch.reports.interruptions import (
@@ -18,7 +18,6 @@ from fleetwatch.reports.times import Calendar, seconds_of
 from fleetwatch.reports.why.evidence import Facts, Sources
 from fleetwatch.reports.why.failures import FailedRun
 from fleetwatch.reports.why.subjects import Subject
-from fleetwatch.reports.wording import some
 from fleetwatch.store.history import Selection
 
 _MOST_GROUPS = 3

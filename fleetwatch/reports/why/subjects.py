@@ -8,10 +8,9 @@ from typing import Literal
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.job import JOBS
-from fleetwatch.model.text import did_you_mean, plain
+from fleetwatch.model.text import did_you_mean, plain, some
 from fleetwatch.policy.tasks import TASKS
 from fleetwatch.reports.why.evidence import CloudHistory, Sources
-from fleetwatch.reports.wording import some
 from fleetwatch.store.history import Known
 
 Kind = Literal["fleet", "machine", "job", "task", "batch-job"]

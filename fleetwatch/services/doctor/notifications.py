@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from fleetwatch.config.settings import Config
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.text import some
 from fleetwatch.notify import channels, relay
 from fleetwatch.policy import mail
-from fleetwatch.reports.wording import some
 from fleetwatch.services.doctor.checks import Check, Status, cause_and_hint
 
 _GRAVEST = "attention.owed"
