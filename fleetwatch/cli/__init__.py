@@ -12,17 +12,20 @@ from fleetwatch.cli import (
     completion,
     demo,
     doctor,
+    events,
     hold,
     hosts,
     init,
     inspect,
     job,
     lab,
-    past,
     repair,
+    report,
+    run,
+    status,
     store,
-    views,
     wait,
+    why,
 )
 from fleetwatch.cli import exec as exec_
 from fleetwatch.cli.options import AsJson, ConfigFile
@@ -89,25 +92,8 @@ def sweep(
     finish(Sweep(dry_run, not no_wait, quiet, as_json).run(config, timeout), as_json=as_json)
 
 
-@app.command()
-def run(config: ConfigFile = None) -> None:
-    """Keep watching: the daemon.
-
-    SIGTERM ends it, and SIGHUP reloads the config.
-
-    Example: fleetwatch run --config /etc/fleetwatch/config.toml
-    """
-    import signal
-
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a config to reload
-
-    from fleetwatch.cli.daemon import serve
-    from fleetwatch.cli.process import finish
-
-    finish(serve(config))
-
-
 # In the order of --help.
+app.command()(run.run)
 app.command()(check.check)
 app.command()(inspect.inspect)
 app.command()(hold.hold)
@@ -118,8 +104,10 @@ app.command()(repair.up)
 app.command()(hold.repin)
 app.command()(init.init)
 app.command()(doctor.doctor)
-views.register(app)
-past.register(app)
+app.command()(status.status)
+app.command()(report.report)
+app.command()(why.why)
+app.command()(events.events)
 app.command()(wait.wait)
 app.command()(hosts.hosts)
 app.command("exec", cls=exec_.WithCommand)(exec_.execute)

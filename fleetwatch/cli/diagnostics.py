@@ -7,7 +7,7 @@ from structlog.processors import format_exc_info
 from structlog.stdlib import ExtraAdder, ProcessorFormatter
 from structlog.typing import EventDict
 
-from fleetwatch.cli import systemd
+from fleetwatch.util import systemd
 from fleetwatch.util.redaction import redact
 
 _NAMES = ("fleet", "machine")

@@ -16,17 +16,15 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import NoReturn, TextIO
 
-from fleetwatch.cli import systemd
 from fleetwatch.cli.output import output
-from fleetwatch.cli.output import reader_has_gone as reader_has_gone
 from fleetwatch.cli.output import say as say
 from fleetwatch.config.source import ConfigError
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.notify.sentences import stamped
 from fleetwatch.services.arguments import duration_option as duration_option
-from fleetwatch.services.errors import Unreachable as Unreachable
-from fleetwatch.services.errors import UsageError as UsageError
+from fleetwatch.services.errors import Unreachable, UsageError
 from fleetwatch.store.errors import StoreError
+from fleetwatch.util import systemd
 
 _STOP_DEADLINE = 4.5
 _LAST_OUTPUT = 0.5  # seconds that a process which was told to stop waits for its reader

@@ -1,123 +1,68 @@
-"""`fleetwatch report`: what happened, and what it cost."""
+"""`fleetwatch report`."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
-from rich.text import Text
+import typer
 
-from fleetwatch.cli import reading, targets
-from fleetwatch.cli.process import UsageError, say
+from fleetwatch.cli.options import AsJson, ConfigFile
+from fleetwatch.cli.output import say, write_result
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.text import count, plain
-from fleetwatch.reports.folding import short_names
-from fleetwatch.reports.terminal import layout
-from fleetwatch.reports.times import dated
-from fleetwatch.reports.usage import export, words
-from fleetwatch.reports.usage.figures import FleetUsage, Usage, gather
-from fleetwatch.reports.usage.page import DOCTYPE, page
-
-_WEEK = 7 * 86400
-_MOST_MACHINES, _MOST_CARDS = 10, 3
-_HEADINGS = ("MACHINE", "UP", "EVICT", "FAULT", "REPAIR", "FAILED", "BROKEN")
+from fleetwatch.model.text import plain
+from fleetwatch.services.errors import UsageError
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    fleets: Sequence[str]
-    since: str | None
-    until: str | None
-    in_full: bool
-    as_json: bool
-    as_csv: bool
-    html: Path | None
+def report(
+    fleets: Annotated[
+        list[str] | None, typer.Argument(metavar="[FLEET]...", help="Default: every fleet.")
+    ] = None,
+    config: ConfigFile = None,
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help='Such as 12h, yesterday or "1 Mar". Default: 7d.'),
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Default: now.")] = None,
+    in_full: Annotated[
+        bool, typer.Option("--all", "-a", help="List every machine, not only the worst.")
+    ] = False,
+    as_json: AsJson = False,
+    as_csv: Annotated[
+        bool, typer.Option("--csv", help="Print a row for each fleet and each machine.")
+    ] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write one page with charts; - is standard output."),
+    ] = None,
+) -> None:
+    """Say what happened, and what it cost.
 
-    async def run(self, config_file: Path | None) -> ExitCode:
-        if self.as_json + self.as_csv + (self.html is not None) > 1:
+    Availability, evictions, faults, repairs, failed jobs and bad cards, per fleet and machine.
+    Money needs hourly_price on the fleet.
+
+    Example: fleetwatch report --since 12h --html night.html
+    """
+    from fleetwatch.cli import process
+    from fleetwatch.reports.terminal.usage import text
+    from fleetwatch.reports.usage import export, page, words
+    from fleetwatch.services import reading
+    from fleetwatch.services.report import read_usage, save_page
+
+    async def work() -> ExitCode:
+        if [as_json, as_csv, html is not None].count(True) > 1:
             raise UsageError("give only one of --json, --csv and --html")
-        config = reading.read_config(config_file)
-        named = {each.name: each for each in (targets.fleet_named(n, config) for n in self.fleets)}
-        with closing(await reading.open_store(config)) as store:
-            at = (await store.survey.clock())()
-            asked, until = self._range(at.wall)
-            kept = at.wall - config.keep_history
-            if until <= kept:
-                raise UsageError(f"keep_history keeps nothing from before {dated(kept)}")
-            fleets = [*named.values()] or config.fleet
-            usage = await gather(fleets, store, at, max(asked, kept), until, config.currency)
-        self._give(replace(usage, is_cut=asked < kept))
+        usage = await read_usage(fleets or (), since, until, reading.read_config(config))
+        if as_json:
+            write_result(f"{json.dumps(export.document(usage))}\n")
+        elif as_csv:
+            write_result(export.spreadsheet(usage).encode())  # a file is UTF-8 in any locale
+        elif html is None:
+            write_result(f"{text(usage, in_full=in_full)}\n")
+        elif str(html) == "-":
+            write_result(page.page(usage, in_full=in_full).encode())
+        else:
+            save_page(page.page(usage, in_full=in_full), html)
+            say(f"{words.headline(usage)}\nWrote {plain(str(html))}.")
         return ExitCode.OK
 
-    def _range(self, now: float) -> tuple[float, float]:
-        since = reading.time_option("--since", self.since, now)
-        until = reading.time_option("--until", self.until, now)
-        end = min(until.end, now) if until else now
-        start = since.start if since else end - _WEEK
-        if start >= end:
-            raise UsageError(f"--since, {dated(start)}, must be before the end, {dated(end)}")
-        return start, end
-
-    def _give(self, usage: Usage) -> None:
-        if self.as_json:
-            reading.write(f"{json.dumps(export.document(usage))}\n")
-        elif self.as_csv:
-            reading.write(export.spreadsheet(usage).encode())  # a file is UTF-8 in any locale
-        elif self.html is None:
-            reading.write(f"{layout.painted(_text(usage, self.in_full))}\n")
-        elif str(self.html) == "-":
-            reading.write(page(usage, in_full=self.in_full).encode())
-        else:
-            _save(page(usage, in_full=self.in_full), self.html)
-            say(f"{words.headline(usage)}\nWrote {plain(str(self.html))}.")
-
-
-def _save(text: str, path: Path) -> None:
-    named = plain(str(path))
-    try:
-        if path.is_file():
-            with path.open("rb") as old:
-                if old.read(len(DOCTYPE)).lower() not in (b"", DOCTYPE.encode()):
-                    raise UsageError(f"{named} exists and is not a page; give --html another name")
-        path.write_bytes(text.encode())
-    except OSError as error:
-        raise UsageError(f"cannot write {named}: {error.strerror}; name another file") from None
-
-
-def _text(usage: Usage, in_full: bool) -> Iterator[Text]:
-    yield from layout.paragraph(words.period(usage))
-    yield from layout.paragraph(words.headline(usage), "bold")
-    for fleet in usage.fleets:
-        yield Text()
-        yield from _fleet(fleet, usage.currency, in_full)
-    yield Text()
-    yield from layout.paragraph(" ".join(words.notes(usage)), "dim")
-
-
-def _fleet(fleet: FleetUsage, currency: str, in_full: bool) -> Iterator[Text]:
-    settings = fleet.fleet
-    yield Text(f"Fleet {settings.name}: {settings.cloud}, {settings.mode} mode", "bold")
-    if not fleet.machines:
-        yield Text("  No machine of it is on record for this time.")
-        return
-    facts = [(f"  {label}", said) for label, said in words.facts(fleet, currency)]
-    labels = short_names(card.machine for card in fleet.bad_cards)
-    for index, card in enumerate(fleet.bad_cards[: None if in_full else _MOST_CARDS]):
-        said = f"{labels[card.machine]}, {words.when(card.found)}: {card.message}"
-        said += f" ({card.card})" if card.card else ""
-        facts.append(("" if index else "  Bad cards", plain(said, 600)))
-    if not in_full and (more := len(fleet.bad_cards[_MOST_CARDS:])):
-        facts.append(("", f"and {count(more, 'more card')}"))
-    yield from layout.columns(facts, heading=False)
-
-    machines, rest = words.worst(fleet, None if in_full else _MOST_MACHINES)
-    if machines:
-        headings = [*_HEADINGS, *([] if settings.hourly_price is None else [plain(currency, 12)])]
-        names = [each.timeline.name for each in machines]
-        labels = {name: plain(name, 256) for name in names} if in_full else short_names(names)
-        rows = [[labels[e.timeline.name], *words.cells(e, fleet), ""] for e in machines]
-        yield Text()
-        yield from layout.columns([[*headings, ""], *rows], right=range(1, len(headings)))
-        if rest:
-            yield from layout.paragraph(f"{rest} --all lists them.")
+    process.finish(work(), as_json=as_json)

@@ -1,76 +1,50 @@
-"""`why`: a few sentences, and then the evidence."""
+"""`fleetwatch why`. It only reads, so it works beside a daemon or with none."""
 
 import json
-import shutil
 import sys
-import textwrap
-import time
-from collections.abc import Iterator
-from contextlib import closing
-from pathlib import Path
+from typing import Annotated
 
-from fleetwatch import clouds
-from fleetwatch.cli import reading
-from fleetwatch.cli.process import UsageError, duration_option, say
-from fleetwatch.clouds.protocol import Cloud
-from fleetwatch.config.settings import Fleet
+import typer
+
+from fleetwatch.cli.options import AsJson, ConfigFile
+from fleetwatch.cli.output import say, write_result
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.text import plain
-from fleetwatch.reports.times import dated
-from fleetwatch.reports.why import why
-from fleetwatch.reports.why.answer import Answer
-from fleetwatch.reports.why.evidence import Sources
-from fleetwatch.reports.why.subjects import BadName
-from fleetwatch.store.errors import StoreError
-
-_WIDEST = 100
 
 
-async def explain(
-    name: str, at: str | None, timeout: str, offline: bool, config_file: Path | None, as_json: bool
-) -> ExitCode:
-    now, patience = time.time(), duration_option("--timeout", timeout)
-    period = reading.time_option("--at", at, now)
-    if period and period.start > now:
-        raise UsageError(f"--at {plain(at or '')} is {dated(period.start)}, which is yet to come")
-    config = reading.read_config(config_file)
-    with closing(await reading.store_or_blank(config)) as store:
-        connect = None if offline else _connect
-        sources = Sources(config.fleet, store, now, config.keep_history, connect, patience)
-        try:
-            answer = await why(name.strip().encode(errors="replace").decode(), period, sources)
-        except BadName as error:
-            problems = [
-                plain(f"fleet {fleet} could not be asked about it: {heard.problem}")
-                for fleet, heard in sources.cloud_histories.items()
-                if heard.problem
-            ]
-            kind = StoreError if problems else UsageError  # what cannot be reached exits 3
-            raise kind("\n".join([str(error), *problems])) from None
-    said = json.dumps(answer.as_json()) if as_json else "\n".join(_lines(answer))
-    reading.write(f"{said}\n")
-    return ExitCode.UNREACHABLE if answer.problems else ExitCode.OK
+def why(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A machine, job, fleet, or Batch JOB/TASK.")
+    ],
+    at: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="When it went wrong. Default: the latest failure."),
+    ] = None,
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long to wait for a cloud's records.")
+    ] = "30s",
+    offline: Annotated[bool, typer.Option("--offline", help="Ask no cloud.")] = False,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say why a machine, a job or a Batch task failed, with the evidence.
+
+    For a time that fleetwatch did not watch, it asks the cloud's own records.
+
+    Example: fleetwatch why a10-17 --at "yesterday 14:02"
+    """
+    from fleetwatch.cli import process
+    from fleetwatch.reports.terminal.why import lines
+    from fleetwatch.services.why import explain
+
+    async def work() -> ExitCode:
+        answer = await explain(name, at, timeout, config, offline=offline, on_asking=_say_asking)
+        text = json.dumps(answer.as_json()) if as_json else "\n".join(lines(answer))
+        write_result(f"{text}\n")
+        return ExitCode.UNREACHABLE if answer.problems else ExitCode.OK
+
+    process.finish(work(), as_json=as_json)
 
 
-def _connect(fleet: Fleet) -> Cloud:
+def _say_asking(fleet: str) -> None:
     if sys.stderr.isatty():
-        say(f"Asking the cloud about fleet {fleet.name}...", sys.stderr)
-    return clouds.connect(fleet)
-
-
-def _lines(answer: Answer) -> Iterator[str]:
-    yield from map(_fitted, answer.sentences)
-    if answer.timeline:
-        yield ""
-    for step in answer.timeline:
-        stamp = f"{dated(step.at)}  "
-        yield _fitted(f"{stamp}{step.text} [{plain(step.source)}]", indent=len(stamp))
-
-
-def _fitted(text: str, indent: int = 0) -> str:
-    if not sys.stdout.isatty():
-        return text
-    width = max(min(shutil.get_terminal_size().columns, _WIDEST), indent + 20)
-    return textwrap.fill(
-        text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
-    )
+        say(f"Asking the cloud about fleet {fleet}...", sys.stderr)

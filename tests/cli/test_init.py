@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.cli.process import UsageError
 from fleetwatch.clouds import load_config
 from fleetwatch.clouds.discovery import Found, Place
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.services.errors import UsageError
 from fleetwatch.services.init import config_file
 from fleetwatch.services.init.options import fleet_of
 from fleetwatch.services.init.proposals import propose

@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import pytest
 
-from fleetwatch.cli import systemd
+from fleetwatch.util import systemd
 
 
 @pytest.fixture(params=["path", "abstract"])

@@ -1,21 +1,23 @@
 """What `status` shows: alarms first, then the fleets, their machines and the jobs."""
 
+import shutil
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rich.text import Text
 
-from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.exit_code import ExitCode, worst
 from fleetwatch.model.repair import Remedy
 from fleetwatch.model.text import count, length, plain, span
+from fleetwatch.notify.sentences import stamped
 from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.policy.standing import Standing
 from fleetwatch.reports import documents
 from fleetwatch.reports.snapshot import Concern, FleetStatus, Snapshot, since
 from fleetwatch.reports.terminal import layout, table
 
-LOUD = "bold reverse red"
+_LOUD = "bold reverse red"
 _MOST_PROBLEMS = 6  # of one fleet
 _MOST_IN_DETAIL = 5
 _DOUBTS = ("stale", "unreachable", "daemon", "command")
@@ -47,8 +49,8 @@ class Board:
 
     @property
     def exit_code(self) -> ExitCode:
-        of_jobs = ExitCode(any(each.needs_attention for each in self.jobs))
-        return max(self.snapshot.exit_code, of_jobs)
+        of_jobs = [ExitCode.ATTENTION for job in self.jobs if job.needs_attention]
+        return worst([self.snapshot.exit_code, *of_jobs])
 
     @property
     def gist(self) -> object:
@@ -76,12 +78,31 @@ class Board:
         }
 
 
+def text(board: Board, *, in_full: bool) -> str:
+    return layout.painted(lines(board, in_full=in_full))
+
+
+def screen(board: Board, trouble: str, *, in_full: bool) -> str:
+    """As much as fits the terminal, to be drawn over the last reading."""
+    shown = [Text(stamped("Ctrl-C ends this."), "dim")]
+    shown += layout.paragraph(plain(trouble, 1000), _LOUD) if trouble else []
+    shown += lines(board, in_full=in_full)
+    columns, height = shutil.get_terminal_size()
+    if len(shown) > height:
+        hidden = count(len(shown) - height + 1, "more line")
+        shown[height - 1 :] = [Text(f"... {hidden}; name a fleet or machines", "dim")]
+    for line in shown:
+        line.truncate(columns - 1)
+    # Home, and overwrite: clearing the screen first would flicker.
+    return "\x1b[H" + layout.painted(shown).replace("\n", "\x1b[K\n") + "\x1b[J"
+
+
 def lines(board: Board, *, in_full: bool) -> Iterator[Text]:
     shot = board.snapshot
     for problem in shot.problems:
         if problem.code == "stale":
             said = f"STALE: fleet {problem.fleet}: {problem.message}."
-            yield from layout.paragraph(plain(said, 1000), LOUD)
+            yield from layout.paragraph(plain(said, 1000), _LOUD)
     for fleet in shot.fleets:
         yield from _fleet(fleet, shot, in_full)
     machines = table.in_order([_timed(each, shot) if each.note else each for each in shot.machines])
@@ -195,5 +216,5 @@ def _detail(machine: Standing, shot: Snapshot) -> Iterator[Text]:
     ]
     if record.parking and record.parking.until > now:
         said.append((f"Parked for {length(record.parking.until - now)} more.", ""))
-    for text, style in said:
-        yield from layout.paragraph(plain(text, 1000), style, "  ")
+    for fact, style in said:
+        yield from layout.paragraph(plain(fact, 1000), style, "  ")

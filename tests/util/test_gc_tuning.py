@@ -3,15 +3,15 @@ import sys
 
 PROGRAM = """
 import asyncio, gc, weakref
-from fleetwatch.cli import collector
+from fleetwatch.util import gc_tuning
 
 class Knot:
     def __init__(self):
         self.itself = self
 
 async def main():
-    collector._LOOK_EVERY = 0
-    collector.Collector()
+    gc_tuning._LOOK_EVERY = 0
+    gc_tuning.Collector()
     full = gc.get_stats()[2]["collections"]
     for _ in range(30):
         passing = [[] for _ in range(50_000)]

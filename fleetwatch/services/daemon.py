@@ -1,7 +1,6 @@
-"""`fleetwatch run`: signals, reloads and systemd. A reload is a new engine on the same store."""
+"""The daemon: keep an engine running. A reload is a new engine on the same store."""
 
 import asyncio
-import signal
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
@@ -9,10 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fleetwatch import __version__, app
-from fleetwatch.cli import systemd
-from fleetwatch.cli.collector import Collector
-from fleetwatch.cli.process import acting, on_stop_signal, say_news
-from fleetwatch.config import source
 from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.store import shown
@@ -20,11 +15,12 @@ from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.world import wait_for
 from fleetwatch.model.event import Entry
-from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import plain
 from fleetwatch.notify.sentences import sentence
 from fleetwatch.reports.terminal import table
 from fleetwatch.store.errors import StoreAway, StoreError
+from fleetwatch.util import systemd
+from fleetwatch.util.gc_tuning import Collector
 from fleetwatch.util.log import log
 from fleetwatch.util.tasks import background_tasks
 
@@ -33,42 +29,45 @@ if TYPE_CHECKING:
 
 
 _LONGEST_BEAT = 10.0
-_REDIAL = 1.0
+_RECONNECT_EVERY = 1.0
 
 
-async def serve(config_file: Path | None) -> ExitCode:
-    with acting():
-        return await _Daemon(source.find(config_file)).serve()
+class Daemon:
+    """Runs until it is told to stop. It outlasts a lost database and a bad new config."""
 
-
-class _Daemon:
-    def __init__(self, config_file: Path) -> None:
-        self._config_file = config_file
+    def __init__(self, config_file: Path, tell: Callable[[str], None]) -> None:
+        self._config_file, self._tell = config_file, tell
         self._signalled = asyncio.Event()
         self._collector = Collector()
         self._stopping = False
         self._awaits_store = self._has_started = False
         self._web: Server | None = None
 
-    async def serve(self) -> ExitCode:
-        on_stop_signal(self._stop, ExitCode.OK)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._signalled.set)
+    def stop(self) -> None:
+        self._stopping = True
+        self._signalled.set()
+        systemd.notify("STOPPING=1")
+
+    def ask_to_reload(self) -> None:
+        self._signalled.set()
+
+    async def serve(self) -> None:
         config = app.read_config(self._config_file)
         async with AsyncExitStack() as stack:
             if config.listen:
                 from fleetwatch.web.server import serving
 
                 self._web = await stack.enter_async_context(serving(config))
-                say_news(f"The page, the API and the metrics are at {self._web.url}")
-            return await self._run(config)
+                self._tell(f"The page, the API and the metrics are at {self._web.url}")
+            await self._run(config)
 
-    async def _run(self, config: Config | None) -> ExitCode:
+    async def _run(self, config: Config | None) -> None:
         while config and not self._stopping:
             current, ended = config, False
             try:
-                async with app.running(current, _print_events, daemon=True) as engine:
+                async with app.running(current, self._tell_events, daemon=True) as engine:
                     with self._web.watching(engine) if self._web else nullcontext():
-                        config, ended = await self._tend(engine, current), True
+                        config, ended = await self._watch(engine, current), True
             except StoreError as error:
                 if ended:
                     log.error("%s", error)  # only the log file is behind; the next run mends that
@@ -76,13 +75,7 @@ class _Daemon:
                     config = await self._await_store(error, current)
                 else:
                     raise
-        say_news("Stopped.")
-        return ExitCode.OK
-
-    def _stop(self) -> None:
-        self._stopping = True
-        self._signalled.set()
-        systemd.notify("STOPPING=1")
+        self._tell("Stopped.")
 
     async def _await_store(self, error: StoreAway, config: Config) -> Config:
         if not self._awaits_store:
@@ -90,18 +83,18 @@ class _Daemon:
         self._awaits_store = True
         # Ready, or systemd would give up on a daemon that is doing all that it can.
         systemd.notify("READY=1", "WATCHDOG=1", "STATUS=Waiting for the database")
-        await wait_for(self._signalled, _REDIAL)
+        await wait_for(self._signalled, _RECONNECT_EVERY)
         return self._take_reload(config) or config
 
-    async def _tend(self, engine: Engine, config: Config) -> Config | None:
+    async def _watch(self, engine: Engine, config: Config) -> Config | None:
         """Returns the config to go on with, or None to stop."""
         self._awaits_store = False
         fleets = ", ".join(f"{fleet.name} ({fleet.mode})" for fleet in config.fleet)
-        say_news(f"Version {__version__} is watching {fleets}. Events: {config.event_log}")
+        self._tell(f"Version {__version__} is watching {fleets}. Events: {config.event_log}")
         if config.store:
-            say_news(f"It shares them with every replica on {shown(config.store)}.")
+            self._tell(f"It shares them with every replica on {shown(config.store)}.")
         systemd.notify("READY=1")
-        report = partial(_report_first_round, engine, self._after_start)
+        report = partial(self._report_first_round, engine)
         beat = min((systemd.watchdog_seconds() or _LONGEST_BEAT * 3) / 3, _LONGEST_BEAT)
         async with background_tasks() as tasks:
             tasks.create_task(Faults(None).supervise("the first round", report))
@@ -113,10 +106,21 @@ class _Daemon:
                     return fresh
         return None
 
-    def _after_start(self) -> None:
+    def _tell_events(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self._tell(sentence(entry))
+
+    async def _report_first_round(self, engine: Engine) -> None:
+        await engine.settled(follow_through=False)
         if not self._has_started:  # a reload's growth is the old engine's garbage
             self._has_started = True
             self._collector.accept_size()
+        self._tell(f"First round done. {table.tally(engine.records())}.")
+        with suppress(StoreError):  # the fleets meet the same error, and report it
+            for abandoned in await engine.abandoned():
+                log.error("%s", plain(f"{abandoned.record.machine.name} was {abandoned.note}"))
+            for problem in await engine.abandoned_jobs():
+                log.error("%s", plain(problem.message))
 
     def _take_reload(self, config: Config, store_problem: str | None = None) -> Config | None:
         if self._stopping or not self._signalled.is_set():
@@ -143,7 +147,7 @@ class _Daemon:
             log.error("the reload was refused; keeping the old config")
             systemd.notify("READY=1")
             return None
-        say_news(f"Reloaded {self._config_file}.")
+        self._tell(f"Reloaded {self._config_file}.")
         return fresh
 
 
@@ -152,19 +156,3 @@ def _status(engine: Engine) -> str:
     if alarm := max(engine.alarms(), key=lambda alarm: alarm.stops_work, default=None):
         return plain(f"FAILING: fleet {alarm.fleet}: {alarm.message} ({tally})", 1000)
     return tally
-
-
-def _print_events(entries: Sequence[Entry]) -> None:
-    for entry in entries:
-        say_news(sentence(entry))
-
-
-async def _report_first_round(engine: Engine, on_end: Callable[[], None]) -> None:
-    await engine.settled(follow_through=False)
-    on_end()
-    say_news(f"First round done. {table.tally(engine.records())}.")
-    with suppress(StoreError):  # the fleets meet the same error, and report it
-        for debt in await engine.abandoned():
-            log.error("%s", plain(f"{debt.record.machine.name} was {debt.note}"))
-        for problem in await engine.abandoned_jobs():
-            log.error("%s", plain(problem.message))

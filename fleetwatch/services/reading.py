@@ -1,16 +1,12 @@
 """What the commands that only read have in common. They load no SSH, SDK or engine."""
 
 import os
-import sys
 from contextlib import closing
 from pathlib import Path
 
-from fleetwatch.cli.process import UsageError
 from fleetwatch.clouds import load_config
 from fleetwatch.config import source
 from fleetwatch.config.settings import Config
-from fleetwatch.model.text import plain
-from fleetwatch.reports import times
 from fleetwatch.store import opening, sqlite
 from fleetwatch.store.store import Store
 
@@ -35,29 +31,5 @@ async def store_or_blank(config: Config) -> Store:
 
 
 def _is_closed(folder: Path) -> bool:
-    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     return not os.access(nearest, os.X_OK)
-
-
-def write(output: str | bytes) -> bool:
-    """Returns whether anybody still reads. A full disk is an error, unlike a reader who left."""
-    try:
-        if isinstance(output, bytes):
-            sys.stdout.buffer.write(output)
-        else:
-            sys.stdout.write(output)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        return False
-    except OSError as error:
-        raise UsageError(f"cannot write the output: {error.strerror}") from None
-    return True
-
-
-def time_option(flag: str, typed: str | None, now: float) -> times.Period | None:
-    if typed is None:
-        return None
-    try:
-        return times.parse(typed, now)
-    except times.BadTime as error:
-        raise UsageError(f'{flag} "{plain(typed, 80)}" {error}') from None

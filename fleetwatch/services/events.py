@@ -1,0 +1,99 @@
+"""`events`: the stored events that pass a person's filters, and those still to come."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from fleetwatch.config.settings import Config
+from fleetwatch.model.catalogue import SENTENCES
+from fleetwatch.model.event import Entry
+from fleetwatch.model.text import did_you_mean, plain
+from fleetwatch.reports.times import dated
+from fleetwatch.services.arguments import time_option
+from fleetwatch.services.errors import UsageError
+from fleetwatch.store.event_tail import EventTail
+from fleetwatch.store.history import History, Selection
+from fleetwatch.store.store import Store
+
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Filters:
+    """As they were typed."""
+
+    since: str | None
+    until: str | None
+    fleets: Sequence[str]
+    machines: Sequence[str]
+    kinds: Sequence[str]
+
+    def names(self, name: str, machine_id: str) -> bool:
+        return any(
+            pattern in (machine_id, name) or fnmatchcase(name.lower(), pattern.lower())
+            for pattern in self.machines
+        )
+
+
+async def select(filters: Filters, config: Config, history: History, now: float) -> Selection:
+    """A name that matches nothing is an error."""
+    since = time_option("--since", filters.since, now)
+    until = time_option("--until", filters.until, now)
+    if since and until and since.start > until.end:
+        raise UsageError(
+            f"--since is {dated(since.start)}, after --until, {dated(until.end)}; give their dates"
+        )
+    logged = await history.kinds()
+    fleets = {fleet.name for fleet in config.fleet} | {fleet for fleet, _ in logged}
+    for name in filters.fleets:
+        _require(name in fleets, "fleet", name, fleets)
+    names = {*SENTENCES, *(kind for _, kind in logged)}
+    kinds = [form for pattern in filters.kinds for form in _forms(pattern, names)]
+    machines = await history.machines() if filters.machines else []
+    for name in filters.machines:
+        one = replace(filters, machines=[name])
+        is_known = any(one.names(machine.name, machine.id) for machine in machines)
+        _require(is_known, "machine", name, {machine.name for machine in machines})
+    ids = {machine.id for machine in machines if filters.names(machine.name, machine.id)}
+    return Selection(
+        since.start if since else None,
+        until.end if until else None,
+        filters.fleets or None,
+        ids or None,
+        kinds or None,
+    )
+
+
+async def follow(
+    store: Store, after: int, selection: Selection, filters: Filters, stop: asyncio.Event
+) -> AsyncIterator[list[Entry]]:
+    """A page at a time. An empty one at each poll lets the caller see that its reader has gone."""
+    tail = EventTail(store, after)
+    selection = replace(selection, machine_ids=None)  # a new machine may take a wanted name
+
+    def is_wanted(entry: Entry) -> bool:
+        machine = entry.get("machine", ""), entry.get("machine_id", "")
+        is_named = not filters.machines or (all(machine) and filters.names(*machine))
+        return is_named and selection.admits(entry)
+
+    while not stop.is_set():
+        entries: list[Entry] = await anext(tail, [])
+        yield list(filter(is_wanted, entries))
+        if not entries:
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _forms(pattern: str, names: Collection[str]) -> list[str]:
+    """Either half of a name will do: "machine", or "evicted"."""
+    forms = [form.format(pattern.lower()) for form in ("{}", "{}.*", "*.{}")]
+    is_known = any(map(Selection(kinds=forms).admits_kind, names))
+    _require(
+        is_known, "kind of event", pattern, {*names, *(name.partition(".")[2] for name in names)}
+    )
+    return forms
+
+
+def _require(is_known: bool, noun: str, typed: str, choices: Collection[str]) -> None:
+    if not is_known:
+        raise UsageError(plain(f"no {noun} is named {typed}{did_you_mean(typed, choices)}"))

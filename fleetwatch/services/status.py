@@ -1,0 +1,73 @@
+"""`status`: read the store, once or again and again."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from fleetwatch.config.settings import Config
+from fleetwatch.jobs.ledger import standings
+from fleetwatch.model.moment import Moment
+from fleetwatch.reports import folding, snapshot
+from fleetwatch.reports.snapshot import Snapshot
+from fleetwatch.reports.terminal.board import Board
+from fleetwatch.services import targets
+from fleetwatch.store.errors import StoreError
+from fleetwatch.store.store import Store
+
+_EVERY = 2.0
+_REST = 5  # times as long as a reading took, so that watching a huge fleet stays cheap
+
+
+class StatusReader:
+    """Reads how fleets and jobs stood when fleetwatch last looked."""
+
+    def __init__(self, config: Config, store: Store, clock: Callable[[], Moment]) -> None:
+        self._config, self._store, self._clock = config, store, clock
+
+    async def read(self, names: Sequence[str] = ()) -> Board:
+        """Of these fleets and machines, or else of all."""
+        whole = await snapshot.take(self._config.fleet, self._store, self._clock())
+        board = Board(whole, await standings(self._store, self._config))
+        return board.narrowed(*_chosen(names, whole)) if names else board
+
+    async def watch(self, first: Board, stop: asyncio.Event) -> AsyncIterator[tuple[Board, str]]:
+        """Each reading from the first on, and why it is out of date, if it is."""
+        now = asyncio.get_running_loop().time
+        latest, trouble, took = first, "", 0.0
+        while not stop.is_set():
+            yield latest, trouble
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), max(_EVERY, _REST * took))
+            began = now()
+            try:
+                latest, trouble = await self.read(), ""
+            except StoreError as error:
+                trouble = f"The store cannot be read, so this is out of date: {error}"
+            if first.choice:  # by id, so that a machine's end is not an error
+                latest = latest.narrowed(*first.choice)
+            took = now() - began
+
+
+def _chosen(names: Sequence[str], whole: Snapshot) -> tuple[set[str], set[str]]:
+    """The fleets that are meant whole, and the ids of machines."""
+    records = {fleet.name: [machine.record for machine in fleet.machines] for fleet in whole.fleets}
+    for abandoned in whole.abandoned:
+        records.setdefault(abandoned.record.fleet, []).append(abandoned.record)
+    machines, exact = set(), []
+    for name in names:
+        # Reading harms nothing, so a name may be shared, a pattern, or as the table shortens it.
+        pattern = name.replace(folding.GAP, "*").replace("[", "[[]")
+        matches = {
+            machine.record.machine.id
+            for machine in whole.machines
+            if fnmatchcase(machine.record.machine.name, pattern)
+        }
+        machines |= matches
+        if not matches or name in records:
+            exact.append(name)
+    fleets = {name for name in exact if name in records}
+    rest = [name for name in exact if name not in fleets]
+    found = targets.among(rest, records) if rest else []
+    fleets |= {target.fleet for target in found if target.is_fleet}
+    return fleets, machines | {target.machine_id for target in found if target.machine_id}

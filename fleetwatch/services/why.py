@@ -1,0 +1,54 @@
+"""`why`: ask the store, and the clouds where it does not know."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from fleetwatch import clouds
+from fleetwatch.clouds.protocol import Cloud
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model.text import plain
+from fleetwatch.reports.times import dated
+from fleetwatch.reports.why import why
+from fleetwatch.reports.why.answer import Answer
+from fleetwatch.reports.why.evidence import Sources
+from fleetwatch.reports.why.subjects import BadName
+from fleetwatch.services import reading
+from fleetwatch.services.arguments import duration_option, time_option
+from fleetwatch.services.errors import UsageError
+from fleetwatch.store.errors import StoreError
+
+
+async def explain(
+    name: str,
+    at: str | None,
+    timeout: str,
+    config_file: Path | None,
+    *,
+    offline: bool,
+    on_asking: Callable[[str], None],  # told each fleet whose cloud is about to be asked
+) -> Answer:
+    def connect(fleet: Fleet) -> Cloud:
+        on_asking(fleet.name)
+        return clouds.connect(fleet)
+
+    now, seconds = time.time(), duration_option("--timeout", timeout)
+    period = time_option("--at", at, now)
+    if period and period.start > now:
+        raise UsageError(f"--at {plain(at or '')} is {dated(period.start)}, which is yet to come")
+    config = reading.read_config(config_file)
+    with closing(await reading.store_or_blank(config)) as store:
+        sources = Sources(
+            config.fleet, store, now, config.keep_history, None if offline else connect, seconds
+        )
+        try:
+            return await why(name.strip().encode(errors="replace").decode(), period, sources)
+        except BadName as error:
+            problems = [
+                plain(f"fleet {fleet} could not be asked about it: {heard.problem}")
+                for fleet, heard in sources.cloud_histories.items()
+                if heard.problem
+            ]
+            kind = StoreError if problems else UsageError  # what cannot be reached exits 3
+            raise kind("\n".join([str(error), *problems])) from None
