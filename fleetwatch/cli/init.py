@@ -11,14 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
 
 from fleetwatch.cli.output import say
-from fleetwatch.clouds.discovery import InitOption
-from fleetwatch.config import source
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import count, plain
 from fleetwatch.services.errors import UsageError
-from fleetwatch.services.init.options import cloud_names, provider_options
 
 if TYPE_CHECKING:
     from fleetwatch.services.init.run import Draft, Request
@@ -37,8 +35,27 @@ class Address(StrEnum):
     PUBLIC = "public"
 
 
+class InitCommand(TyperCommand):
+    """Builds its options on first use. The providers that give them are too slow for --help."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        del self.params, self.callback  # so that __getattr__ is asked for them
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("params", "callback"):
+            raise AttributeError(name)
+        alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+        alone.command()(_with_provider_options(init))
+        built = typer.main.get_command(alone)
+        self.params, self.callback = built.params, built.callback
+        return getattr(self, name)
+
+
 def _with_provider_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add --cloud and each provider's options to the signature from which Typer builds it."""
+    from fleetwatch.clouds.discovery import InitOption
+    from fleetwatch.services.init.options import cloud_names, provider_options
 
     def parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:
         annotation = Annotated[kind | None, option]
@@ -59,12 +76,15 @@ def _with_provider_options(command: Callable[..., None]) -> Callable[..., None]:
     *common, _provider_keys = inspect.signature(command).parameters.values()
     at = [declared.name for declared in common].index("ca_file")
     parameters = [cloud, *own, *common[:at], *shared, *common[at:]]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {declared.name: declared.annotation for declared in parameters}
-    return command
+
+    def with_options(**options: Any) -> None:
+        command(**options)
+
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {declared.name: declared.annotation for declared in parameters}
+    return with_options
 
 
-@_with_provider_options
 def init(
     *,
     tag: Annotated[
@@ -158,6 +178,7 @@ class _Terminal:
 
 
 def _next_steps(path: Path, draft: "Draft") -> str:
+    from fleetwatch.config import source
     from fleetwatch.reports.terminal.layout import wrapped
 
     option = f" --config {shlex.quote(str(path))}"

@@ -34,6 +34,14 @@ def test_help_loads_no_sdk():
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_the_list_of_commands_loads_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "fleetwatch", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "fleetwatch.cli.wait" in loaded
+    assert not loaded & {"pydantic", "asyncio", "rich", "fleetwatch.clouds", "fleetwatch.engine"}
+
+
 async def test_completion(lab, fleetwatch):
     await lab.add("g5-1", "ec2", running=False)
     await lab.add("g5-$(touch pwned)", "ec2", running=False)

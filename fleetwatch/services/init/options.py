@@ -58,7 +58,7 @@ def accounts(cloud: str | None, typed: Mapping[str, Any]) -> list[Keys]:
 
 
 def ssh_keys(typed: Mapping[str, Any]) -> Keys:
-    from fleetwatch.ssh.keys import check_key  # --help imports this module, and must not load SSH
+    from fleetwatch.ssh.keys import check_key  # here, so that `init --help` loads no SSH
 
     given = _given(typed)
     with blaming_options():
