@@ -20,7 +20,7 @@ from fleetwatch.engine.faults import Faults
 from fleetwatch.engine.fenced import FencedCommands, FencedSshClient
 from fleetwatch.engine.mail import last_post
 from fleetwatch.engine.mail.office import Office
-from fleetwatch.engine.outcome import Outcome, Problem
+from fleetwatch.engine.outcome import Outcome
 from fleetwatch.engine.world import World
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.model.alarm import Alarm, Cause
@@ -31,6 +31,7 @@ from fleetwatch.notify import channels
 from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.notify.logfile import LogFile
 from fleetwatch.policy import cards
+from fleetwatch.policy.problems import Problem
 from fleetwatch.shell.runner import Runner
 from fleetwatch.ssh import route
 from fleetwatch.store import logs, opening

@@ -9,18 +9,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fleetwatch import app
-from fleetwatch.cli import document
 from fleetwatch.cli.process import acting, duration_option, on_stop_signal, say, say_error, say_news
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.engine import Engine
-from fleetwatch.engine.outcome import Outcome, Problem
+from fleetwatch.engine.outcome import Outcome
 from fleetwatch.engine.world import monotonic
 from fleetwatch.model.event import Entry
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain, span
 from fleetwatch.notify.sentences import sentence, stamped
+from fleetwatch.policy.problems import Problem
 from fleetwatch.policy.standing import Standing, is_under_way
+from fleetwatch.reports import documents
 from fleetwatch.reports.terminal import table
 from fleetwatch.store.errors import StoreError
 
@@ -97,8 +98,15 @@ class Sweep:
         machines = table.in_order([*outcome.abandoned, *self._annotated(outcome.machines)], news)
         if self.as_json:
             report = {
-                "machines": [document.machine(each) for each in machines],
-                "problems": [document.problem(each) for each in outcome.problems],
+                "machines": [documents.machine(each) for each in machines],
+                "problems": [
+                    {
+                        "fleet": problem.fleet,
+                        "message": problem.message,
+                        "exit_code": problem.exit_code,
+                    }
+                    for problem in outcome.problems
+                ],
                 "events": self.events,
                 "summary": self._summary(machines, outcome),
                 "dry_run": self.dry_run,
@@ -137,7 +145,8 @@ class Sweep:
     def _summary(self, machines: Sequence[Standing], outcome: Outcome) -> str:
         waiting = sum(each.needs_attention for each in machines)
         owed = sum(each.record.owed_start for each in machines)
-        troubled = len({problem.fleet for problem in outcome.problems if problem.fleet})
+        grave = [problem for problem in outcome.problems if problem.exit_code is not ExitCode.OK]
+        troubled = len({problem.fleet for problem in grave if problem.fleet})
         parts = [table.summary(machines)]
         if waiting:
             parts.append(f"{waiting:,} need{'s' * (waiting == 1)} attention")

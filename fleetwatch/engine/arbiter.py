@@ -17,7 +17,7 @@ from fleetwatch.model.job import JOBS, JobRecord
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.operation import Failure
-from fleetwatch.model.orders import Hold, OrderKind
+from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.papers import Filing, Folder
 from fleetwatch.model.question import QUESTIONS, Question
 from fleetwatch.model.record import Record
@@ -34,7 +34,7 @@ from fleetwatch.policy import (
     staleness,
     storms,
 )
-from fleetwatch.policy.situation import Peers, Situation
+from fleetwatch.policy.situation import Peers, Restrictions, Situation
 from fleetwatch.policy.staleness import GONE_AT, Sighting
 from fleetwatch.store.convoy import Convoy
 from fleetwatch.store.desk import Tray
@@ -84,14 +84,14 @@ class Arbiter:
         self.unclaimed: list[Machine] = []  # selected, but watched by another fleet
         self.strangers: list[Machine] = []  # those, and the ones that were gone when first listed
         self.on_orders: Callable[[], None] = lambda: None
-        self._others = [other for other in others if fleet.may_overlap(other)]
+        self._others = others
         self._seat = seat
         self._lock = asyncio.Lock()
         self._notes = Convoy(self._take_notes, self._lock)
         self._read_at: dict[str, float] = {}
         self._listed_off: dict[str, Machine] = {}  # by the latest listing, and in doubt
         self._tray = Tray()
-        self._holds: dict[str | None, Hold] = {}
+        self._restrictions = Restrictions(fleet, others, holds=())
 
     async def load_papers(self) -> None:
         self.questions = await self._world.store.papers(self.fleet.name, QUESTIONS)
@@ -114,18 +114,14 @@ class Arbiter:
         self._running_at.pop(machine_id, None)
         self._read_at.pop(machine_id, None)
 
-    def rivals_for(self, machine: Machine) -> tuple[str, ...]:
-        return tuple(other.name for other in self._others if other.selects(machine))
-
     def fleet_situation(self) -> Situation:
-        now, hold = self._world.now(), self._holds.get(None)
         return Situation(
             self.fleet,
-            now,
+            self._world.now(),
             self.state,
             self.census,
             self.surveyed_at,
-            hold=hold if hold and hold.stands(now) else None,
+            restrictions=self._restrictions,
             dry_run=self._world.dry_run,
             peers=self.peers,
         )
@@ -133,8 +129,6 @@ class Arbiter:
     def situation(
         self, record: Record, fresh: bool = False, failure: Failure | None = None
     ) -> Situation:
-        now, machine = self._world.now(), record.machine
-        holds = (self._holds.get(machine.id), self._holds.get(None))
         # What is under way or owed goes by direct reads, so a failed listing cannot strand it.
         # But only a debt goes ahead of an order that waits for that listing.
         in_hand = bool(record.repair or record.order) and not self._tray.slips
@@ -143,14 +137,14 @@ class Arbiter:
         heir = self._seat.heir(self.fleet.name, self.records.values()) if is_own else None
         return Situation(
             self.fleet,
-            now,
+            self._world.now(),
             self.state,
             self.census,
             self.surveyed_at,
             fresh=fresh and (self.listed or direct),
             cloud_failure=failure or (None if direct else self.state.failure),
-            rivals=self.rivals_for(machine),
-            hold=next((hold for hold in holds if hold and hold.stands(now)), None),
+            machine=record.machine,
+            restrictions=self._restrictions,
             dry_run=self._world.dry_run,
             orders_only=self._world.orders_only,
             is_own=is_own,
@@ -283,8 +277,7 @@ class Arbiter:
         tray = await self._world.store.desk.tray(self.fleet.name, self._tray)
         is_news, self._tray = tray.version != self._tray.version, tray
         if is_news:
-            ours = (each for each in tray.holds if each.machine_id or each.fleet == self.fleet.name)
-            self._holds = {hold.machine_id: hold for hold in ours}
+            self._restrictions = Restrictions(self.fleet, self._others, tray.holds)
         slips = list(takewhile(lambda slip: slip.machine_id or self.listed, tray.slips))
         changes = {
             key: orders.given(self.records[key], slip.order)

@@ -14,7 +14,7 @@ from fleetwatch.engine.fenced import FencedCloud
 from fleetwatch.engine.fleet import FleetWatch
 from fleetwatch.engine.holdings import Holdings
 from fleetwatch.engine.mail.office import Office
-from fleetwatch.engine.outcome import Outcome, Problem
+from fleetwatch.engine.outcome import Outcome
 from fleetwatch.engine.seat import Seat, this_host
 from fleetwatch.engine.world import World, monotonic, wait_for
 from fleetwatch.jobs import ledger
@@ -23,7 +23,8 @@ from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.record import Record
 from fleetwatch.model.replica import Host
 from fleetwatch.model.text import count
-from fleetwatch.policy import listing
+from fleetwatch.policy import problems
+from fleetwatch.policy.problems import Problem
 from fleetwatch.policy.standing import Standing, abandoned, standing
 from fleetwatch.reports import renames
 from fleetwatch.util.tasks import background_tasks
@@ -166,8 +167,8 @@ class Engine:
         return [problem for fleet in self._fleets for problem in self._problems(fleet.name)]
 
     async def outcome(self) -> Outcome:
-        problems = [*self.problems(), *await self.abandoned_jobs()]
-        return Outcome(self.standings(), problems, await self.abandoned())
+        found = [*self.problems(), *await self.abandoned_jobs()]
+        return Outcome(self.standings(), found, await self.abandoned())
 
     async def abandoned_jobs(self) -> list[Problem]:
         jobs = await ledger.outside(self._world.store, [fleet.name for fleet in self._configured])
@@ -181,8 +182,7 @@ class Engine:
     def _problems(self, fleet: str) -> Iterator[Problem]:
         holdings = self._holdings
         alarms = [alarm for alarm in self._alarms_of(fleet) if alarm.stops_work]
-        for alarm in alarms:
-            yield Problem(fleet, alarm.message, alarm.exit_code, urgent=True)
+        yield from (problems.of_alarm(fleet, alarm) for alarm in alarms)
         if holder := holdings.held_by.get(fleet):
             yield Problem(fleet, f"another fleetwatch is acting on it ({holder})", ExitCode.BUSY)
         tenure = holdings.tenures.get(fleet)
@@ -197,8 +197,7 @@ class Engine:
         if not arbiter.listed and not watch.failures and not alarms:
             message = "the cloud did not list it in time"
             yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
-        if arbiter.listed and arbiter.state.size == 0 and not arbiter.fleet.by_api_alone:
-            yield Problem(fleet, listing.EMPTY, ExitCode.ATTENTION)
+        yield from problems.of_fleet(arbiter.fleet, arbiter.state)
         for concern in (*watch.concerns, *(self._office.concerns(fleet) if self._office else ())):
             yield Problem(fleet, concern, ExitCode.ATTENTION)
         if arbiter.unclaimed:

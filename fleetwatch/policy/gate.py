@@ -24,7 +24,7 @@ from fleetwatch.model.text import plain, span
 from fleetwatch.policy import boots, census, hooks, limit, orders, plan, readiness
 from fleetwatch.policy.evidence import NEVER_UP
 from fleetwatch.policy.findings import judge
-from fleetwatch.policy.situation import Situation
+from fleetwatch.policy.situation import Restrictions, Situation
 from fleetwatch.policy.standing import is_under_way, standing
 
 BY = "fleetwatch wait"
@@ -41,25 +41,14 @@ class Scene:
     now: float
     records: Sequence[Record]
     holds: Sequence[Hold] = ()
-    others: Sequence[Fleet] = ()
+    fleets: Sequence[Fleet] = ()  # all that the config has
     waiting_since: float | None = None  # None: nobody waits, so nothing is done
     may_repair: bool = False
     answered: Collection[tuple[str, float | None]] = ()  # each boot seen to answer, by `boot_of`
 
     def situation(self, record: Record) -> Situation:
-        machine, fleet = record.machine, self.fleet
-        holds = (
-            hold
-            for hold in self.holds
-            if hold.machine_id == machine.id or (hold.fleet, hold.machine_id) == (fleet.name, None)
-        )
-        rivals = (each for each in self.others if fleet.may_overlap(each) and each.selects(machine))
-        return Situation(
-            fleet,
-            self.now,
-            rivals=tuple(each.name for each in rivals),
-            hold=next((hold for hold in holds if hold.stands(self.now)), None),
-        )
+        restrictions = Restrictions(self.fleet, self.fleets, self.holds)
+        return Situation(self.fleet, self.now, machine=record.machine, restrictions=restrictions)
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from fleetwatch.model.event import INTERRUPTIONS, Entry, timestamp
 from fleetwatch.model.mailbox import Bundle, Case, Mailbox, Message, Setback
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.text import plain, span
+from fleetwatch.util.backoff import backoff
 from fleetwatch.util.redaction import redact_with
 
 MOST_EVENTS = 50
@@ -127,7 +128,7 @@ def delivered(box: Mailbox, settings: Notify, now: float) -> Mailbox:
 
 def undelivered(box: Mailbox, problem: str, retry_after: float, now: float) -> Mailbox:
     since, tries = (box.setback.since, box.setback.tries) if box.setback else (now, 0)
-    pause = max(min(2 ** min(tries, 16), _LONGEST_BACK_OFF), retry_after)
+    pause = max(backoff(tries, first=1, longest=_LONGEST_BACK_OFF), retry_after)
     return replace(box, setback=Setback(problem, since, tries + 1), retry_at=now + pause)
 
 

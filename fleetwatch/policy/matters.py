@@ -9,8 +9,9 @@ from fleetwatch.model.health import Verdict
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
 from fleetwatch.model.vacancy import Vacancy
-from fleetwatch.policy import census, idle, launches, listing
+from fleetwatch.policy import census, idle, launches, problems
 from fleetwatch.policy.jobs.standing import JobStanding
+from fleetwatch.policy.problems import Problem, ProblemCode
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.standing import abandoned, standing
 
@@ -22,24 +23,9 @@ def of_listing(situation: Situation, *, listed: bool) -> Iterator[Matter]:
         yield _of_fleet(situation, Kind.UNREACHABLE, "", f"it cannot be listed: {why}")
 
 
-def of_fleet(situation: Situation) -> Iterator[Matter]:
-    state, fleet = situation.state, situation.fleet
-    for code in state.storms:
-        plan = "one repair is tried first" if fleet.mode == "repair" else "none will be repaired"
-        shown = f"{situation.census[census.FAULT + code]:,} of {situation.census[census.IN_USE]:,}"
-        reason = f"a storm: {shown} machines show {code}; {plan} in {fleet.mode} mode"
-        yield _of_fleet(situation, Kind.STORM, code, reason)
-    if state.silent:
-        reason = "most running machines do not answer SSH; check the controller's network"
-        yield _of_fleet(situation, Kind.SILENT, "", reason)
-    if state.size == 0 and not fleet.by_api_alone:
-        yield _of_fleet(situation, Kind.FLEET, "empty", listing.EMPTY)
-    if fleet.queue and state.work.problem:
-        reason = f"its queue cannot be read: {state.work.problem}"
-        yield _of_fleet(situation, Kind.FLEET, "queue", reason)
-    if fleet.queue and state.work.all_failing:
-        reason = "many workers fail alike, so suspect the job"
-        yield _of_fleet(situation, Kind.FLEET, "work", reason)
+def of_fleet(situation: Situation) -> list[Matter]:
+    found = problems.of_fleet(situation.fleet, situation.state)
+    return [_of_problem(problem, situation) for problem in found]
 
 
 def of_machine(record: Record, situation: Situation) -> Matter | None:
@@ -124,6 +110,29 @@ def _cover(record: Record, situation: Situation) -> Kind | None:
     if any(record.has(code) for code in situation.state.storms):
         return Kind.STORM
     return Kind.SILENT if situation.state.silent and record.is_unreachable else None
+
+
+def _of_problem(problem: Problem, situation: Situation) -> Matter:
+    """An alert is read with no table of machines beside it, so some have wording of their own."""
+    match problem.code:
+        case ProblemCode.STORM:
+            return _of_storm(problem.finding, situation)
+        case ProblemCode.SILENT:
+            reason = "most running machines do not answer SSH; check the controller's network"
+            return _of_fleet(situation, Kind.SILENT, "", reason)
+        case ProblemCode.JOB_FAILING:
+            reason = "many workers fail alike, so suspect the job"
+            return _of_fleet(situation, Kind.FLEET, "work", reason)
+        case _:
+            return _of_fleet(situation, Kind.FLEET, problem.code.value, problem.message)
+
+
+def _of_storm(finding: str, situation: Situation) -> Matter:
+    mode, counts = situation.fleet.mode, situation.census
+    plan = "one repair is tried first" if mode == "repair" else "none will be repaired"
+    shown = f"{counts[census.FAULT + finding]:,} of {counts[census.IN_USE]:,}"
+    reason = f"a storm: {shown} machines show {finding}; {plan} in {mode} mode"
+    return _of_fleet(situation, Kind.STORM, finding, reason)
 
 
 def _of_fleet(situation: Situation, kind: Kind, about: str, reason: str) -> Matter:

@@ -1,11 +1,12 @@
 """What a decision on one machine needs to know beyond that machine's record."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.fleet_record import FleetRecord
+from fleetwatch.model.machine import Machine
 from fleetwatch.model.operation import Failure
 from fleetwatch.model.orders import Hold
 from fleetwatch.model.record import Record
@@ -23,8 +24,34 @@ class Peers:
     listed_before: float | None = None  # the last listing of the process before
 
 
+class Restrictions:
+    """What may forbid a fleet to act on a machine: holds, and other fleets that select it too."""
+
+    def __init__(self, fleet: Fleet, fleets: Iterable[Fleet], holds: Iterable[Hold]) -> None:
+        """`fleets` and `holds` may be all that there are."""
+        self._others = [
+            other for other in fleets if other.name != fleet.name and fleet.may_overlap(other)
+        ]
+        # A machine's hold follows it from fleet to fleet.
+        self._holds = {
+            hold.machine_id: hold for hold in holds if hold.machine_id or hold.fleet == fleet.name
+        }
+
+    def hold(self, machine: Machine | None, now: float) -> Hold | None:
+        """The machine's own comes before its fleet's."""
+        for key in (machine.id, None) if machine else (None,):
+            if (hold := self._holds.get(key)) and hold.stands(now):
+                return hold
+        return None
+
+    def rivals(self, machine: Machine) -> tuple[str, ...]:
+        return tuple(other.name for other in self._others if other.selects(machine))
+
+
 @dataclass(frozen=True, slots=True)
 class Situation:
+    """All that a decision knows, at one moment, besides the record that it is about."""
+
     fleet: Fleet
     now: float
     state: FleetRecord = field(default_factory=FleetRecord)
@@ -32,10 +59,21 @@ class Situation:
     surveyed_at: float | None = None  # when the first round of probes had had its time
     fresh: bool = False  # the cloud and the guest were both read just now
     cloud_failure: Failure | None = None
-    rivals: tuple[str, ...] = ()  # other fleets that select this machine
-    hold: Hold | None = None
+    machine: Machine | None = None  # None: it is about the fleet as a whole
+    restrictions: Restrictions | None = None
     dry_run: bool = False  # not even a person's order is carried out
     orders_only: bool = False  # this process serves a person's order, and begins nothing else
     is_own: bool = False  # this process runs on the machine
     heir: str | None = None  # a replica that could take the fleet, and repair that machine
     peers: Peers = field(default_factory=Peers)
+
+    @property
+    def hold(self) -> Hold | None:
+        return self.restrictions.hold(self.machine, self.now) if self.restrictions else None
+
+    @property
+    def rivals(self) -> tuple[str, ...]:
+        """The names of the other fleets that select this machine."""
+        if self.restrictions is None or self.machine is None:
+            return ()
+        return self.restrictions.rivals(self.machine)

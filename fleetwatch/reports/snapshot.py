@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.alarm import CUT_SHORT, HOLDERS_ALARMS, Alarm, Cause
-from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.exit_code import ExitCode, worst
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold
@@ -16,23 +16,14 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.text import length
 from fleetwatch.model.vacancy import VACANCIES, Vacancy
 from fleetwatch.model.watch import WATCHES
-from fleetwatch.policy import launches, listing
-from fleetwatch.policy.situation import Situation
+from fleetwatch.policy import launches, problems
+from fleetwatch.policy.problems import Problem, ProblemCode
+from fleetwatch.policy.situation import Restrictions, Situation
 from fleetwatch.policy.standing import Standing, abandoned, standing
 from fleetwatch.reports import renames
 from fleetwatch.reports.coverage import daemon_patience, sweep_patience
 from fleetwatch.store.leases import Holder
 from fleetwatch.store.store import Store
-
-
-@dataclass(frozen=True, slots=True)
-class Concern:
-    """Something wrong with a fleet as a whole."""
-
-    fleet: str
-    code: str  # docs/status.md lists them
-    message: str
-    exit_code: ExitCode = ExitCode.ATTENTION
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +37,7 @@ class FleetStatus:
     vacancies: Sequence[Vacancy]
     holds: Sequence[Hold]  # that stand, on it or on its machines
     alarms: Sequence[Alarm] = ()
-    problems: Sequence[Concern] = ()
+    problems: Sequence[Problem] = ()
     is_catching_up: bool = False  # listed again after a long absence, but perhaps not yet probed
 
     @property
@@ -87,14 +78,14 @@ class Snapshot:
         return [*self.abandoned, *(each for fleet in self.fleets for each in fleet.machines)]
 
     @property
-    def problems(self) -> list[Concern]:
+    def problems(self) -> list[Problem]:
         return [each for fleet in self.fleets for each in fleet.problems]
 
     @property
     def exit_code(self) -> ExitCode:
         waiting = any(each.needs_attention for each in self.machines)
         of_machines = ExitCode.ATTENTION if waiting else ExitCode.OK
-        return max([of_machines, *(each.exit_code for each in self.problems)])
+        return worst([of_machines, *(each.exit_code for each in self.problems)])
 
 
 async def take(fleets: Sequence[Fleet], store: Store, at: Moment) -> Snapshot:
@@ -139,8 +130,8 @@ async def _status(
         for each in holds
         if (each.machine_id in ids if each.machine_id else each.fleet == fleet.name)
     }
-    situation = Situation(fleet, at.steady, state, hold=held.get(None))
-    others = [other for other in fleets if other is not fleet and fleet.may_overlap(other)]
+    restrictions = Restrictions(fleet, fleets, holds)
+    situation = Situation(fleet, at.steady, state, restrictions=restrictions)
 
     alarms = [alarm for alarm in published if alarm.fleet == fleet.name]
     alarms += (await store.papers(fleet.name, CUT_SHORT)).values()
@@ -153,11 +144,7 @@ async def _status(
             return Standing(
                 record, True, f"not being watched, so this may be out of date: {message}"
             )
-        rivals = tuple(other.name for other in others if other.selects(record.machine))
-        hold = held.get(record.machine.id)
-        if rivals or hold:
-            return standing(record, replace(situation, rivals=rivals, hold=hold or situation.hold))
-        return standing(record, situation)
+        return standing(record, replace(situation, machine=record.machine))
 
     vacancies = (await store.papers(fleet.name, VACANCIES)).values()
     status = FleetStatus(
@@ -193,32 +180,18 @@ async def _patience(fleet: Fleet, state: FleetRecord, holder: Holder | None, sto
     return max(sweep_patience(starts), daemon_patience(fleet))
 
 
-def _problems(status: FleetStatus, situation: Situation) -> Iterator[Concern]:
+def _problems(status: FleetStatus, situation: Situation) -> Iterator[Problem]:
     name, state = status.name, status.state
-    for alarm in status.alarms:
-        code = "command" if alarm.cause is Cause.COMMAND else "daemon"
-        yield Concern(name, code, alarm.message, alarm.exit_code)
+    yield from (problems.of_alarm(name, alarm) for alarm in status.alarms)
     if status.is_stale:
-        yield Concern(name, "stale", _staleness(status, situation.now))
+        yield Problem(name, _staleness(status, situation.now), code=ProblemCode.STALE)
     if state.failure:
         message = f"its last listing failed: {state.failure.message}"
-        yield Concern(name, "unreachable", message, ExitCode.UNREACHABLE)
-    if state.size == 0 and not status.fleet.by_api_alone:
-        yield Concern(name, "empty", listing.EMPTY)
-    if state.silent:
-        message = "most of its running machines do not answer SSH, so none is rebooted for silence"
-        yield Concern(name, "silent", message)
-    for code, storm in state.storms.items():
-        message = f"a storm of {code}: its machines are repaired {storm.batch} at a time"
-        yield Concern(name, "storm", message)
-    if state.work.all_failing:
-        message = "many of its workers fail alike, so suspect the job"
-        yield Concern(name, "job_failing", message, ExitCode.OK)
-    if state.work.problem:
-        yield Concern(name, "queue", f"its queue cannot be read: {state.work.problem}")
+        yield Problem(name, message, ExitCode.UNREACHABLE, ProblemCode.UNREACHABLE)
+    yield from problems.of_fleet(status.fleet, state)
     for vacancy in status.vacancies:
         if said := launches.concern(vacancy, situation):
-            yield Concern(name, "vacancy", said)
+            yield Problem(name, said, code=ProblemCode.VACANCY)
 
 
 def _staleness(status: FleetStatus, now: float) -> str:

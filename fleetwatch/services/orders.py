@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.engine.engine import Engine
@@ -15,7 +15,7 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
 from fleetwatch.model.text import count, plain
 from fleetwatch.policy import order_progress, standing
-from fleetwatch.policy.situation import Situation
+from fleetwatch.policy.situation import Restrictions, Situation
 from fleetwatch.reports import documents
 from fleetwatch.services.order_follower import (
     OnEvent,
@@ -41,6 +41,7 @@ class _Reading:
     records: dict[str, Record]  # by machine id
     is_in_inbox: bool = True  # some fleet has yet to take the order
     failure: str | None = None  # of the listing that a whole fleet's order waits for
+    restrictions: dict[str, Restrictions] = field(default_factory=dict)  # by fleet
 
 
 class MachineOrder:
@@ -50,6 +51,7 @@ class MachineOrder:
         self, kind: OrderKind, targets: Sequence[Target], fleets: Sequence[Fleet], world: World
     ) -> None:
         self._kind, self._targets, self._fleets, self._world = kind, targets, fleets, world
+        self._fleet_named = {fleet.name: fleet for fleet in fleets}
         self._machine_ids: dict[str, set[str | None]] = {}  # by fleet; None is all of it
         for target in targets:
             self._machine_ids.setdefault(target.fleet, set()).add(target.machine_id)
@@ -96,12 +98,12 @@ class MachineOrder:
     async def _read(self) -> _Reading:
         store = self._world.store
         records: dict[str, Record] = {}
-        is_in_inbox, failure = False, None
+        is_in_inbox, failure, restrictions = False, None, {}
         for fleet, ids in self._machine_ids.items():
             # Read the inbox before the records, or an order that moves between them is missed.
-            waiting = [
-                slip for slip in (await store.desk.tray(fleet)).slips if slip.machine_id in ids
-            ]
+            tray = await store.desk.tray(fleet)
+            waiting = [slip for slip in tray.slips if slip.machine_id in ids]
+            restrictions[fleet] = Restrictions(self._fleet_named[fleet], self._fleets, tray.holds)
             listing, stored = await store.load(fleet)
             is_whole = None in ids
             records |= {
@@ -112,7 +114,7 @@ class MachineOrder:
             is_in_inbox |= bool(waiting)
             if waiting and is_whole and listing.failure and listing.tried_at > self._given_at:
                 failure = listing.failure.message
-        return _Reading(records, is_in_inbox, failure)
+        return _Reading(records, is_in_inbox, failure, restrictions)
 
     def _is_relevant(self, entry: Entry) -> bool:
         machine_id = entry.get("machine_id")
@@ -120,12 +122,18 @@ class MachineOrder:
             machine_id is None or machine_id in self._named or machine_id in self._latest.records
         )
 
+    def _situation(self, record: Record) -> Situation:
+        return Situation(
+            self._fleet_named[record.fleet],
+            self._world.now(),
+            machine=record.machine,
+            restrictions=self._latest.restrictions[record.fleet],
+        )
+
     def _result(self, events: Sequence[Entry]) -> OrderResult:
-        latest, now = self._latest, self._world.now()
-        fleets = {fleet.name: fleet for fleet in self._fleets}
+        latest = self._latest
         machines = [
-            standing.standing(record, Situation(fleets[record.fleet], now))
-            for record in latest.records.values()
+            standing.standing(record, self._situation(record)) for record in latest.records.values()
         ]
         kinds = [entry["event"] for entry in events]
         done, failed = kinds.count("order.done"), kinds.count("order.failed")

@@ -36,7 +36,7 @@ class Api:
         stored += [
             {
                 "fleet": own.fleet,
-                "code": "daemon",
+                "code": own.code,
                 "message": own.message,
                 "exit_code": own.exit_code,
             }

@@ -9,10 +9,10 @@ from prometheus_client import Histogram
 
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.faults import Faults
-from fleetwatch.engine.outcome import Problem
 from fleetwatch.model.alarm import Alarm, Cause
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.text import span
+from fleetwatch.policy.problems import Problem, ProblemCode
 
 _BEAT = 0.25
 _BEATS_PER_LOOK = 8  # for problems, which visits every machine
@@ -23,7 +23,7 @@ _LASTING = 30.0  # every engine begins with a problem: it has no listing yet.
 class Pulse:
     def __init__(self, stuck_after: float = _STUCK_AFTER, lasting: float = _LASTING) -> None:
         self.engine: Engine | None = None  # None while it reloads, or waits for its database
-        self.problems: Sequence[Problem] = ()  # some of which are in no store
+        self.problems: Sequence[Problem] = ()  # that only the engine may know of
         self.alarms: Sequence[Alarm] = ()
         self._faults = Faults(None)
         self.lag = Histogram(
@@ -51,11 +51,13 @@ class Pulse:
             await asyncio.sleep(_BEAT)
 
     def _note(self, problems: Sequence[Problem]) -> None:
-        # To a replica, a fleet in another's hands is no trouble.
-        ours, now = (
-            [each for each in problems if each.exit_code is not ExitCode.BUSY],
-            self._beat_at,
-        )
+        now = self._beat_at
+        ours = [
+            problem
+            for problem in problems
+            # The store has the others. To a replica, a fleet that another holds is no trouble.
+            if problem.code is ProblemCode.DAEMON and problem.exit_code is not ExitCode.BUSY
+        ]
         since = {each.fleet: self._troubled_since.get(each.fleet, now) for each in ours}
         self.problems = [each for each in ours if now - since[each.fleet] >= self._lasting]
         self._troubled_since = since

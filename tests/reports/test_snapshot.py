@@ -106,3 +106,23 @@ async def test_a_start_is_named_once(sky):
         shown = board.lines(board.Board(await taken(sky), ()), in_full=False)
     [row] = [line.plain for line in shown if line.plain.startswith("vm0")]
     assert ("it was probably evicted" in row, "start:" in row) == (True, False)
+
+
+@virtual
+async def test_a_sweep_and_status_both_tell_of_a_storm(sky):
+    sky.add(10, gpu=BAD)
+    outcome = await sky.sweep(mode="observe")
+    shot = await taken(sky, mode="observe")
+    assert codes(shot) == ["storm"]
+    assert outcome.problems == shot.problems
+
+
+@virtual
+async def test_a_sweep_and_status_both_tell_of_a_silent_fleet(sky):
+    sky.add(4)
+    for vm in sky.vms.values():
+        vm.silent = True
+    outcome = await sky.sweep()
+    shot = await taken(sky)
+    assert codes(shot) == ["silent"]
+    assert outcome.problems == shot.problems

@@ -14,11 +14,6 @@ class QueueReader(Errand):
     def is_wanted(self) -> bool:
         return super().is_wanted and self.fleet.queue is not None
 
-    @property
-    def concerns(self) -> list[str]:
-        problem = self.arbiter.state.work.problem
-        return [f"its queue cannot be read: {problem}"] if problem else []
-
     async def turn(self) -> None:
         queue, name = self.fleet.queue, self.fleet.name
         assert queue

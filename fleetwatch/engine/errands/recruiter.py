@@ -83,8 +83,7 @@ class Recruiter(Errand):
     def _situation(self, vacancy: Vacancy) -> Situation:
         situation = replace(self.arbiter.fleet_situation(), orders_only=False)
         if isinstance(self.fleet, Ec2Fleet) and self.fleet.launches:
-            rivals = self.arbiter.rivals_for(launches.likeness(vacancy, self.fleet))
-            return replace(situation, rivals=rivals)
+            return replace(situation, machine=launches.likeness(vacancy, self.fleet))
         return situation
 
     def _keep_books(self, state: FleetRecord, records: list[Record]) -> Update:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from fleetwatch.clouds.calls import together
 from fleetwatch.config.settings import Config
-from fleetwatch.engine.outcome import Outcome, Problem
+from fleetwatch.engine.outcome import Outcome
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.mailbox import MAILBOXES
 from fleetwatch.model.moment import Moment
@@ -14,6 +14,7 @@ from fleetwatch.model.papers import Filing
 from fleetwatch.notify.channels import Channel, configured
 from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.notify.postman import Postman
+from fleetwatch.policy.problems import Problem
 from fleetwatch.store.store import Lease, LeaseHeld, LeaseLost, Store
 
 _EACH = 10.0

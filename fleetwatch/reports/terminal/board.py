@@ -12,15 +12,16 @@ from fleetwatch.model.repair import Remedy
 from fleetwatch.model.text import count, length, plain, span
 from fleetwatch.notify.sentences import stamped
 from fleetwatch.policy.jobs.standing import JobStanding
+from fleetwatch.policy.problems import Problem, ProblemCode
 from fleetwatch.policy.standing import Standing
 from fleetwatch.reports import documents
-from fleetwatch.reports.snapshot import Concern, FleetStatus, Snapshot, since
+from fleetwatch.reports.snapshot import FleetStatus, Snapshot, since
 from fleetwatch.reports.terminal import layout, table
 
 _LOUD = "bold reverse red"
 _MOST_PROBLEMS = 6  # of one fleet
 _MOST_IN_DETAIL = 5
-_DOUBTS = ("stale", "unreachable", "daemon", "command")
+_DOUBTS = (ProblemCode.STALE, ProblemCode.UNREACHABLE, ProblemCode.DAEMON, ProblemCode.COMMAND)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +101,7 @@ def screen(board: Board, trouble: str, *, in_full: bool) -> str:
 def lines(board: Board, *, in_full: bool) -> Iterator[Text]:
     shot = board.snapshot
     for problem in shot.problems:
-        if problem.code == "stale":
+        if problem.code is ProblemCode.STALE:
             said = f"STALE: fleet {problem.fleet}: {problem.message}."
             yield from layout.paragraph(plain(said, 1000), _LOUD)
     for fleet in shot.fleets:
@@ -136,7 +137,11 @@ def summary(board: Board) -> str:
     owed = sum(each.record.owed_start for each in machines)
     jobs = sum(each.needs_attention for each in board.jobs)
     stale = sum(each.is_stale for each in shot.fleets)
-    troubled = {each.fleet for each in shot.problems if each.exit_code and each.code != "stale"}
+    troubled = {
+        each.fleet
+        for each in shot.problems
+        if each.exit_code and each.code is not ProblemCode.STALE
+    }
     parts = (
         table.summary(machines),
         waiting and f"{waiting:,} need{'s' * (waiting == 1)} attention",
@@ -171,7 +176,7 @@ def _fleet(fleet: FleetStatus, shot: Snapshot, in_full: bool) -> Iterator[Text]:
     if fleet.has_other_mode:
         said = f"! the daemon is not in {settings.mode} mode; reload it to apply the config"
         yield from layout.paragraph(said, "yellow", "  ")
-    problems = [each for each in fleet.problems if each.code != "stale"]
+    problems = [each for each in fleet.problems if each.code is not ProblemCode.STALE]
     shown = problems if in_full else problems[:_MOST_PROBLEMS]
     for problem in shown:
         yield from _problem(problem)
@@ -179,7 +184,7 @@ def _fleet(fleet: FleetStatus, shot: Snapshot, in_full: bool) -> Iterator[Text]:
         yield Text(f"  ! and {len(problems) - len(shown):,} more; --all shows them", "red")
 
 
-def _problem(problem: Concern) -> list[Text]:
+def _problem(problem: Problem) -> list[Text]:
     style = "red" if problem.exit_code else "yellow"
     return layout.paragraph(plain(f"! {problem.message}", 1000), style, "  ")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fleetwatch import clouds
 from fleetwatch.clouds.protocol import Listing
@@ -14,7 +14,7 @@ from fleetwatch.model.operation import Failure
 from fleetwatch.model.placeholders import private_address
 from fleetwatch.model.record import Record
 from fleetwatch.policy import limit
-from fleetwatch.policy.gate import Scene
+from fleetwatch.policy.situation import Restrictions, Situation
 from fleetwatch.services import targets
 from fleetwatch.services.errors import Unreachable, UsageError
 from fleetwatch.store.store import Store
@@ -36,24 +36,24 @@ async def choose(
     prefixes = {name.partition("/")[0] for name in names}
     listed = await _list(config.fleet, prefixes if prefixes <= fleets.keys() else fleets)
     meant = targets.among(names, listed, "; `fleetwatch sweep --dry-run` lists the machines")
-    scenes = {}
+    situations = {}
     for name in {target.fleet for target in meant}:
         if fleets[name].by_api_alone:
             raise UsageError(f"fleet {name} is watched without SSH, so nothing can be run on it")
         holds = (await store.desk.tray(name)).holds
-        others = [other for other in config.fleet if other.name != name]
-        scenes[name] = Scene(fleets[name], now, (), holds, others)
+        restrictions = Restrictions(fleets[name], config.fleet, holds)
+        situations[name] = Situation(fleets[name], now, restrictions=restrictions)
     records = {record.machine.id: record for target in meant for record in target.records}
-    return [
-        Chosen(
-            record.machine, fleets[record.fleet], _reach(record, scenes[record.fleet], include_held)
-        )
-        for record in in_order(records.values())
-    ]
+    chosen = []
+    for record in in_order(records.values()):
+        situation = replace(situations[record.fleet], machine=record.machine)
+        reach = _reach(record, situation, include_held)
+        chosen.append(Chosen(record.machine, situation.fleet, reach))
+    return chosen
 
 
-def _reach(record: Record, scene: Scene, include_held: bool) -> Endpoint | str:
-    machine, situation, ssh = record.machine, scene.situation(record), scene.fleet.ssh
+def _reach(record: Record, situation: Situation, include_held: bool) -> Endpoint | str:
+    machine, ssh = record.machine, situation.fleet.ssh
     if machine.power is not Power.RUNNING:
         return f"it is {machine.power}"
     if overlap := limit.overlap(situation.rivals):

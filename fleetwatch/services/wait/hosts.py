@@ -25,7 +25,7 @@ async def good_now(fleet: Fleet, config: Config) -> HostList:
     if view.trouble:
         raise Unreachable(f"fleet {fleet.name} cannot be read: {view.trouble}")
     now = state.clock().steady if state else time.time()
-    scene = gate.Scene(fleet, now, view.records, view.holds)
+    scene = gate.Scene(fleet, now, view.records, view.holds, config.fleet)
     tally = gate.tally(scene, at_least=1)
     listed = len(tally.good) + len(tally.missing)
     summary = f"{len(tally.good):,} good, of {count(listed, 'machine')}."

@@ -209,7 +209,7 @@ class Wait:
             self._world.now(),
             view.records,
             view.holds,
-            others=[other for other in self._configured if other is not self._fleet],
+            self._configured,
             waiting_since=self._began,
             may_repair=self._may_repair,
             answered=self._answered,
