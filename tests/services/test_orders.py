@@ -60,3 +60,13 @@ async def test_a_fleet_that_cannot_be_listed_ends_the_following(sky):
     result = await order(sky, OrderKind.DOWN, "tiles")
     assert result.exit_code is ExitCode.UNREACHABLE
     assert result.notes == ["The fleet cannot be listed: no rights"]
+
+
+@virtual
+async def test_the_result_names_a_hold_as_status_does(sky):
+    sky.add()
+    await sky.sweep()
+    await sky.hold("vm0")
+    result = await order(sky, OrderKind.MOVE, "vm0")
+    (machine,) = result.subjects["machines"]
+    assert machine["note"].endswith("holds it")
