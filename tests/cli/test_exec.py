@@ -1,12 +1,13 @@
 """`exec`, as a person types it."""
 
 import random
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from fleetwatch.cli.parallel.request import Request
 
+from fleetwatch.services.exec.request import Request
 from tests.support.sshd import make_key
 from tests.support.waiting import until
 
@@ -121,12 +122,14 @@ async def test_a_flood_a_daemon_and_a_lost_connection_hold_nothing_up(lab, fleet
     stay = f"echo $$ >> pids; while [ -e {fleetwatch.config} ]; do sleep .2; done"
     line = (
         "case {rank} in 0) echo first; yes | head -c 5000000; printf 'last\\377';;"
-        f" 1) ({stay}) & ;; 2) {stay};; esac"
+        f" 1) ({stay}) & ;; 2) echo {{hostfile}} > hostfile; {stay};; esac"
     )
     running = await fleetwatch.start("exec", "train", "--json", "--", line)
     try:
         await until((homes[2] / "pids").exists, within=60)
         await lab.reboot("n03")
+        # A real reboot would empty /tmp.
+        shutil.rmtree(Path((homes[2] / "hostfile").read_text().strip()).parent)
         flood, daemon, lost = (await running.end()).json["machines"]
     finally:
         fleetwatch.config.unlink()

@@ -15,7 +15,8 @@ from tests.support.waiting import until
 
 PROGRAMS = Path(__file__).parent / "programs"
 TORCHRUN = (
-    "OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo {python} -m torch.distributed.run --nnodes {{size}}"
+    "TMPDIR=$HOME OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo"
+    " {python} -m torch.distributed.run --nnodes {{size}}"
     " --rdzv-backend c10d --rdzv-endpoint {{head}}:{port} --rdzv-id {{generation}}"
     " --rdzv-conf is_host=$(({{rank}} == 0)) --local-addr 127.0.0.1 {script} {arguments}"
 )
@@ -26,6 +27,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 @pytest.mark.timeout(600)
 async def test_torchrun_loses_its_head_and_ends_as_if_it_had_not(

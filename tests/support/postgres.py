@@ -10,7 +10,6 @@ import socket
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,8 +20,6 @@ from fleetwatch.lab.serving import self_signed
 
 PASSWORD = "hunter2-p@ss/word"
 WRITTEN = "hunter2-p%40ss%2Fword"  # as a URL has it
-# A server quits with the thread that started it, even if the tests are killed. This one lasts.
-_PARENT = ThreadPoolExecutor(1)
 
 
 def free_port():
@@ -69,13 +66,13 @@ class Server:
             "port": self.port,
             "unix_socket_directories": "",
             "shared_buffers": "16MB",
+            "dynamic_shared_memory_type": "mmap",  # or a killed server leaves files in /dev/shm
             **self._settings,
         }
-        command = ["setpriv", "--pdeathsig=QUIT", self._programs / "postgres", "-D", self.data]
+        command = [self._programs / "postgres", "-D", self.data]
         command += [f"--{name}={value}" for name, value in settings.items()]
         with (self.folder / "log").open("ab") as log:
-            starting = _PARENT.submit(subprocess.Popen, command, stdout=log, stderr=log, **self._as)
-            self._process = starting.result()
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._as)
         while True:
             assert self._process.poll() is None, (self.folder / "log").read_text()
             with suppress(psycopg.OperationalError):
