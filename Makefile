@@ -6,13 +6,16 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# The tests start hundreds of processes, and without cached bytecode each compiles the package.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest --dist worksteal
 
-.PHONY: help demo test bench lint setup clean
+.PHONY: help demo quick test bench lint setup clean
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo    watch the daemon heal a pretend fleet    (ARGS="lost-head --web")'
-	@echo 'make test    run the tests                            (ARGS="tests/ssh -x")'
+	@echo 'make quick   run the tests that need no process, server or long wait'
+	@echo 'make test    run all the tests                        (ARGS="tests/ssh -x")'
 	@echo 'make bench   measure speed against targets and peers  (ARGS="peers guest")'
 	@echo 'make lint    check style, types and import layers'
 	@echo 'make setup   install all that these need, in $(VENV)'
@@ -21,8 +24,12 @@ help:
 demo: $(VENV)/.runtime
 	@$(BIN)/fleetwatch demo $(ARGS)
 
+quick: $(VENV)/.dev
+	$(PYTEST) -n auto --maxprocesses 8 -m 'not slow' $(ARGS)
+
+# More workers than cores, since the slow tests mostly wait.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) -n 8 $(ARGS)
 
 bench: $(VENV)/.bench
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 Evidence = Mapping[str, Any]  # must survive a trip through JSON
@@ -19,7 +20,7 @@ class Verdict(StrEnum):
     WARN = "warn"
     HEALTHY = "healthy"
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return list(Verdict).index(self)
 

@@ -92,6 +92,7 @@ async def test_a_daemon_that_dies_fails_the_story(fleetwatch, scratch):
     await leaves_nothing(scratch)
 
 
+@pytest.mark.slow
 async def test_the_page_shows_the_story_and_then_more_until_ctrl_c(fleetwatch, scratch):
     playing = await fleetwatch.start("demo", "straggler", "--machines", 3, "--web")
     await playing.says(" to watch.")

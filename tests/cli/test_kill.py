@@ -6,6 +6,8 @@ import sqlite3
 from collections import Counter
 from contextlib import closing
 
+import pytest
+
 from fleetwatch.lab import Timings
 from fleetwatch.lab.vm import Power
 from tests.support.waiting import until
@@ -95,6 +97,7 @@ def strays(lab, fleetwatch, places):
     return found
 
 
+@pytest.mark.slow
 async def test_a_kill_at_any_step_of_a_repair_does_no_harm(lab, fleetwatch):
     vms = [await lab.add(f"{cloud}-{place}", cloud) for cloud in STOP for place in PLACES]
     stops = Counter()

@@ -18,13 +18,14 @@ XID = Symptom("xid.79", "fell off the bus")
 CHECK = Symptom("check.mine", "fails", verdict=Verdict.MOVE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", [BAD, BROKEN])
 @pytest.mark.parametrize("hooks", [{}, HOOKS])
 @virtual
 async def test_a_storm_with_no_capacity_stops_one_machine(sky, gpu, hooks):
     sky.add(10, gpu=gpu)
     sky.capacity = False
-    async with sky.watched(**hooks):
+    async with sky.watched(interval="2m", **hooks):
         await sleep(6 * HOUR)
     assert len(sky.called("stop")) == 1
 
@@ -197,6 +198,7 @@ async def halt_every_boot(sky, vm, power, lasting):
         await sleep(5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("power", [Power.HALTED, Power.STOPPED])
 @pytest.mark.parametrize("restart", ["spot", "always"])
 @virtual

@@ -92,6 +92,7 @@ async def test_a_line_that_recurs_on_a_peer_too_only_warns(sky):
     assert sky.calls == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["job.ecc", "pattern.fatal"])
 @pytest.mark.parametrize("gpu", [WORKING, NO_COUNTERS, replace(BAD, **IN_USE)])
 @pytest.mark.parametrize("local", [True, False])
@@ -150,17 +151,19 @@ async def test_a_sweep_waits_for_a_slow_nvidia_smi(sky):
     assert sky.called("stop") == ["vm0"]
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_boot_that_never_offers_ssh_gets_one_reboot_and_no_move(sky):
     sky.add().silent_boots = 99
     sky.add(4)
-    async with sky.watched():
+    async with sky.watched(interval="2m"):
         for _ in range(3):
             sky.evict("vm0")
             await sleep(8 * HOUR)
     assert [call for call, _ in sky.calls] == ["start", "reboot", "start", "start"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "minutes"),
     [

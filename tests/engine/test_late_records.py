@@ -42,6 +42,7 @@ virtual = virtual_in(LateSky)
 either_runner = pytest.mark.parametrize("runner", ["daemon", "sweeps"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("runner", "lag", "age", "pace", "most_started"),
     [
@@ -76,6 +77,7 @@ async def two_stops_are_shown(sky, wait, apart=5 * MINUTE, stop=None):
         await wait(pause)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record_lag", [0, 5 * MINUTE])
 @pytest.mark.parametrize("named", [True, False])
 @either_runner
@@ -172,6 +174,7 @@ async def test_a_guess_is_undone_however_late_the_record(sky, runner, lag):
     assert sky.named("machine.explained")[-1]["code"] == "requested"
 
 
+@pytest.mark.slow
 @either_runner
 @virtual
 async def test_an_open_guess_costs_few_reads_and_ends_after_a_day(sky, runner):

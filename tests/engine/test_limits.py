@@ -52,6 +52,7 @@ async def test_a_failed_trial_passes_to_another_after_ever_longer_pauses(sky, ho
     assert len(sky.named("fleet.storm")) == 1
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_machine_that_is_never_cured_rests_off_for_ever_longer(sky):
     vm = sky.add(gpu=BAD)
@@ -79,6 +80,7 @@ async def test_a_fault_on_the_disk_is_never_moved_nor_switched_off(sky):
     assert len(sky.named("machine.parked")) == 1
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_machine_that_falls_silent_may_still_be_working(sky):
     sky.add(5)
@@ -155,6 +157,7 @@ async def test_a_machine_that_left_in_mid_move_is_started_and_no_more(sky):
     assert (sky.calls, sky.story("vm0")[-1]) == (MOVE, "machine.left")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Trouble.DENIED, Trouble.PROTECTED, Trouble.CREDENTIALS])
 @virtual
 async def test_a_lasting_refusal_is_one_event_and_recovers_by_itself(sky, kind):

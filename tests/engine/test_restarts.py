@@ -88,6 +88,7 @@ async def test_the_wait_for_records_ends_after_twenty_minutes(sky):
     assert len(sky.calls) == 3
 
 
+@pytest.mark.slow
 @virtual
 async def test_no_capacity_is_retried_without_end_and_logged_once(sky):
     vm = sky.add()

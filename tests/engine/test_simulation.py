@@ -20,6 +20,7 @@ def broken_checks(sky):
 ONCE_BROKE = (263, 1404, 2084, 2334, 4606, 5246, 5386, 5723, 5865, 6209, 6541, 7176, 7451)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [*(range(n, n + 20) for n in range(0, 100, 20)), ONCE_BROKE])
 def test_random_histories_do_no_harm_and_heal(seeds):
     histories = {seed: simulation.run(seed) for seed in seeds}

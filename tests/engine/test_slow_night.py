@@ -12,6 +12,8 @@ from tests.support.slow_guest import FAILING
 from tests.support.slow_sky import SWEEP_EVERY
 from tests.support.virtual import HOUR, MINUTE, now, virtual_in
 
+pytestmark = pytest.mark.slow
+
 virtual = virtual_in(partial(CheckedSky, drain="drain", ready="ready"))
 either_way = pytest.mark.parametrize("by", ["daemon", "cron"])
 

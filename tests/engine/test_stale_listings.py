@@ -138,6 +138,7 @@ async def test_a_move_leaves_no_false_interruption(sky, runner, ages):
     assert sky.interruptions() == []
 
 
+@pytest.mark.slow
 @however_stale
 @virtual
 async def test_a_parked_machine_is_still_owed_its_start(sky, runner, ages):
@@ -298,6 +299,7 @@ async def test_a_machine_that_was_terminated_before_we_watched_is_not_adopted(sk
     assert sky.story("vm1") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ages", [(0,), (0, 3 * MINUTE)])
 @virtual
 async def test_a_mass_eviction_costs_no_direct_read_per_machine(sky, ages):

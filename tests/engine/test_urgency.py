@@ -43,6 +43,7 @@ def urgencies(sky):
     return [event.get("urgency") for event in sky.named("machine.verdict")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "log"),
     [
@@ -68,6 +69,7 @@ async def test_work_that_survives_a_fault_is_not_ended_for_it(sky, gpu, log):
     assert len(sky.named("repair.succeeded")) == 1
 
 
+@pytest.mark.slow
 @virtual
 async def test_adopting_a_busy_fleet_with_many_old_counts_is_no_storm(sky):
     sky.add(20, gpu=OLD_COUNTS)

@@ -88,6 +88,7 @@ def spot(**keys):
     return Ec2Fleet.model_validate({k: v for k, v in (table | keys).items() if v is not None})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shows_after", [0, 10 * MINUTE])
 @pytest.mark.parametrize("answer_lost", [False, True])
 @virtual
@@ -226,7 +227,7 @@ async def test_faulty_machines_are_replaced_within_the_limit(sky, owner):
         for _ in range(30 * MINUTE):
             await sleep(1)
             assert len(sky.live) >= 7
-    assert sky.calls == [("replace", "vm0"), ("replace", "vm1")]
+    assert sorted(sky.calls) == [("replace", "vm0"), ("replace", "vm1")]  # they tie for first
     assert (len(sky.live), len(sky.launches)) == (8, 0 if owner else 2)
 
 
@@ -251,6 +252,7 @@ async def test_a_bad_image_is_not_replaced_without_end(sky, machines):
     assert len(sky.live) == machines
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 @virtual
 async def test_the_size_is_kept_and_never_passed_through_crashes(sky, seed, caplog):

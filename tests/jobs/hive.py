@@ -12,8 +12,6 @@ from fleetwatch.model.job import JOB_ORDERS, JOBS, JobOrder
 from fleetwatch.model.machine import Power
 from fleetwatch.model.search import Sighting, Terms
 from fleetwatch.model.visit import Found, Visit, Word
-from fleetwatch.store.sqlite import Database
-from fleetwatch.store.store import Store
 from tests.support.virtual import Sky, VirtualLoop, fleet, now
 
 
@@ -84,8 +82,7 @@ class Hive(Sky):
     def recover(self, backup=None):
         """Restore the state, or begin with none."""
         self.store.close()
-        self.database = Database.in_memory(backup)
-        self.store = Store(self.database)
+        self.open_store(backup)
 
     def _is_alive(self, run):
         vm = self.vms.get(run.vm)

@@ -45,6 +45,7 @@ def machines(record):
     return [member.machine for member in record.generation.members]
 
 
+@pytest.mark.slow
 @KINDS
 @RECOVERIES
 @in_a_hive
@@ -212,6 +213,7 @@ async def test_a_whole_generation_is_kept_rather_than_the_remnant_of_a_later_one
     assert [run.generation for run in hive.alive()] == [3, 3]
 
 
+@pytest.mark.slow
 @KINDS
 @RECOVERIES
 @in_a_hive

@@ -3,6 +3,8 @@
 from asyncio import sleep
 from dataclasses import replace
 
+import pytest
+
 from fleetwatch.model.job import Phase
 from tests.jobs.hive import in_a_hive, job, with_jobs
 from tests.support.virtual import HOUR, MINUTE, PENDING
@@ -50,6 +52,7 @@ async def test_each_rank_has_its_own_budget_and_its_own_end(hive):
     assert ((await hive.record()).phase, len(hive.runs)) == (Phase.DONE, 5)
 
 
+@pytest.mark.slow
 @in_a_hive
 async def test_a_machine_whose_worker_was_ended_keeps_its_slot_while_other_work_goes_on(hive):
     hive.add(10)
@@ -60,6 +63,7 @@ async def test_a_machine_whose_worker_was_ended_keeps_its_slot_while_other_work_
         assert (len(hive.where()), hive.calls) == (8, [])
 
 
+@pytest.mark.slow
 @in_a_hive
 async def test_a_fault_that_all_share_stops_only_a_fifth_of_the_workers_at_a_time(hive):
     hive.add(10)

@@ -67,6 +67,7 @@ async def crashing(hive, fleet, random):
         hive.store.commit = commit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("loses_state", [False, True])
 @in_a_hive

@@ -130,6 +130,7 @@ async def test_a_member_that_is_to_be_lost_ends_the_generation(hive, fault):
     assert hive.codes("job.member_lost") == [code]
 
 
+@pytest.mark.slow
 @in_a_hive
 async def test_a_fault_that_work_survives_is_repaired_only_when_the_job_is_over(hive):
     hive.add(3)

@@ -22,6 +22,7 @@ async def receiver():
     await receiver.stop()
 
 
+@pytest.mark.slow
 async def test_from_one_sqlite_daemon_to_replicas_and_back_to_one(crew, lab, receiver):
     channel = {"url": receiver.url("hook"), "gather": "200ms", "events": ["repair.succeeded"]}
     notify, listen = toml_table("[[notify]]", channel), f"127.0.0.1:{free_port()}"

@@ -36,6 +36,6 @@ def store_at(database_at):
     return open_one
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def either(request):
     return request.getfixturevalue("postgres_url") if request.param == "postgres" else None

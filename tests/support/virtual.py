@@ -132,10 +132,14 @@ class Sky:
         self.our_name = Actor.FLEETWATCH  # as the records give it
         self.cloud_skew = 0  # of the cloud's clock from our wall clock
         self.wall_skew = 0  # of the controller's wall clock and the cloud's, from our steady one
-        self.database = Database.in_memory()
-        self.store = Store(self.database)
+        self.open_store()
         self._operations = {}
         self._numbers = itertools.count()
+
+    def open_store(self, backup=None):
+        self.database = Database.in_memory(backup)
+        self.database.leases.pause = 30  # at the usual 2 s, checks are half the cost of a long test
+        self.store = Store(self.database)
 
     def add(self, count=1, gpu=GOOD, **fields):
         for _ in range(count):
