@@ -13,7 +13,6 @@ from random import Random
 from fleetwatch import clouds
 from fleetwatch.commands import UserCommands
 from fleetwatch.config import source
-from fleetwatch.config.load import load
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.faults import Faults
@@ -62,7 +61,7 @@ class State:
 
 def read_config(given: Path | None) -> Config:
     route.forget_keys()
-    return load(source.find(given), check_key=route.check_key)
+    return clouds.load_config(source.find(given), check_key=route.check_key)
 
 
 @asynccontextmanager

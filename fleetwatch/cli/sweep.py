@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fleetwatch import app
+from fleetwatch import app, clouds
 from fleetwatch.cli.process import acting, duration_option, on_stop_signal, say, say_error, say_news
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.engine import Engine
@@ -162,7 +162,7 @@ class Sweep:
 
 
 def _runs_a_command(record: Record) -> bool:
-    return record.machine.cloud == "static" and bool(record.repair and record.repair.token)
+    return bool(record.repair and record.repair.token) and not clouds.is_in_a_cloud(record.machine)
 
 
 def _awaited(machines: Sequence[Standing]) -> str:

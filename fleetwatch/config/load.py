@@ -9,7 +9,6 @@ from pydantic import BaseModel, ValidationError
 
 from fleetwatch.config import complaints, source
 from fleetwatch.config.complaints import Complaint, FleetClasses
-from fleetwatch.config.fleets import FLEET_KINDS
 from fleetwatch.config.jobs import Job
 from fleetwatch.config.settings import Config, Fleet, Inherited
 from fleetwatch.config.source import ConfigError, KeyPath
@@ -17,11 +16,7 @@ from fleetwatch.config.source import ConfigError, KeyPath
 _Table = TypeVar("_Table", bound=BaseModel)
 
 
-def load(
-    path: Path,
-    fleet_classes: FleetClasses = FLEET_KINDS,
-    check_key: Callable[[Path], None] = lambda path: None,
-) -> Config:
+def load(path: Path, fleet_classes: FleetClasses, check_key: Callable[[Path], None]) -> Config:
     """`clouds.load_config` calls this with every provider's fleet class.
 
     `check_key` raises ValueError for a file that is no use as an SSH key.

@@ -248,7 +248,7 @@ class Arbiter:
             for seen in sightings:
                 if seen.believed.power is not seen.record.machine.power:
                     self._read_at[seen.listed.id] = asked_at  # a slow direct read must not undo it
-            self._listed_off = power.off_if_confirmed(sightings, at.steady)
+            self._listed_off = power.off_if_confirmed(sightings, self.fleet, at.steady)
             self.strangers = [*self.unclaimed, *gone]
             if not self.listed:  # no machine was probed before this
                 self.peers.watched_since = at.steady

@@ -11,7 +11,6 @@ from fleetwatch.policy import idle
 from fleetwatch.policy.standing import awaits_smi
 
 _EAGER = 1.0
-_SUSTAINED = 10.0  # our half of Azure's limit per VM: a burst of 18 reads, then one every 10 s
 
 
 def is_moving(record: Record, fleet: Fleet) -> bool:
@@ -55,7 +54,7 @@ def is_leaving(record: Record) -> bool:
 
 
 def between_looks(fleet: Fleet, moving_for: float) -> float:
-    return min(max(moving_for / 4, _eager(fleet)), _SUSTAINED)
+    return min(max(moving_for / 4, _eager(fleet)), fleet.lags.between_reads)
 
 
 def between_probes(record: Record, fleet: Fleet, answered: bool) -> float:

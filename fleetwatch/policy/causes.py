@@ -14,7 +14,6 @@ from fleetwatch.model.vacancy import Loss
 from fleetwatch.policy import manual_stops, plan
 from fleetwatch.policy.reprovision import NEW_KEY_DUE
 
-PATIENCE = 32 * 60  # Azure's records can be 30 minutes late, and are then yet to be read
 _GIVE_UP = 24 * 3600  # on records that cannot be read, and on a guess
 _LONGEST_PAUSE = 30 * 60  # between reads for a guess
 SLACK = 60  # a deed can be dated a little before its effect, and clocks differ

@@ -12,7 +12,7 @@ from fleetwatch.model.repair import Attempt, Call, Ending, Refusal, Remedy, Step
 from fleetwatch.model.rules.rule import Source
 from fleetwatch.policy import calls, cards, orders, parking, plan, storms
 from fleetwatch.policy.findings import rule_of
-from fleetwatch.policy.steps import LATE_ARRIVAL, STOP_DEADLINE, Facts
+from fleetwatch.policy.steps import STOP_DEADLINE, Facts, late_arrival
 
 _LATE_EFFECT = 6 * 3600  # how long a stop that we gave up on may still land
 _FUTILE_WAIT = 3600  # for what only a person can change
@@ -106,7 +106,8 @@ def call_given_up(change: Change, facts: Facts) -> Change:
     """A stop that got no answer may land even after its repeat."""
     repair = facts.repair
     if repair.step is Step.STOP and repair.call is Call.SENT and repair.need.remedy is Remedy.MOVE:
-        return change.set(ours_until=max(facts.record.ours_until, repair.called_at + LATE_ARRIVAL))
+        shows_by = repair.called_at + late_arrival(facts.situation.fleet.lags)
+        return change.set(ours_until=max(facts.record.ours_until, shows_by))
     return change
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from fleetwatch.config.lags import Lags
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.event import Change
 from fleetwatch.model.fleet_record import FleetRecord
@@ -11,11 +12,10 @@ from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
 from fleetwatch.model.record import Outage, Record
 from fleetwatch.model.repair import Call, Remedy, Step
 from fleetwatch.model.trace import Actor
-from fleetwatch.policy import boots, causes, census, news, questions, reprovision, staleness, steps
+from fleetwatch.policy import boots, census, news, questions, reprovision, staleness, steps
 from fleetwatch.policy.plan import OFF, PROBABLY_EVICTED
 from fleetwatch.policy.staleness import Doubt, Sighting
 
-_CROWD_WAIT = 20 * 60  # the most that Azure's Activity Log is usually late
 _AT_ONCE = 60  # stops that are first seen within this time
 # After a longer absence of ours, having seen a machine running says nothing of why it is off.
 _MEMORY_OF_RUNNING = 24 * 3600
@@ -51,8 +51,8 @@ def listed(
 ) -> Iterator[Change]:
     """Take in a fleet's listing whole, since who else went off bears on each machine."""
     unwatched_for = now - state.listed_at if state.listed_at else math.inf
-    crowd_wait = _crowd_wait([(seen.record, seen.believed) for seen in sightings], now)
-    awaits_reads = not crowd_wait and _may_be_crowd(sightings, now)
+    crowd_wait = _crowd_wait([(seen.record, seen.believed) for seen in sightings], now, fleet.lags)
+    awaits_reads = not crowd_wait and _may_be_crowd(sightings, now, fleet.lags)
     for seen in sightings:
         record, machine = seen.record, seen.believed
         just_off = machine.power in OFF and record.machine.power not in OFF and not record.outage
@@ -61,14 +61,16 @@ def listed(
         elif awaits_reads and just_off and not _stop_record(record, machine):
             yield _take(record, machine, now)  # the next listing will tell if it went off alone
         else:
-            change = _note_power(record, machine, now, unwatched_for)
-            yield news.tell(_await_records(change, record, state, crowd_wait), record, fleet, now)
+            change = _note_power(record, machine, now, unwatched_for, fleet.lags)
+            yield news.tell(
+                _await_records(change, record, state, crowd_wait, fleet.lags), record, fleet, now
+            )
 
 
-def off_if_confirmed(sightings: Sequence[Sighting], now: float) -> dict[str, Machine]:
+def off_if_confirmed(sightings: Sequence[Sighting], fleet: Fleet, now: float) -> dict[str, Machine]:
     """Those listed as off, but in doubt, of which a direct read can tell all that is needed."""
     doubted = [seen for seen in sightings if seen.doubt and seen.listed.power in OFF]
-    if _may_be_crowd(sightings, now):
+    if _may_be_crowd(sightings, now, fleet.lags):
         doubted = [seen for seen in doubted if _stop_record(seen.record, seen.listed)]
     return {seen.listed.id: seen.listed for seen in doubted}
 
@@ -93,8 +95,10 @@ def looked(
             return _take(record, machine, now)
         if machine.stop is None and listed_off.stop and listed_off.stop.logged_at:
             machine = replace(machine, stop=listed_off.stop)
-    change = _note_power(record, machine, now, unwatched_for=0)
-    return news.tell(_await_records(change, record, state, crowd_wait=0), record, fleet, now)
+    change = _note_power(record, machine, now, unwatched_for=0, lags=fleet.lags)
+    return news.tell(
+        _await_records(change, record, state, crowd_wait=0, lags=fleet.lags), record, fleet, now
+    )
 
 
 def unlisted(records: Iterable[Record], fleet: Fleet, now: float) -> Iterator[Change]:
@@ -117,15 +121,17 @@ def _left(change: Change, *, is_news: bool = True) -> Change:
     return change.log("machine.left", "the fleet no longer selects it") if is_news else change
 
 
-def _await_records(change: Change, before: Record, state: FleetRecord, crowd_wait: float) -> Change:
+def _await_records(
+    change: Change, before: Record, state: FleetRecord, crowd_wait: float, lags: Lags
+) -> Change:
     outage = change.record.outage
     if outage is None or outage.stop or not outage.witnessed:
         return change
     wait = crowd_wait
     if before.repair and before.outage:  # a start that has begun gives way only to a crowd
-        wait = min(wait, _CROWD_WAIT)
+        wait = min(wait, lags.audit_log_usually)
     elif outage.since <= state.manual_stops_until and change.record.machine.spot:
-        wait = causes.PATIENCE
+        wait = lags.audit_log
     until = max(outage.wait_until, outage.since + wait if wait else 0)
     return change.set(outage=replace(outage, wait_until=until))
 
@@ -135,26 +141,26 @@ def _take(record: Record, machine: Machine, now: float) -> Change:
     return Change(record).set(machine=machine, superseded=superseded)
 
 
-def _crowd_wait(readings: Sequence[tuple[Record, Machine]], now: float) -> float:
+def _crowd_wait(readings: Sequence[tuple[Record, Machine]], now: float, lags: Lags) -> float:
     """Machines that go off one after another look like a person's loop, so they wait longest."""
-    if not _is_crowd(readings, now):
+    if not _is_crowd(readings, now, lags):
         return 0
     times = [
         record.outage.since if record.outage else now
         for record, machine in readings
-        if machine.power in OFF and _left_unevicted(record, machine, now)
+        if machine.power in OFF and _left_unevicted(record, machine, now, lags)
     ]
     is_one_by_one = times and max(times) - min(times) > _AT_ONCE
-    return causes.PATIENCE if is_one_by_one else _CROWD_WAIT
+    return lags.audit_log if is_one_by_one else lags.audit_log_usually
 
 
-def _is_crowd(readings: Sequence[tuple[Record, Machine]], now: float) -> bool:
-    crowd = sum(_left_unevicted(record, machine, now) for record, machine in readings)
-    long_off = sum(_is_long_off(record, now) for record, _ in readings)
+def _is_crowd(readings: Sequence[tuple[Record, Machine]], now: float, lags: Lags) -> bool:
+    crowd = sum(_left_unevicted(record, machine, now, lags) for record, machine in readings)
+    long_off = sum(_is_long_off(record, now, lags) for record, _ in readings)
     return census.is_crowd(crowd, len(readings) - long_off)
 
 
-def _may_be_crowd(sightings: Sequence[Sighting], now: float) -> bool:
+def _may_be_crowd(sightings: Sequence[Sighting], now: float, lags: Lags) -> bool:
     """Whether it is a crowd if the direct reads bear out the stops that are in doubt."""
     if not any(seen.doubt for seen in sightings):
         return False
@@ -163,25 +169,27 @@ def _may_be_crowd(sightings: Sequence[Sighting], now: float) -> bool:
         (seen.record, seen.listed if seen.listed.power in going_off else seen.believed)
         for seen in sightings
     ]
-    return _is_crowd(readings, now)
+    return _is_crowd(readings, now, lags)
 
 
-def _is_long_off(record: Record, now: float) -> bool:
+def _is_long_off(record: Record, now: float, lags: Lags) -> bool:
     outage = record.outage
-    return outage is not None and (not outage.witnessed or now - outage.since > _CROWD_WAIT)
+    return outage is not None and (
+        not outage.witnessed or now - outage.since > lags.audit_log_usually
+    )
 
 
-def _left_unevicted(record: Record, machine: Machine, now: float) -> bool:
+def _left_unevicted(record: Record, machine: Machine, now: float, lags: Lags) -> bool:
     if machine.power not in (*OFF, Power.STOPPING) or record.up_since is None:
         # Those that we have restarted still count, or an owner could never stop them one by one.
-        return now - _guessed_at(record) < _CROWD_WAIT
+        return now - _guessed_at(record) < lags.audit_log_usually
     if (
         record.down
         or record.owed_start
         or (record.repair and record.repair.need.remedy is Remedy.DOWN)
     ):
         return False
-    if _is_long_off(record, now):
+    if _is_long_off(record, now, lags):
         return False
     stop = _stop_record(record, machine)
     return stop is None or stop.cause is StopCause.REQUESTED
@@ -220,19 +228,23 @@ def _was_deallocated(record: Record, machine: Machine) -> bool:
     return was_halted and is_guess and outage.cause is StopCause.REQUESTED and not is_ours
 
 
-def _outage(record: Record, machine: Machine, now: float, unwatched_for: float) -> Outage:
+def _outage(
+    record: Record, machine: Machine, now: float, unwatched_for: float, lags: Lags
+) -> Outage:
     witnessed = unwatched_for < _MEMORY_OF_RUNNING and record.up_since is not None
     outage, stop = record.outage or Outage(now, witnessed), _stop_record(record, machine)
     if stop is None and _was_deallocated(record, machine):
         halted_for = now - outage.since
         # After a long halt, it is as likely that a person has ended the bill.
-        wait_until = now + causes.PATIENCE if halted_for > _CROWD_WAIT else 0
+        wait_until = now + lags.audit_log if halted_for > lags.audit_log_usually else 0
         witnessed = outage.witnessed and halted_for < _MEMORY_OF_RUNNING
         return Outage(now, witnessed, wait_until=wait_until)
     return replace(outage, stop=stop, halted=outage.halted or machine.power is Power.HALTED)
 
 
-def _note_power(record: Record, machine: Machine, now: float, unwatched_for: float) -> Change:
+def _note_power(
+    record: Record, machine: Machine, now: float, unwatched_for: float, lags: Lags
+) -> Change:
     change = _take(record, machine, now)
     if machine.power is not record.machine.power:
         change = change.set(power_since=now)
@@ -244,15 +256,17 @@ def _note_power(record: Record, machine: Machine, now: float, unwatched_for: flo
         case Power.RUNNING:
             was_down = record.machine.power not in (Power.RUNNING, Power.UNKNOWN)
             if reprovision.was_restarted(record, machine) and not record.repair:
-                return _came_up(_boot_ended(change), now, seen=unwatched_for < _YOUNG_BOOT)
+                return _came_up(
+                    _boot_ended(change), now, seen=unwatched_for < _YOUNG_BOOT, lags=lags
+                )
             if record.outage or was_down:
-                return _came_up(change, now, seen=unwatched_for < _YOUNG_BOOT)
+                return _came_up(change, now, seen=unwatched_for < _YOUNG_BOOT, lags=lags)
             return _lapse(change.set(up_since=record.up_since or now), now)
         case Power.STARTING:
             return _boot_ended(change)
         case Power.STOPPING:  # the stop may fail, or be over and undone by our next look
             return _boot_ended(change).set(boot_id=record.boot_id)
-    outage = _outage(record, machine, now, unwatched_for)
+    outage = _outage(record, machine, now, unwatched_for, lags)
     change = change.set(ours_until=_ours_until(record, outage))
     return _boot_ended(change).set(outage=outage, may_have_moved=False)
 
@@ -278,7 +292,7 @@ def _boot_ended(change: Change) -> Change:
     return change.set(findings=None, booting_since=None, unanswered_since=None, boot_id=None)
 
 
-def _came_up(change: Change, now: float, seen: bool) -> Change:
+def _came_up(change: Change, now: float, seen: bool, lags: Lags) -> Change:
     record = change.record
     parking, outage = record.parking, record.outage
     change = change.set(guessed_at=_guessed_at(record), undone_stop=_undone_stop(record))
@@ -304,7 +318,7 @@ def _came_up(change: Change, now: float, seen: bool) -> Change:
         consent=None,
         down=False,
         # A move was off for a stop of its own, so one that got no answer may still be on its way.
-        ours_until=min(record.ours_until, now + steps.LATE_ARRIVAL) if moved else 0,
+        ours_until=min(record.ours_until, now + steps.late_arrival(lags)) if moved else 0,
     )
 
 

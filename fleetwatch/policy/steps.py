@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fleetwatch.config.lags import Lags
 from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Power, StopCause, StopRecord
 from fleetwatch.model.operation import Failure, Trouble
@@ -15,15 +16,17 @@ from fleetwatch.policy.situation import Situation
 
 STOP_DEADLINE = 10 * 60  # then it is forced
 CALL_DEADLINE = 30 * 60
-# How long an unanswered stop may take to show: AWS refuses a request that is 15 minutes old.
-LATE_ARRIVAL = 15 * 60 + STOP_DEADLINE
 
 _SETTLE = 20  # how long a call may take to show in the power state
-_STALE_READS = 60  # how long EC2 may go on showing a state that has passed
 _GROUNDS_LAST = 60  # after a drain, which may itself hide the fault
 _WORKER_ENDS_WITHIN = 10 * 60
 _CLOCKS_DIFFER = 30 * 60  # more than ours and the cloud's ever should
 _SLOW_SMI = 6 * 60  # by then it has finished, or counts as hung
+
+
+def late_arrival(lags: Lags) -> float:
+    """How long a stop that got no answer may take to show."""
+    return lags.late_request + STOP_DEADLINE
 
 
 def is_a_persons(stop: StopRecord, repair: Repair) -> bool:
@@ -200,7 +203,7 @@ class Facts:
     # The new boot.
 
     def is_off_for_sure(self) -> bool:
-        is_settled = self.now > self.repair.step_began + _STALE_READS
+        is_settled = self.now > self.repair.step_began + self.situation.fleet.lags.stale_reads
         return self.record.machine.power is Power.STOPPED or is_settled
 
     def start_was_undone(self) -> bool:
@@ -214,7 +217,8 @@ class Facts:
     def was_stopped_by_another(self) -> bool:
         """At first, a requested stop may be our own, read late."""
         is_requested = self.stop is not None and self.stop.cause is StopCause.REQUESTED
-        return not is_requested or self.now >= self.repair.step_began + _STALE_READS
+        stale_until = self.repair.step_began + self.situation.fleet.lags.stale_reads
+        return not is_requested or self.now >= stale_until
 
     def has_new_boot(self) -> bool:
         machine = self.record.machine  # one that is never probed shows no boot id

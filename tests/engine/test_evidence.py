@@ -196,7 +196,7 @@ async def test_a_boot_is_allowed_the_time_that_the_last_one_took(sky):
 
 @virtual
 async def test_the_users_boot_grace_is_taken_as_it_is(sky):
-    sky.add(size="g4dn.metal", initializing=True).silent_boots = 1
+    sky.add(size="Standard_NV72ads_A10_v5", initializing=True).silent_boots = 1
     sky.add(4)
     async with sky.watched(gpus=1, boot_grace="2m"):
         sky.evict("vm0")

@@ -8,8 +8,8 @@ from random import Random
 
 import pytest
 
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.protocol import CloudError
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Action, Power, StopCause, StopRecord
 from fleetwatch.model.operation import Failure, Trouble

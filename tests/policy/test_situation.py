@@ -1,6 +1,6 @@
 import pytest
 
-from fleetwatch.config.fleets.static import StaticFleet
+from fleetwatch.clouds.static.fleet import StaticFleet
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.orders import Hold
 from fleetwatch.policy.situation import Restrictions, Situation

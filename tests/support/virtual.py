@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from random import Random
 
+from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.protocol import CloudError
-from fleetwatch.config.fleets.azure import AzureFleet
 from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.world import World
 from fleetwatch.model.gpu import EccCounts, Gpu

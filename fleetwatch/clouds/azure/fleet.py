@@ -1,3 +1,63 @@
-from fleetwatch.config.fleets.azure import AzureFleet
+"""A fleet of Azure VMs and scale set members."""
 
-__all__ = ["AzureFleet"]
+from collections.abc import Hashable
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+from fleetwatch.config.lags import Lags
+from fleetwatch.config.settings import CloudFleet
+from fleetwatch.config.values import (
+    BaseUrl,
+    OneOrMore,
+    Text,
+    matching,
+)
+from fleetwatch.model.machine import Machine
+
+Subscription = Annotated[
+    Text, matching(r"[\w-]+", "is not a subscription id; `az account show --query id` prints it")
+]
+ResourceGroup = Annotated[Text, matching(r"[\w.()-]+", "is not the name of a resource group")]
+
+_SIZES_BY_GPUS = {
+    2: r"standard_(nc12s_v3|nc48ads_a100_v4|nc80adis_h100_v5|nv72ads_a10_v5)",
+    4: r"standard_(nc24r?s_v3|nc64as_t4_v3|nc96ads_a100_v4)",
+    8: r"standard_nd(40rs_v2|96asr_v4|96amsr_a100_v4|96isr_h[12]00_v5)",
+}
+
+
+class AzureFleet(CloudFleet):
+    selectors = ("resource_group", "names", "tags")
+    sizes_by_gpus = _SIZES_BY_GPUS
+    lags = Lags(
+        audit_log=32 * 60,  # the Activity Log can be 30 minutes late, and is then yet to be read
+        audit_log_usually=20 * 60,
+        between_reads=10,  # our half of the limit per VM: a burst of 18 reads, then one every 10 s
+    )
+
+    cloud: Literal["azure"]
+    subscription: Subscription
+    authority: BaseUrl | None = None
+    resource_group: Annotated[tuple[ResourceGroup, ...], OneOrMore] = ()
+
+    @property
+    def account(self) -> Hashable:
+        return (
+            self.cloud,
+            self.endpoint_url,
+            self.ca_file,
+            self.authority,
+            self.subscription.lower(),
+        )
+
+    def selects(self, machine: Machine) -> bool:
+        # Azure ignores case in names and tag keys, but not in tag values.
+        groups = [group.lower() for group in self.resource_group]
+        name = machine.name.lower()
+        tags = {key.lower(): value for key, value in machine.tags.items()}
+        return (
+            machine.ref.lower().startswith(f"/subscriptions/{self.subscription.lower()}/")
+            and (not groups or machine.scope in groups)
+            and (not self.names or any(fnmatchcase(name, each.lower()) for each in self.names))
+            and all(tags.get(key.lower()) == value for key, value in self.tags.items())
+        )

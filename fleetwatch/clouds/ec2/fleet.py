@@ -1,3 +1,137 @@
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
+"""A fleet of EC2 instances."""
 
-__all__ = ["Ec2Fleet"]
+from collections.abc import Hashable
+from fnmatch import fnmatchcase
+from itertools import product
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
+
+from fleetwatch.config.lags import Lags
+from fleetwatch.config.settings import CloudFleet, Fleet
+from fleetwatch.config.values import (
+    OneOrMore,
+    Text,
+    matching,
+)
+from fleetwatch.model.launch import Launch
+from fleetwatch.model.machine import Machine, Power
+
+Region = Annotated[
+    Text, matching(r"[a-z]+(-[a-z]+)+-\d+", 'is not a region; write one such as "us-east-1"')
+]
+
+RoleArn = Annotated[
+    Text,
+    matching(r"arn:[\w-]+:iam::\d{12}:role/\S+", "is not a role's ARN, which begins arn:aws:iam"),
+]
+Template = Annotated[
+    Text,
+    matching(
+        r"[\w()./-]{3,128}(:\d+)?", 'is not a launch template; write "NAME" or "NAME:VERSION"'
+    ),
+]
+Subnet = Annotated[Text, matching(r"subnet-\w+", 'is not a subnet id, which begins "subnet-"')]
+InstanceType = Annotated[
+    Text, matching(r"[a-z][\w-]*\.[\w-]+", 'is not an instance type; write one such as "g5.xlarge"')
+]
+
+_PARTITIONS = {"cn-": "aws-cn", "us-gov-": "aws-us-gov"}
+_SIZES_BY_GPUS = {
+    4: r"g4dn\.12xlarge|(g5|g6|g6e)\.(12|24)xlarge|p3\.8xlarge",
+    8: r"g4dn\.metal|(g5|g6|g6e|p5|p5e|p5en|p6-b200)\.48xlarge"
+    r"|p3\.16xlarge|(p3dn|p4d|p4de)\.24xlarge",
+}
+_BARE_METAL_BOOT = 25 * 60  # AWS documents up to 20 minutes
+
+
+class Ec2Fleet(CloudFleet):
+    sizes_by_gpus = _SIZES_BY_GPUS
+    lags = Lags(stale_reads=60, late_request=15 * 60)  # AWS refuses a request that is older
+
+    cloud: Literal["ec2"]
+    region: Annotated[tuple[Region, ...], OneOrMore]
+    profile: Text | None = None
+    role_arn: RoleArn | None = None
+    launch_template: Template | None = None
+    subnets: Annotated[tuple[Subnet, ...], OneOrMore] = ()
+    instance_types: Annotated[tuple[InstanceType, ...], OneOrMore] = ()
+
+    @model_validator(mode="after")
+    def _can_launch(self) -> Self:
+        if not self.launch_template:
+            if self.subnets or self.instance_types:
+                raise ValueError("lists subnets or instance_types, which need a launch_template")
+        elif self.size is None:
+            raise ValueError("has a launch_template but no size; say how many machines to keep")
+        elif len(set(self.region)) > 1:
+            raise ValueError("has a launch_template, which serves one region; make a fleet of each")
+        elif self.replace:
+            raise ValueError("has both a launch_template and a replace command; remove one")
+        elif self.names and not self.tags:
+            raise ValueError(
+                "has a launch_template, so it needs tags by which to know its launches"
+            )
+        elif any(key.startswith("aws:") for key in self.tags):
+            raise ValueError("has a launch_template, but only AWS can give a launch an aws: tag")
+        return self
+
+    @model_validator(mode="after")
+    def _role_is_in_the_partition(self) -> Self:
+        """No credentials cross between GovCloud, China and the rest."""
+        partition = self.role_arn and self.role_arn.split(":")[1]
+        for region in self.region if partition else ():
+            for prefix, needed in _PARTITIONS.items():
+                if region.startswith(prefix) != (partition == needed):
+                    raise ValueError(
+                        f"has a role in the partition {partition}, which cannot reach {region}; "
+                        "use a role from that region's partition"
+                    )
+        return self
+
+    @property
+    def identity(self) -> Hashable:
+        """Whose account it is, as far as the config tells."""
+        if self.role_arn:
+            _, partition, _, _, account, _ = self.role_arn.split(":", 5)
+            return ("account", partition, account)
+        return ("profile", self.profile)
+
+    @property
+    def launches(self) -> bool:
+        return self.launch_template is not None
+
+    def launch_choices(self, token: str, name: str | None) -> list[Launch]:
+        if self.launch_template is None:
+            return []
+        tags = {"Name": name, **self.tags} if name is not None else dict(self.tags)
+        return [
+            Launch(token, self.region[0], self.launch_template, tags, subnet, size)
+            for size, subnet in product(self.instance_types or (None,), self.subnets or (None,))
+        ]
+
+    def machine_from(self, launch: Launch) -> Machine:
+        name = launch.tags.get("Name", "i-")  # an instance with no name is shown by its id
+        return Machine("", name, self.cloud, "", Power.STARTING, launch.region, tags=launch.tags)
+
+    def bare_metal_boot(self, size: str) -> float | None:
+        return _BARE_METAL_BOOT if ".metal" in size else None
+
+    def new_name(self, suffix: str) -> str:
+        return self.names[0].replace("*", suffix) if self.names else super().new_name(suffix)
+
+    @property
+    def account(self) -> Hashable:
+        return (self.cloud, self.endpoint_url, self.ca_file, self.profile, self.role_arn)
+
+    def may_overlap(self, other: Fleet) -> bool:
+        """Two routes may yet lead to one account. The store's claim on each id covers that."""
+        same_account = isinstance(other, Ec2Fleet) and self.identity == other.identity
+        return same_account and super().may_overlap(other)
+
+    def selects(self, machine: Machine) -> bool:
+        return (
+            machine.scope in self.region
+            and (not self.names or any(fnmatchcase(machine.name, each) for each in self.names))
+            and all(machine.tags.get(key) == value for key, value in self.tags.items())
+        )

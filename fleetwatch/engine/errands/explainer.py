@@ -67,7 +67,7 @@ class Explainer(Errand):
         asked_at: float,
     ) -> Update:
         arbiter, fleet, at = self.arbiter, self.fleet, self.world.clock()
-        patience = causes.PATIENCE if fleet.has_records else 0
+        patience = fleet.lags.audit_log if fleet.has_records else 0
         changes: dict[str, Change] = {}
         events, filings, stopped_at = [], [], []
         for question in filter(None, map(arbiter.questions.get, asked)):

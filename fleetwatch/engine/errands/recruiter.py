@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 from fleetwatch.clouds.protocol import CloudError
-from fleetwatch.config.fleets.ec2 import Ec2Fleet
 from fleetwatch.engine.arbiter import Update
 from fleetwatch.engine.errands.errand import Errand, Post
 from fleetwatch.model.block import Block, BlockCode
@@ -82,7 +81,7 @@ class Recruiter(Errand):
 
     def _situation(self, vacancy: Vacancy) -> Situation:
         situation = replace(self.arbiter.fleet_situation(), orders_only=False)
-        if isinstance(self.fleet, Ec2Fleet) and self.fleet.launches:
+        if self.fleet.launches:
             return replace(situation, machine=launches.likeness(vacancy, self.fleet))
         return situation
 
@@ -146,7 +145,6 @@ class Recruiter(Errand):
             self.post.relist()
 
     async def _launch(self, vacancy: Vacancy) -> str | Failure:
-        assert isinstance(self.fleet, Ec2Fleet)
         try:
             return await self.post.cloud.launch(launches.request(vacancy, self.fleet))
         except CloudError as error:
