@@ -6,9 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from fleetwatch.model.hostfile import natural_key
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.text import plain
+from fleetwatch.model.text import and_more, plain
 
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)")
+_LONGEST_NAME, _HEAD, _TAIL = 25, 14, 8
+_MOST_IN_RANGES = 5000  # more seldom fit, and are slow to try
+GAP = "..."
 
 
 def labels(machines: Sequence[Machine]) -> dict[str, str]:
@@ -45,3 +48,23 @@ def _spans(numbers: Sequence[str]) -> str:
         else:
             spans.append([number])
     return ",".join(map("-".join, spans))
+
+
+def short_names(full: Iterable[str]) -> dict[str, str]:
+    """Long ones lose their middle, unless two would then look the same."""
+    cut = {
+        name: name if len(name) <= _LONGEST_NAME else f"{name[:_HEAD]}{GAP}{name[-_TAIL:]}"
+        for name in full
+    }
+    uses = Counter(cut.values())
+    return {name: plain(short if uses[short] == 1 else name, 100) for name, short in cut.items()}
+
+
+def fitted(full: Sequence[str], width: int) -> str:
+    """As ranges if those fit, or else the first few."""
+    if len(full) <= _MOST_IN_RANGES and len(said := ranges(full)) <= width:
+        return plain(said, width)
+    first = list(short_names(full[:8]).values())
+    while len(first) > 1 and len(", ".join(first)) + len(" and 10,000 more") > width:
+        first.pop()
+    return ", ".join(first) + and_more(len(full) - len(first))

@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from fleetwatch.config.settings import Config
 from fleetwatch.jobs.ledger import standings
 from fleetwatch.model.moment import Moment
-from fleetwatch.reports import folding, snapshot
+from fleetwatch.model.names import GAP
+from fleetwatch.reports import snapshot
 from fleetwatch.reports.snapshot import Snapshot
 from fleetwatch.reports.terminal.board import Board
 from fleetwatch.services import targets
@@ -57,7 +58,7 @@ def _chosen(names: Sequence[str], whole: Snapshot) -> tuple[set[str], set[str]]:
     machines, exact = set(), []
     for name in names:
         # Reading harms nothing, so a name may be shared, a pattern, or as the table shortens it.
-        pattern = name.replace(folding.GAP, "*").replace("[", "[[]")
+        pattern = name.replace(GAP, "*").replace("[", "[[]")
         matches = {
             machine.record.machine.id
             for machine in whole.machines

@@ -1,16 +1,17 @@
 """Tables of machines, worst first, and their summary line."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from rich.text import Text
 
 from fleetwatch.model.health import Finding, Urgency, Verdict, worst
 from fleetwatch.model.hostfile import natural_key
+from fleetwatch.model.names import fitted, short_names
 from fleetwatch.model.record import Record
 from fleetwatch.model.text import count, plain
 from fleetwatch.policy.standing import Standing
-from fleetwatch.reports import folding
 from fleetwatch.reports.terminal import layout
 
 STYLES = {
@@ -22,8 +23,11 @@ STYLES = {
 }
 MOST_UNFOLDED = 30
 _RANKS = {None: Verdict.UNKNOWN.rank} | {verdict: verdict.rank for verdict in Verdict}
-_ROLL_CALL = 72
+_NAMES_WIDTH = 72
 _MOST_BY_NUMBER = 1000  # putting gpu9 before gpu10 is slow, and more than this are folded anyway
+_FEWEST_FOLDED = 4
+_MOST_ROWS = 40
+_NUMBERS = re.compile(r"\d+")
 
 
 def in_order(machines: Sequence[Standing], news: Collection[str] = ()) -> list[Standing]:
@@ -55,9 +59,9 @@ def lines(
 ) -> Iterator[Text]:
     """Unless `in_full`, long names are shortened, and in a long table the like are folded."""
     folds = not in_full and len(machines) > MOST_UNFOLDED
-    groups = folding.folded(machines) if folds else [[each] for each in machines]
+    groups = _folded(machines) if folds else [[each] for each in machines]
     named = [group[0].record.machine.name for group in groups]
-    labels = {name: plain(name, 256) for name in named} if in_full else folding.short_names(named)
+    labels = {name: plain(name, 256) for name in named} if in_full else short_names(named)
     rows: list[list[layout.Cell]] = [
         ["MACHINE", "FLEET", "POWER", "VERDICT", *(["SEEN"] if age else []), "NOTE"]
     ]
@@ -95,8 +99,8 @@ def _note(group: Sequence[Standing], first: str) -> str:
         return note
     names = [each.record.machine.name for each in group]
     if note and any(each.note != group[0].note for each in group):
-        return f"{first}: {note}. Also {folding.roll_call(names[1:], _ROLL_CALL)}"
-    who = folding.roll_call(names, _ROLL_CALL)
+        return f"{first}: {note}. Also {fitted(names[1:], _NAMES_WIDTH)}"
+    who = fitted(names, _NAMES_WIDTH)
     return f"{who}: {note}" if note else who
 
 
@@ -112,3 +116,30 @@ def tally(records: Sequence[Record]) -> str:
         if verdicts[verdict]
     ]
     return f"{count(len(records), 'machine')}{': ' if records else ''}{', '.join(parts)}"
+
+
+def _folded(machines: Sequence[Standing]) -> list[list[Standing]]:
+    """Thousands of machines in a few rows, in the order given: those that are alike share one."""
+    alike = _grouped(
+        machines, lambda machine: (_rough(machine), machine.note and _NUMBERS.sub("", machine.note))
+    )
+    rows: list[list[Standing]] = []
+    for group in alike:
+        rows += [group] if len(group) >= _FEWEST_FOLDED else [[machine] for machine in group]
+    rest = [machine for row in rows[_MOST_ROWS:] for machine in row]
+    return rows[:_MOST_ROWS] + _grouped(rest, _rough)
+
+
+def _rough(machine: Standing) -> Hashable:
+    record = machine.record
+    judged = record.verdict, record.verdict and record.urgency
+    return record.fleet, record.machine.power, judged, machine.needs_attention
+
+
+def _grouped(
+    machines: Iterable[Standing], key: Callable[[Standing], Hashable]
+) -> list[list[Standing]]:
+    groups: dict[Hashable, list[Standing]] = {}
+    for machine in machines:
+        groups.setdefault(key(machine), []).append(machine)
+    return list(groups.values())

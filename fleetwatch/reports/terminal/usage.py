@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from fleetwatch.model.names import short_names
 from fleetwatch.model.text import count, plain
-from fleetwatch.reports.folding import short_names
 from fleetwatch.reports.terminal import layout
 from fleetwatch.reports.usage import words
 from fleetwatch.reports.usage.figures import FleetUsage, Usage

@@ -15,8 +15,8 @@ from importlib.resources import files
 from itertools import pairwise
 
 from fleetwatch import __version__
+from fleetwatch.model.names import short_names
 from fleetwatch.model.text import count, length, plain
-from fleetwatch.reports.folding import short_names
 from fleetwatch.reports.timeline import Kind, Outcome, Span, State, Timeline
 from fleetwatch.reports.usage import words
 from fleetwatch.reports.usage.figures import HOUR, UNAVAILABLE, FleetUsage, MachineUsage, Usage
