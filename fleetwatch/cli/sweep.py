@@ -21,7 +21,7 @@ from fleetwatch.model.text import count, plain, span
 from fleetwatch.notify.sentences import sentence, stamped
 from fleetwatch.policy.problems import Problem
 from fleetwatch.policy.standing import Standing, is_under_way
-from fleetwatch.reports import documents
+from fleetwatch.reports import status_json
 from fleetwatch.reports.terminal import table
 from fleetwatch.store.errors import StoreError
 
@@ -98,7 +98,7 @@ class Sweep:
         machines = table.in_order([*outcome.abandoned, *self._annotated(outcome.machines)], news)
         if self.as_json:
             report = {
-                "machines": [documents.machine(each) for each in machines],
+                "machines": [status_json.machine(each) for each in machines],
                 "problems": [
                     {
                         "fleet": problem.fleet,

@@ -16,12 +16,12 @@ _LONGEST_SCHEDULE = 2 * 3600  # a looser one counts if it is regular, up to this
 _DRIFT = 1.25
 
 
-def daemon_patience(fleet: Fleet) -> float:
+def daemon_stale_after(fleet: Fleet) -> float:
     """The oldest that a working daemon's latest listing gets."""
     return 3 * fleet.interval + 60
 
 
-def sweep_patience(starts: Sequence[float]) -> float:
+def sweep_stale_after(starts: Sequence[float]) -> float:
     """The same for sweeps that began at these times. One of a regular schedule may be missed."""
     periods = [later - earlier for earlier, later in pairwise(starts[-3:])]
     if len(periods) == 2 and _are_regular(*periods):
@@ -53,7 +53,7 @@ class Coverage:
     @property
     def is_current(self) -> bool:
         """Whether the next look is not yet overdue."""
-        overdue_after = min(self.lag, daemon_patience(self.fleet))
+        overdue_after = min(self.lag, daemon_stale_after(self.fleet))
         return bool(self.watches) and self.now - self.watches[-1].ended <= overdue_after
 
     def after(self, moment: float) -> Self:
@@ -133,7 +133,7 @@ class Coverage:
             elif (
                 index - 1 in pauses
                 and lasted <= periods[-1]
-                and self.now - watch.ended <= sweep_patience(starts)
+                and self.now - watch.ended <= sweep_stale_after(starts)
             ):
                 pauses[index] = Period(watch.ended, self.now)
         return pauses

@@ -16,7 +16,7 @@ from fleetwatch.model.repair import Remedy
 from fleetwatch.model.text import count, plain
 from fleetwatch.policy import order_progress, standing
 from fleetwatch.policy.situation import Restrictions, Situation
-from fleetwatch.reports import documents
+from fleetwatch.reports import status_json
 from fleetwatch.services.order_follower import (
     OnEvent,
     OrderFollower,
@@ -160,5 +160,5 @@ class MachineOrder:
             code = ExitCode.ATTENTION
         else:
             code = ExitCode.OK
-        subjects = {"machines": [documents.machine(machine) for machine in machines]}
+        subjects = {"machines": [status_json.machine(machine) for machine in machines]}
         return OrderResult(subjects, events, notes, summary, code)

@@ -9,8 +9,7 @@ from fleetwatch.config.settings import Config
 from fleetwatch.jobs.ledger import standings
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.names import GAP
-from fleetwatch.reports import snapshot
-from fleetwatch.reports.snapshot import Snapshot
+from fleetwatch.reports.status import Snapshot, take_snapshot
 from fleetwatch.reports.terminal.board import Board
 from fleetwatch.services import targets
 from fleetwatch.store.errors import StoreError
@@ -28,7 +27,7 @@ class StatusReader:
 
     async def read(self, names: Sequence[str] = ()) -> Board:
         """Of these fleets and machines, or else of all."""
-        whole = await snapshot.take(self._config.fleet, self._store, self._clock())
+        whole = await take_snapshot(self._config.fleet, self._store, self._clock())
         board = Board(whole, await standings(self._store, self._config))
         return board.narrowed(*_chosen(names, whole)) if names else board
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fleetwatch.config.settings import Config
 from fleetwatch.jobs import ledger
 from fleetwatch.model.moment import Moment
-from fleetwatch.reports import snapshot
+from fleetwatch.reports.status import take_snapshot
 from fleetwatch.store import opening
 from fleetwatch.store.errors import StoreAway, StoreError
 from fleetwatch.store.mirror import Mirror
@@ -68,7 +68,7 @@ class Reader:
         began, config = time.monotonic(), self.config
         try:
             self._opened = self._opened or await _open(config)
-            taken = await snapshot.take(config.fleet, self.store, self.now())
+            taken = await take_snapshot(config.fleet, self.store, self.now())
             jobs = await ledger.standings(self.store, config)
             self._view = View(config, taken, jobs, self._view)
             self._error, self._read_at = None, time.monotonic()

@@ -18,8 +18,8 @@ from fleetwatch.policy import readiness
 from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.policy.limit import has_hold_tag
 from fleetwatch.policy.standing import Standing
-from fleetwatch.reports import documents
-from fleetwatch.reports.snapshot import FleetStatus, Snapshot, since
+from fleetwatch.reports import status_json
+from fleetwatch.reports.status import FleetStatus, Snapshot, since
 from fleetwatch.web import workers
 from fleetwatch.web.replies import Prepared, encoded
 
@@ -81,7 +81,7 @@ class View:
 
     def overview(self) -> dict[str, Any]:
         bare = [replace(fleet, machines=()) for fleet in self.snapshot.fleets]
-        document = documents.status(Snapshot(self.snapshot.at, bare, ()))
+        document = status_json.status(Snapshot(self.snapshot.at, bare, ()))
         for fleet in document["fleets"]:
             name = fleet["name"]
             fleet["states"] = {state: self.states[name][state] for state in STATES}
@@ -146,7 +146,7 @@ def _row(facts: Facts, at: Moment) -> Row:
     record = facts.standing.record
     state, began = state_of(record), since(record)
     changed = max(record.power_since, record.up_since or 0, record.well_until or 0)
-    document = documents.machine(facts.standing) | {
+    document = status_json.machine(facts.standing) | {
         "state": state,
         "size": record.machine.size,
         "since": timestamp(at.to_wall(began)) if began else None,

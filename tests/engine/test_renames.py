@@ -4,7 +4,7 @@ import asyncio
 
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.orders import Hold
-from fleetwatch.reports import snapshot
+from fleetwatch.reports.status import take_snapshot
 from tests.support.virtual import BAD, HOUR, MINUTE, fleet, virtual
 
 
@@ -66,7 +66,7 @@ async def test_a_short_hold_does_not_replace_a_longer_one_under_the_new_name(sky
     await sky.store.desk.hold([Hold("new", None, "bob")], [], sky.clock())
     await sky.sweep(name="new")
     await asyncio.sleep(HOUR)
-    (status,) = (await snapshot.take([fleet(name="new")], sky.store, sky.clock())).fleets
+    (status,) = (await take_snapshot([fleet(name="new")], sky.store, sky.clock())).fleets
     assert [hold.by for hold in status.holds] == ["bob"]
 
 
@@ -81,7 +81,7 @@ async def test_a_machine_left_drained_by_a_narrower_fleet_is_told_of(sky):
 
     narrower = fleet(name="new", tags={"keep": "yes"})
     outcome = await sky.sweep(narrower)
-    status = await snapshot.take([narrower], sky.store, sky.clock())
+    status = await take_snapshot([narrower], sky.store, sky.clock())
     for (told,) in (outcome.abandoned, status.abandoned):
         assert told.record.machine.name == "vm0"
         assert told.note.startswith("drained by fleetwatch")

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from fleetwatch.model.alarm import Cause
-from fleetwatch.reports import snapshot
+from fleetwatch.reports.status import take_snapshot
 from tests.support.virtual import MINUTE, Sky, fleet, virtual_in
 
 
@@ -61,7 +61,7 @@ async def test_a_machine_whose_task_fails_is_not_shown_as_well(sky, bug):
         async def needing_attention():
             await asyncio.sleep(5 * MINUTE)
             await engine.file_alarms()
-            stored = await snapshot.take([fleet()], sky.store, sky.clock())
+            stored = await take_snapshot([fleet()], sky.store, sky.clock())
             return {m.record.machine.name: m.note for m in stored.machines if m.needs_attention}
 
         sky.bugs["probe vm0"] = bug

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fleetwatch.model.health import Symptom
 from fleetwatch.notify.sentences import sentence
-from fleetwatch.reports import snapshot
+from fleetwatch.reports.status import take_snapshot
 from fleetwatch.reports.terminal import board, layout
 from tests.support.virtual import BAD, fleet, virtual
 
@@ -15,7 +15,7 @@ async def test_status_and_events_say_whether_a_fault_can_wait(sky):
     sky.add().symptoms = (Symptom("gpu.lost", "GPU 0 has fallen off the bus"),)
     sky.add()
     await sky.sweep(mode="observe")
-    shown = board.Board(await snapshot.take([fleet(mode="observe")], sky.store, sky.clock()), [])
+    shown = board.Board(await take_snapshot([fleet(mode="observe")], sky.store, sky.clock()), [])
 
     urgencies = {machine["name"]: machine["urgency"] for machine in shown.as_json()["machines"]}
     assert urgencies == {"vm0": "idle", "vm1": "now", "vm2": None}

@@ -14,8 +14,8 @@ from fleetwatch.notify.sentences import stamped
 from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.policy.problems import Problem, ProblemCode
 from fleetwatch.policy.standing import Standing
-from fleetwatch.reports import documents
-from fleetwatch.reports.snapshot import FleetStatus, Snapshot, since
+from fleetwatch.reports import status_json
+from fleetwatch.reports.status import FleetStatus, Snapshot, since
 from fleetwatch.reports.terminal import layout, table
 
 _LOUD = "bold reverse red"
@@ -72,7 +72,7 @@ class Board:
         )
 
     def as_json(self) -> dict[str, Any]:
-        return documents.status(self.snapshot) | {
+        return status_json.status(self.snapshot) | {
             "jobs": [each.as_json() for each in self.jobs],
             "summary": summary(self),
             "exit_code": self.exit_code,

@@ -18,7 +18,7 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.text import plain
 from fleetwatch.policy.gate import Scene, Tally
 from fleetwatch.policy.standing import standing
-from fleetwatch.reports import documents
+from fleetwatch.reports import status_json
 from fleetwatch.services.errors import UsageError
 
 
@@ -45,7 +45,7 @@ class HostList:
     def as_json(self, host_file: "HostFile") -> dict[str, Any]:
         scene, tally = self.scene, self.tally
         machines = [
-            documents.machine(standing(record, scene.situation(record)))
+            status_json.machine(standing(record, scene.situation(record)))
             | {"good": lack is None, "lacks": lack}
             for record, lack in (*((good, None) for good in tally.good), *tally.missing)
         ]

@@ -5,7 +5,7 @@ from typing import Any
 from fleetwatch.model.event import timestamp
 from fleetwatch.model.moment import Moment
 from fleetwatch.policy.standing import Standing
-from fleetwatch.reports.snapshot import FleetStatus, Snapshot, since
+from fleetwatch.reports.status import FleetStatus, Snapshot, since
 
 
 def machine(standing: Standing) -> dict[str, Any]:

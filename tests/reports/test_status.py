@@ -4,13 +4,14 @@ from asyncio import sleep
 import pytest
 
 from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.reports import documents, snapshot
+from fleetwatch.reports import status_json
+from fleetwatch.reports.status import take_snapshot
 from fleetwatch.reports.terminal import board
 from tests.support.virtual import BAD, HOUR, MINUTE, fleet, virtual
 
 
 async def taken(sky, **keys):
-    return await snapshot.take([fleet(**keys)], sky.store, sky.clock())
+    return await take_snapshot([fleet(**keys)], sky.store, sky.clock())
 
 
 def codes(shot):
@@ -27,7 +28,7 @@ async def test_the_store_alone_tells_what_the_engine_knows(sky):
         shot = await taken(sky, mode="observe")
         told = {each.record.machine.id: each for each in engine.standings()}
     assert {each.record.machine.id: each for each in shot.machines} == told
-    document = json.loads(json.dumps(documents.status(shot)))
+    document = json.loads(json.dumps(status_json.status(shot)))
     (tiles,) = document["fleets"]
     assert (tiles["holder"], tiles["live"]) == ({"name": "me", "alive": True}, True)
     assert [each["machine_id"] for each in tiles["holds"]] == ["id-vm1"]

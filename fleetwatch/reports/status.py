@@ -21,7 +21,7 @@ from fleetwatch.policy.problems import Problem, ProblemCode
 from fleetwatch.policy.situation import Restrictions, Situation
 from fleetwatch.policy.standing import Standing, abandoned, standing
 from fleetwatch.reports import renames
-from fleetwatch.reports.coverage import daemon_patience, sweep_patience
+from fleetwatch.reports.coverage import daemon_stale_after, sweep_stale_after
 from fleetwatch.store.leases import Holder
 from fleetwatch.store.store import Store
 
@@ -88,7 +88,7 @@ class Snapshot:
         return worst([of_machines, *(each.exit_code for each in self.problems)])
 
 
-async def take(fleets: Sequence[Fleet], store: Store, at: Moment) -> Snapshot:
+async def take_snapshot(fleets: Sequence[Fleet], store: Store, at: Moment) -> Snapshot:
     """`fleets` are all that the config has."""
     holders = await store.holders()
     holds = [each for each in (await store.desk.tray("")).holds if each.stands(at.steady)]
@@ -152,7 +152,7 @@ async def _status(
         state,
         holder,
         age=None if state.listed_at is None else max(at.steady - state.listed_at, 0),
-        stale_after=await _patience(fleet, state, holder, store),
+        stale_after=await _stale_after(fleet, state, holder, store),
         machines=[judged(record) for record in records],
         vacancies=[each for each in vacancies if each.successor not in ids],
         holds=list(held.values()),
@@ -169,15 +169,17 @@ async def _has_just_resumed(fleet: Fleet, state: FleetRecord, store: Store, at: 
         return False
     watches = await store.history.watches(fleet.name)
     earlier = [each.ended for each in watches if each.began < watch.began]
-    return bool(earlier) and watch.began - max(earlier) > daemon_patience(fleet)
+    return bool(earlier) and watch.began - max(earlier) > daemon_stale_after(fleet)
 
 
-async def _patience(fleet: Fleet, state: FleetRecord, holder: Holder | None, store: Store) -> float:
+async def _stale_after(
+    fleet: Fleet, state: FleetRecord, holder: Holder | None, store: Store
+) -> float:
     if holder and holder.is_daemon:
-        return daemon_patience(fleet)
+        return daemon_stale_after(fleet)
     starts = sorted(map(float, await store.history.keys(fleet.name, WATCHES)))
     starts += [state.watch.began] if state.watch else []
-    return max(sweep_patience(starts), daemon_patience(fleet))
+    return max(sweep_stale_after(starts), daemon_stale_after(fleet))
 
 
 def _problems(status: FleetStatus, situation: Situation) -> Iterator[Problem]:
