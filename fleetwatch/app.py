@@ -22,6 +22,7 @@ from fleetwatch.engine.mail.office import Office
 from fleetwatch.engine.outcome import Outcome
 from fleetwatch.engine.world import World
 from fleetwatch.guest.prober import SshProber
+from fleetwatch.model import frozen_wording
 from fleetwatch.model.alarm import Alarm, Cause
 from fleetwatch.model.event import Entry, timestamp
 from fleetwatch.model.moment import Moment
@@ -170,7 +171,7 @@ def _runner(config: Config) -> Runner:
 
 
 def _holder(command: str) -> str:
-    return f"fleetwatch {command}, process {os.getpid()} on {socket.gethostname()}"
+    return frozen_wording.holder_name(command, os.getpid(), socket.gethostname())
 
 
 @asynccontextmanager
