@@ -1,14 +1,12 @@
-"""How the adapters make calls: with a time limit, side by side, and again if need be."""
+"""How the adapters make calls: with a time limit, once for all fleets, and again if need be."""
 
 import asyncio
 import random
-import time
 from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
     Hashable,
-    Iterable,
     Sequence,
 )
 from contextlib import asynccontextmanager
@@ -20,6 +18,7 @@ from fleetwatch.clouds.reporting import error
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.operation import Trouble
 from fleetwatch.model.text import span
+from fleetwatch.util.aio import cancel
 
 T = TypeVar("T")
 
@@ -30,7 +29,6 @@ LISTING_SECONDS = 300
 
 _READ_ATTEMPTS = 3
 _RETRY_PAUSE_SECONDS = 0.2
-_BREATH_SECONDS, _AT_A_STRETCH = 0.02, 200
 TIMED_OUT = "Timeout"
 
 
@@ -59,35 +57,6 @@ async def whole(machines: Awaitable[Sequence[Machine]], cloud: str) -> Listing:
             return await machines
     except CloudError as problem:
         return problem.failure
-
-
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but the first failure ends the other calls."""
-    # Not a TaskGroup: in Python 3.11 a failure there leaves the caller marked as cancelled,
-    # and a timeout around it then raises CancelledError.
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await cancel(tasks)
-
-
-async def gently(items: Iterable[T]) -> list[T]:
-    """Like `list`, but other tasks get their turns while a whole fleet is worked through."""
-    done, began = [], time.monotonic()
-    for item in items:
-        done.append(item)
-        if len(done) % _AT_A_STRETCH == 0 and time.monotonic() > began + _BREATH_SECONDS:
-            await asyncio.sleep(0)
-            began = time.monotonic()
-    return done
-
-
-async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
-    ending = list(tasks)
-    for task in ending:
-        task.cancel()
-    await asyncio.gather(*ending, return_exceptions=True)
 
 
 class SharedReads:

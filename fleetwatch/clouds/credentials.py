@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fleetwatch.util.decoding import decode
+
 
 @dataclass(frozen=True, slots=True)
 class CredentialSource:
@@ -19,5 +21,5 @@ def first_set(variables: tuple[str, ...]) -> str | None:
 
 def text_if_readable(file: str) -> str:
     with suppress(OSError):
-        return Path(os.path.expanduser(file)).read_text(encoding="utf-8-sig", errors="replace")
+        return decode(Path(os.path.expanduser(file)).read_bytes())
     return ""

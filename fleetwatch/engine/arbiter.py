@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
-from fleetwatch.clouds.calls import gently
 from fleetwatch.config.settings import Fleet
 from fleetwatch.engine.seat import Seat
 from fleetwatch.engine.world import World, monotonic
@@ -39,6 +38,7 @@ from fleetwatch.policy.staleness import GONE_AT, Sighting
 from fleetwatch.store.convoy import Convoy
 from fleetwatch.store.desk import Tray
 from fleetwatch.store.store import Lease
+from fleetwatch.util.aio import gently
 
 
 @dataclass(frozen=True, slots=True)

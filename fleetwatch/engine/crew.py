@@ -10,7 +10,6 @@ from itertools import islice
 
 from structlog.contextvars import bind_contextvars
 
-from fleetwatch.clouds.calls import gently
 from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.engine import pace
 from fleetwatch.engine.arbiter import Arbiter
@@ -21,6 +20,7 @@ from fleetwatch.engine.world import Turnstile, World
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.record import Record
 from fleetwatch.policy import census, idle, standing
+from fleetwatch.util.aio import gently
 
 _CALL_GRACE = 2.0  # at shutdown, for calls in flight
 _TURNS_AT_ONCE = 64

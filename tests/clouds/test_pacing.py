@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from fleetwatch.clouds.calls import cancel
 from fleetwatch.clouds.pacing import Bucket, Cost, Pacer
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.operation import Progress, Trouble
+from fleetwatch.util.aio import cancel
 from tests.clouds.helpers import failure_of
 from tests.support.waiting import until
 

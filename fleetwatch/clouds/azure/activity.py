@@ -7,10 +7,10 @@ from fleetwatch.clouds.azure.arm import Arm
 from fleetwatch.clouds.azure.history import History
 from fleetwatch.clouds.azure.journal import Journal
 from fleetwatch.clouds.azure.machines import Vm
-from fleetwatch.clouds.calls import cancel
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices
 from fleetwatch.model.machine import Power
+from fleetwatch.util.aio import cancel
 
 _REFRESH_SECONDS = 30
 _FRESH_SECONDS = 5  # for a caller who is waiting for an entry

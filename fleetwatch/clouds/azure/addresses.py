@@ -10,11 +10,12 @@ from fleetwatch.clouds.azure import rates, refs
 from fleetwatch.clouds.azure.arm import Arm, Json
 from fleetwatch.clouds.azure.errors import is_out_of_reach
 from fleetwatch.clouds.azure.machines import Vm, primary
-from fleetwatch.clouds.calls import SharedReads, gently, together
+from fleetwatch.clouds.calls import SharedReads
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices
 from fleetwatch.model.machine import Power
 from fleetwatch.model.operation import Trouble
+from fleetwatch.util.aio import gently, together
 
 _PARALLEL_READS = 8
 _LIST_LAG_SECONDS = 600  # more than a list should ever trail a direct read

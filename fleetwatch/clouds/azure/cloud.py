@@ -19,20 +19,14 @@ from fleetwatch.clouds.azure.roster import Roster
 from fleetwatch.clouds.azure.sets import ScaleSets
 from fleetwatch.clouds.azure.stops import Seen, Stops
 from fleetwatch.clouds.azure.survey import Survey
-from fleetwatch.clouds.calls import (
-    LISTING_SECONDS,
-    STEP_SECONDS,
-    SharedReads,
-    gently,
-    limited,
-    together,
-)
+from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, SharedReads, limited
 from fleetwatch.clouds.protocol import CloudError, Listing
 from fleetwatch.clouds.reporting import Notices, refuse_if_unsafe
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.operation import Failure, Operation, Trouble
 from fleetwatch.model.trace import Trace
+from fleetwatch.util.aio import gently, together
 
 _Found = Sequence[Seen] | Failure
 _OFF = (Power.STOPPED, Power.HALTED)

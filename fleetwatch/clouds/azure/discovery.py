@@ -14,10 +14,11 @@ from fleetwatch.clouds.azure.login import PUBLIC_CLOUD
 from fleetwatch.clouds.azure.machines import Vm
 from fleetwatch.clouds.azure.sets import ScaleSets
 from fleetwatch.clouds.azure.survey import Survey
-from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, limited, together
+from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, limited
 from fleetwatch.clouds.discovery import Found
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices, silence
+from fleetwatch.util.aio import together
 
 _USABLE = ("enabled", "warned", "pastdue")
 

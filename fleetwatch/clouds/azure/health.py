@@ -15,13 +15,14 @@ from datetime import datetime
 from fleetwatch.clouds.azure import annotations, rates
 from fleetwatch.clouds.azure.arm import Arm, Json
 from fleetwatch.clouds.azure.entries import Entry
-from fleetwatch.clouds.calls import LISTING_SECONDS, cancel, limited
+from fleetwatch.clouds.calls import LISTING_SECONDS, limited
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.operation import Trouble
 from fleetwatch.model.trace import Actor, Happening
+from fleetwatch.util.aio import cancel
 
 STATUSES = "Microsoft.ResourceHealth/availabilityStatuses"
 _REFRESH_SECONDS = 60

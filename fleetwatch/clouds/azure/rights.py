@@ -11,11 +11,11 @@ from fleetwatch.clouds.azure.errors import NO_GROUP, REGISTER_HEALTH, UNREGISTER
 from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.azure.health import STATUSES
 from fleetwatch.clouds.azure.sets import AUTOSCALE
-from fleetwatch.clouds.calls import together
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.provider import Right
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.text import count
+from fleetwatch.util.aio import together
 
 _AUTHORIZATION = "providers/Microsoft.Authorization"
 _VERSIONS = {"permissions": "2022-04-01", "denyAssignments": "2022-04-01", "locks": "2016-09-01"}

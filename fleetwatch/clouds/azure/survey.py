@@ -14,11 +14,12 @@ from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.azure.groups import Groups, groups_of
 from fleetwatch.clouds.azure.machines import Status, Vm, parse_status, parse_vm, set_ref_of
 from fleetwatch.clouds.azure.sets import ScaleSet, ScaleSets
-from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, gently, limited, together
+from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, limited
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import Notices
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.operation import Failure, Trouble
+from fleetwatch.util.aio import gently, together
 
 _PARALLEL_READS = 8
 _MAY_PASS = (Trouble.UNCERTAIN, Trouble.THROTTLED)

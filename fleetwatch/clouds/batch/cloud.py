@@ -13,7 +13,7 @@ from fleetwatch.clouds.batch.roster import Roster
 from fleetwatch.clouds.batch.survey import Survey
 from fleetwatch.clouds.batch.tasks import read_tasks
 from fleetwatch.clouds.batch.traces import read_traces
-from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, limited, together, whole
+from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, limited, whole
 from fleetwatch.clouds.protocol import Listing
 from fleetwatch.clouds.reporting import error
 from fleetwatch.config.settings import Fleet
@@ -21,6 +21,7 @@ from fleetwatch.model.machine import Action, Machine, Power, StopCause, StopReco
 from fleetwatch.model.operation import Operation, Progress, Trouble
 from fleetwatch.model.task import Task
 from fleetwatch.model.trace import Trace
+from fleetwatch.util.aio import together
 
 _CLOCKS_DIFFER = 900  # by how much ours may be ahead of Batch's
 _ID_PRECISION = 0.001  # of the time in a machine's id

@@ -9,7 +9,8 @@ from fleetwatch.clouds.batch.errors import POOL_GONE
 from fleetwatch.clouds.batch.fleet import BatchFleet, matches
 from fleetwatch.clouds.batch.nodes import Node
 from fleetwatch.clouds.batch.roster import Roster
-from fleetwatch.clouds.calls import SharedReads, together
+from fleetwatch.clouds.calls import SharedReads
+from fleetwatch.util.aio import together
 
 
 @dataclass(frozen=True, slots=True)

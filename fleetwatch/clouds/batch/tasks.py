@@ -7,8 +7,8 @@ from fleetwatch.clouds.batch.errors import JOB_GONE, TASK_GONE
 from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.batch.nodes import describe, lineage
 from fleetwatch.clouds.batch.survey import Job, Survey
-from fleetwatch.clouds.calls import together
 from fleetwatch.model.task import Placement, Task
+from fleetwatch.util.aio import together
 
 _TASK_FIELDS = (
     "id,state,stateTransitionTime,previousState,previousStateTransitionTime,"

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, limited, together
+from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, limited
 from fleetwatch.clouds.ec2.abilities import GROUP_TAG
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.ec2.launching import launch_once
@@ -21,6 +21,7 @@ from fleetwatch.model.launch import Launch
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.operation import Operation, Progress, Trouble
 from fleetwatch.model.trace import Trace
+from fleetwatch.util.aio import together
 
 _METHODS = {
     Action.START: "start_instances",

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing, suppress
 import boto3
 from botocore.exceptions import BotoCoreError
 
-from fleetwatch.clouds.calls import LISTING_SECONDS, REQUEST_SECONDS, limited, together
+from fleetwatch.clouds.calls import LISTING_SECONDS, REQUEST_SECONDS, limited
 from fleetwatch.clouds.discovery import Found
 from fleetwatch.clouds.ec2.abilities import GROUP_TAG
 from fleetwatch.clouds.ec2.errors import sign_in_failure
@@ -15,6 +15,7 @@ from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.ec2.region import Region
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.util.aio import together
 
 # By a word in the image's name. The first that matches wins.
 _USERS = {

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from fleetwatch.clouds.calls import LISTING_SECONDS, limited, together
+from fleetwatch.clouds.calls import LISTING_SECONDS, limited
 from fleetwatch.clouds.ec2.abilities import GROUP_TAG
 from fleetwatch.clouds.ec2.errors import KMS_CURE
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
@@ -18,6 +18,7 @@ from fleetwatch.clouds.reporting import Notices
 from fleetwatch.model.launch import Launch
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.operation import Trouble
+from fleetwatch.util.aio import together
 
 _METHODS = {
     Action.START: "start_instances",

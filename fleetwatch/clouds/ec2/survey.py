@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from fleetwatch.clouds.calls import TIMED_OUT, SharedReads, cancel, gently, together, whole
+from fleetwatch.clouds.calls import TIMED_OUT, SharedReads, whole
 from fleetwatch.clouds.ec2.filters import filters_for
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.ec2.machines import Sighting
@@ -15,6 +15,7 @@ from fleetwatch.clouds.protocol import Listing
 from fleetwatch.clouds.reporting import Notices, error
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.operation import Failure, Trouble
+from fleetwatch.util.aio import cancel, gently, together
 
 _PULSE_CHECK_SECONDS = 0.25
 

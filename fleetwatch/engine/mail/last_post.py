@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from fleetwatch.clouds.calls import together
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.outcome import Outcome
 from fleetwatch.model.exit_code import ExitCode
@@ -16,6 +15,7 @@ from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.notify.postman import Postman
 from fleetwatch.policy.problems import Problem
 from fleetwatch.store.store import Lease, LeaseHeld, LeaseLost, Store
+from fleetwatch.util.aio import together
 
 _EACH = 10.0
 _IN_ALL = 15.0
