@@ -29,7 +29,7 @@ class Right:
     name: str
     granted: bool | None  # None: it cannot be known without acting
     detail: str = ""  # where it is missing, or why it is not known
-    cure: str = ""
+    hint: str = ""
     otherwise: str = ""  # what is lost without it, if fleetwatch can do without
 
 

@@ -120,9 +120,9 @@ def _summary(fleet: Fleet, tested: Sequence[Right]) -> Iterator[Check]:
         listed = ", ".join(names)
         if outcome.granted is None:
             listed = listed if len(names) <= 4 else f"{len(names)} rights"
-            yield Check("rights", Status.UNCHECKED, f"{listed}; {outcome.detail}", outcome.cure)
+            yield Check("rights", Status.UNCHECKED, f"{listed}; {outcome.detail}", outcome.hint)
         elif outcome.otherwise:
             message = f"denied {listed} {outcome.detail}, so {outcome.otherwise}"
-            yield Check("rights", Status.WARN, message, outcome.cure)
+            yield Check("rights", Status.WARN, message, outcome.hint)
         else:
-            yield Check("rights", Status.FAIL, f"denied {listed} {outcome.detail}", outcome.cure)
+            yield Check("rights", Status.FAIL, f"denied {listed} {outcome.detail}", outcome.hint)
