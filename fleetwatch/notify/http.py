@@ -4,8 +4,6 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import aiohttp
-
 from fleetwatch import __version__
 from fleetwatch.util.retry_after import parse_retry_after
 
@@ -23,6 +21,8 @@ async def request(
     url: str, body: dict[str, Any] | None = None, seconds: float = TIME_LIMIT
 ) -> Undelivered | None:
     """POST the body, or GET if there is none. No redirect is followed, and no reply is read."""
+    import aiohttp  # a tenth of the start-up of a sweep that has nothing to send
+
     headers = {"User-Agent": f"fleetwatch/{__version__}"}
     if body:
         headers["Idempotency-Key"] = body["id"]
@@ -51,6 +51,8 @@ def refusal(status: int) -> str:
 
 
 def _explained(error: Exception, seconds: float) -> str:
+    import aiohttp
+
     match error:
         case TimeoutError():
             return f"it did not answer in {seconds:g} s"

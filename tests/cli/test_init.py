@@ -177,6 +177,7 @@ WORDS = st.sampled_from(["a", "a1", "a2", "a*", " a", "all", "7", "", HOSTILE]) 
 TAGS = st.dictionaries(st.just("role") | WORDS, WORDS, max_size=2)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(WORDS, TAGS, st.booleans()), min_size=1, max_size=6))
 def test_whatever_the_names_each_fleet_takes_its_own_machines_alone(described):
     found = [

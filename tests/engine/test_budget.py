@@ -40,6 +40,7 @@ async def test_a_storm_with_no_capacity_stops_one_machine_from_cron(sky):
     assert len(sky.called("stop")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Trouble.CAPACITY, Trouble.QUOTA, Trouble.DENIED])
 @virtual
 async def test_after_a_failed_start_no_like_machine_is_stopped_for_a_mild_fault(sky, kind):
@@ -68,6 +69,7 @@ async def test_a_failed_start_holds_up_no_reboot_and_no_urgent_move(sky):
     assert (sky.called("reboot"), sky.called("stop")) == (["vm1"], ["vm2"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hooks", [{}, HOOKS])
 @virtual
 async def test_a_machine_that_has_not_come_back_counts_against_a_mild_repair(sky, hooks):
@@ -232,6 +234,7 @@ async def test_evictions_spend_no_budget(sky):
     assert len(sky.called("start")) == 10
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_machine_that_is_stuck_stopping_is_forced_ever_more_seldom(sky):
     vm = sky.add(gpu=BROKEN)

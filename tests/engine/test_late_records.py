@@ -161,6 +161,7 @@ async def test_a_start_that_has_begun_goes_on(sky):
     assert sky.vms["vm0"].power is Power.RUNNING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [27 * MINUTE, 3 * HOUR])
 @either_runner
 @virtual

@@ -15,6 +15,7 @@ def stopped(sky):
     return [name for call, name in sky.calls if call == "stop"]
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_storm_gets_one_trial_and_then_doubling_batches(sky):
     sky.add(30, gpu=BAD)

@@ -79,6 +79,7 @@ async def test_adopting_a_busy_fleet_with_many_old_counts_is_no_storm(sky):
     assert (sky.calls, sky.named("fleet.storm")) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "log"),
     [

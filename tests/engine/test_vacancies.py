@@ -113,6 +113,7 @@ async def test_a_sweep_sees_the_successor_probed(sky):
     assert (verdicts["vm3"], outcome.exit_code) == ("healthy", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", [StopCause.REQUESTED, None])
 @pytest.mark.parametrize("watched_before", [True, False])
 @virtual
@@ -207,6 +208,7 @@ async def test_a_launch_that_dies_at_once_is_retried_slowly(sky):
     assert len(sky.live) == 3
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_launch_that_never_shows_is_not_made_twice(sky):
     sky.rent(3)
@@ -240,6 +242,7 @@ async def test_nothing_is_terminated_without_consent_and_a_successor(sky, keys):
     assert "launch_template" in outcome.machines[0].note or "allow_replace" in keys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machines", [1, 10])
 @virtual
 async def test_a_bad_image_is_not_replaced_without_end(sky, machines):
@@ -314,6 +317,7 @@ class Workshop(Sky):
 _NO = HookResult(1, "exited 1", "no capacity")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("what", "actor", "restart", "runs"),
     [
@@ -397,6 +401,7 @@ async def test_the_replace_command_is_not_run_for_a_name_that_is_taken_already(s
     assert sky.calls == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("watched_before", [True, False])
 @pytest.mark.parametrize("owner_fills", [True, False])
 @virtual
@@ -415,6 +420,7 @@ async def test_a_place_that_a_service_fills_is_left_to_it(sky, watched_before, o
     assert len(sky.live) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("why", ["above its size", "ordered the fleet down"])
 @virtual
 async def test_a_machine_that_would_get_no_successor_is_not_terminated(sky, why):

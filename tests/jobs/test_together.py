@@ -74,6 +74,7 @@ async def test_min_size_lets_it_go_on_with_fewer(hive):
         assert hive.where() == ["vm0", "vm2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("proof", ["ssh", "boot", "power", "person"])
 @in_a_hive
 async def test_silence_is_not_death(hive, proof):

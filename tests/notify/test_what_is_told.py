@@ -64,6 +64,7 @@ async def watched(sky, *phones, of=None, **keys):
         yield engine
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_routine_night_wakes_nobody(sky):
     sky.add(7)
@@ -129,6 +130,7 @@ TROUBLES = {  # what happens, the fleet's keys, and between which minutes it is 
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TROUBLES)
 @virtual
 async def test_what_needs_a_person_is_told_once_it_has_lasted_and_only_once(sky, kind):
@@ -194,6 +196,7 @@ async def test_a_vacancy_that_stays_empty_is_told(market):
     assert pager.told == [{"attention.lost": 1}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bad", "good", "told"),
     [(500, 0, {"attention.storm": 1}), (60, 150, {"attention.unrepaired": 60})],
@@ -211,6 +214,7 @@ async def test_a_crowd_that_fails_together_makes_one_short_message(sky, bad, goo
     assert message["omitted"] + len(message["events"]) == sum(told.values())
 
 
+@pytest.mark.slow
 @virtual
 async def test_flapping_is_told_once_or_at_a_bounded_rate_and_its_end_only_if_asked(sky):
     sky.add(4)
@@ -229,6 +233,7 @@ async def test_flapping_is_told_once_or_at_a_bounded_rate_and_its_end_only_if_as
     assert counted == len(sky.named("machine.verdict"))
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_dead_channel_keeps_a_bounded_backlog_and_holds_up_nothing(sky, caplog):
     sky.add(4)

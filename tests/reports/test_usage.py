@@ -35,6 +35,7 @@ def failures(number):
     return Symptom("job.out_of_memory", "a job ran out of memory", {"count": number})
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_night_in_observe_mode_costs_what_it_should(sky):
     sky.add(10)

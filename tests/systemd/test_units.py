@@ -21,6 +21,7 @@ def settings(name):
     return dict(re.findall(r"^(\w+)=(.*)$", (FOLDER / name).read_text(), re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*DAEMONS, SWEEP, "fleetwatch-sweep.timer"])
 def test_systemd_has_no_complaint(name, tmp_path):
     if not shutil.which("systemd-analyze"):
@@ -36,6 +37,7 @@ def test_systemd_has_no_complaint(name, tmp_path):
     assert "fleetwatch" not in result.stdout + result.stderr  # a misspelt key only warns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*DAEMONS, SWEEP])
 def test_a_unit_runs_a_real_command_that_exits_2_without_its_config(name, tmp_path):
     line = re.sub("/etc/|%E/", f"{tmp_path}/", settings(name)["ExecStart"])
