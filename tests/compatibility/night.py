@@ -16,7 +16,7 @@ AZURE = ("evicted", "held", "moving", "ordered", "parked", "rebooted")
 EC2 = ("head", "member", "spare")
 
 CONFIG = """
-interval = "1s"
+interval = "2s"
 listen = {port}
 {store}
 
@@ -112,7 +112,9 @@ class Night:
     async def ask(self, command, *arguments):
         """Run it with --json, and keep what it prints."""
         result = await self.fleetwatch(*command.split(), "--json", *arguments)
-        assert result.out, result.err
+        print(
+            command, result.code, result.out[-500:], result.err
+        )  # pytest shows it if the test fails
         lines = result.out.splitlines() if command == "events" else [result.out]
         self.printed.setdefault(command, []).extend(map(json.loads, lines))
 

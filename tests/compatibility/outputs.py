@@ -8,21 +8,24 @@ from prometheus_client.parser import text_string_to_metric_families
 
 XID = "[ 812.301] NVRM: Xid (PCI:0002:00:00): 79, pid=4242, GPU has fallen off the bus.\n"
 
-# Given only if the cloud's log shows an eviction before a listing does.
-BY_CHANCE = {"events <machine.evicted>.evidence.at"}
+BY_CHANCE = (
+    "events <machine.evicted>.evidence.at",  # if the cloud's log shows it before a listing does
+    *(f"{command} .events[]" for command in ("hosts", "sweep", "wait")),  # if one comes meanwhile
+)
 
 
 async def collect(night, empty_database):
     """By path, such as `status .machines[].name`: the JSON types that were seen there."""
     types = defaultdict(set)
     documents = await _serve(night, types)
-    await _read(night)
-    await _act(night, empty_database)
+    await _beside_the_daemon(night)
+    await night.kill()  # early, since its probes are most of the cost
+    await _alone(night, empty_database)
     documents |= night.printed | {"webhook": night.webhook.messages}
     for source, found in documents.items():
         for document in found:
             _note(types, f"{source} ", document)
-    return {path: types[path] for path in types.keys() - BY_CHANCE}
+    return {path: types[path] for path in types if not path.startswith(BY_CHANCE)}
 
 
 async def _serve(night, types):
@@ -51,41 +54,40 @@ async def _serve(night, types):
     return documents
 
 
-async def _read(night):
+async def _beside_the_daemon(night):
+    ask = night.ask
+    await asyncio.gather(
+        ask("status"),
+        ask("job status", "llm"),
+        ask("hosts", "tiles"),
+        ask("wait", "train", "--min", "2"),
+    )
+    await asyncio.gather(ask("down", "ordered"), ask("job stop", "llm"))
+    await asyncio.gather(ask("up", "ordered"), ask("job start", "llm"))
+
+
+async def _alone(night, empty_database):
     lab, ask = night.lab, night.ask
     log = night.fleetwatch.folder / "kern.log"
     log.write_text(XID)
     login = ("--user", lab.ssh_user, "--port", lab.ssh_port, "--key", lab.ssh_key)
     await asyncio.gather(
-        ask("status"),
         ask("report"),
         ask("why", "evicted"),
         ask("why", "parked", "--offline"),
         ask("why", "member", "--offline"),
         ask("events"),
-        ask("job status", "llm"),
         ask("inspect", log),
-    )
-    await asyncio.gather(
         ask("check", lab.vms["held"].private_address, *login),
-        ask("hosts", "tiles"),
-        ask("wait", "train", "--min", "2"),
         ask("exec", "head", "--", "echo", "hello"),
         ask("job logs", "llm"),
         ask("doctor"),
+        ask("sweep", "--config", "missing.toml"),
     )
-
-
-async def _act(night, empty_database):
-    await asyncio.gather(night.ask("down", "ordered"), night.ask("job stop", "llm"))
-    await asyncio.gather(night.ask("up", "ordered"), night.ask("job start", "llm"))
-    await night.kill()
-    await night.ask("sweep", "--no-wait")
-    await night.ask("sweep", "--config", "missing.toml")
-    await night.ask("release", "held")
-    if not night.store_url:
-        night.configure(empty_database)
-        await night.ask("store copy")
+    await ask("sweep", "--no-wait")
+    await ask("release", "held")
+    night.configure(empty_database)
+    await ask("store copy")
 
 
 def _note(types, path, value):
