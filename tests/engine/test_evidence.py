@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.model.gpu import EccCounts
 from fleetwatch.model.health import Symptom, Verdict
 from fleetwatch.model.machine import Action
@@ -174,9 +175,10 @@ async def test_a_boot_that_never_offers_ssh_gets_one_reboot_and_no_move(sky):
 )
 @virtual
 async def test_a_boot_is_allowed_the_time_that_its_kind_takes(sky, fields, minutes):
-    sky.add(**fields)
-    sky.add(4)
-    async with sky.watched(gpus=1):
+    fleet = Ec2Fleet(name="tiles", cloud="ec2", region="us-east-1", all=True, mode="repair", gpus=1)
+    sky.add(cloud="ec2", scope="us-east-1", **fields)
+    sky.add(4, cloud="ec2", scope="us-east-1")
+    async with sky.watched(fleet):
         sky.boot_takes = minutes * MINUTE
         sky.evict("vm0")
         await sleep(2 * HOUR)
