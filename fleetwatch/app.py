@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -123,12 +123,6 @@ async def sign_off(config: Config, outcome: Outcome) -> list[Problem]:
         return []
     async with opened(config, check=False) as state:
         return await last_post.sign_off(config, outcome, state.store, state.clock, _holder("sweep"))
-
-
-def obeying(config: Config, state: State, fleets: Collection[str], command: str) -> Engine:
-    """An engine that carries out a person's orders in these fleets, if no daemon has them."""
-    world = replace(world_for(state, lambda _: None, command), orders_only=True)
-    return Engine(config.fleet, world, wait_for_leases=True, only=fleets)
 
 
 @asynccontextmanager

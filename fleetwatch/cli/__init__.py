@@ -24,11 +24,11 @@ from fleetwatch.cli import (
     run,
     status,
     store,
+    sweep,
     wait,
     why,
 )
 from fleetwatch.cli import exec as exec_
-from fleetwatch.cli.options import AsJson, ConfigFile
 
 _VERSION = f"fleetwatch {__version__}"
 
@@ -62,37 +62,8 @@ def fleetwatch(
     """
 
 
-@app.command()
-def sweep(
-    config: ConfigFile = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Say what would be done; change and store nothing.")
-    ] = False,
-    timeout: Annotated[
-        str, typer.Option(metavar="DURATION", help="Leave the rest to the next pass after this.")
-    ] = "10m",
-    no_wait: Annotated[
-        bool, typer.Option("--no-wait", help="Make the calls that are due, and do not follow them.")
-    ] = False,
-    quiet: Annotated[
-        bool, typer.Option("--quiet", "-q", help="Print only if something changed or was done.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Look at every machine once, and see any repairs through.
-
-    Exits 0 if all is well, 1 if something needs attention, 2 for bad usage or config, 3 if a cloud
-    or the store cannot be reached, 4 if another fleetwatch is acting on a fleet.
-
-    Example: fleetwatch sweep --config fleetwatch.toml --dry-run
-    """
-    from fleetwatch.cli.process import finish
-    from fleetwatch.cli.sweep import Sweep
-
-    finish(Sweep(dry_run, not no_wait, quiet, as_json).run(config, timeout), as_json=as_json)
-
-
 # In the order of --help.
+app.command()(sweep.sweep)
 app.command()(run.run)
 app.command()(check.check)
 app.command()(inspect.inspect)

@@ -16,12 +16,10 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import NoReturn, TextIO
 
-from fleetwatch.cli.output import output
-from fleetwatch.cli.output import say as say
+from fleetwatch.cli.output import output, say
 from fleetwatch.config.source import ConfigError
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.notify.sentences import stamped
-from fleetwatch.services.arguments import duration_option as duration_option
 from fleetwatch.services.errors import Unreachable, UsageError
 from fleetwatch.store.errors import StoreError
 from fleetwatch.util import systemd
@@ -110,6 +108,10 @@ def _await_output() -> None:
     while not output.wait_until_written(0.05):
         if _stop_signals and time.monotonic() > give_up_at:
             return
+
+
+def log_only_errors() -> None:
+    logging.getLogger("fleetwatch").setLevel(logging.ERROR)
 
 
 class _LogHandler(logging.Handler):

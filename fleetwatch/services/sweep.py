@@ -1,0 +1,170 @@
+"""`sweep`: run the engine until it settles, then say how things stand."""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fleetwatch import app, clouds
+from fleetwatch.config.settings import Config
+from fleetwatch.engine.engine import Engine
+from fleetwatch.engine.outcome import Outcome
+from fleetwatch.engine.world import monotonic
+from fleetwatch.model.event import Entry
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.record import Record
+from fleetwatch.model.text import count, plain, span
+from fleetwatch.policy.problems import Problem
+from fleetwatch.policy.standing import Standing, is_under_way
+from fleetwatch.reports import status_json
+from fleetwatch.reports.terminal import table
+from fleetwatch.store.errors import StoreError
+from fleetwatch.util.time_limit import Cutoff, run_for
+
+_PROGRESS_EVERY = 10
+_MOST_PLAIN_ROWS = 200
+
+
+class SweepResult:
+    """How the machines stood at the end, worst first, and what happened on the way."""
+
+    def __init__(self, outcome: Outcome, events: Sequence[Entry], dry_run: bool) -> None:
+        self.outcome, self.events, self._dry_run = outcome, events, dry_run
+        self._in_events = {entry.get("machine_id", "") for entry in events}
+        machines = [*outcome.abandoned, *self._annotated(outcome.machines)]
+        self._machines = table.in_order(machines, self._in_events)
+
+    def table(self, *, brief: bool) -> str:
+        """A brief or a long one leaves out the machines of which there is nothing to say."""
+        shown = self._machines
+        if brief or len(shown) > _MOST_PLAIN_ROWS:
+            shown = [
+                machine
+                for machine in shown
+                if machine.note or machine.record.machine.id in self._in_events
+            ]
+        return table.table(shown) if shown else ""
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "machines": [status_json.machine(machine) for machine in self._machines],
+            "problems": [
+                {"fleet": problem.fleet, "message": problem.message, "exit_code": problem.exit_code}
+                for problem in self.outcome.problems
+            ],
+            "events": self.events,
+            "summary": self.summary(),
+            "dry_run": self._dry_run,
+            "exit_code": self.outcome.exit_code,
+        }
+
+    def summary(self) -> str:
+        machines, outcome = self._machines, self.outcome
+        waiting = sum(machine.needs_attention for machine in machines)
+        owed = sum(machine.record.owed_start for machine in machines)
+        grave = [problem for problem in outcome.problems if problem.exit_code is not ExitCode.OK]
+        troubled = len({problem.fleet for problem in grave if problem.fleet})
+        parts = [table.summary(machines)]
+        if waiting:
+            parts.append(f"{waiting:,} {'needs' if waiting == 1 else 'need'} attention")
+        if owed:
+            parts.append(f"{owed:,} owed a start, which is left to a later sweep")
+        if troubled:
+            parts.append(f"{count(troubled, 'fleet')} in trouble")
+        if outcome.exit_code is ExitCode.OK:
+            parts.append("Nothing needs attention")
+        if self._dry_run:
+            parts.append("Dry run: nothing was changed")
+        return ". ".join(parts) + "."
+
+    def _annotated(self, machines: Sequence[Standing]) -> list[Standing]:
+        """A machine that is well again says what was done to it."""
+        done = {
+            entry["machine_id"]: "started" if entry["remedy"] == "start" else "repaired"
+            for entry in self.events
+            if entry["event"] == "repair.succeeded"
+            or (entry["event"], entry.get("remedy")) == ("action.succeeded", "start")
+        }
+        return [
+            replace(
+                machine, note=machine.note or f"{done[machine.record.machine.id]} in this sweep"
+            )
+            if machine.record.machine.id in done
+            else machine
+            for machine in machines
+        ]
+
+
+@dataclass
+class Sweep:
+    """One pass over every fleet."""
+
+    config: Config
+    dry_run: bool
+    follow_through: bool
+    on_event: Callable[[Entry], None]
+    on_progress: Callable[[str], None]
+    listen_for_stop: Callable[[], asyncio.Event]  # called before each wait that may be cut short
+    _events: list[Entry] = field(default_factory=list)
+
+    async def run(self, timeout: float) -> SweepResult:
+        running = app.rehearsing if self.dry_run else app.running
+        outcome = None
+        try:
+            async with running(self.config, self._hear) as engine:
+                cutoff = await self._wait(engine, timeout)
+                outcome = await engine.outcome()
+            if not (self.dry_run or cutoff is Cutoff.INTERRUPTED):
+                await self._sign_off(outcome)
+        except StoreError as error:
+            if outcome is None:
+                raise
+            outcome.problems.append(Problem(None, str(error), ExitCode.UNREACHABLE, urgent=True))
+        return SweepResult(outcome, self._events, self.dry_run)
+
+    def _hear(self, entries: Sequence[Entry]) -> None:
+        self._events += entries
+        for entry in entries:
+            self.on_event(entry)
+
+    async def _wait(self, engine: Engine, timeout: float) -> Cutoff | None:
+        began = monotonic()
+
+        async def tell_progress() -> None:
+            self.on_progress(f"After {span(monotonic() - began)}, {_awaited(engine.standings())}.")
+
+        return await run_for(
+            timeout,
+            self._settle(engine),
+            self.listen_for_stop(),
+            meanwhile=tell_progress,
+            every=_PROGRESS_EVERY,
+        )
+
+    async def _settle(self, engine: Engine) -> None:
+        await engine.settled(follow_through=self.follow_through)
+        # The end of a container or of a unit would kill the command, and leave its machine off.
+        while any(map(_runs_a_command, engine.records())):
+            await asyncio.sleep(0.1)
+
+    async def _sign_off(self, outcome: Outcome) -> None:
+        sending = app.sign_off(self.config, outcome)
+        problems = await run_for(math.inf, sending, self.listen_for_stop())
+        if not isinstance(problems, Cutoff):
+            outcome.problems.extend(problems)
+
+
+def _runs_a_command(record: Record) -> bool:
+    return bool(record.repair and record.repair.token) and not clouds.is_in_a_cloud(record.machine)
+
+
+def _awaited(machines: Sequence[Standing]) -> str:
+    busy = [machine for machine in machines if is_under_way(machine.record)]
+    if not busy:
+        unprobed = sum(
+            machine.record.findings is None for machine in machines if machine.record.verdict
+        )
+        return f"{unprobed:,} still to be probed" if unprobed else "still listing and probing"
+    named = "; ".join(f"{machine.record.machine.name} ({machine.note})" for machine in busy[:3])
+    return plain(f"waiting for {count(len(busy), 'machine')}: {named}")
