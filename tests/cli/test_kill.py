@@ -55,7 +55,8 @@ def a_fleet_each(lab):
     """So that no repair waits for another's slot, and the faults make no storm."""
     fleets = []
     for vm in lab.vms.values():
-        config = lab.config(name=vm.name, names=[vm.name], all=None, **HOOKS)
+        # Twenty probes a second would take a whole core.
+        config = lab.config(interval="3s", name=vm.name, names=[vm.name], all=None, **HOOKS)
         top, *tables = config.split("[[fleet]]")
         fleets += [table for table in tables if f'cloud = "{vm.cloud}"' in table]
     return "[[fleet]]".join([top, *fleets])
