@@ -11,6 +11,7 @@ from fleetwatch.store.opening import open_database
 from fleetwatch.store.store import Store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 async def test_every_way_through_the_indexes_agrees_with_a_plain_filter(kind, request, tmp_path):
     url = request.getfixturevalue("postgres_url") if kind == "postgres" else None

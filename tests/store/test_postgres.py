@@ -239,6 +239,7 @@ async def test_a_missing_driver_gives_the_cure(store_at, monkeypatch):
         await store_at("postgresql://127.0.0.1/none")
 
 
+@pytest.mark.slow
 async def test_tls_and_a_failover_to_a_standby(store_at, tmp_path):
     with served(fsync="off") as primary:
         certificate = primary.serve_tls()

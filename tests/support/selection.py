@@ -11,6 +11,7 @@ SLOW_FIXTURES = {
     "lab",
     "moto",
     "postgres",
+    "promtool",
     "receiver",
     "replay",
     "sshd",

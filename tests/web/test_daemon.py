@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.postgres import WRITTEN, free_port
 from tests.support.waiting import until
 from tests.web.client import Client
@@ -78,6 +80,7 @@ async def test_it_serves_while_the_database_is_away(lab, fleetwatch, postgres, p
     await ask.gets("api/v1/machines", 200)
 
 
+@pytest.mark.slow
 def test_the_daemon_imports_none_of_it_unasked():
     check = "import sys, fleetwatch.cli.run, fleetwatch.services.daemon; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", check], text=True).split()
