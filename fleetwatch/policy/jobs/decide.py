@@ -55,8 +55,9 @@ def step(
         _obey(draft, order)
     if job.is_live and draft.generation.restart == "all":
         adoption.await_missing(draft)
-    if job.is_live:
-        (together if draft.generation.restart == "all" else apart).advance(draft)
+        together.advance(draft)
+    elif job.is_live:
+        apart.advance(draft)
     if spec and not draft.job.is_live and draft.job.phase not in AT_REST:
         starting.begin(draft, token)
 
