@@ -1,4 +1,4 @@
-"""Every probe. Each module says which parts a machine needs, given its fleet and its record."""
+"""Every probe. Each function says which parts a machine needs, given its fleet and its record."""
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.probe import Probe
@@ -19,21 +19,21 @@ from fleetwatch.guest.probes import (
 from fleetwatch.model.record import Record
 
 # Parts print in this order, so the GPUs' report never waits for another. Boot must be first.
-_MODULES = (
-    boot,
-    pci,
-    smi,
-    kernel,
-    notices,
-    job_files,
-    job_units,
-    disks,
-    host,
-    remove_ipc,
-    heartbeat,
-    checks,
+_PROBES = (
+    boot.probes,
+    pci.probes,
+    smi.probes,
+    kernel.probes,
+    notices.probes,
+    job_files.probes,
+    job_units.probes,
+    disks.probes,
+    host.probes,
+    remove_ipc.probes,
+    heartbeat.probes,
+    checks.probes,
 )
 
 
 def plan(record: Record, fleet: Fleet) -> list[Probe]:
-    return [probe for module in _MODULES for probe in module.probes(record, fleet)]
+    return [probe for probes in _PROBES for probe in probes(record, fleet)]
