@@ -2,14 +2,11 @@
 
 from typing import Any
 
+from fleetwatch.clouds.azure.login import SIGN_IN
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.operation import Trouble
 
-SIGN_IN = (
-    "run `az login`, use a managed identity, "
-    "or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET"
-)
 FOREIGN_LINK = "ForeignLink"  # our own refusal to follow a list to its next page
 NO_GROUP = "ResourceGroupNotFound"
 UNREGISTERED = "MissingSubscriptionRegistration"

@@ -20,7 +20,6 @@ from azure.core.rest import AsyncHttpResponse, HttpRequest
 
 from fleetwatch import __version__
 from fleetwatch.clouds.azure.login import Login
-from fleetwatch.clouds.azure.refs import without_braces
 from fleetwatch.clouds.calls import REQUEST_SECONDS, limited
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.operation import Trouble
@@ -63,7 +62,7 @@ class Http:
         token = await self._login.token()
         headers = {"Authorization": f"Bearer {token}", "Accept": "application/json", **headers}
         async with limited(timeout, self._service):
-            request = HttpRequest(method, without_braces(url), headers=headers)
+            request = HttpRequest(method, _without_braces(url), headers=headers)
             try:
                 return _answer(await self._open().send_request(request))
             except (AzureError, aiohttp.ClientError) as cause:
@@ -110,3 +109,8 @@ def _answer(response: Any) -> Answer:
         body = None
     headers = {name.lower(): value for name, value in response.headers.items()}
     return Answer(response.status_code, headers, body)
+
+
+def _without_braces(url: str) -> str:
+    """The SDKs take a URL for a format string, and a link to a next page may hold JSON."""
+    return url.replace("{", "%7B").replace("}", "%7D")

@@ -15,13 +15,16 @@ from azure.core.credentials import AccessTokenInfo
 from azure.identity import AzureAuthorityHosts
 from azure.identity.aio import DefaultAzureCredential
 
-from fleetwatch.clouds.azure.errors import SIGN_IN
 from fleetwatch.clouds.calls import LOGIN_SECONDS
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.operation import Trouble
 from fleetwatch.util.redaction import remember_secrets
 
 PUBLIC_CLOUD = "https://management.azure.com"
+SIGN_IN = (
+    "run `az login`, use a managed identity, "
+    "or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET"
+)
 _SOVEREIGN_AUTHORITIES = {
     "management.chinacloudapi.cn": AzureAuthorityHosts.AZURE_CHINA,
     "management.usgovcloudapi.net": AzureAuthorityHosts.AZURE_GOVERNMENT,

@@ -35,8 +35,3 @@ def member_of(set_ref: str, instance_id: str) -> str:
     if instance_id.isdigit():
         return f"{set_ref}/virtualMachines/{instance_id}"
     return "/".join([*set_ref.split("/")[:5], "providers", VMS, instance_id])
-
-
-def without_braces(url: str) -> str:
-    """The SDKs take a URL for a format string, and a link to a next page may hold JSON."""
-    return url.replace("{", "%7B").replace("}", "%7D")

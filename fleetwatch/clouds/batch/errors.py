@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fleetwatch.clouds.azure.errors import SIGN_IN
+from fleetwatch.clouds.azure.login import SIGN_IN
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.reporting import error
 from fleetwatch.model.operation import Trouble
