@@ -1,19 +1,96 @@
-"""What needs a person now. Whether it has lasted long enough to tell is for `mail` to say."""
+"""What needs a person now. And whether it has lasted long enough to tell."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
 
-from fleetwatch.model.attention import Kind, Matter
+from fleetwatch.config.notify import Notify
+from fleetwatch.model.attention import TERMS, Kind, Matter
 from fleetwatch.model.block import BlockCode
-from fleetwatch.model.event import Entry
+from fleetwatch.model.event import Entry, timestamp
 from fleetwatch.model.health import Verdict
+from fleetwatch.model.mailbox import Case, Mailbox
+from fleetwatch.model.moment import Moment
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
+from fleetwatch.model.text import plain, span
 from fleetwatch.model.vacancy import Vacancy
 from fleetwatch.policy import census, idle, launches, problems
 from fleetwatch.policy.jobs.standing import JobStanding
 from fleetwatch.policy.problems import Problem, ProblemCode
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.standing import abandoned, standing
+from fleetwatch.util.redaction import redact_with
+
+
+def reviewed(
+    box: Mailbox,
+    matters: Iterable[Matter],
+    settings: Notify,
+    fleet: str,
+    at: Moment,
+    secrets: Collection[str],
+    *,
+    whole: bool,
+) -> tuple[Mailbox, list[Entry]]:
+    """Time each matter, and return the news. Only a `whole` view can show that one has ended."""
+    now, cases, news = at.steady, dict(box.cases), []
+    present = {matter.key: matter for matter in matters}
+    for key, matter in present.items():
+        case = cases.get(key) or Case(matter.subject, now)
+        cases[key] = case if case.cleared_at is None else replace(case, cleared_at=None)
+    for matter in _ripe(present.values(), cases, settings, now):
+        case = cases[matter.key] = replace(cases[matter.key], told=True)
+        news.append(notice(matter, fleet, at, case.since, secrets))
+    for key in sorted(cases.keys() - present.keys()) if whole else ():
+        case = cases.pop(key)
+        # One that was told is remembered for a while, so that flapping does not tell it again.
+        cleared_at = now if case.cleared_at is None else case.cleared_at
+        if case.told and now < cleared_at + settings.patience:
+            cases[key] = replace(case, cleared_at=cleared_at)
+        elif case.told and (kind := key.partition("/")[0]) in TERMS:
+            text = f'{case.subject}: "{TERMS[Kind(kind)].label}" no longer applies.'
+            ts = timestamp(at.to_wall(cleared_at))
+            news.append(
+                {"event": f"resolved.{kind}", "ts": ts, "fleet": fleet, "text": plain(text)}
+            )
+    return replace(box, cases=cases), news
+
+
+def notice(matter: Matter, fleet: str, at: Moment, since: float, secrets: Collection[str]) -> Entry:
+    reason, age = plain(redact_with(secrets, matter.reason), 600), at.steady - since
+    lasted = f" (for {span(age)})" if age >= 60 else ""
+    fields = {
+        "machine": matter.machine_id and matter.subject,
+        "machine_id": matter.machine_id,
+        "job": matter.job,
+    }
+    return {
+        "event": f"attention.{matter.kind}",
+        "ts": timestamp(at.wall),
+        "fleet": fleet,
+        **{name: value for name, value in fields.items() if value},
+        "since": timestamp(at.to_wall(since)),
+        "reason": reason,
+        "text": f"{plain(matter.subject, 200)}: {reason.rstrip('.')}{lasted}.",
+    }
+
+
+def _ripe(
+    matters: Iterable[Matter], cases: dict[str, Case], settings: Notify, now: float
+) -> list[Matter]:
+    """Once one has lasted, its kind need only have lasted half as long: a crowd is told as one."""
+    untold = [
+        (matter, now - cases[matter.key].since, TERMS[matter.kind].wait * settings.patience)
+        for matter in matters
+        if not cases[matter.key].told
+        and not (
+            matter.part_of
+            and any(fnmatchcase(f"attention.{matter.part_of}", name) for name in settings.events)
+        )
+    ]
+    kinds = {matter.kind for matter, age, wait in untold if age >= wait}
+    return [matter for matter, age, wait in untold if matter.kind in kinds and age >= wait / 2]
 
 
 def of_listing(situation: Situation, *, listed: bool) -> Iterator[Matter]:

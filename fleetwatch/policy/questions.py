@@ -11,8 +11,8 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Call, Step
 from fleetwatch.policy import manual_stops
 from fleetwatch.policy.plan import ALWAYS
+from fleetwatch.policy.reprovision import CLOCKS_DIFFER
 
-CLOCKS_DIFFER = 5
 _STOP_SHOWS_WITHIN = 5 * 60
 
 

@@ -7,8 +7,8 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.report import Report
 from fleetwatch.model.trace import Happening
 from fleetwatch.policy import cards
-from fleetwatch.policy.questions import CLOCKS_DIFFER
 
+CLOCKS_DIFFER = 5
 NEW_KEY_DUE = 3600  # for how long after a reimage a new host key is expected
 
 
