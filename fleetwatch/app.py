@@ -25,6 +25,7 @@ from fleetwatch.guest.prober import SshProber
 from fleetwatch.model import frozen_wording
 from fleetwatch.model.alarm import Alarm, Cause
 from fleetwatch.model.event import Entry, timestamp
+from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.text import span
 from fleetwatch.notify import channels
@@ -121,8 +122,13 @@ async def sign_off(config: Config, outcome: Outcome) -> list[Problem]:
     """A sweep's notifications and heartbeat, once its engine has stopped."""
     if not (config.notify or Heartbeat(config).url):
         return []
+    busy = {problem.fleet for problem in outcome.problems if problem.exit_code is ExitCode.BUSY}
+    fleets = [fleet.name for fleet in config.fleet if fleet.name not in busy]
+    ping = outcome.exit_code is not ExitCode.UNREACHABLE
     async with opened(config, check=False) as state:
-        return await last_post.sign_off(config, outcome, state.store, state.clock, _holder("sweep"))
+        return await last_post.sign_off(
+            config, fleets, state.store, state.clock, _holder("sweep"), ping=ping
+        )
 
 
 @asynccontextmanager

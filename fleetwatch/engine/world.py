@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 from typing import Protocol
@@ -10,6 +9,8 @@ from typing import Protocol
 from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.config.queue import Queue
 from fleetwatch.config.settings import Fleet
+from fleetwatch.engine.waiting import monotonic as monotonic
+from fleetwatch.engine.waiting import wait_for as wait_for
 from fleetwatch.jobs.protocol import Launcher
 from fleetwatch.model.event import Entry
 from fleetwatch.model.hooks import Hook, HookResult
@@ -86,13 +87,3 @@ class Turnstile:
     async def enter(self) -> None:
         await self._places.acquire()
         asyncio.get_running_loop().call_soon(self._places.release)
-
-
-def monotonic() -> float:
-    return asyncio.get_running_loop().time()
-
-
-async def wait_for(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from fleetwatch.store.database import Transaction
+from fleetwatch.store.migrations import may_write as may_write
 
 STATE_FILE = "state.db"
 
@@ -20,15 +21,3 @@ def machine_names(folder: Path) -> list[str]:
 def is_whole(copy: Transaction) -> bool:
     """Of SQLite."""
     return bool(copy.execute("PRAGMA quick_check(1)").fetchone()[0] == "ok")
-
-
-def may_write(db: Transaction) -> bool:
-    """Of PostgreSQL. A migration makes tables, and alters those that are there."""
-    (allowed,) = db.execute(
-        """SELECT coalesce(has_schema_privilege(current_schema, 'CREATE'), false)
-        AND NOT EXISTS (
-            SELECT 1 FROM pg_tables WHERE schemaname = current_schema AND tablename = 'counters'
-            AND NOT pg_has_role(tableowner, 'USAGE')
-        )"""
-    ).fetchone()
-    return bool(allowed)

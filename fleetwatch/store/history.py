@@ -57,6 +57,24 @@ class History:
         found = await self._read(lambda db: find(db, selection, "entry", 1, of_each=True))
         return {entry["machine_id"]: entry for entry in map(json.loads, found)}
 
+    async def recent_events(self, selection: Selection, most: int) -> list[Entry]:
+        """So many events of each of `selection.machine_ids`, in the log's order."""
+        found = await self._read(lambda db: find(db, selection, "entry", most, of_each=True))
+        return [json.loads(text) for text in found]
+
+    async def fleet_records(self, fleet: str, machine_ids: Collection[str] | None) -> list[Record]:
+        """Departed ones too, until they are pruned."""
+
+        def work(db: Transaction) -> list[Record]:
+            found = db.execute("SELECT id, record FROM machines WHERE fleet = ?", (fleet,))
+            return [
+                rows.decode(_adapter(Record), text)
+                for key, text in found
+                if machine_ids is None or key in machine_ids
+            ]
+
+        return await self._read(work)
+
     async def kinds(self) -> list[tuple[str, str]]:
         """Each pair of a fleet and an event's name that has been logged."""
         return await self._read(kinds_by_fleet)

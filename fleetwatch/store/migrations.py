@@ -89,3 +89,15 @@ def apply(
         for statement in statements:
             db.execute(dialect(statement))
         db.execute("UPDATE counters SET value = ? WHERE name = 'schema'", (number,))
+
+
+def may_write(db: Transaction) -> bool:
+    """Of PostgreSQL. A migration makes tables, and alters those that are there."""
+    (allowed,) = db.execute(
+        """SELECT coalesce(has_schema_privilege(current_schema, 'CREATE'), false)
+        AND NOT EXISTS (
+            SELECT 1 FROM pg_tables WHERE schemaname = current_schema AND tablename = 'counters'
+            AND NOT pg_has_role(tableowner, 'USAGE')
+        )"""
+    ).fetchone()
+    return bool(allowed)

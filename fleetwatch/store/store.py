@@ -41,6 +41,10 @@ class Store:
     def problem(self) -> str | None:
         return self._database.problem
 
+    async def clock(self) -> Callable[[], Moment]:
+        """The steady clock that all who use this store agree on."""
+        return await self._database.clock()
+
     def close(self) -> None:
         self._database.close()
 

@@ -7,7 +7,7 @@ import pytest
 
 from fleetwatch.model.machine import Power, StopCause, StopRecord
 from fleetwatch.model.trace import Actor, Happening
-from tests.engine.test_stale_listings import LaggingSky
+from tests.engine.fakes import LaggingSky
 from tests.support.virtual import HOUR, MINUTE, now, virtual_in
 
 START, STOP = ("start", "vm0"), ("stop", "vm0")

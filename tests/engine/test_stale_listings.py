@@ -1,8 +1,6 @@
 """Listings that are minutes old, or now fresh and now old, while direct reads are fresh."""
 
 from asyncio import sleep
-from contextlib import asynccontextmanager
-from dataclasses import replace
 
 import pytest
 
@@ -12,88 +10,10 @@ from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.trace import Actor, Happening
 from fleetwatch.policy.staleness import READS_PER_LISTING
-from tests.engine.test_vacancies import DELETED_ON_EVICTION, Market, spot
-from tests.support.virtual import BAD, HOUR, MINUTE, Sky, now, virtual_in
+from tests.engine.fakes import DELETED_ON_EVICTION, LaggingMarket, LaggingSky, spot
+from tests.support.virtual import BAD, HOUR, MINUTE, now, virtual_in
 
 START, STOP = ("start", "vm0"), ("stop", "vm0")
-
-
-class Lagging:
-    """Each listing is as old as the next of `ages`."""
-
-    ages = (0,)
-
-    def __init__(self):
-        super().__init__()
-        self.reads = 0
-        self.listings = 0
-        self._past = []  # (when, machines)
-
-    def _remember(self):
-        machines = [self.as_listed(vm) for vm in self.vms.values()]
-        if not self._past or self._past[-1][1] != machines:
-            self._past.append((now(), machines))
-
-    def as_listed(self, vm):
-        return self._listed(vm)
-
-    async def list(self, fleets):
-        self._remember()
-        age = self.ages[self.listings % len(self.ages)]
-        self.listings += 1
-        then = [machines for at, machines in self._past if at <= now() - age]
-        machines = then[-1] if then else self._past[0][1]
-        await sleep(self.listing_takes)
-        return {fleet.name: [*filter(fleet.selects, machines)] for fleet in fleets}
-
-    async def get(self, machine):
-        self.reads += 1
-        if len(self.vms) < 20:
-            self._remember()
-        return await super().get(machine)
-
-    @asynccontextmanager
-    async def run_by(self, runner, *fleets, **keys):
-        """Yields a function that lets time pass, under a daemon or with a sweep each minute."""
-
-        async def sweeps(seconds):
-            until = now() + seconds
-            while now() < until:
-                await self.sweep(*fleets, **keys)
-                await sleep(MINUTE)
-
-        if runner == "daemon":
-            async with self.watched(*fleets, **keys):
-                yield sleep
-        else:
-            await self.sweep(*fleets, **keys)
-            yield sweeps
-
-    def interruptions(self, name="vm0"):
-        kinds = ("evicted", "stopped", "started", "rebooted", "gone", "left")
-        return [step for step in self.story(name) if step.removeprefix("machine.") in kinds]
-
-
-class LaggingSky(Lagging, Sky):
-    async def run_hook(self, hook, fleet, machine, facts):
-        if hook is Hook.REPLACE:
-            self.add(**DELETED_ON_EVICTION).set(name=facts["machine"])
-        return await super().run_hook(hook, fleet, machine, facts)
-
-    def _named(self, machine):
-        """A successor has its predecessor's name, and the sky goes by names."""
-        return replace(machine, name=machine.id.removeprefix("id-"))
-
-    async def get(self, machine):
-        return await super().get(self._named(machine))
-
-    async def probe(self, record, fleet):
-        return await super().probe(replace(record, machine=self._named(record.machine)), fleet)
-
-
-class LaggingMarket(Lagging, Market):
-    def as_listed(self, vm):
-        return vm.machine
 
 
 virtual = virtual_in(LaggingSky)

@@ -8,84 +8,15 @@ from random import Random
 
 import pytest
 
-from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.model.hooks import Hook, HookResult
-from fleetwatch.model.machine import Action, Power, StopCause, StopRecord
+from fleetwatch.model.machine import StopCause
 from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.model.trace import Actor, Happening
-from tests.support.virtual import BAD, GOOD, HOUR, MINUTE, NO_CAPACITY, Sky, Vm, now, virtual_in
-
-GROUP = "the Auto Scaling group web"
-DELETED_ON_EVICTION = {"can": frozenset({Action.START, Action.REBOOT})}
-
-
-class Market(Sky):
-    """Behaves like EC2: causes show at once, and the terminated stay listed for an hour."""
-
-    def __init__(self):
-        super().__init__()
-        self.launches = []
-        self.by_token = {}
-        self.sold_out = set()
-        self.image = GOOD
-        self.shows_after = 0
-        self.loses_launch_answers = False
-        self._listed_during = {}
-
-    def rent(self, count=1, **fields):
-        keys = {"cloud": "ec2", "scope": "us-east-1", "tags": {"role": "gpu"}, "gpu": self.image}
-        can = {"can": frozenset({Action.REBOOT}), "can_at_a_loss": frozenset({Action.REPLACE})}
-        return self.add(count, **keys | can | fields)
-
-    def terminate(self, name, cause=StopCause.EVICTED):
-        self.vms[name].set(power=Power.GONE, stop=cause and StopRecord(cause, f"{cause}"))
-        self._listed_during[name] = (0, now() + HOUR)
-
-    @property
-    def live(self):
-        return [name for name, vm in self.vms.items() if vm.power is not Power.GONE]
-
-    async def list(self, fleets):
-        spans = {name: self._listed_during.get(name, (0, now())) for name in self.vms}
-        shown = [self.vms[name].machine for name, (a, b) in spans.items() if a <= now() <= b]
-        await sleep(0.5)
-        return {each.name: [*filter(each.selects, shown)] for each in fleets}
-
-    async def begin(self, action, machine, *, force=False):
-        if action is not Action.REPLACE:
-            return await super().begin(action, machine, force=force)
-        self.calls.append((action, machine.name))
-        self.terminate(machine.name, StopCause.REQUESTED)
-        if machine.owner:
-            asyncio.get_running_loop().call_later(
-                5 * MINUTE, lambda: self.rent(owner=GROUP, can=machine.can)
-            )
-        return None
-
-    async def launch(self, launch):
-        await sleep(0.3)
-        self._fail("launch")
-        if launch.token not in self.by_token:
-            self.launches.append(launch)
-            if (launch.size, launch.subnet) in self.sold_out or not self.capacity:
-                raise CloudError(NO_CAPACITY)
-            vm = self.by_token[launch.token] = self.rent(launch_token=launch.token)
-            vm.booted_at = now()
-            self._listed_during[vm.machine.name] = (now() + self.shows_after, float("inf"))
-        await sleep(0.3)
-        if self.loses_launch_answers:
-            raise CloudError(Failure(Trouble.UNCERTAIN, "Timeout", "no answer"))
-        return self.by_token[launch.token].machine.id
-
+from tests.engine.fakes import DELETED_ON_EVICTION, GROUP, Market, spot
+from tests.support.virtual import BAD, GOOD, HOUR, MINUTE, Sky, Vm, now, virtual_in
 
 virtual = virtual_in(Market)
-
-
-def spot(**keys):
-    table = {"name": "tiles", "cloud": "ec2", "region": "us-east-1", "tags": {"role": "gpu"}}
-    table |= {"mode": "repair", "size": 3, "launch_template": "train", "allow_replace": True}
-    return Ec2Fleet.model_validate({k: v for k, v in (table | keys).items() if v is not None})
 
 
 @pytest.mark.slow

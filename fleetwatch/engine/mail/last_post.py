@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from fleetwatch.config.settings import Config
-from fleetwatch.engine.outcome import Outcome
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.mailbox import MAILBOXES
 from fleetwatch.model.moment import Moment
@@ -22,14 +21,18 @@ _IN_ALL = 15.0
 
 
 async def sign_off(
-    config: Config, outcome: Outcome, store: Store, clock: Callable[[], Moment], holder: str
+    config: Config,
+    fleets: Sequence[str],
+    store: Store,
+    clock: Callable[[], Moment],
+    holder: str,
+    *,
+    ping: bool,
 ) -> list[Problem]:
     """Send what the sweep has to say, and ping if it looked. Returns the dead channels."""
-    busy = {each.fleet for each in outcome.problems if each.exit_code is ExitCode.BUSY}
-    fleets = [fleet.name for fleet in config.fleet if fleet.name not in busy]
     channels = configured(config)
     rounds = asyncio.gather(*(_send(name, channels, store, clock, holder) for name in fleets))
-    if fleets and outcome.exit_code is not ExitCode.UNREACHABLE:
+    if fleets and ping:
         await asyncio.gather(rounds, Heartbeat(config).ping())
     return [
         Problem(fleet, concern, ExitCode.ATTENTION, urgent=True)
