@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 SABOTAGE = {
     "observe": ("fleetwatch.policy.limit", "observe", lambda *_, **__: None),
     "hold": ("fleetwatch.policy.limit", "hold", lambda *_: None),
-    "limit": ("fleetwatch.policy.census", "FLEET_PERCENT", 100),
+    "limit": ("fleetwatch.policy.budget", "LIMIT_PERCENT", 100),
     "budget": ("fleetwatch.policy.plan", "BUDGET_REPAIRS", 100),
     "debt": ("fleetwatch.model.repair:Repair", "owes_start", False),
 }

@@ -148,7 +148,7 @@ class Arbiter:
             dry_run=self._world.dry_run,
             orders_only=self._world.orders_only,
             is_own=is_own,
-            heir=heir.offer.name if heir else None,
+            next_replica=heir.offer.name if heir else None,
             peers=self.peers,
         )
 

@@ -2,8 +2,8 @@
 
 from fleetwatch.model.event import Change
 from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Need, Remedy, Repair, Step
+from fleetwatch.policy.steps import is_forced as is_forced
 from fleetwatch.util.backoff import backoff
 
 _FIRST_WAIT = 15
@@ -47,11 +47,6 @@ def started(change: Change) -> Change:
         code=need.code,
         evidence={**need.evidence, "forced": True} if is_forced(change.record) else need.evidence,
     )
-
-
-def is_forced(record: Record) -> bool:
-    repair = record.repair
-    return repair is not None and repair.step is Step.STOP and repair.is_overdue
 
 
 def wait_after(failure: Failure, tries: int, jitter: float) -> float:

@@ -1,7 +1,8 @@
 """From a symptom to a finding, by the table of rules and the user's overrides."""
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import Finding, Symptom, Verdict
+from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict
+from fleetwatch.model.record import Record
 from fleetwatch.model.rules import RULES, rule_for
 from fleetwatch.model.rules.rule import Rule, Source
 
@@ -23,6 +24,16 @@ def rule_of(code: str) -> Rule:
 
 def is_first_hand(code: str) -> bool:
     return rule_of(code).source is Source.FIRST_HAND
+
+
+def spoils_work(fault: Finding) -> bool:
+    """Whether our own rules show, first-hand, that its machine does no useful work."""
+    is_ours = rule_of(fault.code).verdict.is_fault and is_first_hand(fault.code)
+    return is_ours and fault.urgency is Urgency.NOW
+
+
+def has_work_spoiling_fault(record: Record) -> bool:
+    return any(map(spoils_work, record.faults))
 
 
 def is_users_own(code: str, fleet: Fleet) -> bool:

@@ -10,8 +10,9 @@ from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Power
 from fleetwatch.model.record import Consent, Record, Unready
 from fleetwatch.model.repair import Need, Remedy, Step
-from fleetwatch.policy import calls, census, limit, plan
+from fleetwatch.policy import calls, limit, plan
 from fleetwatch.policy import repair as repairs
+from fleetwatch.policy.findings import has_work_spoiling_fault
 from fleetwatch.policy.situation import Situation
 
 _CONSENT_LASTS = 15
@@ -32,7 +33,7 @@ def drain_if_spoiling(change: Change, situation: Situation) -> Change:
     """A machine that spoils work is taken out of it at once, whatever its repair waits for."""
     record, fleet = change.record, situation.fleet
     waits = record.block and not (record.repair or change.hook or situation.orders_only)
-    if not (waits and any(map(census.spoils_work, record.faults)) and can_drain(record, fleet)):
+    if not (waits and has_work_spoiling_fault(record) and can_drain(record, fleet)):
         return change
     if record.unready and is_drained_now(record) and not record.unready.drains_left:
         return change

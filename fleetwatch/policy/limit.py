@@ -25,7 +25,7 @@ def on_beginning(record: Record, need: Need, situation: Situation) -> Block | No
             or _handover(need.remedy.actions[0], situation)
             or _cloud(situation)
             or _refusal(record, need, situation.now)
-            or budget.slot(record, need, situation)
+            or budget.check_limit(record, need, situation)
         )
     return (
         forbidden(record, need, situation)
@@ -39,8 +39,8 @@ def on_beginning(record: Record, need: Need, situation: Situation) -> Block | No
         or _cloud(situation)
         or _refusal(record, need, situation.now)
         or (storms.block(record, need, situation) if need.remedy.is_limited else None)
-        or budget.capacity(record, need, situation)
-        or budget.slot(record, need, situation)
+        or budget.check_capacity(record, need, situation)
+        or budget.check_limit(record, need, situation)
     )
 
 
@@ -61,7 +61,7 @@ def on_continuing(record: Record, action: Action | None, situation: Situation) -
         or _records(record, need, situation.now)
         or (None if has_left_work else _peers(record, need))
         or (None if has_left_work else work(record, need))
-        or (None if has_left_work else budget.capacity(record, need, situation))
+        or (None if has_left_work else budget.check_capacity(record, need, situation))
     )
 
 
@@ -77,7 +77,7 @@ def forbidden(record: Record, need: Need, situation: Situation) -> Block | None:
 
 
 def own_machine(action: Action | None, situation: Situation) -> Block | None:
-    if not situation.is_own or action is Action.START or situation.heir:
+    if not situation.is_own or action is Action.START or situation.next_replica:
         return None
     return Block(
         BlockCode.OWN_MACHINE,
@@ -90,7 +90,8 @@ def _handover(action: Action | None, situation: Situation) -> Block | None:
     if not situation.is_own or action is Action.START:
         return None
     return Block(
-        BlockCode.HANDOVER, f"this replica runs on it, so the fleet goes to {situation.heir}"
+        BlockCode.HANDOVER,
+        f"this replica runs on it, so the fleet goes to {situation.next_replica}",
     )
 
 

@@ -21,7 +21,8 @@ from fleetwatch.model.operation import Failure, Operation, Progress, Trouble
 from fleetwatch.model.record import Record
 from fleetwatch.model.repair import OVERDUE, STEPS, Call, Ending, Need, Repair, Step
 from fleetwatch.model.text import span
-from fleetwatch.policy import calls, cards, census, outcomes
+from fleetwatch.policy import calls, cards, outcomes
+from fleetwatch.policy.findings import has_work_spoiling_fault
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.steps import Answer, Facts
 
@@ -321,7 +322,7 @@ def begin(change: Change, need: Need, now: float, *, drains: bool) -> Change:
         codes=tuple(fault.code for fault in record.faults),
         suspects=cards.suspects(record),
         started_at=record.machine.started_at,
-        spoiled_work=any(map(census.spoils_work, record.faults)),
+        spoiled_work=has_work_spoiling_fault(record),
         step=steps[0],
         step_began=now,
         unannounced=record.refusal is not None and not need.order,

@@ -64,7 +64,7 @@ class Situation:
     dry_run: bool = False  # not even a person's order is carried out
     orders_only: bool = False  # this process serves a person's order, and begins nothing else
     is_own: bool = False  # this process runs on the machine
-    heir: str | None = None  # a replica that could take the fleet, and repair that machine
+    next_replica: str | None = None  # one that could take the fleet, and repair that machine
     peers: Peers = field(default_factory=Peers)
 
     @property

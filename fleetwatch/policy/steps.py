@@ -11,7 +11,8 @@ from fleetwatch.model.record import Record
 from fleetwatch.model.repair import STEPS, Call, Remedy, Repair, Step
 from fleetwatch.model.text import span
 from fleetwatch.model.trace import Actor
-from fleetwatch.policy import boots, census, limit, plan
+from fleetwatch.policy import boots, limit, plan
+from fleetwatch.policy.findings import spoils_work
 from fleetwatch.policy.situation import Situation
 
 STOP_DEADLINE = 10 * 60  # then it is forced
@@ -27,6 +28,11 @@ _SLOW_SMI = 6 * 60  # by then it has finished, or counts as hung
 def late_arrival(lags: Lags) -> float:
     """How long a stop that got no answer may take to show."""
     return lags.late_request + STOP_DEADLINE
+
+
+def is_forced(record: Record) -> bool:
+    repair = record.repair
+    return repair is not None and repair.step is Step.STOP and repair.is_overdue
 
 
 def is_a_persons(stop: StopRecord, repair: Repair) -> bool:
@@ -254,7 +260,7 @@ class Facts:
         """One that is more urgent than the repair began for, or that needs more than a reboot."""
         repair, need = self.repair, self.repair.need
         for fault in (fault for fault in self.record.faults if fault.urgency is Urgency.NOW):
-            spoils_now = census.spoils_work(fault) and not repair.spoiled_work
+            spoils_now = spoils_work(fault) and not repair.spoiled_work
             needs_move = fault.verdict is Verdict.MOVE and fault.code not in repair.codes
             if need.urgency is Urgency.IDLE or spoils_now:
                 return fault

@@ -111,7 +111,7 @@ def test_no_remedy_takes_our_own_machine_away(remedy):
     record, need = Record("f", MACHINE, findings=BAD), Need(remedy, "xid.79", "")
     alone = Situation(fleet(), 0, is_own=True)
     assert limit.on_beginning(record, need, alone).code == "own_machine"
-    assert limit.on_beginning(record, need, replace(alone, heir="b")).code == "handover"
+    assert limit.on_beginning(record, need, replace(alone, next_replica="b")).code == "handover"
 
 
 @pytest.mark.parametrize(
