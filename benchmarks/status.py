@@ -67,7 +67,7 @@ async def fill(folder: Path, size: int) -> None:
     """One machine in 100 is faulty, and each is evicted once a day for a week."""
     (folder / "fleetwatch.toml").write_text(CONFIG)
     with closing(Store(Database.open(folder / "fleetwatch.state"))) as store:
-        at, lease = (await store.survey.clock())(), await store.acquire("tiles", "a benchmark")
+        at, lease = (await store.clock())(), await store.acquire("tiles", "a benchmark")
         records = [record(number, at.steady - WEEK) for number in range(size)]
         state = FleetRecord(at.steady, size=size, watch=Watch(at.wall - WEEK, at.wall))
         await store.commit(lease, at, records, fleet=state)

@@ -49,7 +49,7 @@ def status(
     async def work() -> ExitCode:
         settings = reading.read_config(config)
         with closing(await reading.open_store(settings)) as store:
-            reader = StatusReader(settings, store, await store.survey.clock())
+            reader = StatusReader(settings, store, await store.clock())
             first = await reader.read(names or ())
             if watch:
                 readings = reader.watch(first, process.stop_event(ExitCode.OK))

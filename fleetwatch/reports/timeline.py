@@ -154,7 +154,7 @@ async def timelines(
     """By name, of the machines that the fleet had in that range."""
     until = at.wall if until is None else min(until, at.wall)
     coverage = Coverage(fleet, await store.history.watches(fleet.name), at.wall)
-    records = await store.survey.records(fleet.name, machine_ids)
+    records = await store.history.fleet_records(fleet.name, machine_ids)
     ids = [record.machine.id for record in records]
     earlier = Selection(until=since, machine_ids=ids, kinds=_KINDS)
     # Not cut at `until`: later events explain earlier ones.
@@ -180,7 +180,7 @@ async def timelines(
 
 
 async def _lead_in(store: Store, earlier: Selection) -> list[Entry]:
-    events = await store.survey.latest_of_each(earlier, _LEAD_IN)
+    events = await store.history.recent_events(earlier, _LEAD_IN)
     # Calls that failed over and over can hide the event that says what they were for.
     calls = Counter(event["machine_id"] for event in events if event["event"].startswith("action."))
     hidden = {machine_id for machine_id, number in calls.items() if number == _LEAD_IN}

@@ -23,7 +23,7 @@ async def read_usage(
     """Of the named fleets, or else of all."""
     named = {fleet.name: fleet for fleet in (targets.fleet_named(name, config) for name in names)}
     with closing(await reading.open_store(config)) as store:
-        at = (await store.survey.clock())()
+        at = (await store.clock())()
         start, end = _range(since, until, at.wall)
         kept = at.wall - config.keep_history
         if end <= kept:
