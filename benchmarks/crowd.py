@@ -13,11 +13,11 @@ import uuid
 from dataclasses import dataclass, field
 from functools import partial
 
-from fleetwatch.guest.tripwire_script import ARMED, TRIPPED
+from fleetwatch.guest.tripwire import ARMED, TRIPPED
 from fleetwatch.lab import Lab
-from fleetwatch.lab.guests.disk import Disk, tools_path
-from fleetwatch.lab.guests.smi import report
-from fleetwatch.lab.guests.sshd import asyncssh, derive_host_key, make_client_key
+from fleetwatch.lab.guest_disk import Disk, tools_path
+from fleetwatch.lab.guests import asyncssh, derive_host_key, make_client_key
+from fleetwatch.lab.nvidia_smi import smi_report
 
 _NONCE = re.compile(rb"nonce=(\w+)")
 _IDENTITY = re.compile(r"<(?:uuid|serial)>((?!N/A)[^<]+)<")
@@ -55,7 +55,7 @@ class Recordings:
     def _record(self, guest, script):
         disk = Disk(self._folder / str(len(self._made)), 1, guest.vm.gpus, self._tools)
         disk.boot(guest.booted_at)
-        disk.set_report(report(guest.vm))
+        disk.set_report(smi_report(guest.vm))
         environment = disk.prepare_login("lab")
         disk.system.set_uptime(_UPTIME)
         done = subprocess.run(
@@ -145,7 +145,7 @@ class LightGuests:
     def boot(self, vm, *, at):
         for card in vm.host.cards:
             card.volatile_errors = 0
-        self.boots[vm] = Guest(vm, at, identities=_IDENTITY.findall(report(vm)))
+        self.boots[vm] = Guest(vm, at, identities=_IDENTITY.findall(smi_report(vm)))
 
     def show_cards(self, vm):
         """A card has failed, and the driver says so in the kernel log."""

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from fleetwatch import clouds
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.lab.serving import serve
+from fleetwatch.lab.gateway import serve
 
 PAGE = 1000
 # What EC2 gives for an ordinary spot instance in a VPC.

@@ -11,7 +11,7 @@ import statistics
 from rig import CLOUDS, conclude, rigged
 
 from fleetwatch.lab import Timings
-from fleetwatch.lab.clients import toml_table
+from fleetwatch.lab.base import toml_table
 
 SIZE = 3
 TARGET = 10

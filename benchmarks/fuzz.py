@@ -16,15 +16,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fleetwatch.guest import nvidia, saved
-from fleetwatch.guest.lines import job, kernel
-from fleetwatch.guest.lines.stream import NotText
-from fleetwatch.model.health import worst
-from fleetwatch.model.report import Report
+from fleetwatch.guest.logs import job, kernel
+from fleetwatch.guest.saved import NotText
+from fleetwatch.model.health import worst_verdict
+from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.policy.diagnose import diagnose_alone
 from tests.guest.test_lines import JOB, KERNEL
 from tests.guest.test_saved import HEADER, SAMPLES
 
-Parser = Callable[[bytes], Report]
+Parser = Callable[[bytes], ProbeResult]
 
 TOKENS = [
     token.encode()
@@ -39,25 +39,25 @@ def as_text(data: bytes) -> str:
     return data.decode(errors="replace")
 
 
-def probed(data: bytes) -> Report:
-    return nvidia.read(as_text(data), (0, 0, 0, 6, 14, 15, 18, 255)[len(data) % 8], Report())
+def probed(data: bytes) -> ProbeResult:
+    return nvidia.read(as_text(data), (0, 0, 0, 6, 14, 15, 18, 255)[len(data) % 8], ProbeResult())
 
 
-def unprobed(data: bytes) -> Report:
-    return nvidia.read(as_text(data), None, Report())
+def unprobed(data: bytes) -> ProbeResult:
+    return nvidia.read(as_text(data), None, ProbeResult())
 
 
-def kernel_log(data: bytes) -> Report:
-    return Report(logged=tuple(kernel.symptoms(as_text(data).split("\n"))))
+def kernel_log(data: bytes) -> ProbeResult:
+    return ProbeResult(logged=tuple(kernel.symptoms(as_text(data).split("\n"))))
 
 
-def job_log(data: bytes) -> Report:
-    return Report(logged=tuple(job.symptoms(as_text(data).split("\n"))))
+def job_log(data: bytes) -> ProbeResult:
+    return ProbeResult(logged=tuple(job.symptoms(as_text(data).split("\n"))))
 
 
-def any_file(data: bytes) -> Report:
+def any_file(data: bytes) -> ProbeResult:
     try:
-        return saved.read(io.BytesIO(data))
+        return saved.read_saved_file(io.BytesIO(data))
     except NotText:
         return unprobed(b"")
 
@@ -92,7 +92,7 @@ def try_one(parser: Parser, data: bytes) -> str:
     json.dumps([finding.as_json() for finding in findings])
     assert all(finding.sentence.isprintable() for finding in findings)
     assert time.process_time() - began < 1
-    return worst(findings).value
+    return worst_verdict(findings).value
 
 
 def main() -> None:

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from benchmarks.figures import until
 from benchmarks.rig import rigged
-from fleetwatch.clouds.static.fleet import StaticFleet
-from fleetwatch.guest import probes, script
+from fleetwatch.clouds.static import StaticFleet
+from fleetwatch.guest import prober, probes
 from fleetwatch.lab import Timings
-from fleetwatch.lab.clients import toml_table
-from fleetwatch.lab.guests.sshd import derive_host_key
+from fleetwatch.lab.base import toml_table
+from fleetwatch.lab.guests import derive_host_key
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.record import Record
-from fleetwatch.ssh.channel import Output
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.ssh.client import SshOutput
 
 SSHD = Path("/usr/sbin/sshd")
 _FIRST_ADDRESS = IPv4Address("127.2.0.1")
@@ -128,11 +128,11 @@ class Probe:
 
     def __init__(self):
         fleet = StaticFleet(name="rack", cloud="static", hosts=("host",))
-        record = Record("rack", Machine("host", "host", "static", "host", Power.RUNNING))
-        self._how = probes.plan(record, fleet), "0123456789abcdef", fleet.ssh.probe_timeout
-        self.script = script.build(*self._how)
+        record = MachineRecord("rack", Machine("host", "host", "static", "host", Power.RUNNING))
+        self._how = probes.probes_for(record, fleet), "0123456789abcdef", fleet.ssh.probe_timeout
+        self.script = prober.build_script(*self._how)
 
     def is_answered_by(self, text):
         """Whether every part came back whole, and shows the GPU."""
-        report = script.read(Output(f"\n{text}\n"), *self._how)
+        report = prober.read_output(SshOutput(f"\n{text}\n"), *self._how)
         return len(report.gpus or ()) == 1 and not report.symptoms

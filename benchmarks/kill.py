@@ -16,7 +16,7 @@ from collections import Counter
 
 from benchmarks.rig import CLOUDS, conclude, rigged
 from fleetwatch.lab import Timings
-from fleetwatch.lab.vm import Power
+from fleetwatch.lab.model import Power
 
 # In each cloud. Three of 15 is all that may be repaired at once, and too few for a storm.
 FAULTY, SPARE, CURED = 3, 6, 6

@@ -16,14 +16,21 @@ from contextlib import closing
 from pathlib import Path
 from random import Random
 
-from fleetwatch.model.event import Event
-from fleetwatch.model.fleet_record import FleetRecord
-from fleetwatch.model.job import GENERATIONS, JOBS, Cause, Generation, JobRecord, Loss, Member
+from fleetwatch.model.events import Event
+from fleetwatch.model.fleet_record import FleetRecord, ObservedPeriod
+from fleetwatch.model.jobs import (
+    GENERATIONS,
+    JOBS,
+    EndCause,
+    Generation,
+    JobRecord,
+    Member,
+    MemberLoss,
+)
 from fleetwatch.model.machine import Action, Machine, Power
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.record import Record
-from fleetwatch.model.watch import Watch
-from fleetwatch.store.sqlite import Database
+from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 
 DAYS = 80
@@ -60,7 +67,7 @@ def rows(events, machines, now):
 
 
 async def fill(folder, events, machines):
-    now, database = time.time(), Database.open(folder)
+    now, database = time.time(), Sqlite.open(folder)
 
     def work(db):
         db.executemany("INSERT INTO events VALUES (?,?,?,?,?,?,?)", rows(events, machines, now))
@@ -75,16 +82,16 @@ async def fill(folder, events, machines):
         members = tuple(
             Member(each.id, each.name, "127.0.0.1", n, "boot", began, ended=ended, **lost)
             for n, each in enumerate(fleet)
-            for lost in [{"loss": Loss.EVICTED, "detail": "was evicted"} if n == 17 else {}]
+            for lost in [{"loss": MemberLoss.EVICTED, "detail": "was evicted"} if n == 17 else {}]
         )
         run = Generation(
-            "llm", 1, "train", "each", "all", began, members, ended=ended, cause=Cause.LOST
+            "llm", 1, "train", "each", "all", began, members, ended=ended, cause=EndCause.LOST
         )
         lease = await store.acquire("big", "benchmark")
         await store.commit(
             lease,
             Moment(ended, ended),
-            [Record("big", each) for each in fleet],
+            [MachineRecord("big", each) for each in fleet],
             [
                 Event(
                     "job.ended",
@@ -95,8 +102,8 @@ async def fill(folder, events, machines):
                     evidence=run.as_json(),
                 )
             ],
-            FleetRecord(watch=Watch(now - DAYS * 86400, now)),
-            filings=[GENERATIONS.put(run.key, run), JOBS.put("llm", JobRecord("llm", "big"))],
+            FleetRecord(watch=ObservedPeriod(now - DAYS * 86400, now)),
+            writes=[GENERATIONS.put(run.key, run), JOBS.put("llm", JobRecord("llm", "big"))],
         )
 
 

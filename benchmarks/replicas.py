@@ -19,13 +19,12 @@ from pathlib import Path
 import fleetwatch
 from benchmarks.rig import CLOUDS, conclude
 from fleetwatch.lab import Lab, Timings
-from fleetwatch.model.event import Event
+from fleetwatch.model.events import Event
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.record import Record
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.store.postgres.database import Postgres
 from fleetwatch.store.store import Store
-from tests.replicas.crew import STARTS, STOPS, crewed
-from tests.replicas.kills import HOSTS, kill_at_random
+from tests.replicas.cluster import HOSTS, STARTS, STOPS, kill_at_random, replica_cluster
 from tests.support.postgres import served
 from tests.support.waiting import until
 
@@ -43,54 +42,56 @@ async def crew_of(server, seed, lease=None):
             os.environ.update(kept, PYTHONPATH=str(Path(fleetwatch.__file__).parents[1]))
             os.environ.update(lab.environment)
             lab.throttling = False  # hundreds of starts in minutes would drain the buckets
-            async with crewed(Path(name), lab, server.new_database(), lease) as crew:
-                yield crew
+            async with replica_cluster(Path(name), lab, server.new_database(), lease) as cluster:
+                yield cluster
 
 
 async def takeover(server, seed):
     """From a kill -9 between stop and start, to the heir's start call; then a clean handover."""
-    async with crew_of(server, seed) as crew:
-        lab, killed_at = crew.lab, []
+    async with crew_of(server, seed) as cluster:
+        lab, killed_at = cluster.lab, []
         await lab.add("tiles")
-        await asyncio.gather(*(crew.host(name).daemon() for name in HOSTS))
+        await asyncio.gather(*(cluster.host(name).daemon() for name in HOSTS))
         await asyncio.sleep(random.Random(seed).uniform(0, 2))  # anywhere between two renewals
 
         def on_news(vm, news):
             if news == "is stopped":
-                crew.process(crew.holders()["tiles"]).send(signal.SIGKILL)
+                cluster.process(cluster.holders()["tiles"]).send(signal.SIGKILL)
                 killed_at.append(time.time())
 
         lab.narrate(on_news)
         lab.break_gpu("tiles")
-        await until(lambda: crew.events("repair.succeeded"), within=120)
+        await until(lambda: cluster.events("repair.succeeded"), within=120)
         (start,) = [call for call in lab.actions if call.name in STARTS]
 
-        leaver, began = crew.holders()["tiles"], time.time()
-        crew.process(leaver).send(signal.SIGTERM)
-        await until(lambda: crew.holders().get("tiles", leaver) != leaver)
+        leaver, began = cluster.holders()["tiles"], time.time()
+        cluster.process(leaver).send(signal.SIGTERM)
+        await until(lambda: cluster.holders().get("tiles", leaver) != leaver)
         return start.at - killed_at[0], time.time() - began
 
 
 async def kills(server, options):
-    async with crew_of(server, options.seed, options.lease) as crew:
-        lab, began = crew.lab, time.monotonic()
+    async with crew_of(server, options.seed, options.lease) as cluster:
+        lab, began = cluster.lab, time.monotonic()
         for number in range(max(options.kills, options.fleets)):
             fleet = number % options.fleets
             await lab.add(f"fleet{fleet}-{number}", CLOUDS[fleet % 2])
-        crew.interval = "5s"
+        cluster.interval = "5s"
         chance = random.Random(options.seed)
-        spoiled, caught = await kill_at_random(crew, options.kills, chance, faults_per_kill=1)
+        spoiled, caught = await kill_at_random(cluster, options.kills, chance, faults_per_kill=1)
         with suppress(TimeoutError):
-            await until(lambda: crew.all_is_well() and crew.logs_are_whole(*HOSTS), within=300)
+            await until(
+                lambda: cluster.all_is_well() and cluster.logs_are_whole(*HOSTS), within=300
+            )
         with suppress(TimeoutError):
-            await until(lambda: len(loads := crew.loads()) == 3 and loads[2] - loads[0] < 2, 60)
+            await until(lambda: len(loads := cluster.loads()) == 3 and loads[2] - loads[0] < 2, 60)
 
-        stops, steps = crew.calls(STOPS), Counter(step for each in caught for step in each)
+        stops, steps = cluster.calls(STOPS), Counter(step for each in caught for step in each)
         print(
             f"{options.kills} kills in {time.monotonic() - began:.0f} s, {sum(map(bool, caught))} "
             f"of them in mid-repair: {dict(steps)}\n{len(lab.vms)} machines, {len(spoiled)} "
-            f"faults, {stops.total()} stops, {len(crew.events('fleet.taken_over'))} takeovers, "
-            f"{len(crew.events())} events; fleets for each replica at the end: {crew.loads()}"
+            f"faults, {stops.total()} stops, {len(cluster.events('fleet.taken_over'))} takeovers, "
+            f"{len(cluster.events())} events; fleets for each replica at the end: {cluster.loads()}"
         )
         problems = [f"{vm.name} is left {vm.power}" for vm in lab.vms.values() if not vm.healthy]
         problems += [
@@ -98,7 +99,7 @@ async def kills(server, options):
             for name in lab.vms
             if stops[name] != (name in spoiled)
         ]
-        return problems + ([] if crew.logs_are_whole(*HOSTS) else ["a log file is not whole"])
+        return problems + ([] if cluster.logs_are_whole(*HOSTS) else ["a log file is not whole"])
 
 
 async def commits(server, seconds=5):
@@ -110,7 +111,7 @@ async def commits(server, seconds=5):
             await database.migrate()
             store, clock, done = Store(database), await database.clock(), 0
             lease, until_then = await store.acquire(name, name), time.monotonic() + seconds
-            record = Record(name, Machine(name, name, "ec2", name, Power.RUNNING))
+            record = MachineRecord(name, Machine(name, name, "ec2", name, Power.RUNNING))
             while time.monotonic() < until_then:
                 await store.commit(lease, clock(), [record], [Event("x", name)])
                 done += 1

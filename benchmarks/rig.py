@@ -14,7 +14,7 @@ from pathlib import Path
 import fleetwatch
 from benchmarks.figures import until
 from fleetwatch.lab import Lab
-from fleetwatch.lab.clients import toml_table
+from fleetwatch.lab.base import toml_table
 
 CLOUDS = ("azure", "ec2")
 CLOUD_NAMES = {"azure": "Azure", "ec2": "EC2"}

@@ -16,8 +16,7 @@ from statistics import median
 
 from benchmarks.rig import CLOUDS, conclude, rigged
 from fleetwatch.lab import Timings
-from fleetwatch.lab.errors import LabError
-from fleetwatch.lab.vm import Power
+from fleetwatch.lab.model import LabError, Power
 
 MACHINES = 10  # in each cloud
 # How far the median may rise from the early window to the last.

@@ -12,15 +12,14 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
-from fleetwatch.model.event import Event
-from fleetwatch.model.fleet_record import FleetRecord
+from fleetwatch.model.events import Event
+from fleetwatch.model.fleet_record import FleetRecord, ObservedPeriod
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Card
-from fleetwatch.model.watch import Watch
-from fleetwatch.store.sqlite import Database
+from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 
 CONFIG = """
@@ -35,7 +34,7 @@ WEEK = 7 * 86400
 RUNS = 5
 
 
-def record(number: int, since: float) -> Record:
+def record(number: int, since: float) -> MachineRecord:
     name = f"a10-{number:05}"
     ref = f"/subscriptions/s/resourceGroups/rg/providers/Microsoft.Compute/virtualMachines/{name}"
     machine = Machine(
@@ -52,7 +51,7 @@ def record(number: int, since: float) -> Record:
         can=POWER_ACTIONS,
     )
     fault = Finding("ecc.unrepaired", Verdict.MOVE, f"GPU 0 has {number} uncorrectable errors")
-    return Record(
+    return MachineRecord(
         "tiles",
         machine,
         adopted_at=since,
@@ -66,10 +65,10 @@ def record(number: int, since: float) -> Record:
 async def fill(folder: Path, size: int) -> None:
     """One machine in 100 is faulty, and each is evicted once a day for a week."""
     (folder / "fleetwatch.toml").write_text(CONFIG)
-    with closing(Store(Database.open(folder / "fleetwatch.state"))) as store:
+    with closing(Store(Sqlite.open(folder / "fleetwatch.state"))) as store:
         at, lease = (await store.clock())(), await store.acquire("tiles", "a benchmark")
         records = [record(number, at.steady - WEEK) for number in range(size)]
-        state = FleetRecord(at.steady, size=size, watch=Watch(at.wall - WEEK, at.wall))
+        state = FleetRecord(at.steady, size=size, watch=ObservedPeriod(at.wall - WEEK, at.wall))
         await store.commit(lease, at, records, fleet=state)
         story = (
             ("machine.evicted", None),

@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator
 
-from fleetwatch.model.repair import STEPS, Call, Ending, Step
-from fleetwatch.model.text import span
-from fleetwatch.policy.repair import BUDGETS, TRANSITIONS, Move, Transition
+from fleetwatch.model.repair import STEPS, CallState, RepairEnding, RepairStep
+from fleetwatch.policy.repair import RETRY_LIMITS, TRANSITIONS, Target, Transition
+from fleetwatch.util.text import duration
 
 
-def edges(row: Transition, step: Step) -> Iterator[str]:
-    budget = BUDGETS[step]
-    if row.to is Move.NEXT:
+def edges(row: Transition, step: RepairStep) -> Iterator[str]:
+    budget = RETRY_LIMITS[step]
+    if row.to is Target.NEXT:
         for steps in (steps for steps in STEPS.values() if step in steps):
             yield f"{step} --> {(*steps, 'done')[steps.index(step) + 1]}"
-    elif row.to is Call.NONE and budget.tries > 1:
-        then = f", then every {span(budget.then_every)}" if budget.then_every else ""
+    elif row.to is CallState.NONE and budget.tries > 1:
+        then = f", then every {duration(budget.then_every)}" if budget.then_every else ""
         yield f"{step} --> {step}: {budget.tries} tries{then}"
-    elif row.to is Step.START:
+    elif row.to is RepairStep.START:
         yield f"{step} --> {row.to}: off again, {budget.tries} starts at most"
-    elif isinstance(row.to, Step | Ending):
+    elif isinstance(row.to, RepairStep | RepairEnding):
         yield f"{step} --> {row.to}"
 
 
 def diagram() -> str:
     lines = [f"[*] --> {steps[0]}" for steps in STEPS.values()]
-    for step in Step:
+    for step in RepairStep:
         lines += (edge for row in TRANSITIONS if step in row.steps for edge in edges(row, step))
     body = "".join(f"    {line}\n" for line in dict.fromkeys(lines))
     return f"```mermaid\nstateDiagram-v2\n{body}```\n"

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.model.catalogue import SENTENCES
+from fleetwatch.model.events import SENTENCES
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.rules import RULES
 

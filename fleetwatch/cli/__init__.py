@@ -14,7 +14,6 @@ from fleetwatch.cli import (
     doctor,
     events,
     hold,
-    hosts,
     init,
     inspect,
     job,
@@ -80,8 +79,8 @@ app.command()(report.report)
 app.command()(why.why)
 app.command()(events.events)
 app.command()(wait.wait)
-app.command()(hosts.hosts)
-app.command("exec", cls=exec_.WithCommand)(exec_.execute)
+app.command()(wait.hosts)
+app.command("exec", cls=exec_.ExecCommandParser)(exec_.execute)
 app.add_typer(job.group, name="job")
 app.add_typer(store.group, name="store")
 app.command()(demo.demo)

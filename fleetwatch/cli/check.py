@@ -10,8 +10,8 @@ import typer
 from fleetwatch.cli.options import AsJson
 from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.health import Finding, Verdict, worst
-from fleetwatch.model.text import count
+from fleetwatch.model.health import Finding, Verdict, worst_verdict
+from fleetwatch.util.text import plural
 
 Results = Mapping[str, Sequence[Finding]]  # by host
 
@@ -50,28 +50,28 @@ def check(
     Example: fleetwatch check 'gpu[01-16]' ubuntu@10.1.0.4:2222
     """
     from fleetwatch.cli import process
-    from fleetwatch.reports.terminal import table
-    from fleetwatch.services.check import hosts_given, probe, ssh_settings
+    from fleetwatch.reports import tables
+    from fleetwatch.services.check import hosts_given, probe_hosts, ssh_settings
 
     async def work() -> ExitCode:
         settings = ssh_settings(user, port, key, bastion, timeout)
-        results = await probe(hosts_given(hosts or (), hostfile), settings)
-        all_fit = all(worst(findings).is_fit for findings in results.values())
+        results = await probe_hosts(hosts_given(hosts or (), hostfile), settings)
+        all_fit = all(worst_verdict(findings).is_fit for findings in results.values())
         code = ExitCode.OK if all_fit else ExitCode.ATTENTION
         if as_json:
             say(_document(results, code))
         else:
-            say(f"{table.findings_by_host(results)}\n{_summary(results)}")
+            say(f"{tables.findings_table(results)}\n{_summary(results)}")
         return code
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 def _document(results: Results, code: ExitCode) -> str:
     machines = [
         {
             "name": host,
-            "verdict": worst(found),
+            "verdict": worst_verdict(found),
             "findings": [finding.as_json() for finding in found],
         }
         for host, found in results.items()
@@ -80,8 +80,8 @@ def _document(results: Results, code: ExitCode) -> str:
 
 
 def _summary(results: Results) -> str:
-    verdicts = Counter(map(worst, results.values()))
+    verdicts = Counter(map(worst_verdict, results.values()))
     tally = (
         f"{verdicts[verdict]:,} {verdict}" for verdict in reversed(Verdict) if verdicts[verdict]
     )
-    return f"{count(len(results), 'host')}: {', '.join(tally)}"
+    return f"{plural(len(results), 'host')}: {', '.join(tally)}"

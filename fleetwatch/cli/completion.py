@@ -134,7 +134,7 @@ def _names(given: str | None, kinds: Sequence[str]) -> list[str]:
     """From local files alone: a key press must not wait for a network."""
     from fleetwatch.clouds import load_config
     from fleetwatch.config import source
-    from fleetwatch.store import glance
+    from fleetwatch.store import sqlite
 
     try:
         config = load_config(source.find(Path(given) if given else None))
@@ -143,5 +143,5 @@ def _names(given: str | None, kinds: Sequence[str]) -> list[str]:
     names = [each.name for each in config.fleet if "fleet" in kinds]
     names += [each.name for each in config.job if "job" in kinds]
     if "machine" in kinds and not config.store:
-        names += glance.machine_names(config.state_dir)
+        names += sqlite.machine_names(config.state_dir)
     return [each for each in names if not each.startswith("-")]

@@ -7,7 +7,7 @@ import typer
 from fleetwatch.cli.output import say
 from fleetwatch.config.lab_choices import DEFAULT_DEMO_CLOUD, DemoCloud, Scenario
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
 
 _TIME_TO_CLEAR_UP = 45
 
@@ -44,16 +44,16 @@ def demo(
     """
     from fleetwatch.cli import process
     from fleetwatch.lab import LabError
-    from fleetwatch.lab.demo import show
+    from fleetwatch.lab.demo import runner
 
     async def work() -> ExitCode:
         try:
-            make_story = show.choose(scenario, cloud, machines)
+            make_demo = runner.choose_demo(scenario, cloud, machines)
         except LabError as error:
             raise UsageError(str(error)) from None
         interrupted = process.stop_event(ExitCode.ATTENTION, _TIME_TO_CLEAR_UP)
         process.on_hangup(interrupted.set)
-        went_well = await show.play(make_story, cloud, web, interrupted, say)
+        went_well = await runner.run_demo(make_demo, cloud, web, interrupted, say)
         return ExitCode.OK if went_well else ExitCode.ATTENTION
 
-    process.finish(work())
+    process.run_and_exit(work())

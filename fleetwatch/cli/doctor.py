@@ -9,10 +9,10 @@ import typer
 from fleetwatch.cli.options import AsJson, ConfigFile
 from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.text import count
+from fleetwatch.util.text import plural
 
 if TYPE_CHECKING:
-    from fleetwatch.services.doctor.run import Doctor
+    from fleetwatch.services.doctor import Doctor
 
 
 def doctor(
@@ -36,11 +36,11 @@ def doctor(
 
     Example: fleetwatch doctor --for-repair
     """
-    from fleetwatch.cli.process import finish
-    from fleetwatch.services.doctor.run import Doctor
+    from fleetwatch.cli.process import run_and_exit
+    from fleetwatch.services.doctor import Doctor
 
     checker = Doctor(every_machine=everything, for_repair=for_repair, send_test=notify)
-    finish(_doctor(checker, config, fleet or [], as_json=as_json), as_json=as_json)
+    run_and_exit(_doctor(checker, config, fleet or [], as_json=as_json), as_json=as_json)
 
 
 async def _doctor(
@@ -48,13 +48,13 @@ async def _doctor(
 ) -> ExitCode:
     from fleetwatch import app
     from fleetwatch.config import source
-    from fleetwatch.services.doctor import checks, render
-    from fleetwatch.services.targets import fleet_named
+    from fleetwatch.services.arguments import fleet_named
+    from fleetwatch.services.doctor import checks
 
     config = app.read_config(config_file)
     fleets = [fleet_named(name, config) for name in dict.fromkeys(only)] or config.fleet
     if sys.stderr.isatty():
-        say(f"Checking {count(len(fleets), 'fleet')}...\n", sys.stderr)
+        say(f"Checking {plural(len(fleets), 'fleet')}...\n", sys.stderr)
     sections = await checker.run(config, source.find(config_file), fleets)
-    say(render.as_json(sections) if as_json else render.as_text(sections))
+    say(checks.report_json(sections) if as_json else checks.report_text(sections))
     return checks.exit_code(sections)

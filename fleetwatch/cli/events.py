@@ -10,7 +10,7 @@ import typer
 from fleetwatch.cli.options import ConfigFile
 from fleetwatch.cli.output import reader_has_gone, say, write_result
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
 
 _ON_A_SCREEN = 50
 _BEFORE_FOLLOWING = 10
@@ -43,11 +43,11 @@ def events(
     Example: fleetwatch events --since yesterday --machine "a10-*" --kind evicted
     """
     from fleetwatch.cli import process
-    from fleetwatch.reports.terminal.events import CSV_HEADER, csv_rows, json_lines, sentences
+    from fleetwatch.reports.events import CSV_HEADER, csv_rows, json_lines, sentences
     from fleetwatch.services import events as stored
-    from fleetwatch.services import reading
+    from fleetwatch.services import read_only
 
-    filters = stored.Filters(since, until, fleet or (), machine or (), kind or ())
+    filters = stored.TypedFilters(since, until, fleet or (), machine or (), kind or ())
     render = json_lines if as_json else csv_rows if as_csv else sentences
     for_person = render is sentences and sys.stdout.isatty()
     last = limit
@@ -59,10 +59,10 @@ def events(
             raise UsageError("--json and --csv are two formats; give one")
         if follow and until:
             raise UsageError("--follow has no end; leave out --until")
-        settings = reading.read_config(config)
-        with closing(await reading.open_store(settings)) as store:
+        settings = read_only.read_config(config)
+        with closing(await read_only.open_store(settings)) as store:
             head, shown = await store.last_seq(), 0
-            selection = await stored.select(filters, settings, store.history, time.time())
+            selection = await stored.event_filter(filters, settings, store.history, time.time())
             write_result(CSV_HEADER if as_csv else "")
             async for page in store.history.pages(selection, last=last, up_to=head):
                 if not write_result(render(page)):
@@ -70,7 +70,7 @@ def events(
                 shown += len(page)
             if follow:
                 stop = process.stop_event(ExitCode.OK)
-                async for page in stored.follow(store, head, selection, filters, stop):
+                async for page in stored.follow_events(store, head, selection, filters, stop):
                     if reader_has_gone():
                         break
                     write_result(render(page))
@@ -80,4 +80,4 @@ def events(
                 say(f"These are the latest {shown}; --since or -n gives more.", sys.stderr)
         return ExitCode.OK
 
-    process.finish(work())
+    process.run_and_exit(work())

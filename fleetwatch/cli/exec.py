@@ -10,13 +10,13 @@ from typer.core import TyperCommand
 from fleetwatch.cli.options import AsJson, ConfigFile
 from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
 
 _COMMAND = "fleetwatch.command"
 _TIME_TO_STOP = 15
 
 
-class WithCommand(TyperCommand):
+class ExecCommandParser(TyperCommand):
     """Keeps what follows `--` apart from the names, which the parser would run together."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -60,22 +60,20 @@ def execute(
     from fleetwatch import app
     from fleetwatch.cli import process, progress
     from fleetwatch.services import arguments
-    from fleetwatch.services.exec import execution, request, selection
+    from fleetwatch.services.exec import ExecRequest, Execution, choose_targets, pack_copies
 
     async def work() -> ExitCode:
         seconds = None if timeout is None else arguments.duration_option("--timeout", timeout)
         if to is not None and not copy:
             raise UsageError("--to says where --copy puts things; add --copy, or leave it out")
-        command = request.Request.read(context.meta[_COMMAND], script, bool(copy))
+        command = ExecRequest.read(context.meta[_COMMAND], script, bool(copy))
         settings = app.read_config(config)
-        with request.packed(copy or ()) as archive:
-            async with app.opened(settings, check=False) as state:
-                store, now = state.store, state.clock().steady
-                chosen = await selection.choose(names, settings, store, now, include_held)
-                running = execution.Execution(
-                    command, chosen, archive=archive, folder=to, timeout=seconds
-                )
-                await running.log(store, state.clock())
+        with pack_copies(copy or ()) as archive:
+            async with app.open_resources(settings, check=False) as resources:
+                store, now = resources.store, resources.clock().steady
+                chosen = await choose_targets(names, settings, store, now, include_held)
+                running = Execution(command, chosen, archive=archive, folder=to, timeout=seconds)
+                await running.log(store, resources.clock())
                 process.on_stop_signal(running.interrupt, ExitCode.ATTENTION, _TIME_TO_STOP)
                 process.on_hangup(running.interrupt)
                 shown = progress.StderrProgress()
@@ -87,4 +85,4 @@ def execute(
                     say("\n".join([*results.paragraphs(), results.summary]))
                 return results.exit_code
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)

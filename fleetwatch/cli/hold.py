@@ -9,10 +9,10 @@ import typer
 from fleetwatch.cli.options import AsJson, ConfigFile, Names, Yes, confirm
 from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
 
 if TYPE_CHECKING:
-    from fleetwatch.services.targets import Target
+    from fleetwatch.services.arguments import Target
 
 Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="For the event log.")]
 
@@ -33,19 +33,20 @@ def hold(
     """
     from fleetwatch import app
     from fleetwatch.cli import process
-    from fleetwatch.services import holds, targets
+    from fleetwatch.services import arguments
+    from fleetwatch.services.hold import parse_hold_duration, place_holds
 
     async def work() -> ExitCode:
-        seconds, settings = holds.parse_term(lasting), app.read_config(config)
-        async with app.opened(settings, create=False, check=False) as state:
-            chosen = await targets.resolve(names, settings, state.store)
+        seconds, settings = parse_hold_duration(lasting), app.read_config(config)
+        async with app.open_resources(settings, create=False, check=False) as resources:
+            chosen = await arguments.stored_targets(names, settings, resources.store)
             if not yes:
                 confirm("hold", chosen)
-            notes = await holds.place(chosen, seconds, reason, state.store, state.clock())
+            notes = await place_holds(chosen, seconds, reason, resources.store, resources.clock())
         _print(notes, chosen, as_json)
         return ExitCode.OK
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 def release(
@@ -61,19 +62,22 @@ def release(
     """
     from fleetwatch import app
     from fleetwatch.cli import process
-    from fleetwatch.services import holds, targets
+    from fleetwatch.services import arguments
+    from fleetwatch.services.hold import release_holds
 
     async def work() -> ExitCode:
         settings = app.read_config(config)
-        async with app.opened(settings, create=False, check=False) as state:
-            chosen = await targets.resolve(names, settings, state.store)
+        async with app.open_resources(settings, create=False, check=False) as resources:
+            chosen = await arguments.stored_targets(names, settings, resources.store)
             if not yes:
                 confirm("release", chosen)
-            notes = await holds.release(chosen, reason, settings.fleet, state.store, state.clock())
+            notes = await release_holds(
+                chosen, reason, settings.fleet, resources.store, resources.clock()
+            )
         _print(notes, chosen, as_json)
         return ExitCode.OK
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 def repin(
@@ -85,19 +89,20 @@ def repin(
     """
     from fleetwatch import app
     from fleetwatch.cli import process
-    from fleetwatch.services import holds, targets
+    from fleetwatch.services import arguments
+    from fleetwatch.services.hold import unpin_host_key
 
     async def work() -> ExitCode:
         settings = app.read_config(config)
-        async with app.opened(settings, create=False, check=False) as state:
-            (target,) = await targets.resolve([machine], settings, state.store)
+        async with app.open_resources(settings, create=False, check=False) as resources:
+            (target,) = await arguments.stored_targets([machine], settings, resources.store)
             if target.is_fleet:
                 raise UsageError(f"{machine} is a fleet; name the machine whose key has changed")
-            await holds.repin(target, state.store, state.clock())
+            await unpin_host_key(target, resources.store, resources.clock())
         say(f"The next host key that {target} offers will be pinned.")
         return ExitCode.OK
 
-    process.finish(work())
+    process.run_and_exit(work())
 
 
 def _print(notes: Sequence[str], targets: Sequence["Target"], as_json: bool) -> None:

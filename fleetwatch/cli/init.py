@@ -15,11 +15,11 @@ from typer.core import TyperCommand
 
 from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.text import count, plain
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
+from fleetwatch.util.text import plain, plural
 
 if TYPE_CHECKING:
-    from fleetwatch.services.init.run import Draft, Request
+    from fleetwatch.services.init import ConfigDraft, InitRequest
 
 _T = TypeVar("_T")
 
@@ -55,7 +55,7 @@ class InitCommand(TyperCommand):
 def _with_provider_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add --cloud and each provider's options to the signature from which Typer builds it."""
     from fleetwatch.clouds.discovery import InitOption
-    from fleetwatch.services.init.options import cloud_names, provider_options
+    from fleetwatch.services.init_options import cloud_names, provider_options
 
     def parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:
         annotation = Annotated[kind | None, option]
@@ -128,25 +128,26 @@ def init(
 
     Example: fleetwatch init --resource-group tiles-rg --yes
     """
-    from fleetwatch.cli.process import finish
-    from fleetwatch.services.init.run import Request
+    from fleetwatch.cli.process import run_and_exit
+    from fleetwatch.services.init import InitRequest
 
     cloud = provider_keys.pop("cloud")
     keys = provider_keys | {"tags": tag, "endpoint_url": endpoint_url, "ca_file": ca_file}
     ssh = {"user": user, "key": key, "port": port, "bastion": bastion, "address": address}
-    finish(_init(Request(cloud and str(cloud), keys, ssh, pick or ()), output, may_ask=not yes))
+    run_and_exit(
+        _init(InitRequest(cloud and str(cloud), keys, ssh, pick or ()), output, may_ask=not yes)
+    )
 
 
-async def _init(request: "Request", output: str, *, may_ask: bool) -> ExitCode:
-    from fleetwatch.services.init import config_file
-    from fleetwatch.services.init.run import draft_config
+async def _init(request: "InitRequest", output: str, *, may_ask: bool) -> ExitCode:
+    from fleetwatch.services.init import create_config_file, draft_config, refuse_to_overwrite
 
     path = None if output == "-" else Path(os.path.expanduser(output))
     if path:
-        config_file.refuse_to_overwrite(path)
+        refuse_to_overwrite(path)
     draft = await draft_config(request, _Terminal(may_ask))
     if path:
-        config_file.create(path, draft.text)
+        create_config_file(path, draft.text)
         say(_next_steps(path, draft))
     else:
         say(draft.text.rstrip("\n"))
@@ -160,9 +161,9 @@ class _Terminal:
         self._asks = may_ask and bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
 
     def tell(self, text: str, lead: str = "") -> None:
-        from fleetwatch.reports.terminal.layout import wrapped
+        from fleetwatch.reports.terminal import wrap_prose
 
-        say(wrapped(text, lead), sys.stderr)
+        say(wrap_prose(text, lead), sys.stderr)
 
     def ask(self, question: str, default: str, read: Callable[[str], _T]) -> _T:
         while self._asks:
@@ -177,24 +178,24 @@ class _Terminal:
         return read("")
 
 
-def _next_steps(path: Path, draft: "Draft") -> str:
+def _next_steps(path: Path, draft: "ConfigDraft") -> str:
     from fleetwatch.config import source
-    from fleetwatch.reports.terminal.layout import wrapped
+    from fleetwatch.reports.terminal import wrap_prose
 
     option = f" --config {shlex.quote(str(path))}"
     with suppress(source.ConfigError, OSError):
         option = "" if source.find(None).samefile(path) else option
     wrote = f"Wrote {path}, which watches {', '.join(draft.fleets)}."
     if draft.proposals_left_out:
-        wrote += f" It leaves out {count(draft.proposals_left_out, 'proposal')}; --pick chooses."
+        wrote += f" It leaves out {plural(draft.proposals_left_out, 'proposal')}; --pick chooses."
     commands = (
         f"  fleetwatch {name + option:{len(option) + 6}}  # {purpose}"
         for name, purpose in _NEXT.items()
     )
     return "\n".join(
         [
-            wrapped(wrote),
-            wrapped('No machine is changed until you set mode = "repair" in it. Next:'),
+            wrap_prose(wrote),
+            wrap_prose('No machine is changed until you set mode = "repair" in it. Next:'),
             "",
             *commands,
         ]

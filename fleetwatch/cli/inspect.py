@@ -9,7 +9,7 @@ import typer
 from fleetwatch.cli.options import AsJson
 from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.health import Finding, worst
+from fleetwatch.model.health import Finding, worst_verdict
 
 
 def inspect(
@@ -36,13 +36,13 @@ def inspect(
     async def work() -> ExitCode:
         findings = judge_file(file, columns.split(",") if columns else ())
         _print(findings, as_json)
-        return ExitCode.OK if worst(findings).is_fit else ExitCode.ATTENTION
+        return ExitCode.OK if worst_verdict(findings).is_fit else ExitCode.ATTENTION
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 def _print(findings: Sequence[Finding], as_json: bool) -> None:
-    verdict = worst(findings)
+    verdict = worst_verdict(findings)
     if as_json:
         say(
             json.dumps(

@@ -11,10 +11,10 @@ import typer
 from fleetwatch.cli.options import AsJson, ConfigFile, OrderTimeout
 from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.text import plain
+from fleetwatch.util.text import plain
 
 if TYPE_CHECKING:
-    from fleetwatch.services.job_logs import JobLogs
+    from fleetwatch.services.job import JobLogs
 
 Name = Annotated[str, typer.Argument(metavar="JOB", help="The name of a [[job]].")]
 AssumeDead = Annotated[
@@ -51,13 +51,13 @@ def status(
     """
     from fleetwatch import app
     from fleetwatch.cli import process
-    from fleetwatch.reports.terminal import jobs
-    from fleetwatch.services import job_status
+    from fleetwatch.reports import tables
+    from fleetwatch.services.job import read_jobs
 
     async def work() -> ExitCode:
         settings = app.read_config(config)
-        async with app.opened(settings, create=False) as state:
-            found = await job_status.read(name, settings, state.store, state.clock().steady)
+        async with app.open_resources(settings, create=False) as resources:
+            found = await read_jobs(name, settings, resources.store, resources.clock().steady)
         for warning in found.warnings:
             say(warning, sys.stderr)
         if as_json:
@@ -65,12 +65,12 @@ def status(
         elif not found.jobs:
             say("There are no jobs. Add a [[job]] table to the config.")
         else:
-            say(jobs.table(found.jobs))
+            say(tables.job_table(found.jobs))
             if name is not None and (generation := found.jobs[0].job.generation):
-                say(f"\n{jobs.members(generation)}")
+                say(f"\n{tables.member_table(generation)}")
         return found.exit_code
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 @group.command()
@@ -127,19 +127,19 @@ def logs(
     """
     from fleetwatch import app
     from fleetwatch.cli import process
-    from fleetwatch.services import job_logs
+    from fleetwatch.services.job import fetch_logs
 
     async def work() -> ExitCode:
         settings = app.read_config(config)
-        async with app.opened(settings, create=False) as state:
-            found = await job_logs.fetch(name, machine, generation, lines, settings, state.store)
+        async with app.open_resources(settings, create=False) as resources:
+            found = await fetch_logs(name, machine, generation, lines, settings, resources.store)
         if as_json:
             say(json.dumps(found.as_json(), indent=2))
         else:
             _print_logs(found)
         return found.exit_code
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 def _order(
@@ -152,22 +152,23 @@ def _order(
 ) -> None:
     from fleetwatch import app
     from fleetwatch.cli import process, progress
-    from fleetwatch.services import arguments, job_orders
+    from fleetwatch.services import arguments
+    from fleetwatch.services.job import JobStartOrStop
 
     async def work() -> ExitCode:
         seconds = arguments.duration_option("--timeout", timeout)
         settings = app.read_config(config)
         is_configured = any(spec.name == name for spec in settings.job)
-        async with app.opened(settings, create=is_configured) as state:
-            world = app.world_for(state, lambda _: None, f"job {kind}")
-            order = job_orders.StartOrStop(kind, name, settings, world, assume_dead=assume_dead)
+        async with app.open_resources(settings, create=is_configured) as resources:
+            deps = app.build_dependencies(resources, lambda _: None, f"job {kind}")
+            order = JobStartOrStop(kind, name, settings, deps, assume_dead=assume_dead)
             on_event = partial(progress.print_event, as_json=as_json)
             with process.acting():
                 result = await order.run(seconds, process.stop_event(ExitCode.ATTENTION), on_event)
             say(json.dumps(result.as_json(), indent=2) if as_json else str(result))
             return result.exit_code
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 def _print_logs(found: "JobLogs") -> None:

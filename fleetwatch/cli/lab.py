@@ -119,7 +119,7 @@ def list_machines(context: typer.Context, folder: Folder = None) -> None:
 
 
 def _order(folder: Path, *words: str) -> None:
-    from fleetwatch.lab.control import give_order
+    from fleetwatch.lab.playground import give_order
 
     _say(_run(give_order(folder, *words), folder))
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
 
 if TYPE_CHECKING:
-    from fleetwatch.services.targets import Target
+    from fleetwatch.services.arguments import Target
 
 ConfigFile = Annotated[
     Path | None,

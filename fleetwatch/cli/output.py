@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
 
 _MOST_QUEUED = 4 << 20  # bytes
 

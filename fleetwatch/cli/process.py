@@ -19,9 +19,9 @@ from typing import NoReturn, TextIO
 from fleetwatch.cli.output import output, say
 from fleetwatch.config.source import ConfigError
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.notify.sentences import stamped
-from fleetwatch.services.errors import Unreachable, UsageError
-from fleetwatch.store.errors import StoreError
+from fleetwatch.notify.messages import with_time
+from fleetwatch.services import Unreachable, UsageError
+from fleetwatch.store.database import StoreError
 from fleetwatch.util import systemd
 
 _STOP_DEADLINE = 4.5
@@ -30,7 +30,7 @@ _LAST_OUTPUT = 0.5  # seconds that a process which was told to stop waits for it
 _stop_signals: list[int] = []
 
 
-def finish(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -> NoReturn:
+def run_and_exit(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -> NoReturn:
     _prepare()
     try:
         code = asyncio.new_event_loop().run_until_complete(command)
@@ -54,7 +54,7 @@ def say_news(text: str, stream: TextIO | None = None) -> None:
     if systemd.is_journal(stream or sys.stdout):
         say(systemd.with_priority(syslog.LOG_INFO, text), stream)
     else:
-        say(stamped(text), stream)
+        say(with_time(text), stream)
 
 
 def say_error(text: str) -> None:

@@ -5,15 +5,15 @@ import sys
 from contextlib import suppress
 
 from fleetwatch.cli.output import output, say
-from fleetwatch.model.event import Entry
-from fleetwatch.notify.sentences import sentence, stamped
+from fleetwatch.model.events import Entry
+from fleetwatch.notify.messages import sentence, with_time
 
 _WIPE = "\r\x1b[K"
 
 
 def print_event(entry: Entry, *, as_json: bool = False) -> None:
     """With --json, standard output is kept for the one document."""
-    say(stamped(sentence(entry)), sys.stderr if as_json else sys.stdout)
+    say(with_time(sentence(entry)), sys.stderr if as_json else sys.stdout)
 
 
 class StderrProgress:
@@ -25,7 +25,7 @@ class StderrProgress:
 
     def tell(self, news: str) -> None:
         self.clear()
-        say(stamped(news), sys.stderr)
+        say(with_time(news), sys.stderr)
 
     def show(self, state: str, waited: float, *, in_pipes: bool = True) -> None:
         if self._is_live:

@@ -63,23 +63,24 @@ def _order(
 ) -> None:
     from fleetwatch import app
     from fleetwatch.cli import process, progress
-    from fleetwatch.services import arguments, orders, targets
+    from fleetwatch.services import arguments
+    from fleetwatch.services.repair import VERBS, MachineOrder
 
     async def work() -> ExitCode:
         seconds = arguments.duration_option("--timeout", timeout)
         settings = app.read_config(config)
         # A fleet can be named before it was ever listed, but a machine cannot.
         by_fleet = {name.rstrip("/") for name in names} <= {fleet.name for fleet in settings.fleet}
-        async with app.opened(settings, create=by_fleet) as state:
-            chosen = await targets.resolve(names, settings, state.store)
+        async with app.open_resources(settings, create=by_fleet) as resources:
+            chosen = await arguments.stored_targets(names, settings, resources.store)
             if not yes:
-                confirm(orders.VERBS[kind], chosen)
-            world = app.world_for(state, lambda _: None, kind)
-            order = orders.MachineOrder(kind, chosen, settings.fleet, world)
+                confirm(VERBS[kind], chosen)
+            deps = app.build_dependencies(resources, lambda _: None, kind)
+            order = MachineOrder(kind, chosen, settings.fleet, deps)
             on_event = partial(progress.print_event, as_json=as_json)
             with process.acting():
                 result = await order.run(seconds, process.stop_event(ExitCode.ATTENTION), on_event)
             say(json.dumps(result.as_json(), indent=2) if as_json else str(result))
             return result.exit_code
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)

@@ -9,8 +9,8 @@ import typer
 from fleetwatch.cli.options import AsJson, ConfigFile
 from fleetwatch.cli.output import say, write_result
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.text import plain
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
+from fleetwatch.util.text import plain
 
 
 def report(
@@ -43,26 +43,26 @@ def report(
     Example: fleetwatch report --since 12h --html night.html
     """
     from fleetwatch.cli import process
-    from fleetwatch.reports.terminal.usage import text
-    from fleetwatch.reports.usage import export, page, words
-    from fleetwatch.services import reading
+    from fleetwatch.reports.usage import export, page, text
+    from fleetwatch.reports.usage.text import usage_text
+    from fleetwatch.services import read_only
     from fleetwatch.services.report import read_usage, save_page
 
     async def work() -> ExitCode:
         if [as_json, as_csv, html is not None].count(True) > 1:
             raise UsageError("give only one of --json, --csv and --html")
-        usage = await read_usage(fleets or (), since, until, reading.read_config(config))
+        usage = await read_usage(fleets or (), since, until, read_only.read_config(config))
         if as_json:
-            write_result(f"{json.dumps(export.document(usage))}\n")
+            write_result(f"{json.dumps(export.usage_json(usage))}\n")
         elif as_csv:
-            write_result(export.spreadsheet(usage).encode())  # a file is UTF-8 in any locale
+            write_result(export.usage_csv(usage).encode())  # a file is UTF-8 in any locale
         elif html is None:
-            write_result(f"{text(usage, in_full=in_full)}\n")
+            write_result(f"{usage_text(usage, in_full=in_full)}\n")
         elif str(html) == "-":
-            write_result(page.page(usage, in_full=in_full).encode())
+            write_result(page.usage_html(usage, in_full=in_full).encode())
         else:
-            save_page(page.page(usage, in_full=in_full), html)
-            say(f"{words.headline(usage)}\nWrote {plain(str(html))}.")
+            save_page(page.usage_html(usage, in_full=in_full), html)
+            say(f"{text.headline(usage)}\nWrote {plain(str(html))}.")
         return ExitCode.OK
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)

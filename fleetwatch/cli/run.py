@@ -19,7 +19,7 @@ def run(config: ConfigFile = None) -> None:
 
     from fleetwatch.cli import process
     from fleetwatch.config import source
-    from fleetwatch.services.daemon import Daemon
+    from fleetwatch.services.run import Daemon
 
     async def work() -> ExitCode:
         with process.acting():
@@ -29,4 +29,4 @@ def run(config: ConfigFile = None) -> None:
             await daemon.serve()
         return ExitCode.OK
 
-    process.finish(work())
+    process.run_and_exit(work())

@@ -14,7 +14,7 @@ from fleetwatch.cli.output import reader_has_gone, say, write_result
 from fleetwatch.model.exit_code import ExitCode
 
 if TYPE_CHECKING:
-    from fleetwatch.reports.terminal.board import Board
+    from fleetwatch.reports.status_board import StatusBoard
 
 
 def status(
@@ -42,34 +42,38 @@ def status(
     gc.set_threshold(200_000 if watch else 0)  # a big fleet's records hold no cycles to look for
 
     from fleetwatch.cli import process
-    from fleetwatch.reports.terminal import board
-    from fleetwatch.services import reading
+    from fleetwatch.reports import status_board
+    from fleetwatch.services import read_only
     from fleetwatch.services.status import StatusReader
 
     async def work() -> ExitCode:
-        settings = reading.read_config(config)
-        with closing(await reading.open_store(settings)) as store:
+        settings = read_only.read_config(config)
+        with closing(await read_only.open_store(settings)) as store:
             reader = StatusReader(settings, store, await store.clock())
             first = await reader.read(names or ())
             if watch:
                 readings = reader.watch(first, process.stop_event(ExitCode.OK))
                 await _keep_showing(readings, in_full, as_json)
                 return ExitCode.OK
-        text = json.dumps(first.as_json()) if as_json else board.text(first, in_full=in_full)
+        text = (
+            json.dumps(first.as_json())
+            if as_json
+            else status_board.board_text(first, in_full=in_full)
+        )
         write_result(f"{text}\n")
         return first.exit_code
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 async def _keep_showing(
-    readings: AsyncIterator[tuple["Board", str]], in_full: bool, as_json: bool
+    readings: AsyncIterator[tuple["StatusBoard", str]], in_full: bool, as_json: bool
 ) -> None:
     """A terminal is drawn over. A pipe gets a reading only when something has changed."""
     from rich.console import Console
 
-    from fleetwatch.notify.sentences import stamped
-    from fleetwatch.reports.terminal import board
+    from fleetwatch.notify.messages import with_time
+    from fleetwatch.reports import status_board
 
     console, told = Console(), None
     is_live = sys.stdout.isatty() and not console.is_dumb_terminal and not as_json
@@ -80,15 +84,17 @@ async def _keep_showing(
             if reader_has_gone():
                 return
             if is_live:
-                print(board.screen(latest, trouble, in_full=in_full), end="", flush=True)
-            elif (gist := (latest.gist, trouble)) != told:
-                told = gist
+                print(
+                    status_board.board_screen(latest, trouble, in_full=in_full), end="", flush=True
+                )
+            elif (fingerprint := (latest.fingerprint, trouble)) != told:
+                told = fingerprint
                 if trouble:
                     say(f"fleetwatch: {trouble}", sys.stderr)
                 elif as_json:
                     say(json.dumps(latest.as_json()))
                 else:
-                    say(f"{stamped('')}\n{board.text(latest, in_full=in_full)}\n")
+                    say(f"{with_time('')}\n{status_board.board_text(latest, in_full=in_full)}\n")
     finally:
         if is_live:
             console.set_alt_screen(False)

@@ -9,8 +9,8 @@ import typer
 from fleetwatch.cli.options import AsJson, ConfigFile
 from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.text import plain
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
+from fleetwatch.util.text import plain
 
 group = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
 
@@ -33,24 +33,24 @@ def copy(config: ConfigFile = None, as_json: AsJson = False) -> None:
     """
     from fleetwatch.cli import process
 
-    process.finish(_copy(config, as_json), as_json=as_json)
+    process.run_and_exit(_copy(config, as_json), as_json=as_json)
 
 
 async def _copy(config_file: Path | None, as_json: bool) -> ExitCode:
     from fleetwatch import app
-    from fleetwatch.config.store import shown
-    from fleetwatch.store import moving
-    from fleetwatch.store.leases import LeaseHeld
+    from fleetwatch.config.store import without_password
+    from fleetwatch.store.copy import TargetInUse, copy_to_postgres
+    from fleetwatch.store.database import LeaseHeld
 
     config = app.read_config(config_file)
     if config.store is None:
         raise UsageError(
             'there is nowhere to copy to; add store = "postgresql://..." to the config'
         )
-    where = shown(config.store)
+    where = without_password(config.store)
     try:
-        counts = await moving.copy_to_postgres(config)
-    except moving.TargetInUse:
+        counts = await copy_to_postgres(config)
+    except TargetInUse:
         raise UsageError(
             f"{where} already holds a state, so nothing was copied. Name an empty database."
         ) from None

@@ -12,7 +12,7 @@ from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
 
 if TYPE_CHECKING:
-    from fleetwatch.model.event import Entry
+    from fleetwatch.model.events import Entry
     from fleetwatch.services.sweep import SweepResult
 
 
@@ -41,7 +41,7 @@ def sweep(
     """
     from fleetwatch import app
     from fleetwatch.cli import process
-    from fleetwatch.notify.sentences import sentence
+    from fleetwatch.notify.messages import sentence
     from fleetwatch.services import arguments
     from fleetwatch.services.sweep import Sweep
 
@@ -68,16 +68,16 @@ def sweep(
             _print(result, quiet)
         return result.outcome.exit_code
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 def _print(result: "SweepResult", quiet: bool) -> None:
     from fleetwatch.cli.process import say_error
-    from fleetwatch.notify.sentences import sentence, stamped
+    from fleetwatch.notify.messages import sentence, with_time
 
     if quiet:  # it has kept these back
         for entry in result.events:
-            say(stamped(sentence(entry), entry["ts"]))
+            say(with_time(sentence(entry), entry["ts"]))
     if table := result.table(brief=quiet):
         say(f"\n{table}\n" if result.events else f"{table}\n")
     for problem in result.outcome.problems:

@@ -1,14 +1,82 @@
 """`fleetwatch wait`."""
 
+import json
 import signal
-from typing import Annotated
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetwatch.cli.hosts import FleetName, HostFilePath, HostFormat, Slots, hand_over, unless_dash
 from fleetwatch.cli.options import AsJson, ConfigFile
+from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.hostfile import Format
+from fleetwatch.model.hostfile import HostfileFormat
+
+# PART hosts
+# `fleetwatch hosts`, and the options and printing that `wait` shares with it.
+
+if TYPE_CHECKING:
+    from fleetwatch.services.hosts import HostFile, HostList
+
+FleetName = Annotated[str, typer.Argument(metavar="FLEET", help="As named in the config.")]
+HostFilePath = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", readable=False, help="Write the hosts here. Default: print them."),
+]
+HostFormat = Annotated[
+    HostfileFormat, typer.Option("--format", case_sensitive=False, help="Whose host file it is.")
+]
+Slots = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="For each host. Default: its GPUs.")
+]
+
+
+def hosts(
+    fleet: FleetName,
+    hostfile: HostFilePath = None,
+    form: HostFormat = HostfileFormat.PLAIN,
+    slots: Slots = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the addresses of the machines that are good now.
+
+    It lists and probes afresh, and changes nothing. It exits 1 if none is good.
+
+    Example: fleetwatch hosts train --format deepspeed
+    """
+    from fleetwatch import app
+    from fleetwatch.cli import process
+    from fleetwatch.services import arguments
+    from fleetwatch.services.hosts import HostFile, list_fit_hosts
+
+    async def work() -> ExitCode:
+        settings = app.read_config(config)
+        chosen = arguments.fleet_named(fleet, settings)
+        host_file = HostFile(_unless_dash(hostfile), form, slots)
+        host_file.check()
+        return _hand_over(await list_fit_hosts(chosen, settings), host_file, as_json)
+
+    process.run_and_exit(work(), as_json=as_json)
+
+
+def _hand_over(found: "HostList", host_file: "HostFile", as_json: bool) -> ExitCode:
+    """Standard output gets only the hosts, or the JSON document."""
+    say("\n".join(found.explanation(with_lacks=not as_json)), sys.stderr)
+    host_file.write(found)
+    if as_json:
+        say(json.dumps(found.as_json(host_file), indent=2))
+    elif found.handed_over and not host_file.path:
+        say(host_file.text(found).rstrip("\n"))
+    return found.exit_code
+
+
+def _unless_dash(path: Path | None) -> Path | None:
+    return None if path == Path("-") else path
+
+
+# PART wait
 
 _TIME_TO_STOP = 15  # it may have a stopped machine to tell of
 
@@ -24,7 +92,7 @@ def wait(
         bool, typer.Option("--repair", help="Reboot, then move, stragglers in observe mode too.")
     ] = False,
     hostfile: HostFilePath = None,
-    form: HostFormat = Format.PLAIN,
+    form: HostFormat = HostfileFormat.PLAIN,
     slots: Slots = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
@@ -38,25 +106,25 @@ def wait(
     """
     from fleetwatch import app
     from fleetwatch.cli import process, progress
-    from fleetwatch.services import arguments, targets
-    from fleetwatch.services.wait import fleet_view, host_list
-    from fleetwatch.services.wait.wait import Wait
+    from fleetwatch.services import arguments
+    from fleetwatch.services.hosts import HostFile, dry_runner
+    from fleetwatch.services.wait import Wait
 
     async def work() -> ExitCode:
         seconds = arguments.duration_option("--timeout", timeout)
         settings = app.read_config(config)
-        chosen = targets.fleet_named(fleet, settings)
-        host_file = host_list.HostFile(unless_dash(hostfile), form, slots)
+        chosen = arguments.fleet_named(fleet, settings)
+        host_file = HostFile(_unless_dash(hostfile), form, slots)
         host_file.check()
         # A terminal that closes must not leave a machine between its stop and its start.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        async with app.opened(settings) as state:
+        async with app.open_resources(settings) as resources:
             shown = progress.StderrProgress()
             waiting = Wait(
                 chosen,
                 settings.fleet,
-                app.world_for(state, lambda _: None, "wait"),
-                fleet_view.rehearser(settings),
+                app.build_dependencies(resources, lambda _: None, "wait"),
+                dry_runner(settings),
                 shown,
                 timeout=seconds,
                 at_least=at_least,
@@ -65,6 +133,6 @@ def wait(
             with process.acting():
                 found = await waiting.run(process.stop_event(ExitCode.ATTENTION, _TIME_TO_STOP))
             shown.clear()
-            return hand_over(found, host_file, as_json)
+            return _hand_over(found, host_file, as_json)
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)

@@ -33,16 +33,16 @@ def why(
     Example: fleetwatch why a10-17 --at "yesterday 14:02"
     """
     from fleetwatch.cli import process
-    from fleetwatch.reports.terminal.why import lines
+    from fleetwatch.reports.why.answer import answer_lines
     from fleetwatch.services.why import explain
 
     async def work() -> ExitCode:
         answer = await explain(name, at, timeout, config, offline=offline, on_asking=_say_asking)
-        text = json.dumps(answer.as_json()) if as_json else "\n".join(lines(answer))
+        text = json.dumps(answer.as_json()) if as_json else "\n".join(answer_lines(answer))
         write_result(f"{text}\n")
         return ExitCode.UNREACHABLE if answer.problems else ExitCode.OK
 
-    process.finish(work(), as_json=as_json)
+    process.run_and_exit(work(), as_json=as_json)
 
 
 def _say_asking(fleet: str) -> None:

@@ -17,13 +17,13 @@ from fleetwatch.clouds.batch.provider import BATCH
 from fleetwatch.clouds.ec2.provider import EC2
 from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.clouds.provider import Provider
-from fleetwatch.clouds.static.provider import STATIC
+from fleetwatch.clouds.static import STATIC
 from fleetwatch.config.load import load
 from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.model.machine import Machine
 
 if TYPE_CHECKING:
-    from fleetwatch.shell.runner import Runner
+    from fleetwatch.shell.runner import CommandRunner
 
 _BUILT_IN: tuple[Provider[Any], ...] = (AZURE, EC2, STATIC, BATCH)
 
@@ -51,7 +51,7 @@ def load_config(path: Path, check_key: Callable[[Path], None] = lambda path: Non
     return load(path, fleet_classes, check_key)
 
 
-def connect(fleet: Fleet, runner: Runner | None = None) -> Cloud:
+def connect(fleet: Fleet, runner: CommandRunner | None = None) -> Cloud:
     return provider_of(fleet).connect(fleet, runner)
 
 

@@ -12,13 +12,12 @@ from collections.abc import (
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-from fleetwatch.clouds.pacing import SHORT_WAIT_SECONDS
-from fleetwatch.clouds.protocol import CloudError, Listing
-from fleetwatch.clouds.reporting import error
+from fleetwatch.clouds.protocol import CloudError, Listing, cloud_error
+from fleetwatch.clouds.rate_limit import SHORT_WAIT_SECONDS
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.operation import Trouble
-from fleetwatch.model.text import span
-from fleetwatch.util.aio import cancel
+from fleetwatch.util.aio import cancel_all
+from fleetwatch.util.text import duration
 
 T = TypeVar("T")
 
@@ -33,7 +32,7 @@ TIMED_OUT = "Timeout"
 
 
 @asynccontextmanager
-async def limited(seconds: float, cloud: str) -> AsyncIterator[None]:
+async def cloud_timeout(seconds: float, cloud: str) -> AsyncIterator[None]:
     """Let nothing out but CloudError, and that in time."""
     try:
         async with asyncio.timeout(seconds):
@@ -41,19 +40,19 @@ async def limited(seconds: float, cloud: str) -> AsyncIterator[None]:
     except CloudError:
         raise
     except TimeoutError:
-        raise error(
-            Trouble.UNCERTAIN, TIMED_OUT, f"{cloud} did not answer within {span(seconds)}"
+        raise cloud_error(
+            ErrorKind.UNCERTAIN, TIMED_OUT, f"{cloud} did not answer within {duration(seconds)}"
         ) from None
     except Exception as cause:
         # A body of the wrong shape surfaces as anything from KeyError to a parser's own class.
         detail = f"{cloud} gave an answer that cannot be used ({type(cause).__name__}: {cause})"
-        raise error(Trouble.UNCERTAIN, "BadAnswer", detail) from cause
+        raise cloud_error(ErrorKind.UNCERTAIN, "BadAnswer", detail) from cause
 
 
-async def whole(machines: Awaitable[Sequence[Machine]], cloud: str) -> Listing:
+async def listing_or_failure(machines: Awaitable[Sequence[Machine]], cloud: str) -> Listing:
     """All of one fleet's machines, or why not."""
     try:
-        async with limited(LISTING_SECONDS, cloud):
+        async with cloud_timeout(LISTING_SECONDS, cloud):
             return await machines
     except CloudError as problem:
         return problem.failure
@@ -76,23 +75,23 @@ class SharedReads:
         return task.result()
 
     async def aclose(self) -> None:
-        await cancel(self._tasks.values())
+        await cancel_all(self._tasks.values())
 
 
-async def retried(read: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(read: Callable[[], Awaitable[T]]) -> T:
     """Repeat a read that fails in passing."""
     for attempt in range(1, _READ_ATTEMPTS):
         try:
             return await read()
         except CloudError as problem:
-            if not _passes_quickly(problem):
+            if not _is_worth_retrying(problem):
                 raise
         await asyncio.sleep(_RETRY_PAUSE_SECONDS * attempt * random.uniform(0.5, 1.5))
     return await read()
 
 
-def _passes_quickly(problem: CloudError) -> bool:
+def _is_worth_retrying(problem: CloudError) -> bool:
     failure = problem.failure
     if (failure.retry_after or 0) > SHORT_WAIT_SECONDS:
         return False
-    return failure.kind in (Trouble.THROTTLED, Trouble.UNCERTAIN) and failure.code != TIMED_OUT
+    return failure.kind in (ErrorKind.THROTTLED, ErrorKind.UNCERTAIN) and failure.code != TIMED_OUT

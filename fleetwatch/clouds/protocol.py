@@ -1,20 +1,25 @@
 """What the engine asks of a cloud. SDK types and errors end behind this protocol."""
 
+import logging
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.launch import Launch
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, LaunchRequest, Operation
+from fleetwatch.model.cloud_events import CloudEvent
+from fleetwatch.model.cloud_tasks import CloudTask
 from fleetwatch.model.machine import Action, Machine
-from fleetwatch.model.operation import Failure, Operation
-from fleetwatch.model.task import Task
-from fleetwatch.model.trace import Trace
+from fleetwatch.util.redaction import redact
+from fleetwatch.util.text import plain
 
-Listing = Sequence[Machine] | Failure
+# PART protocol
+
+Listing = Sequence[Machine] | CloudFailure
 
 
 class CloudError(Exception):
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: CloudFailure) -> None:
         super().__init__(failure.message)
         self.failure = failure
 
@@ -37,7 +42,7 @@ class Cloud(Protocol):
     async def poll(self, token: str) -> Operation:
         """Ask once how an accepted call is going. The token may come from another process."""
 
-    async def traces(self, fleet: Fleet, since: float) -> Sequence[Trace]:
+    async def cloud_events(self, fleet: Fleet, since: float) -> Sequence[CloudEvent]:
         """What the cloud's records hold from that wall time on, oldest first, one for each deed.
 
         They cover the fleet's machines, deleted ones too, and may cover others. It needs no
@@ -48,18 +53,65 @@ class Cloud(Protocol):
 
 
 @runtime_checkable
-class Launcher(Protocol):
-    async def launch(self, launch: Launch) -> str:
+class SupportsLaunch(Protocol):
+    async def launch(self, launch: LaunchRequest) -> str:
         """Returns the new machine's id. Sent again, it returns the same id and makes no other."""
 
 
 @runtime_checkable
-class Recaller(Protocol):
+class SupportsRecall(Protocol):
     def recall(self, machines: Iterable[Machine]) -> None:
         """Take in what an earlier process listed, to tell a deleted group from a mistyped one."""
 
 
 @runtime_checkable
-class TaskSource(Protocol):
-    async def tasks(self, fleet: Fleet, since: float) -> Sequence[Task]:
+class SupportsTasks(Protocol):
+    async def tasks(self, fleet: Fleet, since: float) -> Sequence[CloudTask]:
         """The fleet's tasks that are running, or have changed state since that wall time."""
+
+
+# PART reporting
+# What the adapters tell a person, and what they keep to themselves.
+
+_MESSAGE_LIMIT = 500
+
+
+def cloud_error(
+    kind: ErrorKind, code: str, cause: str, hint: str = "", retry_after: float | None = None
+) -> CloudError:
+    """An error that is safe to log. A long cause is cut short, so that the hint survives."""
+    message = plain(redact(cause), _MESSAGE_LIMIT - len(hint))
+    if hint:
+        message = f"{message.removesuffix('.')}; {hint}"
+    return CloudError(CloudFailure(kind, plain(redact(code), 80), message, retry_after, hint))
+
+
+def refuse_if_unsafe(action: Action, machine: Machine) -> None:
+    """The last check on the calls that can lose a machine. The cloud itself may not refuse."""
+    risky = action in (Action.STOP, Action.REDEPLOY, Action.REPLACE)
+    if risky and action not in machine.can | machine.can_at_a_loss:
+        reason = machine.why_not or "its cloud offers no safe way to"
+        raise cloud_error(
+            ErrorKind.UNSUPPORTED, "Unsafe", f"will not {action} {machine.name}: {reason}"
+        )
+
+
+class ReadWarnings:
+    """Warnings about reads that a listing can do without. Each is logged once."""
+
+    def __init__(self) -> None:
+        self._given: set[tuple[str, ErrorKind]] = set()
+
+    def warn(self, consequence: str, failure: CloudFailure) -> None:
+        if (consequence, failure.kind) not in self._given:
+            self._given.add((consequence, failure.kind))
+            logging.getLogger("fleetwatch").warning("%s: %s", consequence, failure.message)
+
+
+def silence_sdk(*packages: str) -> None:
+    """Keep an SDK off the terminal. Whatever matters reaches the user as a Failure."""
+    for package in packages:
+        logger = logging.getLogger(package)
+        logger.handlers = [logging.NullHandler()]
+        logger.propagate = False
+        warnings.filterwarnings("ignore", module=rf"{package}(\.|$)")

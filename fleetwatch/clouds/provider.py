@@ -5,21 +5,49 @@ Every command loads every provider, so a provider's module imports its SDK only 
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
-from fleetwatch.clouds.credentials import CredentialSource
 from fleetwatch.clouds.discovery import Discovery, FleetT
 from fleetwatch.clouds.protocol import Cloud, CloudError
+from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.machine import Action, Machine
-from fleetwatch.model.operation import Failure
+from fleetwatch.util.text import decode
+
+# PART credentials
+# Where an SDK will find credentials, judged by variables and files alone. Nothing is sent.
+
+
+@dataclass(frozen=True, slots=True)
+class CredentialSource:
+    name: str  # in a sentence: "the AZURE_* variables"
+    variable: str | None = None  # the one that a service would need; None for a person's files
+    expires: bool = False
+
+
+def first_set_variable(variables: tuple[str, ...]) -> str | None:
+    return next((name for name in variables if os.environ.get(name)), None)
+
+
+def text_if_readable(file: str) -> str:
+    with suppress(OSError):
+        return decode(Path(os.path.expanduser(file)).read_bytes())
+    return ""
+
+
+# PART provider
 
 if TYPE_CHECKING:
-    from fleetwatch.shell.runner import Runner
+    from fleetwatch.shell.runner import CommandRunner
 
-Actions = Mapping[Action, Sequence[Machine]]  # the machines that each action may be used on
+MachinesByAction = Mapping[
+    Action, Sequence[Machine]
+]  # the machines that each action may be used on
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +62,7 @@ class Right:
 
 
 @dataclass(frozen=True, slots=True)
-class Extra:
+class SdkExtra:
     """An SDK that is installed only by `pip install 'fleetwatch[NAME]'`."""
 
     name: str
@@ -53,12 +81,12 @@ class Provider(ABC, Generic[FleetT]):
     # Its config keys, and all that policy knows of the cloud: lags, sizes and launch choices.
     fleet_class: type[FleetT]
     discovery: Discovery | None = None
-    extra: Extra | None = None
+    extra: SdkExtra | None = None
     variables: tuple[str, ...] = ()  # what its SDK reads from the environment, credentials aside
     replacement_keys = "a size and a replace command"  # with which a fleet gets new machines
 
     @abstractmethod
-    def connect(self, fleet: FleetT, runner: Runner | None = None) -> Cloud:
+    def connect(self, fleet: FleetT, runner: CommandRunner | None = None) -> Cloud:
         """A client for the fleet's account. Nothing is sent, and nothing fails, until it is used.
 
         `runner` is for a provider that acts by running the user's commands.
@@ -71,7 +99,7 @@ class Provider(ABC, Generic[FleetT]):
             listing = (await cloud.list([fleet]))[fleet.name]
         finally:
             await cloud.close()
-        if isinstance(listing, Failure):
+        if isinstance(listing, CloudFailure):
             raise CloudError(listing)
         return listing
 
@@ -80,7 +108,7 @@ class Provider(ABC, Generic[FleetT]):
         return None
 
     async def rights(
-        self, fleet: FleetT, machines: Sequence[Machine], actions: Actions
+        self, fleet: FleetT, machines: Sequence[Machine], actions: MachinesByAction
     ) -> list[Right]:
         """Test what watching and these actions need, and change nothing. Raises CloudError."""
         return [Right("any right", None, f"fleetwatch cannot test rights on {self.title}")]

@@ -1,17 +1,135 @@
 """Validate a whole config file, and report every fault in it at once."""
 
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import tomli
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
-from fleetwatch.config import complaints, source
-from fleetwatch.config.complaints import Complaint, FleetClasses
-from fleetwatch.config.jobs import Job
-from fleetwatch.config.settings import Config, Fleet, Inherited
+from fleetwatch.config import source
+from fleetwatch.config.settings import Config, Fleet, Inherited, JobSettings, Limits, SshSettings
 from fleetwatch.config.source import ConfigError, KeyPath
+from fleetwatch.util.redaction import redact
+from fleetwatch.util.text import did_you_mean, plain
+
+# PART complaints
+# Turn what tomli and pydantic object to into sentences with a cure.
+
+_SECRET = re.compile(r"secret|passw|passphrase|token|access_key|credential", re.IGNORECASE)
+_DATABASE = re.compile(r"postgres(ql)?://", re.IGNORECASE)
+_HIDDEN = re.compile(
+    rf"{_SECRET.pattern}|{_DATABASE.pattern}|\burl\b|heartbeat_url|notify", re.IGNORECASE
+)
+_EXPECTED = {
+    "string_type": "must be text in quotes",
+    "int_type": "must be a whole number, without quotes",
+    "float_type": "must be a number, without quotes",
+    "bool_type": "must be true or false, without quotes",
+    "tuple_type": 'must be a list, such as ["a", "b"]',
+    "dict_type": 'must be a table, such as { role = "gpu" }',
+    "model_type": "must be a table: put its keys under a [heading]",
+}
+
+FleetClasses = Mapping[str, type[Fleet]]  # by the value of `cloud`
+
+
+@dataclass(frozen=True, slots=True)
+class Mistake:
+    key: KeyPath
+    problem: str
+    value: object = None
+
+    def __str__(self) -> str:
+        name = plain(".".join(part for part in self.key if isinstance(part, str)))
+        if self.value is None or isinstance(self.value, dict):
+            return f"{name} {self.problem}"
+        value = json.dumps(self.value, default=str, ensure_ascii=False)
+        shown = (
+            "***" if _HIDDEN.search(name) or _DATABASE.search(value) else plain(redact(value), 200)
+        )
+        return f"{name} = {shown} {self.problem}"
+
+
+def not_one_of(value: object, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    listed = ", ".join(f'"{choice}"' for choice in choices)
+    return f"is not one of {listed}{did_you_mean(str(value), choices)}"
+
+
+def value_mistake(
+    error: ErrorDetails, table: type[BaseModel], at: KeyPath, fleet_classes: FleetClasses
+) -> Mistake:
+    key, value, context = (*at, *error["loc"]), error["input"], error.get("ctx", {})
+    if key[-1:] == ("[key]",):  # the fault is in the key itself
+        key, value = key[:-1], None
+    match error["type"]:
+        case "missing":
+            return Mistake(key, "is missing; add it")
+        case "extra_forbidden":
+            problem = _unknown_key(str(key[-1]), _table_at(table, error["loc"][:-1]), fleet_classes)
+        case "literal_error":
+            problem = not_one_of(value, re.findall(r"'([^']*)'", context["expected"]))
+        case "value_error":
+            problem = str(context["error"])
+        case kind:
+            problem = _EXPECTED.get(kind, error["msg"].replace("Input should", "must"))
+    return Mistake(key, problem, value)
+
+
+def _table_at(table: type[BaseModel], key: KeyPath) -> type[BaseModel]:
+    for part in key:
+        if isinstance(part, str):
+            table = tables_in(table.model_fields[part].annotation)[0]
+    return table
+
+
+def tables_in(annotation: object) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [table for inner in get_args(annotation) for table in tables_in(inner)]
+
+
+def _unknown_key(key: str, table: type[BaseModel], fleet_classes: FleetClasses) -> str:
+    if _SECRET.search(key):
+        return "is not a setting; credentials come from each cloud's own variables and files"
+    tables: dict[str, type[BaseModel]] = {
+        "at the top of the file, above the first [heading]": Config,
+        "under [ssh]": SshSettings,
+        **{f'in a [[fleet]] with cloud = "{name}"': kind for name, kind in fleet_classes.items()},
+        "under [fleet.limits]": Limits,
+        "in a [[job]]": JobSettings,
+    }
+    homes = [home for home, other in tables.items() if key in other.model_fields]
+    if homes:
+        everywhere = all(key in kind.model_fields for kind in fleet_classes.values())
+        everywhere &= key not in Config.model_fields
+        return f"does not belong here; put it {'in a [[fleet]]' if everywhere else homes[0]}"
+    known = sorted(table.model_fields)
+    return f"is not a setting{did_you_mean(key, known) or '; these are: ' + ', '.join(known)}"
+
+
+def syntax_mistake(error: tomli.TOMLDecodeError, text: str) -> str:
+    line = text.split("\n")[error.lineno - 1]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        cure = 'Replace the curly quotes with straight ones (").'
+    elif re.search("[\u00a0\u200b\u3000\ufeff]", line):
+        cure = "Retype the line: it holds an invisible or non-breaking space."
+    elif "\\" in line:
+        cure = "Use forward slashes, or 'single quotes' around text with backslashes."
+    elif error.msg.startswith("Cannot"):
+        cure = "Give each key once, and head each fleet with [[fleet]] and each job with [[job]]."
+    else:
+        cure = 'Write key = "value", with text and durations in quotes, and close every bracket.'
+    shown = "" if _HIDDEN.search(line) or not line.strip() else f" in `{plain(redact(line), 200)}`"
+    return f"{error.msg} at column {error.colno}{shown}. {cure}"
+
+
+# PART load
 
 _Table = TypeVar("_Table", bound=BaseModel)
 
@@ -25,7 +143,7 @@ def load(path: Path, fleet_classes: FleetClasses, check_key: Callable[[Path], No
     try:
         document = tomli.loads(text)
     except tomli.TOMLDecodeError as error:
-        problem = complaints.about_syntax(error, text)
+        problem = syntax_mistake(error, text)
         raise ConfigError(f"{path}:{error.lineno}: {problem}") from None
     except RecursionError:
         raise ConfigError(f"{path}: nests too deeply to be a config. Check the path.") from None
@@ -57,7 +175,7 @@ class _Reader:
         self._path = path
         self._fleet_classes = fleet_classes
         self._context = {"folder": path.parent, "check_key": check_key}
-        self.complaints: list[Complaint] = []
+        self.complaints: list[Mistake] = []
 
     def config(self, document: dict[str, Any]) -> Config | None:
         state_dir = document.get("state_dir", str(default_state_dir(self._path)))
@@ -75,47 +193,47 @@ class _Reader:
     def _check_channels(self, top: Config, fleets: list[str]) -> None:
         for index, channel in enumerate(top.notify):
             for name in (each for each in channel.fleets if each not in fleets):
-                problem = f'has "{name}", which {complaints.not_one_of(name, fleets)}'
-                self.complaints.append(Complaint(("notify", index, "fleets"), problem))
+                problem = f'has "{name}", which {not_one_of(name, fleets)}'
+                self.complaints.append(Mistake(("notify", index, "fleets"), problem))
 
-    def _jobs(self, tables: object, fleets: list[Fleet]) -> list[Job]:
+    def _jobs(self, tables: object, fleets: list[Fleet]) -> list[JobSettings]:
         if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
-            self.complaints.append(Complaint(("job",), "must be headed [[job]], not [job]"))
+            self.complaints.append(Mistake(("job",), "must be headed [[job]], not [job]"))
             return []
         by_name = {fleet.name: fleet for fleet in fleets}
         all_read = not self.complaints  # or a job's fleet may only seem to be missing
-        jobs: dict[str, Job] = {}
+        jobs: dict[str, JobSettings] = {}
         for index, table in enumerate(tables):
-            if not (job := self._validate(Job, table, at=("job", index))):
+            if not (job := self._validate(JobSettings, table, at=("job", index))):
                 continue
             key, fleet = ("job", index, "fleet"), by_name.get(job.fleet)
             if jobs.setdefault(job.name, job) is not job:
                 problem = "is taken by an earlier job; give each its own name"
-                self.complaints.append(Complaint(("job", index, "name"), problem, job.name))
+                self.complaints.append(Mistake(("job", index, "name"), problem, job.name))
             elif fleet is None and all_read:
-                problem = complaints.not_one_of(job.fleet, by_name)
-                self.complaints.append(Complaint(key, problem, job.fleet))
+                problem = not_one_of(job.fleet, by_name)
+                self.complaints.append(Mistake(key, problem, job.fleet))
             elif fleet and fleet.by_api_alone:
                 problem = "is never logged in to, so it cannot run a job; choose another fleet"
-                self.complaints.append(Complaint(key, problem, job.fleet))
+                self.complaints.append(Mistake(key, problem, job.fleet))
             elif fleet and not fleet.has_cloud and job.on_done == "down":
                 problem = f"cannot stop {fleet.cloud} hosts; remove it"
-                self.complaints.append(Complaint(("job", index, "on_done"), problem, job.on_done))
+                self.complaints.append(Mistake(("job", index, "on_done"), problem, job.on_done))
         return list(jobs.values())
 
     def _fleets(self, tables: object, inherited: dict[str, Any]) -> list[Fleet]:
         if not tables:
-            self.complaints.append(Complaint(("fleet",), "is missing; add a [[fleet]] table"))
+            self.complaints.append(Mistake(("fleet",), "is missing; add a [[fleet]] table"))
             return []
         if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
-            self.complaints.append(Complaint(("fleet",), "must be headed [[fleet]], not [fleet]"))
+            self.complaints.append(Mistake(("fleet",), "must be headed [[fleet]], not [fleet]"))
             return []
         fleets: dict[str, Fleet] = {}
         for index, table in enumerate(tables):
             fleet = self._fleet(_overlay(inherited, table), at=("fleet", index))
             if fleet and fleets.setdefault(fleet.name, fleet) is not fleet:
                 problem = "is taken by an earlier fleet; give each its own name"
-                self.complaints.append(Complaint(("fleet", index, "name"), problem, fleet.name))
+                self.complaints.append(Mistake(("fleet", index, "name"), problem, fleet.name))
         return list(fleets.values())
 
     def _fleet(self, table: dict[str, Any], at: KeyPath) -> Fleet | None:
@@ -125,8 +243,8 @@ class _Reader:
         if cloud is None:
             problem = f"is missing; add one of {', '.join(self._fleet_classes)}"
         else:
-            problem = complaints.not_one_of(cloud, self._fleet_classes)
-        self.complaints.append(Complaint((*at, "cloud"), problem, cloud))
+            problem = not_one_of(cloud, self._fleet_classes)
+        self.complaints.append(Mistake((*at, "cloud"), problem, cloud))
         return None
 
     def _validate(self, kind: type[_Table], table: dict[str, Any], at: KeyPath) -> _Table | None:
@@ -134,8 +252,7 @@ class _Reader:
             return kind.model_validate(table, context=self._context)
         except ValidationError as error:
             self.complaints += [
-                complaints.about_value(fault, kind, at, self._fleet_classes)
-                for fault in error.errors()
+                value_mistake(fault, kind, at, self._fleet_classes) for fault in error.errors()
             ]
             return None
 

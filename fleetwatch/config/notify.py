@@ -15,11 +15,10 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails
 
-from fleetwatch.config.table import Table
-from fleetwatch.config.values import Duration, LocalPath, OneOrMore, Text, matching
-from fleetwatch.model import attention
-from fleetwatch.model.catalogue import SENTENCES
-from fleetwatch.model.text import did_you_mean
+from fleetwatch.config.values import Duration, LocalPath, OneOrMore, Table, Text, matching
+from fleetwatch.model import notifications
+from fleetwatch.model.events import SENTENCES
+from fleetwatch.util.text import did_you_mean
 
 
 def check_url(text: str) -> str:
@@ -50,7 +49,7 @@ _Pattern = Annotated[
 
 def _matches_an_event(pattern: str) -> str:
     """A typo here would leave its owner waiting for messages that never come."""
-    events = [*attention.NAMES, *SENTENCES]
+    events = [*notifications.ALERT_EVENTS, *SENTENCES]
     if not any(fnmatchcase(event, pattern) for event in events):
         families = {f"{event.partition('.')[0]}.*" for event in events}
         cure = (
@@ -70,7 +69,7 @@ def _no_url(value: object) -> object:
     return value
 
 
-class Notify(Table):
+class NotifySettings(Table):
     url: Annotated[Text, AfterValidator(check_url)] | None = Field(None, repr=False)
     # Read only to send, so that `status` works for someone who may not read the secret.
     url_file: Annotated[LocalPath, AfterValidator(_no_url)] | None = None

@@ -7,8 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, PlainValidator, StrictBool, StrictInt, StrictStr
 
-from fleetwatch.config.table import Table
-from fleetwatch.config.values import Duration, OneOrMore, Text, Url, matching, parse_duration
+from fleetwatch.config.values import Duration, OneOrMore, Table, Text, Url, matching, parse_duration
 
 
 def _period(value: object) -> float | Literal["boot"]:
@@ -47,11 +46,11 @@ class Named(Table):
     verdict: Consequence = "warn"
 
 
-class Pattern(Named):
+class UserPattern(Named):
     match: Annotated[StrictStr, AfterValidator(_extended_regex)]
 
 
-class Check(Named):
+class UserCheck(Named):
     command: Command
     timeout: Duration = 10
     every: Annotated[float | Literal["boot"], PlainValidator(_period)] | None = None
@@ -67,7 +66,7 @@ def _distinct(entries: tuple[_Entry, ...]) -> tuple[_Entry, ...]:
     return entries
 
 
-class Probing(Table):
+class ProbeSettings(Table):
     gpus: Count | None = None
     tripwire: StrictBool = True
     kernel_log: StrictBool = True
@@ -80,14 +79,14 @@ class Probing(Table):
 
     logs: Annotated[tuple[GuestPath, ...], OneOrMore] = ()
     log_units: Annotated[tuple[Unit, ...], OneOrMore] = ()
-    pattern: Annotated[tuple[Pattern, ...], AfterValidator(_distinct)] = ()
+    pattern: Annotated[tuple[UserPattern, ...], AfterValidator(_distinct)] = ()
     heartbeat: GuestPath | None = None
     heartbeat_age: Duration = 600
 
     notices: Literal["off", "azure", "ec2"] = "off"
     metadata_url: Url = "http://169.254.169.254"
 
-    check: Annotated[tuple[Check, ...], AfterValidator(_distinct)] = ()
+    check: Annotated[tuple[UserCheck, ...], AfterValidator(_distinct)] = ()
 
     @property
     def reads_notices(self) -> bool:

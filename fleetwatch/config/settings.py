@@ -1,20 +1,24 @@
 """Every setting, with its type and default. config.example.toml explains each one."""
 
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, PrivateAttr, StrictBool, StrictInt, StrictStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    model_validator,
+)
 
-from fleetwatch.config.jobs import Job
-from fleetwatch.config.lags import Lags
-from fleetwatch.config.limits import Limits
-from fleetwatch.config.notify import Notify
-from fleetwatch.config.overrides import Overrides
-from fleetwatch.config.probes import Probing
-from fleetwatch.config.queue import Queue
+from fleetwatch.config.notify import NotifySettings
+from fleetwatch.config.probes import ProbeSettings
 from fleetwatch.config.store import LeaseLength, StoreUrl
-from fleetwatch.config.table import Table
 from fleetwatch.config.values import (
     BaseUrl,
     Duration,
@@ -24,21 +28,151 @@ from fleetwatch.config.values import (
     Network,
     OneOrMore,
     ReadableFile,
+    Table,
     Text,
     Url,
     matching,
 )
 from fleetwatch.config.web import Listen
+from fleetwatch.model.cloud_calls import LaunchRequest
 from fleetwatch.model.hooks import Hook
-from fleetwatch.model.launch import Launch
 from fleetwatch.model.machine import Machine
+from fleetwatch.model.rules import RULES, rule_for
+from fleetwatch.util.text import did_you_mean
+
+# PART limits
+# The [fleet.limits] table.
+
+
+class Limits(Table):
+    max_wait: Duration | None = None  # for idle, with a fault that running work survives
+
+
+# PART lags
+# How far behind a cloud's answers may be, and how often it may be asked.
+
+
+@dataclass(frozen=True, slots=True)
+class Lags:
+    """In seconds. Each default is the worst that any cloud is known to show.
+
+    A longer figure only makes fleetwatch wait longer before it acts on a guess.
+    """
+
+    audit_log: float = 32 * 60  # until a cloud event has surely been logged, and read by us
+    audit_log_usually: float = 20 * 60
+    stale_reads: float = 60  # a direct read may go on showing a state that has passed
+    late_request: float = 15 * 60  # a request that got no answer may still be carried out
+    between_reads: float = 10  # of one machine, at a pace that its rate limit allows for ever
+
+
+# PART overrides
+# The [rules] table: a verdict for any finding code.
+
+
+def _flattened(table: object) -> object:
+    # TOML reads xid.79 = "warn" as a table in a table, and "xid.79" = "warn" as one key.
+    return dict(_leaves(table, "")) if isinstance(table, dict) else table
+
+
+def _leaves(table: dict[str, object], prefix: str) -> Iterator[tuple[str, object]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _known(code: str) -> str:
+    if rule_for(code) is None:
+        hint = did_you_mean(code, RULES) or "; docs/verdicts.md lists them"
+        raise ValueError(f"is not a finding code{hint}")
+    return code
+
+
+Overrides = Annotated[
+    dict[
+        Annotated[str, AfterValidator(_known)],
+        Literal["move", "reboot", "unknown", "warn", "healthy"],
+    ],
+    BeforeValidator(_flattened),
+]
+
+
+# PART queue
+# Where a fleet's per-worker counts come from.
+
+
+class QueueSettings(Table):
+    url: Url | None = None
+    command: Text | None = None
+    counts: Literal["failed", "in_flight"]
+    path: Text | None = None
+    factor: Annotated[float, Field(gt=1, strict=True, allow_inf_nan=False)] = 5
+    at_least: Annotated[int, Field(ge=1, strict=True)] = 10
+    timeout: Duration = 10
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.url is None) == (self.command is None):
+            raise ValueError("needs either a url or a command, and not both")
+        return self
+
+
+# PART jobs
+# A [[job]] table: a command that is kept running on a fleet.
+
+# It names a folder on each guest.
+JobName = Annotated[
+    Text,
+    matching(r"(?a:\w[\w.-]{0,62})", "must be up to 63 letters, digits or . _ - with no spaces"),
+]
+Count = Annotated[StrictInt, Field(ge=1)]
+
+
+class JobSettings(Table):
+    name: JobName
+    fleet: Text
+    command: Text
+    size: Count | None = None
+    min_size: Count | None = None
+    on: Literal["each", "head"] = "each"
+    restart: Literal["all", "member"] = "all"
+    retries: Annotated[StrictInt, Field(ge=0)] = 3
+    on_done: Literal["stay", "down"] = "stay"
+    stop_timeout: Duration = 40  # torchrun gives its own workers 30 s
+    patience: Duration = 900
+    hostfile: Literal["plain", "openmpi", "mpich", "msmpi", "deepspeed", "ansible"] = "plain"
+    slots: Count | None = None
+    _unattended: bool = PrivateAttr(False)
+
+    @property
+    def is_unattended(self) -> bool:
+        """Whether this process only watches it, and carries out what a person orders."""
+        return self._unattended
+
+    def unattended(self) -> Self:
+        copy = self.model_copy()
+        copy._unattended = True
+        return copy
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.size and self.min_size and self.min_size > self.size:
+            raise ValueError(f"has a min_size above its size; make it {self.size} or less")
+        if self.on == "head" and self.restart == "member":
+            raise ValueError('has on = "head", so it is one process; set restart = "all"')
+        return self
+
+
+# PART settings
 
 FleetName = Annotated[
     Text, matching(r"\w[\w .-]{0,62}", "must be up to 63 letters, digits, spaces or . _ -")
 ]
 
 
-class Ssh(Table):
+class SshSettings(Table):
     user: Text | None = None
     key: KeyFile | None = None
     certificate: ReadableFile | None = None
@@ -59,16 +193,16 @@ class Inherited(Table):
 
     interval: Duration = 30
     boot_grace: Duration = 300
-    ssh: Ssh = Ssh()
+    ssh: SshSettings = SshSettings()
     rules: Overrides = Field(default_factory=dict)
 
 
-class Fleet(Inherited, Probing):
+class Fleet(Inherited, ProbeSettings):
     """A [[fleet]] table. A provider's subclass adds its keys, and the facts that policy reads."""
 
     has_cloud: ClassVar[bool] = True  # else its machines are addresses that the user has typed
     by_api_alone: ClassVar[bool] = False  # its machines are never probed, and come and go
-    has_records: ClassVar[bool] = True  # its cloud may tell, in time, what befell a machine
+    has_audit_log: ClassVar[bool] = True  # its cloud may tell, in time, what befell a machine
     lags: ClassVar[Lags] = Lags()
     # Patterns of sizes in lower case. Only those with several GPUs, of which one is easy to miss.
     sizes_by_gpus: ClassVar[Mapping[int, str]] = {}
@@ -82,7 +216,7 @@ class Fleet(Inherited, Probing):
     restart: Literal["spot", "evicted", "always", "never"] = "spot"
     ecc: Literal["default", "strict"] = "default"
     limits: Limits = Limits()
-    queue: Queue | None = None
+    queue: QueueSettings | None = None
     drain: Text | None = None
     ready: Text | None = None
     restart_if: Text | None = None
@@ -91,7 +225,7 @@ class Fleet(Inherited, Probing):
     hook_timeout: Duration = 60
     replace: Text | None = None
     command_timeout: Duration = 600
-    _supervised: tuple[Job, ...] = PrivateAttr(())
+    _supervised: tuple[JobSettings, ...] = PrivateAttr(())
 
     def gpus_of(self, size: str) -> int | None:
         """How many GPUs a size is sold with, if it has several."""
@@ -112,11 +246,11 @@ class Fleet(Inherited, Probing):
         """Whether its cloud has been told how to make a new machine."""
         return False
 
-    def launch_choices(self, token: str, name: str | None) -> Sequence[Launch]:
+    def launch_choices(self, token: str, name: str | None) -> Sequence[LaunchRequest]:
         """If it `launches`: the ways to make one machine, in the order in which to try them."""
         raise NotImplementedError
 
-    def machine_from(self, launch: Launch) -> Machine:
+    def machine_from(self, launch: LaunchRequest) -> Machine:
         """If it `launches`: the machine that this would make, as far as selectors can tell."""
         raise NotImplementedError
 
@@ -128,11 +262,11 @@ class Fleet(Inherited, Probing):
         return f"{self.name}-{suffix}"
 
     @property
-    def supervised(self) -> tuple[Job, ...]:
+    def supervised(self) -> tuple[JobSettings, ...]:
         """The [[job]] tables that name it."""
         return self._supervised
 
-    def with_jobs(self, jobs: Iterable[Job]) -> Self:
+    def with_jobs(self, jobs: Iterable[JobSettings]) -> Self:
         copy = self.model_copy()
         copy._supervised = tuple(job for job in jobs if job.fleet == self.name)
         return copy
@@ -189,8 +323,8 @@ class Config(Inherited):
     listen: Listen | None = None
     token_file: ReadableFile | None = None
     heartbeat_url: Url | None = None
-    notify: tuple[Notify, ...] = ()
+    notify: tuple[NotifySettings, ...] = ()
     currency: Text = "USD"
     keep_history: Duration = 90 * 86400
     fleet: tuple[Fleet, ...]
-    job: tuple[Job, ...] = ()
+    job: tuple[JobSettings, ...] = ()

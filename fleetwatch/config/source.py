@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from fleetwatch.util.decoding import decode
+from fleetwatch.util.text import decode
 
 KeyPath = tuple[str | int, ...]
 

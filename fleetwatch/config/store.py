@@ -19,7 +19,7 @@ _BAD_ESCAPE = re.compile(r"%(?![\da-fA-F]{2})|%00|\0")
 _LEASES = (1, 600)
 
 
-def shown(url: str) -> str:
+def without_password(url: str) -> str:
     """Its hosts and its database, and nothing else."""
     return f"postgresql://{_parts(url)['place']}"
 

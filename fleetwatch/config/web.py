@@ -22,7 +22,7 @@ _MAKE_ONE = "`openssl rand -hex 24` makes a good one"
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
+class ListenAddress:
     host: str
     port: int  # 0: any that is free
 
@@ -30,13 +30,13 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def parse_listen(value: object) -> Address:
+def parse_listen(value: object) -> ListenAddress:
     """A port alone is on loopback."""
     match = _LISTEN.fullmatch(str(value).strip()) if isinstance(value, str | int) else None
     host = (match["bracketed"] or match["host"] or "localhost").lower() if match else ""
     if match is None or int(match["port"]) > 65535 or not _is_host(host):
         raise ValueError('is not an address; write "host:port", such as "127.0.0.1:9713"')
-    return Address("127.0.0.1" if host == "localhost" else host, int(match["port"]))
+    return ListenAddress("127.0.0.1" if host == "localhost" else host, int(match["port"]))
 
 
 def is_loopback(host: str) -> bool:

@@ -5,12 +5,27 @@ login, or in a process that was paused. So the lease is checked each time that t
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from fleetwatch.store.leases import Lease
+from fleetwatch.clouds import protocol
+from fleetwatch.clouds.protocol import Cloud, Listing, SupportsRecall, SupportsTasks
+from fleetwatch.config.settings import Fleet, QueueSettings, SshSettings
+from fleetwatch.config.values import Endpoint
+from fleetwatch.engine.dependencies import Commands
+from fleetwatch.guest.jobs.protocol import JobLauncher, LaunchTarget
+from fleetwatch.model.cloud_calls import LaunchRequest, Operation
+from fleetwatch.model.cloud_events import CloudEvent
+from fleetwatch.model.events import Entry
+from fleetwatch.model.hooks import Hook, HookResult
+from fleetwatch.model.jobs import FoundLaunch, MemberCall, MemberReply
+from fleetwatch.model.machine import Action, Machine
+from fleetwatch.ssh.client import SshClient, SshOutput
+from fleetwatch.store.database import Lease
+
+# PART fence
 
 _T = TypeVar("_T")
 
@@ -65,3 +80,84 @@ class _Fenced(Generic[_T]):
                 raise
             except BaseException as error:
                 resume, value = self.work.throw, error
+
+
+# PART fenced
+# The ways out of the process, wrapped so that no call goes out after its fleet's lease.
+
+
+class FencedCloud:
+    """A cloud as the engine holds it: the calls that change something check the lease.
+
+    An `isinstance` test would not see through it, so it answers for the optional protocols itself.
+    """
+
+    def __init__(self, cloud: Cloud) -> None:
+        self._cloud = cloud
+        self.task_source = cloud if isinstance(cloud, SupportsTasks) else None
+
+    async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
+        return await checked(self._cloud.begin(action, machine, force=force))
+
+    async def launch(self, launch: LaunchRequest) -> str:
+        assert isinstance(self._cloud, protocol.SupportsLaunch), (
+            "the config lets no other cloud launch"
+        )
+        return await checked(self._cloud.launch(launch))
+
+    async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
+        return await self._cloud.list(fleets)
+
+    async def get(self, machine: Machine) -> Machine | None:
+        return await self._cloud.get(machine)
+
+    async def poll(self, token: str) -> Operation:
+        return await self._cloud.poll(token)
+
+    async def cloud_events(self, fleet: Fleet, since: float) -> Sequence[CloudEvent]:
+        return await self._cloud.cloud_events(fleet, since)
+
+    def recall(self, machines: Iterable[Machine]) -> None:
+        if isinstance(self._cloud, SupportsRecall):
+            self._cloud.recall(machines)
+
+    async def close(self) -> None:
+        await self._cloud.close()
+
+
+class FencedCommands:
+    """The user's commands: hooks and visits to a job's members check the lease."""
+
+    def __init__(self, commands: Commands) -> None:
+        self._commands = commands
+        self.launcher = _FencedLauncher(commands.launcher)
+
+    async def run_hook(
+        self, hook: Hook, fleet: Fleet, machine: Machine | None, facts: Entry
+    ) -> HookResult:
+        return await checked(self._commands.run_hook(hook, fleet, machine, facts))
+
+    async def read_queue(self, queue: QueueSettings) -> Mapping[str, float] | str:
+        return await self._commands.read_queue(queue)
+
+
+class _FencedLauncher:
+    def __init__(self, launcher: JobLauncher) -> None:
+        self._launcher = launcher
+
+    async def call(self, call: MemberCall, target: LaunchTarget, seconds: float) -> MemberReply:
+        return await checked(self._launcher.call(call, target, seconds))
+
+    async def search(
+        self, fleet: Fleet, machine: Machine, jobs: Collection[str]
+    ) -> Sequence[FoundLaunch] | None:
+        return await self._launcher.search(fleet, machine, jobs)
+
+
+class FencedSshClient(SshClient):
+    """An SSH client whose scripts check the lease."""
+
+    async def run(
+        self, machine_id: str, endpoint: Endpoint, settings: SshSettings, script: str
+    ) -> SshOutput:
+        return await checked(super().run(machine_id, endpoint, settings, script))

@@ -7,7 +7,7 @@ import re
 
 from fleetwatch.guest.probe import assign
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.text import plain
+from fleetwatch.util.text import plain
 
 _EC2_ID = re.compile(r"i-[0-9a-f]{8,17}")
 # The firmware may give the first three groups of a vmId with their bytes swapped.
@@ -35,7 +35,7 @@ is_another() {
 NO_ID = "is_another() { false; }\n"
 
 
-def function(machine: Machine) -> str:
+def shell_function(machine: Machine) -> str:
     """Defines `is_another` in sh, which leaves the other's id in `$shown`. It needs `$root`."""
     if machine.cloud == "ec2" and _EC2_ID.fullmatch(machine.id):
         cloud, ending = "aws", machine.id
@@ -46,11 +46,11 @@ def function(machine: Machine) -> str:
     return assign(cloud=cloud, lower=ending, upper=ending.upper(), shown="") + _FUNCTION
 
 
-def lookup(machine: Machine) -> str:
+def lookup_script(machine: Machine) -> str:
     """Sets `$another` in sh to the other's id, or to nothing."""
     root = "root=${FLEETWATCH_SYSROOT:-}"
-    return f'another=$({root}; {function(machine)}is_another && echo "$shown")\n'
+    return f'another=$({root}; {shell_function(machine)}is_another && echo "$shown")\n'
 
 
-def complaint(shown: str) -> str:
+def wrong_machine_message(shown: str) -> str:
     return f"another machine, {plain(shown, 60)}, answers at its address"

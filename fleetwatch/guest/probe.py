@@ -9,12 +9,14 @@ from enum import StrEnum
 from functools import lru_cache
 
 from fleetwatch.model.health import Symptom
-from fleetwatch.model.report import Report
+from fleetwatch.model.probe_result import ProbeResult
 
-WHOLE = "."  # a part's last line, unless its limit of bytes cut it off
+# PART probe
+
+END_MARK = "."  # a part's last line, unless its limit of bytes cut it off
 
 
-class Loss(StrEnum):
+class NoAnswer(StrEnum):
     """Why a part gave no answer."""
 
     TIMED_OUT = "did not finish in time"
@@ -28,7 +30,7 @@ class Gauges:
     """The few values in a long text that change at every probe."""
 
     pattern: re.Pattern[str]  # the text without these is what `Probe.parse` is given
-    parse: Callable[[str, Report], Report]  # runs after it, on the whole text
+    parse: Callable[[str, ProbeResult], ProbeResult]  # runs after it, on the whole text
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +42,10 @@ class Probe:
 
     name: str
     script: str
-    parse: Callable[[str, Report], Report]  # adds what the script printed to the report
-    lost: Callable[[Loss, Report], Report] | None = None  # in place of the usual warning
+    parse: Callable[[str, ProbeResult], ProbeResult]  # adds what the script printed to the report
+    lost: Callable[[NoAnswer, ProbeResult], ProbeResult] | None = (
+        None  # in place of the usual warning
+    )
     share: float = 2 / 3  # of probe_timeout
     max_bytes: int = 16_000
     instant: bool = False  # only builtins on files that cannot block, so it needs no process
@@ -60,21 +64,21 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:5]
 
 
-def with_symptom(report: Report, code: str, message: str, **evidence: object) -> Report:
+def with_symptom(report: ProbeResult, code: str, message: str, **evidence: object) -> ProbeResult:
     return replace(report, symptoms=(*report.symptoms, Symptom(code, message, evidence)))
 
 
-def with_loss(report: Report, name: str, loss: Loss) -> Report:
+def with_no_answer(report: ProbeResult, name: str, loss: NoAnswer) -> ProbeResult:
     return with_symptom(report, "probe.part_lost", f"the probe of {name} {loss}", part=name)
 
 
-def with_bookmark(report: Report, key: str, *fields: object) -> Report:
+def with_bookmark(report: ProbeResult, key: str, *fields: object) -> ProbeResult:
     """A bookmark is words. The first is the boot id, which the script compares with `$boot`."""
     words = " ".join(map(str, (report.boot_id, *fields)))
     return replace(report, bookmarks={**report.bookmarks, key: words})
 
 
-def find(pattern: str, text: str) -> list[re.Match[str]]:
+def find_lines(pattern: str, text: str) -> list[re.Match[str]]:
     """The whole lines that match."""
     return list(re.finditer(f"^(?:{pattern})$", text, re.ASCII | re.MULTILINE))
 
@@ -91,3 +95,30 @@ def quote_path(path: str, *, glob: bool = False) -> str:
     return home + "".join(
         piece if index % 2 else shlex.quote(piece) for index, piece in enumerate(pieces) if piece
     )
+
+
+# PART probes.limit
+# A time limit that nothing can outlast, as a shell function.
+#
+# `limit NAME SECONDS SCRIPT` runs the script in a session of its own, and returns 137 once it has
+# had to kill it. A process in state D survives that, so a small keeper then carries NAME in the
+# process table for as long as the session has a member. Every user's next probe sees the name in
+# `$taken`, and a reboot clears it. Names are read from /proc/*/comm, since reading a stuck
+# process's command line can hang too.
+
+LIMIT_FUNCTION = r"""
+lingers() { grep -qs ") [^Z] [0-9]* [0-9]* $job " /proc/[0-9]*/stat; }
+limit() {
+    setsid timeout -s KILL "$2" sh -c "$3" 3>&- &
+    job=$!
+    wait "$job"
+    ended=$?
+    case $ended in 124 | 137) ;; *) return "$ended" ;; esac
+    kill -KILL "-$job"
+    if lingers && { sleep 0.3 || sleep 1; } && lingers; then
+        printf %s "$1" >/proc/self/comm
+        (exec >/dev/null 3>&-; while lingers; do sleep 2; done) &
+    fi
+    return 137
+}
+"""

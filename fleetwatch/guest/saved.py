@@ -3,36 +3,213 @@
 Every parser sees the file, since one paste often holds a report and a log.
 """
 
+import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import BinaryIO
 
 from fleetwatch.guest import nvidia
-from fleetwatch.guest.lines import saved_log, stream
+from fleetwatch.guest.logs import job, kernel, lines
+from fleetwatch.guest.logs.lines import LONGEST_LINE, is_mild
 from fleetwatch.model.health import Symptom
-from fleetwatch.model.report import Report
+from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.util.text import encoding_of
 
-_LONGEST_REPORT = 3 * stream.BLOCK  # eight B200s print 357 KB
+# PART lines.saved_log
+# A saved log, which may be the kernel's, a job's or both, and may span boots.
+
+_BANNER = "Linux version "
+_JOURNAL_MARKS = ("-- Boot ", "-- Reboot --")
+KEYWORDS = (*kernel.KEYWORDS, *job.KEYWORDS, _BANNER, *_JOURNAL_MARKS)
+
+_DISORDER = 60  # seconds by which the lines of one boot may be out of order
+_LINES_BEFORE_BANNER = 5  # microcode and the like
+_PLAINLY_A_LOG = 20  # lines
+_DENIALS = (
+    "dmesg: read kernel buffer failed",
+    "Hint: You are currently not seeing messages",
+    "No journal files were",
+)
+_JOB_AT_WORK = re.compile(
+    r"NCCL INFO|\b(?:epoch|step|iter\w{0,5})\W{1,4}\d.{0,200}?loss\W{1,4}\d"
+    r"|\bloss\W{1,4}\d.{0,200}?\b(?:epoch|step)\W{1,4}\d",
+    re.IGNORECASE,
+)
+
+
+class SavedLog:
+    def __init__(self) -> None:
+        self._lines = self._stamped = 0
+        self._is_job = self._denied = False
+        self._last = ""
+        self._uptime = 0.0
+        self._earlier: set[str] | None = None  # the grave faults of earlier boots, if there are any
+        self._start_boot()
+
+    def read(self, text: str) -> None:
+        line = lines.split_prefix(text[:LONGEST_LINE])
+        if not text.strip() or text.startswith("```"):
+            return
+        if self._begins_a_boot(line):
+            found = {symptom.code for symptom in self._found() if not is_mild(symptom.code)}
+            self._earlier = (self._earlier or set()) | found
+            self._start_boot()
+        self._kernel.read(line.message)
+        self._job.read(text)
+        self._lines += 1
+        self._stamped += line.stamped
+        self._in_boot += line.stamped
+        if line.uptime is not None:
+            self._uptime = line.uptime
+        self._last = line.message
+        self._denied |= line.message.startswith(_DENIALS)
+        if not (self._is_job or line.stamped):
+            self._is_job = bool(_JOB_AT_WORK.search(text[:400]))
+
+    def symptoms(self) -> list[Symptom] | None:
+        """None if nothing shows that this is a log."""
+        found = self._found()
+        is_kernel = self._stamped >= min(_PLAINLY_A_LOG, max(1, self._lines // 2))
+        is_log = is_kernel or self._is_job or any(each.code != "kernel.quoted" for each in found)
+        if self._denied and not is_kernel:
+            seen = "it holds only a refusal to show the kernel's log (save it again with sudo)"
+            return [*found, Symptom("file.unreadable", seen)]
+        if kernel.is_cut(self._last):
+            return [*found, Symptom("file.unreadable", "the log is cut off inside a GPU fault")]
+        if self._earlier is not None:
+            seen = "the log spans several boots, and only the last is judged"
+            if self._earlier:
+                seen += f" (earlier ones show {', '.join(sorted(self._earlier))})"
+            found.append(Symptom("file.earlier_boots", seen, {"codes": sorted(self._earlier)}))
+        return found if is_log else None
+
+    def _start_boot(self) -> None:
+        self._kernel, self._job = kernel.KernelLog(), job.JobLog()
+        self._in_boot = 0
+        self._uptime = 0
+
+    def _found(self) -> list[Symptom]:
+        return [*self._kernel.symptoms(), *self._job.symptoms()]
+
+    def _begins_a_boot(self, line: lines.LogLine) -> bool:
+        if line.message.startswith(_JOURNAL_MARKS):
+            return bool(self._in_boot or self._found())
+        if line.message.startswith(_BANNER):
+            # With no stamp, it may be a job that prints /proc/version.
+            long_up = self._in_boot > _LINES_BEFORE_BANNER or self._uptime > 1
+            return bool(self._kernel.symptoms() or (line.stamped and (long_up or self._found())))
+        return line.uptime is not None and line.uptime < self._uptime - _DISORDER
+
+
+# PART lines.stream
+# From a file's bytes to clean text, a block at a time, however it was saved or pasted.
+
+BLOCK = 1 << 20
+_OVERLAP = 256  # longer than any phrase that we look for
+_SAMPLE = 8192
+_PACKED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
+# A crash leaves one long run of NULs in a log, which is text all the same.
+_CONTROL = re.compile(r"\x00+|[\x01-\x06\x0e-\x19\x1c-\x1f]")
+_ESCAPE = re.compile(
+    r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\)|\(?[0-Z\\])"
+)
+_QUOTING = re.compile(r"^(?:> ?)++", re.MULTILINE)
+_REPLACEMENTS = (
+    ("\r\n", "\n"),
+    ("\r", "\n"),
+    ("\N{NO-BREAK SPACE}", " "),
+    *((invisible, "") for invisible in "\x00\x1a\ufeff\u200b"),
+)
+
+
+class NotText(Exception):
+    """The message completes "the file ..."."""
+
+
+def text_blocks(file: BinaryIO) -> Iterator[str]:
+    """Each ends with a line, unless the file ends otherwise or the line outgrows a block."""
+    pending = ""
+    for text in _decoded(file):
+        pending += text
+        end = max(pending.rfind("\n"), pending.rfind("\r")) + 1
+        if end:
+            yield _clean(pending[:end])
+            pending = pending[end:]
+        elif len(pending) > BLOCK:
+            yield _clean(pending)
+            pending = "..." + pending[-_OVERLAP:]  # the dots keep it from passing for a new line
+    if pending:
+        yield _clean(pending)
+
+
+def lines_with(keywords: Iterable[str], block: str) -> list[str]:
+    """The block's first and last lines, and those with a keyword. Far quicker than a regex."""
+    starts = {0, block.rstrip("\n").rfind("\n") + 1}
+    block += "\n"
+    for keyword in keywords:
+        at = block.find(keyword)
+        while at >= 0:
+            starts.add(block.rfind("\n", 0, at) + 1)
+            at = block.find(keyword, block.index("\n", at))
+    return [block[start : block.index("\n", start)] for start in sorted(starts)]
+
+
+def _decoded(file: BinaryIO) -> Iterator[str]:
+    data = file.read(BLOCK)
+    if data.startswith(_PACKED):
+        raise NotText("is compressed, or a workbook; unpack it, or save it as CSV")
+    encoding = encoding_of(data)
+    if _is_binary(data[:_SAMPLE], encoding):
+        raise NotText("is binary, not text")
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
+    while data:
+        yield decoder.decode(data)
+        data = file.read(BLOCK)
+    yield decoder.decode(b"", final=True)
+
+
+def _is_binary(sample: bytes, encoding: str) -> bool:
+    text = sample.decode(encoding, "replace")
+    oddities = len(_CONTROL.findall(text))
+    if not encoding.startswith("utf-8"):  # only there does a log have stray bytes
+        oddities += text.count("\N{REPLACEMENT CHARACTER}")
+    return oddities > 1 + len(text) / 100
+
+
+def _clean(text: str) -> str:
+    for old, new in _REPLACEMENTS:
+        if old[0] in text:
+            text = text.replace(old, new)
+    if "\x1b" in text:
+        text = _ESCAPE.sub("", text)
+    if text.startswith(">") or "\n>" in text:
+        text = _QUOTING.sub("", text)
+    return text
+
+
+# PART saved
+
+_LONGEST_REPORT = 3 * BLOCK  # eight B200s print 357 KB
 _TABLE = re.compile(r"\| NVIDIA-SMI \d")
 _NUMBERS = re.compile(r"^[^\n,;]{0,80}[,;] ?(?:\d+|\[N/A\])(?:[,;]|$)|\A\d+$", re.MULTILINE)
 
 
-def read(file: BinaryIO, columns: Sequence[str] = ()) -> Report:
+def read_saved_file(file: BinaryIO, columns: Sequence[str] = ()) -> ProbeResult:
     """Raises `stream.NotText`."""
-    head, size, log = "", 0, saved_log.SavedLog()
-    for block in stream.blocks(file):
+    head, size, log = "", 0, SavedLog()
+    for block in text_blocks(file):
         # The start tells what kind of log it is. After that, only faults matter.
-        whole = size < stream.BLOCK // 2
-        for line in block.split("\n") if whole else stream.lines_with(saved_log.KEYWORDS, block):
+        whole = size < BLOCK // 2
+        for line in block.split("\n") if whole else lines_with(KEYWORDS, block):
             log.read(line)
         head += block[: _LONGEST_REPORT - len(head)]
         size += len(block)
 
-    report, logged = nvidia.read_saved(head, Report(), columns), log.symptoms()
+    report, logged = nvidia.read_saved(head, ProbeResult(), columns), log.symptoms()
     if report is None and logged is None:
-        return Report(symptoms=(Symptom("file.unreadable", _why_unknown(head)),))
-    report = report or Report()
+        return ProbeResult(symptoms=(Symptom("file.unreadable", _why_unknown(head)),))
+    report = report or ProbeResult()
     if report.gpus and size > len(head) and logged is None:
         too_long = Symptom("smi.incomplete", "only the first 3 MB of nvidia-smi's report were read")
         report = replace(report, symptoms=(*report.symptoms, too_long))

@@ -4,10 +4,8 @@ The lab follows the clouds' documents and knows nothing of fleetwatch's own clie
 two cannot share a mistake.
 """
 
-from fleetwatch.lab.errors import LabError
 from fleetwatch.lab.gateway import Call
 from fleetwatch.lab.lab import Lab
-from fleetwatch.lab.timings import Timings
-from fleetwatch.lab.vm import Power, Vm
+from fleetwatch.lab.model import LabError, Power, Timings, Vm
 
 __all__ = ["Call", "Lab", "LabError", "Power", "Timings", "Vm"]

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fleetwatch.lab.azure.controls import AzureControls
-from fleetwatch.lab.errors import ApiError, LabError
 from fleetwatch.lab.gateway import Fault
-from fleetwatch.lab.hardware import ERRORS_ON_A_BAD_CARD, Card
-from fleetwatch.lab.vm import Vm
+from fleetwatch.lab.model import ERRORS_ON_A_BAD_CARD, ApiError, Card, LabError, Vm
 
 
 class Lab(AzureControls):

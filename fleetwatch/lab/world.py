@@ -13,10 +13,8 @@ from ipaddress import IPv4Address
 from typing import Any
 
 from fleetwatch.lab.guests import Guests
-from fleetwatch.lab.hardware import Host
-from fleetwatch.lab.tasks import Tasks
-from fleetwatch.lab.timings import Timings
-from fleetwatch.lab.vm import Cause, CloudName, Power, Vm
+from fleetwatch.lab.model import Cause, CloudName, Host, Power, Timings, Vm
+from fleetwatch.lab.util import Tasks
 
 Change = asyncio.Task[None]
 

@@ -3,9 +3,28 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fleetwatch.model.operation import Failure
+from fleetwatch.model.cloud_calls import CloudFailure
+from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.orders import Order
-from fleetwatch.model.watch import Watch
+
+# PART watch
+# When a fleet was being watched, so that "nothing happened" is said only of those times.
+
+
+@dataclass(frozen=True, slots=True)
+class ObservedPeriod:
+    """An unbroken run of listings that worked, by the wall clock. A sweep makes a short one."""
+
+    began: float
+    ended: float
+
+
+OBSERVED_PERIODS = DocumentKind(
+    "watch", ObservedPeriod, is_history=True
+)  # the latest is in the fleet's record
+
+
+# PART fleet_record
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +36,7 @@ class Storm:
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class WorkerCounts:
     """One worker, by the queue's counts."""
 
     count: float
@@ -27,9 +46,9 @@ class Tally:
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class QueueCounts:
     read_at: float = 0
-    tallies: Mapping[str, Tally] = field(default_factory=dict)  # by machine id
+    tallies: Mapping[str, WorkerCounts] = field(default_factory=dict)  # by machine id
     all_failing: bool = False
     problem: str | None = None  # why the queue could not be read
 
@@ -39,7 +58,7 @@ class FleetRecord:
     listed_at: float | None = None
     tried_at: float = 0  # the latest listing that failed
     size: int | None = None
-    failure: Failure | None = None  # of the latest listing
+    failure: CloudFailure | None = None  # of the latest listing
     repairing_since: float | None = None  # when it was first listed in repair mode
     storms: Mapping[str, Storm] = field(default_factory=dict)  # by finding code
     failed_starts: Mapping[str, float] = field(default_factory=dict)  # the latest, by size
@@ -47,8 +66,8 @@ class FleetRecord:
     manual_stops_until: float = 0  # a stop that is first seen by then waits for its record
     guesses_checked_at: float = 0  # when the records were last read for overdue questions
     silent: bool = False  # most of its running machines do not answer
-    work: Work = Work()
-    watch: Watch | None = None  # the latest
+    work: QueueCounts = QueueCounts()
+    watch: ObservedPeriod | None = None  # the latest
     order: Order | None = None  # the latest `up` or `down` for all of it
     tasks_read_at: float | None = None  # by the wall clock
     delivered: int | None = None  # the last `seq` that `on_event` has had

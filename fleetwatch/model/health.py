@@ -92,7 +92,7 @@ def most_urgent(findings: Iterable[Finding]) -> Urgency | None:
     return next((urgency for urgency in Urgency if urgency in urgencies), None)
 
 
-def worst(findings: Iterable[Finding]) -> Verdict:
+def worst_verdict(findings: Iterable[Finding]) -> Verdict:
     if not findings:
         return Verdict.HEALTHY  # the usual case, asked many times of every machine
     verdicts = (finding.verdict for finding in findings)

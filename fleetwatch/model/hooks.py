@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from fleetwatch.model.text import plain, span
+from fleetwatch.util.text import duration, plain
 
 _KEPT_OUTPUT = 2000
 
@@ -30,11 +30,11 @@ class HookResult:
     def succeeded(self) -> bool:
         return self.status == 0
 
-    def told(self, subject: str) -> str:
+    def describe(self, subject: str) -> str:
         return f"{subject} {self.summary}{': ' if self.output else ''}{self.output[-300:]}"
 
 
-def result_of(status: int | None, output: str, limit: float) -> HookResult:
+def hook_result(status: int | None, output: str, limit: float) -> HookResult:
     """No status means that it ran out of time. Redact `output` first: only its end is kept."""
-    summary = f"was ended after {span(limit)}" if status is None else f"exited {status}"
+    summary = f"was ended after {duration(limit)}" if status is None else f"exited {status}"
     return HookResult(status, summary, plain(output[-_KEPT_OUTPUT:], _KEPT_OUTPUT))

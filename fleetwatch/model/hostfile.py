@@ -3,14 +3,92 @@
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
 
-from fleetwatch.model.placeholders import private_address
-from fleetwatch.model.record import Record
+from fleetwatch.model.machine import Machine
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.util.text import plain
+
+# PART placeholders
+# What a command is told of its place in a fleet: `{rank}` and the like, and the same variables.
+
+HOSTFILE_VARIABLE = "FLEETWATCH_HOSTFILE"
+
+_ADDRESS = re.compile(r"[\w:][\w.:-]*", re.ASCII)
+_TYPED_HOST = re.compile(r"(?:[^@\s]+@)?(?:\[(.+)\](?::\d+)?|([^:]+):\d+|(.+))")
+_PLAIN_WORD = re.compile(r"[\w./:][\w./:-]*", re.ASCII)  # means the same inside any quotes
+_NAME = r"(?:head|rank|size|generation|hostfile)"
+# Left to right, so that `${size}`, `{{size}}` and `\{size}` are used up before they can match.
+_TOKEN = re.compile(
+    rf"\\?\$\{{|\{{\{{{_NAME}\}}\}}|\\[^']|\{{(?P<name>{_NAME})\}}|(?P<quote>\\?'|\")", re.DOTALL
+)
 
 
-class Format(StrEnum):
+@dataclass(frozen=True, slots=True)
+class Placeholders:
+    """Raises ValueError for a head that is no address: it comes from a cloud."""
+
+    head: str
+    rank: int
+    size: int
+    generation: int = 0
+    # Its path on the guest. None: only the guest knows it, and exports HOSTFILE_VARIABLE itself.
+    hostfile: str | None = None
+
+    def __post_init__(self) -> None:
+        if not _ADDRESS.fullmatch(self.head):
+            raise ValueError(f'"{plain(self.head, 60)}" is not an address')
+
+    @property
+    def variables(self) -> dict[str, str]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {_variable(name): str(value) for name, value in values.items() if value is not None}
+
+    def expand(self, command: str) -> str:
+        """For a shell that has `variables` too: a value that is no plain word is read from them."""
+        quote = ""
+
+        def replace(token: re.Match[str]) -> str:
+            nonlocal quote
+            if mark := token["quote"]:
+                quote = _after(mark, quote)
+            if not (name := token["name"]):
+                return token[0]
+            value = getattr(self, name)
+            if value is not None and _PLAIN_WORD.fullmatch(str(value)):
+                return str(value)
+            return f'{quote}"${{{_variable(name)}}}"{quote}'
+
+        return _TOKEN.sub(replace, command)
+
+
+def named_in(command: str) -> set[str]:
+    return {token["name"] for token in _TOKEN.finditer(command) if token["name"]}
+
+
+def private_address(machine: Machine) -> str | None:
+    """As its peers reach it: without the user and port that a static host may be typed with."""
+    typed = _TYPED_HOST.fullmatch(machine.private_address or "")
+    address = typed and (typed[1] or typed[2] or typed[3])
+    return address if address and _ADDRESS.fullmatch(address) else None
+
+
+def _variable(name: str) -> str:
+    return f"FLEETWATCH_{name.upper()}"
+
+
+def _after(mark: str, quote: str) -> str:
+    """The quote that is open after this mark. Within single quotes, a backslash escapes nothing."""
+    if quote:
+        return "" if mark.endswith(quote) else quote
+    return "" if mark.startswith("\\") else mark
+
+
+# PART hostfile
+
+
+class HostfileFormat(StrEnum):
     PLAIN = "plain"
     OPENMPI = "openmpi"
     MPICH = "mpich"
@@ -20,15 +98,15 @@ class Format(StrEnum):
 
 
 _SLOTS = {
-    Format.OPENMPI: " slots={}",
-    Format.MPICH: ":{}",
-    Format.MSMPI: " {}",
-    Format.DEEPSPEED: " slots={}",
+    HostfileFormat.OPENMPI: " slots={}",
+    HostfileFormat.MPICH: ":{}",
+    HostfileFormat.MSMPI: " {}",
+    HostfileFormat.DEEPSPEED: " slots={}",
 }
 
 
 @dataclass(frozen=True, slots=True)
-class Host:
+class HostfileEntry:
     address: str
     slots: int | None = None  # None: the launcher's own default
     # Of our own SSH login, which only Ansible's inventory can hold.
@@ -36,20 +114,28 @@ class Host:
     port: int | None = None
 
 
-def host_of(record: Record, slots: int | None = None) -> Host | None:
+def host_of(record: MachineRecord, slots: int | None = None) -> HostfileEntry | None:
     """With a slot for each GPU seen, unless told otherwise. None: it has no private address."""
     address = private_address(record.machine)
     gpus = len(record.cards) or record.most_gpus
-    return Host(address, slots or gpus or None) if address else None
+    return HostfileEntry(address, slots or gpus or None) if address else None
 
 
-def render(hosts: Sequence[Host], form: Format = Format.PLAIN, group: str = "fleet") -> str:
+def render(
+    hosts: Sequence[HostfileEntry],
+    form: HostfileFormat = HostfileFormat.PLAIN,
+    group: str = "fleet",
+) -> str:
     """In the order given: a launcher takes the first for its head. `group` is for Ansible."""
-    lines = _inventory(hosts, group) if form is Format.ANSIBLE else (_line(h, form) for h in hosts)
+    lines = (
+        _inventory(hosts, group)
+        if form is HostfileFormat.ANSIBLE
+        else (_line(h, form) for h in hosts)
+    )
     return "".join(f"{line}\n" for line in lines)
 
 
-def in_order(records: Iterable[Record]) -> list[Record]:
+def in_order(records: Iterable[MachineRecord]) -> list[MachineRecord]:
     """By name as people count, so node2 comes before node10, and the same every time."""
     return sorted(records, key=lambda each: (natural_key(each.machine.name), each.machine.id))
 
@@ -59,12 +145,12 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def _line(host: Host, form: Format) -> str:
-    slots = host.slots or (1 if form is Format.DEEPSPEED else None)  # it has no default
+def _line(host: HostfileEntry, form: HostfileFormat) -> str:
+    slots = host.slots or (1 if form is HostfileFormat.DEEPSPEED else None)  # it has no default
     return host.address + (_SLOTS[form].format(slots) if slots and form in _SLOTS else "")
 
 
-def _inventory(hosts: Sequence[Host], group: str) -> list[str]:
+def _inventory(hosts: Sequence[HostfileEntry], group: str) -> list[str]:
     lines = ["[" + re.sub(r"\W|^(?=\d)", "_", group, flags=re.ASCII) + "]"]
     addresses = [host.address for host in hosts]
     for rank, host in enumerate(hosts):

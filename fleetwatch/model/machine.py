@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from fleetwatch.model.cloud_events import Actor, CloudEventKind
 from fleetwatch.model.health import Symptom
-from fleetwatch.model.trace import Actor, Happening
 
 
 class Power(StrEnum):
@@ -73,7 +73,9 @@ class Machine:
     can_at_a_loss: frozenset[Action] = frozenset()
     owner: str = ""  # the service that restarts or replaces it: "the Auto Scaling group web"
     symptoms: tuple[Symptom, ...] = ()  # the cloud's own findings, worded alike in every read
-    undergoing: Happening | None = None  # the cloud shows it being rebooted or reimaged just now
+    undergoing: CloudEventKind | None = (
+        None  # the cloud shows it being rebooted or reimaged just now
+    )
     undergoing_since: float | None = None  # a wall time, only ever logged: no skew is taken off
     disk: str = ""  # the identity of its OS disk, where the cloud gives one
     skew: float = 0  # what has been taken off the cloud's times, to put them on our clock

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fleetwatch.model.hostfile import natural_key
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.text import and_more, plain
+from fleetwatch.util.text import and_more, plain
 
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)")
 _LONGEST_NAME, _HEAD, _TAIL = 25, 14, 8
@@ -14,20 +14,20 @@ _MOST_IN_RANGES = 5000  # more seldom fit, and are slow to try
 GAP = "..."
 
 
-def labels(machines: Sequence[Machine]) -> dict[str, str]:
+def display_names(machines: Sequence[Machine]) -> dict[str, str]:
     """What to call each, by id: its name or, where others share that, its id."""
     uses = Counter(machine.name for machine in machines)
     return {each.id: plain(each.name if uses[each.name] == 1 else each.id) for each in machines}
 
 
-def named(machines: Sequence[Machine]) -> str:
+def describe_machines(machines: Sequence[Machine]) -> str:
     """Their names as ranges, cut short if they are many."""
-    names = ranges(labels(machines).values())
+    names = as_ranges(display_names(machines).values())
     short = plain(names, 120)
     return short if short == names else f"{short} ({len(machines):,} in all)"
 
 
-def ranges(names: Iterable[str]) -> str:
+def as_ranges(names: Iterable[str]) -> str:
     """For example, "head, node[01-16,20]"."""
     families: dict[tuple[str, str], list[str]] = {}
     for name in sorted(set(names), key=natural_key):
@@ -60,9 +60,9 @@ def short_names(full: Iterable[str]) -> dict[str, str]:
     return {name: plain(short if uses[short] == 1 else name, 100) for name, short in cut.items()}
 
 
-def fitted(full: Sequence[str], width: int) -> str:
+def fit_names(full: Sequence[str], width: int) -> str:
     """As ranges if those fit, or else the first few."""
-    if len(full) <= _MOST_IN_RANGES and len(said := ranges(full)) <= width:
+    if len(full) <= _MOST_IN_RANGES and len(said := as_ranges(full)) <= width:
         return plain(said, width)
     first = list(short_names(full[:8]).values())
     while len(first) > 1 and len(", ".join(first)) + len(" and 10,000 more") > width:

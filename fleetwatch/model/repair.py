@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.health import Evidence, Urgency
 from fleetwatch.model.machine import Action
-from fleetwatch.model.operation import Failure
 from fleetwatch.model.orders import Order
 
 OVERDUE = "Overdue"  # the code of a call that has passed its deadline
@@ -23,9 +23,9 @@ class Remedy(StrEnum):
     DOWN = "down"
 
     @property
-    def is_cure(self) -> bool:
+    def is_repair_attempt(self) -> bool:
         """Whether it is a try at a fault, and so counts against the machine's budget."""
-        return Step.VERIFY in STEPS[self] or self is Remedy.REPLACE
+        return RepairStep.VERIFY in STEPS[self] or self is Remedy.REPLACE
 
     @property
     def is_limited(self) -> bool:
@@ -37,7 +37,7 @@ class Remedy(StrEnum):
         return [step.action for step in STEPS[self] if step.action]
 
 
-class Step(StrEnum):
+class RepairStep(StrEnum):
     DRAIN = "drain"
     STOP = "stop"
     START = "start"
@@ -48,22 +48,22 @@ class Step(StrEnum):
 
     @property
     def action(self) -> Action | None:
-        return None if self in (Step.DRAIN, Step.VERIFY) else Action(self.value)
+        return None if self in (RepairStep.DRAIN, RepairStep.VERIFY) else Action(self.value)
 
 
-STEPS: Mapping[Remedy, tuple[Step, ...]] = {
-    Remedy.START: (Step.START,),
-    Remedy.REBOOT: (Step.DRAIN, Step.REBOOT, Step.VERIFY),
-    Remedy.MOVE: (Step.DRAIN, Step.STOP, Step.START, Step.VERIFY),
-    Remedy.REDEPLOY: (Step.DRAIN, Step.REDEPLOY, Step.VERIFY),
-    Remedy.REPLACE: (Step.DRAIN, Step.REPLACE),  # its vacancy follows up the successor
-    Remedy.PARK: (Step.DRAIN, Step.STOP),
-    Remedy.RESUME: (Step.START, Step.VERIFY),
-    Remedy.DOWN: (Step.DRAIN, Step.STOP),
+STEPS: Mapping[Remedy, tuple[RepairStep, ...]] = {
+    Remedy.START: (RepairStep.START,),
+    Remedy.REBOOT: (RepairStep.DRAIN, RepairStep.REBOOT, RepairStep.VERIFY),
+    Remedy.MOVE: (RepairStep.DRAIN, RepairStep.STOP, RepairStep.START, RepairStep.VERIFY),
+    Remedy.REDEPLOY: (RepairStep.DRAIN, RepairStep.REDEPLOY, RepairStep.VERIFY),
+    Remedy.REPLACE: (RepairStep.DRAIN, RepairStep.REPLACE),  # its vacancy follows up the successor
+    Remedy.PARK: (RepairStep.DRAIN, RepairStep.STOP),
+    Remedy.RESUME: (RepairStep.START, RepairStep.VERIFY),
+    Remedy.DOWN: (RepairStep.DRAIN, RepairStep.STOP),
 }
 
 
-class Call(StrEnum):
+class CallState(StrEnum):
     """Where the step's latest call stands."""
 
     NONE = "none"  # not made, or known to have done nothing
@@ -71,7 +71,7 @@ class Call(StrEnum):
     ACCEPTED = "accepted"
 
 
-class Ending(StrEnum):
+class RepairEnding(StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -104,15 +104,15 @@ class Repair:
     began: float
     boot_id: str | None  # the boot that was condemned
     cards: tuple[Card, ...]  # and its cards, to tell whether the hardware changes
-    step: Step
+    step: RepairStep
     step_began: float
     codes: tuple[str, ...] = ()  # of every fault that it is to cure
     suspects: tuple[str, ...] = ()  # identities of the cards at fault
-    call: Call = Call.NONE
+    call: CallState = CallState.NONE
     called_at: float = 0
     token: str | None = None  # while the cloud is still carrying the call out
     tries: int = 0
-    failure: Failure | None = None  # this step's latest
+    failure: CloudFailure | None = None  # this step's latest
     retry_at: float = 0
     started_at: float | None = None  # of the boot at fault, if its cloud says
     spoiled_work: bool = False  # when it began, the machine had a first-hand `now` fault
@@ -126,21 +126,21 @@ class Repair:
     @property
     def has_touched(self) -> bool:
         """Whether any call of it may have reached the cloud."""
-        if self.step is Step.DRAIN:
+        if self.step is RepairStep.DRAIN:
             return False
         return self.tries > 0 or self.step.action is not self.need.remedy.actions[0]
 
     @property
     def has_moved(self) -> bool:
         """Whether we have seen the machine off, so that any boot from here on is a new one."""
-        starts = Step.START in STEPS[self.need.remedy]
-        return starts and self.step in (Step.START, Step.VERIFY)
+        starts = RepairStep.START in STEPS[self.need.remedy]
+        return starts and self.step in (RepairStep.START, RepairStep.VERIFY)
 
     @property
     def owes_start(self) -> bool:
         stops_for_a_while = self.need.remedy in (Remedy.MOVE, Remedy.PARK)
         resumes = self.need.remedy is Remedy.RESUME
-        return self.step is not Step.VERIFY and (
+        return self.step is not RepairStep.VERIFY and (
             resumes or (stops_for_a_while and self.has_touched)
         )
 
@@ -152,7 +152,7 @@ class Attempt:
     remedy: Remedy
     code: str
     began: float
-    ending: Ending
+    ending: RepairEnding
     same_hardware: bool = False
     ended: float = 0
     could_work: bool = False  # for all we knew, when it began
@@ -162,6 +162,6 @@ class Attempt:
 class Refusal:
     """The cloud turned down a repair's first call, so the machine was never touched."""
 
-    failure: Failure
+    failure: CloudFailure
     times: int
     retry_at: float

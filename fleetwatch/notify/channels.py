@@ -1,22 +1,165 @@
 """The [[notify]] tables as places to send to, each under a name that gives no secret away."""
 
 import asyncio
+import logging
 import os
 import re
+import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
 from urllib.parse import urlsplit
 from uuid import uuid4
 
-from fleetwatch.config.notify import Notify, check_url
+from fleetwatch import __version__
+from fleetwatch.config.notify import NotifySettings, check_url
 from fleetwatch.config.settings import Config
-from fleetwatch.model.event import timestamp
-from fleetwatch.model.mailbox import Bundle, Message
-from fleetwatch.notify import http, relay
-from fleetwatch.notify import message as wording
-from fleetwatch.notify.http import Undelivered
-from fleetwatch.util.decoding import decode
+from fleetwatch.model.events import timestamp
+from fleetwatch.model.notifications import Digest, Message
+from fleetwatch.notify import messages
+from fleetwatch.util.aio import DaemonThreads
+from fleetwatch.util.backoff import parse_retry_after
+from fleetwatch.util.text import decode
+
+# PART http
+# One request to a secret URL. A library's errors quote the URL, so none of their text is kept.
+
+_HTTP_TIMEOUT = 10.0
+_LONGEST_RETRY_AFTER = 3600
+
+
+@dataclass(frozen=True, slots=True)
+class Undelivered:
+    problem: str
+    retry_after: float = 0
+
+
+async def http_request(
+    url: str, body: dict[str, Any] | None = None, seconds: float = _HTTP_TIMEOUT
+) -> Undelivered | None:
+    """POST the body, or GET if there is none. No redirect is followed, and no reply is read."""
+    import aiohttp  # a tenth of the start-up of a sweep that has nothing to send
+
+    headers = {"User-Agent": f"fleetwatch/{__version__}"}
+    if body:
+        headers["Idempotency-Key"] = body["id"]
+    limit = aiohttp.ClientTimeout(total=seconds)
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=limit, trust_env=True, headers=headers) as session,
+            session.request(
+                "POST" if body else "GET", url, json=body, allow_redirects=False
+            ) as reply,
+        ):
+            if 200 <= reply.status < 300:
+                return None
+            wait = parse_retry_after(reply.headers.get("Retry-After")) or 0
+            return Undelivered(_describe_status(reply.status), min(wait, _LONGEST_RETRY_AFTER))
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        return Undelivered(_describe_error(error, seconds))
+
+
+def _describe_status(status: int) -> str:
+    if 300 <= status < 400:
+        return f"it answered {status}, a redirect, which is never followed; use the final URL"
+    if status in (401, 403, 404, 410):
+        return f"it answered {status}; check the URL, which may have been revoked"
+    return f"it answered {status}"
+
+
+def _describe_error(error: Exception, seconds: float) -> str:
+    import aiohttp
+
+    match error:
+        case TimeoutError():
+            return f"it did not answer in {seconds:g} s"
+        case aiohttp.ClientConnectorCertificateError():
+            return "its certificate is not trusted; for a private authority, set SSL_CERT_FILE"
+        case aiohttp.ClientSSLError():
+            return "TLS failed; check that it serves https on that port"
+        case OSError(errno=int(number)) if number > 0:
+            return f"it cannot be reached: {os.strerror(number)}"
+        case aiohttp.ClientConnectorError():
+            return "its host cannot be found or reached; check the URL and DNS"
+        case ValueError():
+            return "its URL is malformed; check it"
+    return f"the exchange broke off ({type(error).__name__})"
+
+
+# PART relay
+# Send through Apprise, which blocks, and so gets a thread that nothing has to wait for.
+
+_APPRISE_TIMEOUT = 20.0
+APPRISE_MISSING = "it needs Apprise 2.4 or later; run: pip install --upgrade 'fleetwatch[apprise]'"
+_UNKNOWN = "Apprise does not understand its URL; compare it with Apprise's page for the service"
+_REFUSED = "it could not be reached, or refused the message; `apprise -vv -b test URL` says more"
+_STATUS = re.compile(r"\berror=([3-5]\d\d)\b")
+_LOADING = threading.Lock()
+
+
+def has_apprise() -> bool:
+    return find_spec("apprise") is not None
+
+
+async def send_by_apprise(
+    url: str, message: Message, seconds: float = _APPRISE_TIMEOUT
+) -> Undelivered | None:
+    try:
+        async with asyncio.timeout(seconds):
+            problem = await DaemonThreads("apprise", 1).run(lambda: _call_apprise(url, message))
+    except TimeoutError:
+        problem = f"it did not answer in {seconds:g} s"
+    return Undelivered(problem) if problem else None
+
+
+def apprise_plugin(url: str) -> Any:
+    """Apprise's plugin for the URL, or None."""
+    with _LOADING:
+        import apprise
+
+        # Its log quotes URLs and payloads.
+        logging.getLogger("apprise").propagate = False
+        asset = apprise.AppriseAsset(async_mode=False, image_url_mask="", image_url_logo="")
+        asset.app_id = asset.app_desc = "fleetwatch"
+        plugin = apprise.Apprise.instantiate(url, asset=asset)
+    if plugin is not None:
+        if not hasattr(plugin, "redirects"):
+            raise ImportError("too old to refuse a redirect")
+        plugin.redirects = False
+    return plugin
+
+
+def _call_apprise(url: str, message: Message) -> str | None:
+    said: list[str] = []
+    try:
+        if (plugin := apprise_plugin(url)) is None:
+            return _UNKNOWN
+        import apprise
+
+        if getattr(plugin, "dedup", True) is None:
+            plugin.dedup = message.id  # a repeat then opens no second incident
+        title, room = messages.message_title(message), plugin.body_maxlen
+        kinds = apprise.NotifyType
+        sent = apprise.Apprise(plugin, asset=plugin.asset).notify(
+            messages.message_text(message, room - len(title) - 4),  # some services join the two
+            title,
+            kinds.FAILURE if messages.needs_attention(message) else kinds.INFO,
+            body_format=apprise.NotifyFormat.TEXT,
+            log_callback=lambda entry, _: said.append(entry.message),
+        )
+    except ImportError:
+        return APPRISE_MISSING
+    except Exception as error:  # of any of a hundred plugins, and its text may hold the URL
+        return f"Apprise failed with {type(error).__name__}"
+    if sent:
+        return None
+    status = _STATUS.search(" ".join(said))
+    return _describe_status(int(status[1])) if status else _REFUSED
+
+
+# PART channels
 
 # https URLs that want their own service's body, by host.
 _NATIVE = {
@@ -34,7 +177,7 @@ class NoUrl(Exception):
 @dataclass(frozen=True, slots=True)
 class Channel:
     name: str
-    settings: Notify
+    settings: NotifySettings
 
     def url(self) -> str:
         """Read anew each time, so that a rotated secret needs no restart."""
@@ -59,7 +202,7 @@ class Channel:
             raise NoUrl(f"what {place} holds {error}") from None
 
     @property
-    def pages(self) -> bool:
+    def is_pager(self) -> bool:
         """Whether any message opens an incident."""
         try:
             return service_of(self.url()) in _PAGERS
@@ -72,10 +215,10 @@ class Channel:
     def flaw(self) -> str | None:
         """What can be seen to be wrong without sending."""
         try:
-            lacks_apprise = service_of(self.url()) != "webhook" and not relay.is_installed()
+            lacks_apprise = service_of(self.url()) != "webhook" and not has_apprise()
         except NoUrl as error:
             return str(error)
-        return relay.MISSING if lacks_apprise else None
+        return APPRISE_MISSING if lacks_apprise else None
 
     async def send(self, message: Message, seconds: float | None = None) -> Undelivered | None:
         try:
@@ -83,8 +226,8 @@ class Channel:
         except NoUrl as error:
             return Undelivered(str(error))
         if service_of(url) == "webhook":
-            return await http.request(url, wording.body(message), seconds or http.TIME_LIMIT)
-        return await relay.send(url, message, seconds or relay.TIME_LIMIT)
+            return await http_request(url, messages.webhook_body(message), seconds or _HTTP_TIMEOUT)
+        return await send_by_apprise(url, message, seconds or _APPRISE_TIMEOUT)
 
 
 def service_of(url: str) -> str:
@@ -95,7 +238,7 @@ def service_of(url: str) -> str:
     return next((name for name, hosts in _NATIVE.items() if hosts.fullmatch(host)), "webhook")
 
 
-def configured(config: Config) -> list[Channel]:
+def configured_channels(config: Config) -> list[Channel]:
     seen: Counter[str] = Counter()
     channels = []
     for settings in config.notify:
@@ -110,8 +253,8 @@ async def send_test(config: Config) -> list[tuple[str, str | None]]:
     """Each channel's name, and its problem if it has one."""
     now = timestamp(time.time())
     event = {"event": "test", "ts": now, "text": "This is a test. Nothing needs attention."}
-    message = Message(str(uuid4()), now, None, Bundle({"test": 1}, (event,)))
-    channels = configured(config)
+    message = Message(str(uuid4()), now, None, Digest({"test": 1}, (event,)))
+    channels = configured_channels(config)
     failures = await asyncio.gather(*(channel.send(message) for channel in channels))
     return [
         (channel.name, failure.problem if failure else None)
@@ -119,7 +262,7 @@ async def send_test(config: Config) -> list[tuple[str, str | None]]:
     ]
 
 
-def _name(settings: Notify) -> str:
+def _name(settings: NotifySettings) -> str:
     if settings.name:
         return settings.name
     if settings.url is None:

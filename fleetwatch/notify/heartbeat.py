@@ -4,25 +4,25 @@ import os
 
 from fleetwatch.config.notify import check_url
 from fleetwatch.config.settings import Config
-from fleetwatch.notify import http
+from fleetwatch.notify import channels
 from fleetwatch.util.log import log
 
-VARIABLE = "FLEETWATCH_HEARTBEAT_URL"
+URL_VARIABLE = "FLEETWATCH_HEARTBEAT_URL"
 _TIME_LIMIT = 5.0
 
 
 class Heartbeat:
     def __init__(self, config: Config) -> None:
-        self.url = config.heartbeat_url or os.environ.get(VARIABLE, "").strip()
+        self.url = config.heartbeat_url or os.environ.get(URL_VARIABLE, "").strip()
         self._is_failing = False
 
     async def ping(self) -> None:
         if not self.url:
             return
         try:
-            failure = await http.request(check_url(self.url), seconds=_TIME_LIMIT)
+            failure = await channels.http_request(check_url(self.url), seconds=_TIME_LIMIT)
         except ValueError as error:
-            failure = http.Undelivered(f"it {error}")
+            failure = channels.Undelivered(f"it {error}")
         if failure and not self._is_failing:
             log.warning("the heartbeat URL cannot be pinged: %s", failure.problem)
         elif self._is_failing and not failure:

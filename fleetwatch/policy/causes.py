@@ -4,118 +4,167 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.event import Change, Event, timestamp
-from fleetwatch.model.machine import StopCause, StopRecord
+from fleetwatch.model.cloud_events import (
+    UNEXPLAINED_INTERRUPTIONS,
+    Actor,
+    CloudEvent,
+    CloudEventKind,
+    InterruptionSign,
+    UnexplainedInterruption,
+    interruption_key,
+)
+from fleetwatch.model.events import INTERRUPTIONS, Change, Event, timestamp
+from fleetwatch.model.machine import Action, StopCause, StopRecord
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.question import Question, Sign
-from fleetwatch.model.record import Record
-from fleetwatch.model.trace import Actor, Happening, Trace
-from fleetwatch.model.vacancy import Loss
-from fleetwatch.policy import manual_stops, plan
-from fleetwatch.policy.reprovision import NEW_KEY_DUE
+from fleetwatch.model.repair import CallState, RepairStep
+from fleetwatch.model.vacancies import VacancyCause
+from fleetwatch.policy import evictions, plan
+from fleetwatch.policy.plan import RESTART_ALWAYS
+from fleetwatch.policy.reprovision import CLOCKS_DIFFER, NEW_HOST_KEY_WINDOW
+
+# PART causes
 
 _GIVE_UP = 24 * 3600  # on records that cannot be read, and on a guess
 _LONGEST_PAUSE = 30 * 60  # between reads for a guess
-SLACK = 60  # a deed can be dated a little before its effect, and clocks differ
+CLOUD_EVENT_SLACK = 60  # a deed can be dated a little before its effect, and clocks differ
 
-_NEW_HOST = (Happening.MOVED, Happening.HOST_FAILED)
-_NEW_BOOT = (Happening.EVICTED, Happening.STOPPED, Happening.REBOOTED, Happening.REIMAGED)
-_EXPLAINS: Mapping[Sign, tuple[Happening, ...]] = {
-    Sign.OFF: (Happening.EVICTED, Happening.STOPPED),
-    Sign.GONE: (Happening.EVICTED, Happening.DELETED),
-    Sign.BOOT: (*_NEW_BOOT, *_NEW_HOST),
-    Sign.DISK: (Happening.REIMAGED,),
-    Sign.HOST_KEY: (Happening.REIMAGED,),
+_NEW_HOST = (CloudEventKind.MOVED, CloudEventKind.HOST_FAILED)
+_NEW_BOOT = (
+    CloudEventKind.EVICTED,
+    CloudEventKind.STOPPED,
+    CloudEventKind.REBOOTED,
+    CloudEventKind.REIMAGED,
+)
+_EXPLAINS: Mapping[InterruptionSign, tuple[CloudEventKind, ...]] = {
+    InterruptionSign.OFF: (CloudEventKind.EVICTED, CloudEventKind.STOPPED),
+    InterruptionSign.GONE: (CloudEventKind.EVICTED, CloudEventKind.DELETED),
+    InterruptionSign.BOOT: (*_NEW_BOOT, *_NEW_HOST),
+    InterruptionSign.DISK: (CloudEventKind.REIMAGED,),
+    InterruptionSign.HOST_KEY: (CloudEventKind.REIMAGED,),
 }
 SOMEBODY = (Actor.PERSON, Actor.CALLER)
 
 
-def find(question: Question, traces: Sequence[Trace], record: Record | None) -> Trace | None:
+def find_cause(
+    question: UnexplainedInterruption,
+    cloud_events: Sequence[CloudEvent],
+    record: MachineRecord | None,
+) -> CloudEvent | None:
     """`traces` are the machine's own, oldest first."""
     if question.is_recheck:
-        return _stop_after_unseen_start(question, traces)
-    earliest = max(question.after - SLACK, question.not_before)
+        return _stop_after_unseen_start(question, cloud_events)
+    earliest = max(question.after - CLOUD_EVENT_SLACK, question.not_before)
     fits = [
         trace
-        for trace in traces
-        if earliest <= trace.at <= question.noticed + SLACK and _explains(trace, question, record)
+        for trace in cloud_events
+        if earliest <= trace.at <= question.noticed + CLOUD_EVENT_SLACK
+        and _explains(trace, question, record)
     ]
     inside = [trace for trace in fits if question.after <= trace.at <= question.noticed]
-    if not inside and question.sign is not Sign.GONE:
+    if not inside and question.sign is not InterruptionSign.GONE:
         # Just outside the window, a deed may belong to the boot before, or the one after.
-        starts = [trace.at for trace in traces if trace.what is Happening.STARTED]
+        starts = [trace.at for trace in cloud_events if trace.what is CloudEventKind.STARTED]
         fits = [trace for trace in fits if not any(_parts(at, trace, question) for at in starts)]
     candidates = inside or fits
     # The platform's eviction can also be logged as a plain stop or deletion.
-    telling = [trace for trace in candidates if trace.what is Happening.EVICTED] or candidates
+    telling = [trace for trace in candidates if trace.what is CloudEventKind.EVICTED] or candidates
     return telling[-1] if telling else None
 
 
-def _stop_after_unseen_start(question: Question, traces: Sequence[Trace]) -> Trace | None:
-    inside = [trace for trace in traces if question.after <= trace.at <= question.noticed]
-    starts = (trace.at for trace in inside if trace.what is Happening.STARTED)
+def _stop_after_unseen_start(
+    question: UnexplainedInterruption, cloud_events: Sequence[CloudEvent]
+) -> CloudEvent | None:
+    inside = [trace for trace in cloud_events if question.after <= trace.at <= question.noticed]
+    starts = (trace.at for trace in inside if trace.what is CloudEventKind.STARTED)
     started_at = min(starts, default=question.noticed)
-    later = [it for it in inside if it.at > started_at and it.what in _EXPLAINS[Sign.OFF]]
+    later = [
+        it for it in inside if it.at > started_at and it.what in _EXPLAINS[InterruptionSign.OFF]
+    ]
     return later[-1] if later and is_persons_stop(question, later[-1]) else None
 
 
-def _explains(trace: Trace, question: Question, record: Record | None) -> bool:
+def _explains(
+    trace: CloudEvent, question: UnexplainedInterruption, record: MachineRecord | None
+) -> bool:
     sign, what = question.sign, trace.what
-    if what is Happening.HOST_FAILED and trace.actor is Actor.UNKNOWN:
+    if what is CloudEventKind.HOST_FAILED and trace.actor is Actor.UNKNOWN:
         return False  # Batch calls a node unusable for many reasons, and often after its restart
-    if sign is Sign.HOST_KEY:
+    if sign is InterruptionSign.HOST_KEY:
         # Even a redeploy of our own, if no process was there to meet the new key in time.
         loses_disk = record is not None and record.machine.ephemeral and what in _NEW_HOST
         return loses_disk or what in _EXPLAINS[sign]
     if question.was_halted and trace.actor is Actor.GUEST:
         return False
-    if sign is Sign.GONE and what is Happening.EVICTED and question.outlives_eviction:
+    if (
+        sign is InterruptionSign.GONE
+        and what is CloudEventKind.EVICTED
+        and question.outlives_eviction
+    ):
         return False
     return what in _EXPLAINS[sign] and trace.actor is not Actor.FLEETWATCH
 
 
-def _parts(start: float, trace: Trace, question: Question) -> bool:
+def _parts(start: float, trace: CloudEvent, question: UnexplainedInterruption) -> bool:
     return trace.at < start <= question.after or question.noticed <= start < trace.at
 
 
-def is_overdue(question: Question, now: float, *, readable: bool, patience: float) -> bool:
-    return now >= question.opened + (patience if readable else _GIVE_UP)
+def is_overdue(
+    question: UnexplainedInterruption, now: float, *, readable: bool, timeout: float
+) -> bool:
+    return now >= question.opened + (timeout if readable else _GIVE_UP)
 
 
-def may_yet_be_named(question: Question, trace: Trace) -> bool:
+def may_yet_name_caller(question: UnexplainedInterruption, trace: CloudEvent) -> bool:
     """Resource Health names no caller. Where it may be us, the Activity Log will tell."""
-    return question.sign is Sign.OFF and question.may_be_ours and trace.actor is Actor.CALLER
+    return (
+        question.sign is InterruptionSign.OFF
+        and question.may_be_ours
+        and trace.actor is Actor.CALLER
+    )
 
 
-def is_guess(question: Question, record: Record | None, fleet: Fleet, now: float) -> bool:
+def may_undo_a_guess(
+    question: UnexplainedInterruption, record: MachineRecord | None, fleet: Fleet, now: float
+) -> bool:
     """Whether a late answer could still undo a start, made or yet to be made, that had none."""
-    if record is None or record.departed or not fleet.has_records:
+    if record is None or record.departed or not fleet.has_audit_log:
         return False
-    if question.sign is not Sign.OFF or question.is_recheck or now >= question.opened + _GIVE_UP:
+    if (
+        question.sign is not InterruptionSign.OFF
+        or question.is_recheck
+        or now >= question.opened + _GIVE_UP
+    ):
         return False
     if record.outage and record.outage.since == question.opened:
-        need = plan.restart(record, fleet)
+        need = plan.need_to_restart(record, fleet)
         return need is not None and need.code == plan.PROBABLY_EVICTED
     return question.undone and not _is_vouched_for(question, record)
 
 
-def guesses_are_due(overdue: Collection[Question], checked_at: float, now: float) -> bool:
+def guesses_are_due(
+    overdue: Collection[UnexplainedInterruption], checked_at: float, now: float
+) -> bool:
     """The older the guesses, the less often the records are read for them."""
     age = now - max(question.opened for question in overdue)
     return now >= checked_at + min(age / 8, _LONGEST_PAUSE)
 
 
-def is_persons_stop(question: Question, trace: Trace) -> bool:
-    by_person = manual_stops.is_persons(trace.actor, may_be_ours=question.may_be_ours)
-    return question.sign is Sign.OFF and trace.what is Happening.STOPPED and by_person
+def is_persons_stop(question: UnexplainedInterruption, trace: CloudEvent) -> bool:
+    by_person = evictions.is_by_person(trace.actor, may_be_ours=question.may_be_ours)
+    return (
+        question.sign is InterruptionSign.OFF and trace.what is CloudEventKind.STOPPED and by_person
+    )
 
 
-def _is_vouched_for(question: Question, record: Record) -> bool:
+def _is_vouched_for(question: UnexplainedInterruption, record: MachineRecord) -> bool:
     """A record that was made anew since has forgotten who started the machine."""
     return record.vouched_at >= question.opened or record.adopted_at > question.opened
 
 
-def explained(question: Question, trace: Trace | None, fleet: str, cloud: str) -> Event:
+def explained_event(
+    question: UnexplainedInterruption, trace: CloudEvent | None, fleet: str, cloud: str
+) -> Event:
     evidence: dict[str, object] = {"sign": question.sign, "noticed": timestamp(question.noticed)}
     if trace:
         evidence |= {"at": timestamp(trace.at), "by": trace.actor, "source": trace.source}
@@ -132,36 +181,178 @@ def explained(question: Question, trace: Trace | None, fleet: str, cloud: str) -
     )
 
 
-def consequence(
-    change: Change, question: Question, trace: Trace, traces: Sequence[Trace], at: Moment
+def apply_cause(
+    change: Change,
+    question: UnexplainedInterruption,
+    trace: CloudEvent,
+    cloud_events: Sequence[CloudEvent],
+    at: Moment,
 ) -> Change:
     """What the answer changes for a machine that is still with us."""
     record, outage = change.record, change.record.outage
-    if question.sign is Sign.HOST_KEY:
-        return change.set(new_key_until=at.steady + NEW_KEY_DUE) if record.doubts_key else change
-    if question.sign is not Sign.OFF:
+    if question.sign is InterruptionSign.HOST_KEY:
+        return (
+            change.set(new_key_until=at.steady + NEW_HOST_KEY_WINDOW)
+            if record.doubts_key
+            else change
+        )
+    if question.sign is not InterruptionSign.OFF:
         return change
     if outage and outage.since == question.opened:
         stop = StopRecord(_cause(trace), trace.detail, trace.at - at.skew, trace.actor)
         return change.set(outage=replace(outage, stop=stop))
     wanted_on = _is_vouched_for(question, record) or any(
-        later.what is Happening.STARTED and later.actor is Actor.PERSON and later.at > trace.at
-        for later in traces
+        later.what is CloudEventKind.STARTED and later.actor is Actor.PERSON and later.at > trace.at
+        for later in cloud_events
     )
     if question.undone and is_persons_stop(question, trace) and not wanted_on and not record.down:
         return change.set(undone_stop=trace.detail)
     return change
 
 
-def loss(trace: Trace | None) -> Loss:
-    return Loss(_cause(trace).value) if trace else Loss.UNRECORDED
+def vacancy_cause(trace: CloudEvent | None) -> VacancyCause:
+    return VacancyCause(_cause(trace).value) if trace else VacancyCause.UNRECORDED
 
 
-def _cause(trace: Trace) -> StopCause:
-    if trace.what is Happening.EVICTED:
+def _cause(trace: CloudEvent) -> StopCause:
+    if trace.what is CloudEventKind.EVICTED:
         return StopCause.EVICTED
     return StopCause.PLATFORM if trace.actor is Actor.PLATFORM else StopCause.REQUESTED
 
 
-def _code(question: Question, trace: Trace) -> str:
-    return _cause(trace) if question.sign in (Sign.OFF, Sign.GONE) else trace.what
+def _code(question: UnexplainedInterruption, trace: CloudEvent) -> str:
+    return (
+        _cause(trace)
+        if question.sign in (InterruptionSign.OFF, InterruptionSign.GONE)
+        else trace.what
+    )
+
+
+# PART questions
+# Date each interruption, and keep a question open for it until its cause is known.
+
+_STOP_SHOWS_WITHIN = 5 * 60
+
+
+def track_interruptions(
+    change: Change,
+    before: MachineRecord,
+    well_at: float | None,
+    running_at: float,
+    asked: Mapping[str, UnexplainedInterruption],
+    at: Moment,
+) -> Change:
+    """`well_at` is its last good probe, and `running_at` its last direct read as running."""
+    well_at = well_at or before.well_until
+    if before.is_fit and not change.record.is_fit:
+        change = change.set(well_until=well_at)
+    if any(map(_is_mishap, change.events)):
+        change = _dated(change, before, well_at, at)
+    if change.sign:
+        change = _open(change, before, change.sign, well_at, running_at, at)
+    return _follow_outage(change, before, asked, at)
+
+
+def we_started(before: MachineRecord) -> bool:
+    """Whether a machine that has just come up did so on a call of ours that nobody ordered."""
+    repair = before.repair
+    if repair is None or repair.step is not RepairStep.START:
+        return False
+    return repair.call is not CallState.NONE and not repair.need.order
+
+
+def _is_mishap(event: Event) -> bool:
+    is_fault = event.event == "machine.verdict" and event.verdict and event.verdict.is_fault
+    return bool(is_fault) or event.event in INTERRUPTIONS
+
+
+def _dated(change: Change, before: MachineRecord, well_at: float | None, at: Moment) -> Change:
+    dates = {
+        name: moment and timestamp(at.to_wall(moment))
+        for name, moment in (("last_seen_well", well_at), ("up_since", before.up_since))
+    }
+    events = (
+        replace(event, evidence={**(event.evidence or {}), **dates}) if _is_mishap(event) else event
+        for event in change.events
+    )
+    return replace(change, events=tuple(events))
+
+
+def _open(
+    change: Change,
+    before: MachineRecord,
+    sign: InterruptionSign,
+    well_at: float | None,
+    running_at: float,
+    at: Moment,
+) -> Change:
+    machine, outage = change.record.machine, change.record.outage
+    adopted_at = before.adopted_at or before.power_since  # the first release did not store it
+    if sign in (InterruptionSign.DISK, InterruptionSign.HOST_KEY):
+        # A disk can be swapped while it is off, so go back to the last boot that we logged in to.
+        up_since, booted_at = adopted_at, before.booted_at or 0
+    else:
+        up_since = before.up_since or adopted_at
+        came_up_at = up_since if up_since > adopted_at else 0  # even if that boot never answered
+        booted_at = max(before.booted_at or 0, before.booting_since or 0, came_up_at)
+    if (
+        sign is InterruptionSign.OFF
+    ):  # a stop that it outlived was undone by a start that we did not see
+        booted_at = max(booted_at, running_at - _STOP_SHOWS_WITHIN)
+    question = UnexplainedInterruption(
+        machine.id,
+        machine.name,
+        machine.ref.lower(),
+        sign,
+        opened=outage.since if outage and sign is InterruptionSign.OFF else at.steady,
+        after=at.to_wall(max(well_at or 0, up_since)),
+        noticed=at.wall,
+        not_before=booted_at and at.to_wall(booted_at) - CLOCKS_DIFFER,
+        may_be_ours=change.record.owed_start or evictions.may_be_ours(before),
+        outlives_eviction=Action.STOP in machine.can,
+        was_halted=sign is InterruptionSign.OFF and before.outage is not None,
+    )
+    return change.file(UNEXPLAINED_INTERRUPTIONS.put(question.key, question))
+
+
+def _follow_outage(
+    change: Change, before: MachineRecord, asked: Mapping[str, UnexplainedInterruption], at: Moment
+) -> Change:
+    outage, repair = before.outage, before.repair
+    if outage is None:
+        return change
+    question = asked.get(interruption_key(before.machine.id, InterruptionSign.OFF, outage.since))
+    if question and change.record.outage and change.record.outage.stop:
+        return change.file(UNEXPLAINED_INTERRUPTIONS.drop(question.key))
+    if (
+        change.record.outage
+        or not (repair and we_started(before))
+        or repair.need.code == RESTART_ALWAYS
+    ):
+        return change
+    if question:
+        change = change.file(
+            UNEXPLAINED_INTERRUPTIONS.put(question.key, replace(question, undone=True))
+        )
+    evicted_at = outage.cause is StopCause.EVICTED and outage.stop and outage.stop.logged_at
+    after = at.to_wall(evicted_at) if evicted_at else question and question.after
+    return _recheck(change, before, after, at) if after else change
+
+
+def _recheck(change: Change, before: MachineRecord, after: float, at: Moment) -> Change:
+    """An eviction's record can come before that of a person who has stopped the machine since."""
+    machine = before.machine
+    question = UnexplainedInterruption(
+        machine.id,
+        machine.name,
+        machine.ref.lower(),
+        InterruptionSign.OFF,
+        opened=at.steady,
+        after=after,
+        noticed=at.wall,
+        undone=True,
+        may_be_ours=evictions.may_be_ours(before),
+        overdue=True,
+        is_recheck=True,
+    )
+    return change.file(UNEXPLAINED_INTERRUPTIONS.put(question.key, question))

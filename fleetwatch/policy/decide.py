@@ -3,18 +3,18 @@
 from dataclasses import replace
 
 from fleetwatch.model.block import Block, BlockCode
-from fleetwatch.model.event import Change
+from fleetwatch.model.events import Change
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
+from fleetwatch.model.machine_record import MachineRecord, PendingReady
 from fleetwatch.model.orders import Order, OrderKind
-from fleetwatch.model.record import Record, Unready
 from fleetwatch.model.repair import Need, Remedy, Repair
-from fleetwatch.policy import calls, hooks, limit, orders, parking, plan, reprovision
+from fleetwatch.policy import guards, hooks, orders, plan, reprovision, retries
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.situation import Situation
 
 
-def decide(record: Record, situation: Situation) -> Change:
+def decide(record: MachineRecord, situation: Situation) -> Change:
     change = Change(record)
     if record.repair:
         change = repairs.advance(change, situation)
@@ -25,9 +25,9 @@ def decide(record: Record, situation: Situation) -> Change:
 
     need = None
     if not situation.orders_only:
-        if situation.fleet.mode == "repair" and not limit.hold(record, situation):
-            change = parking.review(change, situation.now)
-        need = plan.need(change.record, situation.fleet, situation.now)
+        if situation.fleet.mode == "repair" and not guards.check_hold(record, situation):
+            change = plan.review_parking(change, situation.now)
+        need = plan.find_need(change.record, situation.fleet, situation.now)
         if (
             need
             and need.remedy is not Remedy.RESUME
@@ -43,7 +43,7 @@ def decide(record: Record, situation: Situation) -> Change:
     )
 
 
-def resumed(record: Record) -> Change:
+def clear_retry_delays(record: MachineRecord) -> Change:
     """A new run tries once without delay, since its owner may just have mended the cause."""
     change, refusal = repairs.retry_now(Change(record)), record.refusal
     if refusal and not refusal.failure.retry_after:
@@ -60,25 +60,25 @@ def _obey(change: Change, order: Order, situation: Situation) -> Change:
     if settled.record.order is None and (situation.cloud_failure or not situation.fresh):
         return change  # a listing alone never ends an order
     change = settled
-    record, need = change.record, orders.need(order, change.record, situation.fleet)
+    record, need = change.record, orders.need_for(order, change.record, situation.fleet)
     power = record.machine.power
     if record.order is None or power not in (Power.RUNNING, *plan.OFF):
         return change
     if order.kind is OrderKind.DOWN and power is Power.STOPPED:
         reason = "the cloud will start it again by itself; a running fleetwatch then stops it"
         return _blocked(change, need, Block(BlockCode.COMES_BACK, reason))
-    if block := limit.forbidden(record, need, situation):
-        return orders.dropped(change, order, block.reason)
+    if block := guards.check_forbidden(record, need, situation):
+        return orders.fail(change, order, block.reason)
     return _begin(change, need, situation)
 
 
 def _begin(change: Change, need: Need, situation: Situation) -> Change:
     record, now = change.record, situation.now
-    unsurveyed = need.remedy.is_limited and not need.order and situation.surveyed_at is None
-    block = limit.on_beginning(record, need, situation)
+    unsurveyed = need.remedy.is_limited and not need.order and situation.first_round_at is None
+    block = guards.check_before_repair(record, need, situation)
     if unsurveyed and (block is None or block.code.is_queued):
         return change
-    obstacle = block or hooks.ask_consent(record, need, situation)
+    obstacle = block or hooks.check_restart_if(record, need, situation)
     if obstacle or not situation.fresh:
         return _wait(change, need, obstacle)
 
@@ -86,13 +86,13 @@ def _begin(change: Change, need: Need, situation: Situation) -> Change:
     change = repairs.begin(change, need, now, drains=drains)
     if record.idle_wait and record.idle_wait.has_worker and not record.is_drained:
         # To end its worker takes it out of work, even if other work then keeps the repair off.
-        change = change.set(unready=Unready(drained=True))
+        change = change.set(unready=PendingReady(drained=True))
     if need.order:
         change = change.set(down=False)
     elif need.remedy is Remedy.START and not plan.may_be_evicted(record):
         change = change.set(restarts=(*plan.recent_restarts(record, now), now))
     if need.order or record.refusal is None:
-        change = calls.planned(change, need, situation.fleet.mode if not need.order else "order")
+        change = retries.planned(change, need, situation.fleet.mode if not need.order else "order")
     return _intend(change, situation) if repairs.is_due(change.record, situation) else change
 
 
@@ -100,9 +100,9 @@ def _continue(change: Change, repair: Repair, situation: Situation) -> Change:
     record = change.record
     if not repairs.is_due(record, situation):
         return change.set(block=None)
-    obstacle = limit.on_continuing(record, repair.step.action, situation) or hooks.ask_consent(
-        record, repair.need, situation
-    )
+    obstacle = guards.check_before_step(
+        record, repair.step.action, situation
+    ) or hooks.check_restart_if(record, repair.need, situation)
     if obstacle or not situation.fresh:
         return _wait(change, repair.need, obstacle)
     return _intend(change, situation)
@@ -125,7 +125,7 @@ def _blocked(change: Change, need: Need, block: Block) -> Change:
     if said and said.code == block.code:
         return change
     if block.code is BlockCode.OBSERVE and not repair:
-        return calls.planned(change, need, "observe")
+        return retries.planned(change, need, "observe")
     if block.code in (BlockCode.REFUSED, BlockCode.PARKED):
         return change  # action.failed or machine.parked has said it
     return change.log(
@@ -148,9 +148,9 @@ def _intend(change: Change, situation: Situation) -> Change:
         return hooks.drain(change, ordered=repair.need.order is not None)
     # A start can be tried for hours. The log gets its changes of state, not each try.
     if not repair.unannounced and (repair.tries == 0 or action is not Action.START):
-        change = calls.started(change)
+        change = retries.started(change)
     if action is Action.REDEPLOY and change.record.machine.ephemeral:
-        change = change.set(new_key_until=now + reprovision.NEW_KEY_DUE)
+        change = change.set(new_key_until=now + reprovision.NEW_HOST_KEY_WINDOW)
     if repair.need.remedy is Remedy.DOWN:
         change = change.set(parking=None)
     return replace(change, call=action)

@@ -2,9 +2,8 @@
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict
-from fleetwatch.model.record import Record
-from fleetwatch.model.rules import RULES, rule_for
-from fleetwatch.model.rules.rule import Rule, Source
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.rules import RULES, EvidenceSource, Rule, rule_for
 
 _NO_RULE = Rule(Verdict.WARN, "")
 _SUBJECTS = ("gpu", "bus_id", "path", "unit", "part", "id", "relayed")
@@ -23,7 +22,7 @@ def rule_of(code: str) -> Rule:
 
 
 def is_first_hand(code: str) -> bool:
-    return rule_of(code).source is Source.FIRST_HAND
+    return rule_of(code).source is EvidenceSource.FIRST_HAND
 
 
 def spoils_work(fault: Finding) -> bool:
@@ -32,7 +31,7 @@ def spoils_work(fault: Finding) -> bool:
     return is_ours and fault.urgency is Urgency.NOW
 
 
-def has_work_spoiling_fault(record: Record) -> bool:
+def has_work_spoiling_fault(record: MachineRecord) -> bool:
     return any(map(spoils_work, record.faults))
 
 
@@ -41,7 +40,7 @@ def is_users_own(code: str, fleet: Fleet) -> bool:
     return code.startswith(("pattern.", "check.")) or _override(code, fleet) is not None
 
 
-def key(symptom: Symptom | Finding) -> tuple[object, ...]:
+def fault_key(symptom: Symptom | Finding) -> tuple[object, ...]:
     """What makes two sightings the same fault."""
     return symptom.code, *(symptom.evidence.get(subject) for subject in _SUBJECTS)
 

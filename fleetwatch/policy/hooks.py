@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.block import Block, BlockCode
-from fleetwatch.model.event import Change, Entry
+from fleetwatch.model.events import Change, Entry
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Power
-from fleetwatch.model.record import Consent, Record, Unready
-from fleetwatch.model.repair import Need, Remedy, Step
-from fleetwatch.policy import calls, limit, plan
+from fleetwatch.model.machine_record import MachineRecord, PendingReady, RestartCheck
+from fleetwatch.model.repair import Need, Remedy, RepairStep
+from fleetwatch.policy import guards, plan, retries
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.findings import has_work_spoiling_fault
 from fleetwatch.policy.situation import Situation
@@ -18,12 +18,12 @@ from fleetwatch.policy.situation import Situation
 _CONSENT_LASTS = 15
 
 
-def is_drained_now(record: Record) -> bool:
+def is_drained_now(record: MachineRecord) -> bool:
     unready = record.unready
     return bool(unready and unready.drained and unready.drained_boot == record.boot_id)
 
 
-def can_drain(record: Record, fleet: Fleet) -> bool:
+def can_drain(record: MachineRecord, fleet: Fleet) -> bool:
     machine = record.machine
     is_up = machine.power is Power.RUNNING and not record.is_unreachable
     return bool(fleet.drain) and is_up and not machine.is_windows
@@ -37,38 +37,42 @@ def drain_if_spoiling(change: Change, situation: Situation) -> Change:
         return change
     if record.unready and is_drained_now(record) and not record.unready.drains_left:
         return change
-    is_anothers = record.machine.owner and not plan.abilities(record.machine, fleet)
-    withheld = limit.hold(record, situation) or limit.observe(situation) or situation.rivals
+    is_anothers = record.machine.owner and not plan.allowed_actions(record.machine, fleet)
+    withheld = (
+        guards.check_hold(record, situation)
+        or guards.check_observe_mode(situation)
+        or situation.overlapping_fleets
+    )
     return change if withheld or is_anothers else drain(change)
 
 
 def drain(change: Change, *, ordered: bool = False, for_notice: bool = False) -> Change:
     """The debt of a `ready` is stored before the drain runs, since even a failed one may bite."""
-    record, tries = change.record, repairs.BUDGETS[Step.DRAIN].tries
+    record, tries = change.record, repairs.RETRY_LIMITS[RepairStep.DRAIN].tries
     if record.unready and is_drained_now(record):
         tries = record.unready.drains_left
-    unready = Unready(True, record.boot_id, max(tries - 1, 0), for_notice, ordered)
+    unready = PendingReady(True, record.boot_id, max(tries - 1, 0), for_notice, ordered)
     return replace(change.set(unready=unready), hook=Hook.DRAIN)
 
 
-def while_running(record: Record, hook: Hook, situation: Situation) -> Change:
+def while_running(record: MachineRecord, hook: Hook, situation: Situation) -> Change:
     """Take in a probe that was made while a hook runs on the guest."""
     if record.unready and _ends_ready(record, hook):
         # It may be half way back to work, so it needs another drain.
         return Change(record).set(unready=replace(record.unready, drained_boot=None))
-    need = None if record.repair else plan.need(record, situation.fleet, situation.now)
-    if need and limit.on_beginning(record, need, situation) is None:
+    need = None if record.repair else plan.find_need(record, situation.fleet, situation.now)
+    if need and guards.check_before_repair(record, need, situation) is None:
         return Change(record).set(block=None)  # its repair now waits only for this hook
     return repairs.fire(Change(record), repairs.Trigger.DRAINING, situation)
 
 
-def is_still_awaited(hook: Hook, before: Record, record: Record) -> bool:
+def is_still_awaited(hook: Hook, before: MachineRecord, record: MachineRecord) -> bool:
     """Whether to go on waiting for a hook on the guest. `before` is from when it began."""
     has_moved_on = (record.repair and record.repair.step) != (before.repair and before.repair.step)
     return not (record.departed or has_moved_on or _ends_ready(record, hook))
 
 
-def _ends_ready(record: Record, hook: Hook) -> bool:
+def _ends_ready(record: MachineRecord, hook: Hook) -> bool:
     """A fault that cannot wait cuts `ready` short."""
     return hook is Hook.READY and record.urgency is Urgency.NOW
 
@@ -78,8 +82,8 @@ def outside_repairs(change: Change, situation: Situation) -> Change:
     record, fleet = change.record, situation.fleet
     unready, evicting = record.unready, record.faces_eviction
     ordered = unready is not None and unready.ordered and not evicting
-    withheld = limit.hold(record, situation) or limit.observe(situation, ordered)
-    if withheld or situation.rivals or (situation.orders_only and not ordered):
+    withheld = guards.check_hold(record, situation) or guards.check_observe_mode(situation, ordered)
+    if withheld or situation.overlapping_fleets or (situation.orders_only and not ordered):
         return change
     if evicting:
         due = fleet.drain and not (is_drained_now(record) or record.machine.is_windows)
@@ -92,7 +96,9 @@ def outside_repairs(change: Change, situation: Situation) -> Change:
     return replace(change, hook=Hook.READY) if situation.now >= unready.retry_at else change
 
 
-def ask_consent(record: Record, need: Need, situation: Situation) -> Hook | Block | None:
+def check_restart_if(
+    record: MachineRecord, need: Need, situation: Situation
+) -> Hook | Block | None:
     if need.remedy is not Remedy.START or need.order or not situation.fleet.restart_if:
         return None
     consent = record.consent
@@ -102,7 +108,7 @@ def ask_consent(record: Record, need: Need, situation: Situation) -> Hook | Bloc
     return None if consent.given else Block(BlockCode.RESTART_IF, "restart_if said no")
 
 
-def facts(record: Record) -> Entry:
+def hook_context(record: MachineRecord) -> Entry:
     """What a hook is told of its machine, beyond the machine's own description."""
     need = record.repair.need if record.repair else None
     fault = plan.first_fault(record)
@@ -118,31 +124,33 @@ def facts(record: Record) -> Entry:
     }
 
 
-def ran(record: Record, hook: Hook, result: HookResult, situation: Situation) -> Change:
+def after_hook(
+    record: MachineRecord, hook: Hook, result: HookResult, situation: Situation
+) -> Change:
     change, now = Change(record), situation.now
     if hook is Hook.RESTART_IF:
-        change = change.set(consent=Consent(result.succeeded, now))
+        change = change.set(consent=RestartCheck(result.succeeded, now))
         if record.consent and record.consent.given == result.succeeded:
             return change
     elif hook is Hook.DRAIN:
         if record.unready and result.succeeded:
             change = change.set(unready=replace(record.unready, drains_left=0))
-        if record.repair and record.repair.step is Step.DRAIN:
+        if record.repair and record.repair.step is RepairStep.DRAIN:
             change = repairs.fire(change, repairs.Trigger.ANSWERED, situation)
     elif result.succeeded:
         change = change.set(unready=None)
     elif unready := record.unready:
         tries = unready.tries + 1
-        retry_at = now + calls.back_off(tries)
+        retry_at = now + retries.retry_delay(tries)
         change = change.set(
             unready=replace(unready, tries=tries, retry_at=retry_at, failure=result.summary)
         )
         if unready.failure == result.summary:
             return change
-    return change.log(*event_for(hook, result), hook=hook, evidence=evidence_of(result))
+    return change.log(*describe_result(hook, result), hook=hook, evidence=evidence_of(result))
 
 
-def event_for(hook: Hook, result: HookResult) -> tuple[str, str]:
+def describe_result(hook: Hook, result: HookResult) -> tuple[str, str]:
     return f"hook.{'succeeded' if result.succeeded else 'failed'}", f"{hook} {result.summary}"
 
 

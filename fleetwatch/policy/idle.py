@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.health import Urgency
-from fleetwatch.model.observations import IdleWait, Sample
-from fleetwatch.model.record import Record
-from fleetwatch.model.report import Report
-from fleetwatch.model.text import span
+from fleetwatch.model.machine_record import IdleWait, MachineRecord, UsageSample
+from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.policy.situation import Situation
+from fleetwatch.util.text import duration
 
-TELL_AFTER = 3600
+ALERT_AFTER = 3600
 _SECOND_PROBE_AFTER = 10
 # A worker on a bad card may hold it open and compute nothing.
 _LOW_USE, _LOW_USE_FOR = 5, 10 * 60
@@ -18,7 +17,7 @@ _SAMPLES_APART = 10
 _LONGEST_GAP = 65 * 60  # hourly sweeps still add up
 
 
-def is_busy(report: Report) -> bool | None:
+def is_busy(report: ProbeResult) -> bool | None:
     # In a container, or without the right, nvidia-smi lists no processes. The kernel still knows.
     if report.provisioning or report.cuda_in_use or any(gpu.busy for gpu in report.gpus or ()):
         return True
@@ -26,25 +25,25 @@ def is_busy(report: Report) -> bool | None:
     return False if listed_idle or report.cuda_in_use is False else None
 
 
-def is_due(record: Record) -> bool:
+def is_due(record: MachineRecord) -> bool:
     """Whether running work no longer stands in the way of its repair."""
     wait = record.idle_wait
     return record.urgency is Urgency.NOW or (wait is not None and wait.due_since is not None)
 
 
-def awaits_second_probe(record: Record) -> bool:
+def awaits_second_probe(record: MachineRecord) -> bool:
     """Whether one probe has found it idle, so that the next may end its wait."""
     wait = record.idle_wait
     return bool(record.faults and wait and wait.idle_since is not None and not is_due(record))
 
 
-def computes_nothing(record: Record) -> bool:
+def computes_nothing(record: MachineRecord) -> bool:
     """Whether a process holds a card with old counts, and is seen to get no work done on it."""
     wait = record.idle_wait
     return bool(wait and record.busy and _spans_long_enough(wait) and _shows_low_use(wait))
 
 
-def why_work_ends(record: Record) -> str | None:
+def why_work_ends(record: MachineRecord) -> str | None:
     """Of a machine that is in use, and whose repair is due although work survives its fault."""
     wait = record.idle_wait
     if record.urgency is not Urgency.IDLE or not (wait and wait.due_since) or record.busy is False:
@@ -52,15 +51,17 @@ def why_work_ends(record: Record) -> str | None:
     if wait.has_worker:
         return "its worker is cheap to relaunch"
     if _is_hardly_used(wait):
-        return f"its cards have shown no use for {span(_LOW_USE_FOR)}"
+        return f"its cards have shown no use for {duration(_LOW_USE_FOR)}"
     return "it may be in use, but has waited for max_wait"
 
 
-def second_probe_after(fleet: Fleet) -> float:
+def second_probe_delay(fleet: Fleet) -> float:
     return min(_SECOND_PROBE_AFTER, fleet.interval)
 
 
-def after_probe(record: Record, report: Report, situation: Situation) -> IdleWait | None:
+def after_probe(
+    record: MachineRecord, report: ProbeResult, situation: Situation
+) -> IdleWait | None:
     """`record` has this probe's findings. One that could not judge the machine ends no wait."""
     wait, now = record.idle_wait, situation.now
     if (record.is_fit and not record.repair) or not (wait or record.faults):
@@ -95,7 +96,7 @@ def _is_over(wait: IdleWait, situation: Situation) -> bool:
     if wait.idle_since is not None:
         # Two probes within a moment, as a tripwire's and a poll's can be, count as one.
         was_due = wait.due_since is not None
-        return was_due or now >= wait.idle_since + second_probe_after(situation.fleet) / 2
+        return was_due or now >= wait.idle_since + second_probe_delay(situation.fleet) / 2
     return _is_hardly_used(wait)
 
 
@@ -114,14 +115,14 @@ def _shows_low_use(wait: IdleWait) -> bool:
 
 
 def _with_sample(
-    samples: tuple[Sample, ...], record: Record, report: Report, now: float
-) -> tuple[Sample, ...]:
+    samples: tuple[UsageSample, ...], record: MachineRecord, report: ProbeResult, now: float
+) -> tuple[UsageSample, ...]:
     if report.gpus is None:
         return samples
     if not record.has("ecc.unrepaired") or report.provisioning:
         return ()
     uses = (gpu.utilization for gpu in report.gpus if gpu.utilization is not None)
-    sample = Sample(now, max(uses, default=None))
+    sample = UsageSample(now, max(uses, default=None))
     if samples and now > samples[-1].at + _LONGEST_GAP:
         return (sample,)
     if len(samples) > 1 and now < samples[-2].at + _SAMPLES_APART:

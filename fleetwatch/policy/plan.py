@@ -1,22 +1,27 @@
 """What a machine needs, before asking whether it may be done."""
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.events import Change
 from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Action, Machine, Power, StopCause
-from fleetwatch.model.record import Record
-from fleetwatch.model.repair import Attempt, Ending, Need, Remedy
+from fleetwatch.model.machine_record import MachineRecord, Parking
+from fleetwatch.model.repair import Attempt, Need, Remedy, RepairEnding
 from fleetwatch.policy import idle
 from fleetwatch.policy.evidence import NEVER_UP
 from fleetwatch.policy.findings import is_first_hand, rule_of
+from fleetwatch.util.backoff import backoff
+from fleetwatch.util.text import duration
 
-BUDGET_REPAIRS = 3
-BUDGET_WINDOW = 6 * 3600
+# PART plan
+
+MAX_ATTEMPTS = 3
+ATTEMPT_WINDOW = 6 * 3600
 
 OFF = (Power.STOPPED, Power.HALTED)
 # Codes of needs that no finding gives rise to.
 UNDONE_STOP = "undone_stop"
 PROBABLY_EVICTED = "probably_evicted"
-ALWAYS = "off"
+RESTART_ALWAYS = "off"
 
 _WAYS_OFF_HOST = {
     Action.STOP: Remedy.MOVE,
@@ -25,7 +30,7 @@ _WAYS_OFF_HOST = {
 }
 
 
-def need(record: Record, fleet: Fleet, now: float) -> Need | None:
+def find_need(record: MachineRecord, fleet: Fleet, now: float) -> Need | None:
     if fleet.by_api_alone:
         return None
     if record.undone_stop and record.machine.power is Power.RUNNING:
@@ -36,7 +41,7 @@ def need(record: Record, fleet: Fleet, now: float) -> Need | None:
             return None
         if record.owed_start:
             return Need(Remedy.RESUME, "owed", "fleetwatch stopped it, and owes it a start")
-        return restart(record, fleet)
+        return need_to_restart(record, fleet)
     fault = first_fault(record)
     if fault is None or record.verdict is None:
         return None
@@ -47,51 +52,51 @@ def need(record: Record, fleet: Fleet, now: float) -> Need | None:
     return Need(remedy, fault.code, reason, fault.evidence, urgency=fault.urgency)
 
 
-def restart(record: Record, fleet: Fleet) -> Need | None:
+def need_to_restart(record: MachineRecord, fleet: Fleet) -> Need | None:
     outage = record.outage
     if outage is None or record.down or record.undone_stop or fleet.restart == "never":
         return None
     if outage.cause is StopCause.EVICTED:
         return Need(Remedy.START, "evicted", "it was evicted")
     if fleet.restart == "always":
-        return Need(Remedy.START, ALWAYS, 'it is off, and restart = "always"')
+        return Need(Remedy.START, RESTART_ALWAYS, 'it is off, and restart = "always"')
     if fleet.restart == "spot" and record.machine.spot and outage.witnessed and not outage.stop:
         return Need(Remedy.START, PROBABLY_EVICTED, "it was probably evicted")
     return None
 
 
-def abilities(machine: Machine, fleet: Fleet) -> frozenset[Action]:
+def allowed_actions(machine: Machine, fleet: Fleet) -> frozenset[Action]:
     if not fleet.allow_replace:
         return machine.can
     has_successor = machine.owner or fleet.fills_vacancies
     return machine.can | (machine.can_at_a_loss - (set() if has_successor else {Action.REPLACE}))
 
 
-def way_off_host(machine: Machine, fleet: Fleet) -> Remedy | None:
+def remedy_to_leave_host(machine: Machine, fleet: Fleet) -> Remedy | None:
     """The one that costs least, of those that this machine allows."""
-    can = abilities(machine, fleet)
+    can = allowed_actions(machine, fleet)
     return next((remedy for action, remedy in _WAYS_OFF_HOST.items() if action in can), None)
 
 
-def recent_attempts(record: Record, now: float) -> tuple[Attempt, ...]:
-    return tuple(each for each in record.attempts if now - each.began < BUDGET_WINDOW)
+def recent_attempts(record: MachineRecord, now: float) -> tuple[Attempt, ...]:
+    return tuple(each for each in record.attempts if now - each.began < ATTEMPT_WINDOW)
 
 
-def recent_restarts(record: Record, now: float) -> tuple[float, ...]:
-    return tuple(at for at in record.restarts if now - at < BUDGET_WINDOW)
+def recent_restarts(record: MachineRecord, now: float) -> tuple[float, ...]:
+    return tuple(at for at in record.restarts if now - at < ATTEMPT_WINDOW)
 
 
-def may_be_evicted(record: Record) -> bool:
+def may_be_evicted(record: MachineRecord) -> bool:
     cause = record.outage.cause if record.outage else None
     return cause is StopCause.EVICTED or (cause is None and record.machine.spot)
 
 
-def first_fault(record: Record) -> Finding | None:
+def first_fault(record: MachineRecord) -> Finding | None:
     """The one that a repair goes by: the most urgent, and of those the worst."""
     return min(record.faults, key=lambda fault: fault.urgency is not Urgency.NOW, default=None)
 
 
-def _is_hardware(record: Record) -> bool:
+def _is_hardware(record: MachineRecord) -> bool:
     if Action.STOP not in record.machine.can:
         return False
     return any(
@@ -100,19 +105,19 @@ def _is_hardware(record: Record) -> bool:
     )
 
 
-def _cure(record: Record, fault: Finding, fleet: Fleet, now: float) -> Remedy:
+def _cure(record: MachineRecord, fault: Finding, fleet: Fleet, now: float) -> Remedy:
     """The order is reboot, move, redeploy. Take the first that has not just failed."""
-    can, attempts = abilities(record.machine, fleet), recent_attempts(record, now)
-    way, rule = way_off_host(record.machine, fleet), rule_of(fault.code)
+    can, attempts = allowed_actions(record.machine, fleet), recent_attempts(record, now)
+    way, rule = remedy_to_leave_host(record.machine, fleet), rule_of(fault.code)
     tried = [attempt.ending for attempt in attempts if attempt.code == fault.code]
     if fault.verdict is Verdict.REBOOT:
-        recurs = any(ending is not Ending.CANCELLED for ending in tried)
+        recurs = any(ending is not RepairEnding.CANCELLED for ending in tried)
         # Silence alone never moves a machine, and nor does anything one that has never answered.
         stays = fault.code == NEVER_UP or record.booted_at is None
         if not recurs or rule.on_disk or way is None or stays:
             return Remedy.REBOOT
     if way is None:
-        may_reboot = Action.REBOOT in can and Ending.FAILED not in tried
+        may_reboot = Action.REBOOT in can and RepairEnding.FAILED not in tried
         return Remedy.REBOOT if may_reboot and _reset_cures(record, fault) else Remedy.MOVE
     last = attempts[-1] if attempts else None
     if last and last.remedy is Remedy.MOVE and last.same_hardware and Action.REDEPLOY in can:
@@ -120,10 +125,52 @@ def _cure(record: Record, fault: Finding, fleet: Fleet, now: float) -> Remedy:
     return way
 
 
-def _reset_cures(record: Record, first: Finding) -> bool:
+def _reset_cures(record: MachineRecord, first: Finding) -> bool:
     """Whether a reboot would cure any of the faults that are as urgent as the first."""
     return any(
         fault.verdict is Verdict.REBOOT or rule_of(fault.code).reset_cures
         for fault in record.faults
         if fault.urgency is first.urgency
+    )
+
+
+# PART parking
+# A machine that repairs do not cure is parked, and tried again after ever longer rests.
+
+_FIRST_REST = 3600
+_LONGEST_REST = 24 * 3600
+
+
+def review_parking(change: Change, now: float) -> Change:
+    record, parking = change.record, change.record.parking
+    attempts = recent_attempts(record, now)
+    if record.is_fit:
+        if parking:
+            change = change.set(parking=None).log("machine.unparked", f"it is {record.verdict}")
+        return change if attempts else change.set(times_parked=0)
+    spent = parking.tried if parking else len(attempts) >= MAX_ATTEMPTS
+    if not (record.faults and spent and idle.is_due(record)):
+        return change
+    why = (
+        "one more try did not cure it"
+        if parking
+        else f"it has had {len(attempts)} repairs in {duration(ATTEMPT_WINDOW)}"
+    )
+    return _park(change, why, record.faults[0].code, record.faults[0].message, now, off=False)
+
+
+def park_off(change: Change, now: float) -> Change:
+    """For a machine that we stopped, and that will not stay on."""
+    why = "it goes off again whenever it is started"
+    return _park(change, why, "stays_off", why, now, off=True)
+
+
+def _park(change: Change, why: str, code: str, finding: str, now: float, *, off: bool) -> Change:
+    times = change.record.times_parked
+    rest = round(backoff(times, first=_FIRST_REST, longest=_LONGEST_REST))
+    return change.set(parking=Parking(now + rest, off), times_parked=times + 1).log(
+        "machine.parked",
+        f"{why}; it gets one more try in {duration(rest)}",
+        code=code,
+        evidence={"rest_s": rest, "finding": finding},
     )

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.alarm import Alarm, Cause
+from fleetwatch.model.alarms import Alarm, AlarmCause
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.fleet_record import FleetRecord
-from fleetwatch.policy import listing
+from fleetwatch.policy import listings
 
 
 class ProblemCode(StrEnum):
@@ -41,11 +41,11 @@ class Problem:
         return f"fleet {self.fleet}: {self.message}" if self.fleet else self.message
 
 
-def of_fleet(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
+def fleet_problems(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
     """Those that its listings, its probes and its queue have shown."""
     name = fleet.name
     if state.size == 0 and not fleet.by_api_alone:
-        yield Problem(name, listing.EMPTY, code=ProblemCode.EMPTY)
+        yield Problem(name, listings.NO_MACHINE_MATCHES, code=ProblemCode.EMPTY)
     if state.silent:
         message = "most of its running machines do not answer SSH, so none is rebooted for silence"
         yield Problem(name, message, code=ProblemCode.SILENT)
@@ -62,6 +62,6 @@ def of_fleet(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
         yield Problem(name, message, code=ProblemCode.QUEUE)
 
 
-def of_alarm(fleet: str, alarm: Alarm) -> Problem:
-    code = ProblemCode.COMMAND if alarm.cause is Cause.COMMAND else ProblemCode.DAEMON
+def alarm_problem(fleet: str, alarm: Alarm) -> Problem:
+    code = ProblemCode.COMMAND if alarm.cause is AlarmCause.COMMAND else ProblemCode.DAEMON
     return Problem(fleet, alarm.message, alarm.exit_code, code, urgent=alarm.stops_work)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
+from fleetwatch.model.hostfile import private_address
 from fleetwatch.model.machine import Power
-from fleetwatch.model.placeholders import private_address
-from fleetwatch.model.record import Record
+from fleetwatch.model.machine_record import MachineRecord
 
 
 class Unfit(StrEnum):
@@ -54,16 +54,16 @@ _OVERLOOKED: Mapping[Use, set[Unfit]] = {
 }
 
 
-def is_fit_for(record: Record, use: Use) -> bool:
-    return why_not(record, use) is None
+def is_fit_for(record: MachineRecord, use: Use) -> bool:
+    return why_unfit(record, use) is None
 
 
-def why_not(record: Record, use: Use) -> Objection | None:
+def why_unfit(record: MachineRecord, use: Use) -> Objection | None:
     heeded = (found for found in _objections(record) if found.code not in _OVERLOOKED[use])
     return next(heeded, None)
 
 
-def _objections(record: Record) -> Iterator[Objection]:
+def _objections(record: MachineRecord) -> Iterator[Objection]:
     """The most telling first."""
     machine, repair = record.machine, record.repair
     if record.departed:

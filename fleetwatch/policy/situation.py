@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.operation import Failure
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import Hold
-from fleetwatch.model.record import Record
 
 
 @dataclass(slots=True)
 class Peers:
     """What this process knows of the fleet's machines, beyond what is stored."""
 
-    records: Mapping[str, Record] = field(default_factory=dict)
+    records: Mapping[str, MachineRecord] = field(default_factory=dict)
     jobs: Mapping[str, str] = field(default_factory=dict)  # by machine id: its job's `restart`
     probed_at: float = 0  # when the latest finished round of probes began
     answered_at: float = 0  # when any machine last answered one
@@ -44,7 +44,7 @@ class Restrictions:
                 return hold
         return None
 
-    def rivals(self, machine: Machine) -> tuple[str, ...]:
+    def overlapping_fleets(self, machine: Machine) -> tuple[str, ...]:
         return tuple(other.name for other in self._others if other.selects(machine))
 
 
@@ -55,15 +55,15 @@ class Situation:
     fleet: Fleet
     now: float
     state: FleetRecord = field(default_factory=FleetRecord)
-    census: Counter[str] = field(default_factory=Counter)
-    surveyed_at: float | None = None  # when the first round of probes had had its time
+    counts: Counter[str] = field(default_factory=Counter)
+    first_round_at: float | None = None  # when the first round of probes had had its time
     fresh: bool = False  # the cloud and the guest were both read just now
-    cloud_failure: Failure | None = None
+    cloud_failure: CloudFailure | None = None
     machine: Machine | None = None  # None: it is about the fleet as a whole
     restrictions: Restrictions | None = None
     dry_run: bool = False  # not even a person's order is carried out
     orders_only: bool = False  # this process serves a person's order, and begins nothing else
-    is_own: bool = False  # this process runs on the machine
+    is_own_machine: bool = False  # this process runs on the machine
     next_replica: str | None = None  # one that could take the fleet, and repair that machine
     peers: Peers = field(default_factory=Peers)
 
@@ -72,8 +72,8 @@ class Situation:
         return self.restrictions.hold(self.machine, self.now) if self.restrictions else None
 
     @property
-    def rivals(self) -> tuple[str, ...]:
+    def overlapping_fleets(self) -> tuple[str, ...]:
         """The names of the other fleets that select this machine."""
         if self.restrictions is None or self.machine is None:
             return ()
-        return self.restrictions.rivals(self.machine)
+        return self.restrictions.overlapping_fleets(self.machine)

@@ -9,17 +9,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fleetwatch.model.block import Block, BlockCode
-from fleetwatch.model.event import Event
+from fleetwatch.model.events import Event
 from fleetwatch.model.fleet_record import FleetRecord, Storm
-from fleetwatch.model.observations import Probation
-from fleetwatch.model.record import Record
-from fleetwatch.model.repair import Ending, Need, Repair
-from fleetwatch.model.text import count, span
-from fleetwatch.model.vacancy import Vacancy
-from fleetwatch.policy import census
+from fleetwatch.model.machine_record import MachineRecord, Probation
+from fleetwatch.model.repair import Need, Repair, RepairEnding
+from fleetwatch.model.vacancies import Vacancy
+from fleetwatch.policy import fleet_counts
+from fleetwatch.policy.disruption_budget import IN_USE
 from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.backoff import backoff
+from fleetwatch.util.text import duration, plural
 
 _FIRST_PAUSE = 15 * 60
 _LONGEST_PAUSE = 4 * 3600
@@ -31,20 +31,20 @@ class _Trial(NamedTuple):
     machine_id: str
     machine: str
     codes: tuple[str, ...]
-    ending: Ending
+    ending: RepairEnding
 
 
-def block(record: Record, need: Need, situation: Situation) -> Block | None:
-    counts, storms = situation.census, situation.state.storms
+def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
+    counts, storms = situation.counts, situation.state.storms
     # Whichever of its faults it is repaired for, a machine in a storm is part of that storm, as is
     # a failed trial whose fault has another code now. An urgent fault waits for no milder one.
     codes = {fault.code for fault in record.faults if fault.urgency is need.urgency}
     last = record.attempts[-1] if record.attempts else None
-    if last and last.ending is Ending.FAILED and not record.busy:
+    if last and last.ending is RepairEnding.FAILED and not record.busy:
         codes |= {code for code, storm in storms.items() if record.machine.id in storm.tried}
     for code in sorted(codes & storms.keys()):
-        storm, affected = storms[code], counts[census.FAULT + code]
-        shared = f"{count(affected, 'machine')} show {code}"
+        storm, affected = storms[code], counts[fleet_counts.REPAIR_DUE + code]
+        shared = f"{plural(affected, 'machine')} show {code}"
         in_trial = _on_trial(counts, code)
         if situation.now < storm.retry_at:
             return Block(BlockCode.STORM, f"{shared}, and a trial repair did not cure it")
@@ -56,13 +56,13 @@ def block(record: Record, need: Need, situation: Situation) -> Block | None:
     return _awaiting_peers(record, need, situation)
 
 
-def _awaiting_peers(record: Record, need: Need, situation: Situation) -> Block | None:
+def _awaiting_peers(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
     """A storm shows only once every machine has been probed, so a second case waits a round."""
     fleet, since, wait = situation.fleet, record.faulty_since or 0, record.idle_wait
     if wait and wait.due_since:
         since = min(wait.idle_since or wait.due_since, wait.due_since)
-    is_second = situation.census[census.UNDER_REPAIR + need.code] > 0
-    is_new = since > (situation.surveyed_at or 0) and situation.now < since + fleet.interval
+    is_second = situation.counts[fleet_counts.UNDER_REPAIR + need.code] > 0
+    is_new = since > (situation.first_round_at or 0) and situation.now < since + fleet.interval
     if is_second and is_new and need.code not in situation.state.storms:
         return Block(
             BlockCode.STORM, f"another machine shows {need.code} too, so all are probed first"
@@ -74,7 +74,7 @@ def after_trials(
     state: FleetRecord,
     fleet: str,
     counts: Counter[str],
-    changed: Iterable[tuple[Record | None, Record]],
+    changed: Iterable[tuple[MachineRecord | None, MachineRecord]],
     now: float,
 ) -> tuple[FleetRecord, list[Event]]:
     """The fleet's storms once these records have changed, and `counts` has counted them."""
@@ -89,7 +89,7 @@ def probation(repair: Repair, situation: Situation) -> Probation | None:
     return Probation(codes, situation.now) if codes else None
 
 
-def probation_after_probe(record: Record, busy: bool | None, now: float) -> Probation | None:
+def probation_after_probe(record: MachineRecord, busy: bool | None, now: float) -> Probation | None:
     """It ends when a fault shows, or once the machine has worked for a while without one."""
     probation = record.probation
     if probation is None or record.faults or any(map(record.has, probation.codes)):
@@ -100,12 +100,12 @@ def probation_after_probe(record: Record, busy: bool | None, now: float) -> Prob
     return None if has_worked or now >= probation.since + _LONGEST_PROBATION else probation
 
 
-def _results(before: Record, after: Record) -> Iterator[_Trial]:
+def _results(before: MachineRecord, after: MachineRecord) -> Iterator[_Trial]:
     machine, repair = after.machine, before.repair
     if before.probation and not after.probation:
         for code in before.probation.codes:
-            ending = Ending.SUCCEEDED if after.is_fit else Ending.CANCELLED
-            ending = Ending.FAILED if after.has(code) else ending
+            ending = RepairEnding.SUCCEEDED if after.is_fit else RepairEnding.CANCELLED
+            ending = RepairEnding.FAILED if after.has(code) else ending
             yield _Trial(machine.id, machine.name, (code,), ending)
     attempt = after.attempts[-1] if after.attempts else None
     if repair and not after.repair and attempt and attempt.began == repair.began:
@@ -115,14 +115,14 @@ def _results(before: Record, after: Record) -> Iterator[_Trial]:
 
 
 def _on_trial(counts: Counter[str], code: str) -> int:
-    return counts[census.UNDER_REPAIR + code] + counts[census.ON_PROBATION + code]
+    return counts[fleet_counts.UNDER_REPAIR + code] + counts[fleet_counts.ON_PROBATION + code]
 
 
-def after_successions(
+def after_replacements(
     state: FleetRecord,
     fleet: str,
     counts: Counter[str],
-    judged: Iterable[tuple[Vacancy, Ending]],
+    judged: Iterable[tuple[Vacancy, RepairEnding]],
     now: float,
 ) -> tuple[FleetRecord, list[Event]]:
     """To replace a machine is a trial too, and its successor's first verdict is the result."""
@@ -136,11 +136,13 @@ def _after(
     storms, events = dict(state.storms), []
     for trial in trials:
         for code in sorted(storms.keys() & set(trial.codes)):
-            storms[code] = _after_trial(storms[code], trial, counts[census.FAULT + code], now)
-            if trial.ending is Ending.FAILED:
+            storms[code] = _after_trial(
+                storms[code], trial, counts[fleet_counts.REPAIR_DUE + code], now
+            )
+            if trial.ending is RepairEnding.FAILED:
                 reason = (
                     f"repairing {trial.machine} did not cure it; "
-                    f"another machine will be tried in {span(storms[code].retry_at - now)}"
+                    f"another machine will be tried in {duration(storms[code].retry_at - now)}"
                 )
                 events.append(Event("fleet.trial_failed", fleet, code=code, reason=reason))
     return replace(state, storms=storms), events
@@ -150,18 +152,19 @@ def review(state: FleetRecord, fleet: str, counts: Counter[str]) -> tuple[FleetR
     storms = state.storms
     state, events = _silence(state, fleet, counts)
     raging = {
-        label.removeprefix(census.FAULT): machines
+        label.removeprefix(fleet_counts.REPAIR_DUE): machines
         for label, machines in counts.items()
-        if label.startswith(census.FAULT) and census.is_crowd(machines, counts[census.IN_USE])
+        if label.startswith(fleet_counts.REPAIR_DUE)
+        and fleet_counts.is_widespread(machines, counts[IN_USE])
     }
     for code in storms:
         # Machines that become busy again do not end it while any repair for it is due.
-        if counts[census.FAULT + code] and census.is_crowd(
-            counts[census.SHOWS + code], counts[census.IN_USE]
+        if counts[fleet_counts.REPAIR_DUE + code] and fleet_counts.is_widespread(
+            counts[fleet_counts.SHOWS + code], counts[IN_USE]
         ):
-            raging[code] = counts[census.FAULT + code]
+            raging[code] = counts[fleet_counts.REPAIR_DUE + code]
     for code in sorted(raging.keys() - storms.keys()):
-        reason = f"{raging[code]} of {counts[census.IN_USE]} machines show {code}"
+        reason = f"{raging[code]} of {counts[IN_USE]} machines show {code}"
         events.append(Event("fleet.storm", fleet, code=code, reason=reason))
     for code in sorted(storms.keys() - raging.keys()):
         reason = f"few machines still show {code}"
@@ -171,9 +174,9 @@ def review(state: FleetRecord, fleet: str, counts: Counter[str]) -> tuple[FleetR
 
 def _after_trial(storm: Storm, trial: _Trial, affected: int, now: float) -> Storm:
     ending = trial.ending
-    if ending is Ending.SUCCEEDED:
+    if ending is RepairEnding.SUCCEEDED:
         return replace(storm, batch=storm.batch + 1, failures=0)
-    if ending is Ending.CANCELLED:
+    if ending is RepairEnding.CANCELLED:
         return storm
     earlier = storm.tried if len(storm.tried) < affected else ()
     pause = backoff(storm.failures, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE)
@@ -184,8 +187,12 @@ def _silence(
     state: FleetRecord, fleet: str, counts: Counter[str]
 ) -> tuple[FleetRecord, list[Event]]:
     """When most machines are silent, suspect ourselves."""
-    silent, running = counts[census.SILENT], counts[census.RUNNING]
-    still = state.silent and running + counts[census.IN_DOUBT] > 0 and not counts[census.ANSWERING]
+    silent, running = counts[fleet_counts.SILENT], counts[fleet_counts.RUNNING]
+    still = (
+        state.silent
+        and running + counts[fleet_counts.IN_DOUBT] > 0
+        and not counts[fleet_counts.ANSWERING]
+    )
     most = still or (silent > 1 and silent * 2 > running)
     if most == state.silent:
         return state, []

@@ -6,13 +6,11 @@ A rule gives a fault's usual urgency. The machine's history can lower it or rais
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fleetwatch.model.gpu import Gpu
 from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict
-from fleetwatch.model.observations import Noted
-from fleetwatch.model.record import Record
-from fleetwatch.model.report import Report
-from fleetwatch.policy import cards, evidence, idle, log_lines
-from fleetwatch.policy.findings import is_first_hand, is_users_own, key, rule_of
+from fleetwatch.model.machine_record import LoggedSymptom, MachineRecord
+from fleetwatch.model.probe_result import Gpu, ProbeResult
+from fleetwatch.policy import evidence, gpus, idle, log_symptoms
+from fleetwatch.policy.findings import fault_key, is_first_hand, is_users_own, rule_of
 from fleetwatch.policy.situation import Situation
 
 _NEW_ERRORS = ("ecc.uncorrectable", "ecc.grew")
@@ -22,7 +20,7 @@ _FAILED_LATELY = 10 * 60  # a job's failure from longer before the fault had ano
 
 
 def assign(
-    findings: Sequence[Finding], report: Report, record: Record, situation: Situation
+    findings: Sequence[Finding], report: ProbeResult, record: MachineRecord, situation: Situation
 ) -> list[Finding]:
     jobs_fail = _jobs_fail(findings, record, situation)
     at_first_probe = record.new_boot.codes if record.new_boot else ()
@@ -46,8 +44,8 @@ def assign(
 
 
 def with_contained_errors(
-    noted: Noted, findings: Sequence[Finding], report: Report, now: float
-) -> Noted:
+    noted: LoggedSymptom, findings: Sequence[Finding], report: ProbeResult, now: float
+) -> LoggedSymptom:
     """An Xid 94 accounts for one rise in its card's count: that read with it, or else the next."""
     gpus = (gpu for gpu in report.gpus or () if _tells_of(noted.symptom, gpu))
     if noted.accounted_at >= noted.at or (gpu := next(gpus, None)) is None:
@@ -59,7 +57,7 @@ def with_contained_errors(
     return replace(noted, accounted_at=now) if is_over else noted
 
 
-def needs_second_look(record: Record, report: Report) -> bool:
+def needs_second_look(record: MachineRecord, report: ProbeResult) -> bool:
     """Whether a count has risen under running work, and its Xid may be about to be logged.
 
     The kernel's log is read beside nvidia-smi, so an error can fall between the two.
@@ -79,10 +77,10 @@ def _errors(gpu: Gpu) -> int:
 
 def _tells_of(symptom: Symptom, gpu: Gpu) -> bool:
     bus_id = symptom.evidence.get("bus_id")
-    return symptom.code == _CONTAINED and (not bus_id or cards.same_slot(gpu.bus_id, bus_id))
+    return symptom.code == _CONTAINED and (not bus_id or gpus.is_same_slot(gpu.bus_id, bus_id))
 
 
-def _is_accounted_for(gpu: Gpu, record: Record) -> bool:
+def _is_accounted_for(gpu: Gpu, record: MachineRecord) -> bool:
     return any(
         _tells_of(noted.symptom, gpu) and _errors(gpu) == noted.accounts_for
         for noted in record.noted
@@ -93,7 +91,7 @@ def _are_new_errors_of(gpu: Gpu, finding: Finding) -> bool:
     return finding.code in _NEW_ERRORS and finding.evidence.get("gpu") == gpu.index
 
 
-def _is_contained(fault: Finding, report: Report, record: Record) -> bool:
+def _is_contained(fault: Finding, report: ProbeResult, record: MachineRecord) -> bool:
     gpu = next((gpu for gpu in report.gpus or () if _are_new_errors_of(gpu, fault)), None)
     if gpu is None:
         return False
@@ -102,7 +100,7 @@ def _is_contained(fault: Finding, report: Report, record: Record) -> bool:
     return _is_accounted_for(gpu, record)
 
 
-def _is_old_line(fault: Finding, findings: Sequence[Finding], record: Record) -> bool:
+def _is_old_line(fault: Finding, findings: Sequence[Finding], record: MachineRecord) -> bool:
     """From before our first look, on cards that have worked since and are not known to be broken.
 
     If they do show a fault, that finding has its own urgency.
@@ -112,12 +110,12 @@ def _is_old_line(fault: Finding, findings: Sequence[Finding], record: Record) ->
     is_old = any(
         noted.survived or (noted.old and "smi.timeout" in codes)  # the cards are yet to be read
         for noted in record.noted
-        if key(noted.symptom) == key(fault)
+        if fault_key(noted.symptom) == fault_key(fault)
     )
     return is_old and is_first_hand(fault.code) and not is_broken
 
 
-def _is_down(report: Report, record: Record, situation: Situation) -> bool:
+def _is_down(report: ProbeResult, record: MachineRecord, situation: Situation) -> bool:
     """The cloud cannot reach it either, or it is silent while we can reach others."""
     is_unreached = evidence.is_impaired(record) and (
         record.machine.is_windows or not report.answered
@@ -125,12 +123,12 @@ def _is_down(report: Report, record: Record, situation: Situation) -> bool:
     return is_unreached or evidence.has_fallen_silent(report, record, situation)
 
 
-def _jobs_fail(findings: Sequence[Finding], record: Record, situation: Situation) -> bool:
+def _jobs_fail(findings: Sequence[Finding], record: MachineRecord, situation: Situation) -> bool:
     heeded = {finding.code for finding in findings if finding.verdict is not Verdict.HEALTHY}
     since = record.idle_wait.since if record.idle_wait else situation.now
     return "work.fails_fast" in heeded or any(
         noted.symptom.code in heeded
-        and noted.symptom.code in log_lines.JOB_FAILURES
+        and noted.symptom.code in log_symptoms.JOB_FAILURES
         and evidence.is_own_line(noted)
         and (noted.symptom.code == "job.ecc" or noted.readings)  # or its peers fail alike
         and noted.at >= since - _FAILED_LATELY

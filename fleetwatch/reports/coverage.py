@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Self
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.watch import Watch
+from fleetwatch.model.fleet_record import ObservedPeriod
 from fleetwatch.reports.times import Period
 
 SWEEPS_APART = 15 * 60  # any schedule this tight counts as watching
@@ -42,7 +42,7 @@ class Coverage:
     """
 
     fleet: Fleet
-    watches: Sequence[Watch]  # oldest first
+    watches: Sequence[ObservedPeriod]  # oldest first
     now: float
 
     @property
@@ -58,7 +58,7 @@ class Coverage:
 
     def after(self, moment: float) -> Self:
         kept = [
-            Watch(max(watch.began, moment), watch.ended)
+            ObservedPeriod(max(watch.began, moment), watch.ended)
             for watch in self.watches
             if watch.ended >= moment
         ]
@@ -139,9 +139,9 @@ class Coverage:
         return pauses
 
     @cached_property
-    def _stretches(self) -> list[Watch]:
+    def _stretches(self) -> list[ObservedPeriod]:
         """The watches, joined across those pauses."""
-        stretches: list[Watch] = []
+        stretches: list[ObservedPeriod] = []
         for index, watch in enumerate(self.watches):
             ended = watch.ended
             if pause := self._pauses.get(index):
@@ -149,7 +149,7 @@ class Coverage:
             elif index == len(self.watches) - 1 and self.is_current:
                 ended = max(ended, self.now)
             if stretches and watch.began <= stretches[-1].ended:
-                stretches[-1] = Watch(stretches[-1].began, max(ended, stretches[-1].ended))
+                stretches[-1] = ObservedPeriod(stretches[-1].began, max(ended, stretches[-1].ended))
             else:
-                stretches.append(Watch(watch.began, ended))
+                stretches.append(ObservedPeriod(watch.began, ended))
         return stretches

@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Self
 
-from fleetwatch.model.event import INTERRUPTIONS, Entry, timestamp
+from fleetwatch.model.cloud_events import Actor, CloudEvent, CloudEventKind, InterruptionSign
+from fleetwatch.model.events import INTERRUPTIONS, Entry, timestamp
 from fleetwatch.model.machine import StopCause
-from fleetwatch.model.question import Sign
-from fleetwatch.model.trace import Actor, Happening, Trace
-from fleetwatch.policy.causes import SLACK
+from fleetwatch.policy.causes import CLOUD_EVENT_SLACK
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.times import seconds_of
 
@@ -25,10 +24,10 @@ WENT_OFF = ("machine.evicted", "machine.stopped", "machine.gone")
 # Events that are interruptions only if they have one of these fields and values.
 CONDITIONAL_KINDS = {"machine.verdict", "action.started", "hook.succeeded"}
 _CALLS = {
-    "stop": (Happening.STOPPED, "stopped"),
-    "reboot": (Happening.REBOOTED, "rebooted"),
-    "redeploy": (Happening.MOVED, "redeployed"),
-    "replace": (Happening.DELETED, "given up for a new machine"),
+    "stop": (CloudEventKind.STOPPED, "stopped"),
+    "reboot": (CloudEventKind.REBOOTED, "rebooted"),
+    "redeploy": (CloudEventKind.MOVED, "redeployed"),
+    "replace": (CloudEventKind.DELETED, "given up for a new machine"),
 }
 _FAULTS = {"move": "had a hardware fault", "reboot": "had a fault"}
 _BATCH_FAULTS = ("batch.unusable", "batch.unknown")
@@ -42,18 +41,18 @@ _ENDINGS = {"action.succeeded", "action.failed", "machine.started", "machine.lef
 KINDS = INTERRUPTIONS | CONDITIONAL_KINDS | _ENDINGS | {"machine.explained"}
 
 _EVENTS_BY_SIGN = {
-    Sign.OFF: ("machine.evicted", "machine.stopped"),
-    Sign.GONE: ("machine.gone",),
-    Sign.BOOT: ("machine.rebooted",),
-    Sign.DISK: ("machine.reprovisioned",),
-    Sign.HOST_KEY: ("machine.reprovisioned",),
+    InterruptionSign.OFF: ("machine.evicted", "machine.stopped"),
+    InterruptionSign.GONE: ("machine.gone",),
+    InterruptionSign.BOOT: ("machine.rebooted",),
+    InterruptionSign.DISK: ("machine.reprovisioned",),
+    InterruptionSign.HOST_KEY: ("machine.reprovisioned",),
 }
 _WORDING = {  # what it is, its verb if the cloud has a record of it, and its phrase if not
-    "machine.evicted": (Happening.EVICTED, "evicted", "was probably evicted"),
-    "machine.stopped": (Happening.STOPPED, "stopped", "went off"),
-    "machine.rebooted": (Happening.REBOOTED, "rebooted", "rebooted"),
-    "machine.reprovisioned": (Happening.REIMAGED, "reimaged", "was reprovisioned"),
-    "machine.gone": (Happening.DELETED, "deleted", "was deleted"),
+    "machine.evicted": (CloudEventKind.EVICTED, "evicted", "was probably evicted"),
+    "machine.stopped": (CloudEventKind.STOPPED, "stopped", "went off"),
+    "machine.rebooted": (CloudEventKind.REBOOTED, "rebooted", "rebooted"),
+    "machine.reprovisioned": (CloudEventKind.REIMAGED, "reimaged", "was reprovisioned"),
+    "machine.gone": (CloudEventKind.DELETED, "deleted", "was deleted"),
 }
 _SELF_EVIDENT = ("reimaged", "rebooted")  # codes whose reason only repeats the phrase
 _BY = {
@@ -63,7 +62,7 @@ _BY = {
     Actor.FLEETWATCH: " by fleetwatch",
     Actor.GUEST: " from inside",
 }
-_BARE_BOOT = (Happening.REBOOTED, Actor.UNKNOWN)  # the least that a cloud event can say
+_BARE_BOOT = (CloudEventKind.REBOOTED, Actor.UNKNOWN)  # the least that a cloud event can say
 
 
 class Unlogged(StrEnum):
@@ -80,7 +79,7 @@ class Interruption:
 
     machine: str
     machine_id: str
-    what: Happening | Unlogged
+    what: CloudEventKind | Unlogged
     phrase: str  # follows the machine's name: "was reimaged by the platform"
     # It happened between these two, by the wall clock.
     earliest: float
@@ -96,9 +95,11 @@ class Interruption:
     # Of the first event that tells of it. None: only the cloud's audit log has it.
     noticed: float | None = None
     seq: int | None = None
-    cloud_event: Trace | None = None  # if it was read from the cloud just now
+    cloud_event: CloudEvent | None = None  # if it was read from the cloud just now
 
-    def explained_as(self, what: Happening, detail: str, by: Actor, source: str, at: float) -> Self:
+    def explained_as(
+        self, what: CloudEventKind, detail: str, by: Actor, source: str, at: float
+    ) -> Self:
         earliest = at
         if (what, by) == _BARE_BOOT:
             # Such a cloud event may date the new boot, and the old one ended before that.
@@ -152,7 +153,7 @@ def with_causes(events: Iterable[Entry]) -> list[Entry]:
 def _explained_by(explanation: Entry, events: Sequence[Entry]) -> int | None:
     """Only the very event that it names. A nearby one may have had another cause."""
     evidence = explanation.get("evidence", {})
-    kinds = _EVENTS_BY_SIGN.get(evidence.get("sign", Sign.OFF), ())
+    kinds = _EVENTS_BY_SIGN.get(evidence.get("sign", InterruptionSign.OFF), ())
     noticed = evidence.get("noticed")
     for index in reversed(range(len(events))):
         event = events[index]
@@ -193,7 +194,10 @@ class _Reader:
         elif name == "action.started" and action in _CALLS:
             what, verb = _CALLS[action]
             self.found.append(_by_fleetwatch(event, what, verb, event.get("reason", "")))
-            self._lasts, self._is_off = True, what in (Happening.STOPPED, Happening.DELETED)
+            self._lasts, self._is_off = (
+                True,
+                what in (CloudEventKind.STOPPED, CloudEventKind.DELETED),
+            )
         elif name == "action.failed" and action in _CALLS and code != "uncertain":
             last = self.found[-1] if self.found else None
             if last and last.by is Actor.FLEETWATCH and last.what is _CALLS[action][0]:
@@ -247,7 +251,7 @@ class _Reader:
 
 def _at_event(
     event: Entry,
-    what: Happening | Unlogged,
+    what: CloudEventKind | Unlogged,
     phrase: str,
     detail: str,
     by: Actor,
@@ -272,7 +276,7 @@ def _at_event(
 
 
 def _by_fleetwatch(
-    event: Entry, what: Happening | Unlogged, verb: str, detail: str = ""
+    event: Entry, what: CloudEventKind | Unlogged, verb: str, detail: str = ""
 ) -> Interruption:
     return _at_event(event, what, _passive(verb, Actor.FLEETWATCH), detail, Actor.FLEETWATCH)
 
@@ -287,7 +291,7 @@ def _observed(event: Entry, not_before: float) -> Interruption:
         name = "machine.stopped"  # the guess was wrong
     what, verb, phrase = _WORDING[name]
     if code == "host_changed":
-        what, phrase = Happening.MOVED, "was moved to another host"
+        what, phrase = CloudEventKind.MOVED, "was moved to another host"
     elif is_recorded:
         phrase = _passive(verb, by)
     has_detail = (is_recorded or name == "machine.reprovisioned") and code not in _SELF_EVIDENT
@@ -303,7 +307,7 @@ def _observed(event: Entry, not_before: float) -> Interruption:
     )
     if (at := _time(evidence.get("at"))) is None:
         return seen
-    if logged := next((kind for kind in Happening if kind == evidence.get("what")), None):
+    if logged := next((kind for kind in CloudEventKind if kind == evidence.get("what")), None):
         return seen.explained_as(logged, event["reason"], by, seen.source, at)
     return replace(seen, earliest=at, latest=at, happened=at)
 
@@ -314,8 +318,10 @@ def _joined(first: Interruption, later: Interruption) -> Interruption:
         return first
     whole = replace(later, well_at=first.well_at, noticed=first.noticed, seq=first.seq)
     # A reimage is first seen as a reboot.
-    says_more = first.what is Happening.REBOOTED and later.what is not Happening.REBOOTED
-    fits_first = later.happened is not None and later.happened <= (first.noticed or 0) + SLACK
+    says_more = first.what is CloudEventKind.REBOOTED and later.what is not CloudEventKind.REBOOTED
+    fits_first = (
+        later.happened is not None and later.happened <= (first.noticed or 0) + CLOUD_EVENT_SLACK
+    )
     if fits_first and (says_more or not first.is_explained):
         return whole
     if says_more:
@@ -338,7 +344,7 @@ def _time(ts: str | None) -> float | None:
 
 
 def with_cloud_events(
-    seen: Iterable[Interruption], cloud_events: Iterable[tuple[str, Trace]]
+    seen: Iterable[Interruption], cloud_events: Iterable[tuple[str, CloudEvent]]
 ) -> list[Interruption]:
     """Date and explain those that we saw, and add those that we missed.
 
@@ -348,7 +354,7 @@ def with_cloud_events(
     for interruption in seen:
         by_machine[interruption.machine_id].append(interruption)
     for machine_id, event in cloud_events:
-        if event.what in (Happening.STARTED, Happening.CREATED):
+        if event.what in (CloudEventKind.STARTED, CloudEventKind.CREATED):
             continue
         own = by_machine[machine_id]
         index = next((index for index, known in enumerate(own) if _is_same(known, event)), None)
@@ -360,23 +366,26 @@ def with_cloud_events(
     return [interruption for own in by_machine.values() for interruption in own]
 
 
-def _explained(known: Interruption, event: Trace) -> Interruption:
+def _explained(known: Interruption, event: CloudEvent) -> Interruption:
     explained = known.explained_as(event.what, event.detail, event.actor, event.source, event.at)
     return replace(explained, cloud_event=event)
 
 
-def _is_same(known: Interruption, event: Trace) -> bool:
+def _is_same(known: Interruption, event: CloudEvent) -> bool:
     is_boot = (event.what, event.actor) == _BARE_BOOT
-    until = max(known.latest, known.noticed or 0) + (EPISODE if is_boot else SLACK)
-    return isinstance(known.what, Happening) and known.earliest - SLACK <= event.at <= until
+    until = max(known.latest, known.noticed or 0) + (EPISODE if is_boot else CLOUD_EVENT_SLACK)
+    return (
+        isinstance(known.what, CloudEventKind)
+        and known.earliest - CLOUD_EVENT_SLACK <= event.at <= until
+    )
 
 
-def _adds_to(known: Interruption, event: Trace) -> bool:
+def _adds_to(known: Interruption, event: CloudEvent) -> bool:
     if known.by is Actor.FLEETWATCH or (event.what, event.actor) == _BARE_BOOT:
         return False
     is_vague = known.earliest < known.latest
     return (
         not known.is_explained
-        or event.what is Happening.EVICTED
+        or event.what is CloudEventKind.EVICTED
         or (is_vague and event.what is known.what)
     )

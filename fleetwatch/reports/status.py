@@ -5,35 +5,38 @@ A record is stored only when it changes, so a machine's is as old as its fleet's
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.alarm import CUT_SHORT, HOLDERS_ALARMS, Alarm, Cause
+from fleetwatch.model.alarms import CUT_SHORT, HOLDERS_ALARMS, Alarm, AlarmCause
+from fleetwatch.model.events import timestamp
 from fleetwatch.model.exit_code import ExitCode, worst
-from fleetwatch.model.fleet_record import FleetRecord
+from fleetwatch.model.fleet_record import OBSERVED_PERIODS, FleetRecord
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold
-from fleetwatch.model.record import Record
-from fleetwatch.model.text import length
-from fleetwatch.model.vacancy import VACANCIES, Vacancy
-from fleetwatch.model.watch import WATCHES
-from fleetwatch.policy import launches, problems
+from fleetwatch.model.vacancies import VACANCIES, Vacancy
+from fleetwatch.policy import problems, vacancies
 from fleetwatch.policy.problems import Problem, ProblemCode
 from fleetwatch.policy.situation import Restrictions, Situation
-from fleetwatch.policy.standing import Standing, abandoned, standing
-from fleetwatch.reports import renames
+from fleetwatch.policy.status import MachineStatus, abandoned_status, machine_status
+from fleetwatch.reports import renamed_fleets
 from fleetwatch.reports.coverage import daemon_stale_after, sweep_stale_after
-from fleetwatch.store.leases import Holder
+from fleetwatch.store.database import LeaseHolder
 from fleetwatch.store.store import Store
+from fleetwatch.util.text import precise_duration
+
+# PART status
 
 
 @dataclass(frozen=True, slots=True)
 class FleetStatus:
     fleet: Fleet
     state: FleetRecord
-    holder: Holder | None
+    holder: LeaseHolder | None
     age: float | None  # of its latest listing that worked; None if there was none
     stale_after: float
-    machines: Sequence[Standing]
+    machines: Sequence[MachineStatus]
     vacancies: Sequence[Vacancy]
     holds: Sequence[Hold]  # that stand, on it or on its machines
     alarms: Sequence[Alarm] = ()
@@ -63,18 +66,21 @@ class FleetStatus:
     def is_out_of_date(self, machine_id: str | None = None) -> bool:
         """Whether what is stored of the fleet, or of this machine, may no longer be so."""
         return self.is_stale or any(
-            alarm.cause is Cause.STORE or machine_id in alarm.machine_ids for alarm in self.alarms
+            alarm.cause is AlarmCause.STORE or machine_id in alarm.machine_ids
+            for alarm in self.alarms
         )
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot:
+class StatusSnapshot:
     at: Moment
     fleets: Sequence[FleetStatus]
-    abandoned: Sequence[Standing]  # left off or drained by a fleet that is no longer in the config
+    abandoned: Sequence[
+        MachineStatus
+    ]  # left off or drained by a fleet that is no longer in the config
 
     @property
-    def machines(self) -> list[Standing]:
+    def machines(self) -> list[MachineStatus]:
         return [*self.abandoned, *(each for fleet in self.fleets for each in fleet.machines)]
 
     @property
@@ -88,22 +94,22 @@ class Snapshot:
         return worst([of_machines, *(each.exit_code for each in self.problems)])
 
 
-async def take_snapshot(fleets: Sequence[Fleet], store: Store, at: Moment) -> Snapshot:
+async def take_snapshot(fleets: Sequence[Fleet], store: Store, at: Moment) -> StatusSnapshot:
     """`fleets` are all that the config has."""
     holders = await store.holders()
-    holds = [each for each in (await store.desk.tray("")).holds if each.stands(at.steady)]
-    for hold, heirs in (await renames.heirs(holds, fleets, store)).items():
+    holds = [each for each in (await store.inbox.snapshot("")).holds if each.stands(at.steady)]
+    for hold, heirs in (await renamed_fleets.successors_by_hold(holds, fleets, store)).items():
         holds = [*(replace(hold, fleet=heir) for heir in heirs), *holds]
     published = await store.leases.alarms()
     statuses = [
-        await _status(fleet, fleets, holders.get(fleet.name), holds, published, store, at)
+        await _fleet_status(fleet, fleets, holders.get(fleet.name), holds, published, store, at)
         for fleet in fleets
     ]
-    debts = await store.debts_outside([fleet.name for fleet in fleets])
-    return Snapshot(at, statuses, [abandoned(record) for record in debts])
+    debts = await store.abandoned_records([fleet.name for fleet in fleets])
+    return StatusSnapshot(at, statuses, [abandoned_status(record) for record in debts])
 
 
-def since(record: Record) -> float | None:
+def state_since(record: MachineRecord) -> float | None:
     """When it came to stand as it does, by the steady clock, if that is known."""
     if record.repair and not (record.outage and not record.repair.owes_start):
         return record.repair.began
@@ -114,10 +120,10 @@ def since(record: Record) -> float | None:
     return record.booting_since
 
 
-async def _status(
+async def _fleet_status(
     fleet: Fleet,
     fleets: Sequence[Fleet],
-    holder: Holder | None,
+    holder: LeaseHolder | None,
     holds: Sequence[Hold],
     published: Sequence[Alarm],
     store: Store,
@@ -134,19 +140,19 @@ async def _status(
     situation = Situation(fleet, at.steady, state, restrictions=restrictions)
 
     alarms = [alarm for alarm in published if alarm.fleet == fleet.name]
-    alarms += (await store.papers(fleet.name, CUT_SHORT)).values()
+    alarms += (await store.documents(fleet.name, CUT_SHORT)).values()
     if holder and holder.alive:
-        alarms += (await store.papers(fleet.name, HOLDERS_ALARMS)).values()
+        alarms += (await store.documents(fleet.name, HOLDERS_ALARMS)).values()
     unwatched = {key: alarm.message for alarm in alarms for key in alarm.machine_ids}
 
-    def judged(record: Record) -> Standing:
+    def judged(record: MachineRecord) -> MachineStatus:
         if message := unwatched.get(record.machine.id):
-            return Standing(
+            return MachineStatus(
                 record, True, f"not being watched, so this may be out of date: {message}"
             )
-        return standing(record, replace(situation, machine=record.machine))
+        return machine_status(record, replace(situation, machine=record.machine))
 
-    vacancies = (await store.papers(fleet.name, VACANCIES)).values()
+    vacancies = (await store.documents(fleet.name, VACANCIES)).values()
     status = FleetStatus(
         fleet,
         state,
@@ -167,40 +173,151 @@ async def _has_just_resumed(fleet: Fleet, state: FleetRecord, store: Store, at: 
     watch, a_round = state.watch, fleet.ssh.connect_timeout + fleet.ssh.probe_timeout
     if watch is None or at.wall - watch.began > a_round:
         return False
-    watches = await store.history.watches(fleet.name)
-    earlier = [each.ended for each in watches if each.began < watch.began]
+    observed_periods = await store.history.observed_periods(fleet.name)
+    earlier = [each.ended for each in observed_periods if each.began < watch.began]
     return bool(earlier) and watch.began - max(earlier) > daemon_stale_after(fleet)
 
 
 async def _stale_after(
-    fleet: Fleet, state: FleetRecord, holder: Holder | None, store: Store
+    fleet: Fleet, state: FleetRecord, holder: LeaseHolder | None, store: Store
 ) -> float:
     if holder and holder.is_daemon:
         return daemon_stale_after(fleet)
-    starts = sorted(map(float, await store.history.keys(fleet.name, WATCHES)))
+    starts = sorted(map(float, await store.history.keys(fleet.name, OBSERVED_PERIODS)))
     starts += [state.watch.began] if state.watch else []
     return max(sweep_stale_after(starts), daemon_stale_after(fleet))
 
 
 def _problems(status: FleetStatus, situation: Situation) -> Iterator[Problem]:
     name, state = status.name, status.state
-    yield from (problems.of_alarm(name, alarm) for alarm in status.alarms)
+    yield from (problems.alarm_problem(name, alarm) for alarm in status.alarms)
     if status.is_stale:
         yield Problem(name, _staleness(status, situation.now), code=ProblemCode.STALE)
     if state.failure:
         message = f"its last listing failed: {state.failure.message}"
         yield Problem(name, message, ExitCode.UNREACHABLE, ProblemCode.UNREACHABLE)
-    yield from problems.of_fleet(status.fleet, state)
+    yield from problems.fleet_problems(status.fleet, state)
     for vacancy in status.vacancies:
-        if said := launches.concern(vacancy, situation):
+        if said := vacancies.vacancy_problem(vacancy, situation):
             yield Problem(name, said, code=ProblemCode.VACANCY)
 
 
 def _staleness(status: FleetStatus, now: float) -> str:
     holder, state = status.holder, status.state
-    lately = "yet" if status.age is None else f"for {length(status.age)}"
+    lately = "yet" if status.age is None else f"for {precise_duration(status.age)}"
     if state.failure and now - state.tried_at <= status.stale_after:
         return f"its cloud has not listed it {lately}"
     if holder and holder.alive:
         return f"{holder.name} holds it, but has not listed it {lately}; see whether it is stuck"
     return f"no fleetwatch has looked at it {lately}; start `fleetwatch run`, or run a sweep"
+
+
+# PART status_json
+# How things stand, for programs. These fields are public: add to them, and never change one.
+
+
+def machine_json(standing: MachineStatus) -> dict[str, Any]:
+    record = standing.record
+    repair = record.repair
+    return {
+        "name": record.machine.name,
+        "id": record.machine.id,
+        "fleet": record.fleet,
+        "cloud": record.machine.cloud,
+        "power": record.machine.power,
+        "spot": record.machine.spot,
+        "private_address": record.machine.private_address,
+        "public_address": record.machine.public_address,
+        "verdict": record.verdict,
+        "urgency": record.verdict and record.urgency,
+        "findings": [finding.as_json() for finding in standing.findings],
+        "needs_attention": standing.needs_attention,
+        "note": standing.note,
+        "owed_start": record.owed_start,
+        "parked": record.parking is not None,
+        "down": record.down,
+        "drained": record.is_drained,
+        "repair": repair and {"remedy": repair.need.remedy, "step": repair.step},
+    }
+
+
+def snapshot_json(snapshot: StatusSnapshot) -> dict[str, Any]:
+    at = snapshot.at
+    machines = [each for fleet in snapshot.fleets for each in _machines_json(fleet, at)]
+    unlisted = {"listed_at": None, "age_s": None, "stale": True, "since": None}
+    return {
+        "machines": [*(machine_json(each) | unlisted for each in snapshot.abandoned), *machines],
+        "fleets": [_fleet_json(each, at) for each in snapshot.fleets],
+        "problems": [
+            {
+                "fleet": each.fleet,
+                "code": each.code,
+                "message": each.message,
+                "exit_code": each.exit_code,
+            }
+            for each in snapshot.problems
+        ],
+        "at": timestamp(at.wall),
+        "stale": any(each.is_stale for each in snapshot.fleets),
+        "exit_code": snapshot.exit_code,
+    }
+
+
+def _machines_json(fleet: FleetStatus, at: Moment) -> list[dict[str, Any]]:
+    age = _age_json(fleet, at)
+    return [
+        machine_json(standing)
+        | age
+        | {
+            "stale": fleet.is_out_of_date(standing.record.machine.id),
+            "since": _timestamp(state_since(standing.record), at),
+        }
+        for standing in fleet.machines
+    ]
+
+
+def _age_json(fleet: FleetStatus, at: Moment) -> dict[str, Any]:
+    return {
+        "listed_at": _timestamp(fleet.state.listed_at, at),
+        "age_s": fleet.age and round(fleet.age, 1),
+        "stale": fleet.is_stale,
+    }
+
+
+def _fleet_json(fleet: FleetStatus, at: Moment) -> dict[str, Any]:
+    holder = fleet.holder
+    return {
+        "name": fleet.name,
+        "cloud": fleet.fleet.cloud,
+        "mode": fleet.fleet.mode,
+        "holder": holder and {"name": holder.name, "alive": holder.alive},
+        **_age_json(fleet, at),
+        "stale_after_s": round(fleet.stale_after),
+        "live": fleet.is_live,
+        "storms": [
+            {"code": code, "batch": storm.batch, "failures": storm.failures}
+            for code, storm in fleet.state.storms.items()
+        ],
+        "vacancies": [
+            {
+                "name": each.name,
+                "machine_id": each.machine_id,
+                "loss": each.loss,
+                "since": _timestamp(each.since, at),
+            }
+            for each in fleet.vacancies
+        ],
+        "holds": [
+            {
+                "machine_id": each.machine_id,
+                "by": each.by,
+                "reason": each.reason,
+                "until": _timestamp(each.until, at),
+            }
+            for each in fleet.holds
+        ],
+    }
+
+
+def _timestamp(steady: float | None, at: Moment) -> str | None:
+    return timestamp(at.to_wall(steady)) if steady else None

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model import frozen_wording
-from fleetwatch.model.event import Entry, timestamp
+from fleetwatch.model.cloud_events import CloudEventKind
+from fleetwatch.model.events import Entry, timestamp
 from fleetwatch.model.health import Evidence, Urgency, Verdict
 from fleetwatch.model.machine import Power, StopCause
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
-from fleetwatch.model.trace import Happening
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.interruptions import WENT_OFF, Interruption, from_events, with_causes
 from fleetwatch.reports.times import seconds_of
-from fleetwatch.store.selection import Selection
+from fleetwatch.store.queries import EventFilter
 from fleetwatch.store.store import Store
 
 _KINDS = (
@@ -30,14 +30,14 @@ _KINDS = (
     *("machine.verdict", "action.planned", "action.started", "action.succeeded", "action.failed"),
     *("repair.succeeded", "repair.failed", "repair.cancelled", "order.done"),
 )
-_REPAIRS = frozenset(remedy for remedy in Remedy if remedy.is_cure)
+_REPAIRS = frozenset(remedy for remedy in Remedy if remedy.is_repair_attempt)
 _ON_PURPOSE = (StopCause.REQUESTED, "replaced")  # causes of going off
 _LEAD_IN = 24  # events before the range: enough to reach back across a whole repair
 _ADOPTION_TAKES = 60
 _SILENT_AFTER = 24 * 3600  # an absence after which a machine that is found off gets no event
 
 
-class State(StrEnum):
+class TimelineState(StrEnum):
     UP = "up"  # running, and found healthy or only warned of
     STARTING = "starting"  # running, and this boot is yet to be judged
     UNKNOWN = "unknown"  # running, and the probe could not tell
@@ -49,13 +49,13 @@ class State(StrEnum):
     UNWATCHED = "unwatched"
 
 
-_OFF_STATES = (State.EVICTED, State.DOWN, State.OFF)
+_OFF_STATES = (TimelineState.EVICTED, TimelineState.DOWN, TimelineState.OFF)
 _BY_VERDICT = {
-    Verdict.MOVE: State.FAULTY,
-    Verdict.REBOOT: State.FAULTY,
-    Verdict.UNKNOWN: State.UNKNOWN,
-    Verdict.WARN: State.UP,
-    Verdict.HEALTHY: State.UP,
+    Verdict.MOVE: TimelineState.FAULTY,
+    Verdict.REBOOT: TimelineState.FAULTY,
+    Verdict.UNKNOWN: TimelineState.UNKNOWN,
+    Verdict.WARN: TimelineState.UP,
+    Verdict.HEALTHY: TimelineState.UP,
 }
 
 
@@ -63,14 +63,14 @@ _BY_VERDICT = {
 class Span:
     """A time that a machine spent in one state."""
 
-    state: State
+    state: TimelineState
     began: float
     ended: float
     billed: bool = False  # it was on its host, running or halted
     reason: str = ""
 
 
-class Kind(StrEnum):
+class DowntimeKind(StrEnum):
     """What a downtime is counted as."""
 
     EVICTION = "eviction"
@@ -84,7 +84,7 @@ class Downtime:
     """An interruption that nobody asked for, and the machine's way back from it."""
 
     interruption: Interruption
-    kind: Kind
+    kind: DowntimeKind
     noticed: float
     well_at: float | None  # it happened no earlier
     up_until: float | None  # when the machine ceased to count as up, if it ever was
@@ -96,10 +96,10 @@ class Downtime:
     @property
     def is_probable(self) -> bool:
         """Whether it is an eviction that the cloud has not confirmed."""
-        return self.kind is Kind.EVICTION and not self.interruption.is_explained
+        return self.kind is DowntimeKind.EVICTION and not self.interruption.is_explained
 
 
-class Outcome(StrEnum):
+class RepairOutcome(StrEnum):
     """How a repair ended."""
 
     SUCCEEDED = "succeeded"
@@ -116,7 +116,7 @@ class PastRepair:
 
     remedy: str
     began: float
-    outcome: Outcome = Outcome.UNFINISHED
+    outcome: RepairOutcome = RepairOutcome.UNFINISHED
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,12 +153,12 @@ async def timelines(
 ) -> list[Timeline]:
     """By name, of the machines that the fleet had in that range."""
     until = at.wall if until is None else min(until, at.wall)
-    coverage = Coverage(fleet, await store.history.watches(fleet.name), at.wall)
+    coverage = Coverage(fleet, await store.history.observed_periods(fleet.name), at.wall)
     records = await store.history.fleet_records(fleet.name, machine_ids)
     ids = [record.machine.id for record in records]
-    earlier = Selection(until=since, machine_ids=ids, kinds=_KINDS)
+    earlier = EventFilter(until=since, machine_ids=ids, kinds=_KINDS)
     # Not cut at `until`: later events explain earlier ones.
-    later = Selection(since, None, [fleet.name], machine_ids, _KINDS)
+    later = EventFilter(since, None, [fleet.name], machine_ids, _KINDS)
     events: dict[str | None, dict[int, Entry]] = defaultdict(dict)
     for event in await _lead_in(store, earlier):
         events[event.get("machine_id")][event["seq"]] = event
@@ -179,7 +179,7 @@ async def timelines(
     return sorted(found, key=lambda timeline: (timeline.name, timeline.id))
 
 
-async def _lead_in(store: Store, earlier: Selection) -> list[Entry]:
+async def _lead_in(store: Store, earlier: EventFilter) -> list[Entry]:
     events = await store.history.recent_events(earlier, _LEAD_IN)
     # Calls that failed over and over can hide the event that says what they were for.
     calls = Counter(event["machine_id"] for event in events if event["event"].startswith("action."))
@@ -190,7 +190,7 @@ async def _lead_in(store: Store, earlier: Selection) -> list[Entry]:
 
 class _StateChange(NamedTuple):
     at: float
-    state: State | None  # None: it is not in the fleet
+    state: TimelineState | None  # None: it is not in the fleet
     billed: bool
     reason: str
 
@@ -199,9 +199,16 @@ class _Replay:
     """Follows one machine's state, downtimes and repairs through its events."""
 
     def __init__(
-        self, began: float, state: State, interruptions: Iterable[Interruption], *, billed: bool
+        self,
+        began: float,
+        state: TimelineState,
+        interruptions: Iterable[Interruption],
+        *,
+        billed: bool,
     ) -> None:
-        self.state: State | None = state  # leaving a repair aside; None once it has departed
+        self.state: TimelineState | None = (
+            state  # leaving a repair aside; None once it has departed
+        )
         self.changes = [_StateChange(began, state, billed, "")]
         self.downtimes: list[Downtime] = []
         self.repairs: list[PastRepair] = []
@@ -222,58 +229,62 @@ class _Replay:
         elif name in WENT_OFF:
             at = self._went_off(event, at)
         elif name == "machine.left":
-            self._depart(Outcome.CANCELLED)
+            self._depart(RepairOutcome.CANCELLED)
         elif name == "machine.rebooted":
-            self._count(event, at, Kind.REBOOT)
+            self._count(event, at, DowntimeKind.REBOOT)
             self._came_up(event)
         elif name == "machine.started":
             self._came_up(event)
         elif name == "order.done" and event.get("code") == "down":
-            self.switch(State.OFF, event.get("reason", ""), billed=False)
+            self.switch(TimelineState.OFF, event.get("reason", ""), billed=False)
         elif name.startswith("action."):
             self._acted(event, at)
         elif name.startswith("repair.") and event.get("remedy") in _REPAIRS:
-            self._end_repair(Outcome(name.removeprefix("repair.")))
+            self._end_repair(RepairOutcome(name.removeprefix("repair.")))
         self.mark(at)
 
-    def switch(self, state: State, reason: str, *, billed: bool) -> None:
+    def switch(self, state: TimelineState, reason: str, *, billed: bool) -> None:
         self.state, self._reason, self._billed = state, reason, billed
-        if state is State.OFF:
+        if state is TimelineState.OFF:
             self._open = []  # how long a person leaves it off is no time to recover
 
     def mark(self, at: float) -> None:
         """Note that the state holds from then on, if it is a new one."""
         state, reason, last = self.state, self._reason, self.changes[-1]
-        if self._repair and state not in (None, State.OFF):
-            state, reason = State.REPAIRING, self._repair.remedy
-        if state is State.UP and not self._works_on:
+        if self._repair and state not in (None, TimelineState.OFF):
+            state, reason = TimelineState.REPAIRING, self._repair.remedy
+        if state is TimelineState.UP and not self._works_on:
             for downtime in self._open:
                 downtime.recovered = at
             self._open = []
-        if last.state is State.UP:
+        if last.state is TimelineState.UP:
             self._up_until = at
         if (state, self._billed) != (last.state, last.billed):
             self.changes.append(_StateChange(max(at, last.at), state, self._billed, reason))
 
     def _came_up(self, event: Entry) -> None:
         self._booted = True
-        self.switch(State.STARTING, event.get("reason", ""), billed=True)
+        self.switch(TimelineState.STARTING, event.get("reason", ""), billed=True)
 
     def _judged(self, event: Entry, at: float) -> None:
         state = _BY_VERDICT[event["verdict"]]
-        if state is State.FAULTY:
+        if state is TimelineState.FAULTY:
             self._found_faulty(event, at)
-        self._booted = self._booted and state is State.UNKNOWN
+        self._booted = self._booted and state is TimelineState.UNKNOWN
         self._works_on = event.get("urgency") == Urgency.IDLE
-        state = State.UP if self._works_on else state
-        self.switch(state, "" if state is State.UP else event.get("reason", ""), billed=True)
+        state = TimelineState.UP if self._works_on else state
+        self.switch(
+            state, "" if state is TimelineState.UP else event.get("reason", ""), billed=True
+        )
 
     def _found_faulty(self, event: Entry, at: float) -> None:
         """All faults until the machine is fit again are one downtime."""
         evidence = event.get("evidence", {})
-        fault = next((downtime for downtime in self._open if downtime.kind is Kind.FAULT), None)
+        fault = next(
+            (downtime for downtime in self._open if downtime.kind is DowntimeKind.FAULT), None
+        )
         if fault is None:
-            fault = self._count(event, at, Kind.FAULT)
+            fault = self._count(event, at, DowntimeKind.FAULT)
             if fault and self._booted and evidence.get("uptime_s") is not None:
                 fault.well_at = at - evidence["uptime_s"]
         if fault:
@@ -285,25 +296,25 @@ class _Replay:
         is_guess = cause is None and event["event"] == "machine.evicted"
         evicted = is_guess or cause == StopCause.EVICTED
         was_on = self.state not in _OFF_STATES
-        state = State.EVICTED if evicted else State.DOWN
-        if cause in _ON_PURPOSE or (self.state is State.OFF and not evicted):
-            state = State.OFF
+        state = TimelineState.EVICTED if evicted else TimelineState.DOWN
+        if cause in _ON_PURPOSE or (self.state is TimelineState.OFF and not evicted):
+            state = TimelineState.OFF
         elif was_on:
-            self._count(event, at, Kind.STOP)
+            self._count(event, at, DowntimeKind.STOP)
         self.switch(state, event.get("reason", ""), billed=evidence.get("power") == Power.HALTED)
         if event["event"] == "machine.gone":
             for downtime in self._open:
                 downtime.is_final = True
-            self._depart(Outcome.REPLACED if cause == "replaced" else Outcome.CANCELLED)
+            self._depart(RepairOutcome.REPLACED if cause == "replaced" else RepairOutcome.CANCELLED)
         return min(seconds_of(evidence["at"]), at) if was_on and evidence.get("at") else at
 
-    def _count(self, event: Entry, at: float, kind: Kind) -> Downtime | None:
+    def _count(self, event: Entry, at: float, kind: DowntimeKind) -> Downtime | None:
         """Begin a downtime, if the event begins an interruption that nobody asked for."""
         interruption = self._begun_by.get(event["seq"])
         if interruption is None or interruption.cause in _ON_PURPOSE:
             return None
-        kind = Kind.EVICTION if interruption.what is Happening.EVICTED else kind
-        up_until = at if self.state is State.UP else self._up_until
+        kind = DowntimeKind.EVICTION if interruption.what is CloudEventKind.EVICTED else kind
+        up_until = at if self.state is TimelineState.UP else self._up_until
         downtime = Downtime(interruption, kind, at, interruption.well_at, up_until)
         self.downtimes.append(downtime)
         self._open.append(downtime)
@@ -316,22 +327,22 @@ class _Replay:
             return
         if name == "action.planned" and remedy in _REPAIRS and evidence.get("mode") != "observe":
             if not (self._repair and self._repair.remedy == remedy):
-                self._end_repair(Outcome.CANCELLED)
+                self._end_repair(RepairOutcome.CANCELLED)
                 self._repair = PastRepair(remedy, at)
                 self.repairs.append(self._repair)
         elif name == "action.failed":
             is_first = action != "start" and evidence.get("tries") == 1
             if is_first and event.get("code") != "uncertain":
-                self._end_repair(Outcome.REFUSED)
+                self._end_repair(RepairOutcome.REFUSED)
         elif name != "action.planned" and remedy in _REPAIRS and self._repair is None:
-            if not (self.repairs and self.repairs[-1].outcome is Outcome.REFUSED):
+            if not (self.repairs and self.repairs[-1].outcome is RepairOutcome.REFUSED):
                 self.repairs.append(PastRepair(remedy, at))
             self._repair = self.repairs[
                 -1
             ]  # what looked like a refusal was a call that failed late
-            self._repair.outcome = Outcome.UNFINISHED
+            self._repair.outcome = RepairOutcome.UNFINISHED
         if name == "action.succeeded" and action == "stop":
-            state = State.OFF if remedy == Remedy.DOWN else State.DOWN
+            state = TimelineState.OFF if remedy == Remedy.DOWN else TimelineState.DOWN
             power = evidence.get("power") or frozen_wording.power_after_stop(
                 event.get("reason", "")
             )
@@ -339,16 +350,18 @@ class _Replay:
         elif name == "action.succeeded" and action == "start":
             self._came_up(event)
 
-    def _end_repair(self, outcome: Outcome) -> None:
+    def _end_repair(self, outcome: RepairOutcome) -> None:
         if self._repair:
             self._repair.outcome, self._repair = outcome, None
 
-    def _depart(self, outcome: Outcome) -> None:
+    def _depart(self, outcome: RepairOutcome) -> None:
         self._end_repair(outcome)
         self.state, self._billed, self._open = None, False, []
 
 
-def _replay(record: Record, events: Sequence[Entry], coverage: Coverage, at: Moment) -> _Replay:
+def _replay(
+    record: MachineRecord, events: Sequence[Entry], coverage: Coverage, at: Moment
+) -> _Replay:
     adopted = at.to_wall(record.adopted_at) if record.adopted_at else 0
     began = min(adopted, seconds_of(events[0]["ts"])) if events else adopted
     state = _first_state(record, events, adopted)
@@ -358,12 +371,12 @@ def _replay(record: Record, events: Sequence[Entry], coverage: Coverage, at: Mom
 
     def rejoin_by(moment: float) -> None:
         if replay.state is None and replay.changes[-1].at < adopted <= moment:
-            replay.switch(State.UP, "", billed=True)  # it left the fleet, and has come back
+            replay.switch(TimelineState.UP, "", billed=True)  # it left the fleet, and has come back
             replay.mark(adopted)
 
     def found_off(moment: float) -> None:
         if replay.state not in (None, *_OFF_STATES) and moment >= replay.changes[-1].at:
-            replay.switch(State.OFF, "it went off while nobody watched", billed=False)
+            replay.switch(TimelineState.OFF, "it went off while nobody watched", billed=False)
             replay.mark(moment)
 
     for event in events:
@@ -387,24 +400,34 @@ def _date_by_looks(replay: _Replay, coverage: Coverage) -> None:
             downtime.well_at = looked if looked and looked >= replay.changes[0].at - 1 else None
 
 
-def _first_state(record: Record, events: Sequence[Entry], adopted: float) -> State:
+def _first_state(record: MachineRecord, events: Sequence[Entry], adopted: float) -> TimelineState:
     """A machine that is adopted in good health, or switched off, gets no event."""
     if not events:
         if record.verdict is None:
-            return State.UP if record.up_since else State.OFF
+            return TimelineState.UP if record.up_since else TimelineState.OFF
         if record.findings is None or record.booting_since:
-            return State.STARTING
-        return State.UP if record.is_fit else State.FAULTY if record.faults else State.UNKNOWN
+            return TimelineState.STARTING
+        return (
+            TimelineState.UP
+            if record.is_fit
+            else TimelineState.FAULTY
+            if record.faults
+            else TimelineState.UNKNOWN
+        )
     first = events[0]
     is_of_adoption = seconds_of(first["ts"]) < adopted + _ADOPTION_TAKES
     if first["event"] == "machine.verdict" and is_of_adoption:
-        return State.UP if first.get("evidence", {}).get("last_seen_well") else State.STARTING
+        return (
+            TimelineState.UP
+            if first.get("evidence", {}).get("last_seen_well")
+            else TimelineState.STARTING
+        )
     if first["event"] in ("machine.evicted", "machine.stopped"):
         was_seen_up = first.get("evidence", {}).get("up_since")
         was_off = is_of_adoption and not was_seen_up
     else:
         was_off = _shows_off(first) or (first["event"], first.get("code")) == ("order.done", "down")
-    return State.OFF if was_off else State.UP
+    return TimelineState.OFF if was_off else TimelineState.UP
 
 
 def _shows_off(event: Entry) -> bool:
@@ -428,6 +451,8 @@ def _spans(
             if is_known:
                 yield Span(state, start, end, billed, reason)
             else:
-                unwatched = Span(State.UNWATCHED, unwatched.began if unwatched else start, end)
+                unwatched = Span(
+                    TimelineState.UNWATCHED, unwatched.began if unwatched else start, end
+                )
     if unwatched:
         yield unwatched

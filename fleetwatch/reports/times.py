@@ -53,11 +53,11 @@ def seconds_of(ts: str) -> float:
     return datetime.fromisoformat(ts).timestamp()
 
 
-def dated(moment: float) -> str:
+def local_timestamp(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
 
 
-class Calendar:
+class TimeFormatter:
     """Words the times of one text, giving the date only where it changes."""
 
     def __init__(self, now: float) -> None:
@@ -75,7 +75,7 @@ class Calendar:
         return said + time.strftime(f" on %a {local.tm_mday} %b{year}", local)
 
 
-def parse(typed: str, now: float) -> Period:
+def parse_period(typed: str, now: float) -> Period:
     """With no zone it is local, and with no date it is the latest that has begun."""
     text = " ".join(typed.split())
     try:

@@ -8,19 +8,24 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from fleetwatch.config.hosts import MOST_HOSTS, expand, read_host_file
-from fleetwatch.config.settings import Fleet, Ssh
-from fleetwatch.config.values import parse_duration, parse_host
+from fleetwatch.config.settings import Fleet, SshSettings
+from fleetwatch.config.values import (
+    MOST_HOSTS,
+    expand_hosts,
+    parse_duration,
+    parse_host,
+    read_host_file,
+)
 from fleetwatch.guest.prober import SshProber
-from fleetwatch.model.health import Finding, Symptom, worst
+from fleetwatch.model.health import Finding, Symptom, worst_verdict
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.record import Record
-from fleetwatch.model.text import plain
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy.diagnose import diagnose_alone
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
 from fleetwatch.ssh.client import SshClient
-from fleetwatch.ssh.keys import check_key
-from fleetwatch.ssh.known_hosts import KnownHosts
+from fleetwatch.ssh.client_keys import check_key
+from fleetwatch.ssh.host_keys import KnownHosts
+from fleetwatch.util.text import plain
 
 _LARGEST_HOST_FILE = 4 << 20
 
@@ -40,10 +45,10 @@ def hosts_given(typed: Sequence[str], hostfile: str | None) -> list[str]:
     hosts: list[str] = []
     for text in typed:
         with _blaming(f'"{text}"'):
-            hosts += expand(text)
+            hosts += expand_hosts(text)
     if hostfile is not None:
         with _blaming("standard input" if hostfile == "-" else hostfile):
-            hosts += read_host_file(_content(hostfile))
+            hosts += read_host_file(_read_host_file(hostfile))
     if not hosts:
         raise UsageError("no host was given; name some, or a file of them with --hostfile")
     hosts = list(dict.fromkeys(hosts))
@@ -52,7 +57,7 @@ def hosts_given(typed: Sequence[str], hostfile: str | None) -> list[str]:
     return hosts
 
 
-def _content(name: str) -> bytes:
+def _read_host_file(name: str) -> bytes:
     with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
         content = file.read(_LARGEST_HOST_FILE + 1)
     if len(content) > _LARGEST_HOST_FILE:
@@ -62,8 +67,8 @@ def _content(name: str) -> bytes:
 
 def ssh_settings(
     user: str | None, port: int | None, key: str | None, bastion: str | None, timeout: str | None
-) -> Ssh:
-    settings = Ssh()
+) -> SshSettings:
+    settings = SshSettings()
     changes: dict[str, object] = {"user": user, "port": port}
     if key is not None:
         changes["key"] = path = Path(os.path.expanduser(key))
@@ -81,7 +86,7 @@ def ssh_settings(
     return settings.model_copy(update=changes)
 
 
-async def probe(hosts: Sequence[str], settings: Ssh) -> dict[str, Sequence[Finding]]:
+async def probe_hosts(hosts: Sequence[str], settings: SshSettings) -> dict[str, Sequence[Finding]]:
     """The findings of each host, worst first."""
     fleet = Fleet(name="check", cloud="", ssh=settings)
     known = KnownHosts(settings)
@@ -91,14 +96,14 @@ async def probe(hosts: Sequence[str], settings: Ssh) -> dict[str, Sequence[Findi
         if symptom.code != "ssh.host_key_changed":
             return symptom
         cause, _, _repin = symptom.message.partition("; ")  # `repin` needs a store
-        return replace(symptom, message=f"{cause}; {known.cure(host)}")
+        return replace(symptom, message=f"{cause}; {known.hint(host)}")
 
     async def judge(host: str) -> Sequence[Finding]:
         machine = Machine(host, host, "", host, Power.RUNNING, private_address=host)
-        report = await prober.probe(Record(fleet.name, machine), fleet)
+        report = await prober.probe(MachineRecord(fleet.name, machine), fleet)
         prober.forget(host)
         symptoms = tuple(with_our_hint(symptom, host) for symptom in report.symptoms)
         return diagnose_alone(replace(report, symptoms=symptoms))
 
     found = zip(hosts, await asyncio.gather(*map(judge, hosts)), strict=True)
-    return dict(sorted(found, key=lambda pair: worst(pair[1]).rank))
+    return dict(sorted(found, key=lambda pair: worst_verdict(pair[1]).rank))

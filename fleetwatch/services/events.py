@@ -6,21 +6,19 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from fleetwatch.config.settings import Config
-from fleetwatch.model.catalogue import SENTENCES
-from fleetwatch.model.event import Entry
-from fleetwatch.model.text import did_you_mean, plain
-from fleetwatch.reports.times import dated
+from fleetwatch.model.events import SENTENCES, Entry
+from fleetwatch.reports.times import local_timestamp
+from fleetwatch.services import UsageError
 from fleetwatch.services.arguments import time_option
-from fleetwatch.services.errors import UsageError
-from fleetwatch.store.event_tail import EventTail
-from fleetwatch.store.history import History, Selection
-from fleetwatch.store.store import Store
+from fleetwatch.store.queries import EventFilter, HistoryQueries
+from fleetwatch.store.store import EventTail, Store
+from fleetwatch.util.text import did_you_mean, plain
 
 _POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
-class Filters:
+class TypedFilters:
     """As they were typed."""
 
     since: str | None
@@ -36,13 +34,15 @@ class Filters:
         )
 
 
-async def select(filters: Filters, config: Config, history: History, now: float) -> Selection:
+async def event_filter(
+    filters: TypedFilters, config: Config, history: HistoryQueries, now: float
+) -> EventFilter:
     """A name that matches nothing is an error."""
     since = time_option("--since", filters.since, now)
     until = time_option("--until", filters.until, now)
     if since and until and since.start > until.end:
         raise UsageError(
-            f"--since is {dated(since.start)}, after --until, {dated(until.end)}; give their dates"
+            f"--since is {local_timestamp(since.start)}, after --until, {local_timestamp(until.end)}; give their dates"
         )
     logged = await history.kinds()
     fleets = {fleet.name for fleet in config.fleet} | {fleet for fleet, _ in logged}
@@ -56,7 +56,7 @@ async def select(filters: Filters, config: Config, history: History, now: float)
         is_known = any(one.names(machine.name, machine.id) for machine in machines)
         _require(is_known, "machine", name, {machine.name for machine in machines})
     ids = {machine.id for machine in machines if filters.names(machine.name, machine.id)}
-    return Selection(
+    return EventFilter(
         since.start if since else None,
         until.end if until else None,
         filters.fleets or None,
@@ -65,8 +65,8 @@ async def select(filters: Filters, config: Config, history: History, now: float)
     )
 
 
-async def follow(
-    store: Store, after: int, selection: Selection, filters: Filters, stop: asyncio.Event
+async def follow_events(
+    store: Store, after: int, selection: EventFilter, filters: TypedFilters, stop: asyncio.Event
 ) -> AsyncIterator[list[Entry]]:
     """A page at a time. An empty one at each poll lets the caller see that its reader has gone."""
     tail = EventTail(store, after)
@@ -75,7 +75,7 @@ async def follow(
     def is_wanted(entry: Entry) -> bool:
         machine = entry.get("machine", ""), entry.get("machine_id", "")
         is_named = not filters.machines or (all(machine) and filters.names(*machine))
-        return is_named and selection.admits(entry)
+        return is_named and selection.matches(entry)
 
     while not stop.is_set():
         entries: list[Entry] = await anext(tail, [])
@@ -87,7 +87,7 @@ async def follow(
 def _forms(pattern: str, names: Collection[str]) -> list[str]:
     """Either half of a name will do: "machine", or "evicted"."""
     forms = [form.format(pattern.lower()) for form in ("{}", "{}.*", "*.{}")]
-    is_known = any(map(Selection(kinds=forms).admits_kind, names))
+    is_known = any(map(EventFilter(kinds=forms).matches_kind, names))
     _require(
         is_known, "kind of event", pattern, {*names, *(name.partition(".")[2] for name in names)}
     )

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Sequence
 
 from fleetwatch.guest import saved
-from fleetwatch.guest.lines.stream import NotText
+from fleetwatch.guest.saved import NotText
 from fleetwatch.model.health import Finding
-from fleetwatch.model.text import plain
 from fleetwatch.policy.diagnose import diagnose_alone
-from fleetwatch.services.errors import UsageError
+from fleetwatch.services import UsageError
+from fleetwatch.util.text import plain
 
 
 def judge_file(path: str, columns: Sequence[str]) -> list[Finding]:
@@ -17,7 +17,7 @@ def judge_file(path: str, columns: Sequence[str]) -> list[Finding]:
         raise UsageError("standard input is closed")
     try:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-            report = saved.read(file, columns)
+            report = saved.read_saved_file(file, columns)
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}") from None
     except NotText as error:

@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fleetwatch.config.settings import Config
-from fleetwatch.model.text import plain
-from fleetwatch.reports.times import dated
-from fleetwatch.reports.usage.figures import Usage, gather
+from fleetwatch.reports.times import local_timestamp
+from fleetwatch.reports.usage import Usage, gather_usage
 from fleetwatch.reports.usage.page import DOCTYPE
-from fleetwatch.services import reading, targets
+from fleetwatch.services import UsageError, arguments, read_only
 from fleetwatch.services.arguments import time_option
-from fleetwatch.services.errors import UsageError
+from fleetwatch.util.text import plain
 
 _WEEK = 7 * 86400
 
@@ -21,15 +20,15 @@ async def read_usage(
     names: Sequence[str], since: str | None, until: str | None, config: Config
 ) -> Usage:
     """Of the named fleets, or else of all."""
-    named = {fleet.name: fleet for fleet in (targets.fleet_named(name, config) for name in names)}
-    with closing(await reading.open_store(config)) as store:
+    named = {fleet.name: fleet for fleet in (arguments.fleet_named(name, config) for name in names)}
+    with closing(await read_only.open_store(config)) as store:
         at = (await store.clock())()
         start, end = _range(since, until, at.wall)
         kept = at.wall - config.keep_history
         if end <= kept:
-            raise UsageError(f"keep_history keeps nothing from before {dated(kept)}")
+            raise UsageError(f"keep_history keeps nothing from before {local_timestamp(kept)}")
         fleets = [*named.values()] or config.fleet
-        usage = await gather(fleets, store, at, max(start, kept), end, config.currency)
+        usage = await gather_usage(fleets, store, at, max(start, kept), end, config.currency)
     return replace(usage, is_cut=start < kept)
 
 
@@ -54,5 +53,7 @@ def _range(typed_since: str | None, typed_until: str | None, now: float) -> tupl
     end = min(until.end, now) if until else now
     start = since.start if since else end - _WEEK
     if start >= end:
-        raise UsageError(f"--since, {dated(start)}, must be before the end, {dated(end)}")
+        raise UsageError(
+            f"--since, {local_timestamp(start)}, must be before the end, {local_timestamp(end)}"
+        )
     return start, end

@@ -6,13 +6,13 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from fleetwatch.config.settings import Config
-from fleetwatch.jobs.ledger import standings
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.names import GAP
-from fleetwatch.reports.status import Snapshot, take_snapshot
-from fleetwatch.reports.terminal.board import Board
-from fleetwatch.services import targets
-from fleetwatch.store.errors import StoreError
+from fleetwatch.reports.status import StatusSnapshot, take_snapshot
+from fleetwatch.reports.status_board import StatusBoard
+from fleetwatch.services import arguments
+from fleetwatch.store.database import StoreError
+from fleetwatch.store.jobs import read_job_statuses
 from fleetwatch.store.store import Store
 
 _EVERY = 2.0
@@ -25,13 +25,15 @@ class StatusReader:
     def __init__(self, config: Config, store: Store, clock: Callable[[], Moment]) -> None:
         self._config, self._store, self._clock = config, store, clock
 
-    async def read(self, names: Sequence[str] = ()) -> Board:
+    async def read(self, names: Sequence[str] = ()) -> StatusBoard:
         """Of these fleets and machines, or else of all."""
         whole = await take_snapshot(self._config.fleet, self._store, self._clock())
-        board = Board(whole, await standings(self._store, self._config))
+        board = StatusBoard(whole, await read_job_statuses(self._store, self._config))
         return board.narrowed(*_chosen(names, whole)) if names else board
 
-    async def watch(self, first: Board, stop: asyncio.Event) -> AsyncIterator[tuple[Board, str]]:
+    async def watch(
+        self, first: StatusBoard, stop: asyncio.Event
+    ) -> AsyncIterator[tuple[StatusBoard, str]]:
         """Each reading from the first on, and why it is out of date, if it is."""
         now = asyncio.get_running_loop().time
         latest, trouble, took = first, "", 0.0
@@ -49,7 +51,7 @@ class StatusReader:
             took = now() - began
 
 
-def _chosen(names: Sequence[str], whole: Snapshot) -> tuple[set[str], set[str]]:
+def _chosen(names: Sequence[str], whole: StatusSnapshot) -> tuple[set[str], set[str]]:
     """The fleets that are meant whole, and the ids of machines."""
     records = {fleet.name: [machine.record for machine in fleet.machines] for fleet in whole.fleets}
     for abandoned in whole.abandoned:
@@ -68,6 +70,6 @@ def _chosen(names: Sequence[str], whole: Snapshot) -> tuple[set[str], set[str]]:
             exact.append(name)
     fleets = {name for name in exact if name in records}
     rest = [name for name in exact if name not in fleets]
-    found = targets.among(rest, records) if rest else []
+    found = arguments.targets_among(rest, records) if rest else []
     fleets |= {target.fleet for target in found if target.is_fleet}
     return fleets, machines | {target.machine_id for target in found if target.machine_id}

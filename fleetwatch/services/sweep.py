@@ -8,19 +8,16 @@ from typing import Any
 
 from fleetwatch import app, clouds
 from fleetwatch.config.settings import Config
-from fleetwatch.engine.engine import Engine
-from fleetwatch.engine.outcome import Outcome
-from fleetwatch.engine.world import monotonic
-from fleetwatch.model.event import Entry
+from fleetwatch.engine.engine import Engine, EngineOutcome
+from fleetwatch.model.events import Entry
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.record import Record
-from fleetwatch.model.text import count, plain, span
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy.problems import Problem
-from fleetwatch.policy.standing import Standing, is_under_way
-from fleetwatch.reports import status_json
-from fleetwatch.reports.terminal import table
-from fleetwatch.store.errors import StoreError
-from fleetwatch.util.time_limit import Cutoff, run_for
+from fleetwatch.policy.status import MachineStatus, is_under_way
+from fleetwatch.reports import status, tables
+from fleetwatch.store.database import StoreError
+from fleetwatch.util.aio import Cutoff, monotonic, run_for
+from fleetwatch.util.text import duration, plain, plural
 
 _PROGRESS_EVERY = 10
 _MOST_PLAIN_ROWS = 200
@@ -29,11 +26,11 @@ _MOST_PLAIN_ROWS = 200
 class SweepResult:
     """How the machines stood at the end, worst first, and what happened on the way."""
 
-    def __init__(self, outcome: Outcome, events: Sequence[Entry], dry_run: bool) -> None:
+    def __init__(self, outcome: EngineOutcome, events: Sequence[Entry], dry_run: bool) -> None:
         self.outcome, self.events, self._dry_run = outcome, events, dry_run
         self._in_events = {entry.get("machine_id", "") for entry in events}
         machines = [*outcome.abandoned, *self._annotated(outcome.machines)]
-        self._machines = table.in_order(machines, self._in_events)
+        self._machines = tables.worst_first(machines, self._in_events)
 
     def table(self, *, brief: bool) -> str:
         """A brief or a long one leaves out the machines of which there is nothing to say."""
@@ -44,11 +41,11 @@ class SweepResult:
                 for machine in shown
                 if machine.note or machine.record.machine.id in self._in_events
             ]
-        return table.table(shown) if shown else ""
+        return tables.machine_table(shown) if shown else ""
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "machines": [status_json.machine(machine) for machine in self._machines],
+            "machines": [status.machine_json(machine) for machine in self._machines],
             "problems": [
                 {"fleet": problem.fleet, "message": problem.message, "exit_code": problem.exit_code}
                 for problem in self.outcome.problems
@@ -65,20 +62,20 @@ class SweepResult:
         owed = sum(machine.record.owed_start for machine in machines)
         grave = [problem for problem in outcome.problems if problem.exit_code is not ExitCode.OK]
         troubled = len({problem.fleet for problem in grave if problem.fleet})
-        parts = [table.summary(machines)]
+        parts = [tables.status_summary(machines)]
         if waiting:
             parts.append(f"{waiting:,} {'needs' if waiting == 1 else 'need'} attention")
         if owed:
             parts.append(f"{owed:,} owed a start, which is left to a later sweep")
         if troubled:
-            parts.append(f"{count(troubled, 'fleet')} in trouble")
+            parts.append(f"{plural(troubled, 'fleet')} in trouble")
         if outcome.exit_code is ExitCode.OK:
             parts.append("Nothing needs attention")
         if self._dry_run:
             parts.append("Dry run: nothing was changed")
         return ". ".join(parts) + "."
 
-    def _annotated(self, machines: Sequence[Standing]) -> list[Standing]:
+    def _annotated(self, machines: Sequence[MachineStatus]) -> list[MachineStatus]:
         """A machine that is well again says what was done to it."""
         done = {
             entry["machine_id"]: "started" if entry["remedy"] == "start" else "repaired"
@@ -109,7 +106,7 @@ class Sweep:
     _events: list[Entry] = field(default_factory=list)
 
     async def run(self, timeout: float) -> SweepResult:
-        running = app.rehearsing if self.dry_run else app.running
+        running = app.dry_run_engine if self.dry_run else app.run_engine
         outcome = None
         try:
             async with running(self.config, self._hear) as engine:
@@ -132,7 +129,9 @@ class Sweep:
         began = monotonic()
 
         async def tell_progress() -> None:
-            self.on_progress(f"After {span(monotonic() - began)}, {_awaited(engine.standings())}.")
+            self.on_progress(
+                f"After {duration(monotonic() - began)}, {_awaited(engine.machine_statuses())}."
+            )
 
         return await run_for(
             timeout,
@@ -148,18 +147,18 @@ class Sweep:
         while any(map(_runs_a_command, engine.records())):
             await asyncio.sleep(0.1)
 
-    async def _sign_off(self, outcome: Outcome) -> None:
-        sending = app.sign_off(self.config, outcome)
+    async def _sign_off(self, outcome: EngineOutcome) -> None:
+        sending = app.notify_after_sweep(self.config, outcome)
         problems = await run_for(math.inf, sending, self.listen_for_stop())
         if not isinstance(problems, Cutoff):
             outcome.problems.extend(problems)
 
 
-def _runs_a_command(record: Record) -> bool:
+def _runs_a_command(record: MachineRecord) -> bool:
     return bool(record.repair and record.repair.token) and not clouds.is_in_a_cloud(record.machine)
 
 
-def _awaited(machines: Sequence[Standing]) -> str:
+def _awaited(machines: Sequence[MachineStatus]) -> str:
     busy = [machine for machine in machines if is_under_way(machine.record)]
     if not busy:
         unprobed = sum(
@@ -167,4 +166,4 @@ def _awaited(machines: Sequence[Standing]) -> str:
         )
         return f"{unprobed:,} still to be probed" if unprobed else "still listing and probing"
     named = "; ".join(f"{machine.record.machine.name} ({machine.note})" for machine in busy[:3])
-    return plain(f"waiting for {count(len(busy), 'machine')}: {named}")
+    return plain(f"waiting for {plural(len(busy), 'machine')}: {named}")

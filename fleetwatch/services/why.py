@@ -8,16 +8,15 @@ from pathlib import Path
 from fleetwatch import clouds
 from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.text import plain
-from fleetwatch.reports.times import dated
+from fleetwatch.reports.times import local_timestamp
 from fleetwatch.reports.why import why
 from fleetwatch.reports.why.answer import Answer
 from fleetwatch.reports.why.evidence import Sources
 from fleetwatch.reports.why.subjects import BadName
-from fleetwatch.services import reading
+from fleetwatch.services import UsageError, read_only
 from fleetwatch.services.arguments import duration_option, time_option
-from fleetwatch.services.errors import UsageError
-from fleetwatch.store.errors import StoreError
+from fleetwatch.store.database import StoreError
+from fleetwatch.util.text import plain
 
 
 async def explain(
@@ -36,9 +35,11 @@ async def explain(
     now, seconds = time.time(), duration_option("--timeout", timeout)
     period = time_option("--at", at, now)
     if period and period.start > now:
-        raise UsageError(f"--at {plain(at or '')} is {dated(period.start)}, which is yet to come")
-    config = reading.read_config(config_file)
-    with closing(await reading.store_or_blank(config)) as store:
+        raise UsageError(
+            f"--at {plain(at or '')} is {local_timestamp(period.start)}, which is yet to come"
+        )
+    config = read_only.read_config(config_file)
+    with closing(await read_only.open_store_or_empty(config)) as store:
         sources = Sources(
             config.fleet, store, now, config.keep_history, None if offline else connect, seconds
         )

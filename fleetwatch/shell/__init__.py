@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fleetwatch.model.text import plain
+from fleetwatch.util.text import plain
 
 if TYPE_CHECKING:  # a command's supervisor must start quickly
     from fleetwatch.config.settings import Fleet
-    from fleetwatch.model.event import Entry
+    from fleetwatch.model.events import Entry
     from fleetwatch.model.machine import Machine
 
 KEPT_BYTES = 4 << 20
@@ -23,7 +23,7 @@ _PRIVATE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")  # only we may spe
 
 
 @dataclass(frozen=True, slots=True)
-class Ran:
+class ShellResult:
     status: int | None  # None: it ran out of time
     out: str
     err: str
@@ -52,7 +52,9 @@ def environment(variables: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in os.environ.items() if key not in _PRIVATE} | {**variables}
 
 
-async def run(command: str, limit: float, variables: Mapping[str, str], given: str = "") -> Ran:
+async def run(
+    command: str, limit: float, variables: Mapping[str, str], given: str = ""
+) -> ShellResult:
     transport, listener = await asyncio.get_running_loop().subprocess_exec(
         _Listener,
         "/bin/sh",
@@ -71,7 +73,7 @@ async def run(command: str, limit: float, variables: Mapping[str, str], given: s
                 async with asyncio.timeout(seconds):
                     await event.wait()
         out, err = (output.decode(errors="replace") for output in listener.output.values())
-        return Ran(transport.get_returncode(), out, err)
+        return ShellResult(transport.get_returncode(), out, err)
     finally:
         if transport.get_returncode() is None:
             with suppress(ProcessLookupError, PermissionError):
@@ -79,7 +81,9 @@ async def run(command: str, limit: float, variables: Mapping[str, str], given: s
         transport.close()
 
 
-def variables(hook: str, fleet: Fleet, machine: Machine | None, facts: Entry) -> dict[str, str]:
+def hook_variables(
+    hook: str, fleet: Fleet, machine: Machine | None, facts: Entry
+) -> dict[str, str]:
     """Facts reach a hook this way or as JSON, and never as part of its command."""
     values = {
         "hook": hook,

@@ -21,12 +21,16 @@ from pathlib import Path
 import fleetwatch
 from fleetwatch import shell
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.hooks import HookResult
-from fleetwatch.model.text import span
-from fleetwatch.shell.runs import Run
+from fleetwatch.model.machine import Action
+from fleetwatch.shell.supervisor import CommandRun
 from fleetwatch.store.clock import since_boot
+from fleetwatch.util.text import duration
 
-GRACE = 30  # seconds beyond its limit, by when a supervisor has saved the result
+# PART runner
+
+SUPERVISOR_GRACE = 30  # seconds beyond its limit, by when a supervisor has saved the result
 _VANISHED = HookResult(None, "was killed before it could say how it went")
 _MAIN = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -34,7 +38,7 @@ _MAIN = (
 )
 
 
-class Runner:
+class CommandRunner:
     def __init__(self, folder: Path | None = None) -> None:
         """Without a folder that it can write in, no other process learns of its commands."""
         self._folder = folder
@@ -49,29 +53,29 @@ class Runner:
         *,
         machine: str,
         machine_id: str,
-        patience: float | None = None,
-    ) -> Run:
+        wait_timeout: float | None = None,
+    ) -> CommandRun:
         """Returns at the command's end, or after `patience`. Cancelling it leaves it running.
 
         Raises OSError if it cannot begin, as when the machine's last command has not ended.
         """
         limit, began = fleet.command_timeout, since_boot()
-        run = Run(secrets.token_hex(8), key, fleet.name, machine, machine_id, limit, began)
+        run = CommandRun(secrets.token_hex(8), key, fleet.name, machine, machine_id, limit, began)
         self._awaited.add(run.id)
         try:
             await asyncio.to_thread(self._start, run, command, variables)
-            patience = limit + 2 * GRACE if patience is None else patience
-            while run.result is None and (waited := since_boot() - began) < patience:
+            wait_timeout = limit + 2 * SUPERVISOR_GRACE if wait_timeout is None else wait_timeout
+            while run.result is None and (waited := since_boot() - began) < wait_timeout:
                 await asyncio.sleep(min(0.02 + waited / 10, 0.5))
                 run = await self.collect(run.id) or run
             return run
         finally:
             self._awaited.discard(run.id)
 
-    async def collect(self, run_id: str) -> Run | None:
+    async def collect(self, run_id: str) -> CommandRun | None:
         """None if this host knows nothing of it. The caller is to report any result."""
 
-        def work() -> Run | None:
+        def work() -> CommandRun | None:
             run = self._read(run_id)
             if run and run.result and not run.is_reported:
                 with suppress(OSError):
@@ -80,16 +84,16 @@ class Runner:
 
         return await asyncio.to_thread(work) if self._folder else None
 
-    async def unattended(self) -> list[Run]:
+    async def unawaited(self) -> list[CommandRun]:
         """Those that no call of `run` in this process is waiting for, oldest first."""
         awaited = set(self._awaited)
         runs = await asyncio.to_thread(self._read_all)
         return [run for run in runs if run.id not in awaited and run.id not in self._awaited]
 
-    async def forget(self, run: Run) -> None:
+    async def forget(self, run: CommandRun) -> None:
         await asyncio.to_thread(self._remove, run.id)
 
-    def _start(self, run: Run, command: str, variables: Mapping[str, str]) -> None:
+    def _start(self, run: CommandRun, command: str, variables: Mapping[str, str]) -> None:
         for other in self._read_all():
             if other.machine_id == run.machine_id and other.result is None:
                 raise OSError(errno.EBUSY, f"its {other.key} command is still running")
@@ -125,25 +129,27 @@ class Runner:
         self._folder = Path(tempfile.mkdtemp(prefix="fleetwatch-"))
         return os.open(self._path(run_id, "lock"), flags, 0o600)
 
-    def _read_all(self) -> list[Run]:
+    def _read_all(self) -> list[CommandRun]:
         paths = self._folder.glob("*.json") if self._folder else ()
         runs = filter(None, (self._read(path.stem) for path in paths))
         return sorted(runs, key=lambda run: run.began)
 
-    def _read(self, run_id: str) -> Run | None:
+    def _read(self, run_id: str) -> CommandRun | None:
         is_alive = self._is_alive(run_id)  # first, since the result is saved before the lock goes
         try:
-            run = Run.read(self._path(run_id))
+            run = CommandRun.read(self._path(run_id))
         except (OSError, ValueError):
             return None
         if run.result:
             return run
         if not is_alive:
             return replace(run, result=_VANISHED)
-        if run.group and since_boot() > run.began + run.limit + GRACE:  # it has lost its supervisor
+        if (
+            run.group and since_boot() > run.began + run.limit + SUPERVISOR_GRACE
+        ):  # it has lost its supervisor
             with suppress(OSError):
                 os.killpg(run.group, signal.SIGKILL)
-            return replace(run, result=HookResult(None, f"was ended after {span(run.limit)}"))
+            return replace(run, result=HookResult(None, f"was ended after {duration(run.limit)}"))
         return run
 
     def _is_alive(self, run_id: str) -> bool:
@@ -162,3 +168,15 @@ class Runner:
     def _path(self, run_id: str, suffix: str = "json") -> Path:
         assert self._folder
         return self._folder / f"{run_id}.{suffix}"
+
+
+# PART actions
+# The user's `reboot` and `move` commands, in the terms of a cloud's calls.
+
+COMMAND_ACTIONS = {"reboot": Action.REBOOT, "move": Action.REDEPLOY}  # by the config's key
+
+
+def command_failure(run: CommandRun) -> CloudFailure:
+    """It may have done half its work, so the host is probed before it is run again."""
+    assert run.result
+    return CloudFailure(ErrorKind.UNCERTAIN, f"Exit{run.result.status}", run.describe())

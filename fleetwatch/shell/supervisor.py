@@ -1,16 +1,60 @@
 """The small process that stays with one command: it keeps its time limit and saves its result."""
 
+import json
 import os
 import signal
 import subprocess
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Self
 
-from fleetwatch.model.hooks import HookResult, result_of
-from fleetwatch.shell.runs import Run
+from fleetwatch.model.hooks import HookResult, hook_result
 from fleetwatch.util.redaction import redact
+
+# PART runs
+# One run of a command, as a file. A lock beside it is held for as long as the command lives.
+
+
+@dataclass(frozen=True, slots=True)
+class CommandRun:
+    """A later release may read the file, so add fields with defaults."""
+
+    id: str
+    key: str  # in the config: move, reboot or replace
+    fleet: str
+    machine: str
+    machine_id: str
+    limit: float
+    began: float  # by the time since boot, since no command outlives that
+    group: int | None = None  # of its processes
+    result: HookResult | None = None
+    is_reported: bool = False  # its result has been handed to a fleet
+
+    @property
+    def was_cut_short(self) -> bool:
+        return self.result is not None and self.result.status is None
+
+    def describe(self) -> str:
+        assert self.result
+        return self.result.describe(f"the {self.key} command")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        fields = json.loads(path.read_text())
+        fields["result"] = fields["result"] and HookResult(**fields["result"])
+        return cls(**{name: fields[name] for name in fields.keys() & cls.__slots__})
+
+    def write(self, path: Path) -> None:
+        for folder in (path.parent.parent, path.parent):  # either may have been deleted
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(asdict(self)))
+        draft.replace(path)
+
+
+# PART supervisor
 
 _KEPT_BYTES = 1 << 20
 
@@ -20,7 +64,7 @@ def supervise(file: str, lock: str, command: str) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # a handler, since the command would inherit SIG_IGN
     path = Path(file)
-    run = replace(Run.read(path), group=os.getpid())
+    run = replace(CommandRun.read(path), group=os.getpid())
     with suppress(OSError):
         run.write(path)
     run = replace(run, result=_execute(command, run.limit, int(lock)))
@@ -44,7 +88,7 @@ def _execute(command: str, limit: float, lock: int) -> HookResult:
             earlier = _tail(output)
             os.ftruncate(output, 0)
     status = shell.returncode
-    result = result_of(status, redact((earlier + _tail(output)).decode(errors="replace")), limit)
+    result = hook_result(status, redact((earlier + _tail(output)).decode(errors="replace")), limit)
     if status is not None and status < 0:
         return HookResult(None, f"was killed by signal {-status}", result.output)
     return result

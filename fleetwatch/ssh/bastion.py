@@ -6,31 +6,98 @@ A machine is called unreachable only on the word of a bastion that is shown to b
 import asyncio
 import random
 import socket
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any
 from weakref import WeakSet
 
 import asyncssh
 
-from fleetwatch.config.settings import Ssh
+from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import parse_host
 from fleetwatch.ssh import route as routes
-from fleetwatch.ssh.errors import FAILURES, NO_ANSWER, SshError, explain
-from fleetwatch.ssh.host_keys import BASTION, Checker, HostKeys
-from fleetwatch.ssh.known_hosts import KnownHosts
-from fleetwatch.ssh.login import ALWAYS, Dial, directly, hang_up, log_in
-from fleetwatch.ssh.proxy import Proxies
+from fleetwatch.ssh.errors import FAILURES, NO_ANSWER, SshError, as_ssh_error
+from fleetwatch.ssh.host_keys import BASTION, HostKeyChecker, HostKeyStore, KnownHosts
+from fleetwatch.ssh.login import CONNECT_OPTIONS, Dial, dial_directly, hang_up, log_in
+from fleetwatch.ssh.proxy import ProxyDialer
 from fleetwatch.ssh.route import Route
-from fleetwatch.ssh.tunnel import Tunnel
 from fleetwatch.util.backoff import backoff
+
+# PART tunnel
+# A line to a machine through a bastion, opened before the handshake as a socket would be.
+
+
+class _Tunnel(asyncssh.SSHTCPSession[bytes]):
+    """Holds the machine's greeting until asyncssh.connect, given this as `tunnel`, asks for it."""
+
+    def __init__(self) -> None:
+        self._channel: asyncssh.SSHTCPChannel[bytes] | None = None
+        self._client: asyncssh.SSHTCPSession[bytes] | None = None
+        self._greeting = b""
+        self._heard = asyncio.Event()
+        self._is_over = False
+
+    async def open(self, bastion: asyncssh.SSHClientConnection, host: str, port: int) -> None:
+        # A request cannot be withdrawn. If it succeeds after we gave up, the line is closed then.
+        request = asyncio.ensure_future(bastion.create_connection(lambda: self, host, port))
+        request.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.shield(request)
+        await self._heard.wait()
+
+    def close(self) -> None:
+        self._is_over = True
+        if self._channel:
+            self._channel.abort()
+
+    async def create_connection(
+        self, factory: Callable[[], asyncssh.SSHTCPSession[bytes]], host: str, port: int
+    ) -> tuple[Any, asyncssh.SSHTCPSession[bytes]]:
+        if self._is_over or self._channel is None:
+            raise asyncssh.ConnectionLost("it hung up")
+        self._client = client = factory()
+        client.connection_made(self._channel)
+        client.data_received(self._greeting, None)
+        self._channel.resume_reading()
+        return self._channel, client
+
+    def connection_made(self, chan: asyncssh.SSHTCPChannel[bytes]) -> None:
+        self._channel = chan
+        if self._is_over:
+            chan.abort()
+
+    def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
+        if self._client:
+            self._client.data_received(data, datatype)
+        elif self._channel:
+            self._greeting += data
+            self._channel.pause_reading()
+            self._heard.set()
+
+    def eof_received(self) -> bool:
+        self.connection_lost(None)
+        self.close()
+        return False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._is_over = True
+        self._heard.set()
+        client, self._client = self._client, None
+        if client:
+            client.connection_lost(exc)
+
+    @property
+    def is_open(self) -> bool:
+        return not self._is_over
+
+
+# PART bastion
 
 _MAX_DIALS = 256  # each is an open file in one process of the bastion's
 _MAX_HANDSHAKES = 32
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30  # a bastion may ban those who keep failing
 
 
-def sharing_key(route: Route, settings: Ssh) -> Hashable:
+def sharing_key(route: Route, settings: SshSettings) -> Hashable:
     """Routes with equal keys share a connection. None: there is no bastion."""
     if not settings.bastion:
         return route.jump
@@ -42,14 +109,14 @@ def sharing_key(route: Route, settings: Ssh) -> Hashable:
 class Bastion:
     """`ssh.bastion`, or else a ProxyJump, which logs in by ~/.ssh/config and known_hosts alone."""
 
-    def __init__(self, route: Route, settings: Ssh, host_keys: HostKeys) -> None:
+    def __init__(self, route: Route, settings: SshSettings, host_keys: HostKeyStore) -> None:
         self._name = settings.bastion or route.jump or ""
         self._host_keys = host_keys
         self._connection: asyncssh.SSHClientConnection | None = None
         self._connecting = asyncio.Lock()
         self._dials = asyncio.Semaphore(_MAX_DIALS)
         self._handshakes = asyncio.Semaphore(_MAX_HANDSHAKES)
-        self._tunnels: WeakSet[Tunnel] = WeakSet()
+        self._tunnels: WeakSet[_Tunnel] = WeakSet()
         self._failure: SshError | None = None
         self._failed_logins = 0  # in a row
         self._retry_at = 0.0
@@ -64,9 +131,9 @@ class Bastion:
         self._connection = None
 
     @asynccontextmanager
-    async def dial(self, route: Route, settings: Ssh) -> AsyncIterator[dict[str, Any]]:
+    async def dial(self, route: Route, settings: SshSettings) -> AsyncIterator[dict[str, Any]]:
         host = await _checked_host(route, settings)
-        tunnel, connection = Tunnel(), None
+        tunnel, connection = _Tunnel(), None
         self._tunnels.add(tunnel)
         try:
             async with self._dials:
@@ -82,7 +149,11 @@ class Bastion:
             raise
 
     async def _assign_blame(
-        self, error: Exception, connection: asyncssh.SSHClientConnection, route: Route, ssh: Ssh
+        self,
+        error: Exception,
+        connection: asyncssh.SSHClientConnection,
+        route: Route,
+        ssh: SshSettings,
     ) -> None:
         if not await _answers(connection, ssh.connect_timeout):
             hang_up(connection)
@@ -98,7 +169,7 @@ class Bastion:
     def _fault(self, cause: str, hint: str = "", code: str = "ssh.config") -> SshError:
         return SshError(code, f"the bastion {self._name} cannot be used: {cause}", hint)
 
-    async def _connected(self, settings: Ssh) -> asyncssh.SSHClientConnection:
+    async def _connected(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
         async with self._connecting:
             if self._connection and not self._connection.is_closed():
                 return self._connection
@@ -118,32 +189,34 @@ class Bastion:
             code = "ssh.not_allowed" if forbidden else "ssh.config"
             raise self._fault(self._failure.cause, self._failure.hint, code)
 
-    async def _connect(self, settings: Ssh) -> asyncssh.SSHClientConnection:
+    async def _connect(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
         try:
             return await (self._log_in(settings) if settings.bastion else self._jump(settings))
         except FAILURES as error:
             hint = "check ~/.ssh/config and the agent"
-            raise explain(error, self._name, settings.connect_timeout, login_hint=hint) from None
+            raise as_ssh_error(
+                error, self._name, settings.connect_timeout, login_hint=hint
+            ) from None
 
-    async def _jump(self, settings: Ssh) -> asyncssh.SSHClientConnection:
+    async def _jump(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
         earlier, _, last = self._name.rpartition(",")
         hop = parse_host(last.removeprefix("ssh://"))
-        route = await asyncio.to_thread(routes.plan, hop, Ssh())
+        route = await asyncio.to_thread(routes.plan_route, hop, SshSettings())
         dial: AbstractAsyncContextManager[dict[str, Any]] = nullcontext({"tunnel": earlier or ()})
         if route.proxy_command and not earlier:
-            dial = Proxies().dial(route, settings)
+            dial = ProxyDialer().dial(route, settings)
         async with dial as line, asyncio.timeout(settings.connect_timeout):
             return await asyncssh.connect(
-                hop.host, hop.port or (), username=hop.user or (), **line, **ALWAYS
+                hop.host, hop.port or (), username=hop.user or (), **line, **CONNECT_OPTIONS
             )
 
-    async def _log_in(self, settings: Ssh) -> asyncssh.SSHClientConnection:
-        route = await asyncio.to_thread(routes.plan_bastion, settings)
+    async def _log_in(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
+        route = await asyncio.to_thread(routes.plan_bastion_route, settings)
         host = parse_host(self._name).host
         pin = BASTION + (f"[{host}]:{route.port}" if ":" in host else f"{host}:{route.port}")
         pinned = await self._host_keys.host_key(pin)
-        checker = Checker(await KnownHosts(Ssh()).overrule(pin, pinned))
-        dial: Dial = Proxies().dial if route.proxy_command else directly
+        checker = HostKeyChecker(await KnownHosts(SshSettings()).overrule(pin, pinned))
+        dial: Dial = ProxyDialer().dial if route.proxy_command else dial_directly
         try:
             connection = await log_in(route, settings, checker, dial, asyncio.Semaphore())
         except SshError as error:
@@ -160,7 +233,7 @@ class Bastion:
         return connection
 
 
-async def _checked_host(route: Route, settings: Ssh) -> str:
+async def _checked_host(route: Route, settings: SshSettings) -> str:
     """A name is the bastion's to resolve, unless we must know the address that it will dial."""
     if not settings.allowed_networks:
         return route.host

@@ -3,40 +3,131 @@
 import asyncio
 import resource
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
 import asyncssh
 
-from fleetwatch.config.settings import Ssh
+from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import Endpoint
-from fleetwatch.ssh.channel import MAX_OUTPUT as MAX_OUTPUT
-from fleetwatch.ssh.channel import Output as Output
-from fleetwatch.ssh.channel import Shell
-from fleetwatch.ssh.dialer import Dialer
 from fleetwatch.ssh.errors import FAILURES, SshError
-from fleetwatch.ssh.host_keys import HostKeys
-from fleetwatch.ssh.kept import Kept, Link
+from fleetwatch.ssh.host_keys import HostKeyStore
 from fleetwatch.ssh.login import hang_up
+from fleetwatch.ssh.pool import ConnectionPool, Dialer, PooledConnection
 
-_MAX_UNKEPT = 512
+# PART channel
+# One shell on a connection. On standard input, a script never meets the login shell's syntax.
+
+MAX_OUTPUT = 2 << 20  # eight B200s print about a sixth of this
+_EXIT_WAIT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class SshOutput:
+    """Whatever arrived, even if the command never ended."""
+
+    text: str
+    timed_out: bool = False
+
+
+class RemoteShell(asyncssh.SSHClientSession[bytes]):
+    def __init__(self) -> None:
+        self.has_ended = False  # until then it takes up one of sshd's MaxSessions
+        self._received = bytearray()
+        self._said_all = self._is_paced = False
+        self._news = asyncio.Event()
+        self._channel: asyncssh.SSHClientChannel[bytes]
+
+    @classmethod
+    async def start(
+        cls, connection: asyncssh.SSHClientConnection, limit: float, window: int = MAX_OUTPUT
+    ) -> "RemoteShell":
+        """If this fails, nothing has been run: the shell has no script yet."""
+        shell = cls()
+        async with asyncio.timeout(limit):
+            await connection.create_session(lambda: shell, "sh -s", encoding=None, window=window)
+        return shell
+
+    async def run(self, script: str, limit: float) -> SshOutput:
+        timed_out = False
+        self.write(script, last=True)
+        try:
+            async with asyncio.timeout(limit) as timeout:
+                while not self.has_ended and len(self._received) < MAX_OUTPUT:
+                    if self._said_all:
+                        timeout.reschedule(asyncio.get_running_loop().time() + _EXIT_WAIT)
+                    await self._news.wait()
+                    self._news.clear()
+        except TimeoutError:
+            timed_out = not self._said_all
+        finally:
+            self.close()
+        return SshOutput(self._received.decode(errors="replace"), timed_out)
+
+    def write(self, text: str, *, last: bool = False) -> None:
+        with suppress(OSError):  # the channel has closed, which its reader will see
+            self._channel.write(text.encode())
+            if last:
+                self._channel.write_eof()
+
+    async def read(self) -> bytes:
+        """Both streams; empty at the end. What is not read waits on the guest."""
+        self._is_paced = True
+        self._channel.resume_reading()
+        while not (self._received or self._said_all):
+            await self._news.wait()
+            self._news.clear()
+        data = bytes(self._received)
+        self._received.clear()
+        return data
+
+    def close(self) -> None:
+        self._channel.abort()
+
+    def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
+        self._channel = chan
+
+    def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
+        if (datatype is None or self._is_paced) and len(self._received) < MAX_OUTPUT:
+            self._received += data
+        if self._is_paced and len(self._received) > 1024:
+            self._channel.pause_reading()
+        if self._is_paced or len(self._received) >= MAX_OUTPUT:
+            self._news.set()
+
+    def eof_received(self) -> bool:
+        self._said_all = True
+        self._news.set()
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.has_ended = self._said_all = True
+        self._news.set()
+
+
+# PART client
+
+_MAX_UNPOOLED = 512
 _IDLE = 900
 _STREAM_WINDOW = 4096
 
 
-class NoRoom(Exception):
+class StreamUnavailable(Exception):
     """We have no open file to spare for a stream, or the machine has no session."""
 
 
 class SshClient:
-    def __init__(self, host_keys: HostKeys, *, idle: float = _IDLE) -> None:
+    def __init__(self, host_keys: HostKeyStore, *, idle: float = _IDLE) -> None:
         open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        unkept = min(_MAX_UNKEPT, open_files // 4)  # and as many for the store, clouds and hooks
+        unkept = min(_MAX_UNPOOLED, open_files // 4)  # and as many for the store, clouds and hooks
         self._dialer = Dialer(host_keys)
-        self._kept = Kept(self._dialer, open_files - 2 * unkept, idle)
+        self._kept = ConnectionPool(self._dialer, open_files - 2 * unkept, idle)
         self._unkept = asyncio.Semaphore(unkept)
         self._crowded: set[str] = set()  # machines where a stream took a command's session
 
-    async def run(self, machine_id: str, endpoint: Endpoint, settings: Ssh, script: str) -> Output:
+    async def run(
+        self, machine_id: str, endpoint: Endpoint, settings: SshSettings, script: str
+    ) -> SshOutput:
         """On the kept connection. The script is sent once at most. Raises SshError."""
         again = False
         while link := self._kept.link(machine_id, endpoint, settings):
@@ -46,7 +137,7 @@ class SshClient:
                     link, machine_id, endpoint, settings, again=again
                 )
                 try:
-                    shell = await Shell.start(connection, settings.connect_timeout)
+                    shell = await RemoteShell.start(connection, settings.connect_timeout)
                     return await shell.run(script, settings.probe_timeout)
                 except FAILURES as error:
                     refused = _is_refusal(error, connection)
@@ -54,21 +145,21 @@ class SshClient:
                         self._crowded.add(machine_id)
                     link.retire(lost=not refused)
                     if again or (is_new and not refused):
-                        return Output("", isinstance(error, TimeoutError))
+                        return SshOutput("", isinstance(error, TimeoutError))
                 finally:
                     if not (shell and shell.has_ended):
                         link.retire()  # only the connection's end frees a hung command's session
             again = True
         async with self.connection(machine_id, endpoint, settings) as connection:
             try:
-                shell = await Shell.start(connection, settings.connect_timeout)
+                shell = await RemoteShell.start(connection, settings.connect_timeout)
             except FAILURES as error:
-                return Output("", isinstance(error, TimeoutError))
+                return SshOutput("", isinstance(error, TimeoutError))
             return await shell.run(script, settings.probe_timeout)
 
     @asynccontextmanager
     async def connection(
-        self, machine_id: str, endpoint: Endpoint, settings: Ssh
+        self, machine_id: str, endpoint: Endpoint, settings: SshSettings
     ) -> AsyncIterator[asyncssh.SSHClientConnection]:
         """One of the caller's own, which ends with the block. Raises SshError if there is none."""
         async with self._unkept:
@@ -81,19 +172,21 @@ class SshClient:
 
     @asynccontextmanager
     async def stream(
-        self, machine_id: str, endpoint: Endpoint, settings: Ssh
-    ) -> AsyncIterator[tuple[Shell, Link]]:
+        self, machine_id: str, endpoint: Endpoint, settings: SshSettings
+    ) -> AsyncIterator[tuple[RemoteShell, PooledConnection]]:
         """A lasting shell on the kept connection. Raises SshError or NoRoom."""
         link = self._kept.link(machine_id, endpoint, settings)
         if link is None or machine_id in self._crowded:
-            raise NoRoom
+            raise StreamUnavailable
         with link.held():
             connection = await self._kept.connect(link, machine_id, endpoint, settings, again=True)
             try:
-                shell = await Shell.start(connection, settings.connect_timeout, _STREAM_WINDOW)
+                shell = await RemoteShell.start(
+                    connection, settings.connect_timeout, _STREAM_WINDOW
+                )
             except FAILURES as error:
                 if _is_refusal(error, connection):
-                    raise NoRoom from None
+                    raise StreamUnavailable from None
                 link.retire(lost=True)
                 raise SshError("ssh.unreachable", "the connection was lost") from None
             except asyncio.CancelledError:

@@ -7,7 +7,7 @@ import socket
 
 import asyncssh
 
-from fleetwatch.model.text import plain, span
+from fleetwatch.util.text import duration, plain
 
 FAILURES = (OSError, asyncssh.Error, asyncssh.ChannelOpenError, ValueError)
 # How a bastion or a proxy words a host's failure to answer.
@@ -39,7 +39,7 @@ class ProxyHungUp(asyncssh.ConnectionLost):
     """It is worth another try, since a busy sshd looks the same from behind a proxy."""
 
 
-def explain(
+def as_ssh_error(
     error: Exception,
     where: str,
     limit: float,
@@ -71,7 +71,7 @@ def explain(
         case ProxyHungUp():
             return SshError("ssh.config", error.reason)
         case TimeoutError():
-            cause = f"no answer in {span(limit)}"
+            cause = f"no answer in {duration(limit)}"
         case socket.gaierror() | UnicodeError():
             cause = f"the controller cannot dial {where}: the name is not known"
             return SshError("ssh.config", cause, "check it, and the controller's DNS")

@@ -9,18 +9,18 @@ from typing import Any
 
 import asyncssh
 
-from fleetwatch.config.settings import Ssh
+from fleetwatch.config.settings import SshSettings
 from fleetwatch.ssh import route as routes
-from fleetwatch.ssh.errors import FAILURES, SshError, explain
-from fleetwatch.ssh.host_keys import Checker
+from fleetwatch.ssh.errors import FAILURES, SshError, as_ssh_error
+from fleetwatch.ssh.host_keys import HostKeyChecker
 from fleetwatch.ssh.route import Route
 from fleetwatch.util.backoff import backoff
 
 # Waits until the host speaks, and gives what asyncssh.connect needs to use that line.
-Dial = Callable[[Route, Ssh], AbstractAsyncContextManager[dict[str, Any]]]
+Dial = Callable[[Route, SshSettings], AbstractAsyncContextManager[dict[str, Any]]]
 
 FIRST_PAUSE = 0.2
-ALWAYS: dict[str, Any] = {
+CONNECT_OPTIONS: dict[str, Any] = {
     "keepalive_interval": 32,  # just over the usual time between probes, which then need none
     "keepalive_count_max": 1,  # so a silent peer is dropped after a minute
     "agent_forwarding": False,
@@ -30,14 +30,14 @@ ALWAYS: dict[str, Any] = {
 
 
 @asynccontextmanager
-async def directly(route: Route, settings: Ssh) -> AsyncIterator[dict[str, Any]]:
+async def dial_directly(route: Route, settings: SshSettings) -> AsyncIterator[dict[str, Any]]:
     if route.jump and not settings.allowed_networks:
         yield {}  # a bastion behind a ProxyJump, which asyncssh follows
         return
     addresses, sock = await routes.allowed_addresses(route, settings), None
     try:
         async with asyncio.timeout(settings.connect_timeout):
-            sock = await routes.dial(addresses, route.port, settings.connect_timeout)
+            sock = await routes.open_socket(addresses, route.port, settings.connect_timeout)
             await _readable(sock)  # a silent machine must not hold a handshake's place
         yield {"sock": sock}
     except BaseException:
@@ -47,7 +47,11 @@ async def directly(route: Route, settings: Ssh) -> AsyncIterator[dict[str, Any]]
 
 
 async def log_in(
-    route: Route, settings: Ssh, checker: Checker, dial: Dial, handshakes: asyncio.Semaphore
+    route: Route,
+    settings: SshSettings,
+    checker: HostKeyChecker,
+    dial: Dial,
+    handshakes: asyncio.Semaphore,
 ) -> asyncssh.SSHClientConnection:
     """Raises SshError."""
     loop, limit = asyncio.get_running_loop(), settings.connect_timeout
@@ -67,7 +71,7 @@ async def log_in(
             if not dropped or loop.time() + pause > deadline:
                 denied = isinstance(error, asyncssh.PermissionDenied)
                 hint = (denied and await route.identity.lapse()) or "check the SSH user and key"
-                raise explain(
+                raise as_ssh_error(
                     error,
                     str(route),
                     limit,
@@ -86,11 +90,11 @@ async def _check_agent(route: Route) -> None:
 
 
 async def _handshake(
-    route: Route, checker: Checker, line: dict[str, Any]
+    route: Route, checker: HostKeyChecker, line: dict[str, Any]
 ) -> asyncssh.SSHClientConnection:
     async with route.identity.offered() as pairs:
         return await asyncssh.connect(
-            **route.options | line | ALWAYS,
+            **route.options | line | CONNECT_OPTIONS,
             client_keys=pairs,  # a list even if empty, or asyncssh fails on a missing IdentityFile
             client_factory=lambda: checker,
             known_hosts=([], [], []),

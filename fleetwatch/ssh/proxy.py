@@ -13,12 +13,12 @@ from typing import Any, cast
 
 import asyncssh
 
-from fleetwatch.config.settings import Ssh
-from fleetwatch.model.text import plain, span
+from fleetwatch.config.settings import SshSettings
 from fleetwatch.ssh import route as routes
-from fleetwatch.ssh.errors import FAILURES, NO_ANSWER, ProxyHungUp, SshError, explain
+from fleetwatch.ssh.errors import FAILURES, NO_ANSWER, ProxyHungUp, SshError, as_ssh_error
 from fleetwatch.ssh.route import Route
 from fleetwatch.util.redaction import redact
+from fleetwatch.util.text import duration, plain
 
 _MAX_STARTS = 64  # each is a process, and too many at once all time out
 _KEPT_BYTES = 4096
@@ -34,12 +34,12 @@ _NAMES_NOBODY = re.compile(
 _AN_ADDRESS = re.compile(r"\d+\.\d+\.\d+\.\d+|[a-z\]]:\d|port \d|://")
 
 
-class Proxies:
+class ProxyDialer:
     def __init__(self) -> None:
         self._starts = asyncio.Semaphore(_MAX_STARTS)
 
     @asynccontextmanager
-    async def dial(self, route: Route, settings: Ssh) -> AsyncIterator[dict[str, Any]]:
+    async def dial(self, route: Route, settings: SshSettings) -> AsyncIterator[dict[str, Any]]:
         if settings.allowed_networks:
             raise routes.unenforceable(route)
         async with self._starts:
@@ -147,7 +147,7 @@ async def _start(route: Route) -> _Proxy:
 
 
 def _looks_unreachable(error: Exception) -> bool:
-    return explain(error, "", 0).code == "ssh.unreachable"
+    return as_ssh_error(error, "", 0).code == "ssh.unreachable"
 
 
 def _assign_blame(error: Exception, proxy: _Proxy, route: Route, limit: float) -> Exception:
@@ -159,7 +159,7 @@ def _assign_blame(error: Exception, proxy: _Proxy, route: Route, limit: float) -
             message = f"SSH to {route} through its ProxyCommand failed: {plain(line, _QUOTED)}"
             return SshError("ssh.unreachable", message)
     if isinstance(error, TimeoutError):
-        cause = f"brought no answer in {span(limit)}"
+        cause = f"brought no answer in {duration(limit)}"
     else:
         cause = f"failed with status {proxy.status}" if proxy.status else "lost the connection"
     quote = " ".join(said.split())[-_QUOTED:] or "it gave no reason; try it with `ssh -v`"

@@ -11,13 +11,13 @@ from typing import Any
 
 import asyncssh
 
-from fleetwatch.config.settings import Ssh
+from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import Endpoint, parse_host
-from fleetwatch.model.text import plain
-from fleetwatch.ssh import keys
+from fleetwatch.ssh import client_keys
+from fleetwatch.ssh.client_keys import check_key as check_key
+from fleetwatch.ssh.client_keys import forget_keys as forget_keys
 from fleetwatch.ssh.errors import SshError
-from fleetwatch.ssh.keys import check_key as check_key
-from fleetwatch.ssh.keys import forget_keys as forget_keys
+from fleetwatch.util.text import plain
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -35,7 +35,7 @@ class Route:
     host: str
     port: int
     user: str
-    identity: keys.Identity
+    identity: client_keys.ClientKeys
     jump: str | None  # ProxyJump
     proxy_command: str | None
     options: dict[str, Any]  # for asyncssh.connect
@@ -49,7 +49,7 @@ class Route:
         return f"{self.host} port {self.port}"
 
 
-def plan(endpoint: Endpoint, settings: Ssh) -> Route:
+def plan_route(endpoint: Endpoint, settings: SshSettings) -> Route:
     """Our settings first, then ~/.ssh/config. It reads files, so call it off the event loop."""
     options: dict[str, Any] = {
         "host": endpoint.host,
@@ -57,8 +57,8 @@ def plan(endpoint: Endpoint, settings: Ssh) -> Route:
         "username": endpoint.user or settings.user or (),
     }
     try:
-        found = as_ssh_would(**options)
-        identity = keys.identity(settings.key, settings.certificate, found)
+        found = read_ssh_config(**options)
+        identity = client_keys.load_client_keys(settings.key, settings.certificate, found)
     except (ValueError, OSError) as error:
         raise SshError("ssh.config", f"a key or ~/.ssh/config cannot be used: {error}") from None
     options |= {ours: first for name, ours, first in _PREFERRED if found.config.get(name) is None}
@@ -83,18 +83,18 @@ def _proxy_command(found: asyncssh.SSHClientConnectionOptions) -> str | None:
     return str(command).lstrip("= \t")
 
 
-def plan_bastion(settings: Ssh) -> Route:
+def plan_bastion_route(settings: SshSettings) -> Route:
     """The machines' port is never the bastion's, and their user only for want of another."""
     endpoint = parse_host(settings.bastion or "")
     own: dict[str, object] = {"bastion": None, "port": None}
     if settings.bastion_key:
         own |= {"key": settings.bastion_key, "certificate": None}
-    if as_ssh_would(host=endpoint.host).config.get("User"):
+    if read_ssh_config(host=endpoint.host).config.get("User"):
         own["user"] = None
-    return plan(endpoint, settings.model_copy(update=own))
+    return plan_route(endpoint, settings.model_copy(update=own))
 
 
-def as_ssh_would(host: str, **given: Any) -> asyncssh.SSHClientConnectionOptions:
+def read_ssh_config(host: str, **given: Any) -> asyncssh.SSHClientConnectionOptions:
     # Unlike connect(), this reads ~/.ssh/config only if asked, and makes no final pass.
     found = asyncssh.SSHClientConnectionOptions(
         host=host, **given, config=(), client_keys=None, x509_trusted_certs=None
@@ -113,7 +113,7 @@ def unenforceable(route: Route) -> SshError:
     )
 
 
-async def allowed_addresses(route: Route, settings: Ssh) -> list[Address]:
+async def allowed_addresses(route: Route, settings: SshSettings) -> list[Address]:
     allowed = settings.allowed_networks
     if route.proxied:
         raise unenforceable(route)
@@ -126,7 +126,7 @@ async def allowed_addresses(route: Route, settings: Ssh) -> list[Address]:
     return usable
 
 
-async def dial(addresses: list[Address], port: int, limit: float) -> socket.socket:
+async def open_socket(addresses: list[Address], port: int, limit: float) -> socket.socket:
     """Connect to the very addresses that were checked, leaving out those with no route."""
     routed = [address for address in addresses if _has_route(address, port)]
     if not routed:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from fleetwatch.store.database import Transaction
-from fleetwatch.store.errors import StoreError
+from fleetwatch.store.database import StoreError, Transaction
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
@@ -91,7 +90,7 @@ def apply(
         db.execute("UPDATE counters SET value = ? WHERE name = 'schema'", (number,))
 
 
-def may_write(db: Transaction) -> bool:
+def may_migrate_postgres(db: Transaction) -> bool:
     """Of PostgreSQL. A migration makes tables, and alters those that are there."""
     (allowed,) = db.execute(
         """SELECT coalesce(has_schema_privilege(current_schema, 'CREATE'), false)

@@ -8,17 +8,104 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
 from fleetwatch.model.moment import Moment
-from fleetwatch.store import migrations, presence, rescue
+from fleetwatch.store import migrations, sqlite_leases, tables
 from fleetwatch.store.clock import steady_clock
-from fleetwatch.store.database import Transaction
-from fleetwatch.store.errors import StoreError
-from fleetwatch.store.glance import STATE_FILE as _FILE
-from fleetwatch.store.locks import FileLeases
+from fleetwatch.store.database import StoreError, Transaction
+from fleetwatch.store.migrations import may_migrate_postgres as may_migrate_postgres
+from fleetwatch.store.sqlite_leases import FileLeases
+
+# PART glance
+# Looks at a store that change nothing, not even its format.
+
+STATE_FILE = "state.db"
+
+
+def machine_names(folder: Path) -> list[str]:
+    """Of a SQLite state, at once or not at all."""
+    uri = f"{(folder / STATE_FILE).as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, timeout=0.2, uri=True)) as db:
+        return [name for (name,) in db.execute("SELECT name FROM machines WHERE departed = 0")]
+    return []
+
+
+def is_intact(copy: Transaction) -> bool:
+    """Of SQLite."""
+    return bool(copy.execute("PRAGMA quick_check(1)").fetchone()[0] == "ok")
+
+
+# PART rescue
+# Write back a SQLite state that was deleted, moved or replaced while a process had it open.
+#
+# That process alone knows which machines are owed a start, and which are on hold.
+
+_SUFFIXES = ("", "-wal", "-shm")
+_MARK = "written_back_as"  # a counter in the old state: the new file's inode
+
+
+def _file_identity(folder: Path) -> tuple[int | None, ...]:
+    return tuple(_inode(f"{folder}/{STATE_FILE}{suffix}") for suffix in _SUFFIXES)
+
+
+def _was_written_back(old: Transaction, folder: Path) -> bool:
+    """By another process that had the same files open."""
+    row = old.execute("SELECT value FROM counters WHERE name = ?", (_MARK,)).fetchone()
+    return row is not None and row[0] == _inode(folder / STATE_FILE)
+
+
+def _write_back_state(old: Transaction, folder: Path) -> Path | None:
+    """In a write transaction. Returns where the state that was found in its place has gone."""
+    file, draft = folder / STATE_FILE, folder / f"{STATE_FILE}.new"
+    draft.unlink(missing_ok=True)
+    draft.touch(mode=0o600)
+    try:
+        with closing(sqlite3.connect(draft)) as new, new:
+            migrations.apply(new, 0)
+            tables.copy_tables(old, new, [*tables.table_names(old), "clocks"])
+            new.execute("DELETE FROM counters WHERE name = ?", (_MARK,))
+            aside = _set_aside(file)
+            if aside:
+                _keep_holds(aside, new)
+        old.execute("INSERT OR REPLACE INTO counters VALUES (?, ?)", (_MARK, _inode(draft)))
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+    return aside
+
+
+def _set_aside(file: Path) -> Path | None:
+    """With its journal, which SQLite would otherwise apply to the new file."""
+    aside = file.with_name(f"{file.name}.replaced-{time.time_ns()}") if file.exists() else None
+    for suffix in _SUFFIXES:
+        with suppress(FileNotFoundError):
+            if aside:
+                os.rename(f"{file}{suffix}", f"{aside}{suffix}")
+            else:
+                os.unlink(f"{file}{suffix}")
+    return aside
+
+
+def _keep_holds(aside: Path, new: Transaction) -> None:
+    """A person may have placed one there, before it was noticed."""
+    uri = f"{aside.as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as other:
+        holds = other.execute("SELECT * FROM holds").fetchall()
+        new.executemany("INSERT OR IGNORE INTO holds VALUES (?, ?, ?)", holds)
+        tables.increment_counter(new, "orders")
+
+
+def _inode(path: Path | str) -> int | None:
+    try:
+        return os.stat(path).st_ino % 2**63  # SQLite's integers are signed
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+# PART sqlite
 
 log = logging.getLogger("fleetwatch")
 
@@ -30,7 +117,7 @@ _RESCUE_PAUSE = 2
 _DELETING_TAKES = 0.1  # `rm -r` is left to finish
 
 
-class Database:
+class Sqlite:
     def __init__(self, connection: sqlite3.Connection, folder: Path | None) -> None:
         self._connection = connection
         self._folder = folder
@@ -39,7 +126,7 @@ class Database:
         self.leases = FileLeases(self, folder)
         self.problem: str | None = None
         self._rescue_at = 0.0
-        self._files = rescue.identity(folder) if folder else None
+        self._files = _file_identity(folder) if folder else None
 
     @classmethod
     def open(cls, folder: Path, *, create: bool = True, check: bool = False) -> Self:
@@ -47,9 +134,9 @@ class Database:
             _await_rescue(folder)
             if create:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if not (folder / _FILE).exists():
-                    (folder / _FILE).touch(mode=0o600)
-            elif not (folder / _FILE).exists():
+                if not (folder / STATE_FILE).exists():
+                    (folder / STATE_FILE).touch(mode=0o600)
+            elif not (folder / STATE_FILE).exists():
                 raise StoreError(f"there is no state in {folder}; run `fleetwatch sweep` first")
             return cls(_open(folder, check=check), folder)
 
@@ -58,8 +145,8 @@ class Database:
         """A scratch store, which begins as a copy of the one in a folder if there is one."""
         connection = _connect(":memory:")
         with _explained(copy_of):
-            if copy_of and (copy_of / _FILE).exists():
-                with closing(_connect(copy_of / _FILE)) as original:
+            if copy_of and (copy_of / STATE_FILE).exists():
+                with closing(_connect(copy_of / STATE_FILE)) as original:
                     original.backup(connection)
             _migrate(connection, copy_of)
         return cls(connection, None)
@@ -80,7 +167,7 @@ class Database:
     async def run(self, work: Callable[[Transaction], _T], *, write: bool = True) -> _T:
         def transact() -> _T:
             with _explained(self._folder):
-                if self._folder and rescue.identity(self._folder) != self._files:
+                if self._folder and _file_identity(self._folder) != self._files:
                     self._recover(self._folder)
                 with _transaction(self._connection, write):
                     return work(self._connection)
@@ -102,9 +189,9 @@ class Database:
         """The files that are open here are no longer the ones in the folder."""
         if not self.leases.is_actor:
             _await_rescue(folder)
-            if not exists(folder):
+            if not state_exists(folder):
                 raise StoreError(f"the state in {folder} has been deleted or moved")
-        elif self.leases.holds_any or not exists(folder):
+        elif self.leases.holds_any or not state_exists(folder):
             if time.monotonic() < self._rescue_at:
                 return
             try:
@@ -121,14 +208,14 @@ class Database:
                 return
         old, self._connection = self._connection, _open(folder, check=False)
         old.close()
-        self._files, self.problem = rescue.identity(folder), None
+        self._files, self.problem = _file_identity(folder), None
 
     def _write_back(self, folder: Path) -> None:
         if not self.problem:
             time.sleep(_DELETING_TAKES)
         # The write lock makes processes that share the old files take turns.
         with _transaction(self._connection, write=True):
-            if rescue.has_been_done(self._connection, folder):
+            if _was_written_back(self._connection, folder):
                 self.leases.relock()  # a lease that another was first to take is fenced off
                 return
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -138,7 +225,7 @@ class Database:
                     "new one. This one does nothing until that one has ended."
                 )
             with _alone_in(folder):
-                aside = rescue.write_back(self._connection, folder)
+                aside = _write_back_state(self._connection, folder)
         log.error(
             "the state in %s was deleted, moved or replaced while in use, and has been written "
             "back%s. To begin afresh or from a backup, stop fleetwatch first.",
@@ -147,14 +234,14 @@ class Database:
         )
 
 
-def exists(folder: Path) -> bool:
-    return os.path.exists(folder / _FILE)
+def state_exists(folder: Path) -> bool:
+    return os.path.exists(folder / STATE_FILE)
 
 
 def _await_rescue(folder: Path) -> None:
     """A new state beside a deleted one that is still in use would give a fleet two actors."""
     give_up_at = time.monotonic() + _RESCUE_SECONDS
-    while not exists(folder) and (users := presence.processes(folder)):
+    while not state_exists(folder) and (users := sqlite_leases.processes_using(folder)):
         if time.monotonic() > give_up_at:
             raise StoreError(
                 f"the state in {folder} was deleted or moved, but process {users[0]} is still "
@@ -166,7 +253,7 @@ def _await_rescue(folder: Path) -> None:
 def _open(folder: Path, *, check: bool) -> sqlite3.Connection:
     # Switching to WAL does not wait its turn, so first runs must not race.
     with _alone_in(folder):
-        connection = _connect(folder / _FILE)
+        connection = _connect(folder / STATE_FILE)
         try:
             _version(connection, folder)
             if check:
@@ -239,8 +326,8 @@ def _cure(error: sqlite3.Error) -> str:
     if name.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY")):
         return "Run as that folder's owner, or set state_dir."
     if name.startswith("SQLITE_BUSY"):
-        return f"Close whatever else holds {_FILE} open for writing."
+        return f"Close whatever else holds {STATE_FILE} open for writing."
     return (
-        f"Nothing was deleted. Restore {_FILE} from a backup, or move it aside to begin afresh; "
+        f"Nothing was deleted. Restore {STATE_FILE} from a backup, or move it aside to begin afresh; "
         "then look in the event log for machines that were stopped and not started."
     )

@@ -3,26 +3,31 @@
 import json
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from pydantic import TypeAdapter
 
-from fleetwatch.model.event import Entry, Event
+from fleetwatch.model.documents import DocumentKind, DocumentWrite
+from fleetwatch.model.events import Entry, Event
 from fleetwatch.model.fleet_record import FleetRecord
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.papers import Filing, Folder
-from fleetwatch.model.record import Record
-from fleetwatch.store import host_keys, logs, machines, papers, rows
-from fleetwatch.store.convoy import Convoy
-from fleetwatch.store.database import Database, Transaction
-from fleetwatch.store.desk import Desk
-from fleetwatch.store.errors import InDoubt, StoreError
-from fleetwatch.store.history import History
-from fleetwatch.store.leases import Holder
-from fleetwatch.store.leases import Lease as Lease
-from fleetwatch.store.leases import LeaseHeld as LeaseHeld
-from fleetwatch.store.leases import LeaseLost as LeaseLost
-from fleetwatch.store.survey import Survey
+from fleetwatch.store import tables
+from fleetwatch.store.batcher import Batcher
+from fleetwatch.store.database import (
+    CommitInDoubt,
+    Database,
+    Lease,
+    LeaseHolder,
+    LeaseLost,
+    StoreError,
+    Transaction,
+)
+from fleetwatch.store.database import LeaseHeld as LeaseHeld
+from fleetwatch.store.inbox import OrderInbox
+from fleetwatch.store.queries import HistoryQueries, Survey
+
+# PART store
 
 _T = TypeVar("_T")
 _FLEET_RECORD = TypeAdapter(FleetRecord)
@@ -31,11 +36,11 @@ _FLEET_RECORD = TypeAdapter(FleetRecord)
 class Store:
     def __init__(self, database: Database) -> None:
         self._database, self.leases = database, database.leases
-        self.desk = Desk(database)
+        self.inbox = OrderInbox(database)
         self.survey = Survey(database)
-        self.history = History(database)
-        self._key_reads = Convoy(partial(host_keys.read, database))
-        self._key_pins = Convoy(partial(host_keys.pin, database))
+        self.history = HistoryQueries(database)
+        self._key_reads = Batcher(partial(tables.read_host_keys, database))
+        self._key_pins = Batcher(partial(tables.pin_host_keys, database))
 
     @property
     def problem(self) -> str | None:
@@ -55,30 +60,34 @@ class Store:
         lease.has_ended = True
         await self.leases.release(lease)
 
-    async def holders(self) -> dict[str, Holder]:
+    async def holders(self) -> dict[str, LeaseHolder]:
         """By fleet: who holds it, or held it last. A fleet that was never held is left out."""
         return await self.leases.holders()
 
-    async def load(self, fleet: str) -> tuple[FleetRecord, list[Record]]:
-        def work(db: Transaction) -> tuple[FleetRecord, list[Record]]:
+    async def load(self, fleet: str) -> tuple[FleetRecord, list[MachineRecord]]:
+        def work(db: Transaction) -> tuple[FleetRecord, list[MachineRecord]]:
             row = db.execute("SELECT record FROM fleets WHERE name = ?", (fleet,)).fetchone()
             found = db.execute(
                 "SELECT record FROM machines WHERE fleet = ? AND departed = 0", (fleet,)
             )
-            records = [rows.decode(machines.RECORD, text) for (text,) in found]
-            return rows.decode(_FLEET_RECORD, row[0]) if row else FleetRecord(), records
+            records = [tables.decode(tables.MACHINE_RECORD, text) for (text,) in found]
+            return tables.decode(_FLEET_RECORD, row[0]) if row else FleetRecord(), records
 
         return await self._database.run(work, write=False)
 
-    async def claim(self, lease: Lease, records: Sequence[Record], at: Moment) -> list[Record]:
+    async def claim(
+        self, lease: Lease, records: Sequence[MachineRecord], at: Moment
+    ) -> list[MachineRecord]:
         """Take these machines for the fleet, but none that another live fleet is watching.
 
         Returns the record of each machine taken: the stored one, where there is one.
         """
 
-        def work(db: Transaction) -> list[Record]:
-            machines.take_turn(db)
-            return machines.claim(db, lease.fleet, records, at, partial(self.leases.is_watched, db))
+        def work(db: Transaction) -> list[MachineRecord]:
+            tables.lock_machines(db)
+            return tables.claim_machines(
+                db, lease.fleet, records, at, partial(self.leases.is_watched, db)
+            )
 
         return await self._fenced(lease, work)
 
@@ -86,24 +95,24 @@ class Store:
         self,
         lease: Lease,
         at: Moment,
-        records: Sequence[Record] = (),
+        records: Sequence[MachineRecord] = (),
         events: Sequence[Event] = (),
         fleet: FleetRecord | None = None,
         bad_cards: Collection[str] = (),
         orders_taken: Collection[int] = (),
-        filings: Sequence[Filing] = (),
+        writes: Sequence[DocumentWrite] = (),
         unpinned: Collection[str] = (),
     ) -> list[Entry]:
         def work(db: Transaction) -> list[Entry]:
             self.leases.ensure_a_survivor(db, lease, records)
-            if self.problem and machines.intends_a_call(db, records):
+            if self.problem and tables.intends_a_call(db, records):
                 raise StoreError(self.problem)
-            machines.save(db, records, at)
+            tables.save_machines(db, records, at)
             if fleet:
                 db.execute(
                     """INSERT INTO fleets VALUES (?, ?)
                     ON CONFLICT (name) DO UPDATE SET record = excluded.record""",
-                    (lease.fleet, rows.encode(_FLEET_RECORD, fleet)),
+                    (lease.fleet, tables.encode(_FLEET_RECORD, fleet)),
                 )
             db.executemany(
                 """INSERT INTO bad_cards VALUES (?, ?)
@@ -114,25 +123,29 @@ class Store:
             db.executemany(
                 "DELETE FROM host_keys WHERE machine_id = ?", [(each,) for each in unpinned]
             )
-            papers.file(db, lease.fleet, filings, at)
-            return rows.append(db, events, at)
+            tables.write_documents(db, lease.fleet, writes, at)
+            return tables.append_events(db, events, at)
 
         return await self._fenced(lease, work)
 
-    async def papers(self, fleet: str, folder: Folder[_T], key: str | None = None) -> dict[str, _T]:
+    async def documents(
+        self, fleet: str, folder: DocumentKind[_T], key: str | None = None
+    ) -> dict[str, _T]:
         """By key: all in the folder, or else the one that is asked for, if it is there."""
-        return await self._database.run(lambda db: papers.read(db, fleet, folder, key), write=False)
+        return await self._database.run(
+            lambda db: tables.read_documents(db, fleet, folder, key), write=False
+        )
 
-    async def debts_outside(self, fleets: Collection[str]) -> list[Record]:
+    async def abandoned_records(self, fleets: Collection[str]) -> list[MachineRecord]:
         """Machines that are owed a start or left drained by some other fleet, which nobody runs."""
 
-        def work(db: Transaction) -> list[Record]:
+        def work(db: Transaction) -> list[MachineRecord]:
             owners = db.execute("SELECT DISTINCT fleet FROM machines").fetchall()
             return [
                 record
                 for (fleet,) in owners
                 if fleet not in fleets and not self.leases.is_watched(db, fleet)
-                for record in machines.owed_something(db, fleet)
+                for record in tables.owed_or_drained(db, fleet)
             ]
 
         return await self._database.run(work)
@@ -145,7 +158,7 @@ class Store:
         return await self._database.run(work, write=False)
 
     async def last_seq(self) -> int:
-        return await self._database.run(lambda db: rows.counter(db, "seq"), write=False)
+        return await self._database.run(lambda db: tables.read_counter(db, "seq"), write=False)
 
     async def bad_cards(self, among: Collection[str], left_after: float) -> set[str]:
         def work(db: Transaction) -> set[str]:
@@ -158,20 +171,20 @@ class Store:
         """Forget old events, but none that a log file lacks, and machines long departed."""
 
         def work(db: Transaction) -> None:
-            machines.take_turn(db)
-            machines.prune(db, before)
+            tables.lock_machines(db)
+            tables.prune_machines(db, before)
             db.execute("DELETE FROM papers WHERE is_history = 1 AND saved_at < ?", (before,))
             db.execute("DELETE FROM bad_cards WHERE left_at < ?", (cards_before,))
 
-        await self._database.run(lambda db: logs.prune(db, before))
+        await self._database.run(lambda db: tables.prune_events(db, before))
         await self._database.run(work)
 
-    async def logged_up_to(self, log: str = logs.SOLE) -> int:
-        return await self._database.run(lambda db: logs.mark(db, log), write=False)
+    async def logged_up_to(self, log: str = tables.SQLITE_LOG_NAME) -> int:
+        return await self._database.run(lambda db: tables.logged_seq(db, log), write=False)
 
-    async def mark_logged(self, seq: int, log: str = logs.SOLE) -> bool:
+    async def mark_logged(self, seq: int, log: str = tables.SQLITE_LOG_NAME) -> bool:
         """Note that a log file holds `seq`. Returns False if it cannot be this state's."""
-        return await self._database.run(lambda db: logs.set_mark(db, log, seq))
+        return await self._database.run(lambda db: tables.set_logged_seq(db, log, seq))
 
     async def host_key(self, machine_id: str) -> str | None:
         return await self._key_reads.join(machine_id)
@@ -179,10 +192,10 @@ class Store:
     async def pin_host_key(self, machine_id: str, public_key: str) -> None:
         await self._key_pins.join((machine_id, public_key))
 
-    async def unpin_host_key(self, record: Record, event: Event, at: Moment) -> None:
+    async def unpin_host_key(self, record: MachineRecord, event: Event, at: Moment) -> None:
         def work(db: Transaction) -> None:
             db.execute("DELETE FROM host_keys WHERE machine_id = ?", (record.machine.id,))
-            rows.append(db, [event], at)
+            tables.append_events(db, [event], at)
 
         await self._database.run(work)
 
@@ -194,7 +207,74 @@ class Store:
 
         try:
             return await self._database.run(checked)
-        except (LeaseLost, InDoubt):
+        except (LeaseLost, CommitInDoubt):
             # In doubt, memory and the store may differ. Only a new lease and a reload mend that.
             lease.has_ended = True
             raise LeaseLost(lease.fleet) from None
+
+
+# PART mirror
+# A store for one who loads the same fleets over and over: it decodes only what has changed.
+
+_FLEET_RECORD_TOO = TypeAdapter(FleetRecord)
+_ASKED_AT_ONCE = 500
+
+_Copies = dict[str, tuple[float, MachineRecord]]  # by id, each with when it was saved
+
+
+class CachingStore(Store):
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self._copies: dict[str, _Copies] = {}
+
+    async def load(self, fleet: str) -> tuple[FleetRecord, list[MachineRecord]]:
+        """A record that has not changed is the very object that the last call gave."""
+        known = self._copies.get(fleet, {})
+
+        def work(db: Transaction) -> tuple[FleetRecord, _Copies]:
+            row = db.execute("SELECT record FROM fleets WHERE name = ?", (fleet,)).fetchone()
+            state = tables.decode(_FLEET_RECORD_TOO, row[0]) if row else FleetRecord()
+            return state, _updated(db, fleet, known)
+
+        state, self._copies[fleet] = await self._database.run(work, write=False)
+        return state, [record for _, record in self._copies[fleet].values()]
+
+
+def _updated(db: Transaction, fleet: str, known: _Copies) -> _Copies:
+    # Every row's time, not just the late ones: commits need not land in the order of their times.
+    query = "SELECT id, saved_at FROM machines WHERE fleet = ? AND departed = 0"
+    saved = dict(db.execute(query, (fleet,)).fetchall())
+    copies = {key: copy for key, copy in known.items() if saved.get(key) == copy[0]}
+    changed = [key for key in saved if key not in copies]
+    for start in range(0, len(changed), _ASKED_AT_ONCE):
+        some = changed[start : start + _ASKED_AT_ONCE]
+        query = f"SELECT id, record FROM machines WHERE id IN ({', '.join('?' * len(some))})"
+        for key, text in db.execute(query, some):
+            copies[key] = saved[key], tables.decode(tables.MACHINE_RECORD, text)
+    return copies
+
+
+# PART event_tail
+# Follow the store's events as they are committed.
+
+
+class EventTail:
+    """A position in the event table.
+
+    `async for entries in tail` gives what is new, a page at a time, and ends when it has caught up.
+    The next loop goes on from there.
+    """
+
+    def __init__(self, store: Store, after: int) -> None:
+        self._store = store
+        self.seq = after  # of the last event that was handed out
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Entry]:
+        entries = await self._store.events_after(self.seq)
+        if not entries:
+            raise StopAsyncIteration
+        self.seq = entries[-1]["seq"]
+        return entries

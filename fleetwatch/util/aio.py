@@ -1,9 +1,32 @@
-"""Small helpers for asyncio."""
+"""Time by the event loop's clock."""
 
 import asyncio
+import math
+import threading
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from enum import Enum, auto
 from typing import Any, TypeVar
+
+# PART waiting
+
+
+def monotonic() -> float:
+    """The event loop's time, which tests can make virtual."""
+    return asyncio.get_running_loop().time()
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
+    """Wait until the event is set, but for no longer than that."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+# PART aio
+# Small helpers for asyncio.
 
 T = TypeVar("T")
 
@@ -11,7 +34,7 @@ _YIELD_AFTER_SECONDS = 0.02
 _ITEMS_PER_CLOCK_READ = 200
 
 
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(calls: Iterable[Awaitable[T]]) -> list[T]:
     """Like `gather`, but the first failure ends the other calls."""
     # Not a TaskGroup: in Python 3.11 a failure there leaves the caller marked as cancelled,
     # and a timeout around it then raises CancelledError.
@@ -19,10 +42,10 @@ async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        await cancel(tasks)
+        await cancel_all(tasks)
 
 
-async def gently(items: Iterable[T]) -> list[T]:
+async def collect_yielding(items: Iterable[T]) -> list[T]:
     """Like `list`, but other tasks get their turns while a whole fleet is worked through."""
     done, began = [], time.monotonic()
     for item in items:
@@ -36,8 +59,117 @@ async def gently(items: Iterable[T]) -> list[T]:
     return done
 
 
-async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
     ending = list(tasks)
     for task in ending:
         task.cancel()
     await asyncio.gather(*ending, return_exceptions=True)
+
+
+# PART tasks
+# Tasks that last as long as a block of code.
+
+
+class _BlockEnded(Exception):
+    """A TaskGroup cancels its tasks only for an error, so the end of the block raises one."""
+
+
+@asynccontextmanager
+async def background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
+    """A TaskGroup whose tasks are cancelled, and waited for, when the block ends.
+
+    An error in the block or in a task ends them all. It comes out as itself, not in an
+    ExceptionGroup, so `except` clauses further up still match it.
+    """
+    task = asyncio.current_task()
+    assert task
+    errors: list[BaseException] = []
+    try:
+        async with asyncio.TaskGroup() as group:
+            try:
+                yield group
+            finally:
+                cancellations = task.cancelling()
+            raise _BlockEnded
+    except BaseExceptionGroup as raised:
+        errors = [error for error in raised.exceptions if not isinstance(error, _BlockEnded)]
+    if task.cancelling() > cancellations:  # the group drops one that comes as its tasks are ending
+        raise asyncio.CancelledError
+    if errors:
+        raise errors[0]
+
+
+# PART threads
+# Blocking calls, off the event loop.
+
+
+class DaemonThreads:
+    """At most `size` calls at once, each on a daemon thread.
+
+    Python waits for a ThreadPoolExecutor at exit, so one hung call would hold up a shutdown.
+    On the loop's own executor it would hold up DNS too.
+    """
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name = name
+        self._slots = asyncio.Semaphore(size)
+
+    async def run(self, call: Callable[[], T]) -> T:
+        """Cancelling returns at once. A call that has begun runs on, and keeps its slot."""
+        loop = asyncio.get_running_loop()
+        outcome: Future[T] = Future()
+
+        def work() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(call())
+                except Exception as problem:
+                    outcome.set_exception(problem)
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._slots.release)
+
+        await self._slots.acquire()
+        threading.Thread(target=work, name=self._name, daemon=True).start()
+        return await asyncio.wrap_future(outcome)
+
+
+# PART time_limit
+# Run some work until it ends, its time runs out, or a person interrupts it.
+
+
+class Cutoff(Enum):
+    """Why work was cancelled before its end."""
+
+    TIMED_OUT = auto()
+    INTERRUPTED = auto()
+
+
+async def run_for(
+    timeout: float,
+    work: Coroutine[Any, Any, T],
+    interrupted: asyncio.Event,
+    *,
+    meanwhile: Callable[[], Awaitable[None]] | None = None,
+    every: float = math.inf,
+) -> T | Cutoff:
+    """The work's result, or why it has none. `meanwhile` is called every so many seconds."""
+    now = asyncio.get_running_loop().time
+    deadline = now() + timeout
+    working, interruption = asyncio.create_task(work), asyncio.create_task(interrupted.wait())
+    tasks = (working, interruption)
+    try:
+        while (left := deadline - now()) > 0:
+            done, _ = await asyncio.wait(
+                tasks, timeout=min(left, every), return_when=asyncio.FIRST_COMPLETED
+            )
+            if done:
+                break
+            if meanwhile and left > every:
+                await meanwhile()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if working.cancelled():
+        return Cutoff.INTERRUPTED if interrupted.is_set() else Cutoff.TIMED_OUT
+    return working.result()

@@ -13,7 +13,7 @@ _GROWTH = 1.2
 _LOOK_EVERY = 60
 
 
-class Collector:
+class GcTuner:
     """In charge from its making, for as long as the event loop runs."""
 
     def __init__(self) -> None:

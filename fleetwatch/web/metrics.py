@@ -16,17 +16,15 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from fleetwatch import __version__
-from fleetwatch.model.alarm import Cause
-from fleetwatch.model.catalogue import SENTENCES
-from fleetwatch.model.event import Entry
-from fleetwatch.model.job import Phase
+from fleetwatch.model.alarms import AlarmCause
+from fleetwatch.model.events import SENTENCES, Entry
+from fleetwatch.model.jobs import JobPhase
 from fleetwatch.model.machine import Action
-from fleetwatch.store.errors import StoreError
-from fleetwatch.store.event_tail import EventTail
-from fleetwatch.store.selection import Selection
-from fleetwatch.web.pulse import Pulse
-from fleetwatch.web.reader import PATIENCE, Reader
-from fleetwatch.web.view import STATES, View, jobs_in_flight
+from fleetwatch.store.database import StoreError
+from fleetwatch.store.queries import EventFilter
+from fleetwatch.store.store import EventTail
+from fleetwatch.web.liveness import Liveness
+from fleetwatch.web.view import STATES, STORE_TIMEOUT, StoreView, ViewCache, jobs_in_flight
 
 _RESULTS = ("succeeded", "failed", "no_capacity")
 _TOTALS = {
@@ -40,13 +38,13 @@ _TOTALS = {
 
 
 class Metrics(Collector):
-    def __init__(self, reader: Reader, pulse: Pulse) -> None:
+    def __init__(self, reader: ViewCache, pulse: Liveness) -> None:
         self._reader, self._pulse = reader, pulse
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._registry.register(pulse.lag)
         self._registry.register(self)
-        self._view: View | None = None
+        self._view: StoreView | None = None
         self._counts: Counter[tuple[str, ...]] = Counter()
         self._began, self._counting = time.time(), asyncio.Lock()
         self._seq: int | None = None
@@ -56,7 +54,7 @@ class Metrics(Collector):
         try:
             view = await self._reader.view()
             with suppress(TimeoutError):  # the next scrape carries on from there
-                async with asyncio.timeout(PATIENCE / 2), self._counting:
+                async with asyncio.timeout(STORE_TIMEOUT / 2), self._counting:
                     await self._count_events()
         except StoreError:
             view = None
@@ -69,7 +67,9 @@ class Metrics(Collector):
         yield _gauge("build_info", "Its version.", ["version"], {(__version__,): 1})
         is_healthy = not (self._pulse.trouble or self._pulse.failure)
         yield _gauge("healthy", "What /healthz says.", [], {(): is_healthy})
-        is_up = view is not None and all(a.cause is not Cause.STORE for a in self._pulse.alarms)
+        is_up = view is not None and all(
+            a.cause is not AlarmCause.STORE for a in self._pulse.alarms
+        )
         yield _gauge("store_up", "Whether the store can be read and written.", [], {(): is_up})
         yield from self._counters([fleet.name for fleet in self._reader.config.fleet])
         if view:
@@ -86,7 +86,7 @@ class Metrics(Collector):
         store = self._reader.store
         if self._seq is None:
             last = await store.last_seq()
-            earlier = await store.history.events(Selection(until=self._began), last=1)
+            earlier = await store.history.events(EventFilter(until=self._began), last=1)
             self._seq = min(earlier[0]["seq"], last) if earlier else 0
         async for entries in EventTail(store, self._seq):
             self._counts.update(key for entry in entries for key in _counted_as(entry))
@@ -117,7 +117,7 @@ def _counted_as(entry: Entry) -> Iterator[tuple[str, ...]]:
         yield entry["fleet"], entry.get("action", ""), "no_capacity" if lacked_capacity else result
 
 
-def _of_machines(view: View) -> Iterator[Metric]:
+def _of_machines(view: StoreView) -> Iterator[Metric]:
     # A fleet that has left the config is here for as long as it owes a start.
     fleets = sorted({*view.fleets, *(each.record.fleet for each in view.snapshot.abandoned)})
     states = {(name, state): view.states[name][state] for name, state in product(fleets, STATES)}
@@ -127,7 +127,7 @@ def _of_machines(view: View) -> Iterator[Metric]:
         yield _gauge(f"machines_{total}", meaning, ["fleet"], samples)
 
 
-def _of_fleets(view: View, troubled: set[str | None]) -> Iterator[Metric]:
+def _of_fleets(view: StoreView, troubled: set[str | None]) -> Iterator[Metric]:
     def each(name: str, meaning: str, values: Iterable[float | None]) -> Metric:
         pairs = zip(view.fleets, values, strict=True)
         samples = {(fleet,): value for fleet, value in pairs if value is not None}
@@ -152,11 +152,11 @@ def _of_fleets(view: View, troubled: set[str | None]) -> Iterator[Metric]:
     yield each("fleet_jobs_in_flight", "By its queue's counts, where those are known.", loads)
 
 
-def _of_jobs(view: View) -> Iterator[Metric]:
+def _of_jobs(view: StoreView) -> Iterator[Metric]:
     # Prometheus keeps the label `job` for itself.
     states = {
         (each.job.fleet, each.job.name, phase.value): each.job.phase is phase
-        for each, phase in product(view.jobs, Phase)
+        for each, phase in product(view.jobs, JobPhase)
     }
     yield _gauge("job_state", "1 for the state that it is in.", ["fleet", "name", "state"], states)
     waiting = {(each.job.fleet, each.job.name): each.needs_attention for each in view.jobs}

@@ -12,7 +12,7 @@ from aiohttp import hdrs, web
 JSON = "application/json"
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(
         self, status: int, code: str, reason: str, headers: Mapping[str, str] | None = None
     ) -> None:
@@ -25,7 +25,7 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class EncodedBody:
     """A body that is encoded and compressed once, however many ask for it."""
 
     body: bytes

@@ -4,25 +4,165 @@ So no request runs on the engine's loop, and /healthz can answer while that loop
 """
 
 import asyncio
+import base64
 import errno
+import hashlib
+import hmac
 import logging
+import re
 import socket
 import threading
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from importlib.resources import files
 
-from aiohttp import web
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
 
 from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
-from fleetwatch.config.web import Address, parse_listen, token_for
+from fleetwatch.config.web import ListenAddress, is_loopback, parse_listen, token_for
 from fleetwatch.engine.engine import Engine
-from fleetwatch.engine.faults import Faults
-from fleetwatch.util.tasks import background_tasks
-from fleetwatch.web.pulse import Pulse
-from fleetwatch.web.site import Site
+from fleetwatch.engine.supervisor import TaskSupervisor
+from fleetwatch.store.database import StoreError
+from fleetwatch.util.aio import background_tasks
+from fleetwatch.util.log import log
+from fleetwatch.web.api import JsonApi, answer_worker
+from fleetwatch.web.liveness import Liveness
+from fleetwatch.web.metrics import Metrics
+from fleetwatch.web.replies import EncodedBody, HttpError
+from fleetwatch.web.view import ViewCache
+
+# PART guards
+# Who may ask, and what a browser may do with the answer.
+
+_SECURITY_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+    "Server": "fleetwatch",
+}
+_HOST = re.compile(r"(?:\[([\da-f:.]+)\]|([\w.-]+))(?::\d{1,5})?")
+
+
+def _authorize(request: web.Request, token: str | None) -> None:
+    if token is None:
+        _check_host(request.headers.get(hdrs.HOST, ""))
+    elif not hmac.compare_digest(_digest(_offered(request)), _digest(token.encode())):
+        raise HttpError(
+            401,
+            "unauthorized",
+            "Send the token as `Authorization: Bearer`, or as the password of any user name.",
+            {hdrs.WWW_AUTHENTICATE: 'Basic realm="fleetwatch"'},
+        )
+
+
+def _check_host(header: str) -> None:
+    """Any web site can point its own name at 127.0.0.1, but cannot hide that name."""
+    match = _HOST.fullmatch(header.lower())
+    if not (match and is_loopback(match[1] or match[2])):
+        raise HttpError(
+            403,
+            "wrong_host",
+            "Ask for localhost or 127.0.0.1. To serve under another name, set token_file.",
+        )
+
+
+def _offered(request: web.Request) -> bytes:
+    scheme, _, value = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    try:
+        if scheme.lower() == "basic":
+            return base64.b64decode(value).partition(b":")[2].strip()
+        return value.strip().encode() if scheme.lower() == "bearer" else b""
+    except ValueError:
+        return b""
+
+
+def _digest(secret: bytes) -> bytes:
+    """So that the time of a comparison does not tell the token's length either."""
+    return hashlib.sha256(secret).digest()
+
+
+# PART site
+# The routes, and what every request passes through.
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+
+
+class Routes:
+    def __init__(self, config: Config, token: str | None, pulse: Liveness) -> None:
+        self.reader, self.token = ViewCache(config), token
+        self._pulse = pulse
+        self._metrics = Metrics(self.reader, pulse)
+        self._bugs: set[type[Exception]] = set()
+
+    def application(self) -> web.Application:
+        @web.middleware
+        async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+            reply = await self._handle(request, handler)
+            reply.headers.update(_SECURITY_HEADERS)
+            return reply
+
+        api, application = JsonApi(self.reader, self._pulse), web.Application(middlewares=[guarded])
+        routes: dict[str, Handler] = {
+            "/healthz": self._health,
+            "/metrics": self._metrics.scrape,
+            "/api/v1/fleets": api.fleets,
+            "/api/v1/machines": api.machines,
+            "/api/v1/machines/{id:.+}": api.machine,
+            "/api/v1/timeline": api.timeline,
+            "/api/v1/workers/{worker:.+}": partial(answer_worker, self.reader),
+        }
+        # Read now, so that no request names a file, and an upgrade cannot mix two versions.
+        for file in (files(__package__) / "static").iterdir():
+            if kind := _TYPES.get(file.name.rpartition(".")[2]):
+                path = "/" if file.name == "index.html" else f"/static/{file.name}"
+                routes[path] = partial(_send, EncodedBody.of(file.read_bytes(), kind))
+        application.add_routes(web.get(path, handler) for path, handler in routes.items())
+        return application
+
+    async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            _authorize(request, self.token)
+            return await handler(request)
+        except HttpError as refusal:
+            return refusal.reply()
+        except StoreError as error:
+            return HttpError(503, "store", str(error)).reply()
+        except web.HTTPMethodNotAllowed:
+            return HttpError(405, "read_only", "Use GET.", {"Allow": "GET, HEAD"}).reply()
+        except web.HTTPNotFound:
+            return HttpError(
+                404, "no_route", "Try /, /healthz, /metrics or /api/v1/fleets."
+            ).reply()
+        except Exception as error:
+            if type(error) not in self._bugs:
+                log.exception("a bug kept a request from being answered")
+            self._bugs.add(type(error))
+            return HttpError(500, "bug", "fleetwatch has a bug; its log has the details.").reply()
+
+    async def _health(self, _: web.Request) -> web.Response:
+        if trouble := self._pulse.trouble:
+            return web.json_response({"status": "stuck", "reason": trouble}, status=503)
+        if failure := self._pulse.failure:
+            return web.json_response({"status": "failing", "reason": failure}, status=503)
+        return web.json_response({"status": "ok" if self._pulse.engine else "waiting"})
+
+
+async def _send(file: EncodedBody, request: web.Request) -> web.Response:
+    return file.reply(request)
+
+
+# PART server
 
 _LAST_REQUESTS = 0.25  # seconds for them to end in
 _CURES = {
@@ -31,8 +171,8 @@ _CURES = {
 }
 
 
-class Server:
-    def __init__(self, site: Site, pulse: Pulse, address: Address) -> None:
+class WebServer:
+    def __init__(self, site: Routes, pulse: Liveness, address: ListenAddress) -> None:
         self._site, self._pulse = site, pulse
         self.url = f"http://{address}/"
 
@@ -52,11 +192,11 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(config: Config, pulse: Pulse | None = None) -> AsyncIterator[Server]:
+async def serving(config: Config, pulse: Liveness | None = None) -> AsyncIterator[WebServer]:
     """Enter it on the engine's loop. It needs no store to begin, and outlasts any engine."""
     assert config.listen
-    pulse, address = pulse or Pulse(), parse_listen(config.listen)
-    site = Site(config, token_for(config.listen, config.token_file), pulse)
+    pulse, address = pulse or Liveness(), parse_listen(config.listen)
+    site = Routes(config, token_for(config.listen, config.token_file), pulse)
     stop: Future[None] = Future()
     with _bound(address) as listener:
         work = _serve(site, listener, stop)
@@ -65,20 +205,22 @@ async def serving(config: Config, pulse: Pulse | None = None) -> AsyncIterator[S
         try:
             async with background_tasks() as tasks:
                 tasks.create_task(pulse.beat())
-                yield Server(site, pulse, Address(address.host, listener.getsockname()[1]))
+                yield WebServer(site, pulse, ListenAddress(address.host, listener.getsockname()[1]))
         finally:
             stop.set_result(None)
             await asyncio.to_thread(thread.join, 1)
 
 
-async def _serve(site: Site, listener: socket.socket, stop: Future[None]) -> None:
+async def _serve(site: Routes, listener: socket.socket, stop: Future[None]) -> None:
     try:
-        await Faults(None).supervise("the web server", partial(_listen, site, listener, stop))
+        await TaskSupervisor(None).supervise(
+            "the web server", partial(_listen, site, listener, stop)
+        )
     finally:
         await site.reader.close()
 
 
-async def _listen(site: Site, listener: socket.socket, stop: Future[None]) -> None:
+async def _listen(site: Routes, listener: socket.socket, stop: Future[None]) -> None:
     # It logs each malformed request as an error, so any client could fill the journal.
     logging.getLogger("aiohttp.server").disabled = True
     runner = web.AppRunner(
@@ -92,7 +234,7 @@ async def _listen(site: Site, listener: socket.socket, stop: Future[None]) -> No
         await runner.cleanup()
 
 
-def _bound(address: Address) -> socket.socket:
+def _bound(address: ListenAddress) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         return socket.create_server((address.host, address.port), family=family)

@@ -1,37 +1,61 @@
 """One reading of the store, in the forms that requests want. It is shared among them."""
 
+import asyncio
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from fleetwatch.config.settings import Config
-from fleetwatch.model.event import timestamp
+from fleetwatch.model.events import timestamp
 from fleetwatch.model.health import Verdict
-from fleetwatch.model.hostfile import natural_key
-from fleetwatch.model.machine import Power, StopCause
+from fleetwatch.model.hostfile import natural_key, private_address
+from fleetwatch.model.machine import Machine, Power, StopCause
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Remedy
 from fleetwatch.policy import readiness
-from fleetwatch.policy.jobs.standing import JobStanding
-from fleetwatch.policy.limit import has_hold_tag
-from fleetwatch.policy.standing import Standing
-from fleetwatch.reports import status_json
-from fleetwatch.reports.status import FleetStatus, Snapshot, since
-from fleetwatch.web import workers
-from fleetwatch.web.replies import Prepared, encoded
+from fleetwatch.policy.guards import has_hold_tag
+from fleetwatch.policy.jobs.status import JobStatus
+from fleetwatch.policy.status import MachineStatus
+from fleetwatch.reports import status
+from fleetwatch.reports.status import FleetStatus, StatusSnapshot, state_since, take_snapshot
+from fleetwatch.store import opening
+from fleetwatch.store.database import StoreError, StoreUnreachable
+from fleetwatch.store.jobs import read_job_statuses
+from fleetwatch.store.store import CachingStore
+from fleetwatch.util.log import log
+from fleetwatch.web.replies import EncodedBody, encoded
+
+# PART workers
+# The names that a queue may know a worker by.
+
+
+def worker_aliases(machine: Machine) -> set[str]:
+    names = (machine.name, machine.id, machine.private_address, machine.public_address)
+    return {name.lower() for name in (*names, private_address(machine)) if name}
+
+
+def worker_spellings(worker: str) -> list[str]:
+    """Best first. A worker often gives its host name with the domain on."""
+    whole = worker.strip().lower()
+    host = whole.partition(".")[0]
+    return [whole] if host.isdigit() else [whole, host]
+
+
+# PART view
 
 STATES = (*(each.value for each in Verdict), "repairing", "evicted", "off")
 TOTALS = ("machines", "fit_for_work", "needs_attention", "owed_start", "parked", "resting", "held")
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class MachineFacts:
     """All that a machine's document depends on."""
 
-    standing: Standing
+    standing: MachineStatus
     stale: bool
     held: bool = False
     jobs_in_flight: float | None = None
@@ -39,26 +63,30 @@ class Facts:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
-    facts: Facts
+class MachineRow:
+    facts: MachineFacts
     state: str
     counts_as: tuple[str, ...]  # of TOTALS
     aliases: tuple[str, ...]
     json: bytes
 
     @property
-    def record(self) -> Record:
+    def record(self) -> MachineRecord:
         return self.facts.standing.record
 
 
-class View:
+class StoreView:
     def __init__(
-        self, config: Config, snapshot: Snapshot, jobs: Sequence[JobStanding], last: "View | None"
+        self,
+        config: Config,
+        snapshot: StatusSnapshot,
+        jobs: Sequence[JobStatus],
+        last: "StoreView | None",
     ) -> None:
         """Only the machines that have changed since the `last` are described anew."""
         self.config, self.snapshot, self.jobs = config, snapshot, jobs
         self.fleets = {fleet.name: fleet for fleet in snapshot.fleets}
-        self.rows: dict[str, Row] = {}
+        self.rows: dict[str, MachineRow] = {}
         self.states: dict[str, Counter[str]] = defaultdict(Counter)
         self.totals: dict[str, Counter[str]] = defaultdict(Counter)
         known, changed = last.rows if last else {}, False
@@ -73,15 +101,15 @@ class View:
             for total in row.counts_as:
                 totals[total] += 1
         # What is derived from the rows is made on demand, and lasts for as long as they do.
-        self.listing: Listing = (
+        self.listing: MachineIndex = (
             last.listing
             if last and not changed and len(known) == len(self.rows)
-            else Listing(self.rows)
+            else MachineIndex(self.rows)
         )
 
     def overview(self) -> dict[str, Any]:
         bare = [replace(fleet, machines=()) for fleet in self.snapshot.fleets]
-        document = status_json.status(Snapshot(self.snapshot.at, bare, ()))
+        document = status.snapshot_json(StatusSnapshot(self.snapshot.at, bare, ()))
         for fleet in document["fleets"]:
             name = fleet["name"]
             fleet["states"] = {state: self.states[name][state] for state in STATES}
@@ -90,17 +118,17 @@ class View:
         return kept | {"jobs": [job.as_json() for job in self.jobs]}
 
 
-class Listing:
-    def __init__(self, rows: Mapping[str, Row]) -> None:
+class MachineIndex:
+    def __init__(self, rows: Mapping[str, MachineRow]) -> None:
         self._rows = rows
 
     @cached_property
-    def document(self) -> Prepared:
+    def document(self) -> EncodedBody:
         rows = sorted(self._rows.values(), key=lambda row: natural_key(row.record.machine.name))
-        return Prepared.of(b'{"machines":[%b]}' % b",".join(row.json for row in rows))
+        return EncodedBody.of(b'{"machines":[%b]}' % b",".join(row.json for row in rows))
 
     @cached_property
-    def by_alias(self) -> Mapping[str, Sequence[Row]]:
+    def by_alias(self) -> Mapping[str, Sequence[MachineRow]]:
         found = defaultdict(list)
         for row in self._rows.values():
             for alias in row.aliases:
@@ -116,7 +144,7 @@ def jobs_in_flight(fleet: FleetStatus) -> dict[str, float]:
     return {key: tally.count for key, tally in work.tallies.items()}
 
 
-def state_of(record: Record) -> str:
+def state_of(record: MachineRecord) -> str:
     """Its verdict, unless it is under repair or has none."""
     if record.repair and record.repair.need.remedy not in (Remedy.START, Remedy.DOWN):
         return "repairing"
@@ -129,9 +157,9 @@ def state_of(record: Record) -> str:
     return "evicted" if probable or outage.cause is StopCause.EVICTED else "off"
 
 
-def _facts(snapshot: Snapshot) -> Iterator[Facts]:
+def _facts(snapshot: StatusSnapshot) -> Iterator[MachineFacts]:
     for standing in snapshot.abandoned:
-        yield Facts(standing, stale=True)
+        yield MachineFacts(standing, stale=True)
     for fleet in snapshot.fleets:
         held, loads = {hold.machine_id for hold in fleet.holds}, jobs_in_flight(fleet)
         all_held = None in held
@@ -139,14 +167,16 @@ def _facts(snapshot: Snapshot) -> Iterator[Facts]:
             machine = standing.record.machine
             is_held = all_held or machine.id in held or has_hold_tag(machine)
             stale = fleet.is_out_of_date(machine.id)
-            yield Facts(standing, stale, is_held, loads.get(machine.id), fleet.is_catching_up)
+            yield MachineFacts(
+                standing, stale, is_held, loads.get(machine.id), fleet.is_catching_up
+            )
 
 
-def _row(facts: Facts, at: Moment) -> Row:
+def _row(facts: MachineFacts, at: Moment) -> MachineRow:
     record = facts.standing.record
-    state, began = state_of(record), since(record)
+    state, began = state_of(record), state_since(record)
     changed = max(record.power_since, record.up_since or 0, record.well_until or 0)
-    document = status_json.machine(facts.standing) | {
+    document = status.machine_json(facts.standing) | {
         "state": state,
         "size": record.machine.size,
         "since": timestamp(at.to_wall(began)) if began else None,
@@ -159,4 +189,88 @@ def _row(facts: Facts, at: Moment) -> Row:
         "jobs_in_flight": facts.jobs_in_flight,
     }
     counts_as = tuple(total for total in TOTALS if total == "machines" or document[total])
-    return Row(facts, state, counts_as, tuple(workers.aliases(record.machine)), encoded(document))
+    return MachineRow(
+        facts, state, counts_as, tuple(worker_aliases(record.machine)), encoded(document)
+    )
+
+
+# PART reader
+# Read the store when somebody asks, once for all who ask, and never for much of the time.
+
+STORE_TIMEOUT = 5.0  # with the store
+_LEAST_REST, _MOST_REST = 1.0, 10.0
+_REST_PER_WORK = 10  # this thread and the engine's share one interpreter
+_USABLE_FOR = 15.0
+
+
+class ViewCache:
+    """It has its own connection, so that the engine's writes never queue behind a page."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._opened: tuple[CachingStore, Callable[[], Moment]] | None = None
+        self._view: StoreView | None = None
+        self._error: str | None = None
+        self._read_at = self._due = 0.0
+        self._reading: asyncio.Task[None] | None = None
+
+    @property
+    def store(self) -> CachingStore:
+        """There is one once there has been a view."""
+        assert self._opened
+        return self._opened[0]
+
+    def now(self) -> Moment:
+        assert self._opened
+        return self._opened[1]()
+
+    async def view(self, *, hurried: bool = False) -> StoreView:
+        """`hurried` takes a recent one rather than wait for the next. Raises StoreError."""
+        reloaded = self._view and self._view.config is not self.config and not self._error
+        if self._reading is None and (reloaded or time.monotonic() >= self._due):
+            self._reading = asyncio.create_task(self._read())
+        if self._reading and not (hurried and self._is_usable):
+            await asyncio.wait([self._reading], timeout=STORE_TIMEOUT)
+        if self._view is None or not self._is_usable:
+            raise StoreUnreachable(self._error or "the store has not answered in time.")
+        return self._view
+
+    async def close(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+            await asyncio.wait([self._reading])
+        if self._opened:
+            self.store.close()
+
+    @property
+    def _is_usable(self) -> bool:
+        is_recent = time.monotonic() - self._read_at < _USABLE_FOR
+        return self._view is not None and self._error is None and is_recent
+
+    async def _read(self) -> None:
+        began, config = time.monotonic(), self.config
+        try:
+            self._opened = self._opened or await _open(config)
+            taken = await take_snapshot(config.fleet, self.store, self.now())
+            jobs = await read_job_statuses(self.store, config)
+            self._view = StoreView(config, taken, jobs, self._view)
+            self._error, self._read_at = None, time.monotonic()
+        except StoreError as error:
+            self._error = str(error)
+        except Exception:
+            if self._error is None:
+                log.exception("a bug kept the page from reading the store")
+            self._error = "fleetwatch has a bug; its log has the details."
+        finally:
+            rest = 0 if self._error else (time.monotonic() - began) * _REST_PER_WORK
+            self._due = time.monotonic() + min(max(rest, _LEAST_REST), _MOST_REST)
+            self._reading = None
+
+
+async def _open(config: Config) -> tuple[CachingStore, Callable[[], Moment]]:
+    database = await opening.open_database(config, create=False, check=False)
+    try:
+        return CachingStore(database), await database.clock()
+    except BaseException:
+        database.close()
+        raise

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from playwright.async_api import async_playwright
 
-from fleetwatch.lab.clients import toml_table
-from tests.support.processes import marked
+from fleetwatch.lab.base import toml_table
+from tests.support.processes import processes_with
 from tests.support.waiting import until
 
 
@@ -48,7 +48,7 @@ async def test_beside_a_stubborn_daemon(stubborn_daemon):
 
 async def test_beside_every_kind_of_daemon(lab, fleetwatch, sshd, postgres):
     def on_guest():
-        return set(marked(f"FLEETWATCH_SYSROOT={lab.sysroot('a')}"))
+        return set(processes_with(f"FLEETWATCH_SYSROOT={lab.sysroot('a')}"))
 
     await lab.add("a", "ec2")
     job = toml_table("[[job]]", {"name": "llm", "fleet": "train", "command": "exec yes 1<>pipe"})

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from fleetwatch.lab.vm import Power
+from fleetwatch.lab.model import Power
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,9 @@ import signal
 import time
 from contextlib import closing
 
-from fleetwatch.model.event import timestamp
-from fleetwatch.policy.tasks import TASKS
-from fleetwatch.store.sqlite import Database
+from fleetwatch.model.events import timestamp
+from fleetwatch.policy.cloud_tasks import CLOUD_TASKS
+from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 from tests.support.waiting import until
 
@@ -41,8 +41,8 @@ async def test_an_mpi_task_loses_a_node_and_the_record_outlives_its_pool(lab, fl
     assert not {"machine.left", "machine.rebooted", "action.planned"} & set(names)
     assert lab.actions == []
 
-    with closing(Store(Database.open(fleetwatch.state))) as store:
-        [task] = (await store.papers("mpi", TASKS)).values()
+    with closing(Store(Sqlite.open(fleetwatch.state))) as store:
+        [task] = (await store.documents("mpi", CLOUD_TASKS)).values()
     assert {part.machine_id for part in task.placements} == {each["machine_id"] for each in gone()}
     assert task.placements[17].machine_id == reimaged["machine_id"]
     assert task.placements[17].exit_code == 9

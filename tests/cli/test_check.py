@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.config.hosts import expand, read_host_file
+from fleetwatch.config.values import expand_hosts, read_host_file
 from tests.support.smi import card, xml
 from tests.support.sshd import free_port, make_key
 
@@ -156,7 +156,7 @@ async def test_bad_usage_dials_nothing(check, sshd, arguments, words):
     ],
 )
 def test_expansion(text, hosts):
-    assert expand(text) == hosts.split()
+    assert expand_hosts(text) == hosts.split()
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_expansion(text, hosts):
 )
 def test_a_bad_range_is_explained(text, words):
     with pytest.raises(ValueError, match=words):
-        expand(text)
+        expand_hosts(text)
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,9 @@ from fleetwatch.cli.demo import demo
 from fleetwatch.cli.output import say
 from fleetwatch.config.lab_choices import Scenario
 from fleetwatch.lab import LabError
-from fleetwatch.lab.demo import batch
-from fleetwatch.lab.demo.lost_head import LostHead
-from fleetwatch.lab.demo.lost_node import LostNode
-from fleetwatch.lab.demo.night import Night
-from fleetwatch.lab.demo.stage import Stage
-from fleetwatch.lab.demo.straggler import Straggler
+from fleetwatch.lab.demo import scenarios
+from fleetwatch.lab.demo.harness import Harness
+from fleetwatch.lab.demo.scenarios import LostHeadDemo, LostNodeDemo, NightDemo, StragglerDemo
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(400)
@@ -126,7 +123,7 @@ async def test_bad_usage_is_refused(fleetwatch, typed, complaint):
 def test_batch_names_the_extra_that_it_lacks(monkeypatch):
     monkeypatch.setitem(sys.modules, "azure.batch", None)
     with pytest.raises(LabError, match=r"pip install 'fleetwatch\[batch\]'"):
-        batch.require_playable("azure")
+        scenarios.require_batch_support("azure")
 
 
 def test_every_scenario_is_in_the_help_the_completion_and_the_recipes():
@@ -137,36 +134,38 @@ def test_every_scenario_is_in_the_help_the_completion_and_the_recipes():
         assert f"fleetwatch demo {name}" in recipes
 
 
-def refuted(story):
-    return " | ".join(claim for claim, holds in story.claims().items() if not holds)
+def refuted(demo):
+    return " | ".join(claim for claim, holds in demo.claims().items() if not holds)
 
 
 @pytest.fixture
 def stage(lab, tmp_path):
-    return Stage(tmp_path, lab, "azure", web=False, say=say)
+    return Harness(tmp_path, lab, "azure", web=False, say=say)
 
 
-@pytest.mark.parametrize("kind", [Night, LostHead, LostNode, Straggler, batch.Batch])
+@pytest.mark.parametrize(
+    "kind", [NightDemo, LostHeadDemo, LostNodeDemo, StragglerDemo, scenarios.BatchDemo]
+)
 async def test_no_story_ends_well_if_fleetwatch_does_nothing(stage, kind):
-    story = kind(stage, 3) if kind is Straggler else kind(stage)
-    if kind is Straggler:
-        await story.set_up()
-        assert not any(story.claims().values())
-    elif kind in (LostHead, LostNode):
-        await story.set_up("", "job")
-    assert not story.conclude(None)
+    demo = kind(stage, 3) if kind is StragglerDemo else kind(stage)
+    if kind is StragglerDemo:
+        await demo.set_up()
+        assert not any(demo.claims().values())
+    elif kind in (LostHeadDemo, LostNodeDemo):
+        await demo.set_up("", "job")
+    assert not demo.conclude(None)
 
 
 async def test_the_judge_of_a_failover_sees_each_thing_that_can_go_wrong(stage):
-    story = LostHead(stage)
-    await story.set_up("", "llm")
-    story.victim, story.undisturbed = "gpu-1", "42"
+    demo = LostHeadDemo(stage)
+    await demo.set_up("", "llm")
+    demo.victim, demo.undisturbed = "gpu-1", "42"
     journal = "1 0 gpu-1 7\n1 1 gpu-2 7\n2 0 gpu-4 5\n2 1 gpu-2 5\n2 2 gpu-3 5\n"
 
     def judged(journal, result="42"):
-        (story.shared / "journal").write_text(journal)
-        (story.shared / "result").write_text(result)
-        return refuted(story)
+        (demo.shared / "journal").write_text(journal)
+        (demo.shared / "result").write_text(result)
+        return refuted(demo)
 
     assert judged(journal) == ""
     assert "undisturbed" in judged(journal, result="41")
@@ -177,10 +176,10 @@ async def test_the_judge_of_a_failover_sees_each_thing_that_can_go_wrong(stage):
 
 
 async def test_an_answer_that_blames_the_wrong_node_is_refuted(stage):
-    node, task = LostNode(stage), batch.Batch(stage)
+    node, task = LostNodeDemo(stage), scenarios.BatchDemo(stage)
     await node.set_up("", "solver")
-    for story, what in ((node, "evicted"), (task, "reimaged")):
-        story.victim, story.answer = "gpu-2", f"gpu-3 was {what}"
-        assert "`why` names" in refuted(story)
-        story.answer = f"gpu-2 was {what}"
-        assert "`why` names" not in refuted(story)
+    for demo, what in ((node, "evicted"), (task, "reimaged")):
+        demo.victim, demo.answer = "gpu-2", f"gpu-3 was {what}"
+        assert "`why` names" in refuted(demo)
+        demo.answer = f"gpu-2 was {what}"
+        assert "`why` names" not in refuted(demo)

@@ -9,11 +9,9 @@ from pathlib import Path
 from aiohttp import web
 
 from fleetwatch.clouds import load_config
-from fleetwatch.lab.serving import serve
-from fleetwatch.services.doctor import state
-from fleetwatch.services.doctor.listen import listen
-from fleetwatch.services.doctor.notifications import notifications
-from fleetwatch.services.doctor.systemd import service
+from fleetwatch.lab.gateway import serve
+from fleetwatch.services.doctor import host
+from fleetwatch.services.doctor.host import check_listen, check_notifications, check_service
 from tests.support.postgres import query
 
 SUDO = """#!/bin/sh
@@ -157,9 +155,11 @@ async def test_the_state_is_judged_and_left_as_it_was(fleetwatch, postgres_url):
     async def judged(top=""):
         fleetwatch.configure(top + STATIC)
         config = load_config(fleetwatch.config)
-        check, copy = await state.store(config)
+        check, copy = await host.check_store(config)
         copy.close()
-        return {each.topic: each for each in (*state.files(config), check) if each.status == "fail"}
+        return {
+            each.topic: each for each in (*host.check_files(config), check) if each.status == "fail"
+        }
 
     assert not await judged(f'store = "{postgres_url}"\n')
     assert query(postgres_url, "SELECT 1 FROM pg_tables WHERE tablename = 'counters'") == []
@@ -211,7 +211,7 @@ def test_what_a_service_would_lack(tmp_path, monkeypatch):
 
     def lacks():
         config = load_config(file)
-        return " | ".join(each.message for each in service(file, config, config.fleet))
+        return " | ".join(each.message for each in check_service(file, config, config.fleet))
 
     for expected in ("`az login`", "SSO session", "SSH agent", "in a home folder"):
         assert expected in lacks()
@@ -227,12 +227,12 @@ async def test_what_would_stop_the_daemon_or_leave_it_unheard(fleetwatch, monkey
     channel = '[[notify]]\nurl = "http://127.0.0.1:1/"\nevents = ["job.done"]\n'
     fleetwatch.configure(f'listen = "0.0.0.0:9713"\n{STATIC}{channel}')
     config = load_config(fleetwatch.config)
-    [check] = listen(config)
+    [check] = check_listen(config)
     assert (check.status, check.code, "needs a token" in check.message) == ("fail", 2, True)
-    *_, unheard = await notifications(config, send=False)
+    *_, unheard = await check_notifications(config, send=False)
     assert (unheard.status, "of rack" in unheard.message) == ("warn", True)
 
     monkeypatch.setenv("FLEETWATCH_TOKEN", "0123456789abcdef")
-    assert [each.status for each in listen(config)] == ["note"]
-    lacks = service(fleetwatch.config, config, config.fleet)[-1].message
+    assert [each.status for each in check_listen(config)] == ["note"]
+    lacks = check_service(fleetwatch.config, config, config.fleet)[-1].message
     assert lacks.endswith("FLEETWATCH_HEARTBEAT_URL, FLEETWATCH_TOKEN")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.services.exec.request import Request
+from fleetwatch.services.exec import ExecRequest
 from tests.support.sshd import make_key
 from tests.support.waiting import until
 
@@ -177,7 +177,7 @@ async def test_nothing_runs_on_bad_input_or_a_failed_listing(lab, fleetwatch, ho
 def test_a_script_is_read_however_it_was_saved(tmp_path, encoding, newline):
     text = "#!/bin/sh\necho café\n"
     (tmp_path / "script").write_text(text, encoding, newline=newline)
-    assert Request.read([], tmp_path / "script", copies=False).script == text
+    assert ExecRequest.read([], tmp_path / "script", copies=False).script == text
 
 
 async def test_nothing_is_run_on_or_copied_to_another_machine(lab, fleetwatch, homes):

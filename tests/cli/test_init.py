@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetwatch.clouds import load_config
-from fleetwatch.clouds.discovery import Found, Place
+from fleetwatch.clouds.discovery import DiscoveredMachine, Place
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.services.errors import UsageError
-from fleetwatch.services.init import config_file
-from fleetwatch.services.init.options import fleet_of
-from fleetwatch.services.init.proposals import propose
+from fleetwatch.services import UsageError, init
+from fleetwatch.services.init import propose
+from fleetwatch.services.init_options import fleet_of
 from tests.support.waiting import until
 
 HOSTILE = 'x"\n[[fleet]]\nmode = "repair" # \\ \x1b[2J\u202e $(id) [*]'
@@ -167,7 +166,7 @@ async def test_hosts_and_what_is_refused(fleetwatch):
 def test_a_dangling_link_is_not_written_through(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "target")
     with pytest.raises(UsageError, match="overwrites nothing"):
-        config_file.create(tmp_path / "link", "")
+        init.create_config_file(tmp_path / "link", "")
     assert not (tmp_path / "target").exists()
 
 
@@ -181,7 +180,7 @@ TAGS = st.dictionaries(st.just("role") | WORDS, WORDS, max_size=2)
 @given(st.lists(st.tuples(WORDS, TAGS, st.booleans()), min_size=1, max_size=6))
 def test_whatever_the_names_each_fleet_takes_its_own_machines_alone(described):
     found = [
-        Found(
+        DiscoveredMachine(
             Machine(
                 f"i-{n}", name or f"i-{n}", "ec2", "", Power.RUNNING, "a-b-1", "", spot, tags=tags
             )
@@ -192,7 +191,7 @@ def test_whatever_the_names_each_fleet_takes_its_own_machines_alone(described):
     placed = [machine.id for each in proposals for machine in each.machines]
     assert sorted(placed + [each.id for each in strays]) == [each.machine.id for each in found]
 
-    text = config_file.text_of([(each, {}) for each in proposals])
+    text = init.config_text([(each, {}) for each in proposals])
     assert text.replace("\n", "").isprintable()
     tables = tomllib.loads(text).get("fleet", [])
     assert len({each["name"] for each in tables}) == len(proposals)

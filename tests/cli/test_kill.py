@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from fleetwatch.lab import Timings
-from fleetwatch.lab.vm import Power
+from fleetwatch.lab.model import Power
 from tests.support.waiting import until
 
 STOP = {"azure": "deallocate", "ec2": "StopInstances"}

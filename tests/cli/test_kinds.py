@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from fleetwatch.lab.vm import Power
+from fleetwatch.lab.model import Power
 from tests.support.waiting import until
 
 LAUNCHING = {

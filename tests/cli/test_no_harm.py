@@ -2,7 +2,7 @@
 
 import pytest
 
-from fleetwatch.lab.vm import Power
+from fleetwatch.lab.model import Power
 from tests.cli.test_kinds import acts
 from tests.support.waiting import until
 

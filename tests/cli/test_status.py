@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.record import Record
-from fleetwatch.policy.standing import Standing
-from fleetwatch.reports.terminal import table
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.policy.status import MachineStatus
+from fleetwatch.reports import tables
 from tests.support.waiting import until
 
 STATIC = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1:1"]\n'
@@ -104,10 +104,10 @@ async def test_watching_follows_a_change_in_a_pipe_and_on_a_terminal(fleetwatch)
 
 
 def standing(name, trouble=""):
-    record = Record("tiles", Machine(name, name, "azure", name, Power.RUNNING), findings=())
+    record = MachineRecord("tiles", Machine(name, name, "azure", name, Power.RUNNING), findings=())
     if trouble:
         record = replace(record, findings=(Finding("gpu.lost", Verdict.MOVE, trouble),))
-    return Standing(record, bool(trouble), trouble)
+    return MachineStatus(record, bool(trouble), trouble)
 
 
 def test_five_thousand_machines_fit_a_screen_and_none_goes_uncounted(monkeypatch):
@@ -117,7 +117,7 @@ def test_five_thousand_machines_fit_a_screen_and_none_goes_uncounted(monkeypatch
     machines = [standing(f"node{n}") for n in range(4000)]
     machines += [standing(f"worn{n}", f"GPU 0 has {n} errors") for n in range(999)]
     machines.append(standing(f"tvmps_{'0123456789abcdef' * 4}_d", "it fell off the bus"))
-    text = table.table(table.in_order(machines))
+    text = tables.machine_table(tables.worst_first(machines))
     rows = [line for line in text.splitlines()[1:] if not line.startswith(" ")]
     assert [row.split("  ")[0] for row in rows] == [
         "tvmps_01234567...abcdef_d",
@@ -130,7 +130,7 @@ def test_five_thousand_machines_fit_a_screen_and_none_goes_uncounted(monkeypatch
 
 def test_troubles_that_all_differ_are_folded_too():
     machines = [standing(f"vm{n}", "bad " + "x" * n) for n in range(300)]
-    rows = table.table(machines).splitlines()
+    rows = tables.machine_table(machines).splitlines()
     assert (len(rows), rows[-1].split("  ")[0]) == (42, "260 machines")
 
 

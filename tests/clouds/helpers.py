@@ -4,7 +4,7 @@ import pytest
 
 from fleetwatch.clouds.protocol import Cloud, CloudError
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.operation import Failure
+from fleetwatch.model.cloud_calls import CloudFailure
 
 SUBSCRIPTION = "00000000-0000-0000-0000-000000000000"
 SECRET = "a-secret-for-tests"
@@ -20,7 +20,7 @@ class Watched:
 
     async def machines(self):
         listing = await self.listing()
-        assert not isinstance(listing, Failure), listing
+        assert not isinstance(listing, CloudFailure), listing
         return {machine.name: machine for machine in listing}
 
     async def only(self):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from fleetwatch.model.cloud_calls import ErrorKind, OperationProgress
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Progress, Trouble
 from tests.clouds.helpers import failure_of
 from tests.support.waiting import until
 
@@ -30,14 +30,14 @@ async def calls_of_a_listing(lab, watched):
 async def end_of(cloud, token):
     async def ended():
         operation = await cloud.poll(token)
-        return operation.progress is not Progress.RUNNING and operation
+        return operation.progress is not OperationProgress.RUNNING and operation
 
     return await until(ended)
 
 
 async def carry_out(cloud, action, machine, force=False):
     if token := await cloud.begin(action, machine, force=force):
-        assert (await end_of(cloud, token)).progress is Progress.SUCCEEDED
+        assert (await end_of(cloud, token)).progress is OperationProgress.SUCCEEDED
 
     async def arrived():
         now = await cloud.get(machine)
@@ -90,7 +90,7 @@ async def test_fleets_share_calls_and_fail_alone(lab, fleet):
 
     listings = await first.cloud.list([locked.fleet, first.fleet, second.fleet])
 
-    assert listings.pop("locked").kind is Trouble.DENIED
+    assert listings.pop("locked").kind is ErrorKind.DENIED
     assert {name: [m.name for m in found] for name, found in listings.items()} == {
         "first": ["vm-0"],
         "second": ["vm-1"],
@@ -102,7 +102,7 @@ async def test_fleets_share_calls_and_fail_alone(lab, fleet):
 async def test_a_missing_group_is_named(lab, fleet):
     await lab.add("vm")
     failure = await fleet(resource_group="typo").listing()
-    assert failure.kind is Trouble.NOT_FOUND
+    assert failure.kind is ErrorKind.NOT_FOUND
     assert "typo" in failure.message
     assert "resource_group" in failure.message
 
@@ -119,7 +119,7 @@ async def test_a_part_is_never_passed_off_as_the_whole(lab, fleet, cloud, call):
     await add(lab, cloud, range(7))
     lab.fail(call, page=3, times=None)
     watched = fleet()
-    assert (await watched.listing()).kind is Trouble.UNCERTAIN
+    assert (await watched.listing()).kind is ErrorKind.UNCERTAIN
     lab.clear_faults()
     assert len(await watched.machines()) == 7
 
@@ -171,7 +171,7 @@ async def test_a_lost_answer_is_uncertain_and_not_repeated(lab, fleet, cloud, ca
     lab.fail(call, after_effect=True, drop=drop)
     watched = fleet()
     failure = await failure_of(watched.cloud.begin(Action.STOP, await watched.only()))
-    assert (failure.kind, len(lab.actions)) == (Trouble.UNCERTAIN, 1)
+    assert (failure.kind, len(lab.actions)) == (ErrorKind.UNCERTAIN, 1)
 
 
 async def test_an_azure_start_fails_late_for_capacity_and_can_be_forgotten(lab, fleet):
@@ -179,17 +179,17 @@ async def test_an_azure_start_fails_late_for_capacity_and_can_be_forgotten(lab, 
     lab.capacity = lab.throttling = False
     watched = fleet()
     token = await watched.cloud.begin(Action.START, await watched.only())
-    assert (await end_of(fleet().cloud, token)).failure.kind is Trouble.CAPACITY
+    assert (await end_of(fleet().cloud, token)).failure.kind is ErrorKind.CAPACITY
     lab.forget_operations()
-    assert (await watched.cloud.poll(token)).progress is Progress.FORGOTTEN
+    assert (await watched.cloud.poll(token)).progress is OperationProgress.FORGOTTEN
 
 
 @pytest.mark.parametrize(
     ("cloud", "call", "status", "code", "kind"),
     [
-        ("azure", "start", 401, "ExpiredAuthenticationToken", Trouble.CREDENTIALS),
-        ("azure", "start", 409, "ScopeLocked", Trouble.PROTECTED),
-        ("ec2", "StartInstances", 400, "RequestExpired", Trouble.CREDENTIALS),
+        ("azure", "start", 401, "ExpiredAuthenticationToken", ErrorKind.CREDENTIALS),
+        ("azure", "start", 409, "ScopeLocked", ErrorKind.PROTECTED),
+        ("ec2", "StartInstances", 400, "RequestExpired", ErrorKind.CREDENTIALS),
     ],
 )
 async def test_an_expired_login_or_a_lock_passes_by_itself(

@@ -2,8 +2,8 @@
 
 import pytest
 
+from fleetwatch.model.cloud_calls import ErrorKind, Operation, OperationProgress
 from fleetwatch.model.machine import Action
-from fleetwatch.model.operation import Operation, Progress, Trouble
 from tests.clouds.azure_bodies import refusal, serve, vm
 from tests.clouds.helpers import failure_of
 from tests.clouds.replay import DROP, Reply
@@ -12,20 +12,20 @@ from tests.clouds.replay import DROP, Reply
 @pytest.mark.parametrize(
     ("reply", "kind"),
     [
-        (refusal(409, "SkuNotAvailable"), Trouble.CAPACITY),
-        (refusal(409, "SpotPriceGreaterThanProvidedMaxPrice"), Trouble.CAPACITY),
-        (refusal(409, "OperationNotAllowed", "Exceeds the approved Cores quota"), Trouble.QUOTA),
-        (refusal(429, "OperationNotAllowed", "quota", retry_after="1"), Trouble.THROTTLED),
-        (refusal(401, "ExpiredAuthenticationToken"), Trouble.CREDENTIALS),
-        (refusal(403, "AuthorizationFailed"), Trouble.DENIED),
-        (refusal(409, "ScopeLocked"), Trouble.PROTECTED),
-        (refusal(400, "BadRequest"), Trouble.UNSUPPORTED),
-        (refusal(409, "OperationNotAllowed", retry_after="1"), Trouble.WRONG_STATE),
-        (refusal(404, "NotFound"), Trouble.NOT_FOUND),
-        (refusal(409, "MissingSubscriptionRegistration"), Trouble.UNCERTAIN),
-        (refusal(500, "OperationNotAllowed"), Trouble.UNCERTAIN),
-        (Reply("<html>", 503), Trouble.UNCERTAIN),
-        (DROP, Trouble.UNCERTAIN),
+        (refusal(409, "SkuNotAvailable"), ErrorKind.CAPACITY),
+        (refusal(409, "SpotPriceGreaterThanProvidedMaxPrice"), ErrorKind.CAPACITY),
+        (refusal(409, "OperationNotAllowed", "Exceeds the approved Cores quota"), ErrorKind.QUOTA),
+        (refusal(429, "OperationNotAllowed", "quota", retry_after="1"), ErrorKind.THROTTLED),
+        (refusal(401, "ExpiredAuthenticationToken"), ErrorKind.CREDENTIALS),
+        (refusal(403, "AuthorizationFailed"), ErrorKind.DENIED),
+        (refusal(409, "ScopeLocked"), ErrorKind.PROTECTED),
+        (refusal(400, "BadRequest"), ErrorKind.UNSUPPORTED),
+        (refusal(409, "OperationNotAllowed", retry_after="1"), ErrorKind.WRONG_STATE),
+        (refusal(404, "NotFound"), ErrorKind.NOT_FOUND),
+        (refusal(409, "MissingSubscriptionRegistration"), ErrorKind.UNCERTAIN),
+        (refusal(500, "OperationNotAllowed"), ErrorKind.UNCERTAIN),
+        (Reply("<html>", 503), ErrorKind.UNCERTAIN),
+        (DROP, ErrorKind.UNCERTAIN),
     ],
 )
 async def test_a_failed_action_is_classified_and_sent_once(azure, replay, reply, kind):
@@ -42,7 +42,7 @@ async def test_an_ephemeral_vm_is_never_given_up(azure, replay, action):
     serve(replay, vm(storageProfile={"osDisk": {"diffDiskSettings": {"option": "Local"}}}))
     watched = azure()
     failure = await failure_of(watched.cloud.begin(action, await watched.only()))
-    assert failure.kind is Trouble.UNSUPPORTED
+    assert failure.kind is ErrorKind.UNSUPPORTED
     assert "ephemeral" in failure.message
     assert {each.method for each in replay.seen} == {"GET"}
 
@@ -80,5 +80,5 @@ async def test_a_poll_says_how_the_call_stands(azure, replay, header, reply, pro
 async def test_a_failed_poll_is_not_a_failed_action(azure, replay, reply):
     replay.on("operation", reply, Reply({"status": "InProgress"}, 200, {"Retry-After": "7"}))
     cloud, token = azure().cloud, f"{replay.url}/operation"
-    assert (await failure_of(cloud.poll(token))).kind is Trouble.UNCERTAIN
-    assert await cloud.poll(token) == Operation(Progress.RUNNING, retry_after=7)
+    assert (await failure_of(cloud.poll(token))).kind is ErrorKind.UNCERTAIN
+    assert await cloud.poll(token) == Operation(OperationProgress.RUNNING, retry_after=7)

@@ -6,8 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from fleetwatch.clouds.azure.entries import parse_entry
-from fleetwatch.clouds.azure.history import History
+from fleetwatch.clouds.azure.cloud_events import ActivityHistory, parse_entry
 from fleetwatch.model.machine import StopCause
 from tests.clouds.azure_bodies import event, page, refusal, serve, vm
 from tests.clouds.replay import HANG, Reply
@@ -101,12 +100,12 @@ async def test_old_entries_are_read_on_demand_and_not_kept(azure, replay):
 
     replay.on("values", answer)
     watched = azure()
-    assert [each.what for each in await watched.cloud.traces(watched.fleet, 0)] == [
+    assert [each.what for each in await watched.cloud.cloud_events(watched.fleet, 0)] == [
         "moved",
         "rebooted",
     ]
     assert 89 < minutes_back(replay.calls("values")[-1]) / 24 / 60 < 90
-    assert [each.what for each in await watched.cloud.traces(watched.fleet, NOW - 60)] == [
+    assert [each.what for each in await watched.cloud.cloud_events(watched.fleet, NOW - 60)] == [
         "rebooted"
     ]
     assert sum(minutes_back(query) > 4 * 24 * 60 for query in replay.calls("values")) == 1
@@ -127,7 +126,10 @@ async def test_one_id_for_many_calls_and_an_update_of_a_vm(azure, replay):
         page(*(event(NOW + at, *each.split(":"), "same") for at, each in enumerate(stages))),
     )
     watched = azure()
-    assert [each.at - NOW for each in await watched.cloud.traces(watched.fleet, NOW)] == [0, 3]
+    assert [each.at - NOW for each in await watched.cloud.cloud_events(watched.fleet, NOW)] == [
+        0,
+        3,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -161,5 +163,9 @@ def test_what_a_health_annotation_means(annotation, cause, told):
         "properties": {"title": annotation, "details": None, "cause": f"{cause}Initiated"},
     }
     entry = parse_entry(note)
-    deeds = History([entry] if entry else []).deeds.get(note["resourceId"].lower(), [])
-    assert [f"{each.trace.what} {each.trace.actor}" for each in deeds] == ([told] if told else [])
+    audit_log = ActivityHistory([entry] if entry else []).audit_log.get(
+        note["resourceId"].lower(), []
+    )
+    assert [f"{each.trace.what} {each.trace.actor}" for each in audit_log] == (
+        [told] if told else []
+    )

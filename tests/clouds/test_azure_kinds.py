@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
+from fleetwatch.model.cloud_calls import ErrorKind
+from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Power, StopCause
-from fleetwatch.model.operation import Trouble
-from fleetwatch.model.trace import Actor
 from tests.clouds.azure_bodies import whole_subscription
 from tests.clouds.helpers import failure_of
 from tests.clouds.test_against_lab import PUBLIC, calls_of_a_listing, carry_out
@@ -120,7 +120,7 @@ async def test_what_a_member_allows(lab, fleet, options, can, at_a_loss, owner):
     machine = await watched.only()
     assert (machine.can, machine.can_at_a_loss, machine.owner) == (can, at_a_loss, owner)
     if STOP not in at_a_loss:
-        assert (await failure_of(watched.cloud.begin(STOP, machine))).kind is Trouble.UNSUPPORTED
+        assert (await failure_of(watched.cloud.begin(STOP, machine))).kind is ErrorKind.UNSUPPORTED
 
 
 async def test_an_ephemeral_vm_is_redeployed_at_the_cost_of_its_disk(lab, fleet):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fleetwatch.clouds.azure import survey
+from fleetwatch.clouds.azure import listing
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Trouble
 from tests.clouds.azure_bodies import page, refusal, serve, vm, whole_subscription
 from tests.clouds.helpers import failure_of
 from tests.clouds.replay import Reply
@@ -65,15 +65,17 @@ async def test_a_group_whose_role_is_lost_holds_up_no_other(lab, fleet, two_grou
     sweep.cloud.recall(before.values())
     for watched in (daemon, sweep):
         assert (await watched.only()).stop.cause is StopCause.EVICTED
-        assert [trace.what for trace in await watched.cloud.traces(watched.fleet, 0)] == ["evicted"]
-        assert (await failure_of(watched.cloud.get(before["lost"]))).kind is Trouble.DENIED
+        assert [trace.what for trace in await watched.cloud.cloud_events(watched.fleet, 0)] == [
+            "evicted"
+        ]
+        assert (await failure_of(watched.cloud.get(before["lost"]))).kind is ErrorKind.DENIED
 
 
 async def test_a_role_lost_on_every_group_fails_the_listing(lab, fleet, two_groups):
     watched = fleet(resource_group=BOTH_GROUPS)
     await watched.machines()
     lab.limit_rights("neither")
-    assert (await watched.listing()).kind is Trouble.DENIED
+    assert (await watched.listing()).kind is ErrorKind.DENIED
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ async def test_a_role_lost_on_every_group_fails_the_listing(lab, fleet, two_grou
     ids=["5xx", "throttled", "garbled", "dropped", "hung"],
 )
 async def test_instance_views_stand_in_for_the_status_list(lab, fleet, monkeypatch, fault):
-    monkeypatch.setattr(survey, "_STATUS_SECONDS", 2)
+    monkeypatch.setattr(listing, "_STATUS_SECONDS", 2)
     for name in ("on", "off"):
         await lab.add(name)
     await lab.evict("off")
@@ -113,7 +115,7 @@ async def test_a_failing_view_hides_only_its_own_vm(lab, fleet):
     watched = fleet()
     assert powers(await watched.machines()) == {"a": Power.UNKNOWN, "b": Power.RUNNING}
     lab.fail("instance_view", times=None)
-    assert (await watched.listing()).kind is Trouble.UNCERTAIN
+    assert (await watched.listing()).kind is ErrorKind.UNCERTAIN
 
 
 async def test_a_failing_nic_list_hides_no_eviction_and_loses_no_address(lab, fleet, caplog):
@@ -186,7 +188,7 @@ async def test_the_activity_logs_own_reason_is_shown(lab, fleet):
     await lab.add("vm")
     lab.fail("activity_log", status=400, code="BadRequest", message="The filter is invalid.")
     watched = fleet()
-    failure = await failure_of(watched.cloud.traces(watched.fleet, 0))
+    failure = await failure_of(watched.cloud.cloud_events(watched.fleet, 0))
     assert failure.message == "BadRequest: The filter is invalid."
 
 
@@ -213,5 +215,5 @@ async def test_each_kind_of_denial_has_its_own_cure(azure, replay, reply, cure):
     replay.on("start", reply)
     watched = azure()
     failure = await failure_of(watched.cloud.begin(Action.START, await watched.only()))
-    assert failure.kind is Trouble.DENIED
+    assert failure.kind is ErrorKind.DENIED
     assert failure.message.partition("; ")[2].startswith(cure)

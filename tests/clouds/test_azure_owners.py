@@ -2,8 +2,8 @@
 
 import pytest
 
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import POWER_ACTIONS, Action
-from fleetwatch.model.operation import Trouble
 from tests.clouds.azure_bodies import page, ref, serve, vm
 from tests.clouds.helpers import failure_of
 
@@ -35,7 +35,7 @@ async def test_another_controllers_machine_takes_no_action(lab, fleet, owner, ta
         assert (machine.owner, machine.why_not) == (owner, f"{owner} manages it")
         assert not machine.can | machine.can_at_a_loss
         failure = await failure_of(watched.cloud.begin(Action.STOP, machine))
-        assert failure.kind is Trouble.UNSUPPORTED
+        assert failure.kind is ErrorKind.UNSUPPORTED
 
 
 async def test_a_tag_that_anyone_might_set_shows_no_owner(lab, fleet):

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from fleetwatch.clouds.azure.login import arm_audience
+from fleetwatch.clouds.azure.http import arm_audience
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Trouble
 from tests.clouds.azure_bodies import page, ref, refusal, serve, view, vm
 from tests.clouds.helpers import SECRET, failure_of
 from tests.clouds.replay import DROP, HANG, TOKEN, Replay, Reply
@@ -59,7 +59,7 @@ async def test_a_bad_later_page_fails_the_listing(azure, replay, second):
     serve(replay, vm())
     replay.on("virtualMachines", page(vm(), link=f"{replay.url}/second"))
     replay.on("second", second)
-    assert (await azure().listing()).kind is Trouble.UNCERTAIN
+    assert (await azure().listing()).kind is ErrorKind.UNCERTAIN
 
 
 async def test_an_empty_page_is_not_the_last_and_a_repeated_one_is_an_error(azure, replay):
@@ -102,7 +102,7 @@ async def test_a_throttled_api_is_left_alone_and_the_others_are_not(azure, repla
     replay.on("virtualMachines", refusal(429, "OperationNotAllowed", retry_after="1200"))
     for _ in range(3):
         failure = await watched.listing()
-        assert (failure.kind, round(failure.retry_after, -2)) == (Trouble.THROTTLED, 1200)
+        assert (failure.kind, round(failure.retry_after, -2)) == (ErrorKind.THROTTLED, 1200)
     assert len(replay.seen) == 1
     assert await watched.cloud.get(machine) == machine
 
@@ -164,7 +164,7 @@ async def test_missing_credentials_are_named_and_mended_ones_picked_up(
     watched = azure()
     monkeypatch.delenv("AZURE_CLIENT_SECRET")
     failure = await watched.listing()
-    assert failure.kind is Trouble.CREDENTIALS
+    assert failure.kind is ErrorKind.CREDENTIALS
     assert "az login" in failure.message
     monkeypatch.setenv("AZURE_CLIENT_SECRET", SECRET)
     assert await watched.machines()
@@ -178,7 +178,7 @@ async def test_a_refused_token_is_replaced(azure, replay):
     )
     watched = azure()
     failure = await watched.listing()
-    assert failure.kind is Trouble.CREDENTIALS
+    assert failure.kind is ErrorKind.CREDENTIALS
     assert failure.message.isprintable()
     assert TOKEN not in failure.message
     assert await watched.machines()
@@ -191,7 +191,7 @@ async def test_a_refused_login_gives_the_reason_and_not_the_secret(azure, replay
     reason = f"AADSTS7000215: Invalid client secret {SECRET}"
     replay.login = Reply({"error": "invalid_client", "error_description": reason}, 401)
     failure = await azure().listing()
-    assert (failure.kind, replay.seen) == (Trouble.CREDENTIALS, [])
+    assert (failure.kind, replay.seen) == (ErrorKind.CREDENTIALS, [])
     assert "AADSTS7000215" in failure.message
     assert SECRET not in failure.message
 

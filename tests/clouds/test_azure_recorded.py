@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from fleetwatch.model.cloud_calls import ErrorKind, OperationProgress
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Power, StopCause
-from fleetwatch.model.operation import Progress, Trouble
 from tests.clouds.azure_bodies import page, serve, view, vm
 from tests.clouds.helpers import failure_of
 from tests.clouds.replay import Reply
@@ -83,10 +83,10 @@ async def test_either_404_means_that_the_vm_is_gone(azure, replay, body, name):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("403-authorization-failed", Trouble.DENIED),
-        ("404-resource-not-found", Trouble.NOT_FOUND),
-        ("409-operation-not-allowed", Trouble.WRONG_STATE),
-        ("429-compute", Trouble.THROTTLED),
+        ("403-authorization-failed", ErrorKind.DENIED),
+        ("404-resource-not-found", ErrorKind.NOT_FOUND),
+        ("409-operation-not-allowed", ErrorKind.WRONG_STATE),
+        ("429-compute", ErrorKind.THROTTLED),
     ],
 )
 async def test_a_refusal_is_classified(azure, replay, body, name, kind):
@@ -101,10 +101,10 @@ async def test_a_refusal_is_classified(azure, replay, body, name, kind):
 @pytest.mark.parametrize(
     ("name", "progress", "kind"),
     [
-        ("in-progress", Progress.RUNNING, None),
-        ("succeeded", Progress.SUCCEEDED, None),
-        ("failed", Progress.FAILED, Trouble.UNSUPPORTED),
-        ("failed-zonal-allocation", Progress.FAILED, Trouble.CAPACITY),
+        ("in-progress", OperationProgress.RUNNING, None),
+        ("succeeded", OperationProgress.SUCCEEDED, None),
+        ("failed", OperationProgress.FAILED, ErrorKind.UNSUPPORTED),
+        ("failed-zonal-allocation", OperationProgress.FAILED, ErrorKind.CAPACITY),
     ],
 )
 async def test_an_operation_is_followed(azure, replay, body, name, progress, kind):

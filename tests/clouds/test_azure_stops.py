@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from fleetwatch.clouds.azure import arm
-from fleetwatch.lab.azure import health
+from fleetwatch.clouds.azure import client
+from fleetwatch.lab.azure import activity
+from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Power, StopCause
-from fleetwatch.model.trace import Actor
 from tests.clouds.test_against_lab import carry_out, end_of
 
 EVICTED, REQUESTED = StopCause.EVICTED, StopCause.REQUESTED
@@ -30,8 +30,8 @@ async def causes(watched):
 
 
 async def told(watched):
-    traces = await watched.cloud.traces(watched.fleet, time.time() - 600)
-    return [(trace.name, trace.what, trace.actor) for trace in traces]
+    cloud_events = await watched.cloud.cloud_events(watched.fleet, time.time() - 600)
+    return [(trace.name, trace.what, trace.actor) for trace in cloud_events]
 
 
 async def test_a_halted_spot_vm_can_have_been_evicted(lab, fleet):
@@ -89,7 +89,7 @@ async def test_a_title_never_makes_our_own_stop_a_persons(lab, fleet, late_log):
     await carry_out(watched.cloud, Action.STOP, await watched.only())
     assert (await fleet().only()).stop.actor is Actor.CALLER
 
-    lab.azure.log.note(lab.vms["vm"], health.OF_ACTION["deallocate"])  # it is noted again, later
+    lab.azure.log.note(lab.vms["vm"], activity.OF_ACTION["deallocate"])  # it is noted again, later
     lab.timings.activity_log_lag = 0
     later = fleet()
     assert (await later.only()).stop.actor is Actor.FLEETWATCH
@@ -101,7 +101,7 @@ async def test_a_note_in_the_log_counts_before_its_call_is_there(lab, fleet):
     lab.azure.log.losing = True
     await lab.stop("vm")
     lab.azure.log.losing, lab.azure.health_lag = False, math.inf
-    lab.azure.log.note(vm, health.OF_ACTION["deallocate"])
+    lab.azure.log.note(vm, activity.OF_ACTION["deallocate"])
     stop = (await fleet().only()).stop
     assert (stop.detail, stop.actor) == ("deallocated by a user or process", Actor.CALLER)
 
@@ -111,7 +111,7 @@ async def test_the_deallocation_after_a_failed_start_is_nobodys_stop(lab, fleet,
     lab.capacity = False
     watched = fleet()
     await end_of(watched.cloud, await watched.cloud.begin(Action.START, await watched.only()))
-    lab.azure.log.note(vm, health.OF_ACTION["deallocate"])
+    lab.azure.log.note(vm, activity.OF_ACTION["deallocate"])
     assert (await fleet().only()).stop is None
 
 
@@ -141,15 +141,17 @@ async def test_a_vm_that_azure_is_recovering_is_not_impaired(lab, fleet, title, 
     ],
 )
 async def test_only_planned_maintenance_is_called_so(lab, fleet, title, detail):
-    lab.azure.log.note(await lab.add("vm"), health.Annotation(title))
+    lab.azure.log.note(await lab.add("vm"), activity.Annotation(title))
     watched = fleet()
-    assert [trace.detail for trace in await watched.cloud.traces(watched.fleet, 0)] == [detail]
+    assert [trace.detail for trace in await watched.cloud.cloud_events(watched.fleet, 0)] == [
+        detail
+    ]
 
 
 async def test_a_page_of_the_log_may_take_longer_than_other_calls(lab, fleet, monkeypatch):
     await lab.add("vm")
     await lab.evict("vm")
-    monkeypatch.setattr(arm, "REQUEST_SECONDS", 0.5)
+    monkeypatch.setattr(client, "REQUEST_SECONDS", 0.5)
     lab.azure.log.page_seconds = 1
     assert await told(fleet()) == [("vm", "evicted", "platform")]
 
@@ -167,7 +169,7 @@ async def test_a_log_too_busy_to_read_whole_still_gives_its_last_hour(lab, fleet
     watched = fleet()
     assert await causes(watched) == {"old": None, "new": EVICTED}
 
-    await watched.cloud.traces(watched.fleet, time.time() - 6 * HOUR)
+    await watched.cloud.cloud_events(watched.fleet, time.time() - 6 * HOUR)
     assert await causes(watched) == {"old": REQUESTED, "new": EVICTED}
 
 
@@ -186,7 +188,7 @@ async def test_entries_from_before_a_gap_wait_until_it_is_read(lab, fleet, monke
     lab.fail("activity_log", page=2, status=400, code="BadRequest")
     assert await causes(watched) == {"vm": None}
 
-    await watched.cloud.traces(watched.fleet, wall() - HOUR)
+    await watched.cloud.cloud_events(watched.fleet, wall() - HOUR)
     assert await causes(watched) == {"vm": REQUESTED}
 
 
@@ -235,7 +237,7 @@ async def test_a_member_that_was_never_seen_running_is_not_called_evicted(lab, f
 
 async def test_a_sets_eviction_outweighs_the_shutdown_that_it_causes(lab, fleet, watched_set):
     await lab.evict("s_0")
-    lab.azure.log.note(lab.vms["s_0"], health.GUEST_STOP)
+    lab.azure.log.note(lab.vms["s_0"], activity.GUEST_STOP)
     assert (await causes(fleet()))["s_0"] is EVICTED
 
 

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from fleetwatch.lab.azure.identity import PRINCIPAL
+from fleetwatch.model.cloud_calls import ErrorKind
+from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.machine import Action, StopCause
-from fleetwatch.model.operation import Trouble
-from fleetwatch.model.trace import Actor
 from tests.clouds.azure_bodies import whole_subscription
 from tests.clouds.helpers import failure_of
 from tests.clouds.test_against_lab import carry_out, end_of
@@ -22,7 +22,7 @@ def _prompt(lab):
 
 
 async def traces(watched, since=0):
-    return await watched.cloud.traces(watched.fleet, since)
+    return await watched.cloud.cloud_events(watched.fleet, since)
 
 
 async def told(watched):
@@ -181,7 +181,7 @@ async def test_only_the_activity_logs_right_is_needed(lab, fleet):
     lab.limit_rights(lab.resource_group, refuse_wide_lists=True)
     assert await told(fleet()) == [("vm", "host_failed", "platform")]
     lab.deny("Insights")
-    assert (await failure_of(traces(fleet()))).kind is Trouble.DENIED
+    assert (await failure_of(traces(fleet()))).kind is ErrorKind.DENIED
 
 
 async def test_a_fleet_with_no_group_falls_back_on_its_machines_groups(lab, fleet, watch):

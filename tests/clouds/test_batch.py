@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
+from fleetwatch.clouds.batch.client import batch_audience
 from fleetwatch.clouds.batch.fleet import BatchFleet
-from fleetwatch.clouds.batch.login import audience
+from fleetwatch.model.cloud_calls import ErrorKind
+from fleetwatch.model.cloud_events import Actor, CloudEventKind
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Trouble
-from fleetwatch.model.trace import Actor, Happening
 from tests.clouds.helpers import SECRET, failure_of
 from tests.clouds.replay import Reply
 
@@ -39,8 +39,10 @@ async def test_a_recorded_listing(account, replay, recorded):
     assert replay.logins[0]["scope"] == "https://batch.core.windows.net//.default"
 
     replay.on("jobs", {"value": []})  # a first boot, minutes after the allocation, is no restart
-    traces = await account.cloud.traces(account.fleet, 0)
-    assert [each.what for each in traces] == [Happening.CREATED] * 2 + [Happening.STARTED] * 2
+    cloud_events = await account.cloud.cloud_events(account.fleet, 0)
+    assert [each.what for each in cloud_events] == [CloudEventKind.CREATED] * 2 + [
+        CloudEventKind.STARTED
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -84,11 +86,11 @@ async def test_a_node_on_a_later_page_is_read_with_its_long_fractions(account, r
 
 
 def test_each_cloud_has_its_own_audience():
-    assert audience("https://a.usgovvirginia.batch.usgovcloudapi.net") == (
+    assert batch_audience("https://a.usgovvirginia.batch.usgovcloudapi.net") == (
         "https://batch.core.usgovcloudapi.net//.default",
         "login.microsoftonline.us",
     )
-    assert audience("https://a.chinanorth.batch.chinacloudapi.cn") == (
+    assert batch_audience("https://a.chinanorth.batch.chinacloudapi.cn") == (
         "https://batch.chinacloudapi.cn//.default",
         "login.chinacloudapi.cn",
     )
@@ -128,8 +130,8 @@ async def test_every_state(lab, fleet):
     assert seen["unusable"].symptoms[0].message == "Batch calls it unusable (DiskFull: No room?[2J)"
     assert seen["unusable"].started_at is None
     assert {state: m.undergoing for state, m in seen.items() if m.undergoing} == {
-        "rebooting": Happening.REBOOTED,
-        "reimaging": Happening.REIMAGED,
+        "rebooting": CloudEventKind.REBOOTED,
+        "reimaging": CloudEventKind.REIMAGED,
     }
     assert {state: m.undergoing_since for state, m in seen.items() if m.undergoing_since} == {
         state: pytest.approx(nodes[state].since, abs=0.001) for state in ("rebooting", "reimaging")
@@ -227,11 +229,11 @@ async def test_failures(lab, fleet):
 
     lab.fail("batch_nodes", status=403, code="PermissionDenied", machine="kept", times=2)
     denied = await watched.listing()
-    assert (denied.kind, denied) == (Trouble.DENIED, await watched.listing())
+    assert (denied.kind, denied) == (ErrorKind.DENIED, await watched.listing())
     assert denied.message.endswith("Azure Batch Account Reader on the Batch account")
 
     lab.fail("batch_pools", status=429, code="TooManyRequests", retry_after=60)
     assert (await watched.listing()).retry_after == 60
     asked = len(lab.calls)
-    assert (await failure_of(watched.cloud.tasks(watched.fleet, 0))).kind is Trouble.THROTTLED
+    assert (await failure_of(watched.cloud.tasks(watched.fleet, 0))).kind is ErrorKind.THROTTLED
     assert len(lab.calls) == asked

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from fleetwatch.clouds.protocol import TaskSource
-from fleetwatch.model.trace import Actor, Happening
+from fleetwatch.clouds.protocol import SupportsTasks
+from fleetwatch.model.cloud_events import Actor, CloudEventKind
 from tests.clouds.helpers import failure_of
 
 
@@ -18,7 +18,7 @@ async def test_an_mpi_task_names_every_node_even_after_its_pool_has_gone(lab, fl
     nodes = lab.batch.pool_of(job).nodes
     mpi = lab.batch.add_task(job, "mpi", nodes, age=5 * 3600)
     watched = fleet(jobs="solver")
-    assert isinstance(watched.cloud, TaskSource)
+    assert isinstance(watched.cloud, SupportsTasks)
     [running] = (await tasks(watched, time.time())).values()  # before any listing
     machines = await watched.machines()
     expected = [(number, node.id, machines[node.id].id) for number, node in enumerate(nodes)]
@@ -114,18 +114,18 @@ async def test_traces_say_only_what_the_api_shows(lab, fleet):
     await lab.batch.reboot(young.nodes[1])
 
     async def told(watcher):
-        traces = await watcher.cloud.traces(watcher.fleet, since)
-        return [(each.name, each.what, each.actor, each.detail) for each in traces]
+        cloud_events = await watcher.cloud.cloud_events(watcher.fleet, since)
+        return [(each.name, each.what, each.actor, each.detail) for each in cloud_events]
 
-    restart = Happening.REBOOTED, Actor.UNKNOWN, "restarted or reprovisioned"
+    restart = CloudEventKind.REBOOTED, Actor.UNKNOWN, "restarted or reprovisioned"
     unusable = "marked unusable by Batch (DiskFull: No room)"
     certain = [
         (old[0].id, *restart),
-        (old[1].id, Happening.EVICTED, Actor.PLATFORM, "preempted by Azure"),
-        (old[2].id, Happening.REIMAGED, Actor.UNKNOWN, "reimaged"),
-        (old[3].id, Happening.HOST_FAILED, Actor.UNKNOWN, unusable),
+        (old[1].id, CloudEventKind.EVICTED, Actor.PLATFORM, "preempted by Azure"),
+        (old[2].id, CloudEventKind.REIMAGED, Actor.UNKNOWN, "reimaged"),
+        (old[3].id, CloudEventKind.HOST_FAILED, Actor.UNKNOWN, unusable),
         (young.nodes[0].id, *restart),  # a task had begun on it before this boot
     ]
     assert await told(watched) == [*certain, (young.nodes[1].id, *restart)]
-    perhaps_its_first = young.nodes[1].id, Happening.STARTED, Actor.UNKNOWN, "started"
+    perhaps_its_first = young.nodes[1].id, CloudEventKind.STARTED, Actor.UNKNOWN, "started"
     assert await told(fleet()) == [*certain, perhaps_its_first]

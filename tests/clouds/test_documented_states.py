@@ -2,10 +2,10 @@
 
 import pytest
 
-from fleetwatch.clouds.azure.annotations import meaning
+from fleetwatch.clouds.azure.cloud_events import meaning_of_note
 from fleetwatch.clouds.azure.machines import parse_power
+from fleetwatch.model.cloud_events import CloudEventKind
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.trace import Happening
 from tests.clouds.ec2_bodies import instances, request, requests, spot
 from tests.clouds.helpers import failure_of
 from tests.support.waiting import until
@@ -31,13 +31,16 @@ def test_a_vm_in_the_making_or_unmaking_has_not_been_stopped(provisioning, state
 @pytest.mark.parametrize(
     ("title", "what"),
     [
-        ("Its host had a failure. You may attempt to redeploy it.", Happening.HOST_FAILED),
+        ("Its host had a failure. You may attempt to redeploy it.", CloudEventKind.HOST_FAILED),
         ("Accelerated Networking is not working. You can attempt to redeploy it.", None),
-        ("It is being migrated, as its host had failures. You may lose data.", Happening.MOVED),
+        (
+            "It is being migrated, as its host had failures. You may lose data.",
+            CloudEventKind.MOVED,
+        ),
     ],
 )
 def test_advice_to_redeploy_is_no_redeploy(title, what):
-    found = meaning(title, "PlatformInitiated")
+    found = meaning_of_note(title, "PlatformInitiated")
     assert (found and found.what) is what
 
 

@@ -7,8 +7,8 @@ import pytest
 from pydantic import ValidationError
 
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.lab.ec2.accounts import SECRET_KEY
-from fleetwatch.model.operation import Failure, Trouble
+from fleetwatch.lab.ec2.controls import SECRET_KEY
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from tests.support.waiting import until
 
 THEIRS = "210987654321"
@@ -38,7 +38,7 @@ async def test_a_profile_wins_over_the_variables(lab, fleet, tmp_path, monkeypat
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     watched = fleet(profile="research")
     failure = await watched.listing()
-    assert failure.kind is Trouble.CREDENTIALS
+    assert failure.kind is ErrorKind.CREDENTIALS
     assert "research" in failure.message
     assert "list-profiles" in failure.message
 
@@ -54,7 +54,7 @@ async def test_a_role_is_assumed_when_needed_and_renewed_before_it_expires(lab, 
     watched = fleet(role_arn=role(name="fleetwatch"))
     assert lab.calls == []
     failure = await watched.listing()
-    assert (failure.kind, "trust policy" in failure.message) == (Trouble.CREDENTIALS, True)
+    assert (failure.kind, "trust policy" in failure.message) == (ErrorKind.CREDENTIALS, True)
 
     lab.ec2.add_role(THEIRS)
     lab.ec2.accounts.session_seconds = 300
@@ -123,7 +123,7 @@ async def test_a_dead_region_neither_fails_nor_holds_up_another(lab, fleet):
         assert found["far"].message == "EC2 in eu-west-2 is not answering"
 
     async def is_back():
-        return not isinstance((await listings())["far"], Failure)
+        return not isinstance((await listings())["far"], CloudFailure)
 
     lab.ec2.dead_regions.clear()
     await until(is_back)

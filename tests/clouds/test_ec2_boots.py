@@ -5,8 +5,8 @@ from datetime import datetime
 
 import pytest
 
-from fleetwatch.lab import vm as truth
-from fleetwatch.model.launch import Launch
+from fleetwatch.lab import model
+from fleetwatch.model.cloud_calls import LaunchRequest
 from fleetwatch.model.machine import Action, Power
 from tests.clouds.helpers import failure_of
 from tests.support.waiting import until
@@ -34,7 +34,7 @@ async def test_a_listing_that_lags_shows_the_terminated_and_not_the_launched(lab
     watched = fleet()
     lab.timings.listing_lag = 3600
     await lab.delete("old")
-    await watched.cloud.launch(Launch("token", lab.region, "workers", {"Name": "new"}))
+    await watched.cloud.launch(LaunchRequest("token", lab.region, "workers", {"Name": "new"}))
     listed = await watched.only()
     assert (listed.name, listed.power) == ("old", Power.RUNNING)
     assert (await watched.cloud.get(listed)).power is Power.GONE
@@ -47,7 +47,7 @@ async def booting(lab, fleet):
     watched = fleet()
     lab.timings.boot = 3600
     await watched.cloud.begin(Action.START, await watched.only())
-    await until(lambda: vm.power is truth.Power.RUNNING)
+    await until(lambda: vm.power is model.Power.RUNNING)
     return watched
 
 
@@ -66,7 +66,7 @@ async def test_a_status_that_cannot_be_read_does_not_end_a_boot(lab, booting):
     machine = await booting.only()
     lab.fail("DescribeInstanceStatus", times=None)
     assert (await booting.only()).initializing
-    assert (await failure_of(booting.cloud.get(machine))).kind.is_passing
+    assert (await failure_of(booting.cloud.get(machine))).kind.is_transient
 
 
 async def test_a_guest_whose_sshd_never_comes_up_passes_its_checks(lab, fleet):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action
-from fleetwatch.model.operation import Trouble
 from tests.clouds.ec2_bodies import instance, instances, refusal
 from tests.clouds.helpers import SECRET, failure_of
 from tests.clouds.replay import DROP, HANG, Reply
@@ -23,20 +23,20 @@ async def one(ec2, replay):
 @pytest.mark.parametrize(
     ("reply", "kind"),
     [
-        (refusal(500, "InsufficientInstanceCapacity"), Trouble.CAPACITY),
-        (refusal(400, "VcpuLimitExceeded"), Trouble.QUOTA),
-        (refusal(503, "RequestLimitExceeded"), Trouble.THROTTLED),
-        (refusal(401, "AuthFailure"), Trouble.CREDENTIALS),
-        (refusal(403, "UnauthorizedOperation"), Trouble.DENIED),
-        (refusal(400, "OperationNotPermitted"), Trouble.PROTECTED),
-        (refusal(400, "UnsupportedOperation"), Trouble.UNSUPPORTED),
-        (refusal(400, "IncorrectSpotRequestState"), Trouble.WRONG_STATE),
-        (refusal(400, "InvalidInstanceID.NotFound"), Trouble.NOT_FOUND),
-        (refusal(500, "InternalError"), Trouble.UNCERTAIN),
-        (refusal(400, "SomethingNew"), Trouble.UNCERTAIN),
-        (Reply("<html><body>Bad gateway</body></html>", 502), Trouble.UNCERTAIN),
-        ("not XML", Trouble.UNCERTAIN),
-        (DROP, Trouble.UNCERTAIN),
+        (refusal(500, "InsufficientInstanceCapacity"), ErrorKind.CAPACITY),
+        (refusal(400, "VcpuLimitExceeded"), ErrorKind.QUOTA),
+        (refusal(503, "RequestLimitExceeded"), ErrorKind.THROTTLED),
+        (refusal(401, "AuthFailure"), ErrorKind.CREDENTIALS),
+        (refusal(403, "UnauthorizedOperation"), ErrorKind.DENIED),
+        (refusal(400, "OperationNotPermitted"), ErrorKind.PROTECTED),
+        (refusal(400, "UnsupportedOperation"), ErrorKind.UNSUPPORTED),
+        (refusal(400, "IncorrectSpotRequestState"), ErrorKind.WRONG_STATE),
+        (refusal(400, "InvalidInstanceID.NotFound"), ErrorKind.NOT_FOUND),
+        (refusal(500, "InternalError"), ErrorKind.UNCERTAIN),
+        (refusal(400, "SomethingNew"), ErrorKind.UNCERTAIN),
+        (Reply("<html><body>Bad gateway</body></html>", 502), ErrorKind.UNCERTAIN),
+        ("not XML", ErrorKind.UNCERTAIN),
+        (DROP, ErrorKind.UNCERTAIN),
     ],
 )
 async def test_a_failed_action_is_classified_and_sent_once(one, replay, reply, kind):
@@ -44,7 +44,7 @@ async def test_a_failed_action_is_classified_and_sent_once(one, replay, reply, k
     replay.on("StartInstances", reply)
     failure = await failure_of(cloud.begin(Action.START, machine))
     assert failure.kind is kind
-    assert (failure.retry_after is not None) == (kind is Trouble.THROTTLED)
+    assert (failure.retry_after is not None) == (kind is ErrorKind.THROTTLED)
     assert len(replay.calls("StartInstances")) == 1
 
 
@@ -56,7 +56,7 @@ async def test_recorded_answers(one, replay, recorded):
     not_found = Reply(recorded("ec2/error_instance_not_found.xml"), 400)
     replay.on("DescribeInstances", not_found, recorded("ec2/describe_instances_empty.xml"))
 
-    assert (await failure_of(cloud.begin(Action.START, machine))).kind is Trouble.CAPACITY
+    assert (await failure_of(cloud.begin(Action.START, machine))).kind is ErrorKind.CAPACITY
     assert [await cloud.begin(each, machine) for each in (Action.START, Action.STOP)] == [None] * 2
     assert [await cloud.get(machine) for _ in range(2)] == [None] * 2
 
@@ -66,7 +66,9 @@ async def test_what_ec2_would_allow_but_we_must_not_do_is_never_sent(ec2, replay
     watched = ec2()
     machine = await watched.only()
     for action in (Action.STOP, Action.REDEPLOY):
-        assert (await failure_of(watched.cloud.begin(action, machine))).kind is Trouble.UNSUPPORTED
+        assert (
+            await failure_of(watched.cloud.begin(action, machine))
+        ).kind is ErrorKind.UNSUPPORTED
     assert all(each.name.startswith("Describe") for each in replay.seen)
 
 
@@ -74,8 +76,8 @@ async def test_what_ec2_would_allow_but_we_must_not_do_is_never_sent(ec2, replay
 async def test_a_bad_answer_is_neither_an_empty_fleet_nor_a_lost_machine(one, ec2, replay, bad):
     cloud, machine = one
     replay.on("DescribeInstances", instances(instance(), NextToken="more"), bad)
-    assert (await ec2().listing()).kind is Trouble.UNCERTAIN
-    assert (await failure_of(cloud.get(machine))).kind is Trouble.UNCERTAIN
+    assert (await ec2().listing()).kind is ErrorKind.UNCERTAIN
+    assert (await failure_of(cloud.get(machine))).kind is ErrorKind.UNCERTAIN
 
 
 @pytest.mark.parametrize("code", ["Unavailable", "RequestLimitExceeded"])
@@ -102,7 +104,7 @@ async def test_missing_credentials_are_named_and_mended_ones_picked_up(ec2, repl
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "wrong")
     wrong = await watched.listing()
     for failure in (missing, wrong):
-        assert failure.kind is Trouble.CREDENTIALS
+        assert failure.kind is ErrorKind.CREDENTIALS
         assert "aws configure" in failure.message
         assert SECRET not in failure.message
     assert await watched.machines()

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fleetwatch.lab import vm as truth
+from fleetwatch.lab import model
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Trouble
 from tests.clouds.ec2_bodies import instance, instances, request, requests, spot
 from tests.clouds.helpers import failure_of
 from tests.support.waiting import until
@@ -18,7 +18,7 @@ async def after_a_failed_start(lab, fleet, *reason, spot=False):
     vm = await lab.add("vm", "ec2", spot=spot, running=False)
     lab.ec2.fail_starts("vm", *reason)
     await lab.start("vm")
-    await until(lambda: vm.power is truth.Power.STOPPED)
+    await until(lambda: vm.power is model.Power.STOPPED)
     return await fleet().only()
 
 
@@ -45,7 +45,7 @@ async def test_a_start_that_is_refused_for_kms_names_the_rights(lab, fleet):
     lab.fail("StartInstances", status=400, code="InvalidKMSKey.InvalidState")
     watched = fleet()
     failure = await failure_of(watched.cloud.begin(Action.START, await watched.only()))
-    assert failure.kind is Trouble.DENIED
+    assert failure.kind is ErrorKind.DENIED
     assert "kms:CreateGrant" in failure.message
 
 

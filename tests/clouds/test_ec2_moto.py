@@ -6,9 +6,8 @@ import boto3
 import pytest
 
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.model.launch import Launch
+from fleetwatch.model.cloud_calls import ErrorKind, LaunchRequest
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Trouble
 from tests.clouds.helpers import failure_of
 
 moto_server = pytest.importorskip("moto.server")
@@ -89,7 +88,7 @@ async def test_stop_protection_is_reported(launch, fleet):
     launch({"Name": "gpu-1"}, DisableApiStop=True)
     watched = fleet(all=True)
     failure = await failure_of(watched.cloud.begin(Action.STOP, await watched.only()))
-    assert failure.kind is Trouble.PROTECTED
+    assert failure.kind is ErrorKind.PROTECTED
 
 
 async def test_a_spot_instance_without_a_request_cannot_be_stopped(launch, fleet):
@@ -132,5 +131,5 @@ async def test_a_launch_needs_no_filter_by_token(moto, fleet):
         LaunchTemplateData={"ImageId": "ami-12c6146b", "InstanceType": "g5.xlarge"},
     )
     watched = fleet(tags={"role": "gpu"})
-    launch = Launch(token="t", region="us-east-1", template="gpu", tags={"role": "gpu"})
+    launch = LaunchRequest(token="t", region="us-east-1", template="gpu", tags={"role": "gpu"})
     assert await watched.cloud.launch(launch) == (await watched.only()).id

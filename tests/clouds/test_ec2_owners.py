@@ -2,10 +2,9 @@
 
 import pytest
 
-from fleetwatch.lab import vm as truth
-from fleetwatch.model.launch import Launch
+from fleetwatch.lab import model
+from fleetwatch.model.cloud_calls import ErrorKind, LaunchRequest
 from fleetwatch.model.machine import Action, Power
-from fleetwatch.model.operation import Trouble
 from tests.clouds.helpers import failure_of
 from tests.support.waiting import until
 
@@ -101,18 +100,18 @@ async def test_a_head_or_a_node_with_no_way_back_is_never_given_up(lab, fleet, t
     await lab.add("vm", "ec2", tags=tags, **kind)
     watched = fleet()
     failure = await failure_of(watched.cloud.begin(Action.REPLACE, await watched.only()))
-    assert (failure.kind, lab.actions) == (Trouble.UNSUPPORTED, [])
+    assert (failure.kind, lab.actions) == (ErrorKind.UNSUPPORTED, [])
 
 
 async def test_a_capacity_blocks_place_is_filled_once_its_instance_has_ended(lab, fleet):
     vm = await lab.add("vm", "ec2", spot=False)
     lab.ec2.put_in_capacity_block("vm")
     lab.ec2.add_template("block", in_capacity_block=True)
-    watched, launch = fleet(), Launch("token", lab.region, "block", {})
+    watched, launch = fleet(), LaunchRequest("token", lab.region, "block", {})
     machine = await watched.only()
     assert machine.can == {Action.START, Action.REBOOT}
-    assert (await failure_of(watched.cloud.launch(launch))).kind is Trouble.CAPACITY
+    assert (await failure_of(watched.cloud.launch(launch))).kind is ErrorKind.CAPACITY
 
     await watched.cloud.begin(Action.REPLACE, machine)
-    await until(lambda: vm.power is truth.Power.DELETED)
+    await until(lambda: vm.power is model.Power.DELETED)
     assert await watched.cloud.launch(launch) == lab.ec2.launched[0].id

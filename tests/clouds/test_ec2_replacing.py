@@ -6,15 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.model.launch import Launch
+from fleetwatch.model.cloud_calls import ErrorKind, LaunchRequest
+from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Trouble
-from fleetwatch.model.trace import Actor
 from tests.clouds.helpers import failure_of
 from tests.support.waiting import until
 
 DOCS = Path(__file__).parents[2] / "docs"
-LAUNCH = Launch("token-1", "us-east-1", "workers", {"role": "gpu"})
+LAUNCH = LaunchRequest("token-1", "us-east-1", "workers", {"role": "gpu"})
 
 
 @pytest.fixture
@@ -31,7 +30,7 @@ def calls(lab):
 async def test_a_token_launches_one_instance_whatever_is_sent_with_it(lab, watched):
     wanted = replace(LAUNCH, template="workers:1", subnet="subnet-b", size="g6.xlarge")
     lab.fail("RunInstances", after_effect=True, drop=True)
-    assert (await failure_of(watched.cloud.launch(wanted))).kind is Trouble.UNCERTAIN
+    assert (await failure_of(watched.cloud.launch(wanted))).kind is ErrorKind.UNCERTAIN
     assert calls(lab) == ["RunInstances"]
 
     [vm] = lab.ec2.launched
@@ -51,7 +50,9 @@ async def test_a_launch_that_reads_do_not_show_yet_is_neither_lost_nor_repeated(
     assert await watched.cloud.launch(replace(LAUNCH, size="g6.xlarge")) == made
     lab.ec2.miss(made, reads=100)
     mismatch = await failure_of(watched.cloud.launch(replace(LAUNCH, size="g6.xlarge")))
-    assert mismatch.kind is (await failure_of(watched.cloud.get(machine))).kind is Trouble.UNCERTAIN
+    assert (
+        mismatch.kind is (await failure_of(watched.cloud.get(machine))).kind is ErrorKind.UNCERTAIN
+    )
     assert (len(lab.ec2.launched), calls(lab)) == (1, ["RunInstances"] * 4)
 
 
@@ -66,7 +67,7 @@ async def test_a_subnet_goes_into_the_templates_own_interface(lab, watched):
 )
 async def test_no_room_in_one_subnet_leaves_the_next_to_try(lab, watched, code):
     lab.ec2.sell_out("subnet-a", code=code)
-    assert (await failure_of(watched.cloud.launch(LAUNCH))).kind is Trouble.CAPACITY
+    assert (await failure_of(watched.cloud.launch(LAUNCH))).kind is ErrorKind.CAPACITY
     assert (lab.ec2.launched, calls(lab)) == ([], ["RunInstances"])
     assert await watched.cloud.launch(replace(LAUNCH, subnet="subnet-b")) == lab.ec2.launched[0].id
 
@@ -76,7 +77,10 @@ async def test_no_room_in_one_subnet_leaves_the_next_to_try(lab, watched, code):
 )
 async def test_a_wrong_template_is_named(watched, wrong):
     failure = await failure_of(watched.cloud.launch(replace(LAUNCH, **wrong)))
-    assert (failure.kind, "check launch_template" in failure.message) == (Trouble.UNSUPPORTED, True)
+    assert (failure.kind, "check launch_template" in failure.message) == (
+        ErrorKind.UNSUPPORTED,
+        True,
+    )
 
 
 async def test_a_launch_that_dies_for_capacity_is_the_platforms_doing(lab, watched):
@@ -100,7 +104,7 @@ async def test_a_persistent_spot_instance_is_never_terminated(lab, fleet):
     await lab.add("vm", "ec2")
     watched = fleet()
     failure = await failure_of(watched.cloud.begin(Action.REPLACE, await watched.only()))
-    assert (failure.kind, calls(lab)) == (Trouble.UNSUPPORTED, [])
+    assert (failure.kind, calls(lab)) == (ErrorKind.UNSUPPORTED, [])
 
 
 async def test_an_untagged_respawn_is_left_to_ec2_and_warned_of(lab, fleet, caplog):
@@ -124,7 +128,7 @@ async def test_a_group_member_is_marked_unhealthy_and_its_group_replaces_it(lab,
     assert gone in await watched.listing()
     assert calls(lab) == ["SetInstanceHealth"]
     late = await failure_of(watched.cloud.begin(Action.REPLACE, member))
-    assert late.kind is Trouble.WRONG_STATE
+    assert late.kind is ErrorKind.WRONG_STATE
 
 
 async def test_a_member_that_a_person_terminates_is_not_put_down_to_its_group(lab, fleet):

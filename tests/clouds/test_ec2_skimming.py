@@ -6,7 +6,7 @@ import boto3
 import pytest
 from botocore import xform_name
 
-from fleetwatch.clouds.ec2.skimming import FIELDS, skim_listings
+from fleetwatch.clouds.ec2.fast_parser import FIELDS, install_fast_parser
 from tests.clouds.ec2_bodies import LISTINGS, sample, xml
 
 
@@ -48,7 +48,7 @@ async def read_alike(replay, operation, body):
     )
     call = getattr(client, xform_name(operation))
     whole = await asyncio.to_thread(call)
-    skim_listings(client)
+    install_fast_parser(client)
     skimmed = await asyncio.to_thread(call)
     del skimmed["ResponseMetadata"]
     assert skimmed == used(client.meta.service_model.operation_model(operation).output_shape, whole)

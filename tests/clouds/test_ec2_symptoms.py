@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action
-from fleetwatch.model.operation import Trouble
 from tests.clouds.ec2_bodies import instance, instances, request, requests, spot, xml
 from tests.clouds.helpers import failure_of
 
@@ -96,7 +96,7 @@ async def test_a_failed_read_is_not_taken_for_a_recovery(lab, fleet):
     machine = await watched.only()
     lab.fail("DescribeInstanceStatus", times=None)
     assert await watched.only() == machine
-    assert (await failure_of(watched.cloud.get(machine))).kind is Trouble.UNCERTAIN
+    assert (await failure_of(watched.cloud.get(machine))).kind is ErrorKind.UNCERTAIN
     lab.clear_faults()
     lab.ec2.mend("vm")
     assert codes(await watched.only()) == []

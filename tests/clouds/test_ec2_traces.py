@@ -4,9 +4,9 @@ import time
 
 import pytest
 
+from fleetwatch.model.cloud_calls import ErrorKind
+from fleetwatch.model.cloud_events import Actor, CloudEventKind
 from fleetwatch.model.machine import StopCause
-from fleetwatch.model.operation import Trouble
-from fleetwatch.model.trace import Actor, Happening
 from tests.clouds.ec2_bodies import instances, request, requests, spot
 from tests.clouds.helpers import failure_of
 from tests.support.waiting import until
@@ -64,21 +64,21 @@ async def test_each_deed_leaves_one_trace(lab, fleet):
     lab.ec2.mark_unhealthy(member)
     await until(lambda: lab.vms["member"] is not member)
 
-    traces = await fleet().cloud.traces(watched.fleet, since)
-    assert sorted((t.name, t.what, t.actor, t.source) for t in traces) == [
-        ("deleted", Happening.DELETED, Actor.CALLER, "state reason"),
-        ("evicted", Happening.EVICTED, Actor.PLATFORM, "state reason"),
-        ("failed", Happening.HOST_FAILED, Actor.PLATFORM, "status check"),
-        ("halted", Happening.STOPPED, Actor.GUEST, "state reason"),
-        ("member", Happening.CREATED, Actor.PLATFORM, "launch time"),
-        ("member", Happening.DELETED, Actor.PLATFORM, "Auto Scaling"),
-        ("rebooted", Happening.REBOOTED, Actor.PLATFORM, "scheduled event"),
-        ("reimaged", Happening.REIMAGED, Actor.CALLER, "root volume"),
-        ("restarted", Happening.STARTED, Actor.CALLER, "launch time"),
-        ("stopped", Happening.STOPPED, Actor.CALLER, "state reason"),
-        ("vague", Happening.EVICTED, Actor.PLATFORM, "spot request"),
+    cloud_events = await fleet().cloud.cloud_events(watched.fleet, since)
+    assert sorted((t.name, t.what, t.actor, t.source) for t in cloud_events) == [
+        ("deleted", CloudEventKind.DELETED, Actor.CALLER, "state reason"),
+        ("evicted", CloudEventKind.EVICTED, Actor.PLATFORM, "state reason"),
+        ("failed", CloudEventKind.HOST_FAILED, Actor.PLATFORM, "status check"),
+        ("halted", CloudEventKind.STOPPED, Actor.GUEST, "state reason"),
+        ("member", CloudEventKind.CREATED, Actor.PLATFORM, "launch time"),
+        ("member", CloudEventKind.DELETED, Actor.PLATFORM, "Auto Scaling"),
+        ("rebooted", CloudEventKind.REBOOTED, Actor.PLATFORM, "scheduled event"),
+        ("reimaged", CloudEventKind.REIMAGED, Actor.CALLER, "root volume"),
+        ("restarted", CloudEventKind.STARTED, Actor.CALLER, "launch time"),
+        ("stopped", CloudEventKind.STOPPED, Actor.CALLER, "state reason"),
+        ("vague", CloudEventKind.EVICTED, Actor.PLATFORM, "spot request"),
     ]
-    times = [trace.at for trace in traces]
+    times = [trace.at for trace in cloud_events]
     assert since - 1 <= times[0] <= times[-1] <= time.time()
     assert times == sorted(times)
     assert "" != disk != (await watched.machines())["reimaged"].disk
@@ -94,8 +94,8 @@ async def test_a_spot_request_tells_of_an_instance_that_has_vanished(lab, fleet)
     lab.ec2.terminated_listed_seconds = 0
     await lab.evict("vm")
     assert (await watched.listing(), await watched.cloud.get(machine)) == ([], None)
-    [trace] = await watched.cloud.traces(watched.fleet, time.time() - 600)
-    assert (trace.ref, trace.what) == (vm.id, Happening.EVICTED)
+    [trace] = await watched.cloud.cloud_events(watched.fleet, time.time() - 600)
+    assert (trace.ref, trace.what) == (vm.id, CloudEventKind.EVICTED)
 
     lab.ec2.denied.add("ec2:DescribeInstances")
-    assert (await failure_of(watched.cloud.traces(watched.fleet, 0))).kind is Trouble.DENIED
+    assert (await failure_of(watched.cloud.cloud_events(watched.fleet, 0))).kind is ErrorKind.DENIED

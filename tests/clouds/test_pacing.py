@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from fleetwatch.clouds.pacing import Bucket, Cost, Pacer
+from fleetwatch.clouds.rate_limit import CallCost, RateLimiter, TokenBucket
+from fleetwatch.model.cloud_calls import ErrorKind, OperationProgress
 from fleetwatch.model.machine import Action, Power
-from fleetwatch.model.operation import Progress, Trouble
-from fleetwatch.util.aio import cancel
+from fleetwatch.util.aio import cancel_all
 from tests.clouds.helpers import failure_of
 from tests.support.waiting import until
 
@@ -18,7 +18,7 @@ async def start_and_follow(cloud, machine):
 
     async def arrived():
         if token:
-            return (await cloud.poll(token)).progress is Progress.SUCCEEDED
+            return (await cloud.poll(token)).progress is OperationProgress.SUCCEEDED
         return (await cloud.get(machine)).power is Power.RUNNING
 
     await until(arrived)
@@ -78,21 +78,21 @@ async def test_one_throttled_action_holds_back_all_but_no_read(
     machines = (await watched.machines()).values()
     for action, machine in zip((Action.STOP, Action.REBOOT), machines, strict=True):
         failure = await failure_of(watched.cloud.begin(action, machine))
-        assert (failure.kind, round(failure.retry_after, -2)) == (Trouble.THROTTLED, 1200)
+        assert (failure.kind, round(failure.retry_after, -2)) == (ErrorKind.THROTTLED, 1200)
         assert await watched.cloud.get(machine)
     assert len(lab.actions) == 1
 
 
 async def test_a_crowd_in_one_lane_does_not_starve_another():
-    pacer, served = Pacer("Azure"), []
+    pacer, served = RateLimiter("Azure"), []
 
     async def call(lane):
-        async with pacer.turn(Cost((Bucket("reads", 2, 100),), lane, api=lane)):
+        async with pacer.permit(CallCost((TokenBucket("reads", 2, 100),), lane, api=lane)):
             served.append(lane)
 
     crowd = [asyncio.create_task(call("listings")) for _ in range(500)]
     await asyncio.create_task(call("machines"))
-    await cancel(crowd)
+    await cancel_all(crowd)
     assert served.index("machines") <= 2
 
 
@@ -103,5 +103,5 @@ async def test_an_action_whose_turn_is_far_off_is_refused_unsent(lab, fleet):
     for _ in range(12 // 2):
         await watched.cloud.begin(Action.START, machine)
     failure = await failure_of(watched.cloud.begin(Action.START, machine))
-    assert (failure.kind, failure.code, len(lab.actions)) == (Trouble.THROTTLED, "Paced", 6)
+    assert (failure.kind, failure.code, len(lab.actions)) == (ErrorKind.THROTTLED, "Paced", 6)
     assert 25 < failure.retry_after <= 30

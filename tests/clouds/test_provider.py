@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from fleetwatch import clouds
-from fleetwatch.lab.control import take_orders
+from fleetwatch.lab.playground import take_orders
 
 SOURCE = Path(clouds.__file__).parents[1]
 CLOUD_WORDS = {*clouds.providers(), "aws", "boto3", "botocore"}

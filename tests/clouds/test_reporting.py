@@ -2,8 +2,8 @@
 
 import pytest
 
-from fleetwatch.clouds.reporting import error
-from fleetwatch.model.operation import Trouble
+from fleetwatch.clouds.protocol import cloud_error
+from fleetwatch.model.cloud_calls import ErrorKind
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ from fleetwatch.model.operation import Trouble
     ],
 )
 def test_the_message_is_the_cause_and_then_the_hint(cause, hint, message):
-    failure = error(Trouble.DENIED, "Code", cause, hint).failure
+    failure = cloud_error(ErrorKind.DENIED, "Code", cause, hint).failure
 
     assert failure.message == message
     assert failure.cause == cause

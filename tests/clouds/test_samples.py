@@ -2,8 +2,8 @@
 
 import pytest
 
+from fleetwatch.model.cloud_calls import ErrorKind, OperationProgress
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Progress, Trouble
 from tests.clouds.azure_bodies import page, ref, serve, vm
 from tests.clouds.ec2_bodies import LISTINGS, sample
 from tests.clouds.replay import Reply
@@ -58,9 +58,9 @@ async def test_either_404_means_that_a_vm_is_gone(azure, replay, code):
 @pytest.mark.parametrize(
     ("status", "code", "progress", "kind"),
     [
-        ("InProgress", None, Progress.RUNNING, None),
-        ("Succeeded", None, Progress.SUCCEEDED, None),
-        ("Failed", "ZonalAllocationFailed", Progress.FAILED, Trouble.CAPACITY),
+        ("InProgress", None, OperationProgress.RUNNING, None),
+        ("Succeeded", None, OperationProgress.SUCCEEDED, None),
+        ("Failed", "ZonalAllocationFailed", OperationProgress.FAILED, ErrorKind.CAPACITY),
     ],
 )
 async def test_an_azure_operation_is_followed(azure, replay, status, code, progress, kind):

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
+from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.machine import Power
-from fleetwatch.model.operation import Failure
 
 OPTIONAL = {
     "azure": ("list_sets", "list_status", "health", "activity_log"),
@@ -46,10 +46,10 @@ async def test_sets_that_were_shown_are_never_done_without(lab, fleet):
         await lab.add_scale_set(name, 1)
     watched = fleet()
     lab.fail("list_sets", status=400, code="Odd", page=2)
-    assert isinstance(await watched.listing(), Failure)
+    assert isinstance(await watched.listing(), CloudFailure)
     assert len(await watched.machines()) == 2
     lab.fail("list_sets", status=400, code="Odd")
-    assert isinstance(await watched.listing(), Failure)
+    assert isinstance(await watched.listing(), CloudFailure)
 
 
 async def test_an_error_page_from_a_proxy_is_tried_again(lab, fleet):

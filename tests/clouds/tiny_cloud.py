@@ -4,16 +4,23 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Literal
 
-from fleetwatch.clouds.discovery import Discovery, Found, Group, InitOption, Place, trial_fleet
+from fleetwatch.clouds.discovery import (
+    DiscoveredMachine,
+    Discovery,
+    InitOption,
+    MachineGroup,
+    Place,
+    trial_fleet,
+)
+from fleetwatch.clouds.protocol import cloud_error
 from fleetwatch.clouds.provider import Provider
-from fleetwatch.clouds.reporting import error
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action, Machine, Power
-from fleetwatch.model.operation import Trouble
 
 
 class TinyFleet(Fleet):
-    has_records = False
+    has_audit_log = False
 
     cloud: Literal["tiny"]
     site: str
@@ -43,7 +50,7 @@ class TinyCloud:
     async def poll(self, token):
         raise AssertionError("begin gives no token")
 
-    async def traces(self, fleet, since):
+    async def cloud_events(self, fleet, since):
         return ()
 
     async def close(self):
@@ -67,13 +74,13 @@ class TinyCloud:
         ]
 
     async def _call(self, *words):
-        from fleetwatch.lab.control import give_order
-        from fleetwatch.lab.errors import LabError
+        from fleetwatch.lab.model import LabError
+        from fleetwatch.lab.playground import give_order
 
         try:
             return await give_order(Path(self._site), *words)
         except LabError as refusal:
-            raise error(Trouble.REFUSED, "Refused", str(refusal)) from None
+            raise cloud_error(ErrorKind.REFUSED, "Refused", str(refusal)) from None
 
 
 class TinyDiscovery(Discovery):
@@ -84,10 +91,13 @@ class TinyDiscovery(Discovery):
         return [Place("the site", keys)]
 
     async def find(self, keys):
-        return [Found(machine) for machine in await TINY.list_once(trial_fleet(TinyFleet, keys))]
+        return [
+            DiscoveredMachine(machine)
+            for machine in await TINY.list_once(trial_fleet(TinyFleet, keys))
+        ]
 
     def groups(self, place):
-        return [Group("workers", place.found)]
+        return [MachineGroup("workers", place.found)]
 
 
 class TinyProvider(Provider[TinyFleet]):

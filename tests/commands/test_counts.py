@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.commands import counts
-from fleetwatch.config.queue import Queue
+from fleetwatch import user_commands
+from fleetwatch.config.settings import QueueSettings
 
 NAMES = st.text("az019._-", min_size=1, max_size=12)
 LINES = [
@@ -27,14 +27,17 @@ LINES = [
     st.sampled_from(["", "\ufeff", "worker,count\n"]),
 )
 def test_every_format_gives_the_same_counts(table, line, heading):
-    assert counts.parse(heading + "\n".join(line.format(*row) for row in table.items())) == table
-    assert counts.parse(json.dumps(table)) == table
-    assert counts.parse(json.dumps({"a": {"b": table}}), "a.b") == table
+    assert (
+        user_commands.parse_counts(heading + "\n".join(line.format(*row) for row in table.items()))
+        == table
+    )
+    assert user_commands.parse_counts(json.dumps(table)) == table
+    assert user_commands.parse_counts(json.dumps({"a": {"b": table}}), "a.b") == table
 
 
 def test_an_empty_answer_is_no_counts_and_repeats_add_up():
-    assert counts.parse("\n") == counts.parse("{}") == {}
-    assert counts.parse("a 1\n\na 2.5") == {"a": 3.5}
+    assert user_commands.parse_counts("\n") == user_commands.parse_counts("{}") == {}
+    assert user_commands.parse_counts("a 1\n\na 2.5") == {"a": 3.5}
 
 
 @pytest.mark.parametrize(
@@ -53,9 +56,9 @@ def test_an_empty_answer_is_no_counts_and_repeats_add_up():
 )
 async def test_a_bad_answer_is_explained(command, says, monkeypatch):
     monkeypatch.setenv("QUEUE_TOKEN", "hush-hush-hush-hush")
-    assert says in await counts.read(Queue(command=command, counts="failed"))
+    assert says in await user_commands.read_counts(QueueSettings(command=command, counts="failed"))
 
 
 async def test_a_command_that_hangs_is_given_up_on():
-    queue = Queue(command="echo a 1; sleep 170", counts="failed", timeout="1s")
-    assert await counts.read(queue) == "no answer in 1 s"
+    queue = QueueSettings(command="echo a 1; sleep 170", counts="failed", timeout="1s")
+    assert await user_commands.read_counts(queue) == "no answer in 1 s"

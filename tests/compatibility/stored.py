@@ -19,29 +19,29 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from pydantic import TypeAdapter
 
 import fleetwatch
-from fleetwatch.model.alarm import Alarm
-from fleetwatch.model.event import Event
+from fleetwatch.model.alarms import Alarm
+from fleetwatch.model.documents import DocumentKind
+from fleetwatch.model.events import Event
 from fleetwatch.model.fleet_record import FleetRecord
+from fleetwatch.model.jobs import LaunchSpec
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import Hold, Order
-from fleetwatch.model.papers import Folder
-from fleetwatch.model.record import Record
-from fleetwatch.model.replica import Offer
-from fleetwatch.model.search import Terms
-from fleetwatch.shell.runs import Run
+from fleetwatch.model.replicas import ReplicaOffer
+from fleetwatch.shell.supervisor import CommandRun
 from fleetwatch.store import migrations
 
 PINS = Path(__file__).with_name("stored.txt")
 
 # Folders of documents are found by `_folders`. Every other place is listed here.
 PLACES = {
-    "table/machines": Record,
+    "table/machines": MachineRecord,
     "table/fleets": FleetRecord,
     "table/holds": Hold,
     "table/orders": Order,
-    "table/replicas": Offer,
+    "table/replicas": ReplicaOffer,
     "table/events": Event,
-    "file/command-run": Run,
-    "file/job-terms": Terms,  # on the guest
+    "file/command-run": CommandRun,
+    "file/job-terms": LaunchSpec,  # on the guest
     "socket/alarms": Alarm,  # a daemon answers the commands of a later release
 }
 
@@ -76,7 +76,7 @@ def places():
 def _folders():
     return {
         f"{'history' if folder.is_history else 'folder'}/{folder.name}": folder.holds
-        for folder in module_values(Folder)
+        for folder in module_values(DocumentKind)
     }
 
 

@@ -6,8 +6,7 @@ import pytest
 
 from fleetwatch.clouds import load_config, providers
 from fleetwatch.config import source
-from fleetwatch.config.complaints import tables_in
-from fleetwatch.config.load import default_state_dir
+from fleetwatch.config.load import default_state_dir, tables_in
 from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.values import Endpoint, parse_duration, parse_host

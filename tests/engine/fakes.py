@@ -7,16 +7,16 @@ from dataclasses import replace
 
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power, StopCause, StopRecord
-from fleetwatch.model.operation import Failure, Trouble
-from tests.support.virtual import GOOD, HOUR, MINUTE, NO_CAPACITY, Sky, now
+from tests.support.fake_world import GOOD, HOUR, MINUTE, NO_CAPACITY, FakeWorld, now
 
 GROUP = "the Auto Scaling group web"
 DELETED_ON_EVICTION = {"can": frozenset({Action.START, Action.REBOOT})}
 
 
-class Market(Sky):
+class FakeEc2(FakeWorld):
     """Behaves like EC2: causes show at once, and the terminated stay listed for an hour."""
 
     def __init__(self):
@@ -71,11 +71,11 @@ class Market(Sky):
             self._listed_during[vm.machine.name] = (now() + self.shows_after, float("inf"))
         await sleep(0.3)
         if self.loses_launch_answers:
-            raise CloudError(Failure(Trouble.UNCERTAIN, "Timeout", "no answer"))
+            raise CloudError(CloudFailure(ErrorKind.UNCERTAIN, "Timeout", "no answer"))
         return self.by_token[launch.token].machine.id
 
 
-def spot(**keys):
+def ec2_fleet(**keys):
     table = {"name": "tiles", "cloud": "ec2", "region": "us-east-1", "tags": {"role": "gpu"}}
     table |= {"mode": "repair", "size": 3, "launch_template": "train", "allow_replace": True}
     return Ec2Fleet.model_validate({k: v for k, v in (table | keys).items() if v is not None})
@@ -126,7 +126,7 @@ class Lagging:
                 await sleep(MINUTE)
 
         if runner == "daemon":
-            async with self.watched(*fleets, **keys):
+            async with self.running_engine(*fleets, **keys):
                 yield sleep
         else:
             await self.sweep(*fleets, **keys)
@@ -137,7 +137,7 @@ class Lagging:
         return [step for step in self.story(name) if step.removeprefix("machine.") in kinds]
 
 
-class LaggingSky(Lagging, Sky):
+class LaggingWorld(Lagging, FakeWorld):
     async def run_hook(self, hook, fleet, machine, facts):
         if hook is Hook.REPLACE:
             self.add(**DELETED_ON_EVICTION).set(name=facts["machine"])
@@ -154,6 +154,6 @@ class LaggingSky(Lagging, Sky):
         return await super().probe(replace(record, machine=self._named(record.machine)), fleet)
 
 
-class LaggingMarket(Lagging, Market):
+class LaggingMarket(Lagging, FakeEc2):
     def as_listed(self, vm):
         return vm.machine

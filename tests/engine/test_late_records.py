@@ -5,23 +5,23 @@ from dataclasses import replace
 
 import pytest
 
+from fleetwatch.model.cloud_events import Actor, CloudEventKind
 from fleetwatch.model.machine import Power, StopCause, StopRecord
-from fleetwatch.model.trace import Actor, Happening
-from tests.engine.fakes import LaggingSky
-from tests.support.virtual import HOUR, MINUTE, now, virtual_in
+from tests.engine.fakes import LaggingWorld
+from tests.support.fake_world import HOUR, MINUTE, in_world, now
 
 START, STOP = ("start", "vm0"), ("stop", "vm0")
 HALT = StopRecord(StopCause.REQUESTED, "shut down from inside, or powered off")
 
 
-class LateSky(LaggingSky):
+class LateLogWorld(LaggingWorld):
     def __init__(self):
         super().__init__()
         self.log_reads = 0
 
-    async def traces(self, fleet, since):
+    async def cloud_events(self, fleet, since):
         self.log_reads += 1
-        return await super().traces(fleet, since)
+        return await super().cloud_events(fleet, since)
 
     def as_listed(self, vm):
         return replace(vm.machine, stop=HALT) if vm.power is Power.HALTED else self._listed(vm)
@@ -38,7 +38,7 @@ class LateSky(LaggingSky):
         self._record(self.vms[name], StopCause.REQUESTED, Actor.CALLER)
 
 
-virtual = virtual_in(LateSky)
+virtual = in_world(LateLogWorld)
 either_runner = pytest.mark.parametrize("runner", ["daemon", "sweeps"])
 
 
@@ -54,26 +54,26 @@ either_runner = pytest.mark.parametrize("runner", ["daemon", "sweeps"])
 )
 @virtual
 async def test_an_owner_who_stops_a_fleet_one_by_one_ends_with_it_off(
-    sky, runner, lag, age, pace, most_started
+    world, runner, lag, age, pace, most_started
 ):
     async def owner():
-        for name in sky.vms:
-            sky.switch_off(name)
+        for name in world.vms:
+            world.switch_off(name)
             await sleep(pace)
 
-    sky.add(43)
-    sky.record_lag, sky.ages = lag, (age,)
-    async with sky.run_by(runner) as wait:
+    world.add(43)
+    world.record_lag, world.ages = lag, (age,)
+    async with world.run_by(runner) as wait:
         stopping = create_task(owner())
         await wait(43 * pace + 44 * MINUTE)
         await stopping
-    assert sky.running() == []
-    assert 2 <= len(sky.started()) <= most_started
+    assert world.running() == []
+    assert 2 <= len(world.started()) <= most_started
 
 
-async def two_stops_are_shown(sky, wait, apart=5 * MINUTE, stop=None):
-    for name, pause in (("vm1", apart), ("vm2", sky.record_lag + 2 * MINUTE)):
-        (stop or sky.switch_off)(name)
+async def two_stops_are_shown(world, wait, apart=5 * MINUTE, stop=None):
+    for name, pause in (("vm1", apart), ("vm2", world.record_lag + 2 * MINUTE)):
+        (stop or world.switch_off)(name)
         await wait(pause)
 
 
@@ -83,236 +83,236 @@ async def two_stops_are_shown(sky, wait, apart=5 * MINUTE, stop=None):
 @either_runner
 @virtual
 async def test_an_eviction_after_two_stops_is_started_when_its_record_shows(
-    sky, runner, named, record_lag
+    world, runner, named, record_lag
 ):
-    sky.add(12)
-    sky.record_lag = record_lag
-    async with sky.run_by(runner) as wait:
-        await two_stops_are_shown(sky, wait, stop=None if named else sky.deallocate_unnamed)
-        sky.record_lag = 10 * MINUTE
-        sky.evict("vm0")
+    world.add(12)
+    world.record_lag = record_lag
+    async with world.run_by(runner) as wait:
+        await two_stops_are_shown(world, wait, stop=None if named else world.deallocate_unnamed)
+        world.record_lag = 10 * MINUTE
+        world.evict("vm0")
         await wait(8 * MINUTE)
-        assert START not in sky.calls
+        assert START not in world.calls
         await wait(4 * MINUTE)
-    assert START in sky.calls
+    assert START in world.calls
 
 
 @virtual
-async def test_a_stop_with_no_record_is_started_when_the_wait_ends(sky):
-    sky.add(12)
-    async with sky.watched():
-        await two_stops_are_shown(sky, sleep)
-        sky.switch_off("vm0", None)
+async def test_a_stop_with_no_record_is_started_when_the_wait_ends(world):
+    world.add(12)
+    async with world.running_engine():
+        await two_stops_are_shown(world, sleep)
+        world.switch_off("vm0", None)
         await sleep(30 * MINUTE)
-        assert START not in sky.calls
+        assert START not in world.calls
         await sleep(4 * MINUTE)
-    assert START in sky.calls
+    assert START in world.calls
 
 
 @pytest.mark.parametrize(("apart", "later"), [(22 * MINUTE, 0), (5 * MINUTE, 30 * MINUTE)])
 @virtual
-async def test_stops_far_apart_or_long_ago_delay_no_restart(sky, apart, later):
-    sky.add(12)
-    async with sky.watched():
-        await two_stops_are_shown(sky, sleep, apart)
+async def test_stops_far_apart_or_long_ago_delay_no_restart(world, apart, later):
+    world.add(12)
+    async with world.running_engine():
+        await two_stops_are_shown(world, sleep, apart)
         await sleep(later)
-        sky.evict("vm0")
+        world.evict("vm0")
         await sleep(MINUTE)
-    assert START in sky.calls
+    assert START in world.calls
 
 
 @virtual
-async def test_our_own_stops_delay_no_restart_though_the_records_name_nobody(sky):
-    sky.add(12)
-    sky.our_name, sky.record_lag = Actor.CALLER, MINUTE
-    async with sky.watched():
-        await sky.order("down", "vm1")
-        await sky.order("down", "vm2")
+async def test_our_own_stops_delay_no_restart_though_the_records_name_nobody(world):
+    world.add(12)
+    world.our_actor, world.record_lag = Actor.CALLER, MINUTE
+    async with world.running_engine():
+        await world.order("down", "vm1")
+        await world.order("down", "vm2")
         await sleep(5 * MINUTE)
-        sky.record_lag = 10 * MINUTE
-        sky.evict("vm0")
+        world.record_lag = 10 * MINUTE
+        world.evict("vm0")
         await sleep(MINUTE)
-    assert START in sky.calls
+    assert START in world.calls
 
 
 @virtual
-async def test_stops_from_before_we_watched_delay_no_restart(sky):
-    sky.add(12)
-    sky.switch_off("vm1")
-    sky.switch_off("vm2")
+async def test_stops_from_before_we_watched_delay_no_restart(world):
+    world.add(12)
+    world.switch_off("vm1")
+    world.switch_off("vm2")
     await sleep(3 * HOUR)
-    async with sky.watched():
-        sky.evict("vm0")
+    async with world.running_engine():
+        world.evict("vm0")
         await sleep(MINUTE)
-    assert sky.calls == [START]
+    assert world.calls == [START]
 
 
 @virtual
-async def test_a_start_that_has_begun_goes_on(sky):
-    sky.add(12)
-    sky.capacity = False
-    async with sky.watched():
-        sky.switch_off("vm0", None)
+async def test_a_start_that_has_begun_goes_on(world):
+    world.add(12)
+    world.capacity = False
+    async with world.running_engine():
+        world.switch_off("vm0", None)
         await sleep(MINUTE)
-        sky.record_lag = 0
-        await two_stops_are_shown(sky, sleep, MINUTE)
-        sky.capacity = True
+        world.record_lag = 0
+        await two_stops_are_shown(world, sleep, MINUTE)
+        world.capacity = True
         await sleep(6 * MINUTE)
-    assert sky.vms["vm0"].power is Power.RUNNING
+    assert world.vms["vm0"].power is Power.RUNNING
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lag", [27 * MINUTE, 3 * HOUR])
 @either_runner
 @virtual
-async def test_a_guess_is_undone_however_late_the_record(sky, runner, lag):
-    vm = sky.add()
-    sky.record_lag = lag
-    async with sky.run_by(runner) as wait:
-        sky.switch_off("vm0")
+async def test_a_guess_is_undone_however_late_the_record(world, runner, lag):
+    vm = world.add()
+    world.record_lag = lag
+    async with world.run_by(runner) as wait:
+        world.switch_off("vm0")
         await wait(lag * 1.2)
-    assert (sky.calls, vm.power) == ([START, STOP], Power.STOPPED)
-    assert sky.named("machine.explained")[-1]["code"] == "requested"
+    assert (world.calls, vm.power) == ([START, STOP], Power.STOPPED)
+    assert world.named("machine.explained")[-1]["code"] == "requested"
 
 
 @pytest.mark.slow
 @either_runner
 @virtual
-async def test_an_open_guess_costs_few_reads_and_ends_after_a_day(sky, runner):
-    sky.add()
-    async with sky.run_by(runner, interval="2m") as wait:
-        sky.switch_off("vm0", None)
+async def test_an_open_guess_costs_few_reads_and_ends_after_a_day(world, runner):
+    world.add()
+    async with world.run_by(runner, interval="2m") as wait:
+        world.switch_off("vm0", None)
         await wait(36 * MINUTE)
-        assert [event["reason"] for event in sky.named("machine.explained")] == ["cause unknown"]
-        sky.log_reads = 0
+        assert [event["reason"] for event in world.named("machine.explained")] == ["cause unknown"]
+        world.log_reads = 0
         await wait(24 * HOUR)
-        assert 40 <= sky.log_reads <= 65
-        sky.log_reads = 0
+        assert 40 <= world.log_reads <= 65
+        world.log_reads = 0
         await wait(HOUR)
-    assert sky.log_reads == 0
-    assert len(sky.named("machine.explained")) == 1
+    assert world.log_reads == 0
+    assert len(world.named("machine.explained")) == 1
 
 
 @pytest.mark.parametrize("deed", ["up", "start", "start between our tries"])
 @virtual
-async def test_an_old_stop_is_not_made_again_once_a_person_wants_the_machine_on(sky, deed):
-    vm = sky.add()
-    sky.record_lag = 5 * HOUR
-    async with sky.watched(interval="2m"):
-        sky.switch_off("vm0")
+async def test_an_old_stop_is_not_made_again_once_a_person_wants_the_machine_on(world, deed):
+    vm = world.add()
+    world.record_lag = 5 * HOUR
+    async with world.running_engine(interval="2m"):
+        world.switch_off("vm0")
         await sleep(2 * HOUR)
         if deed == "up":
-            await sky.order("up", "vm0")
+            await world.order("up", "vm0")
         else:
-            sky.record_lag, sky.capacity = 0, False
-            sky.switch_off("vm0", StopCause.REQUESTED if deed == "start" else StopCause.EVICTED)
+            world.record_lag, world.capacity = 0, False
+            world.switch_off("vm0", StopCause.REQUESTED if deed == "start" else StopCause.EVICTED)
             await sleep(20 * MINUTE)
             while vm.power is not Power.STOPPED:
                 await sleep(MINUTE)
-            sky.record_lag = 10 * HOUR
-            sky.switch_on("vm0")
+            world.record_lag = 10 * HOUR
+            world.switch_on("vm0")
         await sleep(5 * HOUR)
-    assert STOP not in sky.calls
+    assert STOP not in world.calls
     assert vm.power is Power.RUNNING
 
 
 @virtual
-async def test_a_deletion_whose_record_is_half_an_hour_late_is_not_replaced(sky):
-    sky.add(2)
-    sky.record_lag = 30 * MINUTE
-    async with sky.watched(replace="make"):
-        sky.delete("vm0")
+async def test_a_deletion_whose_record_is_half_an_hour_late_is_not_replaced(world):
+    world.add(2)
+    world.record_lag = 30 * MINUTE
+    async with world.running_engine(replace="make"):
+        world.delete("vm0")
         await sleep(HOUR)
-    assert sky.calls == []
+    assert world.calls == []
 
 
 @either_runner
 @virtual
-async def test_a_halt_that_turns_into_a_deallocation_is_started_at_once(sky, runner):
-    vm = sky.add()
-    async with sky.run_by(runner) as wait:
+async def test_a_halt_that_turns_into_a_deallocation_is_started_at_once(world, runner):
+    vm = world.add()
+    async with world.run_by(runner) as wait:
         vm.set(power=Power.HALTED)
-        sky.trace(vm, Happening.STOPPED, Actor.GUEST)
+        world.trace(vm, CloudEventKind.STOPPED, Actor.GUEST)
         await wait(6 * MINUTE)
         vm.set(power=Power.STOPPING)
         await wait(MINUTE)
-        assert sky.calls == []
-        sky.evict("vm0")
+        assert world.calls == []
+        world.evict("vm0")
         await wait(2 * MINUTE)
-        assert sky.calls == [START]
+        assert world.calls == [START]
         await wait(10 * MINUTE)
-    assert [event["code"] for event in sky.named("machine.explained")] == ["evicted"]
+    assert [event["code"] for event in world.named("machine.explained")] == ["evicted"]
 
 
 @pytest.mark.parametrize(("restart", "halted_for"), [("evicted", MINUTE), ("spot", 2 * HOUR)])
 @pytest.mark.parametrize("cause", [StopCause.EVICTED, StopCause.REQUESTED])
 @virtual
-async def test_the_record_decides_on_a_halted_machine(sky, restart, halted_for, cause):
-    vm = sky.add()
-    async with sky.watched(restart=restart):
+async def test_the_record_decides_on_a_halted_machine(world, restart, halted_for, cause):
+    vm = world.add()
+    async with world.running_engine(restart=restart):
         vm.set(power=Power.HALTED)
         await sleep(halted_for)
-        sky.switch_off("vm0", cause)
+        world.switch_off("vm0", cause)
         await sleep(HOUR)
-    assert sky.calls == ([START] if cause is StopCause.EVICTED else [])
+    assert world.calls == ([START] if cause is StopCause.EVICTED else [])
 
 
 @virtual
-async def test_a_persons_deallocation_of_a_halted_machine_is_made_again(sky):
-    vm = sky.add()
-    async with sky.watched():
+async def test_a_persons_deallocation_of_a_halted_machine_is_made_again(world):
+    vm = world.add()
+    async with world.running_engine():
         vm.set(power=Power.HALTED)
-        sky.trace(vm, Happening.STOPPED, Actor.GUEST)
+        world.trace(vm, CloudEventKind.STOPPED, Actor.GUEST)
         await sleep(3 * MINUTE)
-        sky.switch_off("vm0")
+        world.switch_off("vm0")
         await sleep(HOUR)
-    assert (sky.calls, vm.power) == ([START, STOP], Power.STOPPED)
+    assert (world.calls, vm.power) == ([START, STOP], Power.STOPPED)
 
 
 @virtual
-async def test_an_eviction_that_leaves_a_machine_halted_is_started(sky):
-    vm = sky.add()
-    async with sky.watched():
+async def test_an_eviction_that_leaves_a_machine_halted_is_started(world):
+    vm = world.add()
+    async with world.running_engine():
         vm.set(power=Power.HALTED)
         await sleep(3 * MINUTE)
         evicted = StopRecord(StopCause.EVICTED, "preempted", now(), Actor.PLATFORM)
-        sky.as_listed = lambda vm: replace(
+        world.as_listed = lambda vm: replace(
             vm.machine, stop=evicted if vm.power is Power.HALTED else None
         )
         await sleep(3 * MINUTE)
-    assert (sky.calls, vm.power) == ([START], Power.RUNNING)
-    assert [event["code"] for event in sky.named("machine.explained")] == ["evicted"]
+    assert (world.calls, vm.power) == ([START], Power.RUNNING)
+    assert [event["code"] for event in world.named("machine.explained")] == ["evicted"]
 
 
 @pytest.mark.parametrize("record_lag", [6 * MINUTE, 27 * MINUTE])
 @pytest.mark.parametrize("last_cause", [StopCause.REQUESTED, StopCause.EVICTED])
 @virtual
-async def test_an_eviction_does_not_hide_a_later_stop_by_a_person(sky, record_lag, last_cause):
-    vm = sky.add()
-    sky.record_lag = record_lag
-    await sky.sweep()
-    sky.evict("vm0")
+async def test_an_eviction_does_not_hide_a_later_stop_by_a_person(world, record_lag, last_cause):
+    vm = world.add()
+    world.record_lag = record_lag
+    await world.sweep()
+    world.evict("vm0")
     await sleep(4 * MINUTE)
-    sky.switch_on("vm0")
+    world.switch_on("vm0")
     await sleep(4 * MINUTE)
-    sky.switch_off("vm0", last_cause)
-    async with sky.watched():
+    world.switch_off("vm0", last_cause)
+    async with world.running_engine():
         await sleep(40 * MINUTE)
-        sky.log_reads = 0
+        world.log_reads = 0
         await sleep(HOUR)
-    assert sky.calls == ([START, STOP] if last_cause is StopCause.REQUESTED else [START])
+    assert world.calls == ([START, STOP] if last_cause is StopCause.REQUESTED else [START])
     assert vm.power is (Power.STOPPED if last_cause is StopCause.REQUESTED else Power.RUNNING)
-    assert sky.log_reads == 0
+    assert world.log_reads == 0
 
 
 @either_runner
 @virtual
-async def test_a_caller_who_is_named_later_is_logged_once(sky, runner):
-    vm = sky.add()
-    sky.record_lag = 0
-    async with sky.run_by(runner) as wait:
+async def test_a_caller_who_is_named_later_is_logged_once(world, runner):
+    vm = world.add()
+    world.record_lag = 0
+    async with world.run_by(runner) as wait:
         for actor in (Actor.CALLER, Actor.PERSON, Actor.CALLER, Actor.PERSON):
             vm.set(power=Power.STOPPED)
-            sky._record(vm, StopCause.REQUESTED, actor)
+            world._record(vm, StopCause.REQUESTED, actor)
             await wait(3 * MINUTE)
-    assert [event["evidence"]["by"] for event in sky.named("machine.explained")] == ["person"]
+    assert [event["evidence"]["by"] for event in world.named("machine.explained")] == ["person"]

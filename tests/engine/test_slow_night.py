@@ -7,20 +7,20 @@ from functools import partial
 import pytest
 
 from fleetwatch.model.machine import Action, Power
-from tests.support.harm import CheckedSky
-from tests.support.slow_guest import FAILING
-from tests.support.slow_sky import SWEEP_EVERY
-from tests.support.virtual import HOUR, MINUTE, now, virtual_in
+from tests.support.fake_world import HOUR, MINUTE, in_world, now
+from tests.support.invariants import CheckedWorld
+from tests.support.simulated_guest import FAILING
+from tests.support.simulated_world import SWEEP_EVERY
 
 pytestmark = pytest.mark.slow
 
-virtual = virtual_in(partial(CheckedSky, drain="drain", ready="ready"))
+virtual = in_world(partial(CheckedWorld, drain="drain", ready="ready"))
 either_way = pytest.mark.parametrize("by", ["daemon", "cron"])
 
 
 @asynccontextmanager
-async def fleetwatch(sky, by):
-    process = asyncio.create_task(sky.run_daemon() if by == "daemon" else sky.run_cron())
+async def fleetwatch(world, by):
+    process = asyncio.create_task(world.run_daemon() if by == "daemon" else world.run_cron())
     try:
         yield
     finally:
@@ -35,37 +35,37 @@ async def until(condition):
             await asyncio.sleep(1)
 
 
-def evict_with_no_room(sky, count):
-    vms = sky.ours[:count]
+def evict_with_no_room(world, count):
+    vms = world.ours[:count]
     for vm in vms:
         vm.has_room = False
-        sky.evict(vm.name)
+        world.evict(vm.name)
     return vms
 
 
-def first_stop_at(sky):
-    return next(at for at, _, what in sky.truth if what == "CALL stop")
+def first_stop_at(world):
+    return next(at for at, _, what in world.truth if what == "CALL stop")
 
 
-def stops(sky):
-    return [name for call, name in sky.calls if call is Action.STOP]
+def stops(world):
+    return [name for call, name in world.calls if call is Action.STOP]
 
 
 @either_way
 @virtual
-async def test_a_machine_that_comes_back_on_the_bad_card_is_moved_before_it_takes_a_job(sky, by):
-    vm = sky.add(43)
-    async with fleetwatch(sky, by):
+async def test_a_machine_that_comes_back_on_the_bad_card_is_moved_before_it_takes_a_job(world, by):
+    vm = world.add(43)
+    async with fleetwatch(world, by):
         await asyncio.sleep(MINUTE)
-        waiting = evict_with_no_room(sky, 5)
-        await until(lambda: (Action.START, waiting[0].name) in sky.calls)
+        waiting = evict_with_no_room(world, 5)
+        await until(lambda: (Action.START, waiting[0].name) in world.calls)
         vm.next_faults, evicted_at = [FAILING], now()
-        sky.evict(vm.name)
+        world.evict(vm.name)
         await until(lambda: vm.hosts == 2)
         bad_boot = vm.guest
         await until(lambda: vm.hosts == 3 and vm.guest and vm.guest.job)
 
-    first_probe, stopped_at = bad_boot.looks[0].at, first_stop_at(sky)
+    first_probe, stopped_at = bad_boot.looks[0].at, first_stop_at(world)
     print(
         f"\nBy {by}: probed {first_probe - bad_boot.up_at:.0f} s after SSH came up, stopped "
         f"{stopped_at - first_probe:.0f} s later, with {sum(job.fails for job in vm.jobs)} failed "
@@ -74,29 +74,29 @@ async def test_a_machine_that_comes_back_on_the_bad_card_is_moved_before_it_take
     assert first_probe - bad_boot.up_at < (MINUTE if by == "daemon" else 2 * MINUTE)
     assert stopped_at - first_probe < 30
     assert not any(job.fails for job in vm.jobs)
-    assert stops(sky) == [vm.name]
+    assert stops(world) == [vm.name]
     assert all(other.power is not Power.RUNNING for other in waiting)
-    assert sky.broken == []
+    assert world.broken == []
 
 
 @either_way
 @pytest.mark.parametrize("waiting", [0, 5])
 @virtual
-async def test_a_bad_card_adopted_while_it_fails_jobs_is_moved_in_ten_minutes(sky, by, waiting):
-    sky.add(42)
-    vm = sky.add(faults=[FAILING], uptime=20 * MINUTE)
+async def test_a_bad_card_adopted_while_it_fails_jobs_is_moved_in_ten_minutes(world, by, waiting):
+    world.add(42)
+    vm = world.add(faults=[FAILING], uptime=20 * MINUTE)
     adopted_at = now()
-    async with fleetwatch(sky, by):
+    async with fleetwatch(world, by):
         await asyncio.sleep(MINUTE)
-        evict_with_no_room(sky, waiting)
+        evict_with_no_room(world, waiting)
         await until(lambda: vm.hosts == 2 and vm.guest and vm.guest.job)
 
-    took = first_stop_at(sky) - adopted_at
+    took = first_stop_at(world) - adopted_at
     print(
         f"\nBy {by}, while {waiting} wait for capacity: stopped {took / MINUTE:.1f} min after it "
         f"was adopted, with {sum(job.fails for job in vm.jobs)} failed jobs."
     )
     assert took < 11 * MINUTE + (SWEEP_EVERY if by == "cron" else 0)
     assert not vm.guest.job.fails
-    assert stops(sky) == [vm.name]
-    assert sky.broken == []
+    assert stops(world) == [vm.name]
+    assert world.broken == []

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from fleetwatch.model.alarm import Cause
+from fleetwatch.model.alarms import AlarmCause
 from fleetwatch.reports.status import take_snapshot
-from tests.support.virtual import MINUTE, Sky, fleet, virtual_in
+from tests.support.fake_world import MINUTE, FakeWorld, fleet, in_world
 
 
-class BuggySky(Sky):
+class BuggyWorld(FakeWorld):
     def __init__(self):
         super().__init__()
         self.bugs = {}  # by method
@@ -35,69 +35,69 @@ class BuggySky(Sky):
 
 
 @pytest.mark.parametrize("bug", [KeyError("x"), asyncio.CancelledError()])
-@virtual_in(BuggySky)
-async def test_a_lister_is_started_again(sky, bug, caplog):
-    sky.add()
-    async with sky.watched() as engine:
-        sky.bugs["list"] = bug
+@in_world(BuggyWorld)
+async def test_a_lister_is_started_again(world, bug, caplog):
+    world.add()
+    async with world.running_engine() as engine:
+        world.bugs["list"] = bug
         await asyncio.sleep(10 * MINUTE)
         (alarm,) = engine.alarms()
-        assert (alarm.fleet, alarm.cause) == ("tiles", Cause.BUG)
+        assert (alarm.fleet, alarm.cause) == ("tiles", AlarmCause.BUG)
         assert len(caplog.records) == 1
 
-        sky.bugs.clear()
-        sky.evict("vm0")
+        world.bugs.clear()
+        world.evict("vm0")
         await asyncio.sleep(10 * MINUTE)
-        assert sky.calls == [("start", "vm0")]
+        assert world.calls == [("start", "vm0")]
         assert engine.alarms() == []
 
 
 @pytest.mark.parametrize("bug", [KeyError("x"), asyncio.CancelledError()])
-@virtual_in(BuggySky)
-async def test_a_machine_whose_task_fails_is_not_shown_as_well(sky, bug):
-    sky.add(2)
-    async with sky.watched() as engine:
+@in_world(BuggyWorld)
+async def test_a_machine_whose_task_fails_is_not_shown_as_well(world, bug):
+    world.add(2)
+    async with world.running_engine() as engine:
 
         async def needing_attention():
             await asyncio.sleep(5 * MINUTE)
             await engine.file_alarms()
-            stored = await take_snapshot([fleet()], sky.store, sky.clock())
+            stored = await take_snapshot([fleet()], world.store, world.clock())
             return {m.record.machine.name: m.note for m in stored.machines if m.needs_attention}
 
-        sky.bugs["probe vm0"] = bug
+        world.bugs["probe vm0"] = bug
         ((name, note),) = (await needing_attention()).items()
         assert name == "vm0"
         assert note.startswith("not being watched")
-        sky.bugs.clear()
+        world.bugs.clear()
         assert await needing_attention() == {}
 
 
-@virtual_in(BuggySky)
-async def test_a_task_that_never_ends_is_well_again_once_it_has_lasted(sky):
-    sky.add()
-    sky.tripwire, sky.bugs["follow"] = sky, KeyError("x")
-    async with sky.watched() as engine:
+@in_world(BuggyWorld)
+async def test_a_task_that_never_ends_is_well_again_once_it_has_lasted(world):
+    world.add()
+    world.tripwire, world.bugs["follow"] = world, KeyError("x")
+    async with world.running_engine() as engine:
         await asyncio.sleep(5 * MINUTE)
         assert [problem.message for problem in engine.problems()] == [
             "a bug in fleetwatch: KeyError('x')"
         ]
-        sky.bugs.clear()
+        world.bugs.clear()
         await asyncio.sleep(5 * MINUTE)
         assert engine.problems() == []
 
 
-@virtual_in(BuggySky)
-async def test_a_bug_in_a_task_that_nothing_restarts_opens_the_fleet_anew(sky, caplog):
-    sky.add(2)
-    async with sky.watched() as engine:
+@in_world(BuggyWorld)
+async def test_a_bug_in_a_task_that_nothing_restarts_opens_the_fleet_anew(world, caplog):
+    world.add(2)
+    async with world.running_engine() as engine:
         await asyncio.sleep(MINUTE)
-        sky.bugs["forget"] = KeyError("x")
-        sky.delete("vm0")
+        world.bugs["forget"] = KeyError("x")
+        world.delete("vm0")
         await asyncio.sleep(10 * MINUTE)
         assert "its lease has ended" in caplog.text
 
-        sky.bugs.clear()
-        sky.evict("vm1")
+        world.bugs.clear()
+        world.evict("vm1")
         await asyncio.sleep(10 * MINUTE)
-        assert sky.calls == [("start", "vm1")]
+        assert world.calls == [("start", "vm1")]
         assert engine.alarms() == []

@@ -9,37 +9,37 @@ from random import Random
 import pytest
 
 from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.cloud_events import Actor, CloudEventKind
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import StopCause
-from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.trace import Actor, Happening
-from tests.engine.fakes import DELETED_ON_EVICTION, GROUP, Market, spot
-from tests.support.virtual import BAD, GOOD, HOUR, MINUTE, Sky, Vm, now, virtual_in
+from tests.engine.fakes import DELETED_ON_EVICTION, GROUP, FakeEc2, ec2_fleet
+from tests.support.fake_world import BAD, GOOD, HOUR, MINUTE, FakeVm, FakeWorld, in_world, now
 
-virtual = virtual_in(Market)
+virtual = in_world(FakeEc2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shows_after", [0, 10 * MINUTE])
 @pytest.mark.parametrize("answer_lost", [False, True])
 @virtual
-async def test_each_loss_is_replaced_exactly_once(sky, shows_after, answer_lost):
-    sky.rent(3)
-    sky.shows_after, sky.loses_launch_answers = shows_after, answer_lost
-    async with sky.watched(spot()) as engine:
-        sky.terminate("vm1")
+async def test_each_loss_is_replaced_exactly_once(world, shows_after, answer_lost):
+    world.rent(3)
+    world.shows_after, world.loses_launch_answers = shows_after, answer_lost
+    async with world.running_engine(ec2_fleet()) as engine:
+        world.terminate("vm1")
         await sleep(3 * HOUR)
         assert (await engine.outcome()).exit_code == 0
-    assert sky.live == ["vm0", "vm2", "vm3"]
-    assert sky.launches[0].tags == {"Name": "vm1", "role": "gpu"}
+    assert world.live == ["vm0", "vm2", "vm3"]
+    assert world.launches[0].tags == {"Name": "vm1", "role": "gpu"}
 
 
 @virtual
-async def test_a_sweep_sees_the_successor_probed(sky):
-    sky.rent(3)
-    await sky.sweep(spot())
-    sky.terminate("vm1")
-    outcome = await sky.sweep(spot())
+async def test_a_sweep_sees_the_successor_probed(world):
+    world.rent(3)
+    await world.sweep(ec2_fleet())
+    world.terminate("vm1")
+    outcome = await world.sweep(ec2_fleet())
     verdicts = {each.record.machine.name: each.record.verdict for each in outcome.machines}
     assert (verdicts["vm3"], outcome.exit_code) == ("healthy", 0)
 
@@ -48,20 +48,20 @@ async def test_a_sweep_sees_the_successor_probed(sky):
 @pytest.mark.parametrize("cause", [StopCause.REQUESTED, None])
 @pytest.mark.parametrize("watched_before", [True, False])
 @virtual
-async def test_what_a_person_may_have_terminated_waits_for_up(sky, cause, watched_before):
-    sky.rent(3)
+async def test_what_a_person_may_have_terminated_waits_for_up(world, cause, watched_before):
+    world.rent(3)
     if watched_before:
-        await sky.sweep(spot())
-    sky.terminate("vm0", cause)
-    async with sky.watched(spot()) as engine:
+        await world.sweep(ec2_fleet())
+    world.terminate("vm0", cause)
+    async with world.running_engine(ec2_fleet()) as engine:
         await sleep(3 * HOUR)
         assert (await engine.outcome()).exit_code == (0 if cause else 1)
-        sky.terminate("vm1")
+        world.terminate("vm1")
         await sleep(HOUR)
-        assert sky.live == ["vm2", "vm3"]
-        await sky.order("up")
+        assert world.live == ["vm2", "vm3"]
+        await world.order("up")
         await sleep(HOUR)
-    assert len(sky.live) == 3
+    assert len(world.live) == 3
 
 
 @pytest.mark.parametrize(
@@ -73,160 +73,162 @@ async def test_what_a_person_may_have_terminated_waits_for_up(sky, cause, watche
     ],
 )
 @virtual
-async def test_nothing_is_launched_without_consent(sky, keys, said):
-    sky.rent(3)
-    sky.hook_statuses[Hook.RESTART_IF] = 1
-    async with sky.watched(spot(**keys)):
-        sky.terminate("vm1")
+async def test_nothing_is_launched_without_consent(world, keys, said):
+    world.rent(3)
+    world.hook_statuses[Hook.RESTART_IF] = 1
+    async with world.running_engine(ec2_fleet(**keys)):
+        world.terminate("vm1")
         await sleep(HOUR)
-    assert sky.launches == []
-    assert sky.story("vm1") == ["machine.evicted", "machine.gone", said]
+    assert world.launches == []
+    assert world.story("vm1") == ["machine.evicted", "machine.gone", said]
 
 
 @pytest.mark.parametrize("word", ["hold", "down"])
 @virtual
-async def test_a_persons_word_on_the_fleet_stops_launches(sky, word):
-    sky.rent(3)
-    async with sky.watched(spot()):
-        await (sky.hold() if word == "hold" else sky.order("down"))
+async def test_a_persons_word_on_the_fleet_stops_launches(world, word):
+    world.rent(3)
+    async with world.running_engine(ec2_fleet()):
+        await (world.hold() if word == "hold" else world.order("down"))
         await sleep(MINUTE)
-        sky.terminate("vm1")
+        world.terminate("vm1")
         await sleep(HOUR)
-        assert sky.launches == []
-        await (sky.release() if word == "hold" else sky.order("up"))
+        assert world.launches == []
+        await (world.release() if word == "hold" else world.order("up"))
         await sleep(MINUTE)
-    assert len(sky.live) == 3
+    assert len(world.live) == 3
 
 
 @virtual
-async def test_a_fleet_below_its_size_is_filled_and_one_above_it_is_not(sky):
-    await sky.sweep(spot(size=2))
-    assert len(sky.live) == 2
-    sky.terminate("vm0")
-    await sky.sweep(spot(size=1))
-    assert (len(sky.live), len(sky.launches)) == (1, 2)
+async def test_a_fleet_below_its_size_is_filled_and_one_above_it_is_not(world):
+    await world.sweep(ec2_fleet(size=2))
+    assert len(world.live) == 2
+    world.terminate("vm0")
+    await world.sweep(ec2_fleet(size=1))
+    assert (len(world.live), len(world.launches)) == (1, 2)
 
 
 @virtual
-async def test_other_subnets_and_types_are_tried_when_capacity_is_out(sky):
-    sky.rent(3)
+async def test_other_subnets_and_types_are_tried_when_capacity_is_out(world):
+    world.rent(3)
     choices = [(size, net) for size in ("g5.a", "g6.a") for net in ("subnet-1", "subnet-2")]
-    sky.sold_out = set(choices)
-    fleet = spot(subnets=["subnet-1", "subnet-2"], instance_types=["g5.a", "g6.a"])
-    async with sky.watched(fleet) as engine:
-        sky.terminate("vm1")
+    world.sold_out = set(choices)
+    fleet = ec2_fleet(subnets=["subnet-1", "subnet-2"], instance_types=["g5.a", "g6.a"])
+    async with world.running_engine(fleet) as engine:
+        world.terminate("vm1")
         await sleep(35)
-        assert [(each.size, each.subnet) for each in sky.launches] == choices
+        assert [(each.size, each.subnet) for each in world.launches] == choices
         await sleep(HOUR)
-        assert len(sky.launches) < 100
+        assert len(world.launches) < 100
         assert "no capacity" in str(engine.problems())
-        sky.sold_out.remove(choices[3])
+        world.sold_out.remove(choices[3])
         await sleep(6 * MINUTE)
-    assert (len(sky.live), len(sky.named("action.failed"))) == (3, 1)
+    assert (len(world.live), len(world.named("action.failed"))) == (3, 1)
 
 
 @virtual
-async def test_a_launch_that_dies_at_once_is_retried_slowly(sky):
-    sky.rent(3)
-    async with sky.watched(spot()):
-        sky.terminate("vm1")
+async def test_a_launch_that_dies_at_once_is_retried_slowly(world):
+    world.rent(3)
+    async with world.running_engine(ec2_fleet()):
+        world.terminate("vm1")
         for _ in range(HOUR):
             await sleep(1)
-            for name in sky.live[2:]:
-                sky.terminate(name, StopCause.PLATFORM)
-        assert 5 < len(sky.launches) < 25
+            for name in world.live[2:]:
+                world.terminate(name, StopCause.PLATFORM)
+        assert 5 < len(world.launches) < 25
         await sleep(10 * MINUTE)
-    assert len(sky.live) == 3
+    assert len(world.live) == 3
 
 
 @pytest.mark.slow
 @virtual
-async def test_a_launch_that_never_shows_is_not_made_twice(sky):
-    sky.rent(3)
-    sky.shows_after = 100 * HOUR
-    async with sky.watched(spot()) as engine:
-        sky.terminate("vm1")
+async def test_a_launch_that_never_shows_is_not_made_twice(world):
+    world.rent(3)
+    world.shows_after = 100 * HOUR
+    async with world.running_engine(ec2_fleet()) as engine:
+        world.terminate("vm1")
         await sleep(5 * HOUR)
         assert "none is listed" in str(engine.problems())
-    assert len(sky.launches) == 1
+    assert len(world.launches) == 1
 
 
 @pytest.mark.parametrize("owner", ["", GROUP])
 @virtual
-async def test_faulty_machines_are_replaced_within_the_limit(sky, owner):
-    sky.rent(2, gpu=BAD, owner=owner)
-    sky.rent(6, owner=owner)
-    async with sky.watched(spot(size=8, launch_template=None if owner else "t-1")):
+async def test_faulty_machines_are_replaced_within_the_limit(world, owner):
+    world.rent(2, gpu=BAD, owner=owner)
+    world.rent(6, owner=owner)
+    async with world.running_engine(ec2_fleet(size=8, launch_template=None if owner else "t-1")):
         for _ in range(30 * MINUTE):
             await sleep(1)
-            assert len(sky.live) >= 7
-    assert sorted(sky.calls) == [("replace", "vm0"), ("replace", "vm1")]  # they tie for first
-    assert (len(sky.live), len(sky.launches)) == (8, 0 if owner else 2)
+            assert len(world.live) >= 7
+    assert sorted(world.calls) == [("replace", "vm0"), ("replace", "vm1")]  # they tie for first
+    assert (len(world.live), len(world.launches)) == (8, 0 if owner else 2)
 
 
 @pytest.mark.parametrize("keys", [{"allow_replace": False}, {"launch_template": None}])
 @virtual
-async def test_nothing_is_terminated_without_consent_and_a_successor(sky, keys):
-    sky.rent(3, gpu=BAD)
-    outcome = await sky.sweep(spot(**keys))
-    assert (sky.calls, outcome.exit_code) == ([], 1)
+async def test_nothing_is_terminated_without_consent_and_a_successor(world, keys):
+    world.rent(3, gpu=BAD)
+    outcome = await world.sweep(ec2_fleet(**keys))
+    assert (world.calls, outcome.exit_code) == ([], 1)
     assert "launch_template" in outcome.machines[0].note or "allow_replace" in keys
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("machines", [1, 10])
 @virtual
-async def test_a_bad_image_is_not_replaced_without_end(sky, machines):
-    sky.image = BAD
-    sky.rent(machines)
-    async with sky.watched(spot(size=machines)):
+async def test_a_bad_image_is_not_replaced_without_end(world, machines):
+    world.image = BAD
+    world.rent(machines)
+    async with world.running_engine(ec2_fleet(size=machines)):
         await sleep(HOUR - MINUTE)
-    assert len(sky.calls) == 3
-    assert sky.named("machine.parked" if machines == 1 else "fleet.trial_failed")
-    assert len(sky.live) == machines
+    assert len(world.calls) == 3
+    assert world.named("machine.parked" if machines == 1 else "fleet.trial_failed")
+    assert len(world.live) == machines
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 @virtual
-async def test_the_size_is_kept_and_never_passed_through_crashes(sky, seed, caplog):
+async def test_the_size_is_kept_and_never_passed_through_crashes(world, seed, caplog):
     random, wanted = Random(seed), 6
-    sky.rent(wanted)
+    world.rent(wanted)
 
     async def process():
-        async with sky.watched(spot(size=6, subnets=["subnet-1", "subnet-2"], interval="1m")):
+        async with world.running_engine(
+            ec2_fleet(size=6, subnets=["subnet-1", "subnet-2"], interval="1m")
+        ):
             await sleep(1000 * HOUR)
 
-    await sky.sweep(spot(size=6))
+    await world.sweep(ec2_fleet(size=6))
     running = asyncio.create_task(process())
     for _ in range(30):
         await sleep(random.choice([0.5, 2, 70, 600]) * random.random())
-        assert len(sky.live) <= 6
-        name, mishap = random.choice(sky.live or [None]), random.randrange(8)
+        assert len(world.live) <= 6
+        name, mishap = random.choice(world.live or [None]), random.randrange(8)
         if mishap < 2 and name:
-            sky.terminate(name)
-        elif mishap == 2 and name and sky.vms[name].gpu is GOOD and name in ("vm0", "vm1"):
-            sky.terminate(name, StopCause.REQUESTED)
+            world.terminate(name)
+        elif mishap == 2 and name and world.vms[name].gpu is GOOD and name in ("vm0", "vm1"):
+            world.terminate(name, StopCause.REQUESTED)
             wanted -= 1
         elif mishap == 3 and name not in (None, "vm0", "vm1"):
-            sky.vms[name].gpu = BAD
+            world.vms[name].gpu = BAD
         elif mishap == 4:
-            sky.capacity, sky.loses_launch_answers = (random.random() < 0.6 for _ in range(2))
-            sky.shows_after = random.choice([0, 100])
+            world.capacity, world.loses_launch_answers = (random.random() < 0.6 for _ in range(2))
+            world.shows_after = random.choice([0, 100])
         else:
             running.cancel()
             with suppress(asyncio.CancelledError):
                 await running
             running = asyncio.create_task(process())
-    sky.capacity = True
+    world.capacity = True
     await sleep(3 * HOUR)
     running.cancel()
     await asyncio.wait([running])
-    assert [sky.vms[name].gpu for name in sky.live] == [GOOD] * wanted
+    assert [world.vms[name].gpu for name in world.live] == [GOOD] * wanted
     assert not caplog.records
 
 
-class Workshop(Sky):
+class WorldWithReplaceHook(FakeWorld):
     """Azure, where the user's command makes a machine anew under its old name."""
 
     async def run_hook(self, hook, fleet, machine, facts):
@@ -252,175 +254,175 @@ _NO = HookResult(1, "exited 1", "no capacity")
 @pytest.mark.parametrize(
     ("what", "actor", "restart", "runs"),
     [
-        (Happening.EVICTED, Actor.PLATFORM, "spot", True),
-        (Happening.DELETED, Actor.PERSON, "spot", False),
+        (CloudEventKind.EVICTED, Actor.PLATFORM, "spot", True),
+        (CloudEventKind.DELETED, Actor.PERSON, "spot", False),
         (None, None, "spot", True),
         (None, None, "evicted", False),
     ],
 )
-@virtual_in(Workshop)
-async def test_the_replace_command_waits_for_the_records(sky, what, actor, restart, runs):
-    sky.add(2, **DELETED_ON_EVICTION)
-    async with sky.watched(replace="make", restart=restart):
-        sky.delete("vm0", what, actor)
+@in_world(WorldWithReplaceHook)
+async def test_the_replace_command_waits_for_the_records(world, what, actor, restart, runs):
+    world.add(2, **DELETED_ON_EVICTION)
+    async with world.running_engine(replace="make", restart=restart):
+        world.delete("vm0", what, actor)
         await sleep(4 * MINUTE)
-        assert sky.calls == []
+        assert world.calls == []
         await sleep(2 * HOUR)
-    assert sky.calls == [("replace", "vm0")] * runs
-    assert not sky.named("machine.reprovisioned")
+    assert world.calls == [("replace", "vm0")] * runs
+    assert not world.named("machine.reprovisioned")
 
 
-@virtual_in(Workshop)
-async def test_a_replace_command_is_retried_if_it_fails_but_not_if_it_was_cut_short(sky):
-    sky.add(2, **DELETED_ON_EVICTION)
-    sky.record_lag, sky.hook_statuses[Hook.REPLACE] = 0, 1
-    async with sky.watched(replace="make"):
-        sky.delete("vm0", Happening.EVICTED, Actor.PLATFORM)
-        while len(sky.calls) < 3:
+@in_world(WorldWithReplaceHook)
+async def test_a_replace_command_is_retried_if_it_fails_but_not_if_it_was_cut_short(world):
+    world.add(2, **DELETED_ON_EVICTION)
+    world.record_lag, world.hook_statuses[Hook.REPLACE] = 0, 1
+    async with world.running_engine(replace="make"):
+        world.delete("vm0", CloudEventKind.EVICTED, Actor.PLATFORM)
+        while len(world.calls) < 3:
             await sleep(1)
-    async with sky.watched(replace="make") as engine:
+    async with world.running_engine(replace="make") as engine:
         await sleep(HOUR)
-        assert len(sky.calls) == 3
+        assert len(world.calls) == 3
         assert "none is listed" in str(engine.problems())
-        sky.hook_statuses.clear()
-        await sky.order("up")
+        world.hook_statuses.clear()
+        await world.order("up")
         await sleep(HOUR)
-        assert (len(sky.calls), engine.problems()) == (4, [])
+        assert (len(world.calls), engine.problems()) == (4, [])
 
 
 @pytest.mark.parametrize("pause", [0, HOUR])
-@virtual_in(Workshop)
-async def test_a_replacement_under_the_same_name_is_noticed(sky, pause):
-    old = sky.add().machine
-    await sky.sweep()
-    sky.delete("vm0")
+@in_world(WorldWithReplaceHook)
+async def test_a_replacement_under_the_same_name_is_noticed(world, pause):
+    old = world.add().machine
+    await world.sweep()
+    world.delete("vm0")
     if pause:
-        await sky.sweep()
+        await world.sweep()
         await sleep(pause)
-    sky.vms["vm0"] = Vm(replace(old, id="another"))
-    await sky.sweep()
-    await sky.sweep()
-    (event,) = sky.named("machine.reprovisioned")
+    world.vms["vm0"] = FakeVm(replace(old, id="another"))
+    await world.sweep()
+    await world.sweep()
+    (event,) = world.named("machine.reprovisioned")
     assert (event["machine_id"], event["evidence"]["was"]) == ("another", old.id)
 
 
 @pytest.mark.parametrize("seen_off", [False, True])
-@virtual_in(Workshop)
-async def test_an_evicted_machine_that_a_person_then_deletes_is_not_made_again(sky, seen_off):
-    sky.add(2)
+@in_world(WorldWithReplaceHook)
+async def test_an_evicted_machine_that_a_person_then_deletes_is_not_made_again(world, seen_off):
+    world.add(2)
     keys = {"replace": "make", "restart": "never"}
-    await sky.sweep(**keys)
-    sky.evict("vm0")
+    await world.sweep(**keys)
+    world.evict("vm0")
     await sleep(10 * MINUTE)
     if seen_off:
-        await sky.sweep(**keys)
-    sky.delete("vm0")
-    async with sky.watched(**keys):
+        await world.sweep(**keys)
+    world.delete("vm0")
+    async with world.running_engine(**keys):
         await sleep(HOUR)
-    assert sky.calls == []
-    assert [each["code"] for each in sky.named("machine.explained")] == ["requested"]
+    assert world.calls == []
+    assert [each["code"] for each in world.named("machine.explained")] == ["requested"]
 
 
-@virtual_in(Workshop)
-async def test_the_replace_command_is_not_run_for_a_name_that_is_taken_already(sky):
-    old = sky.add(**DELETED_ON_EVICTION).machine
-    await sky.sweep(replace="make")
-    sky.delete("vm0", Happening.EVICTED, Actor.PLATFORM)
-    sky.vms["vm0"] = Vm(replace(old, id="another"))
-    async with sky.watched(replace="make"):
+@in_world(WorldWithReplaceHook)
+async def test_the_replace_command_is_not_run_for_a_name_that_is_taken_already(world):
+    old = world.add(**DELETED_ON_EVICTION).machine
+    await world.sweep(replace="make")
+    world.delete("vm0", CloudEventKind.EVICTED, Actor.PLATFORM)
+    world.vms["vm0"] = FakeVm(replace(old, id="another"))
+    async with world.running_engine(replace="make"):
         await sleep(HOUR)
-    assert sky.calls == []
+    assert world.calls == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("watched_before", [True, False])
 @pytest.mark.parametrize("owner_fills", [True, False])
 @virtual
-async def test_a_place_that_a_service_fills_is_left_to_it(sky, watched_before, owner_fills):
-    sky.rent(3, owner=GROUP)
+async def test_a_place_that_a_service_fills_is_left_to_it(world, watched_before, owner_fills):
+    world.rent(3, owner=GROUP)
     if watched_before:
-        await sky.sweep(spot())
-    sky.terminate("vm0")
-    async with sky.watched(spot()) as engine:
+        await world.sweep(ec2_fleet())
+    world.terminate("vm0")
+    async with world.running_engine(ec2_fleet()) as engine:
         await sleep(10 * MINUTE)
-        sky.rent(owner_fills, owner=GROUP)
+        world.rent(owner_fills, owner=GROUP)
         await sleep(2 * HOUR)
-        assert (sky.launches, bool(engine.problems())) == ([], not owner_fills)
-        await sky.order("up")
+        assert (world.launches, bool(engine.problems())) == ([], not owner_fills)
+        await world.order("up")
         await sleep(10 * MINUTE)
-    assert len(sky.live) == 3
+    assert len(world.live) == 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("why", ["above its size", "ordered the fleet down"])
 @virtual
-async def test_a_machine_that_would_get_no_successor_is_not_terminated(sky, why):
-    sky.rent(10)
-    async with sky.watched(spot(size=3 if "size" in why else 10)) as engine:
+async def test_a_machine_that_would_get_no_successor_is_not_terminated(world, why):
+    world.rent(10)
+    async with world.running_engine(ec2_fleet(size=3 if "size" in why else 10)) as engine:
         if "down" in why:
-            await sky.order("down")
+            await world.order("down")
         await sleep(MINUTE)
-        for vm in sky.vms.values():
+        for vm in world.vms.values():
             vm.gpu = BAD
         await sleep(HOUR)
-        assert sky.calls == []
+        assert world.calls == []
         assert why in engine.standings()[0].note
 
 
 @virtual
-async def test_an_ordered_replacement_gets_its_successor_in_observe_mode(sky):
-    sky.rent(3)
-    async with sky.watched(spot(mode="observe")):
-        await sky.order("move", "vm0")
+async def test_an_ordered_replacement_gets_its_successor_in_observe_mode(world):
+    world.rent(3)
+    async with world.running_engine(ec2_fleet(mode="observe")):
+        await world.order("move", "vm0")
         await sleep(10 * MINUTE)
-        sky.terminate("vm1")
+        world.terminate("vm1")
         await sleep(10 * MINUTE)
-    assert sky.live == ["vm2", "vm3"]
+    assert world.live == ["vm2", "vm3"]
 
 
 @virtual
-async def test_a_termination_hours_after_ours_came_to_nothing_is_a_persons(sky):
-    sky.rent(2)
-    vm = sky.rent(gpu=BAD)
-    terminate, sky.terminate = sky.terminate, lambda *_: None
-    async with sky.watched(spot()):
+async def test_a_termination_hours_after_ours_came_to_nothing_is_a_persons(world):
+    world.rent(2)
+    vm = world.rent(gpu=BAD)
+    terminate, world.terminate = world.terminate, lambda *_: None
+    async with world.running_engine(ec2_fleet()):
         await sleep(MINUTE)
         vm.gpu = GOOD
         await sleep(3 * HOUR)
         terminate("vm2", StopCause.REQUESTED)
         await sleep(HOUR)
-    assert (sky.calls, sky.launches) == ([("replace", "vm2")], [])
+    assert (world.calls, world.launches) == ([("replace", "vm2")], [])
 
 
 @virtual
-async def test_a_sweep_that_cannot_list_does_not_wait_to_fill_a_vacancy(sky):
-    sky.capacity = False
-    await sky.sweep(spot())
+async def test_a_sweep_that_cannot_list_does_not_wait_to_fill_a_vacancy(world):
+    world.capacity = False
+    await world.sweep(ec2_fleet())
     await sleep(10 * MINUTE)
 
     async def denied(fleets):
-        return {"tiles": Failure(Trouble.CREDENTIALS, "AuthFailure", "expired")}
+        return {"tiles": CloudFailure(ErrorKind.CREDENTIALS, "AuthFailure", "expired")}
 
-    sky.list, began = denied, now()
-    assert (await sky.sweep(spot())).exit_code == 3
+    world.list, began = denied, now()
+    assert (await world.sweep(ec2_fleet())).exit_code == 3
     assert now() < began + MINUTE
 
 
-@pytest.mark.parametrize("kind", [Trouble.UNSUPPORTED, Trouble.QUOTA])
+@pytest.mark.parametrize("kind", [ErrorKind.UNSUPPORTED, ErrorKind.QUOTA])
 @virtual
-async def test_a_choice_that_can_never_work_does_not_hide_the_others(sky, kind):
-    sky.rent(2)
-    launch = sky.launch
+async def test_a_choice_that_can_never_work_does_not_hide_the_others(world, kind):
+    world.rent(2)
+    launch = world.launch
 
     async def not_in_the_first(request):
         if request.size == "g5.a":
-            raise CloudError(Failure(kind, "No", "not this type"))
+            raise CloudError(CloudFailure(kind, "No", "not this type"))
         return await launch(request)
 
-    sky.launch, sky.capacity = not_in_the_first, False
-    async with sky.watched(spot(instance_types=["g5.a", "g6.a"])):
+    world.launch, world.capacity = not_in_the_first, False
+    async with world.running_engine(ec2_fleet(instance_types=["g5.a", "g6.a"])):
         await sleep(HOUR)
-        sky.capacity = True
+        world.capacity = True
         await sleep(15 * MINUTE)
-    assert len(sky.live) == 3
-    assert len(sky.named("action.failed")) == 2
+    assert len(world.live) == 3
+    assert len(world.named("action.failed")) == 2

@@ -1,7 +1,7 @@
 import asyncio
 
-from fleetwatch.guest.tripwire import Damper
-from tests.support.virtual import VirtualLoop
+from fleetwatch.guest.tripwire import Debouncer
+from tests.support.fake_world import VirtualLoop
 
 INTERVAL = 30
 
@@ -19,7 +19,7 @@ def test_probes_that_trip_it_themselves_back_off_to_the_interval():
             probes.append(loop.time())
             loop.call_later(4, damper.trip)
 
-        damper = Damper(probe, INTERVAL, echo=30)
+        damper = Debouncer(probe, INTERVAL, echo=30)
         damper.trip()
         await asyncio.sleep(600)
         return probes
@@ -30,7 +30,7 @@ def test_probes_that_trip_it_themselves_back_off_to_the_interval():
 def test_a_trip_after_a_quiet_spell_is_passed_on_at_once():
     async def story():
         loop, probes = asyncio.get_running_loop(), []
-        damper = Damper(lambda: probes.append(loop.time()), 3600, echo=30)
+        damper = Debouncer(lambda: probes.append(loop.time()), 3600, echo=30)
         for pause in [1] * 20 + [120]:
             await asyncio.sleep(pause)
             damper.trip()

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from fleetwatch.guest.lines import job, kernel
+from fleetwatch.guest.logs import job, kernel
 from fleetwatch.model.rules import rule_for
 
 XID = "NVRM: Xid (PCI:0000:19:00): {}, pid=1, name=python3, {}".format

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.guest import saved
-from fleetwatch.model.gpu import EccCounts, Gpu
+from fleetwatch.model.probe_result import EccCounts, Gpu
 from tests.support.samples import sample
 
 WORKING = Gpu(
@@ -56,7 +56,7 @@ OLD = Gpu(
 
 
 def read(text):
-    return saved.read(io.BytesIO(text.encode()))
+    return saved.read_saved_file(io.BytesIO(text.encode()))
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.guest.lines.stream import BLOCK, NotText
-from fleetwatch.model.health import worst
+from fleetwatch.guest.saved import BLOCK, NotText
+from fleetwatch.model.health import worst_verdict
 from tests.support.smi import card, inspected, text, text_card, xml
 
 COLUMNS = ("ecc.errors.uncorrected.volatile.total", "ecc.errors.uncorrected.aggregate.total")
@@ -50,7 +50,7 @@ WAYS_TO_SAVE = {
 
 
 def verdict(content, columns=()):
-    return worst(inspected(content, columns))
+    return worst_verdict(inspected(content, columns))
 
 
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)

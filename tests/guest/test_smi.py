@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetwatch.guest.nvidia import smi_xml
-from fleetwatch.model.health import worst
+from fleetwatch.model.health import worst_verdict
+from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.model.repair import Card
-from fleetwatch.model.report import Report
 from fleetwatch.policy.diagnose import diagnose
 from fleetwatch.policy.situation import Situation
+from tests.support.fake_world import fleet
 from tests.support.smi import RECORD, card, codes, findings, xml
-from tests.support.virtual import fleet
 
 
 def test_every_recorded_layout_gets_its_verdict(captures):
@@ -20,7 +20,7 @@ def test_every_recorded_layout_gets_its_verdict(captures):
         rows = [row for row in csv.DictReader(index, delimiter="\t") if "smi-xml/" in row["file"]]
     assert len(rows) == len(list((captures / "gpu/smi-xml").iterdir()))
     for row in rows:
-        verdict = worst(findings((captures / "gpu" / row["file"]).read_text()))
+        verdict = worst_verdict(findings((captures / "gpu" / row["file"]).read_text()))
         assert verdict in row["verdict"].split("|"), row["file"]
 
 
@@ -147,13 +147,13 @@ def test_fewer_gpus_than_the_config_expects():
 )
 def test_no_nvidia_smi_is_fine_only_where_there_is_no_gpu(pci_gpus, has_gpu, verdict):
     record = replace(RECORD, machine=replace(RECORD.machine, size="any", has_gpu=has_gpu))
-    report = Report(has_smi=False, pci_gpus=pci_gpus)
-    assert worst(diagnose(report, record, Situation(fleet(), 0))) == verdict
+    report = ProbeResult(has_smi=False, pci_gpus=pci_gpus)
+    assert worst_verdict(diagnose(report, record, Situation(fleet(), 0))) == verdict
 
 
 def test_a_report_cut_anywhere_is_unknown():
     whole = xml(card(), card())
-    assert {worst(findings(whole[:length])) for length in range(len(whole))} == {"unknown"}
+    assert {worst_verdict(findings(whole[:length])) for length in range(len(whole))} == {"unknown"}
 
 
 @given(st.text(), st.integers(0, 600))

@@ -1,6 +1,6 @@
 import pytest
 
-from fleetwatch.guest import sudo
+from fleetwatch.guest import hooks
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from fleetwatch.guest import sudo
     ],
 )
 def test_the_calls_in_a_hook(hook, calls, has_others):
-    found, others = sudo.calls_in(hook)
+    found, others = hooks.sudo_calls_in(hook)
     assert [f"{it.user}: {it}" if it.user else str(it) for it in found] == calls
     assert others == has_others
 
@@ -41,4 +41,4 @@ def test_a_command_that_is_allowed_may_still_need_a_password(answer, rules, verd
     listing = "User u may run the following commands on h:\n" + "".join(
         f"    {it}\n" for it in rules
     )
-    assert sudo.judge(answer, listing, "root")[0] is verdict
+    assert hooks.judge_sudo_rules(answer, listing, "root")[0] is verdict

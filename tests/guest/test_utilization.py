@@ -7,7 +7,7 @@ from fleetwatch.guest import saved
 
 
 def uses(text):
-    return [gpu.utilization for gpu in saved.read(io.BytesIO(text.encode())).gpus]
+    return [gpu.utilization for gpu in saved.read_saved_file(io.BytesIO(text.encode())).gpus]
 
 
 @pytest.mark.parametrize("name", ["smi-xml/t4-595-one-corrected.xml", "smi-text/h100-590.txt"])

@@ -1,6 +1,6 @@
 import pytest
 
-from fleetwatch.lab.clients import toml_table
+from fleetwatch.lab.base import toml_table
 
 
 @pytest.fixture

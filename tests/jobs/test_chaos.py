@@ -5,21 +5,21 @@ from random import Random
 
 import pytest
 
-from tests.jobs.hive import in_a_hive, job, with_jobs
-from tests.support.virtual import BAD, GOOD, HOUR
+from tests.jobs.job_world import in_job_world, job, with_jobs
+from tests.support.fake_world import BAD, GOOD, HOUR
 
 KINDS = [{"on": "each"}, {"on": "head"}, {"restart": "member"}]
 
 
-async def mishaps(hive, random):
+async def mishaps(world, random):
     while True:
         await asyncio.sleep(random.expovariate(1 / 25))
-        name = random.choice(list(hive.vms))
-        vm, kind = hive.vms[name], random.randrange(9)
+        name = random.choice(list(world.vms))
+        vm, kind = world.vms[name], random.randrange(9)
         if vm.power != "running":
             continue
         if kind < 3:
-            (hive.evict, hive.reboot, lambda name: hive.exit(1, name))[kind](name)
+            (world.evict, world.reboot, lambda name: world.exit(1, name))[kind](name)
         elif kind == 3:
             vm.silent = True
             asyncio.get_running_loop().call_later(
@@ -28,25 +28,25 @@ async def mishaps(hive, random):
         elif kind == 4:
             vm.gpu = BAD if random.random() < 0.3 else vm.gpu
         elif kind == 5:
-            await hive.hold(random.choice([name, None]), lasting=random.uniform(1, 40))
+            await world.hold(random.choice([name, None]), lasting=random.uniform(1, 40))
         else:
-            await hive.say(random.choice(["start", "start", "stop"]))
+            await world.say(random.choice(["start", "start", "stop"]))
 
 
-async def recovering(hive, fleet, random, folder):
+async def recovering(world, fleet, random, folder):
     """Each process is followed by one that may have an older state, or none."""
     while True:
-        async with hive.watched(fleet, settle=False):
+        async with world.running_engine(fleet, settle=False):
             await asyncio.sleep(random.expovariate(1 / 60))
         if random.random() < 0.3:
-            await hive.back_up(folder)
+            await world.back_up(folder)
         else:
-            hive.recover(random.choice([folder, None]))
+            world.recover(random.choice([folder, None]))
 
 
-async def crashing(hive, fleet, random):
+async def crashing(world, fleet, random):
     """Each process dies at a random moment, or just after a write that it never hears of."""
-    commit, died = hive.store.commit, asyncio.Event()
+    commit, died = world.store.commit, asyncio.Event()
 
     async def last_commit(*arguments):
         entries = await commit(*arguments)
@@ -55,43 +55,45 @@ async def crashing(hive, fleet, random):
             await asyncio.Event().wait()
         return entries
 
-    hive.store.commit = last_commit
+    world.store.commit = last_commit
     try:
         while True:
             died.clear()
-            async with hive.watched(fleet, settle=False):
+            async with world.running_engine(fleet, settle=False):
                 timer = asyncio.get_running_loop().call_later(random.expovariate(1 / 20), died.set)
                 await died.wait()
                 timer.cancel()
     finally:
-        hive.store.commit = commit
+        world.store.commit = commit
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("loses_state", [False, True])
-@in_a_hive
-async def test_crashes_and_losses_never_make_it_run_twice(hive, seed, loses_state, tmp_path):
+@in_job_world
+async def test_crashes_and_losses_never_make_it_run_twice(world, seed, loses_state, tmp_path):
     random = Random(seed)
-    hive.add(5)
-    hive.stopping_takes = 3
+    world.add(5)
+    world.stopping_takes = 3
     spec = job(size=3, retries=100, **KINDS[seed % 3])
     fleet = with_jobs(spec)
     lives = (
-        recovering(hive, fleet, random, tmp_path) if loses_state else crashing(hive, fleet, random)
+        recovering(world, fleet, random, tmp_path)
+        if loses_state
+        else crashing(world, fleet, random)
     )
-    tasks = [asyncio.create_task(work) for work in (mishaps(hive, random), lives)]
+    tasks = [asyncio.create_task(work) for work in (mishaps(world, random), lives)]
     await asyncio.sleep(HOUR / 3)
     for task in tasks:
         task.cancel()
     ends = await asyncio.gather(*tasks, return_exceptions=True)
     assert all(isinstance(each, asyncio.CancelledError) for each in ends)
 
-    for vm in hive.vms.values():
+    for vm in world.vms.values():
         vm.gpu = GOOD
-    async with hive.watched(fleet):
-        await hive.order("up")
-        await hive.say("start")
+    async with world.running_engine(fleet):
+        await world.order("up")
+        await world.say("start")
         await asyncio.sleep(HOUR / 4)
-    assert len(hive.alive()) == (1 if spec.on == "head" else 3)
-    assert len(hive.runs) > 3 * len(hive.alive())
+    assert len(world.alive()) == (1 if spec.on == "head" else 3)
+    assert len(world.runs) > 3 * len(world.alive())

@@ -7,19 +7,18 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.clouds import load_config
-from fleetwatch.jobs.launcher import SshLauncher
-from fleetwatch.jobs.protocol import Place
-from fleetwatch.model.job import Generation, Member
+from fleetwatch.guest.jobs.launcher import SshLauncher
+from fleetwatch.guest.jobs.protocol import LaunchTarget
+from fleetwatch.model.jobs import Generation, LaunchState, Member, MemberCall
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.visit import Found, Visit
 from fleetwatch.ssh.client import SshClient
-from fleetwatch.store.sqlite import Database
+from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 
 
 @pytest.fixture
 async def launcher():
-    with closing(Store(Database.in_memory())) as store:
+    with closing(Store(Sqlite.in_memory())) as store:
         client = SshClient(store)
         yield SshLauncher(client)
         await client.close()
@@ -34,23 +33,23 @@ async def place(lab, tmp_path):
     member = Member(vm.id, "a", vm.private_address, 0, boot, 0, user=lab.ssh_user)
     generation = Generation("llm", 1, "exec /bin/sleep 300", "each", "all", 0, (member,), vm.id)
     machine = Machine(vm.id, "a", "azure", "", Power.RUNNING, private_address=vm.private_address)
-    return Place(fleet, machine, generation, member)
+    return LaunchTarget(fleet, machine, generation, member)
 
 
 async def test_a_watch_notices_a_guest_that_falls_quiet_with_no_reset(lab, launcher, place):
     root = lab.sysroot("a")
-    assert (await launcher.visit(Visit.LAUNCH, place, 0)).found is Found.RUNNING
+    assert (await launcher.call(MemberCall.LAUNCH, place, 0)).found is LaunchState.RUNNING
 
     (root / "bin/sleep").write_text("#!/bin/sh\nexec /bin/sleep 300\n")
     (root / "bin/sleep").chmod(0o755)
     async with asyncio.timeout(60):
-        assert (await launcher.visit(Visit.WATCH, place, 300)).found is Found.SILENT
+        assert (await launcher.call(MemberCall.WATCH, place, 300)).found is LaunchState.SILENT
 
 
 async def test_another_machine_at_its_address_tells_nothing_of_a_job(lab, launcher, place):
     other = await lab.add("b")
     machine = replace(place.machine, private_address=other.private_address)
-    word = await launcher.visit(Visit.WATCH, replace(place, machine=machine), 0)
-    assert word.found is Found.SILENT
+    word = await launcher.call(MemberCall.WATCH, replace(place, machine=machine), 0)
+    assert word.found is LaunchState.SILENT
     assert "another machine" in word.detail
     assert await launcher.search(place.fleet, machine, ["llm"]) is None

@@ -12,12 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.jobs import launcher, scripts, search
-from fleetwatch.jobs.protocol import Place
-from fleetwatch.model.hostfile import Format
-from fleetwatch.model.job import Generation, Member, Stage
+from fleetwatch.guest.jobs import launcher, scripts
+from fleetwatch.guest.jobs.protocol import LaunchTarget
+from fleetwatch.model.hostfile import HostfileFormat
+from fleetwatch.model.jobs import Generation, LaunchState, Member, MemberCall, MemberStage
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.visit import Found, Visit
 from tests.jobs.processes import is_alive
 from tests.support.waiting import until
 
@@ -39,9 +38,17 @@ class Guest:
             for n in range(2)
         )
         generation = Generation(
-            "llm", number, command, on, "all", 0, members, self.token, hostfile=Format.OPENMPI
+            "llm",
+            number,
+            command,
+            on,
+            "all",
+            0,
+            members,
+            self.token,
+            hostfile=HostfileFormat.OPENMPI,
         )
-        return Place(None, host(f"id{rank}"), generation, members[rank])
+        return LaunchTarget(None, host(f"id{rank}"), generation, members[rank])
 
     async def output(self, script):
         done = await asyncio.to_thread(
@@ -55,19 +62,19 @@ class Guest:
         return done.stdout.decode()
 
     async def run(self, script):
-        return launcher.read(await self.output(script), "nonce")
+        return launcher.parse_reply(await self.output(script), "nonce")
 
     async def search(self, machine_id, jobs=("llm",)):
-        script = search.script(host(machine_id), jobs, "nonce")
-        return search.read(await self.output(script), "nonce")
+        script = scripts.search_script(host(machine_id), jobs, "nonce")
+        return scripts.parse_search(await self.output(script), "nonce")
 
-    async def visit(self, visit, place, seconds=0):
-        return (await self.run(scripts.for_visit(visit, place, seconds, "nonce")))[0]
+    async def call(self, call, place, seconds=0):
+        return (await self.run(scripts.call_script(call, place, seconds, "nonce")))[0]
 
     async def log(self, place):
-        return (await self.run(scripts.for_log(place, 100, 1 << 20, "nonce")))[1].split("nonce\n")[
-            1
-        ]
+        return (await self.run(scripts.log_script(place, 100, 1 << 20, "nonce")))[1].split(
+            "nonce\n"
+        )[1]
 
     async def pids(self, count):
         path = self.home / "pids"
@@ -97,29 +104,29 @@ async def test_racing_launches_run_it_once_with_its_placeholders(guest):
     command = """echo once >>runs; x=a; echo {head} {rank}/{size} {generation} ${x} $FLEETWATCH_RANK
     echo b | awk '{print $1}'; cat {hostfile} >&2; trap '' TERM; kill 0; exit 7"""
     place = guest.place(command, rank=1)
-    await asyncio.gather(*(guest.visit(Visit.LAUNCH, place) for _ in range(4)))
-    word = await guest.visit(Visit.WATCH, place, 30)
-    assert (word.found, word.status, word.signalled) == (Found.OVER, 7, False)
-    assert (await guest.visit(Visit.LAUNCH, place)).status == 7
+    await asyncio.gather(*(guest.call(MemberCall.LAUNCH, place) for _ in range(4)))
+    word = await guest.call(MemberCall.WATCH, place, 30)
+    assert (word.found, word.status, word.signalled) == (LaunchState.OVER, 7, False)
+    assert (await guest.call(MemberCall.LAUNCH, place)).status == 7
     assert (guest.home / "runs").read_text() == "once\n"
     assert (
         await guest.log(place) == "127.0.0.1 1/2 1 a 1\nb\n127.0.0.1 slots=8\n127.0.0.2 slots=8\n"
     )
 
-    after_reboot = await guest.visit(
-        Visit.STOP, replace(place, member=replace(place.member, boot_id="x"))
+    after_reboot = await guest.call(
+        MemberCall.STOP, replace(place, member=replace(place.member, boot_id="x"))
     )
-    assert (after_reboot.found, after_reboot.status) == (Found.REBOOTED, 7)
+    assert (after_reboot.found, after_reboot.status) == (LaunchState.REBOOTED, 7)
 
 
 async def test_a_launch_that_is_late_or_for_another_boot_does_nothing(guest):
     place = guest.place("touch ran")
-    assert (await guest.visit(Visit.WATCH, place)).found is Found.UNLAUNCHED
+    assert (await guest.call(MemberCall.WATCH, place)).found is LaunchState.UNLAUNCHED
     assert (
-        await guest.visit(Visit.LAUNCH, guest.place("touch ran", boot="x"))
-    ).found is Found.REBOOTED
-    assert (await guest.visit(Visit.STOP, place)).found is Found.OVER
-    assert (await guest.visit(Visit.LAUNCH, place)).found is Found.OVER
+        await guest.call(MemberCall.LAUNCH, guest.place("touch ran", boot="x"))
+    ).found is LaunchState.REBOOTED
+    assert (await guest.call(MemberCall.STOP, place)).found is LaunchState.OVER
+    assert (await guest.call(MemberCall.LAUNCH, place)).found is LaunchState.OVER
     assert not (guest.home / "ran").exists()
 
 
@@ -131,17 +138,17 @@ async def test_a_stop_ends_all_that_it_started_and_nothing_else(guest):
     )
     neighbour = guest.place("exec sleep 99", rank=1)
     for each in (place, neighbour):
-        assert (await guest.visit(Visit.LAUNCH, each)).found is Found.RUNNING
+        assert (await guest.call(MemberCall.LAUNCH, each)).found is LaunchState.RUNNING
     pids = await guest.pids(3)
 
-    twin = await guest.visit(Visit.LAUNCH, guest.place("touch ran", number=2))
+    twin = await guest.call(MemberCall.LAUNCH, guest.place("touch ran", number=2))
     assert "an earlier launch still runs there" in twin.detail
 
-    word = await guest.visit(Visit.STOP, place, 1)
-    assert (word.found, word.status, word.signalled) == (Found.OVER, 0, True)
+    word = await guest.call(MemberCall.STOP, place, 1)
+    assert (word.found, word.status, word.signalled) == (LaunchState.OVER, 0, True)
     assert not any(map(is_alive, pids))
     assert await guest.log(place) == "saved\n"
-    assert (await guest.visit(Visit.WATCH, neighbour)).found is Found.RUNNING
+    assert (await guest.call(MemberCall.WATCH, neighbour)).found is LaunchState.RUNNING
 
 
 async def test_what_a_head_started_is_cleared_from_the_others(guest):
@@ -151,21 +158,21 @@ async def test_what_a_head_started_is_cleared_from_the_others(guest):
         on="head",
     )
     other = replace(head, member=head.generation.members[1])
-    assert (await guest.visit(Visit.LAUNCH, other)).found is Found.RUNNING
+    assert (await guest.call(MemberCall.LAUNCH, other)).found is LaunchState.RUNNING
     assert not (guest.home / "pids").exists()
-    await guest.visit(Visit.LAUNCH, head)
+    await guest.call(MemberCall.LAUNCH, head)
     (rank,) = await guest.pids(1)
     assert len(list(guest.home.glob(".fleetwatch/jobs/llm/*/*/hosts"))) == 2
-    stopping = replace(other, member=replace(other.member, stage=Stage.STOPPING))
-    assert (await guest.visit(Visit.STOP, stopping, 1)).found is Found.OVER
+    stopping = replace(other, member=replace(other.member, stage=MemberStage.STOPPING))
+    assert (await guest.call(MemberCall.STOP, stopping, 1)).found is LaunchState.OVER
     assert not is_alive(rank)
 
 
 async def test_the_log_is_bounded_and_keeps_its_end(guest, monkeypatch):
     monkeypatch.setattr(scripts, "LOG_BYTES", 1 << 20)
     place = guest.place("dd if=/dev/zero bs=1M count=20 2>/dev/null; echo; echo the end")
-    await guest.visit(Visit.LAUNCH, place)
-    assert (await guest.visit(Visit.WATCH, place, 60)).status == 0
+    await guest.call(MemberCall.LAUNCH, place)
+    assert (await guest.call(MemberCall.WATCH, place, 60)).status == 0
     assert (await guest.log(place)).endswith("\nthe end\n")
     assert sum(each.stat().st_size for each in guest.home.rglob("log*")) <= 10 << 20
 
@@ -176,27 +183,27 @@ async def test_the_host_file_is_named_wherever_the_shell_stands(guest):
         """# don't be misled
         cat {hostfile} "$(echo '{hostfile}')" $(cat <<'END'\n{hostfile}\nEND\n) | wc -l"""
     )
-    await guest.visit(Visit.LAUNCH, place)
-    await guest.visit(Visit.WATCH, place, 30)
+    await guest.call(MemberCall.LAUNCH, place)
+    await guest.call(MemberCall.WATCH, place, 30)
     assert await guest.log(place) == "6\n"
 
 
 async def test_a_session_that_has_emptied_is_forgotten_before_its_id_is_reused(guest):
     place = guest.place("setsid sh -c 'echo $$ >pids; exec sleep 99' &")
-    await guest.visit(Visit.LAUNCH, place)
+    await guest.call(MemberCall.LAUNCH, place)
     (daemon,) = await guest.pids(1)
     await until(lambda: not list(guest.home.rglob("session")), within=20)
-    assert (await guest.visit(Visit.STOP, place, 1)).found is Found.OVER
+    assert (await guest.call(MemberCall.STOP, place, 1)).found is LaunchState.OVER
     assert not is_alive(daemon)
 
 
 async def test_a_search_tells_each_launch_and_whether_it_runs(guest):
     assert await guest.search("id1") == []
     ended, command = guest.place("exit 3", rank=1), "cat {hostfile} >'{rank}'\nexec sleep 99"
-    await guest.visit(Visit.LAUNCH, ended)
-    await guest.visit(Visit.WATCH, ended, 30)
-    await guest.visit(Visit.LAUNCH, guest.place(command, rank=1, number=2))
-    await guest.visit(Visit.STOP, guest.place("never", rank=1, number=3))
+    await guest.call(MemberCall.LAUNCH, ended)
+    await guest.call(MemberCall.WATCH, ended, 30)
+    await guest.call(MemberCall.LAUNCH, guest.place(command, rank=1, number=2))
+    await guest.call(MemberCall.STOP, guest.place("never", rank=1, number=3))
 
     first, second, barred = await guest.search("id1")
     assert (first.generation, first.is_live, first.status) == (1, False, 3)
@@ -211,15 +218,15 @@ async def test_a_search_tells_each_launch_and_whether_it_runs(guest):
 
 
 async def test_a_search_that_is_cut_off_or_cannot_list_processes_is_no_answer(guest):
-    await guest.visit(Visit.LAUNCH, guest.place("exec sleep 99"))
-    whole = await guest.output(search.script(host("id0"), ["llm"], "nonce"))
-    assert search.read(whole[:-10], "nonce") is None
-    blind = search.script(host("id0"), ["llm"], "nonce").replace("/environ", "/unreadable")
-    assert search.read(await guest.output(blind), "nonce") is None
+    await guest.call(MemberCall.LAUNCH, guest.place("exec sleep 99"))
+    whole = await guest.output(scripts.search_script(host("id0"), ["llm"], "nonce"))
+    assert scripts.parse_search(whole[:-10], "nonce") is None
+    blind = scripts.search_script(host("id0"), ["llm"], "nonce").replace("/environ", "/unreadable")
+    assert scripts.parse_search(await guest.output(blind), "nonce") is None
 
 
 async def test_a_search_survives_damaged_files(guest):
-    await guest.visit(Visit.LAUNCH, guest.place("exec sleep 99"))
+    await guest.call(MemberCall.LAUNCH, guest.place("exec sleep 99"))
     (terms,) = guest.home.rglob("terms")
     terms.write_text('{"size": "')
     (terms.parent.parent / "notes").mkdir()

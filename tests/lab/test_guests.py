@@ -4,9 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fleetwatch.lab import Lab, LabError
-from fleetwatch.lab.guests import disk
-from fleetwatch.lab.guests.sshd import asyncssh
+from fleetwatch.lab import Lab, LabError, guest_disk
+from fleetwatch.lab.guests import asyncssh
 from tests.support.waiting import until
 
 BOOT_ID = 'cat "$FLEETWATCH_SYSROOT/proc/sys/kernel/random/boot_id"'
@@ -122,7 +121,7 @@ async def test_the_controllers_nvidia_smi_is_hidden(tmp_path, monkeypatch):
     programs.mkdir()
     for name in ("nvidia-smi", "other"):
         (programs / name).symlink_to("/bin/true")
-    monkeypatch.setattr(disk, "_SYSTEM_PATH", (programs, "/bin"))
+    monkeypatch.setattr(guest_disk, "_SYSTEM_PATH", (programs, "/bin"))
     async with Lab(tmp_path) as lab:
         vm = await lab.add("a", gpus=0)
         assert (await run(lab, vm, "other && nvidia-smi")).exit_status == 127

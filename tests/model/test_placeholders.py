@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
+from fleetwatch.model.hostfile import Placeholders, named_in, private_address
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.placeholders import Placeholders, named_in, private_address
 
 VALUES = Placeholders("10.0.0.4", rank=3, size=16, generation=2, hostfile="/run/hosts")
 

@@ -10,13 +10,12 @@ import pytest
 from apprise.plugins import pagerduty, slack
 
 from fleetwatch.clouds import load_config
-from fleetwatch.config.notify import Notify
+from fleetwatch.config.notify import NotifySettings
 from fleetwatch.config.source import ConfigError
-from fleetwatch.model.mailbox import Bundle, Message
-from fleetwatch.notify import relay
+from fleetwatch.model.notifications import Digest, Message
+from fleetwatch.notify import channels
 from fleetwatch.notify.channels import Channel, send_test, service_of
-from fleetwatch.notify.message import text
-from fleetwatch.notify.sentences import sentence
+from fleetwatch.notify.messages import message_text, sentence
 from tests.notify.endpoints import SECRET, Smtp
 
 FLEET = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1"]\n'
@@ -24,7 +23,7 @@ GUEST = (
     "<!channel> @here <at>Ann</at> <b>x</b> &lt;@U1&gt; [see](https://example.com) www.example.com"
 )
 EVENT = {"event": "attention.parked", "ts": "2030-01-02T03:04:05.000Z", "text": GUEST}
-MESSAGE = Message("m-1", EVENT["ts"], "rack", Bundle({"attention.parked": 500}, (EVENT,) * 50))
+MESSAGE = Message("m-1", EVENT["ts"], "rack", Digest({"attention.parked": 500}, (EVENT,) * 50))
 
 
 @pytest.fixture
@@ -37,7 +36,7 @@ def read(tmp_path):
 
 
 async def send(url, seconds=60):
-    return await Channel("it", Notify(url=url)).send(MESSAGE, seconds)
+    return await Channel("it", NotifySettings(url=url)).send(MESSAGE, seconds)
 
 
 def is_text(sent):
@@ -95,8 +94,10 @@ async def test_a_pasted_slack_url_gets_slacks_body_with_no_mention(receiver, mon
 def test_a_pasted_teams_url_is_known_and_its_card_mentions_nobody(place):
     url = f"https://{place}/workflows/abc123/triggers/manual/paths/invoke?api-version=1&sig=abc"
     assert service_of(url) == "teams"
-    plugin = relay.service(url)
-    card = plugin.gen_payload(text(MESSAGE, plugin.body_maxlen))["attachments"][0]["content"]
+    plugin = channels.apprise_plugin(url)
+    card = plugin.gen_payload(message_text(MESSAGE, plugin.body_maxlen))["attachments"][0][
+        "content"
+    ]
     assert "entities" not in card["msteams"]
     assert is_text(card["body"][-1]["text"])
 

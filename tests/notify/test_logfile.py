@@ -4,17 +4,17 @@ from contextlib import closing
 
 import pytest
 
-from fleetwatch.model.event import Event
+from fleetwatch.model.events import Event
 from fleetwatch.model.moment import Moment
-from fleetwatch.notify.logfile import LogFile
-from fleetwatch.store.errors import StoreError
-from fleetwatch.store.sqlite import Database
+from fleetwatch.notify.event_log import EventLog
+from fleetwatch.store.database import StoreError
+from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 
 
 @pytest.fixture
 def store():
-    with closing(Store(Database.in_memory())) as store:
+    with closing(Store(Sqlite.in_memory())) as store:
         yield store
 
 
@@ -35,35 +35,35 @@ def seqs(path):
 
 async def test_it_resumes_wherever_a_crash_cut_the_file(store, path):
     await happen(store, 3)
-    await LogFile(path, store).catch_up()
+    await EventLog(path, store).catch_up()
     whole = path.read_bytes()
     for length in range(whole.index(b"\n") + 1, len(whole)):
         path.write_bytes(whole[:length])
-        await LogFile(path, store).catch_up()
+        await EventLog(path, store).catch_up()
         assert path.read_bytes() == whole
 
 
 async def test_a_rotated_log_goes_on_without_repeats(store, path):
     await happen(store, 2)
-    await LogFile(path, store).catch_up()
+    await EventLog(path, store).catch_up()
     path.rename(path.with_suffix(".1"))
     await happen(store, 1)
-    await LogFile(path, store).catch_up()
+    await EventLog(path, store).catch_up()
     assert seqs(path) == [3]
 
 
 async def test_a_log_older_than_the_store_keeps_its_numbering(store, path):
     path.parent.mkdir()
     path.write_text('{"seq": 41}\n')
-    await LogFile(path, store).catch_up()
+    await EventLog(path, store).catch_up()
     await happen(store, 1)
-    await LogFile(path, store).catch_up()
+    await EventLog(path, store).catch_up()
     assert seqs(path) == [41, 42]
 
 
 async def test_writers_that_share_a_file_keep_one_order(store, path):
     await happen(store, 2500)
-    await asyncio.gather(*(LogFile(path, store).catch_up() for _ in range(3)))
+    await asyncio.gather(*(EventLog(path, store).catch_up() for _ in range(3)))
     assert seqs(path) == list(range(1, 2501))
 
 
@@ -72,4 +72,4 @@ async def test_a_file_that_another_state_writes_to_is_refused(store, path):
     path.parent.mkdir()
     path.write_text('{"seq": 1, "event": "not ours"}\n')
     with pytest.raises(StoreError, match="another state's events"):
-        await LogFile(path, store).catch_up()
+        await EventLog(path, store).catch_up()

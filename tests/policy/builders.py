@@ -7,16 +7,15 @@ from collections import Counter
 from dataclasses import replace
 
 from fleetwatch.clouds.azure.fleet import AzureFleet
-from fleetwatch.model.gpu import EccCounts, Gpu
+from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict
 from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power, StopRecord
-from fleetwatch.model.operation import Failure
+from fleetwatch.model.machine_record import MachineRecord, Outage
 from fleetwatch.model.orders import Order
-from fleetwatch.model.record import Outage, Record
-from fleetwatch.model.repair import STEPS, Attempt, Ending, Need, Remedy, Repair
-from fleetwatch.model.report import Report
+from fleetwatch.model.probe_result import EccCounts, Gpu, ProbeResult
+from fleetwatch.model.repair import STEPS, Attempt, Need, Remedy, Repair, RepairEnding
 from fleetwatch.model.rules import rule_for
-from fleetwatch.policy import census
+from fleetwatch.policy import fleet_counts
 from fleetwatch.policy.situation import Restrictions, Situation
 
 MINUTE, HOUR = 60, 3600
@@ -53,7 +52,7 @@ def a_record(*findings, machine=None, **fields):
         "booted_at": NOW - 2 * HOUR,
         "up_since": NOW - 2 * HOUR,
     }
-    return Record("tiles", machine or a_machine(), **defaults | fields)
+    return MachineRecord("tiles", machine or a_machine(), **defaults | fields)
 
 
 def an_off_record(cause=None, *, machine=None, **fields):
@@ -78,12 +77,14 @@ def a_repair(need=None, step=None, **fields):
     return replace(repair, **{"codes": (need.code,)} | fields)
 
 
-def an_attempt(remedy=Remedy.MOVE, code="xid.79", ending=Ending.FAILED, *, ago=HOUR, **fields):
+def an_attempt(
+    remedy=Remedy.MOVE, code="xid.79", ending=RepairEnding.FAILED, *, ago=HOUR, **fields
+):
     return Attempt(remedy, code, NOW - ago, ending, **{"ended": NOW - ago + MINUTE} | fields)
 
 
 def a_failure(kind, code="Code", **fields):
-    return Failure(kind, code, f"{kind} failure", **fields)
+    return CloudFailure(kind, code, f"{kind} failure", **fields)
 
 
 def a_gpu(**fields):
@@ -96,13 +97,15 @@ def a_probe_result(*codes, **fields):
     """Of the present boot, with one good card, and a symptom for each of these codes."""
     symptoms = tuple(Symptom(code, code) for code in codes)
     defaults = {"boot_id": BOOT, "uptime": 2 * HOUR, "gpus": (a_gpu(),), "symptoms": symptoms}
-    return Report(**defaults | fields)
+    return ProbeResult(**defaults | fields)
 
 
 def counts_of(*records, healthy=0):
     """The fleet's counts, with so many healthy machines beside these."""
     everyone = (*records, *[a_record()] * healthy)
-    return Counter(category for record in everyone for category in census.labels(record))
+    return Counter(
+        category for record in everyone for category in fleet_counts.categories_of(record)
+    )
 
 
 def a_situation(record=None, *, fleet=None, holds=(), other_fleets=(), **fields):
@@ -111,7 +114,7 @@ def a_situation(record=None, *, fleet=None, holds=(), other_fleets=(), **fields)
     situation = Situation(
         fleet,
         NOW,
-        surveyed_at=NOW - HOUR,
+        first_round_at=NOW - HOUR,
         fresh=True,
         machine=record.machine if record else a_machine(),
         restrictions=Restrictions(fleet, other_fleets, holds),

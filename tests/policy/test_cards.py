@@ -3,30 +3,29 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.model.gpu import Gpu
 from fleetwatch.model.health import Finding, Symptom, Verdict
+from fleetwatch.model.probe_result import Gpu, ProbeResult
 from fleetwatch.model.repair import Card
-from fleetwatch.model.report import Report
-from fleetwatch.policy import cards
+from fleetwatch.policy import gpus
+from tests.support.fake_world import GOOD, fleet
 from tests.support.smi import RECORD
-from tests.support.virtual import GOOD, fleet
 
-NONE_FOUND = Report(symptoms=(Symptom("smi.no_devices", "none"),), pci_gpus=1)
+NONE_FOUND = ProbeResult(symptoms=(Symptom("smi.no_devices", "none"),), pci_gpus=1)
 
 
 @pytest.mark.parametrize(
     ("report", "had", "missing"),
     [
-        (Report(gpus=(GOOD,), pci_gpus=2), 0, True),
-        (Report(gpus=(GOOD,), pci_gpus=1), 2, True),
-        (Report(gpus=(GOOD,)), 1, False),
+        (ProbeResult(gpus=(GOOD,), pci_gpus=2), 0, True),
+        (ProbeResult(gpus=(GOOD,), pci_gpus=1), 2, True),
+        (ProbeResult(gpus=(GOOD,)), 1, False),
         (NONE_FOUND, 1, True),
         (NONE_FOUND, 0, False),
-        (Report(symptoms=(Symptom("smi.failed", "no driver"),), pci_gpus=1), 1, False),
+        (ProbeResult(symptoms=(Symptom("smi.failed", "no driver"),), pci_gpus=1), 1, False),
     ],
 )
 def test_when_a_gpu_counts_as_missing(report, had, missing):
-    found = cards.symptoms(report, replace(RECORD, most_gpus=had), fleet(), ())
+    found = gpus.find_symptoms(report, replace(RECORD, most_gpus=had), fleet(), ())
     assert [each.code for each in found] == ["gpu.missing"] * missing
 
 
@@ -37,11 +36,11 @@ def test_when_a_gpu_counts_as_missing(report, had, missing):
 def test_only_the_card_at_fault_is_remembered(evidence, suspects):
     both = (Card("a", "00000000:19:00.0", "a", 0, 0), Card("b", "00000000:1A:00.0", "b", 0, 0))
     fault = Finding("xid.79", Verdict.MOVE, "lost", evidence)
-    assert cards.suspects(replace(RECORD, cards=both, findings=(fault,))) == suspects
+    assert gpus.suspect_cards(replace(RECORD, cards=both, findings=(fault,))) == suspects
 
 
 def test_a_virtual_gpu_has_no_identity():
-    assert cards.read([Gpu(0, uuid="GPU-1", virtual=True)], ())[0].identity is None
+    assert gpus.read_cards([Gpu(0, uuid="GPU-1", virtual=True)], ())[0].identity is None
 
 
 def test_the_sizes_agree_with_ec2s_own_catalogue():
@@ -54,4 +53,4 @@ def test_the_sizes_agree_with_ec2s_own_catalogue():
 
 def test_no_devices_early_in_a_boot_is_not_yet_a_missing_gpu():
     booting = replace(RECORD, most_gpus=1, booting_since=1)
-    assert list(cards.symptoms(NONE_FOUND, booting, fleet(), ())) == []
+    assert list(gpus.find_symptoms(NONE_FOUND, booting, fleet(), ())) == []

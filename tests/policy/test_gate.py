@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.clouds.static.fleet import StaticFleet
+from fleetwatch.clouds.static import StaticFleet
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power
+from fleetwatch.model.machine_record import MachineRecord, Parking, PendingReady
 from fleetwatch.model.orders import Hold, Order, OrderKind
-from fleetwatch.model.record import Parking, Record, Unready
-from fleetwatch.model.repair import Attempt, Ending, Remedy
+from fleetwatch.model.repair import Attempt, Remedy, RepairEnding
 from fleetwatch.policy.decide import decide
-from fleetwatch.policy.gate import Scene, is_mid_repair, tally
 from fleetwatch.policy.situation import Situation
+from fleetwatch.policy.wait import WaitContext, assess_fleet, is_mid_repair
 
 OBSERVED = StaticFleet(name="f", cloud="static", hosts=("h",))
 REPAIRED = OBSERVED.model_copy(update={"mode": "repair"})
@@ -25,7 +25,9 @@ def machine(name, **fields):
     described = Machine(
         name, name, "azure", name, Power.RUNNING, private_address="10.0.0.1", can=POWER_ACTIONS
     )
-    return Record("f", described, **{"up_since": 1, "boot_id": "b", "findings": (), **fields})
+    return MachineRecord(
+        "f", described, **{"up_since": 1, "boot_id": "b", "findings": (), **fields}
+    )
 
 
 def silent(name="s", **fields):
@@ -33,12 +35,14 @@ def silent(name="s", **fields):
 
 
 def failed(*remedies, code="ordered"):
-    return tuple(Attempt(remedy, code, NOW - 900, Ending.FAILED) for remedy in remedies)
+    return tuple(Attempt(remedy, code, NOW - 900, RepairEnding.FAILED) for remedy in remedies)
 
 
 def judged(*records, peers=4, fleet=OBSERVED, **scene):
     records = [*records, *(machine(f"peer{number}") for number in range(peers))]
-    return tally(Scene(fleet, NOW, records, **{"waiting_since": 1, "may_repair": True, **scene}))
+    return assess_fleet(
+        WaitContext(fleet, NOW, records, **{"waiting_since": 1, "may_repair": True, **scene})
+    )
 
 
 @pytest.mark.parametrize(
@@ -49,8 +53,8 @@ def judged(*records, peers=4, fleet=OBSERVED, **scene):
         {"findings": found("xid.79", Verdict.MOVE)},
         {"findings": found("ssh.login_refused", Verdict.WARN)},
         {"findings": found("notice.eviction", Verdict.WARN)},
-        {"unready": Unready()},
-        {"unready": Unready(drained=True)},
+        {"unready": PendingReady()},
+        {"unready": PendingReady(drained=True)},
         {"order": Order(OrderKind.DOWN, "ann", 1)},
     ],
 )
@@ -58,7 +62,7 @@ def test_what_keeps_a_machine_out(fields):
     result = judged(
         machine("m", **fields), machine("w", findings=found("x", Verdict.WARN)), peers=0
     )
-    assert [each.machine.name for each in result.good] == ["w"]
+    assert [each.machine.name for each in result.fit] == ["w"]
     assert (result.is_enough, result.orders) == (False, {})
 
 
@@ -103,7 +107,7 @@ def test_a_straggler_is_rebooted_and_then_moved(record, scene, kind):
 def test_when_a_silent_machine_is_left_alone(record, scene, words):
     result = judged(record, **scene)
     assert result.orders == {}
-    assert words in result.missing[0][1]
+    assert words in result.unfit[0][1]
 
 
 def test_no_order_is_left_to_queue_and_none_is_given_if_most_are_silent():
@@ -127,10 +131,10 @@ def test_an_order_for_silence_is_void_once_the_machine_answers():
 
 
 def test_a_wait_stays_for_a_ready_hook_only_if_that_is_about_to_run():
-    fleet, drained = REPAIRED.model_copy(update={"ready": "true"}), Unready(drained=True)
+    fleet, drained = REPAIRED.model_copy(update={"ready": "true"}), PendingReady(drained=True)
 
     def stays(unready, **scene):
-        return is_mid_repair(Scene(fleet, NOW, [machine("m", unready=unready)], **scene))
+        return is_mid_repair(WaitContext(fleet, NOW, [machine("m", unready=unready)], **scene))
 
     assert stays(drained)
     assert not stays(drained, holds=[Hold("f", None, "ann")])

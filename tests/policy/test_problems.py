@@ -1,11 +1,11 @@
 import pytest
 
-from fleetwatch.model.alarm import Alarm, Cause
+from fleetwatch.model.alarms import Alarm, AlarmCause
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.fleet_record import FleetRecord, Storm, Work
-from fleetwatch.policy import matters, problems
+from fleetwatch.model.fleet_record import FleetRecord, QueueCounts, Storm
+from fleetwatch.policy import alerts, problems
 from fleetwatch.policy.situation import Situation
-from tests.support.virtual import fleet
+from tests.support.fake_world import fleet
 
 WITH_QUEUE = fleet(queue={"command": "true", "counts": "failed"})
 
@@ -13,15 +13,15 @@ STATES = {  # by the problem's code: a state that has it, its exit code, and the
     "empty": (FleetRecord(size=0), ExitCode.ATTENTION, "fleet/empty"),
     "silent": (FleetRecord(silent=True), ExitCode.ATTENTION, "silent/"),
     "storm": (FleetRecord(storms={"xid.79": Storm()}), ExitCode.ATTENTION, "storm/xid.79"),
-    "job_failing": (FleetRecord(work=Work(all_failing=True)), ExitCode.OK, "fleet/work"),
-    "queue": (FleetRecord(work=Work(problem="no route")), ExitCode.ATTENTION, "fleet/queue"),
+    "job_failing": (FleetRecord(work=QueueCounts(all_failing=True)), ExitCode.OK, "fleet/work"),
+    "queue": (FleetRecord(work=QueueCounts(problem="no route")), ExitCode.ATTENTION, "fleet/queue"),
 }
 
 
 @pytest.mark.parametrize("code", STATES)
 def test_a_problem_has_a_code_and_an_exit_code(code):
     state, exit_code, _ = STATES[code]
-    (problem,) = problems.of_fleet(WITH_QUEUE, state)
+    (problem,) = problems.fleet_problems(WITH_QUEUE, state)
     assert problem.code == code
     assert problem.exit_code is exit_code
 
@@ -29,30 +29,30 @@ def test_a_problem_has_a_code_and_an_exit_code(code):
 @pytest.mark.parametrize("code", STATES)
 def test_each_problem_is_an_alert(code):
     state, _, key = STATES[code]
-    (alert,) = matters.of_fleet(Situation(WITH_QUEUE, 0, state))
+    (alert,) = alerts.fleet_alerts(Situation(WITH_QUEUE, 0, state))
     assert alert.key == key
 
 
 @pytest.mark.parametrize("size", [None, 3], ids=["never listed", "listed"])
 def test_a_sound_fleet_has_no_problem(size):
-    assert list(problems.of_fleet(WITH_QUEUE, FleetRecord(size=size))) == []
+    assert list(problems.fleet_problems(WITH_QUEUE, FleetRecord(size=size))) == []
 
 
 def test_a_queue_that_has_left_the_config_is_no_problem():
-    state = FleetRecord(work=Work(all_failing=True, problem="no route"))
-    assert list(problems.of_fleet(fleet(), state)) == []
+    state = FleetRecord(work=QueueCounts(all_failing=True, problem="no route"))
+    assert list(problems.fleet_problems(fleet(), state)) == []
 
 
 @pytest.mark.parametrize(
     ("cause", "code", "exit_code"),
     [
-        (Cause.BUG, "daemon", ExitCode.ATTENTION),
-        (Cause.STORE, "daemon", ExitCode.UNREACHABLE),
-        (Cause.COMMAND, "command", ExitCode.ATTENTION),
+        (AlarmCause.BUG, "daemon", ExitCode.ATTENTION),
+        (AlarmCause.STORE, "daemon", ExitCode.UNREACHABLE),
+        (AlarmCause.COMMAND, "command", ExitCode.ATTENTION),
     ],
 )
 def test_an_alarm_is_a_problem(cause, code, exit_code):
-    problem = problems.of_alarm("tiles", Alarm(None, cause, "it broke"))
+    problem = problems.alarm_problem("tiles", Alarm(None, cause, "it broke"))
     assert problem.code == code
     assert problem.exit_code is exit_code
     assert str(problem) == "fleet tiles: it broke"

@@ -4,13 +4,13 @@ import pytest
 
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.machine_record import MachineRecord, PendingReady
 from fleetwatch.model.orders import Order, OrderKind
-from fleetwatch.model.record import Record, Unready
-from fleetwatch.model.repair import Need, Remedy, Repair, Step
-from fleetwatch.policy.readiness import Unfit, Use, is_fit_for, why_not
+from fleetwatch.model.repair import Need, Remedy, Repair, RepairStep
+from fleetwatch.policy.readiness import Unfit, Use, is_fit_for, why_unfit
 
 MACHINE = Machine("id", "vm0", "azure", "ref", Power.RUNNING, private_address="10.0.0.1")
-WELL = Record("tiles", MACHINE, boot_id="boot", findings=())
+WELL = MachineRecord("tiles", MACHINE, boot_id="boot", findings=())
 
 
 def showing(*codes, verdict=Verdict.WARN):
@@ -22,7 +22,7 @@ def described(**fields):
 
 
 def under(remedy, record=WELL):
-    repair = Repair(Need(remedy, "code", "a reason"), 0, "boot", (), Step.START, 0)
+    repair = Repair(Need(remedy, "code", "a reason"), 0, "boot", (), RepairStep.START, 0)
     return replace(record, repair=repair)
 
 
@@ -38,7 +38,7 @@ UNFIT_FOR_ANY_USE = {
     "notice from the guest": (showing("notice.eviction"), "evicting"),
     "notice from the cloud": (showing("cloud.eviction"), "evicting"),
     "under an order": (replace(WELL, order=Order(OrderKind.REBOOT, "ann", 1)), "repairing"),
-    "owed its ready hook": (replace(WELL, unready=Unready()), "not_ready"),
+    "owed its ready hook": (replace(WELL, unready=PendingReady()), "not_ready"),
     "running, though down by order": (replace(WELL, down=True), "repairing"),
     "to be stopped again": (replace(WELL, undone_stop="stopped by ann"), "repairing"),
     "no SSH, made a warning": (showing("ssh.unreachable"), "unjudged"),
@@ -50,7 +50,7 @@ UNFIT_FOR_ANY_USE = {
 @pytest.mark.parametrize("case", UNFIT_FOR_ANY_USE)
 def test_what_makes_a_machine_unfit_for_any_use(case, use):
     record, code = UNFIT_FOR_ANY_USE[case]
-    assert why_not(record, use).code == code
+    assert why_unfit(record, use).code == code
 
 
 @pytest.mark.parametrize("use", Use)
@@ -69,10 +69,10 @@ def test_a_healthy_machine_is_fit_and_so_is_one_with_a_warning(record, use):
     ],
 )
 def test_what_makes_a_machine_unfit_for_some_uses(record, code, uses):
-    codes = {use: objection.code for use in Use if (objection := why_not(record, use))}
+    codes = {use: objection.code for use in Use if (objection := why_unfit(record, use))}
     assert codes == dict.fromkeys(uses, code)
 
 
 def test_an_overlooked_objection_does_not_hide_the_next():
     record = showing("work.fails_fast", "ssh.login_refused")
-    assert why_not(record, Use.JOB).reason == "saw ssh.login_refused"
+    assert why_unfit(record, Use.JOB).reason == "saw ssh.login_refused"

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.model.event import Change
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.events import Change
 from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power
-from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.record import Record
-from fleetwatch.model.repair import STEPS, Call, Need, Remedy, Repair, Step
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.repair import STEPS, CallState, Need, Remedy, Repair, RepairStep
 from fleetwatch.policy import repair as repairs
-from fleetwatch.policy.repair import BUDGETS, TRANSITIONS, Trigger
+from fleetwatch.policy.repair import RETRY_LIMITS, TRANSITIONS, Trigger
+from fleetwatch.policy.repair_conditions import CallAnswer
 from fleetwatch.policy.situation import Situation
-from fleetwatch.policy.steps import Answer
-from tests.support.virtual import HOUR, fleet
+from tests.support.fake_world import HOUR, fleet
 
 ROOT = Path(__file__).parents[2]
 BEGAN = 1000
@@ -27,7 +27,7 @@ FAULT = Finding("xid.79", Verdict.MOVE, "lost", urgency=Urgency.NOW)
 OFF = (Power.STOPPED, Power.HALTED)
 STATES = [
     (remedy, step, call, power)
-    for remedy, call, power in product(Remedy, Call, Power)
+    for remedy, call, power in product(Remedy, CallState, Power)
     for step in STEPS[remedy]
     if power is not Power.GONE  # the record departs
 ]
@@ -42,11 +42,11 @@ def record_in(remedy, step, call, power, **fields):
         "spoiled_work": True,
         "call": call,
         "called_at": BEGAN,
-        "tries": int(call is not Call.NONE),
+        "tries": int(call is not CallState.NONE),
     } | fields
     repair = Repair(Need(remedy, "xid.79", "lost"), BEGAN, "boot", (), step, BEGAN, **fields)
     findings = (FAULT,) if power is Power.RUNNING else None
-    return Record("tiles", machine, boot_id="boot", findings=findings, repair=repair)
+    return MachineRecord("tiles", machine, boot_id="boot", findings=findings, repair=repair)
 
 
 def at(seconds):
@@ -83,7 +83,7 @@ verify/accepted  .                .          start/none   .            .        
 def test_a_move_goes_by_the_power_state(row):
     state, *cells = row.split()
     step, call = state.split("/")
-    records = (record_in(Remedy.MOVE, Step(step), Call(call), power) for power in POWERS)
+    records = (record_in(Remedy.MOVE, RepairStep(step), CallState(call), power) for power in POWERS)
     found = [shown(repairs.advance(Change(record), at(30))) for record in records]
     assert found == [state if cell == "." else cell for cell in cells]
 
@@ -93,7 +93,7 @@ def test_a_move_goes_by_the_power_state(row):
 def test_no_transition_forgets_a_machine_that_we_stopped(seconds, tries):
     for remedy, step, call, power in STATES:
         record = record_in(remedy, step, call, power, **tries)
-        stopped_by_us = record.owed_start or (remedy, step) == (Remedy.MOVE, Step.VERIFY)
+        stopped_by_us = record.owed_start or (remedy, step) == (Remedy.MOVE, RepairStep.VERIFY)
         if stopped_by_us and power in OFF:
             after = repairs.advance(Change(record), at(seconds)).record
             assert after.repair or after.owed_start, (remedy, step, call, power)
@@ -101,14 +101,16 @@ def test_no_transition_forgets_a_machine_that_we_stopped(seconds, tries):
 
 def test_every_call_has_a_deadline():
     for remedy, step, call, power in STATES:
-        if step.action and call is not Call.NONE:
+        if step.action and call is not CallState.NONE:
             record = record_in(remedy, step, call, power, token="still running")
             after = repairs.advance(Change(record), at(2 * HOUR))
             assert shown(after) != f"{step}/{call}", (remedy, power)
 
 
 def test_a_long_command_is_not_verified_while_it_runs():
-    record = record_in(Remedy.REDEPLOY, Step.REDEPLOY, Call.ACCEPTED, Power.RUNNING, token="runs")
+    record = record_in(
+        Remedy.REDEPLOY, RepairStep.REDEPLOY, CallState.ACCEPTED, Power.RUNNING, token="runs"
+    )
     patient = replace(at(HOUR), fleet=fleet(command_timeout="2h"))
     assert shown(repairs.advance(Change(record), patient)) == "redeploy/accepted"
 
@@ -120,32 +122,35 @@ def test_a_call_is_due_only_in_the_power_states_that_it_is_for():
         if step.action and repairs.is_due(record_in(remedy, step, call, power), at(30))
     }
     assert due == {
-        *product([Step.STOP, Step.REBOOT, Step.REDEPLOY, Step.REPLACE], [Power.RUNNING]),
-        *product([Step.STOP], [Power.HALTED, Power.STOPPING]),
-        *product([Step.START], OFF),
+        *product(
+            [RepairStep.STOP, RepairStep.REBOOT, RepairStep.REDEPLOY, RepairStep.REPLACE],
+            [Power.RUNNING],
+        ),
+        *product([RepairStep.STOP], [Power.HALTED, Power.STOPPING]),
+        *product([RepairStep.START], OFF),
     }
 
 
 def test_no_call_is_due_while_another_may_be_on_its_way():
     for remedy, step, call, power in STATES:
-        if step.action and call is not Call.NONE:
+        if step.action and call is not CallState.NONE:
             assert not repairs.is_due(record_in(remedy, step, call, power), at(2 * HOUR))
 
 
 @pytest.mark.parametrize(
     "answer",
     [
-        Answer(),
-        Answer("never ends"),
-        Answer(failure=Failure(Trouble.UNCERTAIN, "Timeout", "no answer")),
-        Answer(failure=Failure(Trouble.QUOTA, "Quota", "none left")),
+        CallAnswer(),
+        CallAnswer("never ends"),
+        CallAnswer(failure=CloudFailure(ErrorKind.UNCERTAIN, "Timeout", "no answer")),
+        CallAnswer(failure=CloudFailure(ErrorKind.QUOTA, "Quota", "none left")),
     ],
 )
 def test_calls_stay_within_budget_on_a_machine_that_never_changes(answer):
     for remedy, step, call, power in STATES:
-        if call is not Call.NONE or not step.action:
+        if call is not CallState.NONE or not step.action:
             continue
-        change, made = Change(record_in(remedy, step, call, power)), dict.fromkeys(Step, 0)
+        change, made = Change(record_in(remedy, step, call, power)), dict.fromkeys(RepairStep, 0)
         for seconds in range(0, 3 * HOUR, 30):
             record = repairs.advance(change, at(seconds)).record
             if record.repair is None:
@@ -153,24 +158,27 @@ def test_calls_stay_within_budget_on_a_machine_that_never_changes(answer):
             if repairs.is_due(record, at(seconds)):
                 made[record.repair.step] += 1
                 record = repairs.fire(Change(record), Trigger.ALLOWED, at(seconds)).record
-                record = repairs.answered(record, answer, at(seconds)).record
+                record = repairs.after_call(record, answer, at(seconds)).record
             change = Change(record)
-        for called, budget in BUDGETS.items():
+        for called, budget in RETRY_LIMITS.items():
             later = 3 * HOUR / budget.then_every if budget.then_every else 0
             assert made[called] <= budget.tries + later, (remedy, step, power, called)
 
 
 def test_the_only_way_back_is_from_verify_to_start_and_it_is_counted():
-    order = list(Step)
+    order = list(RepairStep)
     back = [
         (step, row)
         for row in TRANSITIONS
         for step in row.steps
-        if isinstance(row.to, Step) and order.index(row.to) <= order.index(step)
+        if isinstance(row.to, RepairStep) and order.index(row.to) <= order.index(step)
     ]
-    assert [(step, row.to) for step, row in back] == [(Step.VERIFY, Step.START)]
+    assert [(step, row.to) for step, row in back] == [(RepairStep.VERIFY, RepairStep.START)]
 
-    change, starts = Change(record_in(Remedy.MOVE, Step.START, Call.ACCEPTED, Power.RUNNING)), 0
+    change, starts = (
+        Change(record_in(Remedy.MOVE, RepairStep.START, CallState.ACCEPTED, Power.RUNNING)),
+        0,
+    )
     while change.record.repair and starts < 10:
         starts += 1
         for power in (Power.RUNNING, Power.STOPPED):

@@ -1,10 +1,10 @@
 import pytest
 
-from fleetwatch.clouds.static.fleet import StaticFleet
+from fleetwatch.clouds.static import StaticFleet
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.orders import Hold
 from fleetwatch.policy.situation import Restrictions, Situation
-from tests.support.virtual import fleet
+from tests.support.fake_world import fleet
 
 NOW = 100
 TILES = fleet()
@@ -46,5 +46,5 @@ def test_a_rival_is_another_fleet_that_selects_the_machine():
         fleet(name="narrow", names=["db*"]),
         StaticFleet(name="elsewhere", cloud="static", hosts=("vm0",)),
     ]
-    assert situation(MACHINE, fleets=fleets).rivals == ("twin",)
-    assert situation(None, fleets=fleets).rivals == ()
+    assert situation(MACHINE, fleets=fleets).overlapping_fleets == ("twin",)
+    assert situation(None, fleets=fleets).overlapping_fleets == ()

@@ -9,37 +9,36 @@ from contextlib import suppress
 from random import Random
 from urllib.parse import urlsplit
 
-from fleetwatch.lab.clients import toml_table
-from fleetwatch.lab.vm import Power
+from fleetwatch.lab.base import toml_table
+from fleetwatch.lab.model import Power
 from tests.jobs.processes import is_alive, pids
-from tests.replicas.crew import STARTS, STOPS
-from tests.replicas.kills import HOSTS, kill_at_random
+from tests.replicas.cluster import HOSTS, STARTS, STOPS, kill_at_random
 from tests.support.waiting import until
 
 WORKER = "echo {generation} >>generations; echo $$ >>pids; exec sleep 300"
 
 
-async def test_a_holder_killed_between_stop_and_start_leaves_the_start_to_another(crew, lab):
+async def test_a_holder_killed_between_stop_and_start_leaves_the_start_to_another(cluster, lab):
     await lab.add("tiles")
-    await asyncio.gather(crew.host("a").daemon(), crew.host("b").daemon())
+    await asyncio.gather(cluster.host("a").daemon(), cluster.host("b").daemon())
     killed = []
 
     def on_news(vm, news):
         if news == "is stopped":  # before any replica can have heard
-            killed.extend(crew.holders().values())
+            killed.extend(cluster.holders().values())
             for pid in killed:
-                crew.process(pid).send(signal.SIGKILL)
+                cluster.process(pid).send(signal.SIGKILL)
 
     lab.narrate(on_news)
     lab.break_gpu("tiles")
-    await until(lambda: crew.events("repair.succeeded"), within=90)
+    await until(lambda: cluster.events("repair.succeeded"), within=90)
 
     assert len(killed) == 1
     assert lab.vms["tiles"].healthy
-    assert crew.calls(STOPS) == crew.calls(STARTS) == {"tiles": 1}
-    takeovers = [each["reason"] for each in crew.events("fleet.taken_over")]
+    assert cluster.calls(STOPS) == cluster.calls(STARTS) == {"tiles": 1}
+    takeovers = [each["reason"] for each in cluster.events("fleet.taken_over")]
     assert any(f"from fleetwatch run, process {killed[0]} " in each for each in takeovers)
-    assert len(crew.records()["tiles"]["attempts"]) == 1
+    assert len(cluster.records()["tiles"]["attempts"]) == 1
 
 
 class SlowRoad:
@@ -71,16 +70,16 @@ class SlowRoad:
         await self.deliver(next(each for each in self.held if vm.id.encode() in each))
 
 
-async def test_a_holder_that_wakes_begins_nothing_and_its_late_calls_do_no_harm(crew, lab):
+async def test_a_holder_that_wakes_begins_nothing_and_its_late_calls_do_no_harm(cluster, lab):
     soon, late, _ = [
         await lab.add(name, "ec2", spot=False) for name in ("soon", "late", "draining")
     ]
     home, road = lab.sysroot("draining") / "home", SlowRoad(lab)
     (home / "slow").touch()
-    crew.keys["drain"] = "cd; touch began; while [ -e slow ]; do sleep 0.1; done"
+    cluster.keys["drain"] = "cd; touch began; while [ -e slow ]; do sleep 0.1; done"
     async with await asyncio.start_server(road.relay, "127.0.0.1", 0) as server:
         detour = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        sleeper = await crew.host("a", lambda text: text.replace(lab.ec2_url, detour)).daemon()
+        sleeper = await cluster.host("a", lambda text: text.replace(lab.ec2_url, detour)).daemon()
         for name in lab.vms:
             lab.break_gpu(name)
         await until(lambda: len(road.held) >= 2 and (home / "began").exists(), within=60)
@@ -88,32 +87,36 @@ async def test_a_holder_that_wakes_begins_nothing_and_its_late_calls_do_no_harm(
         (home / "slow").unlink()  # so the end of its drain awaits it, and next would be a stop
         (home / "slower").touch()  # so it is still faulty, and the stop still has its grounds
 
-        heir = await crew.host("b", lambda text: text.replace("-e slow", "-e slower")).start("run")
-        await until(lambda: [*crew.holders().values()] == [heir.pid] * 3, within=60)
-        sent, since = len(road.held), len(crew.events())
+        heir = await cluster.host("b", lambda text: text.replace("-e slow", "-e slower")).start(
+            "run"
+        )
+        await until(lambda: [*cluster.holders().values()] == [heir.pid] * 3, within=60)
+        sent, since = len(road.held), len(cluster.events())
         sleeper.send(signal.SIGCONT)
         await sleeper.says("fleet draining: its lease has ended")
         assert (await sleeper.end(signal.SIGTERM)).code == 0
         # On a slow machine it may have lived long enough to be handed a fleet, in good order.
         anew = f"fleetwatch run, process {sleeper.pid} "
-        was_given_one = any(each["reason"].startswith(anew) for each in crew.events()[since:])
+        was_given_one = any(each["reason"].startswith(anew) for each in cluster.events()[since:])
         assert len(road.held) == sent or was_given_one
 
         (home / "slower").unlink()
         await road.let_go(soon)
-        await until(crew.all_is_well, within=90)
+        await until(cluster.all_is_well, within=90)
         await road.let_go(late)  # after its repeat, and the whole repair
         assert late.power is not Power.RUNNING
-        await until(crew.all_is_well, within=60)
-    assert crew.calls(STOPS) == crew.calls(STARTS) == {"soon": 1, "late": 2, "draining": 1}
+        await until(cluster.all_is_well, within=60)
+    assert cluster.calls(STOPS) == cluster.calls(STARTS) == {"soon": 1, "late": 2, "draining": 1}
 
 
-async def test_a_database_that_restarts_in_mid_repair_loses_nothing(crew, lab, postgres, tmp_path):
+async def test_a_database_that_restarts_in_mid_repair_loses_nothing(
+    cluster, lab, postgres, tmp_path
+):
     await lab.add("during")
     await lab.add("meanwhile")
-    crew.keys["on_event"] = f"cat >> {tmp_path}/told; cat {tmp_path}/a/fleetwatch.toml"
-    crew.keys["on_event_for"] = ["action.started"]
-    first = await crew.host("a").daemon()
+    cluster.keys["on_event"] = f"cat >> {tmp_path}/told; cat {tmp_path}/a/fleetwatch.toml"
+    cluster.keys["on_event_for"] = ["action.started"]
+    first = await cluster.host("a").daemon()
 
     def on_news(vm, news):
         if (vm.name, news) == ("during", "is stopped"):
@@ -123,45 +126,47 @@ async def test_a_database_that_restarts_in_mid_repair_loses_nothing(crew, lab, p
     lab.break_gpu("during")
     await first.says("Nothing is acted on until it is back")
     lab.break_gpu("meanwhile")
-    second = await crew.host("b").start("run")
+    second = await cluster.host("b").start("run")
     await second.says("Waiting for it")
     await first.says("fleet during: its lease has ended")
-    assert (await crew.host("c")("sweep")).code == 3
+    assert (await cluster.host("c")("sweep")).code == 3
     assert [(call.machine, call.name) for call in lab.actions] == [("during", "deallocate")]
 
     await asyncio.to_thread(postgres.start)
     await first.says("the database is back")
-    await until(lambda: crew.all_is_well() and crew.loads() == [1, 1], within=90)
+    await until(lambda: cluster.all_is_well() and cluster.loads() == [1, 1], within=90)
 
-    assert crew.calls(STOPS) == crew.calls(STARTS) == {"during": 1, "meanwhile": 1}
+    assert cluster.calls(STOPS) == cluster.calls(STARTS) == {"during": 1, "meanwhile": 1}
     for name, times in (("action.started", 2), ("repair.succeeded", 1)):
-        assert Counter(each["machine"] for each in crew.events(name)) == dict.fromkeys(
+        assert Counter(each["machine"] for each in cluster.events(name)) == dict.fromkeys(
             lab.vms, times
         )
-    await until(lambda: len(crew.events("hook.succeeded")) >= 4 and crew.logs_are_whole("a", "b"))
+    await until(
+        lambda: len(cluster.events("hook.succeeded")) >= 4 and cluster.logs_are_whole("a", "b")
+    )
     told = {json.loads(line)["seq"] for line in (tmp_path / "told").read_text().splitlines()}
-    handed = sorted(each["evidence"]["for_seq"] for each in crew.events("hook.succeeded"))
-    assert sorted(told) == handed == [each["seq"] for each in crew.events("action.started")]
-    assert "hunter2" not in json.dumps(crew.events())
+    handed = sorted(each["evidence"]["for_seq"] for each in cluster.events("hook.succeeded"))
+    assert sorted(told) == handed == [each["seq"] for each in cluster.events("action.started")]
+    assert "hunter2" not in json.dumps(cluster.events())
 
 
-async def test_random_kills_leave_no_machine_off(crew, lab):
+async def test_random_kills_leave_no_machine_off(cluster, lab):
     for number in range(8):
         await lab.add(f"fleet{number}")
-    spoiled, _ = await kill_at_random(crew, 4, Random(0))
-    await until(crew.all_is_well, within=90)
-    assert crew.calls(STOPS) == dict.fromkeys(spoiled, 1)
-    await until(lambda: crew.logs_are_whole(*HOSTS))
+    spoiled, _ = await kill_at_random(cluster, 4, Random(0))
+    await until(cluster.all_is_well, within=90)
+    assert cluster.calls(STOPS) == dict.fromkeys(spoiled, 1)
+    await until(lambda: cluster.logs_are_whole(*HOSTS))
 
 
-async def test_an_heir_adopts_a_running_job_and_relaunches_it_when_it_fails(crew, lab):
+async def test_an_heir_adopts_a_running_job_and_relaunches_it_when_it_fails(cluster, lab):
     await lab.add("train")
     job = toml_table("[[job]]", {"name": "llm", "fleet": "train", "command": WORKER, "size": 1})
-    holder = await crew.host("a", lambda text: text + job).daemon()
+    holder = await cluster.host("a", lambda text: text + job).daemon()
     (worker,) = await until(lambda: pids(lab, "train"), within=60)
     await holder.end(signal.SIGKILL)
-    await crew.host("b", lambda text: text + job).start("run")
-    await until(lambda: crew.events("fleet.taken_over"), within=60)
+    await cluster.host("b", lambda text: text + job).start("run")
+    await until(lambda: cluster.events("fleet.taken_over"), within=60)
     assert (pids(lab, "train"), is_alive(worker)) == ([worker], True)
 
     os.kill(worker, signal.SIGKILL)

@@ -6,31 +6,30 @@ import pytest
 
 from fleetwatch import app, clouds
 from fleetwatch.engine import fence
-from fleetwatch.engine.fenced import FencedCloud
-from fleetwatch.jobs.protocol import Place
+from fleetwatch.engine.fence import FencedCloud
+from fleetwatch.guest.jobs.protocol import LaunchTarget
+from fleetwatch.model.cloud_calls import LaunchRequest
 from fleetwatch.model.hooks import Hook
-from fleetwatch.model.job import Generation, Member
-from fleetwatch.model.launch import Launch
+from fleetwatch.model.jobs import Generation, Member, MemberCall
 from fleetwatch.model.machine import Action
-from fleetwatch.model.record import Record
-from fleetwatch.model.visit import Visit
-from fleetwatch.store.leases import Lease
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.store.database import Lease
 from tests.support.waiting import until
 
 
 @pytest.fixture
-async def world(lab, fleetwatch):
+async def deps(lab, fleetwatch):
     await lab.add("a")
     fleetwatch.configure(lab.config(drain="touch ~/drained", restart_if="true"))
     config = app.read_config(fleetwatch.config)
-    async with app.opened(config) as state:
-        yield app.world_for(state, lambda _: None, "run"), config.fleet[0]
+    async with app.open_resources(config) as resources:
+        yield app.build_dependencies(resources, lambda _: None, "run"), config.fleet[0]
 
 
 @pytest.mark.parametrize("in_a_child_task", [False, True])
-async def test_a_call_in_the_pacing_queue_is_dropped(world, lab, in_a_child_task):
-    world, fleet = world
-    cloud, lease = FencedCloud(world.connect(fleet)), Lease(fleet.name, 1)
+async def test_a_call_in_the_pacing_queue_is_dropped(deps, lab, in_a_child_task):
+    deps, fleet = deps
+    cloud, lease = FencedCloud(deps.connect(fleet)), Lease(fleet.name, 1)
     (machine,) = (await cloud.list([fleet]))[fleet.name]
     lab.fail("deallocate", status=429, code="TooManyRequests", retry_after=2)
     await asyncio.gather(cloud.begin(Action.STOP, machine), return_exceptions=True)
@@ -58,7 +57,7 @@ async def test_a_launch_goes_out_only_while_the_lease_stands(lab, fleetwatch, le
     fleetwatch.configure(lab.config())
     (fleet,) = app.read_config(fleetwatch.config).fleet
     cloud = FencedCloud(clouds.connect(fleet))
-    launch = cloud.launch(Launch("token", lab.region, "workers", {}))
+    launch = cloud.launch(LaunchRequest("token", lab.region, "workers", {}))
     task = await in_a_child_of_a_fenced_task(launch, lease_ends)
     await cloud.close()
     assert task.cancelled() == lease_ends
@@ -67,11 +66,11 @@ async def test_a_launch_goes_out_only_while_the_lease_stands(lab, fleetwatch, le
 
 @pytest.mark.parametrize("lease_ends", [False, True])
 @pytest.mark.parametrize("kind", ["guest's hook", "controller's hook", "probe", "job"])
-async def test_a_command_runs_only_while_the_lease_stands(world, lab, kind, lease_ends):
-    world, fleet = world
+async def test_a_command_runs_only_while_the_lease_stands(deps, lab, kind, lease_ends):
+    deps, fleet = deps
     (machine,) = await clouds.list_once(fleet)
-    task = await in_a_child_of_a_fenced_task(reach(world, fleet, machine, kind), lease_ends)
-    await world.prober.close()
+    task = await in_a_child_of_a_fenced_task(reach(deps, fleet, machine, kind), lease_ends)
+    await deps.prober.close()
     assert task.cancelled() == lease_ends
     if kind == "guest's hook":
         assert (lab.sysroot("a") / "home/drained").exists() != lease_ends
@@ -91,14 +90,16 @@ async def in_a_child_of_a_fenced_task(call, lease_ends):
     return children[0]
 
 
-def reach(world, fleet, machine, kind):
-    commands = world.commands
+def reach(deps, fleet, machine, kind):
+    commands = deps.commands
     if kind == "guest's hook":
         return commands.run_hook(Hook.DRAIN, fleet, machine, {})
     if kind == "controller's hook":
         return commands.run_hook(Hook.RESTART_IF, fleet, machine, {})
     if kind == "probe":
-        return world.prober.probe(Record(fleet.name, machine), fleet)
+        return deps.prober.probe(MachineRecord(fleet.name, machine), fleet)
     member = Member(machine.id, "a", machine.private_address, 0, "a boot", 0, user=fleet.ssh.user)
     generation = Generation("llm", 1, "true", "each", "all", 0, (member,))
-    return commands.launcher.visit(Visit.LAUNCH, Place(fleet, machine, generation, member), 0)
+    return commands.launcher.call(
+        MemberCall.LAUNCH, LaunchTarget(fleet, machine, generation, member), 0
+    )

@@ -4,10 +4,10 @@ from asyncio import sleep
 
 import pytest
 
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.trace import Actor
-from tests.support.virtual import BAD, HOUR, MINUTE, virtual
+from tests.support.fake_world import BAD, HOUR, MINUTE, in_fake_world
 
 
 @pytest.mark.parametrize(
@@ -20,15 +20,15 @@ from tests.support.virtual import BAD, HOUR, MINUTE, virtual
         (90, Actor.FLEETWATCH, 5, True),  # from a replica that slept so long
     ],
 )
-@virtual
-async def test_a_stop_is_ours_only_for_a_while_or_by_name(sky, minutes, actor, lag, is_undone):
-    vm = sky.add(gpu=BAD, spot=False)
-    sky.troubles[Action.STOP] = [Failure(Trouble.UNCERTAIN, "Timeout", "no answer")]
-    sky.record_lag = lag * MINUTE
-    async with sky.watched():
+@in_fake_world
+async def test_a_stop_is_ours_only_for_a_while_or_by_name(world, minutes, actor, lag, is_undone):
+    vm = world.add(gpu=BAD, spot=False)
+    world.failures[Action.STOP] = [CloudFailure(ErrorKind.UNCERTAIN, "Timeout", "no answer")]
+    world.record_lag = lag * MINUTE
+    async with world.running_engine():
         await sleep(minutes * MINUTE)
-        assert sky.named("repair.succeeded")
+        assert world.named("repair.succeeded")
         vm.set(power=Power.STOPPED)
-        sky._record(vm, StopCause.REQUESTED, actor)
+        world._record(vm, StopCause.REQUESTED, actor)
         await sleep(HOUR)
     assert (vm.power is Power.RUNNING) is is_undone

@@ -5,16 +5,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.engine.seat import Seat
+from fleetwatch.engine.own_host import OwnHost
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Action, Machine, Power
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import Order, OrderKind
-from fleetwatch.model.record import Record
 from fleetwatch.model.repair import Need, Remedy
-from fleetwatch.model.replica import Host, Offer, Replica, Roster
-from fleetwatch.policy import limit, placement
+from fleetwatch.model.replicas import HostIdentity, Membership, Replica, ReplicaOffer
+from fleetwatch.policy import guards
+from fleetwatch.policy.replicas import (
+    fleets_to_hold,
+    less_loaded_replica,
+    replica_to_take_over,
+    runs_on,
+)
 from fleetwatch.policy.situation import Situation
-from tests.support.virtual import fleet
+from tests.support.fake_world import fleet
 
 FLEETS = [f"fleet{number}" for number in range(12)]
 MACHINE = Machine("id", "a", "ec2", "id", Power.RUNNING, can=frozenset(Action))
@@ -23,18 +29,23 @@ BAD = (Finding("xid.79", Verdict.MOVE, ""),)
 
 
 def replica(name, fleets=FLEETS, **flags):
-    return Replica(name, Offer(name, frozenset(fleets), Host(f"boot of {name}")), **flags)
+    return Replica(
+        name, ReplicaOffer(name, frozenset(fleets), HostIdentity(f"boot of {name}")), **flags
+    )
 
 
 def settle(replicas, holders):
     """Each round, all act at once on the same roster. Returns how many fleets were handed over."""
     for moves in range(100):
-        rosters, before = [Roster(r.id, replicas, dict(holders)) for r in replicas], dict(holders)
+        rosters, before = (
+            [Membership(r.id, replicas, dict(holders)) for r in replicas],
+            dict(holders),
+        )
         for roster in rosters:
-            ours = placement.share(roster)
+            ours = fleets_to_hold(roster)
             holders |= dict.fromkeys(ours - before.keys(), roster.me)
             for name in sorted(ours) if ours <= before.keys() else ():
-                if taker := placement.lighter(roster, name, []):
+                if taker := less_loaded_replica(roster, name, []):
                     holders[name] = taker.id
                     break
         if holders == before:
@@ -63,17 +74,17 @@ def test_a_newcomer_gets_its_share_and_nothing_else_moves():
 
 
 def test_a_replica_that_has_gone_quiet_is_given_nothing():
-    roster = Roster("b", (replica("a", is_prompt=False), replica("b")), {})
-    assert placement.share(roster) == set(FLEETS)
+    roster = Membership("b", (replica("a", is_prompt=False), replica("b")), {})
+    assert fleets_to_hold(roster) == set(FLEETS)
 
 
 def test_a_fleet_is_not_handed_to_a_replica_that_would_hand_it_back():
-    roster = Roster("a", (replica("a"), replica("b")), dict.fromkeys(FLEETS, "a"))
-    theirs = Record("fleet0", MACHINE, boot_id="boot of b", findings=())
-    assert placement.heir(roster, "fleet0", [theirs]).id == "b"
-    assert placement.heir(roster, "fleet0", [replace(theirs, findings=BAD)]) is None
-    assert placement.heir(roster, "fleet0", [replace(theirs, undone_stop="by ann")]) is None
-    assert placement.lighter(roster, "fleet0", [theirs]) is None
+    roster = Membership("a", (replica("a"), replica("b")), dict.fromkeys(FLEETS, "a"))
+    theirs = MachineRecord("fleet0", MACHINE, boot_id="boot of b", findings=())
+    assert replica_to_take_over(roster, "fleet0", [theirs]).id == "b"
+    assert replica_to_take_over(roster, "fleet0", [replace(theirs, findings=BAD)]) is None
+    assert replica_to_take_over(roster, "fleet0", [replace(theirs, undone_stop="by ann")]) is None
+    assert less_loaded_replica(roster, "fleet0", [theirs]) is None
 
 
 @pytest.mark.parametrize(
@@ -91,27 +102,30 @@ def test_a_machine_is_known_by_its_boot_and_else_by_its_address(
     boot_id, findings, address, is_ours
 ):
     machine = replace(MACHINE, private_address=address)
-    record = Record("f", machine, boot_id=boot_id, findings=findings)
-    assert placement.runs_on(Host("ours", ("192.0.2.7", "ctl")), record) is is_ours
+    record = MachineRecord("f", machine, boot_id=boot_id, findings=findings)
+    assert runs_on(HostIdentity("ours", ("192.0.2.7", "ctl")), record) is is_ours
 
 
 @pytest.mark.parametrize(("booted_at", "is_ours"), [(500, True), (1500, False)])
 def test_with_no_probe_only_a_boot_before_ours_can_be_our_last(booted_at, is_ours):
     host, machine = (
-        Host("ours", ("192.0.2.7",), 1000),
+        HostIdentity("ours", ("192.0.2.7",), 1000),
         replace(MACHINE, private_address="192.0.2.7"),
     )
-    record = Record("f", machine, boot_id="another", booted_at=booted_at, findings=())
+    record = MachineRecord("f", machine, boot_id="another", booted_at=booted_at, findings=())
     for unprobed in ({"order": Order(OrderKind.DOWN, "ann", 0)}, {"findings": SILENT}):
-        assert placement.runs_on(host, replace(record, **unprobed)) is is_ours
+        assert runs_on(host, replace(record, **unprobed)) is is_ours
 
 
 @pytest.mark.parametrize("remedy", sorted(set(Remedy) - {Remedy.START, Remedy.RESUME}))
 def test_no_remedy_takes_our_own_machine_away(remedy):
-    record, need = Record("f", MACHINE, findings=BAD), Need(remedy, "xid.79", "")
-    alone = Situation(fleet(), 0, is_own=True)
-    assert limit.on_beginning(record, need, alone).code == "own_machine"
-    assert limit.on_beginning(record, need, replace(alone, next_replica="b")).code == "handover"
+    record, need = MachineRecord("f", MACHINE, findings=BAD), Need(remedy, "xid.79", "")
+    alone = Situation(fleet(), 0, is_own_machine=True)
+    assert guards.check_before_repair(record, need, alone).code == "own_machine"
+    assert (
+        guards.check_before_repair(record, need, replace(alone, next_replica="b")).code
+        == "handover"
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +133,10 @@ def test_no_remedy_takes_our_own_machine_away(remedy):
     [("ec2", "127.0.0.9", False), ("ec2", "192.0.2.7", True), ("static", "127.0.0.9", True)],
 )
 def test_an_emulators_guests_are_not_all_our_own_machine(cloud, address, are_ours):
-    seat, machine = Seat(Host("ours")), replace(MACHINE, cloud=cloud, private_address=address)
-    first, second = (Record("f", replace(machine, id=key), boot_id="ours") for key in "ab")
+    seat, machine = (
+        OwnHost(HostIdentity("ours")),
+        replace(MACHINE, cloud=cloud, private_address=address),
+    )
+    first, second = (MachineRecord("f", replace(machine, id=key), boot_id="ours") for key in "ab")
     assert seat.is_on(first)
     assert seat.is_on(second) is seat.is_on(first) is are_ours

@@ -7,9 +7,9 @@ import signal
 import aiohttp
 import pytest
 
-from fleetwatch.lab.clients import toml_table
+from fleetwatch.lab.base import toml_table
 from tests.notify.endpoints import Receiver
-from tests.replicas.crew import STARTS, STOPS
+from tests.replicas.cluster import STARTS, STOPS
 from tests.support.postgres import free_port, query
 from tests.support.waiting import until
 
@@ -23,29 +23,29 @@ async def receiver():
 
 
 @pytest.mark.slow
-async def test_from_one_sqlite_daemon_to_replicas_and_back_to_one(crew, lab, receiver):
+async def test_from_one_sqlite_daemon_to_replicas_and_back_to_one(cluster, lab, receiver):
     channel = {"url": receiver.url("hook"), "gather": "200ms", "events": ["repair.succeeded"]}
     notify, listen = toml_table("[[notify]]", channel), f"127.0.0.1:{free_port()}"
-    crew.lease = "6s"  # nobody is killed, so nothing waits for it but a newcomer
+    cluster.lease = "6s"  # nobody is killed, so nothing waits for it but a newcomer
     for name in ("one", "two", "three", "four"):
         await lab.add(f"{name}-0")
-    first = crew.host("a")
+    first = cluster.host("a")
     shared = first.config.read_text()
-    first.configure(crew.fleets())
+    first.configure(cluster.fleets())
     assert (await first("sweep")).code == 0
     assert (await first("hold", "one-0")).code == 0
     first.configure(shared + notify)
     copied = await first("store", "copy", "--json")
     assert (copied.json["rows"]["machines"], copied.json["rows"]["host_keys"]) == (4, 4)
 
-    second = crew.host("b", lambda text: f'listen = "{listen}"\n{text}{notify}')
+    second = cluster.host("b", lambda text: f'listen = "{listen}"\n{text}{notify}')
     daemons = await asyncio.gather(first.daemon(), second.daemon())
-    await until(lambda: crew.loads() == [2, 2], within=60)
+    await until(lambda: cluster.loads() == [2, 2], within=60)
     lab.break_gpu("one-0")
     await first.logs("action.blocked", code="hold")
 
-    laptop = crew.host("laptop", lambda text: f'state_dir = "/proc/none"\n{text}')
-    cron = crew.host("cron")
+    laptop = cluster.host("laptop", lambda text: f'state_dir = "/proc/none"\n{text}')
+    cron = cluster.host("cron")
     dry, sweep, status = await asyncio.gather(
         laptop("sweep", "--dry-run", "--json"), cron("sweep"), laptop("status")
     )
@@ -60,13 +60,13 @@ async def test_from_one_sqlite_daemon_to_replicas_and_back_to_one(crew, lab, rec
     still_named = (
         "SELECT 1 FROM replicas WHERE offer LIKE %s AND expires > extract(epoch FROM now())"
     )
-    assert query(crew.url, still_named, [f"%process {daemons[0].pid} %"]) == []
-    await until(lambda: crew.loads() == [4])
+    assert query(cluster.url, still_named, [f"%process {daemons[0].pid} %"]) == []
+    await until(lambda: cluster.loads() == [4])
     told, why = await asyncio.gather(laptop("events", "--json"), laptop("why", "one-0"))
-    assert [json.loads(line) for line in told.out.splitlines()][:5] == crew.events()[:5]
+    assert [json.loads(line) for line in told.out.splitlines()][:5] == cluster.events()[:5]
     assert "deallocated" in why.out
     assert (await laptop("down", "two-0")).code == 0
-    assert (crew.calls(STOPS), crew.calls(STARTS)) == ({"one-0": 1, "two-0": 1}, {"one-0": 1})
-    await until(lambda: crew.logs_are_whole("b"))
+    assert (cluster.calls(STOPS), cluster.calls(STARTS)) == ({"one-0": 1, "two-0": 1}, {"one-0": 1})
+    await until(lambda: cluster.logs_are_whole("b"))
     await until(lambda: receiver.got("hook"))
     assert len({message["id"] for message in receiver.got("hook")}) == 1

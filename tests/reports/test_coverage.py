@@ -2,12 +2,12 @@
 
 import pytest
 
-from fleetwatch.model.watch import Watch
+from fleetwatch.model.fleet_record import ObservedPeriod
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.times import Period
-from tests.support.virtual import fleet
+from tests.support.fake_world import fleet
 
-SWEEPS = [Watch(start, start + 10) for start in (0, 600, 1200)]
+SWEEPS = [ObservedPeriod(start, start + 10) for start in (0, 600, 1200)]
 
 
 def test_the_time_between_sweeps_is_estimated_but_clears_no_machine():
@@ -18,7 +18,7 @@ def test_the_time_between_sweeps_is_estimated_but_clears_no_machine():
 
 
 def test_a_daemons_absence_is_unwatched_either_way():
-    coverage = Coverage(fleet(), [Watch(0, 3600), Watch(4000, 8000)], now=8000)
+    coverage = Coverage(fleet(), [ObservedPeriod(0, 3600), ObservedPeriod(4000, 8000)], now=8000)
     assert list(coverage.split(3000, 5000)) == [
         (3000, 3600, True),
         (3600, 4000, False),
@@ -36,7 +36,7 @@ def test_a_look_is_overdue_by_the_shorter_of_the_lag_and_the_listings_timeout(
     probe_timeout, silent_for, is_current
 ):
     now = 3600 + silent_for
-    coverage = Coverage(fleet(ssh={"probe_timeout": probe_timeout}), [Watch(0, 3600)], now)
+    coverage = Coverage(fleet(ssh={"probe_timeout": probe_timeout}), [ObservedPeriod(0, 3600)], now)
     assert coverage.is_current is is_current
     assert list(coverage.split(3600, now)) == [(3600, now, is_current)]
 
@@ -50,5 +50,5 @@ def test_a_look_is_overdue_by_the_shorter_of_the_lag_and_the_listings_timeout(
     ],
 )
 def test_the_look_before(noticed, look_before):
-    coverage = Coverage(fleet(), [Watch(1000, 3600), Watch(5000, 8000)], now=8000)
+    coverage = Coverage(fleet(), [ObservedPeriod(1000, 3600), ObservedPeriod(5000, 8000)], now=8000)
     assert coverage.look_before(noticed) == look_before

@@ -9,14 +9,14 @@ from contextlib import closing
 
 import pytest
 
-from fleetwatch.model.event import Event
+from fleetwatch.model.events import Event
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.record import Record
-from fleetwatch.notify.logfile import LogFile
+from fleetwatch.notify.event_log import EventLog
 from fleetwatch.reports.spreadsheet import as_csv
 from fleetwatch.reports.times import seconds_of
-from fleetwatch.store.sqlite import Database
+from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 
 CONFIG = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1"]\n'
@@ -27,14 +27,16 @@ ODD = '=SUM(A1) "é",\n\x1b[2J'
 @pytest.fixture
 async def log(fleetwatch):
     fleetwatch.configure(CONFIG)
-    with closing(Store(Database.open(fleetwatch.state))) as store:
+    with closing(Store(Sqlite.open(fleetwatch.state))) as store:
         lease = await store.acquire("rack", "test")
 
         async def write(minute, kind, name, *reasons):
-            record = Record("rack", Machine(f"id-{name}", name, "static", name, Power.RUNNING))
+            record = MachineRecord(
+                "rack", Machine(f"id-{name}", name, "static", name, Power.RUNNING)
+            )
             events = [Event(kind, "rack", name, f"id-{name}", reason=each) for each in reasons]
             await store.commit(lease, Moment(minute, NOON + 60 * minute), [record], events)
-            await LogFile(fleetwatch.state / "events.jsonl", store).catch_up()
+            await EventLog(fleetwatch.state / "events.jsonl", store).catch_up()
 
         await write(0, "machine.evicted", "gpu1", "spot")
         await write(1, "machine.rebooted", "gpu2", ODD)

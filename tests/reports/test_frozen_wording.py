@@ -5,13 +5,13 @@ from asyncio import sleep
 
 import pytest
 
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.machine import Action, Power
-from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.reports.usage.figures import gather
-from tests.support.virtual import BAD, EPOCH, HOUR, fleet, now, virtual
+from fleetwatch.reports.usage import gather_usage
+from tests.support.fake_world import BAD, EPOCH, HOUR, fleet, in_fake_world, now
 
 
-async def rewrite(sky, name, edit):
+async def rewrite(world, name, edit):
     """Make the stored events of that name what another release would have logged."""
 
     def work(db):
@@ -22,24 +22,24 @@ async def rewrite(sky, name, edit):
             edit(event)
             db.execute("UPDATE events SET entry = ? WHERE seq = ?", (json.dumps(event), seq))
 
-    await sky.database.run(work)
+    await world.database.run(work)
 
 
-async def fleet_usage(sky):
-    usage = await gather([fleet()], sky.store, sky.clock(), EPOCH, now(), "EUR")
+async def fleet_usage(world):
+    usage = await gather_usage([fleet()], world.store, world.clock(), EPOCH, now(), "EUR")
     return usage.fleets[0]
 
 
-def halt_instead_of_stopping(sky):
-    carry_out = sky._carry_out
+def halt_instead_of_stopping(world):
+    carry_out = world._carry_out
 
     async def halting(action, vm, force):
         if action is not Action.STOP:
             return await carry_out(action, vm, force)
         vm.set(power=Power.HALTED)
-        return Failure(Trouble.WRONG_STATE, "OperationNotAllowed", "not now")
+        return CloudFailure(ErrorKind.WRONG_STATE, "OperationNotAllowed", "not now")
 
-    sky._carry_out = halting
+    world._carry_out = halting
 
 
 def old_stop(event):
@@ -56,16 +56,16 @@ def reworded_stop(event):
 
 @pytest.mark.parametrize("edit", [old_stop, reworded_stop])
 @pytest.mark.parametrize("halts", [True, False])
-@virtual
-async def test_a_move_is_billed_throughout_only_if_its_stop_left_it_halted(sky, halts, edit):
-    sky.add(gpu=BAD)
+@in_fake_world
+async def test_a_move_is_billed_throughout_only_if_its_stop_left_it_halted(world, halts, edit):
+    world.add(gpu=BAD)
     if halts:
-        halt_instead_of_stopping(sky)
-    async with sky.watched():
+        halt_instead_of_stopping(world)
+    async with world.running_engine():
         await sleep(HOUR)
-    assert "stop" in [event["action"] for event in sky.named("action.succeeded")]
-    await rewrite(sky, "action.succeeded", edit)
-    [machine] = (await fleet_usage(sky)).machines
+    assert "stop" in [event["action"] for event in world.named("action.succeeded")]
+    await rewrite(world, "action.succeeded", edit)
+    [machine] = (await fleet_usage(world)).machines
     billed = {span.billed for span in machine.timeline.spans if span.state == "repairing"}
     assert billed == ({True} if halts else {True, False})
 
@@ -82,12 +82,12 @@ def reworded_findings(event):
 
 
 @pytest.mark.parametrize("edit", [old_findings, reworded_findings])
-@virtual
-async def test_a_bad_card_is_listed_with_its_fault_and_without_the_remedy(sky, edit):
-    sky.add(gpu=BAD)
-    async with sky.watched(mode="observe"):
+@in_fake_world
+async def test_a_bad_card_is_listed_with_its_fault_and_without_the_remedy(world, edit):
+    world.add(gpu=BAD)
+    async with world.running_engine(mode="observe"):
         await sleep(HOUR)
-    [verdict] = sky.named("machine.verdict")
-    await rewrite(sky, "machine.verdict", edit)
-    [card] = (await fleet_usage(sky)).bad_cards
+    [verdict] = world.named("machine.verdict")
+    await rewrite(world, "machine.verdict", edit)
+    [card] = (await fleet_usage(world)).bad_cards
     assert card.message == verdict["reason"]

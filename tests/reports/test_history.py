@@ -4,10 +4,10 @@ from contextlib import closing
 import pytest
 
 from fleetwatch.config.settings import Config
-from fleetwatch.model.event import Event
+from fleetwatch.model.events import Event
 from fleetwatch.model.moment import Moment
-from fleetwatch.store.history import Selection
 from fleetwatch.store.opening import open_database
+from fleetwatch.store.queries import EventFilter
 from fleetwatch.store.store import Store
 
 
@@ -30,11 +30,13 @@ async def test_every_way_through_the_indexes_agrees_with_a_plain_filter(kind, re
             (None, ["machine.*"], ["job.ended", "*.gone"], ["none"]),
             ((), [("job", "llm")], [("job", "l%"), ("machine", "y")]),
         )
-        for selection in itertools.starmap(Selection, parts):
-            wanted = list(filter(selection.admits, logged))
+        for selection in itertools.starmap(EventFilter, parts):
+            wanted = list(filter(selection.matches, logged))
             assert await store.history.events(selection) == wanted
             assert await store.history.events(selection, last=2) == wanted[-2:]
-        pages = [page async for page in store.history.pages(Selection(), up_to=5)]
+        pages = [page async for page in store.history.pages(EventFilter(), up_to=5)]
         assert pages == [logged[:5]]
-        latest = await store.history.last_of_each(Selection(until=102, machine_ids=["x", "y"]))
+        latest = await store.history.latest_by_machine(
+            EventFilter(until=102, machine_ids=["x", "y"])
+        )
         assert latest == {"x": logged[4], "y": logged[5]}

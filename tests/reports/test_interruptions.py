@@ -2,11 +2,11 @@
 
 import pytest
 
-from fleetwatch.model.event import timestamp
-from fleetwatch.model.watch import Watch
+from fleetwatch.model.events import timestamp
+from fleetwatch.model.fleet_record import ObservedPeriod
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.interruptions import from_events, with_causes
-from tests.support.virtual import EPOCH, HOUR, MINUTE, fleet
+from tests.support.fake_world import EPOCH, HOUR, MINUTE, fleet
 
 
 def ts(minute):
@@ -46,7 +46,7 @@ def explained(minute, sign, noticed, what, at, code="requested"):
 def interruptions(events):
     machine = {"machine": "vm0", "machine_id": "id-vm0"}
     logged = [machine | {"seq": seq} | fields for seq, fields in enumerate(events, 1)]
-    coverage = Coverage(fleet(), [Watch(EPOCH - HOUR, EPOCH + 9 * HOUR)], EPOCH + 9 * HOUR)
+    coverage = Coverage(fleet(), [ObservedPeriod(EPOCH - HOUR, EPOCH + 9 * HOUR)], EPOCH + 9 * HOUR)
     return from_events(with_causes(logged), coverage)
 
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.machine import Power
-from fleetwatch.model.operation import Failure, Trouble
 from fleetwatch.reports.timeline import timelines
-from tests.support.virtual import BAD, BROKEN, EPOCH, HOUR, IN_USE, MINUTE, fleet, virtual
+from tests.support.fake_world import BAD, BROKEN, EPOCH, HOUR, IN_USE, MINUTE, fleet, in_fake_world
 
 
-async def lines(sky, since=EPOCH, until=None, **keys):
-    found = await timelines(fleet(**keys), sky.store, sky.clock(), since, until)
+async def lines(world, since=EPOCH, until=None, **keys):
+    found = await timelines(fleet(**keys), world.store, world.clock(), since, until)
     return {each.name: each for each in found}
 
 
@@ -29,21 +29,21 @@ def seconds(line):
     return spent
 
 
-@virtual
-async def test_each_fate_has_its_spans(sky):
-    sky.add(9)
-    sky.add(power=Power.STOPPED)
-    async with sky.watched():
+@in_fake_world
+async def test_each_fate_has_its_spans(world):
+    world.add(9)
+    world.add(power=Power.STOPPED)
+    async with world.running_engine():
         await sleep(HOUR)
-        sky.evict("vm0")
-        sky.vms["vm1"].gpu = BAD
-        await sky.order("down", "vm2")
-        sky.vms["vm3"].silent = True
+        world.evict("vm0")
+        world.vms["vm1"].gpu = BAD
+        await world.order("down", "vm2")
+        world.vms["vm3"].silent = True
         await sleep(HOUR)
-        sky.switch_on("vm9")
-        sky.delete("vm4")
+        world.switch_on("vm9")
+        world.delete("vm4")
         await sleep(HOUR)
-        found = await lines(sky)
+        found = await lines(world)
 
     assert states(found["vm0"]) == ["up", "evicted", "starting", "up"]
     assert states(found["vm1"]) == ["up", *["repairing"] * 3, "up"]
@@ -56,78 +56,80 @@ async def test_each_fate_has_its_spans(sky):
     assert seconds(found["vm9"])["up"] == pytest.approx(HOUR, abs=MINUTE)
 
 
-@virtual
-async def test_a_range_begins_in_the_state_that_earlier_events_left(sky):
-    sky.add(gpu=BROKEN)
-    async with sky.watched(mode="observe"):
+@in_fake_world
+async def test_a_range_begins_in_the_state_that_earlier_events_left(world):
+    world.add(gpu=BROKEN)
+    async with world.running_engine(mode="observe"):
         await sleep(3 * HOUR)
-        found = await lines(sky, EPOCH + HOUR, EPOCH + 2 * HOUR)
+        found = await lines(world, EPOCH + HOUR, EPOCH + 2 * HOUR)
     assert seconds(found["vm0"]) == {"faulty": HOUR}
     assert not found["vm0"].downtimes
 
 
-@virtual
-async def test_a_guessed_eviction_gives_way_to_the_records(sky):
-    sky.add(8)
-    async with sky.watched(mode="observe"):
+@in_fake_world
+async def test_a_guessed_eviction_gives_way_to_the_records(world):
+    world.add(8)
+    async with world.running_engine(mode="observe"):
         await sleep(HOUR)
-        sky.switch_off("vm0")
+        world.switch_off("vm0")
         await sleep(2 * MINUTE)
-        (guess,) = (await lines(sky))["vm0"].downtimes
+        (guess,) = (await lines(world))["vm0"].downtimes
         await sleep(HOUR)
-        found = await lines(sky, until=EPOCH + HOUR + 2 * MINUTE)
+        found = await lines(world, until=EPOCH + HOUR + 2 * MINUTE)
     assert (guess.kind, guess.is_probable) == ("eviction", True)
     assert (states(found["vm0"]), found["vm0"].downtimes) == (["up", "off"], [])
 
 
-@virtual
-async def test_an_absence_is_unwatched_and_a_schedule_is_not(sky):
-    sky.add(2)
-    async with sky.watched():
+@in_fake_world
+async def test_an_absence_is_unwatched_and_a_schedule_is_not(world):
+    world.add(2)
+    async with world.running_engine():
         await sleep(HOUR)
     await sleep(30 * HOUR)
-    sky.vms["vm1"].set(power=Power.STOPPED)
+    world.vms["vm1"].set(power=Power.STOPPED)
     for _ in range(13):
-        await sky.sweep()
+        await world.sweep()
         await sleep(5 * MINUTE)
-    found = await lines(sky)
+    found = await lines(world)
     assert states(found["vm0"]) == ["up", "unwatched", "up"]
     assert seconds(found["vm0"])["unwatched"] == pytest.approx(30 * HOUR, abs=35)
     assert states(found["vm1"]) == ["up", "unwatched", "down"]  # no record names a person
 
 
-@virtual
-async def test_a_parked_machine_is_down_and_not_billed(sky):
-    sky.add(gpu=BAD).next_gpus = [BAD] * 9
-    sky.add(5)
-    async with sky.watched():
+@in_fake_world
+async def test_a_parked_machine_is_down_and_not_billed(world):
+    world.add(gpu=BAD).next_gpus = [BAD] * 9
+    world.add(5)
+    async with world.running_engine():
         await sleep(50 * MINUTE)
-        line = (await lines(sky))["vm0"]
+        line = (await lines(world))["vm0"]
     assert (line.spans[-1].state, line.spans[-1].billed) == ("down", False)
     assert [each.outcome for each in line.repairs] == ["failed"] * 3
     assert [(each.kind, each.recovered) for each in line.downtimes] == [("fault", None)]
 
 
-@virtual
-async def test_a_run_of_failed_calls_does_not_hide_the_eviction_before_it(sky):
-    sky.add()
-    sky.troubles["start"] = [Failure(Trouble.CAPACITY, f"No{n % 2}", "no room") for n in range(99)]
-    async with sky.watched():
-        sky.evict("vm0")
+@in_fake_world
+async def test_a_run_of_failed_calls_does_not_hide_the_eviction_before_it(world):
+    world.add()
+    world.failures["start"] = [
+        CloudFailure(ErrorKind.CAPACITY, f"No{n % 2}", "no room") for n in range(99)
+    ]
+    async with world.running_engine():
+        world.evict("vm0")
         await sleep(4 * HOUR)
-        found = await lines(sky, EPOCH + 3 * HOUR)
-    assert len(sky.named("action.failed")) > 40
+        found = await lines(world, EPOCH + 3 * HOUR)
+    assert len(world.named("action.failed")) > 40
     assert states(found["vm0"]) == ["evicted"]
 
 
-@virtual
-async def test_a_machine_that_works_on_while_it_waits_for_idle_is_up(sky):
-    vm = sky.add(gpu=replace(BAD, **IN_USE))
-    async with sky.watched():
+@in_fake_world
+async def test_a_machine_that_works_on_while_it_waits_for_idle_is_up(world):
+    vm = world.add(gpu=replace(BAD, **IN_USE))
+    async with world.running_engine():
         await sleep(HOUR)
         vm.gpu = BAD
         await sleep(HOUR)
-        line = (await lines(sky))["vm0"]
+        line = (await lines(world))["vm0"]
     assert states(line) == ["up", *["repairing"] * 3, "up"]
     (fault,) = line.downtimes
     assert fault.recovered > EPOCH + HOUR

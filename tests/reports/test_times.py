@@ -2,9 +2,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.model.event import timestamp
-from fleetwatch.model.text import length
-from fleetwatch.reports.times import BadTime, Calendar, dated, parse, seconds_of
+from fleetwatch.model.events import timestamp
+from fleetwatch.reports.times import (
+    BadTime,
+    TimeFormatter,
+    local_timestamp,
+    parse_period,
+    seconds_of,
+)
+from fleetwatch.util.text import precise_duration
 
 NOW = seconds_of("2026-07-15T15:30:00Z")  # a Wednesday, 16:30 in London
 
@@ -46,7 +52,7 @@ NOW = seconds_of("2026-07-15T15:30:00Z")  # a Wednesday, 16:30 in London
     ],
 )
 def test_a_time_is_read_as_it_was_meant(typed, utc):
-    assert timestamp(parse(typed, NOW).start).startswith(f"2026-{utc}")
+    assert timestamp(parse_period(typed, NOW).start).startswith(f"2026-{utc}")
 
 
 @pytest.mark.parametrize(
@@ -68,33 +74,33 @@ def test_a_time_is_read_as_it_was_meant(typed, utc):
 )
 def test_what_is_unclear_is_refused(typed, complaint):
     with pytest.raises(BadTime, match=complaint):
-        parse(typed, NOW)
+        parse_period(typed, NOW)
 
 
 def test_a_time_covers_its_last_unit():
     for typed, seconds in {"14:02": 60, "14:02:11": 1, "2026-03-29": 23 * 3600, "2h": 0}.items():
-        period = parse(typed, NOW)
+        period = parse_period(typed, NOW)
         assert round(period.end - period.start) == seconds
-    assert timestamp(parse("24 Dec", NOW).start) == "2025-12-24T00:00:00.000Z"
+    assert timestamp(parse_period("24 Dec", NOW).start) == "2025-12-24T00:00:00.000Z"
 
 
 @pytest.mark.parametrize("name", ["Europe/London", "America/Chicago", "Asia/Kathmandu"])
 def test_a_time_that_we_print_can_be_typed_back(zone, name):
     zone(name)
     for ago in (60, 86400, 200 * 86400, 400 * 86400):
-        for printed in (dated(NOW - ago), Calendar(NOW)(NOW - ago)):
-            assert parse(printed, NOW).start == NOW - ago
+        for printed in (local_timestamp(NOW - ago), TimeFormatter(NOW)(NOW - ago)):
+            assert parse_period(printed, NOW).start == NOW - ago
 
 
 @given(st.text("0123456789:+-/., TZapmhdgo@", max_size=24))
 def test_nothing_typed_crashes_it(typed):
     try:
-        period = parse(typed, NOW)
+        period = parse_period(typed, NOW)
     except BadTime:
         return
     assert period.start <= period.end
 
 
 def test_lengths():
-    said = [length(each) for each in (9, 200, 3600, 17880, 90000)]
+    said = [precise_duration(each) for each in (9, 200, 3600, 17880, 90000)]
     assert said == ["9 s", "3 min 20 s", "1 h", "4 h 58 min", "1 d 1 h"]

@@ -8,26 +8,27 @@ from html.parser import HTMLParser
 
 import pytest
 
-from fleetwatch.model.event import Event
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.cloud_events import Actor, CloudEventKind
+from fleetwatch.model.events import Event
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.machine import Power, StopCause
-from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.trace import Actor, Happening
-from fleetwatch.reports.timeline import Kind
-from fleetwatch.reports.usage import export, words
-from fleetwatch.reports.usage.figures import gather
-from fleetwatch.reports.usage.page import page
-from tests.support.virtual import BAD, BROKEN, EPOCH, HOUR, MINUTE, fleet, now, virtual
+from fleetwatch.reports.timeline import DowntimeKind
+from fleetwatch.reports.usage import export, gather_usage, text
+from fleetwatch.reports.usage.page import usage_html
+from tests.support.fake_world import BAD, BROKEN, EPOCH, HOUR, MINUTE, fleet, in_fake_world, now
 
 A_LOOK = 32 / HOUR
 
 
-async def gathered(sky, since=EPOCH, until=None, **keys):
-    return await gather([fleet(**keys)], sky.store, sky.clock(), since, until or now(), "EUR")
+async def gathered(world, since=EPOCH, until=None, **keys):
+    return await gather_usage(
+        [fleet(**keys)], world.store, world.clock(), since, until or now(), "EUR"
+    )
 
 
-async def reported(sky, *range_, **keys):
-    document = export.document(await gathered(sky, *range_, **keys))
+async def reported(world, *range_, **keys):
+    document = export.usage_json(await gathered(world, *range_, **keys))
     return document | {each["name"]: each for each in document["machines"] + document["fleets"]}
 
 
@@ -36,21 +37,21 @@ def failures(number):
 
 
 @pytest.mark.slow
-@virtual
-async def test_a_night_in_observe_mode_costs_what_it_should(sky):
-    sky.add(10)
-    async with sky.watched(mode="observe"):
+@in_fake_world
+async def test_a_night_in_observe_mode_costs_what_it_should(world):
+    world.add(10)
+    async with world.running_engine(mode="observe"):
         await sleep(2 * HOUR)
-        sky.vms["vm0"].gpu = BAD
-        sky.evict("vm1")
+        world.vms["vm0"].gpu = BAD
+        world.evict("vm1")
         await sleep(HOUR)
-        sky.switch_off("vm2")
-        sky.vms["vm3"].set(power=Power.HALTED)
+        world.switch_off("vm2")
+        world.vms["vm3"].set(power=Power.HALTED)
         await sleep(HOUR)
-        sky.switch_on("vm1")
+        world.switch_on("vm1")
         await sleep(HOUR)
-        report = await reported(sky, hourly_price=2.0)
-        unpriced = await reported(sky)
+        report = await reported(world, hourly_price=2.0)
+        unpriced = await reported(world)
     tiles = report["tiles"]
     hours = {"faulty": 3, "evicted": 2, "off": 2, "down": 2, "broken": 5, "unwatched": 0}
     assert {each: tiles[f"{each}_hours"] for each in hours} == pytest.approx(hours, abs=2 * A_LOOK)
@@ -66,44 +67,46 @@ async def test_a_night_in_observe_mode_costs_what_it_should(sky):
     ]
 
 
-@virtual
-async def test_delays_and_repairs(sky):
-    sky.add(10)
-    sky.vms["vm0"].next_gpus = [BAD]
-    async with sky.watched():
+@in_fake_world
+async def test_delays_and_repairs(world):
+    world.add(10)
+    world.vms["vm0"].next_gpus = [BAD]
+    async with world.running_engine():
         await sleep(HOUR + 7)
-        broke, sky.vms["vm0"].gpu = now(), BAD
-        sky.evict("vm1")
+        broke, world.vms["vm0"].gpu = now(), BAD
+        world.evict("vm1")
         await sleep(HOUR)
-        usage = await gathered(sky)
-    tiles = export.document(usage)["fleets"][0]
-    fault, eviction = (usage.figures.of(kind)[0] for kind in (Kind.FAULT, Kind.EVICTION))
+        usage = await gathered(world)
+    tiles = export.usage_json(usage)["fleets"][0]
+    fault, eviction = (
+        usage.figures.of(kind)[0] for kind in (DowntimeKind.FAULT, DowntimeKind.EVICTION)
+    )
     assert fault.noticed - broke <= tiles["fault_detect_worst_s"] <= MINUTE
     assert tiles["eviction_detect_worst_s"] == pytest.approx(eviction.noticed - broke, abs=0.1)
     assert [tiles[f"{each}_detect_is_upper_bound"] for each in ("fault", "eviction")] == [1, 0]
     assert [tiles[each] for each in ("faults", "repairs_failed", "repairs_succeeded")] == [1, 1, 1]
     assert tiles["bad_cards"] == 2
-    a_move = sky.stop_takes + sky.start_takes + sky.boot_takes
+    a_move = world.stop_takes + world.start_takes + world.boot_takes
     assert 2 * a_move <= tiles["fault_recover_median_s"] <= 2 * a_move + 45
     assert 0 < tiles["broken_hours"] < tiles["repairing_hours"]  # it was off for some of that
 
 
-@virtual
-async def test_each_eviction_counts_once_however_it_shows(sky):
-    sky.add(20)
-    sky.vms["vm1"].set(can=frozenset())  # an eviction deletes only what cannot be stopped
-    async with sky.watched():
+@in_fake_world
+async def test_each_eviction_counts_once_however_it_shows(world):
+    world.add(20)
+    world.vms["vm1"].set(can=frozenset())  # an eviction deletes only what cannot be stopped
+    async with world.running_engine():
         await sleep(HOUR + 7)
-        sky.evict("vm0")
-        sky.delete("vm1", Happening.EVICTED, Actor.PLATFORM)
-        sky.trace(sky.vms["vm2"], Happening.EVICTED, Actor.PLATFORM)
-        sky.reboot("vm2", new_host=True)
-        sky.reboot("vm3")
-        sky.delete("vm4")
+        world.evict("vm0")
+        world.delete("vm1", CloudEventKind.EVICTED, Actor.PLATFORM)
+        world.trace(world.vms["vm2"], CloudEventKind.EVICTED, Actor.PLATFORM)
+        world.reboot("vm2", new_host=True)
+        world.reboot("vm3")
+        world.delete("vm4")
         await sleep(MINUTE)
-        early = await reported(sky)
+        early = await reported(world)
         await sleep(HOUR)
-        late = await reported(sky)
+        late = await reported(world)
     assert (early["total"]["evictions"], early["total"]["evictions_unconfirmed"]) == (1, 1)
     assert [late[f"vm{n}"]["evictions"] for n in range(5)] == [1, 1, 1, 0, 0]
     assert [late["total"][each] for each in ("evictions_unconfirmed", "reboots", "stops")] == [
@@ -113,60 +116,63 @@ async def test_each_eviction_counts_once_however_it_shows(sky):
     ]
 
 
-@virtual
-async def test_a_refused_repair_leaves_the_machine_faulty(sky):
-    sky.add(gpu=BROKEN)
-    sky.troubles["stop"] = [Failure(Trouble.DENIED, "Denied", "no")] * 99
-    async with sky.watched():
+@in_fake_world
+async def test_a_refused_repair_leaves_the_machine_faulty(world):
+    world.add(gpu=BROKEN)
+    world.failures["stop"] = [CloudFailure(ErrorKind.DENIED, "Denied", "no")] * 99
+    async with world.running_engine():
         await sleep(HOUR)
-        total = (await reported(sky))["total"]
+        total = (await reported(world))["total"]
     assert total["faulty_hours"] == pytest.approx(1, abs=A_LOOK)
     assert (total["repairs"], total["repairs_refused"]) == (1, 1)
     assert total["fault_detect_median_s"] is None  # it was never seen well
     assert total["availability"] == 0
 
 
-@virtual
-async def test_failed_jobs_keep_counting_and_the_log_stays_quiet(sky):
-    vm = sky.add(2)
+@in_fake_world
+async def test_failed_jobs_keep_counting_and_the_log_stays_quiet(world):
+    vm = world.add(2)
     for _ in range(2):  # the count outlives a process
-        async with sky.watched():
+        async with world.running_engine():
             for _ in range(100):
                 vm.log.append(failures(3))
                 await sleep(MINUTE)
-    assert len(sky.events) == 1
-    whole, part = await reported(sky), await reported(sky, EPOCH + 30 * MINUTE, EPOCH + 80 * MINUTE)
+    assert len(world.events) == 1
+    whole, part = (
+        await reported(world),
+        await reported(world, EPOCH + 30 * MINUTE, EPOCH + 80 * MINUTE),
+    )
     assert [whole[name]["failed_jobs_estimate"] for name in ("vm0", "vm1")] == [0, 600]
     assert part["total"]["failed_jobs_estimate"] == pytest.approx(150, abs=4)
 
 
-@virtual
-async def test_sweeps_give_estimates_and_an_absence_gives_nothing(sky):
-    sky.add(gpu=BROKEN)
-    sky.add(3)
+@in_fake_world
+async def test_sweeps_give_estimates_and_an_absence_gives_nothing(world):
+    world.add(gpu=BROKEN)
+    world.add(3)
     for hour in range(4):
         await sleep(EPOCH + hour * HOUR - now())
-        await sky.sweep(mode="observe")
-        sky.switch_off("vm1", StopCause.EVICTED) if hour == 0 else None
+        await world.sweep(mode="observe")
+        world.switch_off("vm1", StopCause.EVICTED) if hour == 0 else None
     await sleep(EPOCH + 12 * HOUR - now())
-    usage = await gathered(sky)
-    total = export.document(usage)["total"]
+    usage = await gathered(world)
+    total = export.usage_json(usage)["total"]
     assert total["hours_are_estimates"]
     assert [total["broken_hours"], total["unwatched_hours"]] == pytest.approx([3, 36], abs=0.01)
     assert total["evicted_hours"] == pytest.approx(3, abs=0.01)
-    assert "~3.0 h spent on broken machines. 75% of the time was not watched" in words.headline(
+    assert "~3.0 h spent on broken machines. 75% of the time was not watched" in text.headline(
         usage
     )
 
 
-@virtual
-async def test_generations_are_counted_by_cause(sky):
-    lease = await sky.store.acquire("tiles", "me")
+@in_fake_world
+async def test_generations_are_counted_by_cause(world):
+    lease = await world.store.acquire("tiles", "me")
     causes = ("lost", "lost", "failed", "done")
     events = [Event("job.ended", "tiles", job="llm", code=each) for each in causes]
-    await sky.store.commit(lease, sky.clock(), events=[*events, Event("task.failed", "tiles")])
+    await world.store.commit(lease, world.clock(), events=[*events, Event("task.failed", "tiles")])
     await sleep(1)
-    tiles = (await reported(sky))["tiles"]
+    tiles = (await reported(world))["tiles"]
     counted = ("generations_lost", "generations_failed", "failed_tasks", "availability")
     assert [tiles[each] for each in counted] == [2, 1, 1, None]
 
@@ -184,66 +190,68 @@ class Markup(HTMLParser):
         self.text += text
 
 
-@virtual
-async def test_hostile_text_stays_text(sky):
+@in_fake_world
+async def test_hostile_text_stays_text(world):
     name = '=1"><img src=x onerror=y>'
-    vm = sky.add(gpu=replace(BAD, uuid="</td><script>z</script>"))
+    vm = world.add(gpu=replace(BAD, uuid="</td><script>z</script>"))
     vm.set(name=name)
     vm.log.append(Symptom("xid.79", "</title></svg><iframe>"))
-    sky.vms = {name: vm}
-    async with sky.watched(mode="observe"):
+    world.vms = {name: vm}
+    async with world.running_engine(mode="observe"):
         await sleep(HOUR)
-        usage = await gathered(sky, hourly_price=1.0)
-    markup = Markup(page(replace(usage, currency="<b>")))
+        usage = await gathered(world, hourly_price=1.0)
+    markup = Markup(usage_html(replace(usage, currency="<b>")))
     assert not markup.names & {"img", "src", "href", "onerror", "script", "iframe", "b"}
     assert name in markup.text
-    whole, machine = csv.DictReader(io.StringIO(export.spreadsheet(usage)))
+    whole, machine = csv.DictReader(io.StringIO(export.usage_csv(usage)))
     assert (whole["row"], machine["name"]) == ("fleet", f"'{name}")
     assert float(machine["broken_cost_estimate"]) == pytest.approx(1, abs=0.01)
 
 
-@virtual
-async def test_what_was_off_before_it_was_watched_is_no_downtime(sky):
-    sky.add(power=Power.HALTED)
-    sky.add()
-    sky.evict("vm1")
+@in_fake_world
+async def test_what_was_off_before_it_was_watched_is_no_downtime(world):
+    world.add(power=Power.HALTED)
+    world.add()
+    world.evict("vm1")
     await sleep(9 * HOUR)
-    async with sky.watched(mode="observe"):
+    async with world.running_engine(mode="observe"):
         await sleep(HOUR)
-        total = (await reported(sky, hourly_price=3.0))["total"]
+        total = (await reported(world, hourly_price=3.0))["total"]
     assert [total[each] for each in ("evictions", "stops", "broken_hours")] == [0, 0, 0]
     billed = [total[each] for each in ("evicted_hours", "halted_hours", "halted_cost_estimate")]
     assert billed == pytest.approx([1, 1, 3], abs=0.01)
 
 
-@virtual
-async def test_a_young_watch_and_a_deleted_machine_are_owned_up_to(sky):
-    sky.add(3, can=frozenset())
-    async with sky.watched(mode="observe"):
+@in_fake_world
+async def test_a_young_watch_and_a_deleted_machine_are_owned_up_to(world):
+    world.add(3, can=frozenset())
+    async with world.running_engine(mode="observe"):
         await sleep(20)
-        sky.vms["vm0"].gpu = BAD
+        world.vms["vm0"].gpu = BAD
         await sleep(HOUR)
-        sky.delete("vm1", Happening.EVICTED, Actor.PLATFORM)
+        world.delete("vm1", CloudEventKind.EVICTED, Actor.PLATFORM)
         await sleep(HOUR)
-        usage = await gathered(sky, EPOCH - 24 * HOUR)
-        worn = (await reported(sky))["vm0"]
+        usage = await gathered(world, EPOCH - 24 * HOUR)
+        worn = (await reported(world))["vm0"]
     assert worn["starting_hours"] == 0  # it had been found well, though only just adopted
-    assert f"No machine is on record before {words.when(EPOCH)}." in words.headline(usage)
-    assert dict(words.facts(usage.fleets[0], "EUR"))["Evictions"].endswith("1 ended in deletion")
-    assert "empty place is not counted as downtime" in " ".join(words.notes(usage))
+    assert f"No machine is on record before {text.when(EPOCH)}." in text.headline(usage)
+    assert dict(text.fleet_facts(usage.fleets[0], "EUR"))["Evictions"].endswith(
+        "1 ended in deletion"
+    )
+    assert "empty place is not counted as downtime" in " ".join(text.notes(usage))
 
 
-@virtual
-async def test_nothing_is_claimed_of_a_stopped_daemon_or_of_logs_that_are_not_read(sky):
-    sky.add()
-    await sky.sweep()
+@in_fake_world
+async def test_nothing_is_claimed_of_a_stopped_daemon_or_of_logs_that_are_not_read(world):
+    world.add()
+    await world.sweep()
     await sleep(2 * MINUTE)
-    async with sky.watched():
+    async with world.running_engine():
         await sleep(10 * MINUTE)
     await sleep(12 * MINUTE)
-    assert (await reported(sky))["vm0"]["unwatched_hours"] == pytest.approx(0.2, abs=A_LOOK)
+    assert (await reported(world))["vm0"]["unwatched_hours"] == pytest.approx(0.2, abs=A_LOOK)
     for logs in ([], ["/var/log/job.log"]):
-        said = page(await gathered(sky, **{"logs": logs} if logs else {}))
+        said = usage_html(await gathered(world, **{"logs": logs} if logs else {}))
         assert ("counted from logs" in said, "No failed jobs are counted" in said) == (
             bool(logs),
             not logs,

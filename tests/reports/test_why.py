@@ -8,82 +8,86 @@ from functools import partial
 import pytest
 
 from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.cloud_events import Actor, CloudEvent, CloudEventKind
+from fleetwatch.model.cloud_tasks import CloudTask, TaskPlacement
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.task import Placement, Task
-from fleetwatch.model.trace import Actor, Happening, Trace
-from fleetwatch.policy.tasks import TASKS
-from fleetwatch.reports.times import Calendar, Period
+from fleetwatch.policy.cloud_tasks import CLOUD_TASKS
+from fleetwatch.reports.times import Period, TimeFormatter
 from fleetwatch.reports.why import why
 from fleetwatch.reports.why.evidence import Sources
 from fleetwatch.reports.why.subjects import BadName
-from tests.support.virtual import BAD, HOUR, MINUTE, fleet, now, virtual
+from tests.support.fake_world import BAD, HOUR, MINUTE, fleet, in_fake_world, now
 
 ALL_CLEAR = "no machine was interrupted, so look at the application"
 
 
-async def ask(sky, name, at=None, *, keep=90 * 24 * HOUR, fleets=None):
-    sources = Sources(fleets or [fleet()], sky.store, now(), keep, lambda _: sky)
+async def ask(world, name, at=None, *, keep=90 * 24 * HOUR, fleets=None):
+    sources = Sources(fleets or [fleet()], world.store, now(), keep, lambda _: world)
     answer = await why(name, at and Period(at, at), sources)
     return answer.as_json()
 
 
-def records(sky, *traces):
+def records(world, *cloud_events):
     async def read(fleet, since):
-        return [each for each in traces if since <= each.at <= now()]
+        return [each for each in cloud_events if since <= each.at <= now()]
 
-    sky.traces = read
-
-
-def trace(name, at, what=Happening.REIMAGED, actor=Actor.PLATFORM, by="the platform"):
-    return Trace(f"/subscriptions/s/{name}", name, at, what, actor, f"{what} by {by}", "the log")
+    world.cloud_events = read
 
 
-def reboot(sky, name):
-    sky._boot(sky.vms[name], new_host=False)
+def trace(name, at, what=CloudEventKind.REIMAGED, actor=Actor.PLATFORM, by="the platform"):
+    return CloudEvent(
+        f"/subscriptions/s/{name}", name, at, what, actor, f"{what} by {by}", "the log"
+    )
 
 
-async def task_fails(sky, nodes, began, ended):
+def reboot(world, name):
+    world._boot(world.vms[name], new_host=False)
+
+
+async def task_fails(world, nodes, began, ended):
     """What the task recorder would have filed."""
-    parts = tuple(Placement(f"id-vm{n}", f"vm{n}", n, began, ended) for n in range(nodes))
-    task = Task("solver", "mpi", "pool", "completed", began, ended, 9, "Failed", 0, parts)
-    await sky.store.desk.leave("tiles", [TASKS.put(task.key, task)], [], sky.clock())
+    parts = tuple(TaskPlacement(f"id-vm{n}", f"vm{n}", n, began, ended) for n in range(nodes))
+    task = CloudTask("solver", "mpi", "pool", "completed", began, ended, 9, "Failed", 0, parts)
+    await world.store.inbox.write_documents(
+        "tiles", [CLOUD_TASKS.put(task.key, task)], [], world.clock()
+    )
 
 
-@virtual
-async def test_who_what_when_how_long_before_and_what_it_cost(sky):
-    sky.add(20)
-    async with sky.watched(interval="2m"):
+@in_fake_world
+async def test_who_what_when_how_long_before_and_what_it_cost(world):
+    world.add(20)
+    async with world.running_engine(interval="2m"):
         began = now()
         await sleep((4 * 60 + 58) * MINUTE - 9)
         struck = now()
-        records(sky, trace("vm17", struck))
-        reboot(sky, "vm17")
+        records(world, trace("vm17", struck))
+        reboot(world, "vm17")
         await sleep(10 * MINUTE)
-    await task_fails(sky, 20, began, struck + 9)
-    answer = await ask(sky, "solver/mpi")
+    await task_fails(world, 20, began, struck + 9)
+    answer = await ask(world, "solver/mpi")
     assert answer["answer"].endswith(
-        f"vm17 was reimaged by the platform at {Calendar(struck)(struck)}, 9 s before the task "
+        f"vm17 was reimaged by the platform at {TimeFormatter(struck)(struck)}, 9 s before the task "
         "failed. 20 nodes had run 4 h 58 min: 99 node-hours lost."
     )
     assert (answer["conclusion"], answer["cloud_asked"]) == ("interrupted", False)
     assert "machine.explained" in [step["source"] for step in answer["timeline"]]
-    assert (await ask(sky, "mpi"))["answer"] == answer["answer"]
+    assert (await ask(world, "mpi"))["answer"] == answer["answer"]
 
 
-@virtual
-async def test_a_later_interruption_or_one_to_another_machine_is_not_the_cause(sky):
-    sky.add(3)
-    async with sky.watched():
+@in_fake_world
+async def test_a_later_interruption_or_one_to_another_machine_is_not_the_cause(world):
+    world.add(3)
+    async with world.running_engine():
         began = now()
         await sleep(HOUR)
-        sky.evict("vm2")
+        world.evict("vm2")
         await sleep(MINUTE)
-        await task_fails(sky, 2, began, now())
+        await task_fails(world, 2, began, now())
         await sleep(2 * MINUTE)
-        reboot(sky, "vm1")
+        reboot(world, "vm1")
         await sleep(10 * MINUTE)
-    answer = await ask(sky, "mpi")
+    answer = await ask(world, "mpi")
     assert (answer["conclusion"], answer["causes"]) == ("application", [])
     assert ALL_CLEAR in answer["answer"]
     assert "vm1 rebooted" in answer["answer"]
@@ -92,204 +96,212 @@ async def test_a_later_interruption_or_one_to_another_machine_is_not_the_cause(s
 
 
 @pytest.mark.parametrize("flaw", ["none", "gap", "silent", "pruned", "newcomer"])
-@virtual
-async def test_the_application_is_blamed_only_after_an_unbroken_watch(sky, flaw):
-    sky.add(1 if flaw == "newcomer" else 2)
-    async with sky.watched():
+@in_fake_world
+async def test_the_application_is_blamed_only_after_an_unbroken_watch(world, flaw):
+    world.add(1 if flaw == "newcomer" else 2)
+    async with world.running_engine():
         began = now()
         await sleep(HOUR)
     await sleep(10 * MINUTE if flaw == "gap" else 0)
-    sky.add()
-    async with sky.watched():
+    world.add()
+    async with world.running_engine():
         await sleep(HOUR)
-        sky.vms["vm1"].silent = flaw == "silent"
-        await task_fails(sky, 2, began, now())
+        world.vms["vm1"].silent = flaw == "silent"
+        await task_fails(world, 2, began, now())
         await sleep(5 * MINUTE)
-    answer = await ask(sky, "mpi", keep=HOUR if flaw == "pruned" else 24 * HOUR)
+    answer = await ask(world, "mpi", keep=HOUR if flaw == "pruned" else 24 * HOUR)
     assert (ALL_CLEAR in answer["answer"]) == (flaw == "none")
     assert ("was not watching" in answer["answer"]) == (flaw not in ("none", "silent"))
     assert answer["cloud_asked"] == (flaw not in ("none", "silent"))
     assert ("vm1 could not be judged" in answer["answer"]) == (flaw == "silent")
 
 
-@virtual
-async def test_between_sweeps_a_reboot_is_seen_and_little_else(sky):
-    sky.add(2)
+@in_fake_world
+async def test_between_sweeps_a_reboot_is_seen_and_little_else(world):
+    world.add(2)
     for turn in range(6):
-        await sky.sweep()
+        await world.sweep()
         await sleep(4 * MINUTE)
         if turn == 3:
             struck = now()
-            reboot(sky, "vm1")
+            reboot(world, "vm1")
         await sleep(6 * MINUTE)
-    quiet = await ask(sky, "vm0", at=struck)
+    quiet = await ask(world, "vm0", at=struck)
     assert quiet["conclusion"] == "unknown"
     assert "answered SSH on both sides of a gap" in quiet["answer"]
-    assert "vm1 rebooted between" in (await ask(sky, "vm1", at=struck))["answer"]
-    records(sky, trace("vm1", struck, Happening.REBOOTED, Actor.PERSON, "ann"))
-    assert "vm1 was rebooted by ann at" in (await ask(sky, "vm1"))["answer"]
+    assert "vm1 rebooted between" in (await ask(world, "vm1", at=struck))["answer"]
+    records(world, trace("vm1", struck, CloudEventKind.REBOOTED, Actor.PERSON, "ann"))
+    assert "vm1 was rebooted by ann at" in (await ask(world, "vm1"))["answer"]
 
 
-@virtual
-async def test_an_eviction_is_probable_until_its_record_comes_and_counts_once(sky):
-    sky.add(2)
-    async with sky.watched(restart="never"):
+@in_fake_world
+async def test_an_eviction_is_probable_until_its_record_comes_and_counts_once(world):
+    world.add(2)
+    async with world.running_engine(restart="never"):
         await sleep(HOUR)
-        sky.evict("vm0")
-        sky.switch_off("vm1", None)
+        world.evict("vm0")
+        world.switch_off("vm1", None)
         await sleep(MINUTE)
-        early = (await ask(sky, "vm0"))["answer"]
+        early = (await ask(world, "vm0"))["answer"]
         assert "probably evicted" in early
         assert "records may still come" in early
         await sleep(3 * HOUR)
-        [cause] = (await ask(sky, "vm0"))["causes"]
+        [cause] = (await ask(world, "vm0"))["causes"]
         assert (cause["what"], cause["explained"]) == ("evicted", True)
-        assert "Cause unknown" in (await ask(sky, "vm1"))["answer"]
-        assert "still off" in (await ask(sky, "vm0", at=now() - MINUTE))["answer"]
-        assert ALL_CLEAR in (await ask(sky, "tiles", at=now() - MINUTE))["answer"]
+        assert "Cause unknown" in (await ask(world, "vm1"))["answer"]
+        assert "still off" in (await ask(world, "vm0", at=now() - MINUTE))["answer"]
+        assert ALL_CLEAR in (await ask(world, "tiles", at=now() - MINUTE))["answer"]
 
 
-@virtual
-async def test_a_fault_and_our_own_repair_are_causes(sky):
-    sky.add(5)
-    async with sky.watched():
+@in_fake_world
+async def test_a_fault_and_our_own_repair_are_causes(world):
+    world.add(5)
+    async with world.running_engine():
         began = now()
         await sleep(HOUR)
-        sky.vms["vm1"].gpu = BAD
+        world.vms["vm1"].gpu = BAD
         await sleep(MINUTE)
-        await task_fails(sky, 2, began, now())
+        await task_fails(world, 2, began, now())
         await sleep(HOUR)
-        assert "vm1 had a hardware fault" in (await ask(sky, "mpi"))["answer"]
-        moved = (await ask(sky, "vm1"))["answer"]
+        assert "vm1 had a hardware fault" in (await ask(world, "mpi"))["answer"]
+        moved = (await ask(world, "vm1"))["answer"]
         assert "vm1 was stopped by fleetwatch" in moved
         assert "ECC" in moved
         assert "It was fit again" in moved
 
 
-@virtual
-async def test_a_repair_does_not_hide_the_eviction_that_led_to_it(sky):
-    sky.add().next_gpus.append(BAD)
-    async with sky.watched():
+@in_fake_world
+async def test_a_repair_does_not_hide_the_eviction_that_led_to_it(world):
+    world.add().next_gpus.append(BAD)
+    async with world.running_engine():
         await sleep(HOUR)
-        sky.evict("vm0")
+        world.evict("vm0")
         await sleep(HOUR)
-        said = (await ask(sky, "vm0"))["answer"]
+        said = (await ask(world, "vm0"))["answer"]
     assert said.startswith("vm0 was stopped by fleetwatch")
     assert re.search("Before that, vm0 was (probably )?evicted", said)
 
 
-@virtual
-async def test_a_call_that_was_refused_interrupted_nothing(sky):
-    sky.add(2)
-    async with sky.watched():
+@in_fake_world
+async def test_a_call_that_was_refused_interrupted_nothing(world):
+    world.add(2)
+    async with world.running_engine():
         await sleep(HOUR)
-        sky.troubles[Action.STOP] += [Failure(Trouble.DENIED, "Denied", "no right")] * 50
-        await sky.order("down", "vm0")
+        world.failures[Action.STOP] += [CloudFailure(ErrorKind.DENIED, "Denied", "no right")] * 50
+        await world.order("down", "vm0")
         await sleep(5 * MINUTE)
-        assert sky.named("action.failed")
-        assert (await ask(sky, "vm0"))["causes"] == []
+        assert world.named("action.failed")
+        assert (await ask(world, "vm0"))["causes"] == []
 
 
-@virtual
-async def test_many_at_once_stay_a_few_lines(sky):
-    sky.add(60)
-    sky.record_lag = 0
-    async with sky.watched(restart="never"):
+@in_fake_world
+async def test_many_at_once_stay_a_few_lines(world):
+    world.add(60)
+    world.record_lag = 0
+    async with world.running_engine(restart="never"):
         await sleep(5 * MINUTE)
-        for name in sky.vms:
-            sky.switch_off(name, StopCause.EVICTED)
+        for name in world.vms:
+            world.switch_off(name, StopCause.EVICTED)
         await sleep(MINUTE)
-        answer = await ask(sky, "tiles")
+        answer = await ask(world, "tiles")
     assert answer["answer"].startswith("60 machines (vm0, vm1, vm10 and 57 more) were evicted")
     assert len(answer["causes"]) == 60
     assert len(answer["timeline"]) <= 12
 
 
-@virtual
-async def test_a_cloud_that_fails_or_hangs_is_said_to(sky):
+@in_fake_world
+async def test_a_cloud_that_fails_or_hangs_is_said_to(world):
     async def refuse(fleet, since):
-        raise CloudError(Failure(Trouble.DENIED, "Denied", "no right to the log"))
+        raise CloudError(CloudFailure(ErrorKind.DENIED, "Denied", "no right to the log"))
 
-    sky.add()
-    for sky.traces, said in ((refuse, "no right to the log"), (lambda *_: sleep(HOUR), "30 s")):
-        answer = await ask(sky, "tiles")
+    world.add()
+    for world.cloud_events, said in (
+        (refuse, "no right to the log"),
+        (lambda *_: sleep(HOUR), "30 s"),
+    ):
+        answer = await ask(world, "tiles")
         assert answer["conclusion"] == "unknown"
         assert said in answer["answer"]
         assert "show no interruption" not in answer["answer"]
 
 
-@virtual
-async def test_names(sky):
-    sky.add(2)
-    sky.add(name="tiles")
-    async with sky.watched():
+@in_fake_world
+async def test_names(world):
+    world.add(2)
+    world.add(name="tiles")
+    async with world.running_engine():
         await sleep(HOUR)
-        old = sky.vms.pop("vm0")
+        old = world.vms.pop("vm0")
         await sleep(HOUR)
-        assert "vm0 was deleted" in (await ask(sky, "vm0"))["answer"]
-        sky.vms["vm0"] = replace(old, machine=replace(old.machine, id="id-new"))
+        assert "vm0 was deleted" in (await ask(world, "vm0"))["answer"]
+        world.vms["vm0"] = replace(old, machine=replace(old.machine, id="id-new"))
         await sleep(HOUR)
-        assert [each["machine_id"] for each in (await ask(sky, "vm0"))["causes"]] == ["id-vm0"]
+        assert [each["machine_id"] for each in (await ask(world, "vm0"))["causes"]] == ["id-vm0"]
     with pytest.raises(BadName, match=r"give one of tiles/ \(fleet\) and id-vm2 \(machine\)"):
-        await ask(sky, "tiles")
+        await ask(world, "tiles")
     with pytest.raises(BadName, match='did you mean "vm1"'):
-        await ask(sky, "vn1")
+        await ask(world, "vn1")
     for typed, kind in {"tiles/": "fleet", "id-vm2": "machine", "tiles/vm1": "machine"}.items():
-        assert (await ask(sky, typed))["subject"]["kind"] == kind
+        assert (await ask(world, typed))["subject"]["kind"] == kind
 
 
-@virtual
-async def test_watching_a_fleet_vouches_only_for_the_machines_that_were_in_it(sky):
-    sky.add(2)
-    async with sky.watched():
+@in_fake_world
+async def test_watching_a_fleet_vouches_only_for_the_machines_that_were_in_it(world):
+    world.add(2)
+    async with world.running_engine():
         await sleep(HOUR)
-        records(sky, trace("stranger", now(), Happening.STARTED))
-        sky.vms["vm1"].set(scope="elsewhere")
+        records(world, trace("stranger", now(), CloudEventKind.STARTED))
+        world.vms["vm1"].set(scope="elsewhere")
         await sleep(HOUR)
-        assert sky.named("machine.left")
+        assert world.named("machine.left")
         joined = now()
-        sky.add()
+        world.add()
         await sleep(HOUR)
-        assert (await ask(sky, "stranger", at=joined))["conclusion"] == "unknown"
-        assert (await ask(sky, "vm2", at=joined - HOUR))["conclusion"] == "unknown"
-        assert (await ask(sky, "vm1", at=now()))["conclusion"] == "unknown"
+        assert (await ask(world, "stranger", at=joined))["conclusion"] == "unknown"
+        assert (await ask(world, "vm2", at=joined - HOUR))["conclusion"] == "unknown"
+        assert (await ask(world, "vm1", at=now()))["conclusion"] == "unknown"
         for name, at in (("vm2", None), ("VM0", now()), ("tiles", now())):
-            answer = await ask(sky, name, at)
+            answer = await ask(world, name, at)
             assert (answer["conclusion"], answer["cloud_asked"]) == ("application", False)
 
 
-@virtual
-async def test_a_task_that_was_queued_again_is_judged_by_the_run_that_was_cut_short(sky):
-    sky.add(2)
-    async with sky.watched():
+@in_fake_world
+async def test_a_task_that_was_queued_again_is_judged_by_the_run_that_was_cut_short(world):
+    world.add(2)
+    async with world.running_engine():
         began = now()
         await sleep(HOUR)
-        sky.evict("vm0")
+        world.evict("vm0")
         await sleep(10)
         cut = now()
         await sleep(HOUR)
-        runs = (Placement("id-vm0", "vm0", 0, began, cut), Placement("id-vm1", "vm1", 0, cut + 5))
-        task = Task("solver", "mpi", "pool", "running", cut + 5, placements=runs)
-        await sky.store.desk.leave("tiles", [TASKS.put(task.key, task)], [], sky.clock())
+        runs = (
+            TaskPlacement("id-vm0", "vm0", 0, began, cut),
+            TaskPlacement("id-vm1", "vm1", 0, cut + 5),
+        )
+        task = CloudTask("solver", "mpi", "pool", "running", cut + 5, placements=runs)
+        await world.store.inbox.write_documents(
+            "tiles", [CLOUD_TASKS.put(task.key, task)], [], world.clock()
+        )
         for name in ("mpi", "solver"):
-            said = (await ask(sky, name))["answer"]
+            said = (await ask(world, name))["answer"]
             assert "vm0 was evicted" in said
             assert "before the task was cut short. 1 node had run 1 h: 1.0 node-hours lost." in said
 
 
-@virtual
-async def test_a_live_watch_is_neither_denied_nor_overstated(sky):
-    asked = partial(ask, sky, fleets=[fleet(interval="10m")])
-    sky.add(2)
-    sky.add(power=Power.STOPPED, spot=False)
-    async with sky.watched(interval="10m"):
+@in_fake_world
+async def test_a_live_watch_is_neither_denied_nor_overstated(world):
+    asked = partial(ask, world, fleets=[fleet(interval="10m")])
+    world.add(2)
+    world.add(power=Power.STOPPED, spot=False)
+    async with world.running_engine(interval="10m"):
         began = now()
         await sleep(HOUR + 5 * MINUTE)
         assert "fleetwatch saw none from" in (await asked("vm0"))["answer"]
         off = await asked("vm2", at=now())
         assert (off["conclusion"], "was already off" in off["answer"]) == ("unknown", True)
 
-        await task_fails(sky, 2, began, now())
+        await task_fails(world, 2, began, now())
         early = await asked("mpi")
         assert (early["conclusion"], early["unwatched"]) == ("unknown", [])
         assert "has yet to look since" in early["answer"]

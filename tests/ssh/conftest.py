@@ -7,20 +7,20 @@ from pathlib import Path
 import pytest
 
 from fleetwatch import app
-from fleetwatch.config.settings import Ssh
+from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import Endpoint
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.record import Record
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.ssh.client import SshClient
-from fleetwatch.store.sqlite import Database
+from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 from tests.support.waiting import until
 
 
 @pytest.fixture
 def store():
-    with closing(Store(Database.in_memory())) as store:
+    with closing(Store(Sqlite.in_memory())) as store:
         yield store
 
 
@@ -41,7 +41,7 @@ def probe(sshd, client, tmp_path):
         config = tmp_path / "fleetwatch.toml"
         config.write_text(sshd.config(gpus=gpus, ssh=ssh))
         machine = Machine(machine_id, host, "static", host, Power.RUNNING, private_address=host)
-        return prober.probe(Record("rack", machine), app.read_config(config).fleet[0])
+        return prober.probe(MachineRecord("rack", machine), app.read_config(config).fleet[0])
 
     return probe
 
@@ -80,7 +80,7 @@ def run(sshd, client):
     """Runs a script on the kept connection. Keywords are SSH settings."""
 
     def run(script, machine_id="m1", host=sshd.host, client=client, **ssh):
-        settings = Ssh(user=sshd.user, key=str(sshd.key), port=sshd.port, **ssh)
+        settings = SshSettings(user=sshd.user, key=str(sshd.key), port=sshd.port, **ssh)
         return client.run(machine_id, Endpoint(host), settings, script)
 
     return run

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.config.settings import Ssh
+from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import Endpoint
 from fleetwatch.ssh.errors import SshError
 from tests.ssh.reports import codes, public, worked
@@ -166,7 +166,7 @@ async def test_running_out_of_open_files_is_our_fault(
     monkeypatch.setenv("LOGNAME", sshd.user)  # or /etc/passwd is the first file that fails
     if proxied:
         proxy(forward(bastion))
-    settings = Ssh(user=sshd.user, key=str(sshd.key), port=sshd.port)
+    settings = SshSettings(user=sshd.user, key=str(sshd.key), port=sshd.port)
     await client.run("warm-up", Endpoint(sshd.host), settings, "true")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     with open(os.devnull) as file:

@@ -6,10 +6,10 @@ import pytest
 
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.record import Record
-from fleetwatch.model.report import Unfollowed
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.probe_result import TripwireEnd
 from tests.guest.probes.guest import XID, codes, fleet
-from tests.support.processes import marked
+from tests.support.processes import processes_with
 from tests.support.waiting import until
 
 
@@ -17,7 +17,7 @@ class Follower:
     def __init__(self, client, host, **ssh):
         self.prober, self.fleet = SshProber(client), fleet(gpus=0, ssh=ssh)
         machine = Machine("m1", host, "static", host, Power.RUNNING, private_address=host)
-        self.record, self.trips = Record("rack", machine), []
+        self.record, self.trips = MachineRecord("rack", machine), []
 
     async def start(self):
         armed = asyncio.Event()
@@ -39,7 +39,7 @@ def follower(sshd, client):
 
 
 async def nothing_is_left(sshd):
-    await until(lambda: not marked(f"FLEETWATCH_SYSROOT={sshd.folder}"))
+    await until(lambda: not processes_with(f"FLEETWATCH_SYSROOT={sshd.folder}"))
 
 
 async def test_it_shares_the_probes_connection_and_leaves_nothing_however_it_ends(follower, sshd):
@@ -48,21 +48,21 @@ async def test_it_shares_the_probes_connection_and_leaves_nothing_however_it_end
     sshd.system.log_kernel(XID.format(79))
     await until(lambda: follower.trips)
     assert await follower.probe() == ["xid.79"]
-    assert marked(f"FLEETWATCH_SYSROOT={sshd.folder}")
+    assert processes_with(f"FLEETWATCH_SYSROOT={sshd.folder}")
 
     following.cancel()
     await nothing_is_left(sshd)
     following = await follower.start()
     assert sshd.connections == 1
     follower.prober.forget("m1")
-    assert await following is Unfollowed.ENDED
+    assert await following is TripwireEnd.ENDED
     await nothing_is_left(sshd)
 
     following = await follower.start()
     sshd.stop()
-    assert await following is Unfollowed.DROPPED
+    assert await following is TripwireEnd.DROPPED
     await nothing_is_left(sshd)
-    assert await (await follower.start()) is Unfollowed.DROPPED
+    assert await (await follower.start()) is TripwireEnd.DROPPED
     assert len(follower.trips) == 1
 
 
@@ -71,11 +71,11 @@ async def test_it_gives_way_where_it_can_read_nothing_or_takes_the_only_session(
     following = await follower.start()
     assert await follower.probe() == []
     await following
-    assert await (await follower.start()) is Unfollowed.UNAVAILABLE
+    assert await (await follower.start()) is TripwireEnd.UNAVAILABLE
 
     follower.prober.forget("m1")
     sshd.system.install("dmesg", "exit 1")
-    assert await (await follower.start()) is Unfollowed.UNAVAILABLE
+    assert await (await follower.start()) is TripwireEnd.UNAVAILABLE
 
 
 async def test_a_guest_that_floods_the_channel_is_held_back(follower, sshd):
@@ -99,4 +99,4 @@ async def test_a_lab_guest_trips_it_and_drops_it(lab, client):
     lab.log_kernel("a", XID.format(79))
     await until(lambda: follower.trips)
     await lab.reboot("a")
-    assert await following is Unfollowed.DROPPED
+    assert await following is TripwireEnd.DROPPED

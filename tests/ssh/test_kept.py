@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from fleetwatch.ssh.client import Output, SshClient
+from fleetwatch.ssh.client import SshClient, SshOutput
 from tests.support.waiting import until
 
 WHICH = 'echo "$SSH_CONNECTION"'
@@ -31,7 +31,7 @@ async def test_one_connection_serves_a_machine_until_the_way_to_it_changes(run, 
 async def test_a_dead_connection_is_replaced_and_the_script_runs_once(run, sshd, fate):
     await run("true")
     sshd.signal_connections(signal.Signals[fate])
-    assert await run("echo ran >>~/runs; echo done", connect_timeout="2s") == Output("done\n")
+    assert await run("echo ran >>~/runs; echo done", connect_timeout="2s") == SshOutput("done\n")
     sshd.signal_connections(signal.SIGCONT)
     await run("true")
     assert ((sshd.folder / "runs").read_text(), sshd.connections) == ("ran\n", 2)
@@ -42,7 +42,7 @@ async def test_a_script_that_loses_its_connection_is_not_sent_again(run, sshd):
     running = asyncio.create_task(run(f"echo ran >>~/runs; {sshd.hang}"))
     await until((sshd.folder / "runs").exists)
     sshd.signal_connections()
-    assert await running == Output("")
+    assert await running == SshOutput("")
     assert ((sshd.folder / "runs").read_text(), sshd.connections) == ("ran\n", 1)
 
 
@@ -50,8 +50,8 @@ async def test_a_hung_command_ends_the_connection_but_not_under_another(run, ssh
     hook = asyncio.create_task(run("touch ~/began; until [ -e ~/go ]; do sleep 0.1; done; echo ok"))
     await until((sshd.folder / "began").exists)
     assert (await run(sshd.hang, probe_timeout="100ms")).timed_out
-    assert await run("touch ~/go") == Output("")
-    assert await hook == Output("ok\n")
+    assert await run("touch ~/go") == SshOutput("")
+    assert await hook == SshOutput("ok\n")
     await until(lambda: (sshd.connections, closed(sshd)) == (2, 1))
 
 
@@ -59,7 +59,7 @@ async def test_no_command_uses_up_the_sessions(run, sshd):
     sshd.restart("MaxSessions 1")
     for script in (sshd.hang, f"exec >&- 2>&-; {sshd.hang}", "yes"):
         await run(script, probe_timeout="500ms")
-        assert await run("echo ok") == Output("ok\n")
+        assert await run("echo ok") == SshOutput("ok\n")
     assert "no more sessions" not in sshd.log.partition("Disconnected")[0]
     await until(lambda: closed(sshd) >= 3)
 
@@ -93,7 +93,7 @@ async def test_too_few_open_files_cost_only_the_keeping(run, sshd, store, caplog
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     for machine_id in "abcd" * 2:
-        assert await run("echo ok", machine_id, client=client) == Output("ok\n")
+        assert await run("echo ok", machine_id, client=client) == SshOutput("ok\n")
     assert sshd.connections == 2 + 2 * 2
     assert caplog.text.count("room to keep 2 SSH connections") == 1
     await client.close()

@@ -7,7 +7,7 @@ import pytest
 
 from fleetwatch.config.source import ConfigError
 from fleetwatch.guest import nvidia
-from fleetwatch.model.report import Report
+from fleetwatch.model.probe_result import ProbeResult
 from tests.ssh.reports import codes, public, worked
 from tests.support.sshd import free_port, make_key
 from tests.support.waiting import until
@@ -26,7 +26,7 @@ async def test_every_capture_reads_the_same_through_the_real_script(probe, sshd,
     for file in files:
         sshd.set_smi(file.read_bytes())
         report = await probe(gpus=None)
-        direct = nvidia.read(file.read_text(), 0, Report())
+        direct = nvidia.read(file.read_text(), 0, ProbeResult())
         assert (report.gpus, report.symptoms) == (direct.gpus, direct.symptoms), file.name
         gpus += len(report.gpus or ())
     assert gpus > len(files)

@@ -1,6 +1,6 @@
 import asyncio
 
-from fleetwatch.store.convoy import Convoy
+from fleetwatch.store.batcher import Batcher
 
 
 async def waiting_at_a_lock(asks):
@@ -10,7 +10,7 @@ async def waiting_at_a_lock(asks):
         parties.append(list(numbers))
         return [1 / each for each in numbers]
 
-    convoy = Convoy(invert, lock)
+    convoy = Batcher(invert, lock)
     async with lock:
         tasks = [asyncio.create_task(convoy.join(each)) for each in asks]
         await asyncio.sleep(0)

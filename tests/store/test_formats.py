@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from fleetwatch.model.fleet_record import OBSERVED_PERIODS, ObservedPeriod
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.watch import WATCHES, Watch
-from fleetwatch.store import logs, moving, opening
-from fleetwatch.store.errors import StoreError
-from fleetwatch.store.leases import LeaseHeld
+from fleetwatch.store import copy, opening, tables
+from fleetwatch.store.database import LeaseHeld, StoreError
 from fleetwatch.store.migrations import MIGRATIONS
 from fleetwatch.store.store import Store
 from tests.support.postgres import query
@@ -33,22 +32,22 @@ def lay_down(tmp_path):
 async def test_each_format_opens_whole(lay_down, number, either, settings, store_at):
     lay_down(number)
     if either:
-        counts = await moving.copy_to_postgres(settings(either))
+        counts = await copy.copy_to_postgres(settings(either))
         assert (counts["machines"], counts["events"]) == (3, 18)
     store = await store_at(either)
 
     _, records = await store.load("tiles")
     moving_now, held, down = sorted(records, key=lambda record: record.machine.name)
-    tray = await store.desk.tray("tiles")
+    snapshot = await store.inbox.snapshot("tiles")
     assert (moving_now.owed_start, len(moving_now.attempts), down.down) == (True, 1, True)
     assert held.noted[0].symptom.code == "xid.94"
-    assert (tray.holds[0].machine_id, tray.slips[0].order.kind) == ("id-vm1", "up")
+    assert (snapshot.holds[0].machine_id, snapshot.pending_orders[0].order.kind) == ("id-vm1", "up")
     assert await store.host_key("id-vm1") == "ssh-ed25519 AAAA"
     assert await store.bad_cards(["GPU-vm0-1"], 0) == {"GPU-vm0-1"}
     assert len(await store.events_after(0)) == await store.last_seq() == 18
     if number > 1:
-        assert await store.papers("tiles", WATCHES) == {"1": Watch(1, 2)}
-        assert await store.logged_up_to(logs.name_for(settings(either))) == 11
+        assert await store.documents("tiles", OBSERVED_PERIODS) == {"1": ObservedPeriod(1, 2)}
+        assert await store.logged_up_to(tables.event_log_name(settings(either))) == 11
 
 
 async def test_the_clock_goes_on_across_a_copy(
@@ -58,7 +57,7 @@ async def test_the_clock_goes_on_across_a_copy(
     with closing(sqlite3.connect(tmp_path / "state/state.db")) as db, db:
         db.execute("UPDATE machines SET saved_at = 5e9")  # far from any wall clock
     old = await (await database_at()).clock()
-    await moving.copy_to_postgres(settings(postgres_url))
+    await copy.copy_to_postgres(settings(postgres_url))
     assert query(postgres_url, "SELECT origin > 1e9 FROM clocks") == [(True,)]
     new = await (await database_at(postgres_url)).clock()
     assert new().steady == pytest.approx(old().steady, abs=5)
@@ -70,7 +69,7 @@ async def test_a_copy_is_all_or_nothing(lay_down, settings, postgres_url, store_
     config, daemon = settings(postgres_url), await store_at()
     lease = await daemon.acquire("tiles", "a daemon")
     with pytest.raises(LeaseHeld, match="a daemon"):
-        await moving.copy_to_postgres(config)
+        await copy.copy_to_postgres(config)
     await daemon.release(lease)
 
     query(
@@ -80,13 +79,13 @@ async def test_a_copy_is_all_or_nothing(lay_down, settings, postgres_url, store_
         EXECUTE FUNCTION lose()""",
     )
     with pytest.raises(StoreError, match="17 of the 18 rows of events"):
-        await moving.copy_to_postgres(config)
+        await copy.copy_to_postgres(config)
     assert query(postgres_url, "SELECT count(*) FROM machines") == [(0,)]
 
     query(postgres_url, "DROP TRIGGER lossy ON events")
-    await moving.copy_to_postgres(config)
-    with pytest.raises(moving.TargetInUse):
-        await moving.copy_to_postgres(config)
+    await copy.copy_to_postgres(config)
+    with pytest.raises(copy.TargetInUse):
+        await copy.copy_to_postgres(config)
 
 
 async def test_a_state_is_not_left_behind_by_mistake(lay_down, postgres_url, store_at):
@@ -102,7 +101,7 @@ async def test_a_scratch_copy_leaves_the_database_alone(lay_down, settings, post
     assert query(postgres_url, TABLES) == [(0,)]
 
     lay_down()
-    await moving.copy_to_postgres(config)
+    await copy.copy_to_postgres(config)
     with closing(Store((await opening.scratch_copy(config))[0])) as scratch:
         assert len((await scratch.load("tiles"))[1]) == 3
         await scratch.commit(await scratch.acquire("tiles", "dry"), Moment(0, 0), bad_cards=["x"])

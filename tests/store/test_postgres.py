@@ -10,17 +10,16 @@ import pytest
 
 from fleetwatch.clouds import load_config
 from fleetwatch.config.source import ConfigError
-from fleetwatch.model.event import Event
+from fleetwatch.model.events import Event
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.record import Record
-from fleetwatch.model.repair import Call, Need, Remedy, Repair, Step
-from fleetwatch.model.replica import Host, Offer
-from fleetwatch.notify.logfile import LogFile
-from fleetwatch.store import rows
+from fleetwatch.model.repair import CallState, Need, Remedy, Repair, RepairStep
+from fleetwatch.model.replicas import HostIdentity, ReplicaOffer
+from fleetwatch.notify.event_log import EventLog
+from fleetwatch.store import tables
 from fleetwatch.store.clock import since_boot
-from fleetwatch.store.errors import StoreAway, StoreError
-from fleetwatch.store.leases import LeaseHeld, LeaseLost
+from fleetwatch.store.database import LeaseHeld, LeaseLost, StoreError, StoreUnreachable
 from fleetwatch.store.postgres.clock import SharedClock
 from fleetwatch.store.store import Store
 from tests.support.postgres import WRITTEN, free_port, query, served
@@ -35,7 +34,7 @@ async def taken(store, name, fleet="tiles"):
     async def attempt():
         try:
             return await store.acquire(fleet, name)
-        except (LeaseHeld, StoreAway):
+        except (LeaseHeld, StoreUnreachable):
             return None
 
     return await until(attempt)
@@ -52,7 +51,7 @@ async def test_a_holder_that_is_cut_off_stops_before_its_heir_starts(store_at, p
     lease = await taken(second, "the second")
     assert not stale.stands
     assert lease.succession == "the second took it from the first, whose lease ran out"
-    with pytest.raises((StoreAway, LeaseLost)):
+    with pytest.raises((StoreUnreachable, LeaseLost)):
         await asyncio.wait_for(hanging, 20)
 
     wire.is_black_hole = False
@@ -81,7 +80,7 @@ async def test_a_writer_that_freezes_blocks_nobody_for_long(database_at, store_a
     has_locked, thawed = threading.Event(), threading.Event()
 
     def work(db):
-        rows.append(db, [Event("frozen", "tiles")], AT)
+        tables.append_events(db, [Event("frozen", "tiles")], AT)
         has_locked.set()
         thawed.wait(60)
 
@@ -110,16 +109,16 @@ async def test_renewals_go_on_through_a_busy_loop_and_a_long_write(database_at, 
 
 async def test_a_fleet_between_daemons_is_not_for_others(store_at, postgres_url):
     giver, heir, sweep = [await store_at(postgres_url) for _ in range(3)]
-    await giver.leases.roster(Offer("giver", frozenset({"tiles"})))
+    await giver.leases.roster(ReplicaOffer("giver", frozenset({"tiles"})))
     lease = await giver.acquire("tiles", "giver")
-    await giver.commit(lease, AT, [Record("tiles", MACHINE)])
-    roster = await heir.leases.roster(Offer("heir", frozenset({"tiles"})))
+    await giver.commit(lease, AT, [MachineRecord("tiles", MACHINE)])
+    roster = await heir.leases.roster(ReplicaOffer("heir", frozenset({"tiles"})))
     await giver.leases.leave()
 
     with pytest.raises(LeaseHeld, match="heir"):
         await sweep.acquire("tiles", "sweep")
     other = await sweep.acquire("other", "sweep")
-    assert await sweep.claim(other, [Record("other", MACHINE)], AT) == []
+    assert await sweep.claim(other, [MachineRecord("other", MACHINE)], AT) == []
     assert len(roster.replicas) == 2
     assert (await heir.acquire("tiles", "heir")).succession is None
 
@@ -128,20 +127,24 @@ async def test_a_fleet_between_daemons_is_not_for_others(store_at, postgres_url)
 async def test_two_replicas_cannot_stop_each_others_machines(store_at, postgres_url, remedy):
     stores, leases = {name: await store_at(postgres_url) for name in "ab"}, {}
     for name, store in stores.items():
-        await store.leases.roster(Offer(name, frozenset("ab"), Host(f"boot of {name}")))
+        await store.leases.roster(
+            ReplicaOffer(name, frozenset("ab"), HostIdentity(f"boot of {name}"))
+        )
         leases[name] = await store.acquire(name, name)
 
-    def stop(by, victim, step=Step.STOP):
+    def stop(by, victim, step=RepairStep.STOP):
         boot, machine = f"boot of {victim}", replace(MACHINE, id=victim)
-        repair = Repair(Need(remedy, "", ""), 0, boot, (), step, 0, call=Call.SENT, tries=1)
-        return stores[by].commit(leases[by], AT, [Record(by, machine, boot_id=boot, repair=repair)])
+        repair = Repair(Need(remedy, "", ""), 0, boot, (), step, 0, call=CallState.SENT, tries=1)
+        return stores[by].commit(
+            leases[by], AT, [MachineRecord(by, machine, boot_id=boot, repair=repair)]
+        )
 
     ends = await asyncio.gather(stop("a", "b"), stop("b", "a"), return_exceptions=True)
     (refusal,) = [each for each in ends if isinstance(each, StoreError)]
     assert "another replica runs on it" in str(refusal)
     loser, winner = "ab" if ends[0] is refusal else "ba"
     await stop(loser, "a bystander")
-    await stop(winner, loser, Step.VERIFY)
+    await stop(winner, loser, RepairStep.VERIFY)
     await stop(loser, winner)
 
 
@@ -178,7 +181,7 @@ async def test_a_strangers_log_makes_no_gap_in_the_events(store_at, postgres_url
     await store.commit(await store.acquire("tiles", "me"), AT, events=[EVENT])
     (tmp_path / "log").write_text('{"seq": 41}\n')
     with pytest.raises(StoreError, match="another state's events"):
-        await LogFile(tmp_path / "log", store, "mine").catch_up()
+        await EventLog(tmp_path / "log", store, "mine").catch_up()
     assert await store.last_seq() == 1
 
 
@@ -194,7 +197,7 @@ async def test_a_newer_database_is_refused(store_at, postgres_url):
     [
         (WRITTEN, "hunter2-wrong", StoreError, "PGPASSWORD"),
         ("/fleets", "/missing", StoreError, "Create it"),
-        ("127.0.0.1", "127.0.0.2", StoreAway, "Connection refused. Check that it is up"),
+        ("127.0.0.1", "127.0.0.2", StoreUnreachable, "Connection refused. Check that it is up"),
         ("", "?sslmode=require", StoreError, "Check sslmode"),
         ("", "?sslmoed=require", StoreError, "Correct `store`"),
         ("", f"?sslmode={WRITTEN}", StoreError, "Correct `store`"),

@@ -3,13 +3,12 @@ from contextlib import closing
 
 import pytest
 
-from fleetwatch.model.event import Event
+from fleetwatch.model.events import Event
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
-from fleetwatch.model.record import Record
-from fleetwatch.store.errors import StoreError
-from fleetwatch.store.sqlite import Database
-from fleetwatch.store.store import LeaseLost
+from fleetwatch.store.database import LeaseLost, StoreError
+from fleetwatch.store.sqlite import Sqlite
 
 MACHINE = Machine("id", "a", "ec2", "id", Power.RUNNING)
 
@@ -21,16 +20,18 @@ async def test_a_holder_that_was_replaced_can_write_nothing(store_at, tmp_path):
         lock.unlink()
     await second.acquire("tiles", "the second")
     with pytest.raises(LeaseLost):
-        await first.commit(stale, Moment(0, 0), [Record("tiles", MACHINE)], [Event("x", "tiles")])
+        await first.commit(
+            stale, Moment(0, 0), [MachineRecord("tiles", MACHINE)], [Event("x", "tiles")]
+        )
     assert (await second.load("tiles"))[1] == await second.events_after(0) == []
 
 
 def test_a_newer_store_is_refused_untouched(tmp_path):
-    Database.open(tmp_path).close()
+    Sqlite.open(tmp_path).close()
     with closing(sqlite3.connect(tmp_path / "state.db")) as db, db:
         db.execute("UPDATE counters SET value = 99 WHERE name = 'schema'")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    for opener in (Database.open, Database.in_memory):
+    for opener in (Sqlite.open, Sqlite.in_memory):
         with pytest.raises(StoreError, match="newer fleetwatch"):
             opener(tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
@@ -39,7 +40,7 @@ def test_a_newer_store_is_refused_untouched(tmp_path):
 def test_a_damaged_store_is_refused_untouched(tmp_path):
     (tmp_path / "state.db").write_bytes(b"not a database" * 100)
     with pytest.raises(StoreError, match="Nothing was deleted"):
-        Database.open(tmp_path)
+        Sqlite.open(tmp_path)
     assert (tmp_path / "state.db").read_bytes() == b"not a database" * 100
 
 

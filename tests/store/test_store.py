@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.model.event import Event
+from fleetwatch.model.documents import DocumentKind
+from fleetwatch.model.events import Event
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.machine_record import MachineRecord, Parking
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold, Order, OrderKind
-from fleetwatch.model.papers import Folder
-from fleetwatch.model.record import Parking, Record
-from fleetwatch.notify.logfile import LogFile
-from fleetwatch.store.leases import Holder, LeaseHeld, LeaseLost
+from fleetwatch.notify.event_log import EventLog
+from fleetwatch.store.database import LeaseHeld, LeaseHolder, LeaseLost
 
 MACHINE = Machine("id", "a", "ec2", "id", Power.RUNNING)
 AT = Moment(0, 0)
@@ -26,9 +26,9 @@ async def test_one_holder_per_fleet(store_at, either):
     await second.acquire("train", "the second")
     with pytest.raises(LeaseHeld, match="the first"):
         await second.acquire("tiles", "the second")
-    assert (await second.holders())["tiles"] == Holder("the first", alive=True)
+    assert (await second.holders())["tiles"] == LeaseHolder("the first", alive=True)
     await first.release(lease)
-    assert (await second.holders())["tiles"] == Holder("the first", alive=False)
+    assert (await second.holders())["tiles"] == LeaseHolder("the first", alive=False)
     with pytest.raises(LeaseLost):
         await first.commit(lease, AT, events=[Event("x", "tiles")])
     assert (await second.acquire("tiles", "the second")).token == lease.token + 1
@@ -42,7 +42,7 @@ async def test_a_race_for_a_fleet_or_for_a_machine_has_one_winner(store_at, eith
 
     leases = [await store.acquire(f"fleet {n}", f"number {n}") for n, store in enumerate(stores)]
     claims = (
-        store.claim(lease, [Record(lease.fleet, MACHINE)], AT)
+        store.claim(lease, [MachineRecord(lease.fleet, MACHINE)], AT)
         for store, lease in zip(stores, leases, strict=True)
     )
     assert sorted(map(len, await asyncio.gather(*claims))) == [0, 0, 0, 0, 1]
@@ -53,7 +53,7 @@ async def test_a_failed_transaction_leaves_no_record_and_no_gap(store_at, either
     lease = await store.acquire("tiles", "me")
     unstorable = Event("x", "tiles", evidence={"not json": object()})
     with pytest.raises(TypeError):
-        await store.commit(lease, AT, [Record("tiles", MACHINE)], [unstorable])
+        await store.commit(lease, AT, [MachineRecord("tiles", MACHINE)], [unstorable])
     assert (await store.load("tiles"))[1] == []
     assert await store.commit(lease, AT, events=[Event("x", "tiles")]) == [
         {"seq": 1, "ts": "1970-01-01T00:00:00.000Z", "event": "x", "fleet": "tiles"}
@@ -63,13 +63,13 @@ async def test_a_failed_transaction_leaves_no_record_and_no_gap(store_at, either
 async def test_a_machine_passes_to_another_fleet_only_when_its_own_has_let_go(store_at, either):
     first, second = await store_at(either), await store_at(either)
     old, new = await first.acquire("old", "me"), await second.acquire("new", "you")
-    parked = Record("old", MACHINE, boot_id="kept", parking=Parking(0, off=True))
+    parked = MachineRecord("old", MACHINE, boot_id="kept", parking=Parking(0, off=True))
     await first.commit(old, AT, [parked])
-    assert await second.claim(new, [Record("new", MACHINE)], AT) == []
-    assert await second.debts_outside(["new"]) == []
+    assert await second.claim(new, [MachineRecord("new", MACHINE)], AT) == []
+    assert await second.abandoned_records(["new"]) == []
     await first.release(old)
-    assert await second.debts_outside(["new"]) == [parked]
-    assert await second.claim(new, [Record("new", MACHINE)], AT) == [parked]
+    assert await second.abandoned_records(["new"]) == [parked]
+    assert await second.claim(new, [MachineRecord("new", MACHINE)], AT) == [parked]
 
 
 async def test_a_follower_misses_nothing_while_others_write(store_at, either):
@@ -90,7 +90,7 @@ async def test_a_follower_misses_nothing_while_others_write(store_at, either):
 async def test_half_a_character_from_a_cloud_halts_nothing(store_at, either):
     store, odd = await store_at(either), json.loads('"a\\ud83d"')
     lease = await store.acquire("tiles", "me")
-    record = Record("tiles", replace(MACHINE, name=odd, tags={"note": odd}))
+    record = MachineRecord("tiles", replace(MACHINE, name=odd, tags={"note": odd}))
     await store.claim(lease, [record], AT)
     await store.commit(lease, AT, [record], [Event("x", "tiles", odd, reason=odd)])
     (stored,) = (await store.load("tiles"))[1]
@@ -102,17 +102,17 @@ async def test_awkward_text_and_many_machines_come_back_whole(store_at, either):
     store, text = await store_at(either), "100% '; --?\\ %s \u00e9\U0001f600"
     lease = await store.acquire("tiles", text)
     machines = [replace(MACHINE, id=f"{text}{n}", name=f"{text}\0") for n in range(450)]
-    records = [Record("tiles", machine) for machine in machines]
-    folder = Folder("notes", str)
+    records = [MachineRecord("tiles", machine) for machine in machines]
+    folder = DocumentKind("notes", str)
     assert await store.claim(lease, records, AT) == records
-    await store.commit(lease, AT, bad_cards=[text], filings=[folder.put(text, text)])
+    await store.commit(lease, AT, bad_cards=[text], writes=[folder.put(text, text)])
     for key in (text, "the first pin stays"):
         await store.pin_host_key(text, key)
 
     assert {each.machine.id: each for each in (await store.load("tiles"))[1]} == {
         each.machine.id: each for each in records
     }
-    assert await store.papers("tiles", folder) == {text: text}
+    assert await store.documents("tiles", folder) == {text: text}
     assert await store.bad_cards([text, "other"], -1) == {text}
     assert await store.host_key(text) == text
 
@@ -120,17 +120,20 @@ async def test_awkward_text_and_many_machines_come_back_whole(store_at, either):
 async def test_people_reach_a_fleet_from_other_processes(store_at, either):
     daemon, *people = [await store_at(either) for _ in range(4)]
     hold, order = Hold("tiles", "id", "ann", "", None), Order(OrderKind.UP, "bob", 0)
-    await asyncio.gather(*(each.desk.hold([hold], [], AT) for each in people))
-    await people[0].desk.give(order, [("tiles", None), ("train", None)], [], AT)
-    await daemon.desk.worth_a_look()
-    tray = await daemon.desk.tray("tiles")
-    assert (tray.holds, [slip.order for slip in tray.slips]) == ((hold,), [order])
+    await asyncio.gather(*(each.inbox.hold([hold], [], AT) for each in people))
+    await people[0].inbox.give(order, [("tiles", None), ("train", None)], [], AT)
+    await daemon.inbox.worth_a_look()
+    snapshot = await daemon.inbox.snapshot("tiles")
+    assert (snapshot.holds, [pending.order for pending in snapshot.pending_orders]) == (
+        (hold,),
+        [order],
+    )
 
 
 async def test_pruning_waits_for_every_log_but_a_retired_one(store_at, either, tmp_path):
     store = await store_at(either)
     lease = await store.acquire("tiles", "me")
-    prompt, slow = (LogFile(tmp_path / name, store, name) for name in ("prompt", "slow"))
+    prompt, slow = (EventLog(tmp_path / name, store, name) for name in ("prompt", "slow"))
 
     async def kept_after_pruning(before):
         await prompt.catch_up()

@@ -16,7 +16,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from fleetwatch.lab.serving import self_signed
+from fleetwatch.lab.gateway import self_signed
 
 PASSWORD = "hunter2-p@ss/word"
 WRITTEN = "hunter2-p%40ss%2Fword"  # as a URL has it

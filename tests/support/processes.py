@@ -3,7 +3,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def marked(variable):
+def processes_with(variable):
     """The open files of each live process with NAME=VALUE in its environment, by (name, id)."""
     found = {}
     for folder in Path("/proc").glob("[0-9]*"):

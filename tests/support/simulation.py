@@ -5,41 +5,45 @@ from contextlib import suppress
 from dataclasses import replace
 from random import Random
 
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Power
-from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.trace import Actor
-from fleetwatch.store.errors import StoreError
-from tests.support import slow_guest as faults
-from tests.support import slow_sky
-from tests.support.harm import CheckedSky
-from tests.support.virtual import HOUR, MINUTE, VirtualLoop, now
+from fleetwatch.store.database import StoreError
+from tests.support import simulated_guest, simulated_world
+from tests.support.fake_world import HOUR, MINUTE, VirtualLoop, now
+from tests.support.invariants import CheckedWorld
 
 _FAILURES = [
-    Failure(Trouble.UNCERTAIN, "InternalError", "500"),
-    Failure(Trouble.THROTTLED, "TooManyRequests", "429", retry_after=45),
-    Failure(Trouble.CREDENTIALS, "ExpiredAuthenticationToken", "401"),
-    Failure(Trouble.DENIED, "AuthorizationFailed", "403"),
-    Failure(Trouble.QUOTA, "QuotaExceeded", "409"),
-    Failure(Trouble.PROTECTED, "ScopeLocked", "409"),
+    CloudFailure(ErrorKind.UNCERTAIN, "InternalError", "500"),
+    CloudFailure(ErrorKind.THROTTLED, "TooManyRequests", "429", retry_after=45),
+    CloudFailure(ErrorKind.CREDENTIALS, "ExpiredAuthenticationToken", "401"),
+    CloudFailure(ErrorKind.DENIED, "AuthorizationFailed", "403"),
+    CloudFailure(ErrorKind.QUOTA, "QuotaExceeded", "409"),
+    CloudFailure(ErrorKind.PROTECTED, "ScopeLocked", "409"),
 ]
 _ACTIONS = [action for action in Action if action in POWER_ACTIONS]
 _FLEET_SIZES = {(1, 4): 40, (5, 9): 36, (10, 16): 19, (17, 35): 3.5, (36, 60): 1.5}  # and weights
-_ODD_KINDS = (slow_sky.MEMBER, slow_sky.OWNED, slow_sky.WINDOWS, slow_sky.FIREWALLED)
+_ODD_KINDS = (
+    simulated_world.MEMBER,
+    simulated_world.OWNED,
+    simulated_world.WINDOWS,
+    simulated_world.FIREWALLED,
+)
 _OLD_FAULTS = (
-    *[faults.OLD_ERRORS] * 3,
-    faults.OLD_SRAM_ERROR,
-    faults.OLD_XID,
-    faults.CLEARED_XID,
-    faults.PENDING_REMAP,
-    faults.FAILING,
+    *[simulated_guest.OLD_ERRORS] * 3,
+    simulated_guest.OLD_SRAM_ERROR,
+    simulated_guest.OLD_XID,
+    simulated_guest.CLEARED_XID,
+    simulated_guest.PENDING_REMAP,
+    simulated_guest.FAILING,
 )
 _NEW_FAULTS = (
-    *[faults.PENDING_REMAP, faults.CONTAINED, faults.UNCONTAINED] * 2,
-    faults.DRIVER_MISMATCH,
-    faults.OFF_THE_BUS,
-    faults.FIRMWARE_TIMEOUT,
-    faults.HUNG_DRIVER,
+    *[simulated_guest.PENDING_REMAP, simulated_guest.CONTAINED, simulated_guest.UNCONTAINED] * 2,
+    simulated_guest.DRIVER_MISMATCH,
+    simulated_guest.OFF_THE_BUS,
+    simulated_guest.FIRMWARE_TIMEOUT,
+    simulated_guest.HUNG_DRIVER,
 )
 _TIME_TO_HEAL = 36 * HOUR
 
@@ -57,7 +61,7 @@ def run(seed):
         return runner.run(play())
 
 
-class History(CheckedSky):
+class History(CheckedWorld):
     def __init__(self, seed):
         random = self.random = Random(seed)
         count = random.randint(*random.choices([*_FLEET_SIZES], _FLEET_SIZES.values())[0])
@@ -73,7 +77,7 @@ class History(CheckedSky):
         self.listing_lag = random.choice([0, 1, 2]) * MINUTE
         if not self.is_ec2:
             self.record_lag = random.uniform(3, 30) * MINUTE
-            self.our_name = Actor.CALLER if random.random() < 0.25 else Actor.FLEETWATCH
+            self.our_actor = Actor.CALLER if random.random() < 0.25 else Actor.FLEETWATCH
         self.note(None, f"{self.cloud}, by {'cron' if self.by_cron else 'daemon'}, with {keys}")
         self.note(None, f"lags: listings {self.listing_lag} s, records {self.record_lag:.0f} s")
         self._populate(count)
@@ -83,13 +87,13 @@ class History(CheckedSky):
         self._process = None
 
     def _populate(self, count):
-        random, (small, large) = self.random, slow_sky.SIZES[self.cloud]
+        random, (small, large) = self.random, simulated_world.SIZES[self.cloud]
         large_share = random.choice([0, 0, 0, 0.2, 0.2, 1 if count < 10 else 0])
         faulty_share = random.choice([0, 0, 0.1, 0.25, 1 if count < 17 else 0.25])
         common_fault = random.choice(_OLD_FAULTS)
         longest_job = random.choice([20 * MINUTE, 4 * HOUR, 48 * HOUR])
         for _ in range(count):
-            usual = slow_sky.SPOT if random.random() < 0.8 else slow_sky.ON_DEMAND
+            usual = simulated_world.SPOT if random.random() < 0.8 else simulated_world.ON_DEMAND
             kind = usual if random.random() < 0.85 else random.choice(_ODD_KINDS)
             is_faulty = kind.offers_ssh and random.random() < faulty_share
             fault = random.choice([common_fault, common_fault, random.choice(_OLD_FAULTS)])
@@ -106,7 +110,7 @@ class History(CheckedSky):
             )
             self.note(vm.name, f"{kind.name}, {vm.size.name}, up {now() - vm.guest.began:.0f} s")
             self.note(vm.name, times)
-        self.add(faults=[faults.OFF_THE_BUS], scope="not-ours")
+        self.add(faults=[simulated_guest.OFF_THE_BUS], scope="not-ours")
 
     async def play(self):
         self._start_process()
@@ -155,7 +159,7 @@ class History(CheckedSky):
             for other in running
             if other.drained and not all(_can_cure(other, found) for found in other.guest.faults)
         ]
-        can_wait = fault.survivable or fault is faults.FAILING
+        can_wait = fault.survivable or fault is simulated_guest.FAILING
         must_wait = can_wait and len(set_aside) >= max(1, len(running) // 5)
         is_worth_it = all(_can_cure(vm, found) for found in vm.guest.faults if not found.survivable)
         return fault.needs_cure and _can_cure(vm, fault) and is_worth_it and not must_wait
@@ -178,7 +182,7 @@ class History(CheckedSky):
         """The queue runs dry too, so that every machine falls idle."""
         self.note(None, "TROUBLES END")
         self.capacity, self.lost_answers, self.hook_statuses = True, set(), {}
-        self.troubles.clear()
+        self.failures.clear()
         self.failing_stops = False
         for vm in self.vms.values():
             vm.next_faults, vm.dead_boots, vm.halting_boots, vm.stop_hangs = [], 0, 0, False
@@ -237,23 +241,25 @@ class History(CheckedSky):
 
     def _spoil_next_hosts(self, vm, at_least=0):
         count = max(self.random.choice([0, 0, 0, 0, 1, 1, 5]), at_least) * vm.kind.offers_ssh
-        vm.next_faults += self.random.choices([faults.OLD_ERRORS, faults.FAILING], k=count)
+        vm.next_faults += self.random.choices(
+            [simulated_guest.OLD_ERRORS, simulated_guest.FAILING], k=count
+        )
 
     async def bad_card(self, vm, fault=None):
         fault = fault or self.random.choice(_NEW_FAULTS)
         if self._can_fault(vm, fault):
-            self.strike(vm.name, fault)
+            self.inject_fault(vm.name, fault)
             self._spoil_next_hosts(vm)
 
     async def storm(self, _):
         fault = self.random.choice(_NEW_FAULTS)
         for vm in self.ours[: max(8, len(self.ours) // 3 + 1)]:
             if self._can_fault(vm, fault):
-                self.strike(vm.name, fault)
+                self.inject_fault(vm.name, fault)
 
     async def failed_host(self, vm):
         if self.is_ec2 and vm.guest and not vm.guest.faults:
-            self.strike(vm.name, faults.FAILED_HOST)
+            self.inject_fault(vm.name, simulated_guest.FAILED_HOST)
 
     async def one_failed_check(self, vm):
         if self.is_ec2 and vm.guest and not vm.machine.symptoms:
@@ -268,7 +274,9 @@ class History(CheckedSky):
 
     async def quoted_error(self, vm):
         """Someone greps old logs, once, and the line names no machine."""
-        is_readable = vm.guest and vm.guest.is_up and faults.DRIVER_MISMATCH not in vm.guest.faults
+        is_readable = (
+            vm.guest and vm.guest.is_up and simulated_guest.DRIVER_MISMATCH not in vm.guest.faults
+        )
         if is_readable and vm not in self._has_quoted:
             self._has_quoted.add(vm)
             self.dealings[vm].has_blamed_itself = "logs" in self.keys
@@ -298,15 +306,15 @@ class History(CheckedSky):
 
     async def guest_halts_after_a_move(self, vm):
         vm.halting_boots = self.random.choice([1, 1000])
-        await self.bad_card(vm, faults.UNCONTAINED)
+        await self.bad_card(vm, simulated_guest.UNCONTAINED)
 
     async def hanging_stop(self, vm):
         vm.stop_hangs = True
-        await self.bad_card(vm, faults.UNCONTAINED)
+        await self.bad_card(vm, simulated_guest.UNCONTAINED)
 
     async def api_errors(self, _):
         call = self.random.choice(["list", "get", "poll", *_ACTIONS])
-        self.troubles[call] += [self.random.choice(_FAILURES)] * self.random.randint(1, 6)
+        self.failures[call] += [self.random.choice(_FAILURES)] * self.random.randint(1, 6)
 
     async def stops_fail(self, _):
         self.failing_stops ^= True

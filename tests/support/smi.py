@@ -4,13 +4,13 @@ import io
 
 from fleetwatch.guest import nvidia, saved
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.record import Record
-from fleetwatch.model.report import Report
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.policy.diagnose import diagnose, diagnose_alone
 from fleetwatch.policy.situation import Situation
-from tests.support.virtual import fleet
+from tests.support.fake_world import fleet
 
-RECORD = Record("tiles", Machine("id", "a", "static", "id", Power.RUNNING))
+RECORD = MachineRecord("tiles", Machine("id", "a", "static", "id", Power.RUNNING))
 
 
 def card(volatile=0, lifetime=0, remapped=0, pending="No", extra=""):
@@ -34,7 +34,7 @@ def xml(*cards):
 
 
 def findings(output, status=0, record=RECORD, **keys):
-    return diagnose(nvidia.read(output, status, Report()), record, Situation(fleet(**keys), 0))
+    return diagnose(nvidia.read(output, status, ProbeResult()), record, Situation(fleet(**keys), 0))
 
 
 def codes(*arguments, **keys):
@@ -43,7 +43,7 @@ def codes(*arguments, **keys):
 
 def inspected(content, columns=()):
     data = content.encode(errors="replace") if isinstance(content, str) else content
-    return diagnose_alone(saved.read(io.BytesIO(data), columns))
+    return diagnose_alone(saved.read_saved_file(io.BytesIO(data), columns))
 
 
 def text_card(bus="00000000:19:00.0", volatile=0, lifetime=0, remapped=0, extra=""):

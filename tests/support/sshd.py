@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.lab.clients import toml_table
-from fleetwatch.lab.guests.system import System
+from fleetwatch.lab.base import toml_table
+from fleetwatch.lab.guest_disk import Sysroot
 
 SSHD = Path("/usr/sbin/sshd")
 
@@ -54,7 +54,7 @@ class Sshd:
     host = addresses[0]
 
     def __init__(self, folder):
-        self.system = System(folder)
+        self.system = Sysroot(folder)
         self.system.boot()
         self.system.set_uptime(7200)
         self.folder = folder

@@ -1,6 +1,6 @@
 import pytest
 
-from fleetwatch.util.decoding import decode
+from fleetwatch.util.text import decode
 
 MARKED = ["utf-8-sig", "utf-16", "utf-32"]
 UNMARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]

@@ -3,7 +3,7 @@ from email.utils import formatdate
 
 import pytest
 
-from fleetwatch.util.retry_after import parse_retry_after
+from fleetwatch.util.backoff import parse_retry_after
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from fleetwatch.util.tasks import background_tasks
+from fleetwatch.util.aio import background_tasks
 
 
 async def fail():

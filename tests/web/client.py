@@ -89,9 +89,9 @@ class Editor:
     def twin(self, of, **fields):
         return replace(self.records[of], machine=replace(self.records[of].machine, **fields))
 
-    async def save(self, *records, events=(), listed_ago=None, filings=()):
+    async def save(self, *records, events=(), listed_ago=None, writes=()):
         at = self.clock()
         state = (
             None if listed_ago is None else replace(self.state, listed_at=at.steady - listed_ago)
         )
-        await self.store.commit(self._lease, at, records, events, state, filings=filings)
+        await self.store.commit(self._lease, at, records, events, state, writes=writes)

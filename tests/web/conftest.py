@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fleetwatch.clouds import load_config
-from tests.support.virtual import HOUR
+from tests.support.fake_world import HOUR
 from tests.web.night import night, play
 
 

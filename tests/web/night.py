@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from fleetwatch.clouds import load_config
 from fleetwatch.model.health import Symptom
-from tests.support.virtual import BAD, HOUR, MINUTE, Sky, VirtualLoop, now
+from tests.support.fake_world import BAD, HOUR, MINUTE, FakeWorld, VirtualLoop, now
 
 CONFIG = """
 listen = "127.0.0.1:0"
@@ -25,12 +25,12 @@ queue = {{ command = "true", counts = "in_flight" }}
 """
 
 
-def add(sky, name, number, **fields):
-    vm = sky.add(private_address=f"127.1.{number // 250}.{number % 250 + 4}", **fields)
-    del sky.vms[vm.machine.name]
+def add(world, name, number, **fields):
+    vm = world.add(private_address=f"127.1.{number // 250}.{number % 250 + 4}", **fields)
+    del world.vms[vm.machine.name]
     vm.set(name=name, id=f"id-{name}")
     vm.booted_at = now() - 2 * HOUR
-    sky.vms[name] = vm
+    world.vms[name] = vm
 
 
 def play(folder, story, lasting, interval="5m"):
@@ -41,11 +41,11 @@ def play(folder, story, lasting, interval="5m"):
     config.state_dir.mkdir()
 
     async def run():
-        sky = Sky()
-        await story(sky, config.fleet[0], now() + lasting)
+        world = FakeWorld()
+        await story(world, config.fleet[0], now() + lasting)
         with closing(sqlite3.connect(config.state_dir / "state.db")) as copy:
-            sky.database._connection.backup(copy)
-        sky.store.close()
+            world.database._connection.backup(copy)
+        world.store.close()
 
     dusk = patch("tests.support.virtual.EPOCH", time.time() - lasting)
     with dusk, asyncio.Runner(loop_factory=VirtualLoop) as runner:
@@ -53,38 +53,38 @@ def play(folder, story, lasting, interval="5m"):
     return config
 
 
-async def night(sky, fleet, dawn):
+async def night(world, fleet, dawn):
     random = Random(7)
     names = [f"a10-{number:02}" for number in range(1, 44)]
     for number, name in enumerate(names):
-        add(sky, name, number)
-    sky.counts = {name: random.randint(2, 4) for name in names}
-    sky.start_takes, sky.stop_takes, sky.boot_takes = 150, 120, 45
+        add(world, name, number)
+    world.counts = {name: random.randint(2, 4) for name in names}
+    world.start_takes, world.stop_takes, world.boot_takes = 150, 120, 45
     whole = dawn - now()
 
     async def at(share):
         await asyncio.sleep(dawn - whole * (1 - share) - now())
 
-    async with sky.watched(fleet):
+    async with world.running_engine(fleet):
         for share, lost, dry in ((0.1, 2, 0.03), (0.3, 9, 0.1), (0.52, 3, 0.02), (0.7, 5, 0.06)):
             await at(share)
-            sky.capacity = False
+            world.capacity = False
             for name in [*random.sample(names[:16], lost), "a10-17"]:
-                sky.evict(name)
+                world.evict(name)
                 await asyncio.sleep(whole * 0.004 * random.random())
-            sky.vms["a10-17"].next_gpus = [BAD, BAD] if share == 0.3 else []
+            world.vms["a10-17"].next_gpus = [BAD, BAD] if share == 0.3 else []
             await asyncio.sleep(whole * dry)
-            sky.capacity = True
+            world.capacity = True
         await at(0.8)
-        await sky.hold("a10-31")
-        sky.vms["a10-31"].log.append(Symptom("xid.79", "GPU 0 has fallen off the bus (Xid 79)"))
-        await sky.order("down", "a10-43")
-        sky.vms["a10-22"].symptoms = (Symptom("host.disk_full", "/mnt is 93% full"),)
+        await world.hold("a10-31")
+        world.vms["a10-31"].log.append(Symptom("xid.79", "GPU 0 has fallen off the bus (Xid 79)"))
+        await world.order("down", "a10-43")
+        world.vms["a10-22"].symptoms = (Symptom("host.disk_full", "/mnt is 93% full"),)
         await at(0.93)
-        sky.capacity = False
+        world.capacity = False
         for name in ("a10-08", "a10-35"):
-            sky.evict(name)
+            world.evict(name)
         await asyncio.sleep(dawn - 16 * MINUTE - now())
-        sky.vms["a10-26"].gpu = BAD
-        sky.counts = {name: jobs for name, jobs in sky.counts.items() if name != "a10-31"}
+        world.vms["a10-26"].gpu = BAD
+        world.counts = {name: jobs for name, jobs in world.counts.items() if name != "a10-31"}
         await at(1)

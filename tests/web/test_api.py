@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.model.event import Event
+from fleetwatch.model.events import Event
+from fleetwatch.model.fleet_record import OBSERVED_PERIODS, ObservedPeriod
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Action, Power
-from fleetwatch.model.record import Unready
-from fleetwatch.model.watch import WATCHES, Watch
-from fleetwatch.web.pulse import Pulse
-from fleetwatch.web.reader import Reader
+from fleetwatch.model.machine_record import PendingReady
+from fleetwatch.web.liveness import Liveness
 from fleetwatch.web.server import serving
-from tests.support.virtual import Sky
+from fleetwatch.web.view import ViewCache
+from tests.support.fake_world import FakeWorld
 from tests.support.waiting import until
 from tests.web.client import Client, editing, with_a_job
 
@@ -80,7 +80,7 @@ async def test_a_queue_is_told_whom_to_give_work(ask, morning):
             ("unjudged", warning("ssh.unreachable")),
             ("evicting", warning("notice.eviction")),
             ("fails_fast", warning("work.fails_fast")),
-            ("not_ready", {"unready": Unready()}),
+            ("not_ready", {"unready": PendingReady()}),
         ):
             await edit.save(replace(edit.records["a10-01"], **fields))
             assert await ask.worker("a10-01") == (423, False, code)  # with no wait for any cache
@@ -110,8 +110,10 @@ async def test_a_queue_is_told_whom_to_give_work(ask, morning):
 async def test_no_work_is_given_on_a_probe_from_before_a_long_absence(ask, morning):
     async with editing(morning) as edit:
         wall = edit.clock().wall
-        edit.state = replace(edit.state, watch=Watch(wall, wall))
-        await edit.save(listed_ago=0, filings=[WATCHES.put("0", Watch(0, wall - 3600))])
+        edit.state = replace(edit.state, watch=ObservedPeriod(wall, wall))
+        await edit.save(
+            listed_ago=0, writes=[OBSERVED_PERIODS.put("0", ObservedPeriod(0, wall - 3600))]
+        )
         doubted = (await ask("api/v1/workers/a10-01")).json
         assert (doubted["give_work"], doubted["last_known"]["code"]) == (None, "fit")
         assert await ask.worker("a10-31") == (423, False, "faulty")
@@ -164,11 +166,11 @@ async def test_metrics_are_bounded_documented_and_count_from_zero(ask, morning, 
 
 
 async def test_a_problem_that_only_the_engine_knows_of_is_shown_once_it_has_lasted(morning):
-    sky = Sky()
-    sky.listing_takes = 3600
+    world = FakeWorld()
+    world.listing_takes = 3600
     async with (
-        serving(morning, Pulse(lasting=0.5)) as server,
-        sky.watched(settle=False) as engine,
+        serving(morning, Liveness(lasting=0.5)) as server,
+        world.running_engine(settle=False) as engine,
     ):
         ask = Client(server.url)
 
@@ -179,11 +181,11 @@ async def test_a_problem_that_only_the_engine_knows_of_is_shown_once_it_has_last
             (problem,) = await until(problems)
             assert (problem["code"], problem["fleet"]) == ("daemon", "tiles")
             assert (await ask.metrics())["fleet_needs_attention", "tiles"] == 1
-    sky.store.close()
+    world.store.close()
 
 
 async def test_a_reading_is_shared_and_redoes_only_what_has_changed(morning):
-    reader = Reader(morning)
+    reader = ViewCache(morning)
     first, *others = await asyncio.gather(*(reader.view() for _ in range(20)))
     assert all(view is first for view in others)
 

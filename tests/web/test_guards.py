@@ -9,9 +9,9 @@ import pytest
 from fleetwatch.clouds import load_config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.web import parse_listen, token_for
-from fleetwatch.web.pulse import Pulse
+from fleetwatch.web.liveness import Liveness
 from fleetwatch.web.server import serving
-from tests.support.virtual import Sky
+from tests.support.fake_world import FakeWorld
 from tests.web.client import Client
 from tests.web.night import CONFIG
 
@@ -126,18 +126,18 @@ async def test_health_fails_while_the_loop_is_blocked_and_when_a_lister_has_died
             time.sleep(0.05)
         return None
 
-    sky = Sky()
-    async with serving(config, Pulse(stuck_after=1)) as server:
+    world = FakeWorld()
+    async with serving(config, Liveness(stuck_after=1)) as server:
         ask = Client(server.url)
         status, reason = blocked_until_it_fails(f"{server.url}healthz")
         assert (status, "has not turned" in reason) == (503, True)
         await ask.gets("healthz", 200)
         assert (await ask.metrics())["event_loop_lag_seconds_sum",] > 0.7
 
-        async with sky.watched() as engine:
+        async with world.running_engine() as engine:
             with server.watching(engine):
                 assert (await ask.gets("healthz", 200)).json == {"status": "ok"}
                 engine._tasks[-1].cancel()
                 assert "has died" in (await ask.gets("healthz", 503)).json["reason"]
                 assert (await ask.metrics())["healthy",] == 0
-    sky.store.close()
+    world.store.close()

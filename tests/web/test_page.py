@@ -8,7 +8,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
-from fleetwatch.model.event import Event
+from fleetwatch.model.events import Event
 from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.web.server import serving
 from tests.web.client import editing, with_a_job

@@ -4,46 +4,139 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import aclosing
 
-from fleetwatch.clouds.azure import operations, rates, refs
-from fleetwatch.clouds.azure.abilities import with_abilities
-from fleetwatch.clouds.azure.activity import ActivityLog
-from fleetwatch.clouds.azure.addresses import Addresses, DirectReads
-from fleetwatch.clouds.azure.arm import Arm
-from fleetwatch.clouds.azure.errors import is_deleted
+from fleetwatch.clouds.azure import client, machines
+from fleetwatch.clouds.azure.activity_log import ActivityLog
+from fleetwatch.clouds.azure.client import ArmClient, is_deleted, parse_error
+from fleetwatch.clouds.azure.cloud_events import Activity, ActivityHistory
 from fleetwatch.clouds.azure.fleet import AzureFleet
-from fleetwatch.clouds.azure.groups import Groups, groups_of
-from fleetwatch.clouds.azure.health import ResourceHealth
-from fleetwatch.clouds.azure.history import Deed, History
-from fleetwatch.clouds.azure.machines import parse_status, parse_vm, set_ref_of
-from fleetwatch.clouds.azure.roster import Roster
-from fleetwatch.clouds.azure.sets import ScaleSets
-from fleetwatch.clouds.azure.stops import Seen, Stops
-from fleetwatch.clouds.azure.survey import Survey
-from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, SharedReads, limited
-from fleetwatch.clouds.protocol import CloudError, Listing
-from fleetwatch.clouds.reporting import Notices, refuse_if_unsafe
+from fleetwatch.clouds.azure.http import AzureResponse
+from fleetwatch.clouds.azure.listing import (
+    AddressReader,
+    AzureListing,
+    DirectAddressReads,
+    ResourceGroups,
+    groups_of,
+)
+from fleetwatch.clouds.azure.machines import (
+    ScaleSets,
+    parse_status,
+    parse_vm,
+    set_ref_of,
+    with_abilities,
+)
+from fleetwatch.clouds.azure.resource_health import ResourceHealth
+from fleetwatch.clouds.azure.stops import KnownVm, KnownVms, StopEvidence
+from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, SharedReads, cloud_timeout
+from fleetwatch.clouds.protocol import (
+    CloudError,
+    Listing,
+    ReadWarnings,
+    cloud_error,
+    refuse_if_unsafe,
+)
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
+from fleetwatch.model.cloud_events import CloudEvent
 from fleetwatch.model.machine import Action, Machine, Power
-from fleetwatch.model.operation import Failure, Operation, Trouble
-from fleetwatch.model.trace import Trace
-from fleetwatch.util.aio import gently, together
+from fleetwatch.util.aio import collect_yielding, gather_or_cancel
 
-_Found = Sequence[Seen] | Failure
+# PART azure.operations
+# Actions on a VM, and the long-running operations that they become.
+
+ACTION_VERBS = {
+    Action.START: "start",
+    Action.STOP: "deallocate",
+    Action.REBOOT: "restart",
+    Action.REDEPLOY: "redeploy",
+}
+_FORCE = {"forceDeallocate": "true", "api-version": "2025-11-01"}  # the first version to have it
+# How a cloud without that version, or that feature, turns the request away before acting on it.
+_CANNOT_FORCE = (
+    "NoRegisteredProviderFound",
+    "InvalidApiVersionParameter",
+    "InvalidResourceType",
+    "InvalidParameter",
+    "BadRequest",
+)
+# Marks a token from the Location header, which answers by HTTP status and not by a body.
+_BY_STATUS = "#location"
+_ABOUT_THE_POLL = (ErrorKind.UNCERTAIN, ErrorKind.THROTTLED, ErrorKind.CREDENTIALS)
+
+
+async def _begin_action(
+    arm: ArmClient, action: Action, machine: Machine, query: Mapping[str, str] | None = None
+) -> str | None:
+    url = arm.url(f"{machine.ref}/{ACTION_VERBS[action]}", query)
+    return _poll_token(arm, await arm.send("POST", url, client.action_cost(action, machine.ref)))
+
+
+async def _begin_forced_stop(arm: ArmClient, machine: Machine) -> str | None:
+    if machines.uniform_set_of(machine.ref):  # whose members cannot be forced
+        return await _begin_action(arm, Action.STOP, machine)
+    try:
+        return await _begin_action(arm, Action.STOP, machine, _FORCE)
+    except CloudError as problem:
+        if problem.failure.code not in _CANNOT_FORCE:
+            raise
+    return await _begin_action(arm, Action.STOP, machine)
+
+
+def _poll_token(arm: ArmClient, answer: AzureResponse) -> str | None:
+    for header, mark in (("azure-asyncoperation", ""), ("location", _BY_STATUS)):
+        if arm.owns(url := answer.headers.get(header, "")):
+            return url + mark
+    return None
+
+
+async def _poll_operation(arm: ArmClient, token: str) -> Operation:
+    url = token.removesuffix(_BY_STATUS)
+    by_status = url != token
+    if not arm.owns(url):
+        return Operation(OperationProgress.FORGOTTEN)
+    try:
+        answer = await arm.send("GET", url, client.poll_cost(url))
+    except CloudError as problem:
+        if problem.failure.kind in _ABOUT_THE_POLL:
+            raise
+        if by_status and problem.failure.kind not in (ErrorKind.NOT_FOUND, ErrorKind.DENIED):
+            return Operation(OperationProgress.FAILED, problem.failure)
+        return Operation(OperationProgress.FORGOTTEN)
+    return _outcome(answer, by_status)
+
+
+def _outcome(answer: AzureResponse, by_status: bool) -> Operation:
+    status = str(answer.body.get("status", "")).lower() if isinstance(answer.body, dict) else ""
+    if status in ("failed", "canceled"):
+        return Operation(OperationProgress.FAILED, parse_error(answer.status, answer.body).failure)
+    if status == "succeeded":
+        return Operation(OperationProgress.SUCCEEDED)
+    if status or answer.status == 202:
+        return Operation(OperationProgress.RUNNING, retry_after=answer.retry_after)
+    if by_status:
+        return Operation(OperationProgress.SUCCEEDED)
+    raise cloud_error(
+        ErrorKind.UNCERTAIN, "BadAnswer", "Azure did not say how the operation stands"
+    )
+
+
+# PART azure.cloud
+
+_Found = Sequence[KnownVm] | CloudFailure
 _OFF = (Power.STOPPED, Power.HALTED)
 
 
 class AzureCloud:
     def __init__(self, fleet: AzureFleet) -> None:
-        self._arm = Arm(fleet)
-        self._notices = Notices()
-        self._sets = ScaleSets(self._arm, self._notices)
-        self._log = ActivityLog(self._arm, self._notices)
-        self._health = ResourceHealth(self._arm, self._notices)
-        self._groups = Groups(self._notices)
-        self._direct_reads = DirectReads()
-        self._roster = Roster()
+        self._arm = ArmClient(fleet)
+        self._read_warnings = ReadWarnings()
+        self._sets = ScaleSets(self._arm, self._read_warnings)
+        self._log = ActivityLog(self._arm, self._read_warnings)
+        self._health = ResourceHealth(self._arm, self._read_warnings)
+        self._groups = ResourceGroups(self._read_warnings)
+        self._direct_reads = DirectAddressReads()
+        self._known = KnownVms()
         self._fleets = {fleet.name: fleet}  # tells `get` which machines need a public address
-        self._surveyed: set[str] = set()
+        self._listed_fleets: set[str] = set()
         self._stored: dict[str, Machine] = {}  # by id, as an earlier process read them
 
     def recall(self, machines: Iterable[Machine]) -> None:
@@ -55,22 +148,26 @@ class AzureCloud:
         self._fleets |= ours
         began = time.monotonic()
         self._health.refresh(group for fleet in ours.values() for group in groups_of(fleet))
-        listings = await self._survey(tuple(ours.values()))
-        listed = (seen.vm for found in listings if not isinstance(found, Failure) for seen in found)
+        listings = await self._list_vms(tuple(ours.values()))
+        listed = (
+            seen.vm for found in listings if not isinstance(found, CloudFailure) for seen in found
+        )
         off = [vm for vm in listed if vm.machine.power in _OFF]
-        await together(
+        await gather_or_cancel(
             [self._log.refresh(off), self._health.catch_up((vm.machine for vm in off), began)]
         )
         return {
-            name: found if isinstance(found, Failure) else await gently(map(self._complete, found))
+            name: found
+            if isinstance(found, CloudFailure)
+            else await collect_yielding(map(self._complete, found))
             for name, found in zip(ours, listings, strict=True)
         }
 
     async def get(self, machine: Machine) -> Machine | None:
-        async with limited(STEP_SECONDS, "Azure"), aclosing(SharedReads()) as reads:
+        async with cloud_timeout(STEP_SECONDS, "Azure"), aclosing(SharedReads()) as reads:
             url = self._arm.url(machine.ref, {"$expand": "instanceView"})
             try:
-                model = await self._arm.read(url, rates.vm(machine.ref))
+                model = await self._arm.read(url, client.vm_read_cost(machine.ref))
             except CloudError as problem:
                 if is_deleted(problem):
                     return None
@@ -80,96 +177,100 @@ class AzureCloud:
             if vm.machine.id.lower() != machine.id.lower():
                 return None
             vm = vm.powered(parse_status(model["properties"].get("instanceView"), direct=True))
-            addresses = Addresses(self._arm, reads, self._notices, self._direct_reads)
+            addresses = AddressReader(self._arm, reads, self._read_warnings, self._direct_reads)
             [found] = await addresses.add([vm], groups=(), public=self._is_public(machine))
-            return self._complete(self._roster.note(found))
+            return self._complete(self._known.note(found))
 
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         refuse_if_unsafe(action, machine)
         self._health.note_down(machine)
-        async with limited(STEP_SECONDS, "Azure"):
+        async with cloud_timeout(STEP_SECONDS, "Azure"):
             if force and action is Action.STOP:
-                return await operations.begin_forced_stop(self._arm, machine)
-            return await operations.begin(self._arm, action, machine)
+                return await _begin_forced_stop(self._arm, machine)
+            return await _begin_action(self._arm, action, machine)
 
     async def poll(self, token: str) -> Operation:
-        async with limited(STEP_SECONDS, "Azure"):
-            return await operations.poll(self._arm, token)
+        async with cloud_timeout(STEP_SECONDS, "Azure"):
+            return await _poll_operation(self._arm, token)
 
-    async def traces(self, fleet: Fleet, since: float) -> Sequence[Trace]:
+    async def cloud_events(self, fleet: Fleet, since: float) -> Sequence[CloudEvent]:
         if not isinstance(fleet, AzureFleet):
             return ()
-        async with limited(2 * LISTING_SECONDS, "Azure"):
+        async with cloud_timeout(2 * LISTING_SECONDS, "Azure"):
             histories = await self._histories(fleet, since)
             if any(map(_needs_machines, histories.values())):
                 await self._learn_machines(fleet)
             found = (
-                trace
+                event
                 for group, history in histories.items()
-                for trace in self._roster.traces(history, self._unlogged(group, history), since)
+                for event in self._known.cloud_events(
+                    history, self._unlogged(group, history), since
+                )
             )
-            return sorted(found, key=lambda trace: trace.at)
+            return sorted(found, key=lambda event: event.at)
 
     async def close(self) -> None:
         await self._health.close()
         await self._log.close()
         await self._arm.close()
 
-    async def _survey(self, fleets: Sequence[AzureFleet]) -> Sequence[_Found]:
-        self._roster.forget_old()
-        last_read = self._stored | {seen.vm.machine.id: seen.vm.machine for seen in self._roster}
+    async def _list_vms(self, fleets: Sequence[AzureFleet]) -> Sequence[_Found]:
+        self._known.forget_old()
+        last_read = self._stored | {seen.vm.machine.id: seen.vm.machine for seen in self._known}
         async with aclosing(SharedReads()) as reads:
-            survey = Survey(
+            listing = AzureListing(
                 self._arm,
                 reads,
-                self._notices,
+                self._read_warnings,
                 self._sets,
                 self._groups,
                 self._direct_reads,
                 last_read,
             )
-            return await together(self._whole(survey, fleet) for fleet in fleets)
+            return await gather_or_cancel(self._list_fleet(listing, fleet) for fleet in fleets)
 
-    async def _whole(self, survey: Survey, fleet: AzureFleet) -> _Found:
+    async def _list_fleet(self, listing: AzureListing, fleet: AzureFleet) -> _Found:
         try:
-            async with limited(LISTING_SECONDS, "Azure"):
-                vms = await survey.vms(fleet)
+            async with cloud_timeout(LISTING_SECONDS, "Azure"):
+                vms = await listing.vms(fleet)
         except CloudError as problem:
             return problem.failure
         finally:
-            self._surveyed.add(fleet.name)
-        return await gently(map(self._roster.note, vms))
+            self._listed_fleets.add(fleet.name)
+        return await collect_yielding(map(self._known.note, vms))
 
     async def _learn_machines(self, fleet: AzureFleet) -> None:
-        if fleet.name not in self._surveyed:
-            await self._survey([fleet])
+        if fleet.name not in self._listed_fleets:
+            await self._list_vms([fleet])
 
-    async def _histories(self, fleet: AzureFleet, since: float) -> dict[str | None, History]:
-        async def read(groups: Sequence[str | None]) -> dict[str | None, History]:
-            histories = await together(self._log.history(group, since) for group in groups)
+    async def _histories(
+        self, fleet: AzureFleet, since: float
+    ) -> dict[str | None, ActivityHistory]:
+        async def read(groups: Sequence[str | None]) -> dict[str | None, ActivityHistory]:
+            histories = await gather_or_cancel(self._log.history(group, since) for group in groups)
             return dict(zip(groups, histories, strict=True))
 
         groups = groups_of(fleet)
         try:
             return await read([it for it in groups if it not in self._groups.denied] or groups)
         except CloudError as problem:
-            if fleet.resource_group or problem.failure.kind is not Trouble.DENIED:
+            if fleet.resource_group or problem.failure.kind is not ErrorKind.DENIED:
                 raise
             await self._learn_machines(fleet)  # our rights may be on their groups alone
-            if not self._roster.groups:
+            if not self._known.groups:
                 raise
-        return await read(sorted(self._roster.groups))
+        return await read(sorted(self._known.groups))
 
-    def _unlogged(self, group: str | None, history: History) -> Sequence[Deed]:
+    def _unlogged(self, group: str | None, history: ActivityHistory) -> Sequence[Activity]:
         return [
-            deed
-            for seen in self._roster
+            activity
+            for seen in self._known
             if group in (None, seen.vm.machine.scope)
-            for deed in self._stops(seen, history).unlogged
+            for activity in self._stops(seen, history).unlogged
         ]
 
-    def _stops(self, seen: Seen, history: History) -> Stops:
-        return Stops(seen, history, self._health.stops(seen.vm.machine))
+    def _stops(self, seen: KnownVm, history: ActivityHistory) -> StopEvidence:
+        return StopEvidence(seen, history, self._health.stops(seen.vm.machine))
 
     def _is_public(self, machine: Machine) -> bool:
         return any(
@@ -177,7 +278,7 @@ class AzureCloud:
             for fleet in self._fleets.values()
         )
 
-    def _complete(self, seen: Seen) -> Machine:
+    def _complete(self, seen: KnownVm) -> Machine:
         """Add what is read apart from the machine, alike for a listing and a direct read."""
         vm = seen.vm
         if vm.machine.power not in (Power.RUNNING, Power.UNKNOWN):
@@ -190,6 +291,6 @@ class AzureCloud:
         return with_abilities(vm.having(stop=stops.record()), eviction.ended if eviction else None)
 
 
-def _needs_machines(history: History) -> bool:
+def _needs_machines(history: ActivityHistory) -> bool:
     """Whether it tells of a set or a group, or has notes that may repeat a deed on one."""
-    return bool(history.unclaimed_stops) or not all(map(refs.is_machine, history.deeds))
+    return bool(history.unclaimed_stops) or not all(map(machines.is_vm_ref, history.activities))

@@ -4,8 +4,7 @@ from collections.abc import Hashable
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
-from fleetwatch.config.lags import Lags
-from fleetwatch.config.settings import CloudFleet
+from fleetwatch.config.settings import CloudFleet, Lags
 from fleetwatch.config.values import (
     BaseUrl,
     OneOrMore,

@@ -5,25 +5,117 @@ CPU than the few fields we need are worth, and the pagers take a page without `v
 of a list. The policies repeat a POST, and sleep through a throttle of any length.
 """
 
+import asyncio
+import ipaddress
 import json
+import os
 import ssl
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 import aiohttp
+from azure.core.credentials import AccessTokenInfo
 from azure.core.exceptions import AzureError, HttpResponseError
 from azure.core.pipeline.policies import UserAgentPolicy
 from azure.core.pipeline.transport import AioHttpTransport
 from azure.core.rest import AsyncHttpResponse, HttpRequest
+from azure.identity import AzureAuthorityHosts
+from azure.identity.aio import DefaultAzureCredential
 
 from fleetwatch import __version__
-from fleetwatch.clouds.azure.login import Login
-from fleetwatch.clouds.calls import REQUEST_SECONDS, limited
-from fleetwatch.clouds.reporting import error
-from fleetwatch.model.operation import Trouble
-from fleetwatch.util.retry_after import parse_retry_after
+from fleetwatch.clouds.calls import LOGIN_SECONDS, REQUEST_SECONDS, cloud_timeout
+from fleetwatch.clouds.protocol import cloud_error
+from fleetwatch.model.cloud_calls import ErrorKind
+from fleetwatch.util.backoff import parse_retry_after
+from fleetwatch.util.redaction import remember_secrets
+
+# PART azure.login
+# Tokens from the SDK's standard chain, fetched apart from the calls that carry them.
+#
+# Kept apart, a login that fails or hangs is known to have sent nothing to a machine.
+
+PUBLIC_CLOUD = "https://management.azure.com"
+SIGN_IN = (
+    "run `az login`, use a managed identity, "
+    "or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET"
+)
+_SOVEREIGN_AUTHORITIES = {
+    "management.chinacloudapi.cn": AzureAuthorityHosts.AZURE_CHINA,
+    "management.usgovcloudapi.net": AzureAuthorityHosts.AZURE_GOVERNMENT,
+}
+_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL reads SSL_CERT_FILE itself
+_RENEW_EARLY_SECONDS = 120
+
+
+class Audience(NamedTuple):
+    """Whom a token is for. Each service is its own, in each of Azure's clouds."""
+
+    scope: str
+    authority: str | None  # who issues it; None is the SDK's default, the public cloud's
+
+
+def arm_audience(endpoint: str) -> Audience:
+    """A test server on loopback plays the public cloud."""
+    host = urlsplit(endpoint).hostname or ""
+    try:
+        loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        loopback = host == "localhost"
+    resource = PUBLIC_CLOUD if loopback else f"https://{host}"
+    return Audience(f"{resource}/.default", _SOVEREIGN_AUTHORITIES.get(host))
+
+
+class AzureLogin:
+    """A token for one audience, renewed as it expires."""
+
+    def __init__(self, audience: Audience, ca_file: Path | None, authority: str | None) -> None:
+        ca_files = [ca_file, *map(os.environ.get, _CA_VARIABLES)]
+        self.ca_file = next((str(path) for path in ca_files if path), None)
+        self._scope = audience.scope
+        self._authority = authority or os.environ.get("AZURE_AUTHORITY_HOST") or audience.authority
+        self._token: AccessTokenInfo | None = None
+        self._lock = asyncio.Lock()
+
+    async def token(self) -> str:
+        try:
+            async with asyncio.timeout(LOGIN_SECONDS), self._lock:
+                if not self._token or self._token.expires_on < time.time() + _RENEW_EARLY_SECONDS:
+                    self._token = await self._sign_in()
+                    remember_secrets(self._token.token)
+                return self._token.token
+        except Exception as cause:
+            detail = f"cannot sign in to Azure: {_why_sign_in_failed(cause)}"
+            raise cloud_error(ErrorKind.CREDENTIALS, "SignInFailed", detail, SIGN_IN) from None
+
+    def forget(self) -> None:
+        self._token = None
+
+    async def _sign_in(self) -> AccessTokenInfo:
+        # A new chain each time: an old one sticks to the source that worked first, and to the
+        # token that Azure has just refused.
+        async with DefaultAzureCredential(
+            authority=self._authority,
+            connection_verify=self.ca_file or True,
+            retry_total=2,
+        ) as credential:
+            return await credential.get_token_info(self._scope)
+
+
+def _why_sign_in_failed(cause: Exception) -> str:
+    """The chain reports on every source it tried, and stops at one that is set up but broken."""
+    if isinstance(cause, TimeoutError):
+        return f"no token within {LOGIN_SECONDS} s"
+    attempts = str(cause).partition("\nTo mitigate this issue")[0].split("\n\t")
+    if attempts[-1].startswith("AzureDeveloperCliCredential") and len(attempts) > 2:
+        return "no source of credentials is set up, or its login has expired"
+    return attempts[-1]
+
+
+# PART azure.http
 
 
 class SdkClient(Protocol):
@@ -33,7 +125,7 @@ class SdkClient(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class AzureResponse:
     status: int
     headers: Mapping[str, str]  # keys in lower case
     body: Any  # None if it is not JSON
@@ -43,11 +135,11 @@ class Answer:
         return parse_retry_after(self.headers.get("retry-after"))
 
 
-class Http:
+class AzureHttp:
     """The connections to one endpoint. `new_client` makes the service's SDK client."""
 
     def __init__(
-        self, service: str, endpoint: str, login: Login, new_client: Callable[..., SdkClient]
+        self, service: str, endpoint: str, login: AzureLogin, new_client: Callable[..., SdkClient]
     ) -> None:
         self._service = service
         self._endpoint = endpoint
@@ -57,11 +149,11 @@ class Http:
 
     async def send(
         self, method: str, url: str, headers: Mapping[str, str], timeout: float = REQUEST_SECONDS
-    ) -> Answer:
+    ) -> AzureResponse:
         """Exactly one request, and its answer of whatever status. The caller vouches for `url`."""
         token = await self._login.token()
         headers = {"Authorization": f"Bearer {token}", "Accept": "application/json", **headers}
-        async with limited(timeout, self._service):
+        async with cloud_timeout(timeout, self._service):
             request = HttpRequest(method, _without_braces(url), headers=headers)
             try:
                 return _answer(await self._open().send_request(request))
@@ -70,7 +162,7 @@ class Http:
                     return _answer(cause.response)  # Batch's client raises such an answer
                 # The SDK raises the same class whether or not the request had gone out.
                 detail = f"no answer from {self._endpoint}: {cause}"
-                raise error(Trouble.UNCERTAIN, "Unreachable", detail) from None
+                raise cloud_error(ErrorKind.UNCERTAIN, "Unreachable", detail) from None
 
     async def close(self) -> None:
         client, self._client = self._client, None
@@ -99,16 +191,16 @@ class Http:
 def require_https(endpoint: str, setting: str) -> None:
     if urlsplit(endpoint).scheme != "https":
         cause = "an Azure token is never sent over plain HTTP"
-        raise error(Trouble.UNSUPPORTED, "PlainHttp", cause, f"use https in {setting}")
+        raise cloud_error(ErrorKind.UNSUPPORTED, "PlainHttp", cause, f"use https in {setting}")
 
 
-def _answer(response: Any) -> Answer:
+def _answer(response: Any) -> AzureResponse:
     try:
         body = json.loads(response.content)
     except ValueError:
         body = None
     headers = {name.lower(): value for name, value in response.headers.items()}
-    return Answer(response.status_code, headers, body)
+    return AzureResponse(response.status_code, headers, body)
 
 
 def _without_braces(url: str) -> str:

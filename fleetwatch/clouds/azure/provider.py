@@ -1,29 +1,56 @@
 """Azure as a provider."""
 
 import glob
+import os
 from collections.abc import Iterator, Sequence
 
-from fleetwatch.clouds import grouping
-from fleetwatch.clouds.azure import credentials
+from fleetwatch.clouds import discovery
 from fleetwatch.clouds.azure.fleet import AzureFleet
-from fleetwatch.clouds.credentials import CredentialSource
 from fleetwatch.clouds.discovery import (
-    Ask,
+    AskUser,
+    DiscoveredMachine,
     Discovery,
-    Found,
-    Group,
+    FleetKeys,
     InitOption,
-    Keys,
+    MachineGroup,
     OptionError,
     Place,
     trial_fleet,
 )
-from fleetwatch.clouds.protocol import Cloud, CloudError
-from fleetwatch.clouds.provider import Actions, Provider, Right
-from fleetwatch.clouds.reporting import silence
+from fleetwatch.clouds.protocol import Cloud, CloudError, silence_sdk
+from fleetwatch.clouds.provider import (
+    CredentialSource,
+    MachinesByAction,
+    Provider,
+    Right,
+    first_set_variable,
+    text_if_readable,
+)
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.operation import Failure, Trouble
-from fleetwatch.model.text import did_you_mean, plain
+from fleetwatch.util.text import did_you_mean, plain
+
+# PART azure.credentials
+# Where Azure's SDK will find credentials.
+
+_CREDENTIAL_VARIABLES = (
+    "AZURE_CLIENT_SECRET",
+    "AZURE_CLIENT_CERTIFICATE_PATH",
+    "AZURE_FEDERATED_TOKEN_FILE",
+)
+
+
+def find_credentials() -> CredentialSource | None:
+    if variable := first_set_variable(_CREDENTIAL_VARIABLES):
+        return CredentialSource("the AZURE_* variables", variable)
+    folder = os.environ.get("AZURE_CONFIG_DIR") or "~/.azure"
+    # `az logout` keeps the file, with an empty list of subscriptions.
+    if '"id"' in text_if_readable(f"{folder}/azureProfile.json"):
+        return CredentialSource("your `az login`", expires=True)
+    return None
+
+
+# PART azure.provider
 
 AUTHORITY = InitOption(
     "--authority", "authority", "URL", "Where to sign in to Azure.", is_shared=True
@@ -57,13 +84,13 @@ class AzureDiscovery(Discovery):
     selector_keys = AzureFleet.selectors
 
     def is_signed_in(self) -> bool:
-        return credentials.source() is not None
+        return find_credentials() is not None
 
-    async def places(self, keys: Keys, ask: Ask) -> list[Place]:
-        from fleetwatch.clouds.azure.discovery import subscriptions
+    async def places(self, keys: FleetKeys, ask: AskUser) -> list[Place]:
+        from fleetwatch.clouds.azure.discovery import list_subscriptions
 
         account = trial_fleet(AzureFleet, keys | {"subscription": "any", "all": True})
-        names = await subscriptions(account)
+        names = await list_subscriptions(account)
         ids = {word.lower(): id_ for id_, name in names.items() for word in (name, id_)}
         for typed in keys.get("subscription", ()):
             if typed.lower() not in ids:
@@ -79,7 +106,7 @@ class AzureDiscovery(Discovery):
             if id_ in wanted
         ]
 
-    async def find(self, keys: Keys) -> list[Found]:
+    async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
         from fleetwatch.clouds.azure.discovery import discover
 
         # Public addresses are read only for a fleet that would dial them.
@@ -89,7 +116,7 @@ class AzureDiscovery(Discovery):
     async def read(self, place: Place, *, is_only_place: bool) -> list[Place]:
         """Each resource group is read by itself, since most subscriptions will not have it."""
         groups = dict.fromkeys(map(str.lower, place.keys.get("resource_group", ())))
-        found: list[Found] = []
+        found: list[DiscoveredMachine] = []
         unread: list[Place] = []
         for keys in [place.keys | {"resource_group": group} for group in groups] or [place.keys]:
             try:
@@ -102,26 +129,26 @@ class AzureDiscovery(Discovery):
         keys = place.keys | {"resource_group": existing} if groups else place.keys
         return [*unread, Place(place.title, keys, found)] if found or not unread else unread
 
-    def groups(self, place: Place) -> Iterator[Group]:
-        for in_group in grouping.split_by(place.found, lambda vm: vm.machine.scope):
+    def groups(self, place: Place) -> Iterator[MachineGroup]:
+        for in_group in discovery.split_by(place.found, lambda vm: vm.machine.scope):
             resource_group = in_group[0].machine.scope
-            parts = grouping.split_by(in_group, lambda vm: vm.group)
+            parts = discovery.split_by(in_group, lambda vm: vm.group)
             for vms in parts:
-                selectors: list[Keys]
+                selectors: list[FleetKeys]
                 if scale_set := vms[0].group:
                     by_set = {"names": [f"{glob.escape(scale_set)}_*"]}
-                    selectors = [by_set, *grouping.selectors_for(vms)]
+                    selectors = [by_set, *discovery.selectors_for(vms)]
                 else:
-                    selectors = [{}] if len(parts) == 1 else [*grouping.selectors_for(vms)]
-                yield Group(
+                    selectors = [{}] if len(parts) == 1 else [*discovery.selectors_for(vms)]
+                yield MachineGroup(
                     scale_set or resource_group,
                     vms,
                     [{"resource_group": resource_group} | selector for selector in selectors],
                 )
 
 
-def _problem(failure: Failure, keys: Keys) -> str:
-    if failure.kind is Trouble.DENIED and "resource_group" not in keys:
+def _problem(failure: CloudFailure, keys: FleetKeys) -> str:
+    if failure.kind is ErrorKind.DENIED and "resource_group" not in keys:
         return f"{failure.message}, and name it with --resource-group"
     return failure.message
 
@@ -135,18 +162,18 @@ class AzureProvider(Provider[AzureFleet]):
     def connect(self, fleet: AzureFleet, runner: object = None) -> Cloud:
         from fleetwatch.clouds.azure.cloud import AzureCloud
 
-        silence("azure", "msal")
+        silence_sdk("azure", "msal")
         return AzureCloud(fleet)
 
     def credential_source(self, fleet: AzureFleet) -> CredentialSource | None:
-        return credentials.source()
+        return find_credentials()
 
     async def rights(
-        self, fleet: AzureFleet, machines: Sequence[Machine], actions: Actions
+        self, fleet: AzureFleet, machines: Sequence[Machine], actions: MachinesByAction
     ) -> list[Right]:
-        from fleetwatch.clouds.azure.rights import rights
+        from fleetwatch.clouds.azure.rights import check_rights
 
-        return await rights(fleet, machines, actions)
+        return await check_rights(fleet, machines, actions)
 
     async def move_cost(self, fleet: AzureFleet, machines: Sequence[Machine]) -> str:
         return (

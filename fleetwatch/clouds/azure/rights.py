@@ -4,22 +4,21 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from fleetwatch.clouds.azure import rates, refs
-from fleetwatch.clouds.azure.arm import Arm, Json
-from fleetwatch.clouds.azure.discovery import asking, listed
-from fleetwatch.clouds.azure.errors import NO_GROUP, REGISTER_HEALTH, UNREGISTERED
+from fleetwatch.clouds.azure import client
+from fleetwatch.clouds.azure.client import NO_GROUP, REGISTER_HEALTH, UNREGISTERED, ArmClient, Json
+from fleetwatch.clouds.azure.discovery import read_arm_list, temporary_client
 from fleetwatch.clouds.azure.fleet import AzureFleet
-from fleetwatch.clouds.azure.health import STATUSES
-from fleetwatch.clouds.azure.sets import AUTOSCALE
+from fleetwatch.clouds.azure.machines import AUTOSCALE, SCALE_SETS, VMS, uniform_set_of
+from fleetwatch.clouds.azure.resource_health import HEALTH_STATUSES
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.clouds.provider import Right
 from fleetwatch.model.machine import Action, Machine
-from fleetwatch.model.text import count
-from fleetwatch.util.aio import together
+from fleetwatch.util.aio import gather_or_cancel
+from fleetwatch.util.text import plural
 
 _AUTHORIZATION = "providers/Microsoft.Authorization"
 _VERSIONS = {"permissions": "2022-04-01", "denyAssignments": "2022-04-01", "locks": "2016-09-01"}
-_MEMBERS = f"{refs.SCALE_SETS}/virtualMachines"
+_MEMBERS = f"{SCALE_SETS}/virtualMachines"
 _VERBS = {
     Action.START: "start",
     Action.STOP: "deallocate",
@@ -29,22 +28,22 @@ _VERBS = {
 _NO_HEALTH = "Azure's health checks go unread"
 _OPTIONAL = {
     "Microsoft.Insights/eventtypes/values/read": "an eviction cannot be told from a person's stop",
-    f"{STATUSES}/read": _NO_HEALTH,
+    f"{HEALTH_STATUSES}/read": _NO_HEALTH,
     f"{AUTOSCALE}/read": "a set that autoscales is wrongly expected to restore evicted members",
-    f"{refs.SCALE_SETS}/read": "members of uniform scale sets are left out",
+    f"{SCALE_SETS}/read": "members of uniform scale sets are left out",
 }
 _ASSIGN = "assign the role in docs/azure-role.json on the resource group"
 _LET_US_SEE = "to have it checked, also allow Microsoft.Authorization/*/read"
 
 
-async def rights(
+async def check_rights(
     fleet: AzureFleet, machines: Sequence[Machine], actions: Mapping[Action, Sequence[Machine]]
 ) -> list[Right]:
     """`actions` has the machines that each may be used on."""
     groups = sorted({*map(str.lower, fleet.resource_group), *(each.scope for each in machines)})
     scopes: Sequence[str | None] = [*groups] or [None]
-    async with asking(fleet) as arm:
-        found = await together(
+    async with temporary_client(fleet) as arm:
+        found = await gather_or_cancel(
             _in_scope(arm, fleet, group, _needed(fleet, group, machines, actions))
             for group in scopes
         )
@@ -72,12 +71,12 @@ def _needed(
 ) -> list[str]:
     def kinds(some: Sequence[Machine]) -> set[str]:
         here = (each.ref for each in some if each.scope == group)
-        return {_MEMBERS if refs.uniform_set_of(ref) else refs.VMS for ref in here}
+        return {_MEMBERS if uniform_set_of(ref) else VMS for ref in here}
 
     is_public = fleet.ssh.address == "public"
-    reads = [refs.VMS]
-    if refs.VMS in (kinds(machines) or {refs.VMS}):
-        reads += [f"{refs.VMS}/instanceView", "Microsoft.Network/networkInterfaces"]
+    reads = [VMS]
+    if VMS in (kinds(machines) or {VMS}):
+        reads += [f"{VMS}/instanceView", "Microsoft.Network/networkInterfaces"]
         reads += ["Microsoft.Network/publicIPAddresses"] * is_public
     if _MEMBERS in kinds(machines):
         nics = f"{_MEMBERS}/networkInterfaces"
@@ -85,11 +84,11 @@ def _needed(
             _MEMBERS,
             f"{_MEMBERS}/instanceView",
             nics,
-            f"{refs.SCALE_SETS}/networkInterfaces",
+            f"{SCALE_SETS}/networkInterfaces",
         ]
         if is_public:
             reads += [
-                f"{refs.SCALE_SETS}/publicIPAddresses",
+                f"{SCALE_SETS}/publicIPAddresses",
                 f"{nics}/ipConfigurations/publicIPAddresses",
             ]
     writes = [
@@ -99,21 +98,21 @@ def _needed(
     ]
     reads += ["Microsoft.Compute/locations/operations"] * bool(writes)
     here = (machine for machine in machines if machine.scope == group)
-    has_sets = any(refs.uniform_set_of(it.ref) or "scale set" in it.owner for it in here)
+    has_sets = any(uniform_set_of(it.ref) or "scale set" in it.owner for it in here)
     optional = [name for name in _OPTIONAL if has_sets or not name.startswith(AUTOSCALE)]
     return [*(f"{each}/read" for each in reads), *optional, *writes]
 
 
 async def _in_scope(
-    arm: Arm, fleet: AzureFleet, group: str | None, needed: Sequence[str]
+    arm: ArmClient, fleet: AzureFleet, group: str | None, needed: Sequence[str]
 ) -> list[Right]:
     where = f"on {group or 'the subscription'}"
     try:
         roles = await _read(arm, fleet, group, "permissions")
     except CloudError as problem:
         if problem.failure.code == NO_GROUP:
-            cure = "correct the fleet's resource_group; if the group was deleted, take it out"
-            return [Right("every read", False, f"{where}, which does not exist", cure)]
+            hint = "correct the fleet's resource_group; if the group was deleted, take it out"
+            return [Right("every read", False, f"{where}, which does not exist", hint)]
         why = f"Azure will not list our roles {where} ({problem.failure.code})"
         return [Right(name, None, why, _LET_US_SEE) for name in needed]
     found, denials = [], []
@@ -137,10 +136,12 @@ async def _in_scope(
     return found
 
 
-async def _health(arm: Arm, group: str | None) -> list[Right]:
+async def _health(arm: ArmClient, group: str | None) -> list[Right]:
     """No role opens Resource Health until its provider is registered."""
     try:
-        await arm.read(arm.url(arm.collection(STATUSES, group)), rates.other_list(STATUSES))
+        await arm.read(
+            arm.url(arm.collection(HEALTH_STATUSES, group)), client.list_cost(HEALTH_STATUSES)
+        )
     except CloudError as problem:
         if problem.failure.code == UNREGISTERED:
             where = "in a subscription that has not registered it"
@@ -148,7 +149,7 @@ async def _health(arm: Arm, group: str | None) -> list[Right]:
     return []
 
 
-async def _locks(arm: Arm, fleet: AzureFleet, machines: Sequence[Machine]) -> list[Right]:
+async def _locks(arm: ArmClient, fleet: AzureFleet, machines: Sequence[Machine]) -> list[Right]:
     """A read-only lock refuses every action, whatever the roles allow."""
     found, locks = [], []
     try:
@@ -163,13 +164,13 @@ async def _locks(arm: Arm, fleet: AzureFleet, machines: Sequence[Machine]) -> li
         scope = lock["id"].lower().rpartition(f"/{_AUTHORIZATION}/".lower())[0]
         held = sum(f"{each.ref.lower()}/".startswith(f"{scope}/") for each in machines)
         if held and lock["properties"].get("level", "").lower() == "readonly":
-            where = f"on {count(held, 'machine')} under the read-only lock {lock['name']}"
-            cure = "remove the lock, or make it CanNotDelete; `az lock list` shows it"
-            found.append(Right("every action", False, where, cure))
+            where = f"on {plural(held, 'machine')} under the read-only lock {lock['name']}"
+            hint = "remove the lock, or make it CanNotDelete; `az lock list` shows it"
+            found.append(Right("every action", False, where, hint))
     return found
 
 
-async def _read(arm: Arm, fleet: AzureFleet, group: str | None, kind: str) -> list[Json]:
+async def _read(arm: ArmClient, fleet: AzureFleet, group: str | None, kind: str) -> list[Json]:
     within = f"/resourceGroups/{group}" if group else ""
     path = f"/subscriptions/{fleet.subscription}{within}/{_AUTHORIZATION}/{kind}"
-    return await listed(arm, fleet, path, _VERSIONS[kind])
+    return await read_arm_list(arm, fleet, path, _VERSIONS[kind])

@@ -3,23 +3,21 @@
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from fleetwatch.clouds.azure import credentials
+from fleetwatch.clouds.azure import provider
 from fleetwatch.clouds.azure.provider import AUTHORITY
 from fleetwatch.clouds.batch.fleet import BatchFleet
-from fleetwatch.clouds.credentials import CredentialSource
 from fleetwatch.clouds.discovery import (
-    Ask,
+    AskUser,
+    DiscoveredMachine,
     Discovery,
-    Found,
-    Group,
+    FleetKeys,
     InitOption,
-    Keys,
+    MachineGroup,
     Place,
     trial_fleet,
 )
-from fleetwatch.clouds.protocol import Cloud
-from fleetwatch.clouds.provider import Actions, Extra, Provider, Right
-from fleetwatch.clouds.reporting import silence
+from fleetwatch.clouds.protocol import Cloud, silence_sdk
+from fleetwatch.clouds.provider import CredentialSource, MachinesByAction, Provider, Right, SdkExtra
 from fleetwatch.model.machine import Machine
 
 
@@ -34,15 +32,17 @@ class BatchDiscovery(Discovery):
     )
     suggests_all = True
 
-    async def places(self, keys: Keys, ask: Ask) -> list[Place]:
+    async def places(self, keys: FleetKeys, ask: AskUser) -> list[Place]:
         return [Place(keys["account_url"], keys | {"all": True})]
 
-    async def find(self, keys: Keys) -> list[Found]:
-        return [Found(node) for node in await BATCH.list_once(trial_fleet(BatchFleet, keys))]
+    async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
+        return [
+            DiscoveredMachine(node) for node in await BATCH.list_once(trial_fleet(BatchFleet, keys))
+        ]
 
-    def groups(self, place: Place) -> list[Group]:
+    def groups(self, place: Place) -> list[MachineGroup]:
         account_name = (urlsplit(place.title).hostname or "").partition(".")[0]
-        return [Group(account_name, place.found)]
+        return [MachineGroup(account_name, place.found)]
 
 
 class BatchProvider(Provider[BatchFleet]):
@@ -50,23 +50,23 @@ class BatchProvider(Provider[BatchFleet]):
     title = "Batch"
     fleet_class = BatchFleet
     discovery = BatchDiscovery()
-    extra = Extra("batch", package="azure-batch", module="azure.batch")
+    extra = SdkExtra("batch", package="azure-batch", module="azure.batch")
 
     def connect(self, fleet: BatchFleet, runner: object = None) -> Cloud:
         from fleetwatch.clouds.batch.cloud import BatchCloud
 
-        silence("azure", "msal")
+        silence_sdk("azure", "msal")
         return BatchCloud(fleet)
 
     def credential_source(self, fleet: BatchFleet) -> CredentialSource | None:
-        return credentials.source()
+        return provider.find_credentials()
 
     async def rights(
-        self, fleet: BatchFleet, machines: Sequence[Machine], actions: Actions
+        self, fleet: BatchFleet, machines: Sequence[Machine], actions: MachinesByAction
     ) -> list[Right]:
-        from fleetwatch.clouds.batch.rights import rights
+        from fleetwatch.clouds.batch.cloud import check_rights
 
-        return await rights(fleet)
+        return await check_rights(fleet)
 
 
 BATCH = BatchProvider()

@@ -1,29 +1,105 @@
 """One AWS account, as the engine sees it."""
 
 import math
+import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, limited
-from fleetwatch.clouds.ec2.abilities import GROUP_TAG
+from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, cloud_timeout
+from fleetwatch.clouds.ec2.client import Json, RegionClient
+from fleetwatch.clouds.ec2.cloud_events import cloud_events_in
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.clouds.ec2.launching import launch_once
-from fleetwatch.clouds.ec2.reader import Reader
-from fleetwatch.clouds.ec2.region import Json, Region
-from fleetwatch.clouds.ec2.survey import Survey
-from fleetwatch.clouds.ec2.traces import traces_in
-from fleetwatch.clouds.protocol import Listing
-from fleetwatch.clouds.reporting import Notices, error, refuse_if_unsafe
+from fleetwatch.clouds.ec2.listing import Ec2Listing, RegionReader, filter_value
+from fleetwatch.clouds.ec2.machines import GROUP_TAG
+from fleetwatch.clouds.protocol import (
+    CloudError,
+    Listing,
+    ReadWarnings,
+    cloud_error,
+    refuse_if_unsafe,
+)
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.launch import Launch
+from fleetwatch.model.cloud_calls import ErrorKind, LaunchRequest, Operation, OperationProgress
+from fleetwatch.model.cloud_events import CloudEvent
 from fleetwatch.model.machine import Action, Machine
-from fleetwatch.model.operation import Operation, Progress, Trouble
-from fleetwatch.model.trace import Trace
-from fleetwatch.util.aio import together
+from fleetwatch.util.aio import gather_or_cancel
 
-_METHODS = {
+# PART ec2.launching
+# One new instance from a launch template, however often it is asked for.
+
+_TEMPLATE_ID = re.compile(r"lt-[0-9a-f]{8,17}")
+_TOKEN_IS_SPENT = ("IdempotentParameterMismatch", "IdempotentInstanceTerminated")
+
+
+async def launch_once(reader: RegionReader, launch: LaunchRequest) -> str:
+    # EC2 may honour a token only within one zone, so it alone cannot keep a second try harmless.
+    if earlier := await _launched_with(reader, launch.token):
+        return earlier
+    parameters = await _launch_parameters(reader.region, launch)
+    try:
+        reservation = await reader.region.act("run_instances", **parameters)
+    except CloudError as problem:
+        if problem.failure.code not in _TOKEN_IS_SPENT:
+            raise
+        try:
+            earlier = await _launched_with(reader, launch.token)
+        except CloudError as unreadable:
+            raise CloudError(replace(unreadable.failure, kind=ErrorKind.UNCERTAIN)) from None
+        if earlier is None:
+            raise
+        return earlier
+    return str(reservation["Instances"][0]["InstanceId"])
+
+
+async def _launched_with(reader: RegionReader, token: str) -> str | None:
+    try:
+        found = await reader.instances((("client-token", (filter_value(token),)),))
+    except CloudError as problem:
+        if problem.failure.kind not in (ErrorKind.UNSUPPORTED, ErrorKind.UNCERTAIN):
+            raise
+        found = await reader.instances(())  # a simpler endpoint lacks that filter
+    return next(
+        (key for key, described in found.items() if described.outline.launch_token == token), None
+    )
+
+
+async def _launch_parameters(region: RegionClient, launch: LaunchRequest) -> Json:
+    name, _, version = launch.template.partition(":")
+    template = {"LaunchTemplateId" if _TEMPLATE_ID.fullmatch(name) else "LaunchTemplateName": name}
+    version = version or "$Default"
+    parameters: Json = {"MinCount": 1, "MaxCount": 1, "ClientToken": launch.token}
+    if launch.tags:
+        tags = [{"Key": key, "Value": value} for key, value in sorted(launch.tags.items())]
+        parameters["TagSpecifications"] = [{"ResourceType": "instance", "Tags": tags}]
+    if launch.size:
+        parameters["InstanceType"] = launch.size
+    if launch.subnet:
+        page = await region.read(
+            "describe_launch_template_versions", **template, Versions=[version]
+        )
+        [described] = page["LaunchTemplateVersions"]
+        version = str(described["VersionNumber"])  # the one that was read, should another appear
+        parameters |= _in_subnet(described["LaunchTemplateData"], launch)
+    return parameters | {"LaunchTemplate": template | {"Version": version}}
+
+
+def _in_subnet(template: Json, launch: LaunchRequest) -> Json:
+    """EC2 refuses a subnet beside network interfaces, and any given replace the template's."""
+    interfaces = template.get("NetworkInterfaces")
+    if not interfaces:
+        return {"SubnetId": launch.subnet}
+    if any(each.get("NetworkInterfaceId") for each in interfaces):
+        cause = f"the launch template {launch.template} attaches an existing network interface"
+        hint = "take it out of the template, or remove subnets from the fleet"
+        raise cloud_error(ErrorKind.UNSUPPORTED, "FixedInterface", cause, hint)
+    return {"NetworkInterfaces": [each | {"SubnetId": launch.subnet} for each in interfaces]}
+
+
+# PART ec2.cloud
+
+ACTION_METHODS = {
     Action.START: "start_instances",
     Action.STOP: "stop_instances",
     Action.REBOOT: "reboot_instances",
@@ -36,36 +112,36 @@ _YOUNG_SECONDS = 300
 class Ec2Cloud:
     def __init__(self, fleet: Ec2Fleet) -> None:
         self._account = fleet
-        self._readers: dict[str, Reader] = {}
-        self._notices = Notices()
+        self._readers: dict[str, RegionReader] = {}
+        self._read_warnings = ReadWarnings()
         self._launched = _Recent(_YOUNG_SECONDS)
         self._stopped = _Recent(_YOUNG_SECONDS)
 
     async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
-        async with aclosing(self._survey(fleets)) as survey:
-            listings = await survey.listings()
+        async with aclosing(self._new_listing(fleets)) as listing:
+            listings = await listing.listings()
         return {
-            name: [*map(self._less_our_stop, found)] if isinstance(found, Sequence) else found
+            name: [*map(self._without_our_stop, found)] if isinstance(found, Sequence) else found
             for name, found in listings.items()
         }
 
     async def get(self, machine: Machine) -> Machine | None:
-        async with limited(STEP_SECONDS, "EC2"):
-            if seen := await self._reader(machine.scope).one(machine):
-                return self._less_our_stop(seen.machine())
+        async with cloud_timeout(STEP_SECONDS, "EC2"):
+            if described := await self._reader(machine.scope).one(machine):
+                return self._without_our_stop(described.machine())
         began = max(machine.started_at or 0, self._launched.when(machine.ref))
         if time.time() - began < _YOUNG_SECONDS:
             cause = f"EC2 does not show {machine.ref} yet; its reads lag behind a launch"
-            raise error(Trouble.UNCERTAIN, "NotVisibleYet", cause)
+            raise cloud_error(ErrorKind.UNCERTAIN, "NotVisibleYet", cause)
         return None
 
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         refuse_if_unsafe(action, machine)
         if machine.owner and not machine.can and action is not Action.REPLACE:
             cause = f"will not {action} {machine.name}: {machine.why_not}"
-            raise error(Trouble.UNSUPPORTED, "Unsafe", cause)
+            raise cloud_error(ErrorKind.UNSUPPORTED, "Unsafe", cause)
         region = self._reader(machine.scope).region
-        async with limited(STEP_SECONDS, "EC2"):
+        async with cloud_timeout(STEP_SECONDS, "EC2"):
             if action is Action.REPLACE and GROUP_TAG in machine.tags:
                 # We have evidence of our own, which the group's grace period would discard.
                 await region.act(
@@ -79,46 +155,58 @@ class Ec2Cloud:
             if action is Action.STOP:
                 self._stopped.note(machine.ref)
                 parameters |= {"Force": True} if force else {}
-            await region.act(_METHODS[action], **parameters)
+            await region.act(ACTION_METHODS[action], **parameters)
         return None
 
-    async def launch(self, launch: Launch) -> str:
-        async with limited(STEP_SECONDS, "EC2"):
+    async def launch(self, launch: LaunchRequest) -> str:
+        async with cloud_timeout(STEP_SECONDS, "EC2"):
             instance_id = await launch_once(self._reader(launch.region), launch)
         self._launched.note(instance_id)
         return instance_id
 
     async def poll(self, token: str) -> Operation:
-        return Operation(Progress.FORGOTTEN)  # EC2 keeps no record of a call
+        return Operation(OperationProgress.FORGOTTEN)  # EC2 keeps no record of a call
 
-    async def traces(self, fleet: Fleet, since: float) -> Sequence[Trace]:
+    async def cloud_events(self, fleet: Fleet, since: float) -> Sequence[CloudEvent]:
         if not isinstance(fleet, Ec2Fleet):
             return ()
 
-        async def within(region: str) -> Sequence[Trace]:
-            sightings = await survey.sightings(fleet, region)
-            return [*traces_in(sightings, (await survey.requests(region)).values())]
+        async def within(region: str) -> Sequence[CloudEvent]:
+            described_instances = await listing.described_instances(fleet, region)
+            return [
+                *cloud_events_in(described_instances, (await listing.requests(region)).values())
+            ]
 
-        async with aclosing(self._survey([fleet])) as survey, limited(LISTING_SECONDS, "EC2"):
-            found = await together(map(within, dict.fromkeys(fleet.region)))
+        async with (
+            aclosing(self._new_listing([fleet])) as listing,
+            cloud_timeout(LISTING_SECONDS, "EC2"),
+        ):
+            found = await gather_or_cancel(map(within, dict.fromkeys(fleet.region)))
         # EC2 rounds its times down to the second.
-        recent = (trace for traces in found for trace in traces if trace.at >= since - since % 1)
+        recent = (
+            trace
+            for cloud_events in found
+            for trace in cloud_events
+            if trace.at >= since - since % 1
+        )
         return sorted(recent, key=lambda trace: trace.at)
 
     async def close(self) -> None:
         for reader in self._readers.values():
             reader.region.close()
 
-    def _reader(self, region: str) -> Reader:
+    def _reader(self, region: str) -> RegionReader:
         if region not in self._readers:
-            self._readers[region] = Reader(Region(region, self._account), self._notices)
+            self._readers[region] = RegionReader(
+                RegionClient(region, self._account), self._read_warnings
+            )
         return self._readers[region]
 
-    def _survey(self, fleets: Sequence[Fleet]) -> Survey:
+    def _new_listing(self, fleets: Sequence[Fleet]) -> Ec2Listing:
         ours = [fleet for fleet in fleets if isinstance(fleet, Ec2Fleet)]
-        return Survey(ours, self._reader, self._notices)
+        return Ec2Listing(ours, self._reader, self._read_warnings)
 
-    def _less_our_stop(self, machine: Machine) -> Machine:
+    def _without_our_stop(self, machine: Machine) -> Machine:
         """A stale "running" beside a request that our own stop marked is no eviction notice."""
         if not machine.symptoms or self._stopped.when(machine.ref) < (machine.started_at or 0):
             return machine

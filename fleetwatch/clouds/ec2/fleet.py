@@ -7,14 +7,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from fleetwatch.config.lags import Lags
-from fleetwatch.config.settings import CloudFleet, Fleet
+from fleetwatch.config.settings import CloudFleet, Fleet, Lags
 from fleetwatch.config.values import (
     OneOrMore,
     Text,
     matching,
 )
-from fleetwatch.model.launch import Launch
+from fleetwatch.model.cloud_calls import LaunchRequest
 from fleetwatch.model.machine import Machine, Power
 
 Region = Annotated[
@@ -101,16 +100,16 @@ class Ec2Fleet(CloudFleet):
     def launches(self) -> bool:
         return self.launch_template is not None
 
-    def launch_choices(self, token: str, name: str | None) -> list[Launch]:
+    def launch_choices(self, token: str, name: str | None) -> list[LaunchRequest]:
         if self.launch_template is None:
             return []
         tags = {"Name": name, **self.tags} if name is not None else dict(self.tags)
         return [
-            Launch(token, self.region[0], self.launch_template, tags, subnet, size)
+            LaunchRequest(token, self.region[0], self.launch_template, tags, subnet, size)
             for size, subnet in product(self.instance_types or (None,), self.subnets or (None,))
         ]
 
-    def machine_from(self, launch: Launch) -> Machine:
+    def machine_from(self, launch: LaunchRequest) -> Machine:
         name = launch.tags.get("Name", "i-")  # an instance with no name is shown by its id
         return Machine("", name, self.cloud, "", Power.STARTING, launch.region, tags=launch.tags)
 

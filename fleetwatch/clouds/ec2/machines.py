@@ -1,14 +1,289 @@
 """From EC2's descriptions of an instance to ours."""
 
 import re
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 
-from fleetwatch.clouds.ec2.abilities import GROUP_TAG, with_abilities
-from fleetwatch.clouds.ec2.region import Json
-from fleetwatch.clouds.ec2.stops import MARKED_FOR_STOP, by_group, by_state_reason, stop_record
-from fleetwatch.clouds.ec2.symptoms import symptoms
-from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.trace import Actor
+from fleetwatch.clouds.ec2.client import Json
+from fleetwatch.clouds.ec2.stops import (
+    MARKED_FOR_STOP,
+    STOPPED_BY_EXPERIMENT,
+    by_group,
+    by_spot_status,
+    by_state_reason,
+    stop_record,
+)
+from fleetwatch.model.cloud_events import Actor
+from fleetwatch.model.health import Symptom
+from fleetwatch.model.machine import Action, Machine, Power, StopCause
+from fleetwatch.util.text import plain
+
+# PART ec2.symptoms
+# What EC2 itself finds wrong with a running instance.
+
+COMPLETED = "[Completed]"
+
+_CHECKS = {
+    "SystemStatus": ("cloud.host_failed", "its host fails EC2's system status check"),
+    "InstanceStatus": ("cloud.impaired", "it fails EC2's instance status check"),
+    "AttachedEbsStatus": ("cloud.storage_impaired", "a volume fails EC2's EBS status check"),
+    "ApplicationStatus": ("cloud.degraded", "it fails EC2's application status check"),
+    "PerformanceStatus": ("cloud.degraded", "it fails EC2's performance status check"),
+}
+_OVER = (COMPLETED, "[Canceled]", "[Cancelled]")
+_RETIREMENTS = {"instance-retirement": "retire", "instance-stop": "stop"}
+_SETTLING_SECONDS = 300  # checks run every minute, so by then none is left from before a start
+
+
+def _symptoms(status: Json, spot_status: str, started_at: float) -> tuple[Symptom, ...]:
+    events = [
+        each
+        for each in status.get("Events", ())
+        if not each.get("Description", "").startswith(_OVER)
+    ]
+    return (
+        *_failed_checks(status, started_at),
+        *sorted(map(_announcement, events), key=lambda symptom: symptom.evidence["id"]),
+        *_eviction_notice(spot_status),
+    )
+
+
+def impaired_since(check: Json) -> datetime | None:
+    parts = (check, *check.get("Details", ()))
+    return max((part["ImpairedSince"] for part in parts if "ImpairedSince" in part), default=None)
+
+
+def _failed_checks(status: Json, started_at: float) -> Iterator[Symptom]:
+    for name, (code, message) in _CHECKS.items():
+        check = status.get(name, {})
+        if check.get("Status") != "impaired":
+            continue
+        since = impaired_since(check)
+        # What failed before its latest start, failed on another host.
+        if (since.timestamp() if since else time.time() - _SETTLING_SECONDS) >= started_at:
+            evidence = {"check": name, "since": _stamp(since)}
+            if remedy := check.get("Remediation"):
+                evidence["remediation"] = plain(remedy)
+            yield Symptom(code, message, evidence)
+
+
+def _announcement(event: Json) -> Symptom:
+    kind, begins = plain(event.get("Code", "an event")), event.get("NotBefore")
+    when = f"on or after {begins.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if begins else "soon"
+    evidence = {
+        "id": plain(event.get("InstanceEventId") or f"{kind}@{_stamp(begins)}"),
+        "kind": kind,
+        "not_before": _stamp(begins),
+        "description": plain(event.get("Description", "")),
+    }
+    if verb := _RETIREMENTS.get(kind):
+        return Symptom("cloud.retirement", f"EC2 will {verb} it {when}", evidence)
+    return Symptom("cloud.maintenance", f"EC2 has scheduled {kind} {when}", evidence)
+
+
+def _eviction_notice(spot_status: str) -> Iterator[Symptom]:
+    """A stop through the API also marks the request, but only once the instance is stopping."""
+    ended = by_spot_status(spot_status, gone=True)
+    if spot_status in MARKED_FOR_STOP:
+        verb = "stop"
+    elif spot_status == "marked-for-termination" or (ended and ended.cause is StopCause.EVICTED):
+        verb = "terminate"
+    else:
+        return
+    message = f"EC2 is about to {verb} this spot instance"
+    yield Symptom("cloud.eviction", message, {"action": verb, "status": spot_status})
+
+
+def _stamp(at: datetime | None) -> str | None:
+    return f"{at.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if at else None
+
+
+# PART ec2.controllers
+# Controllers that own their instances, and the tags that they put on them.
+#
+# Each would take a stop or a reboot of ours for a failure, and may terminate the instance.
+
+Tags = Mapping[str, str]
+
+_ANY = "*"
+# Wherever one of these has another value, the instance may be its cluster's head.
+_WORKER_ROLES = {
+    "parallelcluster:node-type": "Compute",
+    "aws-parallelcluster-node-type": "Compute",
+    "sigs.k8s.io/cluster-api-provider-aws/role": "node",
+    "ray-node-type": "worker",
+    "aws:elasticmapreduce:instance-group-role": "TASK",
+}
+_HEAD_KEYS = ("k8s.io/role/master", "k8s.io/role/control-plane")
+
+
+@dataclass(frozen=True, slots=True)
+class _Manager:
+    name: str
+    keys: tuple[str, ...]  # of the tags that show it, any one being enough
+    value: str = _ANY
+    # Tags of the instances that it is documented to make up for, once they are terminated.
+    replaces: tuple[str, ...] = ()
+
+    def owns(self, tags: Tags) -> bool:
+        return any(key in tags and self.value in (_ANY, tags[key]) for key in self.keys)
+
+    def replaces_terminated(self, tags: Tags) -> bool:
+        return any(key in tags for key in self.replaces)
+
+
+# Not karpenter.sh/discovery, which people put on all of a cluster's resources.
+_KARPENTER = ("karpenter.sh/nodepool", "karpenter.sh/nodeclaim", "karpenter.sh/provisioner-name")
+_PARALLELCLUSTER = ("parallelcluster:node-type", "aws-parallelcluster-node-type")
+
+# One that is built on another comes before it.
+_MANAGERS = (
+    _Manager("Karpenter", _KARPENTER, replaces=_KARPENTER),
+    _Manager(
+        "ParallelCluster",
+        (*_PARALLELCLUSTER, "parallelcluster:cluster-name"),
+        replaces=_PARALLELCLUSTER,
+    ),
+    _Manager("AWS PCS", ("aws:pcs:cluster-id", "aws:pcs:compute-node-group-id")),
+    _Manager("AWS Batch", ("AWSBatchServiceTag",)),
+    _Manager(
+        "EMR", ("aws:elasticmapreduce:job-flow-id", "aws:elasticmapreduce:instance-group-role")
+    ),
+    _Manager("Databricks", ("Vendor",), "Databricks"),
+    _Manager("SkyPilot", ("skypilot-cluster-name", "skypilot-head-node")),
+    _Manager("Ray", ("ray-cluster-name", "ray-node-type")),
+    _Manager("Cluster API", ("sigs.k8s.io/cluster-api-provider-aws/role",)),
+    _Manager("EKS", ("eks:nodegroup-name",)),
+    _Manager("kOps", ("kops.k8s.io/instancegroup",)),
+    _Manager("Cluster Autoscaler", ("k8s.io/cluster-autoscaler/enabled",)),
+    _Manager("ECS", ("AmazonECSManaged",)),
+    _Manager("Elastic Beanstalk", ("elasticbeanstalk:environment-id",)),
+    _Manager("Spot Elastigroup", ("spotinst:aws:ec2:group:id",)),
+)
+
+
+def _manager_of(tags: Tags) -> _Manager | None:
+    return next((manager for manager in _MANAGERS if manager.owns(tags)), None)
+
+
+def _may_be_head(tags: Tags) -> bool:
+    has_other_role = any(tags.get(key, role) != role for key, role in _WORKER_ROLES.items())
+    return has_other_role or any(key in tags for key in _HEAD_KEYS)
+
+
+# PART ec2.abilities
+# What may be done to each kind of instance, and which service looks after it.
+
+GROUP_TAG = "aws:autoscaling:groupName"
+
+_FLEET_TAGS = {"aws:ec2:fleet-id": "EC2 Fleet", "aws:ec2spot:fleet-request-id": "Spot Fleet"}
+_LIVE_REQUEST = ("open", "active", "disabled")
+_TIME_TO_START_AGAIN = timedelta(hours=1)
+
+_REPLACE = frozenset({Action.REPLACE})
+_REBOOT_ONLY = frozenset({Action.REBOOT})
+_NO_STOP = _REBOOT_ONLY | {Action.START}
+_EVERYTHING = _NO_STOP | {Action.STOP}
+
+
+def _with_abilities(machine: Machine, instance: Json, request: Json | None) -> Machine:
+    """`request` is the instance's spot request, if it has one that could be read."""
+    if (operator := instance.get("Operator", {})).get("Managed"):
+        service = plain(operator.get("Principal") or "another AWS service")
+        return replace(machine, why_not=f"{service} manages it", owner=service)
+    if manager := _manager_of(machine.tags):
+        return _owned_by(machine, manager, request)
+    can, why_not = _abilities(machine, instance, request)
+    owner = _owner(machine, request)
+    replaceable = machine.power is not Power.GONE and (
+        GROUP_TAG in machine.tags or (not owner and _ends_cleanly(machine, instance, request))
+    )
+    at_a_loss = _REPLACE if replaceable else frozenset()
+    return replace(machine, can=can, why_not=why_not, owner=owner, can_at_a_loss=at_a_loss)
+
+
+def _owned_by(machine: Machine, manager: _Manager, request: Json | None) -> Machine:
+    """It can only be handed back: through its Auto Scaling group, or else by termination."""
+    machine = replace(machine, why_not=f"{manager.name} manages it", owner=manager.name)
+    if machine.power is Power.GONE or _may_be_head(machine.tags):
+        return machine
+    ends_alone = not machine.spot or _is_lone_request(request)
+    if GROUP_TAG in machine.tags or (ends_alone and manager.replaces_terminated(machine.tags)):
+        return replace(machine, can_at_a_loss=_REPLACE)
+    return machine
+
+
+def _abilities(
+    machine: Machine, instance: Json, request: Json | None
+) -> tuple[frozenset[Action], str]:
+    if machine.power is Power.GONE:
+        return frozenset(), "it is terminated"
+    if group := machine.tags.get(GROUP_TAG):
+        return _REBOOT_ONLY, f"it belongs to the Auto Scaling group {plain(group)}"
+    if _awaits_ec2(machine, request):
+        return _REBOOT_ONLY, "only EC2 can restart a spot instance that it stopped"
+    if instance.get("RootDeviceType") != "ebs":
+        return _NO_STOP, "its root disk is an instance store"
+    if machine.spot:
+        obstacle = _spot_obstacle(machine, request)
+        return (_NO_STOP, obstacle) if obstacle else (_EVERYTHING, "")
+    if lifecycle := instance.get("InstanceLifecycle"):
+        return _NO_STOP, f"a {plain(lifecycle)} instance is not known to start again"
+    return _EVERYTHING, ""
+
+
+def _spot_obstacle(machine: Machine, request: Json | None) -> str | None:
+    """Why this spot instance could not be stopped and then started."""
+    if any(tag in machine.tags for tag in _FLEET_TAGS):
+        return "it is a spot instance of an EC2 Fleet or Spot Fleet"
+    if request is None:
+        return "its spot request is missing or cannot be read"
+    if request.get("Type") != "persistent":
+        return "it is a one-time spot instance"
+    if request.get("State") not in _LIVE_REQUEST:
+        return f"its spot request is {plain(request.get('State', 'in no known state'))}"
+    if request.get("LaunchGroup") or request.get("AvailabilityZoneGroup"):
+        return "its spot request is in a launch group or zone group"
+    expiry = request.get("ValidUntil")
+    if expiry and expiry < datetime.now(UTC) + _TIME_TO_START_AGAIN:
+        return "its spot request is about to expire"
+    return None
+
+
+def _owner(machine: Machine, request: Json | None) -> str:
+    if group := machine.tags.get(GROUP_TAG):
+        return f"the Auto Scaling group {plain(group)}"
+    for tag, kind in _FLEET_TAGS.items():
+        if tag in machine.tags:
+            return f"the {kind} {plain(machine.tags[tag])}"
+    if machine.power is Power.GONE:
+        reopens = request and request.get("Type") == "persistent"
+        return "EC2" if request and reopens and request.get("State") in _LIVE_REQUEST else ""
+    return "EC2" if _awaits_ec2(machine, request) else ""
+
+
+def _ends_cleanly(machine: Machine, instance: Json, request: Json | None) -> bool:
+    """It cannot be stopped, and to terminate it would launch nothing and end nothing else."""
+    if machine.spot:
+        return _is_lone_request(request)
+    if lifecycle := instance.get("InstanceLifecycle"):
+        return bool(lifecycle == "capacity-block")  # its place in the block can be filled again
+    return instance.get("RootDeviceType") == "instance-store"
+
+
+def _is_lone_request(request: Json | None) -> bool:
+    return bool(request and request.get("Type") == "one-time" and not request.get("LaunchGroup"))
+
+
+def _awaits_ec2(machine: Machine, request: Json | None) -> bool:
+    """EC2 restarts what it evicted, but an experiment's victim stays off until it is started."""
+    evicted = machine.stop is not None and machine.stop.cause is StopCause.EVICTED
+    return evicted and (request or {}).get("Status", {}).get("Code") != STOPPED_BY_EXPERIMENT
+
+
+# PART ec2.machines
 
 REQUEST_ID = "SpotInstanceRequestId"
 
@@ -25,7 +300,7 @@ _NVIDIA_TYPE = re.compile(r"(?!g4ad)(p|g|gr)\d")
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class DescribedInstance:
     """An instance, and whatever else could be read about it."""
 
     instance: Json
@@ -64,15 +339,15 @@ class Sighting:
             code = "" if updated and updated.timestamp() < started_at else code
             machine = replace(
                 machine,
-                symptoms=symptoms(self.status, code, started_at),
+                symptoms=_symptoms(self.status, code, started_at),
                 initializing=self.status.get("InstanceStatus", {}).get("Status") == "initializing",
             )
-        return with_abilities(machine, self.instance, self.request)
+        return _with_abilities(machine, self.instance, self.request)
 
 
-def sightings(page: Json, region: str) -> dict[str, Sighting]:
+def parse_instances(page: Json, region: str) -> dict[str, DescribedInstance]:
     return {
-        instance["InstanceId"]: Sighting(instance, _outline(instance, region))
+        instance["InstanceId"]: DescribedInstance(instance, _parse_instance(instance, region))
         for reservation in page["Reservations"]
         for instance in reservation["Instances"]
     }
@@ -89,7 +364,7 @@ def has_nvidia_gpu(instance_type: str) -> bool:
     return bool(_NVIDIA_TYPE.match(instance_type))
 
 
-def _outline(instance: Json, region: str) -> Machine:
+def _parse_instance(instance: Json, region: str) -> Machine:
     tags = {tag["Key"]: tag.get("Value", "") for tag in instance.get("Tags", ())}
     power = _POWER.get(instance["State"]["Name"], Power.UNKNOWN)
     size = instance.get("InstanceType", "")

@@ -1,26 +1,72 @@
 """EC2 as a provider."""
 
+import os
 from collections.abc import Iterator, Sequence
 
-from fleetwatch.clouds import grouping
-from fleetwatch.clouds.credentials import CredentialSource
+from fleetwatch.clouds import discovery
 from fleetwatch.clouds.discovery import (
-    Ask,
+    AskUser,
+    DiscoveredMachine,
     Discovery,
-    Found,
-    Group,
+    FleetKeys,
     InitOption,
-    Keys,
+    MachineGroup,
     Place,
     trial_fleet,
 )
-from fleetwatch.clouds.ec2 import credentials
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.clouds.protocol import Cloud, CloudError
-from fleetwatch.clouds.provider import Actions, Provider, Right
-from fleetwatch.clouds.reporting import silence
+from fleetwatch.clouds.protocol import Cloud, CloudError, silence_sdk
+from fleetwatch.clouds.provider import (
+    CredentialSource,
+    MachinesByAction,
+    Provider,
+    Right,
+    first_set_variable,
+    text_if_readable,
+)
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.names import named
+from fleetwatch.model.names import describe_machines
+
+# PART ec2.credentials
+# Where AWS's SDK will find credentials.
+
+_CREDENTIAL_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+)
+
+
+def _find_credentials(profile: str | None = None) -> CredentialSource | None:
+    if not profile and (variable := first_set_variable(_CREDENTIAL_VARIABLES)):
+        expires = "AWS_SESSION_TOKEN" in os.environ
+        return CredentialSource("the AWS_* variables", variable, expires)
+    named = profile or os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE")
+    name = named or "default"
+    settings = _profile_keys(os.environ.get("AWS_CONFIG_FILE") or "~/.aws/config", name)
+    keys = _profile_keys(
+        os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials", name
+    )
+    if any(key.startswith(("sso_", "login_session")) for key in settings):
+        return CredentialSource(f"your SSO session for the AWS profile {name}", expires=True)
+    if named or (keys | settings) & {"aws_access_key_id", "credential_process", "role_arn"}:
+        return CredentialSource(f"your AWS profile {name}")
+    return None
+
+
+def _profile_keys(file: str, profile: str) -> set[str]:
+    """The keys that a profile sets. A file that the SDK would refuse is left for it to report."""
+    keys, inside = set(), False
+    for line in map(str.strip, text_if_readable(file).splitlines()):
+        if line.startswith("["):
+            inside = line[1:].partition("]")[0].removeprefix("profile ").strip(" \"'") == profile
+        elif inside:
+            keys.add(line.partition("=")[0].strip().lower())
+    return keys
+
+
+# PART ec2.provider
 
 
 class Ec2Discovery(Discovery):
@@ -42,9 +88,9 @@ class Ec2Discovery(Discovery):
     first_keys = ("region",)
 
     def is_signed_in(self) -> bool:
-        return credentials.source() is not None
+        return _find_credentials() is not None
 
-    async def places(self, keys: Keys, ask: Ask) -> list[Place]:
+    async def places(self, keys: FleetKeys, ask: AskUser) -> list[Place]:
         from fleetwatch.clouds.ec2.discovery import default_region
 
         regions = keys.get("region")
@@ -57,38 +103,38 @@ class Ec2Discovery(Discovery):
             regions = [default]
         return [Place(region, keys | {"region": region}) for region in dict.fromkeys(regions)]
 
-    async def find(self, keys: Keys) -> list[Found]:
+    async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
         from fleetwatch.clouds.ec2.discovery import discover
 
         fleet = trial_fleet(Ec2Fleet, keys | {"all": True, "ssh": {"address": "public"}})
         return await discover(fleet, await EC2.list_once(fleet))
 
-    def groups(self, place: Place) -> Iterator[Group]:
-        from fleetwatch.clouds.ec2.abilities import GROUP_TAG
+    def groups(self, place: Place) -> Iterator[MachineGroup]:
+        from fleetwatch.clouds.ec2.machines import GROUP_TAG
 
         scaled = [instance for instance in place.found if instance.group]
-        for members in grouping.split_by(scaled, lambda instance: instance.group):
-            yield Group(members[0].group, members, [{"tags": {GROUP_TAG: members[0].group}}])
+        for members in discovery.split_by(scaled, lambda instance: instance.group):
+            yield MachineGroup(members[0].group, members, [{"tags": {GROUP_TAG: members[0].group}}])
 
         left = {instance.machine.id: instance for instance in place.found if not instance.group}
-        for (key, value), members in grouping.shared_tags(place.found):
+        for (key, value), members in discovery.shared_tags(place.found):
             if all(member.machine.id in left for member in members):
-                yield Group(value or key, members, [{"tags": {key: value}}])
+                yield MachineGroup(value or key, members, [{"tags": {key: value}}])
                 for member in members:
                     del left[member.machine.id]
 
-        singles: list[Found] = []
-        for members in grouping.split_by(left.values(), lambda i: grouping.name_stem(i.machine)):
-            stem = grouping.name_stem(members[0].machine)
+        singles: list[DiscoveredMachine] = []
+        for members in discovery.split_by(left.values(), lambda i: discovery.name_stem(i.machine)):
+            stem = discovery.name_stem(members[0].machine)
             if stem and len(members) > 1:
-                yield Group(stem, members, grouping.selectors_for(members))
+                yield MachineGroup(stem, members, discovery.selectors_for(members))
             else:
                 singles += members
-        for members in grouping.split_by(singles, lambda i: grouping.is_worker(i.machine)):
+        for members in discovery.split_by(singles, lambda i: discovery.is_worker(i.machine)):
             first = members[0].machine
-            kind = "workers" if grouping.is_worker(first) else "others"
+            kind = "workers" if discovery.is_worker(first) else "others"
             name = first.name if len(members) == 1 else kind
-            yield Group(name, members, [grouping.by_exact_names(members)])
+            yield MachineGroup(name, members, [discovery.by_exact_names(members)])
 
 
 class Ec2Provider(Provider[Ec2Fleet]):
@@ -102,18 +148,18 @@ class Ec2Provider(Provider[Ec2Fleet]):
     def connect(self, fleet: Ec2Fleet, runner: object = None) -> Cloud:
         from fleetwatch.clouds.ec2.cloud import Ec2Cloud
 
-        silence("boto3", "botocore", "urllib3")
+        silence_sdk("boto3", "botocore", "urllib3")
         return Ec2Cloud(fleet)
 
     def credential_source(self, fleet: Ec2Fleet) -> CredentialSource | None:
-        return credentials.source(fleet.profile)
+        return _find_credentials(fleet.profile)
 
     async def rights(
-        self, fleet: Ec2Fleet, machines: Sequence[Machine], actions: Actions
+        self, fleet: Ec2Fleet, machines: Sequence[Machine], actions: MachinesByAction
     ) -> list[Right]:
-        from fleetwatch.clouds.ec2.rights import rights
+        from fleetwatch.clouds.ec2.rights import check_rights
 
-        return await rights(fleet, machines, actions)
+        return await check_rights(fleet, machines, actions)
 
     async def move_cost(self, fleet: Ec2Fleet, machines: Sequence[Machine]) -> str:
         from fleetwatch.clouds.ec2.discovery import elastic_addresses, instance_stores
@@ -133,7 +179,11 @@ class Ec2Provider(Provider[Ec2Fleet]):
             addresses = ", and changes a public address that is not an Elastic IP"
         else:
             changed = [machine for machine in machines if machine.public_address not in kept]
-            addresses = f", and changes the public address of {named(changed)}" if changed else ""
+            addresses = (
+                f", and changes the public address of {describe_machines(changed)}"
+                if changed
+                else ""
+            )
         return f"wipes {disks}{addresses}. The machine may then wait long for capacity"
 
 

@@ -5,20 +5,17 @@ from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from fleetwatch.clouds.calls import LISTING_SECONDS, limited
-from fleetwatch.clouds.ec2.abilities import GROUP_TAG
-from fleetwatch.clouds.ec2.errors import KMS_CURE
+from fleetwatch.clouds.calls import LISTING_SECONDS, cloud_timeout
+from fleetwatch.clouds.ec2.client import KMS_HINT, Json, RegionClient
+from fleetwatch.clouds.ec2.cloud import launch_once
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.clouds.ec2.launching import launch_once
-from fleetwatch.clouds.ec2.reader import Reader
-from fleetwatch.clouds.ec2.region import Json, Region
-from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.clouds.ec2.listing import RegionReader
+from fleetwatch.clouds.ec2.machines import GROUP_TAG
+from fleetwatch.clouds.protocol import CloudError, ReadWarnings
 from fleetwatch.clouds.provider import Right
-from fleetwatch.clouds.reporting import Notices
-from fleetwatch.model.launch import Launch
+from fleetwatch.model.cloud_calls import ErrorKind, LaunchRequest
 from fleetwatch.model.machine import Action, Machine
-from fleetwatch.model.operation import Trouble
-from fleetwatch.util.aio import together
+from fleetwatch.util.aio import gather_or_cancel
 
 _METHODS = {
     Action.START: "start_instances",
@@ -37,35 +34,35 @@ _KMS = Right(
     "kms:CreateGrant",
     None,
     "only volumes under your own KMS key need it",
-    f"if you use one, {KMS_CURE}, or a stopped machine will not start",
+    f"if you use one, {KMS_HINT}, or a stopped machine will not start",
 )
 
 
-class _Rehearsal(Region):
+class _DryRunClient(RegionClient):
     """No action leaves it without DryRun."""
 
     async def act(self, method: str, **parameters: Any) -> Json:
         return await super().act(method, **parameters, DryRun=True)
 
 
-async def rights(
+async def check_rights(
     fleet: Ec2Fleet, machines: Sequence[Machine], actions: Mapping[Action, Sequence[Machine]]
 ) -> list[Right]:
     """`actions` has the machines that each may be used on. LAUNCH needs none."""
 
     async def within(name: str) -> list[Right]:
-        with closing(_Rehearsal(name, fleet)) as region:
+        with closing(_DryRunClient(name, fleet)) as region:
             reads = await _reads(region, [each for each in machines if each.scope == name])
             # An emulator or a proxy may drop the flag, and would then really stop the machines.
             is_safe = bool(reads[0].granted) and all(each.detail != _IGNORED for each in reads)
             return [*reads, *await _actions(region, fleet, actions, is_safe=is_safe)]
 
-    async with limited(LISTING_SECONDS, "EC2"):
-        found = await together(map(within, dict.fromkeys(fleet.region)))
+    async with cloud_timeout(LISTING_SECONDS, "EC2"):
+        found = await gather_or_cancel(map(within, dict.fromkeys(fleet.region)))
     return [*(right for each in found for right in each), *[_KMS] * bool(actions.get(Action.STOP))]
 
 
-async def _reads(region: Region, machines: Sequence[Machine]) -> list[Right]:
+async def _reads(region: RegionClient, machines: Sequence[Machine]) -> list[Right]:
     methods = ["describe_instances", "describe_instance_status"]
     methods += ["describe_spot_instance_requests"] * any(each.spot for each in machines)
     found = [await _tried(region, each, region.act(each, MaxResults=5)) for each in methods]
@@ -77,7 +74,11 @@ async def _reads(region: Region, machines: Sequence[Machine]) -> list[Right]:
 
 
 async def _actions(
-    region: Region, fleet: Ec2Fleet, actions: Mapping[Action, Sequence[Machine]], *, is_safe: bool
+    region: RegionClient,
+    fleet: Ec2Fleet,
+    actions: Mapping[Action, Sequence[Machine]],
+    *,
+    is_safe: bool,
 ) -> list[Right]:
     found = []
     untried = "DryRun did not work for a read, so no action was sent"
@@ -85,8 +86,8 @@ async def _actions(
         ours = [each for each in actions.get(action, ()) if each.scope == region.name]
         if action is Action.REPLACE and any(GROUP_TAG in each.tags for each in ours):
             ours = [each for each in ours if GROUP_TAG not in each.tags]
-            cure = "compare your policy with docs/iam-policy-replace.json"
-            found.append(Right("autoscaling:SetInstanceHealth", None, "it has no DryRun", cure))
+            hint = "compare your policy with docs/iam-policy-replace.json"
+            found.append(Right("autoscaling:SetInstanceHealth", None, "it has no DryRun", hint))
         # A policy may turn on each instance's tags, so every one is named.
         for start in range(0, len(ours), _IDS_AT_ONCE):
             ids = [each.ref for each in ours[start : start + _IDS_AT_ONCE]]
@@ -98,9 +99,13 @@ async def _actions(
     if Action.LAUNCH in actions and fleet.launch_template:
         tags = {"Name": fleet.new_name("doctor"), **fleet.tags}
         subnet, size = (next(iter(each), None) for each in (fleet.subnets, fleet.instance_types))
-        launch = Launch(uuid.uuid4().hex, region.name, fleet.launch_template, tags, subnet, size)
+        launch = LaunchRequest(
+            uuid.uuid4().hex, region.name, fleet.launch_template, tags, subnet, size
+        )
         found.append(
-            await _tried(region, "run_instances", launch_once(Reader(region, Notices()), launch))
+            await _tried(
+                region, "run_instances", launch_once(RegionReader(region, ReadWarnings()), launch)
+            )
             if is_safe
             else Right(_name("run_instances"), None, untried)
         )
@@ -108,7 +113,7 @@ async def _actions(
 
 
 async def _tried(
-    region: Region, method: str, call: Awaitable[object], service: str = "ec2"
+    region: RegionClient, method: str, call: Awaitable[object], service: str = "ec2"
 ) -> Right:
     name = _name(method, service)
     try:
@@ -117,9 +122,9 @@ async def _tried(
         failure = problem.failure
         if failure.code == "DryRunOperation":
             return Right(name, True)
-        if failure.kind is Trouble.DENIED:
+        if failure.kind is ErrorKind.DENIED:
             return Right(name, False, f"in {region.name}", failure.hint, _OPTIONAL.get(method, ""))
-        if failure.kind is Trouble.UNSUPPORTED and method == "run_instances" and failure.hint:
+        if failure.kind is ErrorKind.UNSUPPORTED and method == "run_instances" and failure.hint:
             return Right(name, False, f"({failure.cause})", failure.hint)
         return Right(name, None, failure.message)
     return Right(name, None, _IGNORED) if service == "ec2" else Right(name, True)

@@ -3,11 +3,10 @@
 import re
 from datetime import UTC, datetime
 
-from fleetwatch.clouds.ec2.errors import KMS_CURE
-from fleetwatch.clouds.ec2.region import Json
+from fleetwatch.clouds.ec2.client import KMS_HINT, Json
+from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.machine import StopCause, StopRecord
-from fleetwatch.model.text import plain
-from fleetwatch.model.trace import Actor
+from fleetwatch.util.text import plain
 
 MARKED_FOR_STOP = ("marked-for-stop", "marked-for-stop-by-experiment")
 STOPPED_BY_EXPERIMENT = "instance-stopped-by-experiment"  # a drill by Fault Injection Service
@@ -81,9 +80,9 @@ def by_state_reason(instance: Json) -> StopRecord | None:
     if code not in detail and code not in _BY_REASON:
         detail = f"{plain(code, 80)}: {detail}"
     if "KMS" in detail:
-        detail += f"; {KMS_CURE}"
+        detail += f"; {KMS_HINT}"
     elif code == "Client.InternalError":
-        detail += f"; if a volume is encrypted, {KMS_CURE}"
+        detail += f"; if a volume is encrypted, {KMS_HINT}"
     return StopRecord(meaning[0], detail, actor=meaning[1])
 
 

@@ -4,10 +4,13 @@ It looks for elements, since NVIDIA promises no stable layout.
 """
 
 import re
+from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from fleetwatch.model.gpu import EccCounts, Gpu
-from fleetwatch.model.text import plain
+from fleetwatch.model.probe_result import EccCounts, Gpu
+from fleetwatch.util.text import plain
+
+# PART nvidia.card
 
 _PENDING_FLAGS = (
     "remapped_rows/remapped_row_pending",
@@ -40,7 +43,7 @@ _SLOWDOWNS = {
 }
 
 
-def read(index: int, gpu: Element) -> Gpu:
+def read_card(index: int, gpu: Element) -> Gpu:
     uuid = _text(gpu, "uuid")
     licence = _text(gpu, "vgpu_software_licensed_product/license_status")
     processes = gpu.find("processes")
@@ -164,3 +167,14 @@ def _flag(element: Element, path: str) -> bool:
 def _sum(numbers: list[int | None]) -> int | None:
     known = [number for number in numbers if number is not None]
     return sum(known) if known else None
+
+
+# PART nvidia.reading
+
+
+@dataclass(frozen=True, slots=True)
+class SmiReading:
+    """What one of nvidia-smi's formats gave."""
+
+    gpus: tuple[Gpu, ...] = ()
+    flaw: str = ""  # why it is not the whole truth; completes "the report ..."

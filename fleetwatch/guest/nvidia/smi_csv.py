@@ -7,8 +7,8 @@ from dataclasses import replace
 from xml.etree.ElementTree import Element, SubElement
 
 from fleetwatch.guest.nvidia import card
-from fleetwatch.guest.nvidia.reading import Reading
-from fleetwatch.model.gpu import Gpu
+from fleetwatch.guest.nvidia.card import SmiReading
+from fleetwatch.model.probe_result import Gpu
 
 _MAX_ROWS = 10_000
 _LINES_ABOVE_HEADER = 50
@@ -54,7 +54,7 @@ _WORDS = {
 } | {"true": "Yes", "false": "No", "#n/a": "N/A"}
 
 
-def read(output: str, columns: Sequence[str] = ()) -> Reading | None:
+def read(output: str, columns: Sequence[str] = ()) -> SmiReading | None:
     lines = [line for line in output.splitlines() if not _NOT_A_ROW.match(line)]
     for at, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
@@ -92,7 +92,7 @@ def _is_header(names: Sequence[str]) -> bool:
     )
 
 
-def _table(names: list[str], rows: list[list[str]]) -> Reading:
+def _table(names: list[str], rows: list[list[str]]) -> SmiReading:
     gpus: list[Gpu] = []
     flaw, expected = "", 1
     for number, row in enumerate(rows[:_MAX_ROWS], 1):
@@ -112,7 +112,7 @@ def _table(names: list[str], rows: list[list[str]]) -> Reading:
         flaw = f"has over {_MAX_ROWS:,} rows, and only those were read"
     elif len(gpus) < expected:
         flaw = flaw or f"is cut off: it shows {len(gpus)} GPUs"
-    return Reading(tuple(gpus), flaw or _what_is_missing(names, gpus))
+    return SmiReading(tuple(gpus), flaw or _what_is_missing(names, gpus))
 
 
 def _fits(row: Sequence[str], width: int) -> bool:
@@ -152,7 +152,7 @@ def _gpu(place: int, fields: Mapping[str, str]) -> Gpu:
             _put(element, path, value)
     for period in ("volatile", "aggregate"):
         _put(element, f"ecc_errors/{period}/double_bit", "")  # marks the layout
-    gpu = card.read(_integer(fields.get("index", ""), place), element)
+    gpu = card.read_card(_integer(fields.get("index", ""), place), element)
     return replace(gpu, lost=True) if "GPU is lost" in fields.values() else gpu
 
 

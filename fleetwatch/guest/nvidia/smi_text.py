@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from xml.etree.ElementTree import Element, SubElement
 
 from fleetwatch.guest.nvidia import card
-from fleetwatch.guest.nvidia.reading import Reading
-from fleetwatch.model.gpu import Gpu
+from fleetwatch.guest.nvidia.card import SmiReading
+from fleetwatch.model.probe_result import Gpu
 
 _MAX_GPUS = 1024
 _HEADING = re.compile(r"GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.[0-9])")
@@ -58,27 +58,27 @@ class _Outline:
     last_value: str = ""
 
 
-def read(output: str) -> Reading | None:
+def read(output: str) -> SmiReading | None:
     if not _SIGN.search(output):
         return None
     outline = _outline(output)
     if not 0 < len(outline.gpus) <= _MAX_GPUS:
-        return Reading(flaw="is cut off before any GPU" if not outline.gpus else "is too long")
+        return SmiReading(flaw="is cut off before any GPU" if not outline.gpus else "is too long")
     gpus = _cards(outline.gpus)
     if _is_cut(outline, output):
         if outline.gpus[-1].find("remapped_rows/remapped_row_failure") is None:
             # The repair that excuses old errors may stand after the cut.
             lifetime = replace(gpus[-1].lifetime, dram_uncorrectable=None)
             gpus[-1] = replace(gpus[-1], lifetime=lifetime)
-        return Reading(tuple(gpus), f"is cut off in GPU {gpus[-1].index}")
-    return Reading(tuple(gpus), _what_is_missing(outline))
+        return SmiReading(tuple(gpus), f"is cut off in GPU {gpus[-1].index}")
+    return SmiReading(tuple(gpus), _what_is_missing(outline))
 
 
 def _cards(elements: list[Element]) -> list[Gpu]:
     places: dict[str | None, int] = {}
     gpus = []
     for element in elements:
-        gpu = card.read(places.setdefault(element.get("id"), len(places)), element)
+        gpu = card.read_card(places.setdefault(element.get("id"), len(places)), element)
         # The report's flaw says this once, for all cards.
         gpus.append(replace(gpu, unreadable="") if element.find("ecc_errors") is None else gpu)
     return gpus

@@ -6,8 +6,8 @@ from xml.etree.ElementTree import ParseError
 from defusedxml.ElementTree import fromstring
 
 from fleetwatch.guest.nvidia import card
-from fleetwatch.guest.nvidia.reading import Reading
-from fleetwatch.model.gpu import Gpu
+from fleetwatch.guest.nvidia.card import SmiReading
+from fleetwatch.model.probe_result import Gpu
 
 _OPEN, _CLOSE = "<nvidia_smi_log>", "</nvidia_smi_log>"
 _MAX_GPUS = 64
@@ -27,27 +27,29 @@ def text_around(output: str) -> list[str]:
     return [line for line in lines if line and not line.startswith("<")]
 
 
-def read(output: str) -> Reading:
+def read(output: str) -> SmiReading:
     """Under `--loop` there are many documents, and each counts."""
     gpus: list[Gpu] = []
     for document in _PROCESS_NAME.sub("", output).split(_OPEN)[1:] or [""]:
         reading = _document(document)
         gpus += reading.gpus
         if reading.flaw:
-            return Reading(tuple(gpus), reading.flaw)
-    return Reading(tuple(gpus))
+            return SmiReading(tuple(gpus), reading.flaw)
+    return SmiReading(tuple(gpus))
 
 
-def _document(text: str) -> Reading:
+def _document(text: str) -> SmiReading:
     body, closed, _ = text.partition(_CLOSE)
     if not closed:
-        return Reading(flaw="is cut off")
+        return SmiReading(flaw="is cut off")
     try:
         root = fromstring(_OPEN + body + _CLOSE, forbid_dtd=True)
     except (ParseError, ValueError):
-        return Reading(flaw="is not well-formed XML")
+        return SmiReading(flaw="is not well-formed XML")
     elements = root.findall("gpu")
     # `attached_gpus` may be higher in a whole report, as under `-i`. The PCI bus is the witness.
     if not 0 < len(elements) <= _MAX_GPUS:
-        return Reading(flaw=f"describes {len(elements)} GPUs")
-    return Reading(tuple(card.read(index, element) for index, element in enumerate(elements)))
+        return SmiReading(flaw=f"describes {len(elements)} GPUs")
+    return SmiReading(
+        tuple(card.read_card(index, element) for index, element in enumerate(elements))
+    )

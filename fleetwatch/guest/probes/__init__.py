@@ -2,38 +2,25 @@
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.probe import Probe
-from fleetwatch.guest.probes import (
-    boot,
-    checks,
-    disks,
-    heartbeat,
-    host,
-    job_files,
-    job_units,
-    kernel,
-    notices,
-    pci,
-    remove_ipc,
-    smi,
-)
-from fleetwatch.model.record import Record
+from fleetwatch.guest.probes import boot, checks, gpus, host, job_logs, kernel, notices
+from fleetwatch.model.machine_record import MachineRecord
 
 # Parts print in this order, so the GPUs' report never waits for another. Boot must be first.
 _PROBES = (
-    boot.probes,
-    pci.probes,
-    smi.probes,
-    kernel.probes,
-    notices.probes,
-    job_files.probes,
-    job_units.probes,
-    disks.probes,
-    host.probes,
-    remove_ipc.probes,
-    heartbeat.probes,
-    checks.probes,
+    boot.boot_probes,
+    gpus.pci_probes,
+    gpus.smi_probes,
+    kernel.kernel_log_probes,
+    notices.notice_probes,
+    job_logs.log_file_probes,
+    job_logs.log_unit_probes,
+    host.disk_probes,
+    host.host_probes,
+    host.shared_memory_probes,
+    host.heartbeat_probes,
+    checks.check_probes,
 )
 
 
-def plan(record: Record, fleet: Fleet) -> list[Probe]:
+def probes_for(record: MachineRecord, fleet: Fleet) -> list[Probe]:
     return [probe for probes in _PROBES for probe in probes(record, fleet)]

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest import identity
-from fleetwatch.guest.probe import Loss, Probe, with_symptom
-from fleetwatch.model.record import Record
-from fleetwatch.model.report import Report
+from fleetwatch.guest.probe import NoAnswer, Probe, with_symptom
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.probe_result import ProbeResult
 
 PROVISIONING = (
     '[ -e "$root/run/cloud-init/status.json" ] && [ ! -e "$root/run/cloud-init/result.json" ]'
@@ -21,15 +21,15 @@ echo "$boot $seconds"
 """
 
 
-def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
-    script = identity.function(record.machine) + _SCRIPT
+def boot_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    script = identity.shell_function(record.machine) + _SCRIPT
     yield Probe("the boot", script, _parse, _lost, instant=True)
 
 
-def _parse(text: str, report: Report) -> Report:
+def _parse(text: str, report: ProbeResult) -> ProbeResult:
     if text.startswith("another "):
         shown = text.removeprefix("another ").partition("\n")[0]
-        return with_symptom(report, "ssh.wrong_machine", identity.complaint(shown))
+        return with_symptom(report, "ssh.wrong_machine", identity.wrong_machine_message(shown))
     match = re.match(r"([\w-]{1,64}) (\d{1,10}(?:\.\d+)?)\s", text + "\n", re.ASCII)
     if match is None:
         return with_symptom(report, "probe.incomplete", "it gave no boot id; is it Linux?")
@@ -37,5 +37,5 @@ def _parse(text: str, report: Report) -> Report:
     return replace(report, boot_id=match[1], uptime=float(match[2]), provisioning=provisioning)
 
 
-def _lost(loss: Loss, report: Report) -> Report:
+def _lost(loss: NoAnswer, report: ProbeResult) -> ProbeResult:
     return with_symptom(report, "probe.incomplete", f"the probe of the boot {loss}")

@@ -10,15 +10,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fleetwatch.config.probes import Check
+from fleetwatch.config.probes import UserCheck
 from fleetwatch.config.settings import Fleet
-from fleetwatch.guest.probe import Loss, Probe, assign, digest, find, with_bookmark, with_loss
+from fleetwatch.guest.probe import (
+    LIMIT_FUNCTION,
+    NoAnswer,
+    Probe,
+    assign,
+    digest,
+    find_lines,
+    with_bookmark,
+    with_no_answer,
+)
 from fleetwatch.guest.probes.boot import PROVISIONING
-from fleetwatch.guest.probes.limit import LIMIT
 from fleetwatch.model.health import Symptom, Verdict
-from fleetwatch.model.record import Record
-from fleetwatch.model.report import Report
-from fleetwatch.model.text import plain, span
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.util.text import duration, plain
 
 _LATEST_BOOT_CHECK = 3600  # of uptime. A machine that has been up longer is presumed at work
 _SHORT_WAIT = 1
@@ -78,7 +86,7 @@ class _Last:
     said: str = ""
 
 
-def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
+def check_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     for check in fleet.check:
         last = _Last(*record.bookmarks.get(f"check.{check.name}", "").split(" ", 4))
         if last.version != digest(check.command):
@@ -91,7 +99,7 @@ def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
             seconds=seconds,
             wait=seconds + 2 if is_quick else _SHORT_WAIT,
             once="yes" if check.every == "boot" else "",  # kept until it is known to be stored
-            runner=LIMIT + _RUNNER,
+            runner=LIMIT_FUNCTION + _RUNNER,
         )
         script += f"is_due() {{ {_when_due(check, last, record, fleet)}; }}\n"
         script += f'is_too_soon() {{ {PROVISIONING} && [ "$uptime" -lt {fleet.boot_grace:.0f} ]; }}'
@@ -99,7 +107,7 @@ def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
         yield Probe(f"the check {check.name}", script + _SCRIPT, parse, lost)
 
 
-def _when_due(check: Check, last: _Last, record: Record, fleet: Fleet) -> str:
+def _when_due(check: UserCheck, last: _Last, record: MachineRecord, fleet: Fleet) -> str:
     same_boot = f'[ "$boot" = {shlex.quote(last.boot)} ]'
     if check.every != "boot":
         return f'! {same_boot} || [ "$uptime" -ge {int(last.uptime) + int(check.every or 0)} ]'
@@ -116,32 +124,32 @@ def _when_due(check: Check, last: _Last, record: Record, fleet: Fleet) -> str:
     )
 
 
-def _parse(check: Check, last: _Last, text: str, report: Report) -> Report:
+def _parse(check: UserCheck, last: _Last, text: str, report: ProbeResult) -> ProbeResult:
     if last.boot != report.boot_id:
         last = _Last()
-    if ended := find(rf"ended (\d{{1,3}}|{_TIMED_OUT}|{_NOT_RUN})", text):
+    if ended := find_lines(rf"ended (\d{{1,3}}|{_TIMED_OUT}|{_NOT_RUN})", text):
         outcome = ended[0][1]
-        said = " ".join(line[1] for line in find(r"\| (.*)", text)).partition("|")[0]
+        said = " ".join(line[1] for line in find_lines(r"\| (.*)", text)).partition("|")[0]
         # One that is due at every probe needs no date, and so its bookmark stays as it is.
         is_dated = isinstance(check.every, float | int)
         uptime = str(int(report.uptime or 0) if is_dated else 0)
         last = _Last(
             uptime=uptime, outcome=outcome, said="" if outcome == "0" else plain(said, 200)
         )
-    elif find("busy", text):
+    elif find_lines("busy", text):
         last = replace(last, outcome=_OWED) if last.outcome == _SKIPPED else last
-    elif not find("idle", text):
-        return _lost(check, last, Loss.CUT_OFF, report)
+    elif not find_lines("idle", text):
+        return _lost(check, last, NoAnswer.CUT_OFF, report)
     fields = (digest(check.command), last.uptime, last.outcome, last.said)
     return _judge(check, last, with_bookmark(report, f"check.{check.name}", *fields))
 
 
-def _lost(check: Check, last: _Last, loss: Loss, report: Report) -> Report:
-    report = with_loss(report, f"the check {check.name}", loss)
+def _lost(check: UserCheck, last: _Last, loss: NoAnswer, report: ProbeResult) -> ProbeResult:
+    report = with_no_answer(report, f"the check {check.name}", loss)
     return _judge(check, last if last.boot == report.boot_id else _Last(outcome=_OWED), report)
 
 
-def _judge(check: Check, last: _Last, report: Report) -> Report:
+def _judge(check: UserCheck, last: _Last, report: ProbeResult) -> ProbeResult:
     if last.outcome in ("0", _SKIPPED):
         return report
     if last.outcome == _OWED:
@@ -150,7 +158,7 @@ def _judge(check: Check, last: _Last, report: Report) -> Report:
         symptom = Symptom("probe.check_pending", f"its boot check {check.name} has not finished")
     else:
         what = {
-            _TIMED_OUT: f"did not finish in {span(check.timeout)}",
+            _TIMED_OUT: f"did not finish in {duration(check.timeout)}",
             _NOT_RUN: "could not run to its end; it needs room in /tmp",
         }.get(last.outcome, f"exited with status {last.outcome}")
         symptom = Symptom(

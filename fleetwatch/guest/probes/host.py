@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.guest.probe import Probe, find, with_symptom
-from fleetwatch.model.record import Record
-from fleetwatch.model.report import Report
-from fleetwatch.model.text import count, plain
+from fleetwatch.guest.probe import Probe, assign, find_lines, quote_path, with_symptom
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.util.text import duration, plain, plural
+
+# PART probes.host
 
 _MEMORY = """
 while read -r name size _; do
@@ -24,7 +26,7 @@ done
 _HAS_INFINIBAND = 'set -- "$root"/sys/class/infiniband/*; [ -e "$1" ]'
 
 
-def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
+def host_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     yield Probe("memory", _MEMORY, partial(_parse_memory, fleet.memory_percent), instant=True)
     if (ports := fleet.infiniband_ports) != 0:
         when = "" if ports else _HAS_INFINIBAND
@@ -34,8 +36,8 @@ def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
         yield Probe("the units", script, partial(_parse_units, fleet), share=1 / 3)
 
 
-def _parse_memory(limit: int, text: str, report: Report) -> Report:
-    for sizes in find(r"total ([1-9]\d{0,15})\nfree (\d{1,16})", text)[:1]:
+def _parse_memory(limit: int, text: str, report: ProbeResult) -> ProbeResult:
+    for sizes in find_lines(r"total ([1-9]\d{0,15})\nfree (\d{1,16})", text)[:1]:
         percent = 100 * (int(sizes[1]) - int(sizes[2])) // int(sizes[1])
         if percent >= limit:
             message = f"{percent}% of its memory is in use"
@@ -43,8 +45,8 @@ def _parse_memory(limit: int, text: str, report: Report) -> Report:
     return report
 
 
-def _parse_ports(expected: int | None, text: str, report: Report) -> Report:
-    ports = [port.groups() for port in find(r"(\S+)/ports/(\d+) InfiniBand (\w+) (.*)", text)]
+def _parse_ports(expected: int | None, text: str, report: ProbeResult) -> ProbeResult:
+    ports = [port.groups() for port in find_lines(r"(\S+)/ports/(\d+) InfiniBand (\w+) (.*)", text)]
     active = sum(state == "ACTIVE" for _, _, state, _ in ports)
     down = [
         f"{card}:{number} is {state}"
@@ -52,7 +54,7 @@ def _parse_ports(expected: int | None, text: str, report: Report) -> Report:
         if state != "ACTIVE" and wire != "Disabled"
     ]
     if expected and active < expected:
-        message = f"it has {count(active, 'active InfiniBand port')} of {expected} expected"
+        message = f"it has {plural(active, 'active InfiniBand port')} of {expected} expected"
     elif down and not expected:
         message = f"InfiniBand port {plain(', '.join(down), 200)}"
     else:
@@ -60,7 +62,7 @@ def _parse_ports(expected: int | None, text: str, report: Report) -> Report:
     return with_symptom(report, "host.infiniband_down", message, active=active)
 
 
-def _parse_units(fleet: Fleet, text: str, report: Report) -> Report:
+def _parse_units(fleet: Fleet, text: str, report: ProbeResult) -> ProbeResult:
     states = text.split()
     if len(states) != len(fleet.units):
         return with_symptom(report, "host.unit_down", "systemctl did not give its units' states")
@@ -70,3 +72,204 @@ def _parse_units(fleet: Fleet, text: str, report: Report) -> Report:
             message = f"the unit {unit} is {plain(state, 40)}"
             report = with_symptom(report, "host.unit_down", message, unit=unit)
     return report
+
+
+# PART probes.disks
+# Local file systems, and the mounts that the user requires.
+
+_MOST_NAMED = 8
+
+# In mountinfo, $5 is the mount point and $6 its options; after "-" come the type and the file
+# system's own options. The kernel's answer to errors makes only the latter read-only.
+_MOUNTS = r"""
+{
+    for (dash = 7; dash < NF && $dash != "-"; dash++) ;
+    type = $(dash + 1); path = $5; gsub(/\\040/, " ", path)
+}
+"""
+_LOCAL = r"""
+$6 !~ /^rw/ { next }
+type ~ /^(ext[234]|xfs|btrfs|zfs|f2fs)$/ || path ~ /^\/(tmp|dev\/shm)?$/ {
+    if (type ~ /nfs|fuse/ || seen[$3]++ || ++count > 64) next
+    print ($NF ~ /^ro(,|$)|emergency_ro/ ? "read-only " : "writable ") path
+}
+"""
+_SPACE = r"""
+table=$(awk "$filter" "$root/proc/self/mountinfo")
+set -f
+IFS='
+'
+for entry in $table; do
+    case $entry in writable*) set -- "$@" "${entry#* }" ;; *) printf '%s\n' "$entry" ;; esac
+done
+[ $# = 0 ] || {
+    printf 'space %s\n' $(df -Pk "$@")
+    printf 'inodes %s\n' $(df -Pi "$@")
+}
+"""
+# Looking inside wakes an automount, and hangs on a dead server.
+_REQUIRED = r"""
+stat -f "$root$mount/." >/dev/null || echo unreachable
+real=$(readlink -f "$root$mount")
+export mount real="${real#"$root"}"
+awk "$filter" "$root/proc/self/mountinfo"
+"""
+_IS_MOUNTED = """
+(path == ENVIRON["mount"] || path == ENVIRON["real"]) && type != "autofs" { print "mounted" }
+"""
+_DISKS = assign(filter=_MOUNTS + _LOCAL) + _SPACE
+_USAGE = {
+    "space": ("host.disk_full", "{path} is {percent}% full"),
+    "inodes": ("host.inodes_full", "{path} has used {percent}% of its inodes"),
+}
+
+
+def disk_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    yield Probe("the disks", _DISKS, partial(_parse_space, fleet.disk_percent), max_bytes=40_000)
+    for mount in dict.fromkeys(each.rstrip("/") or "/" for each in fleet.mounts):
+        script = assign(mount=mount, filter=_MOUNTS + _IS_MOUNTED) + _REQUIRED
+        yield Probe(f"the mount {mount}", script, partial(_parse_mount, mount), share=1 / 3)
+
+
+def _parse_space(limit: int, text: str, report: ProbeResult) -> ProbeResult:
+    for line in find_lines("read-only (.*)", text)[:_MOST_NAMED]:
+        path = plain(line[1], 200)
+        report = with_symptom(report, "host.read_only", f"{path} has gone read-only", path=path)
+    rows = find_lines(r"(space|inodes) \S+(?: +\d+){3} +(\d{1,3})% +(.*)", text)
+    for row in [row for row in rows if int(row[2]) >= limit][:_MOST_NAMED]:
+        (code, wording), path, percent = _USAGE[row[1]], plain(row[3], 200), int(row[2])
+        message = wording.format(path=path, percent=percent)
+        report = with_symptom(report, code, message, path=path, percent=percent)
+    return report
+
+
+def _parse_mount(mount: str, text: str, report: ProbeResult) -> ProbeResult:
+    if not find_lines("mounted", text):
+        return with_symptom(report, "host.mount_missing", f"{mount} is not mounted", path=mount)
+    if find_lines("unreachable", text):
+        return with_symptom(report, "host.mount_missing", f"{mount} cannot be entered", path=mount)
+    return report
+
+
+# PART probes.heartbeat
+# A file that the job keeps touching. Only the guest's clock is used, as ours may differ.
+
+
+def heartbeat_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    if fleet.heartbeat:
+        script = f"stat -L -c %Y {quote_path(fleet.heartbeat)} && date +%s"
+        yield Probe("the heartbeat", script, partial(_parse_heartbeat, fleet), share=1 / 3)
+
+
+def _parse_heartbeat(fleet: Fleet, text: str, report: ProbeResult) -> ProbeResult:
+    if (report.uptime or 0) < fleet.boot_grace + fleet.heartbeat_age:
+        return report
+    times = find_lines(r"(\d{1,12})\n(\d{1,12})", text)
+    if not times:
+        problem = "is missing"
+    elif int(times[0][2]) - int(times[0][1]) > fleet.heartbeat_age:
+        problem = f"is over {duration(fleet.heartbeat_age)} old"
+    else:
+        return report
+    return with_symptom(report, "heartbeat.stale", f"its heartbeat {fleet.heartbeat} {problem}")
+
+
+# PART probes.remove_ipc
+# Whether our logout could make logind delete a job's shared memory, and a guard against that.
+#
+# With RemoveIPC, logind deletes an ordinary user's files in /dev/shm when their last session is
+# gone, unless they linger. A session stays for as long as it has a process, so we leave one in ours.
+
+# Builtins only. An outsider is a process of this user that belongs to no login. Those under the
+# user's own service manager come and go with the logins, this one too.
+_EXPOSED = r"""
+is_outsider() {
+    [ -O "$1" ] && [ -r "$1/cgroup" ] || return 1
+    while read -r group; do
+        case $group in */session-*.scope* | */user@*.service*) return 1 ;; esac
+    done <"$1/cgroup"
+}
+is_exposed() {
+    [ "$USER" != root ] && [ -d "$root/run/systemd/sessions" ] &&
+        [ ! -e "$root/var/lib/systemd/linger/$USER" ] || return 1
+    is_outsider "$root/proc/self" && return 1 # logind does not know of our logins
+    for process in "$root"/proc/[0-9]*; do is_outsider "$process" && return; done
+    return 1
+}
+"""
+# Its end is a logout too, so it outwaits the pause between one job and the next.
+_KEEPER = r"""
+printf %s "$name" >/proc/self/comm
+cd /
+idle=0
+while [ "$idle" -lt 2 ] && sleep 60; do
+    if is_exposed; then idle=0; else idle=$((idle + 1)); fi
+done
+"""
+# If logind cannot be asked, its files tell: a commented line gives the distribution's default,
+# and drop-ins count in the order of their names.
+_SHARED_MEMORY = r"""
+configured() {
+    for file in "$root"/usr/lib/systemd/logind.conf "$root"/etc/systemd/logind.conf; do
+        [ -f "$file" ] && main=$file
+    done
+    sed -n 's/^#RemoveIPC=/RemoveIPC=/p' "$main"
+    cat "$main"
+    for file in "$root"/etc/systemd/logind.conf.d/*.conf "$root"/run/systemd/logind.conf.d/*.conf \
+        "$root"/usr/local/lib/systemd/logind.conf.d/*.conf \
+        "$root"/usr/lib/systemd/logind.conf.d/*.conf; do
+        printf '%s %s\n' "${file##*/}" "$file"
+    done | sort -s -u -k 1,1 | while read -r _ file; do echo; cat "$file"; done
+}
+removes() {
+    setting=$(loginctl show-session -p RemoveIPC)
+    [ "$setting" ] || setting=$(configured | grep '^ *RemoveIPC *=' | tail -n 1)
+    ! printf '%s\n' "$setting" | grep -qiE '= *(no|n|false|f|off|0) *$'
+}
+shares_memory() {
+    set --
+    for process in "$root"/proc/[0-9]*; do is_outsider "$process" && set -- "$@" "$process"; done
+    for process do
+        shm=$process/root/dev/shm # a container may have its own, which logind leaves alone
+        [ -d "$shm" ] && [ ! "$shm" -ef "$root/dev/shm" ] && continue
+        { cat "$process/maps"; ls -l "$process/fd"; } | grep -q ' /dev/shm/' && return
+    done
+    return 1
+}
+uid=$(id -u)
+name=$tag$(printf %05x $((uid % 1048576)))
+if [ "$uid" -ge 1000 ] && removes; then
+    case $taken in
+    *"$name"*) echo "risk $USER" ;;
+    *)
+        if shares_memory; then
+            name=$name setsid sh -c "$keeper" </dev/null >/dev/null &
+            echo "risk $USER"
+        fi ;;
+    esac
+fi
+"""
+
+
+def shared_memory_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    yield _SHARED_MEMORY_PROBE
+
+
+def _parse_shared_memory(text: str, report: ProbeResult) -> ProbeResult:
+    for risk in find_lines("risk (.*)", text)[:1]:
+        user = plain(risk[1], 64) or "USER"
+        message = (
+            f"at {user}'s last logout, logind's RemoveIPC deletes the files in /dev/shm that a job "
+            f"uses; run `sudo loginctl enable-linger {user}` there, or log in as another user"
+        )
+        return with_symptom(report, "host.remove_ipc", message, user=user)
+    return report
+
+
+_SHARED_MEMORY_PROBE = Probe(
+    "shared memory",
+    assign(keeper=_EXPOSED + _KEEPER) + _EXPOSED + _SHARED_MEMORY,
+    _parse_shared_memory,
+    share=1 / 3,
+    when=f"{_EXPOSED}is_exposed",
+)

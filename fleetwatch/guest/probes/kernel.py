@@ -10,12 +10,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.guest.lines import kernel
-from fleetwatch.guest.probe import Loss, Probe, assign, find, with_bookmark, with_loss, with_symptom
-from fleetwatch.model.record import Record
-from fleetwatch.model.report import Report
+from fleetwatch.guest.logs import kernel
+from fleetwatch.guest.probe import (
+    NoAnswer,
+    Probe,
+    assign,
+    find_lines,
+    with_bookmark,
+    with_no_answer,
+    with_symptom,
+)
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.probe_result import ProbeResult
 
-PART = "the kernel log"  # in the evidence of a `probe.part_lost`
+KERNEL_LOG_PROBE = "the kernel log"  # in the evidence of a `probe.part_lost`
 
 _KEY = "kernel"
 _NO_CURSOR, _TOO_LONG = "-", "newest"
@@ -87,14 +95,14 @@ class _Place:
     cursor: str = _NO_CURSOR
     sudo: str = "untried"  # a refusal may mail root, so it is risked once in a boot
 
-    def keep(self, report: Report) -> Report:
+    def keep(self, report: ProbeResult) -> ProbeResult:
         return with_bookmark(report, _KEY, self.stamp, self.seen, self.cursor, self.sudo)
 
-    def in_boot(self, report: Report) -> "_Place":
+    def in_boot(self, report: ProbeResult) -> "_Place":
         return self if self.was == report.boot_id else _Place()
 
 
-def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
+def kernel_log_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     if not fleet.kernel_log:
         return
     at = _Place(*record.bookmarks.get(_KEY, "").split()[:5])
@@ -105,12 +113,12 @@ def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
     )
 
 
-def _parse(place: _Place, text: str, report: Report) -> Report:
-    summary = find(_SUMMARY, text)
+def _parse(place: _Place, text: str, report: ProbeResult) -> ProbeResult:
+    summary = find_lines(_SUMMARY, text)
     if not summary:
-        return _lost(place, Loss.CUT_OFF, report)
+        return _lost(place, NoAnswer.CUT_OFF, report)
     stamp, seen, more, cursor, sudo = summary[-1].groups()
-    lines = [line[1] for line in find(r"\| (.*)", text)]
+    lines = [line[1] for line in find_lines(r"\| (.*)", text)]
     boot = kernel.read(lines)
     logged, recovered = (*report.logged, *boot.symptoms()), tuple(sorted(boot.recovered))
     report = replace(report, logged=logged, recovered=recovered)
@@ -121,7 +129,7 @@ def _parse(place: _Place, text: str, report: Report) -> Report:
     return replace(place, cursor=place.cursor if more == "1" else cursor, sudo=sudo).keep(report)
 
 
-def _lost(place: _Place, loss: Loss, report: Report) -> Report:
-    if loss is Loss.TIMED_OUT:  # a journal too long to read in time would blind us for good
+def _lost(place: _Place, loss: NoAnswer, report: ProbeResult) -> ProbeResult:
+    if loss is NoAnswer.TIMED_OUT:  # a journal too long to read in time would blind us for good
         report = replace(place.in_boot(report), cursor=_TOO_LONG).keep(report)
-    return with_loss(report, PART, loss)
+    return with_no_answer(report, KERNEL_LOG_PROBE, loss)

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.guest.probe import Loss, Probe, assign, find, with_symptom
-from fleetwatch.model.record import Record
-from fleetwatch.model.report import Report
-from fleetwatch.model.text import plain
+from fleetwatch.guest.probe import NoAnswer, Probe, assign, find_lines, with_symptom
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.util.text import plain
 
 # Both tools print the status line before the body. BusyBox's wget cannot PUT.
 _FETCH = r"""
@@ -41,7 +41,7 @@ show rebalance latest/meta-data/events/recommendations/rebalance
 _AZURE_ENDINGS = ("Preempt", "Terminate")  # either calls for `drain`
 
 
-def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
+def notice_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     if not fleet.reads_notices:
         return
     script = assign(url=fleet.metadata_url, seconds=math.ceil(fleet.ssh.probe_timeout / 10))
@@ -53,7 +53,7 @@ def probes(record: Record, fleet: Fleet) -> Iterator[Probe]:
     yield Probe("notices", script, partial(_parse_azure, name), _lost, max_bytes=80_000)
 
 
-def _parse_azure(name: str | None, text: str, report: Report) -> Report:
+def _parse_azure(name: str | None, text: str, report: ProbeResult) -> ProbeResult:
     status, body = _answer("events", text)
     events = _document(body).get("Events") if status == 200 else None
     if not isinstance(events, list):
@@ -80,7 +80,7 @@ def _concerns(event: object, name: str) -> bool:
     )
 
 
-def _parse_ec2(text: str, report: Report) -> Report:
+def _parse_ec2(text: str, report: ProbeResult) -> ProbeResult:
     status, body = _answer("action", text)
     notice = _document(body) if status == 200 else {}
     if action := _field(notice, "action"):
@@ -97,7 +97,7 @@ def _parse_ec2(text: str, report: Report) -> Report:
 
 def _answer(request: str, text: str) -> tuple[int | None, str]:
     """The status, and the body if it is a JSON object or one line."""
-    lines = [line[1] for line in find(f"{request} (.*)", text)]
+    lines = [line[1] for line in find_lines(f"{request} (.*)", text)]
     status = re.match(r"\s*HTTP/[\d.]+ (\d{3})", lines[0], re.ASCII) if lines else None
     if status is None:
         return None, ""
@@ -118,7 +118,7 @@ def _field(document: dict[str, Any], key: str) -> str:
     return plain(value, 60) if isinstance(value, str) else ""
 
 
-def _unreadable(status: int | None, report: Report) -> Report:
+def _unreadable(status: int | None, report: ProbeResult) -> ProbeResult:
     if status is None:
         cause = "did not answer; check metadata_url, and that it has curl or wget"
     else:
@@ -126,5 +126,5 @@ def _unreadable(status: int | None, report: Report) -> Report:
     return with_symptom(report, "notice.unreadable", f"its metadata service {cause}")
 
 
-def _lost(loss: Loss, report: Report) -> Report:
+def _lost(loss: NoAnswer, report: ProbeResult) -> ProbeResult:
     return with_symptom(report, "notice.unreadable", f"the probe of its notices {loss}")

@@ -1,21 +1,301 @@
 """Resource Manager over HTTP."""
 
 import asyncio
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 
-from fleetwatch.lab.azure import authorization, bodies, identity
-from fleetwatch.lab.azure.activity import Origin, new_id
-from fleetwatch.lab.azure.bodies import Json
-from fleetwatch.lab.azure.compute import Compute
-from fleetwatch.lab.azure.lists import Lists, Request
-from fleetwatch.lab.azure.operation import Operation
-from fleetwatch.lab.azure.routes import AUTHORIZATION, READS, WRITES, Route, find_route
-from fleetwatch.lab.errors import ApiError
-from fleetwatch.lab.gateway import Call, Gateway
-from fleetwatch.lab.paging import Cursor
-from fleetwatch.lab.vm import Cause, Power, Vm
+from fleetwatch.lab.azure import bodies, identity
+from fleetwatch.lab.azure.activity import Filter, Origin, new_id
+from fleetwatch.lab.azure.bodies import (
+    AUTOSCALE_SETTINGS,
+    MEMBERS,
+    NICS,
+    PUBLIC_IPS,
+    SCALE_SETS,
+    VIRTUAL_MACHINES,
+    Json,
+    Snapshot,
+)
+from fleetwatch.lab.azure.compute import Compute, Operation
+from fleetwatch.lab.azure.identity import Rights
+from fleetwatch.lab.gateway import Bucket, Call, Cursor, Gateway
+from fleetwatch.lab.model import ApiError, Cause, Power, ScaleSet, Vm
 from fleetwatch.lab.world import World
+
+# PART azure.routes
+# Resource Manager's URLs, with the permission that each needs and the buckets it draws on.
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """One of Compute's policies. Each bucket is (size, refill per minute)."""
+
+    policy: str
+    per_subscription: tuple[int, int]
+    per_machine: tuple[int, int] | None = None
+
+    def buckets(self, machine: str | None) -> list[Bucket]:
+        scopes = [(None, self.per_subscription)]
+        shares = [(machine, self.per_machine)] if machine and self.per_machine else []
+        return [
+            Bucket((self.policy, scope), size, refill / 60)
+            for scope, (size, refill) in (*scopes, *shares)
+        ]
+
+
+# Resource Manager's own limits stand in front of each provider's.
+READS = Bucket("azure reads", 250, 25)
+WRITES = Bucket("azure writes", 200, 10)
+
+_LISTS = Limit("HighCostGet", (900, 300))
+_GETS = Limit("LowCostGet", (24_000, 8_000), (36, 12))
+_UPDATES = Limit("UpdateVM", (1_500, 500), (12, 4))
+_DEALLOCATIONS = Limit("DeallocateVM", (1_500, 500), (12, 4))
+_POLLS = Limit("GetOperation", (15_000, 5_000), (45, 15))
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    name: str
+    method: str
+    pattern: str
+    permission: str
+    kind: str = VIRTUAL_MACHINES
+    limit: Limit | None = None
+    flag: str | None = None  # a query parameter that must be "true"
+
+
+def _list(name: str, kind: str, limit: Limit | None = None) -> Route:
+    return Route(name, "GET", f"(?:{_GROUP})?/providers/{kind}", f"{kind}/read", kind, limit)
+
+
+def _get(name: str, kind: str) -> Route:
+    return Route(name, "GET", f"{_GROUP}/providers/{kind}/{_NAME}", f"{kind}/read", kind)
+
+
+def _on_machine(pattern: str, kind: str) -> tuple[Route, ...]:
+    """A VM and a member of a uniform scale set take the same calls, under different rights."""
+    limits = {
+        "start": _UPDATES,
+        "restart": _UPDATES,
+        "redeploy": _UPDATES,
+        "deallocate": _DEALLOCATIONS,
+    }
+    return (
+        Route("get", "GET", pattern, f"{kind}/read", limit=_GETS),
+        Route(
+            "instance_view",
+            "GET",
+            f"{pattern}/instanceView",
+            f"{kind}/instanceView/read",
+            limit=_GETS,
+        ),
+        *(
+            Route(name, "POST", f"{pattern}/{name}", f"{kind}/{name}/action", limit=limit)
+            for name, limit in limits.items()
+        ),
+    )
+
+
+def _in_set(name: str, child: str, kind: str, limit: Limit | None = None) -> Route:
+    return Route(name, "GET", f"{_SET}/{child}", f"{SCALE_SETS}/{child}/read", kind, limit)
+
+
+AUTHORIZATION = ("permissions", "denyAssignments", "locks")
+
+_GROUP = "/resourceGroups/(?P<group>[^/]+)"
+_NAME = "(?P<name>[^/]+)"
+_VM = f"{_GROUP}/providers/{VIRTUAL_MACHINES}/{_NAME}"
+_SET = f"{_GROUP}/providers/{SCALE_SETS}/(?P<set>[^/]+)"
+_MEMBER = f"{_SET}/virtualMachines/{_NAME}"
+_MEMBER_NIC = f"{_MEMBER}/networkInterfaces/nic"
+_OPERATION = "/providers/Microsoft.Compute/locations/[^/]+/operations/(?P<operation>[^/]+)"
+_READ_OPERATIONS = "Microsoft.Compute/locations/operations/read"
+
+_ROUTES = (
+    Route(
+        "list_status",
+        "GET",
+        f"/providers/{VIRTUAL_MACHINES}",
+        f"{VIRTUAL_MACHINES}/read",
+        limit=_LISTS,
+        flag="statusOnly",
+    ),
+    _list("list", VIRTUAL_MACHINES, _LISTS),
+    _list("list_nics", NICS),
+    _list("list_public_ips", PUBLIC_IPS),
+    _list("list_sets", SCALE_SETS, _LISTS),
+    _list("list_autoscale", AUTOSCALE_SETTINGS),
+    _list("health", "Microsoft.ResourceHealth/availabilityStatuses"),
+    *(_list(kind, f"Microsoft.Authorization/{kind}") for kind in AUTHORIZATION),
+    _in_set("list_members", "virtualMachines", VIRTUAL_MACHINES, _LISTS),
+    _in_set("list_set_nics", "networkInterfaces", NICS),
+    _in_set("list_set_public_ips", "publicIPAddresses", PUBLIC_IPS),
+    _get("get_nic", NICS),
+    _get("get_public_ip", PUBLIC_IPS),
+    Route("get_nic", "GET", _MEMBER_NIC, f"{MEMBERS}/networkInterfaces/read", NICS),
+    Route(
+        "get_public_ip",
+        "GET",
+        f"{_MEMBER_NIC}/ipConfigurations/ipconfig1/publicIPAddresses/ip",
+        f"{MEMBERS}/networkInterfaces/ipConfigurations/publicIPAddresses/read",
+        PUBLIC_IPS,
+    ),
+    *_on_machine(_VM, VIRTUAL_MACHINES),
+    *_on_machine(_MEMBER, MEMBERS),
+    Route("operation_result", "GET", _OPERATION, _READ_OPERATIONS, limit=_POLLS, flag="monitor"),
+    Route("operation", "GET", _OPERATION, _READ_OPERATIONS, limit=_POLLS),
+    Route(
+        "activity_log",
+        "GET",
+        "/providers/Microsoft.Insights/eventtypes/management/values",
+        "Microsoft.Insights/eventtypes/values/read",
+    ),
+)
+
+
+def find_route(method: str, path: str, flags: set[str]) -> tuple[Route, dict[str, str]] | None:
+    """The route for a request, and the named parts of its path."""
+    for route in _ROUTES:
+        pattern = f"/subscriptions/(?P<subscription>[^/]+){route.pattern}/?"
+        match = re.fullmatch(pattern, path, re.IGNORECASE)
+        if match and method == route.method and (route.flag is None or route.flag in flags):
+            return route, {key: value for key, value in match.groupdict().items() if value}
+    return None
+
+
+# PART azure.lists
+# Resource Manager's lists, and what each leaves out.
+
+T = TypeVar("T")
+
+_ADDRESS_WRITERS = {bodies.NICS: bodies.nic, bodies.PUBLIC_IPS: bodies.public_ip}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    http: web.Request
+    route: Route
+    path: dict[str, str]
+    cursor: Cursor | None
+    vm: Vm | None
+    operation: Operation | None
+
+    def reaches(self, resource: Vm | ScaleSet, rights: Rights) -> bool:
+        group = resource.resource_group
+        return (
+            self.path["subscription"].lower() == resource.subscription.lower()
+            and self.path.get("group", group).lower() == group.lower()
+            and rights.cover(group)
+        )
+
+
+class Lists:
+    def __init__(self, world: World, compute: Compute, gateway: Gateway) -> None:
+        self._world = world
+        self._compute = compute
+        self._gateway = gateway
+
+    def answer(self, request: Request, rights: Rights) -> web.Response:
+        if request.route.name == "activity_log":
+            return self._activity_log(request, rights)
+        rights.require(request.route.permission, request.path.get("group"))
+        sets = [
+            each
+            for each in self._compute.sets.values()
+            if request.reaches(each, rights) and not each.deleted
+        ]
+        if request.route.name == "list_sets":
+            places = list(self._compute.sets.values())
+            return self._page(request, sets, places.index, bodies.scale_set)
+        if request.route.name == "list_autoscale":
+            scaled = [owner for owner in sets if owner in self._compute.autoscaled]
+            return self._page(request, scaled, sets.index, bodies.autoscale_setting)
+        if "set" not in request.path:
+            return self._machines(request, rights)
+        for each in sets:
+            if each.name.lower() == request.path["set"].lower():
+                return self._members(request, each)
+        raise ApiError(404, "ParentResourceNotFound", "The parent resource was not found.")
+
+    def _machines(self, request: Request, rights: Rights) -> web.Response:
+        name, group = request.route.name, request.path.get("group")
+        if "$expand" in request.http.query:
+            message = "$expand needs a $filter that names a virtual machine scale set."
+            raise ApiError(400, "BadRequest", message)
+        hidden_by = {"list": "not_in_list", "list_status": "not_in_status_list"}.get(name)
+        machines = [
+            vm
+            for vm in self._world.machines_in("azure")
+            if request.reaches(vm, rights) and hidden_by not in vm.quirks and not vm.instance_id
+        ]
+        if name == "health":
+            alive = [vm for vm in machines if vm.power is not Power.DELETED]
+            return self._page(request, alive, lambda vm: vm.position, self._compute.availability)
+        if name == "list_status":
+            return self._lagging(request, machines, bodies.status_only)
+        return self._lagging(request, machines, partial(bodies.model, upper_group=group is None))
+
+    def _members(self, request: Request, owner: ScaleSet) -> web.Response:
+        """A flexible set's members show here too, and in the lists of VMs."""
+
+        def member(snapshot: Snapshot) -> Json:
+            body = bodies.model(snapshot)
+            if request.http.query.get("$expand") == "instanceView":
+                body["properties"]["instanceView"] = bodies.instance_view(snapshot, in_list=True)
+            return body
+
+        members = [vm for vm in self._world.machines if vm.scale_set is owner]
+        return self._lagging(request, members, member)
+
+    def _lagging(
+        self, request: Request, machines: Iterable[Vm], write_vm: Callable[[Snapshot], Json]
+    ) -> web.Response:
+        """A page of the machines, or of their NICs or public IPs, as they were a while ago."""
+        write_address = _ADDRESS_WRITERS.get(request.route.kind)
+        return self._page(
+            request,
+            self._compute.listed(machines, network=write_address is not None),
+            lambda snapshot: snapshot.vm.position,
+            lambda snapshot: write_address(snapshot.vm) if write_address else write_vm(snapshot),
+        )
+
+    def _activity_log(self, request: Request, rights: Rights) -> web.Response:
+        wanted = Filter.parse(request.http.query.get("$filter", ""))
+        rights.require(request.route.permission, wanted.group)
+        within = f"/subscriptions/{request.path['subscription']}/".lower()
+        entries = [
+            entry
+            for entry in self._compute.published_log()
+            if wanted.admits(entry)
+            and rights.cover(entry.group)
+            and entry.resource.lower().startswith(within)
+        ]
+        select = request.http.query.get("$select")
+        return self._page(request, entries, lambda e: -e.number, lambda e: e.body(select))
+
+    def _page(
+        self,
+        request: Request,
+        items: Iterable[T],
+        position: Callable[[T], int],
+        write: Callable[[T], Json],
+    ) -> web.Response:
+        if request.cursor is None:
+            raise ApiError(400, "InvalidParameter", "The $skiptoken is invalid.")
+        page, token = request.cursor.take(items, position, self._gateway.page_size)
+        body: Json = {"value": [write(item) for item in page]}
+        if token:
+            body["nextLink"] = str(request.http.url.update_query({"$skiptoken": token}))
+        return web.json_response(body)
+
+
+# PART azure.api
 
 _FORCE_SINCE = "2025-11-01"
 
@@ -76,7 +356,7 @@ class AzureApi:
 
         def carry_out() -> web.Response:
             identity.authenticate(http)
-            return authorization.subscriptions(self._world)
+            return identity.subscriptions(self._world)
 
         return await self._gateway.serve(http, call, carry_out, bodies.render_error)
 
@@ -124,10 +404,10 @@ class AzureApi:
 
     def _answer(self, request: Request) -> web.Response:
         if request.route.name in AUTHORIZATION:
-            return authorization.answer(request.route.name, request.path, self.rights)
+            return identity.answer(request.route.name, request.path, self.rights)
         if request.route.method == "POST":
             vm, action = _existing(request), request.route.name
-            authorization.refuse_if_locked(bodies.resource_id(vm), self.rights)
+            identity.refuse_if_locked(bodies.resource_id(vm), self.rights)
             force = _is_forced(request.http)
             origin = _origin(request.http, echoed=self._compute.echoes_ids)
             operation = self._compute.perform(

@@ -3,15 +3,75 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
-from fleetwatch.lab.azure import bodies, health
-from fleetwatch.lab.azure.activity import Entry, Log, Origin
-from fleetwatch.lab.azure.bodies import MEMBERS, SCALE_SETS, VIRTUAL_MACHINES, Json
-from fleetwatch.lab.azure.operation import Operation, obstacle
-from fleetwatch.lab.azure.snapshots import Snapshot, Snapshots
-from fleetwatch.lab.errors import ApiError
-from fleetwatch.lab.vm import Cause, Power, ScaleSet, Vm
+from fleetwatch.lab.azure import activity, bodies
+from fleetwatch.lab.azure.activity import Entry, Log, Origin, new_id
+from fleetwatch.lab.azure.bodies import (
+    MEMBERS,
+    NO_CAPACITY,
+    SCALE_SETS,
+    VIRTUAL_MACHINES,
+    Json,
+    Snapshot,
+    Snapshots,
+    timestamp,
+)
+from fleetwatch.lab.model import ApiError, Cause, Power, ScaleSet, Vm
 from fleetwatch.lab.world import Change, World
+
+# PART azure.operation
+# A change to one machine, as a poll of it sees it.
+
+_PREEMPTED = {
+    "code": "OperationPreempted",
+    "message": "Operation execution has been preempted by a more recent operation.",
+}
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    vm: Vm
+    action: str
+    change: Change
+    id: str = field(default_factory=new_id)
+    status: str = "InProgress"
+    error: dict[str, str] | None = None
+    began_at: float = field(default_factory=time.time)
+    ended_at: float | None = None
+
+    def end(self) -> None:
+        needs_a_host = self.action in ("start", "redeploy", "write")
+        if self.change.cancelled():
+            self.status, self.error = "Canceled", _PREEMPTED
+        elif needs_a_host and self.vm.cause is Cause.NO_CAPACITY:
+            self.status, self.error = "Failed", NO_CAPACITY
+        else:
+            self.status = "Succeeded"
+        self.ended_at = time.time()
+
+    def body(self) -> Json:
+        body: Json = {"name": self.id, "status": self.status, "startTime": timestamp(self.began_at)}
+        if self.ended_at:
+            body["endTime"] = timestamp(self.ended_at)
+        if self.error:
+            body["error"] = self.error
+        return body
+
+
+def obstacle(vm: Vm, action: str) -> str | None:
+    if vm.doomed:
+        return "the VM is marked for deletion"
+    if action == "deallocate" and vm.ephemeral:
+        return "it has an ephemeral OS disk"
+    if action in ("restart", "reimage") and vm.power is not Power.RUNNING:
+        return "the VM is not running"
+    if action in ("redeploy", "powerOff") and (not vm.allocated or vm.power is Power.STOPPING):
+        return "the VM is either deallocated or marked to be deallocated"
+    return None
+
+
+# PART azure.compute
 
 _DELETE_GROUP = "Microsoft.Resources/subscriptions/resourceGroups/delete"
 _EVICTIONS = ("evict", "preempt")  # the second leaves the machine on its host
@@ -31,7 +91,7 @@ class Compute:
         self.failures_hide_power = False  # a start that finds no host leaves no power state
         self.windows: set[Vm] = set()
         self.hibernated: set[Vm] = set()
-        self.outages: dict[Vm, health.Annotation] = {}  # why each is unavailable
+        self.outages: dict[Vm, activity.Annotation] = {}  # why each is unavailable
         self.autoscaled: set[ScaleSet] = set()
         self._world = world
         self._snapshots = Snapshots()
@@ -75,7 +135,7 @@ class Compute:
     def availability(self, vm: Vm) -> Json:
         lag = self._world.timings.activity_log_lag if self.health_lag is None else self.health_lag
         notes = [note for note in self.log.notes.get(vm, ()) if note.at <= time.time() - lag]
-        return health.availability(vm, self.outages.get(vm), notes[-1] if notes else None)
+        return activity.availability(vm, self.outages.get(vm), notes[-1] if notes else None)
 
     def published_log(self) -> list[Entry]:
         horizon = time.time() - self._world.timings.activity_log_lag
@@ -143,13 +203,13 @@ class Compute:
         return machines
 
     def shut_down(self, vm: Vm) -> None:
-        self.log.note(vm, health.GUEST_STOP)
+        self.log.note(vm, activity.GUEST_STOP)
         self._make(vm, lambda: self._world.stop(vm, Cause.GUEST, to=Power.HALTED))
 
-    def befall(self, vm: Vm, annotation: health.Annotation) -> None:
+    def befall(self, vm: Vm, annotation: activity.Annotation) -> None:
         """What no call asked for shows in Resource Health alone."""
         self.log.note(vm, annotation)
-        begin = self._world.redeploy if annotation is health.HEALED else self._world.reboot
+        begin = self._world.redeploy if annotation is activity.HEALED else self._world.reboot
         self._make(vm, lambda: begin(vm))
 
     def evict(self, vm: Vm, *, halts: bool = False) -> None:
@@ -160,7 +220,7 @@ class Compute:
         action = "preempt" if halts else "evict"
         self._call(resource, f"{kind}/evictSpotVM/action", Origin(None), action, [vm])
         if self.notes_evictions:
-            self.log.note(vm, health.PREEMPTED)
+            self.log.note(vm, activity.PREEMPTED)
         if owner and owner.restores_after is not None and owner not in self.autoscaled:
             self._world.tasks.spawn(self._restore(vm, owner.restores_after))
 
@@ -174,7 +234,7 @@ class Compute:
         await asyncio.sleep(delay)
         while vm.power is Power.STOPPED and vm.cause is Cause.EVICTION:
             if self._world.capacity:
-                self.log.note(vm, health.OF_ACTION["start"])
+                self.log.note(vm, activity.OF_ACTION["start"])
                 self._make(vm, lambda: self._world.start(vm))
             await asyncio.sleep(max(delay, 0.1))
 
@@ -242,8 +302,8 @@ class Compute:
         if action not in changes:
             raise ApiError(400, "BadRequest", f"'{action}' is none of {', '.join(changes)}.")
         world.tell(vm, f"is asked to {action}")
-        if action in health.OF_ACTION:
-            self.log.note(vm, health.OF_ACTION[action])
+        if action in activity.OF_ACTION:
+            self.log.note(vm, activity.OF_ACTION[action])
         if vm.notice and action in ("restart", "redeploy"):
             return world.tasks.spawn(_after_notice(vm, action, changes[action]))
         return changes[action](vm)

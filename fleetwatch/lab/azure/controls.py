@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from fleetwatch.lab.azure import bodies, health
-from fleetwatch.lab.errors import ApiError, LabError
-from fleetwatch.lab.stock import Stock
-from fleetwatch.lab.vm import Power, ScaleSet, Vm
+from fleetwatch.lab.azure import activity, bodies
+from fleetwatch.lab.base import Stock
+from fleetwatch.lab.model import ApiError, LabError, Power, ScaleSet, Vm
 
 
 class AzureControls(Stock):
@@ -114,19 +113,19 @@ class AzureControls(Stock):
 
     async def platform_reboot(self, name: str) -> None:
         """For planned maintenance."""
-        await self._befall(name, health.MAINTENANCE_REBOOT)
+        await self._befall(name, activity.MAINTENANCE_REBOOT)
 
     async def platform_redeploy(self, name: str) -> None:
         """Azure heals the machine onto another host."""
-        await self._befall(name, health.HEALED)
+        await self._befall(name, activity.HEALED)
 
     async def crash_host(self, name: str) -> None:
         """The machine comes back on the same one."""
-        await self._befall(name, health.HOST_CRASHED)
+        await self._befall(name, activity.HOST_CRASHED)
 
     async def guest_restart(self, name: str) -> None:
         """Like `reboot`, but Resource Health notices."""
-        await self._befall(name, health.GUEST_RESTART)
+        await self._befall(name, activity.GUEST_RESTART)
 
     async def preempt(self, name: str) -> None:
         """An eviction that leaves the VM stopped on its host, and not deallocated."""
@@ -164,7 +163,7 @@ class AzureControls(Stock):
         """Resource Health's opinion, until it leaves its host. The guest is not touched."""
         vm = self._on_azure(self._running(name))
         vm.unavailable_since = time.time() if unavailable else None
-        self._compute.outages[vm] = health.Annotation(title, summary=summary)
+        self._compute.outages[vm] = activity.Annotation(title, summary=summary)
 
     def limit_rights(self, resource_group: str, *, refuse_wide_lists: bool = False) -> None:
         """Leave the Azure principal with rights on one resource group alone."""
@@ -198,7 +197,7 @@ class AzureControls(Stock):
         vm = self._on_azure(self._existing(name))
         await self._do(vm, partial(self._compute.as_person, action=action))
 
-    async def _befall(self, name: str, annotation: health.Annotation) -> None:
+    async def _befall(self, name: str, annotation: activity.Annotation) -> None:
         vm = self._on_azure(self._running(name))
         await self._do(vm, partial(self._compute.befall, annotation=annotation))
 

@@ -1,23 +1,258 @@
 """The query APIs of EC2, Auto Scaling and STS over HTTP, all at one endpoint."""
 
 import asyncio
+import itertools
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from aiohttp import web
 
-from fleetwatch.lab.ec2 import bodies, catalogue, groups
-from fleetwatch.lab.ec2.bodies import Fields
-from fleetwatch.lab.ec2.instances import Instances
-from fleetwatch.lab.ec2.launches import Order
-from fleetwatch.lab.ec2.query import Form, numbered
-from fleetwatch.lab.ec2.reads import Reads, named_instances
-from fleetwatch.lab.errors import ApiError
-from fleetwatch.lab.gateway import Bucket, Call, Gateway
-from fleetwatch.lab.paging import Cursor
-from fleetwatch.lab.vm import Vm
+from fleetwatch.lab.ec2 import bodies
+from fleetwatch.lab.ec2.bodies import Fields, instance_status, timestamp
+from fleetwatch.lab.ec2.controls import Ec2Controls
+from fleetwatch.lab.ec2.lifecycle import Lifecycle, Order
+from fleetwatch.lab.ec2.records import GROUP, Activity, Record
+from fleetwatch.lab.gateway import Bucket, Call, Cursor, Gateway
+from fleetwatch.lab.model import ApiError, Power, Vm
 from fleetwatch.lab.world import World
+
+# PART ec2.query
+# A request's parameters: numbered lists, and filters with their wildcards.
+
+Form = Mapping[str, str]
+Attributes = Mapping[str, Collection[object]]
+
+_WILDCARDS = {"*": ".*", "?": "."}
+
+
+def numbered(form: Form, prefix: str, suffix: str = "") -> list[str]:
+    """The values of `prefix.1`, `prefix.2` and so on."""
+    keys = (f"{prefix}.{index}{suffix}" for index in itertools.count(1))
+    return [form[key] for key in itertools.takewhile(form.__contains__, keys)]
+
+
+def parse_filters(form: Form, known: Collection[str]) -> Callable[[Attributes], bool]:
+    """A test that every filter is met, each by any one of its values."""
+    filters = []
+    for index, name in enumerate(numbered(form, "Filter", ".Name"), start=1):
+        if name not in known and not name.startswith("tag:"):
+            raise ApiError(400, "InvalidParameterValue", f"The filter '{name}' is invalid")
+        values = numbered(form, f"Filter.{index}.Value")
+        if len(values) > 200:
+            message = "The maximum number of filter values specified on a single call is 200"
+            raise ApiError(400, "FilterLimitExceeded", message)
+        filters.append((name, re.compile("|".join(map(_to_regex, values)), re.DOTALL)))
+
+    def admits(attributes: Attributes) -> bool:
+        return all(
+            any(pattern.fullmatch(str(value)) for value in attributes.get(name, ()))
+            for name, pattern in filters
+        )
+
+    return admits
+
+
+def _to_regex(value: str) -> str:
+    """Only * and ? are special, and a backslash makes them plain."""
+    pieces = re.findall(r"\\.|.", value, re.DOTALL)
+    return "".join(_WILDCARDS.get(piece) or re.escape(piece[-1]) for piece in pieces)
+
+
+# PART ec2.reads
+# EC2's Describe calls.
+
+_INSTANCE_FILTERS = (
+    "client-token",
+    "instance-id",
+    "instance-state-name",
+    "instance-state-code",
+    "instance-lifecycle",
+    "spot-instance-request-id",
+    "tag-key",
+)
+_REQUEST_FILTERS = ("instance-id", "spot-instance-request-id", "state", "status-code", "type")
+_MOST_STATUS_IDS = 100
+
+
+class Reads:
+    def __init__(self, instances: Ec2Controls, gateway: Gateway) -> None:
+        self._instances = instances
+        self._records = instances.records
+        self._gateway = gateway
+
+    def instances(self, form: Form, machines: list[Vm]) -> Fields:
+        admits = parse_filters(form, _INSTANCE_FILTERS)
+        known = [vm for vm in machines if self._is_known(vm) and not self._is_missed(vm, form)]
+        named = named_instances(form, known)
+        shown = {vm: vm for vm in named} or {
+            vm: state for vm in known if (state := self._instances.as_listed(vm))
+        }
+        chosen = [vm for vm in shown if admits(_instance_attributes(shown[vm], self._records[vm]))]
+        page, token = self._page(form, chosen, by_id=bool(named))
+        reservations = [bodies.reservation(shown[vm], self._records[vm]) for vm in page]
+        return {"reservationSet": reservations, "nextToken": token}
+
+    def statuses(self, form: Form, machines: list[Vm]) -> Fields:
+        parse_filters(form, ())
+        known = list(filter(self._is_known, machines))
+        named = named_instances(form, known)
+        if len(named) > _MOST_STATUS_IDS:
+            raise ApiError(400, "InvalidParameterValue", "At most 100 instance ids may be given")
+        everything = form.get("IncludeAllInstances") == "true"
+        chosen = [vm for vm in named or known if everything or vm.power is Power.RUNNING]
+        page, token = self._page(form, chosen, by_id=bool(named))
+        lag = self._instances.status_lag
+        statuses = [instance_status(vm, self._records[vm], lag) for vm in page]
+        return {"instanceStatusSet": statuses, "nextToken": token}
+
+    def requests(self, form: Form, machines: list[Vm]) -> Fields:
+        admits = parse_filters(form, _REQUEST_FILTERS)
+        # A request that was fulfilled again tells of its latest instance.
+        by_id = {bodies.spot_request_id(vm, self._records[vm]): vm for vm in machines if vm.spot}
+        ids = numbered(form, "SpotInstanceRequestId")
+        if unknown := [each for each in ids if each not in by_id]:
+            message = f"The spot instance request ID '{unknown[0]}' does not exist"
+            raise ApiError(400, "InvalidSpotInstanceRequestID.NotFound", message)
+        named = [by_id[each] for each in ids]
+        chosen = [vm for vm in named or by_id.values() if admits(self._request_attributes(vm))]
+        page, token = self._page(form, chosen, by_id=bool(named))
+        requests = [
+            bodies.spot_request(vm, self._records[vm], self._instances.spot_status(vm))
+            for vm in page
+        ]
+        return {"spotInstanceRequestSet": requests, "nextToken": token}
+
+    def _is_known(self, vm: Vm) -> bool:
+        now, listed_for = time.time(), self._instances.terminated_listed_seconds
+        vanished = vm.power is Power.DELETED and now >= vm.changed_at + listed_for
+        return now >= self._records[vm].unknown_until and not vanished
+
+    def _is_missed(self, vm: Vm, form: Form) -> bool:
+        record = self._records[vm]
+        if not record.missed_reads or form.get("InstanceId.1", vm.id) != vm.id:
+            return False
+        record.missed_reads -= 1
+        return True
+
+    def _request_attributes(self, vm: Vm) -> Attributes:
+        status = self._instances.spot_status(vm)
+        return {
+            "instance-id": [vm.id],
+            "spot-instance-request-id": [bodies.spot_request_id(vm, self._records[vm])],
+            "state": [status.state],
+            "status-code": [status.code],
+            "type": ["one-time" if vm.one_time else "persistent"],
+        }
+
+    def _page(self, form: Form, machines: list[Vm], *, by_id: bool) -> tuple[list[Vm], str | None]:
+        if by_id and "MaxResults" in form:
+            message = "A list of ids cannot be used with the parameter maxResults"
+            raise ApiError(400, "InvalidParameterCombination", message)
+        if by_id:
+            return machines, None
+        cursor, most = Cursor.parse(form.get("NextToken")), form.get("MaxResults", "1000")
+        if cursor is None:
+            raise ApiError(400, "InvalidPaginationToken", "The pagination token is invalid")
+        if not most.isdecimal() or int(most) < 5:
+            raise ApiError(400, "InvalidParameterValue", "maxResults must be at least 5")
+        return cursor.take(
+            machines, lambda vm: vm.position, min(int(most), self._gateway.page_size)
+        )
+
+
+def named_instances(form: Form, machines: list[Vm]) -> list[Vm]:
+    by_id = {vm.id: vm for vm in machines}
+    ids = numbered(form, "InstanceId")
+    for each in ids:
+        if not re.fullmatch(r"i-([0-9a-f]{8}|[0-9a-f]{17})", each):
+            raise ApiError(400, "InvalidInstanceID.Malformed", f'Invalid id: "{each}"')
+        if each not in by_id:
+            message = f"The instance ID '{each}' does not exist"
+            raise ApiError(400, "InvalidInstanceID.NotFound", message)
+    return [by_id[each] for each in ids]
+
+
+def _instance_attributes(vm: Vm, record: Record) -> Attributes:
+    state, tags = bodies.state(vm), bodies.tags(vm, record)
+    return {
+        **{f"tag:{key}": [value] for key, value in tags.items()},
+        "client-token": [record.token],
+        "instance-id": [vm.id],
+        "instance-state-name": [state["name"]],
+        "instance-state-code": [state["code"]],
+        "instance-lifecycle": ["spot"] if vm.spot else [],
+        "spot-instance-request-id": [bodies.spot_request_id(vm, record)] if vm.spot else [],
+        "tag-key": list(tags),
+    }
+
+
+# PART ec2.catalogue
+# Images, instance types and Elastic IPs: what is read only to set a fleet up.
+
+_INSTANCE_STORES = {"g5.xlarge": 250, "g5.12xlarge": 3800, "g5.48xlarge": 7600}  # GB
+
+
+def images(machines: list[Vm], name: str) -> Fields:
+    image = {"imageId": "ami-01ab01ab01ab01ab0", "name": name}
+    described = [{"instanceId": vm.id, "imageMetadata": image} for vm in machines]
+    return {"instanceImageMetadataSet": described}
+
+
+def types(form: Form) -> Fields:
+    def described(name: str) -> Fields:
+        size = _INSTANCE_STORES.get(name)
+        return {
+            "instanceType": name,
+            "instanceStorageSupported": "true" if size else "false",
+            "instanceStorageInfo": {"totalSizeInGB": size} if size else None,
+        }
+
+    return {"instanceTypeSet": [described(name) for name in numbered(form, "InstanceType")]}
+
+
+def addresses() -> Fields:
+    """The lab's public addresses are all automatic."""
+    return {"addressesSet": []}
+
+
+# PART ec2.groups
+# Auto Scaling's calls. Every member in the lab belongs to the same group.
+
+
+def answer(form: Form, machines: list[Vm], rules: Lifecycle) -> Fields:
+    match action := form.get("Action"):
+        case "SetInstanceHealth":
+            wanted = form.get("InstanceId")
+            members = [vm for vm in machines if vm.auto_scaling and not vm.doomed]
+            vm = next((each for each in members if each.id == wanted), None)
+            if vm is None:
+                message = f"Instance Id not found - No managed instance found for ID {wanted}"
+                raise ApiError(400, "ValidationError", message)
+            if form.get("HealthStatus") == "Unhealthy":
+                rules.mark_unhealthy(vm)
+            return {}
+        case "DescribeScalingActivities":
+            newest_first = [each for each in reversed(rules.activities) if each.vm in machines]
+            most = int(form.get("MaxRecords", "100"))
+            return {"Activities": [_activity(each) for each in newest_first[:most]]}
+    raise ApiError(400, "InvalidAction", f"The lab does not serve the action '{action}'.")
+
+
+def _activity(activity: Activity) -> Fields:
+    at = timestamp(activity.at)
+    return {
+        "ActivityId": activity.vm.id[-16:],
+        "AutoScalingGroupName": GROUP,
+        "Description": f"Terminating EC2 instance: {activity.vm.id}",
+        "Cause": f"At {at} an instance was taken out of service in response to {activity.reason}.",
+        "StartTime": at,
+        "StatusCode": "Successful",
+    }
+
+
+# PART ec2.api
 
 _CREDENTIAL_SCOPE = re.compile(r"Credential=([^/]+)/\d+/([^/]+)/([^/]+)/")
 
@@ -45,7 +280,7 @@ class _Scope:
 
 
 class Ec2Api:
-    def __init__(self, world: World, instances: Instances, gateway: Gateway) -> None:
+    def __init__(self, world: World, instances: Ec2Controls, gateway: Gateway) -> None:
         self._world = world
         self._instances = instances
         self._gateway = gateway
@@ -84,7 +319,7 @@ class Ec2Api:
                 if (vm.region, self._instances.records[vm].account) == (scope.region, account)
             ]
             if scope.service == "autoscaling":
-                return bodies.render_query(action, groups.answer(form, machines, self._instances))
+                return bodies.render_query(action, answer(form, machines, self._instances))
             if action == "RunInstances":
                 return bodies.render(action, self._run(form, account, scope.region))
             return bodies.render(action, self._answer(action, form, machines))
@@ -120,11 +355,11 @@ class Ec2Api:
             case "DescribeSpotInstanceRequests":
                 return self._reads.requests(form, machines)
             case "DescribeInstanceImageMetadata":
-                return catalogue.images(machines, rules.image)
+                return images(machines, rules.image)
             case "DescribeInstanceTypes":
-                return catalogue.types(form)
+                return types(form)
             case "DescribeAddresses":
-                return catalogue.addresses()
+                return addresses()
             case "DescribeLaunchTemplateVersions":
                 names = form.get("LaunchTemplateId"), form.get("LaunchTemplateName")
                 template = rules.launches.template(*names, form.get("LaunchTemplateVersion.1", "1"))

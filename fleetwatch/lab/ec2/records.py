@@ -1,10 +1,12 @@
 """What EC2 keeps, beyond the machines themselves."""
 
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fleetwatch.lab.hardware import Host
-from fleetwatch.lab.vm import Vm
+from fleetwatch.lab.model import Host, Vm
+
+# PART ec2.records
 
 ACCOUNT = "123456789012"
 GROUP = "lab-group"
@@ -90,3 +92,27 @@ class Records(dict[Vm, Record]):
 
 def usual_type(gpus: int) -> str:
     return _TYPES.get(gpus, _LARGEST_TYPE)
+
+
+# PART ec2.history
+# The states that instances have been in, for listings that lag.
+
+
+class History:
+    def __init__(self) -> None:
+        self._states: dict[Vm, list[Vm]] = {}
+
+    def begin(self, vm: Vm) -> None:
+        """It has just been launched, and has no earlier state."""
+        self._states[vm] = [copy(vm)]
+
+    def note(self, vm: Vm) -> None:
+        """Call it at least once in each state. The state carries its own time."""
+        states = self._states.setdefault(vm, [])
+        if not states or states[-1].changed_at != vm.changed_at:
+            states.append(copy(vm))
+
+    def as_of(self, vm: Vm, at: float) -> Vm | None:
+        """None if it had not been launched by then."""
+        states = (vm, *reversed(self._states.get(vm, ())))
+        return next((state for state in states if state.changed_at <= at), None)

@@ -1,1 +1,262 @@
-"""The `report` command: what happened over a time, and what it cost."""
+"""A report's figures, gathered from the store: of each machine, each fleet, and all together."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.model import frozen_wording
+from fleetwatch.model.health import Evidence, Verdict
+from fleetwatch.model.jobs import EndCause, JobEvent
+from fleetwatch.model.machine_record import JOB_FAILURES, JobFailures
+from fleetwatch.model.moment import Moment
+from fleetwatch.reports.coverage import Coverage
+from fleetwatch.reports.timeline import (
+    Downtime,
+    DowntimeKind,
+    RepairOutcome,
+    Timeline,
+    TimelineState,
+    timelines,
+)
+from fleetwatch.store.queries import EventFilter
+from fleetwatch.store.store import Store
+
+# PART usage.figures
+
+HOUR = 3600
+UNAVAILABLE = (
+    TimelineState.FAULTY,
+    TimelineState.REPAIRING,
+    TimelineState.EVICTED,
+    TimelineState.DOWN,
+    TimelineState.STARTING,
+    TimelineState.UNKNOWN,
+)
+_BROKEN = (TimelineState.FAULTY, TimelineState.REPAIRING, TimelineState.EVICTED, TimelineState.DOWN)
+_OF_A_CARD = ("ecc.", "xid.", "gpu.", "card.", "kernel.off_the_bus", "job.ecc")
+
+
+@dataclass(frozen=True, slots=True)
+class Delay:
+    median: float
+    worst: float
+    is_bound: bool = False  # it took no longer than this
+
+
+@dataclass(slots=True)
+class Figures:
+    """Of one machine, or of any number of them together."""
+
+    seconds: dict[TimelineState, float] = field(default_factory=lambda: defaultdict(float))
+    broken: float = 0  # seconds that were billed while it could not work
+    halted: float = 0  # seconds that were billed while a person had it shut down
+    cost: float | None = None  # of `broken`, where there is a price
+    halted_cost: float | None = None
+    failed_jobs: float = 0
+    downtimes: list[Downtime] = field(default_factory=list)
+    repairs: Counter[RepairOutcome] = field(default_factory=Counter)
+
+    @property
+    def unavailable(self) -> float:
+        return sum(self.seconds[state] for state in UNAVAILABLE)
+
+    @property
+    def availability(self) -> float | None:
+        """Of the watched time in which it was wanted on."""
+        wanted = self.seconds[TimelineState.UP] + self.unavailable
+        return self.seconds[TimelineState.UP] / wanted if wanted else None
+
+    @property
+    def watched(self) -> float:
+        return self.seconds[TimelineState.UP] + self.seconds[TimelineState.OFF] + self.unavailable
+
+    @property
+    def unwatched_share(self) -> float:
+        unwatched = self.seconds[TimelineState.UNWATCHED]
+        return unwatched and unwatched / (unwatched + self.watched)
+
+    @property
+    def is_eventful(self) -> bool:
+        happened = self.downtimes or self.repairs or self.failed_jobs
+        return bool(happened or self.unavailable >= 1 or self.halted)
+
+    def of(self, kind: DowntimeKind) -> list[Downtime]:
+        return [each for each in self.downtimes if each.kind is kind]
+
+    def to_detect(self, kind: DowntimeKind) -> Delay | None:
+        delays, is_bound = [], False
+        for downtime in self.of(kind):
+            happened = downtime.interruption.happened
+            if since := happened or downtime.well_at:
+                delays.append(max(downtime.noticed - since, 0))
+                is_bound = is_bound or happened is None
+        return _delay(delays, is_bound=is_bound)
+
+    def to_recover(self, kind: DowntimeKind) -> Delay | None:
+        ended = [(each, at) for each in self.of(kind) if (at := each.recovered)]
+        return _delay([at - each.noticed for each, at in ended], is_bound=False)
+
+
+def _delay(delays: Sequence[float], *, is_bound: bool) -> Delay | None:
+    return Delay(median(delays), max(delays), is_bound) if delays else None
+
+
+def of_machine(timeline: Timeline, failed_jobs: float, hourly_price: float | None) -> Figures:
+    figures = Figures(failed_jobs=failed_jobs, downtimes=[*timeline.downtimes])
+    figures.repairs.update(repair.outcome for repair in timeline.repairs)
+    for span in timeline.spans:
+        lasted = span.ended - span.began
+        figures.seconds[span.state] += lasted
+        if span.billed and span.state in _BROKEN:
+            figures.broken += lasted
+        elif span.billed and span.state is TimelineState.OFF:
+            figures.halted += lasted
+    if hourly_price is not None:
+        figures.cost = figures.broken / HOUR * hourly_price
+        figures.halted_cost = figures.halted / HOUR * hourly_price
+    return figures
+
+
+def together(parts: Iterable[Figures]) -> Figures:
+    whole = Figures()
+    for part in parts:
+        for state, seconds in part.seconds.items():
+            whole.seconds[state] += seconds
+        whole.broken += part.broken
+        whole.halted += part.halted
+        whole.failed_jobs += part.failed_jobs
+        whole.downtimes += part.downtimes
+        whole.repairs.update(part.repairs)
+        if part.cost is not None:
+            whole.cost = (whole.cost or 0) + part.cost
+            whole.halted_cost = (whole.halted_cost or 0) + (part.halted_cost or 0)
+    return whole
+
+
+@dataclass(frozen=True, slots=True)
+class MachineUsage:
+    timeline: Timeline
+    figures: Figures
+
+
+@dataclass(frozen=True, slots=True)
+class BadCard:
+    machine: str
+    machine_id: str
+    card: str | None  # its UUID or its slot, if a finding names it
+    found: float
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class FleetUsage:
+    fleet: Fleet
+    figures: Figures
+    machines: Sequence[MachineUsage]  # worst first
+    bad_cards: Sequence[BadCard]
+    generations_lost: int  # of jobs, to the loss of a machine
+    generations_failed: int  # by themselves
+    failed_tasks: int  # of Azure Batch
+    is_sampled: bool  # by sweeps, so its times are estimates
+
+    @property
+    def counts_jobs(self) -> bool:
+        return bool(self.fleet.logs or self.fleet.log_units or self.figures.failed_jobs)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A whole report."""
+
+    since: float
+    until: float
+    currency: str
+    fleets: Sequence[FleetUsage]
+    figures: Figures
+    is_cut: bool = False  # more was asked for than keep_history keeps
+
+    @property
+    def is_sampled(self) -> bool:
+        return any(each.is_sampled for each in self.fleets)
+
+
+async def gather_usage(
+    fleets: Sequence[Fleet], store: Store, at: Moment, since: float, until: float, currency: str
+) -> Usage:
+    usages = [await _fleet(fleet, store, at, since, until) for fleet in fleets]
+    return Usage(since, until, currency, usages, together(each.figures for each in usages))
+
+
+async def _fleet(fleet: Fleet, store: Store, at: Moment, since: float, until: float) -> FleetUsage:
+    failed: dict[str, float] = defaultdict(float)
+    for key, failures in (await store.documents(fleet.name, JOB_FAILURES)).items():
+        failed[key.rpartition("/")[0]] += _within(failures, at, since, until)
+    machines = [
+        MachineUsage(timeline, of_machine(timeline, failed[timeline.id], fleet.hourly_price))
+        for timeline in await timelines(fleet, store, at, since, until)
+    ]
+    machines.sort(key=lambda each: _harm(each.figures), reverse=True)
+    endings = await store.history.events(
+        EventFilter(since, until, [fleet.name], kinds=[JobEvent.ENDED, "task.failed"])
+    )
+    causes = [each.get("code") for each in endings if each["event"] == JobEvent.ENDED]
+    coverage = Coverage(fleet, await store.history.observed_periods(fleet.name), at.wall)
+    cards = (card for each in machines for card in _bad_cards(each.timeline))
+    return FleetUsage(
+        fleet,
+        together(each.figures for each in machines),
+        machines,
+        sorted(cards, key=lambda card: card.found),
+        generations_lost=causes.count(EndCause.LOST),
+        generations_failed=causes.count(EndCause.FAILED),
+        failed_tasks=len(endings) - len(causes),
+        is_sampled=coverage.is_sampled(since, until),
+    )
+
+
+def _harm(figures: Figures) -> float:
+    """Lost time counts twice if it was billed, and a failed job as a minute."""
+    return figures.unavailable + figures.broken + 60 * figures.failed_jobs
+
+
+def _within(failures: JobFailures, at: Moment, since: float, until: float) -> float:
+    """An hour's count that the range cuts through is shared out evenly."""
+    first, last = at.to_wall(failures.first), at.to_wall(failures.last)
+    if since <= first and last <= until:
+        return failures.count
+    overlap = min(last, until) - max(first, since)
+    return failures.count * overlap / (last - first) if overlap > 0 else 0
+
+
+def _bad_cards(timeline: Timeline) -> Iterator[BadCard]:
+    seen = set()
+    for downtime in timeline.downtimes:
+        for card in (card for each in downtime.verdicts for card in _cards_named(timeline, *each)):
+            # A slot holds another card after a move, but a UUID is one card.
+            key = (
+                card.card if (card.card or "").startswith("GPU-") else (card.card, downtime.noticed)
+            )
+            if key not in seen:
+                seen.add(key)
+                yield card
+
+
+def _cards_named(timeline: Timeline, found: float, findings: Sequence[Evidence]) -> list[BadCard]:
+    cards = [
+        BadCard(
+            timeline.name,
+            timeline.id,
+            each["evidence"].get("uuid") or each["evidence"].get("bus_id") or None,
+            found,
+            each["code"],
+            each.get("summary") or frozen_wording.finding_summary(each["message"]),
+        )
+        for each in findings
+        if each["verdict"] == Verdict.MOVE and each["code"].startswith(_OF_A_CARD)
+    ]
+    # nvidia-smi, the kernel and a job each tell of the same card in their own terms.
+    by_uuid = [each for each in cards if (each.card or "").startswith("GPU-")]
+    return by_uuid or [each for each in cards if each.card] or cards

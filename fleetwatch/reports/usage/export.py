@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fleetwatch.model.event import timestamp
+from fleetwatch.model.events import timestamp
 from fleetwatch.reports.spreadsheet import as_csv
-from fleetwatch.reports.timeline import Kind, Outcome, State
-from fleetwatch.reports.usage.figures import HOUR, Delay, Figures, FleetUsage, MachineUsage, Usage
+from fleetwatch.reports.timeline import DowntimeKind, RepairOutcome, TimelineState
+from fleetwatch.reports.usage import HOUR, Delay, Figures, FleetUsage, MachineUsage, Usage
 
 Fields = dict[str, Any]
 
 
-def document(usage: Usage) -> Fields:
+def usage_json(usage: Usage) -> Fields:
     return {
         "since": timestamp(usage.since),
         "until": timestamp(usage.until),
@@ -38,7 +38,7 @@ def document(usage: Usage) -> Fields:
     }
 
 
-def spreadsheet(usage: Usage) -> str:
+def usage_csv(usage: Usage) -> str:
     rows = list(_rows(usage))
     columns = list(rows[0]) if rows else []
     return as_csv([columns, *([row.get(name) for name in columns] for row in rows)])
@@ -74,19 +74,19 @@ def _extras(fleet: FleetUsage) -> Fields:
 def _figures(figures: Figures, is_sampled: bool) -> Fields:
     fields: Fields = {
         "availability": _rounded(figures.availability, 6),
-        **{f"{state}_hours": round(figures.seconds[state] / HOUR, 4) for state in State},
+        **{f"{state}_hours": round(figures.seconds[state] / HOUR, 4) for state in TimelineState},
         "hours_are_estimates": is_sampled,
         "broken_hours": round(figures.broken / HOUR, 4),
         "broken_cost_estimate": _rounded(figures.cost, 4),
         "halted_hours": round(figures.halted / HOUR, 4),
         "halted_cost_estimate": _rounded(figures.halted_cost, 4),
         "failed_jobs_estimate": round(figures.failed_jobs),
-        **{f"{kind}s": len(figures.of(kind)) for kind in Kind},
+        **{f"{kind}s": len(figures.of(kind)) for kind in DowntimeKind},
         "evictions_unconfirmed": sum(each.is_probable for each in figures.downtimes),
         "repairs": figures.repairs.total(),
-        **{f"repairs_{outcome}": figures.repairs[outcome] for outcome in Outcome},
+        **{f"repairs_{outcome}": figures.repairs[outcome] for outcome in RepairOutcome},
     }
-    for kind in (Kind.EVICTION, Kind.FAULT):
+    for kind in (DowntimeKind.EVICTION, DowntimeKind.FAULT):
         detect = figures.to_detect(kind)
         fields |= _delay(f"{kind}_detect", detect)
         fields[f"{kind}_detect_is_upper_bound"] = detect and detect.is_bound

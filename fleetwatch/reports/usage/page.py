@@ -16,10 +16,9 @@ from itertools import pairwise
 
 from fleetwatch import __version__
 from fleetwatch.model.names import short_names
-from fleetwatch.model.text import count, length, plain
-from fleetwatch.reports.timeline import Kind, Outcome, Span, State, Timeline
-from fleetwatch.reports.usage import words
-from fleetwatch.reports.usage.figures import HOUR, UNAVAILABLE, FleetUsage, MachineUsage, Usage
+from fleetwatch.reports.timeline import DowntimeKind, RepairOutcome, Span, Timeline, TimelineState
+from fleetwatch.reports.usage import HOUR, UNAVAILABLE, FleetUsage, MachineUsage, Usage, text
+from fleetwatch.util.text import plain, plural, precise_duration
 
 _MOST_MACHINES, _MOST_CARDS = 25, 25
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -29,33 +28,33 @@ _STEPS = (1, 10, 60, 300, 900, 1800, HOUR, 2 * HOUR, 3 * HOUR, 6 * HOUR, 12 * HO
 _MOST_BARS, _MOST_TICKS = 64, 8
 _THINNEST = 0.25  # percent: two minutes in a week must still show
 _TOP, _FLOOR = 8, 148
-_BACKDROP = (State.UP, State.OFF, State.UNWATCHED)
+_BACKDROP = (TimelineState.UP, TimelineState.OFF, TimelineState.UNWATCHED)
 # So that no state is told by its colour alone.
 _TEXTURES = {
-    State.REPAIRING: "M0 6L6 0M-1 1L1 -1M5 7L7 5",
-    State.DOWN: "M0 3H6",
-    State.STARTING: "M3 0V6",
-    State.UNKNOWN: "M2 3H4",
-    State.UNWATCHED: "M0 0L6 6M-1 5L1 7M5 -1L7 1",
-    State.FAULTY: "M0 0L6 6M0 6L6 0",
+    TimelineState.REPAIRING: "M0 6L6 0M-1 1L1 -1M5 7L7 5",
+    TimelineState.DOWN: "M0 3H6",
+    TimelineState.STARTING: "M3 0V6",
+    TimelineState.UNKNOWN: "M2 3H4",
+    TimelineState.UNWATCHED: "M0 0L6 6M-1 5L1 7M5 -1L7 1",
+    TimelineState.FAULTY: "M0 0L6 6M0 6L6 0",
 }
 
 
-def page(usage: Usage, *, in_full: bool = False) -> str:
+def usage_html(usage: Usage, *, in_full: bool = False) -> str:
     style = files(__package__).joinpath("page.css").read_text()
     parts = [
         f'{DOCTYPE}\n<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        _tag("title", f"Fleet report, {words.period(usage)}"),
+        _tag("title", f"Fleet report, {text.period(usage)}"),
         f"<style>{style}</style></head><body>{_textures()}<main><header>",
         _tag("h1", "Fleet report"),
-        _tag("p", words.period(usage), "muted"),
+        _tag("p", text.period(usage), "muted"),
         "</header>",
         *_tiles(usage),
         *(part for fleet in usage.fleets for part in _fleet(fleet, usage, in_full)),
         "<footer>",
-        *(_tag("p", note) for note in words.notes(usage)),
+        *(_tag("p", note) for note in text.notes(usage)),
         _tag("p", f"Made by fleetwatch {__version__}."),
         "</footer></main></body></html>\n",
     ]
@@ -72,22 +71,26 @@ def _tag(name: str, text: str, kind: str = "", title: str = "") -> str:
 def _tiles(usage: Usage) -> Iterator[str]:
     figures, rough = usage.figures, usage.is_sampled
     if not figures.watched and not figures.downtimes:
-        yield _tag("p", words.headline(usage), "alarm")
+        yield _tag("p", text.headline(usage), "alarm")
         return
-    broken = words.hours(figures.broken, rough) if figures.broken else "0 h"
+    broken = text.hours(figures.broken, rough) if figures.broken else "0 h"
     cost = (broken, "billed while they could not work")
     if figures.cost is not None:
-        cost = (words.money(figures.cost, usage.currency), f"{broken} billed")
-    evictions, faults = len(figures.of(Kind.EVICTION)), len(figures.of(Kind.FAULT))
-    back, repairs = figures.to_recover(Kind.EVICTION), figures.repairs
-    cured = f"{repairs[Outcome.SUCCEEDED]:,} of {count(repairs.total(), 'repair')} succeeded"
-    lost = f"{words.hours(figures.unavailable, rough)} of machine time lost"
+        cost = (text.money(figures.cost, usage.currency), f"{broken} billed")
+    evictions, faults = len(figures.of(DowntimeKind.EVICTION)), len(figures.of(DowntimeKind.FAULT))
+    back, repairs = figures.to_recover(DowntimeKind.EVICTION), figures.repairs
+    cured = f"{repairs[RepairOutcome.SUCCEEDED]:,} of {plural(repairs.total(), 'repair')} succeeded"
+    lost = f"{text.hours(figures.unavailable, rough)} of machine time lost"
     is_counted = any(each.counts_jobs for each in usage.fleets)
-    jobs = (words.jobs(figures), "counted from logs") if is_counted else ("-", "no log is read")
+    jobs = (text.jobs(figures), "counted from logs") if is_counted else ("-", "no log is read")
     tiles = [
-        ("Available", words.percent(figures.availability, rough), lost),
+        ("Available", text.percent(figures.availability, rough), lost),
         ("Spent on broken machines", *cost),
-        ("Evictions", f"{evictions:,}", f"fit again in {length(back.median)}" if back else ""),
+        (
+            "Evictions",
+            f"{evictions:,}",
+            f"fit again in {precise_duration(back.median)}" if back else "",
+        ),
         ("Faults", f"{faults:,}", cured if repairs else "no repairs" * bool(faults)),
         ("Failed jobs", *jobs),
     ]
@@ -98,7 +101,7 @@ def _tiles(usage: Usage) -> Iterator[str]:
     if figures.unwatched_share >= 0.01:
         said = f"{figures.unwatched_share:.0%} of the time was not watched, and is left out."
         yield _tag("p", said, "alarm")
-    yield from (_tag("p", f"{said}.", "muted") for said in words.late_start(usage))
+    yield from (_tag("p", f"{said}.", "muted") for said in text.late_start(usage))
 
 
 def _fleet(fleet: FleetUsage, usage: Usage, in_full: bool) -> Iterator[str]:
@@ -109,24 +112,23 @@ def _fleet(fleet: FleetUsage, usage: Usage, in_full: bool) -> Iterator[str]:
         yield _tag("p", "No machine of it is on record for this time.", "muted") + "</section>"
         return
     yield '<dl class="facts">'
-    for label, said in words.facts(fleet, usage.currency):
+    for label, said in text.fleet_facts(fleet, usage.currency):
         yield _tag("dt", label) + _tag("dd", said)
     yield "</dl>"
-    machines, rest = words.worst(fleet, None if in_full else _MOST_MACHINES)
+    machines, rest = text.worst(fleet, None if in_full else _MOST_MACHINES)
     if machines:
         yield from _charts(fleet, machines, usage)
         priced = [] if settings.hourly_price is None else [usage.currency]
         labels = short_names(each.timeline.name for each in machines)
-        rows = ([labels[each.timeline.name], *words.cells(each, fleet)] for each in machines)
-        yield from _table("Machines, worst first", [*words.HEADINGS, *priced], rows, "numbers")
+        rows = ([labels[each.timeline.name], *text.cells(each, fleet)] for each in machines)
+        yield from _table("Machines, worst first", [*text.HEADINGS, *priced], rows, "numbers")
         yield _tag("p", rest, "muted") if rest else ""
     if cards := fleet.bad_cards[: None if in_full else _MOST_CARDS]:
         labels = short_names(each.machine for each in cards)
         rows = (
-            [words.when(e.found), labels[e.machine], e.card or "not named", e.message]
-            for e in cards
+            [text.when(e.found), labels[e.machine], e.card or "not named", e.message] for e in cards
         )
-        title = count(len(fleet.bad_cards), "bad card")
+        title = plural(len(fleet.bad_cards), "bad card")
         title += f", the first {len(cards)}" * (len(cards) < len(fleet.bad_cards))
         yield from _table(title, ["Found", "Machine", "Card", "Fault"], rows, "cards")
     yield "</section>"
@@ -138,8 +140,8 @@ def _charts(fleet: FleetUsage, machines: Sequence[MachineUsage], usage: Usage) -
     scale = _Scale(began, usage.until)
     ticks, bars, step = _losses(lines, scale)
     axis = f"<span></span>{_axis(scale)}"
-    legend = _legend([state for state in State if fleet.figures.seconds[state]])
-    yield f"<figure>{_tag('h3', f'Machine time lost in each {length(step)}')}{legend}"
+    legend = _legend([state for state in TimelineState if fleet.figures.seconds[state]])
+    yield f"<figure>{_tag('h3', f'Machine time lost in each {precise_duration(step)}')}{legend}"
     yield f'<div class="chart">{ticks}{bars}{axis}</div></figure>'
     yield f'<figure>{_tag("h3", "What each machine went through")}<div class="chart">'
     labels = short_names(each.timeline.name for each in machines)
@@ -187,12 +189,12 @@ def _textures() -> str:
         f'<rect width="6" height="6" style="fill:var(--{state})"/>'
         + (f'<path d="{_TEXTURES[state]}"/>' if state in _TEXTURES else "")
         + "</pattern>"
-        for state in State
+        for state in TimelineState
     )
     return f'<svg class="defs" aria-hidden="true"><defs>{patterns}</defs></svg>'
 
 
-def _legend(states: Sequence[State]) -> str:
+def _legend(states: Sequence[TimelineState]) -> str:
     keys = "".join(
         f'<li><svg width="18" height="12">{_box(state, 0, 100, 0, 12)}</svg>{state}</li>'
         for state in states
@@ -233,7 +235,7 @@ def _strip(line: Timeline, scale: _Scale) -> str:
 
 def _told(span: Span) -> str:
     why = f": {plain(span.reason, 160)}" if span.reason else ""
-    return f"{words.when(span.began)}, {span.state} for {length(span.ended - span.began)}{why}"
+    return f"{text.when(span.began)}, {span.state} for {precise_duration(span.ended - span.began)}{why}"
 
 
 def _losses(lines: Sequence[Timeline], scale: _Scale) -> tuple[str, str, int]:
@@ -252,7 +254,7 @@ def _losses(lines: Sequence[Timeline], scale: _Scale) -> tuple[str, str, int]:
         for state in (each for each in UNAVAILABLE if bar[each]):
             height = bar[state] / (top * unit) * (_FLOOR - _TOP)
             y -= height
-            told = f"{words.when(began)}: {words.hours(bar[state])} {state}"
+            told = f"{text.when(began)}: {text.hours(bar[state])} {state}"
             drawn.append(_box(state, scale(began) + wide * 0.08, wide * 0.84, y, height, told))
     size = f'height="{_FLOOR + 1}"'
     return (
@@ -262,8 +264,8 @@ def _losses(lines: Sequence[Timeline], scale: _Scale) -> tuple[str, str, int]:
     )
 
 
-def _by_bar(lines: Sequence[Timeline], edges: Sequence[float]) -> list[dict[State, float]]:
-    bars: list[dict[State, float]] = [defaultdict(float) for _ in edges[1:]]
+def _by_bar(lines: Sequence[Timeline], edges: Sequence[float]) -> list[dict[TimelineState, float]]:
+    bars: list[dict[TimelineState, float]] = [defaultdict(float) for _ in edges[1:]]
     for span in (span for line in lines for span in line.spans if span.state in UNAVAILABLE):
         for index in range(max(bisect_right(edges, span.began) - 1, 0), len(bars)):
             if edges[index] >= span.ended:
@@ -281,14 +283,19 @@ def _ceiling(seconds: float) -> tuple[int, str, float]:
 
 def _unwatched(lines: Sequence[Timeline], scale: _Scale) -> Iterator[str]:
     gaps = {
-        span.ended: span for line in lines for span in line.spans if span.state is State.UNWATCHED
+        span.ended: span
+        for line in lines
+        for span in line.spans
+        if span.state is TimelineState.UNWATCHED
     }
     for gap in gaps.values():
         wide = scale(gap.ended) - scale(gap.began)
         yield _box(gap.state, scale(gap.began), wide, _TOP, _FLOOR - _TOP, _told(gap))
 
 
-def _box(state: State, x: float, wide: float, y: float, height: float, told: str = "") -> str:
+def _box(
+    state: TimelineState, x: float, wide: float, y: float, height: float, told: str = ""
+) -> str:
     place = f'x="{x:.3f}%" width="{wide:.3f}%" y="{y:.1f}" height="{height:.1f}"'
     title = f"<title>{escape(told)}</title>" if told else ""
     return f'<rect {place} fill="url(#{state})">{title}</rect>'

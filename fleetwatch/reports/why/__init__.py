@@ -9,19 +9,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.job import JOBS
-from fleetwatch.model.task import Task
-from fleetwatch.model.text import plain
-from fleetwatch.model.trace import Happening
-from fleetwatch.policy import tasks
+from fleetwatch.model.cloud_events import CloudEventKind
+from fleetwatch.model.cloud_tasks import CloudTask
+from fleetwatch.model.jobs import JOBS
+from fleetwatch.policy import cloud_tasks
 from fleetwatch.reports.interruptions import Interruption
-from fleetwatch.reports.times import Calendar, Period, seconds_of
+from fleetwatch.reports.times import Period, TimeFormatter, seconds_of
 from fleetwatch.reports.why import failures, job_cause, machine_history, subjects
 from fleetwatch.reports.why.answer import Answer, Conclusion
 from fleetwatch.reports.why.evidence import LOOK_BACK, Sources
 from fleetwatch.reports.why.failures import FailedRun
 from fleetwatch.reports.why.subjects import Subject
-from fleetwatch.store.history import Selection
+from fleetwatch.store.queries import EventFilter
+from fleetwatch.util.text import plain
 
 _NEAR = 10 * 60  # people remember times roughly
 _CANDIDATES = 200
@@ -54,7 +54,9 @@ async def _of_machines(
         ]
         failure, interruptions = _choose(found, at), machine_history.latest(facts, at)
         news = [
-            b for b in interruptions if not (fleet.by_api_alone and b.what is Happening.DELETED)
+            b
+            for b in interruptions
+            if not (fleet.by_api_alone and b.what is CloudEventKind.DELETED)
         ]
         if failure and _is_meant(failure, news, at):
             return await job_cause.explain(subject, fleet, failure, sources)
@@ -71,7 +73,7 @@ def _is_meant(failure: FailedRun, interruptions: Sequence[Interruption], at: Per
 async def _of_work(
     subject: Subject, fleet: Fleet, at: Period | None, sources: Sources, since: float
 ) -> Answer:
-    known: list[Task] = []
+    known: list[CloudTask] = []
     if subject.kind == "job":
         found = await _job_failures(subject, at, sources)
     else:
@@ -87,7 +89,7 @@ async def _of_work(
         return Answer(subject, Conclusion.NO_FAILURE, [await _no_failure(subject, known, sources)])
     answer = await job_cause.explain(subject, fleet, failure, sources)
     if at and at.distance(failure.at) > _NEAR:
-        asked = Calendar(sources.now)(at.start)
+        asked = TimeFormatter(sources.now)(at.start)
         answer.sentences.insert(0, f"No failure is known near {asked}; this is the nearest.")
     return answer
 
@@ -96,11 +98,11 @@ def _choose(found: Sequence[FailedRun], at: Period | None) -> FailedRun | None:
     return min(found, key=lambda each: (at.distance(each.at) if at else 0, -each.at), default=None)
 
 
-def _failures(known: Sequence[Task]) -> list[FailedRun]:
+def _failures(known: Sequence[CloudTask]) -> list[FailedRun]:
     return [failure for task in known for failure in failures.of_task(task)]
 
 
-def _around(selection: Selection, at: Period | None) -> list[Selection]:
+def _around(selection: EventFilter, at: Period | None) -> list[EventFilter]:
     """Each is read from its end. Something is logged a little after it happens."""
     if at is None:
         return [selection]
@@ -109,7 +111,7 @@ def _around(selection: Selection, at: Period | None) -> list[Selection]:
 
 async def _job_failures(subject: Subject, at: Period | None, sources: Sources) -> list[FailedRun]:
     having = [("job", subject.name)] if subject.kind == "job" else []
-    wanted = Selection(fleets=[subject.fleet], kinds=failures.JOB_KINDS, having=having)
+    wanted = EventFilter(fleets=[subject.fleet], kinds=failures.JOB_KINDS, having=having)
     found = []
     for selection in _around(wanted, at):
         entries = await sources.store.history.events(selection, last=_CANDIDATES)
@@ -120,7 +122,7 @@ async def _job_failures(subject: Subject, at: Period | None, sources: Sources) -
     return [await failures.of_job(entry, sources.store) for entry in nearest[:1]]
 
 
-async def _tasks(subject: Subject, at: Period | None, sources: Sources) -> list[Task]:
+async def _tasks(subject: Subject, at: Period | None, sources: Sources) -> list[CloudTask]:
     """Those that the subject may mean: as stored, and as the cloud has told if it was asked."""
 
     def is_meant(key: str) -> bool:
@@ -128,29 +130,31 @@ async def _tasks(subject: Subject, at: Period | None, sources: Sources) -> list[
 
     store, keys = sources.store, {subject.name}
     if subject.kind != "task":
-        for selection in _around(Selection(fleets=[subject.fleet], kinds=["task.failed"]), at):
+        for selection in _around(EventFilter(fleets=[subject.fleet], kinds=["task.failed"]), at):
             entries = await store.history.events(selection, last=_CANDIDATES)
             keys.update(filter(is_meant, (each["evidence"]["task"] for each in entries)))
     if subject.kind == "batch-job" and len(keys) == 1:
-        keys.update(filter(is_meant, await store.history.keys(subject.fleet, tasks.TASKS)))
-    known: dict[str, Task] = {}
+        keys.update(
+            filter(is_meant, await store.history.keys(subject.fleet, cloud_tasks.CLOUD_TASKS))
+        )
+    known: dict[str, CloudTask] = {}
     for key in keys:
-        known |= await store.papers(subject.fleet, tasks.TASKS, key)
+        known |= await store.documents(subject.fleet, cloud_tasks.CLOUD_TASKS, key)
     cloud_history = sources.cloud_histories.get(subject.fleet)
     for task in cloud_history.tasks if cloud_history else ():
         if is_meant(task.key):
-            known[task.key] = tasks.merged(known.get(task.key), task)
+            known[task.key] = cloud_tasks.merge_task(known.get(task.key), task)
     return list(known.values())
 
 
-async def _no_failure(subject: Subject, known: Sequence[Task], sources: Sources) -> str:
+async def _no_failure(subject: Subject, known: Sequence[CloudTask], sources: Sources) -> str:
     name = plain(subject.name)
     if subject.kind == "batch-job":
         return f"No task of Batch job {name} is known to have failed."
     if subject.kind == "task":
         state = "it succeeded" if known[0].state == "completed" else f"it was last {known[0].state}"
         return f"Task {name} is not known to have failed: {plain(state)}."
-    job = (await sources.store.papers(subject.fleet, JOBS, subject.name)).get(subject.name)
+    job = (await sources.store.documents(subject.fleet, JOBS, subject.name)).get(subject.name)
     if job is None:
         return f"fleetwatch has never run job {name}. Ask about its fleet, {subject.fleet}."
     reason = job.block.reason if job.block else job.generation and job.generation.reason

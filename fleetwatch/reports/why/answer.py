@@ -1,24 +1,26 @@
 """What `why` has found, and the sentences and timeline in which it says so."""
 
+import shutil
+import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from fleetwatch.model.event import Entry, timestamp
-from fleetwatch.model.text import count, length, plain, some
-from fleetwatch.model.trace import Actor, Happening
-from fleetwatch.notify.sentences import sentence
-from fleetwatch.reports.interruptions import (
-    EPISODE,
-    Interruption,
-)
-from fleetwatch.reports.times import Calendar, seconds_of
-from fleetwatch.reports.why.evidence import Facts, Sources
+from fleetwatch.model.cloud_events import Actor, CloudEventKind
+from fleetwatch.model.events import Entry, timestamp
+from fleetwatch.notify.messages import sentence
+from fleetwatch.reports.interruptions import EPISODE, Interruption
+from fleetwatch.reports.times import TimeFormatter, local_timestamp, seconds_of
+from fleetwatch.reports.why.evidence import MachineEvidence, Sources
 from fleetwatch.reports.why.failures import FailedRun
 from fleetwatch.reports.why.subjects import Subject
-from fleetwatch.store.history import Selection
+from fleetwatch.store.queries import EventFilter
+from fleetwatch.util.text import name_list, plain, plural, precise_duration
+
+# PART why.answer
 
 _MOST_GROUPS = 3
 _MOST_MACHINES = 3
@@ -51,7 +53,7 @@ class Answer:
     subject: Subject
     conclusion: Conclusion
     sentences: list[str]
-    facts: Facts | None = None
+    facts: MachineEvidence | None = None
     failure: FailedRun | None = None
     causes: Sequence[Interruption] = ()
     timeline: Sequence[TimelineLine] = ()
@@ -98,22 +100,22 @@ def in_groups(interruptions: Sequence[Interruption]) -> list[list[Interruption]]
     return list(groups.values())
 
 
-def clause(group: Sequence[Interruption], when: Calendar) -> str:
+def clause(group: Sequence[Interruption], when: TimeFormatter) -> str:
     """Who, what and when, for interruptions of one kind."""
     names = sorted({plain(interruption.machine, 80) for interruption in group})
     earliest, latest = min(b.earliest for b in group), max(b.latest for b in group)
-    who, phrase = some(names), plain(group[0].phrase, 200)
+    who, phrase = name_list(names), plain(group[0].phrase, 200)
     if len(names) > 1 and phrase.startswith("was "):
         phrase = f"were {phrase.removeprefix('was ')}"
     if len(names) > 3:
-        who = f"{count(len(names), 'machine')} ({who})"
+        who = f"{plural(len(names), 'machine')} ({who})"
     if int(latest) == int(earliest):
         return f"{who} {phrase} at {when(latest)}"
     return f"{who} {phrase} between {when(earliest)} and {when(latest)}"
 
 
 def describe(
-    interruptions: Sequence[Interruption], when: Calendar, relation: str = ""
+    interruptions: Sequence[Interruption], when: TimeFormatter, relation: str = ""
 ) -> Iterator[str]:
     """`relation` ties the first of them to a failure."""
     groups = in_groups(interruptions)
@@ -123,13 +125,13 @@ def describe(
         yield f"{clause(group, when)}{relation}{f': {detail}' if detail else ''}."
         relation = ""
     if rest := [interruption for group in groups[_MOST_GROUPS:] for interruption in group]:
-        yield f"--json lists {count(len(rest), 'more interruption')}."
+        yield f"--json lists {plural(len(rest), 'more interruption')}."
 
 
 def time_before_failure(interruption: Interruption, failure: FailedRun) -> str:
     least, most = (
-        length(failure.at - interruption.latest),
-        length(failure.at - interruption.earliest),
+        precise_duration(failure.at - interruption.latest),
+        precise_duration(failure.at - interruption.earliest),
     )
     ending = f"the {failure.noun} {failure.verb}"
     if failure.at - interruption.earliest < 1:
@@ -144,23 +146,27 @@ def cost(failure: FailedRun) -> Iterator[str]:
         hours = failure.node_hours
         figure = f"{hours:,.0f}" if hours >= 10 else f"{hours:.1f}" if hours >= 0.1 else "under 0.1"
         saved = ", less what it had saved" if failure.noun == "job" else ""
-        ran = f"{count(len(failure.parts), 'node')} had run {length(failure.at - failure.began)}"
+        ran = f"{plural(len(failure.parts), 'node')} had run {precise_duration(failure.at - failure.began)}"
         yield f"{ran}: {figure} node-hours lost{saved}."
 
 
-def doubts(causes: Sequence[Interruption], facts: Facts) -> Iterator[str]:
+def doubts(causes: Sequence[Interruption], facts: MachineEvidence) -> Iterator[str]:
     first = causes[0]
     if first.is_explained:
-        needs_a_hand = first.what in (Happening.REBOOTED, Happening.REIMAGED, Happening.STOPPED)
+        needs_a_hand = first.what in (
+            CloudEventKind.REBOOTED,
+            CloudEventKind.REIMAGED,
+            CloudEventKind.STOPPED,
+        )
         if needs_a_hand and first.by is Actor.UNKNOWN:
             yield "The cloud does not say who did that."
-    elif first.machine_id in facts.awaited and facts.fleet.has_records:
+    elif first.machine_id in facts.awaited and facts.fleet.has_audit_log:
         yield "The cause is not known yet; the cloud's records may still come."
     else:
         yield "Cause unknown: no record says who or what did that."
 
 
-def unwatched(facts: Facts, when: Calendar, *, found: bool) -> Iterator[str]:
+def unwatched(facts: MachineEvidence, when: TimeFormatter, *, found: bool) -> Iterator[str]:
     """When we were not watching, and what the cloud had to say of that time."""
     gaps, watches = facts.gaps, facts.coverage.watches
     if gaps and not watches:
@@ -170,9 +176,9 @@ def unwatched(facts: Facts, when: Calendar, *, found: bool) -> Iterator[str]:
     elif len(gaps) == 1:
         yield f"fleetwatch was not watching from {when(gaps[0].start)} to {when(gaps[0].end)}."
     elif gaps:
-        missed = length(sum(gap.end - gap.start for gap in gaps))
+        missed = precise_duration(sum(gap.end - gap.start for gap in gaps))
         yield (
-            f"fleetwatch was not watching for {missed}, in {count(len(gaps), 'gap')} "
+            f"fleetwatch was not watching for {missed}, in {plural(len(gaps), 'gap')} "
             f"between {when(gaps[0].start)} and {when(gaps[-1].end)}."
         )
     is_bridged = any(watches[0].ended <= g.start < watches[-1].began for g in gaps if watches)
@@ -181,12 +187,12 @@ def unwatched(facts: Facts, when: Calendar, *, found: bool) -> Iterator[str]:
     yield from _cloud_history(facts, when, found=found)
 
 
-def _cloud_history(facts: Facts, when: Calendar, *, found: bool) -> Iterator[str]:
+def _cloud_history(facts: MachineEvidence, when: TimeFormatter, *, found: bool) -> Iterator[str]:
     cloud_history = facts.cloud_history
     if cloud_history is None:
         if facts.gaps and not found:
-            has_records = facts.fleet.has_records
-            yield "The cloud was not asked." if has_records else "It has no cloud to ask."
+            has_audit_log = facts.fleet.has_audit_log
+            yield "The cloud was not asked." if has_audit_log else "It has no cloud to ask."
     elif cloud_history.problem:
         yield f"The cloud's records could not be read: {plain(cloud_history.problem).rstrip('.')}."
     elif not found:
@@ -201,18 +207,21 @@ def unjudged(unseen: Mapping[str, str]) -> Iterator[str]:
     if unseen:
         names = sorted(unseen)
         reason = plain(unseen[names[0]], 200).rstrip(".")
-        yield f"{some([plain(name, 80) for name in names])} could not be judged then: {reason}."
+        yield f"{name_list([plain(name, 80) for name in names])} could not be judged then: {reason}."
 
 
 async def timeline(
-    sources: Sources, facts: Facts, shown: Sequence[Interruption], failure: FailedRun | None = None
+    sources: Sources,
+    facts: MachineEvidence,
+    shown: Sequence[Interruption],
+    failure: FailedRun | None = None,
 ) -> list[TimelineLine]:
     ids = list(dict.fromkeys(interruption.machine_id for interruption in shown))[:_MOST_MACHINES]
     shown = [interruption for interruption in shown if interruption.machine_id in ids]
     marks = [interruption.noticed or interruption.latest for interruption in shown] or [
         facts.window.end
     ]
-    near = Selection(
+    near = EventFilter(
         min(marks) - EPISODE,
         max(marks) + (EPISODE if shown else facts.coverage.lag),
         [facts.fleet.name],
@@ -237,13 +246,39 @@ async def timeline(
     )
     if facts.coverage.watches and len(facts.gaps) <= _MOST_GAPS:
         steps += (
-            TimelineLine(gap.start, f"Not watched for {length(gap.end - gap.start)}.", "fleetwatch")
+            TimelineLine(
+                gap.start, f"Not watched for {precise_duration(gap.end - gap.start)}.", "fleetwatch"
+            )
             for gap in facts.gaps
         )
     if failure:
         source, title = "Batch" if failure.noun == "task" else "fleetwatch", plain(failure.title)
-        began = f"{title} began on {count(len(failure.parts), 'node')}."
+        began = f"{title} began on {plural(len(failure.parts), 'node')}."
         steps = [TimelineLine(failure.began, began, source), *steps] if failure.parts else steps
         how = f": {plain(failure.how, 200).rstrip('.')}" if failure.how else ""
         steps.append(TimelineLine(failure.at, f"{title} {failure.verb}{how}.", source))
     return sorted(steps, key=lambda step: step.at)
+
+
+# PART terminal.why
+# What `why` prints: a few sentences, and then the evidence.
+
+_WIDEST = 100
+
+
+def answer_lines(answer: Answer) -> Iterator[str]:
+    yield from map(_fitted, answer.sentences)
+    if answer.timeline:
+        yield ""
+    for step in answer.timeline:
+        stamp = f"{local_timestamp(step.at)}  "
+        yield _fitted(f"{stamp}{step.text} [{plain(step.source)}]", indent=len(stamp))
+
+
+def _fitted(text: str, indent: int = 0) -> str:
+    if not sys.stdout.isatty():
+        return text
+    width = max(min(shutil.get_terminal_size().columns, _WIDEST), indent + 20)
+    return textwrap.fill(
+        text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )

@@ -4,20 +4,20 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fleetwatch.model.event import Entry
-from fleetwatch.model.job import GENERATIONS, JOBS, Cause, JobEvent, Loss
-from fleetwatch.model.task import Placement, Task
+from fleetwatch.model.cloud_tasks import CloudTask, TaskPlacement
+from fleetwatch.model.events import Entry
+from fleetwatch.model.jobs import GENERATIONS, JOBS, EndCause, JobEvent, MemberLoss
 from fleetwatch.reports.times import seconds_of
-from fleetwatch.store.history import Selection
+from fleetwatch.store.queries import EventFilter
 from fleetwatch.store.store import Store
 
-_FOUND_OFF = (Loss.EVICTED, Loss.OFF, Loss.GONE)
+_FOUND_OFF = (MemberLoss.EVICTED, MemberLoss.OFF, MemberLoss.GONE)
 _MEMBER_KINDS = (JobEvent.MEMBER_LOST, JobEvent.MEMBER_EXITED)
 JOB_KINDS = (JobEvent.ENDED, *_MEMBER_KINDS)
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class RunPart:
     """One machine's share in a run."""
 
     machine: str
@@ -33,7 +33,7 @@ class FailedRun:
     title: str  # "Task solver/mpi"
     noun: str  # "task" or "job"
     at: float
-    parts: Mapping[str, Part] = field(default_factory=dict)  # by machine id
+    parts: Mapping[str, RunPart] = field(default_factory=dict)  # by machine id
     how: str = ""
     verb: str = "failed"
     has_exited: bool = False  # its command ended with a status
@@ -48,7 +48,7 @@ class FailedRun:
         return sum(max(self.at - part.began, 0) for part in self.parts.values()) / 3600
 
 
-def of_task(task: Task) -> list[FailedRun]:
+def of_task(task: CloudTask) -> list[FailedRun]:
     """Each of its runs that failed or was cut short. Batch queues such a task again."""
     title = f"Task {task.key}"
     primaries = [each for each in task.placements if each.subtask == 0 and each.began]
@@ -65,17 +65,19 @@ def of_task(task: Task) -> list[FailedRun]:
     return runs
 
 
-def _parts(task: Task, began: float) -> dict[str, Part]:
-    def distance(placement: Placement) -> float:
+def _parts(task: CloudTask, began: float) -> dict[str, RunPart]:
+    def distance(placement: TaskPlacement) -> float:
         return abs(placement.began - began) if placement.began else math.inf
 
     nearest = {each.subtask: each for each in sorted(task.placements, key=distance, reverse=True)}
-    return {each.machine_id: Part(each.machine, each.began or began) for each in nearest.values()}
+    return {
+        each.machine_id: RunPart(each.machine, each.began or began) for each in nearest.values()
+    }
 
 
 def is_failure(entry: Entry) -> bool:
     if entry["event"] == JobEvent.ENDED:
-        return entry.get("code") in (Cause.FAILED, Cause.LOST)
+        return entry.get("code") in (EndCause.FAILED, EndCause.LOST)
     return bool(entry["event"] == JobEvent.MEMBER_LOST or entry["evidence"].get("status") != 0)
 
 
@@ -83,8 +85,8 @@ async def of_job(entry: Entry, store: Store) -> FailedRun:
     """The failure that one of a job's events tells of."""
     fleet, job, evidence = entry["fleet"], entry["job"], entry["evidence"]
     key, logged = f"{job}/{evidence.get('generation')}", seconds_of(entry["ts"])
-    generation = (await store.papers(fleet, GENERATIONS, key)).get(key)
-    if generation is None and (record := (await store.papers(fleet, JOBS, job)).get(job)):
+    generation = (await store.documents(fleet, GENERATIONS, key)).get(key)
+    if generation is None and (record := (await store.documents(fleet, JOBS, job)).get(job)):
         generation = (
             record.generation if record.generation and record.generation.key == key else None
         )
@@ -94,7 +96,7 @@ async def of_job(entry: Entry, store: Store) -> FailedRun:
     if generation:
         evidence = generation.as_json()
     # The rest are stopped after the first is lost, and that may take minutes.
-    during = Selection(
+    during = EventFilter(
         seconds_of(evidence["began"]), logged, [fleet], None, _MEMBER_KINDS, [("job", job)]
     )
     for each in filter(is_failure, await store.history.events(during)):
@@ -102,7 +104,7 @@ async def of_job(entry: Entry, store: Store) -> FailedRun:
             logged = min(logged, seconds_of(each["ts"]))
     title = f"Job {job} (generation {evidence['generation']})"
     how = (generation and generation.reason) or entry["reason"]
-    is_checked = evidence["cause"] == Cause.FAILED and bool(evidence["ended"])
+    is_checked = evidence["cause"] == EndCause.FAILED and bool(evidence["ended"])
     return _of_members(title, evidence["members"], logged, how, is_checked=is_checked)
 
 
@@ -115,7 +117,7 @@ def _of_members(
         if each["ended"] and (each["loss"] or (each["exited"] and each["status"] != 0))
     ]
     parts = {
-        each["machine_id"]: Part(
+        each["machine_id"]: RunPart(
             each["machine"],
             seconds_of(each["began"]),
             each["detail"] if each["loss"] else "",

@@ -5,19 +5,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.text import count, length, plain
-from fleetwatch.model.trace import Happening
+from fleetwatch.model.cloud_events import CloudEventKind
 from fleetwatch.reports.interruptions import (
     EPISODE,
     Interruption,
     Unlogged,
 )
-from fleetwatch.reports.times import Calendar, Period
+from fleetwatch.reports.times import Period, TimeFormatter
 from fleetwatch.reports.why import answer
 from fleetwatch.reports.why.answer import Answer, Conclusion
-from fleetwatch.reports.why.evidence import Facts, Sources, gather, unseen, with_cloud_history
+from fleetwatch.reports.why.evidence import (
+    MachineEvidence,
+    Sources,
+    gather,
+    unseen,
+    with_cloud_history,
+)
 from fleetwatch.reports.why.failures import FailedRun
 from fleetwatch.reports.why.subjects import Subject
+from fleetwatch.util.text import plain, plural, precise_duration
 
 _CLOCKS_DIFFER = 2
 _SHORTLY = 10 * 60
@@ -47,7 +53,7 @@ async def explain(subject: Subject, fleet: Fleet, failure: FailedRun, sources: S
         and failure.at < interruption.latest
         and interruption.earliest < failure.at + _SHORTLY
     ]
-    when = Calendar(sources.now)
+    when = TimeFormatter(sources.now)
     how = f": {plain(failure.how, 200).rstrip('.')}" if failure.how and not causes else ""
     sentences = [
         f"{plain(failure.title)} {failure.verb} at {when(failure.at)}{how}.",
@@ -64,7 +70,7 @@ async def explain(subject: Subject, fleet: Fleet, failure: FailedRun, sources: S
     return Answer(subject, conclusion, sentences, facts, failure, causes, steps)
 
 
-def _missed(facts: Facts) -> list[Period]:
+def _missed(facts: MachineEvidence) -> list[Period]:
     """The gaps, less the time until a next look that is merely not yet due."""
     coverage = facts.coverage
     last_look = coverage.watches[-1].ended if coverage.is_current else math.inf
@@ -82,7 +88,7 @@ async def _identified(failure: FailedRun, sources: Sources) -> FailedRun:
     return replace(failure, parts=parts)
 
 
-async def _facts(fleet: Fleet, failure: FailedRun, sources: Sources) -> Facts:
+async def _facts(fleet: Fleet, failure: FailedRun, sources: Sources) -> MachineEvidence:
     coverage, window = await sources.coverage(fleet), Period(failure.began, failure.at)
     facts = await gather(sources, fleet, failure.parts.keys(), window, coverage)
     if failure.noun == "job":  # it is launched only on machines that are being watched
@@ -96,7 +102,7 @@ async def _facts(fleet: Fleet, failure: FailedRun, sources: Sources) -> Facts:
     return replace(facts, gaps=coverage.after(all_met).gaps(window.start, window.end))
 
 
-def _weigh(facts: Facts, failure: FailedRun) -> tuple[Conclusion, list[Interruption]]:
+def _weigh(facts: MachineEvidence, failure: FailedRun) -> tuple[Conclusion, list[Interruption]]:
     """The interruptions that bear on the failure, the first cause first."""
     during = sorted(
         (
@@ -141,7 +147,7 @@ def _narrowed(interruption: Interruption, off_by: float | None) -> Interruption:
 def _may_precede(interruption: Interruption, failure: FailedRun) -> bool:
     part = failure.parts[interruption.machine_id]
     if (
-        interruption.what is Happening.DELETED
+        interruption.what is CloudEventKind.DELETED
         and failure.has_exited
         and interruption.latest > failure.at
     ):
@@ -162,12 +168,12 @@ def _finding(
     conclusion: Conclusion,
     causes: Sequence[Interruption],
     failure: FailedRun,
-    facts: Facts,
-    when: Calendar,
+    facts: MachineEvidence,
+    when: TimeFormatter,
 ) -> Iterator[str]:
     if conclusion is Conclusion.APPLICATION:
         yield (
-            f"fleetwatch watched its {count(len(failure.parts), 'node')} throughout: "
+            f"fleetwatch watched its {plural(len(failure.parts), 'node')} throughout: "
             "no machine was interrupted, so look at the application."
         )
     elif not causes:
@@ -180,6 +186,6 @@ def _finding(
             yield "That is the likely cause, but which came first is not known."
         else:
             yield from answer.describe(causes, when)
-            ago = length(failure.at - causes[0].latest)
+            ago = precise_duration(failure.at - causes[0].latest)
             yield f"That was {ago} earlier, so it may not be the cause."
         yield from answer.doubts(causes, facts)

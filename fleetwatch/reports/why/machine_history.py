@@ -5,10 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.event import INTERRUPTIONS
+from fleetwatch.model.cloud_events import CloudEventKind
+from fleetwatch.model.events import INTERRUPTIONS
 from fleetwatch.model.machine import Power
-from fleetwatch.model.text import length, plain
-from fleetwatch.model.trace import Happening
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.interruptions import (
     CONDITIONAL_KINDS,
@@ -17,27 +16,30 @@ from fleetwatch.reports.interruptions import (
     WENT_OFF,
     Interruption,
 )
-from fleetwatch.reports.times import Calendar, Period, seconds_of
+from fleetwatch.reports.times import Period, TimeFormatter, seconds_of
 from fleetwatch.reports.why import answer
 from fleetwatch.reports.why.answer import Answer, Conclusion
 from fleetwatch.reports.why.evidence import (
     LOOK_BACK,
     STATES,
-    Facts,
+    MachineEvidence,
     Sources,
     gather,
     unseen,
     with_cloud_history,
 )
 from fleetwatch.reports.why.subjects import Subject
-from fleetwatch.store.history import Selection
+from fleetwatch.store.queries import EventFilter
+from fleetwatch.util.text import plain, precise_duration
 
 _TOGETHER = 120
 _MOST_TRIES = 10
 _SHORTLY = 10 * 60
 
 
-async def look(subject: Subject, fleet: Fleet, at: Period | None, sources: Sources) -> Facts:
+async def look(
+    subject: Subject, fleet: Fleet, at: Period | None, sources: Sources
+) -> MachineEvidence:
     ids, coverage = subject.ids or None, await sources.coverage(fleet)
     present = coverage.watches[-1].ended if coverage.is_current else sources.now
     earliest = sources.now - LOOK_BACK
@@ -71,7 +73,7 @@ async def _since_last_interruption(
     otherwise: Period,
     coverage: Coverage,
     sources: Sources,
-) -> Facts:
+) -> MachineEvidence:
     present, until = otherwise.end, None
     # An event may turn out to be no interruption: a call that was refused, or a name taken over.
     for _ in range(_MOST_TRIES):
@@ -87,11 +89,11 @@ async def _since_last_interruption(
 async def _last_logged(
     fleet: Fleet, ids: Collection[str] | None, until: float | None, sources: Sources
 ) -> float | None:
-    async def last(selection: Selection) -> float | None:
+    async def last(selection: EventFilter) -> float | None:
         found = await sources.store.history.events(selection, last=1)
         return seconds_of(found[0]["ts"]) if found else None
 
-    wanted = Selection(None, until, [fleet.name], ids, INTERRUPTIONS)
+    wanted = EventFilter(None, until, [fleet.name], ids, INTERRUPTIONS)
     routine = {"machine.gone"} if fleet.by_api_alone else set()
     seen = await last(replace(wanted, kinds=INTERRUPTIONS - routine))
     since = seen or (None if ids else sources.now - LOOK_BACK)
@@ -101,7 +103,7 @@ async def _last_logged(
 
 async def _down_since(subject: Subject, start: float, sources: Sources) -> float:
     """A machine may have been off or faulty since long before."""
-    wanted = Selection(None, start, [subject.fleet], subject.ids, STATES)
+    wanted = EventFilter(None, start, [subject.fleet], subject.ids, STATES)
     for entry in await sources.store.history.events(wanted, last=1):
         is_off = entry["event"] in WENT_OFF
         if is_off or entry.get("action") == "stop" or entry.get("verdict") in ("move", "reboot"):
@@ -109,7 +111,7 @@ async def _down_since(subject: Subject, start: float, sources: Sources) -> float
     return start
 
 
-def latest(facts: Facts, at: Period | None) -> list[Interruption]:
+def latest(facts: MachineEvidence, at: Period | None) -> list[Interruption]:
     """The last interruption in the window, and those that came with it."""
     window = facts.window
     start = window.start - (0 if at else EPISODE)
@@ -121,15 +123,19 @@ def latest(facts: Facts, at: Period | None) -> list[Interruption]:
     ]
     if facts.fleet.by_api_alone:  # its nodes come and go
         inside = [
-            interruption for interruption in inside if interruption.what is not Happening.DELETED
+            interruption
+            for interruption in inside
+            if interruption.what is not CloudEventKind.DELETED
         ] or inside
     inside.sort(key=lambda interruption: interruption.latest)
     last = {b.machine_id: b for b in inside if b.latest >= inside[-1].latest - _TOGETHER}
     return sorted(last.values(), key=lambda interruption: interruption.latest, reverse=True)
 
 
-async def tell(subject: Subject, facts: Facts, at: Period | None, sources: Sources) -> Answer:
-    causes, when, window = latest(facts, at), Calendar(sources.now), facts.window
+async def tell(
+    subject: Subject, facts: MachineEvidence, at: Period | None, sources: Sources
+) -> Answer:
+    causes, when, window = latest(facts, at), TimeFormatter(sources.now), facts.window
     later = [
         b for b in facts.interruptions if at and window.end < b.earliest < window.end + _SHORTLY
     ]
@@ -160,7 +166,7 @@ async def tell(subject: Subject, facts: Facts, at: Period | None, sources: Sourc
     return Answer(subject, conclusion, sentences, facts, causes=causes, timeline=steps)
 
 
-async def _found_off(subject: Subject, facts: Facts, sources: Sources) -> float | None:
+async def _found_off(subject: Subject, facts: MachineEvidence, sources: Sources) -> float | None:
     """A machine that was off when we met it has no event, and runs no application to blame."""
     if len(subject.ids or ()) != 1:
         return None
@@ -173,7 +179,7 @@ async def _found_off(subject: Subject, facts: Facts, sources: Sources) -> float 
 
 
 async def _aftermath(
-    causes: Sequence[Interruption], facts: Facts, sources: Sources, when: Calendar
+    causes: Sequence[Interruption], facts: MachineEvidence, sources: Sources, when: TimeFormatter
 ) -> list[str]:
     if len(causes) > 1:
         return []
@@ -183,16 +189,16 @@ async def _aftermath(
         for each in facts.interruptions
         if each.machine_id == interruption.machine_id
         and interruption.latest - EPISODE <= each.latest < interruption.latest
-        and isinstance(each.what, Happening)
+        and isinstance(each.what, CloudEventKind)
     ]
     said = [f"Before that, {text}" for text in answer.describe(before[:1], when)]
     if interruption.up_since and interruption.latest - interruption.up_since >= 60:
         said.append(
-            f"It had been up for at least {length(interruption.latest - interruption.up_since)}."
+            f"It had been up for at least {precise_duration(interruption.latest - interruption.up_since)}."
         )
     since = (interruption.noticed or interruption.latest) + 0.001
     fit = [("verdict", "healthy"), ("verdict", "warn")]
-    after = Selection(since, None, None, [interruption.machine_id], ["machine.verdict"], fit)
+    after = EventFilter(since, None, None, [interruption.machine_id], ["machine.verdict"], fit)
     back = next(
         (e for e in await history.events(after) if e["verdict"] in ("healthy", "warn")), None
     )
@@ -200,9 +206,9 @@ async def _aftermath(
     if back:
         well = seconds_of(back["ts"])
         said.append(
-            f"It was fit again at {when(well)}, {length(well - interruption.latest)} later."
+            f"It was fit again at {when(well)}, {precise_duration(well - interruption.latest)} later."
         )
-    if record and record.departed and interruption.what is not Happening.DELETED:
+    if record and record.departed and interruption.what is not CloudEventKind.DELETED:
         said.append("It has since been deleted, or has left the fleet.")
     elif record and not back and record.machine.power in (Power.STOPPED, Power.HALTED):
         said.append("It was still off at the last look.")

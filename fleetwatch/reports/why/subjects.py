@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.job import JOBS
-from fleetwatch.model.text import did_you_mean, plain, some
-from fleetwatch.policy.tasks import TASKS
+from fleetwatch.model.jobs import JOBS
+from fleetwatch.policy.cloud_tasks import CLOUD_TASKS
 from fleetwatch.reports.why.evidence import CloudHistory, Sources
-from fleetwatch.store.history import Known
+from fleetwatch.store.queries import KnownMachine
+from fleetwatch.util.text import did_you_mean, name_list, plain
 
 Kind = Literal["fleet", "machine", "job", "task", "batch-job"]
 
@@ -61,7 +61,7 @@ async def find(typed: str, sources: Sources, since: float) -> Subject:
     if len(found) == 1:
         return found[0]
     if found:
-        choices = some([f"{each.in_full} ({each.kind})" for each in found], 10)
+        choices = name_list([f"{each.in_full} ({each.kind})" for each in found], 10)
         raise BadName(plain(f"{typed} is ambiguous; give one of {choices}", 2000))
     known = {each.name for each in machines} | {each.name for each in others}
     hint = did_you_mean(typed, known)
@@ -69,7 +69,7 @@ async def find(typed: str, sources: Sources, since: float) -> Subject:
 
 
 def _named(
-    typed: str, others: list[Subject], known: list[Known], sources: Sources
+    typed: str, others: list[Subject], known: list[KnownMachine], sources: Sources
 ) -> list[Subject]:
     fleets = {fleet.name for fleet in sources.fleets}
     ours = sorted({each for each in known if each.fleet in fleets}, key=_oldest_first)
@@ -81,11 +81,11 @@ def _named(
     ]
 
 
-def _oldest_first(machine: Known) -> tuple[bool, str]:
+def _oldest_first(machine: KnownMachine) -> tuple[bool, str]:
     return not machine.departed, machine.id
 
 
-def _lineages(machines: Iterable[Known]) -> Iterator[Subject]:
+def _lineages(machines: Iterable[KnownMachine]) -> Iterator[Subject]:
     """A machine that took a deleted one's name carries on its story. Two live ones are two."""
     bearers = defaultdict(list)
     for machine in machines:
@@ -103,7 +103,7 @@ async def _stored(fleet: Fleet, typed: str, sources: Sources) -> list[Subject]:
     jobs = {*await history.keys(fleet.name, JOBS), *(job.name for job in fleet.supervised)}
     # There may be a great many tasks. Those of a job that is near the name are enough.
     ending = typed.rpartition("/")[2].rpartition(":")[2].lower()
-    keys = await history.keys(fleet.name, TASKS)
+    keys = await history.keys(fleet.name, CLOUD_TASKS)
     near = {key.partition("/")[0]: key for key in keys}.values()
     return [
         Subject("fleet", fleet.name, fleet.name),
@@ -118,14 +118,20 @@ def _tasks(fleet: Fleet, keys: Iterable[str]) -> Iterator[Subject]:
         yield Subject("batch-job", fleet.name, key.partition("/")[0])
 
 
-def _heard_of(fleet: Fleet, cloud_history: CloudHistory, known: list[Known]) -> list[Known]:
+def _heard_of(
+    fleet: Fleet, cloud_history: CloudHistory, known: list[KnownMachine]
+) -> list[KnownMachine]:
     """A machine that only the records name has no id, so its ref stands in."""
-    listed = [Known(each.id, fleet.name, each.name, False) for each in cloud_history.machines]
+    listed = [
+        KnownMachine(each.id, fleet.name, each.name, False) for each in cloud_history.machines
+    ]
     names, ids = {each.name.lower() for each in (*listed, *known)}, {each.id for each in known}
     named = {
-        (each.ref, each.name) for each in cloud_history.traces if each.name.lower() not in names
+        (each.ref, each.name)
+        for each in cloud_history.cloud_events
+        if each.name.lower() not in names
     }
     return [
         *(each for each in listed if each.id not in ids),
-        *(Known(ref, fleet.name, name, True) for ref, name in named),
+        *(KnownMachine(ref, fleet.name, name, True) for ref, name in named),
     ]

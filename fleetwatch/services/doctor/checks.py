@@ -1,13 +1,21 @@
 """What one check found, and the exit code of them all."""
 
+import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from rich.text import Text
+
 from fleetwatch.model.exit_code import ExitCode, worst
+from fleetwatch.reports.terminal import render, wrap_prose
+from fleetwatch.util.text import plain
+
+# PART doctor.checks
 
 
-class Status(StrEnum):
+class CheckStatus(StrEnum):
     OK = "ok"
     NOTE = "note"
     UNCHECKED = "unchecked"
@@ -20,7 +28,7 @@ class Check:
     """One line of the report."""
 
     topic: str
-    status: Status
+    status: CheckStatus
     message: str
     hint: str = ""
     code: ExitCode = ExitCode.ATTENTION  # if it fails
@@ -37,10 +45,60 @@ class Section:
 
 def exit_code(sections: Sequence[Section]) -> ExitCode:
     checks = (check for section in sections for check in section.checks)
-    return worst(check.code for check in checks if check.status is Status.FAIL)
+    return worst(check.code for check in checks if check.status is CheckStatus.FAIL)
 
 
 def cause_and_hint(message: str, fallback_hint: str) -> tuple[str, str]:
     """For a message that has no field for its hint. Most end in one, after a semicolon."""
     cause, _, hint = message.rpartition("; ")
     return (cause, hint) if cause else (message, fallback_hint)
+
+
+# PART doctor.render
+# The report of `doctor`, for a person and as JSON.
+
+_STYLES = {CheckStatus.OK: "green", CheckStatus.WARN: "yellow", CheckStatus.FAIL: "red"}
+_MARKS = {CheckStatus.UNCHECKED: "?", CheckStatus.FAIL: "FAIL"}
+_COUNTED_AS = {
+    CheckStatus.OK: "ok",
+    CheckStatus.UNCHECKED: "not checked",
+    CheckStatus.WARN: "warn",
+    CheckStatus.FAIL: "failed",
+}
+
+
+def report_json(sections: Sequence[Section]) -> str:
+    checks = [
+        {
+            "fleet": section.fleet,
+            "check": check.topic,
+            "status": check.status,
+            "message": plain(check.message, 2000),
+            "cure": plain(check.hint, 2000) or None,
+        }
+        for section in sections
+        for check in section.checks
+    ]
+    return json.dumps({"checks": checks, "exit_code": exit_code(sections)}, indent=2)
+
+
+def report_text(sections: Sequence[Section]) -> str:
+    lines: list[Text] = []
+    for section in sections:
+        lines.append(Text(plain(section.title)))
+        for check in section.checks:
+            lines += _lines(check)
+        lines.append(Text())
+    counts = Counter(check.status for section in sections for check in section.checks)
+    totals = (f"{counts[status]} {word}" for status, word in _COUNTED_AS.items() if counts[status])
+    lines.append(Text(f"{', '.join(totals)}. Nothing was changed."))
+    return render(lines)
+
+
+def _lines(check: Check) -> list[Text]:
+    lead = f"  {_MARKS.get(check.status, check.status):4}  {check.topic:12} "
+    preface = "not checked: " if check.status is CheckStatus.UNCHECKED else ""
+    line = Text(wrap_prose(preface + check.message, lead))
+    line.stylize(_STYLES.get(check.status, "none"), 2, 6)
+    hint = wrap_prose(check.hint, "cure: ".rjust(len(lead)))
+    return [line, Text(hint)] if check.hint else [line]

@@ -10,7 +10,7 @@ import time
 from fleetwatch.model.moment import Moment
 from fleetwatch.store.clock import since_boot
 from fleetwatch.store.database import Transaction
-from fleetwatch.store.postgres.transaction import NOW
+from fleetwatch.store.postgres.connection import NOW
 
 _OURS = "boot_id = 'database'"
 READING = f"(SELECT origin + {NOW} FROM clocks WHERE {_OURS})"

@@ -7,15 +7,48 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
-from fleetwatch.config.store import shown
+from fleetwatch.config.store import without_password
 from fleetwatch.model.moment import Moment
+from fleetwatch.store import migrations, tables
 from fleetwatch.store.clock import since_boot
-from fleetwatch.store.database import Transaction
+from fleetwatch.store.database import StoreError, Transaction
 from fleetwatch.store.migrations import MIGRATIONS
-from fleetwatch.store.postgres import clock, schema
-from fleetwatch.store.postgres.heartbeat import Heartbeat
-from fleetwatch.store.postgres.leases import TimedLeases
-from fleetwatch.store.postgres.transaction import Transactor
+from fleetwatch.store.postgres import clock
+from fleetwatch.store.postgres.connection import Transactor
+from fleetwatch.store.postgres.leases import LeaseRenewer, TimedLeases
+
+# PART postgres.schema
+# Bring a database to the newest format, however many replicas try at once.
+
+_HOLD_ANY_TEXT = ("UTF8", "SQL_ASCII")
+_MIGRATING = 0x666C_6565_7477  # any number will do, if every release takes the same lock
+
+
+def schema_version(db: Transaction, where: str) -> int:
+    """0 if there is no state."""
+    # Not to_regclass, whose cache can miss a table that was made while we waited for the lock.
+    query = "SELECT 1 FROM pg_tables WHERE tablename = 'counters' AND schemaname = current_schema"
+    if not db.execute(query).fetchone():
+        return 0
+    return migrations.readable(tables.read_counter(db, "schema"), where)
+
+
+def migrate_schema(db: Transaction, where: str) -> None:
+    db.execute("SELECT pg_advisory_xact_lock(?)", (_MIGRATING,))
+    done = schema_version(db, where)
+    (encoding,) = db.execute("SELECT current_setting('server_encoding')").fetchone()
+    if encoding not in _HOLD_ANY_TEXT:  # one odd letter from a guest would halt its fleet
+        raise StoreError(
+            f"{where} is in {encoding}, which cannot hold all text. "
+            "Make it anew, with `createdb --encoding UTF8 --template template0`."
+        )
+    # Text must sort by its bytes, as in SQLite, whatever the server's locale.
+    migrations.apply(db, done, dialect=lambda sql: sql.replace(" TEXT", ' TEXT COLLATE "C"'))
+    if not done:
+        clock.install(db)
+
+
+# PART postgres.database
 
 _T = TypeVar("_T")
 
@@ -28,7 +61,7 @@ class Postgres:
 
     def __init__(self, url: str, lease: float) -> None:
         """It connects when it is first used."""
-        self.where = shown(url)
+        self.where = without_password(url)
         self._url, self._clock = url, clock.SharedClock()
         self._lanes = {
             write: (
@@ -37,16 +70,16 @@ class Postgres:
             )
             for write in (True, False)
         }
-        heartbeat = partial(Heartbeat, url, lease, self._clock, on_lapse=self._interrupt)
+        heartbeat = partial(LeaseRenewer, url, lease, self._clock, on_lapse=self._interrupt)
         self.leases = TimedLeases(self, heartbeat, lease)
 
     async def version(self) -> int:
         """0 if there is no state."""
-        return await self.run(lambda db: schema.version(db, self.where), write=False)
+        return await self.run(lambda db: schema_version(db, self.where), write=False)
 
     async def migrate(self) -> None:
         if await self.version() < len(MIGRATIONS):
-            await asyncio.to_thread(self.run_heavy, lambda db: schema.migrate(db, self.where))
+            await asyncio.to_thread(self.run_heavy, lambda db: migrate_schema(db, self.where))
 
     @property
     def problem(self) -> None:

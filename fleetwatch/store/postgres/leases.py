@@ -4,18 +4,228 @@ Every write for a fleet locks its row to share, and a takeover locks it alone. S
 either wholly before the takeover, where the heir reads it, or refused.
 """
 
+import asyncio
+import secrets
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from fleetwatch.model.alarm import Alarm
-from fleetwatch.model.record import Record
-from fleetwatch.model.replica import Offer, Replica, Roster
-from fleetwatch.store import rows
-from fleetwatch.store.database import Database, Transaction
-from fleetwatch.store.leases import Holder, Lease, LeaseHeld
-from fleetwatch.store.postgres import survivor
-from fleetwatch.store.postgres.heartbeat import OFFER, Heartbeat
-from fleetwatch.store.postgres.transaction import NOW
+from pydantic import TypeAdapter
+
+from fleetwatch.model.alarms import Alarm
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.repair import CallState, RepairStep
+from fleetwatch.model.replicas import HostIdentity, Membership, Replica, ReplicaOffer
+from fleetwatch.policy import replicas
+from fleetwatch.store import tables
+from fleetwatch.store.clock import since_boot
+from fleetwatch.store.database import (
+    Database,
+    Lease,
+    LeaseHeld,
+    LeaseHolder,
+    StoreError,
+    StoreUnreachable,
+    Transaction,
+)
+from fleetwatch.store.postgres import clock
+from fleetwatch.store.postgres.connection import NOW, BufferedTransaction, Transactor
+from fleetwatch.util.text import plain
+
+# PART postgres.heartbeat
+# Keep this process's row in `replicas` alive. All its leases last for as long as that row does.
+#
+# It has its own thread and connection, and touches no row that a fleet's transaction locks. So
+# neither a busy event loop nor a long transaction can make it late.
+
+OFFER = TypeAdapter(ReplicaOffer)
+
+_BEATS_PER_LEASE = 5
+_MARGIN = 0.2  # of a lease: we stop this long before another may start
+_RETRY_SECONDS = 0.5
+_HUNG_LEASES = 6  # an event loop that has not turned for so long is not merely busy
+
+
+@dataclass(slots=True)
+class RenewalTerm:
+    """One unbroken stretch of renewals."""
+
+    id: str
+    deadline: float  # by `since_boot`, which also counts time spent suspended
+
+    def is_running(self) -> bool:
+        return since_boot() < self.deadline
+
+
+class LeaseRenewer:
+    def __init__(
+        self, url: str, lease: float, now: clock.SharedClock, on_lapse: Callable[[], None]
+    ) -> None:
+        self._lease, self._clock, self._on_lapse = lease, now, on_lapse
+        self._transactor = Transactor(url, lease, patience=lease * 0.4)
+        self._offer = self._offered = ReplicaOffer("")
+        self._term: RenewalTerm | None = None
+        self._failure: StoreError | None = None
+        self._turned_at = since_boot()
+        self._ticker: asyncio.TimerHandle | None = None
+        self._due, self._has_stopped = threading.Event(), False
+
+    @property
+    def offer(self) -> ReplicaOffer:
+        return self._offer
+
+    @property
+    def last_term(self) -> RenewalTerm | None:
+        return self._term
+
+    async def term(self, offer: ReplicaOffer) -> RenewalTerm:
+        """The running term, once the database has this offer. Or else, why there is none."""
+        if offer != self._offer:
+            self._offer = offer
+            self._due.set()
+        if self._ticker is None:
+            self._tick()
+            threading.Thread(target=self._keep, name="heartbeat", daemon=True).start()
+        while not ((term := self._term) and term.is_running() and self._offered == self._offer):
+            if failure := self._failure:
+                raise type(failure)(*failure.args)
+            await asyncio.sleep(0.02)
+        return term
+
+    def stop(self) -> None:
+        self._has_stopped = True
+        if self._ticker:
+            self._ticker.cancel()
+        self._transactor.line.interrupt()
+        self._due.set()
+
+    def _tick(self) -> None:
+        self._turned_at = since_boot()
+        self._ticker = asyncio.get_running_loop().call_later(self._lease / 10, self._tick)
+
+    def _keep(self) -> None:
+        while not self._has_stopped:
+            self._due.clear()
+            began, pause = since_boot(), self._lease / _BEATS_PER_LEASE
+            try:
+                if began < self._turned_at + _HUNG_LEASES * self._lease:
+                    self._beat()
+                    self._failure = None
+            except Exception as error:  # if this thread died, all would wait for it in silence
+                failure = error if isinstance(error, StoreError) else StoreError(repr(error))
+                self._failure, pause = failure, min(pause, _RETRY_SECONDS)
+            self._due.wait(max(began + pause - since_boot(), 0.05))
+        self._transactor.line.close()
+
+    def _beat(self) -> None:
+        last, offer = self._term, self._offer
+        running = last if last and last.is_running() else None
+        if last and not running and last.deadline:
+            last.deadline = 0
+            self._on_lapse()
+        replica = running.id if running else secrets.token_hex(8)
+
+        def work(db: BufferedTransaction) -> tuple[float, float, bool]:
+            asked_at, text = since_boot(), tables.encode(OFFER, offer)
+            if running:
+                db.execute(
+                    f"""UPDATE replicas SET expires = {NOW} + ?, offer = ?
+                    WHERE id = ? AND expires > {NOW}""",
+                    (self._lease, text, replica),
+                )
+            else:
+                self._join(db, replica, text)
+            clock.keep_from_going_back(db, self._clock().steady)
+            alive = f"EXISTS (SELECT 1 FROM replicas WHERE id = ? AND expires > {NOW})"
+            reading, is_alive = db.conclude(
+                f"SELECT {clock.READING}, {alive}", [replica]
+            ).fetchone()
+            return asked_at, reading, is_alive
+
+        asked_at, reading, is_alive = self._transactor.run(work)
+        self._clock.correct(reading, asked_at)
+        deadline = asked_at + self._lease * (1 - _MARGIN) if is_alive else asked_at
+        if running is None:
+            self._term = RenewalTerm(replica, deadline)
+        elif running.is_running():  # once over, a term stays over
+            running.deadline = deadline
+        self._offered = offer
+        if since_boot() >= deadline:
+            raise StoreUnreachable(
+                "the lease could not be renewed in time. Consider a longer `lease`."
+            )
+
+    def _join(self, db: BufferedTransaction, replica: str, offer: str) -> None:
+        db.execute(
+            f"""DELETE FROM replicas WHERE id IN
+            (SELECT id FROM replicas WHERE expires <= {NOW} FOR UPDATE SKIP LOCKED)"""
+        )
+        if self._term:  # a renewal that we gave up on may have gone through
+            db.execute(
+                f"UPDATE replicas SET expires = least(expires, {NOW} + ?) WHERE id = ?",
+                (self._lease * _MARGIN, self._term.id),
+            )
+        db.execute(
+            f"INSERT INTO replicas VALUES (?, ?, {NOW}, {NOW} + ?, ?)",
+            (replica, self._lease, self._lease, offer),
+        )
+
+
+# PART postgres.survivor
+# Two replicas must not stop each other's machines, or neither would be left to start them.
+#
+# Each may live in a fleet that the other holds. So such intents take turns, and one is refused if its
+# own replica's machine is already being taken away. The last to get through always survives.
+
+_FOR_GOOD = (RepairStep.STOP, RepairStep.REPLACE)  # from a reboot a replica comes back by itself
+
+
+def _ensure_a_survivor(
+    db: Transaction,
+    me: str | None,
+    records: Sequence[MachineRecord],
+    living: Callable[[Transaction], Sequence[Replica]],
+) -> None:
+    doomed = [
+        each
+        for each in records
+        if each.repair and each.repair.step in _FOR_GOOD and each.repair.call is CallState.SENT
+    ]
+    hosts = {each.id: each.offer.host for each in living(db)} if doomed else {}
+    ours = hosts.pop(me or "", None)
+    for record in doomed:
+        houses_one = any(replicas.runs_on(host, record) for host in hosts.values())
+        if ours and houses_one and not _was_let_through(db, record):
+            tables.lock_machines(db)
+            if _is_going(db, ours):
+                raise StoreError(
+                    f"{plain(record.machine.name)} is left running for now: another replica runs "
+                    "on it, and this replica's own machine is being stopped."
+                )
+
+
+def _was_let_through(db: Transaction, record: MachineRecord) -> bool:
+    row = db.execute("SELECT record FROM machines WHERE id = ?", (record.machine.id,)).fetchone()
+    repair = row and tables.decode(tables.MACHINE_RECORD, row[0]).repair
+    return bool(repair and repair.has_touched)
+
+
+def _is_going(db: Transaction, host: HostIdentity) -> bool:
+    found = db.execute(
+        """SELECT record FROM machines
+        WHERE departed = 0 AND (owed_start = 1 OR strpos(record, ?) > 0)""",
+        (host.boot_id,),
+    )
+    for (text,) in found:
+        record = tables.decode(tables.MACHINE_RECORD, text)
+        if (repair := record.repair) and repair.has_touched and repair.step in _FOR_GOOD:
+            is_condemned = host.boot_id is not None and repair.boot_id == host.boot_id
+            if is_condemned or replicas.runs_on(host, record):
+                return True
+    return False
+
+
+# PART postgres.leases
 
 _ALIVE = f"replicas.id = leases.replica AND replicas.expires > {NOW}"
 _HELD = f"leases JOIN replicas ON {_ALIVE}"
@@ -23,7 +233,7 @@ _HELD = f"leases JOIN replicas ON {_ALIVE}"
 
 class TimedLeases:
     def __init__(
-        self, database: Database, new_heartbeat: Callable[[], Heartbeat], length: float
+        self, database: Database, new_heartbeat: Callable[[], LeaseRenewer], length: float
     ) -> None:
         self._database, self._new_heartbeat = database, new_heartbeat
         self._heartbeat = new_heartbeat()
@@ -67,26 +277,26 @@ class TimedLeases:
             values = (lease.heir, lease.fleet, lease.token, lease.replica)
             await self._database.run(lambda db: db.execute(query, values))
 
-    async def holders(self) -> dict[str, Holder]:
-        def work(db: Transaction) -> dict[str, Holder]:
+    async def holders(self) -> dict[str, LeaseHolder]:
+        def work(db: Transaction) -> dict[str, LeaseHolder]:
             found = db.execute(
                 f"SELECT fleet, holder, offer FROM leases LEFT JOIN replicas ON {_ALIVE}"
             )
             return {
-                fleet: Holder(rows.decode(OFFER, offer).name if offer else last, bool(offer))
+                fleet: LeaseHolder(tables.decode(OFFER, offer).name if offer else last, bool(offer))
                 for fleet, last, offer in found
             }
 
         return await self._database.run(work, write=False)
 
-    async def roster(self, offer: Offer) -> Roster:
+    async def roster(self, offer: ReplicaOffer) -> Membership:
         term = await self._heartbeat.term(offer)
 
-        def work(db: Transaction) -> Roster:
+        def work(db: Transaction) -> Membership:
             replicas, holders = _living(db), dict(db.execute("SELECT fleet, replica FROM leases"))
             ids = {each.id for each in replicas}
             held = {fleet: holder for fleet, holder in holders.items() if holder in ids}
-            return Roster(term.id, replicas, held)
+            return Membership(term.id, replicas, held)
 
         return await self._database.run(work, write=False)
 
@@ -126,8 +336,10 @@ class TimedLeases:
         db.execute("UPDATE leases SET replica = NULL WHERE fleet = ?", (fleet,))
         return False
 
-    def ensure_a_survivor(self, db: Transaction, lease: Lease, records: Sequence[Record]) -> None:
-        survivor.ensure(db, lease.replica, records, _living)
+    def ensure_a_survivor(
+        self, db: Transaction, lease: Lease, records: Sequence[MachineRecord]
+    ) -> None:
+        _ensure_a_survivor(db, lease.replica, records, _living)
 
 
 def _seize(db: Transaction, fleet: str) -> tuple[str, str | None]:
@@ -146,7 +358,7 @@ def _living_holder(
     held = "leases JOIN replicas ON replicas.id = leases.replica" if surely else _HELD
     query = f"SELECT offer FROM {held} WHERE fleet = ? AND replica <> ?"
     row = db.execute(query, (fleet, besides)).fetchone()
-    return rows.decode(OFFER, row[0]).name if row else None
+    return tables.decode(OFFER, row[0]).name if row else None
 
 
 def _willing_daemon(db: Transaction, fleet: str) -> str | None:
@@ -158,4 +370,4 @@ def _living(db: Transaction) -> tuple[Replica, ...]:
         f"""SELECT id, offer, expires > {NOW} + lease / 2, joined + lease < {NOW}
         FROM replicas WHERE expires > {NOW} ORDER BY id"""
     )
-    return tuple(Replica(key, rows.decode(OFFER, offer), *rest) for key, offer, *rest in found)
+    return tuple(Replica(key, tables.decode(OFFER, offer), *rest) for key, offer, *rest in found)

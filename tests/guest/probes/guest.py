@@ -4,17 +4,17 @@ import shlex
 import subprocess
 from dataclasses import replace
 
-from fleetwatch.clouds.static.fleet import StaticFleet
-from fleetwatch.guest import probes, script
-from fleetwatch.guest.recall import Recall
-from fleetwatch.lab.guests.system import System
+from fleetwatch.clouds.static import StaticFleet
+from fleetwatch.guest import prober, probes
+from fleetwatch.guest.prober import ParseCache
+from fleetwatch.lab.guest_disk import Sysroot
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.record import Record
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.rules import rule_for
-from fleetwatch.ssh.client import Output
+from fleetwatch.ssh.client import SshOutput
 
 NONCE = "0123456789abcdef"
-RECORD = Record("rack", Machine("id", "gpu1", "static", "id", Power.RUNNING))
+RECORD = MachineRecord("rack", Machine("id", "gpu1", "static", "id", Power.RUNNING))
 XID = "NVRM: Xid (PCI:0000:01:00): {}, pid=1, name=python, something happened"
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
 
@@ -29,12 +29,12 @@ def codes(report):
     return found
 
 
-class Guest(System):
+class Guest(Sysroot):
     def __init__(self, root, tools):
         super().__init__(root)
         self.boot()
         self.set_uptime(7200)
-        self.record, self.keys, self.recall = RECORD, {}, Recall()
+        self.record, self.keys, self.recall = RECORD, {}, ParseCache()
         self.env = {"PATH": f"{self.bin}:{tools}", "HOME": root, "FLEETWATCH_SYSROOT": root}
         self._gate = self.write("gate", "")
         self.hang = f"while [ -e {shlex.quote(str(self._gate))} ]; do sleep 0.05; done"
@@ -44,16 +44,16 @@ class Guest(System):
 
     def probe(self, **keys):
         settings = fleet(**self.keys | keys)
-        self.parts, timeout = probes.plan(self.record, settings), settings.ssh.probe_timeout
+        self.parts, timeout = probes.probes_for(self.record, settings), settings.ssh.probe_timeout
         self.output = subprocess.run(
             ["sh", "-s"],
-            input=script.build(self.parts, NONCE, timeout).encode(),
+            input=prober.build_script(self.parts, NONCE, timeout).encode(),
             env=self.env,
             cwd=self.root,
             capture_output=True,
             timeout=60,
         ).stdout.decode(errors="replace")
-        report = script.read(Output(self.output), self.parts, NONCE, timeout, self.recall)
+        report = prober.read_output(SshOutput(self.output), self.parts, NONCE, timeout, self.recall)
         bookmarks = {**self.record.bookmarks, **report.bookmarks}
         self.record = replace(self.record, bookmarks=bookmarks, boot_id=report.boot_id)
         return report

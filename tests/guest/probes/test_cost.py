@@ -1,7 +1,7 @@
 import re
 
 from fleetwatch.guest import nvidia
-from fleetwatch.model.report import Report
+from fleetwatch.model.probe_result import ProbeResult
 from tests.guest.probes.guest import codes
 
 
@@ -14,7 +14,7 @@ def show(guest, xml):
 def test_trimming_changes_no_reading(guest, captures):
     for file in sorted((captures / "gpu" / "smi-xml").glob("*.xml")):
         trimmed = show(guest, file.read_bytes())
-        whole = nvidia.read(file.read_text(), 0, Report())
+        whole = nvidia.read(file.read_text(), 0, ProbeResult())
         assert (trimmed.gpus, trimmed.symptoms) == (whole.gpus, whole.symptoms), file.name
 
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.guest import probes, script
+from fleetwatch.guest import prober, probes
 from fleetwatch.model.health import Verdict
-from fleetwatch.model.report import Report
+from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.model.rules import rule_for
-from fleetwatch.ssh.client import Output
+from fleetwatch.ssh.client import SshOutput
 from tests.guest.probes.guest import ECC, NONCE, RECORD, XID, codes, fleet
 from tests.support.waiting import until
 
@@ -57,7 +57,9 @@ def test_output_that_is_cut_off_is_never_healthy_nor_a_hang(guest):
     guest.install("nvidia-smi", f"echo '{REPORT}'")
     assert guest.codes() == []
     for length in range(len(guest.output)):
-        found = codes(script.read(Output(guest.output[:length], True), guest.parts, NONCE, 30))
+        found = codes(
+            prober.read_output(SshOutput(guest.output[:length], True), guest.parts, NONCE, 30)
+        )
         assert Verdict.UNKNOWN in {rule_for(code).verdict for code in found}
         assert "smi.timeout" not in found
 
@@ -128,9 +130,9 @@ def test_no_output_crashes_a_parser_or_the_next_probe(words, cloud):
         pattern=[{"name": "p", "match": "p"}],
         check=[{"name": "c", "command": "true", "every": "1m"}],
     )  # fmt: skip
-    parts = probes.plan(RECORD, settings)
+    parts = probes.probes_for(RECORD, settings)
     for part in [*parts, *(part.then for part in parts if part.then)]:
-        report = part.parse("".join(words), Report(boot_id="b", uptime=1e5))
+        report = part.parse("".join(words), ProbeResult(boot_id="b", uptime=1e5))
         assert codes(report) is not None
         assert all(symptom.message.isprintable() for symptom in report.symptoms)
-        probes.plan(replace(RECORD, bookmarks=report.bookmarks), settings)
+        probes.probes_for(replace(RECORD, bookmarks=report.bookmarks), settings)

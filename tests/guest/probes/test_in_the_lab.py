@@ -7,9 +7,9 @@ from fleetwatch.guest import hooks
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.lab import LabError
 from fleetwatch.model.machine import Machine, Power
-from fleetwatch.model.record import Record
+from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.ssh.client import SshClient
-from fleetwatch.store.sqlite import Database
+from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 from tests.guest.probes.guest import XID, codes, fleet
 
@@ -24,7 +24,7 @@ class Controller:
         return fleet(ssh=self._ssh | ssh)
 
     async def probe(self, vm, at=None, **ssh):
-        return await self.prober.probe(Record("rack", listed(vm, at)), self.fleet(**ssh))
+        return await self.prober.probe(MachineRecord("rack", listed(vm, at)), self.fleet(**ssh))
 
 
 def listed(vm, at=None):
@@ -35,7 +35,7 @@ def listed(vm, at=None):
 
 @pytest.fixture
 async def controller(lab):
-    with closing(Store(Database.in_memory())) as store:
+    with closing(Store(Sqlite.in_memory())) as store:
         controller = Controller(lab, store)
         yield controller
         await controller.prober.close()
@@ -123,8 +123,10 @@ async def test_another_machine_at_its_address_is_not_probed(lab, controller, clo
 async def test_a_hook_runs_only_on_its_own_machine(lab, controller, cloud):
     vm, other = await lab.add("a", cloud), await lab.add("b", cloud)
     ran = lab.sysroot("b") / "home/ran"
-    result = await hooks.run(controller.client, listed(vm, other), controller.fleet(), ">ran", {})
+    result = await hooks.run_on_guest(
+        controller.client, listed(vm, other), controller.fleet(), ">ran", {}
+    )
     assert "another machine" in str(result)
     assert not ran.exists()
-    await hooks.run(controller.client, listed(other), controller.fleet(), ">ran", {})
+    await hooks.run_on_guest(controller.client, listed(other), controller.fleet(), ">ran", {})
     assert ran.exists()

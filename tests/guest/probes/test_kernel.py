@@ -1,4 +1,4 @@
-from fleetwatch.guest.lines import kernel
+from fleetwatch.guest.logs import kernel
 from tests.guest.probes.guest import XID, codes
 
 DENIED = "echo 'dmesg: read kernel buffer failed: Operation not permitted' >&2; exit 1"

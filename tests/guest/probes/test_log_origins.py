@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.guest.lines.relays import Names, is_relayed
+from fleetwatch.guest.logs.job import MachineNames, is_relayed
 from fleetwatch.model.machine import Machine, Power
 from tests.guest.probes.test_job_logs import JOURNAL
 
@@ -118,23 +118,23 @@ def logged(guest, text, name="logs/job.log", **keys):
 
 @pytest.mark.parametrize("line", RELAYED)
 def test_another_machines_line_or_a_quotation_is_relayed(line):
-    assert is_relayed(line, Names.of(MACHINE))
+    assert is_relayed(line, MachineNames.of(MACHINE))
 
 
 @pytest.mark.parametrize("line", OWN)
 def test_its_own_line_is_not(line):
-    assert not is_relayed(line, Names.of(MACHINE))
+    assert not is_relayed(line, MachineNames.of(MACHINE))
 
 
 def test_real_logs_of_one_machine_are_its_own(captures):
     for file in (captures / "gpu/joblog").iterdir():
         for line in file.read_text().splitlines():
-            assert "CUDA" not in line or not is_relayed(line, Names.of(MACHINE)), line
+            assert "CUDA" not in line or not is_relayed(line, MachineNames.of(MACHINE)), line
 
 
 def test_a_static_host_is_known_without_its_user_and_port():
     machine = Machine("id", "me@gpu1.example.org:2222", "static", "id", Power.RUNNING)
-    assert not is_relayed(f"gpu1: {ERROR}", Names.of(machine))
+    assert not is_relayed(f"gpu1: {ERROR}", MachineNames.of(machine))
 
 
 def test_an_own_line_says_where_it_lay(guest):

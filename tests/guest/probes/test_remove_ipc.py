@@ -4,14 +4,18 @@ import shutil
 
 import pytest
 
-from tests.support.processes import marked
+from tests.support.processes import processes_with
 from tests.support.waiting import until
 
 RISK = ["host.remove_ipc"]
 
 
 def keepers(guest):
-    return [name for name, _ in marked(f"FLEETWATCH_SYSROOT={guest.root}") if name.startswith("fw")]
+    return [
+        name
+        for name, _ in processes_with(f"FLEETWATCH_SYSROOT={guest.root}")
+        if name.startswith("fw")
+    ]
 
 
 @pytest.fixture

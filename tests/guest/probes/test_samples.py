@@ -3,7 +3,7 @@
 import pytest
 
 from fleetwatch.guest import nvidia
-from fleetwatch.model.report import Report
+from fleetwatch.model.probe_result import ProbeResult
 from tests.support.samples import sample
 
 
@@ -15,7 +15,7 @@ def show(guest, xml):
 
 @pytest.mark.parametrize("name", ["two-cards.xml", "old-layout.xml"])
 def test_trimming_changes_no_reading(guest, name):
-    assert show(guest, sample(name)) == nvidia.read(sample(name), 0, Report()).gpus
+    assert show(guest, sample(name)) == nvidia.read(sample(name), 0, ProbeResult()).gpus
     assert "gpu_temp>" not in guest.output
 
 

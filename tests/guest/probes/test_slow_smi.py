@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fleetwatch.guest.probes import smi_script
-from fleetwatch.guest.recall import Recall
+from fleetwatch.guest.prober import ParseCache
+from fleetwatch.guest.probes import gpus
 from tests.guest.probes.guest import RECORD, codes
 from tests.guest.probes.test_frame import REPORT
-from tests.support.processes import marked
+from tests.support.processes import processes_with
 from tests.support.waiting import until
 
 HUNG = ["smi.timeout", "smi.hung"]
@@ -26,7 +26,7 @@ def guest(guest):
 
 def probe(guest, at=None):
     """From a process that knows nothing of the earlier ones."""
-    guest.record, guest.recall = RECORD, Recall()
+    guest.record, guest.recall = RECORD, ParseCache()
     if at:
         guest.set_uptime(at)
     return guest.probe()
@@ -34,8 +34,8 @@ def probe(guest, at=None):
 
 def set_limit(monkeypatch, seconds):
     """The kill goes by the real clock."""
-    monkeypatch.setattr(smi_script, "HUNG_AFTER", seconds)
-    monkeypatch.setattr(smi_script, "build", smi_script.build.__wrapped__)
+    monkeypatch.setattr(gpus, "HUNG_AFTER", seconds)
+    monkeypatch.setattr(gpus, "build", gpus._smi_script.__wrapped__)
 
 
 def folders(guest):
@@ -43,11 +43,11 @@ def folders(guest):
 
 
 def sleepers(guest):
-    return sum(name == "sleep" for name, _ in marked(f"FLEETWATCH_SYSROOT={guest.root}"))
+    return sum(name == "sleep" for name, _ in processes_with(f"FLEETWATCH_SYSROOT={guest.root}"))
 
 
 async def at_rest(guest):
-    await until(lambda: not marked(f"FLEETWATCH_SYSROOT={guest.root}"))
+    await until(lambda: not processes_with(f"FLEETWATCH_SYSROOT={guest.root}"))
 
 
 async def finish_slowly(guest):

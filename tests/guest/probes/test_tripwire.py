@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from fleetwatch.guest.tripwire_script import ARMED, TRIPPED, build
+from fleetwatch.guest.tripwire import ARMED, TRIPPED, tripwire_script
 from tests.guest.probes.guest import ECC, XID, fleet
-from tests.support.processes import marked
+from tests.support.processes import processes_with
 from tests.support.waiting import until
 
 JOURNAL = """
@@ -30,7 +30,7 @@ class Wire:
 
     @property
     def processes(self):
-        return marked(f"FLEETWATCH_SYSROOT={self.guest.root}")
+        return processes_with(f"FLEETWATCH_SYSROOT={self.guest.root}")
 
     async def trips_at(self, act):
         before = self.said.count(TRIPPED)
@@ -47,7 +47,7 @@ async def laid(guest, patience=60, **keys):
     process = await asyncio.create_subprocess_exec(
         "sh", "-s", stdin=PIPE, stdout=PIPE, env=guest.env, cwd=guest.root
     )
-    process.stdin.write(build(fleet(**keys), patience).encode())
+    process.stdin.write(tripwire_script(fleet(**keys), patience).encode())
     wire = Wire(guest, process)
     try:
         await until(lambda: ARMED in wire.said or wire.listening.done())

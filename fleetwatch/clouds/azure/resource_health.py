@@ -1,0 +1,166 @@
+"""Resource Health's opinion of VMs: which are impaired, and why others went off.
+
+A listing never fails by it, and waits for it only briefly, when a VM has just gone off.
+"""
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from fleetwatch.clouds.azure import client, cloud_events
+from fleetwatch.clouds.azure.client import ArmClient, Json
+from fleetwatch.clouds.azure.cloud_events import LogEntry
+from fleetwatch.clouds.calls import LISTING_SECONDS, cloud_timeout
+from fleetwatch.clouds.protocol import CloudError, ReadWarnings
+from fleetwatch.model.cloud_calls import ErrorKind
+from fleetwatch.model.cloud_events import Actor, CloudEventKind
+from fleetwatch.model.health import Symptom
+from fleetwatch.model.machine import Machine, Power
+from fleetwatch.util.aio import cancel_all
+
+HEALTH_STATUSES = "Microsoft.ResourceHealth/availabilityStatuses"
+_REFRESH_SECONDS = 60
+_BELIEVED_SECONDS = 300  # when it cannot be read again
+_LAG_SECONDS = 600  # for which it may still describe a machine that has booted since
+_WAIT_SECONDS = 5
+_STOPS_KEPT_SECONDS = 86400  # after the list has gone on to the VM's next state
+# Azure is bringing it back by itself, unless it also says that it cannot.
+_RECOVERING = re.compile(
+    r"reboot|redeploy|migration|maintenance|host failure|remote disk|resources allocated"
+    r"|auto-?recovery|no (additional|further) action"
+)
+_GIVEN_UP = re.compile(r"preventing us|(couldn.t|could not|unable to) automatically")
+_EXPECTED = ("customer", "user", "preempt")  # it also calls a stopped or evicted VM unavailable
+_IMPAIRED = Symptom("cloud.impaired", "Azure's Resource Health calls it unavailable")
+
+
+@dataclass(slots=True)
+class _Reading:
+    unavailable: dict[str, float] = field(default_factory=dict)  # since when, by resource id
+    read_at: float = 0  # wall clock
+    asked_at: float = -math.inf  # monotonic
+    query: asyncio.Task[None] | None = None
+
+
+class ResourceHealth:
+    def __init__(self, arm: ArmClient, read_warnings: ReadWarnings) -> None:
+        self._arm = arm
+        self._read_warnings = read_warnings
+        self._readings: dict[str | None, _Reading] = {}
+        self._down_at: dict[str, float] = {}
+        self._stops: dict[
+            str, dict[LogEntry, float]
+        ] = {}  # by resource id: when each was last listed
+        self._asked_about: set[str] = set()
+
+    def refresh(self, groups: Iterable[str | None]) -> None:
+        for group in groups:
+            self._ask(group, unless_since=time.monotonic() - _REFRESH_SECONDS)
+        recent = time.time() - _LAG_SECONDS - _BELIEVED_SECONDS
+        self._down_at = {ref: at for ref, at in self._down_at.items() if at > recent}
+
+    async def catch_up(self, off: Iterable[Machine], listing_began: float) -> None:
+        """Wait for a reading from this listing, if a machine has gone off since the last."""
+        scopes = {machine.id: machine.scope for machine in off}
+        news = {
+            scope for machine_id, scope in scopes.items() if machine_id not in self._asked_about
+        }
+        self._asked_about = set(scopes)
+        groups = {scope if scope in self._readings else None for scope in news}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT_SECONDS):
+                for _ in range(2):  # the first query may be an older one, still under way
+                    readings = [self._ask(group, unless_since=listing_began) for group in groups]
+                    if queries := [reading.query for reading in readings if reading.query]:
+                        await asyncio.wait(queries)
+
+    def stops(self, machine: Machine) -> Iterable[LogEntry]:
+        return self._stops.get(machine.ref.lower(), ())
+
+    def note_down(self, machine: Machine) -> None:
+        self._down_at[machine.ref.lower()] = time.time()
+
+    def symptoms(self, machine: Machine) -> tuple[Symptom, ...]:
+        if machine.power is not Power.RUNNING:
+            return ()
+        ref = machine.ref.lower()
+        readings = (self._readings.get(each, _Reading()) for each in (machine.scope, None))
+        reading = max(readings, key=lambda each: each.read_at)
+        since, down_at = reading.unavailable.get(ref), self._down_at.get(ref, -math.inf)
+        if since is None or reading.read_at < time.time() - _BELIEVED_SECONDS:
+            return ()
+        return (_IMPAIRED,) if since > down_at or reading.read_at > down_at + _LAG_SECONDS else ()
+
+    async def close(self) -> None:
+        await cancel_all(each.query for each in self._readings.values() if each.query)
+
+    def _ask(self, group: str | None, unless_since: float) -> _Reading:
+        reading = self._readings.setdefault(group, _Reading())
+        if reading.asked_at < unless_since and (reading.query is None or reading.query.done()):
+            reading.asked_at = time.monotonic()
+            reading.query = asyncio.create_task(self._read(group, reading))
+        return reading
+
+    async def _read(self, group: str | None, reading: _Reading) -> None:
+        now, url = time.time(), self._arm.url(self._arm.collection(HEALTH_STATUSES, group))
+        unavailable = {}
+        try:
+            async with cloud_timeout(LISTING_SECONDS, "Azure"):
+                async for item in self._arm.items(url, client.list_cost(HEALTH_STATUSES)):
+                    ref, status = (
+                        item["id"].lower().rpartition("/providers/")[0],
+                        item["properties"],
+                    )
+                    if _is_impaired(status):
+                        unavailable[ref] = _since(status)
+                    elif stop := _stop(ref, status):
+                        self._stops.setdefault(ref, {})[stop] = now
+            reading.unavailable, reading.read_at = unavailable, now
+        except CloudError as problem:
+            # The right is optional, and the listing itself reports the others.
+            if problem.failure.kind not in (
+                ErrorKind.DENIED,
+                ErrorKind.CREDENTIALS,
+                ErrorKind.NOT_FOUND,
+            ):
+                self._read_warnings.warn("Azure's Resource Health is left out", problem.failure)
+        self._stops = {
+            ref: kept
+            for ref, stops in self._stops.items()
+            if (kept := {stop: at for stop, at in stops.items() if at > now - _STOPS_KEPT_SECONDS})
+        }
+
+
+def _is_impaired(status: Json) -> bool:
+    if status.get("availabilityState") != "Unavailable":
+        return False
+    why = _words(status, "context", "reasonType", "title")
+    story = _words(status, "title", "summary", "detailedStatus")
+    is_recovering = _RECOVERING.search(story) and not _GIVEN_UP.search(story)
+    return not (is_recovering or any(word in why for word in _EXPECTED))
+
+
+def _stop(ref: str, status: Json) -> LogEntry | None:
+    """An eviction, or a call to stop it. A guest's shutdown may be either's first sign."""
+    if status.get("availabilityState") == "Available" or not (since := _since(status)):
+        return None
+    cause = str(status.get("context") or status.get("reasonType"))
+    meaning = cloud_events.meaning_of_note(_words(status, "title", "summary"), cause)
+    if meaning is None or meaning.actor is Actor.GUEST:
+        return None
+    is_stop = meaning.what in (CloudEventKind.EVICTED, CloudEventKind.STOPPED)
+    return LogEntry(ref, since, meaning, correlation_id="") if is_stop else None
+
+
+def _words(status: Json, *keys: str) -> str:
+    return " ".join(str(status.get(key) or "") for key in keys).lower()
+
+
+def _since(status: Json) -> float:
+    stamp = status.get("occuredTime") or status.get("occurredTime")  # versions spell it both ways
+    return datetime.fromisoformat(stamp).timestamp() if stamp else 0

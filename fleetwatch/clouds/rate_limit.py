@@ -1,0 +1,109 @@
+"""Keeps our calls to half of a cloud's rate limits. The owner's own tools live on the rest."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from fleetwatch.clouds.protocol import CloudError, cloud_error
+from fleetwatch.model.cloud_calls import ErrorKind
+from fleetwatch.util.text import duration
+
+SHORT_WAIT_SECONDS = 3  # a throttle that is sat out, and not reported
+_OUR_SHARE = 0.5
+_LONGEST_WAIT_SECONDS = 25  # any longer, and the decision to call should be made afresh
+_REQUEUE_SECONDS = 5
+_TIDY_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class TokenBucket:
+    """One of the cloud's token buckets, at its documented size and refill."""
+
+    name: Hashable
+    size: int
+    per_second: float
+
+
+@dataclass(frozen=True, slots=True)
+class CallCost:
+    """What one kind of call draws on."""
+
+    buckets: tuple[TokenBucket, ...]  # narrowest first, so that a shared token is spent once drawn
+    lane: str  # lanes take turns, so that a crowd in one cannot starve another
+    api: Hashable  # when the cloud throttles a call, all that name this API stay away
+
+
+class RateLimiter:
+    """The calls of one account."""
+
+    def __init__(self, cloud: str) -> None:
+        self._cloud = cloud
+        self._shares: dict[TokenBucket, _Share] = {}
+        self._closed_until: dict[Hashable, float] = {}
+        self._tidied_at = time.monotonic()
+
+    @asynccontextmanager
+    async def permit(self, cost: CallCost) -> AsyncIterator[None]:
+        """Enter when one request may go. A failure to enter is THROTTLED, and has sent nothing."""
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        self._tidy()
+        await self._until_open(cost.api)
+        for bucket in cost.buckets:
+            if bucket not in self._shares:
+                self._shares[bucket] = _Share(bucket)
+            if wait := await self._shares[bucket].draw(cost.lane, deadline):
+                cause = f"fleetwatch is holding calls back to stay within {self._cloud}'s limits"
+                raise cloud_error(
+                    ErrorKind.THROTTLED, "Paced", cause, "", max(wait, _REQUEUE_SECONDS)
+                )
+        await self._until_open(cost.api)  # a call ahead of us may have been throttled
+        try:
+            yield
+        except CloudError as problem:
+            failure = problem.failure
+            # Any other refusal's Retry-After is about one machine.
+            if failure.retry_after and failure.kind in (ErrorKind.THROTTLED, ErrorKind.UNCERTAIN):
+                until = time.monotonic() + failure.retry_after
+                self._closed_until[cost.api] = max(until, self._closed_until.get(cost.api, 0))
+            raise
+
+    async def _until_open(self, api: Hashable) -> None:
+        while (wait := self._closed_until.get(api, 0) - time.monotonic()) > 0:
+            if wait > SHORT_WAIT_SECONDS:
+                cause = f"{self._cloud} is throttling these calls for another {duration(wait)}"
+                raise cloud_error(ErrorKind.THROTTLED, "Throttled", cause, retry_after=wait)
+            await asyncio.sleep(wait)
+
+    def _tidy(self) -> None:
+        """Machines and operations come and go, and each has buckets of its own."""
+        now = time.monotonic()
+        if now - self._tidied_at > _TIDY_SECONDS:
+            self._tidied_at = now
+            self._shares = {key: each for key, each in self._shares.items() if each.full_at > now}
+            self._closed_until = {api: at for api, at in self._closed_until.items() if at > now}
+
+
+class _Share:
+    """Our part of one bucket."""
+
+    def __init__(self, bucket: TokenBucket) -> None:
+        self.full_at = 0.0
+        self._gap = 1 / (bucket.per_second * _OUR_SHARE)
+        self._head_start = (bucket.size * _OUR_SHARE - 1) * self._gap
+        # Locks are fair, and only the first of each lane queues for the front.
+        self._lanes: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._front = asyncio.Lock()
+
+    async def draw(self, lane: str, deadline: float) -> float:
+        """Wait for a token and return 0, or else the seconds until one that comes too late."""
+        async with self._lanes[lane], self._front:
+            due = self.full_at - self._head_start
+            if (wait := due - time.monotonic()) > 0:
+                if due > deadline:
+                    return wait
+                await asyncio.sleep(wait)
+            self.full_at = max(self.full_at, time.monotonic()) + self._gap
+            return 0

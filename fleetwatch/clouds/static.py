@@ -1,0 +1,215 @@
+"""A list of hosts as a provider."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from fleetwatch import shell
+from fleetwatch.clouds.discovery import (
+    AskUser,
+    DiscoveredMachine,
+    Discovery,
+    FleetKeys,
+    InitOption,
+    MachineGroup,
+    Place,
+    trial_fleet,
+)
+from fleetwatch.clouds.protocol import Cloud, CloudError, Listing
+from fleetwatch.clouds.provider import MachinesByAction, Provider, Right
+from fleetwatch.config.settings import Fleet
+from fleetwatch.config.values import Hosts, Text, parse_host
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
+from fleetwatch.model.cloud_events import CloudEvent
+from fleetwatch.model.machine import Action, Machine, Power
+from fleetwatch.shell.runner import (
+    COMMAND_ACTIONS,
+    SUPERVISOR_GRACE,
+    CommandRunner,
+    command_failure,
+)
+
+# PART static.fleet
+# A fleet of hosts from a list.
+
+
+class StaticFleet(Fleet):
+    has_cloud = False
+    has_audit_log = False
+
+    cloud: Literal["static"]
+    hosts: Hosts
+    reboot: Text | None = None
+    move: Text | None = None
+
+    @property
+    def account(self) -> Hashable:
+        return (self.cloud, self.name)  # its commands are its own
+
+    @property
+    def acts_by_command(self) -> bool:
+        return bool(self.reboot or self.move)
+
+    @cached_property
+    def hosts_by_id(self) -> dict[str, str]:
+        # One address can stand for several machines, each behind its own port.
+        port = f"/{self.ssh.port}" if self.ssh.port not in (None, 22) else ""
+        return {f"static:{host}{port}": host for host in self.hosts}
+
+    def selects(self, machine: Machine) -> bool:
+        return machine.id in self.hosts_by_id
+
+
+# PART static.cloud
+# Hosts from a list. They are taken to be running, and only the user's commands act on them.
+
+_KEYS = {action: key for key, action in COMMAND_ACTIONS.items()}
+_QUICK = 1.0  # seconds; a command that takes longer is polled, by this process or the next
+_UNHEARD = CloudFailure(
+    ErrorKind.UNCERTAIN, "Unheard", "how its command ended is not known on this host"
+)
+_NEVER_RAN = (126, 127)  # as the shell exits
+
+
+class StaticHosts:
+    def __init__(self, fleet: StaticFleet, runner: CommandRunner) -> None:
+        self._fleet, self._runner = fleet, runner
+        given = {Action.REBOOT: fleet.reboot, Action.REDEPLOY: fleet.move}
+        self._commands = {action: command for action, command in given.items() if command}
+
+    async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
+        return {
+            self._fleet.name: [self._machine(*each) for each in self._fleet.hosts_by_id.items()]
+        }
+
+    async def get(self, machine: Machine) -> Machine | None:
+        return self._machine(machine.id, machine.name)
+
+    async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
+        if action not in self._commands:
+            raise CloudError(CloudFailure(ErrorKind.UNSUPPORTED, "StaticHost", machine.why_not))
+        key = _KEYS[action]
+        bare = replace(machine, private_address=parse_host(machine.name).host)
+        try:
+            run = await self._runner.run(
+                key,
+                self._commands[action],
+                self._fleet,
+                shell.hook_variables(key, self._fleet, bare, {"action": action}),
+                machine=machine.name,
+                machine_id=machine.id,
+                wait_timeout=_QUICK,
+            )
+        except OSError as error:
+            message = f"the {key} command could not be run: {error.strerror}"
+            raise CloudError(CloudFailure(ErrorKind.WRONG_STATE, "NotRun", message)) from None
+        if run.result is None:
+            return f"{run.id} {time.time() + run.limit + SUPERVISOR_GRACE:.0f}"
+        if run.result.succeeded:
+            return None
+        failure = command_failure(run)
+        never_ran = run.result.status in _NEVER_RAN
+        raise CloudError(replace(failure, kind=ErrorKind.UNSUPPORTED) if never_ran else failure)
+
+    async def poll(self, token: str) -> Operation:
+        run_id, ends_by = token.split()
+        run = await self._runner.collect(run_id)
+        if run is None:  # another replica began it, and it is surely over only after its limit
+            is_over = time.time() > float(ends_by)
+            return (
+                Operation(OperationProgress.FAILED, _UNHEARD)
+                if is_over
+                else Operation(OperationProgress.RUNNING)
+            )
+        if run.result is None:
+            return Operation(OperationProgress.RUNNING)
+        if run.result.succeeded:
+            return Operation(OperationProgress.SUCCEEDED)
+        return Operation(OperationProgress.FAILED, command_failure(run))
+
+    async def cloud_events(self, fleet: Fleet, since: float) -> Sequence[CloudEvent]:
+        return ()
+
+    async def close(self) -> None:
+        pass
+
+    def _machine(self, machine_id: str, host: str) -> Machine:
+        lacking = " or ".join(key for action, key in _KEYS.items() if action not in self._commands)
+        why_not = f", and its fleet has no {lacking} command" if lacking else ""
+        return Machine(
+            id=machine_id,
+            name=host,
+            cloud="static",
+            ref=machine_id,
+            power=Power.RUNNING,
+            private_address=host,
+            public_address=host,
+            can=frozenset(self._commands),
+            why_not=f"it is a static host{why_not}",
+        )
+
+
+# PART static.provider
+
+if TYPE_CHECKING:
+    from fleetwatch.shell.runner import CommandRunner
+
+
+class StaticDiscovery(Discovery):
+    """Makes one fleet of the hosts that were typed."""
+
+    options = (
+        InitOption(
+            "--host",
+            "hosts",
+            "HOST",
+            "A host in no cloud, or a range: gpu[01-16].",
+            repeats=True,
+            is_required=True,
+        ),
+    )
+    selector_keys = ("hosts",)
+    suggests_all = True
+
+    async def places(self, keys: FleetKeys, ask: AskUser) -> list[Place]:
+        return [Place("the hosts", keys)]
+
+    async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
+        return [
+            DiscoveredMachine(host)
+            for host in await STATIC.list_once(trial_fleet(StaticFleet, keys))
+        ]
+
+    def groups(self, place: Place) -> list[MachineGroup]:
+        return [MachineGroup("hosts", place.found)]
+
+
+class StaticProvider(Provider[StaticFleet]):
+    name = "static"
+    title = "static hosts"
+    fleet_class = StaticFleet
+    discovery = StaticDiscovery()
+
+    def connect(self, fleet: StaticFleet, runner: CommandRunner | None = None) -> Cloud:
+        pass
+        from fleetwatch.shell.runner import CommandRunner
+
+        return StaticHosts(fleet, runner or CommandRunner())
+
+    async def rights(
+        self, fleet: StaticFleet, machines: Sequence[Machine], actions: MachinesByAction
+    ) -> list[Right]:
+        return []
+
+    async def move_cost(self, fleet: StaticFleet, machines: Sequence[Machine]) -> str:
+        return "wipes whatever your move command wipes"
+
+    def hint_to_allow_move(self, fleet: StaticFleet, machine: Machine) -> str:
+        return "give the fleet reboot and move commands"
+
+
+STATIC = StaticProvider()

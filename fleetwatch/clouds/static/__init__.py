@@ -1,1 +1,0 @@
-"""Hosts from a list, in no cloud that fleetwatch knows."""

@@ -1,0 +1,18 @@
+"""A fleet's side tasks. A new one is a file here, and its line below."""
+
+from fleetwatch.engine.controllers.base import Controller
+from fleetwatch.engine.controllers.causes import CauseController
+from fleetwatch.engine.controllers.cloud_tasks import CloudTaskController
+from fleetwatch.engine.controllers.commands import CommandController
+from fleetwatch.engine.controllers.jobs import JobController
+from fleetwatch.engine.controllers.queue_outliers import QueueController
+from fleetwatch.engine.controllers.vacancies import VacancyController
+
+CONTROLLERS: tuple[type[Controller], ...] = (
+    QueueController,
+    CauseController,
+    VacancyController,
+    CommandController,
+    CloudTaskController,
+    JobController,
+)

@@ -1,0 +1,56 @@
+"""A side task of a fleet. It begins after the first round of probes, and delays no repair."""
+
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fleetwatch.engine.dependencies import Dependencies
+from fleetwatch.engine.fence import FencedCloud
+from fleetwatch.engine.fleet_state import FleetState
+
+
+@dataclass(frozen=True, slots=True)
+class ControllerContext:
+    """What an errand may use of its fleet."""
+
+    fleet_state: FleetState
+    cloud: FencedCloud
+    deps: Dependencies
+    # Read and probe these machines now. Returns the ids of those whose cloud could be read.
+    refresh: Callable[[Collection[str]], Awaitable[set[str]]]
+    reprobe: Callable[[Collection[str]], None]  # have them probed and decided anew, soon
+    relist: Callable[[], None]  # have the fleet listed soon
+
+
+class Controller:
+    runs_on_changes: ClassVar[bool] = False  # it also takes a turn on each change or order
+
+    def __init__(self, context: ControllerContext) -> None:
+        self.context = context
+        self.fleet_state, self.deps, self.fleet = (
+            context.fleet_state,
+            context.deps,
+            context.fleet_state.fleet,
+        )
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether this fleet, in this process, has any use for it."""
+        return not self.deps.orders_only
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a sweep that sees things through should wait for more turns."""
+        return False
+
+    @property
+    def problems(self) -> list[str]:
+        """What needs a person's attention."""
+        return []
+
+    async def run_once(self) -> float | None:
+        """Do what is due. Returns the time until the next turn, if that is not the interval."""
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        """End any tasks of its own. Its last turn is over, and the lease is still held."""

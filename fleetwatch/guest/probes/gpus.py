@@ -1,0 +1,324 @@
+"""Ask nvidia-smi for its report."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.guest import nvidia
+from fleetwatch.guest.nvidia.card import percent
+from fleetwatch.guest.probe import (
+    END_MARK,
+    Gauges,
+    NoAnswer,
+    Probe,
+    assign,
+    digest,
+    find_lines,
+    with_symptom,
+)
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.util.text import duration, plural
+
+# PART probes.smi_script
+# The script that runs nvidia-smi, which can take minutes, once at a time.
+#
+# The runner has a session of its own, so it outlives a probe that gives up on it. It bears a name in
+# the process table, by which every other probe knows of it. If nobody waits for its report, it
+# saves that in a private folder. While the folder exists, probes start the runner in the background
+# and read from there; a quick run removes it. A quick nvidia-smi therefore writes no file.
+#
+# The runner kills a hung nvidia-smi itself, since no other probe may come. One that survives the
+# kill holds the runner's pipe open, so the name stays and no second one is started.
+#
+# The script prints one of:
+# - `absent`;
+# - a report, `exit STATUS`, `took SECONDS` and, if it was saved, `age SECONDS`;
+# - `running SECONDS USUAL`, with `hung` after it if so. USUAL is what the last run took, or 0.
+
+HUNG_AFTER = 300
+FRESH_FOR = 180
+_HUNG_FOR = 2 * 3600  # from one hourly sweep to the next, unless a run finishes
+_GLANCE = 2  # how long a new run is waited for while the last report is still fresh
+
+# No parser reads these. Without them, a report is the same until the card's health or work changes.
+_MEASURES = "MiB|MHz|KB/s|mV|us|[%CW]"
+_RESTLESS = (
+    "(latest_)?timestamp|(performance|power)_state|(device_)?current_link_(gen|width)|pid"
+    "|process_name|session_count|average_(fps|latency)|[a-z_]*_reason_(gpu_idle|sw_power_cap)"
+)
+# The clock tables are over half of the output. The first expression keeps a one-line table
+# from opening a range that would swallow the next GPU. Any element may say that the GPU is lost.
+_TRIM = rf"""
+/^[[:space:]]*<supported_clocks>[^<]*<\/supported_clocks>/d
+/^[[:space:]]*<supported_clocks>[[:space:]]*$/,/<\/supported_clocks>/d
+s/^[[:space:]]+//
+200000q
+/GPU is lost|^<gpu_util>/b
+\,^<[a-z0-9_]+>-?[0-9.]+ ({_MEASURES})</[a-z0-9_]+>$,d
+\,^<({_RESTLESS})>[^<]*</[a-z_]+>$,d
+"""
+# The folder's name cannot be guessed, and one that another user made is passed over.
+_COMMON = r"""
+clock() { read -r now _ </proc/uptime; now=${now%.*}${now#*.}; now=${now#0}; }
+folders=$root/tmp/fleetwatch-smi-
+is_ours() { [ -d "$1" ] && [ -O "$1" ] && [ ! -L "$1" ]; }
+find_folder() { for folder in "$folders$boot"-*; do is_ours "$folder" && return; done; false; }
+make_folder() { find_folder || folder=$(mktemp -d "$folders$boot-XXXXXX"); }
+"""
+_RUNNER = rf"""
+printf %s "$name" >/proc/self/comm
+clock; start=$now
+report=$({{
+    timeout -s KILL "$hung_after" nvidia-smi -q -x 2>&1
+    printf '\nexit %s\n' $?
+}} | sed -E '{_TRIM}')
+clock; took=$(((now - start) / 100))
+trap '' PIPE
+if [ "$took" -ge "$hung_after" ]; then
+    make_folder && echo "$((began + took))" >"$folder/hung"
+    printf 'running %s 0 hung\n{END_MARK}' "$took"
+    exit
+fi
+printf '%s\ntook %s\n{END_MARK}' "$report" "$took" && ! find_folder && exit
+make_folder || exit
+printf '%s\n' "$((began + took)) $took" "$report" >"$folder/draft" &&
+    mv -f "$folder/draft" "$folder/report"
+rm -f "$folder/hung" "$folder/draft"
+"""
+# The runner leads its session; its subshells bear its name too. Another user's does not tell when
+# it began, so it is timed from our first sight of it.
+_HELPERS = r"""
+tick() { clock; waited=$((now - start)); present=$((uptime + waited / 100)); }
+is_running() { [ "$run" ] && read -r _ _ state _ <"/proc/$run/stat" && [ "$state" != Z ]; }
+find_run() {
+    for named in $(grep -lxF "$name" /proc/[0-9]*/comm); do
+        read -r run _ _ _ _ session _ <"${named%comm}stat" && [ "$run" = "$session" ] &&
+            is_running && return
+    done
+    false
+}
+date_run() {
+    began=$(tr '\000' '\n' <"/proc/$run/environ" | sed -n 's/^began=\([0-9]\{1,\}\)$/\1/p')
+    [ "$began" ] && return
+    make_folder && read -r pid began <"$folder/seen" && [ "$pid" = "$run" ] && return
+    began=$present
+    find_folder && echo "$run $began" >"$folder/seen"
+}
+is_hung() {
+    is_running && [ $((present - began)) -ge "$hung_after" ] && return
+    find_folder && read -r killed <"$folder/hung" && [ $((present - killed)) -le "$hung_for" ]
+}
+has_report() {
+    find_folder && read -r ended usual <"$folder/report" && [ $((present - ended)) -le "$fresh" ]
+}
+await() {
+    while tick; is_running && [ "$waited" -lt "$patience" ]; do sleep 0.1 || sleep 1; done
+}
+run_here() { export began="$present"; exec setsid sh -c "$runner"; }
+run_behind() { run_here </dev/null >/dev/null & run=$! began=$present; }
+"""
+_SMI_SCRIPT = r"""
+export hung_after name="$tag$label"
+present=$uptime usual=0 hung=
+for old in "$folders"*; do
+    case $old in "$folders$boot"-*) ;; *) is_ours "$old" && rm -rf "$old" ;; esac
+done
+if command -v nvidia-smi >/dev/null; then
+    case $taken in *"$name"*) ;; *) find_folder || run_here ;; esac
+    clock; start=$now
+    has_report && patience=$glance
+    if find_run; then date_run; else find_folder || run_here; run_behind; fi
+    if [ $((present - began)) -lt "$hung_after" ]; then await; fi
+    is_hung && hung=hung
+    if has_report && report=$(sed 1d "$folder/report"); then
+        printf '%s\n' "$report" "took $usual" "age $((present > ended ? present - ended : 0))"
+        is_running || [ "$usual" -ge "$quick" ] || rm -rf "$folder"
+    elif [ "$hung" ] || is_running; then
+        echo "running $((present - began)) ${usual:-0} $hung"
+    else
+        run_here # the run was another probe's, or there is no room to save a report
+    fi
+else
+    echo absent
+fi
+"""
+
+
+@lru_cache(maxsize=8)
+def _smi_script(seconds: int) -> str:
+    """For a part that is killed after that long."""
+    patience = 85 * seconds  # in hundredths, as the clock counts
+    values = assign(
+        label=digest("the GPUs"),
+        runner=_COMMON + _RUNNER,
+        patience=patience,
+        glance=min(100 * _GLANCE, patience),
+        quick=math.ceil(seconds / 4),
+        fresh=FRESH_FOR,
+        hung_after=HUNG_AFTER,
+        hung_for=_HUNG_FOR,
+    )
+    return values + _COMMON + _HELPERS + _SMI_SCRIPT
+
+
+# PART probes.nvlink
+# NVLinks that are down. A card may have links that were never wired, so its peers decide.
+
+_NVLINK_SCRIPT = "nvidia-smi nvlink -s | grep -E '^GPU|Link [0-9]|all links' | sed 's/^/| /'"
+# A saved report, which has an age, comes from an nvidia-smi that is too slow to be run twice.
+_SEVERAL_GPUS = "case $out in *'\nage '*) false ;; *'</gpu>'*'</gpu>'*) ;; *) false ;; esac"
+_NVLINK_LINE = r"\| (?:GPU (?P<gpu>\d{1,3}): (?P<name>[^(\n]*).*|\s*Link \d+: (?P<state>.*))"
+# Cards in slots are linked by bridges, which may join only some of them.
+_ON_A_BASEBOARD = re.compile(r"SXM|HBM3|\bG?B[23]00\b|\bH20{1,2}\b(?! NVL)")
+
+
+def _parse_nvlink(text: str, report: ProbeResult) -> ProbeResult:
+    names: dict[int, str] = {}
+    up: dict[int, int] = {}
+    gpu = None
+    for line in find_lines(_NVLINK_LINE, text):
+        if line["gpu"]:
+            gpu = int(line["gpu"])
+            names[gpu] = line["name"].strip()
+        elif gpu is not None and re.match(r"[\d.]+ GB/s|<inactive>", line["state"]):
+            up[gpu] = up.get(gpu, 0) + (line["state"][0] != "<")
+    for gpu, name in names.items():
+        links = up.get(gpu, 0)
+        most = max(up.get(peer, 0) for peer in names if names[peer] == name)
+        said_none = gpu in up or "all links are inactive" in text.lower()
+        if links < most and (links or (said_none and _ON_A_BASEBOARD.search(name))):
+            message = f"GPU {gpu} has {plural(links, 'NVLink')} up, where its peers have {most}"
+            report = with_symptom(report, "nvlink.down", message, gpu=gpu, up=links, expected=most)
+    return report
+
+
+_NVLINK_PROBE = Probe(
+    "NVLink", _NVLINK_SCRIPT, _parse_nvlink, share=1 / 6, max_bytes=64_000, when=_SEVERAL_GPUS
+)
+
+
+# PART probes.smi
+
+_SMI_SHARE = 2 / 3
+_GAUGES = re.compile(r"<gpu_util>[0-9]{1,3} %</gpu_util>|\ntook [0-9]{1,9}(?:\nage [0-9]{1,9})?$")
+_TIMES = re.compile(r"\ntook ([0-9]{1,9})(?:\nage ([0-9]{1,9}))?$")
+_UTILIZATION = re.compile(r"<utilization>\s*<gpu_util>([^<]*)<")
+
+
+def smi_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    if fleet.gpus != 0:
+        yield smi_probe(fleet)
+
+
+def smi_probe(fleet: Fleet) -> Probe:
+    seconds = math.ceil(fleet.ssh.probe_timeout * _SMI_SHARE)
+    return Probe(
+        "nvidia-smi",
+        _smi_script(seconds),
+        _parse_smi,
+        partial(_smi_unanswered, seconds),
+        share=_SMI_SHARE,
+        max_bytes=1_000_000,
+        then=_NVLINK_PROBE,
+        gauges=Gauges(_GAUGES, _parse_gauges),
+    )
+
+
+def is_smi_due_soon(report: ProbeResult) -> bool:
+    """Whether the report lacks the GPUs only because nvidia-smi is as slow as it was last time."""
+    return any(
+        symptom.evidence.get("running_s", math.inf)
+        < min(2 * symptom.evidence.get("usual_s", 0), HUNG_AFTER)
+        for symptom in report.symptoms
+    )
+
+
+def with_later_smi(report: ProbeResult, later: ProbeResult) -> ProbeResult:
+    """With what a later probe of this part alone has found."""
+    others = (symptom for symptom in report.symptoms if symptom.code != "smi.timeout")
+    return replace(
+        report,
+        gpus=later.gpus,
+        gpus_age=later.gpus_age,
+        smi_took=later.smi_took,
+        symptoms=(*later.symptoms, *others),
+    )
+
+
+def _parse_smi(text: str, report: ProbeResult) -> ProbeResult:
+    output, _, last = text.strip().rpartition("\n")
+    if (output, last) == ("", "absent"):
+        return replace(report, has_smi=False)
+    if exited := re.fullmatch(r"exit (\d{1,3})", last, re.ASCII):
+        return nvidia.read(output, int(exited[1]), report)
+    if not output and (running := find_lines(r"running (\d{1,9}) (\d{1,9})( hung)?", last)):
+        seconds, usual, hung = running[0].groups()
+        if not hung:
+            return _still_running(int(seconds), report, usual_s=int(usual))
+        message = f"nvidia-smi has hung for {duration(HUNG_AFTER)} or more"
+        return with_symptom(_still_running(int(seconds), report), "smi.hung", message)
+    return with_symptom(report, "smi.incomplete", "nvidia-smi's report is cut off")
+
+
+def _parse_gauges(text: str, report: ProbeResult) -> ProbeResult:
+    if times := _TIMES.search(text[-40:]):
+        report = replace(report, smi_took=int(times[1]), gpus_age=int(times[2] or 0))
+    uses = [_UTILIZATION.search(card) for card in text.split("</gpu>")[:-1]]
+    if report.gpus is None or len(uses) != len(report.gpus):
+        return report
+    gpus = (
+        replace(gpu, utilization=percent(use[1]) if use else None)
+        for gpu, use in zip(report.gpus, uses, strict=True)
+    )
+    return replace(report, gpus=tuple(gpus))
+
+
+def _smi_unanswered(seconds: int, loss: NoAnswer, report: ProbeResult) -> ProbeResult:
+    if loss in (NoAnswer.TIMED_OUT, NoAnswer.STUCK):
+        return _still_running(seconds, report)
+    if loss is NoAnswer.CANNOT_RUN:
+        return with_symptom(report, "probe.incomplete", f"the probe {loss}")
+    return with_symptom(report, "smi.incomplete", f"nvidia-smi's report {loss}")
+
+
+def _still_running(seconds: int, report: ProbeResult, **evidence: int) -> ProbeResult:
+    message = f"nvidia-smi has not finished after {duration(seconds)}"
+    return with_symptom(report, "smi.timeout", message, running_s=seconds, **evidence)
+
+
+# PART probes.pci
+# What the kernel knows of the GPUs, even when nvidia-smi cannot say.
+
+# Class 03 is a display or 3D controller. NVSwitches and audio functions have other classes.
+# A card that another driver holds, such as vfio-pci, is not nvidia-smi's to show.
+_PCI_SCRIPT = """
+for device in "$root"/sys/bus/pci/devices/*; do
+    read -r vendor <"$device/vendor" && [ "$vendor" = 0x10de ] || continue
+    [ ! -L "$device/driver" ] || [ "$device/driver" -ef "$root/sys/bus/pci/drivers/nvidia" ] ||
+        continue
+    read -r class <"$device/class" && echo "class $class"
+done
+if read -r users <"$root/sys/module/nvidia_uvm/refcnt"; then
+    echo "users $users"
+elif [ -d "$root/sys/module/nvidia" ] && [ ! -d "$root/sys/module/nvidia_uvm" ]; then
+    echo "users 0"
+fi
+"""
+
+
+def pci_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    if fleet.gpus != 0:
+        yield Probe("the PCI bus", _PCI_SCRIPT, _parse_pci, instant=True)
+
+
+def _parse_pci(text: str, report: ProbeResult) -> ProbeResult:
+    users = find_lines(r"users (\d{1,9})", text)
+    return replace(
+        report,
+        pci_gpus=len(find_lines(r"class 0x03\w*", text)),
+        cuda_in_use=int(users[0][1]) > 0 if users else None,
+    )

@@ -1,1 +1,0 @@
-"""A pretend Azure Batch account. Its nodes have no guests: they exist in the API alone."""

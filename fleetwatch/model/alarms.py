@@ -1,0 +1,37 @@
+"""Something that keeps fleetwatch itself from doing its job."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fleetwatch.model.documents import DocumentKind
+from fleetwatch.model.exit_code import ExitCode
+
+
+class AlarmCause(StrEnum):
+    BUG = "bug"  # a task has failed, and is being tried again
+    STORE = "store"  # it cannot be written, as on a full disk
+    STORE_AWAY = "store_away"  # the database does not answer, which no restart would mend
+    LOG = "log"  # the event log is behind; repairs go on
+    COMMAND = "command"  # a `move` or `reboot` command was cut short
+
+
+@dataclass(frozen=True, slots=True)
+class Alarm:
+    fleet: str | None  # None: all that the process holds
+    cause: AlarmCause
+    message: str
+    machine_ids: frozenset[str] = frozenset()  # of those that nobody watches meanwhile
+
+    @property
+    def stops_work(self) -> bool:
+        return self.cause in (AlarmCause.BUG, AlarmCause.STORE, AlarmCause.STORE_AWAY)
+
+    @property
+    def exit_code(self) -> ExitCode:
+        is_store = self.cause in (AlarmCause.STORE, AlarmCause.STORE_AWAY)
+        return ExitCode.UNREACHABLE if is_store else ExitCode.ATTENTION
+
+
+# Those of a fleet's holder, for `status` on other hosts. They end with their process.
+HOLDERS_ALARMS = DocumentKind("alarm", Alarm)
+CUT_SHORT = DocumentKind("cut_short", Alarm)  # by machine id, until it is well again

@@ -1,0 +1,85 @@
+"""What a cloud's own records say has happened to a machine, and who did it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fleetwatch.model.documents import DocumentKind
+
+# PART trace
+
+
+class CloudEventKind(StrEnum):
+    EVICTED = "evicted"
+    STOPPED = "stopped"
+    STARTED = "started"
+    REBOOTED = "rebooted"
+    MOVED = "moved"  # to another host, with a new boot: a redeploy, or the platform's healing
+    REIMAGED = "reimaged"  # it has a new OS disk, and so a new host key
+    HOST_FAILED = "host_failed"
+    DELETED = "deleted"
+    CREATED = "created"
+
+
+class Actor(StrEnum):
+    PLATFORM = "platform"  # the cloud, or a service of it that owns the machine
+    PERSON = "person"  # or their script: an API caller known not to be fleetwatch
+    CALLER = "caller"  # some API caller, who may have been fleetwatch
+    FLEETWATCH = "fleetwatch"
+    GUEST = "guest"  # from inside
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class CloudEvent:
+    ref: str  # the machine's, in lower case
+    name: str
+    at: float  # by the cloud's wall clock
+    what: CloudEventKind
+    actor: Actor
+    detail: str  # completes "it was ...": "deallocated by ops@example.com"
+    source: str  # "Activity Log", "Resource Health", "state reason", "spot request", "Batch"
+    caller: str = ""
+
+
+# PART question
+# An interruption whose cause the cloud's records may yet give.
+
+
+class InterruptionSign(StrEnum):
+    """What we saw."""
+
+    OFF = "off"
+    GONE = "gone"
+    BOOT = "boot"
+    DISK = "disk"
+    HOST_KEY = "host_key"
+
+
+@dataclass(frozen=True, slots=True)
+class UnexplainedInterruption:
+    machine_id: str
+    machine: str
+    ref: str  # in lower case
+    sign: InterruptionSign
+    opened: float
+    # It happened between these two, by the wall clock.
+    after: float
+    noticed: float
+    not_before: float = 0  # its boot began then, and no earlier deed can have ended that boot
+    undone: bool = False  # we have started the machine since, not knowing who stopped it
+    may_be_ours: bool = False  # a call of ours was still unaccounted for
+    outlives_eviction: bool = False  # an eviction only stops such a machine
+    was_halted: bool = False  # so the question is who deallocated it
+    overdue: bool = False  # "cause unknown" has been logged, and it is open only for our guess
+    is_recheck: bool = False  # asks only whether someone started and stopped it unseen while off
+
+    @property
+    def key(self) -> str:
+        return interruption_key(self.machine_id, self.sign, self.opened)
+
+
+def interruption_key(machine_id: str, sign: InterruptionSign, opened: float) -> str:
+    return f"{machine_id}/{sign}/{opened!r}"
+
+
+UNEXPLAINED_INTERRUPTIONS = DocumentKind("question", UnexplainedInterruption)

@@ -1,0 +1,338 @@
+"""All that is remembered of a job. Stored as JSON, under the same terms as a machine's record.
+
+`began` and `ended` are by the wall clock, for people. Every other time is by the steady one.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
+
+from fleetwatch.model.block import Block
+from fleetwatch.model.documents import DocumentKind
+from fleetwatch.model.events import timestamp
+from fleetwatch.model.hostfile import HostfileFormat, Placeholders
+from fleetwatch.model.machine import Machine
+
+# PART job
+
+
+class JobEvent(StrEnum):
+    """Each has `job`. Those of a generation have its number in `evidence["generation"]`."""
+
+    ORDERED = "job.ordered"  # code: start or stop
+    PLANNED = "job.planned"  # what observe mode would have launched, or what was adopted
+    ADOPTED = "job.adopted"  # it was found running, and the store did not know
+    WAITING = "job.waiting"  # code: what for
+    ATTENTION = "job.attention"  # code: what for
+    STARTED = "job.started"  # evidence: Generation.as_json()
+    MEMBER_STARTED = "job.member_started"  # a later launch under restart = "member"
+    MEMBER_EXITED = "job.member_exited"  # by itself; evidence: Member.as_json()
+    MEMBER_LOST = "job.member_lost"  # code: a Loss; evidence: Member.as_json()
+    STOPPING = "job.stopping"  # code: lost, stopped, duplicate, or exited with the cause open
+    ENDED = "job.ended"  # every member is dead; code: a Cause; evidence: Generation.as_json()
+    DONE = "job.done"
+    FAILED = "job.failed"  # its retries are spent
+
+
+class MemberLoss(StrEnum):
+    """How a job lost a machine."""
+
+    EVICTED = "evicted"
+    OFF = "off"  # and the cloud had not yet said why
+    GONE = "gone"  # deleted, or no longer in the fleet
+    REBOOTED = "rebooted"
+    NOTICE = "notice"  # about to be evicted
+    CONDEMNED = "condemned"  # by its probe, or under repair
+    DOWN = "down"  # by a person
+    SILENT = "silent"  # it stopped answering, and its part in the job is known to be over
+
+
+class EndCause(StrEnum):
+    """Why a generation ends."""
+
+    DONE = "done"
+    FAILED = "failed"  # by itself: a fresh listing and probe showed no loss
+    LOST = "lost"
+    STOPPED = "stopped"  # by a person
+
+
+class MemberStage(StrEnum):
+    LAUNCHING = "launching"  # stored before the launch goes out, so it may or may not have arrived
+    RUNNING = "running"
+    STOPPING = "stopping"  # stored before the signal goes out
+    DEAD = "dead"  # known: by SSH, a new boot id or the cloud's power state
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One launch on one machine. Under `on = "head"`, only rank 0 runs the command."""
+
+    machine_id: str
+    machine: str  # its name
+    address: str  # the private one
+    rank: int
+    boot_id: str  # the launch is good for this boot only
+    began: float
+    launch: int = 1  # counts within its generation
+    stage: MemberStage = MemberStage.LAUNCHING
+    ended: float | None = None
+    status: int | None = None  # the command's exit status, if it left one
+    exited: bool = False  # by itself, before we told it to stop
+    loss: MemberLoss | None = None
+    detail: str = ""  # of the loss or the exit; completes "the machine ..."
+    stop_since: float | None = None
+    silent_since: float | None = None
+    exit_seen_at: float | None = None  # set until we know whether the exit was its own fault
+    failures: int = 0  # of this rank, in a row
+    retry_at: float = 0
+    signalled: bool = False  # something told it to end, so even a status of 0 is not "done"
+    ordered: bool = False  # by a person, so observe mode does not hold its launch back
+    slots: int | None = None  # for the host file
+    user: str | None = None  # of SSH at its launch: another could not see its processes
+    seen: Machine | None = None  # so that it can be found after it has left the fleet
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it may be running."""
+        return self.stage is not MemberStage.DEAD
+
+    @property
+    def is_missing(self) -> bool:
+        """A rank of an adopted generation that was found on no machine."""
+        return not self.machine_id
+
+    @property
+    def is_finished(self) -> bool:
+        return self.exited and self.status == 0 and not self.signalled
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "machine": self.machine,
+            "machine_id": self.machine_id,
+            "address": self.address,
+            "rank": self.rank,
+            "stage": self.stage.value,
+            "began": timestamp(self.began),
+            "ended": None if self.ended is None else timestamp(self.ended),
+            "status": self.status,
+            "exited": self.exited,
+            "loss": self.loss and self.loss.value,
+            "detail": self.detail or None,
+        }
+
+
+class LaunchKey(NamedTuple):
+    """Tells one launch of a job from any other, whichever store made it."""
+
+    generation: int
+    token: str
+    machine_id: str
+    launch: int
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """One run of a job. It keeps the terms that it began with, whatever the config now says."""
+
+    job: str
+    number: int
+    command: str
+    on: Literal["each", "head"]
+    restart: Literal["all", "member"]
+    began: float
+    members: tuple[Member, ...]  # by rank, so the head is first
+    token: str = ""  # random: another store's generation of this number is not this one
+    ended: float | None = None
+    cause: EndCause | None = None
+    reason: str = ""
+    size: int | None = None  # under restart = "member": the ranks to fill. None: every machine
+    hostfile: HostfileFormat = HostfileFormat.PLAIN
+    fleet: str = ""  # as it was named then
+    last_launch: int = 0  # the highest number that a search has found, if no member has it
+
+    @property
+    def origin(self) -> tuple[int, str]:
+        return self.number, self.token
+
+    @property
+    def highest_launch(self) -> int:
+        return max([self.last_launch, *(member.launch for member in self.members)])
+
+    @property
+    def runners(self) -> tuple[Member, ...]:
+        """Those that run the command."""
+        return self.members[:1] if self.on == "head" else self.members
+
+    @property
+    def key(self) -> str:
+        return f"{self.job}/{self.number}"
+
+    def key_of(self, member: Member) -> LaunchKey:
+        return LaunchKey(self.number, self.token, member.machine_id, member.launch)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "generation": self.number,
+            "on": self.on,
+            "restart": self.restart,
+            "head": self.members[0].machine,
+            "began": timestamp(self.began),
+            "ended": None if self.ended is None else timestamp(self.ended),
+            "cause": self.cause and self.cause.value,
+            "members": [member.as_json() for member in self.members],
+        }
+
+
+class JobPhase(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    DONE = "done"
+    FAILED = "failed"
+    STOPPED = "stopped"  # by a person
+
+
+@dataclass(frozen=True, slots=True)
+class JobOrder:
+    """A person's last word on a job."""
+
+    kind: Literal["start", "stop"]
+    by: str
+    at: float
+    assume_dead: bool = False  # they vouch that the members which do not answer are dead
+
+
+@dataclass(frozen=True, slots=True)
+class UnsearchedMachine:
+    """A machine that may be running the job, and does not answer."""
+
+    until: float | None  # launches wait for it. None: with no limit. 0: it is known to run none
+    owes_stop: bool = False  # a person has stopped the job since it fell silent
+
+
+@dataclass(frozen=True, slots=True)
+class JobRecord:
+    name: str
+    fleet: str
+    phase: JobPhase = JobPhase.WAITING
+    generation: Generation | None = None  # the latest, which may have ended
+    failures: int = 0  # of its own, in a row
+    retry_at: float = 0
+    short_since: float | None = None  # it has had too few machines since
+    block: Block | None = None  # what it waits for; kept so that it is logged once
+    concern: Block | None = None  # what needs a person, likewise
+    order: JobOrder | None = None  # the last one taken
+    ordered: bool = False  # a person's start has yet to be carried out
+    enough_since: float | None = None  # it could start, but more machines are on their way
+    owes_down: bool = False  # it is done, and `on_done` has yet to be obeyed
+    last_number: int = 0  # the highest generation that a search has found
+    strays: tuple[Generation, ...] = ()  # launches to be stopped, each as its generation's only one
+    unsearched: Mapping[str, UnsearchedMachine] = field(default_factory=dict)  # by machine id
+
+    @property
+    def highest_number(self) -> int:
+        return max(self.last_number, self.generation.number if self.generation else 0)
+
+    @property
+    def may_be_running(self) -> bool:
+        return self.is_live or bool(self.strays)
+
+    @property
+    def is_live(self) -> bool:
+        return self.generation is not None and self.generation.ended is None
+
+    @property
+    def done_at(self) -> float:
+        """Of a job that is done: when we learned that."""
+        return self.retry_at
+
+
+JOBS = DocumentKind("job", JobRecord)  # by the job's name
+GENERATIONS = DocumentKind("generation", Generation, is_history=True)  # those that ended, by `key`
+JOB_ORDERS = DocumentKind("job_order", JobOrder)  # written by people, and only read by the fleet
+# Which fleet has each job's record, so that a renamed fleet does not launch its jobs afresh.
+JOB_HOMES = DocumentKind("job_home", str)
+ALL_FLEETS = "*"  # JOB_HOMES is filed under this, which no fleet can be named
+
+
+# PART visit
+# One SSH call to a job's member, and what came of it.
+
+
+class MemberCall(StrEnum):
+    """Each is safe to repeat, from any process and in any order."""
+
+    LAUNCH = "launch"
+    WATCH = "watch"  # changes nothing
+    STOP = "stop"  # also bars a launch that has yet to arrive
+
+
+class LaunchState(StrEnum):
+    RUNNING = "running"
+    OVER = "over"  # none of its processes is left, and none can come
+    REBOOTED = "rebooted"  # the machine has another boot id
+    UNLAUNCHED = "unlaunched"  # nothing runs, but a launch could still arrive
+    SILENT = "silent"  # nothing was learned
+
+
+@dataclass(frozen=True, slots=True)
+class MemberReply:
+    found: LaunchState
+    status: int | None = None  # the command's; while RUNNING, it has left processes behind
+    signalled: bool = False  # it was told to end before it did
+    age: float = 0  # of that status
+    detail: str = ""  # why it was silent, or could not be launched
+
+
+# PART search
+# What a search of a machine finds: the launches that jobs have left on it.
+
+_HOSTFILE = "fleetwatch-hostfile"
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchSpec:
+    """A launch keeps these on its machine, for a controller that has lost its state."""
+
+    fleet: str
+    command: str
+    on: Literal["each", "head"]
+    restart: Literal["all", "member"]
+    size: int | None
+    hostfile: HostfileFormat
+
+
+@dataclass(frozen=True, slots=True)
+class FoundLaunch:
+    """One launch, as its machine tells it."""
+
+    job: str
+    generation: int
+    token: str
+    launch: int
+    rank: int
+    size: int  # as its command was told
+    head: str  # likewise
+    boot_id: str  # the machine's, now
+    is_live: bool  # it has a process there
+    is_runner: bool = True  # False: under on = "head", it only hosts what the head starts
+    status: int | None = None
+    signalled: bool = False
+    age: float = 0
+    terms: LaunchSpec | None = None  # earlier releases kept none
+    script: str = ""  # the command, with its placeholders filled
+    hostfile: str = ""  # the path
+
+    @property
+    def origin(self) -> tuple[int, str]:
+        return self.generation, self.token
+
+    def runs(self, command: str) -> bool:
+        """Whether it was launched from this command of a config."""
+        if self.terms:
+            return self.terms.command == command
+        facts = (self.head, self.rank, self.size, self.generation)
+        with_path = Placeholders(*facts, _HOSTFILE).expand(command)
+        with_variable = Placeholders(*facts).expand(command)
+        return self.script in (with_path.replace(_HOSTFILE, self.hostfile), with_variable)

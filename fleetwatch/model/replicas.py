@@ -1,0 +1,37 @@
+"""The fleetwatch processes that share a store. Offers are stored as JSON, and only gain fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class HostIdentity:
+    """The computer that a process runs on, in the terms by which a machine is known."""
+
+    boot_id: str | None = None
+    addresses: tuple[str, ...] = ()  # and its name; none on loopback, which every computer has
+    booted_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaOffer:
+    """What a process says of itself. Only a daemon offers to take fleets."""
+
+    name: str
+    fleets: frozenset[str] = frozenset()
+    host: HostIdentity = HostIdentity()
+
+
+@dataclass(frozen=True, slots=True)
+class Replica:
+    id: str  # lasts until its lease runs out; after that, the process is a new replica
+    offer: ReplicaOffer
+    is_prompt: bool = True  # it has renewed lately, so it is not about to be found dead
+    is_settled: bool = True  # it has outlived a lease, so it is not crashing over and over
+
+
+@dataclass(frozen=True, slots=True)
+class Membership:
+    me: str
+    replicas: tuple[Replica, ...]  # the living
+    holders: Mapping[str, str]  # by fleet: the id of the living replica that has it

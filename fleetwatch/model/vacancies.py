@@ -1,0 +1,59 @@
+"""The place that a deleted machine has left in its fleet."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fleetwatch.model.block import BlockCode
+from fleetwatch.model.cloud_calls import CloudFailure
+from fleetwatch.model.documents import DocumentKind
+from fleetwatch.model.repair import Attempt, CallState
+
+
+class VacancyCause(StrEnum):
+    EVICTED = "evicted"
+    PLATFORM = "platform"
+    REPLACED = "replaced"  # we gave it up for its faults
+    REQUESTED = "requested"  # a person deleted it
+    UNKNOWN = "unknown"
+    UNRECORDED = "unrecorded"  # the records have had their time, and name nobody
+    FORSAKEN = "forsaken"  # the service that owned it has sent no other
+    SHORT = "short"  # no machine was lost, but the fleet is below its size
+
+    @property
+    def may_be_intended(self) -> bool:
+        """Whether a person may want the place left empty."""
+        return self in (
+            VacancyCause.REQUESTED,
+            VacancyCause.UNKNOWN,
+            VacancyCause.UNRECORDED,
+            VacancyCause.FORSAKEN,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Vacancy:
+    key: str  # the lost machine's id, if we watched it go
+    name: str
+    loss: VacancyCause
+    since: float
+    machine_id: str | None = None
+    ref: str = ""  # in lower case; on Azure a machine made anew has the same
+    ordered: bool = False  # a person had it given up, so observe mode does not hold it back
+    spot: bool = False  # and we had seen it running
+    owner: str = ""  # the service that fills it, if we do not
+    codes: tuple[str, ...] = ()  # of the faults that it was given up for
+    attempts: tuple[Attempt, ...] = ()  # its successor carries on with the same budget
+
+    call: CallState = CallState.NONE
+    called_at: float = 0
+    tries: int = 0
+    choice: int = 0  # grows once the last launch is known to have left no machine
+    failure: CloudFailure | None = None
+    failures_told: tuple[str, ...] = ()  # the cloud's codes, so that each is logged once
+    retry_at: float = 0
+    successor: str | None = None
+    block: BlockCode | None = None  # the last one logged
+    holds_slot: bool = False  # it counts as a repair under way
+
+
+VACANCIES = DocumentKind("vacancy", Vacancy)

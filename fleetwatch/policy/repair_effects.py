@@ -1,0 +1,169 @@
+"""What a transition of a repair means for the log, and for the rest of the machine's record.
+
+`facts` are from before the transition.
+"""
+
+from dataclasses import replace
+
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.events import Change
+from fleetwatch.model.machine_record import Parking, PendingReady
+from fleetwatch.model.repair import Attempt, CallState, Refusal, Remedy, RepairEnding, RepairStep
+from fleetwatch.model.rules import EvidenceSource
+from fleetwatch.policy import gpus, orders, plan, retries, storms
+from fleetwatch.policy.findings import rule_of
+from fleetwatch.policy.repair_conditions import STOP_DEADLINE, RepairFacts, late_stop_window
+
+_LATE_EFFECT = 6 * 3600  # how long a stop that we gave up on may still land
+_FUTILE_WAIT = 3600  # for what only a person can change
+_NO_EFFECT = CloudFailure(ErrorKind.UNCERTAIN, "NoEffect", "it had no effect")
+
+
+def step_done(change: Change, facts: RepairFacts, reason: str) -> Change:
+    repair, need = facts.repair, facts.repair.need
+    if repair.step.action:
+        took = round(facts.now - repair.step_began, 1)
+        evidence: dict[str, object] = {"took_s": took, "tries": repair.tries}
+        if repair.step is RepairStep.STOP:
+            evidence["power"] = change.record.machine.power  # a halted machine is still billed
+        change = change.log(
+            "action.succeeded",
+            reason,
+            action=repair.step.action,
+            remedy=need.remedy,
+            evidence=evidence,
+        )
+    if repair.step in (RepairStep.STOP, RepairStep.REDEPLOY) and need.remedy is not Remedy.DOWN:
+        change = replace(change, bad_cards=repair.suspects)
+    if repair.step is RepairStep.START:
+        change = _owes_ready(change.set(restarts=()) if need.order else change, facts)
+    return change
+
+
+def finished(change: Change, facts: RepairFacts, reason: str) -> Change:
+    """The end of a remedy that has nothing to verify."""
+    need = facts.repair.need
+    if need.remedy is Remedy.PARK:
+        change = change.set(parking=replace(change.record.parking or Parking(facts.now), off=True))
+    if need.remedy is Remedy.DOWN:
+        change = change.set(down=True, ours_until=0, undone_stop=None)
+    return orders.complete(change, need.order, reason) if need.order else change
+
+
+def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str) -> Change:
+    record, repair, need = facts.record, facts.repair, facts.repair.need
+    new_boot = repair.step is RepairStep.VERIFY and record.has_new_boot
+    moved = new_boot and need.remedy is not Remedy.REBOOT
+    # A card that could not be read in this boot may be any card.
+    now_cards = record.cards if new_boot and not record.has("smi.failed") else ()
+    hardware = gpus.compare_cards(repair.cards, now_cards)
+    change = change.set(refusal=None, block=None).log(
+        f"repair.{ending}",
+        reason,
+        remedy=need.remedy,
+        verdict=record.verdict,
+        evidence={"hardware": hardware} if moved else None,
+    )
+    # A machine that is to go down and went off by itself leaves its order to be settled anew.
+    if need.order and (need.remedy is not Remedy.DOWN or ending is RepairEnding.FAILED):
+        conclude = orders.complete if ending is RepairEnding.SUCCEEDED else orders.fail
+        change = conclude(change, need.order, reason)
+    if need.code == plan.UNDONE_STOP and ending is RepairEnding.FAILED:
+        failure = replace(repair.failure or _NO_EFFECT, retry_after=_FUTILE_WAIT)
+        change = change.set(refusal=Refusal(failure, 1, facts.now + _FUTILE_WAIT))
+    if record.parking and need.remedy is Remedy.PARK and repair.has_touched:
+        change = change.set(parking=replace(record.parking, stays_on=True))
+    if not (need.remedy.is_repair_attempt and repair.has_touched):
+        return change
+    if record.parking and ending is not RepairEnding.CANCELLED:
+        change = change.set(parking=replace(record.parking, off=False, tried=True))
+    if ending is RepairEnding.SUCCEEDED:
+        change = change.set(probation=storms.probation(repair, facts.situation))
+    same = (
+        moved
+        and ending is RepairEnding.FAILED
+        and gpus.look_like_same_cards(repair.cards, now_cards)
+    )
+    could_work = not repair.spoiled_work and rule_of(need.code).source is not EvidenceSource.ABSENCE
+    attempt = Attempt(need.remedy, need.code, repair.began, ending, same, facts.now, could_work)
+    return change.set(attempts=(*plan.recent_attempts(record, facts.now), attempt))
+
+
+def refused(change: Change, facts: RepairFacts) -> Change:
+    """The cloud turned down the first call, so the machine is untouched. Decide anew, later."""
+    repair, last, failure = facts.repair, facts.record.refusal, facts.answer.failure
+    assert failure
+    times = last.times + 1 if last else 1
+    futile = failure.kind in (ErrorKind.UNSUPPORTED, ErrorKind.PROTECTED)
+    wait = (
+        _FUTILE_WAIT if futile else retries.delay_after_failure(failure, times, facts.answer.jitter)
+    )
+    if repair.step is RepairStep.REDEPLOY:
+        change = change.set(new_key_until=0)
+    is_news = last is None or last.failure.code != failure.code
+    if is_news and not failure.is_own_rate_limit:
+        change = retries.log_failure(change, repair, failure)
+    if repair.need.order and not retries.may_pass_soon(failure, times):
+        change = orders.fail(change, repair.need.order, failure.message)
+    return change.set(refusal=Refusal(failure, times, facts.now + wait))
+
+
+def call_given_up(change: Change, facts: RepairFacts) -> Change:
+    """A stop that got no answer may land even after its repeat."""
+    repair = facts.repair
+    if (
+        repair.step is RepairStep.STOP
+        and repair.call is CallState.SENT
+        and repair.need.remedy is Remedy.MOVE
+    ):
+        shows_by = repair.called_at + late_stop_window(facts.situation.fleet.lags)
+        return change.set(ours_until=max(facts.record.ours_until, shows_by))
+    return change
+
+
+def stop_overtaken(change: Change, facts: RepairFacts) -> Change:
+    repair = facts.repair
+    may_land = repair.call is not CallState.NONE and repair.owes_start
+    return change.set(ours_until=repair.called_at + STOP_DEADLINE) if may_land else change
+
+
+def stop_given_up(change: Change, facts: RepairFacts) -> Change:
+    failure = facts.repair.failure
+    may_land = failure is None or failure.kind is ErrorKind.UNCERTAIN
+    if may_land and facts.is_to_start_again():
+        return change.set(ours_until=facts.now + _LATE_EFFECT)
+    return change
+
+
+def start_owed(change: Change, facts: RepairFacts) -> Change:
+    return change.set(ours_until=facts.now)
+
+
+def start_forgiven(change: Change, facts: RepairFacts) -> Change:
+    return change.set(parking=None, ours_until=0)
+
+
+def stays_off(change: Change, facts: RepairFacts) -> Change:
+    """One that we stopped is parked, and so is still owed its start."""
+    if facts.repair.need.remedy is Remedy.START:
+        return change.set(restarts=(facts.now,) * plan.MAX_ATTEMPTS)
+    return plan.park_off(change, facts.now)
+
+
+def boot_awaited(change: Change, facts: RepairFacts) -> Change:
+    record = facts.record
+    # Whoever asked for it, this is the one reboot of a machine that has never answered.
+    is_silent = record.booted_at is None and record.is_unreachable
+    for_silence = is_silent or rule_of(facts.repair.need.code).source is EvidenceSource.ABSENCE
+    return _owes_ready(change, facts).set(
+        unanswered_since=facts.now, rebooted_for_silence=for_silence or record.rebooted_for_silence
+    )
+
+
+def _owes_ready(change: Change, facts: RepairFacts) -> Change:
+    """A boot that we caused gets its `ready`, even if the mode changes before it answers."""
+    record = change.record
+    if not facts.situation.fleet.ready or record.machine.is_windows:
+        return change
+    unready = record.unready or PendingReady()
+    return change.set(unready=replace(unready, ordered=unready.ordered or facts.is_ordered()))

@@ -1,0 +1,215 @@
+"""How a machine stands: what is going on, whether a person should look, whether to wait for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fleetwatch.model.block import BlockCode
+from fleetwatch.model.health import Finding, Verdict
+from fleetwatch.model.jobs import JobOrder, JobRecord, MemberStage
+from fleetwatch.model.machine import Power, StopCause
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.repair import CallState, Need, Remedy, Repair, RepairStep
+from fleetwatch.policy import guards, orders, plan, retries
+from fleetwatch.policy.disruption_budget import awaits_capacity
+from fleetwatch.policy.observe_cloud import STILL_BILLED
+from fleetwatch.policy.situation import Situation
+from fleetwatch.util.text import duration
+
+# PART standing
+
+_STUCK = 30 * 60
+_VERBS = {Remedy.DOWN: "stop", Remedy.RESUME: "start"}
+_DOING = {
+    RepairStep.DRAIN: "draining",
+    RepairStep.STOP: "stopping",
+    RepairStep.START: "starting",
+    RepairStep.REBOOT: "rebooting",
+    RepairStep.REDEPLOY: "redeploying",
+    RepairStep.REPLACE: "being replaced",
+    RepairStep.VERIFY: "waiting for the new boot to be probed",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class MachineStatus:
+    record: MachineRecord
+    needs_attention: bool
+    note: str
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        if self.record.machine.power is Power.HALTED:
+            return (Finding("cloud.still_billed", Verdict.WARN, STILL_BILLED),)
+        return self.record.findings or ()
+
+
+def machine_status(record: MachineRecord, situation: Situation) -> MachineStatus:
+    machine, now = record.machine, situation.now
+    if record.repair:
+        return MachineStatus(record, True, _repair_note(record, record.repair))
+    if machine.power is Power.GONE:
+        stop = machine.stop
+        lost = stop.cause is not StopCause.REQUESTED if stop else machine.spot
+        routine = situation.fleet.by_api_alone or situation.fleet.fills_vacancies
+        return MachineStatus(
+            record, lost and not routine, stop.detail if stop else "the cloud no longer has it"
+        )
+    fleet, order = situation.fleet, record.order
+    need = orders.need_for(order, record, fleet) if order else plan.find_need(record, fleet, now)
+    if need:
+        # A start that the owner has put off is no fault, unless it is one that we owe.
+        is_put_off = _block_code(record) in (BlockCode.HOLD, BlockCode.RESTART_IF)
+        chosen = need.remedy is Remedy.START and is_put_off
+        return MachineStatus(record, not chosen, _need_note(record, need))
+    if overlap := guards.check_overlap(situation.overlapping_fleets):
+        return MachineStatus(record, True, overlap.reason)
+    needs_attention, note = _condition(record, situation)
+    if hold := guards.check_hold(record, situation):
+        note = f"{note}; {hold.reason}" if note else hold.reason
+    return MachineStatus(record, needs_attention, note)
+
+
+def abandoned_status(record: MachineRecord) -> MachineStatus:
+    debt = "stopped by fleetwatch and owed a start"
+    if not record.owed_start and record.machine.power is Power.RUNNING:
+        debt = "drained by fleetwatch and not returned to work"
+    note = f"{debt}, but fleet {record.fleet} is no longer in the config; put it back for one sweep"
+    return MachineStatus(record, True, note)
+
+
+def _block_code(record: MachineRecord) -> BlockCode | None:
+    return record.block.code if record.block else None
+
+
+def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
+    power, outage, unready = record.machine.power, record.outage, record.unready
+    if record.is_fit and unready and not record.faces_eviction:
+        if unready.failure:
+            return True, f"not ready for work: its ready hook {unready.failure}"
+        if not situation.fleet.ready and unready.drained:
+            return True, "drained, with no ready hook; resume it, then run `fleetwatch up` on it"
+        if unready.drained:
+            return True, "drained, and owed its ready hook"
+    if record.verdict:
+        unprobed = "not probed yet" if record.findings is None else ""
+        return not record.is_fit, record.findings[0].message if record.findings else unprobed
+    if power is Power.UNKNOWN:
+        return True, "the cloud gives no power state"
+    if power in (Power.STARTING, Power.STOPPING) and situation.now > record.power_since + _STUCK:
+        return True, f"it has been {power} for {duration(situation.now - record.power_since)}"
+    if record.down:
+        return False, "down by order"
+    if power is Power.HALTED:
+        return False, STILL_BILLED
+    if outage and power is not Power.STARTING:
+        why = outage.stop.detail if outage.stop else "the cloud has not said why it is off"
+        owner = record.machine.owner
+        return False, f"{why}; {f'left to {owner}' if owner else 'left off'}"
+    return False, ""
+
+
+def _need_note(record: MachineRecord, need: Need) -> str:
+    verb = _VERBS.get(need.remedy, need.remedy)
+    if record.block is None:
+        return f"{need.reason}; yet to {verb} it"
+    if record.block.code is BlockCode.BUSY:
+        return f"{need.reason}; will {verb} it once it is idle: {record.block.reason}"
+    will = "would" if record.block.code is BlockCode.OBSERVE else "will not"
+    return f"{need.reason}; {will} {verb} it: {record.block.reason}"
+
+
+def _repair_note(record: MachineRecord, repair: Repair) -> str:
+    owed = "stopped by fleetwatch and owed a start" if repair.owes_start else "off"
+    state = owed if repair.step is RepairStep.START else _DOING[repair.step]
+    if record.block:
+        return f"{state}; on pause: {record.block.reason}"
+    if awaits_capacity(record):
+        return f"{state}; waiting for capacity"
+    if repair.failure:
+        return f"{state}; the {repair.step} failed: {repair.failure.message}"
+    return _DOING[repair.step]
+
+
+def awaits_smi(record: MachineRecord) -> bool:
+    """Whether a slow nvidia-smi is still running in the background."""
+    is_slow = any("running_s" in finding.evidence for finding in record.findings or ())
+    return is_slow and not record.has("smi.hung")
+
+
+def is_under_way(record: MachineRecord) -> bool:
+    """Whether waiting a little will change things, as opposed to waiting for capacity or people."""
+    repair = record.repair
+    if repair is None:
+        if _block_code(record) is BlockCode.REFUSED and record.refusal:
+            return retries.may_pass_soon(record.refusal.failure, record.refusal.times)
+        if record.machine.power in (Power.STARTING, Power.STOPPING):
+            return record.order is not None
+        if record.machine.power in plan.OFF:
+            return record.outage is None  # the next listing will tell of it
+        return record.verdict is not None and record.booting_since is not None
+    if record.block:
+        return record.block.code is BlockCode.CLOUD and repair.owes_start
+    if repair.failure is None or repair.call is not CallState.NONE or not repair.retry_at:
+        return True
+    return retries.may_pass_soon(repair.failure, repair.tries)
+
+
+# PART order_progress
+# Whether a person's order is still being carried out, so that it is worth waiting for.
+
+_QUEUED = (BlockCode.LIMIT, BlockCode.HANDOVER)
+
+
+def is_order_in_progress(record: MachineRecord) -> bool:
+    """The machine is being worked on, waits its turn, or is about to run its `ready` hook."""
+    if is_under_way(record):
+        return True
+    if record.order:
+        return record.repair is None and (record.block is None or record.block.code in _QUEUED)
+    unready = record.unready
+    return record.is_fit and unready is not None and unready.ordered and not unready.retry_at
+
+
+def is_blocked_by_cloud(record: MachineRecord) -> bool:
+    return record.block is not None and record.block.code is BlockCode.CLOUD
+
+
+def job_has_taken(job: JobRecord, order: JobOrder) -> bool:
+    """Its record holds this order, or a later one."""
+    return job.order is not None and job.order.at >= order.at
+
+
+def job_has_obeyed(job: JobRecord, order: JobOrder) -> bool:
+    if not job_has_taken(job, order):
+        return False
+    if order.kind == "stop":
+        return not (job.may_be_running or (job.block and job.block.code is BlockCode.UNSEARCHED))
+    members = job.generation.members if job.generation else ()
+    return not job.ordered and not any(member.stage is MemberStage.LAUNCHING for member in members)
+
+
+def job_has_settled(job: JobRecord, order: JobOrder) -> bool:
+    """The order that it took is obeyed, replaced by another, or stuck."""
+    is_hindered = job.concern or (job.block and job.block.code is not BlockCode.UNCONFIRMED)
+    is_stuck = bool(is_hindered) and not _is_launching_or_stopping(job)
+    return job_has_obeyed(job, order) or job.order != order or is_stuck
+
+
+def job_is_out_of_reach(job: JobRecord, fleet: str, records: Sequence[MachineRecord]) -> bool:
+    """It runs in a fleet that has left the config, on none of this one's machines."""
+    members = job.generation.members if job.generation and job.is_live else ()
+    ours = {record.machine.id for record in records if not record.departed}
+    runs_on_ours = any(member.machine_id in ours for member in members)
+    return job.fleet != fleet and bool(members) and not runs_on_ours
+
+
+def _is_launching_or_stopping(job: JobRecord) -> bool:
+    """Whether a launch or a stop is on its way to a member that answers, and is not held back."""
+    is_held_back = job.block and job.block.code is not BlockCode.UNSEARCHED
+    generations = [] if is_held_back else filter(None, [job.generation, *job.strays])
+    return any(
+        member.stage in (MemberStage.LAUNCHING, MemberStage.STOPPING)
+        and member.silent_since is None
+        for generation in generations
+        for member in generation.members
+    )

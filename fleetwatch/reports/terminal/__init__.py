@@ -1,1 +1,0 @@
-"""What the commands print for people: columns and paragraphs of styled text."""

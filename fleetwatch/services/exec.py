@@ -1,0 +1,422 @@
+"""`exec`: one command on many machines at once."""
+
+import asyncio
+import re
+import shlex
+import tempfile
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any, Self
+
+from fleetwatch import clouds
+from fleetwatch.clouds.protocol import Listing
+from fleetwatch.config.settings import Config, Fleet
+from fleetwatch.config.values import Endpoint, parse_host
+from fleetwatch.guest.exec import (
+    ExecCommand,
+    ExecOutcome,
+    ExecResult,
+    check_identity,
+    name_in_archive,
+    new_temp_folder,
+    pack_archive,
+    run_command,
+    upload_archive,
+)
+from fleetwatch.model import names
+from fleetwatch.model.cloud_calls import CloudFailure
+from fleetwatch.model.events import Event
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.hostfile import Placeholders, in_order, named_in, private_address
+from fleetwatch.model.machine import Machine, Power
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.moment import Moment
+from fleetwatch.policy import guards, listings
+from fleetwatch.policy.situation import Restrictions, Situation
+from fleetwatch.services import Progress, Unreachable, UsageError, arguments
+from fleetwatch.ssh.client import SshClient
+from fleetwatch.ssh.errors import SshError
+from fleetwatch.store.store import Store
+from fleetwatch.util.aio import monotonic
+from fleetwatch.util.text import decode, duration, plain, plural
+
+# PART exec.request
+# What was typed, checked before any machine is touched, and made into each machine's command.
+
+_LONGEST_SCRIPT = 1 << 20
+_SHELL = re.compile(r"(?:^|[/ ])(?:ba|da|a|k|z)?sh(?:\s|$)")
+
+
+@dataclass(frozen=True, slots=True)
+class ExecRequest:
+    line: str  # for the shell or, with a script, its arguments
+    script: str | None
+    title: str  # for the log, which must not get a secret among the arguments
+
+    @classmethod
+    def read(cls, words: Sequence[str], script: Path | None, copies: bool) -> Self:
+        if script:
+            return cls(shlex.join(words), _read_script(script), plain(script.name, 60))
+        # One argument is a line for the shell. Several are the very words that were typed.
+        line = words[0] if len(words) == 1 else shlex.join(words)
+        if not (line.strip() or copies):
+            raise UsageError("there is nothing to run; put the command after --, or give --script")
+        program = re.match(r"\s*([\w./-]+)(?:\s|$)", line)
+        return cls(line, None, program[1] if program else "a command" if line else "a copy")
+
+    def for_machine(self, place: Placeholders, hosts: str) -> ExecCommand:
+        folder = new_temp_folder()
+        place = replace(place, hostfile=f"{folder}/hosts")
+        line, files = place.expand(self.line), {"hosts": hosts}
+        if self.script is not None:
+            # Its interpreter is called by name, since /tmp may not allow programs.
+            first = self.script.partition("\n")[0]
+            named = first[2:].strip() if first.startswith("#!") else ""
+            interpreter = shlex.join(named.split(maxsplit=1)) or '"$0"'
+            # In another language, `{rank}` may well be that language's own.
+            is_shell = not named or _SHELL.search(named)
+            files["script"] = place.expand(self.script) if is_shell else self.script
+            line = f"exec {interpreter} {folder}/script {line}"
+        needs_files = self.script is not None or "hostfile" in named_in(self.line)
+        return ExecCommand(line, place.variables, folder, files, needs_files)
+
+
+@contextmanager
+def pack_copies(paths: Sequence[Path]) -> Iterator[IO[bytes] | None]:
+    if not paths:
+        yield None
+        return
+    names = [name_in_archive(path) for path in paths]
+    for path, name in zip(paths, names, strict=True):
+        if not name or names.count(name) > 1:
+            raise UsageError(plain(f"--copy {path} has no name of its own; copy it separately"))
+        if path.is_fifo() or path.is_char_device() or path.is_block_device() or path.is_socket():
+            raise UsageError(plain(f"--copy {path} is no file or folder; save it to a file first"))
+    with tempfile.TemporaryFile() as archive:
+        try:
+            pack_archive(paths, archive)
+        except OSError as error:
+            what = error.filename or f"the archive in {tempfile.gettempdir()}"
+            raise UsageError(plain(f"--copy failed on {what}: {error.strerror or error}")) from None
+        yield archive
+
+
+def _read_script(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_LONGEST_SCRIPT + 1)
+    except OSError as error:
+        message = f"--script {path} cannot be read ({error.strerror}); correct the path"
+        raise UsageError(plain(message)) from None
+    not_text = UsageError(plain(f"--script {path} is no text of up to 1 MiB; send it with --copy"))
+    try:
+        text = decode(raw, "surrogateescape")  # so that the guest gets any stray bytes as they are
+    except UnicodeDecodeError:
+        raise not_text from None
+    if len(raw) > _LONGEST_SCRIPT or "\0" in text:
+        raise not_text
+    text = text.replace("\r\n" if "\n" in text else "\r", "\n")
+    if not text.strip():
+        raise UsageError(plain(f"--script {path} is empty; name another"))
+    return text
+
+
+# PART exec.selection
+# The machines that are meant, as their clouds list them now: a stored address may be another's.
+
+
+@dataclass(frozen=True, slots=True)
+class ExecTarget:
+    """A machine that was named, and where to reach it."""
+
+    machine: Machine
+    fleet: Fleet
+    reach: Endpoint | str  # or why it is left out
+
+
+async def choose_targets(
+    names: Sequence[str], config: Config, store: Store, now: float, include_held: bool
+) -> list[ExecTarget]:
+    fleets = {fleet.name: fleet for fleet in config.fleet}
+    prefixes = {name.partition("/")[0] for name in names}
+    listed = await _list_fleets(config.fleet, prefixes if prefixes <= fleets.keys() else fleets)
+    meant = arguments.targets_among(
+        names, listed, "; `fleetwatch sweep --dry-run` lists the machines"
+    )
+    situations = {}
+    for name in {target.fleet for target in meant}:
+        if fleets[name].by_api_alone:
+            raise UsageError(f"fleet {name} is watched without SSH, so nothing can be run on it")
+        holds = (await store.inbox.snapshot(name)).holds
+        restrictions = Restrictions(fleets[name], config.fleet, holds)
+        situations[name] = Situation(fleets[name], now, restrictions=restrictions)
+    records = {record.machine.id: record for target in meant for record in target.records}
+    chosen = []
+    for record in in_order(records.values()):
+        situation = replace(situations[record.fleet], machine=record.machine)
+        reach = _endpoint_or_reason(record, situation, include_held)
+        chosen.append(ExecTarget(record.machine, situation.fleet, reach))
+    return chosen
+
+
+def _endpoint_or_reason(
+    record: MachineRecord, situation: Situation, include_held: bool
+) -> Endpoint | str:
+    machine, ssh = record.machine, situation.fleet.ssh
+    if machine.power is not Power.RUNNING:
+        return f"it is {machine.power}"
+    if overlap := guards.check_overlap(situation.overlapping_fleets):
+        return overlap.reason
+    if not include_held and (hold := guards.check_hold(record, situation)):
+        return f"{hold.reason}; --include-held overrides that"
+    if not private_address(machine):
+        return "the cloud gives it no private address"
+    try:
+        return parse_host(ssh.address_of(machine) or "")
+    except ValueError:
+        return f"the cloud gives it no {ssh.address} address"
+
+
+async def _list_fleets(
+    fleets: Sequence[Fleet], wanted: Collection[str]
+) -> dict[str, list[MachineRecord]]:
+    accounts: dict[Hashable, list[Fleet]] = {}
+    for fleet in fleets:
+        if fleet.name in wanted:
+            accounts.setdefault(fleet.account, []).append(fleet)
+    listed = {}
+    for listings in await asyncio.gather(*map(_list_account, accounts.values())):
+        for name, found in listings.items():
+            if isinstance(found, CloudFailure):
+                raise Unreachable(
+                    f"nothing was run: fleet {name} cannot be listed: {found.message}"
+                )
+            listed[name] = [
+                MachineRecord(name, machine) for machine in found if machine.power is not Power.GONE
+            ]
+    return listed
+
+
+async def _list_account(fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
+    cloud = clouds.connect(fleets[0])
+    try:
+        return await cloud.list(fleets)
+    finally:
+        await cloud.close()
+
+
+# PART exec.results
+# What came of a command: like outcomes once, the failures last, and one summary line.
+
+_COLOURS = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_SUMMARY_WORDS = {
+    ExecOutcome.FAILED: "Failed on",
+    ExecOutcome.TIMEOUT: "Timed out on",
+    ExecOutcome.INTERRUPTED: "Interrupted on",
+    ExecOutcome.LOST: "Lost touch with",
+    ExecOutcome.UNREACHABLE: "Could not reach",
+    ExecOutcome.SKIPPED: "Skipped",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class MachineResult:
+    """What came of it on one machine."""
+
+    chosen: ExecTarget
+    result: ExecResult
+    rank: int | None = None
+    seconds: float | None = None
+
+
+class ExecReport:
+    """What came of it on all of them."""
+
+    def __init__(self, outcomes: Sequence[MachineResult], seconds: float) -> None:
+        self._outcomes, self._seconds = outcomes, seconds
+        label = names.display_names([outcome.chosen.machine for outcome in outcomes])
+        self._by_result: dict[ExecResult, list[str]] = {}
+        self._by_fate: dict[ExecOutcome, list[str]] = {outcome: [] for outcome in ExecOutcome}
+        for outcome in outcomes:
+            name = label[outcome.chosen.machine.id]
+            self._by_result.setdefault(outcome.result, []).append(name)
+            self._by_fate[outcome.result.outcome].append(name)
+
+    @property
+    def exit_code(self) -> ExitCode:
+        all_done = self._outcomes and len(self._by_fate[ExecOutcome.OK]) == len(self._outcomes)
+        return ExitCode.OK if all_done else ExitCode.ATTENTION
+
+    @property
+    def summary(self) -> str:
+        if not self._outcomes:
+            return f"Nothing was run: {listings.NO_MACHINE_MATCHES}."
+        fates, machines = self._by_fate, plural(len(self._outcomes), "machine")
+        parts = [
+            f"Done on {len(fates[ExecOutcome.OK]):,} of {machines} in {duration(self._seconds)}"
+        ]
+        parts += [
+            f"{word} {names.as_ranges(fates[outcome])}"
+            for outcome, word in _SUMMARY_WORDS.items()
+            if fates[outcome]
+        ]
+        return ". ".join(parts) + "."
+
+    def paragraphs(self) -> Iterator[str]:
+        """One for each different result."""
+        for result in sorted(
+            self._by_result, key=lambda result: list(ExecOutcome).index(result.outcome)
+        ):
+            machines = self._by_result[result]
+            number = f" ({len(machines):,})" if len(machines) > 1 else ""
+            heading = f"{names.as_ranges(machines)}{number}: {plain(result.note)}"
+            yield "\n".join(
+                [heading, *_output_lines(result.stdout, "  "), *_output_lines(result.stderr, "! ")]
+            )
+
+    def as_json(self) -> dict[str, Any]:
+        machines = list(map(_machine_json, self._outcomes))
+        return {"machines": machines, "summary": self.summary, "exit_code": self.exit_code}
+
+
+def _output_lines(text: str, margin: str) -> list[str]:
+    """As text that no terminal will obey, and with a margin, so that none passes for a heading."""
+    lines = _COLOURS.sub("", text).removesuffix("\n").split("\n") if text else []
+    # Of a progress bar, only its last state.
+    return [margin + _harmless(line.rstrip("\r").rpartition("\r")[2]) for line in lines]
+
+
+def _harmless(line: str) -> str:
+    if line.isprintable():
+        return line
+    return "".join("?" if c != "\t" and unicodedata.category(c)[0] == "C" else c for c in line)
+
+
+def _machine_json(outcome: MachineResult) -> dict[str, Any]:
+    machine, result = outcome.chosen.machine, outcome.result
+    return {
+        "name": machine.name,
+        "id": machine.id,
+        "fleet": outcome.chosen.fleet.name,
+        "rank": outcome.rank,
+        "outcome": result.outcome,
+        "note": result.note,
+        "exit_code": result.status,
+        "stdout": result.stdout,
+        "stderr": result.stderr,
+        "truncated": result.truncated,
+        "seconds": outcome.seconds and round(outcome.seconds, 2),
+    }
+
+
+# PART exec.execution
+# Run the command on every machine at once. Nothing is ever tried twice, once it may have begun.
+
+_KEEPALIVE = 15  # four go unanswered before a machine is given up
+_PROGRESS_EVERY = 0.5
+_NOT_BEGUN = ExecResult(ExecOutcome.INTERRUPTED, "was not run: interrupted")
+
+
+class Execution:
+    """One run of a command on the chosen machines."""
+
+    def __init__(
+        self,
+        request: ExecRequest,
+        chosen: Sequence[ExecTarget],
+        *,
+        archive: IO[bytes] | None,  # to be unpacked first
+        folder: str | None,  # where
+        timeout: float | None,
+    ) -> None:
+        self._request, self._chosen = request, chosen
+        self._archive, self._folder, self._timeout = archive, folder, timeout
+        self._stop = asyncio.Event()
+        self._tasks: dict[str, asyncio.Task[MachineResult]] = {}  # by machine id
+        self._begun: set[str] = set()  # the ids of those on which the command may be running
+
+    async def log(self, store: Store, at: Moment) -> None:
+        """Store an event for each fleet, to say who runs what."""
+        reached = [chosen for chosen in self._chosen if isinstance(chosen.reach, Endpoint)]
+        for fleet, machines in Counter(chosen.fleet.name for chosen in reached).items():
+            reason = f"{arguments.user_name()} runs {self._request.title} on {plural(machines, 'machine')}"
+            where = names.as_ranges(
+                chosen.machine.name for chosen in reached if chosen.fleet.name == fleet
+            )
+            event = Event("order.given", fleet, code="exec", reason=reason, evidence={"on": where})
+            await store.inbox.write_documents(fleet, [], [event], at)
+
+    async def run(self, store: Store, progress: Progress) -> ExecReport:
+        client, began = SshClient(store), monotonic()
+        ranked = [
+            (chosen, chosen.reach) for chosen in self._chosen if isinstance(chosen.reach, Endpoint)
+        ]
+        addresses = [private_address(chosen.machine) or "" for chosen, _ in ranked]
+        hosts = "".join(f"{address}\n" for address in addresses)
+
+        async def run_one(rank: int, chosen: ExecTarget, endpoint: Endpoint) -> MachineResult:
+            order = self._request.for_machine(Placeholders(addresses[0], rank, len(ranked)), hosts)
+            try:
+                result = await self._visit(client, chosen, endpoint, order)
+            except asyncio.CancelledError:
+                result = _NOT_BEGUN
+            return MachineResult(chosen, result, rank, monotonic() - began)
+
+        self._tasks = {
+            chosen.machine.id: asyncio.create_task(run_one(rank, chosen, endpoint))
+            for rank, (chosen, endpoint) in enumerate(ranked)
+        }
+        await self._show_until_done(progress, began)
+        outcomes = [self._outcome(chosen) for chosen in self._chosen]
+        await client.close()
+        return ExecReport(outcomes, monotonic() - began)
+
+    def interrupt(self) -> None:
+        """End the command where it runs, and begin it nowhere else."""
+        self._stop.set()
+        for machine_id in self._tasks.keys() - self._begun:
+            self._tasks[machine_id].cancel()
+
+    async def _show_until_done(self, progress: Progress, began: float) -> None:
+        tasks, label = self._tasks, names.display_names([chosen.machine for chosen in self._chosen])
+        while going := [label[machine_id] for machine_id, task in tasks.items() if not task.done()]:
+            doing = "Ending it" if self._stop.is_set() else "Running"
+            where = f"{len(going):,} of {len(tasks):,}: {names.as_ranges(going)}"
+            progress.show(f"{doing} on {where}", monotonic() - began, in_pipes=False)
+            await asyncio.wait(tasks.values(), timeout=_PROGRESS_EVERY)
+
+    def _outcome(self, chosen: ExecTarget) -> MachineResult:
+        if task := self._tasks.get(chosen.machine.id):
+            return task.result()
+        return MachineResult(chosen, ExecResult(ExecOutcome.SKIPPED, f"skipped: {chosen.reach}"))
+
+    async def _visit(
+        self, client: SshClient, chosen: ExecTarget, endpoint: Endpoint, order: ExecCommand
+    ) -> ExecResult:
+        key = chosen.machine.id
+        async with AsyncExitStack() as stack:
+            try:
+                opening = client.connection(key, endpoint, chosen.fleet.ssh)
+                connection = await stack.enter_async_context(opening)
+            except SshError as error:
+                return ExecResult(ExecOutcome.UNREACHABLE, f"was not reached: {error}")
+            limit = chosen.fleet.ssh.probe_timeout
+            if why := await check_identity(connection, chosen.machine, limit):
+                return ExecResult(ExecOutcome.UNREACHABLE, f"was not reached: {why}")
+            connection.set_keepalive(_KEEPALIVE, 4)
+            began, seconds = monotonic(), self._timeout
+            if self._archive:
+                try:
+                    async with asyncio.timeout(seconds):
+                        why = await upload_archive(connection, self._archive, self._folder or ".")
+                except TimeoutError:
+                    return ExecResult(ExecOutcome.TIMEOUT, "was not run: the copy ran out of time")
+                if why:
+                    return ExecResult(ExecOutcome.FAILED, f"was not run: the copy failed: {why}")
+                seconds = seconds and max(seconds - (monotonic() - began), 0.001)
+            self._begun.add(key)
+            return await run_command(connection, order, seconds, self._stop)

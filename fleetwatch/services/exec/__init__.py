@@ -1,1 +1,0 @@
-"""`exec`: one command on many machines at once."""

@@ -1,1 +1,0 @@
-"""`fleetwatch init`: from an account to a config."""

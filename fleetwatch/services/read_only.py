@@ -1,0 +1,35 @@
+"""What the commands that only read have in common. They load no SSH, SDK or engine."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+
+from fleetwatch.clouds import load_config
+from fleetwatch.config import source
+from fleetwatch.config.settings import Config
+from fleetwatch.store import opening, sqlite
+from fleetwatch.store.store import Store
+
+
+def read_config(given: Path | None) -> Config:
+    return load_config(source.find(given))
+
+
+async def open_store(config: Config) -> Store:
+    """It never makes one."""
+    return Store(await opening.open_database(config, create=False, check=False))
+
+
+async def open_store_or_empty(config: Config) -> Store:
+    """Where there is none yet, an empty one in memory. One that cannot be read is an error."""
+    folder = config.state_dir
+    exists = sqlite.state_exists(folder) or _is_closed(folder)
+    if config.store is not None and not exists:
+        with closing(opening.connect_postgres(config)) as database:
+            exists = bool(await database.version())
+    return await open_store(config) if exists else Store(sqlite.Sqlite.in_memory())
+
+
+def _is_closed(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return not os.access(nearest, os.X_OK)

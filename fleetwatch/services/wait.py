@@ -1,0 +1,367 @@
+"""`fleetwatch wait`. The store says when the fleet seems ready, and a look of our own decides."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from functools import partial
+
+from fleetwatch.config.settings import Fleet
+from fleetwatch.engine.dependencies import Dependencies
+from fleetwatch.engine.engine import Engine
+from fleetwatch.model.cloud_calls import ErrorKind
+from fleetwatch.model.events import Change, Entry
+from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.orders import Order, OrderKind
+from fleetwatch.notify.messages import sentence
+from fleetwatch.policy import listings, wait
+from fleetwatch.policy.wait import FleetReadiness
+from fleetwatch.services import Progress, arguments, hosts
+from fleetwatch.services.hosts import DryRunner, FleetView, HostList, ViewSource, describe_lacks
+from fleetwatch.services.orders import OrderFollower
+from fleetwatch.store.database import StoreError
+from fleetwatch.util.aio import Cutoff, run_for
+from fleetwatch.util.backoff import backoff
+from fleetwatch.util.text import duration, plain, plural
+
+# PART wait.takeover
+# See that somebody watches the fleet: whoever holds its lease, or else this process.
+
+_LATE_LISTING = 10
+_FIRST_LISTING = 30
+
+
+class _Takeover(AsyncExitStack):
+    """Runs an engine for the fleet once nobody else holds its lease, until this stack exits."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        configured: Sequence[Fleet],
+        deps: Dependencies,
+        tell: Callable[[str], None],
+    ) -> None:
+        super().__init__()
+        self._fleet, self._configured, self._deps, self._tell = fleet, configured, deps, tell
+        self._engine: Engine | None = None
+        self._holder: str | None = None
+        self._was_current = True
+
+    @property
+    def holds_lease(self) -> bool:
+        engine = self._engine
+        return bool(
+            engine and all(problem.exit_code is not ExitCode.BUSY for problem in engine.problems())
+        )
+
+    async def view(self) -> FleetView:
+        source = ViewSource.STORE
+        if self._engine is None and await self._is_free():
+            source = await self._take_over()
+        view = await hosts.stored_view(self._deps.store, self._fleet)
+        if self._engine and self.holds_lease:
+            return replace(view, source=source, trouble=hosts.engine_error(self._engine))
+        return view
+
+    def is_current(self, view: FleetView) -> bool:
+        """A holder that is stopped, stuck or cut off keeps its lease, but lists nothing."""
+        age = self._deps.now() - (view.state.listed_at or -math.inf)
+        current = not view.trouble and age <= 2 * self._fleet.interval + _LATE_LISTING
+        if self._was_current and not current and not self.holds_lease:
+            self._tell("What the other fleetwatch knows is out of date, so this one looks itself.")
+        self._was_current = current
+        return current
+
+    async def holder(self) -> str | None:
+        holder = (await self._deps.store.holders()).get(self._fleet.name)
+        return holder.name if holder and holder.alive else None
+
+    async def _is_free(self) -> bool:
+        holder = await self.holder()
+        if holder and holder != self._holder:
+            self._holder = holder
+            self._tell(plain(f"Following {holder}."))
+        return holder is None
+
+    async def _take_over(self) -> ViewSource:
+        if self._holder:
+            self._tell("The other fleetwatch has ended, so this one watches the fleet.")
+        fleet = self._fleet
+        # Whoever waits for a fleet may have yet to set it up, and will not see a job through.
+        fleets = [
+            configured.with_jobs(job.unattended() for job in configured.supervised)
+            for configured in self._configured
+        ]
+        engine = Engine(fleets, self._deps, wait_for_leases=True, only=[fleet.name])
+        self._engine = await self.enter_async_context(engine)
+        timeout = _FIRST_LISTING + fleet.ssh.connect_timeout + fleet.ssh.probe_timeout
+        if self.holds_lease:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await engine.settled(follow_through=False)
+                return (
+                    ViewSource.FAILED_ROUND if hosts.engine_error(engine) else ViewSource.OWN_ROUND
+                )
+        return ViewSource.STORE
+
+
+# PART wait.messages
+# What `wait` says.
+
+_MOST_LACKS_SHOWN = 3
+
+
+def _opening_advice(fleet: Fleet, may_repair: bool, seconds: float) -> str | None:
+    if not may_repair:
+        return (
+            f"Fleet {fleet.name} is in observe mode, so wait may not reboot a machine "
+            "that offers no SSH; --repair allows that."
+        )
+    if seconds <= fleet.boot_grace:
+        grace = duration(fleet.boot_grace)
+        return f"This wait may end before a silent machine has had its boot_grace of {grace}."
+    return None
+
+
+def _order_reason(order: Order, fleet: Fleet) -> str:
+    silence = f"it has offered no SSH for {duration(fleet.boot_grace)}"
+    again = " since its reboot" if order.kind is OrderKind.MOVE else ""
+    return f"{arguments.user_name()} waits for the fleet, which orders a {order.kind}: {silence}{again}"
+
+
+def _progress_line(tally: FleetReadiness, view: FleetView) -> str:
+    lines = [] if view.trouble else describe_lacks(tally)
+    more = ["More besides"] if len(lines) > _MOST_LACKS_SHOWN else []
+    return ". ".join([_score(tally, view), *lines[:_MOST_LACKS_SHOWN], *more]) + "."
+
+
+def _summary_line(ending: str, tally: FleetReadiness, view: FleetView, code: ExitCode) -> str:
+    unconfirmed = tally.is_enough and code is ExitCode.ATTENTION
+    caveat = ", but not confirmed in time" if unconfirmed else ""
+    return f"{ending}: {_score(tally, view)}{caveat}."
+
+
+def _unfinished_work(records: Sequence[MachineRecord], is_alone: bool) -> Iterator[str]:
+    who = "run `fleetwatch sweep` to see to it" if is_alone else "the other fleetwatch sees to it"
+    for record in records:
+        name = plain(record.machine.name)
+        if record.owed_start:
+            yield f"{name} was stopped by fleetwatch, and is owed a start; {who}."
+        elif record.is_drained:
+            yield f"{name} was drained by fleetwatch, and takes no work; {who}."
+        elif record.order and not record.repair:
+            yield f"{name} has an order that still stands ({record.order.kind}); {who}."
+
+
+def _score(tally: FleetReadiness, view: FleetView) -> str:
+    if view.trouble:
+        return plain(f"the fleet cannot be read: {view.trouble}", 1000).rstrip(".")
+    score = f"{len(tally.fit):,} good, of {tally.needed:,} needed"
+    if view.state.listed_at is None and not view.records:
+        return f"{score}; the cloud has not listed the fleet"
+    if not (tally.fit or tally.unfit):
+        return f"{score}; {listings.NO_MACHINE_MATCHES}"
+    listed = plural(tally.needed - tally.unlisted, "machine")
+    return f"{score}; the fleet has only {listed}" if tally.unlisted else score
+
+
+# PART wait.wait
+
+_POLL_SECONDS = 0.5
+_LONGEST_UNSEEN = 60  # however long the fleet's interval is
+_TIME_FOR_A_LOOK = 60
+_HOPELESS = (ErrorKind.DENIED, ErrorKind.CREDENTIALS, ErrorKind.NOT_FOUND, ErrorKind.UNSUPPORTED)
+_EVENTS_SHOWN = (
+    "action.started",
+    "action.failed",
+    "order.failed",
+    "repair.succeeded",
+    "repair.failed",
+)
+_ENDINGS = {
+    True: "Ready",
+    False: "Gave up",
+    Cutoff.TIMED_OUT: "Timed out",
+    Cutoff.INTERRUPTED: "Interrupted",
+}
+
+
+class Wait:
+    """Waits until enough of a fleet is fit for work, and orders reboots for its stragglers."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        configured: Sequence[Fleet],
+        deps: Dependencies,
+        rehearse: DryRunner,
+        progress: Progress,
+        *,
+        timeout: float,
+        at_least: int | None = None,
+        repair: bool = False,
+    ) -> None:
+        self._fleet, self._configured = fleet, configured
+        self._deps, self._store, self._rehearse = deps, deps.store, rehearse
+        self._progress = progress
+        self._at_least, self._may_repair = at_least, repair or fleet.mode == "repair"
+        self._began, self._timeout = deps.now(), timeout
+        self._takeover = _Takeover(fleet, configured, deps, progress.tell)
+        self._view: FleetView | None = None  # the latest, once the first round is over
+        self._looks, self._looked_at = 0, -math.inf  # our own dry runs
+        self._answered: set[tuple[str, float | None]] = set()  # boots seen to offer SSH
+        self._given: set[tuple[str, Order]] = set()  # with the machine's id
+
+    async def run(self, interrupted: asyncio.Event) -> HostList:
+        try:
+            return await self._run(interrupted)
+        except StoreError as error:
+            left = _unfinished_work(self._view.records if self._view else (), is_alone=True)
+            raise StoreError("\n".join([str(error), *left])) from None
+
+    async def _run(self, interrupted: asyncio.Event) -> HostList:
+        follower = await OrderFollower.start(self._store, self._is_relevant, self._tell)
+        if advice := _opening_advice(self._fleet, self._may_repair, self._timeout):
+            self._progress.tell(advice)
+        show = partial(self._show, follower)
+        async with self._takeover:
+            await show()
+            ending = await run_for(
+                self._timeout - self._waited,
+                self._until_ready(),
+                interrupted,
+                meanwhile=show,
+                every=_POLL_SECONDS,
+            )
+        is_alone = await self._takeover.holder() is None
+        await follower.catch_up()
+
+        last = await hosts.stored_view(self._store, self._fleet)
+        view = self._view or last
+        if ending is True:
+            code = ExitCode.OK
+        else:
+            code = ExitCode.UNREACHABLE if view.trouble else ExitCode.ATTENTION
+        tally = self._tally(view)
+        return HostList(
+            self._scene(view),
+            tally,
+            code,
+            _summary_line(f"{_ENDINGS[ending]} after {duration(self._waited)}", tally, view, code),
+            notes=list(_unfinished_work(last.records, is_alone)),
+            extra_json={"needed": tally.needed, "events": follower.events},
+        )
+
+    @property
+    def _waited(self) -> float:
+        return self._deps.now() - self._began
+
+    async def _until_ready(self) -> bool:
+        """False: no waiting will help."""
+        # An engine would begin to repair machines that are not needed, and may leave one stopped.
+        if self._at_least and self._fleet.mode == "repair" and await self._looks_ready():
+            return True
+        while True:
+            stored = await self._takeover.view()
+            self._answered |= {
+                wait.boot_of(record) for record in stored.records if wait.has_answered(record)
+            }
+            failure = stored.state.failure
+            # Only at the first listing: credentials that worked may be about to be renewed.
+            if stored.source is ViewSource.FAILED_ROUND and failure and failure.kind in _HOPELESS:
+                self._view = stored
+                return False
+            if await self._is_ready(stored):
+                latest = await hosts.stored_view(self._store, self._fleet)
+                if not self._must_stay(latest):  # a repair may have begun while we looked
+                    return True
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _is_ready(self, stored: FleetView) -> bool:
+        takeover, now, tally = self._takeover, self._deps.now(), self._tally(stored)
+        is_current = takeover.is_current(stored)
+        listed_at = stored.state.listed_at or 0
+        if listed_at > self._looked_at or (
+            takeover.holds_lease and not (is_current and tally.is_enough)
+        ):
+            self._view = stored
+        if not is_current:
+            return (
+                not takeover.holds_lease and await self._looks_ready()
+            )  # our look would fare no better
+        if tally.is_enough:
+            if self._must_stay(stored):
+                return False
+            return stored.source is ViewSource.OWN_ROUND or await self._looks_ready()
+        await self._give(tally.orders, stored)
+        is_overdue = now > max(listed_at, self._looked_at) + _LONGEST_UNSEEN
+        return is_overdue and not self._must_stay(stored) and await self._looks_ready()
+
+    async def _looks_ready(self) -> bool:
+        pause = backoff(self._looks, first=1, longest=_LONGEST_UNSEEN)
+        if self._deps.now() < self._looked_at + pause:
+            return False
+        self._view = await hosts.fresh_view(self._rehearse, self._fleet, self._store)
+        self._looked_at = self._deps.now()
+        self._looks += 1
+        return not self._view.trouble and self._tally(self._view).is_enough
+
+    def _must_stay(self, view: FleetView) -> bool:
+        """With us gone, nobody would start a machine that we stopped, or ready a drained one."""
+        moving = wait.is_mid_repair(self._scene(view))
+        return (
+            moving
+            and self._takeover.holds_lease
+            and self._waited < self._timeout - _TIME_FOR_A_LOOK
+        )
+
+    async def _give(self, due: Mapping[str, Order], view: FleetView) -> None:
+        """Each order once, after one last probe: the store may not know that it has come up."""
+        due = {key: order for key, order in due.items() if (key, order) not in self._given}
+        if not (records := [record for record in view.records if record.machine.id in due]):
+            return
+        probe = self._deps.prober.probe
+        reports = await asyncio.gather(*(probe(record, self._fleet) for record in records))
+        probed = zip(records, reports, strict=True)
+        self._answered |= {wait.boot_of(record) for record, report in probed if report.answered}
+        for record in records:
+            key = record.machine.id
+            latest = self._tally(await hosts.stored_view(self._store, self._fleet))
+            if latest.orders.get(key) == (order := due[key]):
+                self._given.add((key, order))
+                reason = _order_reason(order, self._fleet)
+                events = Change(record).log("order.given", reason, code=order.kind).events
+                await self._store.inbox.give(
+                    order, [(self._fleet.name, key)], events, self._deps.clock()
+                )
+
+    async def _show(self, follower: OrderFollower) -> None:
+        await follower.catch_up()
+        if self._view:
+            self._progress.show(_progress_line(self._tally(self._view), self._view), self._waited)
+        else:
+            self._progress.show("Listing and probing.", self._waited, in_pipes=False)
+
+    def _is_relevant(self, entry: Entry) -> bool:
+        return bool(entry["fleet"] == self._fleet.name)
+
+    def _tell(self, entry: Entry) -> None:
+        if entry["event"] in _EVENTS_SHOWN:
+            self._progress.tell(sentence(entry))
+
+    def _tally(self, view: FleetView) -> wait.FleetReadiness:
+        return wait.assess_fleet(self._scene(view), self._at_least)
+
+    def _scene(self, view: FleetView) -> wait.WaitContext:
+        return wait.WaitContext(
+            self._fleet,
+            self._deps.now(),
+            view.records,
+            view.holds,
+            self._configured,
+            waiting_since=self._began,
+            may_repair=self._may_repair,
+            answered=self._answered,
+        )

@@ -1,1 +1,0 @@
-"""`wait` and `hosts`: hand over the machines that are good."""

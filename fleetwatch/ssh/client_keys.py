@@ -1,0 +1,153 @@
+"""Our own keys and certificates. Each file is parsed once, and again when it is renewed."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import asyncssh
+
+# Not public, so asyncssh's version is capped. Its SSHCertificate tells neither key nor validity.
+from asyncssh.public_key import CERT_TYPE_USER, SSHOpenSSHCertificate, decode_ssh_certificate
+
+_DEFAULT_FILES = [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")]
+_UNUSABLE = (asyncssh.KeyImportError, asyncssh.KeyEncryptionError, OSError)
+_parsing = threading.Lock()  # or a hundred first connections would each parse the same file
+_Parsed = TypeVar("_Parsed")
+
+
+@dataclass(frozen=True, slots=True)
+class ClientKeys:
+    """What one login offers. asyncssh alters a pair as it uses it, so none is shared."""
+
+    pairs: list[asyncssh.SSHKeyPair]
+    certificates: dict[str, SSHOpenSSHCertificate]  # by file
+    agent: str  # its socket, if it may be asked
+
+    async def lapse(self) -> str | None:
+        """Why a certificate is of no use now."""
+        for file, certificate in [*self.certificates.items(), *await self._in_the_agent()]:
+            try:
+                certificate.validate(CERT_TYPE_USER, None)
+            except ValueError as error:
+                if "expired" in str(error):
+                    return f"the certificate {file} has expired; renew it"
+                if "yet" in str(error):
+                    return f"the certificate {file} is not valid yet; check the clocks"
+                return f"the certificate {file} is not a user's; have it signed without -h"
+        return None
+
+    async def agent_hangs(self) -> bool:
+        try:
+            async with asyncio.timeout(1):
+                with suppress(ValueError, OSError):
+                    async with asyncssh.SSHAgentClient(self.agent) as agent:
+                        await agent.get_keys()
+        except TimeoutError:
+            return True
+        return False
+
+    async def _in_the_agent(self) -> list[tuple[str, SSHOpenSSHCertificate]]:
+        found = []
+        if self.agent:
+            with suppress(ValueError, OSError):
+                async with asyncio.timeout(1), asyncssh.SSHAgentClient(self.agent) as agent:
+                    for pair in await agent.get_keys():
+                        if pair.has_cert:
+                            found.append(decode_ssh_certificate(pair.public_data))
+        return [("in the agent", each) for each in found if isinstance(each, SSHOpenSSHCertificate)]
+
+    @asynccontextmanager
+    async def offered(self) -> AsyncIterator[list[asyncssh.SSHKeyPair]]:
+        """The pairs, after those whose certificate is in a file and whose key is in the agent."""
+        wanted = {each.key.public_data: each for each in self.certificates.values()}
+        for pair in self.pairs:
+            wanted.pop(pair.key_public_data, None)
+        if not (wanted and self.agent):
+            yield self.pairs
+            return
+        async with asyncssh.SSHAgentClient(self.agent) as agent:
+            held: Sequence[asyncssh.SSHKeyPair] = ()
+            with suppress(ValueError, OSError):  # like ssh, go on without a dead agent
+                held = await agent.get_keys(list(wanted))
+            yield [*asyncssh.load_keypairs(held, certlist=list(wanted.values())), *self.pairs]
+
+
+def check_key(path: Path) -> None:
+    """Raises ValueError with the cause and the cure."""
+    try:
+        _read(_private_key, str(path))
+    except _UNUSABLE as error:
+        if "passphrase" in str(error).lower():
+            raise ValueError(
+                "has a passphrase; load it with ssh-add and remove this setting"
+            ) from None
+        raise ValueError("is not a private key; name the private half, not the .pub") from None
+
+
+def forget_keys() -> None:
+    _parse.cache_clear()
+
+
+def load_client_keys(
+    key: Path | None, certificate: Path | None, found: asyncssh.SSHClientConnectionOptions
+) -> ClientKeys:
+    """A file that our settings name must be usable. One that only ssh would try need not be."""
+
+    def listed(option: str) -> list[str]:
+        return [os.path.expanduser(each) for each in cast(list[str], found.config.get(option, []))]
+
+    if key:
+        files, keys = [str(key)], [_read(_private_key, str(key))]
+    else:
+        files = listed("IdentityFile") or [os.path.expanduser(each) for each in _DEFAULT_FILES]
+        keys = list(_usable(_private_key, files).values())
+    if certificate:
+        named = _read(_certificate, str(certificate))
+        if key and named.key.public_data != keys[0].public_data:
+            raise ValueError(f"{certificate} does not certify {key}")
+        certificates = {str(certificate): named}
+    else:
+        beside = [f"{file}-cert.pub" for file in files]
+        certificates = _usable(_certificate, beside if key else listed("CertificateFile") + beside)
+    pairs = asyncssh.load_keypairs(keys, certlist=list(certificates.values()))
+    agent = found.config.get("IdentityAgent", os.environ.get("SSH_AUTH_SOCK"))
+    return ClientKeys(
+        list(pairs), certificates, "" if key else os.path.expanduser(str(agent or ""))
+    )
+
+
+def _usable(parse: Callable[[str], _Parsed], files: Sequence[str]) -> dict[str, _Parsed]:
+    parsed = {}
+    for file in files:
+        with suppress(ValueError, OSError):
+            parsed[file] = _read(parse, file)
+    return parsed
+
+
+def _read(parse: Callable[[str], _Parsed], file: str) -> _Parsed:
+    status = os.stat(file)
+    with _parsing:
+        return cast(_Parsed, _parse(parse, file, status.st_ino, status.st_ctime_ns, status.st_size))
+
+
+@lru_cache(maxsize=256)
+def _parse(parse: Callable[[str], Any], file: str, *version: int) -> Any:
+    return parse(file)
+
+
+def _private_key(file: str) -> asyncssh.SSHKey:
+    # The key is our own, and proving its primes takes as long as twenty handshakes.
+    return asyncssh.read_private_key(file, unsafe_skip_rsa_key_validation=True)
+
+
+def _certificate(file: str) -> SSHOpenSSHCertificate:
+    with suppress(asyncssh.KeyImportError):
+        if isinstance(read := asyncssh.read_certificate(file), SSHOpenSSHCertificate):
+            return read
+    raise ValueError(f"{file} is not an OpenSSH certificate")

@@ -1,0 +1,49 @@
+"""Jobs as the store has them. This needs no lease, so it works beside a daemon or without one."""
+
+from collections.abc import Collection
+
+from fleetwatch.config.settings import Config
+from fleetwatch.model.jobs import ALL_FLEETS, JOB_HOMES, JOBS, JobRecord
+from fleetwatch.policy.jobs.status import JobStatus, job_status
+from fleetwatch.store.store import Store
+
+
+async def read_job_statuses(store: Store, config: Config, also: str = "") -> list[JobStatus]:
+    """Every job in the config, and then those that have left it and may still be running.
+
+    `also` names one that is wanted even if it has left the config and ended.
+    """
+    specs = {spec.name: spec for spec in config.job}
+    homes = await store.documents(ALL_FLEETS, JOB_HOMES)
+    fleets = {fleet.name for fleet in config.fleet}
+    watched = await _leased_fleets(store)
+    found = []
+    for name, fleet in ({spec.name: spec.fleet for spec in config.job} | homes).items():
+        job = (await store.documents(fleet, JOBS, name)).get(name) or JobRecord(name, fleet)
+        if fleet not in fleets and fleet in watched:
+            continue
+        if job.may_be_running and fleet not in fleets:
+            found.append(_stranded(job))
+        elif job.may_be_running or name in specs or name == also:
+            found.append(job_status(job, specs.get(name)))
+    return found
+
+
+async def read_stranded_jobs(store: Store, fleets: Collection[str]) -> list[JobStatus]:
+    """The jobs that may still run in any other fleet than these, which nobody watches."""
+    found, fleets = [], {*fleets, *await _leased_fleets(store)}
+    for name, fleet in (await store.documents(ALL_FLEETS, JOB_HOMES)).items():
+        job = None if fleet in fleets else (await store.documents(fleet, JOBS, name)).get(name)
+        if job and job.may_be_running:
+            found.append(_stranded(job))
+    return found
+
+
+async def _leased_fleets(store: Store) -> set[str]:
+    """Another replica may have a fleet that our config lacks."""
+    return {fleet for fleet, holder in (await store.holders()).items() if holder.alive}
+
+
+def _stranded(job: JobRecord) -> JobStatus:
+    note = f"it may still run, but fleet {job.fleet} is no longer in the config; put it back"
+    return JobStatus(job, True, note)

@@ -1,0 +1,314 @@
+"""Portable SQL on PostgreSQL, in few round trips and with no lock that a frozen client can keep."""
+
+import math
+import os
+import re
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.adapt import Loader
+from psycopg.conninfo import conninfo_to_dict
+
+from fleetwatch.config.store import passwords_in, without_password
+from fleetwatch.store.database import CommitInDoubt, StoreError, StoreUnreachable
+from fleetwatch.util.text import plain
+
+# PART postgres.line
+# One connection, made when it is needed, that cannot hang for longer than its patience.
+
+_PsycopgConnection = psycopg.Connection[tuple[Any, ...]]
+
+# The URL and libpq's variables override these.
+_DEFAULTS = {
+    "application_name": ("PGAPPNAME", "fleetwatch"),
+    "connect_timeout": ("PGCONNECT_TIMEOUT", "3"),  # for each host
+    "target_session_attrs": ("PGTARGETSESSIONATTRS", "read-write"),  # of several, the primary
+    "keepalives_idle": ("", "10"),
+    "keepalives_interval": ("", "2"),
+    "tcp_user_timeout": ("", "15000"),
+}
+_REDIAL_SECONDS = 0.5  # until then a failure stands, so a queue does not wait its turns to meet it
+_WATCH_SECONDS = 0.2
+
+
+class Connection:
+    """One thread may talk on it, and any may cut it."""
+
+    def __init__(self, url: str, patience: float) -> None:
+        self._url, self.patience = url, patience
+        self._connection: _PsycopgConnection | None = None
+        self._socket: socket.socket | None = None  # the connection's, in a copy that is ours
+        self._failure: tuple[float, psycopg.Error] | None = None
+        self._give_up_at = math.inf
+        self._lock = threading.Lock()
+
+    def open(self) -> None:
+        """Make sure of a connection that, as far as can be told, is alive."""
+        if self._socket and _has_spoken(self._socket):
+            self.close()  # between transactions a server has nothing to say but goodbye
+        if self._connection:
+            return
+        if self._failure and time.monotonic() < self._failure[0] + _REDIAL_SECONDS:
+            raise self._failure[1].with_traceback(None)
+        try:
+            connection = _connect(self._url)
+        except psycopg.Error as error:
+            self._failure = (time.monotonic(), error)
+            raise
+        self._connection, self._socket = (
+            connection,
+            socket.socket(fileno=os.dup(connection.fileno())),
+        )
+        threading.Thread(target=self._watch, args=[connection], daemon=True).start()
+
+    def bind(self, statement: str, values: tuple[Any, ...]) -> str:
+        assert self._connection
+        return psycopg.ClientCursor(self._connection).mogrify(statement, values)
+
+    def send(self, statements: list[str]) -> list[Any]:
+        """One message and one round trip. Returns the rows of the last statement that has any.
+
+        Not a pipeline: between a pipeline's messages no server timeout runs, so a client that
+        froze there would keep its locks for ever.
+        """
+        assert self._connection
+        self._give_up_at = time.monotonic() + self.patience
+        try:
+            cursor = psycopg.ClientCursor(self._connection).execute(";\n".join(statements).encode())
+        except psycopg.Error:
+            if time.monotonic() >= self._give_up_at:
+                self._failure = (time.monotonic(), psycopg.OperationalError("it does not answer"))
+                raise self._failure[1] from None
+            raise
+        finally:
+            self._give_up_at = math.inf
+        rows: list[Any] = []
+        while True:
+            if cursor.description is not None:
+                rows = cursor.fetchall()
+            if not cursor.nextset():
+                return rows
+
+    @property
+    def is_up(self) -> bool:
+        return self._connection is not None and not self._connection.closed
+
+    def interrupt(self) -> None:
+        """Give up at once on any answer that is awaited."""
+        if self._give_up_at < math.inf:
+            self._give_up_at = 0
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection and self._socket:
+                self._connection.close()
+                self._socket.close()
+            self._connection = self._socket = None
+
+    def _watch(self, connection: _PsycopgConnection) -> None:
+        """TCP's own timeouts miss a frozen server, and a proxy that has lost its far side."""
+        while self._connection is connection:
+            with self._lock, suppress(OSError):
+                if self._socket and time.monotonic() >= self._give_up_at:
+                    self._socket.shutdown(socket.SHUT_RDWR)
+            time.sleep(_WATCH_SECONDS)
+
+
+class _Number(Loader):
+    """Sums and averages come as they do from SQLite."""
+
+    def load(self, data: Any) -> float:
+        text = bytes(data)
+        return int(text) if text.lstrip(b"-").isdigit() else float(text)
+
+
+def _connect(url: str) -> _PsycopgConnection:
+    defaults = {key: value for key, (name, value) in _DEFAULTS.items() if not os.getenv(name)}
+    options: dict[str, Any] = defaults | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
+    connection = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+    connection.adapters.register_loader("numeric", _Number)
+    return connection
+
+
+def _has_spoken(sock: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+# PART postgres.errors
+# Turn what psycopg raises into a sentence with a cure, and without the password.
+
+# libpq gives a failed login no code, so only its words tell these from an outage.
+_CURES = {
+    r"authentication failed|no password supplied|role .* does not exist": (
+        "Check the user in `store`, and its password: in the URL, PGPASSWORD or ~/.pgpass."
+    ),
+    r"database .* does not exist": "Create it, or correct `store`.",
+    r"pg_hba\.conf": "Let this user in from this machine, in the server's pg_hba.conf.",
+    r"certificate|does not support SSL": "Check sslmode and sslrootcert in `store`.",
+    r"permission denied|no schema has been selected": "Make this user the database's owner.",
+    r"already exists": "Give fleetwatch a database or a schema of its own.",
+    r"invalid .*(option|value|parameter)|could not match|bad value": "Correct `store`.",
+    r"No space left": "Check that the server's disk has room.",
+}
+
+
+def explained(error: psycopg.Error, url: str) -> StoreError:
+    said = error.diag.message_primary or str(error)
+    for password in sorted(passwords_in(url) + _from_environment(), key=len, reverse=True):
+        said = said.replace(password, "***")
+    cure = next((cure for words, cure in _CURES.items() if re.search(words, said)), None)
+    cause = plain(_gist(said), 300)
+    passing = (
+        psycopg.OperationalError,
+        psycopg.errors.ReadOnlySqlTransaction,  # a primary that has become a standby
+        psycopg.errors.IdleInTransactionSessionTimeout,
+    )
+    if cure is None and isinstance(error, passing):
+        return StoreUnreachable(
+            f"cannot reach the database at {without_password(url)}: {cause}. "
+            "Check that it is up, and that `store` names it."
+        )
+    cure = cure or "Nothing was changed. See the server's log."
+    return StoreError(f"cannot use the database at {without_password(url)}: {cause}. {cure}")
+
+
+def _from_environment() -> list[str]:
+    return [password] if (password := os.environ.get("PGPASSWORD")) else []
+
+
+def _gist(said: str) -> str:
+    """Each host's own reason, once, without libpq's preambles and hints."""
+    lines = (line for line in said.splitlines() if not line.startswith(("\t", "Multiple conn")))
+    reasons = (re.split(r"failed: (?!.*failed: )(?:FATAL: +)?", line)[-1] for line in lines)
+    return "; ".join(dict.fromkeys(each.strip(" .") for each in reasons if each.strip()))
+
+
+# PART postgres.transaction
+
+_T = TypeVar("_T")
+
+NOW = "extract(epoch FROM clock_timestamp())::float8"
+
+_HAS_ROWS = re.compile(r"^\s*(SELECT|WITH)\b|\bRETURNING\b", re.IGNORECASE)
+_ATTEMPTS = 3
+_LARGEST_MESSAGE = 1 << 20
+_READER_IDLE_SECONDS = 60  # a reader holds no lock that a write waits for
+
+
+class Transactor:
+    """Runs whole transactions on one line. Each sets its own limits, as a pooler requires."""
+
+    def __init__(self, url: str, lease: float, patience: float) -> None:
+        self.line, self._url = Connection(url, patience), url
+        # A frozen writer is thrown out well before those behind it give up, or its lease ends.
+        limits = {"lock_timeout": lease, "statement_timeout": patience * 0.9}
+        idle = "idle_in_transaction_session_timeout"
+        self._openings = {
+            True: _opening("READ COMMITTED", {**limits, idle: lease / 3}),
+            False: _opening("REPEATABLE READ READ ONLY", {**limits, idle: _READER_IDLE_SECONDS}),
+        }
+
+    def run(self, work: Callable[["BufferedTransaction"], _T], *, write: bool = True) -> _T:
+        attempts_left = _ATTEMPTS
+        while True:
+            attempts_left -= 1
+            batch = BufferedTransaction(self.line, self._openings[write])
+            try:
+                self.line.open()
+                result = work(batch)
+                batch.commit()
+                return result
+            except psycopg.Error as error:
+                was_cut = batch.has_begun and not self.line.is_up
+                self.line.close()
+                if was_cut and write and batch.is_committing:
+                    raise CommitInDoubt(str(explained(error, self._url))) from None
+                may_pass = was_cut or isinstance(error, psycopg.errors.DeadlockDetected)
+                if not (may_pass and attempts_left):
+                    raise explained(error, self._url) from None
+            except BaseException:
+                self._roll_back(batch)
+                raise
+
+    def _roll_back(self, batch: "BufferedTransaction") -> None:
+        with suppress(psycopg.Error):
+            if batch.has_begun:
+                self.line.send(["ROLLBACK"])
+            return
+        self.line.close()
+
+
+class BufferedTransaction:
+    """A transaction whose writes wait, to travel with its next query or with its commit."""
+
+    def __init__(self, line: Connection, opening: str) -> None:
+        self.has_begun = self.is_committing = False
+        self._line, self._waiting, self._size = line, [opening], 0
+
+    def execute(self, statement: str, values: Sequence[Any] = (), /) -> "FetchedRows":
+        text, has_rows = _translated(statement)
+        self._add(text, values)
+        return FetchedRows(self._send() if has_rows or self._size > _LARGEST_MESSAGE else [])
+
+    def executemany(self, statement: str, values: Iterable[Sequence[Any]], /) -> None:
+        for each in values:
+            self.execute(statement, each)
+
+    def conclude(self, query: str, values: Sequence[Any] = ()) -> "FetchedRows":
+        """A last query, which travels with the commit. So no lock is held for a round trip."""
+        self._add(_translated(query)[0], values)
+        return FetchedRows(self.commit())
+
+    def commit(self) -> list[Any]:
+        if self.is_committing:
+            return []
+        self.is_committing = True
+        self._waiting.append("COMMIT")
+        return self._send()
+
+    def _add(self, text: str, values: Sequence[Any]) -> None:
+        self._waiting.append(self._line.bind(text, tuple(map(_storable, values))))
+        self._size += len(self._waiting[-1])
+
+    def _send(self) -> list[Any]:
+        statements, self._waiting, self._size, self.has_begun = self._waiting, [], 0, True
+        return self._line.send(statements)
+
+
+class FetchedRows:
+    def __init__(self, rows: list[Any]) -> None:
+        self._rows = iter(rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._rows
+
+    def fetchone(self) -> Any:
+        return next(self._rows, None)
+
+    def fetchall(self) -> list[Any]:
+        return list(self._rows)
+
+
+def _opening(isolation: str, limits: dict[str, float]) -> str:
+    settings = (f"SET LOCAL {name} = {round(seconds * 1000)}" for name, seconds in limits.items())
+    return "; ".join([f"BEGIN ISOLATION LEVEL {isolation}", *settings])
+
+
+@lru_cache(512)
+def _translated(statement: str) -> tuple[str, bool]:
+    return statement.replace("%", "%%").replace("?", "%s"), bool(_HAS_ROWS.search(statement))
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.replace("\0", "\ufffd")  # PostgreSQL's text cannot hold it
+    return int(value) if isinstance(value, bool) else value

@@ -1,0 +1,366 @@
+"""Statements that several of the store's transactions share."""
+
+import json
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from operator import itemgetter
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from fleetwatch.config.settings import Config
+from fleetwatch.model.documents import DocumentKind, DocumentWrite
+from fleetwatch.model.events import Entry, Event
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.moment import Moment
+from fleetwatch.model.orders import Hold
+from fleetwatch.model.repair import CallState
+from fleetwatch.store.database import Database, StoreError, Transaction
+
+# PART rows
+
+_T = TypeVar("_T")
+
+
+def read_counter(db: Transaction, name: str) -> int:
+    return int(db.execute("SELECT value FROM counters WHERE name = ?", (name,)).fetchone()[0])
+
+
+def increment_counter(db: Transaction, name: str, by: int = 1) -> int:
+    """The row stays locked until the commit, so numbers are committed in order and without gaps."""
+    db.execute("UPDATE counters SET value = value + ? WHERE name = ?", (by, name))
+    return read_counter(db, name)
+
+
+def append_events(db: Transaction, events: Sequence[Event], at: Moment) -> list[Entry]:
+    """Call it last, since every other writer of events waits from here to the commit."""
+    first = increment_counter(db, "seq", len(events)) - len(events) + 1 if events else 0
+    entries = [event.entry(seq, at.wall) for seq, event in enumerate(events, first)]
+    for event, entry in zip(events, entries, strict=True):
+        columns = (entry["seq"], entry["ts"], event.event, event.fleet, event.machine_id)
+        db.execute(
+            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (*columns, json.dumps(entry), at.steady),
+        )
+    return entries
+
+
+def encode(kind: TypeAdapter[_T], value: _T) -> str:
+    try:
+        return kind.dump_json(value).decode()
+    except ValueError:  # half a character, which a cloud's JSON can spell
+        return _without_surrogates(
+            json.dumps(kind.dump_python(value, mode="json"), ensure_ascii=False)
+        )
+
+
+def _without_surrogates(text: str) -> str:
+    """Without lone surrogates, which neither database can store."""
+    return text.encode(errors="replace").decode()
+
+
+def decode(kind: TypeAdapter[_T], text: str) -> _T:
+    try:
+        return kind.validate_json(text)
+    except ValidationError as error:
+        raise StoreError(
+            "the state holds a record that this fleetwatch cannot read. "
+            "Upgrade fleetwatch, or restore the state from a backup."
+        ) from error
+
+
+# PART holds
+# A fleet's hold follows its machines into another fleet. A machine's own goes by its id.
+
+HOLD = TypeAdapter(Hold)
+
+
+def put_hold(db: Transaction, hold: Hold) -> None:
+    lift_hold(db, hold)
+    values = (hold.fleet, hold.machine_id or "", encode(HOLD, hold))
+    db.execute("INSERT INTO holds VALUES (?, ?, ?)", values)
+
+
+def lift_hold(db: Transaction, hold: Hold) -> None:
+    if hold.machine_id:
+        db.execute("DELETE FROM holds WHERE machine_id = ?", (hold.machine_id,))
+    else:
+        db.execute("DELETE FROM holds WHERE fleet = ? AND machine_id = ''", (hold.fleet,))
+
+
+def pass_on_fleet_hold(
+    db: Transaction, old: str, to: Collection[tuple[str, str | None]], now: float
+) -> None:
+    """`to` pairs a fleet with a machine's id, or with None if it is the old fleet renamed."""
+    query = "SELECT record FROM holds WHERE fleet = ? AND machine_id = ''"
+    if not db.execute(query, (old,)).fetchone():
+        return
+    increment_counter(db, "orders")  # so that holders read the holds again, and no release slips in
+    found = [decode(HOLD, text) for (text,) in db.execute("SELECT record FROM holds")]
+    on_fleets = {hold.fleet: hold for hold in found if hold.machine_id is None}
+    on_machines = {hold.machine_id: hold for hold in found if hold.machine_id}
+    if (hold := on_fleets.get(old)) is None or not hold.stands(now):
+        return
+    for new, machine_id in to:
+        present = on_machines.get(machine_id) if machine_id else on_fleets.get(new)
+        if present is None or _outlasts(hold, present):
+            put_hold(db, replace(hold, fleet=new, machine_id=machine_id))
+    remains = "SELECT 1 FROM machines WHERE fleet = ? AND departed = 0 LIMIT 1"
+    is_renamed = any(machine_id is None for _, machine_id in to)
+    if is_renamed and not db.execute(remains, (old,)).fetchone():
+        lift_hold(db, hold)  # or it would return with the old name, after a release under the new
+
+
+def _outlasts(hold: Hold, other: Hold) -> bool:
+    return other.until is not None and (hold.until is None or hold.until > other.until)
+
+
+# PART machines
+# Reading and writing machines' records.
+
+MACHINE_RECORD = TypeAdapter(MachineRecord)
+_ASKED_AT_ONCE = 200
+_JUST_LEFT = 3600  # one fleet may let a machine go a little before another takes it
+
+
+def save_machines(db: Transaction, records: Iterable[MachineRecord], at: Moment) -> None:
+    db.executemany(
+        """INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+        fleet = excluded.fleet, name = excluded.name, departed = excluded.departed,
+        owed_start = excluded.owed_start, saved_at = excluded.saved_at, record = excluded.record""",
+        (
+            (
+                record.machine.id,
+                record.fleet,
+                _without_surrogates(record.machine.name),
+                int(record.departed),
+                int(record.owed_start),
+                at.steady,
+                encode(MACHINE_RECORD, record),
+            )
+            for record in records
+        ),
+    )
+
+
+def intends_a_call(db: Transaction, records: Iterable[MachineRecord]) -> bool:
+    """Other than for a machine that is owed a start already."""
+    query = "SELECT 1 FROM machines WHERE id = ? AND owed_start = 1"
+    return any(
+        record.repair
+        and record.repair.call is CallState.SENT
+        and not db.execute(query, (record.machine.id,)).fetchone()
+        for record in records
+    )
+
+
+def claim_machines(
+    db: Transaction,
+    fleet: str,
+    records: Sequence[MachineRecord],
+    at: Moment,
+    is_watched: Callable[[str], bool],
+) -> list[MachineRecord]:
+    taken = []
+    present = "SELECT 1 FROM machines WHERE fleet = ? AND departed = 0 LIMIT 1"
+    is_new = not db.execute(present, (fleet,)).fetchone()
+    by_old_fleet: dict[str, list[str]] = defaultdict(list)
+    for start in range(0, len(records), _ASKED_AT_ONCE):
+        some = {each.machine.id: each for each in records[start : start + _ASKED_AT_ONCE]}
+        among = f"FROM machines WHERE id IN ({', '.join('?' * len(some))})"
+        # Owners first: one that proves dead can write no more, so the records read next are final.
+        owners = db.execute(f"SELECT DISTINCT fleet {among} AND departed = 0", [*some]).fetchall()
+        rivals = {owner for (owner,) in owners if owner != fleet and is_watched(owner)}
+        found = db.execute(f"SELECT id, fleet, departed, saved_at, record {among}", [*some])
+        stored = {key: rest for key, *rest in found}
+        for key, record in some.items():
+            if key not in stored:
+                save_machines(db, [record], at)
+                taken.append(record)
+                continue
+            owner, departed, saved_at, text = stored[key]
+            if departed or owner not in rivals:
+                db.execute("UPDATE machines SET fleet = ?, departed = 0 WHERE id = ?", (fleet, key))
+                taken.append(decode(MACHINE_RECORD, text))
+                if owner != fleet and (not departed or at.steady < saved_at + _JUST_LEFT):
+                    by_old_fleet[owner].append(key)
+    for owner, machine_ids in by_old_fleet.items():
+        keys = [None] if is_new and not is_watched(owner) else machine_ids
+        pass_on_fleet_hold(db, owner, [(fleet, key) for key in keys], at.steady)
+    return taken
+
+
+def owed_or_drained(db: Transaction, fleet: str) -> list[MachineRecord]:
+    # The pattern only spares decoding the rest.
+    query = """SELECT record FROM machines WHERE fleet = ?
+        AND (owed_start = 1 OR (departed = 0 AND record LIKE ?))"""
+    records = (
+        decode(MACHINE_RECORD, text) for (text,) in db.execute(query, (fleet, '%"drained":%'))
+    )
+    return [record for record in records if record.owed_start or record.is_drained]
+
+
+def prune_machines(db: Transaction, before: float) -> None:
+    departed = "SELECT id FROM machines WHERE departed = 1 AND saved_at < ?"
+    for table in ("host_keys", "holds"):
+        db.execute(f"DELETE FROM {table} WHERE machine_id IN ({departed})", (before,))
+    db.execute(f"DELETE FROM machines WHERE id IN ({departed})", (before,))
+
+
+def lock_machines(db: Transaction) -> None:
+    """Claims and prunes go one at a time, since both decide whether a machine is anybody's."""
+    db.execute("UPDATE counters SET value = value WHERE name = 'schema'")
+
+
+# PART papers
+# Reading and writing a fleet's papers.
+
+
+def read_documents(
+    db: Transaction, fleet: str, folder: DocumentKind[_T], key: str | None
+) -> dict[str, _T]:
+    query = "SELECT key, record FROM papers WHERE fleet = ? AND folder = ?"
+    found = (
+        db.execute(query, (fleet, folder.name))
+        if key is None
+        else db.execute(f"{query} AND key = ?", (fleet, folder.name, key))
+    )
+    return {key: decode(_adapter(folder), text) for key, text in found}
+
+
+def write_documents(
+    db: Transaction, fleet: str, writes: Iterable[DocumentWrite], at: Moment
+) -> None:
+    for write in writes:
+        folder = write.folder
+        place = (fleet, folder.name, write.key)
+        if write.value is None:
+            db.execute("DELETE FROM papers WHERE fleet = ? AND folder = ? AND key = ?", place)
+            continue
+        db.execute(
+            """INSERT INTO papers VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (fleet, folder, key)
+            DO UPDATE SET saved_at = excluded.saved_at, record = excluded.record""",
+            (
+                *place,
+                int(folder.is_history),
+                at.steady,
+                encode(_adapter(folder), write.value),
+            ),
+        )
+
+
+@cache
+def _adapter(folder: DocumentKind[Any]) -> TypeAdapter[Any]:
+    return TypeAdapter(folder.holds)
+
+
+# PART host_keys
+# Pinned host keys, many to a transaction.
+
+
+async def read_host_keys(database: Database, machine_ids: Sequence[str]) -> list[str | None]:
+    def work(db: Transaction) -> list[str | None]:
+        query = "SELECT public_key FROM host_keys WHERE machine_id = ?"
+        found = (db.execute(query, (each,)).fetchone() for each in machine_ids)
+        return [row[0] if row else None for row in found]
+
+    return await database.run(work, write=False)
+
+
+async def pin_host_keys(database: Database, pins: Sequence[tuple[str, str]]) -> list[None]:
+    """A machine's first key stays."""
+    query = "INSERT INTO host_keys VALUES (?, ?) ON CONFLICT (machine_id) DO NOTHING"
+    in_order = sorted(pins, key=itemgetter(0))  # or two processes could each wait for the other
+    await database.run(lambda db: db.executemany(query, in_order))
+    return [None] * len(pins)
+
+
+# PART logs
+# How far each log file has got, so that no event is pruned before every file has it.
+
+SQLITE_LOG_NAME = ""  # the name of a SQLite state's one log
+_AWAITED_FOR = 30 * 86400  # beyond keep_history; a replica that stays away so long has retired
+_PRUNED_AT_ONCE = 100_000
+
+
+def event_log_name(config: Config) -> str:
+    return f"{socket.gethostname()}:{config.event_log}" if config.store else SQLITE_LOG_NAME
+
+
+def logged_seq(db: Transaction, name: str) -> int:
+    row = db.execute("SELECT seq FROM logs WHERE name = ?", (name,)).fetchone()
+    return int(row[0]) if row else 0
+
+
+def set_logged_seq(db: Transaction, name: str, seq: int) -> bool:
+    """A file older than the store keeps its numbering, unless that would leave a gap in others."""
+    if read_counter(db, "seq") < seq:
+        room = seq if name == SQLITE_LOG_NAME else 1
+        db.execute("UPDATE counters SET value = ? WHERE name = 'seq' AND value < ?", (seq, room))
+        if read_counter(db, "seq") < seq:
+            return False
+    db.execute(
+        """INSERT INTO logs VALUES (?, ?)
+        ON CONFLICT (name) DO UPDATE SET seq = excluded.seq WHERE logs.seq < excluded.seq""",
+        (name, seq),
+    )
+    return True
+
+
+def prune_events(db: Transaction, before: float) -> None:
+    db.execute(
+        """DELETE FROM logs WHERE name <> ?
+        AND (SELECT at FROM events WHERE seq > logs.seq ORDER BY seq LIMIT 1) < ?""",
+        (SQLITE_LOG_NAME, before - _AWAITED_FOR),
+    )
+    first, young, logged = db.execute(
+        """SELECT (SELECT coalesce(min(seq), 0) FROM events),
+        (SELECT seq FROM events WHERE at >= ? ORDER BY seq LIMIT 1),
+        (SELECT coalesce(min(seq), 0) FROM logs)""",
+        (before,),
+    ).fetchone()
+    kept = min(logged + 1, young or logged + 1, first + _PRUNED_AT_ONCE)
+    db.execute("DELETE FROM events WHERE seq < ?", (kept,))
+
+
+# PART transfer
+# Copy a whole state from one database to another, in the transactions that are given.
+
+_PER_DATABASE = ("clocks", "replicas")  # these mean nothing anywhere else
+_ROWS_AT_ONCE = 200
+
+
+def table_names(sqlite: Transaction) -> list[str]:
+    query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+    return [name for (name,) in sqlite.execute(query) if name not in _PER_DATABASE]
+
+
+def are_tables_empty(db: Transaction, names: Collection[str]) -> bool:
+    return not any(_count(db, name) for name in names if name != "counters")
+
+
+def copy_tables(source: Transaction, target: Transaction, names: Collection[str]) -> dict[str, int]:
+    """Returns the rows in each table, which both sides have counted."""
+    counts = {}
+    target.execute("DELETE FROM counters")
+    for name in names:
+        rows = iter(source.execute(f"SELECT * FROM {name}"))
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            marks = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
+            values = [value for row in some for value in row]
+            target.execute(f"INSERT INTO {name} VALUES {marks}", values)
+        counts[name], arrived = _count(source, name), _count(target, name)
+        if arrived != counts[name]:
+            raise StoreError(
+                f"{arrived:,} of the {counts[name]:,} rows of {name} arrived, so nothing was "
+                "copied. Look for rules or triggers in the database, or use a new one."
+            )
+    return counts
+
+
+def _count(db: Transaction, table: str) -> int:
+    return int(db.execute(f"SELECT count(*) FROM {table}").fetchone()[0])
