@@ -16,8 +16,7 @@ from functools import partial
 from fleetwatch.guest.tripwire import ARMED, TRIPPED
 from fleetwatch.lab import Lab
 from fleetwatch.lab.guest_disk import Disk, tools_path
-from fleetwatch.lab.guests import asyncssh, derive_host_key, make_client_key
-from fleetwatch.lab.nvidia_smi import smi_report
+from fleetwatch.lab.guests import asyncssh, derive_host_key, make_client_key, smi_report
 
 _NONCE = re.compile(rb"nonce=(\w+)")
 _IDENTITY = re.compile(r"<(?:uuid|serial)>((?!N/A)[^<]+)<")

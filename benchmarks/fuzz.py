@@ -15,11 +15,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fleetwatch.guest import nvidia, saved
-from fleetwatch.guest.logs import job, kernel
+from fleetwatch.guest import logs, nvidia, saved
 from fleetwatch.guest.saved import NotText
-from fleetwatch.model.health import worst_verdict
-from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.model.health import ProbeResult, worst_verdict
 from fleetwatch.policy.diagnose import diagnose_alone
 from tests.guest.test_lines import JOB, KERNEL
 from tests.guest.test_saved import HEADER, SAMPLES
@@ -48,11 +46,11 @@ def unprobed(data: bytes) -> ProbeResult:
 
 
 def kernel_log(data: bytes) -> ProbeResult:
-    return ProbeResult(logged=tuple(kernel.symptoms(as_text(data).split("\n"))))
+    return ProbeResult(logged=tuple(logs.kernel_symptoms(as_text(data).split("\n"))))
 
 
 def job_log(data: bytes) -> ProbeResult:
-    return ProbeResult(logged=tuple(job.symptoms(as_text(data).split("\n"))))
+    return ProbeResult(logged=tuple(logs.job_symptoms(as_text(data).split("\n"))))
 
 
 def any_file(data: bytes) -> ProbeResult:

@@ -19,10 +19,10 @@ from tempfile import TemporaryDirectory
 
 # Nothing of fleetwatch is imported until `prepare` has chosen whose it is to be.
 SABOTAGE = {
-    "observe": ("fleetwatch.policy.limit", "observe", lambda *_, **__: None),
-    "hold": ("fleetwatch.policy.limit", "hold", lambda *_: None),
-    "limit": ("fleetwatch.policy.budget", "LIMIT_PERCENT", 100),
-    "budget": ("fleetwatch.policy.plan", "BUDGET_REPAIRS", 100),
+    "observe": ("fleetwatch.policy.guards", "check_observe_mode", lambda *_, **__: None),
+    "hold": ("fleetwatch.policy.guards", "check_hold", lambda *_: None),
+    "limit": ("fleetwatch.policy.disruption_budget", "LIMIT_PERCENT", 100),
+    "budget": ("fleetwatch.policy.plan", "MAX_ATTEMPTS", 100),
     "debt": ("fleetwatch.model.repair:Repair", "owes_start", False),
 }
 _SHOWN = 10  # histories, for each check
@@ -82,7 +82,7 @@ def play_all(seeds, processes, preparation):
         f"in {time.monotonic() - began:.0f} s ({totals['cpu'] / len(seeds):.2f} s of CPU each)."
     )
     print(f"{totals['failed']:,} broke a check:")
-    for check, meaning in resolve_name("tests.support.harm:CHECKS").items():
+    for check, meaning in resolve_name("tests.support.invariants:INVARIANTS").items():
         print(f"{broken[check]:6,}  {check}: {meaning}")
     return bool(broken)
 

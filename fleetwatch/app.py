@@ -29,7 +29,7 @@ from fleetwatch.notify import channels
 from fleetwatch.notify.event_log import EventLog
 from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.policy import gpus
-from fleetwatch.policy.problems import Problem
+from fleetwatch.policy.status import Problem
 from fleetwatch.shell.runner import CommandRunner
 from fleetwatch.ssh.client_keys import check_key, forget_keys
 from fleetwatch.store import opening, tables

@@ -50,7 +50,7 @@ def check(
     Example: fleetwatch check 'gpu[01-16]' ubuntu@10.1.0.4:2222
     """
     from fleetwatch.cli import process
-    from fleetwatch.reports import tables
+    from fleetwatch.reports import terminal
     from fleetwatch.services.check import hosts_given, probe_hosts, ssh_settings
 
     async def work() -> ExitCode:
@@ -61,7 +61,7 @@ def check(
         if as_json:
             say(_document(results, code))
         else:
-            say(f"{tables.findings_table(results)}\n{_summary(results)}")
+            say(f"{terminal.findings_table(results)}\n{_summary(results)}")
         return code
 
     process.run_and_exit(work(), as_json=as_json)

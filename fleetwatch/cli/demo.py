@@ -44,16 +44,16 @@ def demo(
     """
     from fleetwatch.cli import process
     from fleetwatch.lab import LabError
-    from fleetwatch.lab.demo import runner
+    from fleetwatch.lab.demo import choose_demo, run_demo
 
     async def work() -> ExitCode:
         try:
-            make_demo = runner.choose_demo(scenario, cloud, machines)
+            make_demo = choose_demo(scenario, cloud, machines)
         except LabError as error:
             raise UsageError(str(error)) from None
         interrupted = process.stop_event(ExitCode.ATTENTION, _TIME_TO_CLEAR_UP)
         process.on_hangup(interrupted.set)
-        went_well = await runner.run_demo(make_demo, cloud, web, interrupted, say)
+        went_well = await run_demo(make_demo, cloud, web, interrupted, say)
         return ExitCode.OK if went_well else ExitCode.ATTENTION
 
     process.run_and_exit(work())

@@ -58,7 +58,7 @@ def execute(
     Example: fleetwatch exec train --timeout 10m -- 'nvidia-smi -L | wc -l'
     """
     from fleetwatch import app
-    from fleetwatch.cli import process, progress
+    from fleetwatch.cli import output, process
     from fleetwatch.services import arguments
     from fleetwatch.services.exec import ExecRequest, Execution, choose_targets, pack_copies
 
@@ -76,7 +76,7 @@ def execute(
                 await running.log(store, resources.clock())
                 process.on_stop_signal(running.interrupt, ExitCode.ATTENTION, _TIME_TO_STOP)
                 process.on_hangup(running.interrupt)
-                shown = progress.StderrProgress()
+                shown = output.StderrProgress()
                 results = await running.run(store, shown)
                 shown.clear()
                 if as_json:

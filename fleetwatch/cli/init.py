@@ -54,7 +54,7 @@ class InitCommand(TyperCommand):
 
 def _with_provider_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add --cloud and each provider's options to the signature from which Typer builds it."""
-    from fleetwatch.clouds.discovery import InitOption
+    from fleetwatch.clouds.provider import InitOption
     from fleetwatch.services.init_options import cloud_names, provider_options
 
     def parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:

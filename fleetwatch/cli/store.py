@@ -39,8 +39,8 @@ def copy(config: ConfigFile = None, as_json: AsJson = False) -> None:
 async def _copy(config_file: Path | None, as_json: bool) -> ExitCode:
     from fleetwatch import app
     from fleetwatch.config.store import without_password
-    from fleetwatch.store.copy import TargetInUse, copy_to_postgres
     from fleetwatch.store.database import LeaseHeld
+    from fleetwatch.store.opening import TargetInUse, copy_to_postgres
 
     config = app.read_config(config_file)
     if config.store is None:

@@ -105,7 +105,7 @@ def wait(
     Example: fleetwatch wait train --min 125 --repair --hostfile hosts --format openmpi
     """
     from fleetwatch import app
-    from fleetwatch.cli import process, progress
+    from fleetwatch.cli import output, process
     from fleetwatch.services import arguments
     from fleetwatch.services.hosts import HostFile, dry_runner
     from fleetwatch.services.wait import Wait
@@ -119,7 +119,7 @@ def wait(
         # A terminal that closes must not leave a machine between its stop and its start.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         async with app.open_resources(settings) as resources:
-            shown = progress.StderrProgress()
+            shown = output.StderrProgress()
             waiting = Wait(
                 chosen,
                 settings.fleet,

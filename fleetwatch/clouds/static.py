@@ -9,18 +9,20 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from fleetwatch import shell
-from fleetwatch.clouds.discovery import (
+from fleetwatch.clouds.protocol import Cloud, CloudError, Listing
+from fleetwatch.clouds.provider import (
     AskUser,
     DiscoveredMachine,
     Discovery,
     FleetKeys,
     InitOption,
     MachineGroup,
+    MachinesByAction,
     Place,
+    Provider,
+    Right,
     trial_fleet,
 )
-from fleetwatch.clouds.protocol import Cloud, CloudError, Listing
-from fleetwatch.clouds.provider import MachinesByAction, Provider, Right
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import Hosts, Text, parse_host
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
@@ -195,7 +197,6 @@ class StaticProvider(Provider[StaticFleet]):
     discovery = StaticDiscovery()
 
     def connect(self, fleet: StaticFleet, runner: CommandRunner | None = None) -> Cloud:
-        pass
         from fleetwatch.shell.runner import CommandRunner
 
         return StaticHosts(fleet, runner or CommandRunner())

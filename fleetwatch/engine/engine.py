@@ -9,21 +9,19 @@ from functools import partial
 from typing import Self
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.engine.dependencies import Dependencies
+from fleetwatch.engine.dependencies import Dependencies, OwnHost, this_host
 from fleetwatch.engine.fence import FencedCloud
 from fleetwatch.engine.fleet_controller import FleetController
 from fleetwatch.engine.leases import LeaseManager
 from fleetwatch.engine.notifications import NotificationDispatcher
-from fleetwatch.engine.own_host import OwnHost, this_host
 from fleetwatch.engine.supervisor import TaskSupervisor
 from fleetwatch.model.alarms import HOLDERS_ALARMS, Alarm
 from fleetwatch.model.exit_code import ExitCode, worst
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.replicas import HostIdentity
-from fleetwatch.policy import problems
-from fleetwatch.policy.problems import Problem
-from fleetwatch.policy.status import MachineStatus, abandoned_status, machine_status
-from fleetwatch.reports import renamed_fleets
+from fleetwatch.policy import status
+from fleetwatch.policy.status import MachineStatus, Problem, abandoned_status, machine_status
+from fleetwatch.reports.status import pass_on_holds
 from fleetwatch.store.jobs import read_stranded_jobs
 from fleetwatch.util.aio import background_tasks, monotonic, wait_for_event
 from fleetwatch.util.text import plural
@@ -210,7 +208,7 @@ class Engine:
     def _problems(self, fleet: str) -> Iterator[Problem]:
         holdings = self._holdings
         alarms = [alarm for alarm in self._alarms_of(fleet) if alarm.stops_work]
-        yield from (problems.alarm_problem(fleet, alarm) for alarm in alarms)
+        yield from (status.alarm_problem(fleet, alarm) for alarm in alarms)
         if holder := holdings.held_by.get(fleet):
             yield Problem(fleet, f"another fleetwatch is acting on it ({holder})", ExitCode.BUSY)
         tenure = holdings.tenures.get(fleet)
@@ -225,7 +223,7 @@ class Engine:
         if not fleet_state.listed and not watch.failures and not alarms:
             message = "the cloud did not list it in time"
             yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
-        yield from problems.fleet_problems(fleet_state.fleet, fleet_state.fleet_record)
+        yield from status.fleet_problems(fleet_state.fleet, fleet_state.fleet_record)
         for concern in (
             *watch.problems,
             *(self._dispatcher.problems(fleet) if self._dispatcher else ()),
@@ -242,7 +240,7 @@ class Engine:
     async def _open(self, fleet: Fleet, supervisor: TaskSupervisor) -> FleetController:
         others = [other for other in self._configured if other is not fleet]
         cloud = self._clouds[fleet.account]
-        await renamed_fleets.pass_on_holds(self._configured, self._deps.store, self._deps.now())
+        await pass_on_holds(self._configured, self._deps.store, self._deps.now())
         watch = await FleetController.open(
             fleet, others, cloud, self._deps, self._seat, supervisor, self._progress.set
         )

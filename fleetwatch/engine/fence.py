@@ -15,7 +15,7 @@ from fleetwatch.clouds.protocol import Cloud, Listing, SupportsRecall, SupportsT
 from fleetwatch.config.settings import Fleet, QueueSettings, SshSettings
 from fleetwatch.config.values import Endpoint
 from fleetwatch.engine.dependencies import Commands
-from fleetwatch.guest.jobs.protocol import JobLauncher, LaunchTarget
+from fleetwatch.guest.jobs import JobLauncher, LaunchTarget
 from fleetwatch.model.cloud_calls import LaunchRequest, Operation
 from fleetwatch.model.cloud_events import CloudEvent
 from fleetwatch.model.events import Entry

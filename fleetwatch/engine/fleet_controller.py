@@ -12,11 +12,10 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.engine import fence
 from fleetwatch.engine.controllers import CONTROLLERS
 from fleetwatch.engine.controllers.base import Controller, ControllerContext
-from fleetwatch.engine.dependencies import Dependencies
+from fleetwatch.engine.dependencies import Dependencies, OwnHost
 from fleetwatch.engine.event_hook import EventHookRunner
 from fleetwatch.engine.fence import FencedCloud
 from fleetwatch.engine.fleet_state import FleetState, FleetUpdate
-from fleetwatch.engine.own_host import OwnHost
 from fleetwatch.engine.reconciler import MachineReconciler, ReconcilerPool
 from fleetwatch.engine.supervisor import TaskSupervisor
 from fleetwatch.model.cloud_calls import CloudFailure

@@ -8,8 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.engine.dependencies import Dependencies
-from fleetwatch.engine.own_host import OwnHost
+from fleetwatch.engine.dependencies import Dependencies, OwnHost
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.cloud_events import UNEXPLAINED_INTERRUPTIONS, UnexplainedInterruption
 from fleetwatch.model.documents import DocumentKind, DocumentWrite
@@ -28,15 +27,14 @@ from fleetwatch.policy import (
     fleet_counts,
     listings,
     observe_cloud,
-    orders,
+    plan,
     storms,
 )
 from fleetwatch.policy.listings import GONE_AT, ListedMachine
 from fleetwatch.policy.situation import Peers, Restrictions, Situation
-from fleetwatch.store.batcher import Batcher
 from fleetwatch.store.database import Lease
 from fleetwatch.store.inbox import InboxSnapshot
-from fleetwatch.util.aio import collect_yielding, monotonic
+from fleetwatch.util.aio import Batcher, collect_yielding, monotonic
 
 
 @dataclass(frozen=True, slots=True)
@@ -304,7 +302,7 @@ class FleetState:
             takewhile(lambda pending: pending.machine_id or self.listed, snapshot.pending_orders)
         )
         changes = {
-            key: orders.accept(self.records[key], pending.order)
+            key: plan.accept_order(self.records[key], pending.order)
             for pending in pending_orders
             for key in ([pending.machine_id] if pending.machine_id else self.records)
             if key in self.records and not self.records[key].departed

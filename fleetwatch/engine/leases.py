@@ -6,12 +6,11 @@ from contextlib import suppress
 
 from fleetwatch.clouds.protocol import Listing
 from fleetwatch.config.settings import Fleet
-from fleetwatch.engine.dependencies import Dependencies
+from fleetwatch.engine.dependencies import Dependencies, OwnHost
 from fleetwatch.engine.fleet_controller import FleetController
-from fleetwatch.engine.own_host import OwnHost
 from fleetwatch.engine.supervisor import TaskSupervisor
-from fleetwatch.model.block import BlockCode
 from fleetwatch.model.events import Event
+from fleetwatch.model.repair import BlockCode
 from fleetwatch.model.replicas import Membership, Replica, ReplicaOffer
 from fleetwatch.policy import replicas
 from fleetwatch.store.database import LeaseHeld, StoreError, StoreUnreachable

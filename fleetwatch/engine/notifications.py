@@ -18,14 +18,13 @@ from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.jobs import JOBS
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.notifications import MAILBOXES, Alert, AlertKind, Mailbox
-from fleetwatch.notify.channels import Channel, configured_channels
+from fleetwatch.notify.channels import Channel, ChannelSender, configured_channels
 from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.notify.messages import sentence
-from fleetwatch.notify.sender import ChannelSender
 from fleetwatch.policy import alerts, notifications
 from fleetwatch.policy.alerts import alert_entry, alerts_to_send
 from fleetwatch.policy.jobs import status
-from fleetwatch.policy.problems import Problem
+from fleetwatch.policy.status import Problem
 from fleetwatch.store import jobs
 from fleetwatch.store.database import Lease, LeaseHeld, LeaseLost, StoreError
 from fleetwatch.store.store import EventTail, Store

@@ -8,20 +8,102 @@ from weakref import WeakValueDictionary
 
 from fleetwatch.clouds.protocol import Cloud, CloudError
 from fleetwatch.config.settings import Fleet
-from fleetwatch.engine import intervals
 from fleetwatch.engine.dependencies import Dependencies, Tripwire
 from fleetwatch.engine.fleet_state import FleetState
 from fleetwatch.model.cloud_calls import CloudFailure
-from fleetwatch.model.health import Symptom
-from fleetwatch.model.machine import Power
+from fleetwatch.model.health import ProbeResult, Symptom, TripwireEnd
+from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult, TripwireEnd
-from fleetwatch.model.repair import RepairStep
-from fleetwatch.policy import gpus, urgency
+from fleetwatch.model.orders import OrderKind
+from fleetwatch.model.repair import CallState, RepairStep
+from fleetwatch.policy import gpus, idle, urgency
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.observe_probe import apply_probe, result_without_probe
+from fleetwatch.policy.status import awaits_smi
 from fleetwatch.util.aio import monotonic, wait_for_event
 from fleetwatch.util.backoff import backoff
+
+# PART intervals
+# How soon to ask again: eagerly while something is happening, within the clouds' rate limits.
+
+_EAGER = 1.0
+
+
+def is_moving(record: MachineRecord, fleet: Fleet) -> bool:
+    """Whether the cloud's view is about to change, so that the next listing is too far off."""
+    machine, repair = record.machine, record.repair
+    if fleet.by_api_alone:
+        return False  # there is nothing to be quick about
+    if repair and repair.step not in (RepairStep.DRAIN, RepairStep.VERIFY):
+        return repair.call is not CallState.NONE or machine.power in (
+            Power.STARTING,
+            Power.STOPPING,
+        )
+    if machine.power is Power.RUNNING:
+        return record.booting_since is not None and not (
+            machine.is_windows or fleet.ssh.address_of(machine)
+        )
+    awaited = record.order is not None and machine.power is Power.STOPPING
+    return machine.power is Power.STARTING or awaited or repair is not None
+
+
+def awaits_its_cloud(record: MachineRecord) -> bool:
+    """Whether it was evicted, and will be started by its cloud at a time that nobody tells us."""
+    machine = record.machine
+    is_evicted = machine.stop is not None and machine.stop.cause is StopCause.EVICTED
+    is_off = machine.power in (Power.STOPPING, Power.STOPPED) and not record.departed
+    return is_off and is_evicted and bool(machine.owner) and Action.START not in machine.can
+
+
+def can_probe(record: MachineRecord) -> bool:
+    repair = record.repair
+    # While a call is being carried out, the guest would only be caught between two states.
+    in_a_call = repair and (
+        repair.token
+        or repair.step is RepairStep.START
+        or (repair.step in (RepairStep.REBOOT, RepairStep.REDEPLOY) and repair.has_touched)
+    )
+    return not (in_a_call or record.departed or is_leaving(record))
+
+
+def is_leaving(record: MachineRecord) -> bool:
+    """Whether it is off or ordered off, so that no probe is worth waiting for."""
+    ordered_down = record.order is not None and record.order.kind is OrderKind.DOWN
+    return ordered_down or record.machine.power is not Power.RUNNING
+
+
+def between_looks(fleet: Fleet, moving_for: float) -> float:
+    return min(max(moving_for / 4, _eager(fleet)), fleet.lags.between_reads)
+
+
+def between_probes(record: MachineRecord, fleet: Fleet, answered: bool) -> float:
+    verifying = record.repair is not None and record.repair.step is RepairStep.VERIFY
+    awaits_worker = record.repair and record.idle_wait and record.idle_wait.has_worker
+    if not (verifying or awaits_worker) and record.booting_since is None:
+        is_unsettled = idle.awaits_second_probe(record) or awaits_smi(record)
+        return idle.second_probe_delay(fleet) if is_unsettled else fleet.interval
+    # Knocking costs a silent machine nothing, but sshd penalises a run of refused logins.
+    return min(_eager(fleet) * (3 if answered else 1), fleet.interval)
+
+
+def spread(due: float, interval: float, phase: float) -> float:
+    """Bring a probe forward to its machine's own place in the interval. `phase` is from 0 to 1."""
+    early = (due - phase * interval) % interval
+    return due - early if early < 0.9 * interval else due
+
+
+def until_retry(record: MachineRecord, now: float) -> float:
+    waiting = (record.repair, record.refusal, record.unready)
+    return min(
+        (each.retry_at - now for each in waiting if each and each.retry_at > now), default=math.inf
+    )
+
+
+def _eager(fleet: Fleet) -> float:
+    return min(_EAGER, fleet.interval)
+
+
+# PART observer
 
 # PART senses
 
@@ -59,7 +141,7 @@ class MachineObserver:
         neglected = monotonic() - self._looked_at >= self._fleet.interval
         in_hand = record.repair or record.order
         in_doubt = self.record.in_doubt or self.in_doubt
-        if in_doubt or intervals.is_moving(record, self._fleet) or (in_hand and neglected):
+        if in_doubt or is_moving(record, self._fleet) or (in_hand and neglected):
             await self.look()
         elif not in_hand and monotonic() >= self._quiet_until:
             self.cloud_failure = None  # if it matters still, `renew` will meet it again
@@ -88,7 +170,7 @@ class MachineObserver:
     def are_fresh(self) -> bool:
         # Each was renewed just now, but may have had to wait for the other.
         limit = _FRESH_SECONDS + self._fleet.ssh.connect_timeout + self._fleet.ssh.probe_timeout
-        probes = intervals.can_probe(self.record)
+        probes = can_probe(self.record)
         return monotonic() - min(self._looked_at, self._probed_at if probes else math.inf) <= limit
 
     def outdate(self, *, guest_only: bool = False) -> None:
@@ -101,20 +183,20 @@ class MachineObserver:
     def rest(self) -> float:
         """How long until something is due."""
         now, waits = monotonic(), [self._fleet.interval]
-        if intervals.is_moving(self.record, self._fleet) or self.cloud_failure:
+        if is_moving(self.record, self._fleet) or self.cloud_failure:
             self._moving_since = self._moving_since or now
-            waits.append(intervals.between_looks(self._fleet, now - self._moving_since))
+            waits.append(between_looks(self._fleet, now - self._moving_since))
         else:
             self._moving_since = None
-        if intervals.can_probe(self.record):
+        if can_probe(self.record):
             waits.append(self._until_probe())
         return min(waits)
 
     def _until_probe(self) -> float:
-        pause = intervals.between_probes(self.record, self._fleet, self._answered)
+        pause = between_probes(self.record, self._fleet, self._answered)
         due = self._probe_began + pause
         if pause == self._fleet.interval and self._deps.tripwire and due > -math.inf:
-            due = intervals.spread(due, pause, self._phase)
+            due = spread(due, pause, self._phase)
         return due - monotonic()
 
     async def look(self) -> None:
@@ -163,7 +245,7 @@ class MachineObserver:
         )
 
     async def _probe(self) -> None:
-        if not intervals.can_probe(self.record):
+        if not can_probe(self.record):
             return
         self._probe_began, was_fit = monotonic(), self.record.is_fit
         began, self._dialled = self._deps.now(), self._address
@@ -273,12 +355,12 @@ class TripwireMonitor:
     async def _until_answered(self) -> None:
         senses = self._senses
         while not senses.answered.is_set():
-            if self._vigils.locked() or not intervals.awaits_its_cloud(senses.record):
+            if self._vigils.locked() or not awaits_its_cloud(senses.record):
                 await wait_for_event(senses.answered, _VIGIL)
                 continue
             async with self._vigils:
                 await senses.look()
-                if not intervals.awaits_its_cloud(senses.record):
+                if not awaits_its_cloud(senses.record):
                     self._wake()
                 await wait_for_event(senses.answered, _VIGIL)
 

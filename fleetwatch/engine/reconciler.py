@@ -11,7 +11,7 @@ from itertools import islice
 from structlog.contextvars import bind_contextvars
 
 from fleetwatch.clouds.protocol import Cloud, CloudError
-from fleetwatch.engine import fence, intervals
+from fleetwatch.engine import fence, observer
 from fleetwatch.engine.dependencies import Dependencies, Turnstile
 from fleetwatch.engine.fleet_state import FleetState
 from fleetwatch.engine.observer import MachineObserver, TripwireMonitor
@@ -68,7 +68,7 @@ class MachineReconciler:
     def wake(self) -> None:
         self.has_work = True
         self._woken.set()
-        if intervals.is_leaving(self.record):
+        if observer.is_leaving(self.record):
             self.senses.went_off.set()
 
     async def refresh(self, *, guest_only: bool = False) -> bool:
@@ -118,7 +118,7 @@ class MachineReconciler:
     def _rest(self) -> float:
         if self.id in self._supervisor:
             return self._fleet_state.fleet.interval
-        retry = intervals.until_retry(self.record, self._deps.now())
+        retry = observer.until_retry(self.record, self._deps.now())
         return max(min(self.senses.rest(), retry), _SHORTEST_REST)
 
     def _preview(self) -> Change:
@@ -310,7 +310,7 @@ class ReconcilerPool:
     def _is_half_probed(self, watcher: MachineReconciler) -> bool:
         """Whether its first look needs another probe, which is moments away."""
         record, wait = watcher.record, watcher.record.idle_wait
-        if not record.findings or watcher.id in self._supervisor or not intervals.can_probe(record):
+        if not record.findings or watcher.id in self._supervisor or not observer.can_probe(record):
             return False
         # In a large fleet, some machine is always between two jobs.
         first_look = max(self._fleet_state.first_round_at or 0, wait.since) if wait else 0
@@ -369,7 +369,7 @@ class ReconcilerPool:
         self._on_progress()
 
     def _ask_peers(self, watcher: MachineReconciler) -> None:
-        if intervals.can_probe(watcher.record) and watcher.id not in self._supervisor:
+        if observer.can_probe(watcher.record) and watcher.id not in self._supervisor:
             self._doubtful.add(watcher.id)
             if self._round is None or self._round.done():
                 self._round = self._spawn(self._probe_rounds)
@@ -392,7 +392,7 @@ class ReconcilerPool:
             watcher
             for watcher in self.watchers.values()
             if watcher.id not in doubtful and watcher.senses.answered.is_set()
-            if intervals.can_probe(watcher.record)
+            if observer.can_probe(watcher.record)
         )
         probes = [peer.refresh(guest_only=True) for peer in islice(peers, _PEERS_PROBED)]
         ssh = self._fleet_state.fleet.ssh

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import lru_cache
 
-from fleetwatch.model.health import Symptom
-from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.model.health import ProbeResult, Symptom
 
 # PART probe
 

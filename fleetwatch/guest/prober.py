@@ -16,7 +16,7 @@ from typing import Any
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
 from fleetwatch.guest import probes, tripwire
-from fleetwatch.guest.logs.lines import is_mild
+from fleetwatch.guest.logs import is_mild
 from fleetwatch.guest.probe import (
     END_MARK,
     LIMIT_FUNCTION,
@@ -27,10 +27,9 @@ from fleetwatch.guest.probe import (
 )
 from fleetwatch.guest.probes import boot, gpus
 from fleetwatch.guest.probes.gpus import HUNG_AFTER
-from fleetwatch.model.health import Symptom
+from fleetwatch.model.health import ProbeResult, Symptom, TripwireEnd
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult, TripwireEnd
 from fleetwatch.ssh.client import SshClient, SshOutput
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.store.database import StoreError

@@ -9,11 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import BinaryIO
 
-from fleetwatch.guest import nvidia
-from fleetwatch.guest.logs import job, kernel, lines
-from fleetwatch.guest.logs.lines import LONGEST_LINE, is_mild
-from fleetwatch.model.health import Symptom
-from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.guest import logs, nvidia
+from fleetwatch.guest.logs import LONGEST_LINE, is_mild
+from fleetwatch.model.health import ProbeResult, Symptom
 from fleetwatch.util.text import encoding_of
 
 # PART lines.saved_log
@@ -21,7 +19,7 @@ from fleetwatch.util.text import encoding_of
 
 _BANNER = "Linux version "
 _JOURNAL_MARKS = ("-- Boot ", "-- Reboot --")
-KEYWORDS = (*kernel.KEYWORDS, *job.KEYWORDS, _BANNER, *_JOURNAL_MARKS)
+KEYWORDS = (*logs.KERNEL_KEYWORDS, *logs.JOB_KEYWORDS, _BANNER, *_JOURNAL_MARKS)
 
 _DISORDER = 60  # seconds by which the lines of one boot may be out of order
 _LINES_BEFORE_BANNER = 5  # microcode and the like
@@ -48,7 +46,7 @@ class SavedLog:
         self._start_boot()
 
     def read(self, text: str) -> None:
-        line = lines.split_prefix(text[:LONGEST_LINE])
+        line = logs.split_prefix(text[:LONGEST_LINE])
         if not text.strip() or text.startswith("```"):
             return
         if self._begins_a_boot(line):
@@ -75,7 +73,7 @@ class SavedLog:
         if self._denied and not is_kernel:
             seen = "it holds only a refusal to show the kernel's log (save it again with sudo)"
             return [*found, Symptom("file.unreadable", seen)]
-        if kernel.is_cut(self._last):
+        if logs.is_cut(self._last):
             return [*found, Symptom("file.unreadable", "the log is cut off inside a GPU fault")]
         if self._earlier is not None:
             seen = "the log spans several boots, and only the last is judged"
@@ -85,14 +83,14 @@ class SavedLog:
         return found if is_log else None
 
     def _start_boot(self) -> None:
-        self._kernel, self._job = kernel.KernelLog(), job.JobLog()
+        self._kernel, self._job = logs.KernelLog(), logs.JobLog()
         self._in_boot = 0
         self._uptime = 0
 
     def _found(self) -> list[Symptom]:
         return [*self._kernel.symptoms(), *self._job.symptoms()]
 
-    def _begins_a_boot(self, line: lines.LogLine) -> bool:
+    def _begins_a_boot(self, line: logs.LogLine) -> bool:
         if line.message.startswith(_JOURNAL_MARKS):
             return bool(self._in_boot or self._found())
         if line.message.startswith(_BANNER):

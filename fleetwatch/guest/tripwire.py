@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import Endpoint
-from fleetwatch.guest.logs import job, kernel
+from fleetwatch.guest import logs
 from fleetwatch.guest.probe import assign, quote_path
-from fleetwatch.model.probe_result import TripwireEnd
+from fleetwatch.model.health import TripwireEnd
 from fleetwatch.ssh.client import RemoteShell, SshClient, StreamUnavailable
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.util.aio import background_tasks
@@ -128,9 +128,9 @@ def tripwire_script(fleet: Fleet, patience: int) -> str:
     """It ends by itself after `patience` seconds without a line on its standard input."""
     script = assign(armed=ARMED, tripped=TRIPPED, patience=patience) + _BEGIN
     if fleet.kernel_log:
-        script += assign(kernel=kernel.URGENT_PREFILTER) + _KERNEL
+        script += assign(kernel=logs.URGENT_PREFILTER) + _KERNEL
     if fleet.logs or fleet.log_units:
-        patterns = [job.PREFILTER, *(each.match for each in fleet.pattern)]
+        patterns = [logs.JOB_PREFILTER, *(each.match for each in fleet.pattern)]
         script += f"set -- {shlex.join(patterns)}{_PATTERNS}"
     if fleet.log_units:
         units = shlex.join(f"--unit={unit}" for unit in fleet.log_units)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
-from fleetwatch.model.block import Block
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.events import timestamp
 from fleetwatch.model.hostfile import HostfileFormat, Placeholders
 from fleetwatch.model.machine import Machine
+from fleetwatch.model.repair import Block
 
 # PART job
 

@@ -7,7 +7,6 @@ without a migration.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fleetwatch.model.block import Block
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.health import (
     UNREACHABLE,
@@ -20,7 +19,7 @@ from fleetwatch.model.health import (
 )
 from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
 from fleetwatch.model.orders import Order
-from fleetwatch.model.repair import Attempt, Card, Refusal, Repair
+from fleetwatch.model.repair import Attempt, Block, Card, Refusal, Repair
 
 # PART observations
 # What probes have shown over time, which one probe cannot tell. Stored in a machine's record.

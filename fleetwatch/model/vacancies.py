@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from fleetwatch.model.block import BlockCode
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.documents import DocumentKind
-from fleetwatch.model.repair import Attempt, CallState
+from fleetwatch.model.repair import Attempt, BlockCode, CallState
 
 
 class VacancyCause(StrEnum):

@@ -7,7 +7,8 @@ import re
 import threading
 import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,12 +17,18 @@ from uuid import uuid4
 from fleetwatch import __version__
 from fleetwatch.config.notify import NotifySettings, check_url
 from fleetwatch.config.settings import Config
+from fleetwatch.model.documents import DocumentWrite
 from fleetwatch.model.events import timestamp
-from fleetwatch.model.notifications import Digest, Message
+from fleetwatch.model.moment import Moment
+from fleetwatch.model.notifications import MAILBOXES, Digest, Mailbox, Message
 from fleetwatch.notify import messages
+from fleetwatch.policy import notifications
 from fleetwatch.util.aio import DaemonThreads
 from fleetwatch.util.backoff import parse_retry_after
+from fleetwatch.util.log import log
 from fleetwatch.util.text import decode
+
+# PART channels
 
 # PART http
 # One request to a secret URL. A library's errors quote the URL, so none of their text is kept.
@@ -272,3 +279,77 @@ def _name(settings: NotifySettings) -> str:
     # Some services keep the secret in a subdomain.
     host = urlsplit(settings.url).hostname or ""
     return f"webhook at {host if host[-1].isdigit() else '.'.join(host.split('.')[-2:])}"
+
+
+# PART sender
+# Carry one fleet's messages to one channel, each at least once.
+
+
+@dataclass
+class ChannelSender:
+    channel: Channel
+    fleet: str
+    mailbox: Mailbox
+    file: Callable[[Sequence[DocumentWrite]], Awaitable[object]]  # under the fleet's lease
+    clock: Callable[[], Moment]
+    is_sending: bool = False
+    _said: set[str] = field(default_factory=set)
+
+    @property
+    def failure_message(self) -> str | None:
+        return notifications.dead_channel_message(
+            self.mailbox, self.channel.name, self.channel.settings
+        )
+
+    def has_work(self, *, is_final: bool = False) -> bool:
+        mailbox, now = self.mailbox, self.clock().steady
+        if mailbox.outgoing:
+            return now >= mailbox.retry_at
+        return notifications.is_digest_due(mailbox, self.channel.settings, now, is_final=is_final)
+
+    async def save(self, mailbox: Mailbox) -> None:
+        await self.file([MAILBOXES.put(self.channel.name, mailbox)])
+        self.mailbox = mailbox
+
+    async def deliver(self, seconds: float | None = None, *, is_final: bool = False) -> None:
+        """Send all that is due, giving each message so many seconds."""
+        while self.has_work(is_final=is_final):
+            mailbox, at = self.mailbox, self.clock()
+            if mailbox.outgoing is None:
+                mailbox = notifications.seal_message(mailbox, str(uuid4()), self.fleet, at)
+            # Stored first: a repeat then has the same id, and one without the lease stops here.
+            await self.save(replace(mailbox, tried_at=at.steady))
+            self.is_sending = True
+            try:
+                await self._send(seconds)
+            finally:
+                self.is_sending = False
+            if self.mailbox.setback:
+                return
+
+    async def _send(self, seconds: float | None) -> None:
+        mailbox, channel = self.mailbox, self.channel
+        assert mailbox.outgoing
+        failure = await channel.send(mailbox.outgoing, seconds)
+        now = self.clock().steady
+        if failure is None:
+            await self.save(notifications.note_delivered(mailbox, channel.settings, now))
+            if mailbox.setback:
+                self._say(logging.WARNING, f"notifications to {channel.name} work again")
+            self._said.clear()
+            return
+        await self.save(
+            notifications.note_undelivered(mailbox, failure.problem, failure.retry_after, now)
+        )
+        if not mailbox.setback:
+            said = f"a notification to {channel.name} will be tried again: {failure.problem}"
+            self._say(logging.WARNING, said)
+
+    def log_failure(self) -> None:
+        if self.failure_message:
+            self._say(logging.ERROR, self.failure_message)
+
+    def _say(self, level: int, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.log(level, "fleet %s: %s", self.fleet, text, fleet=self.fleet)

@@ -5,20 +5,18 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from fleetwatch.config.notify import NotifySettings
-from fleetwatch.model.block import BlockCode
 from fleetwatch.model.events import Entry, timestamp
 from fleetwatch.model.health import Verdict
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.notifications import ALERT_RULES, Alert, AlertKind, AlertState, Mailbox
-from fleetwatch.model.repair import Remedy
+from fleetwatch.model.repair import BlockCode, Remedy
 from fleetwatch.model.vacancies import Vacancy
-from fleetwatch.policy import fleet_counts, idle, problems, vacancies
+from fleetwatch.policy import fleet_counts, idle, status, vacancies
 from fleetwatch.policy.disruption_budget import IN_USE, awaits_capacity
 from fleetwatch.policy.jobs.status import JobStatus
-from fleetwatch.policy.problems import Problem, ProblemCode
 from fleetwatch.policy.situation import Situation
-from fleetwatch.policy.status import abandoned_status, machine_status
+from fleetwatch.policy.status import Problem, ProblemCode, abandoned_status, machine_status
 from fleetwatch.util.redaction import redact_with
 from fleetwatch.util.text import duration, plain
 
@@ -103,7 +101,7 @@ def listing_alerts(situation: Situation, *, listed: bool) -> Iterator[Alert]:
 
 
 def fleet_alerts(situation: Situation) -> list[Alert]:
-    found = problems.fleet_problems(situation.fleet, situation.state)
+    found = status.fleet_problems(situation.fleet, situation.state)
     return [_of_problem(problem, situation) for problem in found]
 
 

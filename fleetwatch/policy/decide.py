@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.events import Change
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady
 from fleetwatch.model.orders import Order, OrderKind
-from fleetwatch.model.repair import Need, Remedy, Repair
-from fleetwatch.policy import guards, hooks, orders, plan, reprovision, retries
+from fleetwatch.model.repair import Block, BlockCode, Need, Remedy, Repair
+from fleetwatch.policy import causes, guards, hooks, plan, retries
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.situation import Situation
 
@@ -56,11 +55,11 @@ def clear_retry_delays(record: MachineRecord) -> Change:
 
 
 def _obey(change: Change, order: Order, situation: Situation) -> Change:
-    settled = orders.settle(change, order, situation.fleet)
+    settled = plan.settle_order(change, order, situation.fleet)
     if settled.record.order is None and (situation.cloud_failure or not situation.fresh):
         return change  # a listing alone never ends an order
     change = settled
-    record, need = change.record, orders.need_for(order, change.record, situation.fleet)
+    record, need = change.record, plan.need_for_order(order, change.record, situation.fleet)
     power = record.machine.power
     if record.order is None or power not in (Power.RUNNING, *plan.OFF):
         return change
@@ -68,7 +67,7 @@ def _obey(change: Change, order: Order, situation: Situation) -> Change:
         reason = "the cloud will start it again by itself; a running fleetwatch then stops it"
         return _blocked(change, need, Block(BlockCode.COMES_BACK, reason))
     if block := guards.check_forbidden(record, need, situation):
-        return orders.fail(change, order, block.reason)
+        return plan.fail_order(change, order, block.reason)
     return _begin(change, need, situation)
 
 
@@ -150,7 +149,7 @@ def _intend(change: Change, situation: Situation) -> Change:
     if not repair.unannounced and (repair.tries == 0 or action is not Action.START):
         change = retries.started(change)
     if action is Action.REDEPLOY and change.record.machine.ephemeral:
-        change = change.set(new_key_until=now + reprovision.NEW_HOST_KEY_WINDOW)
+        change = change.set(new_key_until=now + causes.NEW_HOST_KEY_WINDOW)
     if repair.need.remedy is Remedy.DOWN:
         change = change.set(parking=None)
     return replace(change, call=action)

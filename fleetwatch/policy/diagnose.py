@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import Finding, Symptom, Urgency
+from fleetwatch.model.health import Finding, ProbeResult, Symptom, Urgency
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.policy import evidence, gpus, idle, log_symptoms, urgency
 from fleetwatch.policy.findings import fault_key, judge
 from fleetwatch.policy.situation import Situation

@@ -10,13 +10,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
 
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.health import Urgency, Verdict
 from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.repair import Need, Remedy, Repair, RepairEnding, RepairStep
+from fleetwatch.model.repair import Block, BlockCode, Need, Remedy, Repair, RepairEnding, RepairStep
 from fleetwatch.model.rules import EvidenceSource
 from fleetwatch.model.vacancies import Vacancy
 from fleetwatch.policy import idle

@@ -9,9 +9,8 @@ from dataclasses import replace
 from datetime import datetime
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import UNREACHABLE, Finding, Symptom, Verdict
+from fleetwatch.model.health import UNREACHABLE, Finding, ProbeResult, Symptom, Verdict
 from fleetwatch.model.machine_record import LoggedSymptom, MachineRecord, NewBoot
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.model.rules import EvidenceSource
 from fleetwatch.policy import fleet_counts, idle, log_symptoms
 from fleetwatch.policy.findings import fault_key, is_first_hand, is_users_own, rule_of

@@ -4,9 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 from enum import StrEnum
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import Symptom, Verdict
+from fleetwatch.model.health import Gpu, ProbeResult, Symptom, Verdict, recovery_code, short_bus_id
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import Gpu, ProbeResult, recovery_code, short_bus_id
 from fleetwatch.model.repair import Card
 from fleetwatch.policy.findings import is_first_hand
 from fleetwatch.util.text import plural

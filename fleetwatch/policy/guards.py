@@ -1,12 +1,11 @@
 """Everything that can stand between a need and an action, in the order that it is told."""
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
-from fleetwatch.model.repair import Need, Remedy
+from fleetwatch.model.repair import Block, BlockCode, Need, Remedy
 from fleetwatch.model.rules import EvidenceSource
 from fleetwatch.policy import disruption_budget, idle, plan, storms
 from fleetwatch.policy.findings import rule_of

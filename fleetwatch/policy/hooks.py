@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.events import Change, Entry
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady, RestartCheck
-from fleetwatch.model.repair import Need, Remedy, RepairStep
+from fleetwatch.model.repair import Block, BlockCode, Need, Remedy, RepairStep
 from fleetwatch.policy import guards, plan, retries
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.findings import has_work_spoiling_fault

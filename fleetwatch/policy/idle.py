@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import Urgency
+from fleetwatch.model.health import ProbeResult, Urgency
 from fleetwatch.model.machine_record import IdleWait, MachineRecord, UsageSample
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
 

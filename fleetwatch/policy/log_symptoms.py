@@ -5,9 +5,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fleetwatch.model.health import Symptom, Verdict
+from fleetwatch.model.health import ProbeResult, Symptom, Verdict
 from fleetwatch.model.machine_record import LoggedSymptom, MachineRecord
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.model.rules import EvidenceSource
 from fleetwatch.policy import gpus, idle
 from fleetwatch.policy.findings import fault_key, is_users_own, judge, rule_of

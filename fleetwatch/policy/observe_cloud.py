@@ -16,10 +16,9 @@ from fleetwatch.policy import (
     evidence,
     fleet_counts,
     listings,
-    orders,
+    plan,
     repair,
     repair_conditions,
-    reprovision,
     vacancies,
 )
 from fleetwatch.policy.listings import Doubt, ListedMachine
@@ -43,7 +42,7 @@ def _log_changes(change: Change, before: MachineRecord, fleet: Fleet, now: float
     if before.repair and before.repair.has_touched and before.repair.step is not RepairStep.VERIFY:
         return change  # the repair tells its own story
     if after.machine is not before.machine and not (before.repair and before.repair.has_touched):
-        change = reprovision.notice_from_cloud(change, before, now)
+        change = causes.notice_from_cloud(change, before, now)
     if before.outage and not after.outage:
         change = change.set(vouched_at=now)  # someone wants it running, whoever stopped it before
         return change.log("machine.started", "it is running again; fleetwatch did not start it")
@@ -128,7 +127,7 @@ def _gone(change: Change, before: MachineRecord, now: float) -> Change:
         remedy = before.repair.need.remedy
         change = change.log("repair.cancelled", "the machine no longer exists", remedy=remedy)
     if before.order:
-        change = orders.fail(change, before.order, "the machine no longer exists")
+        change = plan.fail_order(change, before.order, "the machine no longer exists")
     return _departed(change)
 
 
@@ -144,7 +143,7 @@ def _replaced(change: Change, before: MachineRecord) -> Change:
     evidence = {"recorded": True, "by": Actor.FLEETWATCH}
     reason = "fleetwatch gave it up for a new machine"
     change = change.log("machine.gone", reason, code="replaced", evidence=evidence)
-    return orders.complete(change, before.order, reason) if before.order else change
+    return plan.complete_order(change, before.order, reason) if before.order else change
 
 
 # PART power
@@ -394,7 +393,7 @@ def _note_power(
             return change
         case Power.RUNNING:
             was_down = record.machine.power not in (Power.RUNNING, Power.UNKNOWN)
-            if reprovision.was_restarted(record, machine) and not record.repair:
+            if causes.was_restarted(record, machine) and not record.repair:
                 return _came_up(
                     _boot_ended(change), now, seen=unwatched_for < _YOUNG_BOOT, lags=lags
                 )
@@ -443,7 +442,7 @@ def _came_up(change: Change, now: float, seen: bool, lags: Lags) -> Change:
     ):
         change = change.set(vouched_at=now)  # someone started it between our tries
     if outage and record.new_key_until > outage.since:
-        change = change.set(new_key_until=now + reprovision.NEW_HOST_KEY_WINDOW)
+        change = change.set(new_key_until=now + causes.NEW_HOST_KEY_WINDOW)
     if parking and parking.off:  # whoever started it has ended its rest
         parking = replace(parking, off=False, until=min(parking.until, now))
     moved = record.repair is not None and record.repair.need.remedy is Remedy.MOVE

@@ -4,12 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from fleetwatch.model.events import Change
-from fleetwatch.model.health import Finding, Symptom, Verdict, worst_verdict
+from fleetwatch.model.health import Finding, ProbeResult, Symptom, Verdict, worst_verdict
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.machine_record import JOB_FAILURES, MachineRecord, PendingReady, add_failures
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.model.repair import Remedy, RepairStep
-from fleetwatch.policy import evidence, fleet_counts, gpus, idle, log_symptoms, reprovision, storms
+from fleetwatch.policy import causes, evidence, fleet_counts, gpus, idle, log_symptoms, storms
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.diagnose import with_diagnosis
 from fleetwatch.policy.findings import fault_key
@@ -26,8 +25,8 @@ def apply_probe(
         return Change(record)
     now = situation.now
     change = _note_answer(Change(record), report, now)
-    change = reprovision.notice_new_host_key(change, report, now)
-    change = reprovision.notice_other_gpus(_note_boot(change, report, situation), report)
+    change = causes.notice_new_host_key(change, report, now)
+    change = causes.notice_other_gpus(_note_boot(change, report, situation), report)
     change = _count_failures(_note_lines(change, record, report, situation), report, now)
     change = _note_host_check(change, now)
     change = replace(change, record=with_diagnosis(report, change.record, situation, known_bad))
@@ -108,7 +107,7 @@ def _note_boot(change: Change, report: ProbeResult, situation: Situation) -> Cha
     change = change.set(booting_since=booted_at)
     if repair and repair.has_touched:
         return change
-    return reprovision.log_reboot(
+    return causes.log_reboot(
         change.set(up_since=max(booted_at, record.up_since or 0)),
         "it has a new boot id, and fleetwatch did not restart it",
         boot_id=report.boot_id,

@@ -1,16 +1,21 @@
 """What a machine needs, before asking whether it may be done."""
 
+from dataclasses import replace
+
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.events import Change
 from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Action, Machine, Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord, Parking
+from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import Attempt, Need, Remedy, RepairEnding
 from fleetwatch.policy import idle
 from fleetwatch.policy.evidence import NEVER_UP
 from fleetwatch.policy.findings import is_first_hand, rule_of
 from fleetwatch.util.backoff import backoff
 from fleetwatch.util.text import duration
+
+# PART plan
 
 # PART plan
 
@@ -174,3 +179,68 @@ def _park(change: Change, why: str, code: str, finding: str, now: float, *, off:
         code=code,
         evidence={"rest_s": rest, "finding": finding},
     )
+
+
+# PART orders
+# A person's orders. They act in any mode, and outrank parking, storms and budgets.
+
+_REMEDIES = {
+    OrderKind.MOVE: Remedy.MOVE,
+    OrderKind.REBOOT: Remedy.REBOOT,
+    OrderKind.DOWN: Remedy.DOWN,
+    OrderKind.UP: Remedy.START,
+}
+
+
+def accept_order(record: MachineRecord, order: Order) -> Change:
+    change = Change(record).set(order=order, refusal=None, block=None)
+    is_up = order.kind is OrderKind.UP
+    return change.set(vouched_at=order.at, undone_stop=None) if is_up else change
+
+
+def need_for_order(order: Order, record: MachineRecord, fleet: Fleet) -> Need:
+    is_move = order.kind is OrderKind.MOVE
+    remedy = (is_move and remedy_to_leave_host(record.machine, fleet)) or _REMEDIES[order.kind]
+    # Under the engine's own code, so that this is the one reboot that silence gets.
+    code = NEVER_UP if order.for_silence else "ordered"
+    fault = first_fault(record) if remedy.is_limited else None
+    evidence = {"fault": fault.code, "finding": fault.message} if fault else {}
+    return Need(remedy, code, f"{order.by} ordered it", evidence, order)
+
+
+def settle_order(change: Change, order: Order, fleet: Fleet) -> Change:
+    """End an order that needs no call, or that no call can fulfil."""
+    record = change.record
+    power = record.machine.power
+    if order.for_silence and power is Power.RUNNING and not record.is_unreachable:
+        return fail_order(change, order, "it is no longer known to be silent")
+    if order.kind is OrderKind.UP and power is Power.RUNNING:
+        # Someone vouches for it: try `ready` again at once or, with no such hook, stop waiting.
+        unready = record.unready and replace(record.unready, ordered=True, retry_at=0)
+        change = change.set(unready=unready if fleet.ready else None, down=False)
+        return complete_order(change, order, "it is running")
+    if order.kind is OrderKind.DOWN and power is Power.STOPPED and not comes_back(record):
+        return complete_order(change.set(down=True, parking=None, ours_until=0), order, "it is off")
+    if order.kind in (OrderKind.MOVE, OrderKind.REBOOT) and power in OFF:
+        return fail_order(change, order, "it is off; `fleetwatch up` starts it")
+    return change
+
+
+def comes_back(record: MachineRecord) -> bool:
+    """EC2 restarts what it evicted, and cannot be told not to without losing the disk."""
+    evicted = record.outage is not None and record.outage.cause is StopCause.EVICTED
+    return evicted and Action.START not in record.machine.can
+
+
+def complete_order(change: Change, order: Order, reason: str) -> Change:
+    return _end(change, order, "order.done", reason)
+
+
+def fail_order(change: Change, order: Order, reason: str) -> Change:
+    return _end(change, order, "order.failed", reason)
+
+
+def _end(change: Change, order: Order, event: str, reason: str) -> Change:
+    if change.record.order != order:
+        return change  # a later order has taken its place
+    return change.set(order=None, block=None).log(event, reason, code=order.kind)

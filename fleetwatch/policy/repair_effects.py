@@ -10,7 +10,7 @@ from fleetwatch.model.events import Change
 from fleetwatch.model.machine_record import Parking, PendingReady
 from fleetwatch.model.repair import Attempt, CallState, Refusal, Remedy, RepairEnding, RepairStep
 from fleetwatch.model.rules import EvidenceSource
-from fleetwatch.policy import gpus, orders, plan, retries, storms
+from fleetwatch.policy import gpus, plan, retries, storms
 from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.repair_conditions import STOP_DEADLINE, RepairFacts, late_stop_window
 
@@ -47,7 +47,7 @@ def finished(change: Change, facts: RepairFacts, reason: str) -> Change:
         change = change.set(parking=replace(change.record.parking or Parking(facts.now), off=True))
     if need.remedy is Remedy.DOWN:
         change = change.set(down=True, ours_until=0, undone_stop=None)
-    return orders.complete(change, need.order, reason) if need.order else change
+    return plan.complete_order(change, need.order, reason) if need.order else change
 
 
 def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str) -> Change:
@@ -66,7 +66,7 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
     )
     # A machine that is to go down and went off by itself leaves its order to be settled anew.
     if need.order and (need.remedy is not Remedy.DOWN or ending is RepairEnding.FAILED):
-        conclude = orders.complete if ending is RepairEnding.SUCCEEDED else orders.fail
+        conclude = plan.complete_order if ending is RepairEnding.SUCCEEDED else plan.fail_order
         change = conclude(change, need.order, reason)
     if need.code == plan.UNDONE_STOP and ending is RepairEnding.FAILED:
         failure = replace(repair.failure or _NO_EFFECT, retry_after=_FUTILE_WAIT)
@@ -104,7 +104,7 @@ def refused(change: Change, facts: RepairFacts) -> Change:
     if is_news and not failure.is_own_rate_limit:
         change = retries.log_failure(change, repair, failure)
     if repair.need.order and not retries.may_pass_soon(failure, times):
-        change = orders.fail(change, repair.need.order, failure.message)
+        change = plan.fail_order(change, repair.need.order, failure.message)
     return change.set(refusal=Refusal(failure, times, facts.now + wait))
 
 

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.events import Event
 from fleetwatch.model.fleet_record import FleetRecord, Storm
 from fleetwatch.model.machine_record import MachineRecord, Probation
-from fleetwatch.model.repair import Need, Repair, RepairEnding
+from fleetwatch.model.repair import Block, BlockCode, Need, Repair, RepairEnding
 from fleetwatch.model.vacancies import Vacancy
 from fleetwatch.policy import fleet_counts
 from fleetwatch.policy.disruption_budget import IN_USE

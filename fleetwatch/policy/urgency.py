@@ -6,9 +6,8 @@ A rule gives a fault's usual urgency. The machine's history can lower it or rais
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict
+from fleetwatch.model.health import Finding, Gpu, ProbeResult, Symptom, Urgency, Verdict
 from fleetwatch.model.machine_record import LoggedSymptom, MachineRecord
-from fleetwatch.model.probe_result import Gpu, ProbeResult
 from fleetwatch.policy import evidence, gpus, idle, log_symptoms
 from fleetwatch.policy.findings import fault_key, is_first_hand, is_users_own, rule_of
 from fleetwatch.policy.situation import Situation

@@ -6,14 +6,21 @@ from hashlib import sha256
 from itertools import count, islice
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, LaunchRequest
 from fleetwatch.model.events import Change, Event
 from fleetwatch.model.health import Evidence, Verdict
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
-from fleetwatch.model.repair import Attempt, CallState, Remedy, RepairEnding, RepairStep
+from fleetwatch.model.repair import (
+    Attempt,
+    Block,
+    BlockCode,
+    CallState,
+    Remedy,
+    RepairEnding,
+    RepairStep,
+)
 from fleetwatch.model.vacancies import VACANCIES, Vacancy, VacancyCause
 from fleetwatch.policy import guards, plan, retries
 from fleetwatch.policy.listings import LISTING_LAG

@@ -19,7 +19,7 @@ from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady
 from fleetwatch.model.orders import Hold, Order, OrderKind
 from fleetwatch.model.repair import Remedy, RepairEnding
-from fleetwatch.policy import evidence, fleet_counts, guards, hooks, orders, plan, readiness
+from fleetwatch.policy import evidence, fleet_counts, guards, hooks, plan, readiness
 from fleetwatch.policy.disruption_budget import (
     AWAITING_CAPACITY,
     REPAIRING,
@@ -187,7 +187,7 @@ def _why_not(
     if (record.boot_id and not record.unanswered_since) or boot_of(record) in scene.answered:
         return "it has answered in this boot, and may be working"
     if block := guards.check_forbidden(
-        record, orders.need_for(order, record, scene.fleet), situation
+        record, plan.need_for_order(order, record, scene.fleet), situation
     ):
         return block.reason
     if not judge(Symptom(NEVER_UP, ""), scene.fleet).verdict.is_fault:

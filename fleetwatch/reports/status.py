@@ -3,7 +3,7 @@
 A record is stored only when it changes, so a machine's is as old as its fleet's latest listing.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,15 +16,59 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold
 from fleetwatch.model.vacancies import VACANCIES, Vacancy
-from fleetwatch.policy import problems, vacancies
-from fleetwatch.policy.problems import Problem, ProblemCode
+from fleetwatch.policy import vacancies
 from fleetwatch.policy.situation import Restrictions, Situation
-from fleetwatch.policy.status import MachineStatus, abandoned_status, machine_status
-from fleetwatch.reports import renamed_fleets
+from fleetwatch.policy.status import (
+    MachineStatus,
+    Problem,
+    ProblemCode,
+    abandoned_status,
+    alarm_problem,
+    fleet_problems,
+    machine_status,
+)
 from fleetwatch.reports.coverage import daemon_stale_after, sweep_stale_after
 from fleetwatch.store.database import LeaseHolder
 from fleetwatch.store.store import Store
 from fleetwatch.util.text import precise_duration
+
+# PART renamed_fleets
+# Holds under an old name, from a fleet's renaming until they are passed on.
+
+
+async def successors_by_hold(
+    holds: Iterable[Hold], fleets: Sequence[Fleet], store: Store
+) -> dict[Hold, set[str]]:
+    """For each hold on a fleet that has left the config: the fleets that select its machines.
+
+    If it had no machines, any fleet that is new may be it under another name.
+    """
+    names, found = {fleet.name for fleet in fleets}, {}
+    for hold in holds:
+        if hold.machine_id is not None or hold.fleet in names:
+            continue
+        if (holder := (await store.holders()).get(hold.fleet)) and holder.alive:
+            continue  # it is another config's
+        if machines := [record.machine for record in (await store.load(hold.fleet))[1]]:
+            found[hold] = {fleet.name for fleet in fleets if any(map(fleet.selects, machines))}
+        else:
+            found[hold] = await _never_listed(names, store)
+    return found
+
+
+async def pass_on_holds(fleets: Sequence[Fleet], store: Store, now: float) -> None:
+    """Hold the heirs that are new, even if none of the old machines is left to bring the hold."""
+    holds = [hold for hold in (await store.inbox.snapshot("")).holds if hold.stands(now)]
+    for hold, names in (await successors_by_hold(holds, fleets, store)).items():
+        if new := await _never_listed(names, store):
+            await store.inbox.pass_on_hold(hold.fleet, new, now)
+
+
+async def _never_listed(names: Iterable[str], store: Store) -> set[str]:
+    return {name for name in names if (await store.load(name))[0].listed_at is None}
+
+
+# PART status
 
 # PART status
 
@@ -98,7 +142,7 @@ async def take_snapshot(fleets: Sequence[Fleet], store: Store, at: Moment) -> St
     """`fleets` are all that the config has."""
     holders = await store.holders()
     holds = [each for each in (await store.inbox.snapshot("")).holds if each.stands(at.steady)]
-    for hold, heirs in (await renamed_fleets.successors_by_hold(holds, fleets, store)).items():
+    for hold, heirs in (await successors_by_hold(holds, fleets, store)).items():
         holds = [*(replace(hold, fleet=heir) for heir in heirs), *holds]
     published = await store.leases.alarms()
     statuses = [
@@ -190,13 +234,13 @@ async def _stale_after(
 
 def _problems(status: FleetStatus, situation: Situation) -> Iterator[Problem]:
     name, state = status.name, status.state
-    yield from (problems.alarm_problem(name, alarm) for alarm in status.alarms)
+    yield from (alarm_problem(name, alarm) for alarm in status.alarms)
     if status.is_stale:
         yield Problem(name, _staleness(status, situation.now), code=ProblemCode.STALE)
     if state.failure:
         message = f"its last listing failed: {state.failure.message}"
         yield Problem(name, message, ExitCode.UNREACHABLE, ProblemCode.UNREACHABLE)
-    yield from problems.fleet_problems(status.fleet, state)
+    yield from fleet_problems(status.fleet, state)
     for vacancy in status.vacancies:
         if said := vacancies.vacancy_problem(vacancy, situation):
             yield Problem(name, said, code=ProblemCode.VACANCY)

@@ -11,9 +11,8 @@ from fleetwatch.model.exit_code import ExitCode, worst
 from fleetwatch.model.repair import Remedy
 from fleetwatch.notify.messages import with_time
 from fleetwatch.policy.jobs.status import JobStatus
-from fleetwatch.policy.problems import Problem, ProblemCode
-from fleetwatch.policy.status import MachineStatus
-from fleetwatch.reports import status, tables, terminal
+from fleetwatch.policy.status import MachineStatus, Problem, ProblemCode
+from fleetwatch.reports import status, terminal
 from fleetwatch.reports.status import FleetStatus, StatusSnapshot, state_since
 from fleetwatch.util.text import duration, plain, plural, precise_duration
 
@@ -105,13 +104,13 @@ def lines(board: StatusBoard, *, in_full: bool) -> Iterator[Text]:
             yield from terminal.paragraph(plain(said, 1000), _LOUD)
     for fleet in shot.fleets:
         yield from _fleet(fleet, shot, in_full)
-    machines = tables.worst_first(
+    machines = terminal.worst_first(
         [_timed(each, shot) if each.note else each for each in shot.machines]
     )
     ages = {fleet.name: _age(fleet) for fleet in shot.fleets}
     if machines:
         yield Text()
-        yield from tables.machine_rows(
+        yield from terminal.machine_rows(
             machines, in_full=in_full, age=lambda each: ages.get(each.record.fleet, "-")
         )
     named = [
@@ -144,7 +143,7 @@ def summary(board: StatusBoard) -> str:
         if each.exit_code and each.code is not ProblemCode.STALE
     }
     parts = (
-        tables.status_summary(machines),
+        terminal.status_summary(machines),
         waiting and f"{waiting:,} need{'s' * (waiting == 1)} attention",
         owed and f"{owed:,} owed a start",
         jobs and f"{plural(jobs, 'job')} in trouble",
@@ -220,7 +219,7 @@ def _detail(machine: MachineStatus, shot: StatusSnapshot) -> Iterator[Text]:
     if record.booted_at and record.verdict:
         said.append((f"Booted {precise_duration(max(now - record.booted_at, 0))} ago.", ""))
     said += [
-        (f"{f.code}: {f.sentence}", tables.VERDICT_STYLES[f.verdict]) for f in machine.findings
+        (f"{f.code}: {f.sentence}", terminal.VERDICT_STYLES[f.verdict]) for f in machine.findings
     ]
     said += [
         (

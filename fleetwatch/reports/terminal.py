@@ -5,12 +5,22 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from fleetwatch.util.text import plain
+from fleetwatch.model.health import Finding, Urgency, Verdict, worst_verdict
+from fleetwatch.model.hostfile import natural_key
+from fleetwatch.model.jobs import Generation, Member, MemberStage
+from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.names import fit_names, short_names
+from fleetwatch.policy.jobs.status import JobStatus
+from fleetwatch.policy.status import MachineStatus
+from fleetwatch.util.text import plain, plural
+
+# PART terminal
 
 # PART terminal.layout
 
@@ -88,3 +98,173 @@ def render(lines: Iterable[Text]) -> str:
     with console.capture() as captured:
         console.print(Text("\n").join(lines), end="")
     return captured.get()
+
+
+# PART tables
+# Tables of machines, worst first, and their summary line.
+
+# PART terminal.table
+
+VERDICT_STYLES = {
+    "move": "bold red",
+    "reboot": "red",
+    "unknown": "magenta",
+    "warn": "yellow",
+    "healthy": "green",
+}
+MOST_UNFOLDED = 30
+_RANKS = {None: Verdict.UNKNOWN.rank} | {verdict: verdict.rank for verdict in Verdict}
+_NAMES_WIDTH = 72
+_MOST_BY_NUMBER = 1000  # putting gpu9 before gpu10 is slow, and more than this are folded anyway
+_FEWEST_FOLDED = 4
+_MOST_ROWS = 40
+_NUMBERS = re.compile(r"\d+")
+
+
+def worst_first(
+    machines: Sequence[MachineStatus], news: Collection[str] = ()
+) -> list[MachineStatus]:
+    is_short = len(machines) <= _MOST_BY_NUMBER
+
+    def key(machine: MachineStatus) -> tuple[object, ...]:
+        record = machine.record
+        return (
+            not machine.needs_attention,
+            record.machine.id not in news,
+            record.urgency is Urgency.IDLE,
+            _RANKS[record.verdict],
+            record.fleet,
+            natural_key(record.machine.name) if is_short else record.machine.name,
+        )
+
+    return sorted(machines, key=key)
+
+
+def machine_table(machines: Sequence[MachineStatus]) -> str:
+    return render(machine_rows(machines))
+
+
+def machine_rows(
+    machines: Sequence[MachineStatus],
+    *,
+    in_full: bool = False,
+    age: Callable[[MachineStatus], Cell] | None = None,
+) -> Iterator[Text]:
+    """Unless `in_full`, long names are shortened, and in a long table the like are folded."""
+    folds = not in_full and len(machines) > MOST_UNFOLDED
+    groups = _folded(machines) if folds else [[each] for each in machines]
+    named = [group[0].record.machine.name for group in groups]
+    labels = {name: plain(name, 256) for name in named} if in_full else short_names(named)
+    rows: list[list[Cell]] = [
+        ["MACHINE", "FLEET", "POWER", "VERDICT", *(["SEEN"] if age else []), "NOTE"]
+    ]
+    for group in groups:
+        record = group[0].record
+        label, verdict = labels[record.machine.name], record.verdict or "-"
+        urgency = record.verdict and record.urgency
+        rows.append(
+            [
+                label if len(group) == 1 else plural(len(group), "machine"),
+                record.fleet,
+                record.machine.power,
+                (f"{verdict} ({urgency})" if urgency else verdict, VERDICT_STYLES.get(verdict, "")),
+                *([age(group[0])] if age else []),
+                _note(group, label),
+            ]
+        )
+    return columns(rows)
+
+
+def findings_table(hosts: Mapping[str, Sequence[Finding]]) -> str:
+    """A row for each finding."""
+    rows: list[list[Cell]] = [["HOST", "VERDICT", "FINDINGS"]]
+    for host, findings in hosts.items():
+        verdict = worst_verdict(findings)
+        first, *rest = [plain(finding.sentence, 1000) for finding in findings] or [""]
+        rows.append([host, (verdict, VERDICT_STYLES[verdict]), first])
+        rows += [["", "", sentence] for sentence in rest]
+    return render(columns(rows, heading=False, wrap=False))
+
+
+def _note(group: Sequence[MachineStatus], first: str) -> str:
+    note = plain(group[0].note, 1000)
+    if len(group) == 1:
+        return note
+    names = [each.record.machine.name for each in group]
+    if note and any(each.note != group[0].note for each in group):
+        return f"{first}: {note}. Also {fit_names(names[1:], _NAMES_WIDTH)}"
+    who = fit_names(names, _NAMES_WIDTH)
+    return f"{who}: {note}" if note else who
+
+
+def status_summary(machines: Sequence[MachineStatus]) -> str:
+    return verdict_summary([machine.record for machine in machines])
+
+
+def verdict_summary(records: Sequence[MachineRecord]) -> str:
+    verdicts = Counter(record.verdict for record in records)
+    parts = [
+        f"{verdicts[verdict]:,} {verdict or 'not running'}"
+        for verdict in (*reversed(Verdict), None)
+        if verdicts[verdict]
+    ]
+    return f"{plural(len(records), 'machine')}{': ' if records else ''}{', '.join(parts)}"
+
+
+def _folded(machines: Sequence[MachineStatus]) -> list[list[MachineStatus]]:
+    """Thousands of machines in a few rows, in the order given: those that are alike share one."""
+    alike = _grouped(
+        machines, lambda machine: (_rough(machine), machine.note and _NUMBERS.sub("", machine.note))
+    )
+    rows: list[list[MachineStatus]] = []
+    for group in alike:
+        rows += [group] if len(group) >= _FEWEST_FOLDED else [[machine] for machine in group]
+    rest = [machine for row in rows[_MOST_ROWS:] for machine in row]
+    return rows[:_MOST_ROWS] + _grouped(rest, _rough)
+
+
+def _rough(machine: MachineStatus) -> Hashable:
+    record = machine.record
+    judged = record.verdict, record.verdict and record.urgency
+    return record.fleet, record.machine.power, judged, machine.needs_attention
+
+
+def _grouped(
+    machines: Iterable[MachineStatus], key: Callable[[MachineStatus], Hashable]
+) -> list[list[MachineStatus]]:
+    groups: dict[Hashable, list[MachineStatus]] = {}
+    for machine in machines:
+        groups.setdefault(key(machine), []).append(machine)
+    return list(groups.values())
+
+
+# PART terminal.jobs
+# The tables of `job status`.
+
+
+def job_table(jobs: Sequence[JobStatus]) -> str:
+    rows = [("JOB", "FLEET", "STATE", "GENERATION", "MEMBERS", "HEAD", "NOTE")]
+    for standing in jobs:
+        job, generation = standing.job, standing.job.generation
+        number = str(generation.number) if generation else "-"
+        head = generation.members[0].machine if generation and job.is_live else "-"
+        rows.append(
+            (job.name, job.fleet, job.phase, number, str(standing.running), head, standing.note)
+        )
+    return _columns(rows)
+
+
+def member_table(generation: Generation) -> str:
+    rows = [("RANK", "MACHINE", "ADDRESS", "STATE", "NOTE")]
+    for member in generation.members:
+        state = "ended" if member.stage is MemberStage.DEAD else member.stage
+        rows.append((str(member.rank), member.machine, member.address, state, _member_note(member)))
+    return _columns(rows)
+
+
+def _member_note(member: Member) -> str:
+    return "does not answer" if member.silent_since is not None else member.detail
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> str:
+    return render(columns([[plain(cell, 1000) for cell in row] for row in rows]))

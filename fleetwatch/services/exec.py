@@ -189,8 +189,8 @@ async def _list_fleets(
         if fleet.name in wanted:
             accounts.setdefault(fleet.account, []).append(fleet)
     listed = {}
-    for listings in await asyncio.gather(*map(_list_account, accounts.values())):
-        for name, found in listings.items():
+    for by_fleet in await asyncio.gather(*map(_list_account, accounts.values())):
+        for name, found in by_fleet.items():
             if isinstance(found, CloudFailure):
                 raise Unreachable(
                     f"nothing was run: fleet {name} cannot be listed: {found.message}"

@@ -11,7 +11,7 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold
 from fleetwatch.policy import guards
-from fleetwatch.reports import renamed_fleets
+from fleetwatch.reports import status
 from fleetwatch.services import UsageError
 from fleetwatch.services.arguments import Target, duration_option, user_name
 from fleetwatch.store.store import Store
@@ -61,7 +61,7 @@ async def release_holds(
     ending = {key: [hold for hold in holds if _is_on(hold, key)] for key in map(_key, targets)}
     # A hold on a fleet that was renamed ends once every fleet that took its place is released.
     whole = {target.fleet for target in targets if target.is_fleet}
-    for hold, heirs in (await renamed_fleets.successors_by_hold(holds, fleets, store)).items():
+    for hold, heirs in (await status.successors_by_hold(holds, fleets, store)).items():
         for heir in heirs if heirs <= whole else ():
             ending[heir, None].append(hold)
     held = [

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from fleetwatch import clouds
-from fleetwatch.clouds.discovery import (
+from fleetwatch.clouds.protocol import CloudError
+from fleetwatch.clouds.provider import (
     AskUser,
     DiscoveredMachine,
     Discovery,
@@ -22,7 +23,6 @@ from fleetwatch.clouds.discovery import (
     Place,
     is_worker,
 )
-from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.names import describe_machines
 from fleetwatch.services import Unreachable, UsageError, init_options

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fleetwatch import clouds
-from fleetwatch.clouds.discovery import Discovery, FleetKeys, InitOption, OptionError, trial_fleet
+from fleetwatch.clouds.provider import Discovery, FleetKeys, InitOption, OptionError, trial_fleet
 from fleetwatch.config.settings import Fleet, SshSettings
 from fleetwatch.services import UsageError
 from fleetwatch.util.text import plain

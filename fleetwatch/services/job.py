@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from fleetwatch.config.settings import Config
 from fleetwatch.engine.dependencies import Dependencies
+from fleetwatch.guest.jobs import LaunchTarget
 from fleetwatch.guest.jobs.launcher import SshLauncher
-from fleetwatch.guest.jobs.protocol import LaunchTarget
 from fleetwatch.model.events import Entry, Event
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.jobs import (

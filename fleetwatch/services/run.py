@@ -15,7 +15,7 @@ from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.supervisor import TaskSupervisor
 from fleetwatch.model.events import Entry
 from fleetwatch.notify.messages import sentence
-from fleetwatch.reports import tables
+from fleetwatch.reports import terminal
 from fleetwatch.store.database import StoreError, StoreUnreachable
 from fleetwatch.util import systemd
 from fleetwatch.util.aio import background_tasks, wait_for_event
@@ -114,7 +114,7 @@ class Daemon:
         if not self._has_started:  # a reload's growth is the old engine's garbage
             self._has_started = True
             self._collector.accept_size()
-        self._tell(f"First round done. {tables.verdict_summary(engine.records())}.")
+        self._tell(f"First round done. {terminal.verdict_summary(engine.records())}.")
         with suppress(StoreError):  # the fleets meet the same error, and report it
             for abandoned in await engine.abandoned():
                 log.error("%s", plain(f"{abandoned.record.machine.name} was {abandoned.note}"))
@@ -151,7 +151,7 @@ class Daemon:
 
 
 def _status(engine: Engine) -> str:
-    tally = tables.verdict_summary(engine.records())
+    tally = terminal.verdict_summary(engine.records())
     if alarm := max(engine.alarms(), key=lambda alarm: alarm.stops_work, default=None):
         return plain(f"FAILING: fleet {alarm.fleet}: {alarm.message} ({tally})", 1000)
     return tally

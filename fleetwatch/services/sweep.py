@@ -12,9 +12,8 @@ from fleetwatch.engine.engine import Engine, EngineOutcome
 from fleetwatch.model.events import Entry
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.policy.problems import Problem
-from fleetwatch.policy.status import MachineStatus, is_under_way
-from fleetwatch.reports import status, tables
+from fleetwatch.policy.status import MachineStatus, Problem, is_under_way
+from fleetwatch.reports import status, terminal
 from fleetwatch.store.database import StoreError
 from fleetwatch.util.aio import Cutoff, monotonic, run_for
 from fleetwatch.util.text import duration, plain, plural
@@ -30,7 +29,7 @@ class SweepResult:
         self.outcome, self.events, self._dry_run = outcome, events, dry_run
         self._in_events = {entry.get("machine_id", "") for entry in events}
         machines = [*outcome.abandoned, *self._annotated(outcome.machines)]
-        self._machines = tables.worst_first(machines, self._in_events)
+        self._machines = terminal.worst_first(machines, self._in_events)
 
     def table(self, *, brief: bool) -> str:
         """A brief or a long one leaves out the machines of which there is nothing to say."""
@@ -41,7 +40,7 @@ class SweepResult:
                 for machine in shown
                 if machine.note or machine.record.machine.id in self._in_events
             ]
-        return tables.machine_table(shown) if shown else ""
+        return terminal.machine_table(shown) if shown else ""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -62,7 +61,7 @@ class SweepResult:
         owed = sum(machine.record.owed_start for machine in machines)
         grave = [problem for problem in outcome.problems if problem.exit_code is not ExitCode.OK]
         troubled = len({problem.fleet for problem in grave if problem.fleet})
-        parts = [tables.status_summary(machines)]
+        parts = [terminal.status_summary(machines)]
         if waiting:
             parts.append(f"{waiting:,} {'needs' if waiting == 1 else 'need'} attention")
         if owed:

@@ -11,8 +11,7 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.reports.times import local_timestamp
 from fleetwatch.reports.why import why
 from fleetwatch.reports.why.answer import Answer
-from fleetwatch.reports.why.evidence import Sources
-from fleetwatch.reports.why.subjects import BadName
+from fleetwatch.reports.why.evidence import BadName, Sources
 from fleetwatch.services import UsageError, read_only
 from fleetwatch.services.arguments import duration_option, time_option
 from fleetwatch.store.database import StoreError

@@ -10,6 +10,28 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.replicas import Membership, ReplicaOffer
 
+# PART database
+
+if TYPE_CHECKING:
+    pass
+
+_T = TypeVar("_T")
+
+
+class Rows(Protocol):
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def fetchone(self) -> Any: ...
+
+    def fetchall(self) -> list[Any]: ...
+
+
+class Transaction(Protocol):
+    def execute(self, statement: str, values: Sequence[Any] = ..., /) -> Rows: ...
+
+    def executemany(self, statement: str, values: Iterable[Sequence[Any]], /) -> object: ...
+
+
 # PART leases
 # One actor per fleet. Each database has its own way to tell that a holder has died.
 
@@ -81,28 +103,6 @@ class Leases(Protocol):
         self, db: Transaction, lease: Lease, records: Sequence[MachineRecord]
     ) -> None:
         """Refuse an intent that, with those on record, might leave no replica running."""
-
-
-# PART database
-
-if TYPE_CHECKING:
-    pass
-
-_T = TypeVar("_T")
-
-
-class Rows(Protocol):
-    def __iter__(self) -> Iterator[Any]: ...
-
-    def fetchone(self) -> Any: ...
-
-    def fetchall(self) -> list[Any]: ...
-
-
-class Transaction(Protocol):
-    def execute(self, statement: str, values: Sequence[Any] = ..., /) -> Rows: ...
-
-    def executemany(self, statement: str, values: Iterable[Sequence[Any]], /) -> object: ...
 
 
 class Database(Protocol):

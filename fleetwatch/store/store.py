@@ -13,7 +13,6 @@ from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.store import tables
-from fleetwatch.store.batcher import Batcher
 from fleetwatch.store.database import (
     CommitInDoubt,
     Database,
@@ -26,6 +25,7 @@ from fleetwatch.store.database import (
 from fleetwatch.store.database import LeaseHeld as LeaseHeld
 from fleetwatch.store.inbox import OrderInbox
 from fleetwatch.store.queries import HistoryQueries, Survey
+from fleetwatch.util.aio import Batcher
 
 # PART store
 

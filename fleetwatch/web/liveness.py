@@ -11,7 +11,7 @@ from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.supervisor import TaskSupervisor
 from fleetwatch.model.alarms import Alarm, AlarmCause
 from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.policy.problems import Problem, ProblemCode
+from fleetwatch.policy.status import Problem, ProblemCode
 from fleetwatch.util.text import duration
 
 _BEAT = 0.25

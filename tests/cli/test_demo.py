@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 
 from fleetwatch.cli import app, completion
-from fleetwatch.cli.demo import demo
+from fleetwatch.cli.demo import demo as demo_command
 from fleetwatch.cli.output import say
 from fleetwatch.config.lab_choices import Scenario
 from fleetwatch.lab import LabError
@@ -130,7 +130,7 @@ def test_every_scenario_is_in_the_help_the_completion_and_the_recipes():
     recipes = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
     assert completion.candidates(app, ["demo", ""]) == sorted(Scenario)
     for name in Scenario:
-        assert re.search(rf"^ *{name}  +\w", demo.__doc__, re.MULTILINE)
+        assert re.search(rf"^ *{name}  +\w", demo_command.__doc__, re.MULTILINE)
         assert f"fleetwatch demo {name}" in recipes
 
 

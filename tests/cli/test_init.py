@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetwatch.clouds import load_config
-from fleetwatch.clouds.discovery import DiscoveredMachine, Place
+from fleetwatch.clouds.provider import DiscoveredMachine, Place
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.services import UsageError, init
 from fleetwatch.services.init import propose

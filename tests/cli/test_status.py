@@ -13,7 +13,7 @@ from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy.status import MachineStatus
-from fleetwatch.reports import tables
+from fleetwatch.reports import terminal
 from tests.support.waiting import until
 
 STATIC = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1:1"]\n'
@@ -117,7 +117,7 @@ def test_five_thousand_machines_fit_a_screen_and_none_goes_uncounted(monkeypatch
     machines = [standing(f"node{n}") for n in range(4000)]
     machines += [standing(f"worn{n}", f"GPU 0 has {n} errors") for n in range(999)]
     machines.append(standing(f"tvmps_{'0123456789abcdef' * 4}_d", "it fell off the bus"))
-    text = tables.machine_table(tables.worst_first(machines))
+    text = terminal.machine_table(terminal.worst_first(machines))
     rows = [line for line in text.splitlines()[1:] if not line.startswith(" ")]
     assert [row.split("  ")[0] for row in rows] == [
         "tvmps_01234567...abcdef_d",
@@ -130,7 +130,7 @@ def test_five_thousand_machines_fit_a_screen_and_none_goes_uncounted(monkeypatch
 
 def test_troubles_that_all_differ_are_folded_too():
     machines = [standing(f"vm{n}", "bad " + "x" * n) for n in range(300)]
-    rows = tables.machine_table(machines).splitlines()
+    rows = terminal.machine_table(machines).splitlines()
     assert (len(rows), rows[-1].split("  ")[0]) == (42, "260 machines")
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from fleetwatch import clouds
 from fleetwatch.clouds import load_config
-from fleetwatch.clouds.azure import rights as azure
-from fleetwatch.clouds.ec2 import rights as ec2
+from fleetwatch.clouds.azure import setup
+from fleetwatch.clouds.ec2 import setup as ec2_setup
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.model.machine import Action
 
@@ -22,7 +22,9 @@ async def asked(lab, **keys):
     machines = (await cloud.list([fleet]))[fleet.name]
     await cloud.close()
     actions = {it: [m for m in machines if it in m.can | m.can_at_a_loss] for it in Action}
-    rights = await (azure if fleet.cloud == "azure" else ec2).rights(fleet, machines, actions)
+    rights = await (setup if fleet.cloud == "azure" else ec2_setup).check_rights(
+        fleet, machines, actions
+    )
     return {each.name: each.granted for each in rights}, fleet, machines
 
 

@@ -4,16 +4,16 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Literal
 
-from fleetwatch.clouds.discovery import (
+from fleetwatch.clouds.protocol import cloud_error
+from fleetwatch.clouds.provider import (
     DiscoveredMachine,
     Discovery,
     InitOption,
     MachineGroup,
     Place,
+    Provider,
     trial_fleet,
 )
-from fleetwatch.clouds.protocol import cloud_error
-from fleetwatch.clouds.provider import Provider
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action, Machine, Power

@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.model.health import Symptom, Verdict
+from fleetwatch.model.health import EccCounts, Symptom, Verdict
 from fleetwatch.model.machine import Action
-from fleetwatch.model.probe_result import EccCounts
 from tests.support.fake_world import BAD, BROKEN, GOOD, HOUR, IN_USE, MINUTE, in_fake_world
 
 WORKING = replace(GOOD, **IN_USE)

@@ -3,8 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.model.health import Symptom, Verdict
-from fleetwatch.model.probe_result import EccCounts
+from fleetwatch.model.health import EccCounts, Symptom, Verdict
 from tests.support.fake_world import BAD, GOOD, HOUR, MINUTE, in_fake_world
 
 MOVE = [("stop", "vm0"), ("start", "vm0")]

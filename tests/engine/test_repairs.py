@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.health import EccCounts
 from fleetwatch.model.machine import Action, Power
-from fleetwatch.model.probe_result import EccCounts
 from tests.support.fake_world import BAD, BROKEN, GOOD, HOUR, MINUTE, PENDING, fleet, in_fake_world
 
 MOVE = [("stop", "vm0"), ("start", "vm0")]

@@ -1,9 +1,8 @@
 from asyncio import sleep
 from collections import Counter
 
-from fleetwatch.model.health import Symptom
+from fleetwatch.model.health import Symptom, TripwireEnd
 from fleetwatch.model.machine import Action, Power, StopCause, StopRecord
-from fleetwatch.model.probe_result import TripwireEnd
 from tests.support.fake_world import BAD, HOUR, MINUTE, FakeWorld, in_world, now
 
 XID = Symptom("xid.79", "it fell off the bus")

@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch import shell
-from fleetwatch.model.health import Symptom, Verdict
+from fleetwatch.model.health import EccCounts, Symptom, Verdict
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action
-from fleetwatch.model.probe_result import EccCounts
 from fleetwatch.policy import alerts
 from fleetwatch.policy.situation import Situation
 from tests.support.fake_world import (

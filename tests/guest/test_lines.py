@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from fleetwatch.guest.logs import job, kernel
+from fleetwatch.guest import logs
 from fleetwatch.model.rules import rule_for
 
 XID = "NVRM: Xid (PCI:0000:19:00): {}, pid=1, name=python3, {}".format
@@ -53,18 +53,17 @@ JOB = [
 
 
 @pytest.mark.parametrize(
-    ("parser", "log", "expected"),
-    [(kernel, *case) for case in KERNEL] + [(job, *case) for case in JOB],
+    ("symptoms", "prefilter", "log", "expected"),
+    [(logs.kernel_symptoms, logs.KERNEL_PREFILTER, *case) for case in KERNEL]
+    + [(logs.job_symptoms, logs.JOB_PREFILTER, *case) for case in JOB],
     ids=lambda value: value[-60:] if isinstance(value, str) else "",
 )
-def test_what_a_log_means_whole_and_after_the_guests_grep(parser, log, expected):
-    found = parser.symptoms(log.splitlines())
+def test_what_a_log_means_whole_and_after_the_guests_grep(symptoms, prefilter, log, expected):
+    found = symptoms(log.splitlines())
     assert [symptom.code for symptom in found] == expected
     assert all(rule_for(code) for code in expected)
-    kept = subprocess.run(
-        ["grep", "-E", parser.PREFILTER], input=log, capture_output=True, text=True
-    )
-    assert parser.symptoms(kept.stdout.splitlines()) == found
+    kept = subprocess.run(["grep", "-E", prefilter], input=log, capture_output=True, text=True)
+    assert symptoms(kept.stdout.splitlines()) == found
 
 
 @pytest.mark.parametrize(
@@ -88,11 +87,11 @@ def test_what_a_log_means_whole_and_after_the_guests_grep(parser, log, expected)
     ],
 )
 def test_every_way_to_print_the_kernels_log(prefix):
-    assert [symptom.code for symptom in kernel.symptoms([prefix + XID(79, "")])] == ["xid.79"]
+    assert [symptom.code for symptom in logs.kernel_symptoms([prefix + XID(79, "")])] == ["xid.79"]
 
 
 def test_one_symptom_for_each_code_and_gpu():
-    found = kernel.symptoms([XID(48, ""), XID(48, ""), *OFF_THE_BUS.splitlines()])
+    found = logs.kernel_symptoms([XID(48, ""), XID(48, ""), *OFF_THE_BUS.splitlines()])
     assert [(each.evidence["bus_id"], each.evidence["count"]) for each in found] == [
         ("0000:19:00", 2),
         ("0000:b3:00", 1),
@@ -100,6 +99,6 @@ def test_one_symptom_for_each_code_and_gpu():
 
 
 def test_a_flood_of_mild_codes_is_bounded_and_hides_no_grave_one():
-    found = kernel.symptoms([*(XID(number, "") for number in range(1000, 9000)), XID(79, "")])
+    found = logs.kernel_symptoms([*(XID(number, "") for number in range(1000, 9000)), XID(79, "")])
     assert len(found) < 200
     assert found[-1].code == "xid.79"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.guest import saved
-from fleetwatch.model.probe_result import EccCounts, Gpu
+from fleetwatch.model.health import EccCounts, Gpu
 from tests.support.samples import sample
 
 WORKING = Gpu(

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.guest.nvidia import smi_xml
-from fleetwatch.model.health import worst_verdict
-from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.guest.nvidia.card import read_xml
+from fleetwatch.model.health import ProbeResult, worst_verdict
 from fleetwatch.model.repair import Card
 from fleetwatch.policy.diagnose import diagnose
 from fleetwatch.policy.situation import Situation
@@ -25,7 +24,7 @@ def test_every_recorded_layout_gets_its_verdict(captures):
 
 
 def test_a_total_is_not_counted_beside_its_parts(captures):
-    (gpu,) = smi_xml.read((captures / "gpu/smi-xml/v100-double-bit.xml").read_text()).gpus
+    (gpu,) = read_xml((captures / "gpu/smi-xml/v100-double-bit.xml").read_text()).gpus
     assert gpu.volatile.uncorrectable == 2
 
 
@@ -122,7 +121,7 @@ def test_a_full_retirement_table_cannot_take_another_page():
 
 def test_a_vgpu_has_no_identity():
     virtual = nest("gpu_virtualization_mode/virtualization_mode", "VGPU")
-    gpus = smi_xml.read(xml(card(), card(extra=virtual))).gpus
+    gpus = read_xml(xml(card(), card(extra=virtual))).gpus
     assert [gpu.identity for gpu in gpus] == ["GPU-1", None]
 
 

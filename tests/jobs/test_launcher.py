@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.clouds import load_config
+from fleetwatch.guest.jobs import LaunchTarget
 from fleetwatch.guest.jobs.launcher import SshLauncher
-from fleetwatch.guest.jobs.protocol import LaunchTarget
 from fleetwatch.model.jobs import Generation, LaunchState, Member, MemberCall
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.ssh.client import SshClient

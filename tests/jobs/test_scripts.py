@@ -12,8 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.guest.jobs import launcher, scripts
-from fleetwatch.guest.jobs.protocol import LaunchTarget
+from fleetwatch.guest.jobs import LaunchTarget, launcher, scripts
 from fleetwatch.model.hostfile import HostfileFormat
 from fleetwatch.model.jobs import Generation, LaunchState, Member, MemberCall, MemberStage
 from fleetwatch.model.machine import Machine, Power

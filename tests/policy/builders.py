@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.model.cloud_calls import CloudFailure
-from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict
+from fleetwatch.model.health import EccCounts, Finding, Gpu, ProbeResult, Symptom, Urgency, Verdict
 from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power, StopRecord
 from fleetwatch.model.machine_record import MachineRecord, Outage
 from fleetwatch.model.orders import Order
-from fleetwatch.model.probe_result import EccCounts, Gpu, ProbeResult
 from fleetwatch.model.repair import STEPS, Attempt, Need, Remedy, Repair, RepairEnding
 from fleetwatch.model.rules import rule_for
 from fleetwatch.policy import fleet_counts

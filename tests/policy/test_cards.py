@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.model.health import Finding, Symptom, Verdict
-from fleetwatch.model.probe_result import Gpu, ProbeResult
+from fleetwatch.model.health import Finding, Gpu, ProbeResult, Symptom, Verdict
 from fleetwatch.model.repair import Card
 from fleetwatch.policy import gpus
 from tests.support.fake_world import GOOD, fleet

@@ -3,7 +3,7 @@ import pytest
 from fleetwatch.model.alarms import Alarm, AlarmCause
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.fleet_record import FleetRecord, QueueCounts, Storm
-from fleetwatch.policy import alerts, problems
+from fleetwatch.policy import alerts, status
 from fleetwatch.policy.situation import Situation
 from tests.support.fake_world import fleet
 
@@ -21,7 +21,7 @@ STATES = {  # by the problem's code: a state that has it, its exit code, and the
 @pytest.mark.parametrize("code", STATES)
 def test_a_problem_has_a_code_and_an_exit_code(code):
     state, exit_code, _ = STATES[code]
-    (problem,) = problems.fleet_problems(WITH_QUEUE, state)
+    (problem,) = status.fleet_problems(WITH_QUEUE, state)
     assert problem.code == code
     assert problem.exit_code is exit_code
 
@@ -35,12 +35,12 @@ def test_each_problem_is_an_alert(code):
 
 @pytest.mark.parametrize("size", [None, 3], ids=["never listed", "listed"])
 def test_a_sound_fleet_has_no_problem(size):
-    assert list(problems.fleet_problems(WITH_QUEUE, FleetRecord(size=size))) == []
+    assert list(status.fleet_problems(WITH_QUEUE, FleetRecord(size=size))) == []
 
 
 def test_a_queue_that_has_left_the_config_is_no_problem():
     state = FleetRecord(work=QueueCounts(all_failing=True, problem="no route"))
-    assert list(problems.fleet_problems(fleet(), state)) == []
+    assert list(status.fleet_problems(fleet(), state)) == []
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_queue_that_has_left_the_config_is_no_problem():
     ],
 )
 def test_an_alarm_is_a_problem(cause, code, exit_code):
-    problem = problems.alarm_problem("tiles", Alarm(None, cause, "it broke"))
+    problem = status.alarm_problem("tiles", Alarm(None, cause, "it broke"))
     assert problem.code == code
     assert problem.exit_code is exit_code
     assert str(problem) == "fleet tiles: it broke"

@@ -7,7 +7,7 @@ import pytest
 from fleetwatch import app, clouds
 from fleetwatch.engine import fence
 from fleetwatch.engine.fence import FencedCloud
-from fleetwatch.guest.jobs.protocol import LaunchTarget
+from fleetwatch.guest.jobs import LaunchTarget
 from fleetwatch.model.cloud_calls import LaunchRequest
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.jobs import Generation, Member, MemberCall

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch import app
+from fleetwatch.engine.dependencies import this_host
 from fleetwatch.engine.engine import Engine
-from fleetwatch.engine.own_host import this_host
 from fleetwatch.model.replicas import HostIdentity
 from tests.replicas.cluster import STOPS
 from tests.support.waiting import until

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.engine.own_host import OwnHost
+from fleetwatch.engine.dependencies import OwnHost
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.machine_record import MachineRecord

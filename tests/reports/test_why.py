@@ -15,8 +15,7 @@ from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.policy.cloud_tasks import CLOUD_TASKS
 from fleetwatch.reports.times import Period, TimeFormatter
 from fleetwatch.reports.why import why
-from fleetwatch.reports.why.evidence import Sources
-from fleetwatch.reports.why.subjects import BadName
+from fleetwatch.reports.why.evidence import BadName, Sources
 from tests.support.fake_world import BAD, HOUR, MINUTE, fleet, in_fake_world, now
 
 ALL_CLEAR = "no machine was interrupted, so look at the application"

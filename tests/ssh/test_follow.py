@@ -5,9 +5,9 @@ from contextlib import suppress
 import pytest
 
 from fleetwatch.guest.prober import SshProber
+from fleetwatch.model.health import TripwireEnd
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import TripwireEnd
 from tests.guest.probes.guest import XID, codes, fleet
 from tests.support.processes import processes_with
 from tests.support.waiting import until

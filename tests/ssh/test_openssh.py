@@ -7,7 +7,7 @@ import pytest
 
 from fleetwatch.config.source import ConfigError
 from fleetwatch.guest import nvidia
-from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.model.health import ProbeResult
 from tests.ssh.reports import codes, public, worked
 from tests.support.sshd import free_port, make_key
 from tests.support.waiting import until

@@ -1,6 +1,6 @@
 import asyncio
 
-from fleetwatch.store.batcher import Batcher
+from fleetwatch.util.aio import Batcher
 
 
 async def waiting_at_a_lock(asks):

@@ -8,7 +8,7 @@ import pytest
 
 from fleetwatch.model.fleet_record import OBSERVED_PERIODS, ObservedPeriod
 from fleetwatch.model.moment import Moment
-from fleetwatch.store import copy, opening, tables
+from fleetwatch.store import opening, tables
 from fleetwatch.store.database import LeaseHeld, StoreError
 from fleetwatch.store.migrations import MIGRATIONS
 from fleetwatch.store.store import Store
@@ -32,7 +32,7 @@ def lay_down(tmp_path):
 async def test_each_format_opens_whole(lay_down, number, either, settings, store_at):
     lay_down(number)
     if either:
-        counts = await copy.copy_to_postgres(settings(either))
+        counts = await opening.copy_to_postgres(settings(either))
         assert (counts["machines"], counts["events"]) == (3, 18)
     store = await store_at(either)
 
@@ -57,7 +57,7 @@ async def test_the_clock_goes_on_across_a_copy(
     with closing(sqlite3.connect(tmp_path / "state/state.db")) as db, db:
         db.execute("UPDATE machines SET saved_at = 5e9")  # far from any wall clock
     old = await (await database_at()).clock()
-    await copy.copy_to_postgres(settings(postgres_url))
+    await opening.copy_to_postgres(settings(postgres_url))
     assert query(postgres_url, "SELECT origin > 1e9 FROM clocks") == [(True,)]
     new = await (await database_at(postgres_url)).clock()
     assert new().steady == pytest.approx(old().steady, abs=5)
@@ -69,7 +69,7 @@ async def test_a_copy_is_all_or_nothing(lay_down, settings, postgres_url, store_
     config, daemon = settings(postgres_url), await store_at()
     lease = await daemon.acquire("tiles", "a daemon")
     with pytest.raises(LeaseHeld, match="a daemon"):
-        await copy.copy_to_postgres(config)
+        await opening.copy_to_postgres(config)
     await daemon.release(lease)
 
     query(
@@ -79,13 +79,13 @@ async def test_a_copy_is_all_or_nothing(lay_down, settings, postgres_url, store_
         EXECUTE FUNCTION lose()""",
     )
     with pytest.raises(StoreError, match="17 of the 18 rows of events"):
-        await copy.copy_to_postgres(config)
+        await opening.copy_to_postgres(config)
     assert query(postgres_url, "SELECT count(*) FROM machines") == [(0,)]
 
     query(postgres_url, "DROP TRIGGER lossy ON events")
-    await copy.copy_to_postgres(config)
-    with pytest.raises(copy.TargetInUse):
-        await copy.copy_to_postgres(config)
+    await opening.copy_to_postgres(config)
+    with pytest.raises(opening.TargetInUse):
+        await opening.copy_to_postgres(config)
 
 
 async def test_a_state_is_not_left_behind_by_mistake(lay_down, postgres_url, store_at):
@@ -101,7 +101,7 @@ async def test_a_scratch_copy_leaves_the_database_alone(lay_down, settings, post
     assert query(postgres_url, TABLES) == [(0,)]
 
     lay_down()
-    await copy.copy_to_postgres(config)
+    await opening.copy_to_postgres(config)
     with closing(Store((await opening.scratch_copy(config))[0])) as scratch:
         assert len((await scratch.load("tiles"))[1]) == 3
         await scratch.commit(await scratch.acquire("tiles", "dry"), Moment(0, 0), bad_cards=["x"])

@@ -15,12 +15,11 @@ from fleetwatch.engine.dependencies import Dependencies
 from fleetwatch.engine.engine import Engine
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
 from fleetwatch.model.cloud_events import Actor, CloudEvent, CloudEventKind
-from fleetwatch.model.health import Symptom
+from fleetwatch.model.health import EccCounts, Gpu, ProbeResult, Symptom
 from fleetwatch.model.hooks import Hook, hook_result
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Machine, Power, StopCause, StopRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold, Order, OrderKind
-from fleetwatch.model.probe_result import EccCounts, Gpu, ProbeResult
 from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 

@@ -5,8 +5,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from fleetwatch.model.health import Symptom
-from fleetwatch.model.probe_result import EccCounts, Gpu, ProbeResult
+from fleetwatch.model.health import EccCounts, Gpu, ProbeResult, Symptom
 from tests.support.fake_world import HOUR, MINUTE, now
 
 BUS_ID = "0000:10:00"  # of the first card, which has all the faults

@@ -14,10 +14,9 @@ from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
 from fleetwatch.model.cloud_events import Actor, CloudEventKind
-from fleetwatch.model.health import Symptom
+from fleetwatch.model.health import ProbeResult, Symptom
 from fleetwatch.model.hooks import Hook, hook_result
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Machine, Power, StopCause, StopRecord
-from fleetwatch.model.probe_result import ProbeResult
 from tests.support.fake_world import EPOCH, HOUR, MINUTE, NO_CAPACITY, FakeWorld, now
 from tests.support.simulated_guest import FAILED_HOST, SimulatedGuest, Workload, known
 

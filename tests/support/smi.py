@@ -3,9 +3,9 @@
 import io
 
 from fleetwatch.guest import nvidia, saved
+from fleetwatch.model.health import ProbeResult
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.policy.diagnose import diagnose, diagnose_alone
 from fleetwatch.policy.situation import Situation
 from tests.support.fake_world import fleet

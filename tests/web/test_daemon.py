@@ -82,7 +82,7 @@ async def test_it_serves_while_the_database_is_away(lab, fleetwatch, postgres, p
 
 @pytest.mark.slow
 def test_the_daemon_imports_none_of_it_unasked():
-    check = "import sys, fleetwatch.cli.run, fleetwatch.services.daemon; print(*sys.modules)"
+    check = "import sys, fleetwatch.cli.run, fleetwatch.services.run; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", check], text=True).split()
     assert {"fleetwatch.web", "prometheus_client", "aiohttp.web"}.isdisjoint(modules)
 

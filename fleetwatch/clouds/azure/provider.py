@@ -4,27 +4,25 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 
-from fleetwatch.clouds import discovery
+from fleetwatch.clouds import provider
 from fleetwatch.clouds.azure.fleet import AzureFleet
-from fleetwatch.clouds.discovery import (
+from fleetwatch.clouds.protocol import Cloud, CloudError, silence_sdk
+from fleetwatch.clouds.provider import (
     AskUser,
+    CredentialSource,
     DiscoveredMachine,
     Discovery,
     FleetKeys,
     InitOption,
     MachineGroup,
+    MachinesByAction,
     OptionError,
     Place,
-    trial_fleet,
-)
-from fleetwatch.clouds.protocol import Cloud, CloudError, silence_sdk
-from fleetwatch.clouds.provider import (
-    CredentialSource,
-    MachinesByAction,
     Provider,
     Right,
     first_set_variable,
     text_if_readable,
+    trial_fleet,
 )
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.machine import Machine
@@ -87,7 +85,7 @@ class AzureDiscovery(Discovery):
         return find_credentials() is not None
 
     async def places(self, keys: FleetKeys, ask: AskUser) -> list[Place]:
-        from fleetwatch.clouds.azure.discovery import list_subscriptions
+        from fleetwatch.clouds.azure.setup import list_subscriptions
 
         account = trial_fleet(AzureFleet, keys | {"subscription": "any", "all": True})
         names = await list_subscriptions(account)
@@ -107,7 +105,7 @@ class AzureDiscovery(Discovery):
         ]
 
     async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
-        from fleetwatch.clouds.azure.discovery import discover
+        from fleetwatch.clouds.azure.setup import discover
 
         # Public addresses are read only for a fleet that would dial them.
         everything = keys | {"all": True, "ssh": {"address": "public"}}
@@ -130,16 +128,16 @@ class AzureDiscovery(Discovery):
         return [*unread, Place(place.title, keys, found)] if found or not unread else unread
 
     def groups(self, place: Place) -> Iterator[MachineGroup]:
-        for in_group in discovery.split_by(place.found, lambda vm: vm.machine.scope):
+        for in_group in provider.split_by(place.found, lambda vm: vm.machine.scope):
             resource_group = in_group[0].machine.scope
-            parts = discovery.split_by(in_group, lambda vm: vm.group)
+            parts = provider.split_by(in_group, lambda vm: vm.group)
             for vms in parts:
                 selectors: list[FleetKeys]
                 if scale_set := vms[0].group:
                     by_set = {"names": [f"{glob.escape(scale_set)}_*"]}
-                    selectors = [by_set, *discovery.selectors_for(vms)]
+                    selectors = [by_set, *provider.selectors_for(vms)]
                 else:
-                    selectors = [{}] if len(parts) == 1 else [*discovery.selectors_for(vms)]
+                    selectors = [{}] if len(parts) == 1 else [*provider.selectors_for(vms)]
                 yield MachineGroup(
                     scale_set or resource_group,
                     vms,
@@ -171,7 +169,7 @@ class AzureProvider(Provider[AzureFleet]):
     async def rights(
         self, fleet: AzureFleet, machines: Sequence[Machine], actions: MachinesByAction
     ) -> list[Right]:
-        from fleetwatch.clouds.azure.rights import check_rights
+        from fleetwatch.clouds.azure.setup import check_rights
 
         return await check_rights(fleet, machines, actions)
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from fleetwatch.clouds.batch import listing
 from fleetwatch.clouds.batch.client import (
     JOB_GONE,
     NODE_GONE,
@@ -20,12 +19,16 @@ from fleetwatch.clouds.batch.client import (
 )
 from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.batch.listing import (
+    NODE_FIELDS,
+    WHY_NOT,
     BatchJob,
     BatchListing,
     BatchNode,
     KnownNodes,
+    allocation_time,
     describe_error,
     id_prefix,
+    parse_node,
 )
 from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, cloud_timeout, listing_or_failure
 from fleetwatch.clouds.protocol import CloudError, Listing, cloud_error
@@ -227,9 +230,9 @@ class BatchCloud:
         async with cloud_timeout(STEP_SECONDS, SERVICE):
             self._known.recall(machine)
             path = ("pools", machine.scope, "nodes", machine.name)
-            body = await self._api.one(*path, select=listing.NODE_FIELDS, gone=NODE_GONE)
+            body = await self._api.one(*path, select=NODE_FIELDS, gone=NODE_GONE)
             if body is not None:
-                found = listing.parse_node(self._api.url, machine.scope, body).machine
+                found = parse_node(self._api.url, machine.scope, body).machine
                 self._known.saw(found)
                 if found.id == machine.id:
                     return self._known.tagged(found)
@@ -238,7 +241,7 @@ class BatchCloud:
             return replace(gone, undergoing=None, undergoing_since=None)
 
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
-        cause = f"will not {action} {machine.name}: {listing.WHY_NOT}"
+        cause = f"will not {action} {machine.name}: {WHY_NOT}"
         raise cloud_error(ErrorKind.UNSUPPORTED, "Unsafe", cause)
 
     async def poll(self, token: str) -> Operation:
@@ -267,7 +270,7 @@ class BatchCloud:
             pool is None
             or pool.get("state") == "deleting"
             or (parse_time(pool.get("creationTime")) or 0)
-            > listing.allocation_time(machine) + _ID_PRECISION
+            > allocation_time(machine) + _ID_PRECISION
         ):
             return "its pool was deleted"
         return "it was removed from its pool"

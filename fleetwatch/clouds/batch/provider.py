@@ -6,18 +6,22 @@ from urllib.parse import urlsplit
 from fleetwatch.clouds.azure import provider
 from fleetwatch.clouds.azure.provider import AUTHORITY
 from fleetwatch.clouds.batch.fleet import BatchFleet
-from fleetwatch.clouds.discovery import (
+from fleetwatch.clouds.protocol import Cloud, silence_sdk
+from fleetwatch.clouds.provider import (
     AskUser,
+    CredentialSource,
     DiscoveredMachine,
     Discovery,
     FleetKeys,
     InitOption,
     MachineGroup,
+    MachinesByAction,
     Place,
+    Provider,
+    Right,
+    SdkExtra,
     trial_fleet,
 )
-from fleetwatch.clouds.protocol import Cloud, silence_sdk
-from fleetwatch.clouds.provider import CredentialSource, MachinesByAction, Provider, Right, SdkExtra
 from fleetwatch.model.machine import Machine
 
 

@@ -3,26 +3,24 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from fleetwatch.clouds import discovery
-from fleetwatch.clouds.discovery import (
+from fleetwatch.clouds import provider
+from fleetwatch.clouds.ec2.fleet import Ec2Fleet
+from fleetwatch.clouds.protocol import Cloud, CloudError, silence_sdk
+from fleetwatch.clouds.provider import (
     AskUser,
+    CredentialSource,
     DiscoveredMachine,
     Discovery,
     FleetKeys,
     InitOption,
     MachineGroup,
-    Place,
-    trial_fleet,
-)
-from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.clouds.protocol import Cloud, CloudError, silence_sdk
-from fleetwatch.clouds.provider import (
-    CredentialSource,
     MachinesByAction,
+    Place,
     Provider,
     Right,
     first_set_variable,
     text_if_readable,
+    trial_fleet,
 )
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.names import describe_machines
@@ -91,7 +89,7 @@ class Ec2Discovery(Discovery):
         return _find_credentials() is not None
 
     async def places(self, keys: FleetKeys, ask: AskUser) -> list[Place]:
-        from fleetwatch.clouds.ec2.discovery import default_region
+        from fleetwatch.clouds.ec2.setup import default_region
 
         regions = keys.get("region")
         if not regions:
@@ -104,7 +102,7 @@ class Ec2Discovery(Discovery):
         return [Place(region, keys | {"region": region}) for region in dict.fromkeys(regions)]
 
     async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
-        from fleetwatch.clouds.ec2.discovery import discover
+        from fleetwatch.clouds.ec2.setup import discover
 
         fleet = trial_fleet(Ec2Fleet, keys | {"all": True, "ssh": {"address": "public"}})
         return await discover(fleet, await EC2.list_once(fleet))
@@ -113,28 +111,28 @@ class Ec2Discovery(Discovery):
         from fleetwatch.clouds.ec2.machines import GROUP_TAG
 
         scaled = [instance for instance in place.found if instance.group]
-        for members in discovery.split_by(scaled, lambda instance: instance.group):
+        for members in provider.split_by(scaled, lambda instance: instance.group):
             yield MachineGroup(members[0].group, members, [{"tags": {GROUP_TAG: members[0].group}}])
 
         left = {instance.machine.id: instance for instance in place.found if not instance.group}
-        for (key, value), members in discovery.shared_tags(place.found):
+        for (key, value), members in provider.shared_tags(place.found):
             if all(member.machine.id in left for member in members):
                 yield MachineGroup(value or key, members, [{"tags": {key: value}}])
                 for member in members:
                     del left[member.machine.id]
 
         singles: list[DiscoveredMachine] = []
-        for members in discovery.split_by(left.values(), lambda i: discovery.name_stem(i.machine)):
-            stem = discovery.name_stem(members[0].machine)
+        for members in provider.split_by(left.values(), lambda i: provider.name_stem(i.machine)):
+            stem = provider.name_stem(members[0].machine)
             if stem and len(members) > 1:
-                yield MachineGroup(stem, members, discovery.selectors_for(members))
+                yield MachineGroup(stem, members, provider.selectors_for(members))
             else:
                 singles += members
-        for members in discovery.split_by(singles, lambda i: discovery.is_worker(i.machine)):
+        for members in provider.split_by(singles, lambda i: provider.is_worker(i.machine)):
             first = members[0].machine
-            kind = "workers" if discovery.is_worker(first) else "others"
+            kind = "workers" if provider.is_worker(first) else "others"
             name = first.name if len(members) == 1 else kind
-            yield MachineGroup(name, members, [discovery.by_exact_names(members)])
+            yield MachineGroup(name, members, [provider.by_exact_names(members)])
 
 
 class Ec2Provider(Provider[Ec2Fleet]):
@@ -157,12 +155,12 @@ class Ec2Provider(Provider[Ec2Fleet]):
     async def rights(
         self, fleet: Ec2Fleet, machines: Sequence[Machine], actions: MachinesByAction
     ) -> list[Right]:
-        from fleetwatch.clouds.ec2.rights import check_rights
+        from fleetwatch.clouds.ec2.setup import check_rights
 
         return await check_rights(fleet, machines, actions)
 
     async def move_cost(self, fleet: Ec2Fleet, machines: Sequence[Machine]) -> str:
-        from fleetwatch.clouds.ec2.discovery import elastic_addresses, instance_stores
+        from fleetwatch.clouds.ec2.setup import elastic_addresses, instance_stores
 
         try:
             sizes = await instance_stores(fleet, machines)

@@ -8,7 +8,7 @@ from functools import partial
 
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.engine.controllers.base import ControllerContext
-from fleetwatch.guest.jobs.protocol import LaunchTarget
+from fleetwatch.guest.jobs import LaunchTarget
 from fleetwatch.model.jobs import (
     FoundLaunch,
     Generation,

@@ -9,12 +9,12 @@ from functools import partial
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.engine.controllers.base import Controller, ControllerContext
 from fleetwatch.engine.fleet_state import FleetUpdate
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.events import Event
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.repair import Block, BlockCode
 from fleetwatch.model.vacancies import VACANCIES, Vacancy, VacancyCause
 from fleetwatch.policy import storms, vacancies
 from fleetwatch.policy.situation import Situation

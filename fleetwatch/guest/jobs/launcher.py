@@ -10,8 +10,7 @@ import asyncssh
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
-from fleetwatch.guest.jobs import scripts
-from fleetwatch.guest.jobs.protocol import LaunchTarget
+from fleetwatch.guest.jobs import LaunchTarget, scripts
 from fleetwatch.model.jobs import FoundLaunch, LaunchState, MemberCall, MemberReply
 from fleetwatch.model.machine import Machine
 from fleetwatch.ssh.client import SshClient

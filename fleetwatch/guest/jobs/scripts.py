@@ -19,7 +19,7 @@ from dataclasses import asdict
 from pydantic import TypeAdapter, ValidationError
 
 from fleetwatch.guest import identity
-from fleetwatch.guest.jobs.protocol import LaunchTarget
+from fleetwatch.guest.jobs import LaunchTarget
 from fleetwatch.model.hostfile import HostfileEntry, Placeholders, render
 from fleetwatch.model.jobs import (
     FoundLaunch,

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fleetwatch.guest.nvidia import smi_csv, smi_text, smi_xml
+from fleetwatch.guest.nvidia import card, smi_csv, smi_text
 from fleetwatch.guest.nvidia.card import SmiReading
-from fleetwatch.model.health import Symptom
-from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.model.health import ProbeResult, Symptom
 from fleetwatch.util.text import plain
 
 # PART nvidia.errors
@@ -74,18 +73,18 @@ def read(output: str, status: int | None, report: ProbeResult) -> ProbeResult:
         found = read_saved(output, report)
     else:
         # The probe asks for XML. Part of a report would pass for missing GPUs.
-        reading = smi_xml.read(output) if smi_xml.is_report(output) else None
+        reading = card.read_xml(output) if card.is_report(output) else None
         if reading and reading.flaw:
             reading = SmiReading(flaw=reading.flaw)
         found = _combine(output, status, reading, report)
-    return found or _with(report, _failure(smi_xml.text_around(output), status))
+    return found or _with(report, _failure(card.text_around(output), status))
 
 
 def read_saved(output: str, report: ProbeResult, columns: Sequence[str] = ()) -> ProbeResult | None:
     """None if this is nothing of nvidia-smi's. `columns` name those of a CSV with no header."""
     reading: SmiReading | None
-    if smi_xml.is_report(output):
-        reading = smi_xml.read(output)
+    if card.is_report(output):
+        reading = card.read_xml(output)
     else:
         reading = smi_text.read(output) or smi_csv.read(output, columns)
     return _combine(output, None, reading, report)
@@ -94,7 +93,7 @@ def read_saved(output: str, report: ProbeResult, columns: Sequence[str] = ()) ->
 def _combine(
     output: str, status: int | None, reading: SmiReading | None, report: ProbeResult
 ) -> ProbeResult | None:
-    symptoms = list(_error_symptoms(smi_xml.text_around(output), status))
+    symptoms = list(_error_symptoms(card.text_around(output), status))
     if reading is None:
         if not symptoms:
             return None

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from fleetwatch.guest.nvidia import card
 from fleetwatch.guest.nvidia.card import SmiReading
-from fleetwatch.model.probe_result import Gpu
+from fleetwatch.model.health import Gpu
 
 _MAX_ROWS = 10_000
 _LINES_ABOVE_HEADER = 50

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from fleetwatch.guest.nvidia import card
 from fleetwatch.guest.nvidia.card import SmiReading
-from fleetwatch.model.probe_result import Gpu
+from fleetwatch.model.health import Gpu
 
 _MAX_GPUS = 1024
 _HEADING = re.compile(r"GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.[0-9])")

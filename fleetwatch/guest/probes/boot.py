@@ -7,8 +7,8 @@ from dataclasses import replace
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest import identity
 from fleetwatch.guest.probe import NoAnswer, Probe, with_symptom
+from fleetwatch.model.health import ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult
 
 PROVISIONING = (
     '[ -e "$root/run/cloud-init/status.json" ] && [ ! -e "$root/run/cloud-init/result.json" ]'

@@ -23,9 +23,8 @@ from fleetwatch.guest.probe import (
     with_no_answer,
 )
 from fleetwatch.guest.probes.boot import PROVISIONING
-from fleetwatch.model.health import Symptom, Verdict
+from fleetwatch.model.health import ProbeResult, Symptom, Verdict
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.util.text import duration, plain
 
 _LATEST_BOOT_CHECK = 3600  # of uptime. A machine that has been up longer is presumed at work

@@ -19,8 +19,8 @@ from fleetwatch.guest.probe import (
     find_lines,
     with_symptom,
 )
+from fleetwatch.model.health import ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.util.text import duration, plural
 
 # PART probes.smi_script

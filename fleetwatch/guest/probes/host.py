@@ -6,8 +6,8 @@ from functools import partial
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.probe import Probe, assign, find_lines, quote_path, with_symptom
+from fleetwatch.model.health import ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.util.text import duration, plain, plural
 
 # PART probes.host

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.guest.logs import job
-from fleetwatch.guest.logs.job import MachineNames
+from fleetwatch.guest import logs
+from fleetwatch.guest.logs import MachineNames
 from fleetwatch.guest.probe import (
     NoAnswer,
     Probe,
@@ -22,9 +22,8 @@ from fleetwatch.guest.probe import (
     with_no_answer,
     with_symptom,
 )
-from fleetwatch.model.health import Symptom, Verdict
+from fleetwatch.model.health import LogLocation, ProbeResult, Symptom, Verdict
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import LogLocation, ProbeResult
 from fleetwatch.util.text import plain
 
 # PART probes.file_systems
@@ -138,7 +137,7 @@ class _Match:
     file: str
 
 
-def _search_script(fleet: Fleet, names: job.MachineNames, follow: str) -> str:
+def _search_script(fleet: Fleet, names: logs.MachineNames, follow: str) -> str:
     """`follow` defines `lines`, which prints the new ones, and calls `search` when it has any.
 
     That is `search journal`, or `search "file PATH"` after printing "> " and the file's real path.
@@ -147,9 +146,9 @@ def _search_script(fleet: Fleet, names: job.MachineNames, follow: str) -> str:
         f"pattern {pattern.name} {shlex.quote(pattern.match)}\n" for pattern in fleet.pattern
     )
     values = assign(
-        wanted=job.PREFILTER,
+        wanted=logs.JOB_PREFILTER,
         headings=_HEADINGS,
-        suspect=job.MAYBE_RELAYED,
+        suspect=logs.MAYBE_RELAYED,
         names=" ".join(sorted(names.all)),
         sieve=_FILE_SYSTEM_AWK + _SIEVE,
     )
@@ -157,7 +156,7 @@ def _search_script(fleet: Fleet, names: job.MachineNames, follow: str) -> str:
 
 
 def _parse_matches(
-    fleet: Fleet, names: job.MachineNames, text: str, report: ProbeResult
+    fleet: Fleet, names: logs.MachineNames, text: str, report: ProbeResult
 ) -> ProbeResult:
     for pattern in fleet.pattern:
         if find_lines(f"refused {pattern.name}", text):
@@ -180,7 +179,7 @@ def _parse_matches(
     return replace(report, logged=tuple(own_first))
 
 
-def _matches(text: str, names: job.MachineNames) -> Iterator[_Match]:
+def _matches(text: str, names: logs.MachineNames) -> Iterator[_Match]:
     repeats = {
         int(hit[1]): int(hit[2]) for hit in find_lines(r"again ([0-9]{1,4}) ([0-9]{1,9})", text)
     }
@@ -191,13 +190,13 @@ def _matches(text: str, names: job.MachineNames) -> Iterator[_Match]:
             continue
         number += 1
         line, host = row[5][:2000], "" if row[4] == "-" else row[4]
-        relayed = job.is_relayed(line, names, host)
+        relayed = logs.is_relayed(line, names, host)
         yield _Match(line, row[3], 1 + repeats.get(number, 0), relayed, local, file)
 
 
 def _symptoms(fleet: Fleet, line: _Match) -> Iterator[Symptom]:
     if line.pattern == "-":
-        yield from job.symptoms([line.text])
+        yield from logs.job_symptoms([line.text])
     for pattern in fleet.pattern:
         if pattern.name == line.pattern:
             said = plain(line.text, 200)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.guest.logs import kernel
+from fleetwatch.guest import logs
 from fleetwatch.guest.probe import (
     NoAnswer,
     Probe,
@@ -20,8 +20,8 @@ from fleetwatch.guest.probe import (
     with_no_answer,
     with_symptom,
 )
+from fleetwatch.model.health import ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult
 
 KERNEL_LOG_PROBE = "the kernel log"  # in the evidence of a `probe.part_lost`
 
@@ -79,7 +79,7 @@ from_journal() {
         printf '\n@%s\n' "unreadable"
 } | grep -aE -e "$wanted" -e '^@' | awk -v stamp="$stamp" -v seen="$seen" "$sieve"
 """
-_CONSTANTS = assign(wanted=kernel.PREFILTER, sieve=_SIEVE)
+_CONSTANTS = assign(wanted=logs.KERNEL_PREFILTER, sieve=_SIEVE)
 _SUMMARY = r"read (\d{1,10}\.\d{6}) (\d{1,10}) ([01]) @(?:([\w=;-]{1,300}) (\w{1,9})|unreadable)"
 _CURE = (
     "its kernel log cannot be read; add the SSH user to the group systemd-journal, "
@@ -119,7 +119,7 @@ def _parse(place: _Place, text: str, report: ProbeResult) -> ProbeResult:
         return _lost(place, NoAnswer.CUT_OFF, report)
     stamp, seen, more, cursor, sudo = summary[-1].groups()
     lines = [line[1] for line in find_lines(r"\| (.*)", text)]
-    boot = kernel.read(lines)
+    boot = logs.read_kernel_line(lines)
     logged, recovered = (*report.logged, *boot.symptoms()), tuple(sorted(boot.recovered))
     report = replace(report, logged=logged, recovered=recovered)
     place = replace(place.in_boot(report), stamp=stamp, seen=seen)

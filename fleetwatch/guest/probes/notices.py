@@ -9,8 +9,8 @@ from typing import Any
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.probe import NoAnswer, Probe, assign, find_lines, with_symptom
+from fleetwatch.model.health import ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.probe_result import ProbeResult
 from fleetwatch.util.text import plain
 
 # Both tools print the status line before the body. BusyBox's wget cannot PUT.

@@ -12,8 +12,7 @@ from aiohttp import web
 from fleetwatch.lab.ec2 import bodies
 from fleetwatch.lab.ec2.bodies import Fields, instance_status, timestamp
 from fleetwatch.lab.ec2.controls import Ec2Controls
-from fleetwatch.lab.ec2.lifecycle import Lifecycle, Order
-from fleetwatch.lab.ec2.records import GROUP, Activity, Record
+from fleetwatch.lab.ec2.lifecycle import GROUP, Activity, Lifecycle, Order, Record
 from fleetwatch.lab.gateway import Bucket, Call, Cursor, Gateway
 from fleetwatch.lab.model import ApiError, Power, Vm
 from fleetwatch.lab.world import World

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from aiohttp import web
 
-from fleetwatch.lab.ec2.records import GROUP, Check, Event, Record, SpotStatus, Template
+from fleetwatch.lab.ec2.lifecycle import GROUP, Check, Event, Record, SpotStatus, Template
 from fleetwatch.lab.model import ApiError, Cause, Power, Vm
 from fleetwatch.lab.util import element
 

@@ -8,8 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fleetwatch.lab.ec2.bodies import Fields, timestamp
-from fleetwatch.lab.ec2.lifecycle import Lifecycle, shortage
-from fleetwatch.lab.ec2.records import ACCOUNT, SUBNET, Check, Event, Template
+from fleetwatch.lab.ec2.lifecycle import (
+    ACCOUNT,
+    SUBNET,
+    Check,
+    Event,
+    Lifecycle,
+    Template,
+    shortage,
+)
 from fleetwatch.lab.model import ApiError, LabError, Power, Vm
 from fleetwatch.lab.world import World
 

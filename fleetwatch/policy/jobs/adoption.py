@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fleetwatch.config.settings import JobSettings
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.hostfile import HostfileFormat
 from fleetwatch.model.jobs import (
     EndCause,
@@ -27,7 +26,8 @@ from fleetwatch.model.jobs import (
     MemberStage,
 )
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.policy.jobs import members, placement, restart, unsearched
+from fleetwatch.model.repair import Block, BlockCode
+from fleetwatch.policy.jobs import members, placement, restart
 from fleetwatch.policy.jobs.situation import FINAL_PHASES, JobSituation, JobUpdate
 from fleetwatch.util.text import plural
 
@@ -121,7 +121,7 @@ def adopt(
         it for group in by_origin.values() for record, it in group if record.machine.id in fresh
     ]
     owes_stop = any(job.unsearched[key].owes_stop for key in job.unsearched if key in fresh)
-    unsearched.note_silent(draft, is_outdated=any(_is_unknown(sighting, job) for sighting in news))
+    placement.note_silent(draft, is_outdated=any(_is_unknown(sighting, job) for sighting in news))
     draft.set(last_number=max([job.last_number, *(sighting.generation for sighting in news)]))
 
     if job.generation:
@@ -161,10 +161,10 @@ def await_missing(draft: JobUpdate) -> None:
     missing = [member for member in draft.members if member.is_missing and not member.loss]
     if not missing:
         return
-    keys = unsearched.awaited(draft)
+    keys = placement.awaited(draft)
     has_failed = any(member.exited and not member.is_finished for member in draft.members)
     if keys and not (has_failed or draft.generation.cause):
-        unsearched.report_wait(draft, keys, "start")
+        placement.report_wait(draft, keys, "start")
         return
     for member in missing:
         draft.set_member(member.rank, loss=MemberLoss.GONE, retry_at=draft.now)
@@ -203,7 +203,7 @@ def _score(draft: JobUpdate, group: Sequence[_Located]) -> tuple[int, int, int]:
     if any(_is_cut_short(sighting) or sighting.status for _, sighting in ranks.values()):
         return 0, live, generation.number
     is_whole = len(ranks) >= _rank_count(generation, group)
-    return 2 if is_whole else int(bool(unsearched.awaited(draft))), live, generation.number
+    return 2 if is_whole else int(bool(placement.awaited(draft))), live, generation.number
 
 
 def _score_of_stored(draft: JobUpdate) -> tuple[int, int, int]:

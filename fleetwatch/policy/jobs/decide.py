@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fleetwatch.config.settings import JobSettings
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.events import Event
 from fleetwatch.model.jobs import (
     EndCause,
@@ -18,7 +17,8 @@ from fleetwatch.model.jobs import (
     MemberLoss,
     MemberReply,
 )
-from fleetwatch.policy.jobs import adoption, members, placement, restart, unsearched
+from fleetwatch.model.repair import Block, BlockCode
+from fleetwatch.policy.jobs import adoption, members, placement, restart
 from fleetwatch.policy.jobs.situation import FINAL_PHASES, JobSituation, JobUpdate
 from fleetwatch.util.text import duration
 
@@ -50,8 +50,8 @@ def decide_job(
     if job.is_live:
         members.apply_replies(draft, words)
     adoption.apply_stray_replies(draft, words)
-    unsearched.note_silent(draft)
-    unsearched.waive_if_accounted_for(draft)
+    placement.note_silent(draft)
+    placement.waive_if_accounted_for(draft)
     if order and _is_order_due(order, draft):
         _apply_order(draft, order)
     if job.is_live and draft.generation.restart == "all":
@@ -65,7 +65,7 @@ def decide_job(
     visits = {each.rank: members.next_call(draft, each) for each in draft.members if each.is_live}
     members.report_silence(draft, draft.members)
     stray_visits = adoption.stop_strays(draft)
-    unsearched.report_unconfirmed_stop(draft)
+    placement.report_unconfirmed_stop(draft)
     _set_phase(draft)
     _log_block_and_alert(draft)
     waits = (draft.to_check, draft.wake_at, draft.spec.stop_timeout)
@@ -84,9 +84,9 @@ def _is_order_due(order: JobOrder, draft: JobUpdate) -> bool:
 def _apply_order(draft: JobUpdate, order: JobOrder) -> None:
     starts = order.kind == "start"
     draft.set(order=order, ordered=starts and draft.is_configured, owes_down=False, failures=0)
-    unsearched.apply_order(draft, stops=not starts)
+    placement.apply_order(draft, stops=not starts)
     if order.assume_dead:
-        unsearched.waive(draft)
+        placement.waive(draft)
         adoption.assume_silent_strays_dead(draft)
     for member in draft.members if draft.job.is_live else ():
         if order.assume_dead and member.is_live and member.silent_since is not None:

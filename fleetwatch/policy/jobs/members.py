@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.jobs import (
     EndCause,
@@ -18,7 +17,7 @@ from fleetwatch.model.jobs import (
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
-from fleetwatch.model.repair import Remedy
+from fleetwatch.model.repair import Block, BlockCode, Remedy
 from fleetwatch.policy import plan, retries
 from fleetwatch.policy.jobs.situation import JobUpdate
 from fleetwatch.util.text import and_more, duration, plain

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.jobs import EndCause, JobEvent, JobPhase, Member, MemberStage
 from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.repair import Block, BlockCode
 from fleetwatch.policy.disruption_budget import is_out_of_work, repair_limit
 from fleetwatch.policy.jobs import members, placement
 from fleetwatch.policy.jobs.situation import JobUpdate

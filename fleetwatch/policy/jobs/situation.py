@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleetwatch.config.settings import JobSettings
-from fleetwatch.model.block import Block, BlockCode
 from fleetwatch.model.events import Event
 from fleetwatch.model.jobs import Generation, JobEvent, JobPhase, JobRecord, LaunchKey, Member
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
+from fleetwatch.model.repair import Block, BlockCode
 from fleetwatch.policy import guards
 from fleetwatch.policy.situation import Situation
 

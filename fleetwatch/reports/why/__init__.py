@@ -15,11 +15,10 @@ from fleetwatch.model.jobs import JOBS
 from fleetwatch.policy import cloud_tasks
 from fleetwatch.reports.interruptions import Interruption
 from fleetwatch.reports.times import Period, TimeFormatter, seconds_of
-from fleetwatch.reports.why import failures, job_cause, machine_history, subjects
+from fleetwatch.reports.why import evidence, failures, job_cause, machine_history
 from fleetwatch.reports.why.answer import Answer, Conclusion
-from fleetwatch.reports.why.evidence import LOOK_BACK, Sources
+from fleetwatch.reports.why.evidence import LOOK_BACK, Sources, Subject
 from fleetwatch.reports.why.failures import FailedRun
-from fleetwatch.reports.why.subjects import Subject
 from fleetwatch.store.queries import EventFilter
 from fleetwatch.util.text import plain
 
@@ -30,7 +29,7 @@ _CANDIDATES = 200
 async def why(typed: str, at: Period | None, sources: Sources) -> Answer:
     """Raises BadName."""
     since = at.start - 86400 if at else sources.now - LOOK_BACK
-    subject = await subjects.find(typed, sources, since)
+    subject = await evidence.find(typed, sources, since)
     fleet = next(each for each in sources.fleets if each.name == subject.fleet)
     if subject.kind in ("machine", "fleet"):
         answer = await _of_machines(subject, fleet, at, sources)

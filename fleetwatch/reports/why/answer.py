@@ -14,9 +14,8 @@ from fleetwatch.model.events import Entry, timestamp
 from fleetwatch.notify.messages import sentence
 from fleetwatch.reports.interruptions import EPISODE, Interruption
 from fleetwatch.reports.times import TimeFormatter, local_timestamp, seconds_of
-from fleetwatch.reports.why.evidence import MachineEvidence, Sources
+from fleetwatch.reports.why.evidence import MachineEvidence, Sources, Subject
 from fleetwatch.reports.why.failures import FailedRun
-from fleetwatch.reports.why.subjects import Subject
 from fleetwatch.store.queries import EventFilter
 from fleetwatch.util.text import name_list, plain, plural, precise_duration
 

@@ -17,12 +17,12 @@ from fleetwatch.reports.why.answer import Answer, Conclusion
 from fleetwatch.reports.why.evidence import (
     MachineEvidence,
     Sources,
+    Subject,
     gather,
     unseen,
     with_cloud_history,
 )
 from fleetwatch.reports.why.failures import FailedRun
-from fleetwatch.reports.why.subjects import Subject
 from fleetwatch.util.text import plain, plural, precise_duration
 
 _CLOCKS_DIFFER = 2

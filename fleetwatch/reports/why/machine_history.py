@@ -24,11 +24,11 @@ from fleetwatch.reports.why.evidence import (
     STATES,
     MachineEvidence,
     Sources,
+    Subject,
     gather,
     unseen,
     with_cloud_history,
 )
-from fleetwatch.reports.why.subjects import Subject
 from fleetwatch.store.queries import EventFilter
 from fleetwatch.util.text import plain, precise_duration
 

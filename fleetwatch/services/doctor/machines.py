@@ -10,12 +10,11 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.guest import hooks
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.guest.probes import job_logs, kernel
-from fleetwatch.model.health import Finding, Verdict
+from fleetwatch.model.health import Finding, LogLocation, ProbeResult, Verdict
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.names import describe_machines
-from fleetwatch.model.probe_result import LogLocation, ProbeResult
 from fleetwatch.policy.diagnose import diagnose
 from fleetwatch.policy.situation import Situation
 from fleetwatch.services.doctor.checks import Check, CheckStatus, cause_and_hint

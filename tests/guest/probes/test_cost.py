@@ -1,7 +1,7 @@
 import re
 
 from fleetwatch.guest import nvidia
-from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.model.health import ProbeResult
 from tests.guest.probes.guest import codes
 
 

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetwatch.guest import prober, probes
-from fleetwatch.model.health import Verdict
-from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.model.health import ProbeResult, Verdict
 from fleetwatch.model.rules import rule_for
 from fleetwatch.ssh.client import SshOutput
 from tests.guest.probes.guest import ECC, NONCE, RECORD, XID, codes, fleet

@@ -1,4 +1,4 @@
-from fleetwatch.guest.logs import kernel
+from fleetwatch.guest import logs
 from tests.guest.probes.guest import XID, codes
 
 DENIED = "echo 'dmesg: read kernel buffer failed: Operation not permitted' >&2; exit 1"
@@ -76,5 +76,5 @@ def test_every_recorded_log_reads_the_same_through_the_script(guest, captures):
     for file in (captures / "gpu/kernel").glob("*.log"):
         guest.boot()
         guest.write("var/dmesg", file.read_bytes())
-        direct = {symptom.code for symptom in kernel.symptoms(file.read_text().splitlines())}
+        direct = {symptom.code for symptom in logs.kernel_symptoms(file.read_text().splitlines())}
         assert set(codes(guest.probe())) == direct, file.name

@@ -3,7 +3,7 @@
 import pytest
 
 from fleetwatch.guest import nvidia
-from fleetwatch.model.probe_result import ProbeResult
+from fleetwatch.model.health import ProbeResult
 from tests.support.samples import sample
 
 

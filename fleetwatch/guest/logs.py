@@ -1,0 +1,503 @@
+"""Faults in the kernel's log.
+
+Every pattern is matched from the start of the message. Further along stand process names and
+paths, which any user of the machine can choose.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from fleetwatch.config.values import parse_host
+from fleetwatch.model.health import Symptom, Verdict, recovery_code, short_bus_id
+from fleetwatch.model.machine import Machine
+from fleetwatch.model.rules import XIDS, rule_for
+from fleetwatch.util.text import plain
+
+# PART logs.lines
+# Take off what dmesg, the journal and syslog put before a kernel message.
+#
+# Any other prefix stays, so that a program which quotes the kernel is not taken for it.
+
+# PART lines.prefix
+
+_PREFIX = re.compile(
+    r"""
+    \s*+
+    (?: kern\ *:\w+\ *:\ *                                   # dmesg --decode
+      | <[0-7]>                                              # dmesg --raw
+      | [0-7],\d+,\d+,[^;\s]{1,40};                          # /dev/kmsg
+      | (?: [\w./-]{1,80}: )??                               # grep's file name
+        (?: (?: \w{2,5}\.?\ +\d\d?\ [\d:.]{8,15}             # syslog, and the journal's styles
+              | \d{4}-\d\d-\d\d[T\ ][\d:.+Z-]{8,24}
+              | \w{3}\ [\d-]{10}\ [\d:]{8}\ \S{1,6}
+              | \d{10}\.\d{6}
+              | \[\ *(?P<monotonic>\d{1,10}\.\d{6})\]
+            )\s+ (?: [\w.-]{1,255}\s+ )?? (?: kern\.\w+\ )?  # the host
+        )? kernel:\s+
+    )?
+    (?: \[\ *(?P<uptime>\d{1,10}\.\d{6})(?:\ *<[\d.\ ]+>)?\]
+      | \[(?:\w{2,5}\.?\ +){2}\d\d?\ [\d:]{8}\ \d{4}\]       # dmesg --ctime
+      | \[(?:\w{3}\ ?\d\d?\ \d\d:\d\d|\ *[+<][\d.\ ]+>?)\]   # dmesg --reltime, --show-delta
+      | \d{4}-\d\d-\d\dT[\d:]{8},\d{6}[+-][\d:]{4,5}         # dmesg --time-format=iso
+    )?
+    (?: \ ?\[\ *[TC]\d+\] )?                                 # the calling thread
+    \s*
+    """,
+    re.VERBOSE,
+)
+
+
+class LogLine(NamedTuple):
+    message: str
+    stamped: bool  # its prefix is one that only kernel logs have
+    uptime: float | None
+
+
+def split_prefix(line: str) -> LogLine:
+    prefix = _PREFIX.match(line)
+    assert prefix  # every part is optional
+    uptime = prefix["uptime"] or prefix["monotonic"]
+    return LogLine(line[prefix.end() :], bool(prefix[0].strip()), float(uptime) if uptime else None)
+
+
+# PART lines.tally
+# Many lines about one fault make one symptom.
+
+LONGEST_LINE = 4096
+_MOST_MILD, _MOST = 128, 256  # so a flood of mild faults leaves room for a grave one
+
+
+@dataclass(slots=True)
+class _Entry:
+    first: Symptom
+    count: int = 0
+
+
+class SymptomCounter:
+    def __init__(self) -> None:
+        self._entries: dict[tuple[str, str], _Entry] = {}
+
+    def add(self, code: str, message: str, line: str, bus_id: str = "") -> None:
+        if (code, bus_id) not in self._entries:
+            if len(self._entries) >= (_MOST_MILD if is_mild(code) else _MOST):
+                return
+            evidence = {"line": plain(line)} | ({"bus_id": bus_id} if bus_id else {})
+            self._entries[code, bus_id] = _Entry(Symptom(code, message, evidence))
+        self._entries[code, bus_id].count += 1
+
+    def has(self, code: str, bus_id: str) -> bool:
+        return (code, bus_id) in self._entries
+
+    def withdraw(self, code: str, bus_id: str) -> None:
+        self._entries.pop((code, bus_id), None)
+
+    def symptoms(self) -> list[Symptom]:
+        return [
+            replace(entry.first, evidence={**entry.first.evidence, "count": entry.count})
+            for entry in self._entries.values()
+        ]
+
+
+def is_mild(code: str) -> bool:
+    rule = rule_for(code)
+    return rule is None or rule.verdict in (Verdict.WARN, Verdict.HEALTHY)
+
+
+# PART logs.kernel
+
+# Every line that matters holds one of these. None has a character that is special to grep.
+KERNEL_KEYWORDS = (
+    "NVRM: ",
+    "SXid ",
+    "mce: ",
+    "Hardware Error",
+    "Memory failure: ",
+    "EDAC ",
+    " error, dev ",
+    "I/O error",
+    "-fs error",
+    "ut of memory: Kill",
+)
+KERNEL_PREFILTER = "|".join(KERNEL_KEYWORDS)
+# Without the driver's other lines, which a sick card logs whenever nvidia-smi opens it.
+URGENT_PREFILTER = KERNEL_PREFILTER.replace("NVRM: ", "NVRM: Xid|fallen off the bus")
+
+_BUS = r"(?P<bus>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}(?::[0-9a-fA-F]{2})?)"
+# Without the comma, a 13 may be what is left of a 136.
+_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_BUS}[^()]{{0,40}}\): (?P<number>[0-9]{{1,4}}),")
+_SXID = re.compile(
+    rf"(?:nvidia-nvswitch\d*: )?SXid \((?:PCI:)?{_BUS}[^()]{{0,40}}\): "
+    r"(?P<number>[0-9]{1,6}), (?P<severity>Fatal|Non-fatal)?"
+)
+_NAMES_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_BUS}")
+_BEGUN = re.compile(r"NVRM: (?:X|The NVIDIA GPU|\(PCI ID)|(?:nvidia-nvswitch\d*: )?SXid")
+_NEW_ACTION = re.compile(r"action changed from .{0,60} to 0x\w+ \(([^()]{1,60})\)")
+_RECOVERY_XID = 154
+_CURED_BY_A_RESET = [
+    f"xid.{number}" for number, xid in XIDS.items() if xid.rule.verdict is Verdict.REBOOT
+]
+
+_HOST_FAULTS = (
+    (
+        "kernel.memory_uncorrected",
+        "an uncorrected error in host memory",
+        r"mce: Uncorrected hardware memory error|Memory failure: 0x|EDAC \w+: \d+ UE ",
+    ),
+    ("kernel.memory_corrected", "a corrected error in host memory", r"EDAC \w+: \d+ CE "),
+    ("kernel.machine_check", "a machine check", r"(?:mce: |\{\d+\})?\[Hardware Error\]"),
+    (
+        "kernel.io_error",
+        "a disk or file system error",
+        # Cloud images probe a floppy and an empty DVD drive in every boot.
+        r"(?:(?:\w+_request|print_req_error): )?(?:I/O|critical \w+) error, dev (?!fd|sr|loop)"
+        r"|Buffer I/O error on dev(?:ice)? (?!fd|sr|loop)"
+        r"|EXT\d-fs error|XFS \([\w-]+\): (?:\w+ )?I/O error",
+    ),
+    (
+        "kernel.oom_kill",
+        "that it killed a process for want of memory",
+        r"(?:Memory cgroup o|O)ut of memory: Kill",
+    ),
+)
+_HOST_FAULT = re.compile("|".join(f"({pattern})" for _, _, pattern in _HOST_FAULTS))
+
+
+def kernel_symptoms(lines: Iterable[str]) -> list[Symptom]:
+    """What the lines of one boot show: one symptom for each code and GPU."""
+    return read_kernel_line(lines).symptoms()
+
+
+def read_kernel_line(lines: Iterable[str]) -> "KernelLog":
+    boot = KernelLog()
+    for line in lines:
+        boot.read(split_prefix(line[:LONGEST_LINE]).message)
+    return boot
+
+
+def is_cut(message: str) -> bool:
+    """Whether a log that ends with this message stops in the middle of a fault."""
+    if _XID.match(message):
+        return False
+    if sxid := _SXID.match(message):
+        return not sxid["severity"] and "Fatal".startswith(message[sxid.end() :])
+    return bool(_BEGUN.match(message)) and "fallen off the bus" not in message
+
+
+class KernelLog:
+    def __init__(self) -> None:
+        self._tally = SymptomCounter()
+        self.recovered: set[str] = set()  # bus ids of the cards that a reset has cured
+        self._named = ""  # the GPU in the first line of a message that spans three
+
+    def read(self, message: str) -> None:
+        if xid := _XID.match(message):
+            self._xid(int(xid["number"]), short_bus_id(xid["bus"]), message)
+        elif sxid := _SXID.match(message):
+            self._sxid(sxid, message)
+        elif fault := _HOST_FAULT.match(message):
+            code, seen, _ = _HOST_FAULTS[(fault.lastindex or 0) - 1]
+            self._tally.add(code, f"the kernel logged {seen}", message)
+        elif quoted := _XID.search(message):
+            if not is_mild(f"xid.{int(quoted['number'])}"):
+                seen = f"a line quotes Xid {quoted['number']}, but not as the kernel writes it"
+                self._tally.add("kernel.quoted", seen, message)
+        elif message.startswith("NVRM: "):
+            self._driver(message)
+
+    def symptoms(self) -> list[Symptom]:
+        return [
+            symptom
+            for symptom in self._tally.symptoms()
+            if symptom.code != "kernel.off_the_bus"
+            or not self._tally.has("xid.79", symptom.evidence.get("bus_id", ""))
+        ]
+
+    def _xid(self, number: int, bus_id: str, message: str) -> None:
+        code, meaning = f"xid.{number}", XIDS[number].meaning if number in XIDS else ""
+        if number == _RECOVERY_XID and (change := _NEW_ACTION.search(message)):
+            # The latest action replaces the one before: the GPU may have been reset since.
+            for earlier in ("driver.needs_reset", "driver.needs_drain", "driver.recovery"):
+                if earlier != recovery_code(change[1]):
+                    self._tally.withdraw(earlier, bus_id)
+            if change[1] == "None":
+                for cured in _CURED_BY_A_RESET:
+                    self._tally.withdraw(cured, bus_id)
+                self.recovered.add(bus_id)
+                return
+            code, meaning = recovery_code(change[1]), f'its driver asks for "{plain(change[1])}"'
+        seen = f"GPU {bus_id} logged Xid {number}" + (f" ({meaning})" if meaning else "")
+        self._tally.add(code, seen, message, bus_id)
+
+    def _sxid(self, sxid: re.Match[str], message: str) -> None:
+        if not sxid["severity"]:
+            return  # a register dump that follows the event
+        code = "sxid.fatal" if sxid["severity"] == "Fatal" else "sxid.nonfatal"
+        bus_id = short_bus_id(sxid["bus"])
+        seen = f"NVSwitch {bus_id} logged a {sxid['severity'].lower()} SXid {sxid['number']}"
+        self._tally.add(code, seen, message, bus_id)
+
+    def _driver(self, message: str) -> None:
+        named = _NAMES_GPU.match(message)
+        bus_id = short_bus_id(named["bus"]) if named else ""
+        if message.startswith("NVRM: The NVIDIA GPU"):
+            self._named = bus_id
+        if message.startswith("NVRM: fallen off the bus"):
+            self._off_the_bus(self._named, message)
+        elif named and "fallen off the bus" in message:
+            self._off_the_bus(bus_id, message)
+        elif named and "RmInitAdapter failed" in message:
+            seen = f"the driver could not start GPU {bus_id}"
+            self._tally.add("kernel.gpu_init_failed", seen, message, bus_id)
+
+    def _off_the_bus(self, bus_id: str, message: str) -> None:
+        gpu = f"GPU {bus_id}" if bus_id else "a GPU"
+        self._tally.add("kernel.off_the_bus", f"{gpu} has fallen off the bus", message, bus_id)
+
+
+# PART logs.job
+# CUDA's errors in a job's log. An Xid counts only in the kernel's own log.
+
+# PART lines.job
+
+# Code, what was seen, and how CUDA's runtime, its driver API and the frameworks spell it.
+_ERRORS = (
+    (
+        "job.ecc",
+        "an uncorrectable ECC error",
+        ("ncorrectable ECC error encountered", "_ERROR_ECC_UNCORRECTABLE", "ErrorECCUncorrectable"),
+    ),
+    (
+        "job.nvlink",
+        "an uncorrectable NVLink error",
+        ("uncorrectable NVLink error", "_ERROR_NVLINK_UNCORRECTABLE"),
+    ),
+    (
+        "job.no_gpu",
+        "a GPU that it could not use",
+        ("CUDA-capable device", "_ERROR_NO_DEVICE", "system not yet initialized"),
+    ),
+    (
+        "job.launch_failed",
+        "a kernel launch that failed",
+        ("unspecified launch failure", "_ERROR_LAUNCH_FAILED"),
+    ),
+    (
+        "job.out_of_memory",
+        "a full GPU memory",
+        ("CUDA out of memory", "error: out of memory", "_ERROR_OUT_OF_MEMORY", "OOM when alloc"),
+    ),
+    (
+        "job.illegal_address",
+        "an illegal memory access",
+        ("an illegal memory access", "_ERROR_ILLEGAL_ADDRESS", "error: misaligned address"),
+    ),
+    ("job.assert", "its own failed assertion", ("device-side assert triggered",)),
+)
+_BY_SPELLING = {word: (code, seen) for code, seen, words in _ERRORS for word in words}
+
+JOB_KEYWORDS = tuple(_BY_SPELLING)  # none has a character that is special to grep
+JOB_PREFILTER = "|".join(JOB_KEYWORDS)
+_KEYWORD = re.compile(JOB_PREFILTER)
+
+_CONTEXT = 200
+# A traceback shows source lines, and a script may echo its settings and commands.
+_SOURCE = re.compile(r"\s*(?:(?:if|elif|case|assert|except|raise|e?grep)\b|#\s|//|\++ )")
+_AFTER_A_QUOTE = re.compile(r"""["'`]\w{0,5}$""")
+_REPORTED = re.compile(
+    r"""(?:fail\w{0,4}|error|exception|with|message|msg|\d)["':=(, ]{1,4}\w{0,5}$""", re.IGNORECASE
+)
+_DENIED = re.compile(r"\b(?:no|without|for|on|if) \w{0,5}$", re.IGNORECASE)
+
+
+def job_symptoms(lines: Iterable[str]) -> list[Symptom]:
+    log = JobLog()
+    for line in lines:
+        log.read(line)
+    return log.symptoms()
+
+
+class JobLog:
+    def __init__(self) -> None:
+        self._tally = SymptomCounter()
+
+    def read(self, line: str) -> None:
+        if not _KEYWORD.search(line) or _SOURCE.match(line):
+            return
+        counted = set()
+        for keyword, (code, seen) in _BY_SPELLING.items():
+            at = line.find(keyword)
+            if at < 0 or code in counted or (code == "job.ecc" and _is_mention(line, at)):
+                continue
+            counted.add(code)
+            # Progress bars can put megabytes before the error.
+            excerpt = line[max(0, at - _CONTEXT) : at + _CONTEXT]
+            self._tally.add(code, f"a job logged that CUDA met {seen}", excerpt)
+
+    def symptoms(self) -> list[Symptom]:
+        return self._tally.symptoms()
+
+
+def _is_mention(line: str, at: int) -> bool:
+    before = line[max(0, at - 40) : at]
+    return bool(
+        _DENIED.search(before) or (_AFTER_A_QUOTE.search(before) and not _REPORTED.search(before))
+    )
+
+
+# PART lines.relays
+# Whether a line in a job's log is another machine's, or a quotation.
+#
+# A doubtful line counts as relayed: that only warns, while an own line can move a machine.
+
+_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b)\[[0-9;]{0,20}[A-Za-z]")
+_STAMP = re.compile(
+    r"\s*\[?(?:\d{4}-\d\d-\d\d[T ]|[A-Z][a-z]{2} +\d\d? )?\d\d:\d\d:\d\d[\d.,:+Z-]*\]?:?\s+"
+)
+_LEVEL = re.compile(r"(?:- )?\[?(?:DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\]?:?\s+(?:- )?")
+# Launchers put a host first, so a plain word after the time is a logger's name.
+_LOGGER = re.compile(r"(?:[a-z_.]+:|\[[a-z_.]+\]:?)\s+")
+_NAME = r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
+_ADDRESS = r"\d{1,3}(?:\.\d{1,3}){3}"
+_SYSLOG = re.compile(rf"({_NAME}) [\w.@/-]+\[\d+\]: +")
+_KEY = (
+    r"\b(?<!to )(?<!from )(?:[a-z]{1,12}_)?(?:ip|host|node|machine|instance|server|peer|vm)"
+    r"(?:_?(?:name|id|ip|addr|address))?"
+)
+# In each of these, the one group is a host.
+_AT_THE_START = [
+    re.compile(pattern)
+    for pattern in (
+        rf"({_NAME}):\d+:\d+ \[\d+\] ",  # NCCL
+        rf"(?:\[\d+,\d+\])?\[({_NAME}):\d+(?::\d+)*\]",  # Open MPI, UCX
+        rf"(?:fatal: )?\[({_NAME})\]:? ",  # Ansible, Fabric
+        rf"({_NAME}) +\| ",
+        rf"(?:\[pod/|<)({_NAME})[/>]",  # kubectl, and the like
+        _SYSLOG.pattern,
+        rf"(?:\w+@)?({_NAME}(?:\[\d+[,-][\d,-]+\])?)(?: \(\d+\))?"  # pdsh, clush
+        r":(?:\s|(?=[A-Z][a-z]+Error))",
+    )
+]
+_ANYWHERE = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"""{_KEY}\\?["']? ?(?:=|: ?(?=\\?["']))\\?["']?({_NAME})(?![\w-])""",
+        rf"{_KEY} *: +(?=[a-z]*[\d.-])({_NAME})(?![\w-])",
+        rf"\b(?:on|from) (?:host|node|machine) (?=[a-z]*[\d.:,)-])({_NAME})(?![\w-])",
+        r"\b(?:on|from|peer) (?!(?:gpu|device)-?\d\b)(?-i:([a-z][a-z0-9-]*(?:\d|-[a-z])))[ :,)]",
+        rf"\b(?:srun|slurmstepd): error: ({_NAME}): task",
+        rf"(?<![\w./-])({_ADDRESS}|ip(?:-\d{{1,3}}){{4}}|i-[0-9a-f]{{17}})(?![\w-]|\.\d)",
+    )
+]
+# What stands where a host could, and is none: a level, a program, a local rank, a time.
+_NO_HOST = re.compile(
+    r"[A-Z][A-Za-z]*|(?:rank|default|local|cuda|python|step|epoch|pid)[\d.-]*"
+    r"|.*\.(?:py|sh|c|cc|cpp|cu|cuh|h|hpp|rs|go|jl)|.*(?:Error|Exception)"
+    r"|error|err|fatal|critical|warning|warn|info|debug|exception|message|msg|reason|stderr|stdout"
+    rf"|null|none|(?!{_ADDRESS}$)[\d.-]+"
+)
+_THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0")
+# mpirun's and Horovod's, after whatever else they print; srun's; MPICH's.
+_RANK_TAG = re.compile(r".{0,200}?<std(?:out|err)>|(?:P\d+ +)?\d{1,6}: |\[\d{1,6}\]")
+_RETRY = re.compile(
+    r"(?<![a-z])(?:(?:re-?tr(?:y|ies|ied|ying)|attempts?)(?-i:(?![a-z]))|requeue|resubmit)",
+    re.IGNORECASE,
+)
+_EARLIER = re.compile(
+    r"(?<![a-z])(?:(?:previous|prev|prior|earlier|last)[ _-]?"
+    r"(?:run|try|attempt|error|failure|exception|job)"
+    r"|previously|failed (?:earlier|before)|history\W{0,2}[:=])",
+    re.IGNORECASE,
+)
+_QUOTED_LINE = re.compile(
+    r"> |(?![^\s:]*\.(?:py|c|cc|cpp|cu|cuh|h|hpp|rs|go|jl):)"
+    r"(?:[\w~./-]*(?:/|\.[a-z])[\w./-]*:\d+:(?!\d+ \[)|[\w~.-]*/[\w./-]*[a-z][\w.-]*:(?! \S)"
+    r"|[^\s:]*\.(?:log|out|err|txt|jsonl?|[oe]\d+)(?:[.-]\w+)*(?::|-\d+-)|\d+:(?![\d ])"
+    r"|\d+:\d{4}-)"
+)
+
+# For the guest's awk, which sees a line in lower case, less its time, torch's own rank and the
+# error's class. It matches about every relayed line, so that a flood of those is thinned apart.
+MAYBE_RELAYED = (
+    "^ *([^ ]*:|[[(<>]|[^ ]+ +[|] )|[0-9][])]?: |[0-9][.][0-9]+[.][0-9]+[.][0-9]"
+    "|ip[=-]|host|node|machine|instance|server|peer|retr|attempt|requeue|resubmit|prev|prior"
+    "|[.]log:|earlier|before|history|<std|last|(on|from) [a-z][a-z-]*[0-9-]"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class MachineNames:
+    """What one machine is called, in lower case."""
+
+    all: frozenset[str]
+
+    @classmethod
+    def of(cls, machine: Machine) -> Self:
+        names = {machine.name, machine.private_address or "", machine.public_address or ""}
+        for name in tuple(names):
+            with suppress(ValueError):
+                names.add(parse_host(name).host)  # a static host may have a user and a port
+        for name in tuple(names):
+            is_address = re.fullmatch(_ADDRESS, name)
+            names.add(f"ip-{name.replace('.', '-')}" if is_address else name.partition(".")[0])
+        if machine.cloud == "ec2":
+            names.add(machine.id)
+        return cls(frozenset(name.lower() for name in names if name))
+
+    def include(self, host: str) -> bool:
+        host = host.lower().rstrip(".")
+        return host in self.all or (host[:1].isalpha() and host.partition(".")[0] in self.all)
+
+    def resemble(self, word: str) -> bool:
+        """Whether it is one of them with other digits, as the names in one fleet often are."""
+        shape = _shape(word)
+        return word[0].isalpha() and "#" in shape and any(_shape(own) == shape for own in self.all)
+
+
+def is_relayed(line: str, names: MachineNames, heading_host: str = "") -> bool:
+    """`heading_host` is named by the heading of the report that holds the line."""
+    body = _message(_COLOUR.sub("", line).strip(), names)
+    hosts = [*filter(None, [heading_host]), *_hosts(body, names)]
+    if any(not names.include(host) and host.lower() not in _THIS_MACHINE for host in hosts):
+        return True
+    if _QUOTED_LINE.match(body) or _EARLIER.search(body):
+        return True
+    if any(map(names.include, hosts)):
+        return False
+    return bool(_RANK_TAG.match(body) or _RETRY.search(body))
+
+
+def _message(line: str, names: MachineNames) -> str:
+    """Less what this machine's logger put first, as it does before the lines that it relays."""
+    if not (stamp := _STAMP.match(line)):
+        return line
+    line = line[stamp.end() :]
+    if (syslog := _SYSLOG.match(line)) and names.include(syslog[1]):
+        return _message(line[syslog.end() :], names)
+    for prefix in (_LEVEL, _LOGGER, _LEVEL):
+        if (found := prefix.match(line)) and not _QUOTED_LINE.match(line):
+            line = line[found.end() :]
+    return line
+
+
+def _hosts(line: str, names: MachineNames) -> Iterator[str]:
+    tag = _RANK_TAG.match(line)
+    for start in {0, tag.end() + line.startswith(":", tag.end()) if tag else 0}:
+        for pattern in _AT_THE_START:
+            if (found := pattern.match(line[start:].lstrip())) and _is_host(found[1], names):
+                yield found[1]
+    for pattern in _ANYWHERE:
+        yield from (host for host in pattern.findall(line) if _is_host(host, names))
+    # A path says nothing of who wrote the line.
+    words = re.findall(r"(?<![\w/.-])[a-z][a-z0-9-]*(?![\w/-])", line.lower())
+    yield from filter(names.resemble, words)
+
+
+def _is_host(word: str, names: MachineNames) -> bool:
+    return names.include(word) or not _NO_HOST.fullmatch(word)
+
+
+def _shape(name: str) -> str:
+    return re.sub(r"\d+", "#", name)
