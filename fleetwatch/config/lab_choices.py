@@ -12,11 +12,15 @@ class LabClouds(StrEnum):
 
 
 class DemoCloud(StrEnum):
+    """The cloud that a demo pretends to be."""
+
     AZURE = "azure"
     EC2 = "ec2"
 
 
 class Scenario(StrEnum):
+    """The demos."""
+
     NIGHT = "night"
     LOST_HEAD = "lost-head"
     LOST_NODE = "lost-node"

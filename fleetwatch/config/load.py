@@ -1,4 +1,4 @@
-"""Validate a whole config file, and report every fault in it at once."""
+"""Validate a whole config file, and report every mistake in it at once."""
 
 import json
 import re
@@ -16,9 +16,6 @@ from fleetwatch.config.settings import Config, Fleet, Inherited, JobSettings, Li
 from fleetwatch.config.source import ConfigError, KeyPath
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import did_you_mean, plain
-
-# PART complaints
-# Turn what tomli and pydantic object to into sentences with a cure.
 
 _SECRET = re.compile(r"secret|passw|passphrase|token|access_key|credential", re.IGNORECASE)
 _DATABASE = re.compile(r"postgres(ql)?://", re.IGNORECASE)
@@ -40,6 +37,8 @@ FleetClasses = Mapping[str, type[Fleet]]  # by the value of `cloud`
 
 @dataclass(frozen=True, slots=True)
 class Mistake:
+    """One thing wrong in a config: its key, and a clause that says what to do about it."""
+
     key: KeyPath
     problem: str
     value: object = None
@@ -65,7 +64,7 @@ def value_mistake(
     error: ErrorDetails, table: type[BaseModel], at: KeyPath, fleet_classes: FleetClasses
 ) -> Mistake:
     key, value, context = (*at, *error["loc"]), error["input"], error.get("ctx", {})
-    if key[-1:] == ("[key]",):  # the fault is in the key itself
+    if key[-1:] == ("[key]",):  # the mistake is in the key itself
         key, value = key[:-1], None
     match error["type"]:
         case "missing":
@@ -116,20 +115,18 @@ def _unknown_key(key: str, table: type[BaseModel], fleet_classes: FleetClasses) 
 def syntax_mistake(error: tomli.TOMLDecodeError, text: str) -> str:
     line = text.split("\n")[error.lineno - 1]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
-        cure = 'Replace the curly quotes with straight ones (").'
+        hint = 'Replace the curly quotes with straight ones (").'
     elif re.search("[\u00a0\u200b\u3000\ufeff]", line):
-        cure = "Retype the line: it holds an invisible or non-breaking space."
+        hint = "Retype the line: it holds an invisible or non-breaking space."
     elif "\\" in line:
-        cure = "Use forward slashes, or 'single quotes' around text with backslashes."
+        hint = "Use forward slashes, or 'single quotes' around text with backslashes."
     elif error.msg.startswith("Cannot"):
-        cure = "Give each key once, and head each fleet with [[fleet]] and each job with [[job]]."
+        hint = "Give each key once, and head each fleet with [[fleet]] and each job with [[job]]."
     else:
-        cure = 'Write key = "value", with text and durations in quotes, and close every bracket.'
+        hint = 'Write key = "value", with text and durations in quotes, and close every bracket.'
     shown = "" if _HIDDEN.search(line) or not line.strip() else f" in `{plain(redact(line), 200)}`"
-    return f"{error.msg} at column {error.colno}{shown}. {cure}"
+    return f"{error.msg} at column {error.colno}{shown}. {hint}"
 
-
-# PART load
 
 _Table = TypeVar("_Table", bound=BaseModel)
 
@@ -151,9 +148,9 @@ def load(path: Path, fleet_classes: FleetClasses, check_key: Callable[[Path], No
     # Absolute, but with links kept: /etc/fleetwatch/config.toml may point anywhere.
     reader = _Reader(path.absolute().parent.resolve() / path.name, fleet_classes, check_key)
     config = reader.config(document)
-    if config is None or reader.complaints:
+    if config is None or reader.mistakes:
         located = sorted(
-            (source.line_of(text, each.key) or 0, str(each)) for each in reader.complaints
+            (source.line_of(text, mistake.key) or 0, str(mistake)) for mistake in reader.mistakes
         )
         raise ConfigError(
             "\n".join(f"{path}{f':{line}' if line else ''}: {said}" for line, said in located)
@@ -169,22 +166,24 @@ def default_state_dir(config_path: Path) -> Path:
 
 
 class _Reader:
+    """Validates a parsed config table by table, and collects the mistakes."""
+
     def __init__(
         self, path: Path, fleet_classes: FleetClasses, check_key: Callable[[Path], None]
     ) -> None:
         self._path = path
         self._fleet_classes = fleet_classes
         self._context = {"folder": path.parent, "check_key": check_key}
-        self.complaints: list[Mistake] = []
+        self.mistakes: list[Mistake] = []
 
     def config(self, document: dict[str, Any]) -> Config | None:
         state_dir = document.get("state_dir", str(default_state_dir(self._path)))
         defaults = {"state_dir": state_dir, "event_log": f"{state_dir}/events.jsonl"}
         top = self._validate(Config, defaults | document | {"fleet": (), "job": ()}, at=())
-        # Fleets inherit only from a sound top, or each would repeat its faults.
+        # Fleets inherit only from a sound top, or each would repeat its mistakes.
         inherited = {key: document[key] for key in Inherited.model_fields if key in document}
         fleets = self._fleets(document.get("fleet"), inherited if top else {})
-        if top and not self.complaints:  # or a fleet may only seem to be missing
+        if top and not self.mistakes:  # or a fleet may only seem to be missing
             self._check_channels(top, [fleet.name for fleet in fleets])
         jobs = self._jobs(document.get("job", []), fleets)
         fleets = [fleet.with_jobs(jobs) for fleet in fleets]
@@ -192,16 +191,16 @@ class _Reader:
 
     def _check_channels(self, top: Config, fleets: list[str]) -> None:
         for index, channel in enumerate(top.notify):
-            for name in (each for each in channel.fleets if each not in fleets):
+            for name in (fleet for fleet in channel.fleets if fleet not in fleets):
                 problem = f'has "{name}", which {not_one_of(name, fleets)}'
-                self.complaints.append(Mistake(("notify", index, "fleets"), problem))
+                self.mistakes.append(Mistake(("notify", index, "fleets"), problem))
 
     def _jobs(self, tables: object, fleets: list[Fleet]) -> list[JobSettings]:
-        if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
-            self.complaints.append(Mistake(("job",), "must be headed [[job]], not [job]"))
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            self.mistakes.append(Mistake(("job",), "must be headed [[job]], not [job]"))
             return []
         by_name = {fleet.name: fleet for fleet in fleets}
-        all_read = not self.complaints  # or a job's fleet may only seem to be missing
+        all_read = not self.mistakes  # or a job's fleet may only seem to be missing
         jobs: dict[str, JobSettings] = {}
         for index, table in enumerate(tables):
             if not (job := self._validate(JobSettings, table, at=("job", index))):
@@ -209,31 +208,31 @@ class _Reader:
             key, fleet = ("job", index, "fleet"), by_name.get(job.fleet)
             if jobs.setdefault(job.name, job) is not job:
                 problem = "is taken by an earlier job; give each its own name"
-                self.complaints.append(Mistake(("job", index, "name"), problem, job.name))
+                self.mistakes.append(Mistake(("job", index, "name"), problem, job.name))
             elif fleet is None and all_read:
                 problem = not_one_of(job.fleet, by_name)
-                self.complaints.append(Mistake(key, problem, job.fleet))
+                self.mistakes.append(Mistake(key, problem, job.fleet))
             elif fleet and fleet.by_api_alone:
                 problem = "is never logged in to, so it cannot run a job; choose another fleet"
-                self.complaints.append(Mistake(key, problem, job.fleet))
+                self.mistakes.append(Mistake(key, problem, job.fleet))
             elif fleet and not fleet.has_cloud and job.on_done == "down":
                 problem = f"cannot stop {fleet.cloud} hosts; remove it"
-                self.complaints.append(Mistake(("job", index, "on_done"), problem, job.on_done))
+                self.mistakes.append(Mistake(("job", index, "on_done"), problem, job.on_done))
         return list(jobs.values())
 
     def _fleets(self, tables: object, inherited: dict[str, Any]) -> list[Fleet]:
         if not tables:
-            self.complaints.append(Mistake(("fleet",), "is missing; add a [[fleet]] table"))
+            self.mistakes.append(Mistake(("fleet",), "is missing; add a [[fleet]] table"))
             return []
-        if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
-            self.complaints.append(Mistake(("fleet",), "must be headed [[fleet]], not [fleet]"))
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            self.mistakes.append(Mistake(("fleet",), "must be headed [[fleet]], not [fleet]"))
             return []
         fleets: dict[str, Fleet] = {}
         for index, table in enumerate(tables):
             fleet = self._fleet(_overlay(inherited, table), at=("fleet", index))
             if fleet and fleets.setdefault(fleet.name, fleet) is not fleet:
                 problem = "is taken by an earlier fleet; give each its own name"
-                self.complaints.append(Mistake(("fleet", index, "name"), problem, fleet.name))
+                self.mistakes.append(Mistake(("fleet", index, "name"), problem, fleet.name))
         return list(fleets.values())
 
     def _fleet(self, table: dict[str, Any], at: KeyPath) -> Fleet | None:
@@ -244,14 +243,14 @@ class _Reader:
             problem = f"is missing; add one of {', '.join(self._fleet_classes)}"
         else:
             problem = not_one_of(cloud, self._fleet_classes)
-        self.complaints.append(Mistake((*at, "cloud"), problem, cloud))
+        self.mistakes.append(Mistake((*at, "cloud"), problem, cloud))
         return None
 
     def _validate(self, kind: type[_Table], table: dict[str, Any], at: KeyPath) -> _Table | None:
         try:
             return kind.model_validate(table, context=self._context)
         except ValidationError as error:
-            self.complaints += [
+            self.mistakes += [
                 value_mistake(fault, kind, at, self._fleet_classes) for fault in error.errors()
             ]
             return None

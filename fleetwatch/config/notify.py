@@ -1,4 +1,4 @@
-"""Where notifications go. A channel's URL is a secret, so no complaint here repeats a value."""
+"""Where notifications go. A channel's URL is a secret, so no message here repeats a value."""
 
 import re
 from fnmatch import fnmatchcase
@@ -52,11 +52,11 @@ def _matches_an_event(pattern: str) -> str:
     events = [*notifications.ALERT_EVENTS, *SENTENCES]
     if not any(fnmatchcase(event, pattern) for event in events):
         families = {f"{event.partition('.')[0]}.*" for event in events}
-        cure = (
+        hint = (
             did_you_mean(pattern, families if "*" in pattern else events)
             or "; see docs/notifications.md"
         )
-        raise ValueError(f'has "{pattern}", which matches no event{cure}')
+        raise ValueError(f'has "{pattern}", which matches no event{hint}')
     return pattern
 
 
@@ -70,6 +70,8 @@ def _no_url(value: object) -> object:
 
 
 class NotifySettings(Table):
+    """A [[notify]] table."""
+
     url: Annotated[Text, AfterValidator(check_url)] | None = Field(None, repr=False)
     # Read only to send, so that `status` works for someone who may not read the secret.
     url_file: Annotated[LocalPath, AfterValidator(_no_url)] | None = None
@@ -83,18 +85,18 @@ class NotifySettings(Table):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _discreetly(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _without_echoing_values(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         try:
             table = validate(data)
         except ValidationError as error:
             faults: list[InitErrorDetails] = [
                 {
-                    "type": each["type"],
-                    "loc": each["loc"],
+                    "type": fault["type"],
+                    "loc": fault["loc"],
                     "input": None,
-                    "ctx": each.get("ctx", {}),
+                    "ctx": fault.get("ctx", {}),
                 }
-                for each in error.errors()
+                for fault in error.errors()
             ]
             raise ValidationError.from_exception_data(cls.__name__, faults) from None
         if [table.url, table.url_file, table.url_env].count(None) != 2:

@@ -42,15 +42,21 @@ Consequence = Literal["warn", "reboot", "move"]
 
 
 class Named(Table):
+    """What a pattern and a check have in common."""
+
     name: Name
     verdict: Consequence = "warn"
 
 
 class UserPattern(Named):
+    """A [[fleet.pattern]] table: a line to look for in the job's logs."""
+
     match: Annotated[StrictStr, AfterValidator(_extended_regex)]
 
 
 class UserCheck(Named):
+    """A [[fleet.check]] table: a command that judges the machine by its exit code."""
+
     command: Command
     timeout: Duration = 10
     every: Annotated[float | Literal["boot"], PlainValidator(_period)] | None = None
@@ -67,6 +73,8 @@ def _distinct(entries: tuple[_Entry, ...]) -> tuple[_Entry, ...]:
 
 
 class ProbeSettings(Table):
+    """The keys of a [[fleet]] table that its probes read."""
+
     gpus: Count | None = None
     tripwire: StrictBool = True
     kernel_log: StrictBool = True

@@ -40,23 +40,19 @@ from fleetwatch.model.machine import Machine
 from fleetwatch.model.rules import RULES, rule_for
 from fleetwatch.util.text import did_you_mean
 
-# PART limits
-# The [fleet.limits] table.
-
 
 class Limits(Table):
+    """The [fleet.limits] table."""
+
     max_wait: Duration | None = None  # for idle, with a fault that running work survives
-
-
-# PART lags
-# How far behind a cloud's answers may be, and how often it may be asked.
 
 
 @dataclass(frozen=True, slots=True)
 class Lags:
-    """In seconds. Each default is the worst that any cloud is known to show.
+    """How far behind a cloud's answers may be, and how often it may be asked, in seconds.
 
-    A longer figure only makes fleetwatch wait longer before it acts on a guess.
+    Each default is the worst that any cloud is known to show. A longer figure only makes
+    fleetwatch wait longer before it acts on a guess.
     """
 
     audit_log: float = 32 * 60  # until a cloud event has surely been logged, and read by us
@@ -64,10 +60,6 @@ class Lags:
     stale_reads: float = 60  # a direct read may go on showing a state that has passed
     late_request: float = 15 * 60  # a request that got no answer may still be carried out
     between_reads: float = 10  # of one machine, at a pace that its rate limit allows for ever
-
-
-# PART overrides
-# The [rules] table: a verdict for any finding code.
 
 
 def _flattened(table: object) -> object:
@@ -90,6 +82,7 @@ def _known(code: str) -> str:
     return code
 
 
+# The [rules] table: a verdict for any finding code.
 Overrides = Annotated[
     dict[
         Annotated[str, AfterValidator(_known)],
@@ -99,11 +92,9 @@ Overrides = Annotated[
 ]
 
 
-# PART queue
-# Where a fleet's per-worker counts come from.
-
-
 class QueueSettings(Table):
+    """The [fleet.queue] table: where each worker's counts come from."""
+
     url: Url | None = None
     command: Text | None = None
     counts: Literal["failed", "in_flight"]
@@ -119,9 +110,6 @@ class QueueSettings(Table):
         return self
 
 
-# PART jobs
-# A [[job]] table: a command that is kept running on a fleet.
-
 # It names a folder on each guest.
 JobName = Annotated[
     Text,
@@ -131,6 +119,8 @@ Count = Annotated[StrictInt, Field(ge=1)]
 
 
 class JobSettings(Table):
+    """A [[job]] table: a command that is kept running on a fleet."""
+
     name: JobName
     fleet: Text
     command: Text
@@ -165,14 +155,14 @@ class JobSettings(Table):
         return self
 
 
-# PART settings
-
 FleetName = Annotated[
     Text, matching(r"\w[\w .-]{0,62}", "must be up to 63 letters, digits, spaces or . _ -")
 ]
 
 
 class SshSettings(Table):
+    """The [ssh] or [fleet.ssh] table."""
+
     user: Text | None = None
     key: KeyFile | None = None
     certificate: ReadableFile | None = None
@@ -202,7 +192,7 @@ class Fleet(Inherited, ProbeSettings):
 
     has_cloud: ClassVar[bool] = True  # else its machines are addresses that the user has typed
     by_api_alone: ClassVar[bool] = False  # its machines are never probed, and come and go
-    has_audit_log: ClassVar[bool] = True  # its cloud may tell, in time, what befell a machine
+    has_audit_log: ClassVar[bool] = True  # its cloud says, in time, what happened to a machine
     lags: ClassVar[Lags] = Lags()
     # Patterns of sizes in lower case. Only those with several GPUs, of which one is easy to miss.
     sizes_by_gpus: ClassVar[Mapping[int, str]] = {}
@@ -316,6 +306,8 @@ class CloudFleet(Fleet):
 
 
 class Config(Inherited):
+    """A whole config file."""
+
     state_dir: LocalPath
     event_log: LocalPath
     store: StoreUrl | None = Field(None, repr=False)

@@ -15,7 +15,7 @@ _ASSIGNMENT = re.compile(r"""\s*([\w"'. -]+?)\s*=""")
 
 
 class ConfigError(Exception):
-    """The message names the file, the place, the cause and the cure."""
+    """The message names the file, the place, the cause and a hint."""
 
 
 def find(given: Path | None) -> Path:

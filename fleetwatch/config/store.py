@@ -28,7 +28,7 @@ def passwords_in(url: str) -> list[str]:
     """Each as it was written, and as it is sent."""
     parts = _parts(url)
     written = [parts["password"], *re.findall(r"password=([^&]*)", parts["options"] or "")]
-    return [form for each in written if each for form in (each, unquote(each))]
+    return [form for password in written if password for form in (password, unquote(password))]
 
 
 def _parts(url: str) -> re.Match[str]:
@@ -46,7 +46,7 @@ def _url(value: object) -> str:
         "remove it to use SQLite. In a user or a password, write @ / % and a space as "
         "%40 %2F %25 %20"
     )
-    # A plain ValueError would have the complaint quote the value.
+    # A plain ValueError would have the message quote the value.
     raise ValidationError.from_exception_data(
         "store", [{"type": "value_error", "input": None, "ctx": {"error": problem}}]
     )

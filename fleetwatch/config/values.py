@@ -1,4 +1,7 @@
-"""The kinds of value that a config holds, each with its own parser and complaint."""
+"""The kinds of value that a config holds: durations, paths, URLs and hosts.
+
+Each ValueError is a clause that follows the value in a message, with the cause and a hint.
+"""
 
 import ipaddress
 import itertools
@@ -22,8 +25,6 @@ from pydantic import (
 
 from fleetwatch.util.text import decode, plain
 
-# PART values
-
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
 _HOST = re.compile(
@@ -31,6 +32,12 @@ _HOST = re.compile(
     r"(?::(?P<port>\d+))?",
     re.ASCII,
 )
+
+
+class Table(BaseModel):
+    """A TOML table, validated and frozen. An unknown key is a mistake."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)  # most go unused
 
 
 def parse_duration(value: object) -> float:
@@ -46,6 +53,8 @@ def parse_duration(value: object) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """A host as it was typed: `user@host:port`."""
+
     host: str
     port: int | None = None
     user: str | None = None
@@ -111,10 +120,10 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def matching(pattern: str, complaint: str) -> AfterValidator:
+def matching(pattern: str, message: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
-            raise ValueError(complaint)
+            raise ValueError(message)
         return text
 
     return AfterValidator(check)
@@ -132,10 +141,7 @@ Url = Annotated[Text, AfterValidator(_url)]
 BaseUrl = Annotated[Url, AfterValidator(lambda url: url.rstrip("/"))]
 
 
-# PART hosts
 # Hosts as people write them: lists, ranges such as gpu[01-16], and host files.
-#
-# Each ValueError is a clause that follows the text at fault, with the cause and the cure.
 
 MOST_HOSTS = 10_000
 
@@ -156,7 +162,7 @@ def expand_hosts(text: str) -> list[str]:
         ]
         if len(hosts) + math.prod(map(len, choices)) > MOST_HOSTS:
             raise ValueError(_TOO_MANY)
-        hosts |= dict.fromkeys(_checked("".join(each)) for each in itertools.product(*choices))
+        hosts |= dict.fromkeys(_checked("".join(parts)) for parts in itertools.product(*choices))
     if not hosts:
         raise ValueError('names no host; write one such as "gpu1" or "gpu[01-16]"')
     return list(hosts)
@@ -198,7 +204,7 @@ def _numbers(ranges: str) -> list[str]:
             raise ValueError("pads a range unevenly; write [1-16] or [01-16]")
         if len(numbers) + int(last) - int(first) >= MOST_HOSTS:
             raise ValueError(_TOO_MANY)
-        numbers += (str(each).zfill(len(first)) for each in range(int(first), int(last) + 1))
+        numbers += (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
     return numbers
 
 
@@ -221,10 +227,3 @@ Hosts = Annotated[
     OneOrMore,
     AfterValidator(lambda hosts: tuple(expand_hosts(",".join(hosts)))),
 ]
-
-
-# PART table
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)  # most go unused

@@ -23,6 +23,8 @@ _MAKE_ONE = "`openssl rand -hex 24` makes a good one"
 
 @dataclass(frozen=True, slots=True)
 class ListenAddress:
+    """The value of `listen`."""
+
     host: str
     port: int  # 0: any that is free
 

@@ -8,6 +8,8 @@ from fleetwatch.model.exit_code import ExitCode
 
 
 class AlarmCause(StrEnum):
+    """What has gone wrong inside fleetwatch."""
+
     BUG = "bug"  # a task has failed, and is being tried again
     STORE = "store"  # it cannot be written, as on a full disk
     STORE_AWAY = "store_away"  # the database does not answer, which no restart would mend
@@ -17,10 +19,12 @@ class AlarmCause(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Alarm:
+    """A failure of fleetwatch itself, which `status`, the page and the notifications all show."""
+
     fleet: str | None  # None: all that the process holds
     cause: AlarmCause
     message: str
-    machine_ids: frozenset[str] = frozenset()  # of those that nobody watches meanwhile
+    machine_ids: frozenset[str] = frozenset()  # the machines that go unwatched meanwhile
 
     @property
     def stops_work(self) -> bool:
@@ -32,6 +36,6 @@ class Alarm:
         return ExitCode.UNREACHABLE if is_store else ExitCode.ATTENTION
 
 
-# Those of a fleet's holder, for `status` on other hosts. They end with their process.
+# The alarms of the process that holds a fleet's lease, so that `status` on other hosts sees them.
 HOLDERS_ALARMS = DocumentKind("alarm", Alarm)
-CUT_SHORT = DocumentKind("cut_short", Alarm)  # by machine id, until it is well again
+CUT_SHORT = DocumentKind("cut_short", Alarm)  # by machine id, until it is healthy

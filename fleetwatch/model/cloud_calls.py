@@ -1,13 +1,13 @@
-"""How a call to a cloud can turn out."""
+"""What passes to and from a cloud in one call: a launch request, an operation, a failure."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
-# PART operation
-
 
 class ErrorKind(StrEnum):
+    """A cloud's error codes, sorted by what we do about them."""
+
     CAPACITY = "capacity"  # none free, or none under the spot price
     QUOTA = "quota"
     THROTTLED = "throttled"
@@ -47,6 +47,8 @@ class CloudFailure:
 
 
 class OperationProgress(StrEnum):
+    """How far the cloud has got with a call that it accepted."""
+
     RUNNING = "running"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -62,12 +64,10 @@ class Operation:
     retry_after: float | None = None  # when the cloud would like to be asked again
 
 
-# PART launch
-# A request for one new machine.
-
-
 @dataclass(frozen=True, slots=True)
 class LaunchRequest:
+    """A request for one new machine."""
+
     token: str  # however often it is sent, the cloud makes one machine of it
     region: str
     template: str  # an id or a name, with ":VERSION" if the config gives one

@@ -1,14 +1,14 @@
-"""What a cloud's own records say has happened to a machine, and who did it."""
+"""What a cloud's audit log says happened to a machine, and the interruptions that wait for it."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 from fleetwatch.model.documents import DocumentKind
 
-# PART trace
-
 
 class CloudEventKind(StrEnum):
+    """What happened to the machine."""
+
     EVICTED = "evicted"
     STOPPED = "stopped"
     STARTED = "started"
@@ -21,6 +21,8 @@ class CloudEventKind(StrEnum):
 
 
 class Actor(StrEnum):
+    """Who did it."""
+
     PLATFORM = "platform"  # the cloud, or a service of it that owns the machine
     PERSON = "person"  # or their script: an API caller known not to be fleetwatch
     CALLER = "caller"  # some API caller, who may have been fleetwatch
@@ -31,6 +33,8 @@ class Actor(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class CloudEvent:
+    """One entry of a cloud's audit log, in terms that are the same for every cloud."""
+
     ref: str  # the machine's, in lower case
     name: str
     at: float  # by the cloud's wall clock
@@ -41,12 +45,8 @@ class CloudEvent:
     caller: str = ""
 
 
-# PART question
-# An interruption whose cause the cloud's records may yet give.
-
-
 class InterruptionSign(StrEnum):
-    """What we saw."""
+    """What showed us that a machine had been interrupted."""
 
     OFF = "off"
     GONE = "gone"
@@ -57,6 +57,8 @@ class InterruptionSign(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class UnexplainedInterruption:
+    """An interruption that we saw, stored until a cloud event gives its cause."""
+
     machine_id: str
     machine: str
     ref: str  # in lower case
@@ -65,12 +67,12 @@ class UnexplainedInterruption:
     # It happened between these two, by the wall clock.
     after: float
     noticed: float
-    not_before: float = 0  # its boot began then, and no earlier deed can have ended that boot
+    not_before: float = 0  # its boot began then, and no earlier event can have ended that boot
     undone: bool = False  # we have started the machine since, not knowing who stopped it
     may_be_ours: bool = False  # a call of ours was still unaccounted for
     outlives_eviction: bool = False  # an eviction only stops such a machine
-    was_halted: bool = False  # so the question is who deallocated it
-    overdue: bool = False  # "cause unknown" has been logged, and it is open only for our guess
+    was_halted: bool = False  # so what we need to learn is who deallocated it
+    overdue: bool = False  # logged as "cause unknown", and kept only to check our guess
     is_recheck: bool = False  # asks only whether someone started and stopped it unseen while off
 
     @property

@@ -1,4 +1,4 @@
-"""A task of Azure Batch, and the nodes that ran it. Stored as JSON, like a machine's record."""
+"""A task of a cloud's own scheduler, such as Azure Batch, and the nodes that ran it."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ class TaskPlacement:
 
 @dataclass(frozen=True, slots=True)
 class CloudTask:
+    """Stored because the scheduler forgets a task with its job, and `why` is asked later."""
+
     job: str
     id: str
     pool: str

@@ -1,7 +1,4 @@
-"""What a fleet keeps besides its machines' records: jobs, tasks, open questions.
-
-Each is a frozen value, stored as JSON under the same terms as a machine's record.
-"""
+"""Documents: what a fleet stores besides its machines' records, such as jobs and vacancies."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -11,11 +8,11 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, slots=True)
 class DocumentKind(Generic[_T]):
-    """One kind of paper. Its name is stored, so it must never change."""
+    """One kind of document: frozen values of one type, each stored as JSON under a key."""
 
-    name: str
+    name: str  # stored, so it must never change
     holds: type[_T]
-    is_history: bool = False  # a paper that has not changed for `keep_history` is then pruned
+    is_history: bool = False  # pruned once it has not changed for `keep_history`
 
     def put(self, key: str, value: _T) -> "DocumentWrite":
         return DocumentWrite(self, key, value)
@@ -26,6 +23,8 @@ class DocumentKind(Generic[_T]):
 
 @dataclass(frozen=True, slots=True)
 class DocumentWrite:
+    """A document to store, or to delete, in the same transaction as other changes."""
+
     folder: DocumentKind[Any]
     key: str
-    value: object | None
+    value: object | None  # None deletes it

@@ -1,4 +1,4 @@
-"""What the log is made of."""
+"""The events that are logged, and the `Change` by which policy returns them with a new record."""
 
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -12,11 +12,9 @@ from fleetwatch.model.machine import Action
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import Remedy
 
-# PART event
-
 Entry = dict[str, Any]  # an event as stored and logged, with its `seq` and `ts`
 
-# What befalls a machine without our doing.
+# What happens to a machine that we did not do.
 INTERRUPTIONS = frozenset(
     {
         "machine.evicted",
@@ -30,6 +28,8 @@ INTERRUPTIONS = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """One line of the event log. The field names are its JSON keys and CSV columns."""
+
     event: str
     fleet: str
     machine: str | None = None
@@ -57,19 +57,22 @@ def timestamp(seconds: float) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """A machine's next record and the events that explain it, to be stored as one."""
+    """What policy decides for a machine: its next record, and the events that explain it.
+
+    The engine stores it all in one transaction, and only then makes the call or runs the hook.
+    """
 
     record: MachineRecord
     events: tuple[Event, ...] = ()
-    call: Action | None = None  # to be made once the record is safely stored
-    hook: Hook | None = None  # likewise
-    bad_cards: tuple[str, ...] = ()  # identities, to be known again on any machine
+    call: Action | None = None
+    hook: Hook | None = None
+    bad_cards: tuple[str, ...] = ()  # identities of GPUs to recognise on any machine
     unpin: bool = False  # its next host key is to be pinned in place of the last
     sign: InterruptionSign | None = None  # of an interruption whose cause is to be looked for
     writes: tuple[DocumentWrite, ...] = ()
 
     def set(self, **fields: Any) -> Self:
-        # Most turns change nothing, and copying a record is the dearest part of one.
+        # Most decisions change nothing, and copying a record is their slowest part.
         for name, value in fields.items():
             if getattr(self.record, name) != value:
                 return replace(self, record=replace(self.record, **fields))
@@ -90,7 +93,6 @@ class Change:
         return replace(self, events=(*self.events, event))
 
 
-# PART catalogue
 # Every event that is logged, with the template of its sentence. The names are public.
 
 SENTENCES = {

@@ -5,6 +5,8 @@ from enum import IntEnum
 
 
 class ExitCode(IntEnum):
+    """The exit codes of every command. They are public."""
+
     OK = 0
     ATTENTION = 1
     USAGE = 2

@@ -1,4 +1,4 @@
-"""All that is remembered of a fleet. Stored as JSON, under the same terms as a machine's record."""
+"""All that is stored of a fleet, apart from its machines and documents."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,13 +7,13 @@ from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.orders import Order
 
-# PART watch
-# When a fleet was being watched, so that "nothing happened" is said only of those times.
-
 
 @dataclass(frozen=True, slots=True)
 class ObservedPeriod:
-    """An unbroken run of listings that worked, by the wall clock. A sweep makes a short one."""
+    """An unbroken run of listings that worked, by the wall clock. A sweep makes a short one.
+
+    Reports say "nothing happened" only of these times.
+    """
 
     began: float
     ended: float
@@ -24,11 +24,10 @@ OBSERVED_PERIODS = DocumentKind(
 )  # the latest is in the fleet's record
 
 
-# PART fleet_record
-
-
 @dataclass(frozen=True, slots=True)
 class Storm:
+    """One fault on much of a fleet. Its image is the likelier cause, so a trial repair goes first."""
+
     batch: int = 1  # how many of its machines may be under repair at once
     failures: int = 0  # trials in a row that cured nothing
     retry_at: float = 0
@@ -47,6 +46,8 @@ class WorkerCounts:
 
 @dataclass(frozen=True, slots=True)
 class QueueCounts:
+    """The latest reading of the work queue's counts."""
+
     read_at: float = 0
     tallies: Mapping[str, WorkerCounts] = field(default_factory=dict)  # by machine id
     all_failing: bool = False
@@ -55,6 +56,8 @@ class QueueCounts:
 
 @dataclass(frozen=True, slots=True)
 class FleetRecord:
+    """A fleet's stored state."""
+
     listed_at: float | None = None
     tried_at: float = 0  # the latest listing that failed
     size: int | None = None
@@ -63,8 +66,8 @@ class FleetRecord:
     storms: Mapping[str, Storm] = field(default_factory=dict)  # by finding code
     failed_starts: Mapping[str, float] = field(default_factory=dict)  # the latest, by size
     manual_stops: tuple[float, ...] = ()  # when a person made the latest few
-    manual_stops_until: float = 0  # a stop that is first seen by then waits for its record
-    guesses_checked_at: float = 0  # when the records were last read for overdue questions
+    manual_stops_until: float = 0  # a stop that is first seen by then waits for the audit log
+    guesses_checked_at: float = 0  # when the audit log was last read to check our guesses
     silent: bool = False  # most of its running machines do not answer
     work: QueueCounts = QueueCounts()
     watch: ObservedPeriod | None = None  # the latest

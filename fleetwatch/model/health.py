@@ -1,4 +1,4 @@
-"""What a probe saw, and what we make of it."""
+"""What a probe saw (a `ProbeResult` and its symptoms), and how it is judged (findings)."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,15 +7,13 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-# PART health
-
 Evidence = Mapping[str, Any]  # must survive a trip through JSON
 
 UNREACHABLE = "ssh.unreachable"  # the code for a machine that does not answer
 
 
 class Verdict(StrEnum):
-    """Worst first."""
+    """What a finding calls for, worst first."""
 
     MOVE = "move"
     REBOOT = "reboot"
@@ -37,7 +35,7 @@ class Verdict(StrEnum):
 
 
 class Urgency(StrEnum):
-    """A verdict says what would cure a fault. This says when."""
+    """A verdict says what would mend a fault. This says when."""
 
     NOW = "now"  # the machine cannot work, or spoils work, or has none to lose
     IDLE = "idle"  # running work survives it
@@ -64,6 +62,8 @@ class Symptom:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A symptom that a rule has judged."""
+
     code: str
     verdict: Verdict
     message: str
@@ -102,13 +102,6 @@ def worst_verdict(findings: Iterable[Finding]) -> Verdict:
     return min(verdicts, key=lambda verdict: verdict.rank, default=Verdict.HEALTHY)
 
 
-# PART probe_result
-# One probe of one machine, and the end of a tripwire.
-
-# PART gpu
-# One card, as nvidia-smi describes it.
-
-
 @dataclass(frozen=True, slots=True)
 class EccCounts:
     """None means that the card did not say, which is not zero."""
@@ -127,6 +120,8 @@ class EccCounts:
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """One card, as nvidia-smi describes it."""
+
     index: int
     name: str = ""
     uuid: str = ""
@@ -172,9 +167,6 @@ def recovery_code(action: str) -> str:
     return "driver.needs_drain" if "drain" in words else "driver.needs_reset"
 
 
-# PART report
-
-
 @dataclass(frozen=True, slots=True)
 class LogLocation:
     """A file that a `logs` glob matches, or the folder where one would appear."""
@@ -188,6 +180,8 @@ class LogLocation:
 
 @dataclass(frozen=True, slots=True)
 class ProbeResult:
+    """All that one probe of one machine has read."""
+
     answered: bool = True  # a refused login is an answer
     boot_id: str | None = None
     uptime: float | None = None
@@ -207,7 +201,7 @@ class ProbeResult:
 
 
 class TripwireEnd(StrEnum):
-    """Why a machine's logs are no longer followed."""
+    """Why the tripwire has stopped following a machine's logs."""
 
     DROPPED = "dropped"  # the connection was lost, or the machine does not answer
     ENDED = "ended"  # for a cause that says nothing of its power; another try may well work

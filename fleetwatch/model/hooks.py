@@ -1,4 +1,4 @@
-"""The user's own commands."""
+"""Hooks: the user's own commands, which fleetwatch runs at set points."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,6 +9,8 @@ _KEPT_OUTPUT = 2000
 
 
 class Hook(StrEnum):
+    """Each value is also the hook's key in the config."""
+
     DRAIN = "drain"
     READY = "ready"
     RESTART_IF = "restart_if"
@@ -22,6 +24,8 @@ class Hook(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class HookResult:
+    """How one run of a hook ended."""
+
     status: int | None  # None: it did not run to its end
     summary: str  # completes "the hook ..."
     output: str = ""

@@ -1,4 +1,4 @@
-"""Host files, in the words of each launcher."""
+"""What a command is told of its peers: `{rank}` and the like, and each launcher's host file."""
 
 import re
 import shlex
@@ -9,9 +9,6 @@ from enum import StrEnum
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.util.text import plain
-
-# PART placeholders
-# What a command is told of its place in a fleet: `{rank}` and the like, and the same variables.
 
 HOSTFILE_VARIABLE = "FLEETWATCH_HOSTFILE"
 
@@ -27,7 +24,10 @@ _TOKEN = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Placeholders:
-    """Raises ValueError for a head that is no address: it comes from a cloud."""
+    """One machine's place among its peers, for a command's placeholders and variables.
+
+    Raises ValueError for a head that is no address, since that comes from a cloud.
+    """
 
     head: str
     rank: int
@@ -42,7 +42,7 @@ class Placeholders:
 
     @property
     def variables(self) -> dict[str, str]:
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {_variable(name): str(value) for name, value in values.items() if value is not None}
 
     def expand(self, command: str) -> str:
@@ -85,10 +85,9 @@ def _after(mark: str, quote: str) -> str:
     return "" if mark.startswith("\\") else mark
 
 
-# PART hostfile
-
-
 class HostfileFormat(StrEnum):
+    """The launcher that a host file is for."""
+
     PLAIN = "plain"
     OPENMPI = "openmpi"
     MPICH = "mpich"
@@ -107,6 +106,8 @@ _SLOTS = {
 
 @dataclass(frozen=True, slots=True)
 class HostfileEntry:
+    """One machine's line in a host file."""
+
     address: str
     slots: int | None = None  # None: the launcher's own default
     # Of our own SSH login, which only Ansible's inventory can hold.
@@ -130,14 +131,14 @@ def render(
     lines = (
         _inventory(hosts, group)
         if form is HostfileFormat.ANSIBLE
-        else (_line(h, form) for h in hosts)
+        else (_line(host, form) for host in hosts)
     )
     return "".join(f"{line}\n" for line in lines)
 
 
 def in_order(records: Iterable[MachineRecord]) -> list[MachineRecord]:
     """By name as people count, so node2 comes before node10, and the same every time."""
-    return sorted(records, key=lambda each: (natural_key(each.machine.name), each.machine.id))
+    return sorted(records, key=lambda record: (natural_key(record.machine.name), record.machine.id))
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:

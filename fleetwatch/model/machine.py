@@ -9,6 +9,8 @@ from fleetwatch.model.health import Symptom
 
 
 class Power(StrEnum):
+    """A machine's power state, in terms that are the same for every cloud."""
+
     STARTING = "starting"
     RUNNING = "running"
     STOPPING = "stopping"
@@ -33,6 +35,8 @@ POWER_ACTIONS = frozenset(Action) - {Action.REPLACE, Action.LAUNCH}
 
 
 class StopCause(StrEnum):
+    """Why a machine is off."""
+
     EVICTED = "evicted"
     REQUESTED = "requested"  # through the API or from inside: a person, their script, or us
     PLATFORM = "platform"  # a retirement, or a start that failed
@@ -40,17 +44,19 @@ class StopCause(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class StopRecord:
-    """What the cloud's own records say about why a machine is off."""
+    """What the cloud says about why a machine is off."""
 
     cause: StopCause
     detail: str
-    # Set when the record comes from a log that lags, and so may describe an earlier stop.
+    # Set when this comes from a log that lags, and so may describe an earlier stop.
     logged_at: float | None = None
     actor: Actor = Actor.UNKNOWN
 
 
 @dataclass(frozen=True, slots=True)
 class Machine:
+    """One reading of a machine from its cloud. What we remember of it is its `MachineRecord`."""
+
     id: str  # never reused: Azure's vmId, EC2's instance id
     name: str
     cloud: str
@@ -80,6 +86,6 @@ class Machine:
     disk: str = ""  # the identity of its OS disk, where the cloud gives one
     skew: float = 0  # what has been taken off the cloud's times, to put them on our clock
     ephemeral: bool = False  # that disk lives on the host, so a move brings a new one
-    launch_token: str = ""  # of the Launch that made it
+    launch_token: str = ""  # of the LaunchRequest that made it
     is_windows: bool = False  # so it is watched by API alone
     initializing: bool = False  # the cloud says that this boot is still coming up

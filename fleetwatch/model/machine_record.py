@@ -1,8 +1,4 @@
-"""All that is remembered of a machine.
-
-It is stored as JSON under these field names: add fields with defaults, and never rename one
-without a migration.
-"""
+"""All that is stored of a machine."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,9 +16,6 @@ from fleetwatch.model.health import (
 from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
 from fleetwatch.model.orders import Order
 from fleetwatch.model.repair import Attempt, Block, Card, Refusal, Repair
-
-# PART observations
-# What probes have shown over time, which one probe cannot tell. Stored in a machine's record.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +47,8 @@ class NewBoot:
 
 @dataclass(frozen=True, slots=True)
 class UsageSample:
+    """One probe's reading of how hard a machine's GPUs are working."""
+
     at: float
     use: int | None  # percent, of its busiest card
 
@@ -78,15 +73,12 @@ class Probation:
     working_since: float | None = None
 
 
-# PART failures
-# Failed jobs, as counted from a machine's logs. Stored as JSON, like its record.
-
 _HOUR = 3600
 
 
 @dataclass(frozen=True, slots=True)
 class JobFailures:
-    """The errors that probes read between two times of the steady clock, within an hour."""
+    """How many failed jobs the probes found in a machine's logs, within one hour."""
 
     first: float
     last: float
@@ -102,19 +94,18 @@ def add_failures(before: JobFailures | None, more: int, now: float) -> JobFailur
     return JobFailures(before.first, now, before.count + more)
 
 
-# Papers and not events: a machine that fails a job every few seconds must not flood the log.
+# Documents, not events: a machine that fails a job every few seconds must not flood the log.
 JOB_FAILURES = DocumentKind("failures", JobFailures, is_history=True)
-
-
-# PART record
 
 
 @dataclass(frozen=True, slots=True)
 class Outage:
+    """A period in which a machine is off, from when we saw it so."""
+
     since: float
     witnessed: bool  # we saw it running shortly before
     stop: StopRecord | None = None
-    wait_until: float = 0  # for the cloud's records, where a person's stop is likely
+    wait_until: float = 0  # for the audit log, where a person's stop is likely
     halted: bool = False  # it has been seen off but still on its host
 
     @property
@@ -124,6 +115,8 @@ class Outage:
 
 @dataclass(frozen=True, slots=True)
 class Parking:
+    """Repairs have not mended the machine, so it is left alone until a set time."""
+
     until: float
     off: bool = False  # we stopped it, and owe it a start
     stays_on: bool = False  # it would not stop
@@ -132,7 +125,7 @@ class Parking:
 
 @dataclass(frozen=True, slots=True)
 class PendingReady:
-    """It is owed its `ready` hook."""
+    """The machine's `ready` hook has yet to succeed, and it may be drained meanwhile."""
 
     drained: bool = False
     drained_boot: str | None = None
@@ -154,6 +147,8 @@ class RestartCheck:
 
 @dataclass(frozen=True, slots=True)
 class MachineRecord:
+    """What we remember of a machine. Policy reads one, and returns the next in a `Change`."""
+
     fleet: str
     machine: Machine  # as last seen
     # When each of its fields last changed, and when it left each power state.
@@ -168,8 +163,8 @@ class MachineRecord:
     unanswered_since: float | None = None  # a boot of known age that has never offered SSH
     power_since: float = 0
     outage: Outage | None = None
-    guessed_at: float = 0  # the last outage that ended with no record of its cause
-    undone_stop: str | None = None  # a person's, which we undid, so it is to be stopped again
+    guessed_at: float = 0  # the last outage that ended with its cause unknown
+    undone_stop: str | None = None  # we undid a person's stop, so it is to be stopped again
     vouched_at: float = 0  # when a person last ordered it up
     ours_until: float = 0  # a call of ours is unaccounted for: if it goes off by then, we did that
 
@@ -179,11 +174,12 @@ class MachineRecord:
     may_have_moved: bool = False  # it rebooted without us, and its cards are yet to be read
     doubts_key: bool = False  # it offers another host key, and that has been logged
     new_key_until: float = 0  # the cloud has shown a reimage, so a new key is expected
+
     findings: tuple[Finding, ...] | None = None  # None until this boot has been probed
     faulty_since: float | None = None
-    noted: tuple[LoggedSymptom, ...] = ()
-    bookmarks: Mapping[str, str] = field(default_factory=dict)  # the probes' own
-    failures: JobFailures | None = None  # the latest hour's that had any
+    noted: tuple[LoggedSymptom, ...] = ()  # what this boot's logs have shown
+    bookmarks: Mapping[str, str] = field(default_factory=dict)  # where each probe left off
+    failures: JobFailures | None = None  # of the latest hour that had any
     outlier: Symptom | None = None  # by the queue's counts
     busy: bool | None = None  # noted only while it has a fault
     new_boot: NewBoot | None = None
@@ -200,11 +196,11 @@ class MachineRecord:
     restarts: tuple[float, ...] = ()  # when we started it of late, other than after an eviction
     rebooted_for_silence: bool = False  # and it has not answered since
     probation: Probation | None = None
-    refusal: Refusal | None = None
+    refusal: Refusal | None = None  # of its latest repair, by the cloud
     parking: Parking | None = None
     times_parked: int = 0  # in a row
     unready: PendingReady | None = None
-    consent: RestartCheck | None = None
+    consent: RestartCheck | None = None  # what `restart_if` last said
     order: Order | None = None
     down: bool = False  # by order, until someone starts it
     block: Block | None = None  # the last one logged, so that it is logged once
@@ -222,7 +218,7 @@ class MachineRecord:
     @property
     def faults(self) -> list[Finding]:
         """The findings that call for a remedy, worst first."""
-        return [each for each in self.findings or () if each.verdict.is_fault]
+        return [finding for finding in self.findings or () if finding.verdict.is_fault]
 
     @property
     def urgency(self) -> Urgency | None:
@@ -242,7 +238,7 @@ class MachineRecord:
 
     @property
     def has_new_boot(self) -> bool:
-        """Whether a probe has shown another boot than the one that its repair condemned."""
+        """Whether a probe has shown a later boot than the one in which its repair began."""
         return self.repair is not None and self.boot_id not in (None, self.repair.boot_id)
 
     @property

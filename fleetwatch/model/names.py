@@ -1,4 +1,4 @@
-"""Many machines' names in few words, as `config.hosts` would read them back."""
+"""Many machines' names in few words, as ranges that a host list would accept."""
 
 import re
 from collections import Counter
@@ -15,9 +15,12 @@ GAP = "..."
 
 
 def display_names(machines: Sequence[Machine]) -> dict[str, str]:
-    """What to call each, by id: its name or, where others share that, its id."""
+    """What to call each machine, by id: its name or, where others share that, its id."""
     uses = Counter(machine.name for machine in machines)
-    return {each.id: plain(each.name if uses[each.name] == 1 else each.id) for each in machines}
+    return {
+        machine.id: plain(machine.name if uses[machine.name] == 1 else machine.id)
+        for machine in machines
+    }
 
 
 def describe_machines(machines: Sequence[Machine]) -> str:

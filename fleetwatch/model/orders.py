@@ -1,4 +1,4 @@
-"""What a person has said. A hold stands until it ends; an order is carried out once."""
+"""Holds and orders: how a person steps in."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -6,6 +6,8 @@ from enum import StrEnum
 
 @dataclass(frozen=True, slots=True)
 class Hold:
+    """Stops all action on a machine or a fleet, until it is released or runs out."""
+
     fleet: str
     machine_id: str | None  # None: the whole fleet
     by: str
@@ -17,6 +19,8 @@ class Hold:
 
 
 class OrderKind(StrEnum):
+    """What `repair`, `down` or `up` asks for."""
+
     MOVE = "move"
     REBOOT = "reboot"
     DOWN = "down"
@@ -25,6 +29,8 @@ class OrderKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Order:
+    """A person's command to a machine or a fleet. It is carried out once, in any mode."""
+
     kind: OrderKind
     by: str
     at: float

@@ -1,4 +1,4 @@
-"""A repair as it is stored. Its transitions are in `policy.repair`."""
+"""A repair as it is stored, and the blocks that delay one. `policy/repair.py` moves it on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,24 +9,24 @@ from fleetwatch.model.health import Evidence, Urgency
 from fleetwatch.model.machine import Action
 from fleetwatch.model.orders import Order
 
-# PART repair
-
 OVERDUE = "Overdue"  # the code of a call that has passed its deadline
 
 
 class Remedy(StrEnum):
+    """What a repair sets out to do. `STEPS` has the steps of each."""
+
     START = "start"
     REBOOT = "reboot"
     MOVE = "move"
     REDEPLOY = "redeploy"
     REPLACE = "replace"
     PARK = "park"
-    RESUME = "resume"  # pay a start that is owed outside a move
+    RESUME = "resume"  # make an owed start that is no part of a move
     DOWN = "down"
 
     @property
     def is_repair_attempt(self) -> bool:
-        """Whether it is a try at a fault, and so counts against the machine's budget."""
+        """Whether it tries to mend a fault, and so counts towards parking the machine."""
         return RepairStep.VERIFY in STEPS[self] or self is Remedy.REPLACE
 
     @property
@@ -40,6 +40,8 @@ class Remedy(StrEnum):
 
 
 class RepairStep(StrEnum):
+    """One step of a repair. Most are one call to the cloud."""
+
     DRAIN = "drain"
     STOP = "stop"
     START = "start"
@@ -74,6 +76,8 @@ class CallState(StrEnum):
 
 
 class RepairEnding(StrEnum):
+    """How a repair ended."""
+
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -81,18 +85,20 @@ class RepairEnding(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Need:
-    """A remedy, and the grounds for it."""
+    """What a machine needs: a remedy, and the grounds for it."""
 
     remedy: Remedy
     code: str
     reason: str
     evidence: Evidence = field(default_factory=dict)
     order: Order | None = None  # set if a person asked for it
-    urgency: Urgency | None = None  # of the fault that it is to cure
+    urgency: Urgency | None = None  # of the fault that it is to mend
 
 
 @dataclass(frozen=True, slots=True)
 class Card:
+    """What we keep of a GPU, to tell later if it is the same card, and if it has got worse."""
+
     uuid: str
     bus_id: str
     identity: str | None  # None for a vGPU
@@ -102,13 +108,15 @@ class Card:
 
 @dataclass(frozen=True, slots=True)
 class Repair:
+    """A repair under way. It is stored before each call, so any process can carry it on."""
+
     need: Need
     began: float
-    boot_id: str | None  # the boot that was condemned
+    boot_id: str | None  # the boot that had the fault
     cards: tuple[Card, ...]  # and its cards, to tell whether the hardware changes
     step: RepairStep
     step_began: float
-    codes: tuple[str, ...] = ()  # of every fault that it is to cure
+    codes: tuple[str, ...] = ()  # of every fault that it is to mend
     suspects: tuple[str, ...] = ()  # identities of the cards at fault
     call: CallState = CallState.NONE
     called_at: float = 0
@@ -149,7 +157,7 @@ class Repair:
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """A cure that has ended, kept for the budget and for escalation."""
+    """A repair that has ended, kept to limit a machine's repairs and to choose the next remedy."""
 
     remedy: Remedy
     code: str
@@ -169,12 +177,8 @@ class Refusal:
     retry_at: float
 
 
-# PART block
-# Why something that is needed is not being done.
-
-
 class BlockCode(StrEnum):
-    """The values are stored, and are the public `code` of events (docs/events.md)."""
+    """Which guard refused. The values are stored, and are the public `code` of events."""
 
     # Of any action
     HOLD = "hold"
@@ -196,7 +200,7 @@ class BlockCode(StrEnum):
     REFUSED = "refused"  # by the cloud
     COMES_BACK = "comes_back"  # the cloud will start it again by itself
     STORM = "storm"
-    CAPACITY = "capacity"  # it can still work, and its like cannot be started
+    CAPACITY = "capacity"  # it can still work, and starts of its size are failing
     LIMIT = "limit"  # the disruption budget is spent
     BUDGET = "budget"  # no longer given; the first release stored it for a machine we now park
 
@@ -224,7 +228,7 @@ class BlockCode(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """A guard's refusal: a code for programs, and a reason for people."""
+    """Why something that is needed is not being done: a code for programs, a reason for people."""
 
     code: BlockCode
     reason: str

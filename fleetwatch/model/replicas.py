@@ -1,4 +1,4 @@
-"""The fleetwatch processes that share a store. Offers are stored as JSON, and only gain fields."""
+"""The fleetwatch processes that share a store."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class HostIdentity:
-    """The computer that a process runs on, in the terms by which a machine is known."""
+    """The computer that a process runs on, so that we can tell if it is one of a fleet's."""
 
     boot_id: str | None = None
     addresses: tuple[str, ...] = ()  # and its name; none on loopback, which every computer has
@@ -24,6 +24,8 @@ class ReplicaOffer:
 
 @dataclass(frozen=True, slots=True)
 class Replica:
+    """One live process, as the store knows it."""
+
     id: str  # lasts until its lease runs out; after that, the process is a new replica
     offer: ReplicaOffer
     is_prompt: bool = True  # it has renewed lately, so it is not about to be found dead
@@ -32,6 +34,8 @@ class Replica:
 
 @dataclass(frozen=True, slots=True)
 class Membership:
-    me: str
-    replicas: tuple[Replica, ...]  # the living
-    holders: Mapping[str, str]  # by fleet: the id of the living replica that has it
+    """The live replicas, and which of them holds each fleet."""
+
+    me: str  # this replica's id
+    replicas: tuple[Replica, ...]
+    holders: Mapping[str, str]  # by fleet: the id of the replica that holds it

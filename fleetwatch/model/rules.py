@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from fleetwatch.model.health import Urgency, Verdict
 
-# PART rules.rule
-
 
 class EvidenceSource(StrEnum):
     """Whose evidence a finding rests on."""
@@ -21,16 +19,17 @@ class EvidenceSource(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Rule:
+    """How a symptom with this code is judged."""
+
     verdict: Verdict
     why: str  # one sentence, for docs/verdicts.md
     urgency: Urgency = Urgency.NOW  # before the machine's history is taken into account
     source: EvidenceSource = EvidenceSource.FIRST_HAND
-    on_disk: bool = False  # it follows the machine to any host, so no move can cure it
+    on_disk: bool = False  # it follows the machine to any host, so no move can mend it
     reset_cures: bool = False  # so a reboot is worth a try where no move is allowed
-    boot_erases: bool = False  # so a clean new boot does not show that it is cured
+    boot_erases: bool = False  # so a clean new boot does not show that it is mended
 
 
-# PART rules.gpu
 # What nvidia-smi shows.
 
 _GPU_RULES: dict[str, Rule] = {
@@ -83,11 +82,12 @@ _GPU_RULES: dict[str, Rule] = {
 }
 
 
-# PART rules.logs
 # What kernel logs and job logs show.
 
 
 class Xid(NamedTuple):
+    """One of the NVIDIA driver's numbered errors."""
+
     meaning: str
     rule: Rule
 
@@ -186,7 +186,6 @@ _LOG_RULES: dict[str, Rule] = {
 }
 
 
-# PART rules.host
 # What the host, its cloud's notices and the user's own checks show.
 
 _HOST_RULES: dict[str, Rule] = {
@@ -218,7 +217,6 @@ _HOST_RULES: dict[str, Rule] = {
 }
 
 
-# PART rules.access
 # What follows from reaching a machine, from its history, and from its peers.
 
 _ACCESS_RULES: dict[str, Rule] = {
@@ -264,7 +262,6 @@ _ACCESS_RULES: dict[str, Rule] = {
 }
 
 
-# PART rules.cloud
 # What a machine's cloud says of it.
 
 _CLOUD_RULES: dict[str, Rule] = {
@@ -289,8 +286,6 @@ _CLOUD_RULES: dict[str, Rule] = {
     "batch.unknown": Rule(Verdict.UNKNOWN, "Batch has lost touch with it."),
 }
 
-
-# PART rules
 
 RULES: Mapping[str, Rule] = {
     **_GPU_RULES,

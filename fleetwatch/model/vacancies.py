@@ -9,12 +9,14 @@ from fleetwatch.model.repair import Attempt, BlockCode, CallState
 
 
 class VacancyCause(StrEnum):
+    """Why a place is empty."""
+
     EVICTED = "evicted"
     PLATFORM = "platform"
     REPLACED = "replaced"  # we gave it up for its faults
     REQUESTED = "requested"  # a person deleted it
     UNKNOWN = "unknown"
-    UNRECORDED = "unrecorded"  # the records have had their time, and name nobody
+    UNRECORDED = "unrecorded"  # the audit log has had time to catch up, and names nobody
     FORSAKEN = "forsaken"  # the service that owned it has sent no other
     SHORT = "short"  # no machine was lost, but the fleet is below its size
 
@@ -31,6 +33,8 @@ class VacancyCause(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Vacancy:
+    """An empty place in a fleet, and the launch or `replace` command that is to fill it."""
+
     key: str  # the lost machine's id, if we watched it go
     name: str
     loss: VacancyCause
@@ -41,7 +45,7 @@ class Vacancy:
     spot: bool = False  # and we had seen it running
     owner: str = ""  # the service that fills it, if we do not
     codes: tuple[str, ...] = ()  # of the faults that it was given up for
-    attempts: tuple[Attempt, ...] = ()  # its successor carries on with the same budget
+    attempts: tuple[Attempt, ...] = ()  # its successor carries on with the same count of repairs
 
     call: CallState = CallState.NONE
     called_at: float = 0

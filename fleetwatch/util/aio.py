@@ -1,4 +1,4 @@
-"""Time by the event loop's clock."""
+"""What asyncio lacks: timeouts that return, task groups for a block, daemon threads, batching."""
 
 import asyncio
 import math
@@ -11,9 +11,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
-# PART aio
+T = TypeVar("T")
+_Request = TypeVar("_Request")
+_Answer = TypeVar("_Answer")
 
-# PART waiting
+_YIELD_AFTER_SECONDS = 0.02
+_ITEMS_PER_CLOCK_READ = 200
 
 
 def monotonic() -> float:
@@ -26,15 +29,6 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
-
-
-# PART aio
-# Small helpers for asyncio.
-
-T = TypeVar("T")
-
-_YIELD_AFTER_SECONDS = 0.02
-_ITEMS_PER_CLOCK_READ = 200
 
 
 async def gather_or_cancel(calls: Iterable[Awaitable[T]]) -> list[T]:
@@ -69,10 +63,6 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*ending, return_exceptions=True)
 
 
-# PART tasks
-# Tasks that last as long as a block of code.
-
-
 class _BlockEnded(Exception):
     """A TaskGroup cancels its tasks only for an error, so the end of the block raises one."""
 
@@ -100,10 +90,6 @@ async def background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
         raise asyncio.CancelledError
     if errors:
         raise errors[0]
-
-
-# PART threads
-# Blocking calls, off the event loop.
 
 
 class DaemonThreads:
@@ -134,10 +120,6 @@ class DaemonThreads:
         await self._slots.acquire()
         threading.Thread(target=work, name=self._name, daemon=True).start()
         return await asyncio.wrap_future(outcome)
-
-
-# PART time_limit
-# Run some work until it ends, its time runs out, or a person interrupts it.
 
 
 class Cutoff(Enum):
@@ -178,57 +160,52 @@ async def run_for(
     return working.result()
 
 
-# PART batcher
-# Requests that wait for one lock go through it together.
-#
-# One by one, each would cost a turn of the event loop, a change of thread and a sync of the disk,
-# and those are slowest just when thousands are waiting.
-
-_Ask = TypeVar("_Ask")
-_Answer = TypeVar("_Answer")
-
-
 @dataclass(slots=True)
-class _Batch(Generic[_Ask, _Answer]):
-    asks: list[_Ask]
+class _Batch(Generic[_Request, _Answer]):
+    requests: list[_Request]
     answers: Sequence[_Answer] = ()
     is_over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Batcher(Generic[_Ask, _Answer]):
-    """If a party's work fails or is cancelled, each tries alone, and so meets its own errors."""
+class Batcher(Generic[_Request, _Answer]):
+    """Calls that wait for one lock go through it together, in one call of `work`.
+
+    One by one, each would cost a change of thread and a sync of the disk, which are slowest just
+    when thousands are waiting. If a batch fails or is cancelled, each caller tries again alone,
+    and so meets its own error.
+    """
 
     def __init__(
         self,
-        work: Callable[[Sequence[_Ask]], Awaitable[Sequence[_Answer]]],
+        work: Callable[[Sequence[_Request]], Awaitable[Sequence[_Answer]]],
         lock: asyncio.Lock | None = None,
     ) -> None:
         self._work, self._lock = work, lock or asyncio.Lock()
-        self._waiting: _Batch[_Ask, _Answer] | None = None
+        self._waiting: _Batch[_Request, _Answer] | None = None
 
-    async def join(self, ask: _Ask) -> _Answer:
-        if party := self._waiting:
-            place = len(party.asks)
-            party.asks.append(ask)
-            await party.is_over.wait()
+    async def join(self, request: _Request) -> _Answer:
+        if batch := self._waiting:
+            place = len(batch.requests)
+            batch.requests.append(request)
+            await batch.is_over.wait()
         else:
-            party, place = _Batch([ask]), 0
-            await self._lead(party)
-        if party.answers:
-            return party.answers[place]
+            batch, place = _Batch([request]), 0
+            await self._lead(batch)
+        if batch.answers:
+            return batch.answers[place]
         async with self._lock:
-            return (await self._work([ask]))[0]
+            return (await self._work([request]))[0]
 
-    async def _lead(self, party: _Batch[_Ask, _Answer]) -> None:
-        self._waiting = party
+    async def _lead(self, batch: _Batch[_Request, _Answer]) -> None:
+        self._waiting = batch
         try:
             async with self._lock:
                 self._waiting = None
-                party.answers = await self._work(party.asks)
+                batch.answers = await self._work(batch.requests)
         except Exception:
-            if len(party.asks) == 1:
+            if len(batch.requests) == 1:
                 raise
         finally:
-            if self._waiting is party:
+            if self._waiting is batch:
                 self._waiting = None
-            party.is_over.set()
+            batch.is_over.set()

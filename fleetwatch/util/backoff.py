@@ -1,20 +1,14 @@
-"""Exponential back-off."""
+"""How long to wait before trying again."""
 
 import math
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-# PART backoff
-
 
 def backoff(doublings: int, *, first: float, longest: float) -> float:
     """Seconds to wait: `first`, doubled so many times, and never more than `longest`."""
     return min(first * 2.0 ** min(doublings, 64), longest)  # a stored count may overflow a float
-
-
-# PART retry_after
-# HTTP's Retry-After header.
 
 
 def parse_retry_after(header: str | None) -> float | None:

@@ -10,23 +10,23 @@ import sys
 
 _YOUNG, _NEVER = 2000, 1 << 30
 _GROWTH = 1.2
-_LOOK_EVERY = 60
+_CHECK_EVERY = 60
 
 
 class GcTuner:
-    """In charge from its making, for as long as the event loop runs."""
+    """Takes over full collections, for as long as the event loop runs."""
 
     def __init__(self) -> None:
         gc.set_threshold(_YOUNG, 10, _NEVER)
         self.accept_size()
-        self._look()
+        self._collect_if_grown()
 
     def accept_size(self) -> None:
-        """What has grown so far is in use."""
-        self._least = sys.getallocatedblocks()
+        """Take the memory now allocated to be in use, and measure growth from here."""
+        self._baseline = sys.getallocatedblocks()
 
-    def _look(self) -> None:
-        if sys.getallocatedblocks() > self._least * _GROWTH:
+    def _collect_if_grown(self) -> None:
+        if sys.getallocatedblocks() > self._baseline * _GROWTH:
             gc.collect()
             self.accept_size()
-        asyncio.get_running_loop().call_later(_LOOK_EVERY, self._look)
+        asyncio.get_running_loop().call_later(_CHECK_EVERY, self._collect_if_grown)

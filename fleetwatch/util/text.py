@@ -1,4 +1,4 @@
-"""Wording of text, shared by every layer."""
+"""Text: making it safe to print, wording numbers and lists, and decoding a user's file."""
 
 import json
 import re
@@ -6,8 +6,6 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from itertools import pairwise
-
-# PART text
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -59,18 +57,15 @@ def precise_duration(seconds: float) -> str:
     return f"{whole} s"
 
 
-# PART decoding
-# Turn a user's file into text, whether it was saved as UTF-8, UTF-16 or UTF-32.
-#
-# The standard library's detector goes by the byte-order mark, or by the NULs among the first four
-# bytes. Statistical detectors take some ASCII tokens for UTF-16, and give up on one stray byte.
-
 # A log that was truncated while it was being written begins with a run of NULs.
 _HOLE = re.compile(rb"\A\0{4,}")
 
 
 def encoding_of(start: bytes) -> str:
-    """The codec for a file that begins so. It drops the byte-order mark."""
+    """The codec, UTF-8, UTF-16 or UTF-32, for a file that begins so. It drops a byte-order mark.
+
+    Statistical detectors take some ASCII tokens for UTF-16, and give up on one stray byte.
+    """
     return json.detect_encoding(_HOLE.sub(b"", start))
 
 

@@ -99,7 +99,9 @@ def _load(night, sql):
         with closing(sqlite3.connect(night.fleetwatch.state / "state.db")) as db:
             db.executescript(sql)
     entries = select(night, "SELECT entry FROM events ORDER BY seq")
-    (night.fleetwatch.state / "events.jsonl").write_text("".join(f"{e}\n" for (e,) in entries))
+    (night.fleetwatch.state / "events.jsonl").write_text(
+        "".join(f"{entry}\n" for (entry,) in entries)
+    )
 
 
 def _path(folder, store_url, suffix):

@@ -34,7 +34,7 @@ def test_the_example_shows_every_key():
     tables = [Config, *(provider.fleet_class for provider in providers().values())]
     for table in tables:
         tables += [
-            each for field in table.model_fields.values() for each in tables_in(field.annotation)
+            inner for field in table.model_fields.values() for inner in tables_in(field.annotation)
         ]
     shown -= {"79", "fails_fast"}  # finding codes, under [rules]
     assert shown == {key for table in tables for key in table.model_fields}
@@ -75,7 +75,7 @@ def test_the_example_shows_every_key():
         ("", "add a [[fleet]] table"),
     ],
 )  # fmt: skip
-def test_a_fault_is_named_with_its_place_and_cure(read, text, says):
+def test_a_mistake_is_named_with_its_place_and_a_hint(read, text, says):
     with pytest.raises(ConfigError) as raised:
         read(text)
     assert says in str(raised.value)
@@ -125,7 +125,7 @@ def test_static_hosts_take_ranges(read):
 
 
 def test_durations_and_hosts():
-    assert [parse_duration(each) for each in ("500ms", "1h30m", "1.5 d")] == [0.5, 5400, 129600]
+    assert [parse_duration(text) for text in ("500ms", "1h30m", "1.5 d")] == [0.5, 5400, 129600]
     assert parse_host("me@[::1]:2222") == Endpoint("::1", 2222, "me")
     assert parse_host("::1") == Endpoint("::1")
 
