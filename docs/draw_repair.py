@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 
 from fleetwatch.model.repair import STEPS, CallState, RepairEnding, RepairStep
-from fleetwatch.policy.repair import RETRY_LIMITS, TRANSITIONS, Target, Transition
+from fleetwatch.policy.repair import TRANSITIONS, Target, Transition
+from fleetwatch.policy.retries import RETRY_LIMITS
 from fleetwatch.util.text import duration
 
 
 def edges(row: Transition, step: RepairStep) -> Iterator[str]:
-    budget = RETRY_LIMITS[step]
+    limit = RETRY_LIMITS[step]
     if row.to is Target.NEXT:
         for steps in (steps for steps in STEPS.values() if step in steps):
             yield f"{step} --> {(*steps, 'done')[steps.index(step) + 1]}"
-    elif row.to is CallState.NONE and budget.tries > 1:
-        then = f", then every {duration(budget.then_every)}" if budget.then_every else ""
-        yield f"{step} --> {step}: {budget.tries} tries{then}"
+    elif row.to is CallState.NONE and limit.tries > 1:
+        then = f", then every {duration(limit.then_every)}" if limit.then_every else ""
+        yield f"{step} --> {step}: {limit.tries} tries{then}"
     elif row.to is RepairStep.START:
-        yield f"{step} --> {row.to}: off again, {budget.tries} starts at most"
+        yield f"{step} --> {row.to}: off again, {limit.tries} starts at most"
     elif isinstance(row.to, RepairStep | RepairEnding):
         yield f"{step} --> {row.to}"
 

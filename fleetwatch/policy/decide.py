@@ -1,4 +1,8 @@
-"""The one entry point for "what now?": plan, limit, and state the intent."""
+"""The one entry point for "what now?" about a machine.
+
+`plan` says what it needs, `guards` whether that may be done, and `repair` which step is next. The
+result is a `Change`. The engine stores it, and only then makes its call or runs its hook.
+"""
 
 from dataclasses import replace
 
@@ -8,12 +12,13 @@ from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import Block, BlockCode, Need, Remedy, Repair
-from fleetwatch.policy import causes, guards, hooks, plan, retries
+from fleetwatch.policy import causes, guards, hooks, plan, repair_effects
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.situation import Situation
 
 
 def decide(record: MachineRecord, situation: Situation) -> Change:
+    """A repair under way comes first, then a person's order, then what we judge it to need."""
     change = Change(record)
     if record.repair:
         change = repairs.advance(change, situation)
@@ -22,36 +27,22 @@ def decide(record: MachineRecord, situation: Situation) -> Change:
     if record.order:
         return hooks.drain_if_spoiling(_obey(change, record.order, situation), situation)
 
-    need = None
     if not situation.orders_only:
-        if situation.fleet.mode == "repair" and not guards.check_hold(record, situation):
-            change = plan.review_parking(change, situation.now)
-        need = plan.find_need(change.record, situation.fleet, situation.now)
-        if (
-            need
-            and need.remedy is not Remedy.RESUME
-            and not situation.fleet.selects(record.machine)
-        ):
-            need = None  # it stays with us only for what we owe it
-        if need is None:
-            change = change.set(block=None, refusal=None)
-    if need:
-        change = hooks.drain_if_spoiling(_begin(change, need, situation), situation)
-    return (
-        change if change.record.repair or change.hook else hooks.outside_repairs(change, situation)
-    )
+        change = _act_on_need(change, situation)
+    if change.record.repair or change.hook:
+        return change
+    return hooks.outside_repairs(change, situation)
 
 
-def clear_retry_delays(record: MachineRecord) -> Change:
-    """A new run tries once without delay, since its owner may just have mended the cause."""
-    change, refusal = repairs.retry_now(Change(record)), record.refusal
-    if refusal and not refusal.failure.retry_after:
-        change = change.set(refusal=replace(refusal, retry_at=0))
-    if record.unready:
-        change = change.set(unready=replace(record.unready, retry_at=0))
-    if record.consent:
-        change = change.set(consent=replace(record.consent, at=0))
-    return change
+def _act_on_need(change: Change, situation: Situation) -> Change:
+    fleet, machine = situation.fleet, change.record.machine
+    if fleet.mode == "repair" and not guards.check_hold(change.record, situation):
+        change = plan.review_parking(change, situation.now)
+    need = plan.find_need(change.record, fleet, situation.now)
+    # A machine that the fleet no longer selects stays with us only for a start that we owe it.
+    if need is None or not (need.remedy is Remedy.RESUME or fleet.selects(machine)):
+        return change.set(block=None, refusal=None)
+    return hooks.drain_if_spoiling(_begin(change, need, situation), situation)
 
 
 def _obey(change: Change, order: Order, situation: Situation) -> Change:
@@ -73,9 +64,10 @@ def _obey(change: Change, order: Order, situation: Situation) -> Change:
 
 def _begin(change: Change, need: Need, situation: Situation) -> Change:
     record, now = change.record, situation.now
-    unsurveyed = need.remedy.is_limited and not need.order and situation.first_round_at is None
+    # Until every machine has been probed once, the counts cannot show a storm or a spent limit.
+    is_too_early = need.remedy.is_limited and not need.order and situation.first_round_at is None
     block = guards.check_before_repair(record, need, situation)
-    if unsurveyed and (block is None or block.code.is_queued):
+    if is_too_early and (block is None or block.code.is_queued):
         return change
     obstacle = block or hooks.check_restart_if(record, need, situation)
     if obstacle or not situation.fresh:
@@ -84,14 +76,15 @@ def _begin(change: Change, need: Need, situation: Situation) -> Change:
     drains = hooks.can_drain(record, situation.fleet) and not hooks.is_drained_now(record)
     change = repairs.begin(change, need, now, drains=drains)
     if record.idle_wait and record.idle_wait.has_worker and not record.is_drained:
-        # To end its worker takes it out of work, even if other work then keeps the repair off.
+        # Ending its worker takes it out of work, even if other work then keeps the repair off.
         change = change.set(unready=PendingReady(drained=True))
     if need.order:
         change = change.set(down=False)
     elif need.remedy is Remedy.START and not plan.may_be_evicted(record):
         change = change.set(restarts=(*plan.recent_restarts(record, now), now))
     if need.order or record.refusal is None:
-        change = retries.planned(change, need, situation.fleet.mode if not need.order else "order")
+        mode = "order" if need.order else situation.fleet.mode
+        change = repair_effects.log_planned(change, need, mode)
     return _intend(change, situation) if repairs.is_due(change.record, situation) else change
 
 
@@ -99,32 +92,33 @@ def _continue(change: Change, repair: Repair, situation: Situation) -> Change:
     record = change.record
     if not repairs.is_due(record, situation):
         return change.set(block=None)
-    obstacle = guards.check_before_step(
-        record, repair.step.action, situation
-    ) or hooks.check_restart_if(record, repair.need, situation)
+    block = guards.check_before_step(record, repair.step.action, situation)
+    obstacle = block or hooks.check_restart_if(record, repair.need, situation)
     if obstacle or not situation.fresh:
         return _wait(change, repair.need, obstacle)
     return _intend(change, situation)
 
 
 def _wait(change: Change, need: Need, obstacle: Block | Hook | None) -> Change:
+    """Make no call yet: a guard blocks it, a hook must run first, or a fresh read is due."""
     if isinstance(obstacle, Block):
         return _blocked(change, need, obstacle)
     block = change.record.block
     if block and block.code.is_queued:
-        change = change.set(block=None)  # its turn has come, and it must not be called again
+        change = change.set(block=None)  # its turn has come, so it leaves the queue
     return replace(change, hook=obstacle)
 
 
 def _blocked(change: Change, need: Need, block: Block) -> Change:
+    """Store the block, and log it once."""
     if block.code is BlockCode.CONFIRMING:
         return change
-    said, repair = change.record.block, change.record.repair
+    logged, repair = change.record.block, change.record.repair
     change = change.set(block=block)
-    if said and said.code == block.code:
+    if logged and logged.code == block.code:
         return change
     if block.code is BlockCode.OBSERVE and not repair:
-        return retries.planned(change, need, "observe")
+        return repair_effects.log_planned(change, need, "observe")
     if block.code in (BlockCode.REFUSED, BlockCode.PARKED):
         return change  # action.failed or machine.parked has said it
     return change.log(
@@ -139,6 +133,7 @@ def _blocked(change: Change, need: Need, block: Block) -> Change:
 
 
 def _intend(change: Change, situation: Situation) -> Change:
+    """Mark the step's call or hook as sent, and ask the engine for it."""
     repair, now = change.record.repair, situation.now
     assert repair
     change = repairs.fire(change.set(block=None), repairs.Trigger.ALLOWED, situation)
@@ -147,9 +142,21 @@ def _intend(change: Change, situation: Situation) -> Change:
         return hooks.drain(change, ordered=repair.need.order is not None)
     # A start can be tried for hours. The log gets its changes of state, not each try.
     if not repair.unannounced and (repair.tries == 0 or action is not Action.START):
-        change = retries.started(change)
+        change = repair_effects.log_started(change)
     if action is Action.REDEPLOY and change.record.machine.ephemeral:
         change = change.set(new_key_until=now + causes.NEW_HOST_KEY_WINDOW)
     if repair.need.remedy is Remedy.DOWN:
         change = change.set(parking=None)
     return replace(change, call=action)
+
+
+def clear_retry_delays(record: MachineRecord) -> Change:
+    """A new run tries once without delay, since its owner may just have mended the cause."""
+    change, refusal = repairs.retry_now(Change(record)), record.refusal
+    if refusal and not refusal.failure.retry_after:
+        change = change.set(refusal=replace(refusal, retry_at=0))
+    if record.unready:
+        change = change.set(unready=replace(record.unready, retry_at=0))
+    if record.consent:
+        change = change.set(consent=replace(record.consent, at=0))
+    return change

@@ -1,4 +1,8 @@
-"""From a probe's report, and a machine's history, to findings with their verdict and urgency."""
+"""Diagnosis: from a probe's result and a machine's history to findings.
+
+Symptoms are gathered, `findings.judge` gives each its verdict, `evidence.weigh` turns doubtful
+faults into warnings, and `urgency.assign` says how soon the rest need a repair.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -13,17 +17,17 @@ from fleetwatch.policy.situation import Situation
 
 
 def diagnose(
-    report: ProbeResult,
+    result: ProbeResult,
     record: MachineRecord,
     situation: Situation,
     known_bad: Collection[str] = (),
 ) -> tuple[Finding, ...]:
-    """Worst first."""
-    return with_diagnosis(report, record, situation, known_bad).findings or ()
+    """This probe's findings, worst first."""
+    return with_diagnosis(result, record, situation, known_bad).findings or ()
 
 
 def with_diagnosis(
-    report: ProbeResult,
+    result: ProbeResult,
     record: MachineRecord,
     situation: Situation,
     known_bad: Collection[str] = (),
@@ -31,44 +35,44 @@ def with_diagnosis(
     """The record with this probe's findings. It must already have the probe's log lines."""
     fleet, now = situation.fleet, situation.now
     symptoms = (
-        *report.symptoms,
+        *result.symptoms,
         *record.machine.symptoms,
-        *gpus.find_symptoms(report, record, fleet, known_bad),
-        *_remembered(report, record),
-        *evidence.symptoms_of_silence(report, record, situation),
+        *gpus.find_symptoms(result, record, fleet, known_bad),
+        *_remembered_symptoms(result, record),
+        *evidence.symptoms_of_silence(result, record, situation),
     )
-    awaits_peers = evidence.awaits_peers(report, record, situation)
+    awaits_peers = evidence.awaits_peers(result, record, situation)
     if not (symptoms or record.new_boot or record.awaits_peers or awaits_peers):
         return record if record.findings == () else replace(record, findings=())  # the usual case
 
     findings = [judge(symptom, fleet) for symptom in symptoms]
-    findings = evidence.weigh(findings, report, record, situation)
-    noted = (urgency.with_contained_errors(line, findings, report, now) for line in record.noted)
-    record = replace(record, noted=tuple(noted))
-    if report.boot_id:
-        new_boot = evidence.update_new_boot(record, findings, idle.is_busy(report), now)
+    findings = evidence.weigh(findings, result, record, situation)
+    logged = (urgency.with_contained_errors(line, findings, result, now) for line in record.noted)
+    record = replace(record, noted=tuple(logged))
+    if result.boot_id:
+        new_boot = urgency.update_new_boot(record, findings, idle.is_busy(result), now)
         record = replace(record, new_boot=new_boot)
-    findings = urgency.assign(findings, report, record, situation)
+    findings = urgency.assign(findings, result, record, situation)
     findings.sort(key=lambda finding: (finding.verdict.rank, finding.urgency is not Urgency.NOW))
     return replace(record, findings=tuple(findings), awaits_peers=awaits_peers)
 
 
-def diagnose_alone(report: ProbeResult) -> tuple[Finding, ...]:
+def diagnose_alone(result: ProbeResult) -> tuple[Finding, ...]:
     """One reading, with no history and no config. With no peers, a job's log is taken as it is."""
     situation = Situation(Fleet(name="alone", cloud=""), 1)
     record = MachineRecord("", Machine("", "", "", "", Power.RUNNING))
-    if report.boot_id:
+    if result.boot_id:
         record = replace(
             record,
-            noted=log_symptoms.remember(record, report, report.logged, situation),
-            new_boot=evidence.detect_new_boot(record, report, situation, owes_ready=False),
+            noted=log_symptoms.remember(record, result, result.logged, situation),
+            new_boot=urgency.detect_new_boot(record, result, situation, owes_ready=False),
         )
-    return diagnose(report, record, situation)
+    return diagnose(result, record, situation)
 
 
-def _remembered(report: ProbeResult, record: MachineRecord) -> Iterator[Symptom]:
+def _remembered_symptoms(result: ProbeResult, record: MachineRecord) -> Iterator[Symptom]:
     # With no boot id there is no telling whose lines the remembered ones are.
-    noted = [line.symptom for line in record.noted if line.boot_id == report.boot_id]
-    yield from noted or {fault_key(symptom): symptom for symptom in report.logged}.values()
-    if record.outlier and report.boot_id:
+    logged = [line.symptom for line in record.noted if line.boot_id == result.boot_id]
+    yield from logged or {fault_key(symptom): symptom for symptom in result.logged}.values()
+    if record.outlier and result.boot_id:
         yield record.outlier

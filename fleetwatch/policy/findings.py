@@ -6,10 +6,12 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.rules import RULES, EvidenceSource, Rule, rule_for
 
 _NO_RULE = Rule(Verdict.WARN, "")
+# The keys of a symptom's evidence that say what it is about.
 _SUBJECTS = ("gpu", "bus_id", "path", "unit", "part", "id", "relayed")
 
 
 def judge(symptom: Symptom, fleet: Fleet) -> Finding:
+    """Give a symptom the verdict of its rule, or of the user's override."""
     override = _override(symptom.code, fleet)
     verdict = override or symptom.verdict or rule_of(symptom.code).verdict
     if symptom.verdict and verdict.rank < symptom.verdict.rank:
@@ -36,12 +38,12 @@ def has_work_spoiling_fault(record: MachineRecord) -> bool:
 
 
 def is_users_own(code: str, fleet: Fleet) -> bool:
-    """Whether the user's rule, pattern or check gives its verdict."""
+    """Whether the user's own rule, pattern or check gives this code its verdict."""
     return code.startswith(("pattern.", "check.")) or _override(code, fleet) is not None
 
 
 def fault_key(symptom: Symptom | Finding) -> tuple[object, ...]:
-    """What makes two sightings the same fault."""
+    """What makes two symptoms or findings the same fault: the code, and what it is about."""
     return symptom.code, *(symptom.evidence.get(subject) for subject in _SUBJECTS)
 
 

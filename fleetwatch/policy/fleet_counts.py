@@ -11,29 +11,6 @@ from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.vacancies import Vacancy
 from fleetwatch.policy import disruption_budget, idle, log_symptoms
-from fleetwatch.policy.disruption_budget import (
-    AWAITING_CAPACITY,
-    IN_USE,
-    REPAIRING,
-    SET_ASIDE,
-    awaits_capacity,
-)
-from fleetwatch.policy.disruption_budget import OUT_OF_WORK as OUT
-from fleetwatch.policy.disruption_budget import REPAIRING_URGENT as REPAIRING_NOW
-from fleetwatch.policy.disruption_budget import is_out_of_work as is_out
-from fleetwatch.policy.disruption_budget import repair_limit as slots
-
-__all__ = [
-    "AWAITING_CAPACITY",
-    "IN_USE",
-    "OUT",
-    "REPAIRING",
-    "REPAIRING_NOW",
-    "SET_ASIDE",
-    "awaits_capacity",
-    "is_out",
-    "slots",
-]
 
 RUNNING = "running"
 IN_DOUBT = "in doubt"  # a direct read is about to say whether it runs

@@ -1,4 +1,4 @@
-"""A machine's cards against what it should have, what it had, and those that we have left."""
+"""The health of a machine's GPUs: memory errors, missing cards, and whether a move changed them."""
 
 from collections.abc import Collection, Iterator, Sequence
 from enum import StrEnum
@@ -10,38 +10,44 @@ from fleetwatch.model.repair import Card
 from fleetwatch.policy.findings import is_first_hand
 from fleetwatch.util.text import plural
 
-# PART gpu_state
-# Read one card's health, apart from its memory.
-
-
-def _other_conditions(gpu: Gpu) -> Iterator[tuple[str, str]]:
-    """Each is a code, and a clause that follows the card's name."""
-    if gpu.recovery_action:
-        code = recovery_code(gpu.recovery_action)
-        yield code, f'has a driver that asks for "{gpu.recovery_action}"'
-    if gpu.unit_repair_pending:
-        yield "gpu.repair_pending", "has a channel or TPC repair that waits for the next reset"
-    if gpu.slowdowns:
-        yield "gpu.slowdown", f"is throttled ({', '.join(gpu.slowdowns)})"
-    if gpu.licence_fault:
-        yield "gpu.unlicensed", f'is a vGPU whose licence reads "{gpu.licence_fault}"'
-    if gpu.fabric_fault:
-        yield "gpu.fabric", f'reports "{gpu.fabric_fault}" for its NVLink fabric'
-
-
-# PART ecc
-# Read one card's memory health.
+BAD_CARDS_KEPT_FOR = 30 * 86400
 
 # The limits of Azure's own node health checks.
 _MANY_CORRECTED_DRAM = 20_000_000
 _MANY_CORRECTED_SRAM = 10_000
 _FULL_RETIREMENT_TABLE = 62
 
+_Condition = tuple[str, str]  # a symptom's code, and a clause that follows the card's name
+
+
+class Hardware(StrEnum):
+    """Whether a machine has other cards than it had before."""
+
+    CHANGED = "changed"
+    SAME = "same"
+    UNKNOWN = "unknown"
+
+
+def find_symptoms(
+    result: ProbeResult, record: MachineRecord, fleet: Fleet, known_bad: Collection[str]
+) -> Iterator[Symptom]:
+    """All that is wrong with its GPUs. `known_bad` names cards that machines were moved from."""
+    at_first = {card.uuid: card.errors_at_first for card in record.cards}
+    strict = 'ecc = "strict" excuses none' if fleet.ecc == "strict" else None
+    for gpu in result.gpus or ():
+        known = gpu.identity in known_bad
+        why_unexcused = "a machine was moved away from this card before" if known else strict
+        yield from _symptoms_of_card(gpu, at_first.get(gpu.uuid), why_unexcused)
+        if known and not gpu.lifetime.uncorrectable:
+            message = f"GPU {gpu.index} is a card that a machine was moved away from"
+            yield Symptom("card.known", message, {"gpu": gpu.index, "uuid": gpu.uuid})
+    yield from _missing_gpus(result, record, fleet)
+
 
 def _symptoms_of_card(
-    gpu: Gpu, errors_at_first: int | None, no_excuse: str | None
+    gpu: Gpu, errors_at_first: int | None, why_unexcused: str | None
 ) -> Iterator[Symptom]:
-    """`no_excuse` says why, if old errors convict even though the card has repaired them."""
+    """`why_unexcused` is set if old errors are a fault even when the card has repaired them."""
     evidence = {
         "gpu": gpu.index,
         "name": gpu.name,
@@ -51,14 +57,14 @@ def _symptoms_of_card(
         "lifetime_uncorrectable": gpu.lifetime.uncorrectable,
     }
     label = f"GPU {gpu.index} ({gpu.name})" if gpu.name else f"GPU {gpu.index}"
-    memory = (*_uncorrectable(gpu, errors_at_first, no_excuse), *_condition(gpu))
-    for code, seen in (*memory, *_other_conditions(gpu)):
-        yield Symptom(code, f"{label} {seen}", evidence)
+    memory = (*_uncorrectable_errors(gpu, errors_at_first, why_unexcused), *_memory_conditions(gpu))
+    for code, clause in (*memory, *_other_conditions(gpu)):
+        yield Symptom(code, f"{label} {clause}", evidence)
 
 
-def _uncorrectable(
-    gpu: Gpu, at_first: int | None, no_excuse: str | None
-) -> Iterator[tuple[str, str]]:
+def _uncorrectable_errors(
+    gpu: Gpu, at_first: int | None, why_unexcused: str | None
+) -> Iterator[_Condition]:
     lifetime = gpu.lifetime.uncorrectable or 0
     errors = plural(gpu.volatile.uncorrectable or lifetime, "uncorrectable ECC error")
     if gpu.volatile.uncorrectable:
@@ -71,13 +77,13 @@ def _uncorrectable(
         yield "ecc.unrepaired", f"has {errors} in its lifetime, and SRAM cannot be repaired"
     elif not (gpu.repaired or gpu.repair_pending):
         yield "ecc.unrepaired", f"has {errors} in its lifetime and shows no repair"
-    elif no_excuse:
-        yield "ecc.unrepaired", f"has {errors} in its lifetime, and {no_excuse}"
+    elif why_unexcused:
+        yield "ecc.unrepaired", f"has {errors} in its lifetime, and {why_unexcused}"
     elif not gpu.repair_pending:
         yield "ecc.repaired", f"has {errors} in its lifetime, and has repaired that memory"
 
 
-def _condition(gpu: Gpu) -> Iterator[tuple[str, str]]:
+def _memory_conditions(gpu: Gpu) -> Iterator[_Condition]:
     if gpu.lost:
         yield "gpu.lost", "has fallen off the bus"
     elif gpu.unreadable:
@@ -102,36 +108,24 @@ def _condition(gpu: Gpu) -> Iterator[tuple[str, str]]:
         yield "ecc.many_corrected", f"has corrected {plural(dram + sram, 'ECC error')}"
 
 
-# PART cards
-
-BAD_CARDS_KEPT_FOR = 30 * 86400
-
-
-class Hardware(StrEnum):
-    CHANGED = "changed"
-    SAME = "same"
-    UNKNOWN = "unknown"
-
-
-def find_symptoms(
-    report: ProbeResult, record: MachineRecord, fleet: Fleet, known_bad: Collection[str]
-) -> Iterator[Symptom]:
-    at_first = {card.uuid: card.errors_at_first for card in record.cards}
-    strict = 'ecc = "strict" excuses none' if fleet.ecc == "strict" else None
-    for gpu in report.gpus or ():
-        known = gpu.identity in known_bad
-        no_excuse = "a machine was moved away from this card before" if known else strict
-        yield from _symptoms_of_card(gpu, at_first.get(gpu.uuid), no_excuse)
-        if known and not gpu.lifetime.uncorrectable:
-            message = f"GPU {gpu.index} is a card that a machine was moved away from"
-            yield Symptom("card.known", message, {"gpu": gpu.index, "uuid": gpu.uuid})
-    yield from _missing(report, record, fleet)
+def _other_conditions(gpu: Gpu) -> Iterator[_Condition]:
+    if gpu.recovery_action:
+        code = recovery_code(gpu.recovery_action)
+        yield code, f'has a driver that asks for "{gpu.recovery_action}"'
+    if gpu.unit_repair_pending:
+        yield "gpu.repair_pending", "has a channel or TPC repair that waits for the next reset"
+    if gpu.slowdowns:
+        yield "gpu.slowdown", f"is throttled ({', '.join(gpu.slowdowns)})"
+    if gpu.licence_fault:
+        yield "gpu.unlicensed", f'is a vGPU whose licence reads "{gpu.licence_fault}"'
+    if gpu.fabric_fault:
+        yield "gpu.fabric", f'reports "{gpu.fabric_fault}" for its NVLink fabric'
 
 
-def _missing(report: ProbeResult, record: MachineRecord, fleet: Fleet) -> Iterator[Symptom]:
+def _missing_gpus(result: ProbeResult, record: MachineRecord, fleet: Fleet) -> Iterator[Symptom]:
     machine = record.machine
-    if not report.has_smi:
-        if report.pci_gpus or fleet.gpus or machine.has_gpu or record.most_gpus:
+    if not result.has_smi:
+        if result.pci_gpus or fleet.gpus or machine.has_gpu or record.most_gpus:
             yield Symptom(
                 "smi.missing",
                 "it should have a GPU, but has no nvidia-smi (install the driver, or set gpus = 0)",
@@ -139,17 +133,19 @@ def _missing(report: ProbeResult, record: MachineRecord, fleet: Fleet) -> Iterat
         return
     # On a machine that never showed a GPU, "no devices" may be the wrong driver for its size.
     # Early in a boot, it may be a driver that is not yet up.
-    no_devices = any(each.code == "smi.no_devices" for each in report.symptoms)
+    no_devices = any(symptom.code == "smi.no_devices" for symptom in result.symptoms)
     lost_all = no_devices and record.most_gpus and record.booting_since is None
-    if report.gpus is None and not lost_all:
+    if result.gpus is None and not lost_all:
         return
-    found = len(report.gpus or ())
-    witnesses = {
-        "the PCI bus shows": report.pci_gpus,
+    found = len(result.gpus or ())
+    expectations = {
+        "the PCI bus shows": result.pci_gpus,
         f"{machine.size} has": fleet.gpus_of(machine.size) or 0,
         "it had": record.most_gpus,
     }
-    for says, expected in ({"the config says": fleet.gpus} if fleet.gpus else witnesses).items():
+    if fleet.gpus:
+        expectations = {"the config says": fleet.gpus}
+    for says, expected in expectations.items():
         if found < expected:
             message = f"nvidia-smi shows {plural(found, 'GPU')} where {says} {expected}"
             yield Symptom("gpu.missing", message, {"found": found, "expected": expected})
@@ -157,18 +153,20 @@ def _missing(report: ProbeResult, record: MachineRecord, fleet: Fleet) -> Iterat
 
 
 def read_cards(gpus: Sequence[Gpu], before: Sequence[Card]) -> tuple[Card, ...]:
-    # The first count stays, so that growth convicts for as long as the card is here.
+    """What the record keeps of these GPUs."""
+    # The first count stays, so that growth since then is a fault for as long as the card is here.
     at_first = {card.uuid: card.errors_at_first for card in before}
     cards = []
     for gpu in (gpu for gpu in gpus if gpu.uuid):
         errors = gpu.lifetime.uncorrectable
-        first = min((n for n in (errors, at_first.get(gpu.uuid)) if n is not None), default=None)
+        counts = (errors, at_first.get(gpu.uuid))
+        first = min((count for count in counts if count is not None), default=None)
         cards.append(Card(gpu.uuid, gpu.bus_id, gpu.identity, errors, first))
     return tuple(cards)
 
 
 def suspect_cards(record: MachineRecord) -> tuple[str, ...]:
-    """The cards that first-hand findings name. A fault that names none points at a sole card."""
+    """The cards to remember as bad: those that first-hand faults name, or else a sole card."""
     faults = [
         fault.evidence
         for fault in record.faults
@@ -179,8 +177,8 @@ def suspect_cards(record: MachineRecord) -> tuple[str, ...]:
         card
         for card in record.cards
         if any(
-            card.uuid == each.get("uuid") or is_same_slot(card.bus_id, each.get("bus_id"))
-            for each in faults
+            card.uuid == evidence.get("uuid") or is_same_slot(card.bus_id, evidence.get("bus_id"))
+            for evidence in faults
         )
     ]
     cards = named or (record.cards if faults and len(record.cards) == 1 else ())
@@ -188,7 +186,8 @@ def suspect_cards(record: MachineRecord) -> tuple[str, ...]:
 
 
 def is_same_slot(bus_id: str, other: str | None) -> bool:
-    return short_bus_id(bus_id) == short_bus_id(other or "") != ""
+    slot = short_bus_id(bus_id)
+    return slot != "" and slot == short_bus_id(other or "")
 
 
 def compare_cards(before: Sequence[Card], after: Sequence[Card]) -> Hardware:

@@ -1,4 +1,8 @@
-"""Everything that can stand between a need and an action, in the order that it is told."""
+"""The guards: everything that can block an action. Each returns a `Block`, or None to allow it.
+
+`check_before_repair` and `check_before_step` ask them in order, and the first block is the one that
+is reported. The 20% repair limit is in `disruption_budget`, and the guard for storms in `storms`.
+"""
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.health import Urgency
@@ -12,31 +16,34 @@ from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
 
-_AT_A_LOSS = {Action.STOP: "moved", Action.REDEPLOY: "redeployed", Action.REPLACE: "replaced"}
+_WOULD_BE = {Action.STOP: "moved", Action.REDEPLOY: "redeployed", Action.REPLACE: "replaced"}
 
 
 def check_before_repair(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
-    """Observe mode comes late, so that the log says only what really would have been done."""
+    """May this repair begin? A person's order passes fewer guards.
+
+    Observe mode comes late, so that the log says only what really would have been done.
+    """
     if need.order:
         return (
             check_forbidden(record, need, situation)
             or check_observe_mode(situation, ordered=True)
             or _handover(need.remedy.actions[0], situation)
-            or _cloud(situation)
-            or _refusal(record, need, situation.now)
+            or _cloud_unreadable(situation)
+            or _recent_refusal(record, need, situation.now)
             or disruption_budget.check_limit(record, need, situation)
         )
     return (
         check_forbidden(record, need, situation)
         or _parked(record, need, situation.now)
-        or _records(record, need, situation.now)
-        or _restarts(record, need, situation.now)
+        or _mass_stop(record, need, situation.now)
+        or _restart_limit(record, need, situation.now)
         or _running_work(record, need)
-        or _peers(record, need)
+        or _awaiting_peers(record, need)
         or check_observe_mode(situation)
         or _handover(need.remedy.actions[0], situation)
-        or _cloud(situation)
-        or _refusal(record, need, situation.now)
+        or _cloud_unreadable(situation)
+        or _recent_refusal(record, need, situation.now)
         or (storms.check_storm(record, need, situation) if need.remedy.is_limited else None)
         or disruption_budget.check_capacity(record, need, situation)
         or disruption_budget.check_limit(record, need, situation)
@@ -46,6 +53,7 @@ def check_before_repair(record: MachineRecord, need: Need, situation: Situation)
 def check_before_step(
     record: MachineRecord, action: Action | None, situation: Situation
 ) -> Block | None:
+    """May a repair under way make its next call? `action` is None for its drain hook."""
     assert record.repair
     need = record.repair.need
     owed = action is Action.START and record.repair.owes_start
@@ -54,30 +62,31 @@ def check_before_step(
         check_observe_mode(situation, ordered=need.order is not None)
         or check_hold(record, situation)
         or (None if owed else check_overlap(situation.overlapping_fleets))
-        or _ability(record, [action] if action else [], situation.fleet)
+        or _cloud_allows(record, [action] if action else [], situation.fleet)
         or check_own_machine(action, situation)
         or _handover(action, situation)
-        or (None if record.repair.has_touched else _succession(record, need, situation))
-        or _cloud(situation)
-        or _records(record, need, situation.now)
-        or (None if has_left_work else _peers(record, need))
+        or (None if record.repair.has_touched else _successor(record, need, situation))
+        or _cloud_unreadable(situation)
+        or _mass_stop(record, need, situation.now)
+        or (None if has_left_work else _awaiting_peers(record, need))
         or (None if has_left_work else _running_work(record, need))
         or (None if has_left_work else disruption_budget.check_capacity(record, need, situation))
     )
 
 
 def check_forbidden(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
-    """What no order overrides, and no waiting is likely to end."""
+    """The guards that no order overrides, and that waiting is unlikely to lift."""
     return (
         check_hold(record, situation)
         or (None if need.remedy is Remedy.RESUME else check_overlap(situation.overlapping_fleets))
-        or _ability(record, need.remedy.actions, situation.fleet)
+        or _cloud_allows(record, need.remedy.actions, situation.fleet)
         or check_own_machine(need.remedy.actions[0], situation)
-        or _succession(record, need, situation)
+        or _successor(record, need, situation)
     )
 
 
 def check_own_machine(action: Action | None, situation: Situation) -> Block | None:
+    """Never take down the machine that this process runs on, with no replica to bring it back."""
     if not situation.is_own_machine or action is Action.START or situation.next_replica:
         return None
     return Block(
@@ -88,6 +97,7 @@ def check_own_machine(action: Action | None, situation: Situation) -> Block | No
 
 
 def _handover(action: Action | None, situation: Situation) -> Block | None:
+    """Leave the machine that this process runs on to the replica that will take the fleet."""
     if not situation.is_own_machine or action is Action.START:
         return None
     return Block(
@@ -112,6 +122,7 @@ def check_hold(record: MachineRecord, situation: Situation) -> Block | None:
 
 
 def check_ordered_hold(situation: Situation) -> Block | None:
+    """A hold by `fleetwatch hold`, as opposed to one by a tag."""
     held = situation.hold
     if held is None:
         return None
@@ -131,13 +142,13 @@ def check_observe_mode(situation: Situation, ordered: bool = False) -> Block | N
     return Block(BlockCode.OBSERVE, "the fleet is in observe mode")
 
 
-def _ability(record: MachineRecord, actions: list[Action], fleet: Fleet) -> Block | None:
+def _cloud_allows(record: MachineRecord, actions: list[Action], fleet: Fleet) -> Block | None:
     machine = record.machine
     if plan.allowed_actions(machine, fleet).issuperset(actions):
         return None
     reason = machine.why_not or "its cloud does not allow it"
     if machine.can_at_a_loss and Action.START in actions and Action.STOP in actions:
-        way = next(way for action, way in _AT_A_LOSS.items() if action in machine.can_at_a_loss)
+        way = next(way for action, way in _WOULD_BE.items() if action in machine.can_at_a_loss)
         has_successor = way != "replaced" or machine.owner or fleet.fills_vacancies
         needs = "allow_replace = true" + ("" if has_successor else ", size and a launch_template")
         reason += f"; with {needs}, which risks its disks, it would be {way}"
@@ -146,7 +157,7 @@ def _ability(record: MachineRecord, actions: list[Action], fleet: Fleet) -> Bloc
     return Block(BlockCode.CANNOT, reason)
 
 
-def _succession(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
+def _successor(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
     """A machine is given up only for a new one."""
     if need.remedy is not Remedy.REPLACE or record.machine.owner:
         return None
@@ -169,7 +180,8 @@ def _parked(record: MachineRecord, need: Need, now: float) -> Block | None:
     )
 
 
-def _records(record: MachineRecord, need: Need, now: float) -> Block | None:
+def _mass_stop(record: MachineRecord, need: Need, now: float) -> Block | None:
+    """Do not restart on a guess while the audit log may yet show that a person stopped it."""
     outage = record.outage
     if need.code != plan.PROBABLY_EVICTED or not outage or outage.stop or now >= outage.wait_until:
         return None
@@ -190,33 +202,35 @@ def _running_work(record: MachineRecord, need: Need) -> Block | None:
     return Block(BlockCode.BUSY, f"running work survives this fault, and {state}")
 
 
-def _peers(record: MachineRecord, need: Need) -> Block | None:
+def _awaiting_peers(record: MachineRecord, need: Need) -> Block | None:
     if record.awaits_peers and rule_of(need.code).source is EvidenceSource.ABSENCE:
         return Block(BlockCode.CONFIRMING, "its peers must answer first")
     return None
 
 
-def _restarts(record: MachineRecord, need: Need, now: float) -> Block | None:
+def _restart_limit(record: MachineRecord, need: Need, now: float) -> Block | None:
     restarts = plan.recent_restarts(record, now)
     if need.remedy is not Remedy.START or len(restarts) < plan.MAX_ATTEMPTS:
         return None
     if plan.may_be_evicted(record):
         return None
+    next_at = restarts[-plan.MAX_ATTEMPTS] + plan.ATTEMPT_WINDOW
     return Block(
         BlockCode.RESTARTS,
         f"it has gone off again after each of {len(restarts)} starts; the next is in "
-        f"{duration(restarts[-plan.MAX_ATTEMPTS] + plan.ATTEMPT_WINDOW - now)}, or by `fleetwatch up`",
+        f"{duration(next_at - now)}, or by `fleetwatch up`",
     )
 
 
-def _cloud(situation: Situation) -> Block | None:
+def _cloud_unreadable(situation: Situation) -> Block | None:
     failure = situation.cloud_failure
     if failure is None:
         return None
     return Block(BlockCode.CLOUD, f"the cloud cannot be read: {failure.message}")
 
 
-def _refusal(record: MachineRecord, need: Need, now: float) -> Block | None:
+def _recent_refusal(record: MachineRecord, need: Need, now: float) -> Block | None:
+    """Back off after the cloud has refused a first call. A start has its own retries."""
     refusal = record.refusal
     if need.remedy.actions[0] is Action.START or refusal is None or now >= refusal.retry_at:
         return None

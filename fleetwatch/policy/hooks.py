@@ -14,18 +14,26 @@ from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.findings import has_work_spoiling_fault
 from fleetwatch.policy.situation import Situation
 
-_CONSENT_LASTS = 15
+_YES_LASTS = 15  # of `restart_if`; a no lasts for the fleet's interval
 
 
-def is_drained_now(record: MachineRecord) -> bool:
-    unready = record.unready
-    return bool(unready and unready.drained and unready.drained_boot == record.boot_id)
-
-
-def can_drain(record: MachineRecord, fleet: Fleet) -> bool:
-    machine = record.machine
-    is_up = machine.power is Power.RUNNING and not record.is_unreachable
-    return bool(fleet.drain) and is_up and not machine.is_windows
+def outside_repairs(change: Change, situation: Situation) -> Change:
+    """Drain ahead of an eviction, and run `ready` on a machine that is fit for work."""
+    record, fleet = change.record, situation.fleet
+    unready, evicting = record.unready, record.faces_eviction
+    ordered = unready is not None and unready.ordered and not evicting
+    withheld = guards.check_hold(record, situation) or guards.check_observe_mode(situation, ordered)
+    if withheld or situation.overlapping_fleets or (situation.orders_only and not ordered):
+        return change
+    if evicting:
+        due = fleet.drain and not (is_drained_now(record) or record.machine.is_windows)
+        return drain(change, for_notice=True) if due else change
+    if unready is None or not record.is_fit:
+        return change
+    if not fleet.ready or record.machine.is_windows:
+        # With no hook to undo a drain, only a new boot does.
+        return change if is_drained_now(record) else change.set(unready=None)
+    return replace(change, hook=Hook.READY) if situation.now >= unready.retry_at else change
 
 
 def drain_if_spoiling(change: Change, situation: Situation) -> Change:
@@ -36,22 +44,55 @@ def drain_if_spoiling(change: Change, situation: Situation) -> Change:
         return change
     if record.unready and is_drained_now(record) and not record.unready.drains_left:
         return change
-    is_anothers = record.machine.owner and not plan.allowed_actions(record.machine, fleet)
+    is_another_controllers = record.machine.owner and not plan.allowed_actions(
+        record.machine, fleet
+    )
     withheld = (
         guards.check_hold(record, situation)
         or guards.check_observe_mode(situation)
         or situation.overlapping_fleets
     )
-    return change if withheld or is_anothers else drain(change)
+    return change if withheld or is_another_controllers else drain(change)
 
 
 def drain(change: Change, *, ordered: bool = False, for_notice: bool = False) -> Change:
-    """The debt of a `ready` is stored before the drain runs, since even a failed one may bite."""
-    record, tries = change.record, repairs.RETRY_LIMITS[RepairStep.DRAIN].tries
+    """Ask for `drain`. A `ready` is owed from now on, since even a failed drain may take effect."""
+    record, tries = change.record, retries.RETRY_LIMITS[RepairStep.DRAIN].tries
     if record.unready and is_drained_now(record):
         tries = record.unready.drains_left
-    unready = PendingReady(True, record.boot_id, max(tries - 1, 0), for_notice, ordered)
+    unready = PendingReady(
+        drained=True,
+        drained_boot=record.boot_id,
+        drains_left=max(tries - 1, 0),
+        for_notice=for_notice,
+        ordered=ordered,
+    )
     return replace(change.set(unready=unready), hook=Hook.DRAIN)
+
+
+def can_drain(record: MachineRecord, fleet: Fleet) -> bool:
+    machine = record.machine
+    is_up = machine.power is Power.RUNNING and not record.is_unreachable
+    return bool(fleet.drain) and is_up and not machine.is_windows
+
+
+def is_drained_now(record: MachineRecord) -> bool:
+    """Whether its present boot has been drained."""
+    unready = record.unready
+    return bool(unready and unready.drained and unready.drained_boot == record.boot_id)
+
+
+def check_restart_if(
+    record: MachineRecord, need: Need, situation: Situation
+) -> Hook | Block | None:
+    """The hook if it must be asked first, a block if it said no, and None to go ahead."""
+    if need.remedy is not Remedy.START or need.order or not situation.fleet.restart_if:
+        return None
+    consent = record.consent
+    lasts = _YES_LASTS if consent and consent.given else situation.fleet.interval
+    if consent is None or situation.now >= consent.at + lasts:
+        return Hook.RESTART_IF
+    return None if consent.given else Block(BlockCode.RESTART_IF, "restart_if said no")
 
 
 def while_running(record: MachineRecord, hook: Hook, situation: Situation) -> Change:
@@ -76,37 +117,6 @@ def _ends_ready(record: MachineRecord, hook: Hook) -> bool:
     return hook is Hook.READY and record.urgency is Urgency.NOW
 
 
-def outside_repairs(change: Change, situation: Situation) -> Change:
-    """Drain ahead of an eviction, and make a well machine ready for work."""
-    record, fleet = change.record, situation.fleet
-    unready, evicting = record.unready, record.faces_eviction
-    ordered = unready is not None and unready.ordered and not evicting
-    withheld = guards.check_hold(record, situation) or guards.check_observe_mode(situation, ordered)
-    if withheld or situation.overlapping_fleets or (situation.orders_only and not ordered):
-        return change
-    if evicting:
-        due = fleet.drain and not (is_drained_now(record) or record.machine.is_windows)
-        return drain(change, for_notice=True) if due else change
-    if unready is None or not record.is_fit:
-        return change
-    if not fleet.ready or record.machine.is_windows:
-        # With no hook to undo a drain, only a new boot does.
-        return change if is_drained_now(record) else change.set(unready=None)
-    return replace(change, hook=Hook.READY) if situation.now >= unready.retry_at else change
-
-
-def check_restart_if(
-    record: MachineRecord, need: Need, situation: Situation
-) -> Hook | Block | None:
-    if need.remedy is not Remedy.START or need.order or not situation.fleet.restart_if:
-        return None
-    consent = record.consent
-    lasts = _CONSENT_LASTS if consent and consent.given else situation.fleet.interval
-    if consent is None or situation.now >= consent.at + lasts:
-        return Hook.RESTART_IF
-    return None if consent.given else Block(BlockCode.RESTART_IF, "restart_if said no")
-
-
 def hook_context(record: MachineRecord) -> Entry:
     """What a hook is told of its machine, beyond the machine's own description."""
     need = record.repair.need if record.repair else None
@@ -126,21 +136,22 @@ def hook_context(record: MachineRecord) -> Entry:
 def after_hook(
     record: MachineRecord, hook: Hook, result: HookResult, situation: Situation
 ) -> Change:
-    change, now = Change(record), situation.now
+    """Take in a hook's result. One that only repeats the last is not logged again."""
+    change, unready = Change(record), record.unready
     if hook is Hook.RESTART_IF:
-        change = change.set(consent=RestartCheck(result.succeeded, now))
+        change = change.set(consent=RestartCheck(result.succeeded, situation.now))
         if record.consent and record.consent.given == result.succeeded:
             return change
     elif hook is Hook.DRAIN:
-        if record.unready and result.succeeded:
-            change = change.set(unready=replace(record.unready, drains_left=0))
+        if unready and result.succeeded:
+            change = change.set(unready=replace(unready, drains_left=0))
         if record.repair and record.repair.step is RepairStep.DRAIN:
             change = repairs.fire(change, repairs.Trigger.ANSWERED, situation)
-    elif result.succeeded:
+    elif result.succeeded:  # of `ready`, as is what follows
         change = change.set(unready=None)
-    elif unready := record.unready:
+    elif unready:
         tries = unready.tries + 1
-        retry_at = now + retries.retry_delay(tries)
+        retry_at = situation.now + retries.retry_delay(tries)
         change = change.set(
             unready=replace(unready, tries=tries, retry_at=retry_at, failure=result.summary)
         )
@@ -150,6 +161,7 @@ def after_hook(
 
 
 def describe_result(hook: Hook, result: HookResult) -> tuple[str, str]:
+    """The event's name and reason."""
     return f"hook.{'succeeded' if result.succeeded else 'failed'}", f"{hook} {result.summary}"
 
 

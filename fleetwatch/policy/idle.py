@@ -1,4 +1,8 @@
-"""When a machine whose running work survives its fault may be repaired."""
+"""When a machine whose running work survives its fault may be repaired.
+
+Such a fault has the urgency `idle`. `after_probe` follows the machine's use in an `IdleWait`, and
+`is_due` says whether that wait is over.
+"""
 
 from dataclasses import replace
 
@@ -8,20 +12,22 @@ from fleetwatch.model.machine_record import IdleWait, MachineRecord, UsageSample
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
 
-ALERT_AFTER = 3600
+ALERT_AFTER = 3600  # of waiting
 _SECOND_PROBE_AFTER = 10
 # A worker on a bad card may hold it open and compute nothing.
-_LOW_USE, _LOW_USE_FOR = 5, 10 * 60
+_LOW_USE_PERCENT = 5
+_LOW_USE_FOR = 10 * 60
 _SAMPLES_APART = 10
-_LONGEST_GAP = 65 * 60  # hourly sweeps still add up
+_LONGEST_GAP = 65 * 60  # between samples, so that hourly sweeps still add up
 
 
-def is_busy(report: ProbeResult) -> bool | None:
+def is_busy(result: ProbeResult) -> bool | None:
+    """Whether work runs on its GPUs. None if the probe cannot tell."""
     # In a container, or without the right, nvidia-smi lists no processes. The kernel still knows.
-    if report.provisioning or report.cuda_in_use or any(gpu.busy for gpu in report.gpus or ()):
+    if result.provisioning or result.cuda_in_use or any(gpu.busy for gpu in result.gpus or ()):
         return True
-    listed_idle = report.gpus and all(gpu.busy is False for gpu in report.gpus)
-    return False if listed_idle or report.cuda_in_use is False else None
+    listed_idle = result.gpus and all(gpu.busy is False for gpu in result.gpus)
+    return False if listed_idle or result.cuda_in_use is False else None
 
 
 def is_due(record: MachineRecord) -> bool:
@@ -43,7 +49,7 @@ def computes_nothing(record: MachineRecord) -> bool:
 
 
 def why_work_ends(record: MachineRecord) -> str | None:
-    """Of a machine that is in use, and whose repair is due although work survives its fault."""
+    """For the log: why a machine that is in use is repaired, though its work survives the fault."""
     wait = record.idle_wait
     if record.urgency is not Urgency.IDLE or not (wait and wait.due_since) or record.busy is False:
         return None
@@ -59,9 +65,9 @@ def second_probe_delay(fleet: Fleet) -> float:
 
 
 def after_probe(
-    record: MachineRecord, report: ProbeResult, situation: Situation
+    record: MachineRecord, result: ProbeResult, situation: Situation
 ) -> IdleWait | None:
-    """`record` has this probe's findings. One that could not judge the machine ends no wait."""
+    """The wait after this probe, whose findings `record` has. An unknown verdict ends no wait."""
     wait, now = record.idle_wait, situation.now
     if (record.is_fit and not record.repair) or not (wait or record.faults):
         return None
@@ -69,26 +75,26 @@ def after_probe(
     if record.urgency is Urgency.NOW:
         return IdleWait(wait.since)
     job = situation.peers.jobs.get(record.machine.id)
-    if job == "all":  # which is never ended for a fault that it survives
+    if job == "all":  # such a job is never ended for a fault that it survives
         return IdleWait(wait.since)
 
-    peers, busy = situation.peers, is_busy(report)
+    peers, busy = situation.peers, is_busy(result)
     was_long_unwatched = (peers.listed_before or now) < peers.watched_since - _LONGEST_GAP
     if was_long_unwatched and (wait.idle_since or now) < peers.watched_since:
         wait = replace(wait, idle_since=None, due_since=None)
     wait = replace(
         wait,
         idle_since=(wait.idle_since or now) if busy is False else None,
-        samples=_with_sample(wait.samples, record, report, now),
+        samples=_with_sample(wait.samples, record, result, now),
         has_worker=job == "member",
     )
     # A drain, or the end of its worker, can hide the signs that ended its wait.
     stays_due = wait.due_since is not None and not busy and record.repair is not None
-    is_over = stays_due or wait.has_worker or _is_over(wait, situation)
+    is_over = stays_due or wait.has_worker or _is_wait_over(wait, situation)
     return replace(wait, due_since=(wait.due_since or now) if is_over else None)
 
 
-def _is_over(wait: IdleWait, situation: Situation) -> bool:
+def _is_wait_over(wait: IdleWait, situation: Situation) -> bool:
     now, max_wait = situation.now, situation.fleet.limits.max_wait
     if max_wait is not None and now >= wait.since + max_wait:
         return True
@@ -110,17 +116,18 @@ def _spans_long_enough(wait: IdleWait) -> bool:
 
 def _shows_low_use(wait: IdleWait) -> bool:
     uses = [sample.use for sample in wait.samples if sample.use is not None]
-    return bool(uses) and max(sum(uses) / len(uses), uses[-1]) < _LOW_USE
+    return bool(uses) and max(sum(uses) / len(uses), uses[-1]) < _LOW_USE_PERCENT
 
 
 def _with_sample(
-    samples: tuple[UsageSample, ...], record: MachineRecord, report: ProbeResult, now: float
+    samples: tuple[UsageSample, ...], record: MachineRecord, result: ProbeResult, now: float
 ) -> tuple[UsageSample, ...]:
-    if report.gpus is None:
+    """The last 10 minutes of use, which is followed only on a card with old error counts."""
+    if result.gpus is None:
         return samples
-    if not record.has("ecc.unrepaired") or report.provisioning:
+    if not record.has("ecc.unrepaired") or result.provisioning:
         return ()
-    uses = (gpu.utilization for gpu in report.gpus if gpu.utilization is not None)
+    uses = (gpu.utilization for gpu in result.gpus if gpu.utilization is not None)
     sample = UsageSample(now, max(uses, default=None))
     if samples and now > samples[-1].at + _LONGEST_GAP:
         return (sample,)

@@ -1,4 +1,8 @@
-"""Remember what a boot's logs have shown, since a probe reads each line only once."""
+"""Remember what a boot's logs have shown, since a probe reads each line only once.
+
+Lines of a job's log are also compared across the fleet, through the fleet's counts. One that shows
+on several machines is no evidence against any of them.
+"""
 
 import re
 import zlib
@@ -14,83 +18,88 @@ from fleetwatch.policy.situation import Situation
 
 JOB_FAILURES = ("job.ecc", "job.launch_failed")  # those that may be the card's doing
 
-_NOTED_FOR = 24 * 3600  # a line that calls for no remedy; the others stand until the boot ends
-_MOST_NOTED = 100
+_WARNINGS_KEPT_FOR = 24 * 3600  # a line that calls for a remedy is kept until the boot ends
+_MOST_SYMPTOMS = 100
 _MOST_LINES = 8
-_UNREAD = ("kernel.unreadable", "probe.timeout", "probe.incomplete")
+_KERNEL_LOG_UNREAD = ("kernel.unreadable", "probe.timeout", "probe.incomplete")
 _WORD = re.compile(r"[\w.-]+")
 
 
 def remember(
     record: MachineRecord,
-    report: ProbeResult,
+    result: ProbeResult,
     symptoms: Sequence[Symptom],
     situation: Situation,
     *,
     peers_answer: bool = True,
 ) -> tuple[LoggedSymptom, ...]:
-    """`record` is as it was stored before this probe. `symptoms` are those newly read."""
+    """The symptoms to keep, with the newly read ones. `record` is from before this probe."""
     now, faults = situation.now, {fault.code for fault in record.faults}
 
-    def is_fault(noted: LoggedSymptom) -> bool:
-        if rule_of(noted.symptom.code).source is EvidenceSource.SECOND_HAND:
-            return noted.symptom.code in faults
-        return judge(noted.symptom, situation.fleet).verdict.is_fault
+    def is_fault(logged: LoggedSymptom) -> bool:
+        if rule_of(logged.symptom.code).source is EvidenceSource.SECOND_HAND:
+            return logged.symptom.code in faults
+        return judge(logged.symptom, situation.fleet).verdict.is_fault
 
     known = {
-        fault_key(noted.symptom): _upgraded(noted, now)
-        for noted in record.noted
-        if noted.boot_id == report.boot_id and not _is_cleared(noted.symptom, report)
-        if is_fault(noted) or noted.accounts_for or now < noted.at + _NOTED_FOR
+        fault_key(logged.symptom): _upgraded(logged, now)
+        for logged in record.noted
+        if logged.boot_id == result.boot_id and not _is_cleared(logged.symptom, result)
+        if is_fault(logged) or logged.accounts_for or now < logged.at + _WARNINGS_KEPT_FOR
     }
-    is_old = record.kernel_log_read != report.boot_id
+    is_old = record.kernel_log_read != result.boot_id
     for symptom in symptoms:
         before = known.get(fault_key(symptom))
-        if _may_act(symptom, situation) and not (before and before.shared):
-            symptom = _with_peers_named(symptom, record, situation)
+        if _may_lead_to_repair(symptom, situation) and not (before and before.shared):
+            symptom = _relayed_if_naming_a_peer(symptom, record, situation)
         # Naming a peer changes its key.
-        known[fault_key(symptom)] = _read(
-            known.get(fault_key(symptom)), symptom, report, now, is_old=is_old
+        known[fault_key(symptom)] = _with_reading(
+            known.get(fault_key(symptom)), symptom, result, now, is_old=is_old
         )
-    if idle.is_busy(report) is not False:
-        known |= {name: replace(noted, survived=True) for name, noted in known.items() if noted.old}
+    if idle.is_busy(result) is not False:
+        known |= {
+            name: replace(logged, survived=True) for name, logged in known.items() if logged.old
+        }
     own = set(categories_of(record))
-    compared = (_compared(noted, own, situation, peers_answer) for noted in known.values())
-    return tuple(sorted(compared, key=is_fault, reverse=True)[:_MOST_NOTED])
+    compared = (
+        _compared_with_peers(logged, own, situation, peers_answer) for logged in known.values()
+    )
+    return tuple(sorted(compared, key=is_fault, reverse=True)[:_MOST_SYMPTOMS])
 
 
 def categories_of(record: MachineRecord) -> Iterator[str]:
-    """What the census counts of a machine's job logs, so that its peers can compare theirs."""
-    for noted in record.noted:
-        symptom = noted.symptom
-        if not noted.lines or noted.boot_id != record.boot_id:
+    """Where the fleet's counts list its job log lines, so that its peers can compare theirs."""
+    for logged in record.noted:
+        symptom = logged.symptom
+        if not logged.lines or logged.boot_id != record.boot_id:
             continue
         if not symptom.evidence.get("relayed"):
-            yield _logged(symptom)
-        yield from _marks(noted)
+            yield _code_category(symptom)
+        yield from _line_categories(logged)
 
 
 def awaits_peers(record: MachineRecord, situation: Situation) -> bool:
+    """Whether it has a new line that its peers have yet to be probed for."""
     return any(
-        not (noted.compared or noted.shared) and _may_act(noted.symptom, situation)
-        for noted in record.noted
-        if noted.first_at > situation.peers.probed_at
+        not (logged.compared or logged.shared) and _may_lead_to_repair(logged.symptom, situation)
+        for logged in record.noted
+        if logged.first_at > situation.peers.probed_at
     )
 
 
-def has_read_kernel_log(report: ProbeResult) -> bool:
-    return report.boot_id is not None and not any(
-        symptom.code in _UNREAD or symptom.evidence.get("part") == "the kernel log"
-        for symptom in report.symptoms
+def has_read_kernel_log(result: ProbeResult) -> bool:
+    return result.boot_id is not None and not any(
+        symptom.code in _KERNEL_LOG_UNREAD or symptom.evidence.get("part") == "the kernel log"
+        for symptom in result.symptoms
     )
 
 
-def _upgraded(noted: LoggedSymptom, now: float) -> LoggedSymptom:
+def _upgraded(logged: LoggedSymptom, now: float) -> LoggedSymptom:
     """The first releases did not store when a line was first read."""
-    return noted if noted.first_at else replace(noted, first_at=now, old=True, compared=True)
+    return logged if logged.first_at else replace(logged, first_at=now, old=True, compared=True)
 
 
-def _may_act(symptom: Symptom, situation: Situation) -> bool:
+def _may_lead_to_repair(symptom: Symptom, situation: Situation) -> bool:
     """Whether it is from a job's log, and could lead to a repair or hasten one."""
     if rule_of(symptom.code).source is not EvidenceSource.SECOND_HAND:
         return False
@@ -99,14 +108,16 @@ def _may_act(symptom: Symptom, situation: Situation) -> bool:
     return symptom.code in JOB_FAILURES and not symptom.evidence.get("relayed")
 
 
-def _is_cleared(symptom: Symptom, report: ProbeResult) -> bool:
-    """The driver has reset that card by itself."""
+def _is_cleared(symptom: Symptom, result: ProbeResult) -> bool:
+    """Whether the driver has reset that card by itself."""
     bus_id = symptom.evidence.get("bus_id")
     wants_reset = rule_of(symptom.code).verdict is Verdict.REBOOT
-    return wants_reset and any(gpus.is_same_slot(card, bus_id) for card in report.recovered)
+    return wants_reset and any(gpus.is_same_slot(card, bus_id) for card in result.recovered)
 
 
-def _with_peers_named(symptom: Symptom, record: MachineRecord, situation: Situation) -> Symptom:
+def _relayed_if_naming_a_peer(
+    symptom: Symptom, record: MachineRecord, situation: Situation
+) -> Symptom:
     """A line that names a peer is relayed, whatever its form."""
     words = {word.strip(".").lower() for word in _WORD.findall(symptom.evidence.get("line", ""))}
     words |= {word.partition(".")[0] for word in words if not word[:1].isdigit()}
@@ -122,49 +133,49 @@ def _names(record: MachineRecord) -> set[str]:
     return {name.lower() for name in names if name}
 
 
-def _read(
-    before: LoggedSymptom | None, symptom: Symptom, report: ProbeResult, now: float, *, is_old: bool
+def _with_reading(
+    before: LoggedSymptom | None, symptom: Symptom, result: ProbeResult, now: float, *, is_old: bool
 ) -> LoggedSymptom:
-    assert report.boot_id
-    noted = LoggedSymptom(symptom, report.boot_id, now, first_at=now, old=is_old)
+    assert result.boot_id
+    logged = LoggedSymptom(symptom, result.boot_id, now, first_at=now, old=is_old)
     if before:
         readings = before.readings + 1
-        noted = replace(
+        logged = replace(
             before, symptom=symptom, at=now, readings=readings, old=False, survived=False
         )
     if rule_of(symptom.code).source is not EvidenceSource.SECOND_HAND:
-        return noted
+        return logged
     digest = f"{zlib.crc32(symptom.evidence.get('line', '').encode(errors='replace')):08x}"
-    lines = (*(line for line in noted.lines if line != digest), digest)
-    return replace(noted, lines=lines[-_MOST_LINES:])
+    lines = (*(line for line in logged.lines if line != digest), digest)
+    return replace(logged, lines=lines[-_MOST_LINES:])
 
 
-def _compared(
-    noted: LoggedSymptom, own: set[str], situation: Situation, peers_answer: bool
+def _compared_with_peers(
+    logged: LoggedSymptom, own: set[str], situation: Situation, peers_answer: bool
 ) -> LoggedSymptom:
-    """Doubt is kept, or the last machine to reboot would be left alone with a shared line."""
-    if not noted.lines:
-        return noted
+    """`shared` is never unset, or the last machine to reboot would seem alone with the line."""
+    if not logged.lines:
+        return logged
 
-    def is_on_a_peer(label: str) -> bool:
-        return situation.counts[label] > (1 if label in own else 0)
+    def is_on_a_peer(category: str) -> bool:
+        return situation.counts[category] > (1 if category in own else 0)
 
-    were_asked = situation.peers.probed_at >= noted.first_at
-    could_tell = peers_answer or bool(noted.symptom.evidence.get("local"))
+    were_asked = situation.peers.probed_at >= logged.first_at
+    could_tell = peers_answer or bool(logged.symptom.evidence.get("local"))
     return replace(
-        noted,
-        compared=noted.compared or (were_asked and could_tell),
-        shared=noted.shared or any(map(is_on_a_peer, _marks(noted))),
-        readings=0 if is_on_a_peer(_logged(noted.symptom)) else noted.readings,
+        logged,
+        compared=logged.compared or (were_asked and could_tell),
+        shared=logged.shared or any(map(is_on_a_peer, _line_categories(logged))),
+        readings=0 if is_on_a_peer(_code_category(logged.symptom)) else logged.readings,
     )
 
 
-def _logged(symptom: Symptom) -> str:
+def _code_category(symptom: Symptom) -> str:
     return f"logged:{symptom.code}"
 
 
-def _marks(noted: LoggedSymptom) -> list[str]:
-    code, evidence = noted.symptom.code, noted.symptom.evidence
+def _line_categories(logged: LoggedSymptom) -> list[str]:
+    code, evidence = logged.symptom.code, logged.symptom.evidence
     # Two machines read a shared file at different moments, so they may find different lines.
     files = [evidence.get("file")] if evidence.get("local") is False else []
-    return [f"line:{code}:{mark}" for mark in (*noted.lines, *files)]
+    return [f"line:{code}:{mark}" for mark in (*logged.lines, *files)]

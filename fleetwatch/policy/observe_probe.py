@@ -1,4 +1,4 @@
-"""Take a probe's report into the machine's record."""
+"""Take a probe's result into the machine's record, and log its verdict if that has changed."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -8,7 +8,16 @@ from fleetwatch.model.health import Finding, ProbeResult, Symptom, Verdict, wors
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.machine_record import JOB_FAILURES, MachineRecord, PendingReady, add_failures
 from fleetwatch.model.repair import Remedy, RepairStep
-from fleetwatch.policy import causes, evidence, fleet_counts, gpus, idle, log_symptoms, storms
+from fleetwatch.policy import (
+    causes,
+    evidence,
+    fleet_counts,
+    gpus,
+    idle,
+    log_symptoms,
+    storms,
+    urgency,
+)
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.diagnose import with_diagnosis
 from fleetwatch.policy.findings import fault_key
@@ -17,45 +26,46 @@ from fleetwatch.policy.situation import Situation
 
 def apply_probe(
     record: MachineRecord,
-    report: ProbeResult,
+    result: ProbeResult,
     situation: Situation,
     known_bad: Collection[str] = (),
 ) -> Change:
+    """`known_bad` names the cards that machines were moved away from."""
     if record.machine.power is not Power.RUNNING:
         return Change(record)
     now = situation.now
-    change = _note_answer(Change(record), report, now)
-    change = causes.notice_new_host_key(change, report, now)
-    change = causes.notice_other_gpus(_note_boot(change, report, situation), report)
-    change = _count_failures(_note_lines(change, record, report, situation), report, now)
+    change = _note_answer(Change(record), result, now)
+    change = causes.notice_new_host_key(change, result, now)
+    change = causes.notice_other_gpus(_note_boot(change, result, situation), result)
+    change = _count_failures(_note_lines(change, record, result, situation), result, now)
     change = _note_host_check(change, now)
-    change = replace(change, record=with_diagnosis(report, change.record, situation, known_bad))
+    change = replace(change, record=with_diagnosis(result, change.record, situation, known_bad))
     findings = change.record.findings or ()
     verdict = worst_verdict(findings)
     faulty_since = record.faulty_since if record.faults else now
-    change = _note_use(_note_gpus(change, report), report, situation)
+    change = _note_use(_note_gpus(change, result), result, situation)
     change = change.set(faulty_since=faulty_since if verdict.is_fault else None)
 
     booting_since = change.record.booting_since
-    young = booting_since and now <= booting_since + evidence.allowed_boot_time(
+    is_young = booting_since and now <= booting_since + evidence.allowed_boot_time(
         change.record, situation.fleet
     )
-    if verdict is Verdict.UNKNOWN and young:
+    if verdict is Verdict.UNKNOWN and is_young:
         return change  # keys and drivers arrive late in a boot, so this is not news yet
     change = change.set(booting_since=None)
-    if not booting_since and _gist(findings) == _gist(record.findings or ()):
+    if not booting_since and _identities(findings) == _identities(record.findings or ()):
         return change
-    witness = "its cloud shows" if situation.fleet.by_api_alone else "the probe found"
+    source = "its cloud shows" if situation.fleet.by_api_alone else "the probe found"
     return change.log(
         "machine.verdict",
-        findings[0].message if findings else f"{witness} nothing wrong",
+        findings[0].message if findings else f"{source} nothing wrong",
         verdict=verdict,
         urgency=change.record.urgency,
         code=findings[0].code if findings else None,
         evidence={
             "findings": [finding.as_json() | {"summary": finding.message} for finding in findings],
-            "boot_id": report.boot_id,
-            "uptime_s": report.uptime,
+            "boot_id": result.boot_id,
+            "uptime_s": result.uptime,
         },
     )
 
@@ -67,27 +77,29 @@ def result_without_probe(record: MachineRecord) -> ProbeResult:
     return ProbeResult(boot_id=machine.id, symptoms=(windows,) if machine.is_windows else ())
 
 
-def _gist(findings: tuple[Finding, ...]) -> set[tuple[object, ...]]:
+def _identities(findings: tuple[Finding, ...]) -> set[tuple[object, ...]]:
+    """What must differ for a verdict to be logged again. Wording alone does not count."""
     return {(*fault_key(finding), finding.verdict, finding.urgency) for finding in findings}
 
 
-def _note_answer(change: Change, report: ProbeResult, now: float) -> Change:
+def _note_answer(change: Change, result: ProbeResult, now: float) -> Change:
     repair = change.record.repair
-    if not report.answered:
+    if not result.answered:
         return change
     # The old boot may answer for a while after a reboot is asked for. The next one is still due.
-    awaited = repair and repair.step is RepairStep.VERIFY and report.boot_id == repair.boot_id
-    if awaited and report.boot_id:
+    awaited = repair and repair.step is RepairStep.VERIFY and result.boot_id == repair.boot_id
+    if awaited and result.boot_id:
         return change.set(unanswered_since=now)
     return change.set(unanswered_since=None, rebooted_for_silence=False)
 
 
-def _note_boot(change: Change, report: ProbeResult, situation: Situation) -> Change:
+def _note_boot(change: Change, result: ProbeResult, situation: Situation) -> Change:
+    """Take in a new boot: it may be owed its `ready`, or be a reboot that we did not cause."""
     record, fleet = change.record, situation.fleet
-    if report.boot_id is None or report.boot_id == record.boot_id:
+    if result.boot_id is None or result.boot_id == record.boot_id:
         return change
-    booted_at = situation.now - (report.uptime or 0)
-    change = change.set(boot_id=report.boot_id, booted_at=report.uptime and booted_at, outlier=None)
+    booted_at = situation.now - (result.uptime or 0)
+    change = change.set(boot_id=result.boot_id, booted_at=result.uptime and booted_at, outlier=None)
     change, repair = repairs.note_boot(change, booted_at), record.repair
 
     repairing_since = situation.state.repairing_since
@@ -98,8 +110,8 @@ def _note_boot(change: Change, report: ProbeResult, situation: Situation) -> Cha
         unready = replace(record.unready or PendingReady(), tries=0, retry_at=0, failure=None)
         change = change.set(unready=unready)
     change = change.set(
-        new_boot=evidence.detect_new_boot(record, report, situation, owes_ready=owes_ready),
-        boot_took=evidence.slowest_boot(record, report),
+        new_boot=urgency.detect_new_boot(record, result, situation, owes_ready=owes_ready),
+        boot_took=evidence.slowest_boot(record, result),
         idle_wait=None,
     )
     if record.boot_id is None:
@@ -110,43 +122,43 @@ def _note_boot(change: Change, report: ProbeResult, situation: Situation) -> Cha
     return causes.log_reboot(
         change.set(up_since=max(booted_at, record.up_since or 0)),
         "it has a new boot id, and fleetwatch did not restart it",
-        boot_id=report.boot_id,
+        boot_id=result.boot_id,
         was=record.boot_id,
-        uptime_s=report.uptime,
+        uptime_s=result.uptime,
     )
 
 
 def _note_lines(
-    change: Change, before: MachineRecord, report: ProbeResult, situation: Situation
+    change: Change, before: MachineRecord, result: ProbeResult, situation: Situation
 ) -> Change:
-    if report.boot_id is None:
+    if result.boot_id is None:
         return change
-    change = change.set(bookmarks={**before.bookmarks, **report.bookmarks})
-    if log_symptoms.has_read_kernel_log(report):
-        change = change.set(kernel_log_read=report.boot_id)
-    symptoms = (*report.logged, *_unmoved(change.record, report))
+    change = change.set(bookmarks={**before.bookmarks, **result.bookmarks})
+    if log_symptoms.has_read_kernel_log(result):
+        change = change.set(kernel_log_read=result.boot_id)
+    symptoms = (*result.logged, *_unmoved_cards(change.record, result))
     if not (symptoms or before.noted):
         return change
     counts = situation.counts
     peers_answer = counts[fleet_counts.ANSWERING] > 1 or counts[fleet_counts.RUNNING] <= 1
-    noted = log_symptoms.remember(before, report, symptoms, situation, peers_answer=peers_answer)
-    return change.set(noted=noted)
+    logged = log_symptoms.remember(before, result, symptoms, situation, peers_answer=peers_answer)
+    return change.set(noted=logged)
 
 
-def _count_failures(change: Change, report: ProbeResult, now: float) -> Change:
-    errors = (symptom.evidence for symptom in report.logged if symptom.code.startswith("job."))
+def _count_failures(change: Change, result: ProbeResult, now: float) -> Change:
+    errors = (symptom.evidence for symptom in result.logged if symptom.code.startswith("job."))
     more = sum(error.get("count", 1) for error in errors if not error.get("relayed"))
-    if not more or report.boot_id is None:  # with no boot id, the same lines are read again
+    if not more or result.boot_id is None:  # with no boot id, the same lines are read again
         return change
     failures = add_failures(change.record.failures, more, now)
     key = failures.key(change.record.machine.id)
     return change.set(failures=failures).file(JOB_FAILURES.put(key, failures))
 
 
-def _unmoved(record: MachineRecord, report: ProbeResult) -> list[Symptom]:
+def _unmoved_cards(record: MachineRecord, result: ProbeResult) -> list[Symptom]:
     """A move that gave the same bad card back has not been a move, whatever the card now shows."""
     repair = record.repair
-    if not repair or repair.need.remedy is not Remedy.MOVE or report.boot_id == repair.boot_id:
+    if not repair or repair.need.remedy is not Remedy.MOVE or result.boot_id == repair.boot_id:
         return []
     return [
         Symptom(
@@ -154,28 +166,28 @@ def _unmoved(record: MachineRecord, report: ProbeResult) -> list[Symptom]:
             f"GPU {gpu.index} is the very card that it was moved away from",
             {"gpu": gpu.index, "uuid": gpu.uuid},
         )
-        for gpu in report.gpus or ()
+        for gpu in result.gpus or ()
         if gpu.identity in repair.suspects and Action.REDEPLOY in record.machine.can
     ]
 
 
-def _note_gpus(change: Change, report: ProbeResult) -> Change:
+def _note_gpus(change: Change, result: ProbeResult) -> Change:
     record = change.record
-    if report.gpus is None:
+    if result.gpus is None:
         return change
     return change.set(
-        cards=gpus.read_cards(report.gpus, record.cards),
-        most_gpus=max(record.most_gpus, len(report.gpus)),
+        cards=gpus.read_cards(result.gpus, record.cards),
+        most_gpus=max(record.most_gpus, len(result.gpus)),
     )
 
 
-def _note_use(change: Change, report: ProbeResult, situation: Situation) -> Change:
-    record, busy = change.record, idle.is_busy(report)
+def _note_use(change: Change, result: ProbeResult, situation: Situation) -> Change:
+    record, busy = change.record, idle.is_busy(result)
     if not (record.faults or record.idle_wait or record.probation or record.busy is not None):
         return change
     return change.set(
         busy=busy if record.faults else None,
-        idle_wait=idle.after_probe(record, report, situation),
+        idle_wait=idle.after_probe(record, result, situation),
         probation=storms.probation_after_probe(record, busy, situation.now),
     )
 

@@ -1,4 +1,9 @@
-"""What a machine needs, before asking whether it may be done."""
+"""What a machine needs, before the guards are asked whether it may be done.
+
+`find_need` chooses the remedy for a fault or an outage. A machine that repairs do not mend is
+parked, and tried again after ever longer rests. A person's order is a need too: it acts in any
+mode, and outranks parking and storms.
+"""
 
 from dataclasses import replace
 
@@ -15,27 +20,34 @@ from fleetwatch.policy.findings import is_first_hand, rule_of
 from fleetwatch.util.backoff import backoff
 from fleetwatch.util.text import duration
 
-# PART plan
-
-# PART plan
-
+# So many repairs within the window park a machine. Restarts have the same limit.
 MAX_ATTEMPTS = 3
 ATTEMPT_WINDOW = 6 * 3600
+_FIRST_REST = 3600
+_LONGEST_REST = 24 * 3600
 
 OFF = (Power.STOPPED, Power.HALTED)
+
 # Codes of needs that no finding gives rise to.
-UNDONE_STOP = "undone_stop"
+UNDONE_STOP = "undone_stop"  # we started what a person had stopped
 PROBABLY_EVICTED = "probably_evicted"
 RESTART_ALWAYS = "off"
 
-_WAYS_OFF_HOST = {
+_WAYS_OFF_HOST = {  # cheapest first
     Action.STOP: Remedy.MOVE,
     Action.REDEPLOY: Remedy.REDEPLOY,
     Action.REPLACE: Remedy.REPLACE,
 }
+_ORDERED_REMEDIES = {
+    OrderKind.MOVE: Remedy.MOVE,
+    OrderKind.REBOOT: Remedy.REBOOT,
+    OrderKind.DOWN: Remedy.DOWN,
+    OrderKind.UP: Remedy.START,
+}
 
 
 def find_need(record: MachineRecord, fleet: Fleet, now: float) -> Need | None:
+    """What it needs by our own judgement. For a person's order, see `need_for_order`."""
     if fleet.by_api_alone:
         return None
     if record.undone_stop and record.machine.power is Power.RUNNING:
@@ -51,13 +63,68 @@ def find_need(record: MachineRecord, fleet: Fleet, now: float) -> Need | None:
     if fault is None or record.verdict is None:
         return None
     parking = record.parking
-    rests = parking and now < parking.until and not parking.stays_on and _is_hardware(record)
-    remedy = Remedy.PARK if rests else _cure(record, fault, fleet, now)
+    rests = parking and now < parking.until and not parking.stays_on and _is_worth_stopping(record)
+    remedy = Remedy.PARK if rests else _choose_remedy(record, fault, fleet, now)
     reason = "; ".join(filter(None, (fault.message, idle.why_work_ends(record))))
     return Need(remedy, fault.code, reason, fault.evidence, urgency=fault.urgency)
 
 
+def first_fault(record: MachineRecord) -> Finding | None:
+    """The one that a repair goes by: the most urgent, and of those the worst."""
+    return min(record.faults, key=lambda fault: fault.urgency is not Urgency.NOW, default=None)
+
+
+def _choose_remedy(record: MachineRecord, fault: Finding, fleet: Fleet, now: float) -> Remedy:
+    """The order is reboot, move, redeploy. Take the first that has not just failed."""
+    can, attempts = allowed_actions(record.machine, fleet), recent_attempts(record, now)
+    way, rule = remedy_to_leave_host(record.machine, fleet), rule_of(fault.code)
+    tried = [attempt.ending for attempt in attempts if attempt.code == fault.code]
+    if fault.verdict is Verdict.REBOOT:
+        recurs = any(ending is not RepairEnding.CANCELLED for ending in tried)
+        # A machine is never moved for silence alone, or if it has never answered.
+        stays = fault.code == NEVER_UP or record.booted_at is None
+        if not recurs or rule.on_disk or way is None or stays:
+            return Remedy.REBOOT
+    if way is None:
+        # A move that is not allowed is still the need, so that a guard reports why.
+        may_reboot = Action.REBOOT in can and RepairEnding.FAILED not in tried
+        return Remedy.REBOOT if may_reboot and _reboot_would_help(record, fault) else Remedy.MOVE
+    last = attempts[-1] if attempts else None
+    if last and last.remedy is Remedy.MOVE and last.same_hardware and Action.REDEPLOY in can:
+        return Remedy.REDEPLOY
+    return way
+
+
+def _reboot_would_help(record: MachineRecord, first: Finding) -> bool:
+    """Whether a reboot would cure any of the faults that are as urgent as the first."""
+    return any(
+        fault.verdict is Verdict.REBOOT or rule_of(fault.code).reset_cures
+        for fault in record.faults
+        if fault.urgency is first.urgency
+    )
+
+
+def remedy_to_leave_host(machine: Machine, fleet: Fleet) -> Remedy | None:
+    """The one that costs least, of those that this machine allows."""
+    can = allowed_actions(machine, fleet)
+    return next((remedy for action, remedy in _WAYS_OFF_HOST.items() if action in can), None)
+
+
+def allowed_actions(machine: Machine, fleet: Fleet) -> frozenset[Action]:
+    """What may be done to it. Actions that lose its OS disk need `allow_replace`."""
+    if not fleet.allow_replace:
+        return machine.can
+    if machine.owner or fleet.fills_vacancies:  # so it would get a successor
+        return machine.can | machine.can_at_a_loss
+    return machine.can | (machine.can_at_a_loss - {Action.REPLACE})
+
+
+def recent_attempts(record: MachineRecord, now: float) -> tuple[Attempt, ...]:
+    return tuple(attempt for attempt in record.attempts if now - attempt.began < ATTEMPT_WINDOW)
+
+
 def need_to_restart(record: MachineRecord, fleet: Fleet) -> Need | None:
+    """Whether the fleet's `restart` setting wants this machine, which is off, started."""
     outage = record.outage
     if outage is None or record.down or record.undone_stop or fleet.restart == "never":
         return None
@@ -70,91 +137,25 @@ def need_to_restart(record: MachineRecord, fleet: Fleet) -> Need | None:
     return None
 
 
-def allowed_actions(machine: Machine, fleet: Fleet) -> frozenset[Action]:
-    if not fleet.allow_replace:
-        return machine.can
-    has_successor = machine.owner or fleet.fills_vacancies
-    return machine.can | (machine.can_at_a_loss - (set() if has_successor else {Action.REPLACE}))
-
-
-def remedy_to_leave_host(machine: Machine, fleet: Fleet) -> Remedy | None:
-    """The one that costs least, of those that this machine allows."""
-    can = allowed_actions(machine, fleet)
-    return next((remedy for action, remedy in _WAYS_OFF_HOST.items() if action in can), None)
-
-
-def recent_attempts(record: MachineRecord, now: float) -> tuple[Attempt, ...]:
-    return tuple(each for each in record.attempts if now - each.began < ATTEMPT_WINDOW)
+def may_be_evicted(record: MachineRecord) -> bool:
+    cause = record.outage.cause if record.outage else None
+    return cause is StopCause.EVICTED or (cause is None and record.machine.spot)
 
 
 def recent_restarts(record: MachineRecord, now: float) -> tuple[float, ...]:
     return tuple(at for at in record.restarts if now - at < ATTEMPT_WINDOW)
 
 
-def may_be_evicted(record: MachineRecord) -> bool:
-    cause = record.outage.cause if record.outage else None
-    return cause is StopCause.EVICTED or (cause is None and record.machine.spot)
-
-
-def first_fault(record: MachineRecord) -> Finding | None:
-    """The one that a repair goes by: the most urgent, and of those the worst."""
-    return min(record.faults, key=lambda fault: fault.urgency is not Urgency.NOW, default=None)
-
-
-def _is_hardware(record: MachineRecord) -> bool:
-    if Action.STOP not in record.machine.can:
-        return False
-    return any(
-        fault.verdict is rule_of(fault.code).verdict is Verdict.MOVE and is_first_hand(fault.code)
-        for fault in record.faults
-    )
-
-
-def _cure(record: MachineRecord, fault: Finding, fleet: Fleet, now: float) -> Remedy:
-    """The order is reboot, move, redeploy. Take the first that has not just failed."""
-    can, attempts = allowed_actions(record.machine, fleet), recent_attempts(record, now)
-    way, rule = remedy_to_leave_host(record.machine, fleet), rule_of(fault.code)
-    tried = [attempt.ending for attempt in attempts if attempt.code == fault.code]
-    if fault.verdict is Verdict.REBOOT:
-        recurs = any(ending is not RepairEnding.CANCELLED for ending in tried)
-        # Silence alone never moves a machine, and nor does anything one that has never answered.
-        stays = fault.code == NEVER_UP or record.booted_at is None
-        if not recurs or rule.on_disk or way is None or stays:
-            return Remedy.REBOOT
-    if way is None:
-        may_reboot = Action.REBOOT in can and RepairEnding.FAILED not in tried
-        return Remedy.REBOOT if may_reboot and _reset_cures(record, fault) else Remedy.MOVE
-    last = attempts[-1] if attempts else None
-    if last and last.remedy is Remedy.MOVE and last.same_hardware and Action.REDEPLOY in can:
-        return Remedy.REDEPLOY
-    return way
-
-
-def _reset_cures(record: MachineRecord, first: Finding) -> bool:
-    """Whether a reboot would cure any of the faults that are as urgent as the first."""
-    return any(
-        fault.verdict is Verdict.REBOOT or rule_of(fault.code).reset_cures
-        for fault in record.faults
-        if fault.urgency is first.urgency
-    )
-
-
-# PART parking
-# A machine that repairs do not cure is parked, and tried again after ever longer rests.
-
-_FIRST_REST = 3600
-_LONGEST_REST = 24 * 3600
-
-
 def review_parking(change: Change, now: float) -> Change:
+    """Park a machine that has used up its repairs, and unpark one that is fit for work."""
     record, parking = change.record, change.record.parking
     attempts = recent_attempts(record, now)
     if record.is_fit:
         if parking:
             change = change.set(parking=None).log("machine.unparked", f"it is {record.verdict}")
         return change if attempts else change.set(times_parked=0)
-    spent = parking.tried if parking else len(attempts) >= MAX_ATTEMPTS
-    if not (record.faults and spent and idle.is_due(record)):
+    is_out_of_tries = parking.tried if parking else len(attempts) >= MAX_ATTEMPTS
+    if not (record.faults and is_out_of_tries and idle.is_due(record)):
         return change
     why = (
         "one more try did not cure it"
@@ -165,7 +166,7 @@ def review_parking(change: Change, now: float) -> Change:
 
 
 def park_off(change: Change, now: float) -> Change:
-    """For a machine that we stopped, and that will not stay on."""
+    """Park a machine that we stopped, and that will not stay on."""
     why = "it goes off again whenever it is started"
     return _park(change, why, "stays_off", why, now, off=True)
 
@@ -181,15 +182,14 @@ def _park(change: Change, why: str, code: str, finding: str, now: float, *, off:
     )
 
 
-# PART orders
-# A person's orders. They act in any mode, and outrank parking, storms and budgets.
-
-_REMEDIES = {
-    OrderKind.MOVE: Remedy.MOVE,
-    OrderKind.REBOOT: Remedy.REBOOT,
-    OrderKind.DOWN: Remedy.DOWN,
-    OrderKind.UP: Remedy.START,
-}
+def _is_worth_stopping(record: MachineRecord) -> bool:
+    """Whether a parked machine should rest switched off: our own rules show bad hardware."""
+    if Action.STOP not in record.machine.can:
+        return False
+    return any(
+        fault.verdict is rule_of(fault.code).verdict is Verdict.MOVE and is_first_hand(fault.code)
+        for fault in record.faults
+    )
 
 
 def accept_order(record: MachineRecord, order: Order) -> Change:
@@ -199,9 +199,10 @@ def accept_order(record: MachineRecord, order: Order) -> Change:
 
 
 def need_for_order(order: Order, record: MachineRecord, fleet: Fleet) -> Need:
-    is_move = order.kind is OrderKind.MOVE
-    remedy = (is_move and remedy_to_leave_host(record.machine, fleet)) or _REMEDIES[order.kind]
-    # Under the engine's own code, so that this is the one reboot that silence gets.
+    remedy = _ORDERED_REMEDIES[order.kind]
+    if order.kind is OrderKind.MOVE:
+        remedy = remedy_to_leave_host(record.machine, fleet) or remedy
+    # With the automatic reboot's code, it counts as the one reboot that a silent boot gets.
     code = NEVER_UP if order.for_silence else "ordered"
     fault = first_fault(record) if remedy.is_limited else None
     evidence = {"fault": fault.code, "finding": fault.message} if fault else {}
@@ -219,28 +220,28 @@ def settle_order(change: Change, order: Order, fleet: Fleet) -> Change:
         unready = record.unready and replace(record.unready, ordered=True, retry_at=0)
         change = change.set(unready=unready if fleet.ready else None, down=False)
         return complete_order(change, order, "it is running")
-    if order.kind is OrderKind.DOWN and power is Power.STOPPED and not comes_back(record):
+    if order.kind is OrderKind.DOWN and power is Power.STOPPED and not _comes_back(record):
         return complete_order(change.set(down=True, parking=None, ours_until=0), order, "it is off")
     if order.kind in (OrderKind.MOVE, OrderKind.REBOOT) and power in OFF:
         return fail_order(change, order, "it is off; `fleetwatch up` starts it")
     return change
 
 
-def comes_back(record: MachineRecord) -> bool:
+def _comes_back(record: MachineRecord) -> bool:
     """EC2 restarts what it evicted, and cannot be told not to without losing the disk."""
     evicted = record.outage is not None and record.outage.cause is StopCause.EVICTED
     return evicted and Action.START not in record.machine.can
 
 
 def complete_order(change: Change, order: Order, reason: str) -> Change:
-    return _end(change, order, "order.done", reason)
+    return _end_order(change, order, "order.done", reason)
 
 
 def fail_order(change: Change, order: Order, reason: str) -> Change:
-    return _end(change, order, "order.failed", reason)
+    return _end_order(change, order, "order.failed", reason)
 
 
-def _end(change: Change, order: Order, event: str, reason: str) -> Change:
+def _end_order(change: Change, order: Order, event: str, reason: str) -> Change:
     if change.record.order != order:
         return change  # a later order has taken its place
     return change.set(order=None, block=None).log(event, reason, code=order.kind)

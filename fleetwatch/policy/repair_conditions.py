@@ -1,4 +1,4 @@
-"""What the cloud and the guest show of a repair's step: the conditions of `repair.TRANSITIONS`."""
+"""The conditions of `repair.TRANSITIONS`: what the cloud and the guest show of a repair's step."""
 
 from dataclasses import dataclass
 
@@ -12,42 +12,23 @@ from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.repair import STEPS, CallState, Remedy, Repair, RepairStep
 from fleetwatch.policy import evidence, guards, plan
 from fleetwatch.policy.findings import spoils_work
+from fleetwatch.policy.retries import RETRY_LIMITS
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
 
-STOP_DEADLINE = 10 * 60  # then it is forced
-CALL_DEADLINE = 30 * 60
+STOP_TIMEOUT = 10 * 60  # then it is forced
+_CALL_TIMEOUT = 30 * 60
 
-_SETTLE = 20  # how long a call may take to show in the power state
-_GROUNDS_LAST = 60  # after a drain, which may itself hide the fault
+_SHOWS_WITHIN = 20  # how long a call may take to show in the power state
+_GROUNDS_LAST = 60  # how long a repair goes on after a drain, which may itself hide the fault
 _WORKER_ENDS_WITHIN = 10 * 60
-_CLOCKS_DIFFER = 30 * 60  # more than ours and the cloud's ever should
+_MOST_CLOCK_SKEW = 30 * 60  # more than ours and the cloud's ever should
 _SLOW_SMI = 6 * 60  # by then it has finished, or counts as hung
-
-
-def late_stop_window(lags: Lags) -> float:
-    """How long a stop that got no answer may take to show."""
-    return lags.late_request + STOP_DEADLINE
-
-
-def is_stop_forced(record: MachineRecord) -> bool:
-    repair = record.repair
-    return repair is not None and repair.step is RepairStep.STOP and repair.is_overdue
-
-
-def is_stop_by_person(stop: StopRecord, repair: Repair) -> bool:
-    """Whether a person stopped the machine after this repair of it began."""
-    if stop.cause is not StopCause.REQUESTED or not stop.logged_at or stop.actor is Actor.GUEST:
-        return False
-    if stop.actor in (Actor.PERSON, Actor.FLEETWATCH):
-        return stop.actor is Actor.PERSON and stop.logged_at > repair.began
-    # Our own stop is on record too, so with no name to go by, only one from long after it counts.
-    return stop.logged_at > repair.step_began + _CLOCKS_DIFFER
 
 
 @dataclass(frozen=True, slots=True)
 class CallAnswer:
-    """The cloud's, to a call or to a poll of it."""
+    """The cloud's answer to a call, or to a poll of it."""
 
     token: str | None = None
     failure: CloudFailure | None = None
@@ -56,7 +37,7 @@ class CallAnswer:
 
 @dataclass(frozen=True, slots=True)
 class RepairFacts:
-    """A repair at one moment. Each method is a condition, and each property is for a sentence."""
+    """A repair at one moment. Public methods are conditions; properties fill in log sentences."""
 
     record: MachineRecord
     repair: Repair
@@ -66,6 +47,7 @@ class RepairFacts:
     # Before the first call, a repair can be given up with nothing left half done.
 
     def is_overruled(self) -> bool:
+        """A person has given another order. Only `down` overrules a start that we owe."""
         order, repair = self.record.order, self.repair
         if order is None or order == repair.need.order:
             return False
@@ -73,6 +55,7 @@ class RepairFacts:
         return between_calls and (order.kind is OrderKind.DOWN or not repair.owes_start)
 
     def is_untouched(self) -> bool:
+        """No call of this repair can have reached the cloud yet."""
         return not self.repair.has_touched
 
     def is_touched(self) -> bool:
@@ -85,10 +68,11 @@ class RepairFacts:
         return self.repair.need.order is None
 
     def runs_fleetwatch(self) -> bool:
-        """Another process began it."""
+        """Another process began the repair, and this one runs on the machine."""
         return bool(self.own_machine)
 
     def is_wanted_on(self) -> bool:
+        """It was to be stopped again for a person, who has since ordered it up."""
         return self.repair.need.code == plan.UNDONE_STOP and not self.record.undone_stop
 
     def has_no_order(self) -> bool:
@@ -101,6 +85,7 @@ class RepairFacts:
         return self.worse_fault is not None
 
     def has_work_again(self) -> bool:
+        """The repair waited for the machine to be idle, and it no longer is."""
         need = self.repair.need
         # The first releases stored no urgency with a repair.
         is_mild = (need.urgency or self.record.urgency) is Urgency.IDLE
@@ -108,6 +93,7 @@ class RepairFacts:
         return is_mild and need.remedy.is_limited and wait is not None and wait.due_since is None
 
     def has_grounds(self) -> bool:
+        """There is still a reason for the repair."""
         record, repair = self.record, self.repair
         just_drained = not repair.has_touched and self.now < repair.step_began + _GROUNDS_LAST
         # A drain may hide a fault. One that still shows, as a mere warning, has been withdrawn.
@@ -120,7 +106,7 @@ class RepairFacts:
     def has_no_drain(self) -> bool:
         return not self.situation.fleet.drain
 
-    def has_no_worker(self) -> bool:
+    def worker_has_ended(self) -> bool:
         """A `member` worker gets time to end, and its machine is then seen to be idle."""
         wait, repair = self.record.idle_wait, self.repair
         is_mild = repair.need.urgency is Urgency.IDLE and not repair.has_touched
@@ -132,13 +118,16 @@ class RepairFacts:
     def may_retry(self) -> bool:
         return self.now >= self.repair.retry_at
 
+    def is_out_of_tries(self) -> bool:
+        return self.repair.tries >= RETRY_LIMITS[self.repair.step].tries
+
     def was_overdue(self) -> bool:
         return self.repair.is_overdue
 
     def is_uncertain(self) -> bool:
         return self.answer.failure is not None and self.answer.failure.kind is ErrorKind.UNCERTAIN
 
-    def was_paced(self) -> bool:
+    def was_rate_limited(self) -> bool:
         return self.answer.failure is not None and self.answer.failure.is_own_rate_limit
 
     def must_go_on(self) -> bool:
@@ -146,16 +135,17 @@ class RepairFacts:
         return self.repair.step is RepairStep.START or self.repair.tries > 1
 
     def has_finished(self) -> bool:
+        """The cloud is not, or no longer, carrying out a call."""
         return self.repair.token is None
 
     def step_is_overdue(self) -> bool:
-        return self.now > self.repair.step_began + CALL_DEADLINE
+        return self.now > self.repair.step_began + _CALL_TIMEOUT
 
     def call_is_overdue(self) -> bool:
-        return self.now > self.repair.called_at + self.call_deadline
+        return self.now > self.repair.called_at + self.call_timeout
 
     def had_no_effect(self) -> bool:
-        return self.has_finished() and self.now > self.repair.called_at + _SETTLE
+        return self.has_finished() and self.now > self.repair.called_at + _SHOWS_WITHIN
 
     def is_past_waiting(self) -> bool:
         return self.has_finished() or self.call_is_overdue()
@@ -166,7 +156,8 @@ class RepairFacts:
         """To stop it again would end a second boot."""
         return self.has_finished() and self.record.has_new_boot and self.repair.boot_id is not None
 
-    def is_needless(self) -> bool:
+    def stop_is_needless(self) -> bool:
+        """The stop has taken too long, or the reason for it has gone."""
         record = self.record
         has_cause = self.repair.need.order or record.undone_stop or not record.is_fit
         return self.step_is_overdue() or not (has_cause and self.is_selected())
@@ -200,20 +191,27 @@ class RepairFacts:
         return not self.is_selected()
 
     def is_to_stay_off(self) -> bool:
+        """The fleet's `restart` setting does not want it started."""
         return plan.need_to_restart(self.record, self.situation.fleet) is None
 
     def halted_itself(self) -> bool:
         by_guest = self.stop is not None and self.stop.actor is Actor.GUEST
         return by_guest or self.record.machine.power is Power.HALTED
 
+    def keeps_going_off(self) -> bool:
+        """A parked machine's one more try is one start."""
+        starts = self.repair.restarts + max(self.repair.tries, 1)
+        return starts >= (1 if self.record.parking else RETRY_LIMITS[RepairStep.VERIFY].tries)
+
     # The new boot.
 
     def is_off_for_sure(self) -> bool:
+        """Just after a start, a reading of `halted` may be stale."""
         is_settled = self.now > self.repair.step_began + self.situation.fleet.lags.stale_reads
         return self.record.machine.power is Power.STOPPED or is_settled
 
     def start_was_undone(self) -> bool:
-        """A start can show as running and then fail. Unless another is on record, it was that."""
+        """A start can show as running and then fail. Assume so, unless someone stopped it."""
         starts = RepairStep.START in STEPS[self.repair.need.remedy]
         return starts and (self._nobody_stopped_it() or self.repair.call is not CallState.ACCEPTED)
 
@@ -234,7 +232,7 @@ class RepairFacts:
         return bool(self.record.faults)
 
     def boot_is_overdue(self) -> bool:
-        return self.situation.fresh and self.now > self.repair.step_began + self._boot_deadline()
+        return self.situation.fresh and self.now > self.repair.step_began + self._boot_timeout()
 
     @property
     def now(self) -> float:
@@ -245,13 +243,13 @@ class RepairFacts:
         return self.record.outage.stop if self.record.outage else None
 
     @property
-    def call_deadline(self) -> float:
+    def call_timeout(self) -> float:
         if self.repair.step in (
             RepairStep.REBOOT,
             RepairStep.REDEPLOY,
         ):  # which may be the user's command
-            return max(CALL_DEADLINE, self.situation.fleet.command_timeout + _SETTLE)
-        return STOP_DEADLINE if self.repair.step is RepairStep.STOP else CALL_DEADLINE
+            return max(_CALL_TIMEOUT, self.situation.fleet.command_timeout + _SHOWS_WITHIN)
+        return STOP_TIMEOUT if self.repair.step is RepairStep.STOP else _CALL_TIMEOUT
 
     @property
     def own_machine(self) -> str:
@@ -287,17 +285,37 @@ class RepairFacts:
     @property
     def unverified(self) -> str:
         is_unjudged = self.has_new_boot() and self.record.verdict is Verdict.UNKNOWN
-        within = duration(self._boot_deadline())
+        within = duration(self._boot_timeout())
         return f"no new boot could be {'judged' if is_unjudged else 'probed'} within {within}"
 
     def _nobody_stopped_it(self) -> bool:
         return self.stop is None or self.stop.cause is StopCause.PLATFORM or self.halted_itself()
 
-    def _boot_deadline(self) -> float:
+    def _boot_timeout(self) -> float:
         record, fleet = self.record, self.situation.fleet
-        deadline = evidence.allowed_boot_time(record, fleet)
+        timeout = evidence.allowed_boot_time(record, fleet)
         if RepairStep.START not in STEPS[self.repair.need.remedy]:
-            deadline += fleet.restart_delay
+            timeout += fleet.restart_delay
         if record.has("probe.check_pending"):
-            deadline += sum(check.timeout for check in fleet.check)
-        return deadline + _SLOW_SMI if record.has("smi.timeout") else deadline
+            timeout += sum(check.timeout for check in fleet.check)
+        return timeout + _SLOW_SMI if record.has("smi.timeout") else timeout
+
+
+def late_stop_window(lags: Lags) -> float:
+    """How long a stop that got no answer may take to show."""
+    return lags.late_request + STOP_TIMEOUT
+
+
+def is_stop_forced(record: MachineRecord) -> bool:
+    repair = record.repair
+    return repair is not None and repair.step is RepairStep.STOP and repair.is_overdue
+
+
+def is_stop_by_person(stop: StopRecord, repair: Repair) -> bool:
+    """Whether a person stopped the machine after this repair of it began."""
+    if stop.cause is not StopCause.REQUESTED or not stop.logged_at or stop.actor is Actor.GUEST:
+        return False
+    if stop.actor in (Actor.PERSON, Actor.FLEETWATCH):
+        return stop.actor is Actor.PERSON and stop.logged_at > repair.began
+    # Our own stop is in the audit log too. With no name to go by, only a much later one counts.
+    return stop.logged_at > repair.step_began + _MOST_CLOCK_SKEW

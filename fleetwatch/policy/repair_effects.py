@@ -1,6 +1,7 @@
-"""What a transition of a repair means for the log, and for the rest of the machine's record.
+"""The effects of `repair.TRANSITIONS` on the log, and on the rest of the machine's record.
 
-`facts` are from before the transition.
+`facts` are from before the transition. Where a call of ours may yet take effect, `ours_until` is
+set: a machine that goes off by then counts as stopped by us, and so is owed a start.
 """
 
 from dataclasses import replace
@@ -8,18 +9,33 @@ from dataclasses import replace
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.events import Change
 from fleetwatch.model.machine_record import Parking, PendingReady
-from fleetwatch.model.repair import Attempt, CallState, Refusal, Remedy, RepairEnding, RepairStep
+from fleetwatch.model.repair import (
+    Attempt,
+    CallState,
+    Need,
+    Refusal,
+    Remedy,
+    Repair,
+    RepairEnding,
+    RepairStep,
+)
 from fleetwatch.model.rules import EvidenceSource
 from fleetwatch.policy import gpus, plan, retries, storms
 from fleetwatch.policy.findings import rule_of
-from fleetwatch.policy.repair_conditions import STOP_DEADLINE, RepairFacts, late_stop_window
+from fleetwatch.policy.repair_conditions import (
+    STOP_TIMEOUT,
+    RepairFacts,
+    is_stop_forced,
+    late_stop_window,
+)
 
 _LATE_EFFECT = 6 * 3600  # how long a stop that we gave up on may still land
-_FUTILE_WAIT = 3600  # for what only a person can change
+_WAIT_FOR_A_PERSON = 3600  # after a refusal that only a person can lift
 _NO_EFFECT = CloudFailure(ErrorKind.UNCERTAIN, "NoEffect", "it had no effect")
 
 
 def step_done(change: Change, facts: RepairFacts, reason: str) -> Change:
+    """Log a call that has worked. The cards that a move leaves behind are remembered as bad."""
     repair, need = facts.repair, facts.repair.need
     if repair.step.action:
         took = round(facts.now - repair.step_began, 1)
@@ -51,6 +67,7 @@ def finished(change: Change, facts: RepairFacts, reason: str) -> Change:
 
 
 def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str) -> Change:
+    """Log how the repair ended, end its order, and count it as an attempt."""
     record, repair, need = facts.record, facts.repair, facts.repair.need
     new_boot = repair.step is RepairStep.VERIFY and record.has_new_boot
     moved = new_boot and need.remedy is not Remedy.REBOOT
@@ -69,12 +86,14 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
         conclude = plan.complete_order if ending is RepairEnding.SUCCEEDED else plan.fail_order
         change = conclude(change, need.order, reason)
     if need.code == plan.UNDONE_STOP and ending is RepairEnding.FAILED:
-        failure = replace(repair.failure or _NO_EFFECT, retry_after=_FUTILE_WAIT)
-        change = change.set(refusal=Refusal(failure, 1, facts.now + _FUTILE_WAIT))
+        failure = replace(repair.failure or _NO_EFFECT, retry_after=_WAIT_FOR_A_PERSON)
+        change = change.set(refusal=Refusal(failure, 1, facts.now + _WAIT_FOR_A_PERSON))
     if record.parking and need.remedy is Remedy.PARK and repair.has_touched:
         change = change.set(parking=replace(record.parking, stays_on=True))
     if not (need.remedy.is_repair_attempt and repair.has_touched):
         return change
+
+    # It counts as an attempt: towards parking, and in the choice of the next remedy.
     if record.parking and ending is not RepairEnding.CANCELLED:
         change = change.set(parking=replace(record.parking, off=False, tried=True))
     if ending is RepairEnding.SUCCEEDED:
@@ -94,15 +113,17 @@ def refused(change: Change, facts: RepairFacts) -> Change:
     repair, last, failure = facts.repair, facts.record.refusal, facts.answer.failure
     assert failure
     times = last.times + 1 if last else 1
-    futile = failure.kind in (ErrorKind.UNSUPPORTED, ErrorKind.PROTECTED)
+    needs_a_person = failure.kind in (ErrorKind.UNSUPPORTED, ErrorKind.PROTECTED)
     wait = (
-        _FUTILE_WAIT if futile else retries.delay_after_failure(failure, times, facts.answer.jitter)
+        _WAIT_FOR_A_PERSON
+        if needs_a_person
+        else retries.delay_after_failure(failure, times, facts.answer.jitter)
     )
     if repair.step is RepairStep.REDEPLOY:
         change = change.set(new_key_until=0)
     is_news = last is None or last.failure.code != failure.code
     if is_news and not failure.is_own_rate_limit:
-        change = retries.log_failure(change, repair, failure)
+        change = log_failure(change, repair, failure)
     if repair.need.order and not retries.may_pass_soon(failure, times):
         change = plan.fail_order(change, repair.need.order, failure.message)
     return change.set(refusal=Refusal(failure, times, facts.now + wait))
@@ -122,9 +143,10 @@ def call_given_up(change: Change, facts: RepairFacts) -> Change:
 
 
 def stop_overtaken(change: Change, facts: RepairFacts) -> Change:
+    """Someone else restarted the machine, but our stop may still land."""
     repair = facts.repair
     may_land = repair.call is not CallState.NONE and repair.owes_start
-    return change.set(ours_until=repair.called_at + STOP_DEADLINE) if may_land else change
+    return change.set(ours_until=repair.called_at + STOP_TIMEOUT) if may_land else change
 
 
 def stop_given_up(change: Change, facts: RepairFacts) -> Change:
@@ -139,18 +161,19 @@ def start_owed(change: Change, facts: RepairFacts) -> Change:
     return change.set(ours_until=facts.now)
 
 
-def start_forgiven(change: Change, facts: RepairFacts) -> Change:
+def start_no_longer_owed(change: Change, facts: RepairFacts) -> Change:
     return change.set(parking=None, ours_until=0)
 
 
 def stays_off(change: Change, facts: RepairFacts) -> Change:
-    """One that we stopped is parked, and so is still owed its start."""
+    """If we stopped it, park it with its start still owed. Otherwise its restarts are used up."""
     if facts.repair.need.remedy is Remedy.START:
         return change.set(restarts=(facts.now,) * plan.MAX_ATTEMPTS)
     return plan.park_off(change, facts.now)
 
 
 def boot_awaited(change: Change, facts: RepairFacts) -> Change:
+    """After a reboot or redeploy, begin to time the new boot."""
     record = facts.record
     # Whoever asked for it, this is the one reboot of a machine that has never answered.
     is_silent = record.booted_at is None and record.is_unreachable
@@ -167,3 +190,46 @@ def _owes_ready(change: Change, facts: RepairFacts) -> Change:
         return change
     unready = record.unready or PendingReady()
     return change.set(unready=replace(unready, ordered=unready.ordered or facts.is_ordered()))
+
+
+def log_planned(change: Change, need: Need, mode: str) -> Change:
+    return change.log(
+        "action.planned",
+        need.reason,
+        action=need.remedy.actions[0],
+        remedy=need.remedy,
+        urgency=need.urgency,
+        code=need.code,
+        evidence={**need.evidence, "mode": mode},
+    )
+
+
+def log_started(change: Change) -> Change:
+    repair = change.record.repair
+    assert repair
+    need = repair.need
+    second_half = repair.step is RepairStep.START and need.remedy is Remedy.MOVE
+    forced = {"forced": True} if is_stop_forced(change.record) else {}
+    return change.log(
+        "action.started",
+        "fleetwatch stopped it to reach new hardware" if second_half else need.reason,
+        action=repair.step.action,
+        remedy=need.remedy,
+        urgency=need.urgency,
+        code=need.code,
+        evidence={**need.evidence, **forced},
+    )
+
+
+def log_failure(change: Change, repair: Repair, failure: CloudFailure) -> Change:
+    """A start can fail for hours, so each of its errors is logged once."""
+    if repair.step is RepairStep.START and repair.failure and repair.failure.code == failure.code:
+        return change
+    return change.log(
+        "action.failed",
+        failure.message,
+        action=repair.step.action,
+        remedy=repair.need.remedy,
+        code=failure.kind,
+        evidence={"cloud_code": failure.code, "tries": repair.tries},
+    )

@@ -20,7 +20,7 @@ class Peers:
     jobs: Mapping[str, str] = field(default_factory=dict)  # by machine id: its job's `restart`
     probed_at: float = 0  # when the latest finished round of probes began
     answered_at: float = 0  # when any machine last answered one
-    watched_since: float = 0  # by this process
+    watched_since: float = 0  # when this process began to watch the fleet
     listed_before: float | None = None  # the last listing of the process before
 
 
@@ -38,7 +38,7 @@ class Restrictions:
         }
 
     def hold(self, machine: Machine | None, now: float) -> Hold | None:
-        """The machine's own comes before its fleet's."""
+        """The hold in force: the machine's own, or else the fleet's."""
         for key in (machine.id, None) if machine else (None,):
             if (hold := self._holds.get(key)) and hold.stands(now):
                 return hold
@@ -55,8 +55,8 @@ class Situation:
     fleet: Fleet
     now: float
     state: FleetRecord = field(default_factory=FleetRecord)
-    counts: Counter[str] = field(default_factory=Counter)
-    first_round_at: float | None = None  # when the first round of probes had had its time
+    counts: Counter[str] = field(default_factory=Counter)  # see `fleet_counts`
+    first_round_at: float | None = None  # when this process finished its first round of probes
     fresh: bool = False  # the cloud and the guest were both read just now
     cloud_failure: CloudFailure | None = None
     machine: Machine | None = None  # None: it is about the fleet as a whole

@@ -1,6 +1,7 @@
-"""When much of a fleet shows one fault, the fault is more likely in its image, or in us.
+"""Storms: when much of a fleet shows one fault, the cause is more likely in its image, or in us.
 
-So one machine is tried. Each cure admits one more at a time, which doubles the batch each round.
+So one machine is repaired as a trial. Each success admits one more at a time, which doubles the
+batch each round, and a failure pauses them all. `review` finds storms; `check_storm` is the guard.
 """
 
 from collections import Counter
@@ -22,18 +23,69 @@ from fleetwatch.util.text import duration, plural
 
 _FIRST_PAUSE = 15 * 60
 _LONGEST_PAUSE = 4 * 3600
-_WORKS_FOR = 10 * 60
+_PROBATION_WORK = 10 * 60  # so long a machine must work without the fault
 _LONGEST_PROBATION = 30 * 60  # work may never come
 
 
 class _Trial(NamedTuple):
+    """How one machine's repair turned out, for the faults with these codes."""
+
     machine_id: str
     machine: str
     codes: tuple[str, ...]
     ending: RepairEnding
 
 
+def review(state: FleetRecord, fleet: str, counts: Counter[str]) -> tuple[FleetRecord, list[Event]]:
+    """Begin and end storms by the counts, and note whether most of the fleet is silent."""
+    storms = state.storms
+    state, events = _review_silence(state, fleet, counts)
+    current = {
+        label.removeprefix(fleet_counts.REPAIR_DUE): machines
+        for label, machines in counts.items()
+        if label.startswith(fleet_counts.REPAIR_DUE)
+        and fleet_counts.is_widespread(machines, counts[IN_USE])
+    }
+    for code in storms:
+        # Machines that become busy again do not end it while any repair for it is due.
+        if counts[fleet_counts.REPAIR_DUE + code] and fleet_counts.is_widespread(
+            counts[fleet_counts.SHOWS + code], counts[IN_USE]
+        ):
+            current[code] = counts[fleet_counts.REPAIR_DUE + code]
+    for code in sorted(current.keys() - storms.keys()):
+        reason = f"{current[code]} of {counts[IN_USE]} machines show {code}"
+        events.append(Event("fleet.storm", fleet, code=code, reason=reason))
+    for code in sorted(storms.keys() - current.keys()):
+        reason = f"few machines still show {code}"
+        events.append(Event("fleet.storm_over", fleet, code=code, reason=reason))
+    return replace(state, storms={code: storms.get(code, Storm()) for code in current}), events
+
+
+def _review_silence(
+    state: FleetRecord, fleet: str, counts: Counter[str]
+) -> tuple[FleetRecord, list[Event]]:
+    """When most machines are silent, suspect ourselves."""
+    silent, running = counts[fleet_counts.SILENT], counts[fleet_counts.RUNNING]
+    none_answers_yet = (
+        state.silent
+        and running + counts[fleet_counts.IN_DOUBT] > 0
+        and not counts[fleet_counts.ANSWERING]
+    )
+    most_are_silent = none_answers_yet or (silent > 1 and silent * 2 > running)
+    if most_are_silent == state.silent:
+        return state, []
+    if most_are_silent:
+        reason = (
+            f"{silent} of {running} running machines do not answer, so the fault may be in the "
+            "controller's network or SSH settings; none is rebooted for silence"
+        )
+        return replace(state, silent=True), [Event("fleet.silent", fleet, reason=reason)]
+    event = Event("fleet.answering", fleet, reason="most running machines are no longer silent")
+    return replace(state, silent=False), [event]
+
+
 def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
+    """Block a repair whose fault is in a storm, unless it is this machine's turn to be tried."""
     counts, storms = situation.counts, situation.state.storms
     # Whichever of its faults it is repaired for, a machine in a storm is part of that storm, as is
     # a failed trial whose fault has another code now. An urgent fault waits for no milder one.
@@ -44,7 +96,7 @@ def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Bloc
     for code in sorted(codes & storms.keys()):
         storm, affected = storms[code], counts[fleet_counts.REPAIR_DUE + code]
         shared = f"{plural(affected, 'machine')} show {code}"
-        in_trial = _on_trial(counts, code)
+        in_trial = _count_on_trial(counts, code)
         if situation.now < storm.retry_at:
             return Block(BlockCode.STORM, f"{shared}, and a trial repair did not cure it")
         # Others go first, but they may all be held or busy, so not for ever.
@@ -52,10 +104,10 @@ def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Bloc
         had_its_turn = record.machine.id in storm.tried and others_first
         if in_trial >= storm.batch or had_its_turn:
             return Block(BlockCode.STORM, f"{shared}, so a repair is tried on others first")
-    return _awaiting_peers(record, need, situation)
+    return _await_round_of_probes(record, need, situation)
 
 
-def _awaiting_peers(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
+def _await_round_of_probes(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
     """A storm shows only once every machine has been probed, so a second case waits a round."""
     fleet, since, wait = situation.fleet, record.faulty_since or 0, record.idle_wait
     if wait and wait.due_since:
@@ -69,6 +121,10 @@ def _awaiting_peers(record: MachineRecord, need: Need, situation: Situation) -> 
     return None
 
 
+def _count_on_trial(counts: Counter[str], code: str) -> int:
+    return counts[fleet_counts.UNDER_REPAIR + code] + counts[fleet_counts.ON_PROBATION + code]
+
+
 def after_trials(
     state: FleetRecord,
     fleet: str,
@@ -77,44 +133,10 @@ def after_trials(
     now: float,
 ) -> tuple[FleetRecord, list[Event]]:
     """The fleet's storms once these records have changed, and `counts` has counted them."""
-    trials = [trial for before, after in changed if before for trial in _results(before, after)]
-    return _after(state, fleet, counts, trials, now)
-
-
-def probation(repair: Repair, situation: Situation) -> Probation | None:
-    """For a repair that has succeeded. A new boot proves nothing of a fault that boots erase."""
-    storms = situation.state.storms
-    codes = tuple(code for code in repair.codes if code in storms and rule_of(code).boot_erases)
-    return Probation(codes, situation.now) if codes else None
-
-
-def probation_after_probe(record: MachineRecord, busy: bool | None, now: float) -> Probation | None:
-    """It ends when a fault shows, or once the machine has worked for a while without one."""
-    probation = record.probation
-    if probation is None or record.faults or any(map(record.has, probation.codes)):
-        return None
-    if probation.working_since is None and record.is_fit and busy is not False:
-        probation = replace(probation, working_since=now)
-    has_worked = record.is_fit and now >= (probation.working_since or now) + _WORKS_FOR
-    return None if has_worked or now >= probation.since + _LONGEST_PROBATION else probation
-
-
-def _results(before: MachineRecord, after: MachineRecord) -> Iterator[_Trial]:
-    machine, repair = after.machine, before.repair
-    if before.probation and not after.probation:
-        for code in before.probation.codes:
-            ending = RepairEnding.SUCCEEDED if after.is_fit else RepairEnding.CANCELLED
-            ending = RepairEnding.FAILED if after.has(code) else ending
-            yield _Trial(machine.id, machine.name, (code,), ending)
-    attempt = after.attempts[-1] if after.attempts else None
-    if repair and not after.repair and attempt and attempt.began == repair.began:
-        open_codes = after.probation.codes if after.probation else ()
-        codes = tuple(code for code in repair.codes if code not in open_codes)
-        yield _Trial(machine.id, machine.name, codes, attempt.ending)
-
-
-def _on_trial(counts: Counter[str], code: str) -> int:
-    return counts[fleet_counts.UNDER_REPAIR + code] + counts[fleet_counts.ON_PROBATION + code]
+    trials = [
+        trial for before, after in changed if before for trial in _finished_trials(before, after)
+    ]
+    return _apply_trials(state, fleet, counts, trials, now)
 
 
 def after_replacements(
@@ -125,11 +147,29 @@ def after_replacements(
     now: float,
 ) -> tuple[FleetRecord, list[Event]]:
     """To replace a machine is a trial too, and its successor's first verdict is the result."""
-    trials = [_Trial(each.key, each.name, each.codes, ending) for each, ending in judged]
-    return _after(state, fleet, counts, trials, now)
+    trials = [
+        _Trial(vacancy.key, vacancy.name, vacancy.codes, ending) for vacancy, ending in judged
+    ]
+    return _apply_trials(state, fleet, counts, trials, now)
 
 
-def _after(
+def _finished_trials(before: MachineRecord, after: MachineRecord) -> Iterator[_Trial]:
+    machine, repair = after.machine, before.repair
+    if before.probation and not after.probation:
+        for code in before.probation.codes:
+            if after.has(code):
+                ending = RepairEnding.FAILED
+            else:
+                ending = RepairEnding.SUCCEEDED if after.is_fit else RepairEnding.CANCELLED
+            yield _Trial(machine.id, machine.name, (code,), ending)
+    attempt = after.attempts[-1] if after.attempts else None
+    if repair and not after.repair and attempt and attempt.began == repair.began:
+        open_codes = after.probation.codes if after.probation else ()
+        codes = tuple(code for code in repair.codes if code not in open_codes)
+        yield _Trial(machine.id, machine.name, codes, attempt.ending)
+
+
+def _apply_trials(
     state: FleetRecord, fleet: str, counts: Counter[str], trials: Iterable[_Trial], now: float
 ) -> tuple[FleetRecord, list[Event]]:
     storms, events = dict(state.storms), []
@@ -147,30 +187,6 @@ def _after(
     return replace(state, storms=storms), events
 
 
-def review(state: FleetRecord, fleet: str, counts: Counter[str]) -> tuple[FleetRecord, list[Event]]:
-    storms = state.storms
-    state, events = _silence(state, fleet, counts)
-    raging = {
-        label.removeprefix(fleet_counts.REPAIR_DUE): machines
-        for label, machines in counts.items()
-        if label.startswith(fleet_counts.REPAIR_DUE)
-        and fleet_counts.is_widespread(machines, counts[IN_USE])
-    }
-    for code in storms:
-        # Machines that become busy again do not end it while any repair for it is due.
-        if counts[fleet_counts.REPAIR_DUE + code] and fleet_counts.is_widespread(
-            counts[fleet_counts.SHOWS + code], counts[IN_USE]
-        ):
-            raging[code] = counts[fleet_counts.REPAIR_DUE + code]
-    for code in sorted(raging.keys() - storms.keys()):
-        reason = f"{raging[code]} of {counts[IN_USE]} machines show {code}"
-        events.append(Event("fleet.storm", fleet, code=code, reason=reason))
-    for code in sorted(storms.keys() - raging.keys()):
-        reason = f"few machines still show {code}"
-        events.append(Event("fleet.storm_over", fleet, code=code, reason=reason))
-    return replace(state, storms={code: storms.get(code, Storm()) for code in raging}), events
-
-
 def _after_trial(storm: Storm, trial: _Trial, affected: int, now: float) -> Storm:
     ending = trial.ending
     if ending is RepairEnding.SUCCEEDED:
@@ -182,24 +198,19 @@ def _after_trial(storm: Storm, trial: _Trial, affected: int, now: float) -> Stor
     return Storm(1, storm.failures + 1, now + pause, (*earlier, trial.machine_id))
 
 
-def _silence(
-    state: FleetRecord, fleet: str, counts: Counter[str]
-) -> tuple[FleetRecord, list[Event]]:
-    """When most machines are silent, suspect ourselves."""
-    silent, running = counts[fleet_counts.SILENT], counts[fleet_counts.RUNNING]
-    still = (
-        state.silent
-        and running + counts[fleet_counts.IN_DOUBT] > 0
-        and not counts[fleet_counts.ANSWERING]
-    )
-    most = still or (silent > 1 and silent * 2 > running)
-    if most == state.silent:
-        return state, []
-    if most:
-        reason = (
-            f"{silent} of {running} running machines do not answer, so the fault may be in the "
-            "controller's network or SSH settings; none is rebooted for silence"
-        )
-        return replace(state, silent=True), [Event("fleet.silent", fleet, reason=reason)]
-    event = Event("fleet.answering", fleet, reason="most running machines are no longer silent")
-    return replace(state, silent=False), [event]
+def probation(repair: Repair, situation: Situation) -> Probation | None:
+    """For a repair that has succeeded. A new boot proves nothing of a fault that boots erase."""
+    storms = situation.state.storms
+    codes = tuple(code for code in repair.codes if code in storms and rule_of(code).boot_erases)
+    return Probation(codes, situation.now) if codes else None
+
+
+def probation_after_probe(record: MachineRecord, busy: bool | None, now: float) -> Probation | None:
+    """It ends when a fault shows, or once the machine has worked for a while without one."""
+    probation = record.probation
+    if probation is None or record.faults or any(map(record.has, probation.codes)):
+        return None
+    if probation.working_since is None and record.is_fit and busy is not False:
+        probation = replace(probation, working_since=now)
+    has_worked = record.is_fit and now >= (probation.working_since or now) + _PROBATION_WORK
+    return None if has_worked or now >= probation.since + _LONGEST_PROBATION else probation

@@ -15,8 +15,9 @@ from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import STEPS, CallState, Need, Remedy, Repair, RepairStep
 from fleetwatch.policy import repair as repairs
-from fleetwatch.policy.repair import RETRY_LIMITS, TRANSITIONS, Trigger
+from fleetwatch.policy.repair import TRANSITIONS, Trigger
 from fleetwatch.policy.repair_conditions import CallAnswer
+from fleetwatch.policy.retries import RETRY_LIMITS
 from fleetwatch.policy.situation import Situation
 from tests.support.fake_world import HOUR, fleet
 
@@ -146,7 +147,7 @@ def test_no_call_is_due_while_another_may_be_on_its_way():
         CallAnswer(failure=CloudFailure(ErrorKind.QUOTA, "Quota", "none left")),
     ],
 )
-def test_calls_stay_within_budget_on_a_machine_that_never_changes(answer):
+def test_calls_stay_within_their_limits_on_a_machine_that_never_changes(answer):
     for remedy, step, call, power in STATES:
         if call is not CallState.NONE or not step.action:
             continue
@@ -160,9 +161,9 @@ def test_calls_stay_within_budget_on_a_machine_that_never_changes(answer):
                 record = repairs.fire(Change(record), Trigger.ALLOWED, at(seconds)).record
                 record = repairs.after_call(record, answer, at(seconds)).record
             change = Change(record)
-        for called, budget in RETRY_LIMITS.items():
-            later = 3 * HOUR / budget.then_every if budget.then_every else 0
-            assert made[called] <= budget.tries + later, (remedy, step, power, called)
+        for called, limit in RETRY_LIMITS.items():
+            later = 3 * HOUR / limit.then_every if limit.then_every else 0
+            assert made[called] <= limit.tries + later, (remedy, step, power, called)
 
 
 def test_the_only_way_back_is_from_verify_to_start_and_it_is_counted():
