@@ -1,4 +1,4 @@
-"""What one channel has been told of one fleet, and has yet to be. It never holds the URL."""
+"""Alerts, and the messages that carry them. `policy/alerts.py` decides when one is sent."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,64 +6,6 @@ from enum import StrEnum
 
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.events import Entry
-
-# PART mailbox
-
-
-@dataclass(frozen=True, slots=True)
-class Digest:
-    """News of any amount, in bounded room: all of it is counted, and some is kept."""
-
-    counts: Mapping[str, int] = field(default_factory=dict)  # by event
-    events: tuple[Entry, ...] = ()  # each with its `text`
-    first_at: float = 0
-    last_at: float = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    """Once sealed it never changes, so that a repeat is known by its id."""
-
-    id: str
-    ts: str
-    fleet: str | None
-    news: Digest
-
-
-@dataclass(frozen=True, slots=True)
-class AlertState:
-    """A matter that is being timed, or has been told."""
-
-    subject: str
-    since: float
-    told: bool = False
-    cleared_at: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class DeliveryFailure:
-    problem: str
-    since: float
-    tries: int
-
-
-@dataclass(frozen=True, slots=True)
-class Mailbox:
-    read: int  # the last `seq` that has been considered
-    cases: Mapping[str, AlertState] = field(default_factory=dict)  # by the matter's key
-    waiting: Digest = Digest()
-    outgoing: Message | None = None
-    tried_at: float = 0
-    retry_at: float = 0
-    setback: DeliveryFailure | None = None
-    paid_until: float = 0  # each message takes its share of the hour
-
-
-MAILBOXES = DocumentKind("mailbox", Mailbox)  # by the channel's name
-
-
-# PART attention
-# What needs a person. Each is a state, which is told once it has lasted.
 
 
 class AlertKind(StrEnum):
@@ -91,6 +33,8 @@ class AlertKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class AlertRule:
+    """When an alert of one kind is sent, and what it is called."""
+
     wait: int  # how long it must last, in multiples of a channel's `patience`
     label: str  # as a message counts it
 
@@ -116,22 +60,79 @@ ALERT_RULES = {
     AlertKind.CHANNEL: AlertRule(0, "dead channel"),
 }
 
+ALERT_EVENTS = tuple(
+    f"{family}.{kind}" for family in ("attention", "resolved") for kind in AlertKind
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Alert:
+    """A state that needs a person. It is worked out afresh each time, and never stored."""
+
     kind: AlertKind
     about: str  # which of its kind: a machine's id, a job's name, a finding's code
     subject: str  # as a sentence names it
     reason: str
     machine_id: str | None = None
     job: str | None = None
-    part_of: AlertKind | None = None  # a matter of the whole fleet, which speaks for it
+    part_of: AlertKind | None = None  # an alert of the whole fleet, which is sent in its place
 
     @property
     def key(self) -> str:
         return f"{self.kind}/{self.about}"
 
 
-ALERT_EVENTS = tuple(
-    f"{course}.{kind}" for course in ("attention", "resolved") for kind in AlertKind
-)
+@dataclass(frozen=True, slots=True)
+class AlertState:
+    """How long an alert has stood, and whether one channel has had it."""
+
+    subject: str
+    since: float
+    told: bool = False  # it has been sent
+    cleared_at: float | None = None  # when it ended, while it may yet come back
+
+
+@dataclass(frozen=True, slots=True)
+class Digest:
+    """What waits to be sent, in bounded space: all of it is counted, and some is kept."""
+
+    counts: Mapping[str, int] = field(default_factory=dict)  # by event
+    events: tuple[Entry, ...] = ()  # each with its `text`
+    first_at: float = 0
+    last_at: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """A digest on its way. It never changes, so that a repeat is known by its id."""
+
+    id: str
+    ts: str
+    fleet: str | None  # None in a test message
+    news: Digest
+
+
+@dataclass(frozen=True, slots=True)
+class DeliveryFailure:
+    """A channel's run of failed tries."""
+
+    problem: str
+    since: float
+    tries: int
+
+
+@dataclass(frozen=True, slots=True)
+class Mailbox:
+    """What one channel has had of one fleet, and has yet to get. It never holds the URL."""
+
+    read: int  # the last `seq` that has been considered
+    cases: Mapping[str, AlertState] = field(default_factory=dict)  # by the alert's key
+    waiting: Digest = Digest()
+    outgoing: Message | None = None
+    tried_at: float = 0
+    retry_at: float = 0
+    setback: DeliveryFailure | None = None  # of `outgoing`
+    paid_until: float = 0  # the rate limit: each message moves it on by its share of the hour
+
+
+MAILBOXES = DocumentKind("mailbox", Mailbox)  # by the channel's name

@@ -1,1 +1,1 @@
-"""Deliver events to those who read them."""
+"""Deliver what happens to those who read it: notifications, the heartbeat and the event log."""

@@ -1,4 +1,8 @@
-"""The [[notify]] tables as places to send to, each under a name that gives no secret away."""
+"""Send notifications to channels: to a webhook over HTTP, or to any other service through Apprise.
+
+When to send is decided in `policy/alerts.py` and `policy/notifications.py`. A channel's URL is a
+secret, and libraries quote it in their errors, so none of their text is kept.
+"""
 
 import asyncio
 import logging
@@ -28,26 +32,229 @@ from fleetwatch.util.backoff import parse_retry_after
 from fleetwatch.util.log import log
 from fleetwatch.util.text import decode
 
-# PART channels
-
-# PART http
-# One request to a secret URL. A library's errors quote the URL, so none of their text is kept.
+APPRISE_MISSING = "it needs Apprise 2.4 or later; run: pip install --upgrade 'fleetwatch[apprise]'"
 
 _HTTP_TIMEOUT = 10.0
+_APPRISE_TIMEOUT = 20.0
 _LONGEST_RETRY_AFTER = 3600
+_LONGEST_URL_FILE = 1 << 14
+# https URLs that want their own service's body, by host.
+_SERVICE_HOSTS = {
+    "slack": re.compile(r"hooks\.slack(-gov)?\.com"),
+    "teams": re.compile(r".+\.(logic\.azure\.\w+|(power|apps)platform(\.[\w-]+){1,3})"),
+}
+_PAGERS = {"pagerduty", "pagertree", "opsgenie", "jira", "splunk", "victorops", "spike"}
+
+_APPRISE_UNKNOWN_URL = (
+    "Apprise does not understand its URL; compare it with Apprise's page for the service"
+)
+_APPRISE_REFUSED = (
+    "it could not be reached, or refused the message; `apprise -vv -b test URL` says more"
+)
+_APPRISE_STATUS = re.compile(r"\berror=([3-5]\d\d)\b")
+_APPRISE_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
 class Undelivered:
+    """Why a message or a ping did not arrive, in words that are safe to show."""
+
     problem: str
     retry_after: float = 0
+
+
+class NoUrl(Exception):
+    """A channel's URL cannot be read. The text is safe to show."""
+
+
+@dataclass(frozen=True, slots=True)
+class Channel:
+    """One [[notify]] table, under a name that gives no secret away."""
+
+    name: str
+    settings: NotifySettings
+
+    def url(self) -> str:
+        """Read anew each time, so that a rotated secret needs no restart."""
+        settings = self.settings
+        if settings.url_file:
+            place = f"the file {settings.url_file}"
+            try:
+                with open(settings.url_file, "rb") as file:
+                    raw = file.read(_LONGEST_URL_FILE)
+            except OSError as error:
+                raise NoUrl(f"{place} cannot be read: {error.strerror}") from None
+            text = decode(raw).lstrip("\ufeff")
+        elif settings.url_env:
+            place, text = f"the variable {settings.url_env}", os.environ.get(settings.url_env, "")
+        else:
+            return settings.url or ""
+        if not text.strip():
+            raise NoUrl(f"{place} holds nothing; put the URL there, for the service too")
+        try:
+            return check_url(text.strip())
+        except ValueError as error:
+            raise NoUrl(f"what {place} holds {error}") from None
+
+    @property
+    def is_pager(self) -> bool:
+        """Whether any message opens an incident."""
+        try:
+            return service_of(self.url()) in _PAGERS
+        except NoUrl:
+            return False
+
+    def covers(self, fleet: str) -> bool:
+        return not self.settings.fleets or fleet in self.settings.fleets
+
+    def flaw(self) -> str | None:
+        """What can be seen to be wrong without sending."""
+        try:
+            lacks_apprise = service_of(self.url()) != "webhook" and not _has_apprise()
+        except NoUrl as error:
+            return str(error)
+        return APPRISE_MISSING if lacks_apprise else None
+
+    async def send(self, message: Message, seconds: float | None = None) -> Undelivered | None:
+        try:
+            url = self.url()
+        except NoUrl as error:
+            return Undelivered(str(error))
+        if service_of(url) == "webhook":
+            return await http_request(url, messages.webhook_body(message), seconds or _HTTP_TIMEOUT)
+        return await _send_by_apprise(url, message, seconds or _APPRISE_TIMEOUT)
+
+
+@dataclass
+class ChannelSender:
+    """Delivers one fleet's messages to one channel, each at least once."""
+
+    channel: Channel
+    fleet: str
+    mailbox: Mailbox
+    write: Callable[[Sequence[DocumentWrite]], Awaitable[object]]  # under the fleet's lease
+    clock: Callable[[], Moment]
+    is_sending: bool = False
+    _logged: set[str] = field(default_factory=set)  # since the last delivery
+
+    @property
+    def failure_message(self) -> str | None:
+        """What to tell a person, if the channel is dead."""
+        return notifications.dead_channel_message(
+            self.mailbox, self.channel.name, self.channel.settings
+        )
+
+    def has_work(self, *, is_final: bool = False) -> bool:
+        mailbox, now = self.mailbox, self.clock().steady
+        if mailbox.outgoing:
+            return now >= mailbox.retry_at
+        return notifications.is_digest_due(mailbox, self.channel.settings, now, is_final=is_final)
+
+    async def save(self, mailbox: Mailbox) -> None:
+        await self.write([MAILBOXES.put(self.channel.name, mailbox)])
+        self.mailbox = mailbox
+
+    async def deliver(self, seconds: float | None = None, *, is_final: bool = False) -> None:
+        """Send all that is due, giving each message so many seconds."""
+        while self.has_work(is_final=is_final):
+            mailbox, at = self.mailbox, self.clock()
+            if mailbox.outgoing is None:
+                mailbox = notifications.seal_message(mailbox, str(uuid4()), self.fleet, at)
+            # Stored first: a repeat then has the same id, and one without the lease stops here.
+            await self.save(replace(mailbox, tried_at=at.steady))
+            self.is_sending = True
+            try:
+                await self._send(seconds)
+            finally:
+                self.is_sending = False
+            if self.mailbox.setback:
+                return
+
+    async def _send(self, seconds: float | None) -> None:
+        mailbox, channel = self.mailbox, self.channel
+        assert mailbox.outgoing
+        failure = await channel.send(mailbox.outgoing, seconds)
+        now = self.clock().steady
+        if failure is None:
+            await self.save(notifications.note_delivered(mailbox, channel.settings, now))
+            if mailbox.setback:
+                self._log_once(logging.WARNING, f"notifications to {channel.name} work again")
+            self._logged.clear()
+            return
+        await self.save(
+            notifications.note_undelivered(mailbox, failure.problem, failure.retry_after, now)
+        )
+        if not mailbox.setback:
+            text = f"a notification to {channel.name} will be tried again: {failure.problem}"
+            self._log_once(logging.WARNING, text)
+
+    def log_failure(self) -> None:
+        if self.failure_message:
+            self._log_once(logging.ERROR, self.failure_message)
+
+    def _log_once(self, level: int, text: str) -> None:
+        if text not in self._logged:
+            self._logged.add(text)
+            log.log(level, "fleet %s: %s", self.fleet, text, fleet=self.fleet)
+
+
+def configured_channels(config: Config) -> list[Channel]:
+    seen: Counter[str] = Counter()
+    channels = []
+    for settings in config.notify:
+        name = _channel_name(settings)
+        seen[name] += 1
+        name = name if seen[name] == 1 else f"{name} ({seen[name]})"
+        channels.append(Channel(name, settings))
+    return channels
+
+
+async def send_test(config: Config) -> list[tuple[str, str | None]]:
+    """Each channel's name, and its problem if it has one."""
+    now = timestamp(time.time())
+    event = {"event": "test", "ts": now, "text": "This is a test. Nothing needs attention."}
+    message = Message(str(uuid4()), now, None, Digest({"test": 1}, (event,)))
+    channels = configured_channels(config)
+    failures = await asyncio.gather(*(channel.send(message) for channel in channels))
+    return [
+        (channel.name, failure.problem if failure else None)
+        for channel, failure in zip(channels, failures, strict=True)
+    ]
+
+
+def service_of(url: str) -> str:
+    """ "webhook" for our own JSON. Anything else is a service that Apprise speaks to."""
+    scheme = url.partition(":")[0].lower()
+    if scheme not in ("http", "https"):
+        return scheme
+    host = urlsplit(url).hostname or ""
+    return next(
+        (name for name, hosts in _SERVICE_HOSTS.items() if hosts.fullmatch(host)), "webhook"
+    )
+
+
+def _channel_name(settings: NotifySettings) -> str:
+    """Its own, or else one made from the parts of its settings that are not secret."""
+    if settings.name:
+        return settings.name
+    if settings.url is None:
+        return settings.url_file.name if settings.url_file else f"{settings.url_env}"
+    if (service := service_of(settings.url)) != "webhook":
+        return service
+    # Some services keep the secret in a subdomain.
+    host = urlsplit(settings.url).hostname or ""
+    is_address = host[-1].isdigit()
+    return f"webhook at {host if is_address else '.'.join(host.split('.')[-2:])}"
+
+
+# HTTP
 
 
 async def http_request(
     url: str, body: dict[str, Any] | None = None, seconds: float = _HTTP_TIMEOUT
 ) -> Undelivered | None:
     """POST the body, or GET if there is none. No redirect is followed, and no reply is read."""
-    import aiohttp  # a tenth of the start-up of a sweep that has nothing to send
+    import aiohttp  # here, since it is a tenth of the start-up of a sweep with nothing to send
 
     headers = {"User-Agent": f"fleetwatch/{__version__}"}
     if body:
@@ -95,24 +302,17 @@ def _describe_error(error: Exception, seconds: float) -> str:
     return f"the exchange broke off ({type(error).__name__})"
 
 
-# PART relay
-# Send through Apprise, which blocks, and so gets a thread that nothing has to wait for.
-
-_APPRISE_TIMEOUT = 20.0
-APPRISE_MISSING = "it needs Apprise 2.4 or later; run: pip install --upgrade 'fleetwatch[apprise]'"
-_UNKNOWN = "Apprise does not understand its URL; compare it with Apprise's page for the service"
-_REFUSED = "it could not be reached, or refused the message; `apprise -vv -b test URL` says more"
-_STATUS = re.compile(r"\berror=([3-5]\d\d)\b")
-_LOADING = threading.Lock()
+# Apprise
 
 
-def has_apprise() -> bool:
+def _has_apprise() -> bool:
     return find_spec("apprise") is not None
 
 
-async def send_by_apprise(
+async def _send_by_apprise(
     url: str, message: Message, seconds: float = _APPRISE_TIMEOUT
 ) -> Undelivered | None:
+    """Apprise blocks, so it gets a thread that nothing has to wait for."""
     try:
         async with asyncio.timeout(seconds):
             problem = await DaemonThreads("apprise", 1).run(lambda: _call_apprise(url, message))
@@ -123,7 +323,7 @@ async def send_by_apprise(
 
 def apprise_plugin(url: str) -> Any:
     """Apprise's plugin for the URL, or None."""
-    with _LOADING:
+    with _APPRISE_LOADING:
         import apprise
 
         # Its log quotes URLs and payloads.
@@ -139,10 +339,11 @@ def apprise_plugin(url: str) -> Any:
 
 
 def _call_apprise(url: str, message: Message) -> str | None:
-    said: list[str] = []
+    """Returns the problem, if there is one."""
+    logged: list[str] = []
     try:
         if (plugin := apprise_plugin(url)) is None:
-            return _UNKNOWN
+            return _APPRISE_UNKNOWN_URL
         import apprise
 
         if getattr(plugin, "dedup", True) is None:
@@ -154,7 +355,7 @@ def _call_apprise(url: str, message: Message) -> str | None:
             title,
             kinds.FAILURE if messages.needs_attention(message) else kinds.INFO,
             body_format=apprise.NotifyFormat.TEXT,
-            log_callback=lambda entry, _: said.append(entry.message),
+            log_callback=lambda entry, _: logged.append(entry.message),
         )
     except ImportError:
         return APPRISE_MISSING
@@ -162,194 +363,5 @@ def _call_apprise(url: str, message: Message) -> str | None:
         return f"Apprise failed with {type(error).__name__}"
     if sent:
         return None
-    status = _STATUS.search(" ".join(said))
-    return _describe_status(int(status[1])) if status else _REFUSED
-
-
-# PART channels
-
-# https URLs that want their own service's body, by host.
-_NATIVE = {
-    "slack": re.compile(r"hooks\.slack(-gov)?\.com"),
-    "teams": re.compile(r".+\.(logic\.azure\.\w+|(power|apps)platform(\.[\w-]+){1,3})"),
-}
-_PAGERS = {"pagerduty", "pagertree", "opsgenie", "jira", "splunk", "victorops", "spike"}
-_LONGEST_FILE = 1 << 14
-
-
-class NoUrl(Exception):
-    """Its text is safe to show."""
-
-
-@dataclass(frozen=True, slots=True)
-class Channel:
-    name: str
-    settings: NotifySettings
-
-    def url(self) -> str:
-        """Read anew each time, so that a rotated secret needs no restart."""
-        settings = self.settings
-        if settings.url_file:
-            place = f"the file {settings.url_file}"
-            try:
-                with open(settings.url_file, "rb") as file:
-                    raw = file.read(_LONGEST_FILE)
-            except OSError as error:
-                raise NoUrl(f"{place} cannot be read: {error.strerror}") from None
-            text = decode(raw).lstrip("\ufeff")
-        elif settings.url_env:
-            place, text = f"the variable {settings.url_env}", os.environ.get(settings.url_env, "")
-        else:
-            return settings.url or ""
-        if not text.strip():
-            raise NoUrl(f"{place} holds nothing; put the URL there, for the service too")
-        try:
-            return check_url(text.strip())
-        except ValueError as error:
-            raise NoUrl(f"what {place} holds {error}") from None
-
-    @property
-    def is_pager(self) -> bool:
-        """Whether any message opens an incident."""
-        try:
-            return service_of(self.url()) in _PAGERS
-        except NoUrl:
-            return False
-
-    def covers(self, fleet: str) -> bool:
-        return not self.settings.fleets or fleet in self.settings.fleets
-
-    def flaw(self) -> str | None:
-        """What can be seen to be wrong without sending."""
-        try:
-            lacks_apprise = service_of(self.url()) != "webhook" and not has_apprise()
-        except NoUrl as error:
-            return str(error)
-        return APPRISE_MISSING if lacks_apprise else None
-
-    async def send(self, message: Message, seconds: float | None = None) -> Undelivered | None:
-        try:
-            url = self.url()
-        except NoUrl as error:
-            return Undelivered(str(error))
-        if service_of(url) == "webhook":
-            return await http_request(url, messages.webhook_body(message), seconds or _HTTP_TIMEOUT)
-        return await send_by_apprise(url, message, seconds or _APPRISE_TIMEOUT)
-
-
-def service_of(url: str) -> str:
-    scheme = url.partition(":")[0].lower()
-    if scheme not in ("http", "https"):
-        return scheme
-    host = urlsplit(url).hostname or ""
-    return next((name for name, hosts in _NATIVE.items() if hosts.fullmatch(host)), "webhook")
-
-
-def configured_channels(config: Config) -> list[Channel]:
-    seen: Counter[str] = Counter()
-    channels = []
-    for settings in config.notify:
-        name = _name(settings)
-        seen[name] += 1
-        name = name if seen[name] == 1 else f"{name} ({seen[name]})"
-        channels.append(Channel(name, settings))
-    return channels
-
-
-async def send_test(config: Config) -> list[tuple[str, str | None]]:
-    """Each channel's name, and its problem if it has one."""
-    now = timestamp(time.time())
-    event = {"event": "test", "ts": now, "text": "This is a test. Nothing needs attention."}
-    message = Message(str(uuid4()), now, None, Digest({"test": 1}, (event,)))
-    channels = configured_channels(config)
-    failures = await asyncio.gather(*(channel.send(message) for channel in channels))
-    return [
-        (channel.name, failure.problem if failure else None)
-        for channel, failure in zip(channels, failures, strict=True)
-    ]
-
-
-def _name(settings: NotifySettings) -> str:
-    if settings.name:
-        return settings.name
-    if settings.url is None:
-        return settings.url_file.name if settings.url_file else f"{settings.url_env}"
-    if (service := service_of(settings.url)) != "webhook":
-        return service
-    # Some services keep the secret in a subdomain.
-    host = urlsplit(settings.url).hostname or ""
-    return f"webhook at {host if host[-1].isdigit() else '.'.join(host.split('.')[-2:])}"
-
-
-# PART sender
-# Carry one fleet's messages to one channel, each at least once.
-
-
-@dataclass
-class ChannelSender:
-    channel: Channel
-    fleet: str
-    mailbox: Mailbox
-    file: Callable[[Sequence[DocumentWrite]], Awaitable[object]]  # under the fleet's lease
-    clock: Callable[[], Moment]
-    is_sending: bool = False
-    _said: set[str] = field(default_factory=set)
-
-    @property
-    def failure_message(self) -> str | None:
-        return notifications.dead_channel_message(
-            self.mailbox, self.channel.name, self.channel.settings
-        )
-
-    def has_work(self, *, is_final: bool = False) -> bool:
-        mailbox, now = self.mailbox, self.clock().steady
-        if mailbox.outgoing:
-            return now >= mailbox.retry_at
-        return notifications.is_digest_due(mailbox, self.channel.settings, now, is_final=is_final)
-
-    async def save(self, mailbox: Mailbox) -> None:
-        await self.file([MAILBOXES.put(self.channel.name, mailbox)])
-        self.mailbox = mailbox
-
-    async def deliver(self, seconds: float | None = None, *, is_final: bool = False) -> None:
-        """Send all that is due, giving each message so many seconds."""
-        while self.has_work(is_final=is_final):
-            mailbox, at = self.mailbox, self.clock()
-            if mailbox.outgoing is None:
-                mailbox = notifications.seal_message(mailbox, str(uuid4()), self.fleet, at)
-            # Stored first: a repeat then has the same id, and one without the lease stops here.
-            await self.save(replace(mailbox, tried_at=at.steady))
-            self.is_sending = True
-            try:
-                await self._send(seconds)
-            finally:
-                self.is_sending = False
-            if self.mailbox.setback:
-                return
-
-    async def _send(self, seconds: float | None) -> None:
-        mailbox, channel = self.mailbox, self.channel
-        assert mailbox.outgoing
-        failure = await channel.send(mailbox.outgoing, seconds)
-        now = self.clock().steady
-        if failure is None:
-            await self.save(notifications.note_delivered(mailbox, channel.settings, now))
-            if mailbox.setback:
-                self._say(logging.WARNING, f"notifications to {channel.name} work again")
-            self._said.clear()
-            return
-        await self.save(
-            notifications.note_undelivered(mailbox, failure.problem, failure.retry_after, now)
-        )
-        if not mailbox.setback:
-            said = f"a notification to {channel.name} will be tried again: {failure.problem}"
-            self._say(logging.WARNING, said)
-
-    def log_failure(self) -> None:
-        if self.failure_message:
-            self._say(logging.ERROR, self.failure_message)
-
-    def _say(self, level: int, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            log.log(level, "fleet %s: %s", self.fleet, text, fleet=self.fleet)
+    status = _APPRISE_STATUS.search(" ".join(logged))
+    return _describe_status(int(status[1])) if status else _APPRISE_REFUSED

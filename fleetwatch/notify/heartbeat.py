@@ -1,4 +1,4 @@
-"""Ping a service that raises the alarm when the pings stop."""
+"""Ping an outside service, which tells a person when the pings stop."""
 
 import os
 
@@ -8,10 +8,12 @@ from fleetwatch.notify import channels
 from fleetwatch.util.log import log
 
 URL_VARIABLE = "FLEETWATCH_HEARTBEAT_URL"
-_TIME_LIMIT = 5.0
+_TIMEOUT = 5.0
 
 
 class Heartbeat:
+    """The heartbeat URL, if there is one. Only a change between working and failing is logged."""
+
     def __init__(self, config: Config) -> None:
         self.url = config.heartbeat_url or os.environ.get(URL_VARIABLE, "").strip()
         self._is_failing = False
@@ -20,7 +22,7 @@ class Heartbeat:
         if not self.url:
             return
         try:
-            failure = await channels.http_request(check_url(self.url), seconds=_TIME_LIMIT)
+            failure = await channels.http_request(check_url(self.url), seconds=_TIMEOUT)
         except ValueError as error:
             failure = channels.Undelivered(f"it {error}")
         if failure and not self._is_failing:

@@ -1,4 +1,4 @@
-"""A message as a person reads it, and as a program does."""
+"""The wording: an event as one sentence, and a notification as a title, a text and JSON."""
 
 import re
 import time
@@ -9,23 +9,92 @@ from fleetwatch.model.health import Urgency
 from fleetwatch.model.notifications import ALERT_RULES, AlertKind, Message
 from fleetwatch.util.text import plain, plural
 
-# PART message
-
 _MOST_LINES = 10
-_ROOM = 3000
+_LONGEST_TEXT = 3000
 # What makes a tag, a mention or a link in Slack, Teams, Markdown or HTML. An escape would suit
-# one of them and show in the others, so each gets a harmless double.
-_DOUBLES = str.maketrans({"<": "\u2039", ">": "\u203a", "@": "\uff20"})
-_JOINTS = re.compile(r"&(?=#?\w+;)|\](?=[(\[:])")
+# one of them and show in the others, so each gets a harmless look-alike.
+_LOOK_ALIKES = str.maketrans({"<": "\u2039", ">": "\u203a", "@": "\uff20"})
+_MARKUP_JOINTS = re.compile(r"&(?=#?\w+;)|\](?=[(\[:])")
 _LINKS = re.compile(r":(?=//)|(?<=\bwww)\.|(?<=\bmailto):", re.IGNORECASE)
 
+_VERDICT_PHRASES = {
+    "move": "needs new hardware",
+    "reboot": "needs a reboot",
+    "unknown": "cannot be judged",
+    "warn": "has a warning",
+    "healthy": "is healthy",
+}
+_SIGN_PHRASES = {
+    "off": "went off",
+    "gone": "was deleted",
+    "boot": "rebooted",
+    "disk": "got a new OS disk",
+    "host_key": "changed its host key",
+}
+_PAST_PARTICIPLES = {
+    "park": "switched off to rest",
+    "resume": "started",
+    "down": "stopped",
+    "move": "moved",
+    "start": "started",
+    "stop": "stopped",
+    "reboot": "rebooted",
+    "redeploy": "redeployed",
+    "replace": "replaced",
+    "launch": "launched anew",
+}
 
-def defused(text: str) -> str:
-    return _LINKS.sub(r"[\g<0>]", _JOINTS.sub(r"\g<0> ", text.translate(_DOUBLES)))
+
+# Events
 
 
-def needs_attention(message: Message) -> bool:
-    return any(name.startswith("attention.") for name in message.news.counts)
+def sentence(entry: Entry) -> str:
+    """An event in plain words. It never fails: one odd event must not hold up all that follow."""
+    try:
+        text = _fill_template(entry)
+    except (LookupError, TypeError, AttributeError):  # a newer replica may share the store
+        subject = entry.get("machine") or f"Fleet {entry['fleet']}"
+        reason = f": {entry['reason']}" if entry.get("reason") else ""
+        text = f"{subject} logged {entry['event']}{reason}"
+    return plain(text.rstrip(".") + ".", 1000)
+
+
+def with_time(text: str, ts: str | None = None) -> str:
+    return f"{(ts or timestamp(time.time()))[11:19]}Z  {text}"
+
+
+def _fill_template(entry: Entry) -> str:
+    template = SENTENCES[entry["event"]]
+    is_observed = entry.get("evidence", {}).get("mode") == "observe"
+    if is_observed:
+        template = "would be {remedied} in repair mode: {reason}"
+    # Not of a repair that has been planned in earnest, since its wait is over.
+    looks_ahead = entry["event"] == "machine.verdict" or is_observed
+    if looks_ahead and entry.get("urgency") == Urgency.IDLE:
+        template = template.replace(": {reason}", " once it is idle: {reason}")
+    if (entry["event"], entry.get("code")) == ("machine.explained", "unknown"):
+        template = "{sign}: {reason}"
+    sign = _SIGN_PHRASES[entry.get("evidence", {}).get("sign", "off")]
+    action = entry.get("action", "")
+    done = (
+        "deallocated"
+        if (action, entry.get("cloud")) == ("stop", "azure")
+        else _PAST_PARTICIPLES.get(action)
+    )
+    subject = entry.get("machine") or f"Fleet {entry['fleet']}"
+    if entry["event"].startswith("job."):
+        subject = f"Job {entry['job']}"
+    remedied, judged = (
+        _PAST_PARTICIPLES.get(entry.get("remedy", "")),
+        _VERDICT_PHRASES.get(entry.get("verdict", "")),
+    )
+    if entry.get("cloud") == "static" and entry.get("remedy") == "redeploy":
+        done = remedied = "moved"
+    predicate = template.format(**entry, sign=sign, done=done, remedied=remedied, judged=judged)
+    return f"{subject} {predicate}"
+
+
+# Notifications
 
 
 def message_title(message: Message) -> str:
@@ -35,18 +104,18 @@ def message_title(message: Message) -> str:
     return f"fleetwatch: fleet {message.fleet} {state}"
 
 
-def message_text(message: Message, room: int = _ROOM) -> str:
-    """All that fits, after a tally of all that there is."""
-    counts, room = message.news.counts, min(room, _ROOM)
+def message_text(message: Message, limit: int = _LONGEST_TEXT) -> str:
+    """A count of all that there is, and then as many events as fit."""
+    counts, limit = message.news.counts, min(limit, _LONGEST_TEXT)
     total = sum(counts.values())
     lines = []
     if total > 1:
-        tally = ", ".join(f"{_label(name)}: {number:,}" for name, number in counts.items())
-        lines.append(_cut(f"{plural(total, 'item')} ({tally}).", room // 3))
+        summary = ", ".join(f"{_label(name)}: {number:,}" for name, number in counts.items())
+        lines.append(_cut(f"{plural(total, 'item')} ({summary}).", limit // 3))
     shown = 0
     for event in message.news.events[:_MOST_LINES]:
-        line = f"{event['ts'][:10]} {event['ts'][11:16]}Z  {defused(event['text'])}"
-        left = room - len(_more(total)) - sum(len(each) + 1 for each in lines) - 1
+        line = f"{event['ts'][:10]} {event['ts'][11:16]}Z  {_without_markup(event['text'])}"
+        left = limit - len(_more(total)) - sum(len(earlier) + 1 for earlier in lines) - 1
         if shown and len(line) > left:
             break
         lines.append(_cut(line, left))
@@ -72,88 +141,25 @@ def webhook_body(message: Message) -> dict[str, Any]:
     }
 
 
+def needs_attention(message: Message) -> bool:
+    return any(name.startswith("attention.") for name in message.news.counts)
+
+
+def _without_markup(text: str) -> str:
+    """So that a guest's words make no mention, tag or link."""
+    return _LINKS.sub(r"[\g<0>]", _MARKUP_JOINTS.sub(r"\g<0> ", text.translate(_LOOK_ALIKES)))
+
+
 def _label(name: str) -> str:
-    course, _, kind = name.partition(".")
-    return (
-        ALERT_RULES[AlertKind(kind)].label
-        if course == "attention" and kind in ALERT_RULES
-        else name
-    )
+    family, _, kind = name.partition(".")
+    if family == "attention" and kind in ALERT_RULES:
+        return ALERT_RULES[AlertKind(kind)].label
+    return name
 
 
 def _more(number: int) -> str:
     return f"And {number:,} more: see `fleetwatch status` and `fleetwatch events`."
 
 
-def _cut(line: str, room: int) -> str:
-    return line if len(line) <= room else f"{line[: max(room - 3, 40)]}..."
-
-
-# PART sentences
-# An event as one plain sentence.
-
-_JUDGED = {
-    "move": "needs new hardware",
-    "reboot": "needs a reboot",
-    "unknown": "cannot be judged",
-    "warn": "has a warning",
-    "healthy": "is healthy",
-}
-_SIGNS = {
-    "off": "went off",
-    "gone": "was deleted",
-    "boot": "rebooted",
-    "disk": "got a new OS disk",
-    "host_key": "changed its host key",
-}
-_DONE = {
-    "park": "switched off to rest",
-    "resume": "started",
-    "down": "stopped",
-    "move": "moved",
-    "start": "started",
-    "stop": "stopped",
-    "reboot": "rebooted",
-    "redeploy": "redeployed",
-    "replace": "replaced",
-    "launch": "launched anew",
-}
-
-
-def with_time(text: str, ts: str | None = None) -> str:
-    return f"{(ts or timestamp(time.time()))[11:19]}Z  {text}"
-
-
-def sentence(entry: Entry) -> str:
-    """It never fails: one odd event must not hold up all that follow it."""
-    try:
-        said = _worded(entry)
-    except (LookupError, TypeError, AttributeError):  # a newer replica may share the store
-        subject = entry.get("machine") or f"Fleet {entry['fleet']}"
-        reason = f": {entry['reason']}" if entry.get("reason") else ""
-        said = f"{subject} logged {entry['event']}{reason}"
-    return plain(said.rstrip(".") + ".", 1000)
-
-
-def _worded(entry: Entry) -> str:
-    template = SENTENCES[entry["event"]]
-    is_observed = entry.get("evidence", {}).get("mode") == "observe"
-    if is_observed:
-        template = "would be {remedied} in repair mode: {reason}"
-    # Not of a repair that has been planned in earnest, since its wait is over.
-    looks_ahead = entry["event"] == "machine.verdict" or is_observed
-    if looks_ahead and entry.get("urgency") == Urgency.IDLE:
-        template = template.replace(": {reason}", " once it is idle: {reason}")
-    if (entry["event"], entry.get("code")) == ("machine.explained", "unknown"):
-        template = "{sign}: {reason}"
-    sign = _SIGNS[entry.get("evidence", {}).get("sign", "off")]
-    action = entry.get("action", "")
-    done = "deallocated" if (action, entry.get("cloud")) == ("stop", "azure") else _DONE.get(action)
-    subject = entry.get("machine") or f"Fleet {entry['fleet']}"
-    if entry["event"].startswith("job."):
-        subject = f"Job {entry['job']}"
-    remedied, judged = _DONE.get(entry.get("remedy", "")), _JUDGED.get(entry.get("verdict", ""))
-    if entry.get("cloud") == "static" and entry.get("remedy") == "redeploy":
-        done = remedied = "moved"
-    predicate = template.format(**entry, sign=sign, done=done, remedied=remedied, judged=judged)
-    return f"{subject} {predicate}"
+def _cut(line: str, limit: int) -> str:
+    return line if len(line) <= limit else f"{line[: max(limit - 3, 40)]}..."

@@ -1,8 +1,12 @@
-"""What needs a person now. And whether it has lasted long enough to tell."""
+"""Which states are alerts, and when an alert is sent.
 
-from collections.abc import Collection, Iterable, Iterator
+An alert is a state that needs a person. `alerts_to_send` passes it to a channel once, when it has
+lasted the wait that its kind has in `model/notifications.py`. The channel then gathers and paces
+its messages, which is decided in `notifications.py`, beside this file.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from fleetwatch.config.notify import NotifySettings
 from fleetwatch.model.events import Entry, timestamp
@@ -15,6 +19,7 @@ from fleetwatch.model.vacancies import Vacancy
 from fleetwatch.policy import fleet_counts, idle, status, vacancies
 from fleetwatch.policy.disruption_budget import IN_USE, awaits_capacity
 from fleetwatch.policy.jobs.status import JobStatus
+from fleetwatch.policy.notifications import is_subscribed
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.status import Problem, ProblemCode, abandoned_status, machine_status
 from fleetwatch.util.redaction import redact_with
@@ -22,8 +27,8 @@ from fleetwatch.util.text import duration, plain
 
 
 def alerts_to_send(
-    box: Mailbox,
-    matters: Iterable[Alert],
+    mailbox: Mailbox,
+    alerts: Iterable[Alert],
     settings: NotifySettings,
     fleet: str,
     at: Moment,
@@ -31,131 +36,96 @@ def alerts_to_send(
     *,
     whole: bool,
 ) -> tuple[Mailbox, list[Entry]]:
-    """Time each matter, and return the news. Only a `whole` view can show that one has ended."""
-    now, cases, news = at.steady, dict(box.cases), []
-    present = {matter.key: matter for matter in matters}
-    for key, matter in present.items():
-        case = cases.get(key) or AlertState(matter.subject, now)
-        cases[key] = case if case.cleared_at is None else replace(case, cleared_at=None)
-    for matter in _ripe(present.values(), cases, settings, now):
-        case = cases[matter.key] = replace(cases[matter.key], told=True)
-        news.append(alert_entry(matter, fleet, at, case.since, secrets))
-    for key in sorted(cases.keys() - present.keys()) if whole else ():
-        case = cases.pop(key)
-        # One that was told is remembered for a while, so that flapping does not tell it again.
-        cleared_at = now if case.cleared_at is None else case.cleared_at
-        if case.told and now < cleared_at + settings.patience:
-            cases[key] = replace(case, cleared_at=cleared_at)
-        elif case.told and (kind := key.partition("/")[0]) in ALERT_RULES:
-            text = f'{case.subject}: "{ALERT_RULES[AlertKind(kind)].label}" no longer applies.'
-            ts = timestamp(at.to_wall(cleared_at))
-            news.append(
-                {"event": f"resolved.{kind}", "ts": ts, "fleet": fleet, "text": plain(text)}
-            )
-    return replace(box, cases=cases), news
+    """Time the alerts for one channel, and return those that are due or have been resolved.
+
+    `whole` says that these are all of the fleet's alerts, so that any other has ended.
+    """
+    now, states, entries = at.steady, dict(mailbox.cases), []
+    present = {alert.key: alert for alert in alerts}
+    for key, alert in present.items():
+        state = states.get(key) or AlertState(alert.subject, now)
+        states[key] = state if state.cleared_at is None else replace(state, cleared_at=None)
+    for alert in _due(present.values(), states, settings, now):
+        state = states[alert.key] = replace(states[alert.key], told=True)
+        entries.append(alert_entry(alert, fleet, at, state.since, secrets))
+    ended = states.keys() - present.keys() if whole else set()
+    for key in sorted(ended):
+        state = states.pop(key)
+        if not state.told:
+            continue
+        cleared_at = now if state.cleared_at is None else state.cleared_at
+        kind = key.partition("/")[0]
+        if now < cleared_at + settings.patience:
+            # It is remembered for a while, so that one which comes and goes is not sent again.
+            states[key] = replace(state, cleared_at=cleared_at)
+        elif kind in ALERT_RULES:  # a newer replica may have stored another
+            entries.append(_resolved_entry(AlertKind(kind), state, fleet, at.to_wall(cleared_at)))
+    return replace(mailbox, cases=states), entries
+
+
+def _due(
+    alerts: Iterable[Alert], states: Mapping[str, AlertState], settings: NotifySettings, now: float
+) -> list[Alert]:
+    """Those that have lasted their wait, and others of their kind that are halfway there."""
+    unsent = [
+        (alert, now - states[alert.key].since, ALERT_RULES[alert.kind].wait * settings.patience)
+        for alert in alerts
+        if not states[alert.key].told
+        if not (alert.part_of and is_subscribed(settings, f"attention.{alert.part_of}"))
+    ]
+    kinds = {alert.kind for alert, age, wait in unsent if age >= wait}
+    return [alert for alert, age, wait in unsent if alert.kind in kinds and age >= wait / 2]
 
 
 def alert_entry(
-    matter: Alert, fleet: str, at: Moment, since: float, secrets: Collection[str]
+    alert: Alert, fleet: str, at: Moment, since: float, secrets: Collection[str]
 ) -> Entry:
-    reason, age = plain(redact_with(secrets, matter.reason), 600), at.steady - since
+    """An alert as a message carries it."""
+    reason, age = plain(redact_with(secrets, alert.reason), 600), at.steady - since
     lasted = f" (for {duration(age)})" if age >= 60 else ""
     fields = {
-        "machine": matter.machine_id and matter.subject,
-        "machine_id": matter.machine_id,
-        "job": matter.job,
+        "machine": alert.machine_id and alert.subject,
+        "machine_id": alert.machine_id,
+        "job": alert.job,
     }
     return {
-        "event": f"attention.{matter.kind}",
+        "event": f"attention.{alert.kind}",
         "ts": timestamp(at.wall),
         "fleet": fleet,
         **{name: value for name, value in fields.items() if value},
         "since": timestamp(at.to_wall(since)),
         "reason": reason,
-        "text": f"{plain(matter.subject, 200)}: {reason.rstrip('.')}{lasted}.",
+        "text": f"{plain(alert.subject, 200)}: {reason.rstrip('.')}{lasted}.",
     }
 
 
-def _ripe(
-    matters: Iterable[Alert], cases: dict[str, AlertState], settings: NotifySettings, now: float
-) -> list[Alert]:
-    """Once one has lasted, its kind need only have lasted half as long: a crowd is told as one."""
-    untold = [
-        (matter, now - cases[matter.key].since, ALERT_RULES[matter.kind].wait * settings.patience)
-        for matter in matters
-        if not cases[matter.key].told
-        and not (
-            matter.part_of
-            and any(fnmatchcase(f"attention.{matter.part_of}", name) for name in settings.events)
-        )
-    ]
-    kinds = {matter.kind for matter, age, wait in untold if age >= wait}
-    return [matter for matter, age, wait in untold if matter.kind in kinds and age >= wait / 2]
+def _resolved_entry(kind: AlertKind, state: AlertState, fleet: str, wall: float) -> Entry:
+    text = f'{state.subject}: "{ALERT_RULES[kind].label}" no longer applies.'
+    return {"event": f"resolved.{kind}", "ts": timestamp(wall), "fleet": fleet, "text": plain(text)}
 
 
-def listing_alerts(situation: Situation, *, listed: bool) -> Iterator[Alert]:
-    failure = situation.state.failure
-    if failure or not listed:
-        why = failure.message if failure else "the cloud has not answered"
-        yield _of_fleet(situation, AlertKind.UNREACHABLE, "", f"it cannot be listed: {why}")
-
-
-def fleet_alerts(situation: Situation) -> list[Alert]:
-    found = status.fleet_problems(situation.fleet, situation.state)
-    return [_of_problem(problem, situation) for problem in found]
+# A machine's alerts
 
 
 def machine_alert(record: MachineRecord, situation: Situation) -> Alert | None:
-    found = machine_status(record, situation)
-    kind = _kind(record, situation) if found.needs_attention or record.parking else None
+    current = machine_status(record, situation)
+    kind = (
+        _machine_alert_kind(record, situation)
+        if current.needs_attention or record.parking
+        else None
+    )
     if kind is None:
         return None
-    machine, note = record.machine, found.note
+    machine, note = record.machine, current.note
     if kind is AlertKind.PARKED:
         note = f"parked, since repairs did not cure it ({note})"
-    return Alert(kind, machine.id, machine.name, note, machine.id, None, _cover(record, situation))
-
-
-def abandoned_alert(record: MachineRecord) -> Alert:
-    machine = record.machine
     return Alert(
-        AlertKind.SUSPENDED, machine.id, machine.name, abandoned_status(record).note, machine.id
+        kind, machine.id, machine.name, note, machine.id, None, _covering_alert(record, situation)
     )
 
 
-def vacancy_alert(vacancy: Vacancy, situation: Situation) -> Alert | None:
-    reason = vacancies.vacancy_problem(vacancy, situation)
-    if reason is None:
-        return None
-    return Alert(AlertKind.LOST, vacancy.key, vacancy.name, reason, vacancy.machine_id)
-
-
-def job_alert(found: JobStatus) -> Alert | None:
-    job = found.job
-    if not found.needs_attention:
-        return None
-    # A job that was started again, and failed again, is news.
-    about = job.concern.code if job.concern else job.generation and job.generation.number
-    return Alert(AlertKind.JOB, f"{job.name}/{about}", f"Job {job.name}", found.note, job=job.name)
-
-
-def is_loss(entry: Entry) -> bool:
-    """Until the cloud's records name a cause, a deletion may be the owner's own."""
-    if entry["event"] == "machine.explained" and entry.get("evidence", {}).get("sign") == "gone":
-        return entry.get("code") not in ("requested", "replaced")
-    return entry["event"] == "machine.gone" and entry.get("code") in ("evicted", "platform")
-
-
-def loss_alert(entry: Entry, record: MachineRecord | None, situation: Situation) -> Alert | None:
-    """A lost machine leaves no vacancy, and so no state, where nothing would fill it."""
-    fleet = situation.fleet
-    if fleet.fills_vacancies or fleet.by_api_alone or (record and record.machine.owner):
-        return None
-    reason = f"it is gone, and nothing will replace it: {entry['reason']}"
-    return Alert(AlertKind.LOST, entry["machine_id"], entry["machine"], reason, entry["machine_id"])
-
-
-def _kind(record: MachineRecord, situation: Situation) -> AlertKind | None:
+def _machine_alert_kind(record: MachineRecord, situation: Situation) -> AlertKind | None:
+    """The first that applies. None is for what a person need not, or cannot, mend."""
     block = record.block.code if record.block else None
     repair = record.repair
     if record.parking and not record.is_fit:
@@ -183,7 +153,8 @@ def _kind(record: MachineRecord, situation: Situation) -> AlertKind | None:
     return None if record.is_fit and record.parking else AlertKind.STUCK
 
 
-def _cover(record: MachineRecord, situation: Situation) -> AlertKind | None:
+def _covering_alert(record: MachineRecord, situation: Situation) -> AlertKind | None:
+    """The kind of the fleet's alert that is sent in place of this machine's."""
     if record.owed_start or record.parking:
         return None
     if any(record.has(code) for code in situation.state.storms):
@@ -191,28 +162,87 @@ def _cover(record: MachineRecord, situation: Situation) -> AlertKind | None:
     return AlertKind.SILENT if situation.state.silent and record.is_unreachable else None
 
 
-def _of_problem(problem: Problem, situation: Situation) -> Alert:
+def abandoned_alert(record: MachineRecord) -> Alert:
+    """For a machine that we left off or drained, in a fleet that is no longer in the config."""
+    machine = record.machine
+    return Alert(
+        AlertKind.SUSPENDED, machine.id, machine.name, abandoned_status(record).note, machine.id
+    )
+
+
+def vacancy_alert(vacancy: Vacancy, situation: Situation) -> Alert | None:
+    reason = vacancies.vacancy_problem(vacancy, situation)
+    if reason is None:
+        return None
+    return Alert(AlertKind.LOST, vacancy.key, vacancy.name, reason, vacancy.machine_id)
+
+
+def is_loss(entry: Entry) -> bool:
+    """Whether the event shows a deletion that is not the owner's own. That needs a cause."""
+    if entry["event"] == "machine.explained" and entry.get("evidence", {}).get("sign") == "gone":
+        return entry.get("code") not in ("requested", "replaced")
+    return entry["event"] == "machine.gone" and entry.get("code") in ("evicted", "platform")
+
+
+def loss_alert(entry: Entry, record: MachineRecord | None, situation: Situation) -> Alert | None:
+    """For a loss that nothing would make up. It leaves no vacancy, so its event is the alert."""
+    fleet = situation.fleet
+    if fleet.fills_vacancies or fleet.by_api_alone or (record and record.machine.owner):
+        return None
+    reason = f"it is gone, and nothing will replace it: {entry['reason']}"
+    return Alert(AlertKind.LOST, entry["machine_id"], entry["machine"], reason, entry["machine_id"])
+
+
+# A job's and a fleet's
+
+
+def job_alert(job_status: JobStatus) -> Alert | None:
+    job = job_status.job
+    if not job_status.needs_attention:
+        return None
+    # A job that was started again, and failed again, is a new alert.
+    generation = job.generation.number if job.generation else None
+    about = job.concern.code if job.concern else generation
+    return Alert(
+        AlertKind.JOB, f"{job.name}/{about}", f"Job {job.name}", job_status.note, job=job.name
+    )
+
+
+def listing_alerts(situation: Situation, *, listed: bool) -> Iterator[Alert]:
+    """`listed` says that this process has had a listing of the fleet."""
+    failure = situation.state.failure
+    if failure or not listed:
+        why = failure.message if failure else "the cloud has not answered"
+        yield _fleet_alert(situation, AlertKind.UNREACHABLE, "", f"it cannot be listed: {why}")
+
+
+def fleet_alerts(situation: Situation) -> list[Alert]:
+    problems = status.fleet_problems(situation.fleet, situation.state)
+    return [_problem_alert(problem, situation) for problem in problems]
+
+
+def _problem_alert(problem: Problem, situation: Situation) -> Alert:
     """An alert is read with no table of machines beside it, so some have wording of their own."""
     match problem.code:
         case ProblemCode.STORM:
-            return _of_storm(problem.finding, situation)
+            return _storm_alert(problem.finding, situation)
         case ProblemCode.SILENT:
             reason = "most running machines do not answer SSH; check the controller's network"
-            return _of_fleet(situation, AlertKind.SILENT, "", reason)
+            return _fleet_alert(situation, AlertKind.SILENT, "", reason)
         case ProblemCode.JOB_FAILING:
             reason = "many workers fail alike, so suspect the job"
-            return _of_fleet(situation, AlertKind.FLEET, "work", reason)
+            return _fleet_alert(situation, AlertKind.FLEET, "work", reason)
         case _:
-            return _of_fleet(situation, AlertKind.FLEET, problem.code.value, problem.message)
+            return _fleet_alert(situation, AlertKind.FLEET, problem.code.value, problem.message)
 
 
-def _of_storm(finding: str, situation: Situation) -> Alert:
+def _storm_alert(finding: str, situation: Situation) -> Alert:
     mode, counts = situation.fleet.mode, situation.counts
     plan = "one repair is tried first" if mode == "repair" else "none will be repaired"
     shown = f"{counts[fleet_counts.REPAIR_DUE + finding]:,} of {counts[IN_USE]:,}"
     reason = f"a storm: {shown} machines show {finding}; {plan} in {mode} mode"
-    return _of_fleet(situation, AlertKind.STORM, finding, reason)
+    return _fleet_alert(situation, AlertKind.STORM, finding, reason)
 
 
-def _of_fleet(situation: Situation, kind: AlertKind, about: str, reason: str) -> Alert:
+def _fleet_alert(situation: Situation, kind: AlertKind, about: str, reason: str) -> Alert:
     return Alert(kind, about, f"Fleet {situation.fleet.name}", reason)

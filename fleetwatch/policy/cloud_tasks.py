@@ -1,4 +1,4 @@
-"""Keep what Batch says of its tasks, since it forgets them with their job."""
+"""Keep what a cloud's own scheduler says of its tasks, since it forgets them with their job."""
 
 from dataclasses import replace
 
@@ -10,22 +10,25 @@ CLOUD_TASKS = DocumentKind("task", CloudTask, is_history=True)
 
 
 def merge_task(stored: CloudTask | None, task: CloudTask) -> CloudTask:
-    """Batch shows only a task's latest run, and names no nodes once their pool is deleted."""
+    """Keep earlier runs: the cloud shows only the latest, and no nodes once their pool is gone."""
     runs = (*(stored.placements if stored else ()), *task.placements)
-    # Once a node is gone, Batch gives only the beginning of its id.
-    ids = {(each.machine, each.began): each.machine_id for each in reversed(runs)}
+    # Once a node is gone, the cloud gives only the beginning of its id.
+    ids = {(run.machine, run.began): run.machine_id for run in reversed(runs)}
     placements = {
-        (each.subtask, each.machine, each.began): replace(
-            each, machine_id=max(each.machine_id, ids[each.machine, each.began], key=len)
+        (run.subtask, run.machine, run.began): replace(
+            run, machine_id=max(run.machine_id, ids[run.machine, run.began], key=len)
         )
-        for each in runs
+        for run in runs
     }
     dated = {(subtask, machine) for subtask, machine, began in placements if began}
-    kept = (p for p in placements.values() if p.began or (p.subtask, p.machine) not in dated)
+    kept = (
+        run for run in placements.values() if run.began or (run.subtask, run.machine) not in dated
+    )
     return replace(task, placements=tuple(kept))
 
 
 def failure_events(stored: CloudTask | None, task: CloudTask, fleet: str) -> list[Event]:
+    """One for each run that has failed, however often the task is read."""
     if not task.failure or (stored and stored.failure and stored.ended == task.ended):
         return []
     evidence = {
@@ -34,6 +37,6 @@ def failure_events(stored: CloudTask | None, task: CloudTask, fleet: str) -> lis
         "began": task.began and timestamp(task.began),
         "ended": task.ended and timestamp(task.ended),
         "exit_code": task.exit_code,
-        "machines": sorted({each.machine for each in task.placements}),
+        "machines": sorted({run.machine for run in task.placements}),
     }
     return [Event("task.failed", fleet, reason=f"{task.key} ({task.failure})", evidence=evidence)]

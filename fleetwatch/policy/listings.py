@@ -1,4 +1,9 @@
-"""What a listing says about the fleet as a whole."""
+"""How much of a listing to believe, since it may be minutes old, and what it says of the fleet.
+
+A record notes when each part of its machine last changed. A listing that would change such a part
+again within `LISTING_LAG` may show the past, so the record stays as it is and asks for a direct
+read. A listing that shows something new, such as an eviction after a long run, is taken at once.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,92 +20,18 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import CallState
 from fleetwatch.model.vacancies import Vacancy
 
-# PART listing
-
+LISTING_LAG = 10 * 60  # the oldest that a listing is taken to be
+READS_PER_LISTING = 100  # the rest wait for another listing, or for the lag to pass
 NO_MACHINE_MATCHES = (
     "no machine matches; check its selector, and that the credentials may read the machines"
 )
 
-_LATE_LISTING = 30
-
-
-def new_machines(
-    machines: Sequence[Machine], records: Mapping[str, MachineRecord]
-) -> list[Machine]:
-    return [each for each in machines if each.id not in records and each.power is not Power.GONE]
-
-
-def on_our_clock(machine: Machine, skew: float) -> Machine:
-    """The cloud dates things by the wall clock, which is `skew` ahead of our steady one."""
-    if not skew:
-        return machine
-    stop = machine.stop
-    if stop and stop.logged_at:
-        stop = replace(stop, logged_at=stop.logged_at - skew)
-    started_at = machine.started_at and machine.started_at - skew
-    return replace(machine, stop=stop, started_at=started_at, skew=skew)
-
-
-def note_success(
-    state: FleetRecord,
-    fleet: Fleet,
-    machines: Sequence[Machine],
-    now: float,
-) -> tuple[FleetRecord, list[Event]]:
-    events = []
-    size = sum(machine.power is not Power.GONE for machine in machines)
-    if state.failure:
-        events.append(Event("fleet.reachable", fleet.name, reason="the listing worked"))
-    if size == 0 and state.size != 0 and not fleet.by_api_alone:
-        events.append(Event("fleet.empty", fleet.name, reason=NO_MACHINE_MATCHES))
-    repairing_since = (state.repairing_since or now) if fleet.mode == "repair" else None
-    state = replace(state, listed_at=now, size=size, failure=None, repairing_since=repairing_since)
-    return state, events
-
-
-def extend_observed_period(
-    state: FleetRecord, fleet: Fleet, wall: float, *, unbroken: bool
-) -> tuple[FleetRecord, list[DocumentWrite]]:
-    """Note a listing that worked. `unbroken` says that this process made the one before."""
-    last = state.watch
-    patience = 2 * fleet.interval + (_LATE_LISTING if unbroken else 0)
-    if last and 0 <= wall - last.ended <= patience:
-        return replace(state, watch=ObservedPeriod(last.began, wall)), []
-    writes = [OBSERVED_PERIODS.put(repr(last.began), last)] if last else []
-    return replace(state, watch=ObservedPeriod(wall, wall)), writes
-
-
-def note_failure(
-    state: FleetRecord, fleet: Fleet, failure: CloudFailure, now: float
-) -> tuple[FleetRecord, list[Event]]:
-    events = []
-    if state.failure is None or state.failure.kind is not failure.kind:
-        events.append(
-            Event(
-                "fleet.unreachable",
-                fleet.name,
-                code=failure.kind,
-                reason=failure.message,
-                evidence={"cloud_code": failure.code},
-            )
-        )
-    return replace(state, failure=failure, tried_at=now), events
-
-
-# PART staleness
-# Decide how much of a listing to believe, since it may be minutes old.
-#
-# A record notes when each part of its machine last changed. A listing that would change such a part
-# again within `LISTING_LAG` may show the past, so the record stays as it is and asks for a direct
-# read. A listing that shows something new, such as an eviction after a long run, is taken at once.
-
-LISTING_LAG = 10 * 60  # the oldest that a listing is taken to be
-READS_PER_LISTING = 100  # the rest wait for another listing, or for the lag to pass
-
 GONE_AT = DocumentKind("gone_at", float, is_history=True)  # by machine id
-# A machine that is listed for longer than this was not gone: Azure moved it to another group.
-_STAYS_GONE = 3600
+FREED_NAMES = DocumentKind("freed_name", str, is_history=True)  # the id that last had each name
 
+# A machine that is listed for longer than this was not deleted, but moved within its cloud.
+_STAYS_GONE = 3600
+_LISTING_MAY_BE_LATE = 30  # and still continue a period of watching
 _CYCLE = (Power.STARTING, Power.RUNNING, Power.STOPPING, Power.HALTED, Power.STOPPED)
 _GOING_OFF = (Power.STOPPING, Power.HALTED, Power.STOPPED)
 # A stop record and a start time carry their own dates.
@@ -112,6 +43,8 @@ _DETAILS = tuple(
 
 
 class Doubt(Enum):
+    """Why a direct read must confirm what a listing says of a machine."""
+
     STALE = auto()  # it shows what has changed of late
     DECISIVE = auto()  # it would end an order, a repair or an owed start
     UNCONFIRMED = auto()  # it is news, but may be over already
@@ -119,15 +52,16 @@ class Doubt(Enum):
 
 @dataclass(frozen=True, slots=True)
 class ListedMachine:
-    """One machine in a listing."""
+    """One machine in a listing, and how much of that is believed."""
 
-    record: MachineRecord
+    record: MachineRecord  # from before this listing
     listed: Machine
-    believed: Machine
+    believed: Machine  # as listed, but for the parts that are in doubt
     doubt: Doubt | None = None
 
 
 def check_staleness(record: MachineRecord, listed: Machine, now: float) -> ListedMachine:
+    """Decide what to believe of one listed machine."""
     known = record.machine
     if listed == known or listed.power is Power.GONE:  # ids are never reused
         return ListedMachine(record, listed, listed)
@@ -149,57 +83,6 @@ def check_staleness(record: MachineRecord, listed: Machine, now: float) -> Liste
     return ListedMachine(record, listed, replace(listed, **kept), Doubt.STALE if kept else None)
 
 
-def choose_direct_reads(sightings: Sequence[ListedMachine]) -> list[ListedMachine]:
-    """Mark the records that get a direct read. Thousands of changes must not cost one each."""
-    doubted = [seen for seen in sightings if seen.doubt and not seen.record.in_doubt]
-    stale = [seen for seen in doubted if seen.doubt is Doubt.STALE]
-    stale.sort(key=lambda seen: seen.listed.power not in _GOING_OFF)  # evictions first
-    unconfirmed = [seen for seen in doubted if seen.doubt is Doubt.UNCONFIRMED]
-    chosen = [seen for seen in doubted if seen.doubt is Doubt.DECISIVE]
-    chosen += stale[:READS_PER_LISTING]
-    chosen += unconfirmed if len(unconfirmed) <= READS_PER_LISTING else []
-    to_read = {seen.listed.id for seen in chosen}
-
-    def rationed(seen: ListedMachine) -> ListedMachine:
-        if seen.listed.id in to_read:
-            return replace(seen, record=replace(seen.record, in_doubt=True))
-        if seen.doubt is Doubt.UNCONFIRMED:  # too many, or the last listing's read never came
-            return ListedMachine(seen.record, seen.listed, seen.listed)
-        return seen
-
-    return [rationed(seen) for seen in sightings]
-
-
-def superseded_after(record: MachineRecord, machine: Machine, now: float) -> Mapping[str, float]:
-    """The record's `superseded`, once it has taken this reading."""
-    known = record.machine
-    if machine == known:
-        return record.superseded
-    parts = [name for name in _DETAILS if getattr(machine, name) != getattr(known, name)]
-    parts += _powers_passed(record, machine.power)
-    parts += ["started_at"] if _is_earlier_boot(known, machine) else []
-    if not parts:
-        return record.superseded
-    return {**_recent(record.superseded, now), **dict.fromkeys(parts, now)}
-
-
-def has_just_changed(record: MachineRecord, now: float) -> bool:
-    return bool(_recent(record.superseded, now))
-
-
-def without_deleted(
-    machines: Iterable[Machine], gone_at: Mapping[str, float], now: float
-) -> list[Machine]:
-    gone = {machine_id for machine_id, at in gone_at.items() if now < at + _STAYS_GONE}
-    return [
-        machine for machine in machines if machine.power is Power.GONE or machine.id not in gone
-    ]
-
-
-def _recent(changed_at: Mapping[str, float], now: float) -> dict[str, float]:
-    return {part: at for part, at in changed_at.items() if now < at + LISTING_LAG}
-
-
 def _doubt_of_power(
     record: MachineRecord, power: Power, recent: Mapping[str, float], now: float
 ) -> Doubt | None:
@@ -214,6 +97,71 @@ def _doubt_of_power(
     booted_at = max(record.booted_at or 0, record.machine.started_at or 0)
     is_young = record.machine.power is Power.STARTING or now < booted_at + LISTING_LAG
     return None if power in _GOING_OFF and not is_young else Doubt.UNCONFIRMED
+
+
+def choose_direct_reads(listing: Sequence[ListedMachine]) -> list[ListedMachine]:
+    """Mark the records that get a direct read. Thousands of changes must not cost one each."""
+    doubted = [item for item in listing if item.doubt and not item.record.in_doubt]
+    stale = [item for item in doubted if item.doubt is Doubt.STALE]
+    stale.sort(key=lambda item: item.listed.power not in _GOING_OFF)  # evictions first
+    unconfirmed = [item for item in doubted if item.doubt is Doubt.UNCONFIRMED]
+    chosen = [item for item in doubted if item.doubt is Doubt.DECISIVE]
+    chosen += stale[:READS_PER_LISTING]
+    if len(unconfirmed) <= READS_PER_LISTING:
+        chosen += unconfirmed
+    to_read = {item.listed.id for item in chosen}
+
+    def marked(item: ListedMachine) -> ListedMachine:
+        if item.listed.id in to_read:
+            return replace(item, record=replace(item.record, in_doubt=True))
+        if item.doubt is Doubt.UNCONFIRMED:  # too many, or the last listing's read never came
+            return ListedMachine(item.record, item.listed, item.listed)
+        return item
+
+    return [marked(item) for item in listing]
+
+
+def superseded_after(record: MachineRecord, machine: Machine, now: float) -> Mapping[str, float]:
+    """When each part of the machine last changed, once the record has taken this reading."""
+    known = record.machine
+    if machine == known:
+        return record.superseded
+    parts = [name for name in _DETAILS if getattr(machine, name) != getattr(known, name)]
+    parts += _powers_passed(record, machine.power)
+    if _is_earlier_boot(known, machine):
+        parts.append("started_at")
+    if not parts:
+        return record.superseded
+    return {**_recent(record.superseded, now), **dict.fromkeys(parts, now)}
+
+
+def has_just_changed(record: MachineRecord, now: float) -> bool:
+    return bool(_recent(record.superseded, now))
+
+
+def without_deleted(
+    machines: Iterable[Machine], gone_at: Mapping[str, float], now: float
+) -> list[Machine]:
+    """Leave out those that are known to be deleted, and that an old listing shows alive."""
+    gone = {machine_id for machine_id, at in gone_at.items() if now < at + _STAYS_GONE}
+    return [
+        machine for machine in machines if machine.power is Power.GONE or machine.id not in gone
+    ]
+
+
+def on_our_clock(machine: Machine, skew: float) -> Machine:
+    """The cloud dates things by the wall clock, which is `skew` ahead of our steady one."""
+    if not skew:
+        return machine
+    stop = machine.stop
+    if stop and stop.logged_at:
+        stop = replace(stop, logged_at=stop.logged_at - skew)
+    started_at = machine.started_at and machine.started_at - skew
+    return replace(machine, stop=stop, started_at=started_at, skew=skew)
+
+
+def _recent(changed_at: Mapping[str, float], now: float) -> dict[str, float]:
+    return {part: at for part, at in changed_at.items() if now < at + LISTING_LAG}
 
 
 def _powers_passed(record: MachineRecord, power: Power) -> Iterator[str]:
@@ -246,12 +194,66 @@ def _is_earlier_stop(listed: StopRecord | None, known: StopRecord | None) -> boo
     return listed.cause is not known.cause and not listed.logged_at
 
 
-# PART namesakes
-# Notice a new machine that has taken the name of one that is gone, however long ago.
+# The fleet as a whole
 
-FREED_NAMES = DocumentKind(
-    "freed_name", str, is_history=True
-)  # the id of the machine that had each
+
+def note_success(
+    state: FleetRecord,
+    fleet: Fleet,
+    machines: Sequence[Machine],
+    now: float,
+) -> tuple[FleetRecord, list[Event]]:
+    events = []
+    size = sum(machine.power is not Power.GONE for machine in machines)
+    if state.failure:
+        events.append(Event("fleet.reachable", fleet.name, reason="the listing worked"))
+    if size == 0 and state.size != 0 and not fleet.by_api_alone:
+        events.append(Event("fleet.empty", fleet.name, reason=NO_MACHINE_MATCHES))
+    repairing_since = (state.repairing_since or now) if fleet.mode == "repair" else None
+    state = replace(state, listed_at=now, size=size, failure=None, repairing_since=repairing_since)
+    return state, events
+
+
+def note_failure(
+    state: FleetRecord, fleet: Fleet, failure: CloudFailure, now: float
+) -> tuple[FleetRecord, list[Event]]:
+    events = []
+    if state.failure is None or state.failure.kind is not failure.kind:
+        events.append(
+            Event(
+                "fleet.unreachable",
+                fleet.name,
+                code=failure.kind,
+                reason=failure.message,
+                evidence={"cloud_code": failure.code},
+            )
+        )
+    return replace(state, failure=failure, tried_at=now), events
+
+
+def extend_observed_period(
+    state: FleetRecord, fleet: Fleet, wall: float, *, unbroken: bool
+) -> tuple[FleetRecord, list[DocumentWrite]]:
+    """Note a listing that worked. `unbroken` says that this process made the one before."""
+    last = state.watch
+    longest_gap = 2 * fleet.interval + (_LISTING_MAY_BE_LATE if unbroken else 0)
+    if last and 0 <= wall - last.ended <= longest_gap:
+        return replace(state, watch=ObservedPeriod(last.began, wall)), []
+    writes = [OBSERVED_PERIODS.put(repr(last.began), last)] if last else []
+    return replace(state, watch=ObservedPeriod(wall, wall)), writes
+
+
+# New machines
+
+
+def new_machines(
+    machines: Sequence[Machine], records: Mapping[str, MachineRecord]
+) -> list[Machine]:
+    return [
+        machine
+        for machine in machines
+        if machine.id not in records and machine.power is not Power.GONE
+    ]
 
 
 def free_name(machine: Machine) -> DocumentWrite:
@@ -265,28 +267,31 @@ def notice_reused_names(
     vacancies: Mapping[str, Vacancy],
     fleet: str,
 ) -> tuple[list[Event], list[DocumentWrite]]:
-    live = {each.id: each for each in machines if each.power is not Power.GONE}
-    vanished = {_scoped_name(each.machine): key for key, each in known.items() if key not in live}
-    bearers = Counter(map(_scoped_name, live.values()))
+    """Log each new machine that has taken the name of one that is gone, however long ago."""
+    live = {machine.id: machine for machine in machines if machine.power is not Power.GONE}
+    vanished = {
+        _scoped_name(record.machine): key for key, record in known.items() if key not in live
+    }
+    name_counts = Counter(map(_scoped_name, live.values()))
     events, writes = [], []
-    for machine in (each for each in live.values() if each.id not in known):
+    for machine in new_machines(list(live.values()), known):
         name = _scoped_name(machine)
-        was = vanished.get(name) or freed_names.get(name)
-        if was is None or bearers[name] > 1:
+        old_id = vanished.get(name) or freed_names.get(name)
+        if old_id is None or name_counts[name] > 1:
             continue  # a name that many share says nothing of who replaced whom
         writes.append(FREED_NAMES.drop(name))
-        if was in vacancies and vacancies[was].call is not CallState.NONE:
+        if old_id in vacancies and vacancies[old_id].call is not CallState.NONE:
             continue  # we asked for it
-        who = (machine.name, machine.id, machine.cloud)
-        reason, evidence = "a new machine has taken the old one's name", {"was": was}
         events.append(
             Event(
                 "machine.reprovisioned",
                 fleet,
-                *who,
+                machine.name,
+                machine.id,
+                machine.cloud,
                 code="replaced",
-                reason=reason,
-                evidence=evidence,
+                reason="a new machine has taken the old one's name",
+                evidence={"was": old_id},
             )
         )
     return events, writes

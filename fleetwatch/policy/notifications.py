@@ -1,4 +1,9 @@
-"""When a matter is told, how news is bundled, and when a message is sent or tried again."""
+"""The pacing of one channel: what it carries, and when a message is sent or tried again.
+
+Alerts and events gather in a digest, which becomes one message when the channel's `gather` and
+`per_hour` allow. `alerts.py` decides which states are alerts, and when one is due to join the
+digest. `notify/channels.py` does the sending.
+"""
 
 import json
 from collections import Counter
@@ -10,13 +15,11 @@ from fleetwatch.config.notify import NotifySettings
 from fleetwatch.model.events import INTERRUPTIONS, Entry, timestamp
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.notifications import ALERT_EVENTS, DeliveryFailure, Digest, Mailbox, Message
-from fleetwatch.policy.alerts import alert_entry as alert_entry
-from fleetwatch.policy.alerts import alerts_to_send as alerts_to_send
 from fleetwatch.util.backoff import backoff
 from fleetwatch.util.text import plain
 
-MOST_EVENTS = 50
-BURST = 3
+_MOST_EVENTS = 50  # that one message holds; the rest are only counted
+_BURST = 3  # messages that may go at once, before `per_hour` paces them
 _LONGEST_EVENT = 4000  # as JSON; a longer one loses its evidence
 _LONGEST_GATHER = 4  # times `gather`, however steadily news comes
 _LONGEST_BACK_OFF = 300
@@ -33,64 +36,72 @@ def is_subscribed(settings: NotifySettings, name: str) -> bool:
 
 
 def is_bad_news(entry: Entry) -> bool:
+    """Whether a pager may have it, where each message opens an incident."""
     if entry["event"] == "machine.verdict":
         return entry.get("verdict") in ("move", "reboot", "unknown")
     return any(fnmatchcase(entry["event"], pattern) for pattern in _BAD_NEWS)
 
 
-def add_to_digest(box: Mailbox, news: Sequence[Entry], now: float) -> Mailbox:
-    """What needs a person is never crowded out by what does not."""
+def add_to_digest(mailbox: Mailbox, news: Sequence[Entry], now: float) -> Mailbox:
+    """Count all of the news, and keep the most pressing, so that no alert is crowded out."""
     if not news:
-        return box
-    waiting = box.waiting
+        return mailbox
+    waiting = mailbox.waiting
     counts = Counter(waiting.counts) + Counter(entry["event"] for entry in news)
-    kept = sorted([*waiting.events, *news], key=lambda entry: _rank(entry["event"]))[:MOST_EVENTS]
-    bundle = Digest(
+    kept = sorted([*waiting.events, *news], key=lambda entry: _rank(entry["event"]))[:_MOST_EVENTS]
+    digest = Digest(
         {name: counts[name] for name in sorted(counts, key=_rank)},
         tuple(map(_bounded, kept)),
         waiting.first_at if waiting.counts else now,
         now,
     )
-    return replace(box, waiting=bundle)
+    return replace(mailbox, waiting=digest)
 
 
-def is_digest_due(box: Mailbox, settings: NotifySettings, now: float, *, is_final: bool) -> bool:
-    """Whether the waiting news should become a message. A sweep that ends gathers no more."""
-    waiting, gather = box.waiting, settings.gather
-    if box.outgoing or not waiting.counts or box.paid_until > now + (BURST - 1) * _share(settings):
+def is_digest_due(
+    mailbox: Mailbox, settings: NotifySettings, now: float, *, is_final: bool
+) -> bool:
+    """Whether the digest should become a message. A sweep's final one gathers no more."""
+    waiting, gather = mailbox.waiting, settings.gather
+    is_over_rate = mailbox.paid_until > now + (_BURST - 1) * _seconds_per_message(settings)
+    if mailbox.outgoing or not waiting.counts or is_over_rate:
         return False
     gathered_at = min(waiting.last_at + gather, waiting.first_at + _LONGEST_GATHER * gather)
     return is_final or now >= gathered_at
 
 
-def seal_message(box: Mailbox, message_id: str, fleet: str, at: Moment) -> Mailbox:
-    message = Message(message_id, timestamp(at.wall), fleet, box.waiting)
-    return replace(box, waiting=Digest(), outgoing=message)
+def seal_message(mailbox: Mailbox, message_id: str, fleet: str, at: Moment) -> Mailbox:
+    """Turn the digest into the next message, which no later news can change."""
+    message = Message(message_id, timestamp(at.wall), fleet, mailbox.waiting)
+    return replace(mailbox, waiting=Digest(), outgoing=message)
 
 
-def note_delivered(box: Mailbox, settings: NotifySettings, now: float) -> Mailbox:
-    paid_until = max(box.paid_until, now) + _share(settings)
-    return replace(box, outgoing=None, setback=None, retry_at=0, paid_until=paid_until)
+def note_delivered(mailbox: Mailbox, settings: NotifySettings, now: float) -> Mailbox:
+    paid_until = max(mailbox.paid_until, now) + _seconds_per_message(settings)
+    return replace(mailbox, outgoing=None, setback=None, retry_at=0, paid_until=paid_until)
 
 
-def note_undelivered(box: Mailbox, problem: str, retry_after: float, now: float) -> Mailbox:
-    since, tries = (box.setback.since, box.setback.tries) if box.setback else (now, 0)
+def note_undelivered(mailbox: Mailbox, problem: str, retry_after: float, now: float) -> Mailbox:
+    since, tries = (mailbox.setback.since, mailbox.setback.tries) if mailbox.setback else (now, 0)
     pause = max(backoff(tries, first=1, longest=_LONGEST_BACK_OFF), retry_after)
-    return replace(box, setback=DeliveryFailure(problem, since, tries + 1), retry_at=now + pause)
+    return replace(
+        mailbox, setback=DeliveryFailure(problem, since, tries + 1), retry_at=now + pause
+    )
 
 
-def dead_channel_message(box: Mailbox, name: str, settings: NotifySettings) -> str | None:
-    """What to say of a channel whose tries have failed for as long as its patience."""
-    if box.setback is None or box.tried_at < box.setback.since + settings.patience:
+def dead_channel_message(mailbox: Mailbox, name: str, settings: NotifySettings) -> str | None:
+    """What to say of a channel whose tries have failed for as long as its `patience`."""
+    if mailbox.setback is None or mailbox.tried_at < mailbox.setback.since + settings.patience:
         return None
-    return f"notifications to {name} keep failing, and are kept for it: {box.setback.problem}"
+    return f"notifications to {name} keep failing, and are kept for it: {mailbox.setback.problem}"
 
 
 def _rank(name: str) -> int:
+    """Alerts come first, in the order of their kinds."""
     return _RANKS.get(name, len(_RANKS))
 
 
-def _share(settings: NotifySettings) -> float:
+def _seconds_per_message(settings: NotifySettings) -> float:
     return 3600 / settings.per_hour
 
 

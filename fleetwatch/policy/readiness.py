@@ -14,7 +14,7 @@ from fleetwatch.model.machine_record import MachineRecord
 
 
 class Unfit(StrEnum):
-    """Those that a queue heeds are public: they are the codes of docs/web.md."""
+    """Why a machine is not fit. Those that bear on a queue are public, in docs/web.md."""
 
     GONE = "gone"
     REPAIRING = "repairing"
@@ -59,12 +59,14 @@ def is_fit_for(record: MachineRecord, use: Use) -> bool:
 
 
 def why_unfit(record: MachineRecord, use: Use) -> Objection | None:
-    heeded = (found for found in _objections(record) if found.code not in _OVERLOOKED[use])
-    return next(heeded, None)
+    relevant = (
+        objection for objection in _objections(record) if objection.code not in _OVERLOOKED[use]
+    )
+    return next(relevant, None)
 
 
 def _objections(record: MachineRecord) -> Iterator[Objection]:
-    """The most telling first."""
+    """The most informative first."""
     machine, repair = record.machine, record.repair
     if record.departed:
         yield Objection(Unfit.GONE, "it is no longer in its fleet")

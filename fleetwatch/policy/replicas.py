@@ -1,4 +1,4 @@
-"""Which replica takes which fleet. Each works it out for itself, from the same roster.
+"""Which replica takes which fleet. Each works it out for itself, from the same membership.
 
 A fleet stays where it is, unless a move narrows the gap between two replicas or takes it off a
 machine that needs repair. Neither move is ever undone by the other, so fleets come to rest.
@@ -15,36 +15,43 @@ from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.replicas import HostIdentity, Membership, Replica
 
 
-def fleets_to_hold(roster: Membership) -> set[str]:
+def fleets_to_hold(membership: Membership) -> set[str]:
     """The fleets that we should hold: those that are ours, and our part of those with no holder."""
-    return {fleet for fleet, holder in _filled(roster).items() if holder == roster.me}
+    return {
+        fleet for fleet, holder in _assign_unheld(membership).items() if holder == membership.me
+    }
 
 
 def less_loaded_replica(
-    roster: Membership, fleet: str, records: Collection[MachineRecord]
+    membership: Membership, fleet: str, records: Collection[MachineRecord]
 ) -> Replica | None:
     """A replica with at least two fleets fewer than we have, to which this one may go."""
-    load = Counter(_filled(roster).values())
-    takers = (
-        each
-        for each in _takers(roster, fleet, load)
-        if each.is_settled and load[each.id] + 2 <= load[roster.me]
+    load = Counter(_assign_unheld(membership).values())
+    candidates = (
+        replica
+        for replica in _candidates(membership, fleet, load)
+        if replica.is_settled and load[replica.id] + 2 <= load[membership.me]
     )
-    return next((each for each in takers if not _homes(each, records)), None)
+    return next((replica for replica in candidates if not _own_machines(replica, records)), None)
 
 
 def replica_to_take_over(
-    roster: Membership, fleet: str, records: Collection[MachineRecord]
+    membership: Membership, fleet: str, records: Collection[MachineRecord]
 ) -> Replica | None:
     """A replica that can repair our machine, and has no reason to hand the fleet back."""
-    for each in _takers(roster, fleet, Counter(roster.holders.values())):
-        if each.id != roster.me and not any(map(_is_ailing, _homes(each, records))):
-            return each
+    for replica in _candidates(membership, fleet, Counter(membership.holders.values())):
+        if replica.id != membership.me and not any(
+            map(_needs_repair, _own_machines(replica, records))
+        ):
+            return replica
     return None
 
 
 def runs_on(host: HostIdentity, record: MachineRecord) -> bool:
-    """A probe's boot id settles it. Addresses repeat across networks, so they come second."""
+    """Whether the host is this machine.
+
+    A probe's boot id settles it. Addresses repeat across networks, so they come second.
+    """
     machine = record.machine
     if machine.power is not Power.RUNNING:
         return False
@@ -81,26 +88,32 @@ def _may_be_an_earlier_boot(host: HostIdentity, record: MachineRecord) -> bool:
     )
 
 
-def _filled(roster: Membership) -> dict[str, str]:
-    holders, load = dict(roster.holders), Counter(roster.holders.values())
-    offers = Counter(fleet for each in roster.replicas for fleet in each.offer.fleets)
+def _assign_unheld(membership: Membership) -> dict[str, str]:
+    """The holder of each fleet, once those with none have been shared out."""
+    holders, load = dict(membership.holders), Counter(membership.holders.values())
+    offers = Counter(fleet for replica in membership.replicas for fleet in replica.offer.fleets)
     # Those with the least choice go first, so that the rest can even the load out.
     for fleet in sorted(offers.keys() - holders.keys(), key=lambda name: (offers[name], name)):
-        if takers := _takers(roster, fleet, load):
-            holders[fleet] = takers[0].id
-            load[takers[0].id] += 1
+        if candidates := _candidates(membership, fleet, load):
+            holders[fleet] = candidates[0].id
+            load[candidates[0].id] += 1
     return holders
 
 
-def _takers(roster: Membership, fleet: str, load: Counter[str]) -> list[Replica]:
-    """The least loaded first."""
-    willing = (each for each in roster.replicas if each.is_prompt and fleet in each.offer.fleets)
-    return sorted(willing, key=lambda each: (load[each.id], each.id))
+def _candidates(membership: Membership, fleet: str, load: Counter[str]) -> list[Replica]:
+    """The replicas that could take the fleet, the least loaded first."""
+    willing = (
+        replica
+        for replica in membership.replicas
+        if replica.is_prompt and fleet in replica.offer.fleets
+    )
+    return sorted(willing, key=lambda replica: (load[replica.id], replica.id))
 
 
-def _homes(replica: Replica, records: Collection[MachineRecord]) -> list[MachineRecord]:
+def _own_machines(replica: Replica, records: Collection[MachineRecord]) -> list[MachineRecord]:
+    """Those of these machines that the replica runs on."""
     return [record for record in records if runs_on(replica.offer.host, record)]
 
 
-def _is_ailing(record: MachineRecord) -> bool:
+def _needs_repair(record: MachineRecord) -> bool:
     return bool(record.faults or record.repair or record.order or record.undone_stop)

@@ -1,4 +1,4 @@
-"""How a machine stands: what is going on, whether a person should look, whether to wait for it."""
+"""What a person is told of a machine or a fleet, and whether it is worth waiting for."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,17 +15,14 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import BlockCode, CallState, Need, Remedy, Repair, RepairStep
 from fleetwatch.policy import guards, listings, plan, retries
 from fleetwatch.policy.disruption_budget import awaits_capacity
-from fleetwatch.policy.observe_cloud import STILL_BILLED
+from fleetwatch.policy.evictions import STILL_BILLED
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
 
-# PART status
-
-# PART standing
-
-_STUCK = 30 * 60
+_STUCK_AFTER = 30 * 60  # of starting or stopping
+_QUEUED = (BlockCode.LIMIT, BlockCode.HANDOVER)
 _VERBS = {Remedy.DOWN: "stop", Remedy.RESUME: "start"}
-_DOING = {
+_STEP_NOTES = {
     RepairStep.DRAIN: "draining",
     RepairStep.STOP: "stopping",
     RepairStep.START: "starting",
@@ -36,8 +33,13 @@ _DOING = {
 }
 
 
+# A machine's status
+
+
 @dataclass(frozen=True, slots=True)
 class MachineStatus:
+    """What is going on with a machine, and whether a person should look at it."""
+
     record: MachineRecord
     needs_attention: bool
     note: str
@@ -50,17 +52,15 @@ class MachineStatus:
 
 
 def machine_status(record: MachineRecord, situation: Situation) -> MachineStatus:
-    machine, now = record.machine, situation.now
+    machine, order, fleet, now = record.machine, record.order, situation.fleet, situation.now
     if record.repair:
         return MachineStatus(record, True, _repair_note(record, record.repair))
     if machine.power is Power.GONE:
         stop = machine.stop
-        lost = stop.cause is not StopCause.REQUESTED if stop else machine.spot
-        routine = situation.fleet.by_api_alone or situation.fleet.fills_vacancies
-        return MachineStatus(
-            record, lost and not routine, stop.detail if stop else "the cloud no longer has it"
-        )
-    fleet, order = situation.fleet, record.order
+        is_lost = stop.cause is not StopCause.REQUESTED if stop else machine.spot
+        is_routine = fleet.by_api_alone or fleet.fills_vacancies
+        note = stop.detail if stop else "the cloud no longer has it"
+        return MachineStatus(record, is_lost and not is_routine, note)
     need = (
         plan.need_for_order(order, record, fleet) if order else plan.find_need(record, fleet, now)
     )
@@ -78,18 +78,16 @@ def machine_status(record: MachineRecord, situation: Situation) -> MachineStatus
 
 
 def abandoned_status(record: MachineRecord) -> MachineStatus:
-    debt = "stopped by fleetwatch and owed a start"
+    """Of a machine that we left off or drained, in a fleet that is no longer in the config."""
+    owed = "stopped by fleetwatch and owed a start"
     if not record.owed_start and record.machine.power is Power.RUNNING:
-        debt = "drained by fleetwatch and not returned to work"
-    note = f"{debt}, but fleet {record.fleet} is no longer in the config; put it back for one sweep"
+        owed = "drained by fleetwatch and not returned to work"
+    note = f"{owed}, but fleet {record.fleet} is no longer in the config; put it back for one sweep"
     return MachineStatus(record, True, note)
 
 
-def _block_code(record: MachineRecord) -> BlockCode | None:
-    return record.block.code if record.block else None
-
-
 def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
+    """Of a machine that needs no remedy: whether it needs attention, and its note."""
     power, outage, unready = record.machine.power, record.outage, record.unready
     if record.is_fit and unready and not record.faces_eviction:
         if unready.failure:
@@ -99,11 +97,15 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
         if unready.drained:
             return True, "drained, and owed its ready hook"
     if record.verdict:
-        unprobed = "not probed yet" if record.findings is None else ""
-        return not record.is_fit, record.findings[0].message if record.findings else unprobed
+        if record.findings is None:
+            return True, "not probed yet"
+        return not record.is_fit, record.findings[0].message if record.findings else ""
     if power is Power.UNKNOWN:
         return True, "the cloud gives no power state"
-    if power in (Power.STARTING, Power.STOPPING) and situation.now > record.power_since + _STUCK:
+    if (
+        power in (Power.STARTING, Power.STOPPING)
+        and situation.now > record.power_since + _STUCK_AFTER
+    ):
         return True, f"it has been {power} for {duration(situation.now - record.power_since)}"
     if record.down:
         return False, "down by order"
@@ -112,7 +114,7 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
     if outage and power is not Power.STARTING:
         why = outage.stop.detail if outage.stop else "the cloud has not said why it is off"
         owner = record.machine.owner
-        return False, f"{why}; {f'left to {owner}' if owner else 'left off'}"
+        return False, f"{why}; left to {owner}" if owner else f"{why}; left off"
     return False, ""
 
 
@@ -128,20 +130,80 @@ def _need_note(record: MachineRecord, need: Need) -> str:
 
 def _repair_note(record: MachineRecord, repair: Repair) -> str:
     owed = "stopped by fleetwatch and owed a start" if repair.owes_start else "off"
-    state = owed if repair.step is RepairStep.START else _DOING[repair.step]
+    state = owed if repair.step is RepairStep.START else _STEP_NOTES[repair.step]
     if record.block:
         return f"{state}; on pause: {record.block.reason}"
     if awaits_capacity(record):
         return f"{state}; waiting for capacity"
     if repair.failure:
         return f"{state}; the {repair.step} failed: {repair.failure.message}"
-    return _DOING[repair.step]
+    return _STEP_NOTES[repair.step]
 
 
-def awaits_smi(record: MachineRecord) -> bool:
-    """Whether a slow nvidia-smi is still running in the background."""
-    is_slow = any("running_s" in finding.evidence for finding in record.findings or ())
-    return is_slow and not record.has("smi.hung")
+def _block_code(record: MachineRecord) -> BlockCode | None:
+    return record.block.code if record.block else None
+
+
+# A fleet's problems
+
+
+class ProblemCode(StrEnum):
+    """The values are public (docs/status.md)."""
+
+    STALE = "stale"
+    UNREACHABLE = "unreachable"
+    EMPTY = "empty"
+    SILENT = "silent"
+    STORM = "storm"
+    JOB_FAILING = "job_failing"
+    QUEUE = "queue"
+    VACANCY = "vacancy"
+    COMMAND = "command"  # a `move` or `reboot` command was cut short
+    DAEMON = "daemon"  # any other that the process which acts on the fleet has met
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Something wrong with a fleet as a whole."""
+
+    fleet: str | None  # None: it is of no fleet in the config
+    message: str
+    exit_code: ExitCode = ExitCode.ATTENTION
+    code: ProblemCode = ProblemCode.DAEMON
+    urgent: bool = False  # no event reports it, so even a quiet sweep must
+    finding: str = ""  # of a storm: the code that its machines share
+
+    def __str__(self) -> str:
+        return f"fleet {self.fleet}: {self.message}" if self.fleet else self.message
+
+
+def fleet_problems(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
+    """What its listings, probes and queue show. Status, sweeps and alerts share this list."""
+    name = fleet.name
+    if state.size == 0 and not fleet.by_api_alone:
+        yield Problem(name, listings.NO_MACHINE_MATCHES, code=ProblemCode.EMPTY)
+    if state.silent:
+        message = "most of its running machines do not answer SSH, so none is rebooted for silence"
+        yield Problem(name, message, code=ProblemCode.SILENT)
+    for finding, storm in state.storms.items():
+        message = f"a storm of {finding}: its machines are repaired {storm.batch} at a time"
+        yield Problem(name, message, code=ProblemCode.STORM, finding=finding)
+    if fleet.queue is None:
+        return  # a queue that has left the config is never read again, so nothing would clear these
+    if state.work.all_failing:
+        message = "many of its workers fail alike, so suspect the job"
+        yield Problem(name, message, ExitCode.OK, ProblemCode.JOB_FAILING)
+    if state.work.problem:
+        message = f"its queue cannot be read: {state.work.problem}"
+        yield Problem(name, message, code=ProblemCode.QUEUE)
+
+
+def alarm_problem(fleet: str, alarm: Alarm) -> Problem:
+    code = ProblemCode.COMMAND if alarm.cause is AlarmCause.COMMAND else ProblemCode.DAEMON
+    return Problem(fleet, alarm.message, alarm.exit_code, code, urgent=alarm.stops_work)
+
+
+# Whether to wait for a repair, or for a person's order
 
 
 def is_under_way(record: MachineRecord) -> bool:
@@ -153,7 +215,7 @@ def is_under_way(record: MachineRecord) -> bool:
         if record.machine.power in (Power.STARTING, Power.STOPPING):
             return record.order is not None
         if record.machine.power in plan.OFF:
-            return record.outage is None  # the next listing will tell of it
+            return record.outage is None  # the next listing will open its outage
         return record.verdict is not None and record.booting_since is not None
     if record.block:
         return record.block.code is BlockCode.CLOUD and repair.owes_start
@@ -162,10 +224,10 @@ def is_under_way(record: MachineRecord) -> bool:
     return retries.may_pass_soon(repair.failure, repair.tries)
 
 
-# PART order_progress
-# Whether a person's order is still being carried out, so that it is worth waiting for.
-
-_QUEUED = (BlockCode.LIMIT, BlockCode.HANDOVER)
+def awaits_smi(record: MachineRecord) -> bool:
+    """Whether a slow nvidia-smi is still running in the background."""
+    is_slow = any("running_s" in finding.evidence for finding in record.findings or ())
+    return is_slow and not record.has("smi.hung")
 
 
 def is_order_in_progress(record: MachineRecord) -> bool:
@@ -221,63 +283,3 @@ def _is_launching_or_stopping(job: JobRecord) -> bool:
         for generation in generations
         for member in generation.members
     )
-
-
-# PART problems
-# What is wrong with a fleet as a whole. `status`, `sweep` and the alerts all go by this list.
-
-
-class ProblemCode(StrEnum):
-    """The values are public (docs/status.md)."""
-
-    STALE = "stale"
-    UNREACHABLE = "unreachable"
-    EMPTY = "empty"
-    SILENT = "silent"
-    STORM = "storm"
-    JOB_FAILING = "job_failing"
-    QUEUE = "queue"
-    VACANCY = "vacancy"
-    COMMAND = "command"  # a `move` or `reboot` command was cut short
-    DAEMON = "daemon"  # any other that the process which acts on the fleet has met
-
-
-@dataclass(frozen=True, slots=True)
-class Problem:
-    """Something wrong with a fleet as a whole."""
-
-    fleet: str | None  # None: it is of no fleet in the config
-    message: str
-    exit_code: ExitCode = ExitCode.ATTENTION
-    code: ProblemCode = ProblemCode.DAEMON
-    urgent: bool = False  # no event has told of it, so even a quiet sweep must
-    finding: str = ""  # of a storm: the code that its machines share
-
-    def __str__(self) -> str:
-        return f"fleet {self.fleet}: {self.message}" if self.fleet else self.message
-
-
-def fleet_problems(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
-    """Those that its listings, its probes and its queue have shown."""
-    name = fleet.name
-    if state.size == 0 and not fleet.by_api_alone:
-        yield Problem(name, listings.NO_MACHINE_MATCHES, code=ProblemCode.EMPTY)
-    if state.silent:
-        message = "most of its running machines do not answer SSH, so none is rebooted for silence"
-        yield Problem(name, message, code=ProblemCode.SILENT)
-    for finding, storm in state.storms.items():
-        message = f"a storm of {finding}: its machines are repaired {storm.batch} at a time"
-        yield Problem(name, message, code=ProblemCode.STORM, finding=finding)
-    if fleet.queue is None:
-        return  # a queue that has left the config is never read again, so nothing would clear these
-    if state.work.all_failing:
-        message = "many of its workers fail alike, so suspect the job"
-        yield Problem(name, message, ExitCode.OK, ProblemCode.JOB_FAILING)
-    if state.work.problem:
-        message = f"its queue cannot be read: {state.work.problem}"
-        yield Problem(name, message, code=ProblemCode.QUEUE)
-
-
-def alarm_problem(fleet: str, alarm: Alarm) -> Problem:
-    code = ProblemCode.COMMAND if alarm.cause is AlarmCause.COMMAND else ProblemCode.DAEMON
-    return Problem(fleet, alarm.message, alarm.exit_code, code, urgent=alarm.stops_work)

@@ -1,4 +1,8 @@
-"""Keep count of a fleet's empty places: open one for each loss, and close it when it is filled."""
+"""A fleet's vacancies: one is opened for each lost machine, and closed when a successor is judged.
+
+In between, a launch or the user's `replace` command fills it, unless a person may have wanted the
+machine gone. `engine/controllers/vacancies.py` makes the calls.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,9 +31,22 @@ from fleetwatch.policy.listings import LISTING_LAG
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
 
-# PART vacancies
+_SUCCESSOR_TIMEOUT = 30 * 60  # for one to be listed, and then again for it to be judged
+_REASONS = {
+    VacancyCause.EVICTED: "it was evicted and deleted",
+    VacancyCause.PLATFORM: "the cloud deleted it",
+    VacancyCause.REPLACED: "fleetwatch gave it up for a new machine",
+    VacancyCause.REQUESTED: "a person deleted it",
+    VacancyCause.UNKNOWN: "it is gone, and the cloud has not said why",
+    VacancyCause.UNRECORDED: "it is gone, and the cloud's records name nobody",
+    VacancyCause.FORSAKEN: "it is gone, and the service that owned it has sent no other",
+    VacancyCause.SHORT: "the fleet is below its size",
+}
+_HINT = "`fleetwatch up` on the fleet has it replaced"
+# Blocks that are the owner's own wish.
+_BLOCKED_BY_CHOICE = (BlockCode.DELETED, BlockCode.DOWN, BlockCode.HOLD, BlockCode.RESTART_IF)
 
-SUCCESSOR_TIMEOUT = 30 * 60
+_WithEvents = tuple[Vacancy, list[Event]]
 
 
 @dataclass(slots=True)
@@ -38,6 +55,7 @@ class VacancyUpdate:
 
     open: dict[str, Vacancy]
     changes: list[Change] = field(default_factory=list)
+    # Those whose successor has been judged, which shows whether the replacement cured the fault.
     trials: list[tuple[Vacancy, RepairEnding]] = field(default_factory=list)
 
     def set(self, vacancy: Vacancy, **fields: object) -> Vacancy:
@@ -45,16 +63,7 @@ class VacancyUpdate:
         return vacancy
 
 
-def is_replaced_by_us(record: MachineRecord, now: float) -> bool:
-    """Whether its end is our doing. A call that we had given up on may land late."""
-    repair, attempts = record.repair, plan.recent_attempts(record, now)
-    if repair and repair.step is RepairStep.REPLACE and repair.has_touched:
-        return True
-    last = attempts[-1] if attempts else None
-    if last is None or last.remedy is not Remedy.REPLACE or last.began < record.adopted_at:
-        return False  # an earlier one was its predecessor's
-    # A group takes its time over an unhealthy member. A termination does not.
-    return bool(record.machine.owner) or now < last.began + SUCCESSOR_TIMEOUT
+# Opening and closing
 
 
 def open_vacancy(change: Change, before: MachineRecord, fleet: Fleet, now: float) -> Change:
@@ -63,7 +72,7 @@ def open_vacancy(change: Change, before: MachineRecord, fleet: Fleet, now: float
     ours = is_replaced_by_us(before, now)
     if not (ours or fleet.fills_vacancies):
         return change
-    loss = VacancyCause.REPLACED if ours else _loss(change.record.machine)
+    loss = VacancyCause.REPLACED if ours else _cause_of(change.record.machine)
     if before.down or before.undone_stop:
         loss = VacancyCause.REQUESTED  # its owner wanted it off
     attempts = plan.recent_attempts(before, now) if ours else ()
@@ -80,7 +89,7 @@ def open_vacancy(change: Change, before: MachineRecord, fleet: Fleet, now: float
         ref=machine.ref.lower(),
         ordered=bool(ours and repair and repair.need.order),
         spot=machine.spot and before.up_since is not None,
-        # EC2 owns an evicted instance only for as long as its request stands.
+        # A cloud owns an evicted machine only for as long as its spot request stands.
         owner=change.record.machine.owner or ("" if before.outage else machine.owner),
         codes=repair.codes if ours and repair else (),
         attempts=attempts,
@@ -89,164 +98,162 @@ def open_vacancy(change: Change, before: MachineRecord, fleet: Fleet, now: float
     return change.file(VACANCIES.put(vacancy.key, vacancy))
 
 
-def launch_token(vacancy: Vacancy) -> str:
-    """The same after any crash, so that the cloud can tell a repeat."""
-    return sha256(f"fleetwatch/{vacancy.key}/{vacancy.choice}".encode()).hexdigest()[:32]
+def is_replaced_by_us(record: MachineRecord, now: float) -> bool:
+    """Whether its deletion is our doing. A call that we had given up on may land late."""
+    repair, attempts = record.repair, plan.recent_attempts(record, now)
+    if repair and repair.step is RepairStep.REPLACE and repair.has_touched:
+        return True
+    last = attempts[-1] if attempts else None
+    if last is None or last.remedy is not Remedy.REPLACE or last.began < record.adopted_at:
+        return False  # an attempt from before its adoption was its predecessor's
+    # A group takes its time over an unhealthy member. A termination does not.
+    return bool(record.machine.owner) or now < last.began + _SUCCESSOR_TIMEOUT
 
 
 def review_vacancies(
     vacancies: Mapping[str, Vacancy],
     records: Sequence[MachineRecord],
-    strangers: Sequence[Machine],
+    unwatched: Sequence[Machine],
     fleet: Fleet,
     now: float,
 ) -> VacancyUpdate:
-    """`strangers` were listed, but are not ours to watch: already gone, or another fleet's."""
-    books, present = (
-        VacancyUpdate(dict(vacancies)),
-        {record.machine.id: record for record in records},
-    )
-    launched = {each.launch_token: each for each in (*strangers, *(r.machine for r in records))}
-    oldest = min((each.since for each in vacancies.values()), default=now)
-    newcomers = [each for each in records if each.adopted_at >= oldest and not each.replaces]
-    by_ref = {each.machine.ref.lower(): each for each in records}
+    """Match vacancies with their successors, close those that are done with, and keep to `size`.
+
+    `unwatched` were listed, but are not ours to watch: already gone, or another fleet's.
+    """
+    update = VacancyUpdate(dict(vacancies))
+    present = {record.machine.id: record for record in records}
+    listed = (*unwatched, *(record.machine for record in records))
+    by_token = {machine.launch_token: machine for machine in listed}
+    by_ref = {record.machine.ref.lower(): record for record in records}
+    oldest = min((vacancy.since for vacancy in vacancies.values()), default=now)
+    newcomers = [
+        record for record in records if record.adopted_at >= oldest and not record.replaces
+    ]
     for key in vacancies:
-        vacancy = books.open[key]
-        if machine := launched.get(launch_token(vacancy)):
-            vacancy = books.set(vacancy, call=CallState.ACCEPTED, successor=machine.id)
-        elif not vacancy.successor and (
-            heir := by_ref.get(vacancy.ref) or _heir(vacancy, newcomers, fleet)
-        ):
-            newcomers = [each for each in newcomers if each is not heir]
-            vacancy = books.set(vacancy, call=CallState.ACCEPTED, successor=heir.machine.id)
-        if vacancy.holds_slot and now > max(vacancy.since, vacancy.called_at) + SUCCESSOR_TIMEOUT:
-            vacancy = books.set(vacancy, holds_slot=False)
-        if record := present.get(vacancy.successor or ""):
-            _follow(books, vacancy, record, now)
-        elif vacancy.successor in books.open or (machine and machine.power is Power.GONE):
-            _stillborn(books, vacancy, machine, now)
+        vacancy = update.open[key]
+        launched = by_token.get(launch_token(vacancy))
+        if launched:
+            vacancy = update.set(vacancy, call=CallState.ACCEPTED, successor=launched.id)
+        elif not vacancy.successor:
+            found = by_ref.get(vacancy.ref) or _guess_successor(vacancy, newcomers, fleet)
+            if found:
+                newcomers = [record for record in newcomers if record is not found]
+                vacancy = update.set(vacancy, call=CallState.ACCEPTED, successor=found.machine.id)
+        if vacancy.holds_slot and now > max(vacancy.since, vacancy.called_at) + _SUCCESSOR_TIMEOUT:
+            vacancy = update.set(vacancy, holds_slot=False)
+        if successor := present.get(vacancy.successor or ""):
+            _follow_successor(update, vacancy, successor, now)
+        elif vacancy.successor in update.open or (launched and launched.power is Power.GONE):
+            _reopen(update, vacancy, launched, now)
         elif vacancy.owner and fleet.launches:
             # To forget it would leave the fleet short, and a launch would fight its owner.
-            if not vacancy.holds_slot and now > vacancy.since + SUCCESSOR_TIMEOUT:
-                books.set(vacancy, owner="", loss=VacancyCause.FORSAKEN)
-        elif not (vacancy.holds_slot or is_ours_to_fill(vacancy, fleet)):
-            del books.open[key]
-    others = [each for each in strangers if each.power is not Power.GONE]
-    waiting = [each for each in books.open.values() if each.successor not in present]
+            if not vacancy.holds_slot and now > vacancy.since + _SUCCESSOR_TIMEOUT:
+                update.set(vacancy, owner="", loss=VacancyCause.FORSAKEN)
+        elif not (vacancy.holds_slot or _is_ours_to_fill(vacancy, fleet)):
+            del update.open[key]
     if fleet.size:
-        counted = {each.machine_id for each in waiting} | {each.replaces for each in records}
-        places = _unfilled(counted, strangers, fleet, now) if fleet.launches else ()
-        _fit_size(books, waiting, fleet.size - len(records) - len(others), places)
-    return books
+        waiting = [vacancy for vacancy in update.open.values() if vacancy.successor not in present]
+        counted = {vacancy.machine_id for vacancy in waiting}
+        counted |= {record.replaces for record in records}
+        new = _new_vacancies(counted, unwatched, fleet, now) if fleet.launches else ()
+        alive = len(records) + sum(machine.power is not Power.GONE for machine in unwatched)
+        _fit_size(update, waiting, fleet.size - alive, new)
+    return update
 
 
-def is_ours_to_fill(vacancy: Vacancy, fleet: Fleet) -> bool:
-    if vacancy.owner or not fleet.fills_vacancies:
-        return False
-    # With no size to keep, a place that a person has emptied is no place at all.
-    return vacancy.loss is not VacancyCause.REQUESTED or fleet.size is not None
-
-
-def _heir(
+def _guess_successor(
     vacancy: Vacancy, newcomers: Sequence[MachineRecord], fleet: Fleet
 ) -> MachineRecord | None:
     """Only our own launches carry a token. Any other successor is known by its name or its age."""
     if fleet.launches and not vacancy.owner:
         return None
-    young = [each for each in newcomers if each.adopted_at >= vacancy.since]
-    namesakes = [each for each in newcomers if each.machine.name == vacancy.name]
+    young = [record for record in newcomers if record.adopted_at >= vacancy.since]
+    namesakes = [record for record in newcomers if record.machine.name == vacancy.name]
     expected = vacancy.owner or vacancy.call is not CallState.NONE
     return next(iter(namesakes or (young if expected else ())), None)
 
 
-def _follow(books: VacancyUpdate, vacancy: Vacancy, record: MachineRecord, now: float) -> None:
+def _follow_successor(
+    update: VacancyUpdate, vacancy: Vacancy, record: MachineRecord, now: float
+) -> None:
+    """Hand the successor its predecessor's repairs, and close the vacancy once it is judged."""
     if not record.replaces:
         attempts = (*vacancy.attempts, *record.attempts)
         change = Change(record).set(replaces=vacancy.key, attempts=attempts)
         if record.machine.power is Power.RUNNING and record.boot_id is None:
             # It is new, though its cloud may not date its boot.
             change = change.set(booting_since=record.adopted_at, unanswered_since=record.adopted_at)
-        books.changes.append(change)
+        update.changes.append(change)
         record = change.record
     judged = record.verdict not in (None, Verdict.UNKNOWN)
     if judged and vacancy.codes:
-        books.trials.append(
+        update.trials.append(
             (vacancy, RepairEnding.SUCCEEDED if record.is_fit else RepairEnding.FAILED)
         )
     settled = record.verdict and record.findings is not None and record.booting_since is None
     if (
         judged
         or (settled and not vacancy.holds_slot)
-        or now > record.adopted_at + SUCCESSOR_TIMEOUT
+        or now > record.adopted_at + _SUCCESSOR_TIMEOUT
     ):
-        del books.open[vacancy.key]
+        del update.open[vacancy.key]
 
 
-def _stillborn(books: VacancyUpdate, vacancy: Vacancy, machine: Machine | None, now: float) -> None:
-    """The successor went before it was judged. Its place is the same place, not another."""
+def _reopen(update: VacancyUpdate, vacancy: Vacancy, machine: Machine | None, now: float) -> None:
+    """The successor went before it was judged. That leaves one vacancy, and not two."""
     again = {"choice": vacancy.choice + 1, "retry_at": now + retries.retry_delay(vacancy.tries)}
-    if own := books.open.get(vacancy.successor or ""):
-        del books.open[vacancy.key]
+    if own := update.open.get(vacancy.successor or ""):
+        del update.open[vacancy.key]
         if own.tries == 0:
-            books.set(own, tries=vacancy.tries, attempts=own.attempts or vacancy.attempts, **again)
+            update.set(own, tries=vacancy.tries, attempts=own.attempts or vacancy.attempts, **again)
         return
     assert machine
-    loss = _loss(machine) if _loss(machine).may_be_intended else vacancy.loss
-    books.set(vacancy, loss=loss, since=now, call=CallState.NONE, successor=None, **again)
-
-
-def _loss(machine: Machine) -> VacancyCause:
-    return VacancyCause(machine.stop.cause.value) if machine.stop else VacancyCause.UNKNOWN
+    loss = _cause_of(machine) if _cause_of(machine).may_be_intended else vacancy.loss
+    update.set(vacancy, loss=loss, since=now, call=CallState.NONE, successor=None, **again)
 
 
 def _fit_size(
-    books: VacancyUpdate, waiting: Sequence[Vacancy], room: int, places: Iterable[Vacancy]
+    update: VacancyUpdate, waiting: Sequence[Vacancy], shortfall: int, new: Iterable[Vacancy]
 ) -> None:
-    uncalled = [each for each in waiting if each.call is CallState.NONE]
-    uncalled = [each for each in uncalled if not (each.owner and each.holds_slot)]
-    uncalled.sort(key=lambda each: not (each.loss.may_be_intended or each.owner))
-    for surplus in uncalled[: max(len(waiting) - room, 0)]:
-        del books.open[surplus.key]
-    for vacancy in islice(places, max(room - len(waiting), 0)):
-        books.set(vacancy)
+    """Drop or add vacancies until there is one for each machine that the fleet is short of."""
+    uncalled = [vacancy for vacancy in waiting if vacancy.call is CallState.NONE]
+    uncalled = [vacancy for vacancy in uncalled if not (vacancy.owner and vacancy.holds_slot)]
+    uncalled.sort(key=lambda vacancy: not (vacancy.loss.may_be_intended or vacancy.owner))
+    for surplus in uncalled[: max(len(waiting) - shortfall, 0)]:
+        del update.open[surplus.key]
+    for vacancy in islice(new, max(shortfall - len(waiting), 0)):
+        update.set(vacancy)
 
 
-def _unfilled(
-    counted: Collection[str | None], strangers: Sequence[Machine], fleet: Fleet, now: float
+def _new_vacancies(
+    counted: Collection[str | None], unwatched: Sequence[Machine], fleet: Fleet, now: float
 ) -> Iterator[Vacancy]:
-    """A loss from before we watched may still be listed. Those not ours to fill count first."""
-    keys = (sha256(f"{fleet.name}/{now!r}/{n}".encode()).hexdigest()[:12] for n in count())
-    for machine in (each for each in strangers if each.power is Power.GONE):
-        loss, owner = _loss(machine), machine.owner
+    """As many as are wanted. First come listed losses that are not ours to fill."""
+    keys = (
+        sha256(f"{fleet.name}/{now!r}/{number}".encode()).hexdigest()[:12] for number in count()
+    )
+    gone = (machine for machine in unwatched if machine.power is Power.GONE)
+    for machine in gone:
+        loss, owner = _cause_of(machine), machine.owner
         if (loss.may_be_intended or owner) and machine.id not in counted:
             yield Vacancy(next(keys), machine.name, loss, now, machine.id, owner=owner)
     for key in keys:
         yield Vacancy(key, fleet.new_name(key[:6]), VacancyCause.SHORT, now)
 
 
-# PART launches
-# Whether a vacancy may be filled now, and with what.
+def _cause_of(machine: Machine) -> VacancyCause:
+    return VacancyCause(machine.stop.cause.value) if machine.stop else VacancyCause.UNKNOWN
 
-REASONS = {
-    VacancyCause.EVICTED: "it was evicted and deleted",
-    VacancyCause.PLATFORM: "the cloud deleted it",
-    VacancyCause.REPLACED: "fleetwatch gave it up for a new machine",
-    VacancyCause.REQUESTED: "a person deleted it",
-    VacancyCause.UNKNOWN: "it is gone, and the cloud has not said why",
-    VacancyCause.UNRECORDED: "it is gone, and the cloud's records name nobody",
-    VacancyCause.FORSAKEN: "it is gone, and the service that owned it has sent no other",
-    VacancyCause.SHORT: "the fleet is below its size",
-}
-_CURE = "`fleetwatch up` on the fleet has it replaced"
-# Blocks that are the owner's own wish.
-BLOCKED_BY_CHOICE = (BlockCode.DELETED, BlockCode.DOWN, BlockCode.HOLD, BlockCode.RESTART_IF)
+
+# Whether to launch
 
 
 def is_launch_due(vacancy: Vacancy, situation: Situation) -> bool:
     fleet, state = situation.fleet, situation.state
-    if not is_ours_to_fill(vacancy, fleet) or situation.now < vacancy.retry_at:
+    if not _is_ours_to_fill(vacancy, fleet) or situation.now < vacancy.retry_at:
         return False
-    if is_successor_overdue(vacancy, situation):
+    if _is_successor_overdue(vacancy, situation):
         return _is_ordered(vacancy.called_at, situation)
     if fleet.launches:
         return vacancy.call is not CallState.ACCEPTED  # its token makes a repeat harmless
@@ -256,14 +263,14 @@ def is_launch_due(vacancy: Vacancy, situation: Situation) -> bool:
 
 
 def launch_block(vacancy: Vacancy, situation: Situation) -> Block | None:
+    """The first guard that forbids the launch."""
     fleet, order = situation.fleet, situation.state.order
     if order and order.kind is OrderKind.DOWN:
-        return Block(BlockCode.DOWN, f"{order.by} ordered the fleet down; {_CURE}")
+        return Block(BlockCode.DOWN, f"{order.by} ordered the fleet down; {_HINT}")
     if not (_is_wanted(vacancy, fleet) or _is_ordered(vacancy.since, situation)):
-        code = (
-            BlockCode.DELETED if vacancy.loss is VacancyCause.REQUESTED else BlockCode.CAUSE_UNKNOWN
-        )
-        return Block(code, f"{REASONS[vacancy.loss]}; {_CURE}")
+        by_person = vacancy.loss is VacancyCause.REQUESTED
+        code = BlockCode.DELETED if by_person else BlockCode.CAUSE_UNKNOWN
+        return Block(code, f"{_REASONS[vacancy.loss]}; {_HINT}")
     if fleet.launches and not fleet.allow_replace:
         return Block(BlockCode.CANNOT, "a launch needs allow_replace = true")
     if fleet.launches and not fleet.selects(expected_machine(vacancy, fleet)):
@@ -278,28 +285,70 @@ def launch_block(vacancy: Vacancy, situation: Situation) -> Block | None:
 
 
 def vacancy_problem(vacancy: Vacancy, situation: Situation) -> str | None:
-    if not is_ours_to_fill(vacancy, situation.fleet):
+    """What to tell a person of it, unless it is being filled or they chose to leave it."""
+    if not _is_ours_to_fill(vacancy, situation.fleet):
         return None
-    if is_successor_overdue(vacancy, situation):
+    if _is_successor_overdue(vacancy, situation):
         waited = duration(situation.now - vacancy.called_at)
         return (
             f"a successor to {vacancy.name} was asked for {waited} ago, and none is listed; "
             "look for one in the cloud, and if there is none, run `fleetwatch up` on the fleet"
         )
-    if vacancy.call is CallState.ACCEPTED or vacancy.block in BLOCKED_BY_CHOICE:
+    if vacancy.call is CallState.ACCEPTED or vacancy.block in _BLOCKED_BY_CHOICE:
         return None
-    obstacle = launch_block(vacancy, situation)
-    why = obstacle.reason if obstacle else vacancy.failure.message if vacancy.failure else None
-    return f"{vacancy.name} has no successor yet: {why or REASONS[vacancy.loss]}"
+    if block := launch_block(vacancy, situation):
+        why = block.reason
+    elif vacancy.failure and vacancy.failure.message:
+        why = vacancy.failure.message
+    else:
+        why = _REASONS[vacancy.loss]
+    return f"{vacancy.name} has no successor yet: {why}"
 
 
 def is_being_filled(vacancy: Vacancy, situation: Situation) -> bool:
+    """Whether waiting a little will bring a successor."""
     if vacancy.call is CallState.ACCEPTED or vacancy.owner:
-        return not vacancy.owner and not is_successor_overdue(vacancy, situation)
+        return not vacancy.owner and not _is_successor_overdue(vacancy, situation)
     failure = vacancy.failure
     passing = failure is None or retries.may_pass_soon(failure, vacancy.tries)
     soon = (passing and situation.fleet.launches) or vacancy.retry_at <= situation.now
     return soon and not vacancy.block and is_launch_due(replace(vacancy, retry_at=0), situation)
+
+
+def _is_ours_to_fill(vacancy: Vacancy, fleet: Fleet) -> bool:
+    if vacancy.owner or not fleet.fills_vacancies:
+        return False
+    # With no size to keep, a place that a person has emptied is no place at all.
+    return vacancy.loss is not VacancyCause.REQUESTED or fleet.size is not None
+
+
+def _is_wanted(vacancy: Vacancy, fleet: Fleet) -> bool:
+    """Whether it may be filled with no order, since no person can have meant the loss."""
+    if vacancy.loss is VacancyCause.UNRECORDED and not fleet.launches:
+        return fleet.restart == "always" or (fleet.restart == "spot" and vacancy.spot)
+    return not vacancy.loss.may_be_intended
+
+
+def _is_ordered(since: float, situation: Situation) -> bool:
+    """Whether a person has ordered the fleet up since then."""
+    order = situation.state.order
+    return order is not None and order.kind is OrderKind.UP and order.at > since
+
+
+def _is_successor_overdue(vacancy: Vacancy, situation: Situation) -> bool:
+    """A machine may have been made, and none has shown. To make another could make two."""
+    unsure = vacancy.call is CallState.SENT and not situation.fleet.launches
+    timeout = situation.fleet.command_timeout if unsure else _SUCCESSOR_TIMEOUT
+    overdue = (situation.state.listed_at or 0) > vacancy.called_at + timeout
+    return overdue and (unsure or vacancy.call is CallState.ACCEPTED)
+
+
+# What to launch
+
+
+def launch_token(vacancy: Vacancy) -> str:
+    """The same after any crash, so that the cloud can tell a repeat."""
+    return sha256(f"fleetwatch/{vacancy.key}/{vacancy.choice}".encode()).hexdigest()[:32]
 
 
 def launch_choices(vacancy: Vacancy, fleet: Fleet) -> Sequence[LaunchRequest]:
@@ -317,44 +366,23 @@ def expected_machine(vacancy: Vacancy, fleet: Fleet) -> Machine:
     return fleet.machine_from(launch_request(vacancy, fleet))
 
 
-def _is_wanted(vacancy: Vacancy, fleet: Fleet) -> bool:
-    if vacancy.loss is VacancyCause.UNRECORDED and not fleet.launches:
-        return fleet.restart == "always" or (fleet.restart == "spot" and vacancy.spot)
-    return not vacancy.loss.may_be_intended
+# The call and its answer
 
 
-def _is_ordered(since: float, situation: Situation) -> bool:
-    order = situation.state.order
-    return order is not None and order.kind is OrderKind.UP and order.at > since
-
-
-def is_successor_overdue(vacancy: Vacancy, situation: Situation) -> bool:
-    """A machine may have been made, and none has shown. To make another could make two."""
-    unsure = vacancy.call is CallState.SENT and not situation.fleet.launches
-    patience = situation.fleet.command_timeout if unsure else SUCCESSOR_TIMEOUT
-    overdue = (situation.state.listed_at or 0) > vacancy.called_at + patience
-    return overdue and (unsure or vacancy.call is CallState.ACCEPTED)
-
-
-# PART launch_calls
-# State the intent to fill a vacancy, and take in the answer.
-
-_WithEvents = tuple[Vacancy, list[Event]]
-
-
-def note_blocked(vacancy: Vacancy, obstacle: Block, fleet: Fleet) -> _WithEvents:
-    if vacancy.block == obstacle.code:
+def note_blocked(vacancy: Vacancy, block: Block, fleet: Fleet) -> _WithEvents:
+    if vacancy.block == block.code:
         return vacancy, []
-    if obstacle.code is BlockCode.OBSERVE:
+    if block.code is BlockCode.OBSERVE:
         event = _event(vacancy, fleet, "action.planned", evidence={"mode": "observe"})
     else:
-        event = _event(vacancy, fleet, "action.blocked", obstacle.reason, obstacle.code)
-    return replace(vacancy, block=obstacle.code), [event]
+        event = _event(vacancy, fleet, "action.blocked", block.reason, block.code)
+    return replace(vacancy, block=block.code), [event]
 
 
 def begin_launch(vacancy: Vacancy, situation: Situation) -> _WithEvents:
+    """The intent, which is stored before the call."""
     fleet, events = situation.fleet, []
-    if is_successor_overdue(vacancy, situation):
+    if _is_successor_overdue(vacancy, situation):
         vacancy = replace(vacancy, choice=vacancy.choice + 1, successor=None)
     # A launch can be tried for hours. The log gets its changes of state, not each try.
     if not vacancy.failure and vacancy.call is not CallState.SENT:
@@ -363,9 +391,8 @@ def begin_launch(vacancy: Vacancy, situation: Situation) -> _WithEvents:
             _event(vacancy, fleet, "action.started"),
         ]
     tries = vacancy.tries + 1
-    return replace(
-        vacancy, call=CallState.SENT, called_at=situation.now, tries=tries, block=None
-    ), events
+    sent = replace(vacancy, call=CallState.SENT, called_at=situation.now, tries=tries, block=None)
+    return sent, events
 
 
 def note_accepted(vacancy: Vacancy, successor: str | None, fleet: Fleet) -> _WithEvents:
@@ -376,14 +403,14 @@ def note_accepted(vacancy: Vacancy, successor: str | None, fleet: Fleet) -> _Wit
     reason = f"{successor} takes its place" if successor else "the replace command exited 0"
     event = _event(vacancy, fleet, "action.succeeded", reason, evidence=evidence)
     successor = successor or vacancy.successor
-    return replace(
-        vacancy, call=CallState.ACCEPTED, successor=successor, failure=None, failures_told=()
-    ), [event]
+    vacancy = replace(vacancy, call=CallState.ACCEPTED, successor=successor)
+    return replace(vacancy, failure=None, failures_told=()), [event]
 
 
 def note_failed(
     vacancy: Vacancy, failure: CloudFailure, fleet: Fleet, now: float, jitter: float
 ) -> _WithEvents:
+    """Set the next try, and move to the next choice if this one is ruled out."""
     is_news = not failure.is_own_rate_limit and failure.code not in vacancy.failures_told
     evidence = {"cloud_code": failure.code, "tries": vacancy.tries}
     event = _event(vacancy, fleet, "action.failed", failure.message, failure.kind, evidence)
@@ -425,6 +452,6 @@ def _event(
         action=Action.LAUNCH,
         remedy=Remedy.REPLACE,
         code=code or vacancy.loss,
-        reason=reason or REASONS[vacancy.loss],
+        reason=reason or _REASONS[vacancy.loss],
         evidence=evidence,
     )

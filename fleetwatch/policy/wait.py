@@ -1,4 +1,4 @@
-"""Which machines may be handed over for work, what the others lack, and what to do for a straggler.
+"""For `wait` and `hosts`: which machines are fit, what the others lack, and stragglers' repairs.
 
 A straggler runs, but has not offered SSH in this boot. The engine leaves one alone in observe mode,
 or if its boot is of unknown age and so may have been given work. A person who waits for the fleet
@@ -33,9 +33,8 @@ from fleetwatch.policy.situation import Restrictions, Situation
 from fleetwatch.policy.status import is_under_way, machine_status
 from fleetwatch.util.text import duration, plain
 
-ORDERED_BY = "fleetwatch wait"
-
-_FOR_SILENCE = (NEVER_UP, "ssh.impaired", "ordered")
+_ORDERED_BY = "fleetwatch wait"
+_REPAIRS_FOR_SILENCE = (NEVER_UP, "ssh.impaired", "ordered")
 _UNANSWERED = ("ssh.unreachable", "ssh.no_address", "ssh.not_allowed", "ssh.config")
 
 
@@ -59,6 +58,8 @@ class WaitContext:
 
 @dataclass(frozen=True, slots=True)
 class FleetReadiness:
+    """Which machines are fit for work, and whether they are enough."""
+
     needed: int
     fit: Sequence[MachineRecord]  # in the order of the host file
     unfit: Sequence[tuple[MachineRecord, str]]  # each with what it lacks
@@ -73,36 +74,41 @@ class FleetReadiness:
         return max(self.needed - len(self.fit) - len(self.unfit), 0)
 
 
-def assess_fleet(scene: WaitContext, at_least: int | None = None) -> FleetReadiness:
-    present = (each for each in scene.records if not each.departed)
-    records = in_order(each for each in present if each.machine.power is not Power.GONE)
-    counts = Counter(label for record in records for label in fleet_counts.categories_of(record))
+def assess_fleet(context: WaitContext, at_least: int | None = None) -> FleetReadiness:
+    """Sort the machines into fit and unfit, and order what repairs the budget allows."""
+    present = (record for record in context.records if not record.departed)
+    records = in_order(record for record in present if record.machine.power is not Power.GONE)
+    counts = Counter(
+        category for record in records for category in fleet_counts.categories_of(record)
+    )
     # An order that had to queue might be carried out long after its grounds had gone.
     taken = sum(is_out_of_work(record) or bool(record.order) for record in records)
-    room = repair_limit(counts) - taken + counts[SET_ASIDE]
+    free_slots = repair_limit(counts) - taken + counts[SET_ASIDE]
     fit, unfit = [], []
     due: dict[str, Order] = {}
     for record in records:
         if readiness.is_fit_for(record, readiness.Use.HOST_FILE):
             fit.append(record)
-        elif not _is_silent(record):
-            unfit.append((record, plain(_lack(record, scene))))
+        elif not _is_straggler(record):
+            unfit.append((record, plain(_what_it_lacks(record, context))))
         else:
-            order, outlook = _for_silence(record, scene, counts)
-            unfit.append((record, plain(f"offers no SSH{outlook and '; '}{outlook}")))
-            has_place = is_out_of_work(record) and not counts[REPAIRING] and not due
-            if order and (len(due) < room or has_place):
+            order, outlook = _straggler_order(record, context, counts)
+            unfit.append(
+                (record, plain(f"offers no SSH; {outlook}" if outlook else "offers no SSH"))
+            )
+            keeps_its_slot = is_out_of_work(record) and not counts[REPAIRING] and not due
+            if order and (len(due) < free_slots or keeps_its_slot):
                 due[record.machine.id] = order
-    return FleetReadiness(at_least or scene.fleet.size or len(records) or 1, fit, unfit, due)
+    return FleetReadiness(at_least or context.fleet.size or len(records) or 1, fit, unfit, due)
 
 
-def is_mid_repair(scene: WaitContext) -> bool:
+def is_mid_repair(context: WaitContext) -> bool:
     """Whether a machine that we have put out of work would soon be back at it."""
     return any(
-        is_under_way(each)
-        or hooks.outside_repairs(Change(each), scene.situation(each)).hook is Hook.READY
-        for each in scene.records
-        if each.owed_start or each.is_drained
+        is_under_way(record)
+        or hooks.outside_repairs(Change(record), context.situation(record)).hook is Hook.READY
+        for record in context.records
+        if record.owed_start or record.is_drained
     )
 
 
@@ -118,7 +124,7 @@ def boot_of(record: MachineRecord) -> tuple[str, float | None]:
 def with_pending_work(
     seen: MachineRecord, stored: MachineRecord | None, fleet: Fleet, state: FleetRecord
 ) -> MachineRecord:
-    """A record from a look that acts on nothing, with what those who do act have yet to do."""
+    """Add to a record from a read-only pass what the acting process has yet to do to it."""
     if stored and (stored.repair or stored.order or (stored.unready and fleet.ready)):
         return stored
     is_new_boot = seen.boot_id != (stored.boot_id if stored else None)
@@ -127,19 +133,14 @@ def with_pending_work(
     return seen
 
 
-def _is_silent(record: MachineRecord) -> bool:
-    running = record.machine.power is Power.RUNNING
-    return running and record.is_unreachable and not (record.repair or record.order)
-
-
-def _lack(record: MachineRecord, scene: WaitContext) -> str:
-    power, note = record.machine.power, machine_status(record, scene.situation(record)).note
+def _what_it_lacks(record: MachineRecord, context: WaitContext) -> str:
+    power, note = record.machine.power, machine_status(record, context.situation(record)).note
     if record.repair:
         return f"under repair: {note}"
     if record.order:
         return note
     if power is not Power.RUNNING:
-        return f"is {power}{note and ': '}{note}"
+        return f"is {power}: {note}" if note else f"is {power}"
     if record.is_fit and record.unready and not (record.unready.drained or record.unready.failure):
         return "is owed its ready hook"
     if record.is_fit and not private_address(record.machine):
@@ -147,69 +148,76 @@ def _lack(record: MachineRecord, scene: WaitContext) -> str:
     return note or "is not ready for work"
 
 
-def _for_silence(
-    record: MachineRecord, scene: WaitContext, counts: Counter[str]
+# Stragglers
+
+
+def _is_straggler(record: MachineRecord) -> bool:
+    running = record.machine.power is Power.RUNNING
+    return running and record.is_unreachable and not (record.repair or record.order)
+
+
+def _straggler_order(
+    record: MachineRecord, context: WaitContext, counts: Counter[str]
 ) -> tuple[Order | None, str]:
     """The order that is due, if any, and what is to become of the machine."""
-    if scene.waiting_since is None:
+    if context.waiting_since is None:
         return None, ""
-    fleet, situation = scene.fleet, scene.situation(record)
-    tried = _tried(record, scene.now)
+    fleet, situation = context.fleet, context.situation(record)
+    tried = _failed_remedies(record, context.now)
     kind = OrderKind.MOVE if tried else OrderKind.REBOOT
     # The same from any process, so that the orders of two waits are one order.
-    order = Order(kind, ORDERED_BY, record.up_since or 0, for_silence=True)
-    dated = record.unanswered_since
+    order = Order(kind, _ORDERED_BY, record.up_since or 0, for_silence=True)
+    booted_at = record.unanswered_since
     if tried - {Remedy.REBOOT} or (tried and record.replaces):
         return None, "a move has not helped"
-    if why_not := _why_not(record, order, scene, situation, counts):
+    if why_not := _why_left_alone(record, order, context, situation, counts):
         return None, f"may not be {'moved' if tried else 'rebooted'}: {why_not}"
-    since = dated or max(scene.waiting_since, record.up_since or 0)
+    since = booted_at or max(context.waiting_since, record.up_since or 0)
     grace = evidence.allowed_boot_time(record, fleet)
-    is_due = scene.now > since + grace
+    is_due = context.now > since + grace
     # The engine gives silence one reboot. A move rests on the word of the person who waits.
-    engine_reboots = dated is not None and not record.rebooted_for_silence
+    engine_reboots = booted_at is not None and not record.rebooted_for_silence
     left_to_engine = fleet.mode == "repair" and (engine_reboots or bool(record.faults))
     outlook = "a reboot has not helped, so it is to be moved"
     if not tried:
         outlook = f"is to be rebooted once silent for {duration(grace)}"
-    return order if is_due and not left_to_engine else None, outlook
+    return (order if is_due and not left_to_engine else None), outlook
 
 
-def _why_not(
+def _why_left_alone(
     record: MachineRecord,
     order: Order,
-    scene: WaitContext,
+    context: WaitContext,
     situation: Situation,
     counts: Counter[str],
 ) -> str | None:
-    if not scene.may_repair:
+    if not context.may_repair:
         return "the fleet is in observe mode, and --repair was not given"
-    if (record.boot_id and not record.unanswered_since) or boot_of(record) in scene.answered:
+    if (record.boot_id and not record.unanswered_since) or boot_of(record) in context.answered:
         return "it has answered in this boot, and may be working"
-    if block := guards.check_forbidden(
-        record, plan.need_for_order(order, record, scene.fleet), situation
-    ):
+    need = plan.need_for_order(order, record, context.fleet)
+    if block := guards.check_forbidden(record, need, situation):
         return block.reason
-    if not judge(Symptom(NEVER_UP, ""), scene.fleet).verdict.is_fault:
+    if not judge(Symptom(NEVER_UP, ""), context.fleet).verdict.is_fault:
         return f"the config overrides {NEVER_UP}"
     if not fleet_counts.most_machines_answer(counts):
         return "most of the fleet is silent, so the fault may be on this side"
-    if record.refusal and scene.now < record.refusal.retry_at:
+    if record.refusal and context.now < record.refusal.retry_at:
         return f"the cloud refused: {record.refusal.failure.message}"
-    parked = record.parking is not None and scene.now < record.parking.until
-    if parked or len(plan.recent_attempts(record, scene.now)) >= plan.MAX_ATTEMPTS:
+    parked = record.parking is not None and context.now < record.parking.until
+    if parked or len(plan.recent_attempts(record, context.now)) >= plan.MAX_ATTEMPTS:
         return "it has had too many repairs of late"
     if order.kind is OrderKind.MOVE and counts[AWAITING_CAPACITY]:
         return "others are waiting for capacity"
     return None
 
 
-def _tried(record: MachineRecord, now: float) -> set[Remedy]:
+def _failed_remedies(record: MachineRecord, now: float) -> set[Remedy]:
     """What has failed to end this silence, whoever asked for it."""
     tried: set[Remedy] = set()
     for attempt in plan.recent_attempts(record, now):
         if attempt.ending is RepairEnding.SUCCEEDED:
             tried.clear()
-        elif attempt.ending is RepairEnding.FAILED and attempt.code in _FOR_SILENCE:
+        elif attempt.ending is RepairEnding.FAILED and attempt.code in _REPAIRS_FOR_SILENCE:
             tried.add(attempt.remedy)
     return tried
