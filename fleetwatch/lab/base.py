@@ -1,4 +1,4 @@
-"""The lab's lifetime: its folder, its servers, and how to reach them."""
+"""The lab's lifetime: its folder, its servers, how to reach them, and adding machines."""
 
 import dataclasses
 import fcntl
@@ -16,7 +16,6 @@ from typing import Self
 from fleetwatch.lab.azure import identity
 from fleetwatch.lab.azure.api import AzureApi
 from fleetwatch.lab.azure.compute import Compute
-from fleetwatch.lab.azure.identity import SUBSCRIPTION
 from fleetwatch.lab.batch import BatchApi, BatchControls
 from fleetwatch.lab.ec2.api import Ec2Api
 from fleetwatch.lab.ec2.controls import ACCESS_KEY, SECRET_KEY, Ec2Controls
@@ -25,52 +24,13 @@ from fleetwatch.lab.guests import SSH_USER, Guests
 from fleetwatch.lab.model import ApiError, CloudName, Host, LabError, Power, Timings, Vm
 from fleetwatch.lab.world import World
 
-# PART clients
-# What a client needs to reach the lab: environment variables, and a config for fleetwatch.
+_AGE_WHEN_ADDED = 2 * 3600  # so that a machine does not look as if it had just booted
 
 
-def sdk_environment(azure_url: str, ec2_url: str) -> dict[str, str]:
-    """Explicit credentials, so that neither SDK looks for real ones or for a metadata service."""
-    unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    return {
-        "AZURE_AUTHORITY_HOST": azure_url,
-        "AZURE_TENANT_ID": identity.TENANT,
-        "AZURE_CLIENT_ID": identity.CLIENT_ID,
-        "AZURE_CLIENT_SECRET": identity.CLIENT_SECRET,
-        "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
-        "AWS_ENDPOINT_URL_EC2": ec2_url,
-        "AWS_ENDPOINT_URL_AUTO_SCALING": ec2_url,
-        "AWS_ENDPOINT_URL_STS": ec2_url,
-        "AWS_ACCESS_KEY_ID": ACCESS_KEY,
-        "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "no_proxy": f"127.0.0.1,{unproxied}" if unproxied else "127.0.0.1",
-    }
+class LabBase:
+    """The part of `Lab` that starts and stops it, and holds its machines and settings."""
 
-
-def toml_table(heading: str | None, keys: Mapping[str, object]) -> str:
-    """Keys whose value is None are left out."""
-    lines = [f"{key} = {_toml(value)}\n" for key, value in keys.items() if value is not None]
-    return "".join([f"\n{heading}\n" if heading else "", *lines])
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, Mapping):
-        pairs = ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items())
-        return f"{{ {pairs} }}"
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-# PART site
-
-
-def private_folder(folder: Path) -> Path:
-    """Where a lab keeps its own files, apart from whatever else is in its folder."""
-    return folder / ".fleetwatch-lab"
-
-
-class Site:
-    subscription = SUBSCRIPTION
+    subscription = identity.SUBSCRIPTION
     resource_group = "tiles-rg"
     location = "uksouth"  # Azure's
     region = "us-east-1"  # EC2's
@@ -95,16 +55,16 @@ class Site:
             self._world = World(self._guests, self.timings, self.vms)
             stack.push_async_callback(self._world.tasks.close)
 
-            self.azure = self._compute = Compute(self._world)
-            self.ec2 = self._instances = Ec2Controls(self._world)
+            self.azure = Compute(self._world)
+            self.ec2 = Ec2Controls(self._world)
             self._clouds: dict[CloudName, Compute | Ec2Controls] = {
-                "azure": self._compute,
-                "ec2": self._instances,
+                "azure": self.azure,
+                "ec2": self.ec2,
             }
-            self._azure = AzureApi(self._world, self._compute, self._gateway)
-            ec2 = Ec2Api(self._world, self._instances, self._gateway)
+            self._azure_api = AzureApi(self._world, self.azure, self._gateway)
+            ec2 = Ec2Api(self._world, self.ec2, self._gateway)
             tls = self_signed(self.ca_file, disks / "tls.key")
-            self.azure_url = await stack.enter_async_context(serve(self._azure.handle, tls))
+            self.azure_url = await stack.enter_async_context(serve(self._azure_api.handle, tls))
             self.ec2_url = await stack.enter_async_context(serve(ec2.handle))
             self.batch = BatchControls(self.timings)
             batch = BatchApi(self.batch, self._gateway)
@@ -122,7 +82,7 @@ class Site:
 
     @property
     def environment(self) -> dict[str, str]:
-        return sdk_environment(self.azure_url, self.ec2_url)
+        return _sdk_environment(self.azure_url, self.ec2_url)
 
     @property
     def calls(self) -> list[Call]:
@@ -169,6 +129,67 @@ class Site:
             tables.append(toml_table("[[fleet]]", {**fleet, "mode": mode, **fleet_keys}))
         return "".join(tables)
 
+    async def add(
+        self,
+        name: str,
+        cloud: CloudName = "azure",
+        *,
+        spot: bool = True,
+        gpus: int = 1,
+        tags: Mapping[str, str] | None = None,
+        running: bool = True,
+        bad: bool = False,
+        resource_group: str | None = None,
+        subscription: str | None = None,
+        region: str | None = None,
+        ephemeral: bool = False,
+        delete_on_eviction: bool = False,
+        one_time: bool = False,
+        auto_scaling: bool = False,
+        instance_store: bool = False,
+        stop_protected: bool = False,
+    ) -> Vm:
+        """An Azure VM whose name is taken elsewhere is known to the lab as GROUP/NAME."""
+        group, subscription = (
+            resource_group or self.resource_group,
+            subscription or self.subscription,
+        )
+        key, namesake = name, self.vms.get(name)
+        if (
+            namesake
+            and cloud == "azure" == namesake.cloud
+            and (namesake.resource_group, namesake.subscription) != (group, subscription)
+        ):
+            key = f"{group}/{name}"
+        if key in self.vms and self.vms[key].power is not Power.DELETED:
+            raise LabError(f"{name} already exists; delete it first, or choose another name")
+        if bad and not gpus:
+            raise LabError(f"{name} has no GPU, so it cannot have a bad one")
+        since = time.time() - _AGE_WHEN_ADDED
+        vm = Vm(
+            name=name,
+            cloud=cloud,
+            id=self._new_id(name, cloud),
+            region=region or (self.region if cloud == "ec2" else self.location),
+            resource_group=group,
+            subscription=subscription,
+            tags=dict(tags or {}),
+            private_address=self._world.next_private_address(),
+            host=Host.with_cards(gpus, bad=bad),
+            spot=spot,
+            ephemeral=ephemeral,
+            delete_on_eviction=delete_on_eviction,
+            one_time=one_time,
+            auto_scaling=auto_scaling,
+            instance_store=instance_store,
+            stop_protected=stop_protected,
+            created_at=since,
+            launched_at=since,
+            changed_at=since,
+        )
+        self._world.add(vm, running=running, key=key)
+        return vm
+
     def _fleets(self) -> list[dict[str, object]]:
         azure: dict[str, object] = {
             "name": "tiles",
@@ -210,75 +231,6 @@ class Site:
         disks = tempfile.TemporaryDirectory(prefix="run-", dir=private, ignore_cleanup_errors=True)
         return Path(stack.enter_context(disks))
 
-
-# PART stock
-# The lab's machines: adding them, and finding them by name.
-
-_AGE_WHEN_ADDED = 2 * 3600  # so that a machine does not look as if it had just booted
-
-
-class Stock(Site):
-    async def add(
-        self,
-        name: str,
-        cloud: CloudName = "azure",
-        *,
-        spot: bool = True,
-        gpus: int = 1,
-        tags: Mapping[str, str] | None = None,
-        running: bool = True,
-        bad: bool = False,
-        resource_group: str | None = None,
-        subscription: str | None = None,
-        region: str | None = None,
-        ephemeral: bool = False,
-        delete_on_eviction: bool = False,
-        one_time: bool = False,
-        auto_scaling: bool = False,
-        instance_store: bool = False,
-        stop_protected: bool = False,
-    ) -> Vm:
-        """An Azure VM whose name is taken elsewhere is known to the lab as GROUP/NAME."""
-        group, subscription = (
-            resource_group or self.resource_group,
-            subscription or self.subscription,
-        )
-        key, twin = name, self.vms.get(name)
-        if (
-            twin
-            and cloud == "azure" == twin.cloud
-            and (twin.resource_group, twin.subscription) != (group, subscription)
-        ):
-            key = f"{group}/{name}"
-        if key in self.vms and self.vms[key].power is not Power.DELETED:
-            raise LabError(f"{name} already exists; delete it first, or choose another name")
-        if bad and not gpus:
-            raise LabError(f"{name} has no GPU, so it cannot have a bad one")
-        since = time.time() - _AGE_WHEN_ADDED
-        vm = Vm(
-            name=name,
-            cloud=cloud,
-            id=self._new_id(name, cloud),
-            region=region or (self.region if cloud == "ec2" else self.location),
-            resource_group=group,
-            subscription=subscription,
-            tags=dict(tags or {}),
-            private_address=self._world.next_private_address(),
-            host=Host.with_cards(gpus, bad=bad),
-            spot=spot,
-            ephemeral=ephemeral,
-            delete_on_eviction=delete_on_eviction,
-            one_time=one_time,
-            auto_scaling=auto_scaling,
-            instance_store=instance_store,
-            stop_protected=stop_protected,
-            created_at=since,
-            launched_at=since,
-            changed_at=since,
-        )
-        self._world.add(vm, running=running, key=key)
-        return vm
-
     def _new_id(self, name: str, cloud: CloudName) -> str:
         namesakes = sum(vm.name == name for vm in self._world.machines)
         bits = random.Random(f"{self._seed}/{name}/{namesakes}").getrandbits(128)
@@ -296,9 +248,47 @@ class Stock(Site):
             raise LabError(f"{name} is {vm.power}; start it, or choose a machine that is running")
         return vm
 
-    async def _do(self, vm: Vm, act: Callable[[Vm], object]) -> None:
+    async def _change(self, vm: Vm, act: Callable[[Vm], object]) -> None:
+        """Begin a change and wait until it has settled."""
         try:
             act(vm)
         except ApiError as error:
             raise LabError(f"the cloud refuses: {error.message}") from None
         await self._world.settle(vm)
+
+
+def toml_table(heading: str | None, keys: Mapping[str, object]) -> str:
+    """Keys whose value is None are left out."""
+    lines = [f"{key} = {_toml(value)}\n" for key, value in keys.items() if value is not None]
+    return "".join([f"\n{heading}\n" if heading else "", *lines])
+
+
+def private_folder(folder: Path) -> Path:
+    """Where a lab keeps its own files, apart from whatever else is in its folder."""
+    return folder / ".fleetwatch-lab"
+
+
+def _sdk_environment(azure_url: str, ec2_url: str) -> dict[str, str]:
+    """Explicit credentials, so that neither SDK looks for real ones or for a metadata service."""
+    unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    return {
+        "AZURE_AUTHORITY_HOST": azure_url,
+        "AZURE_TENANT_ID": identity.TENANT,
+        "AZURE_CLIENT_ID": identity.CLIENT_ID,
+        "AZURE_CLIENT_SECRET": identity.CLIENT_SECRET,
+        "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
+        "AWS_ENDPOINT_URL_EC2": ec2_url,
+        "AWS_ENDPOINT_URL_AUTO_SCALING": ec2_url,
+        "AWS_ENDPOINT_URL_STS": ec2_url,
+        "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "no_proxy": f"127.0.0.1,{unproxied}" if unproxied else "127.0.0.1",
+    }
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, Mapping):
+        pairs = ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items())
+        return f"{{ {pairs} }}"
+    return json.dumps(value, ensure_ascii=False, default=str)

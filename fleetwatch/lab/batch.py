@@ -1,4 +1,8 @@
-"""A pretend Azure Batch account. Its nodes have no guests: they exist in the API alone."""
+"""A pretend Azure Batch account: what it holds, its controls, and its API.
+
+Its nodes have no guests: they exist in the API alone. Like Batch, the API answers 400 to any
+$filter or $select that it does not know.
+"""
 
 import asyncio
 import hashlib
@@ -19,25 +23,48 @@ from fleetwatch.lab.azure import identity
 from fleetwatch.lab.gateway import Call, Cursor, Gateway
 from fleetwatch.lab.model import ApiError, LabError, Timings
 
-# PART batch.state
-# Pools, nodes, jobs and tasks, and how the API shows each.
-
 Json = dict[str, Any]
 
 _serials = itertools.count()
 
+_DAY = 24 * 3600
+_BAD_EXIT = {
+    "category": "usererror",
+    "code": "FailureExitCode",
+    "message": "The task exited with an exit code representing a failure",
+}
+_FIRST_BOOT = 270  # seconds after the allocation, as in a real pool
 
-def _time(at: float | None) -> str | None:
-    """With seven decimals, as Batch writes them."""
-    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S.%f}0Z" if at else None
+_STATE = "id state stateTransitionTime"
+_PREVIOUS = "previousState previousStateTransitionTime"
+_PROPERTIES = {
+    "pool": f"{_STATE} creationTime",
+    "node": f"{_STATE} lastBootTime allocationTime ipAddress vmSize isDedicated errors "
+    "startTaskInfo",
+    "job": f"{_STATE} creationTime poolInfo executionInfo",
+    "task": f"{_STATE} {_PREVIOUS} executionInfo nodeInfo multiInstanceSettings",
+    "subtask": f"{_STATE} nodeInfo startTime endTime exitCode result failureInfo",
+}
+_BY_STATE = re.compile(r"state (eq|ne) '(\w+)'")
+_BY_TIME = re.compile(r"stateTransitionTime (eq|ne|ge|gt|le|lt) (?i:datetime)'([^']+)'")
 
+T = TypeVar("T")
 
-def _present(**fields: object) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
+_ROUTES = {
+    "batch_pools": "/pools",
+    "batch_pool": "/pools/([^/]+)",
+    "batch_nodes": "/pools/([^/]+)/nodes",
+    "batch_node": "/pools/([^/]+)/nodes/([^/]+)",
+    "batch_jobs": "/jobs",
+    "batch_tasks": "/jobs/([^/]+)/tasks",
+    "batch_subtasks": "/jobs/([^/]+)/tasks/([^/]+)/subtasksinfo",
+}
 
 
 @dataclass(eq=False, kw_only=True)
 class Entity:
+    """Anything in Batch that has an id and a state. `body` is how the API shows it."""
+
     id: str
     state: str
     since: float = field(default_factory=time.time)
@@ -54,6 +81,8 @@ class Entity:
 
 @dataclass(eq=False, kw_only=True)
 class Node(Entity):
+    """One machine of a pool."""
+
     pool: str
     spot: bool
     address: str
@@ -76,6 +105,8 @@ class Node(Entity):
 
 @dataclass(eq=False, kw_only=True)
 class Pool(Entity):
+    """A group of nodes that jobs run on."""
+
     created_at: float
     nodes: list[Node] = field(default_factory=list)
 
@@ -108,6 +139,8 @@ class Part:
 
 @dataclass(eq=False, kw_only=True)
 class Task(Entity):
+    """One command of a job, on one node or on several."""
+
     job: str
     instances: int
     parts: list[Part] = field(default_factory=list)  # of its latest run; the primary is first
@@ -138,6 +171,8 @@ class Task(Entity):
 
 @dataclass(eq=False, kw_only=True)
 class Job(Entity):
+    """A group of tasks that run on one pool."""
+
     pool: str
     auto_pool: bool
     created_at: float
@@ -155,28 +190,19 @@ class Job(Entity):
         }
 
 
-# PART batch.pools
-# The controls for pools and nodes.
+class _PoolControls:
+    """The controls for pools and nodes.
 
-DAY = 24 * 3600
-BAD_EXIT = {
-    "category": "usererror",
-    "code": "FailureExitCode",
-    "message": "The task exited with an exit code representing a failure",
-}
-_FIRST_BOOT = 270  # seconds after the allocation, as in a real pool
-
-
-class Pools:
-    """A coroutine returns once its change has settled. To linger in a state, use `set_state`."""
+    A coroutine returns once its change has settled. To stay in a state, use `set_state`.
+    """
 
     def __init__(self, timings: Timings) -> None:
         self.pools: dict[str, Pool] = {}  # by id in lower case
         self.in_use = False  # whether the lab's config has a Batch fleet
         self._timings = timings
-        self._addresses = (str(IPv4Address("127.200.0.4") + n) for n in itertools.count())
+        self._addresses = (str(IPv4Address("127.200.0.4") + step) for step in itertools.count())
 
-    def add_pool(self, name: str, nodes: int = 1, *, spot: bool = False, age: float = DAY) -> Pool:
+    def add_pool(self, name: str, nodes: int = 1, *, spot: bool = False, age: float = _DAY) -> Pool:
         """Its nodes were allocated `age` seconds ago, and are idle."""
         if name.lower() in self.pools:
             raise LabError(f"the pool {name} already exists; delete it, or choose another name")
@@ -190,12 +216,12 @@ class Pools:
     def add_node(self, pool: Pool, *, spot: bool = False, age: float = 0) -> Node:
         """It takes the first free id, which may be that of a node that was removed."""
         seeds = (f"{pool.id}/{number}".encode() for number in itertools.count())
-        ids = (f"tvmps_{hashlib.sha256(each).hexdigest()}_{'p' if spot else 'd'}" for each in seeds)
+        ids = (f"tvmps_{hashlib.sha256(seed).hexdigest()}_{'p' if spot else 'd'}" for seed in seeds)
         taken = {node.id for node in pool.nodes}
         allocated = time.time() - age
         booted = allocated + min(_FIRST_BOOT, age / 2)
         node = Node(
-            id=next(each for each in ids if each not in taken),
+            id=next(node_id for node_id in ids if node_id not in taken),
             state="idle",
             since=booted,
             pool=pool.id,
@@ -222,7 +248,7 @@ class Pools:
             "state": "completed",
             "result": "failure",
             "exitCode": exit_code,
-            "failureInfo": BAD_EXIT,
+            "failureInfo": _BAD_EXIT,
         }
 
     async def preempt(self, node: Node) -> None:
@@ -264,11 +290,9 @@ class Pools:
         self.pools.pop(pool.id.lower(), None)
 
 
-# PART batch.service
-# The controls for jobs and tasks. Nothing is scheduled unless the operator says so.
+class BatchControls(_PoolControls):
+    """`lab.batch`. It adds jobs and tasks; no task is scheduled until a control says so."""
 
-
-class BatchControls(Pools):
     def __init__(self, timings: Timings) -> None:
         super().__init__(timings)
         self.jobs: dict[str, Job] = {}  # by id in lower case
@@ -280,7 +304,7 @@ class BatchControls(Pools):
         *,
         nodes: int = 1,
         spot: bool = False,
-        age: float = DAY,
+        age: float = _DAY,
     ) -> Job:
         """Without a pool it gets an auto pool of so many nodes, which goes when the job ends."""
         if name.lower() in self.jobs:
@@ -327,12 +351,13 @@ class BatchControls(Pools):
         self.finish(task)
         for part in task.parts:
             if part is task.parts[0] or part.node is on:
-                part.exit_code, part.failure = exit_code, BAD_EXIT
+                part.exit_code, part.failure = exit_code, _BAD_EXIT
 
     def requeue(self, task: Task, *, retry: bool = False) -> None:
         """As after a preemption, which no count records, or else for a retry."""
         self._end(task, "active", time.time())
-        task.retries += retry
+        if retry:
+            task.retries += 1
 
     async def end_job(self, job: Job) -> None:
         ended = {"category": "usererror", "code": "TaskEnded", "message": "Task Was Ended by User"}
@@ -365,80 +390,9 @@ class BatchControls(Pools):
                 part.node.enter("idle", at)
 
 
-# PART batch.odata
-# As much of $filter and $select as the lab knows. Like Batch, it answers the rest with a 400.
-
-Test = Callable[[Entity], bool]
-
-_STATE = "id state stateTransitionTime"
-_PREVIOUS = "previousState previousStateTransitionTime"
-_PROPERTIES = {
-    "pool": f"{_STATE} creationTime",
-    "node": f"{_STATE} lastBootTime allocationTime ipAddress vmSize isDedicated errors "
-    "startTaskInfo",
-    "job": f"{_STATE} creationTime poolInfo executionInfo",
-    "task": f"{_STATE} {_PREVIOUS} executionInfo nodeInfo multiInstanceSettings",
-    "subtask": f"{_STATE} nodeInfo startTime endTime exitCode result failureInfo",
-}
-_BY_STATE = re.compile(r"state (eq|ne) '(\w+)'")
-_BY_TIME = re.compile(r"stateTransitionTime (eq|ne|ge|gt|le|lt) (?i:datetime)'([^']+)'")
-
-
-def selection(kind: str, text: str | None) -> Callable[[Json], Json]:
-    if text is None:
-        return dict
-    names = {name.strip() for name in text.split(",")}
-    if not names <= set(_PROPERTIES[kind].split()):
-        raise invalid("$select")
-    return lambda body: {name: value for name, value in body.items() if name in names}
-
-
-def condition(text: str | None) -> Test:
-    """Comparisons, each perhaps in brackets, joined by `and` and `or`."""
-    if text is None:
-        return lambda _: True
-    choices = [[*map(_comparison, each.split(" and "))] for each in text.split(" or ")]
-    return lambda entity: any(all(test(entity) for test in tests) for tests in choices)
-
-
-def invalid(parameter: str) -> ApiError:
-    message = f"Value for the query parameter {parameter} in the request URI is invalid."
-    return ApiError(400, "InvalidQueryParameterValue", message)
-
-
-def _comparison(text: str) -> Test:
-    if text.startswith("(") and text.endswith(")"):
-        text = text[1:-1]
-    if match := _BY_STATE.fullmatch(text):
-        compare, state = getattr(operator, match[1]), match[2].lower()
-        return lambda entity: compare(entity.state, state)
-    if match := _BY_TIME.fullmatch(text):
-        try:
-            at = datetime.fromisoformat(match[2]).timestamp()
-        except ValueError:
-            raise invalid("$filter") from None
-        compare = getattr(operator, match[1])
-        return lambda entity: compare(entity.since, at)
-    raise invalid("$filter")
-
-
-# PART batch.api
-# The Batch service over HTTP. It serves reads; any other call is recorded, and refused.
-
-T = TypeVar("T")
-
-_ROUTES = {
-    "batch_pools": "/pools",
-    "batch_pool": "/pools/([^/]+)",
-    "batch_nodes": "/pools/([^/]+)/nodes",
-    "batch_node": "/pools/([^/]+)/nodes/([^/]+)",
-    "batch_jobs": "/jobs",
-    "batch_tasks": "/jobs/([^/]+)/tasks",
-    "batch_subtasks": "/jobs/([^/]+)/tasks/([^/]+)/subtasksinfo",
-}
-
-
 class BatchApi:
+    """The Batch service over HTTP. It serves reads; any other call is recorded, and refused."""
+
     def __init__(self, batch: BatchControls, gateway: Gateway) -> None:
         self._batch = batch
         self._gateway = gateway
@@ -472,34 +426,84 @@ class BatchApi:
             case "batch_pools":
                 return self._page(http, "pool", pools.values())
             case "batch_pool":
-                return selection("pool", select)(_find("Pool", pools, ids[0]).body())
+                return _parse_select("pool", select)(_find("Pool", pools, ids[0]).body())
             case "batch_nodes":
                 return self._page(http, "node", _find("Pool", pools, ids[0]).nodes)
             case "batch_node":
                 nodes = {node.id: node for node in _find("Pool", pools, ids[0]).nodes}
-                return selection("node", select)(_find("Node", nodes, ids[1]).body())
+                return _parse_select("node", select)(_find("Node", nodes, ids[1]).body())
             case "batch_jobs":
                 return self._page(http, "job", jobs.values())
             case "batch_tasks":
                 return self._page(http, "task", _find("Job", jobs, ids[0]).tasks.values())
             case "batch_subtasks":
                 if "$filter" in http.query:
-                    raise invalid("$filter")
+                    raise _invalid("$filter")
                 task = _find("Task", _find("Job", jobs, ids[0]).tasks, ids[1])
-                return {"value": [*map(selection("subtask", select), task.subtasks())]}
+                return {"value": [*map(_parse_select("subtask", select), task.subtasks())]}
         raise ApiError(400, "InvalidUri", f"The lab does not serve {http.method} {http.path}.")
 
     def _page(self, http: web.Request, kind: str, entities: Iterable[Entity]) -> Json:
         cursor = Cursor.parse(http.query.get("$skiptoken"))
         if cursor is None:
-            raise invalid("$skiptoken")
-        select = selection(kind, http.query.get("$select"))
-        wanted = filter(condition(http.query.get("$filter")), entities)
-        page, token = cursor.take(wanted, lambda each: each.serial, self._gateway.page_size)
-        body: Json = {"value": [select(each.body()) for each in page]}
+            raise _invalid("$skiptoken")
+        select = _parse_select(kind, http.query.get("$select"))
+        wanted = filter(_parse_filter(http.query.get("$filter")), entities)
+        page, token = cursor.take(wanted, lambda entity: entity.serial, self._gateway.page_size)
+        body: Json = {"value": [select(entity.body()) for entity in page]}
         if token:
             body["odata.nextLink"] = str(http.url.update_query({"$skiptoken": token}))
         return body
+
+
+_Test = Callable[[Entity], bool]
+
+
+def _time(at: float | None) -> str | None:
+    """With seven decimals, as Batch writes them."""
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S.%f}0Z" if at else None
+
+
+def _present(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _parse_select(kind: str, text: str | None) -> Callable[[Json], Json]:
+    if text is None:
+        return dict
+    names = {name.strip() for name in text.split(",")}
+    if not names <= set(_PROPERTIES[kind].split()):
+        raise _invalid("$select")
+    return lambda body: {name: value for name, value in body.items() if name in names}
+
+
+def _parse_filter(text: str | None) -> _Test:
+    """Comparisons, each perhaps in brackets, joined by `and` and `or`."""
+    if text is None:
+        return lambda _: True
+    choices = [[*map(_comparison, choice.split(" and "))] for choice in text.split(" or ")]
+    return lambda entity: any(all(test(entity) for test in tests) for tests in choices)
+
+
+def _invalid(parameter: str) -> ApiError:
+    message = f"Value for the query parameter {parameter} in the request URI is invalid."
+    return ApiError(400, "InvalidQueryParameterValue", message)
+
+
+def _comparison(text: str) -> _Test:
+    if text.startswith("(") and text.endswith(")"):
+        text = text[1:-1]
+    if match := _BY_STATE.fullmatch(text):
+        compare, state = getattr(operator, match[1]), match[2].lower()
+        return lambda entity: compare(entity.state, state)
+    if match := _BY_TIME.fullmatch(text):
+        try:
+            at = datetime.fromisoformat(match[2]).timestamp()
+        except ValueError:
+            raise _invalid("$filter") from None
+        compare = getattr(operator, match[1])
+        return lambda entity: compare(entity.since, at)
+    raise _invalid("$filter")
 
 
 def _route(http: web.Request) -> tuple[str, tuple[str, ...]]:

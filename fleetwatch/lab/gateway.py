@@ -1,4 +1,4 @@
-"""What every API request passes through: the record of calls, throttling, injected faults."""
+"""What the lab's APIs share: a server, the list of calls, throttling, faults and paging."""
 
 import asyncio
 import math
@@ -20,11 +20,15 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from fleetwatch.lab.model import ApiError, CloudName
 
-# PART gateway
+T = TypeVar("T")
+
+_ADDRESS = "127.0.0.1"
 
 
 @dataclass(slots=True)
 class Call:
+    """One request that a client made to a cloud."""
+
     cloud: CloudName
     name: str
     permission: str
@@ -37,7 +41,7 @@ class Call:
 
 @dataclass(slots=True, kw_only=True)
 class Fault:
-    """See `Lab.fail`."""
+    """A failure that a test has arranged for some calls. See `Lab.fail`."""
 
     call_name: str
     error: ApiError
@@ -50,7 +54,7 @@ class Fault:
     hang: bool
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def strikes(self, call: Call) -> bool:
+    def applies_to(self, call: Call) -> bool:
         return (
             self.times != 0
             and self.call_name == call.name
@@ -61,12 +65,16 @@ class Fault:
 
 @dataclass(frozen=True, slots=True)
 class Bucket:
+    """A token bucket. Calls whose buckets are equal share its tokens."""
+
     key: Hashable
     size: int
     refill_per_second: float
 
 
 class Gateway:
+    """Every API request passes through it, to be throttled or failed on purpose."""
+
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.faults: list[Fault] = []
@@ -87,7 +95,9 @@ class Gateway:
             bucket: max(self._full_at.get(bucket, now), now) + 1 / bucket.refill_per_second
             for bucket in buckets
         }
-        wait = max(at - now - each.size / each.refill_per_second for each, at in full_at.items())
+        wait = max(
+            at - now - bucket.size / bucket.refill_per_second for bucket, at in full_at.items()
+        )
         if wait > 0:
             call.throttled = True
             return math.ceil(wait)
@@ -113,7 +123,7 @@ class Gateway:
             except ApiError as error:
                 return refuse(error)
 
-        fault = next((each for each in self.faults if each.strikes(call)), None)
+        fault = next((fault for fault in self.faults if fault.applies_to(call)), None)
         if fault is None:
             return answer()
         if fault.times is not None:
@@ -130,15 +140,12 @@ class Gateway:
         return response
 
 
-# PART paging
-# Pages of a listing. The second is always empty, as both clouds allow any page to be.
-
-T = TypeVar("T")
-
-
 @dataclass(frozen=True, slots=True)
 class Cursor:
-    """It names the last item sent, so a deletion between two pages hides no other item."""
+    """A place in a listing. The second page is always empty, as both clouds allow.
+
+    It names the last item sent, so a deletion between two pages hides no other item.
+    """
 
     page: int = 1
     after: int | None = None
@@ -164,17 +171,11 @@ class Cursor:
         return page, f"{self.page + 1}_{position(page[-1])}" if len(rest) > size else None
 
 
-# PART serving
-# HTTP and HTTPS on a free port of 127.0.0.1.
-
-_ADDRESS = "127.0.0.1"
-
-
 @asynccontextmanager
 async def serve(
     handler: Callable[[web.Request], Awaitable[web.Response]], tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[str]:
-    """Send every request to the handler, and yield the URL."""
+    """Send every request on a free port of 127.0.0.1 to the handler, and yield the URL."""
 
     async def handle(request: web.Request) -> web.Response:
         try:
@@ -194,6 +195,7 @@ async def serve(
 
 
 def self_signed(certificate_file: Path, key_file: Path) -> ssl.SSLContext:
+    """Write a new certificate for 127.0.0.1 and its key, and return a server's context."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "fleetwatch lab")])
     now = datetime.now(UTC)

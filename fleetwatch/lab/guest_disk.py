@@ -9,9 +9,6 @@ from pathlib import Path
 
 from fleetwatch.lab.model import Timings
 
-# PART guests.system
-# A healthy Linux under $FLEETWATCH_SYSROOT, so that no probe looks at the real one.
-
 _FILES = {
     "proc/meminfo": "MemTotal: 57000000 kB\nMemFree: 40000000 kB\nMemAvailable: 50000000 kB\n",
     "proc/mounts": "/dev/sda1 / ext4 rw,relatime 0 0\n",
@@ -27,9 +24,25 @@ _PROGRAMS = {
     "systemctl": '[ "$1" = is-active ] || exit 0\nshift\nfor unit; do echo active; done',
 }
 
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+_NVIDIA_VENDOR = "0x10de"
+_3D_CONTROLLER = "0x030200"
+
+_NVIDIA_SMI = """\
+case "$*" in
+  "-q -x" | "-x -q")
+    [ -z "$FLEETWATCH_LAB_SMI" ] || sleep "$FLEETWATCH_LAB_SMI"
+    cat {report} ;;
+  *) echo "The lab's nvidia-smi only knows -q -x."; exit 2 ;;
+esac
+"""
+
 
 class Sysroot:
-    """`bin` must lead the PATH."""
+    """A healthy Linux under $FLEETWATCH_SYSROOT, so that no probe looks at the real one.
+
+    Its `bin` must come first in the PATH.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -91,38 +104,9 @@ class Sysroot:
         return draft.replace(path)
 
 
-# PART guests.disk
-
-_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
-_NVIDIA_VENDOR = "0x10de"
-_3D_CONTROLLER = "0x030200"
-
-_DRIVER = """\
-case "$*" in
-  "-q -x" | "-x -q")
-    [ -z "$FLEETWATCH_LAB_SMI" ] || sleep "$FLEETWATCH_LAB_SMI"
-    cat {report} ;;
-  *) echo "The lab's nvidia-smi only knows -q -x."; exit 2 ;;
-esac
-"""
-
-
-def tools_path(mirrors: Path) -> list[Path]:
-    """The controller's own programs, less any real nvidia-smi."""
-    folders = []
-    for index, folder in enumerate(map(Path, _SYSTEM_PATH)):
-        if (folder / "nvidia-smi").exists():
-            mirror = mirrors / str(index)
-            mirror.mkdir(parents=True)
-            for program in folder.iterdir():
-                if program.name != "nvidia-smi":
-                    (mirror / program.name).symlink_to(program)
-            folder = mirror
-        folders.append(folder)
-    return folders
-
-
 class Disk:
+    """One guest's OS disk: its sysroot, its home and scratch folders, and its nvidia-smi."""
+
     def __init__(
         self, root: Path, image: int, gpus: int, tools: list[Path], timings: Timings | None = None
     ) -> None:
@@ -154,7 +138,7 @@ class Disk:
         if report is None:
             (self.system.bin / "nvidia-smi").unlink(missing_ok=True)
         else:
-            self.system.install("nvidia-smi", _DRIVER.format(report=self._store_output(report)))
+            self.system.install("nvidia-smi", _NVIDIA_SMI.format(report=self._store_output(report)))
 
     def set_cuda_users(self, users: int) -> None:
         self.system.write("sys/module/nvidia_uvm/refcnt", f"{users}\n")
@@ -184,3 +168,18 @@ class Disk:
 
     def _store_output(self, output: str | bytes) -> str:
         return shlex.quote(str(self.system.write("var/nvidia-smi.out", output)))
+
+
+def tools_path(mirrors: Path) -> list[Path]:
+    """The folders of this computer's programs, with any real nvidia-smi left out."""
+    folders = []
+    for index, folder in enumerate(map(Path, _SYSTEM_PATH)):
+        if (folder / "nvidia-smi").exists():
+            mirror = mirrors / str(index)
+            mirror.mkdir(parents=True)
+            for program in folder.iterdir():
+                if program.name != "nvidia-smi":
+                    (mirror / program.name).symlink_to(program)
+            folder = mirror
+        folders.append(folder)
+    return folders

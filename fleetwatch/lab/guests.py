@@ -1,4 +1,7 @@
-"""Every machine's operating system, as the rest of the lab sees it."""
+"""What runs inside the lab's machines: an SSH server, and the GPU driver's report.
+
+Commands really run, as the user who runs the lab. A guest's files are in guest_disk.py.
+"""
 
 import asyncio
 import hashlib
@@ -22,137 +25,82 @@ from fleetwatch.lab.guest_disk import Disk, tools_path
 from fleetwatch.lab.model import Card, Timings, Vm
 from fleetwatch.lab.util import Tasks, element
 
-# PART nvidia_smi
-# The report of `nvidia-smi -q -x`: an A10 vGPU on Azure, a passed-through A10G on EC2.
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", CryptographyDeprecationWarning)
+    import asyncssh
 
 _PROLOGUE = '<?xml version="1.0" ?>\n<!DOCTYPE nvidia_smi_log SYSTEM "nvsmi_device_v12.dtd">\n'
 _NO_PAGES = {"retired_count": "N/A", "retired_pagelist": "N/A"}
 _SLOWDOWNS = ("sw_power_cap", "hw_slowdown", "hw_thermal_slowdown", "sw_thermal_slowdown")
 
-
-def smi_report(vm: Vm) -> str:
-    log = element(
-        "nvidia_smi_log",
-        {
-            "timestamp": time.asctime(),
-            "driver_version": "550.144.03",
-            "cuda_version": "12.4",
-            "attached_gpus": vm.gpus,
-        },
-    )
-    for index, card in enumerate(vm.host.cards):
-        fields = _virtual(vm, index, card) if vm.cloud == "azure" else _passed_through(card)
-        gpu = element("gpu", {**fields, **_common(index), **_work(vm.work)})
-        gpu.set("id", f"{index + 2:08X}:00:00.0")
-        log.append(gpu)
-    ElementTree.indent(log, "\t")
-    return f"{_PROLOGUE}{ElementTree.tostring(log, encoding='unicode')}\n"
-
-
-def _virtual(vm: Vm, index: int, card: Card) -> Mapping[str, object]:
-    """The hypervisor hides all of the card but its DRAM counters. The UUID is the VM's own."""
-    return {
-        "product_name": "NVIDIA A10-24Q",
-        "product_brand": "NVIDIA RTX Virtual Workstation",
-        "serial": "N/A",
-        "uuid": f"GPU-{uuid.uuid5(uuid.UUID(vm.id), str(index))}",
-        "gpu_virtualization_mode": {"virtualization_mode": "VGPU", "host_vgpu_mode": "N/A"},
-        "vgpu_software_licensed_product": {
-            "licensed_product_name": "NVIDIA RTX Virtual Workstation",
-            "license_status": "Licensed (Expiry: N/A)",
-        },
-        "clocks_event_reasons": "N/A",
-        "ecc_errors": _ecc_errors(card, sram="N/A", threshold_exceeded="N/A"),
-        "remapped_rows": "N/A",
-        "temperature": {"gpu_temp": "N/A"},
-    }
-
-
-def _passed_through(card: Card) -> Mapping[str, object]:
-    return {
-        "product_name": "NVIDIA A10G",
-        "product_brand": "NVIDIA RTX",
-        "serial": card.serial,
-        "uuid": card.uuid,
-        "gpu_virtualization_mode": {"virtualization_mode": "Pass-Through", "host_vgpu_mode": "N/A"},
-        "clocks_event_reasons": {f"clocks_event_reason_{why}": "Not Active" for why in _SLOWDOWNS},
-        "ecc_errors": _ecc_errors(card, sram="0", threshold_exceeded="No"),
-        "remapped_rows": {
-            "remapped_row_corr": 0,
-            "remapped_row_unc": 0,
-            "remapped_row_pending": "No",
-            "remapped_row_failure": "No",
-        },
-        "temperature": {"gpu_temp": "41 C"},
-    }
-
-
-def _common(index: int) -> Mapping[str, object]:
-    return {
-        "product_architecture": "Ampere",
-        "persistence_mode": "Enabled",
-        "minor_number": index,
-        "ecc_mode": {"current_ecc": "Enabled", "pending_ecc": "Enabled"},
-        "retired_pages": {
-            "multiple_single_bit_retirement": _NO_PAGES,
-            "double_bit_retirement": _NO_PAGES,
-            "pending_blacklist": "N/A",
-            "pending_retirement": "N/A",
-        },
-    }
-
-
-def _work(utilization: int | None) -> Mapping[str, object]:
-    job = {"pid": 4242, "type": "C", "process_name": "python", "used_memory": "20480 MiB"}
-    return {
-        "utilization": {"gpu_util": f"{utilization or 0} %"},
-        "processes": {} if utilization is None else {"process_info": job},
-    }
-
-
-def _ecc_errors(card: Card, *, sram: str, threshold_exceeded: str) -> Mapping[str, object]:
-    quiet = {
-        "sram_correctable": sram,
-        "sram_uncorrectable_parity": sram,
-        "sram_uncorrectable_secded": sram,
-        "dram_correctable": 0,
-    }
-    return {
-        "volatile": {**quiet, "dram_uncorrectable": card.volatile_errors},
-        "aggregate": {
-            **quiet,
-            "dram_uncorrectable": card.lifetime_errors,
-            "sram_threshold_exceeded": threshold_exceeded,
-        },
-    }
-
-
-# PART guests
-
-# PART guests.sshd
-# One boot's SSH server. Commands really run, as the user who runs the lab.
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore", CryptographyDeprecationWarning)
-    import asyncssh
-
 _CHUNK = 65536
 _BOOT_MARK = "FLEETWATCH_LAB_BOOT"  # every process of a boot inherits it, however it detaches
 
-
-def make_client_key(path: Path) -> asyncssh.SSHKey:
-    """Write a new private key, and return its public half."""
-    key = asyncssh.generate_private_key("ssh-ed25519")
-    path.touch(mode=0o600)
-    path.write_bytes(key.export_private_key())
-    return key.convert_to_public()
+SSH_USER = "lab"
 
 
-def derive_host_key(identity: str) -> asyncssh.SSHKey:
-    """The same key for the same disk, so that pinned keys outlive a restart of the lab."""
-    key = Ed25519PrivateKey.from_private_bytes(hashlib.sha256(identity.encode()).digest())
-    pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    return asyncssh.import_private_key(pem)
+class Guests:
+    """Every machine's operating system, as the rest of the lab sees it."""
+
+    def __init__(self, folder: Path, client_key_file: Path, timings: Timings) -> None:
+        self._folder = folder
+        self._timings = timings
+        self._authorized = make_client_key(client_key_file)
+        self._tools = tools_path(folder / "tools")
+        self._disks: dict[Vm, Disk] = {}
+        self._servers: dict[Vm, _Sshd] = {}
+        self._tasks = Tasks()
+        # Guests listen on other addresses. Holding the port on this one keeps other labs off it.
+        self._reservation = socket.socket()
+        self._reservation.bind(("127.0.0.1", 0))
+        self.port: int = self._reservation.getsockname()[1]
+
+    def disk(self, vm: Vm) -> Disk:
+        return self._disks[vm]
+
+    def install(self, vm: Vm) -> None:
+        """Give the machine a fresh OS disk, and so a new host key."""
+        image = self._disks[vm].image + 1 if vm in self._disks else 1
+        root = self._folder / f"{vm.id}.{image}"
+        self._disks[vm] = Disk(root, image, vm.gpus, self._tools, self._timings)
+        self._disks[vm].system.show_id(vm.cloud, vm.id)
+
+    def boot(self, vm: Vm, *, at: float) -> None:
+        for card in vm.host.cards:
+            card.volatile_errors = 0
+        self._disks[vm].boot(at)
+        self.set_work(vm, None)
+
+    def set_work(self, vm: Vm, utilization: int | None) -> None:
+        vm.work = utilization
+        if vm.gpus:
+            self._disks[vm].set_cuda_users(0 if utilization is None else 2)
+        self.show_cards(vm)
+
+    def show_cards(self, vm: Vm) -> None:
+        self._disks[vm].set_report(smi_report(vm) if vm.gpus else None)
+
+    def wipe_scratch(self, vm: Vm) -> None:
+        self._disks[vm].wipe_scratch()
+
+    def open_ssh(self, vm: Vm) -> None:
+        disk = self._disks[vm]
+        host_key = derive_host_key(f"{vm.id}.{disk.image}")
+        server = self._servers[vm] = _Sshd(disk, host_key, SSH_USER, self._authorized, self._tasks)
+        for address in filter(None, (vm.private_address, vm.public_address)):
+            server.listen(address, self.port)
+        vm.answers_ssh, vm.ssh_up_at = True, time.time()
+
+    def halt(self, vm: Vm) -> None:
+        vm.answers_ssh, vm.work = False, None
+        if vm in self._servers:
+            self._servers.pop(vm).kill()
+
+    async def close(self) -> None:
+        for vm in list(self._servers):
+            self.halt(vm)
+        await self._tasks.close(grace=2)  # time to reap what was killed
+        self._reservation.close()
 
 
 class _Login(asyncssh.SSHServer):
@@ -166,8 +114,8 @@ class _Login(asyncssh.SSHServer):
         return username == self._user and key.public_data == self._key.public_data
 
 
-class Sshd:
-    """It owns its sockets, so that it can begin and end in an instant, as power does."""
+class _Sshd:
+    """One boot's SSH server. It owns its sockets, so that losing power can end it at once."""
 
     def __init__(
         self,
@@ -262,6 +210,21 @@ class Sshd:
             session.exit(status)
 
 
+def make_client_key(path: Path) -> asyncssh.SSHKey:
+    """Write a new private key, and return its public half."""
+    key = asyncssh.generate_private_key("ssh-ed25519")
+    path.touch(mode=0o600)
+    path.write_bytes(key.export_private_key())
+    return key.convert_to_public()
+
+
+def derive_host_key(identity: str) -> asyncssh.SSHKey:
+    """The same key for the same disk, so that pinned keys outlive a restart of the lab."""
+    key = Ed25519PrivateKey.from_private_bytes(hashlib.sha256(identity.encode()).digest())
+    pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    return asyncssh.import_private_key(pem)
+
+
 async def _feed(source: asyncssh.SSHReader[bytes], stdin: asyncio.StreamWriter) -> None:
     try:
         with suppress(OSError, asyncssh.Error, asyncssh.SignalReceived, asyncssh.BreakReceived):
@@ -283,9 +246,9 @@ async def _relay(output: asyncio.StreamReader, sink: asyncssh.SSHWriter[bytes], 
 
 
 def _kill_marked(mark: bytes) -> None:
-    """Frozen first, so that none can fork, or see another die and write that down."""
+    """Stop them all first, so that none can fork, or see another die and log that."""
     frozen: set[int] = set()
-    while found := _marked(mark) - frozen:
+    while found := _marked_processes(mark) - frozen:
         for pid in found:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGSTOP)
@@ -295,7 +258,7 @@ def _kill_marked(mark: bytes) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def _marked(mark: bytes) -> set[int]:
+def _marked_processes(mark: bytes) -> set[int]:
     found = set()
     for name in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError), open(f"/proc/{name}/environ", "rb") as environment:
@@ -312,74 +275,99 @@ def _signal_group(group: int, number: int) -> bool:
     return True
 
 
-# PART guests.guests
-
-SSH_USER = "lab"
-
-
-class Guests:
-    def __init__(self, folder: Path, client_key_file: Path, timings: Timings) -> None:
-        self._folder = folder
-        self._timings = timings
-        self._authorized = make_client_key(client_key_file)
-        self._tools = tools_path(folder / "tools")
-        self._disks: dict[Vm, Disk] = {}
-        self._servers: dict[Vm, Sshd] = {}
-        self._tasks = Tasks()
-        # Guests listen on other addresses. Holding the port on this one keeps other labs off it.
-        self._reservation = socket.socket()
-        self._reservation.bind(("127.0.0.1", 0))
-        self.port: int = self._reservation.getsockname()[1]
-
-    def disk(self, vm: Vm) -> Disk:
-        return self._disks[vm]
-
-    def install(self, vm: Vm) -> None:
-        """Give the machine a fresh OS disk, and so a new host key."""
-        image = self._disks[vm].image + 1 if vm in self._disks else 1
-        root = self._folder / f"{vm.id}.{image}"
-        self._disks[vm] = Disk(root, image, vm.gpus, self._tools, self._timings)
-        self._disks[vm].system.show_id(vm.cloud, vm.id)
-
-    def boot(self, vm: Vm, *, at: float) -> None:
-        for card in vm.host.cards:
-            card.volatile_errors = 0
-        self._disks[vm].boot(at)
-        self.set_work(vm, None)
-
-    def set_work(self, vm: Vm, utilization: int | None) -> None:
-        vm.work = utilization
-        if vm.gpus:
-            self._disks[vm].set_cuda_users(0 if utilization is None else 2)
-        self.show_cards(vm)
-
-    def show_cards(self, vm: Vm) -> None:
-        self._disks[vm].set_report(smi_report(vm) if vm.gpus else None)
-
-    def wipe_scratch(self, vm: Vm) -> None:
-        self._disks[vm].wipe_scratch()
-
-    def open_ssh(self, vm: Vm) -> None:
-        disk = self._disks[vm]
-        host_key = derive_host_key(f"{vm.id}.{disk.image}")
-        server = self._servers[vm] = Sshd(disk, host_key, SSH_USER, self._authorized, self._tasks)
-        for address in filter(None, (vm.private_address, vm.public_address)):
-            server.listen(address, self.port)
-        vm.answers_ssh, vm.ssh_up_at = True, time.time()
-
-    def halt(self, vm: Vm) -> None:
-        vm.answers_ssh, vm.work = False, None
-        if vm in self._servers:
-            self._servers.pop(vm).kill()
-
-    async def close(self) -> None:
-        for vm in list(self._servers):
-            self.halt(vm)
-        await self._tasks.close(grace=2)  # time to reap what was killed
-        self._reservation.close()
+def smi_report(vm: Vm) -> str:
+    """What `nvidia-smi -q -x` prints: an A10 vGPU on Azure, a passed-through A10G on EC2."""
+    log = element(
+        "nvidia_smi_log",
+        {
+            "timestamp": time.asctime(),
+            "driver_version": "550.144.03",
+            "cuda_version": "12.4",
+            "attached_gpus": vm.gpus,
+        },
+    )
+    for index, card in enumerate(vm.host.cards):
+        fields = _vgpu_fields(vm, index, card) if vm.cloud == "azure" else _passthrough_fields(card)
+        gpu = element("gpu", {**fields, **_common_fields(index), **_work_fields(vm.work)})
+        gpu.set("id", f"{index + 2:08X}:00:00.0")
+        log.append(gpu)
+    ElementTree.indent(log, "\t")
+    return f"{_PROLOGUE}{ElementTree.tostring(log, encoding='unicode')}\n"
 
 
-# PART guests
-# The inside of the machines: their files, their GPUs as the driver shows them, and SSH.
+def _vgpu_fields(vm: Vm, index: int, card: Card) -> Mapping[str, object]:
+    """The hypervisor hides all of the card but its DRAM counters. The UUID is the VM's own."""
+    return {
+        "product_name": "NVIDIA A10-24Q",
+        "product_brand": "NVIDIA RTX Virtual Workstation",
+        "serial": "N/A",
+        "uuid": f"GPU-{uuid.uuid5(uuid.UUID(vm.id), str(index))}",
+        "gpu_virtualization_mode": {"virtualization_mode": "VGPU", "host_vgpu_mode": "N/A"},
+        "vgpu_software_licensed_product": {
+            "licensed_product_name": "NVIDIA RTX Virtual Workstation",
+            "license_status": "Licensed (Expiry: N/A)",
+        },
+        "clocks_event_reasons": "N/A",
+        "ecc_errors": _ecc_errors(card, sram="N/A", threshold_exceeded="N/A"),
+        "remapped_rows": "N/A",
+        "temperature": {"gpu_temp": "N/A"},
+    }
 
-__all__ = ["SSH_USER", "Guests"]
+
+def _passthrough_fields(card: Card) -> Mapping[str, object]:
+    return {
+        "product_name": "NVIDIA A10G",
+        "product_brand": "NVIDIA RTX",
+        "serial": card.serial,
+        "uuid": card.uuid,
+        "gpu_virtualization_mode": {"virtualization_mode": "Pass-Through", "host_vgpu_mode": "N/A"},
+        "clocks_event_reasons": {f"clocks_event_reason_{why}": "Not Active" for why in _SLOWDOWNS},
+        "ecc_errors": _ecc_errors(card, sram="0", threshold_exceeded="No"),
+        "remapped_rows": {
+            "remapped_row_corr": 0,
+            "remapped_row_unc": 0,
+            "remapped_row_pending": "No",
+            "remapped_row_failure": "No",
+        },
+        "temperature": {"gpu_temp": "41 C"},
+    }
+
+
+def _common_fields(index: int) -> Mapping[str, object]:
+    return {
+        "product_architecture": "Ampere",
+        "persistence_mode": "Enabled",
+        "minor_number": index,
+        "ecc_mode": {"current_ecc": "Enabled", "pending_ecc": "Enabled"},
+        "retired_pages": {
+            "multiple_single_bit_retirement": _NO_PAGES,
+            "double_bit_retirement": _NO_PAGES,
+            "pending_blacklist": "N/A",
+            "pending_retirement": "N/A",
+        },
+    }
+
+
+def _work_fields(utilization: int | None) -> Mapping[str, object]:
+    job = {"pid": 4242, "type": "C", "process_name": "python", "used_memory": "20480 MiB"}
+    return {
+        "utilization": {"gpu_util": f"{utilization or 0} %"},
+        "processes": {} if utilization is None else {"process_info": job},
+    }
+
+
+def _ecc_errors(card: Card, *, sram: str, threshold_exceeded: str) -> Mapping[str, object]:
+    quiet = {
+        "sram_correctable": sram,
+        "sram_uncorrectable_parity": sram,
+        "sram_uncorrectable_secded": sram,
+        "dram_correctable": 0,
+    }
+    return {
+        "volatile": {**quiet, "dram_uncorrectable": card.volatile_errors},
+        "aggregate": {
+            **quiet,
+            "dram_uncorrectable": card.lifetime_errors,
+            "sram_threshold_exceeded": threshold_exceeded,
+        },
+    }

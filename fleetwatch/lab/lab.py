@@ -4,13 +4,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fleetwatch.lab.azure.controls import AzureControls
+from fleetwatch.lab.azure_controls import AzureControls
 from fleetwatch.lab.gateway import Fault
 from fleetwatch.lab.model import ERRORS_ON_A_BAD_CARD, ApiError, Card, LabError, Vm
 
 
 class Lab(AzureControls):
-    """Each coroutine returns once its change has settled: the machine is off, or answers SSH."""
+    """A pretend Azure and EC2. Use it as `async with Lab(folder) as lab`.
+
+    Each coroutine returns once its change has settled: the machine is off, or answers SSH.
+    """
 
     async def evict(self, name: str, *, onto_bad_card: bool = False) -> None:
         vm = self._running(name)
@@ -19,35 +22,35 @@ class Lab(AzureControls):
         if onto_bad_card:
             self.land_on_bad_host(name)
         self._world.tell(vm, "is evicted")
-        await self._do(vm, self._clouds[vm.cloud].evict)
+        await self._change(vm, self._clouds[vm.cloud].evict)
 
     async def stop(self, name: str) -> None:
         """A person's stop: on Azure, a deallocation."""
         vm = self._existing(name)
-        await self._do(vm, self._clouds[vm.cloud].stop)
+        await self._change(vm, self._clouds[vm.cloud].stop)
 
     async def power_off(self, name: str) -> None:
         """A person's `az vm stop`, which keeps the host. On EC2 it is a plain stop."""
         vm = self._existing(name)
-        await self._do(vm, self._compute.power_off if vm.cloud == "azure" else self._instances.stop)
+        await self._change(vm, self.azure.power_off if vm.cloud == "azure" else self.ec2.stop)
 
     async def start(self, name: str) -> None:
         """A person's start."""
         vm = self._existing(name)
-        await self._do(vm, self._clouds[vm.cloud].start)
+        await self._change(vm, self._clouds[vm.cloud].start)
 
     async def delete(self, name: str) -> None:
         vm = self._existing(name)
-        await self._do(vm, self._clouds[vm.cloud].delete)
+        await self._change(vm, self._clouds[vm.cloud].delete)
 
     async def shut_down(self, name: str) -> None:
-        """From inside the guest."""
+        """The guest powers itself off."""
         vm = self._running(name)
-        await self._do(vm, self._clouds[vm.cloud].shut_down)
+        await self._change(vm, self._clouds[vm.cloud].shut_down)
 
     async def reboot(self, name: str) -> None:
-        """From inside the guest, and the cloud knows nothing of it."""
-        await self._do(self._running(name), self._world.reboot)
+        """The guest reboots itself, and the cloud knows nothing of it."""
+        await self._change(self._running(name), self._world.reboot)
 
     def break_gpu(self, name: str, index: int = 0) -> None:
         vm = self._running(name)

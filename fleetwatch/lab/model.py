@@ -1,4 +1,7 @@
-"""A machine as it really is. The APIs and the guest each show a part of this."""
+"""The lab's own values: its errors, its timings, and each machine as it really is.
+
+The clouds' APIs and the guests each show a part of a machine, and may show it late.
+"""
 
 import secrets
 import uuid
@@ -6,14 +9,57 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, Self
 
-# PART hardware
-# Physical hosts and their cards. A fault stays with the card, not with the machine on it.
-
 ERRORS_ON_A_BAD_CARD = 28
+
+CloudName = Literal["azure", "ec2"]
+
+# Ways in which Azure's answers about one machine can disagree with each other.
+Quirk = Literal["no_power_state", "not_in_list", "not_in_status_list", "get_404"]
+
+
+class LabError(Exception):
+    """The lab cannot do what its operator asked. The message says why, and what to do."""
+
+
+@dataclass
+class ApiError(Exception):
+    """A cloud refuses a request. Each API renders this in its own format."""
+
+    status: int
+    code: str
+    message: str
+    retry_after: int | None = None
+
+
+@dataclass(slots=True)
+class Timings:
+    """How long things take, in seconds. They can be changed while the lab runs."""
+
+    start: float = 2
+    stop: float = 2
+    boot: float = 2  # from the cloud saying "running" to SSH answering
+    spot_request_lag: float = 1  # from "stopped" to the spot request allowing a start
+    ec2_restart: float = 3  # before EC2 acts by itself on a stopped instance
+    activity_log_lag: float = 3
+    listing_lag: float = 0  # how far a listing trails a direct read of the same machine
+    smi: float = 0  # for nvidia-smi to print its report
+
+    @classmethod
+    def quick(cls) -> Self:
+        return cls(
+            start=0.1,
+            stop=0.1,
+            boot=0.1,
+            spot_request_lag=0.1,
+            ec2_restart=0.1,
+            activity_log_lag=0.1,
+        )
 
 
 @dataclass(slots=True)
 class Card:
+    """A physical GPU. A fault stays with the card, not with the machine that uses it."""
+
     uuid: str = field(default_factory=lambda: f"GPU-{uuid.uuid4()}")
     serial: str = field(default_factory=lambda: f"132{secrets.randbelow(10**10):010}")
     lifetime_errors: int = 0
@@ -26,6 +72,8 @@ class Card:
 
 @dataclass(slots=True, eq=False)
 class Host:
+    """The physical server that a machine runs on."""
+
     cards: list[Card]
 
     @classmethod
@@ -41,15 +89,9 @@ class Host:
         return any(card.lifetime_errors for card in self.cards)
 
 
-# PART vm
-
-CloudName = Literal["azure", "ec2"]
-
-# Ways in which Azure's answers about one machine can disagree with each other.
-Quirk = Literal["no_power_state", "not_in_list", "not_in_status_list", "get_404"]
-
-
 class Power(StrEnum):
+    """A machine's true power state, which each cloud names in its own way."""
+
     STARTING = "starting"
     RUNNING = "running"
     STOPPING = "stopping"
@@ -69,7 +111,7 @@ class Cause(StrEnum):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class ScaleSet:
-    """Azure's. Its last four fields are the pattern for its members."""
+    """An Azure scale set. Its last four fields are the pattern for its members."""
 
     name: str
     resource_group: str
@@ -87,6 +129,8 @@ class ScaleSet:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Vm:
+    """A machine as it really is. A test may read any field."""
+
     name: str
     cloud: CloudName
     id: str
@@ -124,7 +168,7 @@ class Vm:
     ssh_up_at: float | None = None
     work: int | None = None  # the percentage of its GPUs that a job uses, if one runs
 
-    # What fate has in store.
+    # Faults that a test has arranged. A number counts the starts or boots that will have one.
     bad_landings: int = 0
     same_host_landings: int = 0
     silent_boots: int = 0
@@ -149,50 +193,3 @@ class Vm:
     def position(self) -> int:
         """Its place in a listing: stable, but unrelated to its name or age."""
         return int(self.id[-8:], 16)
-
-
-# PART timings
-# How long things take.
-
-
-@dataclass(slots=True)
-class Timings:
-    """Seconds. They are read when needed, so they can be changed while the lab runs."""
-
-    start: float = 2
-    stop: float = 2
-    boot: float = 2  # from the cloud saying "running" to SSH answering
-    spot_request_lag: float = 1  # from "stopped" to the spot request allowing a start
-    ec2_restart: float = 3  # before EC2 acts by itself on a stopped instance
-    activity_log_lag: float = 3
-    listing_lag: float = 0  # how far a listing trails a direct read of the same machine
-    smi: float = 0  # for nvidia-smi to print its report
-
-    @classmethod
-    def quick(cls) -> Self:
-        return cls(
-            start=0.1,
-            stop=0.1,
-            boot=0.1,
-            spot_request_lag=0.1,
-            ec2_restart=0.1,
-            activity_log_lag=0.1,
-        )
-
-
-# PART errors
-# The two ways in which the lab says no.
-
-
-class LabError(Exception):
-    """The lab cannot do what its operator asked. The message says why, and what to do."""
-
-
-@dataclass
-class ApiError(Exception):
-    """A cloud refuses a request. Each API renders this in its own format."""
-
-    status: int
-    code: str
-    message: str
-    retry_after: int | None = None

@@ -1,4 +1,7 @@
-"""The lab left running for a person, with a config and an environment written out for it."""
+"""`fleetwatch lab`: a lab left running for a person, with a config and an environment for it.
+
+It takes orders from other terminals as a line of JSON each way, on a Unix socket.
+"""
 
 import asyncio
 import difflib
@@ -18,115 +21,8 @@ from fleetwatch.lab.lab import Lab
 from fleetwatch.lab.model import CloudName, LabError, Power, Vm
 from fleetwatch.lab.util import Tasks
 
-# PART control
-# Orders to a running lab from another terminal: a line of JSON each way, on a Unix socket.
-
 _ANSWER_SECONDS = 60
 _LONGEST_ANSWER = 2**20
-
-
-@asynccontextmanager
-async def take_orders(lab: Lab) -> AsyncIterator[None]:
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        try:
-            try:
-                reply = {"done": await _obey(lab, json.loads(await reader.readline()))}
-            except (LabError, ValueError) as error:
-                reply = {"refused": str(error)}
-            writer.write(json.dumps(reply).encode() + b"\n")
-        finally:
-            writer.close()
-
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        tasks.spawn(answer(reader, writer))
-
-    tasks = Tasks()
-    with _socket_path(lab.folder) as path:
-        server = await asyncio.start_unix_server(accept, path)
-        try:
-            yield
-        finally:
-            server.close()
-            await tasks.close()
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-
-
-async def give_order(folder: Path, *words: str) -> str:
-    try:
-        with _socket_path(folder) as path:
-            reader, writer = await asyncio.open_unix_connection(path, limit=_LONGEST_ANSWER)
-    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
-        raise LabError(
-            f"no lab is running in {folder}; start one with `fleetwatch lab`, "
-            "or name its folder with --dir"
-        ) from None
-    try:
-        writer.write(json.dumps(words).encode() + b"\n")
-        reply = json.loads(await asyncio.wait_for(reader.readline(), _ANSWER_SECONDS))
-    except (OSError, ValueError):
-        raise LabError(f"the lab in {folder} did not answer; look at its terminal") from None
-    finally:
-        writer.close()
-    if "refused" in reply:
-        raise LabError(reply["refused"])
-    return str(reply["done"])
-
-
-@contextmanager
-def _socket_path(folder: Path) -> Iterator[str]:
-    """A socket's path may have only 107 bytes, so reach it through its open folder."""
-    descriptor = os.open(private_folder(folder), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{descriptor}/control"
-    finally:
-        os.close(descriptor)
-
-
-async def _obey(lab: Lab, words: list[str]) -> str:
-    match words:
-        case ["list"]:
-            return _table(lab)
-        case ["capacity", state]:
-            lab.capacity = state == "on"
-            return "Machines can start again." if lab.capacity else "No machine can start now."
-        case [_, name] if name not in lab.vms:
-            guesses = difflib.get_close_matches(name, lab.vms, n=1)
-            cure = f"did you mean {guesses[0]}?" if guesses else "`fleetwatch lab list` shows them"
-            raise LabError(f"there is no machine named {name}; {cure}")
-        case ["evict", name]:
-            await lab.evict(name)
-            return f"{name} was evicted."
-        case ["evict-onto-bad-card", name]:
-            await lab.evict(name, onto_bad_card=True)
-            return f"{name} was evicted, and will come back on a bad card."
-        case ["break", name]:
-            lab.break_gpu(name)
-            return f"{name} now has uncorrectable ECC errors."
-        case ["stop", name]:
-            await lab.stop(name)
-            return f"{name} was stopped by a person."
-        case ["start", name]:
-            await lab.start(name)
-            if lab.vms[name].power is not Power.RUNNING:
-                raise LabError(f"{name} did not start; try `fleetwatch lab capacity on`")
-            return f"{name} was started by a person."
-    raise LabError("the running lab does not know this order; start it again")
-
-
-def _table(lab: Lab) -> str:
-    rows = [("NAME", "CLOUD", "POWER", "SSH", "CARD", "ADDRESS"), *map(_row, lab.vms.values())]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _row(vm: Vm) -> tuple[str, ...]:
-    card = "-" if not vm.allocated else "bad" if vm.host.bad else "good"
-    ssh = "up" if vm.answers_ssh else "down"
-    return vm.name, vm.cloud, vm.power, ssh, card, vm.private_address
-
-
-# PART playground
 
 _SIGNATURE = "# Written by `fleetwatch lab`, and again each time that it starts.\n"
 _NAME_PREFIXES: dict[CloudName, str] = {"azure": "a10", "ec2": "g5"}
@@ -184,7 +80,9 @@ async def run_playground(
                 config=_quoted(config_file),
                 env=_quoted(env_file),
                 folder=_quoted(folder),
-                inits="\n".join(_init(lab, cloud, is_alone=len(clouds) == 1) for cloud in clouds),
+                inits="\n".join(
+                    _init_command(lab, cloud, is_alone=len(clouds) == 1) for cloud in clouds
+                ),
                 first=names[0],
                 last=names[-1],
             )
@@ -193,7 +91,111 @@ async def run_playground(
         await ended.wait()
 
 
-def _init(lab: Lab, cloud: CloudName, *, is_alone: bool) -> str:
+@asynccontextmanager
+async def take_orders(lab: Lab) -> AsyncIterator[None]:
+    """Carry out what `give_order` sends, for as long as the context lasts."""
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            try:
+                reply = {"done": await _carry_out(lab, json.loads(await reader.readline()))}
+            except (LabError, ValueError) as error:
+                reply = {"refused": str(error)}
+            writer.write(json.dumps(reply).encode() + b"\n")
+        finally:
+            writer.close()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        tasks.spawn(answer(reader, writer))
+
+    tasks = Tasks()
+    with _socket_path(lab.folder) as path:
+        server = await asyncio.start_unix_server(accept, path)
+        try:
+            yield
+        finally:
+            server.close()
+            await tasks.close()
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+async def give_order(folder: Path, *words: str) -> str:
+    """Send an order to the lab that runs in this folder, and return its answer."""
+    try:
+        with _socket_path(folder) as path:
+            reader, writer = await asyncio.open_unix_connection(path, limit=_LONGEST_ANSWER)
+    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+        raise LabError(
+            f"no lab is running in {folder}; start one with `fleetwatch lab`, "
+            "or name its folder with --dir"
+        ) from None
+    try:
+        writer.write(json.dumps(words).encode() + b"\n")
+        reply = json.loads(await asyncio.wait_for(reader.readline(), _ANSWER_SECONDS))
+    except (OSError, ValueError):
+        raise LabError(f"the lab in {folder} did not answer; look at its terminal") from None
+    finally:
+        writer.close()
+    if "refused" in reply:
+        raise LabError(reply["refused"])
+    return str(reply["done"])
+
+
+@contextmanager
+def _socket_path(folder: Path) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, so reach it through its open folder."""
+    descriptor = os.open(private_folder(folder), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/control"
+    finally:
+        os.close(descriptor)
+
+
+async def _carry_out(lab: Lab, words: list[str]) -> str:
+    match words:
+        case ["list"]:
+            return _table(lab)
+        case ["capacity", state]:
+            lab.capacity = state == "on"
+            return "Machines can start again." if lab.capacity else "No machine can start now."
+        case [_, name] if name not in lab.vms:
+            guesses = difflib.get_close_matches(name, lab.vms, n=1)
+            hint = f"did you mean {guesses[0]}?" if guesses else "`fleetwatch lab list` shows them"
+            raise LabError(f"there is no machine named {name}; {hint}")
+        case ["evict", name]:
+            await lab.evict(name)
+            return f"{name} was evicted."
+        case ["evict-onto-bad-card", name]:
+            await lab.evict(name, onto_bad_card=True)
+            return f"{name} was evicted, and will come back on a bad card."
+        case ["break", name]:
+            lab.break_gpu(name)
+            return f"{name} now has uncorrectable ECC errors."
+        case ["stop", name]:
+            await lab.stop(name)
+            return f"{name} was stopped by a person."
+        case ["start", name]:
+            await lab.start(name)
+            if lab.vms[name].power is not Power.RUNNING:
+                raise LabError(f"{name} did not start; try `fleetwatch lab capacity on`")
+            return f"{name} was started by a person."
+    raise LabError("the running lab does not know this order; start it again")
+
+
+def _table(lab: Lab) -> str:
+    rows = [("NAME", "CLOUD", "POWER", "SSH", "CARD", "ADDRESS"), *map(_row, lab.vms.values())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _row(vm: Vm) -> tuple[str, ...]:
+    card = "bad" if vm.host.bad else "good"
+    ssh = "up" if vm.answers_ssh else "down"
+    return vm.name, vm.cloud, vm.power, ssh, card if vm.allocated else "-", vm.private_address
+
+
+def _init_command(lab: Lab, cloud: CloudName, *, is_alone: bool) -> str:
     account = f"--region {lab.region} --user {lab.ssh_user}"
     if cloud == "azure":
         account = f"--endpoint-url {lab.azure_url} --ca-file {_quoted(lab.ca_file)}"

@@ -1,17 +1,15 @@
-"""Background work that ends with the lab."""
+"""Background tasks that end with the lab, and XML from plain values."""
 
 import asyncio
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 from xml.etree.ElementTree import Element
 
-# PART tasks
-
 T = TypeVar("T")
 
 
 class Tasks:
-    """Not a TaskGroup: an error goes to whoever awaits that task, and must not end the lab."""
+    """A set of tasks. Unlike in a TaskGroup, an error reaches only whoever awaits that task."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
@@ -28,10 +26,6 @@ class Tasks:
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
-
-
-# PART markup
-# XML from plain values.
 
 
 def element(tag: str, value: object) -> Element:

@@ -23,6 +23,8 @@ _FIRST_PUBLIC_ADDRESS = IPv4Address("127.64.0.1")
 
 
 class World:
+    """The machines of both clouds, and the changes that are under way on them."""
+
     def __init__(self, guests: Guests, timings: Timings, by_name: dict[str, Vm]) -> None:
         self.by_name = by_name  # the latest of each name
         self.timings = timings
@@ -33,7 +35,7 @@ class World:
         self._guests = guests
         self._changes: dict[Vm, Change] = {}
         self._boots: dict[Vm, Change] = {}
-        self._leases = itertools.count()
+        self._public_addresses_given = itertools.count()
 
     def machines_in(self, cloud: CloudName) -> list[Vm]:
         return [vm for vm in self.machines if vm.cloud == cloud]
@@ -57,9 +59,9 @@ class World:
 
     async def settle(self, vm: Vm) -> None:
         """Wait for the present change, and the boot that it leads to, however they end."""
-        for stage in (self._changes, self._boots):
-            if vm in stage:
-                await asyncio.wait([stage[vm]])
+        for tasks in (self._changes, self._boots):
+            if vm in tasks:
+                await asyncio.wait([tasks[vm]])
 
     def start(self, vm: Vm) -> Change:
         if vm.power is Power.RUNNING:
@@ -163,7 +165,7 @@ class World:
 
     def _allocate(self, vm: Vm) -> None:
         vm.allocated = True
-        vm.public_address = str(_FIRST_PUBLIC_ADDRESS + next(self._leases))
+        vm.public_address = str(_FIRST_PUBLIC_ADDRESS + next(self._public_addresses_given))
 
     def _release(self, vm: Vm) -> None:
         vm.allocated = False

@@ -69,7 +69,7 @@ async def test_the_model_and_the_power_state_come_in_separate_lists(lab, vms):
     [status] = [vm async for vm in vms.list_all(status_only="true")]
     assert (model.tags, model.priority, model.instance_view) == ({"role": "gpu"}, "Spot", None)
     assert (status.tags, status.priority) == (None, None)
-    assert "PowerState/running" in {each.code for each in status.instance_view.statuses}
+    assert "PowerState/running" in {shown.code for shown in status.instance_view.statuses}
     assert model.id != status.id
     assert model.id.lower() == status.id.lower()
     assert await refusal(names(vms.list_all(expand="instanceView"))) == (400, "BadRequest")
@@ -163,8 +163,12 @@ async def test_only_the_late_activity_log_tells_an_eviction_from_a_stop(lab, get
         since = (datetime.now(UTC) - timedelta(hours=1)).isoformat()
         wanted = {"$filter": f"eventTimestamp ge '{since.replace('+00:00', 'Z')}' and {clause}"}
         found = await get("/providers/microsoft.insights/eventtypes/management/values", **wanted)
-        calls = [e for e in found.json()["value"] if e["category"]["value"] == "Administrative"]
-        return {(e["operationName"]["value"], e.get("caller")) for e in calls}
+        calls = [
+            entry
+            for entry in found.json()["value"]
+            if entry["category"]["value"] == "Administrative"
+        ]
+        return {(entry["operationName"]["value"], entry.get("caller")) for entry in calls}
 
     lab.timings.activity_log_lag = math.inf
     await lab.add("a")
@@ -256,7 +260,8 @@ async def test_a_set_restores_an_evicted_member_by_itself(lab):
     host = member.host
     await lab.evict("u_0")
     await until(lambda: member.healthy)
-    assert (member.host is host, lab.actions) == (False, [])
+    assert member.host is not host
+    assert lab.actions == []
 
 
 async def test_a_reimage_keeps_the_id_and_loses_the_disk(lab, vms):
@@ -265,7 +270,8 @@ async def test_a_reimage_keeps_the_id_and_loses_the_disk(lab, vms):
     (lab.sysroot("a") / "home/work").touch()
     await lab.reimage("a")
     after = await vms.get(GROUP, "a")
-    assert (after.vm_id, vm.healthy) == (before.vm_id, True)
+    assert after.vm_id == before.vm_id
+    assert vm.healthy
     assert after.storage_profile.os_disk.name != before.storage_profile.os_disk.name
     assert not (lab.sysroot("a") / "home/work").exists()
 

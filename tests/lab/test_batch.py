@@ -42,8 +42,8 @@ async def test_an_mpi_task_on_an_auto_pool(lab, sdk):
     lab.batch.fail(running, 9, on=nodes[2])
     await lab.batch.end_job(job)
     subtasks = await every(sdk.list_subtasks("solver", "mpi"))
-    assert [each.node_info.node_id for each in subtasks] == [node.id for node in nodes[1:]]
-    assert [each.exit_code for each in subtasks] == [0, 9, 0, 0]
+    assert [subtask.node_info.node_id for subtask in subtasks] == [node.id for node in nodes[1:]]
+    assert [subtask.exit_code for subtask in subtasks] == [0, 9, 0, 0]
     with pytest.raises(HttpResponseError) as raised:
         await sdk.get_pool(pool)
     assert raised.value.error.code == "PoolNotFound"

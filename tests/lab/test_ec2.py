@@ -172,9 +172,9 @@ async def test_a_launch_that_finds_no_host_is_terminated(lab, ec2):
 async def test_a_persistent_request_launches_again_without_tags(lab, ec2):
     vm = await lab.add("a", "ec2", tags={"role": "gpu"})
     await ec2.call("terminate_instances", InstanceIds=[vm.id])
-    heir = await ec2.instance(await until(lambda: lab.ec2.records[vm].successor))
-    assert heir["SpotInstanceRequestId"] == (await ec2.instance(vm))["SpotInstanceRequestId"]
-    assert not heir.get("Tags")
+    successor = await ec2.instance(await until(lambda: lab.ec2.records[vm].successor))
+    assert successor["SpotInstanceRequestId"] == (await ec2.instance(vm))["SpotInstanceRequestId"]
+    assert not successor.get("Tags")
 
 
 async def test_a_one_time_request_says_terminated_while_its_instance_runs(lab, ec2):

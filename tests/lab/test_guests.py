@@ -70,7 +70,8 @@ async def test_errors_stay_with_the_card(lab, cloud, uuid_follows_the_vm):
     await lab.stop("a")
     await lab.start("a")
     new_uuid, counts = await first_gpu(lab, vm)
-    assert (new_uuid == uuid, counts) == (uuid_follows_the_vm, [0, 0])
+    assert (new_uuid == uuid) is uuid_follows_the_vm
+    assert counts == [0, 0]
 
 
 async def test_a_move_keeps_the_host_key_and_home_but_not_the_scratch_disk(lab):
@@ -100,7 +101,9 @@ async def test_a_machine_runs_before_it_answers(lab):
     vm = await lab.add("a", running=False)
     lab.boot_without_ssh("a")
     await lab.start("a")
-    assert (vm.power, vm.healthy, vm.ssh_up_at) == ("running", False, None)
+    assert vm.power == "running"
+    assert not vm.healthy
+    assert vm.ssh_up_at is None
     with pytest.raises(ConnectionRefusedError):
         await connect(lab, vm.private_address)
     await lab.reboot("a")

@@ -1,4 +1,7 @@
-"""The Activity Log: the only place where an eviction differs from a person's stop."""
+"""The Activity Log, and the notes that Resource Health writes there.
+
+These are the only places where an eviction differs from a person's stop.
+"""
 
 import json
 import re
@@ -11,15 +14,26 @@ from typing import Self
 from fleetwatch.lab.azure.bodies import Json, resource_id, timestamp
 from fleetwatch.lab.model import ApiError, Power, Vm
 
-# PART azure.health
-# Resource Health: its notes in the Activity Log, and its opinion of a machine just now.
+_CONTEXTS = {"PlatformInitiated": "Platform Initiated", "UserInitiated": "Customer Initiated"}
+
+_CLAUSE = re.compile(r"(\w+ (?:ge|le|eq)) '([^']*)'")
+_CLAUSES = {
+    "eventtimestamp ge",
+    "eventtimestamp le",
+    "eventchannels eq",
+    "resourcegroupname eq",
+    "resourceuri eq",
+}
+
+_KEPT_SECONDS = 90 * 86400
+_HEALTH_VERBS = {"Active": "Activated", "Updated": "Updated", "Resolved": "Resolved"}
 
 
 @dataclass(frozen=True, slots=True)
 class Annotation:
-    """The title is a few words or a whole description. Only some notes give their name."""
+    """What Resource Health says happened. Only some annotations give their name."""
 
-    title: str
+    title: str  # a few words, or a whole description
     cause: str = "PlatformInitiated"
     name: str | None = None
     summary: str = ""
@@ -39,11 +53,11 @@ class Annotation:
 
 @dataclass(frozen=True, slots=True)
 class Note:
+    """An annotation that was made on a machine, and when."""
+
     annotation: Annotation
     at: float
 
-
-_CONTEXTS = {"PlatformInitiated": "Platform Initiated", "UserInitiated": "Customer Initiated"}
 
 PREEMPTED = Annotation("Low priority machine preempted")
 MAINTENANCE_REBOOT = Annotation("Rebooting for planned maintenance")
@@ -66,14 +80,14 @@ OF_ACTION = {
 
 
 _STOPS = (PREEMPTED, GUEST_STOP, OF_ACTION["deallocate"], OF_ACTION["powerOff"])
-UNAVAILABLE = Annotation("Unavailable")
+_UNAVAILABLE = Annotation("Unavailable")
 
 
 def availability(vm: Vm, outage: Annotation | None, note: Note | None) -> Json:
-    """`note` is the latest that Resource Health has caught up with."""
+    """A machine's status in Resource Health, which has caught up as far as `note`."""
     state, since = "Unavailable", vm.changed_at
     if vm.unavailable_since:
-        shown, since = outage or UNAVAILABLE, vm.unavailable_since
+        shown, since = outage or _UNAVAILABLE, vm.unavailable_since
     elif note and note.annotation in _STOPS:
         shown, since = note.annotation, note.at
     else:
@@ -93,22 +107,6 @@ def availability(vm: Vm, outage: Annotation | None, note: Note | None) -> Json:
     }
 
 
-# PART azure.activity
-
-_CLAUSE = re.compile(r"(\w+ (?:ge|le|eq)) '([^']*)'")
-_CLAUSES = {
-    "eventtimestamp ge",
-    "eventtimestamp le",
-    "eventchannels eq",
-    "resourcegroupname eq",
-    "resourceuri eq",
-}
-
-
-_KEPT_SECONDS = 90 * 86400
-_HEALTH_VERBS = {"Active": "Activated", "Updated": "Updated", "Resolved": "Resolved"}
-
-
 def new_id() -> str:
     return str(uuid.uuid4())
 
@@ -124,6 +122,8 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One entry of the Activity Log."""
+
     number: int
     resource: str
     at: float
@@ -152,6 +152,8 @@ class Entry:
 
 
 class Log:
+    """The Activity Log, as `lab.azure.log`. The API shows its entries after a lag."""
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.losing = False  # what happens meanwhile is never published
@@ -208,6 +210,8 @@ class Log:
 
 @dataclass(frozen=True, slots=True)
 class Filter:
+    """The $filter of a query of the Activity Log."""
+
     since: float
     until: float
     group: str | None
@@ -233,7 +237,7 @@ class Filter:
         group = inside[1] if inside else clauses.get("resourcegroupname eq")
         return cls(since, until, group, resource)
 
-    def admits(self, entry: Entry) -> bool:
+    def matches(self, entry: Entry) -> bool:
         return (
             self.since <= entry.at <= self.until
             and (not self.group or self.group.lower() == entry.group.lower())

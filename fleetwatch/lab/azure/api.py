@@ -1,4 +1,4 @@
-"""Resource Manager over HTTP."""
+"""Azure Resource Manager over HTTP: its routes and their limits, then how each is answered."""
 
 import asyncio
 import re
@@ -27,13 +27,31 @@ from fleetwatch.lab.gateway import Bucket, Call, Cursor, Gateway
 from fleetwatch.lab.model import ApiError, Cause, Power, ScaleSet, Vm
 from fleetwatch.lab.world import World
 
-# PART azure.routes
-# Resource Manager's URLs, with the permission that each needs and the buckets it draws on.
+# Resource Manager's own limits stand in front of each provider's.
+_READS = Bucket("azure reads", 250, 25)
+_WRITES = Bucket("azure writes", 200, 10)
+
+_AUTHORIZATION = ("permissions", "denyAssignments", "locks")
+
+_GROUP = "/resourceGroups/(?P<group>[^/]+)"
+_NAME = "(?P<name>[^/]+)"
+_VM = f"{_GROUP}/providers/{VIRTUAL_MACHINES}/{_NAME}"
+_SET = f"{_GROUP}/providers/{SCALE_SETS}/(?P<set>[^/]+)"
+_MEMBER = f"{_SET}/virtualMachines/{_NAME}"
+_MEMBER_NIC = f"{_MEMBER}/networkInterfaces/nic"
+_OPERATION = "/providers/Microsoft.Compute/locations/[^/]+/operations/(?P<operation>[^/]+)"
+_READ_OPERATIONS = "Microsoft.Compute/locations/operations/read"
+
+T = TypeVar("T")
+
+_ADDRESS_WRITERS = {bodies.NICS: bodies.nic, bodies.PUBLIC_IPS: bodies.public_ip}
+
+_FORCE_SINCE = "2025-11-01"  # the first API version that can force a deallocation
 
 
 @dataclass(frozen=True, slots=True)
-class Limit:
-    """One of Compute's policies. Each bucket is (size, refill per minute)."""
+class _Limit:
+    """One of Compute's throttling policies. Each bucket is (size, refill per minute)."""
 
     policy: str
     per_subscription: tuple[int, int]
@@ -48,37 +66,39 @@ class Limit:
         ]
 
 
-# Resource Manager's own limits stand in front of each provider's.
-READS = Bucket("azure reads", 250, 25)
-WRITES = Bucket("azure writes", 200, 10)
-
-_LISTS = Limit("HighCostGet", (900, 300))
-_GETS = Limit("LowCostGet", (24_000, 8_000), (36, 12))
-_UPDATES = Limit("UpdateVM", (1_500, 500), (12, 4))
-_DEALLOCATIONS = Limit("DeallocateVM", (1_500, 500), (12, 4))
-_POLLS = Limit("GetOperation", (15_000, 5_000), (45, 15))
+_LISTS = _Limit("HighCostGet", (900, 300))
+_GETS = _Limit("LowCostGet", (24_000, 8_000), (36, 12))
+_UPDATES = _Limit("UpdateVM", (1_500, 500), (12, 4))
+_DEALLOCATIONS = _Limit("DeallocateVM", (1_500, 500), (12, 4))
+_POLLS = _Limit("GetOperation", (15_000, 5_000), (45, 15))
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class _Route:
+    """A URL, with the permission that it needs and the limit that it counts against."""
+
     name: str
     method: str
     pattern: str
     permission: str
     kind: str = VIRTUAL_MACHINES
-    limit: Limit | None = None
+    limit: _Limit | None = None
     flag: str | None = None  # a query parameter that must be "true"
 
 
-def _list(name: str, kind: str, limit: Limit | None = None) -> Route:
-    return Route(name, "GET", f"(?:{_GROUP})?/providers/{kind}", f"{kind}/read", kind, limit)
+def _list_route(name: str, kind: str, limit: _Limit | None = None) -> _Route:
+    return _Route(name, "GET", f"(?:{_GROUP})?/providers/{kind}", f"{kind}/read", kind, limit)
 
 
-def _get(name: str, kind: str) -> Route:
-    return Route(name, "GET", f"{_GROUP}/providers/{kind}/{_NAME}", f"{kind}/read", kind)
+def _get_route(name: str, kind: str) -> _Route:
+    return _Route(name, "GET", f"{_GROUP}/providers/{kind}/{_NAME}", f"{kind}/read", kind)
 
 
-def _on_machine(pattern: str, kind: str) -> tuple[Route, ...]:
+def _set_route(name: str, child: str, kind: str, limit: _Limit | None = None) -> _Route:
+    return _Route(name, "GET", f"{_SET}/{child}", f"{SCALE_SETS}/{child}/read", kind, limit)
+
+
+def _machine_routes(pattern: str, kind: str) -> tuple[_Route, ...]:
     """A VM and a member of a uniform scale set take the same calls, under different rights."""
     limits = {
         "start": _UPDATES,
@@ -87,8 +107,8 @@ def _on_machine(pattern: str, kind: str) -> tuple[Route, ...]:
         "deallocate": _DEALLOCATIONS,
     }
     return (
-        Route("get", "GET", pattern, f"{kind}/read", limit=_GETS),
-        Route(
+        _Route("get", "GET", pattern, f"{kind}/read", limit=_GETS),
+        _Route(
             "instance_view",
             "GET",
             f"{pattern}/instanceView",
@@ -96,29 +116,14 @@ def _on_machine(pattern: str, kind: str) -> tuple[Route, ...]:
             limit=_GETS,
         ),
         *(
-            Route(name, "POST", f"{pattern}/{name}", f"{kind}/{name}/action", limit=limit)
+            _Route(name, "POST", f"{pattern}/{name}", f"{kind}/{name}/action", limit=limit)
             for name, limit in limits.items()
         ),
     )
 
 
-def _in_set(name: str, child: str, kind: str, limit: Limit | None = None) -> Route:
-    return Route(name, "GET", f"{_SET}/{child}", f"{SCALE_SETS}/{child}/read", kind, limit)
-
-
-AUTHORIZATION = ("permissions", "denyAssignments", "locks")
-
-_GROUP = "/resourceGroups/(?P<group>[^/]+)"
-_NAME = "(?P<name>[^/]+)"
-_VM = f"{_GROUP}/providers/{VIRTUAL_MACHINES}/{_NAME}"
-_SET = f"{_GROUP}/providers/{SCALE_SETS}/(?P<set>[^/]+)"
-_MEMBER = f"{_SET}/virtualMachines/{_NAME}"
-_MEMBER_NIC = f"{_MEMBER}/networkInterfaces/nic"
-_OPERATION = "/providers/Microsoft.Compute/locations/[^/]+/operations/(?P<operation>[^/]+)"
-_READ_OPERATIONS = "Microsoft.Compute/locations/operations/read"
-
 _ROUTES = (
-    Route(
+    _Route(
         "list_status",
         "GET",
         f"/providers/{VIRTUAL_MACHINES}",
@@ -126,31 +131,31 @@ _ROUTES = (
         limit=_LISTS,
         flag="statusOnly",
     ),
-    _list("list", VIRTUAL_MACHINES, _LISTS),
-    _list("list_nics", NICS),
-    _list("list_public_ips", PUBLIC_IPS),
-    _list("list_sets", SCALE_SETS, _LISTS),
-    _list("list_autoscale", AUTOSCALE_SETTINGS),
-    _list("health", "Microsoft.ResourceHealth/availabilityStatuses"),
-    *(_list(kind, f"Microsoft.Authorization/{kind}") for kind in AUTHORIZATION),
-    _in_set("list_members", "virtualMachines", VIRTUAL_MACHINES, _LISTS),
-    _in_set("list_set_nics", "networkInterfaces", NICS),
-    _in_set("list_set_public_ips", "publicIPAddresses", PUBLIC_IPS),
-    _get("get_nic", NICS),
-    _get("get_public_ip", PUBLIC_IPS),
-    Route("get_nic", "GET", _MEMBER_NIC, f"{MEMBERS}/networkInterfaces/read", NICS),
-    Route(
+    _list_route("list", VIRTUAL_MACHINES, _LISTS),
+    _list_route("list_nics", NICS),
+    _list_route("list_public_ips", PUBLIC_IPS),
+    _list_route("list_sets", SCALE_SETS, _LISTS),
+    _list_route("list_autoscale", AUTOSCALE_SETTINGS),
+    _list_route("health", "Microsoft.ResourceHealth/availabilityStatuses"),
+    *(_list_route(kind, f"Microsoft.Authorization/{kind}") for kind in _AUTHORIZATION),
+    _set_route("list_members", "virtualMachines", VIRTUAL_MACHINES, _LISTS),
+    _set_route("list_set_nics", "networkInterfaces", NICS),
+    _set_route("list_set_public_ips", "publicIPAddresses", PUBLIC_IPS),
+    _get_route("get_nic", NICS),
+    _get_route("get_public_ip", PUBLIC_IPS),
+    _Route("get_nic", "GET", _MEMBER_NIC, f"{MEMBERS}/networkInterfaces/read", NICS),
+    _Route(
         "get_public_ip",
         "GET",
         f"{_MEMBER_NIC}/ipConfigurations/ipconfig1/publicIPAddresses/ip",
         f"{MEMBERS}/networkInterfaces/ipConfigurations/publicIPAddresses/read",
         PUBLIC_IPS,
     ),
-    *_on_machine(_VM, VIRTUAL_MACHINES),
-    *_on_machine(_MEMBER, MEMBERS),
-    Route("operation_result", "GET", _OPERATION, _READ_OPERATIONS, limit=_POLLS, flag="monitor"),
-    Route("operation", "GET", _OPERATION, _READ_OPERATIONS, limit=_POLLS),
-    Route(
+    *_machine_routes(_VM, VIRTUAL_MACHINES),
+    *_machine_routes(_MEMBER, MEMBERS),
+    _Route("operation_result", "GET", _OPERATION, _READ_OPERATIONS, limit=_POLLS, flag="monitor"),
+    _Route("operation", "GET", _OPERATION, _READ_OPERATIONS, limit=_POLLS),
+    _Route(
         "activity_log",
         "GET",
         "/providers/Microsoft.Insights/eventtypes/management/values",
@@ -159,28 +164,12 @@ _ROUTES = (
 )
 
 
-def find_route(method: str, path: str, flags: set[str]) -> tuple[Route, dict[str, str]] | None:
-    """The route for a request, and the named parts of its path."""
-    for route in _ROUTES:
-        pattern = f"/subscriptions/(?P<subscription>[^/]+){route.pattern}/?"
-        match = re.fullmatch(pattern, path, re.IGNORECASE)
-        if match and method == route.method and (route.flag is None or route.flag in flags):
-            return route, {key: value for key, value in match.groupdict().items() if value}
-    return None
-
-
-# PART azure.lists
-# Resource Manager's lists, and what each leaves out.
-
-T = TypeVar("T")
-
-_ADDRESS_WRITERS = {bodies.NICS: bodies.nic, bodies.PUBLIC_IPS: bodies.public_ip}
-
-
 @dataclass(frozen=True, slots=True)
-class Request:
+class _Request:
+    """An HTTP request, with its route and the machine or operation that it names."""
+
     http: web.Request
-    route: Route
+    route: _Route
     path: dict[str, str]
     cursor: Cursor | None
     vm: Vm | None
@@ -195,118 +184,15 @@ class Request:
         )
 
 
-class Lists:
-    def __init__(self, world: World, compute: Compute, gateway: Gateway) -> None:
-        self._world = world
-        self._compute = compute
-        self._gateway = gateway
-
-    def answer(self, request: Request, rights: Rights) -> web.Response:
-        if request.route.name == "activity_log":
-            return self._activity_log(request, rights)
-        rights.require(request.route.permission, request.path.get("group"))
-        sets = [
-            each
-            for each in self._compute.sets.values()
-            if request.reaches(each, rights) and not each.deleted
-        ]
-        if request.route.name == "list_sets":
-            places = list(self._compute.sets.values())
-            return self._page(request, sets, places.index, bodies.scale_set)
-        if request.route.name == "list_autoscale":
-            scaled = [owner for owner in sets if owner in self._compute.autoscaled]
-            return self._page(request, scaled, sets.index, bodies.autoscale_setting)
-        if "set" not in request.path:
-            return self._machines(request, rights)
-        for each in sets:
-            if each.name.lower() == request.path["set"].lower():
-                return self._members(request, each)
-        raise ApiError(404, "ParentResourceNotFound", "The parent resource was not found.")
-
-    def _machines(self, request: Request, rights: Rights) -> web.Response:
-        name, group = request.route.name, request.path.get("group")
-        if "$expand" in request.http.query:
-            message = "$expand needs a $filter that names a virtual machine scale set."
-            raise ApiError(400, "BadRequest", message)
-        hidden_by = {"list": "not_in_list", "list_status": "not_in_status_list"}.get(name)
-        machines = [
-            vm
-            for vm in self._world.machines_in("azure")
-            if request.reaches(vm, rights) and hidden_by not in vm.quirks and not vm.instance_id
-        ]
-        if name == "health":
-            alive = [vm for vm in machines if vm.power is not Power.DELETED]
-            return self._page(request, alive, lambda vm: vm.position, self._compute.availability)
-        if name == "list_status":
-            return self._lagging(request, machines, bodies.status_only)
-        return self._lagging(request, machines, partial(bodies.model, upper_group=group is None))
-
-    def _members(self, request: Request, owner: ScaleSet) -> web.Response:
-        """A flexible set's members show here too, and in the lists of VMs."""
-
-        def member(snapshot: Snapshot) -> Json:
-            body = bodies.model(snapshot)
-            if request.http.query.get("$expand") == "instanceView":
-                body["properties"]["instanceView"] = bodies.instance_view(snapshot, in_list=True)
-            return body
-
-        members = [vm for vm in self._world.machines if vm.scale_set is owner]
-        return self._lagging(request, members, member)
-
-    def _lagging(
-        self, request: Request, machines: Iterable[Vm], write_vm: Callable[[Snapshot], Json]
-    ) -> web.Response:
-        """A page of the machines, or of their NICs or public IPs, as they were a while ago."""
-        write_address = _ADDRESS_WRITERS.get(request.route.kind)
-        return self._page(
-            request,
-            self._compute.listed(machines, network=write_address is not None),
-            lambda snapshot: snapshot.vm.position,
-            lambda snapshot: write_address(snapshot.vm) if write_address else write_vm(snapshot),
-        )
-
-    def _activity_log(self, request: Request, rights: Rights) -> web.Response:
-        wanted = Filter.parse(request.http.query.get("$filter", ""))
-        rights.require(request.route.permission, wanted.group)
-        within = f"/subscriptions/{request.path['subscription']}/".lower()
-        entries = [
-            entry
-            for entry in self._compute.published_log()
-            if wanted.admits(entry)
-            and rights.cover(entry.group)
-            and entry.resource.lower().startswith(within)
-        ]
-        select = request.http.query.get("$select")
-        return self._page(request, entries, lambda e: -e.number, lambda e: e.body(select))
-
-    def _page(
-        self,
-        request: Request,
-        items: Iterable[T],
-        position: Callable[[T], int],
-        write: Callable[[T], Json],
-    ) -> web.Response:
-        if request.cursor is None:
-            raise ApiError(400, "InvalidParameter", "The $skiptoken is invalid.")
-        page, token = request.cursor.take(items, position, self._gateway.page_size)
-        body: Json = {"value": [write(item) for item in page]}
-        if token:
-            body["nextLink"] = str(request.http.url.update_query({"$skiptoken": token}))
-        return web.json_response(body)
-
-
-# PART azure.api
-
-_FORCE_SINCE = "2025-11-01"
-
-
 class AzureApi:
+    """Signs a client in, checks each request's rights and limits, and answers it."""
+
     def __init__(self, world: World, compute: Compute, gateway: Gateway) -> None:
         self.rights = identity.Rights()
         self._world = world
         self._compute = compute
         self._gateway = gateway
-        self._lists = Lists(world, compute, gateway)
+        self._lists = _Lists(world, compute, gateway)
 
     async def handle(self, http: web.Request) -> web.Response:
         if http.path == f"/{identity.TENANT}/oauth2/v2.0/token":
@@ -314,7 +200,7 @@ class AzureApi:
         if (http.method, http.path) == ("GET", "/subscriptions"):
             return await self._subscriptions(http)
         flags = {key for key, value in http.query.items() if value.lower() == "true"}
-        found = find_route(http.method, http.path, flags)
+        found = _find_route(http.method, http.path, flags)
         if found is None:
             message = f"The lab does not serve {http.method} {http.path}."
             return bodies.render_error(ApiError(404, "InvalidResourceType", message))
@@ -322,7 +208,7 @@ class AzureApi:
         operation = self._compute.operations.get(path.get("operation", ""))
         vm = operation.vm if operation else self._find(route, path)
         cursor = Cursor.parse(http.query.get("$skiptoken"))
-        request = Request(http, route, path, cursor, vm, operation)
+        request = _Request(http, route, path, cursor, vm, operation)
         call = Call(
             "azure",
             route.name,
@@ -356,24 +242,23 @@ class AzureApi:
 
         def carry_out() -> web.Response:
             identity.authenticate(http)
-            return identity.subscriptions(self._world)
+            return identity.list_subscriptions(self._world)
 
         return await self._gateway.serve(http, call, carry_out, bodies.render_error)
 
-    def _find(self, route: Route, path: dict[str, str]) -> Vm | None:
+    def _find(self, route: _Route, path: dict[str, str]) -> Vm | None:
         if "name" not in path:
             return None
         wanted = [path.get(key, "").lower() for key in ("subscription", "group", "set", "name")]
         for vm in reversed(self._world.machines_in("azure")):  # a name can be used again
             owner = vm.scale_set.name if vm.scale_set and vm.instance_id else ""
             name = vm.instance_id or vm.name + bodies.NAME_SUFFIXES[route.kind]
-            if [
-                each.lower() for each in (vm.subscription, vm.resource_group, owner, name)
-            ] == wanted:
+            parts = (vm.subscription, vm.resource_group, owner, name)
+            if [part.lower() for part in parts] == wanted:
                 return vm
         return None
 
-    def _admit(self, request: Request, call: Call) -> None:
+    def _admit(self, request: _Request, call: Call) -> None:
         identity.authenticate(request.http)
         if "api-version" not in request.http.query:
             message = "The api-version query parameter is required for all requests."
@@ -392,19 +277,16 @@ class AzureApi:
             raise ApiError(409, "AuthError", "The subscription is not registered.")
 
         message = "Too many requests have been received for this subscription."
-        if wait := self._gateway.throttle(call, [WRITES if call.mutating else READS]):
+        if wait := self._gateway.throttle(call, [_WRITES if call.mutating else _READS]):
             raise ApiError(429, "SubscriptionRequestsThrottled", message, wait)
-        limit = request.route.limit
-        if limit and (
-            wait := self._gateway.throttle(
-                call, limit.buckets(request.vm.id if request.vm else None)
-            )
-        ):
-            raise ApiError(429, "OperationNotAllowed", message, wait)
+        if limit := request.route.limit:
+            buckets = limit.buckets(request.vm.id if request.vm else None)
+            if wait := self._gateway.throttle(call, buckets):
+                raise ApiError(429, "OperationNotAllowed", message, wait)
 
-    def _answer(self, request: Request) -> web.Response:
-        if request.route.name in AUTHORIZATION:
-            return identity.answer(request.route.name, request.path, self.rights)
+    def _answer(self, request: _Request) -> web.Response:
+        if request.route.name in _AUTHORIZATION:
+            return identity.list_authorization(request.route.name, request.path, self.rights)
         if request.route.method == "POST":
             vm, action = _existing(request), request.route.name
             identity.refuse_if_locked(bodies.resource_id(vm), self.rights)
@@ -420,7 +302,7 @@ class AzureApi:
             return web.json_response(self._get(request))
         return self._lists.answer(request, self.rights)
 
-    def _get(self, request: Request) -> Json:
+    def _get(self, request: _Request) -> Json:
         vm = _existing(request)
         snapshot = self._compute.snapshot(vm)
         match request.route.name:
@@ -434,6 +316,120 @@ class AzureApi:
         if request.http.query.get("$expand") == "instanceView":
             body["properties"]["instanceView"] = bodies.instance_view(snapshot)
         return body
+
+
+class _Lists:
+    """Answers the calls that list, and leaves out what Azure would."""
+
+    def __init__(self, world: World, compute: Compute, gateway: Gateway) -> None:
+        self._world = world
+        self._compute = compute
+        self._gateway = gateway
+
+    def answer(self, request: _Request, rights: Rights) -> web.Response:
+        if request.route.name == "activity_log":
+            return self._activity_log(request, rights)
+        rights.require(request.route.permission, request.path.get("group"))
+        sets = [
+            owner
+            for owner in self._compute.sets.values()
+            if request.reaches(owner, rights) and not owner.deleted
+        ]
+        if request.route.name == "list_sets":
+            places = list(self._compute.sets.values())
+            return self._page(request, sets, places.index, bodies.scale_set)
+        if request.route.name == "list_autoscale":
+            scaled = [owner for owner in sets if owner in self._compute.autoscaled]
+            return self._page(request, scaled, sets.index, bodies.autoscale_setting)
+        if "set" not in request.path:
+            return self._machines(request, rights)
+        for owner in sets:
+            if owner.name.lower() == request.path["set"].lower():
+                return self._members(request, owner)
+        raise ApiError(404, "ParentResourceNotFound", "The parent resource was not found.")
+
+    def _machines(self, request: _Request, rights: Rights) -> web.Response:
+        name, group = request.route.name, request.path.get("group")
+        if "$expand" in request.http.query:
+            message = "$expand needs a $filter that names a virtual machine scale set."
+            raise ApiError(400, "BadRequest", message)
+        hidden_by = {"list": "not_in_list", "list_status": "not_in_status_list"}.get(name)
+        machines = [
+            vm
+            for vm in self._world.machines_in("azure")
+            if request.reaches(vm, rights) and hidden_by not in vm.quirks and not vm.instance_id
+        ]
+        if name == "health":
+            alive = [vm for vm in machines if vm.power is not Power.DELETED]
+            return self._page(request, alive, lambda vm: vm.position, self._compute.availability)
+        if name == "list_status":
+            return self._lagging(request, machines, bodies.status_only)
+        return self._lagging(request, machines, partial(bodies.model, upper_group=group is None))
+
+    def _members(self, request: _Request, owner: ScaleSet) -> web.Response:
+        """A flexible set's members show here too, and in the lists of VMs."""
+
+        def member(snapshot: Snapshot) -> Json:
+            body = bodies.model(snapshot)
+            if request.http.query.get("$expand") == "instanceView":
+                body["properties"]["instanceView"] = bodies.instance_view(snapshot, in_list=True)
+            return body
+
+        members = [vm for vm in self._world.machines if vm.scale_set is owner]
+        return self._lagging(request, members, member)
+
+    def _lagging(
+        self, request: _Request, machines: Iterable[Vm], write_vm: Callable[[Snapshot], Json]
+    ) -> web.Response:
+        """A page of the machines, or of their NICs or public IPs, as they were a while ago."""
+        write_address = _ADDRESS_WRITERS.get(request.route.kind)
+        return self._page(
+            request,
+            self._compute.listed(machines, network=write_address is not None),
+            lambda snapshot: snapshot.vm.position,
+            lambda snapshot: write_address(snapshot.vm) if write_address else write_vm(snapshot),
+        )
+
+    def _activity_log(self, request: _Request, rights: Rights) -> web.Response:
+        wanted = Filter.parse(request.http.query.get("$filter", ""))
+        rights.require(request.route.permission, wanted.group)
+        within = f"/subscriptions/{request.path['subscription']}/".lower()
+        entries = [
+            entry
+            for entry in self._compute.published_log()
+            if wanted.matches(entry)
+            and rights.cover(entry.group)
+            and entry.resource.lower().startswith(within)
+        ]
+        select = request.http.query.get("$select")
+        return self._page(
+            request, entries, lambda entry: -entry.number, lambda entry: entry.body(select)
+        )
+
+    def _page(
+        self,
+        request: _Request,
+        items: Iterable[T],
+        position: Callable[[T], int],
+        write: Callable[[T], Json],
+    ) -> web.Response:
+        if request.cursor is None:
+            raise ApiError(400, "InvalidParameter", "The $skiptoken is invalid.")
+        page, token = request.cursor.take(items, position, self._gateway.page_size)
+        body: Json = {"value": [write(item) for item in page]}
+        if token:
+            body["nextLink"] = str(request.http.url.update_query({"$skiptoken": token}))
+        return web.json_response(body)
+
+
+def _find_route(method: str, path: str, flags: set[str]) -> tuple[_Route, dict[str, str]] | None:
+    """The route for a request, and the named parts of its path."""
+    for route in _ROUTES:
+        pattern = f"/subscriptions/(?P<subscription>[^/]+){route.pattern}/?"
+        match = re.fullmatch(pattern, path, re.IGNORECASE)
+        if match and method == route.method and (route.flag is None or route.flag in flags):
+            return route, {key: value for key, value in match.groupdict().items() if value}
+    return None
 
 
 def _origin(http: web.Request, *, echoed: bool) -> Origin:
@@ -450,7 +446,7 @@ def _is_forced(http: web.Request) -> bool:
     return asked and http.query["api-version"] >= _FORCE_SINCE
 
 
-def _existing(request: Request) -> Vm:
+def _existing(request: _Request) -> Vm:
     vm = request.vm
     if vm and vm.instance_id and vm.scale_set and vm.scale_set.deleted:
         raise ApiError(404, "ParentResourceNotFound", "The parent resource was not found.")
@@ -465,7 +461,7 @@ def _existing(request: Request) -> Vm:
     return vm
 
 
-def _accepted(request: Request, operation: Operation) -> web.Response:
+def _accepted(request: _Request, operation: Operation) -> web.Response:
     url = request.http.url.with_path(
         f"/subscriptions/{operation.vm.subscription}/providers/Microsoft.Compute"
         f"/locations/{operation.vm.region}/operations/{operation.id}"
@@ -474,7 +470,7 @@ def _accepted(request: Request, operation: Operation) -> web.Response:
     return web.Response(status=202, headers=headers)
 
 
-def _poll(request: Request) -> web.Response:
+def _poll(request: _Request) -> web.Response:
     operation = request.operation
     if operation is None:
         raise ApiError(404, "NotFound", "The operation was not found.")

@@ -13,42 +13,7 @@ from aiohttp import web
 from fleetwatch.lab.guests import SSH_USER
 from fleetwatch.lab.model import ApiError, Cause, Power, ScaleSet, Vm
 
-# PART azure.snapshots
-# Each machine as Resource Manager knew it at earlier times, for lists that lag.
-
 _KEPT_SECONDS = 3600
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    """A machine, and what only Resource Manager knows of it."""
-
-    vm: Vm
-    busy: bool  # with a call
-    called_at: float  # when its last call ended
-    windows: bool
-    hibernated: bool
-    shows_power: bool
-
-
-class Snapshots:
-    def __init__(self) -> None:
-        self._taken: defaultdict[Vm, deque[tuple[float, Snapshot]]] = defaultdict(deque)
-
-    def keep(self, live: Snapshot) -> None:
-        """A machine's first snapshot stands for all earlier times."""
-        now, taken = time.time(), self._taken[live.vm]
-        copy = replace(live.vm, tags=dict(live.vm.tags))
-        taken.append((now if taken else -math.inf, replace(live, vm=copy)))
-        while len(taken) > 1 and taken[1][0] < now - _KEPT_SECONDS:
-            taken[1] = -math.inf, taken[1][1]
-            taken.popleft()
-
-    def at(self, vm: Vm, moment: float) -> Snapshot:
-        return next(snapshot for at, snapshot in reversed(self._taken[vm]) if at <= moment)
-
-
-# PART azure.bodies
 
 Json = dict[str, Any]
 
@@ -79,6 +44,37 @@ _POWER_STATES = {
     Power.STOPPED: "deallocated",
     Power.HALTED: "stopped",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A machine, and what only Resource Manager knows of it."""
+
+    vm: Vm
+    busy: bool  # with a call
+    called_at: float  # when its last call ended
+    windows: bool
+    hibernated: bool
+    shows_power: bool
+
+
+class Snapshots:
+    """Each machine as Resource Manager knew it at earlier times, for lists that lag."""
+
+    def __init__(self) -> None:
+        self._taken: defaultdict[Vm, deque[tuple[float, Snapshot]]] = defaultdict(deque)
+
+    def keep(self, live: Snapshot) -> None:
+        """A machine's first snapshot stands for all earlier times."""
+        now, taken = time.time(), self._taken[live.vm]
+        copy = replace(live.vm, tags=dict(live.vm.tags))
+        taken.append((now if taken else -math.inf, replace(live, vm=copy)))
+        while len(taken) > 1 and taken[1][0] < now - _KEPT_SECONDS:
+            taken[1] = -math.inf, taken[1][1]
+            taken.popleft()
+
+    def at(self, vm: Vm, moment: float) -> Snapshot:
+        return next(snapshot for at, snapshot in reversed(self._taken[vm]) if at <= moment)
 
 
 def timestamp(at: float) -> str:

@@ -20,17 +20,19 @@ from fleetwatch.lab.azure.bodies import (
 from fleetwatch.lab.model import ApiError, Cause, Power, ScaleSet, Vm
 from fleetwatch.lab.world import Change, World
 
-# PART azure.operation
-# A change to one machine, as a poll of it sees it.
-
 _PREEMPTED = {
     "code": "OperationPreempted",
     "message": "Operation execution has been preempted by a more recent operation.",
 }
 
+_DELETE_GROUP = "Microsoft.Resources/subscriptions/resourceGroups/delete"
+_EVICTIONS = ("evict", "preempt")  # the second leaves the machine on its host
+
 
 @dataclass(slots=True, eq=False)
 class Operation:
+    """A change to one machine, as a poll of it sees it."""
+
     vm: Vm
     action: str
     change: Change
@@ -59,25 +61,9 @@ class Operation:
         return body
 
 
-def obstacle(vm: Vm, action: str) -> str | None:
-    if vm.doomed:
-        return "the VM is marked for deletion"
-    if action == "deallocate" and vm.ephemeral:
-        return "it has an ephemeral OS disk"
-    if action in ("restart", "reimage") and vm.power is not Power.RUNNING:
-        return "the VM is not running"
-    if action in ("redeploy", "powerOff") and (not vm.allocated or vm.power is Power.STOPPING):
-        return "the VM is either deallocated or marked to be deallocated"
-    return None
-
-
-# PART azure.compute
-
-_DELETE_GROUP = "Microsoft.Resources/subscriptions/resourceGroups/delete"
-_EVICTIONS = ("evict", "preempt")  # the second leaves the machine on its host
-
-
 class Compute:
+    """Azure's side of the lab, as `lab.azure`. Its attributes change what the API shows."""
+
     def __init__(self, world: World) -> None:
         self.operations: dict[str, Operation] = {}
         self.sets: dict[str, ScaleSet] = {}
@@ -102,7 +88,10 @@ class Compute:
 
     def busy(self, vm: Vm) -> bool:
         # An eviction leaves no mark on the machine's own record.
-        return any(each.vm is vm and each.action not in _EVICTIONS for each in self._unfinished)
+        return any(
+            operation.vm is vm and operation.action not in _EVICTIONS
+            for operation in self._unfinished
+        )
 
     def snapshot(self, vm: Vm) -> Snapshot:
         """As a direct read finds it."""
@@ -144,7 +133,7 @@ class Compute:
     def has_group(self, subscription: str, group: str) -> bool:
         key = subscription.lower(), group.lower()
         held: list[Vm | ScaleSet] = [*self._world.machines_in("azure"), *self.sets.values()]
-        return key not in self._deleted_groups and any(_place(each) == key for each in held)
+        return key not in self._deleted_groups and any(_place(resource) == key for resource in held)
 
     def members(self, owner: ScaleSet) -> list[Vm]:
         return [
@@ -204,13 +193,13 @@ class Compute:
 
     def shut_down(self, vm: Vm) -> None:
         self.log.note(vm, activity.GUEST_STOP)
-        self._make(vm, lambda: self._world.stop(vm, Cause.GUEST, to=Power.HALTED))
+        self._with_snapshots(vm, lambda: self._world.stop(vm, Cause.GUEST, to=Power.HALTED))
 
-    def befall(self, vm: Vm, annotation: activity.Annotation) -> None:
-        """What no call asked for shows in Resource Health alone."""
+    def platform_event(self, vm: Vm, annotation: activity.Annotation) -> None:
+        """A reboot or move that no call asked for. It shows in Resource Health alone."""
         self.log.note(vm, annotation)
         begin = self._world.redeploy if annotation is activity.HEALED else self._world.reboot
-        self._make(vm, lambda: begin(vm))
+        self._with_snapshots(vm, lambda: begin(vm))
 
     def evict(self, vm: Vm, *, halts: bool = False) -> None:
         owner = vm.scale_set
@@ -224,7 +213,7 @@ class Compute:
         if owner and owner.restores_after is not None and owner not in self.autoscaled:
             self._world.tasks.spawn(self._restore(vm, owner.restores_after))
 
-    def _make(self, vm: Vm, change: Callable[[], object]) -> None:
+    def _with_snapshots(self, vm: Vm, change: Callable[[], object]) -> None:
         self.keep_snapshot(vm)
         change()
         self.keep_snapshot(vm)
@@ -235,7 +224,7 @@ class Compute:
         while vm.power is Power.STOPPED and vm.cause is Cause.EVICTION:
             if self._world.capacity:
                 self.log.note(vm, activity.OF_ACTION["start"])
-                self._make(vm, lambda: self._world.start(vm))
+                self._with_snapshots(vm, lambda: self._world.start(vm))
             await asyncio.sleep(max(delay, 0.1))
 
     def _call(
@@ -254,7 +243,7 @@ class Compute:
         record("Started")
         for vm in machines:
             self.keep_snapshot(vm)
-            if why := obstacle(vm, action):
+            if why := _why_refused(vm, action):
                 record("Failed")
                 message = f"Operation '{action}' is not allowed on VM '{vm.name}' since {why}."
                 raise ApiError(409, "OperationNotAllowed", message)
@@ -262,14 +251,14 @@ class Compute:
         operations = [Operation(vm, action, self._change(vm, action, force)) for vm in machines]
 
         def finish(change: Change) -> None:
-            [operation] = [each for each in operations if each.change is change]
+            [operation] = [begun for begun in operations if begun.change is change]
             operation.end()
             self._unfinished.remove(operation)
             if action not in _EVICTIONS:
                 self._called_at[operation.vm] = time.time()
             self.keep_snapshot(operation.vm)
-            if all(each.ended_at for each in operations):
-                record(next((each.status for each in operations if each.error), "Succeeded"))
+            if all(begun.ended_at for begun in operations):
+                record(next((begun.status for begun in operations if begun.error), "Succeeded"))
 
         if not operations:
             record("Succeeded")
@@ -287,8 +276,8 @@ class Compute:
         if action == "preempt":
             return world.stop(vm, Cause.EVICTION, to=Power.HALTED)
         if action == "evict":
-            fate = Power.STOPPED if vm.survives_eviction else Power.DELETED
-            return world.stop(vm, Cause.EVICTION, to=fate)
+            to = Power.STOPPED if vm.survives_eviction else Power.DELETED
+            return world.stop(vm, Cause.EVICTION, to=to)
         changes: dict[str, Callable[[Vm], Change]] = {
             "start": world.start,
             "write": world.start,
@@ -309,9 +298,21 @@ class Compute:
         return changes[action](vm)
 
 
+def _why_refused(vm: Vm, action: str) -> str | None:
+    if vm.doomed:
+        return "the VM is marked for deletion"
+    if action == "deallocate" and vm.ephemeral:
+        return "it has an ephemeral OS disk"
+    if action in ("restart", "reimage") and vm.power is not Power.RUNNING:
+        return "the VM is not running"
+    if action in ("redeploy", "powerOff") and (not vm.allocated or vm.power is Power.STOPPING):
+        return "the VM is either deallocated or marked to be deallocated"
+    return None
+
+
 async def _after_notice(vm: Vm, action: str, begin: Callable[[Vm], Change]) -> None:
     await asyncio.sleep(vm.notice)
-    if obstacle(vm, action):
+    if _why_refused(vm, action):
         raise asyncio.CancelledError
     await begin(vm)
 

@@ -1,4 +1,4 @@
-"""The one service principal: how it signs in, and what it may see."""
+"""The lab's one service principal: how it signs in, what it may do, and how it finds that out."""
 
 import base64
 import json
@@ -11,8 +11,6 @@ from aiohttp import web
 from fleetwatch.lab.azure.bodies import Json
 from fleetwatch.lab.model import ApiError
 from fleetwatch.lab.world import World
-
-# PART azure.identity
 
 SUBSCRIPTION = "1ab00000-0000-4000-8000-000000000001"
 TENANT = "1ab00000-0000-4000-8000-000000000002"
@@ -44,6 +42,8 @@ def authenticate(request: web.Request) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Rights:
+    """The principal's roles and scope, and the deny assignments and locks that limit it."""
+
     only_group: str | None = None
     refuse_wide_lists: bool = False  # otherwise they leave out what may not be read
     withheld: tuple[str, ...] = ()  # fragments of permissions' names
@@ -53,14 +53,14 @@ class Rights:
 
     @property
     def permissions(self) -> list[dict[str, Sequence[str]]]:
-        withheld = [f"*{each}*" for each in self.withheld]
+        withheld = [f"*{fragment}*" for fragment in self.withheld]
         return [
             {**role, "notActions": [*role.get("notActions", ()), *withheld]} for role in self.roles
         ]
 
     def grant(self, permission: str) -> bool:
         def among(patterns: Sequence[str]) -> bool:
-            return any(fnmatchcase(permission.lower(), each.lower()) for each in patterns)
+            return any(fnmatchcase(permission.lower(), pattern.lower()) for pattern in patterns)
 
         return not among(self.overruled) and any(
             among(role["actions"]) and not among(role["notActions"]) for role in self.permissions
@@ -83,27 +83,24 @@ class Rights:
         )
 
 
-# PART azure.authorization
-# What Resource Manager tells a caller of its own reach: subscriptions, roles and locks.
-
-
-def subscriptions(world: World) -> web.Response:
+def list_subscriptions(world: World) -> web.Response:
     known = dict.fromkeys([SUBSCRIPTION, *(vm.subscription for vm in world.machines_in("azure"))])
     return _listing(
         [
             {
-                "id": f"/subscriptions/{each}",
-                "subscriptionId": each,
+                "id": f"/subscriptions/{subscription}",
+                "subscriptionId": subscription,
                 "tenantId": TENANT,
                 "displayName": f"Lab {number}",
                 "state": "Enabled",
             }
-            for number, each in enumerate(known, start=1)
+            for number, subscription in enumerate(known, start=1)
         ]
     )
 
 
-def answer(kind: str, path: dict[str, str], rights: Rights) -> web.Response:
+def list_authorization(kind: str, path: dict[str, str], rights: Rights) -> web.Response:
+    """List the caller's `permissions`, `denyAssignments` or `locks`."""
     group = path.get("group")
     rights.require(f"Microsoft.Authorization/{kind}/read", group)
     if kind == "permissions":

@@ -1,4 +1,4 @@
-"""One performance: choose the story, play it, give the verdict, and clear up however it ends."""
+"""`fleetwatch demo`: choose a scenario, run it against a lab, and clear up however it ends."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -10,39 +10,19 @@ from fleetwatch.config.lab_choices import DemoCloud, Scenario
 from fleetwatch.lab import Lab, LabError
 from fleetwatch.lab.demo import scenarios
 from fleetwatch.lab.demo.harness import Demo, DemoFailed, Harness, Say
-from fleetwatch.lab.demo.scenarios import LostHeadDemo, LostNodeDemo, NightDemo, StragglerDemo
 from fleetwatch.lab.model import CloudName
 from fleetwatch.util.text import did_you_mean, plain
 
-# PART demo.runner
-
 _DEMOS: dict[str, Callable[[Harness], Demo]] = {
-    Scenario.NIGHT: NightDemo,
-    Scenario.LOST_HEAD: LostHeadDemo,
-    Scenario.LOST_NODE: LostNodeDemo,
-    Scenario.STRAGGLER: StragglerDemo,
+    Scenario.NIGHT: scenarios.NightDemo,
+    Scenario.LOST_HEAD: scenarios.LostHeadDemo,
+    Scenario.LOST_NODE: scenarios.LostNodeDemo,
+    Scenario.STRAGGLER: scenarios.StragglerDemo,
     Scenario.BATCH: scenarios.BatchDemo,
 }
 _CLOUDS: dict[DemoCloud, CloudName] = {DemoCloud.AZURE: "azure", DemoCloud.EC2: "ec2"}
 _WEB_TIME_LIMIT = 600
 _INTERRUPTED = "Interrupted."
-
-
-async def run_demo(
-    make_demo: Callable[[Harness], Demo],
-    cloud: DemoCloud,
-    web: bool,
-    interrupted: asyncio.Event,
-    say: Say,
-) -> bool:
-    """Returns whether the story ended well."""
-    with TemporaryDirectory(prefix="fleetwatch-demo-") as folder:
-        async with Lab(Path(folder, "lab")) as lab:
-            harness = Harness(Path(folder), lab, _CLOUDS[cloud], web, say)
-            try:
-                return await (_with_page if web else _once)(make_demo(harness), interrupted)
-            finally:
-                await harness.close()
 
 
 def choose_demo(name: str, cloud: DemoCloud, machines: int | None) -> Callable[[Harness], Demo]:
@@ -55,10 +35,28 @@ def choose_demo(name: str, cloud: DemoCloud, machines: int | None) -> Callable[[
         return _DEMOS[name]
     if name != Scenario.STRAGGLER:
         raise LabError(f"only the straggler scenario takes --machines; leave it out for {name}")
-    return partial(StragglerDemo, machines=machines)
+    return partial(scenarios.StragglerDemo, machines=machines)
 
 
-async def _once(demo: Demo, interrupted: asyncio.Event) -> bool:
+async def run_demo(
+    make_demo: Callable[[Harness], Demo],
+    cloud: DemoCloud,
+    web: bool,
+    interrupted: asyncio.Event,
+    say: Say,
+) -> bool:
+    """Returns whether the demo ended well."""
+    with TemporaryDirectory(prefix="fleetwatch-demo-") as folder:
+        async with Lab(Path(folder, "lab")) as lab:
+            harness = Harness(Path(folder), lab, _CLOUDS[cloud], web, say)
+            try:
+                run = _run_with_page if web else _run_once
+                return await run(make_demo(harness), interrupted)
+            finally:
+                await harness.close()
+
+
+async def _run_once(demo: Demo, interrupted: asyncio.Event) -> bool:
     cut_short = await _run_until_interrupted(demo.run(), interrupted, demo.time_limit)
     await demo.harness.close()
     if (status := demo.harness.daemon_status) and cut_short != _INTERRUPTED:
@@ -67,7 +65,7 @@ async def _once(demo: Demo, interrupted: asyncio.Event) -> bool:
     return demo.conclude(cut_short)
 
 
-async def _with_page(demo: Demo, interrupted: asyncio.Event) -> bool:
+async def _run_with_page(demo: Demo, interrupted: asyncio.Event) -> bool:
     cut_short = await _run_until_interrupted(demo.run(), interrupted, _WEB_TIME_LIMIT)
     if cut_short is None:
         if not demo.conclude(None):
@@ -83,16 +81,16 @@ async def _with_page(demo: Demo, interrupted: asyncio.Event) -> bool:
 
 
 async def _run_until_interrupted(
-    act: Coroutine[None, None, None], interrupted: asyncio.Event, seconds: float | None
+    work: Coroutine[None, None, None], interrupted: asyncio.Event, seconds: float | None
 ) -> str | None:
     """Returns what cut it short, if anything did."""
-    acting, waiting = asyncio.create_task(act), asyncio.create_task(interrupted.wait())
-    await asyncio.wait([acting, waiting], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-    for task in (acting, waiting):
+    working, waiting = asyncio.create_task(work), asyncio.create_task(interrupted.wait())
+    await asyncio.wait([working, waiting], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    for task in (working, waiting):
         task.cancel()
-    await asyncio.wait([acting, waiting])
+    await asyncio.wait([working, waiting])
     try:
-        acting.result()
+        working.result()
     except asyncio.CancelledError:
         return _INTERRUPTED if interrupted.is_set() else f"It did not end within {seconds} s."
     except DemoFailed as failure:

@@ -1,4 +1,4 @@
-"""Where a story is played: a lab, a folder, and real fleetwatch commands in their own processes."""
+"""What every demo has: a harness that runs real commands, and claims that judge the result."""
 
 import asyncio
 import os
@@ -19,15 +19,17 @@ from typing import Protocol, TextIO
 from fleetwatch.lab import Lab, Vm
 from fleetwatch.lab.model import CloudName, LabError
 
-# PART demo.stage
-
 _PAUSE = 8.0
 _POLL = 0.05
 _EXIT_GRACE = 10.0
 
+_MACHINES_ON_THE_PAGE = 24
+_BETWEEN_FAULTS = 12.0
+_FAULTS_PER_MACHINE = 2  # with more, fleetwatch would rightly park machine after machine
+
 
 class DemoFailed(Exception):
-    """The story cannot go on."""
+    """The demo cannot go on."""
 
 
 def python_environment() -> dict[str, str]:
@@ -43,7 +45,7 @@ class Say(Protocol):
 
 
 class Harness:
-    """A story's lab and folder, its fleetwatch processes, and where it is told."""
+    """A demo's lab and folder, its fleetwatch processes, and its output."""
 
     def __init__(self, folder: Path, lab: Lab, cloud: CloudName, web: bool, say: Say) -> None:
         self.say = say
@@ -53,17 +55,17 @@ class Harness:
         self.relaying = True  # whether the daemon's lines are shown
         self._began = time.time()
         self._daemon: Process | None = None
-        self._daemon_said: list[str] = []
+        self._daemon_output: list[str] = []
         self._processes: list[Process] = []
         self._relays: list[asyncio.Task[None]] = []
         self._closing = False
         lab.narrate(lambda vm, news: self.tell("the lab", f"{vm.name} {news}."))
 
-    def begin(self, prologue: str, config: str, excerpt: str = "") -> None:
-        """Write the config, show the part of it that the story is about, and start the clock."""
+    def begin(self, introduction: str, config: str, excerpt: str = "") -> None:
+        """Write the config, show the part of it that the demo is about, and start the clock."""
         listen = 'listen = "127.0.0.1:0"\n' if self.web else ""
         (self.folder / "fleetwatch.toml").write_text(listen + config, encoding="utf-8")
-        self.say(f"{prologue}\n")
+        self.say(f"{introduction}\n")
         if excerpt:
             self.say(f"From fleetwatch.toml:\n\n{textwrap.indent(excerpt.strip(), '    ')}\n")
         self._began = time.time()
@@ -82,11 +84,11 @@ class Harness:
                 raise DemoFailed(f"The daemon ended with status {self.daemon_status}.")
             await asyncio.sleep(_POLL)
 
-    async def hears(self, words: str) -> None:
-        await self.until(lambda: any(words in line for line in self._daemon_said))
+    async def until_printed(self, words: str) -> None:
+        await self.until(lambda: any(words in line for line in self._daemon_output))
 
-    async def logs(self, event: str) -> None:
-        """A cue for the next step. No verdict rests on it."""
+    async def until_logged(self, event: str) -> None:
+        """Wait for an event. This only times the next step: no claim rests on it."""
         log = self.folder / "fleetwatch.state" / "events.jsonl"
         await self.until(lambda: log.exists() and f'"{event}"'.encode() in log.read_bytes())
 
@@ -95,9 +97,9 @@ class Harness:
             self.say("$ fleetwatch run &")
         daemon = self._daemon = await self._fleetwatch("run", stderr=PIPE)
         assert daemon.stdout and daemon.stderr  # noqa: PT018
-        self._relays.append(asyncio.create_task(self._relay_news(daemon.stdout)))
+        self._relays.append(asyncio.create_task(self._relay_output(daemon.stdout)))
         self._relays.append(asyncio.create_task(self._relay_errors(daemon.stderr)))
-        await self.hears("First round done")
+        await self.until_printed("First round done")
 
     @property
     def daemon_status(self) -> int | None:
@@ -143,10 +145,10 @@ class Harness:
             sys.executable, "-m", "fleetwatch", *words, cwd=self.folder, stderr=stderr
         )
 
-    async def _relay_news(self, lines: asyncio.StreamReader) -> None:
+    async def _relay_output(self, lines: asyncio.StreamReader) -> None:
         async for line in lines:
             _, _, text = line.decode(errors="replace").strip().partition("  ")
-            self._daemon_said.append(text)
+            self._daemon_output.append(text)
             if self.web and not self.page and "http://" in text:
                 self.page = text.split()[-1]
                 self.say(f"Open {self.page} to watch.\n")
@@ -159,24 +161,9 @@ class Harness:
                 self.say(line.decode(errors="replace").rstrip(), sys.stderr)
 
 
-async def _end(process: Process) -> None:
-    for stop in (process.terminate, process.kill):
-        with suppress(ProcessLookupError):
-            stop()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(process.wait(), _EXIT_GRACE)
-            return
-
-
-# PART demo.story
-# What every story has: a plot, a verdict that can go against it, and an encore for the page.
-
-_ENCORE_MACHINES = 24
-_ENCORE_BEAT = 12.0
-_TROUBLES_IN_A_LIFE = 2  # with more, fleetwatch would rightly park machine after machine
-
-
 class Demo(ABC):
+    """A scenario to run, and the claims that must hold when it ends."""
+
     time_limit: float = 300
 
     def __init__(self, harness: Harness) -> None:
@@ -187,12 +174,13 @@ class Demo(ABC):
 
     @abstractmethod
     def claims(self) -> dict[str, bool]:
-        """By the lab's own state and the job's own output, never by what fleetwatch says it did."""
+        """Judged by the lab's state and the job's output, never by what fleetwatch says it did."""
 
     def figures(self) -> list[str]:
         return []
 
     def conclude(self, cut_short: str | None) -> bool:
+        """Print each claim, and return whether all hold."""
         if cut_short:
             self.harness.say(f"\n{cut_short}")
             return False
@@ -206,27 +194,27 @@ class Demo(ABC):
         return all(claims.values())
 
     async def keep_causing_faults(self) -> None:
-        """Trouble without end, at a pace that fleetwatch's limits allow."""
+        """Give the web page more to show, at a pace that fleetwatch's limits allow."""
         lab = self.lab
         lab.capacity = True
         gpus = next(iter(lab.vms.values())).gpus
-        for number in range(len(lab.vms) + 1, _ENCORE_MACHINES + 1):
+        for number in range(len(lab.vms) + 1, _MACHINES_ON_THE_PAGE + 1):
             await lab.add(f"spare-{number:02}", self.harness.cloud, gpus=gpus)
-        troubles: Counter[Vm] = Counter()
+        faults: Counter[Vm] = Counter()
         while True:
-            await self.linger()
+            await self.wait_between_faults()
             if healthy := [vm for vm in lab.vms.values() if vm.healthy]:
                 vm = random.choice(healthy)
-                troubles[vm] += 1
+                faults[vm] += 1
                 with suppress(LabError):  # fleetwatch got to it first
-                    await self._trouble(vm, worn_out=troubles[vm] > _TROUBLES_IN_A_LIFE)
+                    await self._cause_fault(vm, worn_out=faults[vm] > _FAULTS_PER_MACHINE)
 
-    async def linger(self) -> None:
-        """One beat of the encore, which ends if the daemon does."""
+    async def wait_between_faults(self) -> None:
+        """Raises DemoFailed if the daemon ends meanwhile."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.harness.until(lambda: False), _ENCORE_BEAT)
+            await asyncio.wait_for(self.harness.until(lambda: False), _BETWEEN_FAULTS)
 
-    async def _trouble(self, vm: Vm, *, worn_out: bool) -> None:
+    async def _cause_fault(self, vm: Vm, *, worn_out: bool) -> None:
         if worn_out:
             await self.lab.delete(vm.name)
             await self.lab.add(vm.name, vm.cloud, gpus=vm.gpus)
@@ -234,3 +222,12 @@ class Demo(ABC):
             self.lab.break_gpu(vm.name)
         else:
             await self.lab.evict(vm.name, onto_bad_card=bool(vm.gpus) and random.random() < 0.5)
+
+
+async def _end(process: Process) -> None:
+    for stop in (process.terminate, process.kill):
+        with suppress(ProcessLookupError):
+            stop()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _EXIT_GRACE)
+            return

@@ -13,7 +13,7 @@ from pathlib import Path
 import asyncssh
 
 
-async def _rank(options: argparse.Namespace, host: str, rank: int, size: int) -> None:
+async def _run_rank(options: argparse.Namespace, host: str, rank: int, size: int) -> None:
     mark = f"FLEETWATCH_RUN={os.environ['FLEETWATCH_RUN']}"  # Open MPI hands this on too
     place = (str(rank), str(size), os.environ["FLEETWATCH_GENERATION"])
     try:
@@ -46,7 +46,9 @@ async def _main() -> None:
     parser.add_argument("program", nargs="+")
     options = parser.parse_args()
     hosts = [line.split()[0] for line in options.hostfile.read_text().splitlines()]
-    await asyncio.gather(*(_rank(options, host, n, len(hosts)) for n, host in enumerate(hosts)))
+    await asyncio.gather(
+        *(_run_rank(options, host, rank, len(hosts)) for rank, host in enumerate(hosts))
+    )
 
 
 if __name__ == "__main__":

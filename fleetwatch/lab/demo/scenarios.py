@@ -1,4 +1,4 @@
-"""A spot machine is evicted, comes back on a bad card, and is moved."""
+"""The scenarios of `fleetwatch demo`, a class for each."""
 
 import asyncio
 import random
@@ -15,21 +15,35 @@ from fleetwatch.lab.base import toml_table
 from fleetwatch.lab.demo.harness import Demo, Harness, python_environment
 from fleetwatch.lab.model import CloudName, LabError
 
-# PART demo.night
-
 _NIGHT_MACHINES = 43
 _NIGHT_VICTIM = "a10-17"
 _STOP_CALLS = {"azure": "deallocate", "ec2": "StopInstances"}
 
+_JOB_SIZE = 3
+_STEPS = 20
+_STEP_OF_LOSS = 7  # two after a checkpoint
+_PACE, _WEB_PACE = 0.25, 1.5
+
+_REBOOT_CALLS = {"azure": "restart", "ec2": "RebootInstances"}
+_SET_UP_COMMAND = "echo {rank} > rank && echo set up as one of {size}"
+# This one computer answers for every guest, and may be busy with much else.
+_LONG_SSH_TIMEOUTS = {"connect_timeout": "2m", "probe_timeout": "2m"}
+
+_BATCH_NODES = 20
+_BATCH_VICTIM = 17
+_BATCH_TASK_AGE = (4 * 60 + 58) * 60
+
 
 class NightDemo(Demo):
+    """A spot machine is evicted, comes back on a bad card, and is moved."""
+
     time_limit = 120
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
         self._stop_call = _STOP_CALLS[harness.cloud]
         self._ssh_on_bad_card: float | None = None
-        self.lab.narrate(self._note)
+        self.lab.narrate(self._note_time)
 
     async def run(self) -> None:
         harness = self.harness
@@ -44,7 +58,7 @@ class NightDemo(Demo):
         await harness.pause()
         await asyncio.gather(
             self.lab.evict(_NIGHT_VICTIM, onto_bad_card=True),
-            harness.hears(f"{_NIGHT_VICTIM} is repaired"),
+            harness.until_printed(f"{_NIGHT_VICTIM} is repaired"),
         )
 
     def claims(self) -> dict[str, bool]:
@@ -56,7 +70,8 @@ class NightDemo(Demo):
 
     def conclude(self, cut_short: str | None) -> bool:
         self.harness.say(
-            f"\nThe lab's own count: {self._healthy()} of {_NIGHT_MACHINES} machines run on a good card."
+            f"\nThe lab's own count: {self._healthy()} of {_NIGHT_MACHINES} machines "
+            "run on a good card."
         )
         self.harness.say(
             f"Of the other {_NIGHT_MACHINES - 1}, fleetwatch touched {len(self._bystanders())}."
@@ -72,7 +87,7 @@ class NightDemo(Demo):
         self.harness.say("The night did not end with the fleet healed.")
         return False
 
-    def _note(self, vm: Vm, news: str) -> None:
+    def _note_time(self, vm: Vm, news: str) -> None:
         if vm.host.bad and self._ssh_on_bad_card is None and news == "answers SSH":
             self._ssh_on_bad_card = vm.ssh_up_at
 
@@ -86,16 +101,7 @@ class NightDemo(Demo):
         return [call.at for call in self.lab.actions if call.name == self._stop_call]
 
 
-# PART demo.failover
-# The plot that two stories share: a job on three machines loses one, and a spare steps in.
-
-SIZE = 3
-_STEPS = 20
-_STEP_OF_LOSS = 7  # two after a checkpoint
-_PACE, _WEB_PACE = 0.25, 1.5
-
-
-class Note(NamedTuple):
+class Progress(NamedTuple):
     """A line of the job's own journal, to which every rank appends while it lives."""
 
     generation: int
@@ -105,24 +111,26 @@ class Note(NamedTuple):
 
 
 class FailoverDemo(Demo):
+    """What two demos share: a job on three machines loses one, and a spare steps in."""
+
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
         self.shared = harness.folder / "shared"
         self.victim = ""
         self.undisturbed = ""
         self._lost_at = self._shown_at = self._relaunched_at = 0.0
-        self.lab.narrate(self._note)
+        self.lab.narrate(self._note_time)
 
-    async def set_up(self, prologue: str, name: str, **job: object) -> None:
+    async def set_up(self, introduction: str, name: str, **job: object) -> None:
         harness = self.harness
-        _furnish(self.shared, _WEB_PACE if harness.web else _PACE)
-        for number in range(1, SIZE + 2):
+        _install_job(self.shared, _WEB_PACE if harness.web else _PACE)
+        for number in range(1, _JOB_SIZE + 2):
             vm = await self.lab.add(f"gpu-{number}", harness.cloud)
             home = self.lab.sysroot(vm.name) / "home"
             (home / "shared").symlink_to(self.shared)
             (home / "hostname").write_text(f"{vm.name}\n")
-        table = toml_table("[[job]]", {"name": name, "fleet": "train", "size": SIZE, **job})
-        harness.begin(prologue, self.lab.config("repair", "5s", name="train") + table, table)
+        table = toml_table("[[job]]", {"name": name, "fleet": "train", "size": _JOB_SIZE, **job})
+        harness.begin(introduction, self.lab.config("repair", "5s", name="train") + table, table)
 
     async def lose(self, rank: int) -> None:
         """Run the job to its end, through the eviction of that rank's machine."""
@@ -136,17 +144,19 @@ class FailoverDemo(Demo):
         await asyncio.gather(self.lab.evict(self.victim), self._await_relaunch())
         await harness.until(self.result)
         harness.tell("the job", f"It has done all {_STEPS} steps.")
-        await harness.logs("job.done")
+        await harness.until_logged("job.done")
         await harness.pause()
         harness.relaying = False
 
-    def journal(self) -> list[Note]:
+    def journal(self) -> list[Progress]:
         lines = map(str.split, (self.shared / "journal").read_text().split("\n")[:-1])
-        return [Note(int(run), int(rank), name, int(step)) for run, rank, name, step in lines]
+        return [Progress(int(run), int(rank), name, int(step)) for run, rank, name, step in lines]
 
-    def launch(self, generation: int) -> dict[int, Note]:
+    def launch(self, generation: int) -> dict[int, Progress]:
         """Each rank's first note."""
-        return {n.rank: n for n in reversed(self.journal()) if n.generation == generation}
+        return {
+            note.rank: note for note in reversed(self.journal()) if note.generation == generation
+        }
 
     def result(self) -> str:
         return _result_in(self.shared)
@@ -158,7 +168,9 @@ class FailoverDemo(Demo):
         touched = {call.machine for call in self.lab.actions}
         result = self.result()
         return {
-            f"it was relaunched on {SIZE} machines, without {self.victim}": len(machines) == SIZE,
+            f"it was relaunched on {_JOB_SIZE} machines, without {self.victim}": (
+                len(machines) == _JOB_SIZE
+            ),
             "it resumed from its checkpoint": min((note.step for note in again), default=0) > 0,
             "the two generations never ran together": order == sorted(order),
             f"its result, {result or 'missing'}, is that of an undisturbed run": (
@@ -172,12 +184,12 @@ class FailoverDemo(Demo):
         since_shown = f" ({shown:.1f} s from the cloud showing it off)" if self._shown_at else ""
         return [f"From the loss to every rank running again: {lost:.1f} s{since_shown}."]
 
-    def _note(self, vm: Vm, news: str) -> None:
+    def _note_time(self, vm: Vm, news: str) -> None:
         if vm.name == self.victim and news == "is stopped" and not self._shown_at:
             self._shown_at = vm.changed_at
 
     async def _await_relaunch(self) -> None:
-        await self.harness.until(lambda: len(self.launch(2)) == SIZE)
+        await self.harness.until(lambda: len(self.launch(2)) == _JOB_SIZE)
         self._relaunched_at = time.time()
         head = self.launch(2)[0]
         self.harness.tell(
@@ -187,34 +199,22 @@ class FailoverDemo(Demo):
     async def _run_undisturbed(self) -> None:
         """The same program, with no lab and no fleetwatch, for its result."""
         home = self.harness.folder / "undisturbed"
-        _furnish(home / "shared", pace=0)
+        _install_job(home / "shared", pace=0)
         (home / "hostname").write_text("localhost\n")
         ranks = [
-            await self.harness.spawn("sh", "shared/train.sh", str(rank), str(SIZE), "1", cwd=home)
-            for rank in range(SIZE)
+            await self.harness.spawn(
+                "sh", "shared/train.sh", str(rank), str(_JOB_SIZE), "1", cwd=home
+            )
+            for rank in range(_JOB_SIZE)
         ]
         for process in ranks:
             await process.wait()
         self.undisturbed = _result_in(home / "shared")
 
 
-def _furnish(shared: Path, pace: float) -> None:
-    shared.mkdir(parents=True)
-    shutil.copyfile(Path(__file__).with_name("train.sh"), shared / "train.sh")
-    (shared / "plan").write_text(f"{_STEPS} {pace}\n")
-    (shared / "journal").touch()
-
-
-def _result_in(shared: Path) -> str:
-    path = shared / "result"
-    return path.read_text().strip() if path.exists() else ""
-
-
-# PART demo.lost_head
-# A job that runs on every member, as torchrun does, loses its head.
-
-
 class LostHeadDemo(FailoverDemo):
+    """A job that runs on every member, as torchrun does, loses its head."""
+
     async def run(self) -> None:
         await self.set_up(
             f"A training job on a pretend {self.harness.cloud_name}: three machines and a spare.\n"
@@ -233,11 +233,9 @@ class LostHeadDemo(FailoverDemo):
         return {"the job got a new head": has_new_head, **super().claims()}
 
 
-# PART demo.lost_node
-# A job that its head spreads over a host file, as mpirun does, loses another node.
-
-
 class LostNodeDemo(FailoverDemo):
+    """A job that its head spreads over a host file, as mpirun does, loses another node."""
+
     answer = ""
 
     async def run(self) -> None:
@@ -269,16 +267,9 @@ class LostNodeDemo(FailoverDemo):
         (self.shared / "mpirun").write_text(f'exec env {shlex.join(map(str, words))} "$@"\n')
 
 
-# PART demo.straggler
-# One machine of a large fleet boots without SSH, and `wait` gets it going.
-
-_REBOOT_CALLS = {"azure": "restart", "ec2": "RebootInstances"}
-_SET_UP = "echo {rank} > rank && echo set up as one of {size}"
-# This one computer answers for every guest, and may be busy with much else.
-_PATIENT_SSH = {"connect_timeout": "2m", "probe_timeout": "2m"}
-
-
 class StragglerDemo(Demo):
+    """One machine of a large fleet boots without SSH, and `wait` gets it going."""
+
     def __init__(self, harness: Harness, machines: int = 125) -> None:
         super().__init__(harness)
         self.names = [f"node{number:03}" for number in range(1, machines + 1)]
@@ -289,14 +280,14 @@ class StragglerDemo(Demo):
         await self.set_up()
         if harness.web:
             await harness.start_daemon()
-        harness.relaying = False  # `wait` tells the same news
+        harness.relaying = False  # `wait` prints the same
         await harness.command("wait", "train", "--hostfile", "hosts")
         hosts = self._hosts()
         self.harness.say(
             "\n".join(["\n$ head -n 3 hosts", *hosts[:3], "$ wc -l < hosts", str(len(hosts))])
         )
         await harness.pause()
-        await harness.command("exec", "train", "--", _SET_UP)
+        await harness.command("exec", "train", "--", _SET_UP_COMMAND)
 
     async def set_up(self) -> None:
         harness, lab = self.harness, self.lab
@@ -307,7 +298,7 @@ class StragglerDemo(Demo):
         harness.begin(
             f"A new cluster on a pretend {harness.cloud_name}: {len(self.names)} machines.\n"
             "The cloud calls them all running, but one will offer no SSH until it is rebooted.",
-            lab.config("repair", "30s", ssh=_PATIENT_SSH, **fleet),
+            lab.config("repair", "30s", ssh=_LONG_SSH_TIMEOUTS, **fleet),
             toml_table("[[fleet]]", {**fleet, "mode": "repair"}),
         )
         lab.boot_without_ssh(self.straggler)
@@ -334,14 +325,6 @@ class StragglerDemo(Demo):
         return path.read_text().split() if path.exists() else []
 
 
-# PART demo.batch
-# An MPI task on Azure Batch fails, its pool is deleted, and `why` still knows the cause.
-
-_BATCH_NODES = 20
-_BATCH_VICTIM = 17
-_HAD_RUN = (4 * 60 + 58) * 60
-
-
 def require_batch_support(cloud: CloudName) -> None:
     if cloud != "azure":
         raise LabError("Batch is a service of Azure; leave out --cloud")
@@ -350,13 +333,15 @@ def require_batch_support(cloud: CloudName) -> None:
 
 
 class BatchDemo(Demo):
+    """An MPI task on Azure Batch fails, its pool is deleted, and `why` still knows the cause."""
+
     victim = answer = ""
 
     async def run(self) -> None:
         harness, batch = self.harness, self.lab.batch
         job = batch.add_job("solver", nodes=_BATCH_NODES)
         nodes = batch.pool_of(job).nodes
-        task = batch.add_task(job, "mpi", nodes, age=_HAD_RUN)
+        task = batch.add_task(job, "mpi", nodes, age=_BATCH_TASK_AGE)
         node = nodes[_BATCH_VICTIM]
         self.victim = node.id
         fleet = {"name": "mpi", "cloud": "azure-batch", "jobs": ["solver*"]}
@@ -370,11 +355,11 @@ class BatchDemo(Demo):
         await harness.pause()
         harness.tell("the lab", "The platform reimages one node.")
         batch.set_state(node, "reimaging")
-        await harness.logs("machine.reprovisioned")
+        await harness.until_logged("machine.reprovisioned")
         await harness.pause()
         harness.tell("the lab", "The task fails. All that Batch says of it is exit code 9.")
         batch.fail(task, 9, on=node)
-        await harness.logs("task.failed")
+        await harness.until_logged("task.failed")
         await harness.pause()
         harness.relaying = False
         await batch.delete_job(job)
@@ -382,7 +367,7 @@ class BatchDemo(Demo):
         self.answer = await harness.command("why", "solver/mpi")
 
     def claims(self) -> dict[str, bool]:
-        hours = round(_BATCH_NODES * _HAD_RUN / 3600)
+        hours = round(_BATCH_NODES * _BATCH_TASK_AGE / 3600)
         return {
             "Batch no longer has the job or its pool": not (
                 self.lab.batch.jobs or self.lab.batch.pools
@@ -391,8 +376,8 @@ class BatchDemo(Demo):
                 f"{self.victim} was reimaged" in self.answer
             ),
             f"it counts the {hours} node-hours that were lost": any(
-                f" {each} node-hours lost" in self.answer
-                for each in (hours, hours + 1)  # the task runs on while the story is told
+                f" {count} node-hours lost" in self.answer
+                for count in (hours, hours + 1)  # the task runs on during the demo
             ),
         }
 
@@ -400,8 +385,20 @@ class BatchDemo(Demo):
         batch = self.lab.batch
         job = batch.add_job("solver-2", nodes=_BATCH_NODES, spot=True)
         while True:
-            await self.linger()
+            await self.wait_between_faults()
             node = random.choice(batch.pool_of(job).nodes)
             await batch.preempt(node)
-            await self.linger()
+            await self.wait_between_faults()
             await batch.restore(node)
+
+
+def _install_job(shared: Path, pace: float) -> None:
+    shared.mkdir(parents=True)
+    shutil.copyfile(Path(__file__).with_name("train.sh"), shared / "train.sh")
+    (shared / "plan").write_text(f"{_STEPS} {pace}\n")
+    (shared / "journal").touch()
+
+
+def _result_in(shared: Path) -> str:
+    path = shared / "result"
+    return path.read_text().strip() if path.exists() else ""

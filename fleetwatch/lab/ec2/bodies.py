@@ -1,4 +1,4 @@
-"""Instances and spot requests as the query API writes them."""
+"""Instances, spot requests and status checks as the query API writes them."""
 
 import time
 import uuid
@@ -8,11 +8,9 @@ from xml.etree import ElementTree
 
 from aiohttp import web
 
-from fleetwatch.lab.ec2.lifecycle import GROUP, Check, Event, Record, SpotStatus, Template
+from fleetwatch.lab.ec2.lifecycle import GROUP, Check, Event, InstanceRecord, SpotStatus, Template
 from fleetwatch.lab.model import ApiError, Cause, Power, Vm
 from fleetwatch.lab.util import element
-
-# PART ec2.bodies
 
 Fields = Mapping[str, object]
 
@@ -40,23 +38,23 @@ def state(vm: Vm) -> Fields:
     return {"code": code, "name": name}
 
 
-def tags(vm: Vm, record: Record) -> dict[str, str]:
+def tags(vm: Vm, record: InstanceRecord) -> dict[str, str]:
     group = {"aws:autoscaling:groupName": GROUP} if vm.auto_scaling else {}
-    name = {"Name": vm.name} if record.named else {}
+    name = {"Name": vm.name} if record.has_name_tag else {}
     return {**name, **group, **vm.tags}
 
 
-def spot_request_id(vm: Vm, record: Record) -> str | None:
+def spot_request_id(vm: Vm, record: InstanceRecord) -> str | None:
     return f"sir-{(record.first_request or vm).id[-8:]}" if vm.spot else None
 
 
-def reservation(vm: Vm, record: Record) -> Fields:
+def reservation(vm: Vm, record: InstanceRecord) -> Fields:
     instance = {
         "instanceId": vm.id,
         "imageId": "ami-01ab01ab01ab01ab0",
         "instanceState": state(vm),
         "reason": _transition_reason(vm),
-        "stateReason": None if record.vague else _state_reason(vm, record),
+        "stateReason": None if record.hides_reason else _state_reason(vm, record),
         "instanceType": record.size,
         "clientToken": record.token,
         "subnetId": None if vm.power is Power.DELETED else record.subnet,
@@ -84,7 +82,7 @@ def reservation(vm: Vm, record: Record) -> Fields:
     }
 
 
-def spot_request(vm: Vm, record: Record, status: SpotStatus) -> Fields:
+def spot_request(vm: Vm, record: InstanceRecord, status: SpotStatus) -> Fields:
     return {
         "spotInstanceRequestId": spot_request_id(vm, record),
         "instanceId": vm.id,
@@ -140,54 +138,11 @@ def render_error(error: ApiError) -> web.Response:
     return _response(root, error.status)
 
 
-def _response(root: ElementTree.Element, status: int) -> web.Response:
-    text = ElementTree.tostring(root, encoding="unicode")
-    return web.Response(text=text, status=status, content_type="text/xml")
-
-
-def _volumes(vm: Vm, record: Record) -> list[Fields]:
-    if vm.instance_store or vm.power is Power.DELETED:
-        return []
-    volume = {
-        "volumeId": f"vol-{vm.disk_serial:x}{vm.id[-16:]}",
-        "status": "attached",
-        "attachTime": timestamp(record.attached_at),
-    }
-    return [{"deviceName": _ROOT_DEVICE, "ebs": volume}]
-
-
-def _lifecycle(vm: Vm, record: Record) -> str | None:
-    if record.in_capacity_block:
-        return "capacity-block"
-    return "spot" if vm.spot else None
-
-
-def _state_reason(vm: Vm, record: Record) -> Fields | None:
-    if vm.cause is None:
-        return None
-    terminated = vm.cause is Cause.EVICTION and not vm.survives_eviction
-    code, text = _TERMINATED_BY_EVICTION if terminated else _REASONS[vm.cause]
-    if vm.cause is Cause.NO_CAPACITY:
-        code, text = record.failed_starts.get(vm.launched_at, (code, text))
-    return {"code": code, "message": f"{code}: {text}"}
-
-
-def _transition_reason(vm: Vm) -> str:
-    if vm.cause is None:
-        return ""
-    who = "User" if vm.cause in (Cause.REQUEST, Cause.GUEST) else "Service"
-    return f"{who} initiated ({datetime.fromtimestamp(vm.changed_at, UTC):%Y-%m-%d %H:%M:%S} GMT)"
-
-
 def timestamp(at: float) -> str:
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S}.000Z"
 
 
-# PART ec2.statuses
-# Status checks and scheduled events as the query API writes them.
-
-
-def instance_status(vm: Vm, record: Record, lag: float) -> Fields:
+def instance_status(vm: Vm, record: InstanceRecord, lag: float) -> Fields:
     """For `lag` seconds after a start, it still shows the checks that failed before."""
     age = time.time() - vm.launched_at
     failing = {
@@ -219,8 +174,47 @@ def instance_status(vm: Vm, record: Record, lag: float) -> Fields:
         "attachedEbsStatus": reachability("ebs"),
         "applicationStatus": optional("application"),
         "performanceStatus": optional("performance"),
-        "eventsSet": [_event(vm, each) for each in record.events] or None,
+        "eventsSet": [_event(vm, event) for event in record.events] or None,
     }
+
+
+def _response(root: ElementTree.Element, status: int) -> web.Response:
+    text = ElementTree.tostring(root, encoding="unicode")
+    return web.Response(text=text, status=status, content_type="text/xml")
+
+
+def _volumes(vm: Vm, record: InstanceRecord) -> list[Fields]:
+    if vm.instance_store or vm.power is Power.DELETED:
+        return []
+    volume = {
+        "volumeId": f"vol-{vm.disk_serial:x}{vm.id[-16:]}",
+        "status": "attached",
+        "attachTime": timestamp(record.attached_at),
+    }
+    return [{"deviceName": _ROOT_DEVICE, "ebs": volume}]
+
+
+def _lifecycle(vm: Vm, record: InstanceRecord) -> str | None:
+    if record.in_capacity_block:
+        return "capacity-block"
+    return "spot" if vm.spot else None
+
+
+def _state_reason(vm: Vm, record: InstanceRecord) -> Fields | None:
+    if vm.cause is None:
+        return None
+    terminated = vm.cause is Cause.EVICTION and not vm.survives_eviction
+    code, text = _TERMINATED_BY_EVICTION if terminated else _REASONS[vm.cause]
+    if vm.cause is Cause.NO_CAPACITY:
+        code, text = record.failed_starts.get(vm.launched_at, (code, text))
+    return {"code": code, "message": f"{code}: {text}"}
+
+
+def _transition_reason(vm: Vm) -> str:
+    if vm.cause is None:
+        return ""
+    who = "User" if vm.cause in (Cause.REQUEST, Cause.GUEST) else "Service"
+    return f"{who} initiated ({datetime.fromtimestamp(vm.changed_at, UTC):%Y-%m-%d %H:%M:%S} GMT)"
 
 
 def _event(vm: Vm, event: Event) -> Fields:

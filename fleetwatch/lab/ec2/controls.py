@@ -1,4 +1,4 @@
-"""The controls for what happens only on EC2. A lab has them as `lab.ec2`."""
+"""The controls for what happens only on EC2, and the accounts that may call it."""
 
 import math
 import sys
@@ -20,68 +20,19 @@ from fleetwatch.lab.ec2.lifecycle import (
 from fleetwatch.lab.model import ApiError, LabError, Power, Vm
 from fleetwatch.lab.world import World
 
-# PART ec2.accounts
-# Who is calling: access keys, and the roles that STS lets them assume.
-
 ACCESS_KEY = "lab"
 SECRET_KEY = "not-a-secret"
 
 
-@dataclass(frozen=True, slots=True)
-class _Key:
-    account: str
-    session_token: str | None = None
-    expires_at: float = math.inf
-
-
-class Accounts:
-    def __init__(self) -> None:
-        self.roles: dict[str, str] = {}  # the account of each ARN
-        self.session_seconds = 3600.0
-        self._keys = {ACCESS_KEY: _Key(ACCOUNT)}
-
-    def add_key(self, account: str) -> str:
-        self._keys[f"lab-{account}"] = _Key(account)
-        return f"lab-{account}"
-
-    def account_of(self, access_key: str, session_token: str | None, service: str) -> str:
-        key = self._keys.get(access_key)
-        if key is None or key.session_token != session_token:
-            message = "AWS was not able to validate the provided access credentials"
-            if service == "ec2":
-                raise ApiError(401, "AuthFailure", message)
-            raise ApiError(403, "InvalidClientTokenId", message)
-        if time.time() > key.expires_at:
-            code = "RequestExpired" if service == "ec2" else "ExpiredToken"
-            raise ApiError(400, code, "Request has expired.")
-        return key.account
-
-    def assume(self, role_arn: str) -> Fields:
-        if role_arn not in self.roles:
-            message = f"User is not authorized to perform: sts:AssumeRole on resource: {role_arn}"
-            raise ApiError(403, "AccessDenied", message)
-        access_key = f"lab-session-{len(self._keys)}"
-        key = _Key(self.roles[role_arn], uuid.uuid4().hex, time.time() + self.session_seconds)
-        self._keys[access_key] = key
-        credentials = {
-            "AccessKeyId": access_key,
-            "SecretAccessKey": SECRET_KEY,
-            "SessionToken": key.session_token,
-            "Expiration": timestamp(key.expires_at),
-        }
-        return {"Credentials": credentials}
-
-
-# PART ec2.instances
-
-
 class Ec2Controls(Lifecycle):
+    """EC2's side of the lab, as `lab.ec2`."""
+
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self.accounts = Accounts()
         self.denied: set[str] = set()  # rights that no caller has: "ec2:DescribeInstanceStatus"
         self.dead_regions: set[str] = set()  # their calls hang
-        self.image = "fleetwatch-lab"  # the name of every instance's
+        self.image = "fleetwatch-lab"  # the name of every instance's image
         self.ignores_dry_run: set[str] = set()  # in these calls, as an emulator may
         self.status_lag = 0.0  # how long failed checks outlive a stop and start
         self.terminated_listed_seconds = 3600.0
@@ -133,7 +84,7 @@ class Ec2Controls(Lifecycle):
 
     def doom_launches(self, times: int = 1) -> None:
         """The next ones are accepted, and then terminated for lack of capacity."""
-        self.launches.stillborn = times
+        self.launches.dying = times
 
     def fail_starts(
         self,
@@ -160,7 +111,7 @@ class Ec2Controls(Lifecycle):
 
     def withhold_reason(self, name: str) -> None:
         """Only its spot request will say why it is off."""
-        self.records[self._named(name)].vague = True
+        self.records[self._named(name)].hides_reason = True
 
     def impair(self, name: str, check: Check = "system", *, seconds_ago: float = 0) -> None:
         """Until a stop and start or, for the instance's check, a reboot through the API."""
@@ -238,3 +189,50 @@ class Ec2Controls(Lifecycle):
         if vm.power is not Power.RUNNING:
             raise LabError(f"{name} is {vm.power}; start it, or choose a machine that is running")
         return vm
+
+
+@dataclass(frozen=True, slots=True)
+class _Key:
+    account: str
+    session_token: str | None = None
+    expires_at: float = math.inf
+
+
+class Accounts:
+    """Who may call: access keys, and the roles that STS lets them assume."""
+
+    def __init__(self) -> None:
+        self.roles: dict[str, str] = {}  # the account of each ARN
+        self.session_seconds = 3600.0
+        self._keys = {ACCESS_KEY: _Key(ACCOUNT)}
+
+    def add_key(self, account: str) -> str:
+        self._keys[f"lab-{account}"] = _Key(account)
+        return f"lab-{account}"
+
+    def account_of(self, access_key: str, session_token: str | None, service: str) -> str:
+        key = self._keys.get(access_key)
+        if key is None or key.session_token != session_token:
+            message = "AWS was not able to validate the provided access credentials"
+            if service == "ec2":
+                raise ApiError(401, "AuthFailure", message)
+            raise ApiError(403, "InvalidClientTokenId", message)
+        if time.time() > key.expires_at:
+            code = "RequestExpired" if service == "ec2" else "ExpiredToken"
+            raise ApiError(400, code, "Request has expired.")
+        return key.account
+
+    def assume(self, role_arn: str) -> Fields:
+        if role_arn not in self.roles:
+            message = f"User is not authorized to perform: sts:AssumeRole on resource: {role_arn}"
+            raise ApiError(403, "AccessDenied", message)
+        access_key = f"lab-session-{len(self._keys)}"
+        key = _Key(self.roles[role_arn], uuid.uuid4().hex, time.time() + self.session_seconds)
+        self._keys[access_key] = key
+        credentials = {
+            "AccessKeyId": access_key,
+            "SecretAccessKey": SECRET_KEY,
+            "SessionToken": key.session_token,
+            "Expiration": timestamp(key.expires_at),
+        }
+        return {"Credentials": credentials}

@@ -1,4 +1,4 @@
-"""EC2's rules for who may stop and start what, and what it does of its own accord."""
+"""What EC2 keeps of each instance, and its rules for launching, stopping and starting one."""
 
 import asyncio
 import random
@@ -11,11 +11,6 @@ from typing import Literal
 from fleetwatch.lab.model import ApiError, Cause, Host, Power, Vm
 from fleetwatch.lab.world import Change, World
 
-# PART ec2.records
-# What EC2 keeps, beyond the machines themselves.
-
-# PART ec2.records
-
 ACCOUNT = "123456789012"
 GROUP = "lab-group"
 SUBNET = "subnet-a"
@@ -26,9 +21,15 @@ StateReason = tuple[str, str]  # its code and its text
 _TYPES = {0: "m6i.xlarge", 1: "g5.xlarge", 4: "g5.12xlarge"}
 _LARGEST_TYPE = "g5.48xlarge"
 
+_CAPACITY_CHECK_SECONDS = 0.05
+_STARTABLE = ("instance-stopped-by-user", "instance-stopped-by-experiment")
+_FOUND_OFF = "an EC2 health check indicating it has been terminated or stopped"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Template:
+    """A launch template."""
+
     id: str
     name: str
     spot: bool
@@ -42,6 +43,8 @@ class Template:
 
 @dataclass(slots=True)
 class Event:
+    """A scheduled event, such as a retirement."""
+
     id: str
     code: str
     not_before: float
@@ -60,20 +63,22 @@ class Activity:
 
 @dataclass(frozen=True, slots=True)
 class SpotStatus:
+    """The state and status code of a spot request."""
+
     state: str
     code: str
 
 
 @dataclass(slots=True, kw_only=True)
-class Record:
-    """Of one instance."""
+class InstanceRecord:
+    """What EC2 knows of one instance, beyond the machine itself."""
 
     size: str
     attached_at: float  # when it got its root volume
     account: str = ACCOUNT
     subnet: str = SUBNET
     token: str = ""
-    named: bool = True  # it has a Name tag
+    has_name_tag: bool = True
     first_request: Vm | None = None  # the instance whose persistent request launched this one
     successor: Vm | None = None
     request_cancelled: bool = False
@@ -84,7 +89,7 @@ class Record:
     events: list[Event] = field(default_factory=list)
     unknown_until: float = 0
     missed_reads: int = 0
-    vague: bool = False  # it gives no state reason
+    hides_reason: bool = False  # it gives no state reason
     is_windows: bool = False
     in_capacity_block: bool = False
     booted_at: float = 0  # when the guest of its latest start is up, whether or not sshd is
@@ -92,21 +97,17 @@ class Record:
     failed_starts: dict[float, StateReason] = field(default_factory=dict)  # by launch time
 
 
-class Records(dict[Vm, Record]):
-    def __missing__(self, vm: Vm) -> Record:
-        self[vm] = Record(size=usual_type(vm.gpus), attached_at=vm.launched_at)
+class _Records(dict[Vm, InstanceRecord]):
+    """Makes an instance's record when it is first asked for."""
+
+    def __missing__(self, vm: Vm) -> InstanceRecord:
+        self[vm] = InstanceRecord(size=_usual_type(vm.gpus), attached_at=vm.launched_at)
         return self[vm]
 
 
-def usual_type(gpus: int) -> str:
-    return _TYPES.get(gpus, _LARGEST_TYPE)
+class _History:
+    """The states that instances have been in, for listings that lag."""
 
-
-# PART ec2.history
-# The states that instances have been in, for listings that lag.
-
-
-class History:
     def __init__(self) -> None:
         self._states: dict[Vm, list[Vm]] = {}
 
@@ -126,14 +127,10 @@ class History:
         return next((state for state in states if state.changed_at <= at), None)
 
 
-# PART ec2.lifecycle
-
-# PART ec2.launches
-# New instances: from a template, or in the likeness of one that was lost.
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Order:
+class LaunchRequest:
+    """The arguments of RunInstances. A repeat of its client token must have the same."""
+
     account: str
     region: str
     template: Template
@@ -143,21 +140,23 @@ class Order:
 
 
 class Launches:
-    def __init__(self, world: World, records: Records, history: History) -> None:
+    """Makes new instances: from a template, or like one that was lost."""
+
+    def __init__(self, world: World, records: _Records, history: _History) -> None:
         self.templates: list[Template] = []
         self.shortages: dict[tuple[str | None, str | None], ApiError] = {}
-        self.stillborn = 0
-        self.on_bad_cards = 0
+        self.dying = 0  # how many of the next launches are accepted, and then terminated
+        self.on_bad_cards = 0  # and how many land on a bad card
         self.read_lag = 0.0
         self.block_size = 0  # of the lab's one Capacity Block
         self.made: list[Vm] = []
         self._history = history
         self._world = world
         self._records = records
-        self._by_token: dict[Hashable, tuple[Order, Vm]] = {}
+        self._by_token: dict[Hashable, tuple[LaunchRequest, Vm]] = {}
 
     def template(self, template_id: str | None, name: str | None, version: str) -> Template:
-        found = [each for each in self.templates if template_id == each.id or name == each.name]
+        found = [known for known in self.templates if template_id == known.id or name == known.name]
         if not found:
             code = "Id.NotFound" if template_id else "Name.NotFoundException"
             message = f"The specified launch template, {template_id or name}, does not exist."
@@ -167,39 +166,39 @@ class Launches:
             raise ApiError(400, "InvalidLaunchTemplateId.VersionNotFound", message)
         return found[-1]
 
-    def run(self, order: Order, token: str) -> Vm:
-        key = (order.account, order.region, token)
+    def run(self, request: LaunchRequest, token: str) -> Vm:
+        key = (request.account, request.region, token)
         if token and key in self._by_token:
             earlier, vm = self._by_token[key]
-            if earlier != order:
+            if earlier != request:
                 message = "Arguments on this idempotent request are inconsistent with earlier ones."
                 raise ApiError(400, "IdempotentParameterMismatch", message)
             return vm
-        template = order.template
-        size = order.size or usual_type(template.gpus)
-        self.check_capacity(order.subnet, size)
+        template = request.template
+        size = request.size or _usual_type(template.gpus)
+        self.check_capacity(request.subnet, size)
         if template.in_capacity_block:
             self._check_block()
-        record = Record(
+        record = InstanceRecord(
             size=size,
             attached_at=time.time(),
-            account=order.account,
-            subnet=order.subnet,
+            account=request.account,
+            subnet=request.subnet,
             token=token,
             in_capacity_block=template.in_capacity_block,
         )
-        vm = self._create(order.region, template, {**template.tags, **order.tags}, record)
-        self._by_token[key] = order, vm
+        vm = self._create(request.region, template, {**template.tags, **request.tags}, record)
+        self._by_token[key] = request, vm
         self.made.append(vm)
-        if self.stillborn:
-            self.stillborn -= 1
+        if self.dying:
+            self.dying -= 1
             self._world.stop(vm, Cause.NO_CAPACITY, to=Power.DELETED)
             self._history.note(vm)
         return vm
 
-    def succeed(self, lost: Vm, tags: Mapping[str, str]) -> Vm:
+    def replace_instance(self, lost: Vm, tags: Mapping[str, str]) -> Vm:
         was = self._records[lost]
-        record = Record(
+        record = InstanceRecord(
             size=was.size, attached_at=time.time(), account=was.account, subnet=was.subnet
         )
         was.successor = vm = self._create(lost.region, lost, tags, record)
@@ -220,7 +219,7 @@ class Launches:
             raise shortage("ReservationCapacityExceeded")
 
     def _create(
-        self, region: str, like: Template | Vm, tags: Mapping[str, str], record: Record
+        self, region: str, like: Template | Vm, tags: Mapping[str, str], record: InstanceRecord
     ) -> Vm:
         now = time.time()
         instance_id = f"i-0{random.Random(len(self._world.machines)).getrandbits(64):016x}"
@@ -247,7 +246,7 @@ class Launches:
             bad_landings=min(self.on_bad_cards, 1),
         )
         self.on_bad_cards -= vm.bad_landings
-        record.named, record.unknown_until = "Name" in tags, now + self.read_lag
+        record.has_name_tag, record.unknown_until = "Name" in tags, now + self.read_lag
         self._records[vm] = record
         self._world.add(vm, running=False)
         self._world.tell(vm, "is launched")
@@ -271,17 +270,12 @@ def shortage(code: str) -> ApiError:
     return ApiError(400, code, "The instance cannot be placed as requested.")
 
 
-# PART ec2.lifecycle
-
-_CAPACITY_CHECK_SECONDS = 0.05
-_STARTABLE = ("instance-stopped-by-user", "instance-stopped-by-experiment")
-_FOUND_OFF = "an EC2 health check indicating it has been terminated or stopped"
-
-
 class Lifecycle:
+    """Who may stop and start what, and what EC2 does of its own accord."""
+
     def __init__(self, world: World) -> None:
-        self.records = Records()
-        self.history = History()
+        self.records = _Records()
+        self.history = _History()
         self.launches = Launches(world, self.records, self.history)
         self.activities: list[Activity] = []
         self._world = world
@@ -435,23 +429,23 @@ class Lifecycle:
             self._world.tasks.spawn(self._replace_member(vm, reason))
 
     async def _replace_member(self, vm: Vm, reason: str) -> None:
-        await self._in_due_course(vm)
+        await self._wait_as_ec2_does(vm)
         self.activities.append(Activity(vm, time.time(), reason))
         if not vm.doomed:
             self._world.tell(vm, "is terminated by its Auto Scaling group")
             self._stop(vm, Cause.REQUEST, to=Power.DELETED)
         await self._world.settle(vm)
         await self._until_capacity()
-        self.launches.succeed(vm, {"Name": vm.name, **vm.tags})
+        self.launches.replace_instance(vm, {"Name": vm.name, **vm.tags})
 
     async def _fulfil_again(self, vm: Vm) -> None:
         """The new instance has none of the tags of the old."""
-        await self._in_due_course(vm)
+        await self._wait_as_ec2_does(vm)
         await self._until_capacity()
-        successor = self.launches.succeed(vm, {})
+        successor = self.launches.replace_instance(vm, {})
         self.records[successor].first_request = self.records[vm].first_request or vm
 
-    async def _in_due_course(self, vm: Vm) -> None:
+    async def _wait_as_ec2_does(self, vm: Vm) -> None:
         await self._world.settle(vm)
         since = time.time()
         while time.time() < since + self._world.timings.ec2_restart:
@@ -471,6 +465,10 @@ class Lifecycle:
                 await self._start(vm)
                 if vm.power is Power.STOPPED:  # capacity went again, so it is still evicted
                     vm.cause = Cause.EVICTION
+
+
+def _usual_type(gpus: int) -> str:
+    return _TYPES.get(gpus, _LARGEST_TYPE)
 
 
 def _wrong_state(vm: Vm, participle: str) -> ApiError:

@@ -51,11 +51,11 @@ async def test_a_person_makes_trouble_from_another_terminal(folder):
         )
 
         lines = process.greeting.splitlines()
-        inits = [each for each in lines if "fleetwatch init" in each]
-        script = " && ".join([next(each for each in lines if each.startswith("  . ")), *inits])
+        inits = [line for line in lines if "fleetwatch init" in line]
+        script = " && ".join([next(line for line in lines if line.startswith("  . ")), *inits])
         script = script.replace("fleetwatch init", f"{sys.executable} -m fleetwatch init")
         await asyncio.to_thread(subprocess.check_call, script, shell=True, cwd=folder.parent)
-        assert {each.name for each in folder.parent.glob("*.toml")} == {"azure.toml", "ec2.toml"}
+        assert {path.name for path in folder.parent.glob("*.toml")} == {"azure.toml", "ec2.toml"}
 
         assert (await order(folder, "evict", "g5-01", "--onto-bad-card"))[0] == 0
         assert (await order(folder, "break", "a10-01"))[0] == 0
@@ -76,9 +76,11 @@ async def test_a_killed_lab_starts_again_and_keeps_other_files(folder):
     async with running_lab(folder):
         (folder / "notes").write_text("mine")
         status, message = await order(folder)
-        assert (status, "already running" in message) == (2, True)
+        assert status == 2
+        assert "already running" in message
     status, message = await order(folder, "list")
-    assert (status, "no lab is running" in message) == (2, True)
+    assert status == 2
+    assert "no lab is running" in message
     async with running_lab(folder):
         assert (await order(folder, "capacity", "off"))[0] == 0
     assert (folder / "notes").read_text() == "mine"
@@ -89,5 +91,7 @@ async def test_a_persons_own_config_is_never_overwritten(tmp_path):
     config.write_text("mine")
     for folder in (tmp_path, config):
         status, message = await order(folder)
-        assert (status, "--dir" in message, "Traceback" in message) == (2, True, False)
+        assert status == 2
+        assert "--dir" in message
+        assert "Traceback" not in message
     assert config.read_text() == "mine"

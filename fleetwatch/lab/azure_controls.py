@@ -1,4 +1,4 @@
-"""The controls that only Azure has."""
+"""The lab's controls that only Azure has."""
 
 import asyncio
 import sys
@@ -8,11 +8,13 @@ from dataclasses import replace
 from functools import partial
 
 from fleetwatch.lab.azure import activity, bodies
-from fleetwatch.lab.base import Stock
+from fleetwatch.lab.base import LabBase
 from fleetwatch.lab.model import ApiError, LabError, Power, ScaleSet, Vm
 
 
-class AzureControls(Stock):
+class AzureControls(LabBase):
+    """The part of `Lab` for scale sets, platform events, rights and locks."""
+
     async def add_scale_set(
         self,
         name: str,
@@ -30,9 +32,9 @@ class AzureControls(Stock):
         delete_on_eviction: bool = False,
     ) -> list[Vm]:
         """Its members are NAME_0, NAME_1 and so on, and do not carry its tags."""
-        if name in self._compute.sets:
+        if name in self.azure.sets:
             raise LabError(f"the scale set {name} already exists; choose another name")
-        self._compute.sets[name] = ScaleSet(
+        self.azure.sets[name] = ScaleSet(
             name=name,
             resource_group=resource_group or self.resource_group,
             subscription=self.subscription,
@@ -46,7 +48,7 @@ class AzureControls(Stock):
             delete_on_eviction=delete_on_eviction,
         )
         if autoscales:
-            self._compute.autoscaled.add(self._compute.sets[name])
+            self.azure.autoscaled.add(self.azure.sets[name])
         return [await self.add_member(name) for _ in range(size)]
 
     async def add_member(self, set_name: str) -> Vm:
@@ -66,28 +68,28 @@ class AzureControls(Stock):
 
     async def act_on_set(self, name: str, action: str, members: Sequence[str] = ()) -> None:
         """A person's one call on some members, or on all. `action` is Azure's verb."""
-        chosen = [self._existing(each) for each in members]
+        chosen = [self._existing(member) for member in members]
         try:
-            await self._settle(self._compute.act_on_set(self._scale_set(name), action, chosen))
+            await self._settle(self.azure.act_on_set(self._scale_set(name), action, chosen))
         except ApiError as error:
             raise LabError(f"the cloud refuses: {error.message}") from None
 
     async def delete_set(self, name: str) -> None:
-        await self._settle(self._compute.delete_set(self._scale_set(name)))
+        await self._settle(self.azure.delete_set(self._scale_set(name)))
 
     async def delete_group(self, name: str) -> None:
-        await self._settle(self._compute.delete_group(self.subscription, name))
+        await self._settle(self.azure.delete_group(self.subscription, name))
 
     async def restart(self, name: str) -> None:
-        """A person's, through the API."""
+        """A person's restart, through the API."""
         await self._as_person(name, "restart")
 
     async def redeploy(self, name: str) -> None:
-        """A person's."""
+        """A person's redeploy, through the API."""
         await self._as_person(name, "redeploy")
 
     async def reimage(self, name: str) -> None:
-        """A person's. The machine keeps its id, and gets a new disk and host key."""
+        """A person's reimage. The machine keeps its id, and gets a new disk and host key."""
         await self._as_person(name, "reimage")
 
     async def recreate(self, name: str) -> Vm:
@@ -108,39 +110,39 @@ class AzureControls(Stock):
             ephemeral=old.ephemeral,
             delete_on_eviction=old.delete_on_eviction,
         )
-        await self._do(new, self._compute.create)
+        await self._change(new, self.azure.create)
         return new
 
     async def platform_reboot(self, name: str) -> None:
-        """For planned maintenance."""
-        await self._befall(name, activity.MAINTENANCE_REBOOT)
+        """Azure reboots the machine for planned maintenance."""
+        await self._platform_event(name, activity.MAINTENANCE_REBOOT)
 
     async def platform_redeploy(self, name: str) -> None:
         """Azure heals the machine onto another host."""
-        await self._befall(name, activity.HEALED)
+        await self._platform_event(name, activity.HEALED)
 
     async def crash_host(self, name: str) -> None:
-        """The machine comes back on the same one."""
-        await self._befall(name, activity.HOST_CRASHED)
+        """The host crashes, and the machine comes back on the same one."""
+        await self._platform_event(name, activity.HOST_CRASHED)
 
     async def guest_restart(self, name: str) -> None:
         """Like `reboot`, but Resource Health notices."""
-        await self._befall(name, activity.GUEST_RESTART)
+        await self._platform_event(name, activity.GUEST_RESTART)
 
     async def preempt(self, name: str) -> None:
         """An eviction that leaves the VM stopped on its host, and not deallocated."""
         vm = self._on_azure(self._running(name))
-        await self._do(vm, partial(self._compute.evict, halts=True))
+        await self._change(vm, partial(self.azure.evict, halts=True))
 
     async def hibernate(self, name: str) -> None:
-        """A person's. The log calls it a deallocation."""
-        self._compute.hibernated.add(self._on_azure(self._running(name)))
+        """A person hibernates it. The log calls that a deallocation."""
+        self.azure.hibernated.add(self._on_azure(self._running(name)))
         await self._as_person(name, "deallocate")
 
     def install_windows(self, name: str) -> None:
         """It never answers SSH again."""
         vm = self._on_azure(self._existing(name))
-        self._compute.windows.add(vm)
+        self.azure.windows.add(vm)
         vm.silent_boots = sys.maxsize
         self._guests.halt(vm)
 
@@ -149,7 +151,7 @@ class AzureControls(Stock):
         one, other = pair = [self._on_azure(self._existing(name)) for name in (first, second)]
         answering = [vm for vm in pair if vm.answers_ssh]
         for vm in pair:
-            self._compute.keep_snapshot(vm)
+            self.azure.keep_snapshot(vm)
             self._guests.halt(vm)
         one.private_address, other.private_address = other.private_address, one.private_address
         for vm in pair:
@@ -163,49 +165,51 @@ class AzureControls(Stock):
         """Resource Health's opinion, until it leaves its host. The guest is not touched."""
         vm = self._on_azure(self._running(name))
         vm.unavailable_since = time.time() if unavailable else None
-        self._compute.outages[vm] = activity.Annotation(title, summary=summary)
+        self.azure.outages[vm] = activity.Annotation(title, summary=summary)
 
     def limit_rights(self, resource_group: str, *, refuse_wide_lists: bool = False) -> None:
         """Leave the Azure principal with rights on one resource group alone."""
-        self._azure.rights = replace(
-            self._azure.rights, only_group=resource_group, refuse_wide_lists=refuse_wide_lists
+        self._azure_api.rights = replace(
+            self._azure_api.rights, only_group=resource_group, refuse_wide_lists=refuse_wide_lists
         )
 
     def deny(self, *fragments: str) -> None:
         """Withhold the Azure permissions whose names hold any of these, and grant the rest."""
-        self._azure.rights = replace(self._azure.rights, withheld=fragments)
+        self._azure_api.rights = replace(self._azure_api.rights, withheld=fragments)
 
     def assign_roles(
         self, *roles: Mapping[str, Sequence[str]], overruled: Sequence[str] = ()
     ) -> None:
         """Each has `actions` and perhaps `notActions`. A deny assignment takes `overruled` away."""
-        self._azure.rights = replace(self._azure.rights, roles=roles, overruled=tuple(overruled))
+        self._azure_api.rights = replace(
+            self._azure_api.rights, roles=roles, overruled=tuple(overruled)
+        )
 
     def lock(self, name: str, machine: str | None = None, level: str = "ReadOnly") -> None:
         """On a machine, or else on the lab's resource group."""
         scope = bodies.group_id(self.subscription, self.resource_group)
         if machine:
             scope = bodies.resource_id(self._on_azure(self._existing(machine)))
-        locks = (*self._azure.rights.locks, (name, scope, level))
-        self._azure.rights = replace(self._azure.rights, locks=locks)
+        locks = (*self._azure_api.rights.locks, (name, scope, level))
+        self._azure_api.rights = replace(self._azure_api.rights, locks=locks)
 
     def forget_operations(self) -> None:
         """Polls of Azure's operations so far answer 404. The work itself goes on."""
-        self._compute.operations.clear()
+        self.azure.operations.clear()
 
     async def _as_person(self, name: str, action: str) -> None:
         vm = self._on_azure(self._existing(name))
-        await self._do(vm, partial(self._compute.as_person, action=action))
+        await self._change(vm, partial(self.azure.as_person, action=action))
 
-    async def _befall(self, name: str, annotation: activity.Annotation) -> None:
+    async def _platform_event(self, name: str, annotation: activity.Annotation) -> None:
         vm = self._on_azure(self._running(name))
-        await self._do(vm, partial(self._compute.befall, annotation=annotation))
+        await self._change(vm, partial(self.azure.platform_event, annotation=annotation))
 
     async def _settle(self, machines: Sequence[Vm]) -> None:
         await asyncio.gather(*map(self._world.settle, machines))
 
     def _scale_set(self, name: str) -> ScaleSet:
-        found = self._compute.sets.get(name)
+        found = self.azure.sets.get(name)
         if found is None or found.deleted:
             raise LabError(f"there is no scale set named {name}")
         return found
