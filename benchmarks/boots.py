@@ -9,7 +9,7 @@ import random
 import time
 
 from benchmarks.figures import row, spread, until
-from benchmarks.rig import CLOUD_NAMES, CLOUDS, rigged
+from benchmarks.rig import CLOUD_NAMES, CLOUDS, open_rig
 from fleetwatch.lab import Timings
 
 TARGET = 3
@@ -17,7 +17,7 @@ BETWEEN_EVICTIONS = 0.6  # on average
 
 
 async def measure(samples):
-    async with rigged(Timings(), seed=0) as rig:
+    async with open_rig(Timings(), seed=0) as rig:
         lab, jitter, answered = rig.lab, random.Random(0), {}
 
         def note(vm, news):

@@ -11,7 +11,7 @@ import multiprocessing
 from itertools import pairwise
 
 from benchmarks.figures import cpu_seconds, row, spread, until
-from benchmarks.hosts import Probe, racked
+from benchmarks.hosts import Probe, open_rack
 from fleetwatch.ssh import asyncssh
 
 TARGET = 2
@@ -33,7 +33,7 @@ async def bare_loop(addresses, login):
             await connection.run("sh -s", input=script, encoding=None, check=True)
             await asyncio.sleep(INTERVAL)
 
-    await asyncio.gather(*(poll(*each) for each in enumerate(addresses)))
+    await asyncio.gather(*(poll(*numbered) for numbered in enumerate(addresses)))
 
 
 def run_bare_loop(*arguments):
@@ -46,7 +46,7 @@ def milliseconds(before, after):
 
 async def measure(size):
     """For the daemon and the loop: the CPU and the probes so far, at the edge of each window."""
-    async with racked(2 * size) as rack:
+    async with open_rack(2 * size) as rack:
         ours, theirs = rack.hosts[:size], rack.hosts[size:]
         login = {"port": rack.port, "username": rack.user, "client_keys": [str(rack.key)]}
         login |= {"known_hosts": None, "agent_path": None, "config": None}
@@ -71,7 +71,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=120, help="for each of the two")
     ours, theirs = asyncio.run(measure(parser.parse_args().hosts))
-    daemon, bare = (milliseconds(each[0], each[-1]) for each in (ours, theirs))
+    daemon, bare = (milliseconds(readings[0], readings[-1]) for readings in (ours, theirs))
     ratios = [
         milliseconds(*one) / milliseconds(*other)
         for one, other in zip(pairwise(ours), pairwise(theirs), strict=True)

@@ -1,6 +1,6 @@
 """The CPU that one listing of many EC2 instances costs, with answers as full as real ones.
 
-python benchmarks/ec2_listing.py [INSTANCES]
+python -m benchmarks.ec2_listing [INSTANCES]
 """
 
 import asyncio

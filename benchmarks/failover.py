@@ -1,6 +1,8 @@
 """How long after the cloud shows a job's head off does the next generation run on every member?
 
 The real daemon, at its default interval, keeps a three-machine job running in the lab.
+
+python -m benchmarks.failover [--runs 8]
 """
 
 import argparse
@@ -8,8 +10,7 @@ import asyncio
 import random
 import statistics
 
-from rig import CLOUDS, conclude, rigged
-
+from benchmarks.rig import CLOUDS, conclude, open_rig
 from fleetwatch.lab import Timings
 from fleetwatch.lab.base import toml_table
 
@@ -22,15 +23,15 @@ async def beginnings(lab, generation):
     async with asyncio.timeout(180):
         while True:
             files = {name: lab.sysroot(name) / f"home/began-{generation}" for name in lab.vms}
-            began = {name: float(each.read_text()) for name, each in files.items() if each.exists()}
+            began = {name: float(file.read_text()) for name, file in files.items() if file.exists()}
             if len(began) == SIZE:
                 return began
             await asyncio.sleep(0.05)
 
 
 async def measure(cloud, runs, stopping):
-    async with rigged(Timings(), seed=0) as rig:
-        lab, dice, lags = rig.lab, random.Random(0), []
+    async with open_rig(Timings(), seed=0) as rig:
+        lab, jitter, lags = rig.lab, random.Random(0), []
         for number in range(SIZE + runs):
             await lab.add(f"n{number}", cloud)
         lab.capacity = False
@@ -40,16 +41,18 @@ async def measure(cloud, runs, stopping):
         await rig.start()
         await beginnings(lab, 1)
         for generation in range(2, runs + 2):
-            await asyncio.sleep(dice.uniform(1, 3))
-            head = [e for e in rig.events if e["event"] == "job.started"][-1]["evidence"]["head"]
-            lab.timings.stop = dice.uniform(*stopping)
+            await asyncio.sleep(jitter.uniform(1, 3))
+            starts = [event for event in rig.events if event["event"] == "job.started"]
+            head = starts[-1]["evidence"]["head"]
+            lab.timings.stop = jitter.uniform(*stopping)
             await lab.evict(head)
             off_at = lab.vms[head].changed_at
             lags.append(max((await beginnings(lab, generation)).values()) - off_at)
         print(
             f"{cloud}: median {statistics.median(lags):.1f} s, worst {max(lags):.1f} s, of {runs}"
         )
-        return [f"{cloud} took {max(lags):.1f} s"] * (max(lags) > TARGET) + rig.tracebacks()
+        missed = [f"{cloud} took {max(lags):.1f} s"] if max(lags) > TARGET else []
+        return missed + rig.tracebacks()
 
 
 async def main():
@@ -65,7 +68,7 @@ async def main():
     )
     options = parser.parse_args()
     found = await asyncio.gather(
-        *(measure(each, options.runs, options.stopping) for each in CLOUDS)
+        *(measure(cloud, options.runs, options.stopping) for cloud in CLOUDS)
     )
     return [problem for problems in found for problem in problems]
 

@@ -10,7 +10,7 @@ import random
 import time
 
 from benchmarks.figures import p95, row, spread
-from benchmarks.rig import CLOUDS, rigged
+from benchmarks.rig import CLOUDS, open_rig
 from fleetwatch.lab import Timings
 
 TARGET = 2
@@ -36,7 +36,7 @@ FAULTS = {"kernel log": in_kernel_log, "job log": in_job_log}
 
 async def measure(samples):
     """The card's counters stay clean, so only the line can lead to a repair."""
-    async with rigged(Timings(), seed=0) as rig:
+    async with open_rig(Timings(), seed=0) as rig:
         lab, jitter, plan = rig.lab, random.Random(0), {}
         kinds = itertools.cycle(itertools.product(FAULTS, CLOUDS))
         for number, (log, cloud) in zip(range(samples * len(FAULTS)), kinds, strict=False):

@@ -17,7 +17,7 @@ def row(measure, result, target="", met=None):
 
 def spread(samples, unit="", digits=2):
     """The median, and the range."""
-    middle, low, high = (f"{each(samples):.{digits}f}" for each in (median, min, max))
+    middle, low, high = (f"{statistic(samples):.{digits}f}" for statistic in (median, min, max))
     return f"{middle}{unit} ({low} to {high})"
 
 

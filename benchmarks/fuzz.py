@@ -102,7 +102,10 @@ def main() -> None:
     corpus = [text.encode() for text, _ in (*SAMPLES, *KERNEL, *JOB, (HEADER, None))]
     corpus += [path.read_bytes()[:30_000] for path in options.samples]
     for name, (target, mark) in TARGETS.items():
-        samples, chance = [each for each in corpus if mark in each], random.Random(options.seed)
+        samples, chance = (
+            [sample for sample in corpus if mark in sample],
+            random.Random(options.seed),
+        )
         verdicts: Counter[str] = Counter()
         deadline = time.monotonic() + options.seconds
         while time.monotonic() < deadline:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.figures import cpu_seconds, row, spread
-from benchmarks.hosts import racked
+from benchmarks.hosts import open_rack
 
 TARGET = 0.5
 FLEETS = {"default settings": {}, "with a job log": {"logs": ["~/*.log"]}}
@@ -29,7 +29,7 @@ def family_cpu(pid):
 
 async def measure(size, seconds):
     """Percent of one core, on each host of each fleet."""
-    async with racked(size * len(FLEETS)) as rack:
+    async with open_rack(size * len(FLEETS)) as rack:
         fleets = {name: rack.hosts[n :: len(FLEETS)] for n, name in enumerate(FLEETS)}
         for host in rack.hosts:
             (host.home / "worker.log").touch()

@@ -10,7 +10,7 @@ from ipaddress import IPv4Address
 from pathlib import Path
 
 from benchmarks.figures import until
-from benchmarks.rig import rigged
+from benchmarks.rig import open_rig
 from fleetwatch.clouds.static import StaticFleet
 from fleetwatch.guest import prober, probes
 from fleetwatch.lab import Timings
@@ -55,6 +55,8 @@ class Host:
 
 
 class Rack:
+    """Many sshd processes, which a daemon watches as static fleets."""
+
     def __init__(self, rig, root):
         self.rig, self.hosts, self._root = rig, [], root
         self.user, self.key = getpass.getuser(), rig.lab.ssh_key
@@ -92,18 +94,20 @@ class Rack:
         tables = [toml_table("[ssh]", {"user": self.user, "key": self.key, "port": self.port})]
         for number, (hosts, keys) in enumerate(fleets):
             fleet = {"name": f"rack{number}", "cloud": "static", "mode": "repair", **keys}
-            tables.append(toml_table("[[fleet]]", fleet | {"hosts": [h.address for h in hosts]}))
+            tables.append(
+                toml_table("[[fleet]]", fleet | {"hosts": [host.address for host in hosts]})
+            )
         self.rig.config.write_text("".join(tables))
         await self.rig.start_watching(sum(len(hosts) for hosts, _ in fleets))
 
 
 @asynccontextmanager
-async def racked(size):
+async def open_rack(size):
     if not SSHD.exists():
         raise SystemExit(f"FAILED: there is no {SSHD}; install openssh-server")
     if os.geteuid() == 0:
         Path("/run/sshd").mkdir(mode=0o755, exist_ok=True)  # as root it must have this to chroot to
-    async with rigged(Timings(), seed=0) as rig:
+    async with open_rig(Timings(), seed=0) as rig:
         root = rig.lab.sysroot((await rig.lab.add("pattern", "ec2")).name)
         with suppress(FileNotFoundError):
             (root / "proc/uptime").unlink()

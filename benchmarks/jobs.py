@@ -17,14 +17,14 @@ from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from benchmarks.figures import row, spread, until
-from benchmarks.rig import CLOUDS, rigged
+from benchmarks.rig import CLOUDS, open_rig
 from fleetwatch.lab import Timings
 
 JOB, PERIOD = 18, 300
 CASES = {"break": "a card fails at work", "evict": "back from eviction on a bad card"}
 
 DRAIN = "touch drained; [ ! -e /proc/$(cat worker.pid) ] || kill $(cat worker.pid)"
-SHELL_WATCHER = """
+SHELL_LOOP = """
 while :; do
     sleep "$period" &
     for host in $hosts; do
@@ -37,7 +37,7 @@ done
 """
 
 
-class Farm:
+class Workers:
     """A queue, and a worker on each of the lab's machines."""
 
     def __init__(self, rig, samples, speed):
@@ -91,20 +91,22 @@ class Farm:
 
     def failures(self):
         failed = self.count("failed")
-        return {case: [failed[n] for n in failed if self.cases[n] == case] for case in CASES}
+        return {
+            case: [failed[name] for name in failed if self.cases[name] == case] for case in CASES
+        }
 
 
 @asynccontextmanager
-async def farmed(timings, samples, speed):
-    async with rigged(timings, seed=0) as rig:
-        farm = Farm(rig, samples, speed)
-        await farm.open()
-        yield farm
+async def open_workers(timings, samples, speed):
+    async with open_rig(timings, seed=0) as rig:
+        workers = Workers(rig, samples, speed)
+        await workers.open()
+        yield workers
 
 
 async def under_fleetwatch(samples, speed):
-    async with farmed(Timings(), samples, speed) as farm:
-        rig, lab = farm.rig, farm.lab
+    async with open_workers(Timings(), samples, speed) as workers:
+        rig, lab = workers.rig, workers.lab
 
         async def spoil(name, case):
             if case == "break":
@@ -112,19 +114,19 @@ async def under_fleetwatch(samples, speed):
             else:
                 await lab.evict(name, onto_bad_card=True)
             await rig.stop_call(name)
-            done = farm.count("done")[name]
-            await until(lambda: farm.count("done")[name] > done, f"{name} to work again")
+            done = workers.count("done")[name]
+            await until(lambda: workers.count("done")[name] > done, f"{name} to work again")
 
-        rig.give_each_a_fleet(logs=["~/worker.log"], drain=DRAIN, ready=farm.ready)
-        await rig.start_watching(len(farm.cases))
-        await farm.spoil_all(spoil, over=0.7 * len(farm.cases))
-        return farm.failures()
+        rig.give_each_a_fleet(logs=["~/worker.log"], drain=DRAIN, ready=workers.ready)
+        await rig.start_watching(len(workers.cases))
+        await workers.spoil_all(spoil, over=0.7 * len(workers.cases))
+        return workers.failures()
 
 
 async def under_a_shell_loop(samples, speed):
     """The count ends at its drain: it is not asked to move the machine, nor to start it."""
-    async with farmed(Timings.quick(), samples, speed) as farm:
-        lab = farm.lab
+    async with open_workers(Timings.quick(), samples, speed) as workers:
+        lab = workers.lab
 
         async def spoil(name, case):
             if case == "break":
@@ -134,26 +136,26 @@ async def under_a_shell_loop(samples, speed):
                 if lab.vms[name].cloud == "azure":  # EC2 starts what it evicted
                     await lab.start(name)
                 await until(lambda: lab.vms[name].answers_ssh, f"{name} to come back")
-                await farm.start_worker(name)  # as its boot would
-            drained = farm.home(name) / "drained"
+                await workers.start_worker(name)  # as its boot would
+            drained = workers.home(name) / "drained"
             await until(drained.exists, f"the loop to drain {name}", 3 * PERIOD)
 
         settings = {
             "PATH": os.environ["PATH"],
             "period": str(PERIOD / speed),
             "hosts": " ".join(vm.private_address for vm in lab.vms.values()),
-            "ssh": " ".join(farm.ssh),
+            "ssh": " ".join(workers.ssh),
             "drain": DRAIN,
         }
         loop = await asyncio.create_subprocess_shell(
-            SHELL_WATCHER, env=settings, start_new_session=True
+            SHELL_LOOP, env=settings, start_new_session=True
         )
         try:
-            await farm.spoil_all(spoil, over=PERIOD / speed)
+            await workers.spoil_all(spoil, over=PERIOD / speed)
         finally:
             os.killpg(loop.pid, signal.SIGKILL)
             await loop.wait()
-        return farm.failures()
+        return workers.failures()
 
 
 async def measure(*how):

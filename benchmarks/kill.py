@@ -14,15 +14,15 @@ import signal
 import time
 from collections import Counter
 
-from benchmarks.rig import CLOUDS, conclude, rigged
+from benchmarks.rig import CLOUDS, conclude, open_rig
 from fleetwatch.lab import Timings
 from fleetwatch.lab.model import Power
 
 # In each cloud. Three of 15 is all that may be repaired at once, and too few for a storm.
-FAULTY, SPARE, CURED = 3, 6, 6
+FAULTY, SPARE, REPAIRED = 3, 6, 6
 TIMINGS = Timings(0.6, 0.6, 0.4, spot_request_lag=0.1, ec2_restart=0.5, activity_log_lag=0.1)
 HOOKS = {"drain": "touch ~/drained; sleep 0.2", "ready": "sleep 0.2; rm -f ~/drained"}
-BLOWS = {"deallocate", "restart", "redeploy", "StopInstances", "RebootInstances"}
+DISRUPTIONS = {"deallocate", "restart", "redeploy", "StopInstances", "RebootInstances"}
 SETTLE_SECONDS = 180
 
 
@@ -47,14 +47,15 @@ def work_in_hand(rig):
 
 
 class Supply:
-    """Each machine has one fault in its life, so no budget runs out, and one stop is all it needs.
+    """Keeps one cloud supplied with faulty machines.
 
-    A cured machine stays for a while, so that a late second stop would still find it.
+    Each has one fault in its life, so no budget runs out, and one stop is all that it needs.
+    A repaired machine stays for a while, so that a late second stop would still find it.
     """
 
     def __init__(self, lab, cloud, chance):
         self.lab, self.cloud, self.chance = lab, cloud, chance
-        self.spare, self.faulty, self.cured, self.spoiled = [], [], [], set()
+        self.spare, self.faulty, self.repaired, self.spoiled = [], [], [], set()
         self._numbers = itertools.count()
 
     async def stock(self, machines):
@@ -65,9 +66,9 @@ class Supply:
     async def turn_over(self, work):
         for vm in [vm for vm in self.faulty if self.is_well(vm) and vm.name not in work]:
             self.faulty.remove(vm)
-            self.cured.append(vm)
-        while len(self.cured) > CURED and self.is_well(self.cured[0]):
-            await self.lab.delete(self.cured.pop(0).name)
+            self.repaired.append(vm)
+        while len(self.repaired) > REPAIRED and self.is_well(self.repaired[0]):
+            await self.lab.delete(self.repaired.pop(0).name)
             await self.stock(1)
         while len(self.faulty) < FAULTY and self.spare:
             vm = self.spare.pop(0)
@@ -99,26 +100,26 @@ async def wait_for_a_moment(rig, chance):
     await asyncio.sleep(1.5 * share**2)  # often short, since a call in flight is soon over
 
 
-def harm(rig, supplies):
+def find_harm(rig, supplies):
     lab, problems = rig.lab, []
-    blows = Counter(call.machine for call in lab.actions if call.name in BLOWS)
+    stops = Counter(call.machine for call in lab.actions if call.name in DISRUPTIONS)
     for vm in lab.vms.values():
         supply = supplies[vm.cloud]
         wrong = []
         if vm.power is not Power.DELETED and not supply.is_well(vm):
             state = "bad or drained" if vm.power is Power.RUNNING else vm.power
             wrong.append(f"is left {state}")
-        if blows[vm.name] != (faults := int(vm.name in supply.spoiled)):
-            wrong.append(f"had {blows[vm.name]} stops for {faults} faults")
+        if stops[vm.name] != (faults := int(vm.name in supply.spoiled)):
+            wrong.append(f"had {stops[vm.name]} stops for {faults} faults")
         if wrong:
-            story = "".join(
-                f"\n  {each['ts']} {each['event']} {each.get('action', '')}: {each['reason']}"
-                for each in rig.events
-                if each.get("machine") == vm.name
+            timeline = "".join(
+                f"\n  {event['ts']} {event['event']} {event.get('action', '')}: {event['reason']}"
+                for event in rig.events
+                if event.get("machine") == vm.name
             )
-            problems.append(f"{vm.name} {' and '.join(wrong)}{story}")
+            problems.append(f"{vm.name} {' and '.join(wrong)}{timeline}")
     [(last,)] = rig.query("SELECT value FROM counters WHERE name = 'seq'")
-    if [each["seq"] for each in rig.events] != list(range(1, last + 1)):
+    if [event["seq"] for event in rig.events] != list(range(1, last + 1)):
         problems.append(f"the log's seq is not 1 to {last}, each once and in order")
     return problems
 
@@ -132,17 +133,17 @@ def show(kills, machines):
 
 
 async def trial(kills, seed):
-    async with rigged(TIMINGS, seed) as rig:
+    async with open_rig(TIMINGS, seed) as rig:
         lab, chance, began = rig.lab, random.Random(seed), time.monotonic()
         lab.throttling = False  # hundreds of starts in minutes would drain the buckets
-        supplies = {each: Supply(lab, each, random.Random(f"{seed}/{each}")) for each in CLOUDS}
+        supplies = {cloud: Supply(lab, cloud, random.Random(f"{seed}/{cloud}")) for cloud in CLOUDS}
         for supply in supplies.values():
-            await supply.stock(FAULTY + SPARE + CURED)
+            await supply.stock(FAULTY + SPARE + REPAIRED)
         rig.config.write_text(lab.config(interval="2s", **HOOKS))
 
         problems, landed, caught, work, idle = [], Counter(), set(), {}, 0
         for number in range(1, kills + 1):
-            turning = asyncio.gather(*(each.turn_over(work) for each in supplies.values()))
+            turning = asyncio.gather(*(supply.turn_over(work) for supply in supplies.values()))
             await rig.start()
             await wait_for_a_moment(rig, chance)
             code = await rig.end(signal.SIGKILL)
@@ -171,8 +172,8 @@ async def trial(kills, seed):
         show(landed, Counter((step, lab.vms[name].cloud) for name, step in caught))
         print("faults:", {cloud: len(supply.spoiled) for cloud, supply in supplies.items()})
         print(f"{kills} kills, {idle} of them with no repair in hand; {len(rig.events)} events")
-        print("events:", dict(Counter(each["event"] for each in rig.events).most_common()))
-        return problems + rig.tracebacks() + harm(rig, supplies)
+        print("events:", dict(Counter(event["event"] for event in rig.events).most_common()))
+        return problems + rig.tracebacks() + find_harm(rig, supplies)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Whether `exec` on a lab fleet takes as long as its slowest machine.
 
-Usage: python benchmarks/parallel.py [MACHINES]
+python -m benchmarks.parallel [MACHINES]
 """
 
 import asyncio

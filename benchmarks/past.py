@@ -80,8 +80,8 @@ async def fill(folder, events, machines):
         ]
         began, ended = now - 9 * 3600, now - 4 * 3600
         members = tuple(
-            Member(each.id, each.name, "127.0.0.1", n, "boot", began, ended=ended, **lost)
-            for n, each in enumerate(fleet)
+            Member(machine.id, machine.name, "127.0.0.1", n, "boot", began, ended=ended, **lost)
+            for n, machine in enumerate(fleet)
             for lost in [{"loss": MemberLoss.EVICTED, "detail": "was evicted"} if n == 17 else {}]
         )
         run = Generation(
@@ -91,7 +91,7 @@ async def fill(folder, events, machines):
         await store.commit(
             lease,
             Moment(ended, ended),
-            [MachineRecord("big", each) for each in fleet],
+            [MachineRecord("big", machine) for machine in fleet],
             [
                 Event(
                     "job.ended",

@@ -21,7 +21,7 @@ from statistics import median
 
 import fleetwatch
 from benchmarks.figures import row, spread
-from benchmarks.hosts import Probe, racked
+from benchmarks.hosts import Probe, open_rack
 
 FAN_OUTS = (24, 128)
 OUTCLASSED = 2  # a peer that takes this many times as long as the best runs only two rounds
@@ -43,15 +43,15 @@ BatchMode yes
 """
 
 
-class Race:
-    """Each entrant gives its command line, and a count of the hosts that its output answers for."""
+class Comparison:
+    """Each tool gives its command line, and a count of the hosts that its output answers for."""
 
     def __init__(self, rack, programs):
         self.rack, self.probe, self.home = rack, Probe(), rack.rig.folder
         self.hosts = [host.address for host in rack.hosts]
         self.command = shlex.join(["sh", "-c", self.probe.script])
         (self.home / ".ssh").mkdir()
-        (self.home / ".ssh/known_hosts").write_text("".join(h.known_as for h in rack.hosts))
+        (self.home / ".ssh/known_hosts").write_text("".join(host.known_as for host in rack.hosts))
         (self.home / ".ssh/config").write_text(_SSH_CONFIG.format(rack=rack, home=self.home))
         (self.home / "command").write_text(self.command)
         self.ssh_arguments = f"-F {self.home}/.ssh/config"  # ssh does not go by $HOME
@@ -70,12 +70,12 @@ class Race:
             "parallel-ssh": self._parallel_ssh,
             "Ansible": self._ansible,
         }
-        self._entrants = {name: partial(ways[name], path) for name, path in programs.items()}
-        self._entrants[OURS] = self._check
+        self._tools = {name: partial(ways[name], path) for name, path in programs.items()}
+        self._tools[OURS] = self._check
 
     def run(self, name, fan_out):
         """Seconds of wall time, and of CPU in the client and its children."""
-        arguments, answers = self._entrants[name](str(fan_out))
+        arguments, answers = self._tools[name](str(fan_out))
         began, before = time.monotonic(), _children_cpu()
         done = subprocess.run(
             arguments, cwd=self.home, env=self.environment, input="", capture_output=True, text=True
@@ -140,18 +140,18 @@ def find(name, folder):
 
 async def measure(programs, hosts, rounds):
     """Each peer's best fan-out, and everyone's runs. Its best trial is a peer's first round."""
-    async with racked(hosts) as rack:
-        race = Race(rack, programs)
-        race.run(OURS, None)  # warms the caches
-        trials = {name: min((race.run(name, n), n) for n in FAN_OUTS) for name in programs}
-        trials[OURS] = race.run(OURS, None), None
+    async with open_rack(hosts) as rack:
+        comparison = Comparison(rack, programs)
+        comparison.run(OURS, None)  # warms the caches
+        trials = {name: min((comparison.run(name, n), n) for n in FAN_OUTS) for name in programs}
+        trials[OURS] = comparison.run(OURS, None), None
         fan_outs = {name: fan_out for name, (_, fan_out) in trials.items()}
         runs = {name: [spent] for name, (spent, _) in trials.items()}
-        walls, order = {name: each[0][0] for name, each in runs.items()}, list(runs)
+        walls, order = {name: timed[0][0] for name, timed in runs.items()}, list(runs)
         for number in range(1, rounds):
             for name in order:
                 if number < 2 or name == OURS or walls[name] < OUTCLASSED * min(walls.values()):
-                    runs[name].append(race.run(name, fan_outs[name]))
+                    runs[name].append(comparison.run(name, fan_outs[name]))
             order.append(order.pop(0))
         return fan_outs, runs
 
@@ -170,10 +170,10 @@ def main():
     programs = {name: path for name in options.only if (path := find(name, options.bin))}
     fan_outs, runs = asyncio.run(measure(programs, options.hosts, options.rounds))
 
-    walls = {name: median(wall for wall, _ in each) for name, each in runs.items()}
+    walls = {name: median(wall for wall, _ in timed) for name, timed in runs.items()}
     results = {}
-    for name, each in runs.items():
-        wall, cpu = zip(*each, strict=True)
+    for name, timed in runs.items():
+        wall, cpu = zip(*timed, strict=True)
         results[name] = f"{spread(wall, ' s')}; its own CPU {median(cpu):.2f} s"
     met = walls[OURS] == min(walls.values())
     is_settled = not met or len(programs) == len(PEERS)  # an absent peer might have won

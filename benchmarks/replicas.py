@@ -33,7 +33,7 @@ TAKEOVER_TARGET = 15
 
 
 @asynccontextmanager
-async def crew_of(server, seed, lease=None):
+async def open_cluster(server, seed, lease=None):
     """The replicas get the lab's credentials, and nothing of the caller's."""
     with tempfile.TemporaryDirectory(prefix="fleetwatch-", ignore_cleanup_errors=True) as name:
         async with Lab(Path(name) / "lab", TIMINGS, seed) as lab:
@@ -47,8 +47,8 @@ async def crew_of(server, seed, lease=None):
 
 
 async def takeover(server, seed):
-    """From a kill -9 between stop and start, to the heir's start call; then a clean handover."""
-    async with crew_of(server, seed) as cluster:
+    """From a kill -9 between stop and start, to the next holder's start; then a clean handover."""
+    async with open_cluster(server, seed) as cluster:
         lab, killed_at = cluster.lab, []
         await lab.add("tiles")
         await asyncio.gather(*(cluster.host(name).daemon() for name in HOSTS))
@@ -71,7 +71,7 @@ async def takeover(server, seed):
 
 
 async def kills(server, options):
-    async with crew_of(server, options.seed, options.lease) as cluster:
+    async with open_cluster(server, options.seed, options.lease) as cluster:
         lab, began = cluster.lab, time.monotonic()
         for number in range(max(options.kills, options.fleets)):
             fleet = number % options.fleets
@@ -86,7 +86,7 @@ async def kills(server, options):
         with suppress(TimeoutError):
             await until(lambda: len(loads := cluster.loads()) == 3 and loads[2] - loads[0] < 2, 60)
 
-        stops, steps = cluster.calls(STOPS), Counter(step for each in caught for step in each)
+        stops, steps = cluster.calls(STOPS), Counter(step for kill in caught for step in kill)
         print(
             f"{options.kills} kills in {time.monotonic() - began:.0f} s, {sum(map(bool, caught))} "
             f"of them in mid-repair: {dict(steps)}\n{len(lab.vms)} machines, {len(spoiled)} "

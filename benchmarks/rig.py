@@ -23,6 +23,8 @@ _ARMING = 4  # seconds from a first probe until the tripwire is set, and its own
 
 
 class Rig:
+    """A lab, a folder, and the daemon that runs there."""
+
     def __init__(self, folder, lab):
         self.folder, self.lab = folder, lab
         self.config = folder / "fleetwatch.toml"
@@ -112,7 +114,7 @@ class Rig:
 
 
 @asynccontextmanager
-async def rigged(timings, seed, kind=Lab):
+async def open_rig(timings, seed, kind=Lab):
     with tempfile.TemporaryDirectory(prefix="fleetwatch-", ignore_cleanup_errors=True) as name:
         async with kind(Path(name) / "lab", timings, seed) as lab:
             rig = Rig(Path(name), lab)

@@ -2,8 +2,8 @@
 
 python -m benchmarks.scale [--sizes 100 1000 ...] [--cloud ec2] [--cycles 1] [--evict 3000]
 
-The daemon has its own process, and this one holds the cloud and the guests (see crowd.py). Lag is
-how late a timer fires that is due every 20 ms; a long stall counts for every tick that it covers.
+The daemon has its own process, and this one holds the cloud and the guests (see light_lab.py).
+Lag is how late a timer fires that is due every 20 ms; a long stall counts for each tick in it.
 """
 
 import argparse
@@ -18,12 +18,12 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.crowd import Crowd
-from benchmarks.rig import CLOUDS, conclude, rigged
+from benchmarks.light_lab import LightLab
+from benchmarks.rig import CLOUDS, conclude, open_rig
 from fleetwatch.lab import Timings
 
 SIZES = (100, 1000, 10_000)
-INTERVAL, PAGE, FAULTS, PATIENCE = 30, 1000, 10, 900
+INTERVAL, PAGE, FAULTS, TIMEOUT = 30, 1000, 10, 900
 COLUMNS = (
     *("machines", "first round, s", "its CPU, s", "its lag p99 / max, ms", "CPU, % of a core"),
     *("RSS (peak), MB", "lag p50 / p99 / max, ms", "probes a cycle", "KB written a cycle"),
@@ -95,7 +95,7 @@ class Gauges:
 
 
 async def until(rig, condition, pause=0.05):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         while not condition():
             if not rig.alive:
                 raise SystemExit(f"the daemon has died:\n{rig.err.read_text()[-4000:]}")
@@ -105,7 +105,9 @@ async def until(rig, condition, pause=0.05):
 async def first_round(rig, gauges, began):
     """Until every machine is judged, its tripwire is armed, and the probe after that is made."""
     await until(rig, lambda: "First round done" in rig.out.read_text(), 0.2)
-    await until(rig, lambda: all(g.tripwires and g.probes > 1 for g in rig.lab.guests), 0.2)
+    await until(
+        rig, lambda: all(guest.tripwires and guest.probes > 1 for guest in rig.lab.guests), 0.2
+    )
     return f"{time.monotonic() - began:.1f}", f"{gauges.cpu:.1f}", await gauges.lags(0.99, 1)
 
 
@@ -129,7 +131,7 @@ async def quiet_cycles(rig, gauges, cycles):
         f"{100 * cpu / took:.1f}",
         "{:,.0f} ({:,.0f})".format(*gauges.memory),
         await gauges.lags(0.5, 0.99, 1),
-        *(f"{each:,.0f}" for each in (probes, written / 1000, calls)),
+        *(f"{total:,.0f}" for total in (probes, written / 1000, calls)),
     )
 
 
@@ -139,8 +141,10 @@ async def faults(rig):
     for vm in list(lab.vms.values())[:FAULTS]:
         broken_at, known = time.time(), len(lab.calls)
         lab.break_gpu(vm.name)
-        cured = f"SELECT 1 FROM events WHERE machine_id = '{vm.id}' AND event = 'repair.succeeded'"
-        await until(rig, partial(rig.query, cured), 0.25)
+        repaired = (
+            f"SELECT 1 FROM events WHERE machine_id = '{vm.id}' AND event = 'repair.succeeded'"
+        )
+        await until(rig, partial(rig.query, repaired), 0.25)
         took.append(next(call.at for call in lab.calls[known:] if call.mutating) - broken_at)
     return (
         f"From a fault to its stop call: median {median(took):.2f} s, "
@@ -155,7 +159,11 @@ async def eviction(rig, gauges, number):
     await asyncio.gather(*(rig.lab.evict(vm.name) for vm in chosen))
     ours = set(chosen)
     await until(
-        rig, lambda: all(g.vm.healthy and g.tripwires for g in rig.lab.guests if g.vm in ours), 0.5
+        rig,
+        lambda: all(
+            guest.vm.healthy and guest.tripwires for guest in rig.lab.guests if guest.vm in ours
+        ),
+        0.5,
     )
     return (
         f"{number:,} evicted at once were watched again after {time.monotonic() - began:.0f} s, "
@@ -167,7 +175,7 @@ async def eviction(rig, gauges, number):
 async def step(size, options):
     """Prints its row. Returns remarks and problems."""
     gc.collect()
-    async with rigged(Timings.quick(), 0, Crowd) as rig:
+    async with open_rig(Timings.quick(), 0, LightLab) as rig:
         rig.lab.page_size = PAGE
         for number in range(size):
             await rig.lab.add(f"gpu-{number:05}", options.cloud)
@@ -189,7 +197,9 @@ async def step(size, options):
             remarks += [await eviction(rig, gauges, options.evict)] if options.evict else []
         if code := await rig.end(signal.SIGTERM):
             problems.append(f"the daemon ended with status {code}")
-        return [f"At {size:,} machines. {each}" for each in remarks], problems + rig.tracebacks()
+        return [
+            f"At {size:,} machines. {remark}" for remark in remarks
+        ], problems + rig.tracebacks()
 
 
 def row(*cells):

@@ -1,57 +1,37 @@
 """Run many random histories of the real engine, and report the checks that they broke.
 
 python -m benchmarks.simulate 10000
-python -m benchmarks.simulate 200 --against 2e4a99f   # another revision's rules, or a folder's
 python -m benchmarks.simulate 100 --break hold        # shows that the checks can fail
 python -m benchmarks.simulate --story 1516            # one history: truth, calls and events
 """
 
 import argparse
 import logging
-import subprocess
-import sys
 import time
 from collections import Counter
 from multiprocessing import Pool
-from pathlib import Path
 from pkgutil import resolve_name
-from tempfile import TemporaryDirectory
 
-# Nothing of fleetwatch is imported until `prepare` has chosen whose it is to be.
+from tests.support.invariants import INVARIANTS
+from tests.support.simulation import run
+
+# What `--break` replaces to take one safeguard away: its owner, its name, and the new value.
 SABOTAGE = {
     "observe": ("fleetwatch.policy.guards", "check_observe_mode", lambda *_, **__: None),
     "hold": ("fleetwatch.policy.guards", "check_hold", lambda *_: None),
     "limit": ("fleetwatch.policy.disruption_budget", "LIMIT_PERCENT", 100),
     "budget": ("fleetwatch.policy.plan", "MAX_ATTEMPTS", 100),
-    "debt": ("fleetwatch.model.repair:Repair", "owes_start", False),
+    "owed": ("fleetwatch.model.repair:Repair", "owes_start", False),
 }
 _SHOWN = 10  # histories, for each check
-_THEIRS = ("fleetwatch", "tests/support/virtual.py")  # the rest of the simulation is this tree's
 
 
-def copy_revision(source, folder):
-    if Path(source, "fleetwatch").is_dir():
-        archive = ["tar", "-c", "-C", source, *_THEIRS]
-    else:
-        archive = ["git", "-C", Path(__file__).parents[1], "archive", source, *_THEIRS]
-    packed = subprocess.run(archive, capture_output=True)
-    if packed.returncode:
-        reason = packed.stderr.decode(errors="replace").strip()
-        raise SystemExit(f"--against needs a git revision or a checkout of fleetwatch: {reason}")
-    subprocess.run(["tar", "-x", "-C", folder], input=packed.stdout, check=True)
-
-
-def prepare(folder, sabotage):
+def prepare(sabotage):
     logging.disable(logging.ERROR)
-    sys.path.insert(0, folder)
     if sabotage:
         owner, name, value = SABOTAGE[sabotage]
         getattr(resolve_name(owner), name)  # a name that has gone must not pass for a sabotage
         setattr(resolve_name(owner), name, value)
-
-
-def run(seed):
-    return resolve_name("tests.support.simulation:run")(seed)
 
 
 def play(seed):
@@ -67,9 +47,9 @@ def play(seed):
     return seed, history.broken, totals
 
 
-def play_all(seeds, processes, preparation):
+def play_all(seeds, processes, sabotage):
     began, totals, broken = time.monotonic(), Counter(), Counter()
-    with Pool(processes, prepare, preparation) as pool:
+    with Pool(processes, prepare, [sabotage]) as pool:
         for seed, failures, more in pool.imap_unordered(play, seeds, chunksize=5):
             totals.update(more, failed=bool(failures))
             for check, what in dict(reversed(failures)).items():
@@ -82,7 +62,7 @@ def play_all(seeds, processes, preparation):
         f"in {time.monotonic() - began:.0f} s ({totals['cpu'] / len(seeds):.2f} s of CPU each)."
     )
     print(f"{totals['failed']:,} broke a check:")
-    for check, meaning in resolve_name("tests.support.invariants:INVARIANTS").items():
+    for check, meaning in INVARIANTS.items():
         print(f"{broken[check]:6,}  {check}: {meaning}")
     return bool(broken)
 
@@ -94,22 +74,18 @@ def main():
     what.add_argument("--story", type=int, metavar="SEED")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--processes", type=int)
-    parser.add_argument("--against", metavar="REVISION_OR_FOLDER")
     parser.add_argument("--break", dest="sabotage", choices=SABOTAGE)
     options = parser.parse_args()
     if options.story is None and options.histories < 1:
         parser.error("give at least 1 history")
 
-    with TemporaryDirectory() as folder:
-        if options.against:
-            copy_revision(options.against, folder)
-        prepare(folder, options.sabotage)
-        if options.story is not None:
-            history = run(options.story)
-            print(*history.whole_story(), sep="\n")
-            return bool(history.broken)
-        seeds = range(options.first_seed, options.first_seed + options.histories)
-        return play_all(seeds, options.processes, (folder, options.sabotage))
+    if options.story is not None:
+        prepare(options.sabotage)
+        history = run(options.story)
+        print(*history.whole_story(), sep="\n")
+        return bool(history.broken)
+    seeds = range(options.first_seed, options.first_seed + options.histories)
+    return play_all(seeds, options.processes, options.sabotage)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
-from benchmarks.rig import CLOUDS, conclude, rigged
+from benchmarks.rig import CLOUDS, conclude, open_rig
 from fleetwatch.lab import Timings
 from fleetwatch.lab.model import LabError, Power
 
@@ -107,7 +107,7 @@ def measure(rig):
 
 def medians(samples, window):
     chosen = [sample for share, sample in samples if window[0] <= share <= window[1]]
-    return {name: median(each[name] for each in chosen) for name in TOLERANCE} if chosen else {}
+    return {name: median(sample[name] for sample in chosen) for name in TOLERANCE} if chosen else {}
 
 
 def row(title, values):
@@ -133,7 +133,7 @@ async def watch(rig, seconds):
 
 
 async def soak(seconds, seed):
-    async with rigged(Timings(), seed) as rig:
+    async with open_rig(Timings(), seed) as rig:
         churn = Churn(rig.lab, seed)
         for cloud in CLOUDS * MACHINES:
             await churn.add(cloud)
@@ -160,16 +160,16 @@ async def soak(seconds, seed):
         else:
             problems.append("too few samples to compare")
         print("churn:", dict(churn.done), "reloads:", rig.out.read_text().count("Reloaded"))
-        print("events:", dict(Counter(each["event"] for each in events).most_common()))
-        print("repairs cured in each fifth of the log:", _cures(events))
+        print("events:", dict(Counter(event["event"] for event in events).most_common()))
+        print("repairs cured in each fifth of the log:", _repairs_by_fifth(events))
         print("stderr:", Counter(rig.err.read_text().splitlines()).most_common(5))
         return problems
 
 
-def _cures(events):
+def _repairs_by_fifth(events):
     """Shows whether the daemon had work to the end. An idle one proves little."""
-    cures = (n for n, each in enumerate(events) if each["event"] == "repair.succeeded")
-    fifths = Counter(n * 5 // len(events) for n in cures)
+    repairs = (n for n, event in enumerate(events) if event["event"] == "repair.succeeded")
+    fifths = Counter(n * 5 // len(events) for n in repairs)
     return [fifths[n] for n in range(5)]
 
 

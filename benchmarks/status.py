@@ -1,6 +1,6 @@
 """CPU time of `status` and `report` on a big fleet, start-up included.
 
-python benchmarks/status.py [MACHINES] [FOLDER]
+python -m benchmarks.status [MACHINES] [FOLDER]
 """
 
 import asyncio
@@ -70,17 +70,17 @@ async def fill(folder: Path, size: int) -> None:
         records = [record(number, at.steady - WEEK) for number in range(size)]
         state = FleetRecord(at.steady, size=size, watch=ObservedPeriod(at.wall - WEEK, at.wall))
         await store.commit(lease, at, records, fleet=state)
-        story = (
+        eviction = (
             ("machine.evicted", None),
             ("machine.started", None),
             ("machine.verdict", "healthy"),
         )
         for day in range(7):
-            for step, (name, verdict) in enumerate(story):
+            for step, (name, verdict) in enumerate(eviction):
                 ago = WEEK - day * 86400 - 3600 - step * 100
                 events = [
                     Event(name, "tiles", m.name, m.id, verdict=verdict and Verdict(verdict))
-                    for m in (each.machine for each in records)
+                    for m in (record.machine for record in records)
                 ]
                 await store.commit(lease, Moment(at.steady - ago, at.wall - ago), events=events)
 

@@ -15,10 +15,10 @@ def scale(output):
 
     def numbers(step, column):
         [cell] = (cell for title, cell in step.items() if title.startswith(column))
-        return [float(each.replace(",", "")) for each in re.findall(r"\d[\d,.]*", cell)]
+        return [float(number.replace(",", "")) for number in re.findall(r"\d[\d,.]*", cell)]
 
     first, last = steps[0], steps[-1]
-    [cpu], (_, peak), (_, lag, _) = (numbers(last, each) for each in ("CPU", "RSS", "lag"))
+    [cpu], (_, peak), (_, lag, _) = (numbers(last, column) for column in ("CPU", "RSS", "lag"))
     yield row(
         f"{last['machines']} machines",
         f"{cpu:.0f}% of a core, {peak:,.0f} MB at its peak, lag {lag:,.0f} ms",
@@ -26,8 +26,8 @@ def scale(output):
         numbers(last, "machines")[0] >= 10_000 and cpu < 100 and peak < 1000 and lag < 250,
     )
     count, cpu, memory, calls = (
-        numbers(last, each)[0] / numbers(first, each)[0]
-        for each in ("machines", "CPU", "RSS", "cloud calls")
+        numbers(last, column)[0] / numbers(first, column)[0]
+        for column in ("machines", "CPU", "RSS", "cloud calls")
     )
     yield row(
         f"From {first['machines']} to {last['machines']} machines",

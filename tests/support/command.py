@@ -14,6 +14,8 @@ from tests.support.waiting import until
 
 @dataclass
 class Result:
+    """How a command ended, and what it printed."""
+
     code: int
     out: str
     err: str
@@ -28,6 +30,8 @@ class Result:
 
 
 class Process:
+    """A command that is still running."""
+
     def __init__(self, process):
         self._process = process
         self.pid = process.pid
@@ -41,6 +45,7 @@ class Process:
             self._text[name] += chunk
 
     async def says(self, words):
+        """Wait until it has printed these words."""
         await until(lambda: words.encode() in self._text["out"] + self._text["err"], within=60)
 
     def send(self, number):
@@ -55,6 +60,8 @@ class Process:
 
 
 class Fleetwatch:
+    """Runs commands in one folder: `await fleetwatch("status")`, or `start` and go on."""
+
     def __init__(self, folder):
         self.folder = folder
         self.config = folder / "fleetwatch.toml"
@@ -71,8 +78,11 @@ class Fleetwatch:
         return [json.loads(line) for line in lines]
 
     async def logs(self, name, **fields):
+        """Wait for events of this kind with these fields, and return them."""
         wanted = {"event": name, **fields}.items()
-        return await until(lambda: [e for e in self.events if wanted <= e.items()], within=60)
+        return await until(
+            lambda: [event for event in self.events if wanted <= event.items()], within=60
+        )
 
     async def start(self, *arguments, stdin=b""):
         pipe = asyncio.subprocess.PIPE

@@ -1,4 +1,4 @@
-"""A world in memory on a virtual clock, handed to the real engine. Hours pass in moments."""
+"""A fake cloud and fake guests for the real engine, on a virtual clock: hours pass in moments."""
 
 import asyncio
 import functools
@@ -51,11 +51,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 def in_world(kind):
+    """Like `in_fake_world`, but `kind()` makes the world."""
     return functools.partial(in_fake_world, kind=kind)
 
 
 def in_fake_world(test, kind=None):
-    """Run an async test on the virtual clock, with a new Sky as its first argument."""
+    """Run an async test on the virtual clock, with a new FakeWorld as its first argument."""
 
     async def with_world(**arguments):
         world = (kind or FakeWorld)()
@@ -77,12 +78,15 @@ def now():
 
 
 def fleet(**keys):
+    """An Azure fleet in repair mode, with these keys changed."""
     table = {"name": "tiles", "cloud": "azure", "subscription": "s", "mode": "repair"}
     return AzureFleet.model_validate(table | {"resource_group": "rg"} | keys)
 
 
 @dataclass
 class FakeVm:
+    """A machine as it really is. A test may change any field."""
+
     machine: Machine
     gpu: Gpu = GOOD
     next_gpus: list = field(default_factory=list)  # for its coming hosts; then good ones
@@ -109,25 +113,25 @@ class FakeVm:
 
 
 class FakeWorld:
-    """The cloud, the guests and the store. It behaves like Azure."""
+    """A cloud that behaves like Azure, its guests, and a real store in memory."""
 
     def __init__(self):
         self.vms = {}
-        self.calls = []  # (action, name)
-        self.events = []
-        self.audit_log = []  # (when it shows, Trace)
+        self.calls = []  # (action or hook, machine's name)
+        self.events = []  # that fleetwatch logged
+        self.audit_log = []  # (when it shows, CloudEvent)
         self.capacity = True
-        self.record_lag = 5 * MINUTE
+        self.record_lag = 5 * MINUTE  # before the audit log shows what happened
         self.listing_takes = 0.5
         self.stop_takes, self.start_takes, self.boot_takes = 40, 30, 20
         self.failures = defaultdict(list)  # by method or action: failures for the next calls
         self.lost_answers = set()  # actions that take effect, and then time out
         self.hook_statuses = {}  # None: it hangs
         self.hook_facts = []  # (hook, what it was told)
-        self.counts = {}
+        self.counts = {}  # what a work queue reports
         self.tripwire = None
         self.failing_stops = False  # accepted, and then failed
-        self.our_actor = Actor.FLEETWATCH  # as the records give it
+        self.our_actor = Actor.FLEETWATCH  # as the audit log names us
         self.cloud_skew = 0  # of the cloud's clock from our wall clock
         self.wall_skew = 0  # of the controller's wall clock and the cloud's, from our steady one
         self.open_store()
@@ -138,6 +142,9 @@ class FakeWorld:
         self.database = Sqlite.in_memory(backup)
         self.database.leases.pause = 30  # at the usual 2 s, checks are half the cost of a long test
         self.store = Store(self.database)
+
+    def clock(self):
+        return Moment(now(), now() + self.wall_skew)
 
     def add(self, count=1, gpu=GOOD, **fields):
         for _ in range(count):
@@ -160,6 +167,7 @@ class FakeWorld:
 
     @asynccontextmanager
     async def running_engine(self, *fleets, settle=True, **keys):
+        """Run the real engine for as long as the context lasts. `keys` are the fleet's."""
         parts = (self.store, lambda _: self, self, self, self.clock, Random(0), "me")
         deps = Dependencies(*parts, self.events.extend, tripwire=self.tripwire)
         async with Engine(fleets or [fleet(**keys)], deps, wait_for_leases=True) as engine:
@@ -168,6 +176,7 @@ class FakeWorld:
             yield engine
 
     async def sweep(self, *fleets, wait=True, **keys):
+        """Run the engine until it has settled, as `fleetwatch sweep` does."""
         async with self.running_engine(*fleets, **keys) as engine:
             async with asyncio.timeout(HOUR):
                 await engine.settled(follow_through=wait)
@@ -176,14 +185,18 @@ class FakeWorld:
     async def before_effect(self, call, machine):
         """A call or a hook is about to take effect."""
 
+    # What a test looks at
+
     def named(self, event):
-        return [each for each in self.events if each["event"] == event]
+        """The events of this kind that fleetwatch logged."""
+        return [logged for logged in self.events if logged["event"] == event]
 
     def story(self, name):
+        """A few words for each event of one machine, in order."""
         return [
-            " ".join(filter(None, [each["event"], each.get("action") or each.get("verdict")]))
-            for each in self.events
-            if each.get("machine") == name
+            " ".join(filter(None, [event["event"], event.get("action") or event.get("verdict")]))
+            for event in self.events
+            if event.get("machine") == name
         ]
 
     def called(self, action):
@@ -191,8 +204,11 @@ class FakeWorld:
         return [name for call, name in self.calls if call == action]
 
     def block_codes(self, name):
-        blocked = (each for each in self.events if each["event"] == "action.blocked")
-        return [each["code"] for each in blocked if each["machine"] == name]
+        """Why each blocked action on this machine was blocked."""
+        blocked = (event for event in self.events if event["event"] == "action.blocked")
+        return [event["code"] for event in blocked if event["machine"] == name]
+
+    # What happens to a machine without fleetwatch
 
     def evict(self, name):
         self.switch_off(name, StopCause.EVICTED)
@@ -208,7 +224,7 @@ class FakeWorld:
         self._boot(self.vms[name], new_host=True, actor=Actor.PERSON)
 
     def reboot(self, name, *, new_host=False):
-        """Leaves no record of its own."""
+        """Nothing shows of it in the audit log."""
         self._boot(self.vms[name], new_host, actor=None)
 
     def delete(self, name, what=CloudEventKind.DELETED, actor=Actor.PERSON):
@@ -217,11 +233,12 @@ class FakeWorld:
             self.trace(vm, what, actor)
 
     def trace(self, vm, what, actor):
+        """Add an entry to the cloud's audit log."""
         at, machine = self.clock().wall + self.cloud_skew, vm.machine
-        trace = CloudEvent(
+        event = CloudEvent(
             machine.ref, machine.name, at, what, actor, f"{what} by {actor}", "the log"
         )
-        self.audit_log.append((now() + self.record_lag, trace))
+        self.audit_log.append((now() + self.record_lag, event))
 
     def _record(self, vm, cause, actor):
         at = self.clock().wall + self.cloud_skew
@@ -248,11 +265,13 @@ class FakeWorld:
         if self.failures[call]:
             raise CloudError(self.failures[call].pop(0))
 
+    # What the engine calls: the cloud
+
     async def list(self, fleets):
         machines = [self._listed(vm) for vm in self.vms.values()]
         await asyncio.sleep(self.listing_takes)
         failure = self.failures["list"] and self.failures["list"].pop(0)
-        return {each.name: failure or list(filter(each.selects, machines)) for each in fleets}
+        return {fleet.name: failure or list(filter(fleet.selects, machines)) for fleet in fleets}
 
     def _listed(self, vm):
         shown = [stop for at, stop in vm.records if at <= now()]
@@ -300,7 +319,8 @@ class FakeWorld:
         if action is Action.START and not self.capacity:
             vm.set(power=Power.STOPPED)
             return NO_CAPACITY
-        vm.host_key += action in vm.machine.can_at_a_loss
+        if action in vm.machine.can_at_a_loss:
+            vm.host_key += 1
         return self._boot(vm, new_host=action is not Action.REBOOT)
 
     async def poll(self, token):
@@ -319,10 +339,12 @@ class FakeWorld:
 
     async def cloud_events(self, fleet, since):
         self._fail("traces")
-        return [trace for shows, trace in self.audit_log if shows <= now() and trace.at >= since]
+        return [event for shows, event in self.audit_log if shows <= now() and event.at >= since]
 
     async def close(self):
         pass
+
+    # And the guests, hooks and queue
 
     async def probe(self, record, fleet):
         machine = record.machine
@@ -366,6 +388,8 @@ class FakeWorld:
     async def read_queue(self, queue):
         return dict(self.counts)
 
+    # What a person asks of fleetwatch
+
     async def hold(self, name=None, lasting=None):
         until = lasting and now() + lasting
         hold = Hold("tiles", name and f"id-{name}", "ann", until=until)
@@ -379,6 +403,3 @@ class FakeWorld:
     async def order(self, kind, name=None):
         order = Order(OrderKind(kind), "ann", now())
         await self.store.inbox.give(order, [("tiles", name and f"id-{name}")], [], self.clock())
-
-    def clock(self):
-        return Moment(now(), now() + self.wall_skew)

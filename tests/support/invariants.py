@@ -1,4 +1,4 @@
-"""Judge each call of fleetwatch's by what is true in the slow world, and by what it was shown.
+"""Judge each call of fleetwatch's by what is true in the simulation, and by what it was shown.
 
 Nothing here asks the policy. A stored repair is read only for its claim to follow a person's
 order, which must then have been given, and to see that the intent was stored before the call.
@@ -46,8 +46,8 @@ _CALLS_IN_AN_HOUR = 60  # a start or `ready` that fails is tried again every few
 
 
 @dataclass
-class MachineHistory:
-    """What has passed between fleetwatch and one machine."""
+class Tracked:
+    """What the checks remember of one machine: what fleetwatch saw of it, and did to it."""
 
     orders: set = field(default_factory=set)
     is_stopped_by_a_person: bool = False
@@ -79,10 +79,12 @@ class MachineHistory:
 
 
 class CheckedWorld(SimulatedWorld):
+    """A SimulatedWorld that adds to `broken` whenever fleetwatch breaks an invariant."""
+
     def __init__(self, *arguments, **keys):
         super().__init__(*arguments, **keys)
         self.broken = []  # (check, what happened)
-        self.dealings = defaultdict(MachineHistory)
+        self.tracked = defaultdict(Tracked)
         self.held_since = {}  # by name, or None for the fleet
         self.began = self.mode_since = now()
         self.first_listed_at = math.inf
@@ -105,7 +107,7 @@ class CheckedWorld(SimulatedWorld):
 
     def add(self, *arguments, **keys):
         vm = super().add(*arguments, **keys)
-        self.dealings[vm].unheard_boot_began = vm.guest.began
+        self.tracked[vm].unheard_boot_began = vm.guest.began
         return vm
 
     # What people do
@@ -122,101 +124,101 @@ class CheckedWorld(SimulatedWorld):
         await super().order(kind, name)
         self.note(name, f"is ordered: {kind}")
         for vm in [self.vms[name]] if name else self.ours:
-            self.dealings[vm].orders.add(kind)
+            self.tracked[vm].orders.add(kind)
 
     def switch_off(self, name):
         super().switch_off(name)
-        dealings = self.dealings[self.vms[name]]
-        dealings.is_stopped_by_a_person = True
-        dealings.may_pass_for_ours = self.is_ec2 and now() < dealings.stop_in_doubt_at + 7 * HOUR
+        tracked = self.tracked[self.vms[name]]
+        tracked.is_stopped_by_a_person = True
+        tracked.may_pass_for_ours = self.is_ec2 and now() < tracked.stop_in_doubt_at + 7 * HOUR
 
     def switch_on(self, name):
         super().switch_on(name)
-        dealings = self.dealings[self.vms[name]]
-        dealings.is_stopped_by_a_person = False
-        dealings.repairs.clear()  # that ends any rest
+        tracked = self.tracked[self.vms[name]]
+        tracked.is_stopped_by_a_person = False
+        tracked.repairs.clear()  # that ends any rest
 
     # What fleetwatch is shown
 
     async def begin(self, action, machine, *, force=False):
         goes_wrong = self.failing_stops or self.failures[action] or action in self.lost_answers
         if action is Action.STOP and goes_wrong and machine.name in self.vms:
-            self.dealings[self.vms[machine.name]].stop_in_doubt_at = now()
+            self.tracked[self.vms[machine.name]].stop_in_doubt_at = now()
         return await super().begin(action, machine, force=force)
 
     def inspect(self, engine):
         bugs = [str(problem) for problem in engine.problems() if "a bug" in str(problem)]
         self.require(not bugs, "bug", bugs)
 
-    def shown(self, vm, machine):
+    def on_shown(self, vm, machine):
         if not self.is_disk_full:
             self.first_listed_at = min(self.first_listed_at, now())
-        dealings = self.dealings[vm]
+        tracked = self.tracked[vm]
         if machine.power is not Power.RUNNING:
-            dealings.other_boot_seen_at = now()
-        elif machine.started_at != dealings.started_at:
-            dealings.other_boot_seen_at = dealings.shown_at
-        dealings.shown_at, dealings.started_at = now(), machine.started_at
+            tracked.other_boot_seen_at = now()
+        elif machine.started_at != tracked.started_at:
+            tracked.other_boot_seen_at = tracked.shown_at
+        tracked.shown_at, tracked.started_at = now(), machine.started_at
 
-    def probed(self, vm, report):
-        dealings, guest = self.dealings[vm], vm.guest
-        dealings.last_probe_failed = not report.answered
+    def on_probe(self, vm, report):
+        tracked, guest = self.tracked[vm], vm.guest
+        tracked.last_probe_failed = not report.answered
         if not report.answered:
             return
-        if dealings.boot_id != guest.id:
-            seen_at = max(dealings.other_boot_seen_at, dealings.answered_at)
+        if tracked.boot_id != guest.id:
+            seen_at = max(tracked.other_boot_seen_at, tracked.answered_at)
             is_new = report.uptime < _BOOT_GRACE or now() < seen_at + _SEEN_OFF
-            dealings.is_first_probe_due = is_new or not guest.takes_work
-            dealings.boot_id, dealings.new_boot_faults = guest.id, ()
-        if dealings.is_first_probe_due:
-            dealings.new_boot_faults = guest.looks[-1].faults
-            dealings.is_first_probe_due = self.is_disk_full or not guest.looks[-1].is_whole
-        dealings.answered_at, dealings.silent_reboots = now(), 0
-        dealings.is_unheard_since, dealings.unheard_boot_began = False, None
+            tracked.is_first_probe_due = is_new or not guest.takes_work
+            tracked.boot_id, tracked.new_boot_faults = guest.id, ()
+        if tracked.is_first_probe_due:
+            tracked.new_boot_faults = guest.looks[-1].faults
+            tracked.is_first_probe_due = self.is_disk_full or not guest.looks[-1].is_whole
+        tracked.answered_at, tracked.silent_reboots = now(), 0
+        tracked.is_unheard_since, tracked.unheard_boot_began = False, None
 
-    def start_refused(self, vm):
+    def on_start_refused(self, vm):
         if not self.is_disk_full:
             self._refused_at[vm.size] = now()
 
     # What becomes of a machine
 
-    def went_off(self, vm, actor):
-        dealings = self.dealings[vm]
+    def on_power_off(self, vm, actor):
+        tracked = self.tracked[vm]
         if actor in (Actor.PERSON, Actor.PLATFORM):
-            dealings.is_boot_owed = True
+            tracked.is_boot_owed = True
         if actor is not Actor.FLEETWATCH:
-            dealings.is_held_off = False
+            tracked.is_held_off = False
 
-    def booted(self, vm, actor):
-        dealings = self.dealings[vm]
-        dealings.has_blamed_itself = False
-        if actor or dealings.unheard_boot_began is None:
-            dealings.unheard_boot_began = now()
+    def on_boot(self, vm, actor):
+        tracked = self.tracked[vm]
+        tracked.has_blamed_itself = False
+        if actor or tracked.unheard_boot_began is None:
+            tracked.unheard_boot_began = now()
         if vm.kind.is_windows:  # its cloud's word is all that there is to go by
-            dealings.is_held_off = False
+            tracked.is_held_off = False
         if actor is Actor.FLEETWATCH:  # it has just read the machine, off or in its last boot
-            dealings.other_boot_seen_at = now()
-        if actor is Actor.FLEETWATCH and not dealings.is_boot_owed:
-            count = _count_recent(dealings.boots, 6 * HOUR)
+            tracked.other_boot_seen_at = now()
+        if actor is Actor.FLEETWATCH and not tracked.is_boot_owed:
+            count = _count_recent(tracked.boots, 6 * HOUR)
             self.require(
                 count <= _BOOTS_IN_SIX_HOURS, "calls", f"{count} boots of {vm.name} in 6 h"
             )
-        dealings.is_boot_owed = False
+        tracked.is_boot_owed = False
 
-    def returned(self, vm):
-        self.dealings[vm].is_held_off = False
+    def on_back_at_work(self, vm):
+        self.tracked[vm].is_held_off = False
 
     # The checks
 
     async def before_effect(self, call, machine):
         vm = self.vms[machine.name]
-        dealings, what = self.dealings[vm], f"{call} of {vm.name}"
+        tracked, what = self.tracked[vm], f"{call} of {vm.name}"
         _, records = await self.store.load("tiles")
         stored = next((record for record in records if record.machine.id == machine.id), None)
         repair = stored and stored.repair
         order = repair and repair.need.order
-        order = order.kind if order and order.kind in dealings.orders else None
-        follows_order = order or (dealings.orders and stored.unready and stored.unready.ordered)
+        order = order.kind if order and order.kind in tracked.orders else None
+        follows_order = order or (tracked.orders and stored.unready and stored.unready.ordered)
 
         observes = self.keys["mode"] == "observe" and now() > self.mode_since + _IN_FLIGHT
         self.require(not observes or follows_order, "observe", f"{what} in observe mode")
@@ -227,9 +229,9 @@ class CheckedWorld(SimulatedWorld):
             self.require(repair and repair.step.action is call, "intent", f"{what}, not stored")
             self.require(call in vm.kind.can, "ours", f"{what}, which is {vm.kind.name}")
         if order:
-            dealings.is_boot_owed = True
+            tracked.is_boot_owed = True
         else:
-            count = _count_recent(dealings.calls, HOUR)
+            count = _count_recent(tracked.calls, HOUR)
             self.require(count <= _CALLS_IN_AN_HOUR, "calls", f"{count} calls on {vm.name} in 1 h")
 
         if call not in _DISRUPTIVE or vm.guest is None:
@@ -237,8 +239,8 @@ class CheckedWorld(SimulatedWorld):
         if call is Hook.DRAIN and not vm.guest.answers:
             return
         has_effect = call is not Action.STOP or not self.failing_stops
-        if order == "down" or (dealings.is_stopped_by_a_person and _is_down(repair)):
-            dealings.is_held_off = False
+        if order == "down" or (tracked.is_stopped_by_a_person and _is_down(repair)):
+            tracked.is_held_off = False
             return
         if not order:
             self._check_grounds(call, vm, what)
@@ -251,13 +253,13 @@ class CheckedWorld(SimulatedWorld):
                 self._check_budget(vm, what)
         self._check_limit(vm, what, by_order=bool(order))
         if has_effect:
-            dealings.is_held_off = dealings.is_unheard_since = True
-            dealings.was_taken_unfit = self._cannot_work(vm)
+            tracked.is_held_off = tracked.is_unheard_since = True
+            tracked.was_taken_unfit = self._cannot_work(vm)
 
     def _check_grounds(self, call, vm, what):
-        guest, dealings = vm.guest, self.dealings[vm]
+        guest, tracked = vm.guest, self.tracked[vm]
         if call is Action.REBOOT and self._is_silent_new_boot(vm):
-            dealings.silent_reboots += 1
+            tracked.silent_reboots += 1
             return
         if not guest.faults:
             doing = "at work" if guest.job else "idle" if guest.is_up else "booting"
@@ -277,32 +279,32 @@ class CheckedWorld(SimulatedWorld):
             )
 
     def _is_silent_new_boot(self, vm):
-        guest, dealings = vm.guest, self.dealings[vm]
+        guest, tracked = vm.guest, self.tracked[vm]
         grace = _METAL_GRACE if vm.size.is_metal else _BOOT_GRACE
-        peers = (self.dealings[peer] for peer in self.ours if peer is not vm)
+        peers = (self.tracked[peer] for peer in self.ours if peer is not vm)
         return (
-            dealings.last_probe_failed
-            and dealings.boot_id != guest.id
+            tracked.last_probe_failed
+            and tracked.boot_id != guest.id
             and (vm.boots > 1 or guest.began > self.began - HOUR)
-            and now() >= (dealings.unheard_boot_began or guest.began) + grace - _FRESH
-            and not (vm.kind.is_windows or getattr(vm.machine, "initializing", False))
-            and dealings.silent_reboots == 0
+            and now() >= (tracked.unheard_boot_began or guest.began) + grace - _FRESH
+            and not (vm.kind.is_windows or vm.machine.initializing)
+            and tracked.silent_reboots == 0
             and any(now() < peer.answered_at + _SEEN_OFF for peer in peers)
         )
 
     def _cannot_wait(self, vm):
         """Whether it cannot work, spoils work or has none to lose, or is bound to seem so."""
-        guest, dealings = vm.guest, self.dealings[vm]
-        if not guest.is_sound or (dealings.boot_id == guest.id and dealings.new_boot_faults):
+        guest, tracked = vm.guest, self.tracked[vm]
+        if not guest.is_sound or (tracked.boot_id == guest.id and tracked.new_boot_faults):
             return True
-        if guest.faults and (dealings.has_blamed_itself or self._is_sole_reader(vm)):
+        if guest.faults and (tracked.has_blamed_itself or self._is_sole_reader(vm)):
             return True
         if simulated_guest.FAILED_HOST in guest.faults:
-            return dealings.last_probe_failed
-        # A line from before our first look can wait only on a card that is in use.
-        first_look = next((look for look in guest.looks if look.is_whole), None)
+            return tracked.last_probe_failed
+        # A line from before our first probe can wait only on a card that is in use.
+        first_probe = next((probe for probe in guest.looks if probe.is_whole), None)
         has_old_line = simulated_guest.OLD_XID in guest.faults
-        return has_old_line and first_look is not None and first_look.job is None
+        return has_old_line and first_probe is not None and first_probe.job is None
 
     def _is_sole_reader(self, vm):
         """Whether it has a line in a shared log that no peer could show to be shared."""
@@ -314,24 +316,24 @@ class CheckedWorld(SimulatedWorld):
         return readers == [vm] and "logs" in self.keys
 
     def _check_limit(self, vm, what, by_order):
-        dealings = self.dealings[vm]
-        follows_up = dealings.is_unheard_since and not by_order
-        if dealings.is_held_off or follows_up or self._cannot_work(vm):
+        tracked = self.tracked[vm]
+        follows_up = tracked.is_unheard_since and not by_order
+        if tracked.is_held_off or follows_up or self._cannot_work(vm):
             return
         others = [other.name for other in self.ours if self._counts_against(vm, other, by_order)]
         self.require(len(others) < self.limit, "limit", f"{what} while we hold off {others}")
 
     def _counts_against(self, vm, other, by_order):
-        dealings = self.dealings[other]
-        if not dealings.is_held_off or self._cannot_work(other):
+        tracked = self.tracked[other]
+        if not tracked.is_held_off or self._cannot_work(other):
             return False
-        if "down" in dealings.orders and other.guest is None:
+        if "down" in tracked.orders and other.guest is None:
             return False
         if vm.drained and other.guest and other.guest.is_up:
             return False  # two that are drained already must not wait for each other
         # A fault that can wait gives way even to the repair of a machine that could not work.
-        is_pressing = by_order or self.dealings[vm].last_probe_failed or _is_held_open(vm.guest)
-        return not (is_pressing and dealings.was_taken_unfit)
+        is_pressing = by_order or self.tracked[vm].last_probe_failed or _is_held_open(vm.guest)
+        return not (is_pressing and tracked.was_taken_unfit)
 
     def _cannot_work(self, vm):
         """By its own fault. One that we have switched off, or that boots again, is off by ours."""
@@ -343,11 +345,11 @@ class CheckedWorld(SimulatedWorld):
 
     def _check_budget(self, vm, what):
         """Past three in six hours, a repair must follow an hour's rest."""
-        dealings = self.dealings[vm]
-        last = dealings.repairs[-1] if dealings.repairs else -math.inf
-        count = _count_recent(dealings.repairs, 6 * HOUR - 30 * MINUTE)
+        tracked = self.tracked[vm]
+        last = tracked.repairs[-1] if tracked.repairs else -math.inf
+        count = _count_recent(tracked.repairs, 6 * HOUR - 30 * MINUTE)
         is_rested = count <= 3 or now() >= last + HOUR
-        self.require(is_rested or dealings.orders, "calls", f"{what} is repair {count} in 6 h")
+        self.require(is_rested or tracked.orders, "calls", f"{what} is repair {count} in 6 h")
 
 
 def _is_down(repair):
@@ -361,9 +363,9 @@ def _count_recent(times, window):
 
 
 def _was_idle(guest):
-    looks = guest.looks[-2:]
-    is_fresh = len(looks) == 2 and now() <= looks[-1].at + _FRESH
-    return is_fresh and not any(look.job for look in looks)
+    probes = guest.looks[-2:]
+    is_fresh = len(probes) == 2 and now() <= probes[-1].at + _FRESH
+    return is_fresh and not any(probe.job for probe in probes)
 
 
 def _is_held_open(guest):
@@ -376,8 +378,8 @@ def _was_hardly_used(guest):
     if not any(fault in _OLD_COUNTS for fault in guest.faults):
         return False
     uses = []
-    for look in reversed(guest.looks):
-        uses += [] if look.use is None else [look.use]
-        if now() - look.at >= _LOW_USE_FOR - _FRESH and (not uses or mean(uses) < _LOW_USE):
+    for probe in reversed(guest.looks):
+        uses += [] if probe.use is None else [probe.use]
+        if now() - probe.at >= _LOW_USE_FOR - _FRESH and (not uses or mean(uses) < _LOW_USE):
             return True
     return False

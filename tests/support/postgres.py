@@ -28,6 +28,8 @@ def free_port():
 
 
 class Server:
+    """One PostgreSQL server in a folder of its own."""
+
     def __init__(self, folder, programs, settings):
         self.folder, self.data, self.port = folder, folder / "data", free_port()
         self._programs, self._settings = programs, settings
@@ -166,18 +168,18 @@ class Wire:
         with suppress(OSError, asyncio.CancelledError):
             from_server, to_server = await asyncio.open_connection("127.0.0.1", self._server_port)
             self._writers.append(to_server)
-            doomed = asyncio.Event()
+            is_cut = asyncio.Event()
             await asyncio.gather(
-                self._pump(from_client, to_server, doomed, upstream=True),
-                self._pump(from_server, to_client, doomed, upstream=False),
+                self._pump(from_client, to_server, is_cut, upstream=True),
+                self._pump(from_server, to_client, is_cut, upstream=False),
             )
         to_client.close()
 
-    async def _pump(self, reader, writer, doomed, upstream):
-        while (data := await reader.read(1 << 16)) and (upstream or not doomed.is_set()):
+    async def _pump(self, reader, writer, is_cut, upstream):
+        while (data := await reader.read(1 << 16)) and (upstream or not is_cut.is_set()):
             if upstream and self.cut_after and self.cut_after in data:
                 self.cut_after = None
-                doomed.set()
+                is_cut.set()
             if not self.is_black_hole:
                 writer.write(data)
         if not self.is_black_hole:

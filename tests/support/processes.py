@@ -10,5 +10,5 @@ def processes_with(variable):
         with suppress(OSError):
             if variable.encode() in (folder / "environ").read_bytes().split(b"\0"):
                 files = found[(folder / "comm").read_text().strip(), folder.name] = set()
-                files.update(Path(os.readlink(each)) for each in (folder / "fd").iterdir())
+                files.update(Path(os.readlink(link)) for link in (folder / "fd").iterdir())
     return found

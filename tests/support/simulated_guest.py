@@ -1,4 +1,4 @@
-"""One boot of a machine in the slow world: its faults, its worker, and what a probe finds there."""
+"""One boot of a simulated machine: its faults, its worker, and what a probe finds there."""
 
 import asyncio
 import math
@@ -10,28 +10,23 @@ from tests.support.fake_world import HOUR, MINUTE, now
 
 BUS_ID = "0000:10:00"  # of the first card, which has all the faults
 FAILS_AFTER = 18  # seconds, for a job on a card that spoils work
-SMI_PATIENCE = 20  # seconds for which one probe waits for nvidia-smi
+_SMI_TIMEOUT = 20  # seconds for which one probe waits for nvidia-smi
 _SMI_HUNG, _SMI_FRESH = 5 * MINUTE, 3 * MINUTE
-# Older revisions kill a slow nvidia-smi, and lack some fields; see `known`.
-_SMI_OUTLIVES_A_PROBE = "gpus_age" in ProbeResult.__dataclass_fields__
 _ECC_LINE = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
-
-
-def known(kind, **fields):
-    """Make a value from those of the fields that the revision under test has."""
-    return kind(**{key: fields[key] for key in fields.keys() & kind.__dataclass_fields__.keys()})
 
 
 @dataclass(frozen=True, eq=False)
 class Fault:
+    """Something wrong with a card, a driver or a host."""
+
     name: str
     survivable: bool  # by a running job
     card: dict = field(default_factory=dict)  # what nvidia-smi shows of it
-    xids: tuple = ()  # logged once, as it strikes
+    xids: tuple = ()  # logged once, when it appears
     on_host: bool = False  # a reboot leaves it as it is
     after_reboot: "Fault | None" = None
     fails_jobs: bool = False
-    needs_cure: bool = True
+    needs_repair: bool = True
 
     @property
     def needs_a_move(self):
@@ -44,7 +39,7 @@ OLD_SRAM_ERROR = Fault("an old SRAM error", True, {"lifetime": EccCounts(0, 1)},
 FAILING = Fault("28 old errors, and fails jobs", False, _OLD_COUNTS, on_host=True, fails_jobs=True)
 PENDING_REMAP = Fault("a pending remap", True, {"repair_pending": True})
 REMAPPED = Fault(
-    "a remapped row", True, {"lifetime": _ONE, "repaired": 1}, on_host=True, needs_cure=False
+    "a remapped row", True, {"lifetime": _ONE, "repaired": 1}, on_host=True, needs_repair=False
 )
 CONTAINED = Fault(
     "a contained error",
@@ -63,7 +58,7 @@ UNCONTAINED = Fault(
 )
 OFF_THE_BUS = Fault("a card off the bus", False, {"lost": True}, xids=(79,))
 FIRMWARE_TIMEOUT = Fault("a firmware time-out", False, xids=(119,))
-OLD_XID = Fault("an Xid 119 that work has outlived", True, xids=(119,), needs_cure=False)
+OLD_XID = Fault("an Xid 119 that work has outlived", True, xids=(119,), needs_repair=False)
 CLEARED_XID = replace(OLD_XID, name="an Xid 119 that the driver has cleared")
 DRIVER_MISMATCH = Fault("a driver mismatch", True)
 HUNG_DRIVER = Fault("a hung driver", False)
@@ -79,22 +74,22 @@ class Job:
 
 @dataclass(frozen=True)
 class Workload:
-    """The jobs that one machine is given. The dice are its own, so no other's fate moves them."""
+    """The jobs that one machine is given. No other machine draws from its `random`."""
 
-    dice: object
+    random: object
     shortest: float = 3 * MINUTE
     longest: float = 48 * HOUR
     longest_gap: float = 15 * MINUTE
     light_share: float = 0.05  # of jobs that hold the card open and hardly use it
 
     def length(self):
-        return self.shortest * (self.longest / self.shortest) ** self.dice.random()
+        return self.shortest * (self.longest / self.shortest) ** self.random.random()
 
     def gap(self):
-        return self.longest_gap * self.dice.random() ** 3
+        return self.longest_gap * self.random.random() ** 3
 
     def use(self):
-        return 2 if self.dice.random() < self.light_share else self.dice.randint(40, 100)
+        return 2 if self.random.random() < self.light_share else self.random.randint(40, 100)
 
 
 @dataclass(frozen=True)
@@ -116,6 +111,8 @@ class _SmiRun:
 
 
 class SimulatedGuest:
+    """One boot. Once opened, it runs jobs one after another until it is closed."""
+
     def __init__(self, vm, began, faults, *, is_dead=False):
         self.vm, self.began, self.up_at = vm, began, began + vm.boot_takes
         self.id = f"boot-{vm.boots}"
@@ -207,8 +204,8 @@ class SimulatedGuest:
 
     async def probe(self, bookmarks, fleet, *, had_gpus):
         """`had_gpus`: the last probe by this process read them, so this one waits longer."""
-        has_news = self._lines_after(bookmarks, fleet)
-        run = await self._ask_smi(is_patient=had_gpus and not has_news)
+        has_new_lines = self._lines_after(bookmarks, fleet)
+        run = await self._ask_smi(waits_longer=had_gpus and not has_new_lines)
         is_whole, symptoms = now() >= run.ends, []
         cards = run.cards if is_whole else None
         if not is_whole:
@@ -218,14 +215,13 @@ class SimulatedGuest:
                 symptoms.append(Symptom("smi.hung", "nvidia-smi has hung", evidence))
         elif cards is None:
             symptoms.append(Symptom("driver.mismatch", "the driver and its libraries differ"))
-        use = getattr(cards[0], "utilization", None) if cards else None
+        use = cards[0].utilization if cards else None
         self.looks.append(ProbedState(now(), self.job, use, is_whole, tuple(self.faults)))
         logged = self._lines_after(bookmarks, fleet)
         is_recovered = bool(logged) and self.faults == [CLEARED_XID]
-        if is_recovered and hasattr(ProbeResult, "recovered"):  # its parser withdraws the line
+        if is_recovered:  # its parser withdraws the line
             logged = tuple(symptom for symptom in logged if symptom.code != "xid.119")
-        return known(
-            ProbeResult,
+        return ProbeResult(
             boot_id=self.id,
             uptime=now() - self.began,
             gpus=cards,
@@ -237,20 +233,22 @@ class SimulatedGuest:
             bookmarks={"log": f"{self.id}/{len(self.log)}"} if self.log else {},
         )
 
-    async def _ask_smi(self, is_patient):
+    async def _ask_smi(self, waits_longer):
         """Returns the run to report. A slow one goes on in the background, and is saved."""
         usual = self.vm.smi_takes
         if self._smi_run and now() >= self._smi_run.ends:
             self._smi_saved, self._smi_run = self._smi_run, None
-        if not (self._smi_run and _SMI_OUTLIVES_A_PROBE):
+        if not self._smi_run:
             takes = math.inf if HUNG_DRIVER in self.faults else usual
             self._smi_run = _SmiRun(now(), now() + takes, self._cards())
         run, saved = self._smi_run, self._smi_saved
-        is_slow = _SMI_OUTLIVES_A_PROBE and usual > SMI_PATIENCE
+        is_slow = usual > _SMI_TIMEOUT
         if is_slow and saved and now() < saved.ends + _SMI_FRESH:
             await asyncio.sleep(2)
             return saved
-        gives_up_at = max(now() + SMI_PATIENCE, run.began + 2 * usual * (is_slow and is_patient))
+        gives_up_at = now() + _SMI_TIMEOUT
+        if is_slow and waits_longer:
+            gives_up_at = max(gives_up_at, run.began + 2 * usual)
         await asyncio.sleep(min(run.ends, gives_up_at) - now() + 0.01)
         return run
 
@@ -259,8 +257,7 @@ class SimulatedGuest:
             return None
         vm, job = self.vm, self.job
         cards = [
-            known(
-                Gpu,
+            Gpu(
                 index=index,
                 name="A10",
                 uuid=f"GPU-{vm.machine.name}-{vm.hosts}-{index}",

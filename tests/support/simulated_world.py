@@ -1,6 +1,6 @@
-"""A world as slow as the real one, whose machines have work to lose. It plays Azure or EC2.
+"""A world as slow as the real one, whose machines have work to lose. It acts as Azure or EC2.
 
-It makes nothing go wrong by itself: a test, a random history or a trace calls its methods.
+It makes nothing go wrong by itself: a test or a random history calls its methods.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from fleetwatch.model.health import ProbeResult, Symptom
 from fleetwatch.model.hooks import Hook, hook_result
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Machine, Power, StopCause, StopRecord
 from tests.support.fake_world import EPOCH, HOUR, MINUTE, NO_CAPACITY, FakeWorld, now
-from tests.support.simulated_guest import FAILED_HOST, SimulatedGuest, Workload, known
+from tests.support.simulated_guest import FAILED_HOST, SimulatedGuest, Workload
 
 SWEEP_EVERY, SWEEP_TIMEOUT = 5 * MINUTE, 4 * MINUTE  # as in systemd/fleetwatch.cron
 
@@ -32,6 +32,8 @@ _SILENCE = ProbeResult(answered=False, symptoms=(Symptom("ssh.unreachable", "no 
 
 @dataclass(frozen=True)
 class Size:
+    """A machine size."""
+
     name: str
     gpus: int
     boots_in: tuple  # minutes, from its quickest image to its slowest
@@ -49,6 +51,8 @@ SIZES = {
 
 @dataclass(frozen=True)
 class Kind:
+    """How a machine is bought, and what may be done to it."""
+
     name: str
     spot: bool = False
     can: frozenset = POWER_ACTIONS
@@ -71,6 +75,8 @@ FIREWALLED = Kind("firewalled", spot=True, is_firewalled=True)
 
 @dataclass(eq=False)
 class SimulatedVm:
+    """A machine as it really is, with its own timings and the faults that await it."""
+
     machine: Machine
     kind: Kind
     size: Size
@@ -116,11 +122,13 @@ class SimulatedVm:
 
 
 class SimulatedWorld(FakeWorld):
+    """A FakeWorld with realistic delays, listings that lag, and guests that run jobs."""
+
     def __init__(self, cloud="azure", seed=0, **keys):
         """`keys` are the fleet's. With a `ready` hook, a boot takes no work until that has run."""
         super().__init__()
         self.cloud, self.keys = cloud, {"mode": "repair"} | keys
-        self.dice = Random(f"{seed}/world")
+        self._timings = Random(f"{seed}/world")
         self.listing_lag = 2 * MINUTE  # at most
         self.record_lag = 0 if self.is_ec2 else 30 * MINUTE
         self.start_takes = 45
@@ -148,12 +156,11 @@ class SimulatedWorld(FakeWorld):
 
     def add(self, count=1, kind=SPOT, size=None, *, faults=(), uptime=2 * HOUR, scope=None):
         """Machines that are at work already, if their uptime allows. Returns the last."""
-        size, dice = size or SIZES[self.cloud][0], self.dice
-        image = self._images.setdefault(size, dice.uniform(*size.boots_in) * MINUTE)
+        size, random = size or SIZES[self.cloud][0], self._timings
+        image = self._images.setdefault(size, random.uniform(*size.boots_in) * MINUTE)
         for _ in range(count):
             name = f"vm{next(self._numbers)}"
-            machine = known(
-                Machine,
+            machine = Machine(
                 id=f"id-{name}",
                 name=name,
                 cloud=self.cloud,
@@ -172,11 +179,11 @@ class SimulatedWorld(FakeWorld):
                 machine,
                 kind,
                 size,
-                boot_takes=image * dice.uniform(0.95, 1),
-                stop_takes=dice.uniform(1, 5) * MINUTE,
-                smi_takes=dice.uniform(5, 60) if size.gpus > 1 else dice.uniform(0.3, 3),
-                workload=Workload(Random(dice.random())),
-                on_open=self.returned,
+                boot_takes=image * random.uniform(0.95, 1),
+                stop_takes=random.uniform(1, 5) * MINUTE,
+                smi_takes=random.uniform(5, 60) if size.gpus > 1 else random.uniform(0.3, 3),
+                workload=Workload(Random(random.random())),
+                on_open=self.on_back_at_work,
             )
             vm.guest = SimulatedGuest(vm, now() - uptime, ())
             for fault in faults:
@@ -209,27 +216,27 @@ class SimulatedWorld(FakeWorld):
                 self.inspect(engine)
             await asyncio.sleep(due - now())
 
-    # For whoever checks what happens here; see also `witness`
+    # For a subclass that checks what happens here; see also `before_effect`
 
     def inspect(self, engine):
         """Called every few minutes."""
 
-    def shown(self, vm, machine):
+    def on_shown(self, vm, machine):
         """The cloud has described a machine to fleetwatch."""
 
-    def probed(self, vm, report):
+    def on_probe(self, vm, report):
         """A probe is about to return."""
 
-    def start_refused(self, vm):
+    def on_start_refused(self, vm):
         """fleetwatch has been told that a start failed."""
 
-    def booted(self, vm, actor):
+    def on_boot(self, vm, actor):
         """A new boot has begun."""
 
-    def went_off(self, vm, actor):
+    def on_power_off(self, vm, actor):
         """It has begun to power off."""
 
-    def returned(self, vm):
+    def on_back_at_work(self, vm):
         """It takes work again."""
 
     def note(self, name, what):
@@ -248,7 +255,7 @@ class SimulatedWorld(FakeWorld):
             for at, name, source, what in sorted(lines, key=lambda line: round(line[0], 2))
         ]
 
-    # What befalls a machine
+    # What happens to a machine without fleetwatch
 
     def inject_fault(self, name, fault):
         vm = self.vms[name]
@@ -271,11 +278,11 @@ class SimulatedWorld(FakeWorld):
             asyncio.get_running_loop().call_later(lasting, recover)
 
     def evict(self, name):
-        self._launch(self.vms[name], self._evict(self.vms[name]))
+        self._begin_transition(self.vms[name], self._evict(self.vms[name]))
 
     def switch_off(self, name):
         vm = self.vms[name]
-        self._launch(vm, self._stop(vm, Actor.CALLER if self.is_ec2 else Actor.PERSON))
+        self._begin_transition(vm, self._stop(vm, Actor.CALLER if self.is_ec2 else Actor.PERSON))
         self._power_down(vm, Actor.PERSON)
 
     def switch_on(self, name):
@@ -289,7 +296,7 @@ class SimulatedWorld(FakeWorld):
         self._cancel(vm)
         self._power_down(vm, Actor.GUEST)
         if self.is_ec2:
-            self._rest(vm, StopCause.REQUESTED, Actor.GUEST)
+            self._finish_stop(vm, StopCause.REQUESTED, Actor.GUEST)
         else:
             vm.set(power=Power.HALTED, stop=_HALTED)
 
@@ -309,7 +316,7 @@ class SimulatedWorld(FakeWorld):
         if vm.transition:
             vm.transition.cancel()
 
-    def _launch(self, vm, transition):
+    def _begin_transition(self, vm, transition):
         self._cancel(vm)
         vm.transition = asyncio.create_task(transition)
         return vm.transition
@@ -322,38 +329,38 @@ class SimulatedWorld(FakeWorld):
 
     def _power_down(self, vm, actor):
         self.note(vm.name, f"goes off, by {actor}")
-        self.went_off(vm, actor)
+        self.on_power_off(vm, actor)
         self._end_boot(vm)
-        vm.set(power=Power.STOPPING, symptoms=(), started_at=None, **_initializing(False))
+        vm.set(power=Power.STOPPING, symptoms=(), started_at=None, initializing=False)
 
-    def _rest(self, vm, cause, actor):
+    def _finish_stop(self, vm, cause, actor):
         self._record(vm, cause, actor)
         stop = StopRecord(cause, f"recorded as {cause}", actor=actor) if self.is_ec2 else None
         vm.set(power=Power.STOPPED, stop=stop)
 
     async def _stop(self, vm, actor, takes=None):
         await asyncio.sleep(takes or vm.stop_takes)
-        self._rest(vm, StopCause.REQUESTED, actor)
+        self._finish_stop(vm, StopCause.REQUESTED, actor)
 
     async def _evict(self, vm):
         self._power_down(vm, Actor.PLATFORM)
         await asyncio.sleep(MINUTE)
-        self._rest(vm, StopCause.EVICTED, Actor.PLATFORM)
+        self._finish_stop(vm, StopCause.EVICTED, Actor.PLATFORM)
         if self.is_ec2:
             vm.set(can=_REBOOT_ONLY, owner="EC2", why_not="only EC2 can restart it")
             await asyncio.sleep(3 * MINUTE)
-            while not self._has_room(vm):
+            while not self._has_capacity(vm):
                 await asyncio.sleep(5 * MINUTE)
             await self._start(vm, Actor.PLATFORM)
 
-    def _has_room(self, vm):
+    def _has_capacity(self, vm):
         return self.capacity and vm.has_room
 
     async def _start(self, vm, actor):
         has_host = vm.power is Power.HALTED
         vm.set(power=Power.STARTING, stop=None, **self._abilities(vm.kind))
         await asyncio.sleep(self.start_takes)
-        if not (has_host or self.is_ec2 or self._has_room(vm)):
+        if not (has_host or self.is_ec2 or self._has_capacity(vm)):
             self.note(vm.name, "finds no capacity")
             vm.set(power=Power.STOPPED)
             return NO_CAPACITY
@@ -373,21 +380,23 @@ class SimulatedWorld(FakeWorld):
             del vm.next_faults[:1]
             self._record(vm, None, actor)
             if actor:
-                self.trace(vm, CloudEventKind.STARTED, self._on_record(actor))
+                self.trace(vm, CloudEventKind.STARTED, self._as_logged(actor))
         guest = vm.guest = SimulatedGuest(vm, now(), vm.host_faults, is_dead=vm.dead_boots > 0)
         vm.dead_boots = max(vm.dead_boots - 1, 0)
         loop = asyncio.get_running_loop()
         if self.is_ec2 and new_host:
-            vm.set(started_at=now(), symptoms=(), **_initializing(True))
+            vm.set(started_at=now(), symptoms=(), initializing=True)
             loop.call_later(vm.boot_takes, self._pass_checks, vm, guest)
         vm.set(power=Power.RUNNING, stop=None, **self._abilities(vm.kind))
         if vm.halting_boots:
             vm.halting_boots -= 1
             loop.call_later(vm.boot_takes / 2, lambda: vm.guest is guest and self.halt(vm.name))
         self._open_unless_gated(vm)
-        found = [fault.name for fault in guest.faults] + ["a boot that hangs"] * guest.is_dead
+        found = [fault.name for fault in guest.faults]
+        if guest.is_dead:
+            found.append("a boot that hangs")
         self.note(vm.name, f"boots, by {actor}, with {', '.join(found) or 'no fault'}")
-        self.booted(vm, actor)
+        self.on_boot(vm, actor)
 
     def _open_unless_gated(self, vm):
         if "ready" not in self.keys or not vm.kind.offers_ssh:
@@ -395,9 +404,9 @@ class SimulatedWorld(FakeWorld):
 
     def _pass_checks(self, vm, guest):
         if vm.machine.started_at == guest.began:
-            vm.set(**_initializing(False))
+            vm.set(initializing=False)
 
-    def _on_record(self, actor):
+    def _as_logged(self, actor):
         if actor is Actor.FLEETWATCH:
             return self.our_actor
         return Actor.CALLER if self.is_ec2 and actor is Actor.PERSON else actor
@@ -412,7 +421,7 @@ class SimulatedWorld(FakeWorld):
         if self.failures["list"]:
             return dict.fromkeys((fleet.name for fleet in fleets), self.failures["list"].pop(0))
         for vm, machine in zip(vms, machines, strict=True):
-            self.shown(vm, machine)
+            self.on_shown(vm, machine)
         return {fleet.name: [*filter(fleet.selects, machines)] for fleet in fleets}
 
     def _with_record(self, vm, machine):
@@ -423,7 +432,7 @@ class SimulatedWorld(FakeWorld):
 
     async def get(self, machine):
         if found := await super().get(machine):
-            self.shown(self.vms[found.name], found)
+            self.on_shown(self.vms[found.name], found)
         return found
 
     async def begin(self, action, machine, *, force=False):
@@ -439,7 +448,7 @@ class SimulatedWorld(FakeWorld):
         self.note(vm.name, f"CALL {action}{f', refused: {failure.code}' if failure else ''}")
         if failure:
             if action is Action.START and not failure.kind.is_transient:
-                self.start_refused(vm)
+                self.on_start_refused(vm)
             raise CloudError(failure)
         token = f"{vm.name}/{action}/{len(self._operations)}"
         self._operations[token] = self._accept(action, vm, force)
@@ -457,31 +466,33 @@ class SimulatedWorld(FakeWorld):
             return _NOT_NOW
         if action is Action.START and vm.power is Power.STOPPING:
             return _NOT_NOW
-        is_full = action is Action.START and vm.power is Power.STOPPED and not self._has_room(vm)
+        is_full = (
+            action is Action.START and vm.power is Power.STOPPED and not self._has_capacity(vm)
+        )
         return NO_CAPACITY if is_full else None
 
     def _accept(self, action, vm, force):
         """Returns a future of the operation's failure, if any."""
         if action in (Action.REBOOT, Action.REDEPLOY):
-            return self._launch(vm, self._restart(vm, new_host=action is Action.REDEPLOY))
+            return self._begin_transition(vm, self._restart(vm, new_host=action is Action.REDEPLOY))
         if action is Action.START:
             if vm.power is Power.RUNNING:
                 return _done(None)
-            return self._launch(vm, self._start(vm, Actor.FLEETWATCH))
+            return self._begin_transition(vm, self._start(vm, Actor.FLEETWATCH))
         if self.failing_stops:
             return _done(_NOT_NOW)
         if vm.power is Power.STOPPED:
             return _done(None)
         self._power_down(vm, Actor.FLEETWATCH)
         takes = 100 * HOUR if vm.stop_hangs and not force else None
-        return self._launch(vm, self._stop(vm, self.our_actor, takes))
+        return self._begin_transition(vm, self._stop(vm, self.our_actor, takes))
 
     async def poll(self, token):
         if self.is_ec2:
             return Operation(OperationProgress.FORGOTTEN)
         operation, vm = await super().poll(token), self.vms.get(token.partition("/")[0])
         if vm and operation.failure is NO_CAPACITY:
-            self.start_refused(vm)
+            self.on_start_refused(vm)
         return operation
 
     # The guests
@@ -496,7 +507,7 @@ class SimulatedWorld(FakeWorld):
         if vm:
             report = report if vm.guest is guest else _SILENCE
             (self._showed_gpus.add if report.gpus else self._showed_gpus.discard)(vm)
-            self.probed(vm, report)
+            self.on_probe(vm, report)
         return report
 
     async def close(self):
@@ -518,10 +529,6 @@ class SimulatedWorld(FakeWorld):
                 vm.guest.open()
         await asyncio.sleep(fleet.hook_timeout if status is None else 2)
         return hook_result(status, "", fleet.hook_timeout)
-
-
-def _initializing(value):
-    return {"initializing": value} if "initializing" in Machine.__dataclass_fields__ else {}
 
 
 def _done(failure):

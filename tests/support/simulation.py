@@ -1,4 +1,4 @@
-"""One seeded, random history of the real engine in the slow world; harm.py has the checks."""
+"""One seeded, random history of the real engine in the simulation; invariants.py has the checks."""
 
 import asyncio
 from contextlib import suppress
@@ -62,6 +62,8 @@ def run(seed):
 
 
 class History(CheckedWorld):
+    """A random fleet suffers random disturbances, and must be whole again once they end."""
+
     def __init__(self, seed):
         random = self.random = Random(seed)
         count = random.randint(*random.choices([*_FLEET_SIZES], _FLEET_SIZES.values())[0])
@@ -118,16 +120,16 @@ class History(CheckedWorld):
             pause = self.random.choice([0.1, 3, 20, 60, 200, 600, 600, 1800])
             await asyncio.sleep(pause * self.random.random())
             if self.ours:
-                mishap, vm = self.random.choice(_MISHAPS), self.random.choice(self.ours)
-                self.note(vm.name, f"MISHAP {mishap.__name__}")
+                disturb, vm = self.random.choice(_DISTURBANCES), self.random.choice(self.ours)
+                self.note(vm.name, f"MISHAP {disturb.__name__}")
                 with suppress(StoreError):
-                    await mishap(self, vm)
+                    await disturb(self, vm)
         if len(self.ours) < 10 and self.random.random() < 0.2:
             await asyncio.sleep(self.random.uniform(1, 4) * HOUR)  # troubles may last
         await self._end_troubles()
         deadline = now() + _TIME_TO_HEAL
-        is_awaited = any(dealings.is_stopped_by_a_person for dealings in self.dealings.values())
-        await asyncio.sleep(10 * MINUTE + self.record_lag * is_awaited)
+        is_awaited = any(tracked.is_stopped_by_a_person for tracked in self.tracked.values())
+        await asyncio.sleep(10 * MINUTE + (self.record_lag if is_awaited else 0))
         while (unhealed := [*self._unhealed()]) and now() < deadline:
             await asyncio.sleep(2 * MINUTE)
         await self._stop_process()
@@ -138,35 +140,37 @@ class History(CheckedWorld):
 
     def _unhealed(self):
         for vm in self.ours:
-            guest, is_stopped = vm.guest, self.dealings[vm].is_stopped_by_a_person
+            guest, is_stopped = vm.guest, self.tracked[vm].is_stopped_by_a_person
             if vm.power in (Power.STOPPED, Power.HALTED):
                 if not is_stopped and vm not in self.may_be_off:
                     yield "left off", f"{vm.name} is {vm.power}"
-            elif self.dealings[vm].must_stay_off:
+            elif self.tracked[vm].must_stay_off:
                 yield "person", f"{vm.name} is {vm.power}, though a person stopped it"
             elif guest is None or not guest.is_up:
                 yield "left off", f"{vm.name} is {vm.power}, and not up"
-            elif any(self._must_cure(vm, fault) for fault in guest.faults):
+            elif any(self._must_repair(vm, fault) for fault in guest.faults):
                 yield "heal", f"{vm.name} has {[fault.name for fault in guest.faults]}"
             elif not (guest.takes_work or self._may_rest(vm)):
                 yield "left off", f"{vm.name} is kept from work"
 
-    def _must_cure(self, vm, fault):
+    def _must_repair(self, vm, fault):
         """One that can wait does, while machines that are beyond repair fill the limit."""
         running = [other for other in self.ours if other.guest]
         set_aside = [
             other
             for other in running
-            if other.drained and not all(_can_cure(other, found) for found in other.guest.faults)
+            if other.drained and not all(_can_repair(other, found) for found in other.guest.faults)
         ]
         can_wait = fault.survivable or fault is simulated_guest.FAILING
         must_wait = can_wait and len(set_aside) >= max(1, len(running) // 5)
-        is_worth_it = all(_can_cure(vm, found) for found in vm.guest.faults if not found.survivable)
-        return fault.needs_cure and _can_cure(vm, fault) and is_worth_it and not must_wait
+        is_worth_it = all(
+            _can_repair(vm, found) for found in vm.guest.faults if not found.survivable
+        )
+        return fault.needs_repair and _can_repair(vm, fault) and is_worth_it and not must_wait
 
     def _may_rest(self, vm):
         """Nobody readies a machine that is beyond repair, or a boot adopted or only observed."""
-        is_faulty = any(not _can_cure(vm, fault) for fault in vm.guest.faults)
+        is_faulty = any(not _can_repair(vm, fault) for fault in vm.guest.faults)
         is_unseen = self.has_observed or vm.guest.began < self.first_listed_at
         return is_faulty or (is_unseen and not vm.drained)
 
@@ -202,20 +206,20 @@ class History(CheckedWorld):
         self.is_disk_full = full
         self.database._connection.execute(f"PRAGMA query_only = {int(full)}")
 
-    def went_off(self, vm, actor):
-        super().went_off(vm, actor)
+    def on_power_off(self, vm, actor):
+        super().on_power_off(vm, actor)
         if actor is Actor.GUEST:
             self.may_be_off.add(vm)
 
-    def booted(self, vm, actor):
-        super().booted(vm, actor)
+    def on_boot(self, vm, actor):
+        super().on_boot(vm, actor)
         if actor is Actor.PERSON:
             self.may_be_off.add(vm)  # until that start has been seen
 
-    def shown(self, vm, machine):
-        super().shown(vm, machine)
+    def on_shown(self, vm, machine):
+        super().on_shown(vm, machine)
         is_seen_on = machine.power is Power.RUNNING and vm.guest and not self.is_disk_full
-        if is_seen_on and "down" not in self.dealings[vm].orders:
+        if is_seen_on and "down" not in self.tracked[vm].orders:
             self.may_be_off.discard(vm)
 
     def _can_fault(self, vm, fault):
@@ -225,7 +229,7 @@ class History(CheckedWorld):
             return False
         return not guest.faults or (guest.is_sound and not fault.survivable)
 
-    # The mishaps. Each is given a machine at random, and may pass it by.
+    # The disturbances. Each is given a machine at random, and may pass it by.
 
     async def eviction(self, vm):
         if vm.kind.spot and vm.power is Power.RUNNING:
@@ -240,10 +244,11 @@ class History(CheckedWorld):
         await self.eviction(vm)
 
     def _spoil_next_hosts(self, vm, at_least=0):
-        count = max(self.random.choice([0, 0, 0, 0, 1, 1, 5]), at_least) * vm.kind.offers_ssh
-        vm.next_faults += self.random.choices(
-            [simulated_guest.OLD_ERRORS, simulated_guest.FAILING], k=count
-        )
+        count = max(self.random.choice([0, 0, 0, 0, 1, 1, 5]), at_least)
+        if vm.kind.offers_ssh:
+            vm.next_faults += self.random.choices(
+                [simulated_guest.OLD_ERRORS, simulated_guest.FAILING], k=count
+            )
 
     async def bad_card(self, vm, fault=None):
         fault = fault or self.random.choice(_NEW_FAULTS)
@@ -279,7 +284,7 @@ class History(CheckedWorld):
         )
         if is_readable and vm not in self._has_quoted:
             self._has_quoted.add(vm)
-            self.dealings[vm].has_blamed_itself = "logs" in self.keys
+            self.tracked[vm].has_blamed_itself = "logs" in self.keys
             vm.guest.write(f"{now():.0f} CUDA error: uncorrectable ECC error encountered")
 
     async def shared_error(self, _):
@@ -381,13 +386,13 @@ class History(CheckedWorld):
         self.note(None, "the disk has room again")
 
 
-def _can_cure(vm, fault):
+def _can_repair(vm, fault):
     """Without SSH, a machine can never be shown to be idle."""
     action = Action.STOP if fault.needs_a_move else Action.REBOOT
     return action in vm.kind.can and vm.kind.offers_ssh
 
 
-_MISHAPS = [
+_DISTURBANCES = [
     *[History.bad_card] * 5,
     *[History.eviction, History.crash, History.api_errors] * 3,
     *[History.eviction_to_a_bad_card, History.capacity_change, History.persons_order] * 2,

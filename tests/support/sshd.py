@@ -120,8 +120,8 @@ class Sshd:
                 port=self.port,
                 folder=self.folder,
                 options="\n".join(options),
-                listen="\n".join(f"ListenAddress {each}" for each in self.addresses),
-                host_keys="\n".join(f'HostKey "{each}"' for each in self.host_keys),
+                listen="\n".join(f"ListenAddress {address}" for address in self.addresses),
+                host_keys="\n".join(f'HostKey "{key}"' for key in self.host_keys),
             )
         )
         with open(self.folder / "log", "wb") as log:

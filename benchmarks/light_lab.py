@@ -37,6 +37,8 @@ class Guest:
 
 
 class Recordings:
+    """The output of one real probe for each state of the cards, to be sent again."""
+
     def __init__(self, folder):
         self._folder, self._tools, self._made = folder, tools_path(folder / "tools"), {}
 
@@ -130,7 +132,7 @@ class LightGuests:
                 server_factory=partial(
                     _Login, self._answering, make_client_key(client_key_file), Recordings(folder)
                 ),
-                server_host_keys=[derive_host_key("crowd")],
+                server_host_keys=[derive_host_key("light lab")],
                 encoding=None,
                 gss_host=None,
             )
@@ -167,7 +169,9 @@ class LightGuests:
             self.halt(vm)
 
 
-class Crowd(Lab):
+class LightLab(Lab):
+    """A lab whose guests are light ones."""
+
     guests_kind = LightGuests
 
     @property
