@@ -1,4 +1,7 @@
-"""Run a person's command on a guest, once, and be able to end it there."""
+"""The guest's side of `fleetwatch exec`: copy files there, run a command once, and end it there.
+
+Files go as one tar archive on standard input, since not every sshd offers SFTP.
+"""
 
 import asyncio
 import os
@@ -20,16 +23,14 @@ from fleetwatch.model.machine import Machine
 from fleetwatch.util.aio import background_tasks
 from fleetwatch.util.text import plain
 
-# PART command
+_KEPT_BYTES = 64_000  # of each end of each stream
 
-KEPT_BYTES = 64_000  # of each end of each stream
-
-_TIME_TO_END = 10
+_END_TIMEOUT = 10  # for the guest to end the command and say so
 _LONGEST_MARK = 100
 
-# The command gets a session of its own, and a mark in its environment for what leaves that session.
-# Its time is kept here, so the limit holds even if the connection is lost. Any further line on
-# standard input ends it too.
+# The command gets a session of its own, and a variable that marks any process which leaves that
+# session. The guest keeps the time, so the timeout holds even if the connection is lost. Any
+# further line on standard input ends the command too.
 _SCRIPT = """\
 members() {{
   {{ grep -lsE "[)] [^Z] [0-9]+ [0-9]+ $pid " /proc/[0-9]*/stat
@@ -78,8 +79,14 @@ main() {{
 main
 """
 
+_CHUNK = 1 << 17
+_KEPT_TAR_ERRORS = 2000
+_UNPACK = 'mkdir -p -- "$1" && cd -- "$1" && exec tar -xpof - >/dev/null'
+
 
 class ExecOutcome(StrEnum):
+    """How a command ended on one machine. The values are public, in `exec --json`."""
+
     OK = "ok"
     FAILED = "failed"
     TIMEOUT = "timeout"
@@ -91,6 +98,8 @@ class ExecOutcome(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ExecResult:
+    """What a command did on one machine. `note` completes "the command ..."."""
+
     outcome: ExecOutcome
     note: str
     status: int | None = None
@@ -101,6 +110,8 @@ class ExecResult:
 
 @dataclass(frozen=True, slots=True)
 class ExecCommand:
+    """A shell line, with the variables and files that it needs on the guest."""
+
     line: str
     variables: Mapping[str, str]
     folder: str  # made for it on the guest, and removed after it
@@ -108,14 +119,45 @@ class ExecCommand:
     needs_files: bool  # if not, a full disk must not keep it from running
 
 
-def new_temp_folder() -> str:
-    return f"/tmp/fleetwatch-{secrets.token_hex(8)}"
+async def run_command(
+    connection: asyncssh.SSHClientConnection,
+    command: ExecCommand,
+    seconds: float | None,
+    stop: asyncio.Event,
+) -> ExecResult:
+    """Run it until it exits, `seconds` pass or `stop` is set. The last two end it on the guest."""
+    nonce = secrets.token_hex(8)
+    out, err = _CapturedOutput(nonce), _CapturedOutput(nonce)
+
+    async def run_script() -> None:
+        with suppress(OSError, asyncssh.Error):
+            # On standard input, the script never meets the login shell's own syntax.
+            process = await connection.create_process("sh -s", encoding=None)
+            process.stdin.write(_script(command, seconds, nonce).encode(errors="surrogateescape"))
+            ending = asyncio.create_task(_end_when_stopped(process.stdin, out.begun, stop))
+            try:
+                await asyncio.gather(out.read(process.stdout), err.read(process.stderr))
+            finally:
+                ending.cancel()
+
+    running, stopped = asyncio.create_task(run_script()), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([running, stopped], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([running], timeout=_END_TIMEOUT)
+        if running.done():
+            running.result()
+    finally:
+        running.cancel()
+        stopped.cancel()
+    return ExecResult(
+        *_outcome_of(out.ending), out.text, err.text, bool(out.dropped or err.dropped)
+    )
 
 
 async def check_identity(
     connection: asyncssh.SSHClientConnection, machine: Machine, seconds: float
 ) -> str | None:
-    """The complaint, if there is one. A guest that does not tell passes."""
+    """Why this is the wrong machine, if it is. A guest that shows no id passes."""
     if identity.shell_function(machine) == identity.NO_ID:
         return None
     script = identity.lookup_script(machine) + r'printf "\nanother machine: %s\n" "$another"'
@@ -125,42 +167,51 @@ async def check_identity(
             process = await connection.create_process(
                 "sh -s", input=script.encode(), stderr=asyncssh.DEVNULL, encoding=None
             )
-            while chunk := await process.stdout.read(KEPT_BYTES):
-                said = (said + chunk)[-KEPT_BYTES:]
+            while chunk := await process.stdout.read(_KEPT_BYTES):
+                said = (said + chunk)[-_KEPT_BYTES:]
     found = re.search(r"\nanother machine: (.+)", said.decode(errors="replace"))
     return identity.wrong_machine_message(found[1]) if found else None
 
 
-async def run_command(
-    connection: asyncssh.SSHClientConnection,
-    command: ExecCommand,
-    seconds: float | None,
-    stop: asyncio.Event,
-) -> ExecResult:
-    nonce = secrets.token_hex(8)
-    out, err = _Stream(nonce), _Stream(nonce)
+def new_temp_folder() -> str:
+    return f"/tmp/fleetwatch-{secrets.token_hex(8)}"
 
-    async def converse() -> None:
-        with suppress(OSError, asyncssh.Error):
-            # On standard input, the script never meets the login shell's own syntax.
-            process = await connection.create_process("sh -s", encoding=None)
-            process.stdin.write(_script(command, seconds, nonce).encode(errors="surrogateescape"))
-            telling = asyncio.create_task(_tell_to_end(process.stdin, out.begun, stop))
-            try:
-                await asyncio.gather(out.read(process.stdout), err.read(process.stderr))
-            finally:
-                telling.cancel()
 
-    talk, stopped = asyncio.create_task(converse()), asyncio.create_task(stop.wait())
+def pack_archive(paths: Sequence[Path], archive: IO[bytes]) -> None:
+    """Done once, so that every machine gets the same bytes. Raises OSError."""
+    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
+        for path in paths:
+            # A link that is named is followed. Links within a folder stay links.
+            tar.add(os.path.realpath(path), name_in_archive(path), filter=_without_devices)
+    archive.flush()
+
+
+def name_in_archive(path: Path) -> str:
+    return Path(os.path.abspath(path)).name
+
+
+async def upload_archive(
+    connection: asyncssh.SSHClientConnection, archive: IO[bytes], folder: str
+) -> str | None:
+    """Unpack it in a folder, which may be relative to the home. Returns why not, if it failed."""
+    folder = "." if folder == "~" else folder.removeprefix("~/") or "."
+    errors = b""
     try:
-        await asyncio.wait([talk, stopped], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([talk], timeout=_TIME_TO_END)
-        if talk.done():
-            talk.result()
-    finally:
-        talk.cancel()
-        stopped.cancel()
-    return ExecResult(*_judge(out.ending), out.text, err.text, bool(out.dropped or err.dropped))
+        command = shlex.join(["sh", "-c", _UNPACK, "sh", folder])
+        process = await connection.create_process(command, stdout=asyncssh.DEVNULL, encoding=None)
+        async with background_tasks() as tasks:
+            tasks.create_task(_send_archive(process.stdin, archive))
+            while chunk := await process.stderr.read(_CHUNK):
+                errors = (errors + chunk)[-_KEPT_TAR_ERRORS:]
+            await process.wait_closed()
+    except (OSError, asyncssh.Error):
+        return "the connection was lost"
+    if process.exit_status is None:
+        return "the connection was lost"
+    if process.exit_status == 0:
+        return None
+    said = plain(errors.decode(errors="replace"))
+    return said or f"tar exited {process.exit_status}"
 
 
 def _script(command: ExecCommand, seconds: float | None, nonce: str) -> str:
@@ -173,13 +224,15 @@ def _script(command: ExecCommand, seconds: float | None, nonce: str) -> str:
             for name, text in command.files.items()
         ),
         without_files="finish unprepared" if command.needs_files else ":",
-        variables=" ".join(f"{k}={shlex.quote(text)}" for k, text in command.variables.items()),
+        variables=" ".join(
+            f"{name}={shlex.quote(text)}" for name, text in command.variables.items()
+        ),
         line=shlex.quote(command.line),
         seconds="" if seconds is None else f"{seconds:.3f}",
     )
 
 
-async def _tell_to_end(
+async def _end_when_stopped(
     stdin: asyncssh.SSHWriter[bytes], begun: asyncio.Event, stop: asyncio.Event
 ) -> None:
     await stop.wait()
@@ -188,14 +241,11 @@ async def _tell_to_end(
         stdin.write(b"end\n")
 
 
-def _judge(ending: str | None) -> tuple[ExecOutcome, str, int | None]:
+def _outcome_of(ending: str | None) -> tuple[ExecOutcome, str, int | None]:
     match (ending or "").split():
         case [status] if status.isdecimal():
-            return (
-                ExecOutcome.FAILED if int(status) else ExecOutcome.OK,
-                f"exited {status}",
-                int(status),
-            )
+            outcome = ExecOutcome.FAILED if int(status) else ExecOutcome.OK
+            return outcome, f"exited {status}", int(status)
         case ["timeout" | "interrupted" as why, *survived]:
             what = "ran out of time" if why == "timeout" else "was interrupted"
             how = "could not be ended; it may run as another user" if survived else "was ended"
@@ -205,8 +255,11 @@ def _judge(ending: str | None) -> tuple[ExecOutcome, str, int | None]:
     return ExecOutcome.LOST, "was cut off; the command may have run, and may still be running", None
 
 
-class _Stream:
-    """Both ends of what came between our two marks. A login may print first, and a worker after."""
+class _CapturedOutput:
+    """The start and the end of what a stream held between our two marks.
+
+    The marks leave out what a login prints first, and what a background worker prints later.
+    """
 
     def __init__(self, nonce: str) -> None:
         self.begun = asyncio.Event()
@@ -228,63 +281,20 @@ class _Stream:
             if last := self._last.search(kept, searched):
                 self.ending = last[1].decode()
                 del kept[last.start() :]
-            room = 2 * KEPT_BYTES + (0 if self.ending else _LONGEST_MARK)
+            room = 2 * _KEPT_BYTES + (0 if self.ending else _LONGEST_MARK)
             if (excess := len(kept) - room) > 0:
-                del kept[KEPT_BYTES : KEPT_BYTES + excess]
+                del kept[_KEPT_BYTES : _KEPT_BYTES + excess]
                 self.dropped += excess
 
     @property
     def text(self) -> str:
         gap = f"\n[{self.dropped:,} bytes left out]\n".encode() if self.dropped else b""
-        return (self._kept[:KEPT_BYTES] + gap + self._kept[KEPT_BYTES:]).decode(errors="replace")
+        return (self._kept[:_KEPT_BYTES] + gap + self._kept[_KEPT_BYTES:]).decode(errors="replace")
 
 
-# PART parcel
-# Copy files to guests, as one tar archive on standard input: not every sshd offers SFTP.
-
-_CHUNK = 1 << 17
-_KEPT_COMPLAINT = 2000
-_UNPACK = 'mkdir -p -- "$1" && cd -- "$1" && exec tar -xpof - >/dev/null'
-
-
-def pack_archive(paths: Sequence[Path], archive: IO[bytes]) -> None:
-    """Once for all, so that every machine gets the same bytes. Raises OSError."""
-    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
-        for path in paths:
-            # A link that is named is followed. Links within a folder stay links.
-            tar.add(os.path.realpath(path), name_in_archive(path), filter=_without_devices)
-    archive.flush()
-
-
-def name_in_archive(path: Path) -> str:
-    return Path(os.path.abspath(path)).name
-
-
-async def upload_archive(
-    connection: asyncssh.SSHClientConnection, archive: IO[bytes], folder: str
-) -> str | None:
-    """Into a folder, which may be relative to the home. Returns why not, if it failed."""
-    folder = "." if folder == "~" else folder.removeprefix("~/") or "."
-    complaint = b""
-    try:
-        command = shlex.join(["sh", "-c", _UNPACK, "sh", folder])
-        process = await connection.create_process(command, stdout=asyncssh.DEVNULL, encoding=None)
-        async with background_tasks() as tasks:
-            tasks.create_task(_feed(process.stdin, archive))
-            while chunk := await process.stderr.read(_CHUNK):
-                complaint = (complaint + chunk)[-_KEPT_COMPLAINT:]
-            await process.wait_closed()
-    except (OSError, asyncssh.Error):
-        return "the connection was lost"
-    if process.exit_status is None:
-        return "the connection was lost"
-    said = plain(complaint.decode(errors="replace"))
-    return (said or f"tar exited {process.exit_status}") if process.exit_status else None
-
-
-async def _feed(stdin: asyncssh.SSHWriter[bytes], archive: IO[bytes]) -> None:
+async def _send_archive(stdin: asyncssh.SSHWriter[bytes], archive: IO[bytes]) -> None:
     sent = 0
-    with suppress(OSError, asyncssh.Error):  # how tar ended will tell
+    with suppress(OSError, asyncssh.Error):  # the caller reports how tar ended
         while chunk := os.pread(archive.fileno(), _CHUNK, sent):
             stdin.write(chunk)
             sent += len(chunk)

@@ -1,4 +1,7 @@
-"""Run `drain` or `ready` on a guest."""
+"""Run the `drain` or `ready` hook on a guest, and check that its sudo needs no password.
+
+The check is for `doctor`. It asks `sudo -l`, and runs no part of a hook.
+"""
 
 import math
 import re
@@ -18,8 +21,6 @@ from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import plain
-
-# PART hooks
 
 _KILL_AFTER = 2
 _TIMED_OUT = (124, 137)  # as `timeout` exits, but so can a hook
@@ -41,6 +42,37 @@ tail -c {tail_bytes} <&4
 }}
 main </dev/null
 """
+
+_SUDO = re.compile(r"(?<![\w.-])sudo(?![\w./-])")
+_SEPARATORS = ";&|()\n"
+_REDIRECTION = re.compile(r"(?<!\S)\d?(?:&?>>?|<)&?[ \t]*[\w./-]+")
+_EXPANDS = re.compile(r"[$`*?~<>\[]")
+_SHELL_KEYWORDS = {"if", "then", "elif", "else", "while", "until", "do", "!", "{", "exec", "time"}
+_HARMLESS_OPTIONS = {"-n", "--non-interactive", "-H", "-nH", "-Hn", "--"}
+_SUDOERS_RULE = re.compile(r"^\s+\(([^)]*)\) (.*)$", re.MULTILINE)
+
+_SUDO_SCRIPT = """\
+main() {{
+export LC_ALL=C COLUMNS=10000
+echo "{nonce} $(id -u)"
+sudo -n -l -l {user} -- {command} 2>&1
+printf '\\n{nonce} %s\\n' "$?"
+sudo -n -l 2>&1
+printf '\\n{nonce} 0\\n'
+}}
+main </dev/null
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class SudoCall:
+    """One use of sudo in a hook: the command, and the user if one is named."""
+
+    words: tuple[str, ...]
+    user: str | None = None
+
+    def __str__(self) -> str:
+        return shlex.join(self.words)
 
 
 async def run_on_guest(
@@ -78,41 +110,8 @@ async def run_on_guest(
     )
 
 
-# PART sudo
-# Whether a hook's sudo would ask for a password. It asks `sudo -l`, and runs no part of a hook.
-
-_SUDO = re.compile(r"(?<![\w.-])sudo(?![\w./-])")
-_SEPARATORS = ";&|()\n"
-_REDIRECTION = re.compile(r"(?<!\S)\d?(?:&?>>?|<)&?[ \t]*[\w./-]+")
-_EXPANDS = re.compile(r"[$`*?~<>\[]")
-_KEYWORDS = {"if", "then", "elif", "else", "while", "until", "do", "!", "{", "exec", "time"}
-_HARMLESS = {"-n", "--non-interactive", "-H", "-nH", "-Hn", "--"}
-_RULE = re.compile(r"^\s+\(([^)]*)\) (.*)$", re.MULTILINE)
-
-_SUDO_SCRIPT = """\
-main() {{
-export LC_ALL=C COLUMNS=10000
-echo "{nonce} $(id -u)"
-sudo -n -l -l {user} -- {command} 2>&1
-printf '\\n{nonce} %s\\n' "$?"
-sudo -n -l 2>&1
-printf '\\n{nonce} 0\\n'
-}}
-main </dev/null
-"""
-
-
-@dataclass(frozen=True, slots=True)
-class SudoCall:
-    words: tuple[str, ...]
-    user: str | None = None
-
-    def __str__(self) -> str:
-        return shlex.join(self.words)
-
-
 def sudo_calls_in(hook: str) -> tuple[list[SudoCall], bool]:
-    """Its uses of sudo, and whether it has others that only running it would spell out."""
+    """A hook's uses of sudo, and whether it has others that cannot be known without running it."""
     lexer = shlex.shlex(_REDIRECTION.sub("", hook), posix=True, punctuation_chars=_SEPARATORS)
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     try:
@@ -127,7 +126,7 @@ def sudo_calls_in(hook: str) -> tuple[list[SudoCall], bool]:
 async def sudo_needs_no_password(
     client: SshClient, machine: Machine, fleet: Fleet, call: SudoCall
 ) -> tuple[bool | None, str]:
-    """With the reason, unless it is true. None: sudo does not say."""
+    """The answer, or None if sudo does not say; and the reason, unless the answer is yes."""
     nonce = secrets.token_hex(8)
     user = f"-u {shlex.quote(call.user)}" if call.user else ""
     script = _SUDO_SCRIPT.format(nonce=nonce, user=user, command=call)
@@ -153,7 +152,7 @@ def judge_sudo_rules(answer: str, listing: str, user: str) -> tuple[bool | None,
             return True, ""
         return False, "sudo would ask for a password"
     unwrapped = re.sub(r"\n {8}", " ", listing)
-    for runs_as, rule in reversed(_RULE.findall(unwrapped)):  # the last that matches wins
+    for runs_as, rule in reversed(_SUDOERS_RULE.findall(unwrapped)):  # the last that matches wins
         tags = re.findall(r"\b(?:NO)?PASSWD(?=:)", rule)
         if "PASSWD" in tags or not (for_all or re.match(r"(?:[A-Z_]+: )*NOPASSWD:", rule)):
             return None, "sudo allows it, but some of this user's rules ask for a password"
@@ -161,12 +160,13 @@ def judge_sudo_rules(answer: str, listing: str, user: str) -> tuple[bool | None,
         users = runs_as.partition(":")[0].strip().split(", ")
         if {"ALL", user} & set(users) and {"ALL", answer.strip()} & set(commands):
             break
-    return (True, "") if _RULE.search(unwrapped) else (None, "sudo lists no rules")
+    return (True, "") if _SUDOERS_RULE.search(unwrapped) else (None, "sudo lists no rules")
 
 
 def _sudo_call(words: Sequence[str]) -> SudoCall | None:
+    """None unless this is a sudo whose command and user can be read without a shell."""
     rest, user = list(words), None
-    while rest and rest[0] in _KEYWORDS:
+    while rest and rest[0] in _SHELL_KEYWORDS:
         del rest[0]
     if not rest or rest.pop(0).rpartition("/")[2] != "sudo":
         return None
@@ -174,7 +174,7 @@ def _sudo_call(words: Sequence[str]) -> SudoCall | None:
         option = rest.pop(0)
         if option in ("-u", "-nu", "--user") and rest:
             user = rest.pop(0)
-        elif option not in _HARMLESS:
+        elif option not in _HARMLESS_OPTIONS:
             return None
     if not rest or "=" in rest[0] or any(map(_EXPANDS.search, [*rest, user or ""])):
         return None

@@ -13,9 +13,9 @@ _EC2_ID = re.compile(r"i-[0-9a-f]{8,17}")
 # The firmware may give the first three groups of a vmId with their bytes swapped.
 _AZURE_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){2}(-[0-9a-f]{4}-[0-9a-f]{12})")
 
-# Nitro's firmware gives the id to any user. cloud-init's copy under /run is made in each boot, but
-# from its cache if that is cleaned by hand, and so may be the image's. On Azure that copy is the
-# firmware's UUID, so what the metadata service told cloud-init overrules it.
+# On EC2, Nitro's firmware shows the id to any user. Otherwise cloud-init's copy under /run is used.
+# That is made in each boot, but under `manual-clean` from a cache, which may hold the image's id.
+# On Azure it is the firmware's UUID, so what the metadata service told cloud-init overrules it.
 _FUNCTION = r"""
 is_another() {
     read -r shown <"$root/sys/class/dmi/id/board_asset_tag"

@@ -1,7 +1,7 @@
-"""Faults in the kernel's log.
+"""Find faults in the kernel's log and in jobs' logs.
 
-Every pattern is matched from the start of the message. Further along stand process names and
-paths, which any user of the machine can choose.
+The parsers are pure. They take a line at a time, and their memory is bounded. `KernelLog` reads
+the kernel's log, `JobLog` a job's, and `is_relayed` says whether a job's line is another machine's.
 """
 
 import re
@@ -16,12 +16,51 @@ from fleetwatch.model.machine import Machine
 from fleetwatch.model.rules import XIDS, rule_for
 from fleetwatch.util.text import plain
 
-# PART logs.lines
-# Take off what dmesg, the journal and syslog put before a kernel message.
-#
-# Any other prefix stays, so that a program which quotes the kernel is not taken for it.
+LONGEST_LINE = 4096
+# Two limits, so that a flood of mild faults leaves room for a grave one.
+_MOST_MILD_SYMPTOMS, _MOST_SYMPTOMS = 128, 256
 
-# PART lines.prefix
+
+def is_mild(code: str) -> bool:
+    """Whether a symptom with this code is at most a warning."""
+    rule = rule_for(code)
+    return rule is None or rule.verdict in (Verdict.WARN, Verdict.HEALTHY)
+
+
+@dataclass(slots=True)
+class _Count:
+    first: Symptom
+    count: int = 0
+
+
+class _SymptomCounter:
+    """Makes one symptom, with a count, of all the lines about one fault on one GPU."""
+
+    def __init__(self) -> None:
+        self._counts: dict[tuple[str, str], _Count] = {}
+
+    def add(self, code: str, message: str, line: str, bus_id: str = "") -> None:
+        if (code, bus_id) not in self._counts:
+            if len(self._counts) >= (_MOST_MILD_SYMPTOMS if is_mild(code) else _MOST_SYMPTOMS):
+                return
+            evidence = {"line": plain(line)} | ({"bus_id": bus_id} if bus_id else {})
+            self._counts[code, bus_id] = _Count(Symptom(code, message, evidence))
+        self._counts[code, bus_id].count += 1
+
+    def has(self, code: str, bus_id: str) -> bool:
+        return (code, bus_id) in self._counts
+
+    def withdraw(self, code: str, bus_id: str) -> None:
+        self._counts.pop((code, bus_id), None)
+
+    def symptoms(self) -> list[Symptom]:
+        return [
+            replace(counted.first, evidence={**counted.first.evidence, "count": counted.count})
+            for counted in self._counts.values()
+        ]
+
+
+# The kernel's log.
 
 _PREFIX = re.compile(
     r"""
@@ -49,66 +88,7 @@ _PREFIX = re.compile(
     re.VERBOSE,
 )
 
-
-class LogLine(NamedTuple):
-    message: str
-    stamped: bool  # its prefix is one that only kernel logs have
-    uptime: float | None
-
-
-def split_prefix(line: str) -> LogLine:
-    prefix = _PREFIX.match(line)
-    assert prefix  # every part is optional
-    uptime = prefix["uptime"] or prefix["monotonic"]
-    return LogLine(line[prefix.end() :], bool(prefix[0].strip()), float(uptime) if uptime else None)
-
-
-# PART lines.tally
-# Many lines about one fault make one symptom.
-
-LONGEST_LINE = 4096
-_MOST_MILD, _MOST = 128, 256  # so a flood of mild faults leaves room for a grave one
-
-
-@dataclass(slots=True)
-class _Entry:
-    first: Symptom
-    count: int = 0
-
-
-class SymptomCounter:
-    def __init__(self) -> None:
-        self._entries: dict[tuple[str, str], _Entry] = {}
-
-    def add(self, code: str, message: str, line: str, bus_id: str = "") -> None:
-        if (code, bus_id) not in self._entries:
-            if len(self._entries) >= (_MOST_MILD if is_mild(code) else _MOST):
-                return
-            evidence = {"line": plain(line)} | ({"bus_id": bus_id} if bus_id else {})
-            self._entries[code, bus_id] = _Entry(Symptom(code, message, evidence))
-        self._entries[code, bus_id].count += 1
-
-    def has(self, code: str, bus_id: str) -> bool:
-        return (code, bus_id) in self._entries
-
-    def withdraw(self, code: str, bus_id: str) -> None:
-        self._entries.pop((code, bus_id), None)
-
-    def symptoms(self) -> list[Symptom]:
-        return [
-            replace(entry.first, evidence={**entry.first.evidence, "count": entry.count})
-            for entry in self._entries.values()
-        ]
-
-
-def is_mild(code: str) -> bool:
-    rule = rule_for(code)
-    return rule is None or rule.verdict in (Verdict.WARN, Verdict.HEALTHY)
-
-
-# PART logs.kernel
-
-# Every line that matters holds one of these. None has a character that is special to grep.
+# Every line about a fault holds one of these. None has a character that is special to grep.
 KERNEL_KEYWORDS = (
     "NVRM: ",
     "SXid ",
@@ -122,18 +102,19 @@ KERNEL_KEYWORDS = (
     "ut of memory: Kill",
 )
 KERNEL_PREFILTER = "|".join(KERNEL_KEYWORDS)
-# Without the driver's other lines, which a sick card logs whenever nvidia-smi opens it.
+# For the tripwire. It leaves out the driver's other lines, which a faulty card logs whenever
+# nvidia-smi opens it: each probe would set off the next.
 URGENT_PREFILTER = KERNEL_PREFILTER.replace("NVRM: ", "NVRM: Xid|fallen off the bus")
 
 _BUS = r"(?P<bus>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}(?::[0-9a-fA-F]{2})?)"
-# Without the comma, a 13 may be what is left of a 136.
+# The comma is required, or a line cut off in the middle of 136 would pass for Xid 13.
 _XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_BUS}[^()]{{0,40}}\): (?P<number>[0-9]{{1,4}}),")
 _SXID = re.compile(
     rf"(?:nvidia-nvswitch\d*: )?SXid \((?:PCI:)?{_BUS}[^()]{{0,40}}\): "
     r"(?P<number>[0-9]{1,6}), (?P<severity>Fatal|Non-fatal)?"
 )
 _NAMES_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_BUS}")
-_BEGUN = re.compile(r"NVRM: (?:X|The NVIDIA GPU|\(PCI ID)|(?:nvidia-nvswitch\d*: )?SXid")
+_FAULT_START = re.compile(r"NVRM: (?:X|The NVIDIA GPU|\(PCI ID)|(?:nvidia-nvswitch\d*: )?SXid")
 _NEW_ACTION = re.compile(r"action changed from .{0,60} to 0x\w+ \(([^()]{1,60})\)")
 _RECOVERY_XID = 154
 _CURED_BY_A_RESET = [
@@ -165,105 +146,127 @@ _HOST_FAULTS = (
 _HOST_FAULT = re.compile("|".join(f"({pattern})" for _, _, pattern in _HOST_FAULTS))
 
 
-def kernel_symptoms(lines: Iterable[str]) -> list[Symptom]:
-    """What the lines of one boot show: one symptom for each code and GPU."""
-    return read_kernel_line(lines).symptoms()
+class LogLine(NamedTuple):
+    """A line of the kernel's log, without its prefix."""
+
+    message: str
+    stamped: bool  # its prefix is one that only kernel logs have
+    uptime: float | None
 
 
-def read_kernel_line(lines: Iterable[str]) -> "KernelLog":
-    boot = KernelLog()
-    for line in lines:
-        boot.read(split_prefix(line[:LONGEST_LINE]).message)
-    return boot
+def split_prefix(line: str) -> LogLine:
+    """Take off what dmesg, the journal and syslog put before a kernel message.
 
-
-def is_cut(message: str) -> bool:
-    """Whether a log that ends with this message stops in the middle of a fault."""
-    if _XID.match(message):
-        return False
-    if sxid := _SXID.match(message):
-        return not sxid["severity"] and "Fatal".startswith(message[sxid.end() :])
-    return bool(_BEGUN.match(message)) and "fallen off the bus" not in message
+    Any other prefix stays, so that a program which quotes the kernel is not taken for it.
+    """
+    prefix = _PREFIX.match(line)
+    assert prefix  # every part is optional
+    uptime = prefix["uptime"] or prefix["monotonic"]
+    return LogLine(line[prefix.end() :], bool(prefix[0].strip()), float(uptime) if uptime else None)
 
 
 class KernelLog:
+    """The faults in one boot's kernel log.
+
+    Every pattern is matched from the start of the message. Further along stand process names and
+    paths, which any user of the machine can choose.
+    """
+
     def __init__(self) -> None:
-        self._tally = SymptomCounter()
+        self._counter = _SymptomCounter()
         self.recovered: set[str] = set()  # bus ids of the cards that a reset has cured
-        self._named = ""  # the GPU in the first line of a message that spans three
+        self._pending_bus_id = ""  # the GPU in the first line of a message that spans three
 
     def read(self, message: str) -> None:
         if xid := _XID.match(message):
-            self._xid(int(xid["number"]), short_bus_id(xid["bus"]), message)
+            self._read_xid(int(xid["number"]), short_bus_id(xid["bus"]), message)
         elif sxid := _SXID.match(message):
-            self._sxid(sxid, message)
+            self._read_sxid(sxid, message)
         elif fault := _HOST_FAULT.match(message):
             code, seen, _ = _HOST_FAULTS[(fault.lastindex or 0) - 1]
-            self._tally.add(code, f"the kernel logged {seen}", message)
+            self._counter.add(code, f"the kernel logged {seen}", message)
         elif quoted := _XID.search(message):
             if not is_mild(f"xid.{int(quoted['number'])}"):
                 seen = f"a line quotes Xid {quoted['number']}, but not as the kernel writes it"
-                self._tally.add("kernel.quoted", seen, message)
+                self._counter.add("kernel.quoted", seen, message)
         elif message.startswith("NVRM: "):
-            self._driver(message)
+            self._read_driver_line(message)
 
     def symptoms(self) -> list[Symptom]:
         return [
             symptom
-            for symptom in self._tally.symptoms()
+            for symptom in self._counter.symptoms()
             if symptom.code != "kernel.off_the_bus"
-            or not self._tally.has("xid.79", symptom.evidence.get("bus_id", ""))
+            or not self._counter.has("xid.79", symptom.evidence.get("bus_id", ""))
         ]
 
-    def _xid(self, number: int, bus_id: str, message: str) -> None:
+    def _read_xid(self, number: int, bus_id: str, message: str) -> None:
         code, meaning = f"xid.{number}", XIDS[number].meaning if number in XIDS else ""
         if number == _RECOVERY_XID and (change := _NEW_ACTION.search(message)):
             # The latest action replaces the one before: the GPU may have been reset since.
             for earlier in ("driver.needs_reset", "driver.needs_drain", "driver.recovery"):
                 if earlier != recovery_code(change[1]):
-                    self._tally.withdraw(earlier, bus_id)
+                    self._counter.withdraw(earlier, bus_id)
             if change[1] == "None":
                 for cured in _CURED_BY_A_RESET:
-                    self._tally.withdraw(cured, bus_id)
+                    self._counter.withdraw(cured, bus_id)
                 self.recovered.add(bus_id)
                 return
             code, meaning = recovery_code(change[1]), f'its driver asks for "{plain(change[1])}"'
         seen = f"GPU {bus_id} logged Xid {number}" + (f" ({meaning})" if meaning else "")
-        self._tally.add(code, seen, message, bus_id)
+        self._counter.add(code, seen, message, bus_id)
 
-    def _sxid(self, sxid: re.Match[str], message: str) -> None:
+    def _read_sxid(self, sxid: re.Match[str], message: str) -> None:
         if not sxid["severity"]:
             return  # a register dump that follows the event
         code = "sxid.fatal" if sxid["severity"] == "Fatal" else "sxid.nonfatal"
         bus_id = short_bus_id(sxid["bus"])
         seen = f"NVSwitch {bus_id} logged a {sxid['severity'].lower()} SXid {sxid['number']}"
-        self._tally.add(code, seen, message, bus_id)
+        self._counter.add(code, seen, message, bus_id)
 
-    def _driver(self, message: str) -> None:
+    def _read_driver_line(self, message: str) -> None:
         named = _NAMES_GPU.match(message)
         bus_id = short_bus_id(named["bus"]) if named else ""
         if message.startswith("NVRM: The NVIDIA GPU"):
-            self._named = bus_id
+            self._pending_bus_id = bus_id
         if message.startswith("NVRM: fallen off the bus"):
-            self._off_the_bus(self._named, message)
+            self._add_off_the_bus(self._pending_bus_id, message)
         elif named and "fallen off the bus" in message:
-            self._off_the_bus(bus_id, message)
+            self._add_off_the_bus(bus_id, message)
         elif named and "RmInitAdapter failed" in message:
             seen = f"the driver could not start GPU {bus_id}"
-            self._tally.add("kernel.gpu_init_failed", seen, message, bus_id)
+            self._counter.add("kernel.gpu_init_failed", seen, message, bus_id)
 
-    def _off_the_bus(self, bus_id: str, message: str) -> None:
+    def _add_off_the_bus(self, bus_id: str, message: str) -> None:
         gpu = f"GPU {bus_id}" if bus_id else "a GPU"
-        self._tally.add("kernel.off_the_bus", f"{gpu} has fallen off the bus", message, bus_id)
+        self._counter.add("kernel.off_the_bus", f"{gpu} has fallen off the bus", message, bus_id)
 
 
-# PART logs.job
-# CUDA's errors in a job's log. An Xid counts only in the kernel's own log.
+def read_kernel_log(lines: Iterable[str]) -> KernelLog:
+    log = KernelLog()
+    for line in lines:
+        log.read(split_prefix(line[:LONGEST_LINE]).message)
+    return log
 
-# PART lines.job
+
+def kernel_symptoms(lines: Iterable[str]) -> list[Symptom]:
+    """What the lines of one boot show: one symptom for each code and GPU."""
+    return read_kernel_log(lines).symptoms()
+
+
+def is_cut_off_in_a_fault(message: str) -> bool:
+    """Whether a log that ends with this message stops in the middle of a fault."""
+    if _XID.match(message):
+        return False
+    if sxid := _SXID.match(message):
+        return not sxid["severity"] and "Fatal".startswith(message[sxid.end() :])
+    return bool(_FAULT_START.match(message)) and "fallen off the bus" not in message
+
+
+# A job's log.
 
 # Code, what was seen, and how CUDA's runtime, its driver API and the frameworks spell it.
-_ERRORS = (
+_CUDA_ERRORS = (
     (
         "job.ecc",
         "an uncorrectable ECC error",
@@ -296,35 +299,30 @@ _ERRORS = (
     ),
     ("job.assert", "its own failed assertion", ("device-side assert triggered",)),
 )
-_BY_SPELLING = {word: (code, seen) for code, seen, words in _ERRORS for word in words}
+_BY_SPELLING = {word: (code, seen) for code, seen, words in _CUDA_ERRORS for word in words}
 
 JOB_KEYWORDS = tuple(_BY_SPELLING)  # none has a character that is special to grep
 JOB_PREFILTER = "|".join(JOB_KEYWORDS)
-_KEYWORD = re.compile(JOB_PREFILTER)
+_JOB_KEYWORD = re.compile(JOB_PREFILTER)
 
 _CONTEXT = 200
 # A traceback shows source lines, and a script may echo its settings and commands.
-_SOURCE = re.compile(r"\s*(?:(?:if|elif|case|assert|except|raise|e?grep)\b|#\s|//|\++ )")
+_SOURCE_LINE = re.compile(r"\s*(?:(?:if|elif|case|assert|except|raise|e?grep)\b|#\s|//|\++ )")
 _AFTER_A_QUOTE = re.compile(r"""["'`]\w{0,5}$""")
 _REPORTED = re.compile(
     r"""(?:fail\w{0,4}|error|exception|with|message|msg|\d)["':=(, ]{1,4}\w{0,5}$""", re.IGNORECASE
 )
-_DENIED = re.compile(r"\b(?:no|without|for|on|if) \w{0,5}$", re.IGNORECASE)
-
-
-def job_symptoms(lines: Iterable[str]) -> list[Symptom]:
-    log = JobLog()
-    for line in lines:
-        log.read(line)
-    return log.symptoms()
+_NEGATED = re.compile(r"\b(?:no|without|for|on|if) \w{0,5}$", re.IGNORECASE)
 
 
 class JobLog:
+    """CUDA's errors in a job's log. An Xid counts only in the kernel's own log."""
+
     def __init__(self) -> None:
-        self._tally = SymptomCounter()
+        self._counter = _SymptomCounter()
 
     def read(self, line: str) -> None:
-        if not _KEYWORD.search(line) or _SOURCE.match(line):
+        if not _JOB_KEYWORD.search(line) or _SOURCE_LINE.match(line):
             return
         counted = set()
         for keyword, (code, seen) in _BY_SPELLING.items():
@@ -334,23 +332,28 @@ class JobLog:
             counted.add(code)
             # Progress bars can put megabytes before the error.
             excerpt = line[max(0, at - _CONTEXT) : at + _CONTEXT]
-            self._tally.add(code, f"a job logged that CUDA met {seen}", excerpt)
+            self._counter.add(code, f"a job logged that CUDA met {seen}", excerpt)
 
     def symptoms(self) -> list[Symptom]:
-        return self._tally.symptoms()
+        return self._counter.symptoms()
+
+
+def job_symptoms(lines: Iterable[str]) -> list[Symptom]:
+    log = JobLog()
+    for line in lines:
+        log.read(line)
+    return log.symptoms()
 
 
 def _is_mention(line: str, at: int) -> bool:
+    """Whether the error's name there is only quoted or negated, as in a setting or a self-test."""
     before = line[max(0, at - 40) : at]
     return bool(
-        _DENIED.search(before) or (_AFTER_A_QUOTE.search(before) and not _REPORTED.search(before))
+        _NEGATED.search(before) or (_AFTER_A_QUOTE.search(before) and not _REPORTED.search(before))
     )
 
 
-# PART lines.relays
-# Whether a line in a job's log is another machine's, or a quotation.
-#
-# A doubtful line counts as relayed: that only warns, while an own line can move a machine.
+# Whose line it is. Launchers such as mpirun and Ray copy other machines' errors into one log.
 
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b)\[[0-9;]{0,20}[A-Za-z]")
 _STAMP = re.compile(
@@ -359,40 +362,40 @@ _STAMP = re.compile(
 _LEVEL = re.compile(r"(?:- )?\[?(?:DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\]?:?\s+(?:- )?")
 # Launchers put a host first, so a plain word after the time is a logger's name.
 _LOGGER = re.compile(r"(?:[a-z_.]+:|\[[a-z_.]+\]:?)\s+")
-_NAME = r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
+_HOST_NAME = r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
 _ADDRESS = r"\d{1,3}(?:\.\d{1,3}){3}"
-_SYSLOG = re.compile(rf"({_NAME}) [\w.@/-]+\[\d+\]: +")
-_KEY = (
+_SYSLOG = re.compile(rf"({_HOST_NAME}) [\w.@/-]+\[\d+\]: +")
+_HOST_KEYWORD = (
     r"\b(?<!to )(?<!from )(?:[a-z]{1,12}_)?(?:ip|host|node|machine|instance|server|peer|vm)"
     r"(?:_?(?:name|id|ip|addr|address))?"
 )
 # In each of these, the one group is a host.
-_AT_THE_START = [
+_HOST_AT_THE_START = [
     re.compile(pattern)
     for pattern in (
-        rf"({_NAME}):\d+:\d+ \[\d+\] ",  # NCCL
-        rf"(?:\[\d+,\d+\])?\[({_NAME}):\d+(?::\d+)*\]",  # Open MPI, UCX
-        rf"(?:fatal: )?\[({_NAME})\]:? ",  # Ansible, Fabric
-        rf"({_NAME}) +\| ",
-        rf"(?:\[pod/|<)({_NAME})[/>]",  # kubectl, and the like
+        rf"({_HOST_NAME}):\d+:\d+ \[\d+\] ",  # NCCL
+        rf"(?:\[\d+,\d+\])?\[({_HOST_NAME}):\d+(?::\d+)*\]",  # Open MPI, UCX
+        rf"(?:fatal: )?\[({_HOST_NAME})\]:? ",  # Ansible, Fabric
+        rf"({_HOST_NAME}) +\| ",
+        rf"(?:\[pod/|<)({_HOST_NAME})[/>]",  # kubectl, and the like
         _SYSLOG.pattern,
-        rf"(?:\w+@)?({_NAME}(?:\[\d+[,-][\d,-]+\])?)(?: \(\d+\))?"  # pdsh, clush
+        rf"(?:\w+@)?({_HOST_NAME}(?:\[\d+[,-][\d,-]+\])?)(?: \(\d+\))?"  # pdsh, clush
         r":(?:\s|(?=[A-Z][a-z]+Error))",
     )
 ]
-_ANYWHERE = [
+_HOST_ANYWHERE = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        rf"""{_KEY}\\?["']? ?(?:=|: ?(?=\\?["']))\\?["']?({_NAME})(?![\w-])""",
-        rf"{_KEY} *: +(?=[a-z]*[\d.-])({_NAME})(?![\w-])",
-        rf"\b(?:on|from) (?:host|node|machine) (?=[a-z]*[\d.:,)-])({_NAME})(?![\w-])",
+        rf"""{_HOST_KEYWORD}\\?["']? ?(?:=|: ?(?=\\?["']))\\?["']?({_HOST_NAME})(?![\w-])""",
+        rf"{_HOST_KEYWORD} *: +(?=[a-z]*[\d.-])({_HOST_NAME})(?![\w-])",
+        rf"\b(?:on|from) (?:host|node|machine) (?=[a-z]*[\d.:,)-])({_HOST_NAME})(?![\w-])",
         r"\b(?:on|from|peer) (?!(?:gpu|device)-?\d\b)(?-i:([a-z][a-z0-9-]*(?:\d|-[a-z])))[ :,)]",
-        rf"\b(?:srun|slurmstepd): error: ({_NAME}): task",
+        rf"\b(?:srun|slurmstepd): error: ({_HOST_NAME}): task",
         rf"(?<![\w./-])({_ADDRESS}|ip(?:-\d{{1,3}}){{4}}|i-[0-9a-f]{{17}})(?![\w-]|\.\d)",
     )
 ]
 # What stands where a host could, and is none: a level, a program, a local rank, a time.
-_NO_HOST = re.compile(
+_NOT_A_HOST = re.compile(
     r"[A-Z][A-Za-z]*|(?:rank|default|local|cuda|python|step|epoch|pid)[\d.-]*"
     r"|.*\.(?:py|sh|c|cc|cpp|cu|cuh|h|hpp|rs|go|jl)|.*(?:Error|Exception)"
     r"|error|err|fatal|critical|warning|warn|info|debug|exception|message|msg|reason|stderr|stdout"
@@ -418,8 +421,9 @@ _QUOTED_LINE = re.compile(
     r"|\d+:\d{4}-)"
 )
 
-# For the guest's awk, which sees a line in lower case, less its time, torch's own rank and the
-# error's class. It matches about every relayed line, so that a flood of those is thinned apart.
+# A rough test for the guest's awk, which thins these lines separately, so that a flood of them
+# hides no own line. It sees a line in lower case, less its time, torch's own rank and the error's
+# class.
 MAYBE_RELAYED = (
     "^ *([^ ]*:|[[(<>]|[^ ]+ +[|] )|[0-9][])]?: |[0-9][.][0-9]+[.][0-9]+[.][0-9]"
     "|ip[=-]|host|node|machine|instance|server|peer|retr|attempt|requeue|resubmit|prev|prior"
@@ -457,9 +461,13 @@ class MachineNames:
 
 
 def is_relayed(line: str, names: MachineNames, heading_host: str = "") -> bool:
-    """`heading_host` is named by the heading of the report that holds the line."""
-    body = _message(_COLOUR.sub("", line).strip(), names)
-    hosts = [*filter(None, [heading_host]), *_hosts(body, names)]
+    """Whether a line in a job's log is another machine's, or a quotation.
+
+    A doubtful line counts as relayed: that only warns, while an own line can move a machine.
+    `heading_host` is named by the heading of the error report that holds the line.
+    """
+    body = _without_own_prefix(_COLOUR.sub("", line).strip(), names)
+    hosts = [*filter(None, [heading_host]), *_hosts_named(body, names)]
     if any(not names.include(host) and host.lower() not in _THIS_MACHINE for host in hosts):
         return True
     if _QUOTED_LINE.match(body) or _EARLIER.search(body):
@@ -469,26 +477,28 @@ def is_relayed(line: str, names: MachineNames, heading_host: str = "") -> bool:
     return bool(_RANK_TAG.match(body) or _RETRY.search(body))
 
 
-def _message(line: str, names: MachineNames) -> str:
-    """Less what this machine's logger put first, as it does before the lines that it relays."""
+def _without_own_prefix(line: str, names: MachineNames) -> str:
+    """Take off the time, level and name that this machine's logger puts before any line."""
     if not (stamp := _STAMP.match(line)):
         return line
     line = line[stamp.end() :]
     if (syslog := _SYSLOG.match(line)) and names.include(syslog[1]):
-        return _message(line[syslog.end() :], names)
+        return _without_own_prefix(line[syslog.end() :], names)
     for prefix in (_LEVEL, _LOGGER, _LEVEL):
         if (found := prefix.match(line)) and not _QUOTED_LINE.match(line):
             line = line[found.end() :]
     return line
 
 
-def _hosts(line: str, names: MachineNames) -> Iterator[str]:
-    tag = _RANK_TAG.match(line)
-    for start in {0, tag.end() + line.startswith(":", tag.end()) if tag else 0}:
-        for pattern in _AT_THE_START:
-            if (found := pattern.match(line[start:].lstrip())) and _is_host(found[1], names):
+def _hosts_named(line: str, names: MachineNames) -> Iterator[str]:
+    starts = [line]
+    if tag := _RANK_TAG.match(line):
+        starts.append(line[tag.end() :].removeprefix(":"))
+    for start in starts:
+        for pattern in _HOST_AT_THE_START:
+            if (found := pattern.match(start.lstrip())) and _is_host(found[1], names):
                 yield found[1]
-    for pattern in _ANYWHERE:
+    for pattern in _HOST_ANYWHERE:
         yield from (host for host in pattern.findall(line) if _is_host(host, names))
     # A path says nothing of who wrote the line.
     words = re.findall(r"(?<![\w/.-])[a-z][a-z0-9-]*(?![\w/-])", line.lower())
@@ -496,7 +506,7 @@ def _hosts(line: str, names: MachineNames) -> Iterator[str]:
 
 
 def _is_host(word: str, names: MachineNames) -> bool:
-    return names.include(word) or not _NO_HOST.fullmatch(word)
+    return names.include(word) or not _NOT_A_HOST.fullmatch(word)
 
 
 def _shape(name: str) -> str:

@@ -1,4 +1,7 @@
-"""A probe is a shell fragment and a pure parser."""
+"""What a probe is, a shell fragment and a pure parser, and the helpers for writing one.
+
+All of a machine's probes run as the parts of one script, and add to one `ProbeResult`.
+"""
 
 import hashlib
 import re
@@ -10,9 +13,29 @@ from functools import lru_cache
 
 from fleetwatch.model.health import ProbeResult, Symptom
 
-# PART probe
+END_MARK = "."  # a part's last line, unless `max_bytes` cut it off
 
-END_MARK = "."  # a part's last line, unless its limit of bytes cut it off
+# `limit NAME SECONDS SCRIPT` runs the script in a session of its own, and returns 137 once it has
+# had to kill it. A process in state D survives that, so a small process then carries NAME in the
+# process table for as long as the session has a member. Every user's next probe sees the name in
+# `$taken`, and a reboot clears it. Names are read from /proc/*/comm, since reading a stuck
+# process's command line can hang too.
+LIMIT_FUNCTION = r"""
+lingers() { grep -qs ") [^Z] [0-9]* [0-9]* $job " /proc/[0-9]*/stat; }
+limit() {
+    setsid timeout -s KILL "$2" sh -c "$3" 3>&- &
+    job=$!
+    wait "$job"
+    ended=$?
+    case $ended in 124 | 137) ;; *) return "$ended" ;; esac
+    kill -KILL "-$job"
+    if lingers && { sleep 0.3 || sleep 1; } && lingers; then
+        printf %s "$1" >/proc/self/comm
+        (exec >/dev/null 3>&-; while lingers; do sleep 2; done) &
+    fi
+    return 137
+}
+"""
 
 
 class NoAnswer(StrEnum):
@@ -34,27 +57,28 @@ class Gauges:
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """`script` is POSIX sh. It may use `$boot`, `$uptime`, and `$root` before a system path.
+    """One part of the script, and the parser of what it prints.
 
-    It must put a prefix on any text that it did not write itself.
+    `script` is POSIX sh. It may use `$boot`, `$uptime`, and `$root` before a system path. It must
+    put a prefix on any text that it did not write, so that no such line can pass for its own.
     """
 
     name: str
     script: str
-    parse: Callable[[str, ProbeResult], ProbeResult]  # adds what the script printed to the report
-    lost: Callable[[NoAnswer, ProbeResult], ProbeResult] | None = (
-        None  # in place of the usual warning
-    )
+    parse: Callable[[str, ProbeResult], ProbeResult]  # adds what the script printed to the result
+    # Called in place of the usual warning, if the part gives no answer.
+    on_no_answer: Callable[[NoAnswer, ProbeResult], ProbeResult] | None = None
     share: float = 2 / 3  # of probe_timeout
     max_bytes: int = 16_000
     instant: bool = False  # only builtins on files that cannot block, so it needs no process
     when: str = ""  # an instant shell condition, to save the processes of a needless part
     then: "Probe | None" = None  # runs once this has answered; its `when` sees the answer in $out
-    # Set if its text seldom changes but for these, and `parse` reads nothing from the report.
+    # Set if its text seldom changes but for these, and `parse` reads nothing from the result.
     gauges: Gauges | None = None
 
     @property
     def label(self) -> str:
+        """Its name in the script and in the guest's process table, which allows 15 characters."""
         return digest(self.name)
 
 
@@ -63,18 +87,18 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:5]
 
 
-def with_symptom(report: ProbeResult, code: str, message: str, **evidence: object) -> ProbeResult:
-    return replace(report, symptoms=(*report.symptoms, Symptom(code, message, evidence)))
+def with_symptom(result: ProbeResult, code: str, message: str, **evidence: object) -> ProbeResult:
+    return replace(result, symptoms=(*result.symptoms, Symptom(code, message, evidence)))
 
 
-def with_no_answer(report: ProbeResult, name: str, loss: NoAnswer) -> ProbeResult:
-    return with_symptom(report, "probe.part_lost", f"the probe of {name} {loss}", part=name)
+def with_no_answer(result: ProbeResult, name: str, why: NoAnswer) -> ProbeResult:
+    return with_symptom(result, "probe.part_lost", f"the probe of {name} {why}", part=name)
 
 
-def with_bookmark(report: ProbeResult, key: str, *fields: object) -> ProbeResult:
-    """A bookmark is words. The first is the boot id, which the script compares with `$boot`."""
-    words = " ".join(map(str, (report.boot_id, *fields)))
-    return replace(report, bookmarks={**report.bookmarks, key: words})
+def with_bookmark(result: ProbeResult, key: str, *fields: object) -> ProbeResult:
+    """Keep some words for the next probe. The boot id comes first, to compare with `$boot`."""
+    words = " ".join(map(str, (result.boot_id, *fields)))
+    return replace(result, bookmarks={**result.bookmarks, key: words})
 
 
 def find_lines(pattern: str, text: str) -> list[re.Match[str]]:
@@ -83,41 +107,17 @@ def find_lines(pattern: str, text: str) -> list[re.Match[str]]:
 
 
 def assign(**values: object) -> str:
+    """Shell lines that set these variables."""
     return "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())
 
 
 def quote_path(path: str, *, glob: bool = False) -> str:
     """One shell word in which only a leading ~/ is special, and wildcards if asked."""
-    home = '"$HOME"/' if path.startswith("~/") else "" if path.startswith("/") else "./"
-    path = path.removeprefix("~/")
+    if path.startswith("~/"):
+        start, path = '"$HOME"/', path.removeprefix("~/")
+    else:
+        start = "" if path.startswith("/") else "./"
     pieces = re.split(r"([*?]|\[!?[\w.-]+\])", path) if glob else [path]
-    return home + "".join(
+    return start + "".join(
         piece if index % 2 else shlex.quote(piece) for index, piece in enumerate(pieces) if piece
     )
-
-
-# PART probes.limit
-# A time limit that nothing can outlast, as a shell function.
-#
-# `limit NAME SECONDS SCRIPT` runs the script in a session of its own, and returns 137 once it has
-# had to kill it. A process in state D survives that, so a small keeper then carries NAME in the
-# process table for as long as the session has a member. Every user's next probe sees the name in
-# `$taken`, and a reboot clears it. Names are read from /proc/*/comm, since reading a stuck
-# process's command line can hang too.
-
-LIMIT_FUNCTION = r"""
-lingers() { grep -qs ") [^Z] [0-9]* [0-9]* $job " /proc/[0-9]*/stat; }
-limit() {
-    setsid timeout -s KILL "$2" sh -c "$3" 3>&- &
-    job=$!
-    wait "$job"
-    ended=$?
-    case $ended in 124 | 137) ;; *) return "$ended" ;; esac
-    kill -KILL "-$job"
-    if lingers && { sleep 0.3 || sleep 1; } && lingers; then
-        printf %s "$1" >/proc/self/comm
-        (exec >/dev/null 3>&-; while lingers; do sleep 2; done) &
-    fi
-    return 137
-}
-"""

@@ -1,4 +1,9 @@
-"""Probe a machine in one SSH round trip. Every failure comes back as a report."""
+"""Probe a machine in one SSH round trip. Every failure comes back as a symptom in the result.
+
+`build_script` joins the probes into one script, and `read_output` splits what comes back. The parts
+run side by side, each under its own limits. They are joined by pipes that carry nothing: a part
+prints when the one before it has ended, so no file is needed to keep their output apart.
+"""
 
 import asyncio
 import hashlib
@@ -35,44 +40,9 @@ from fleetwatch.ssh.errors import SshError
 from fleetwatch.store.database import StoreError
 from fleetwatch.util.text import duration, plain
 
-# PART recall
-# Parse a steady part of one machine's probe only when its text has changed.
+_SMI_POLL_INTERVAL = 0.2
 
-_BLANK = ProbeResult()
-
-
-class ParseCache:
-    __slots__ = ("_parts",)
-
-    def __init__(self) -> None:
-        self._parts: dict[str, tuple[bytes, dict[str, Any]]] = {}
-
-    def parse(self, probe: Probe, text: str, report: ProbeResult) -> ProbeResult:
-        if probe.gauges is None:
-            return probe.parse(text, report)
-        steady = probe.gauges.pattern.sub("", text)
-        return probe.gauges.parse(text, self._parse_steady(probe, steady, report))
-
-    def _parse_steady(self, probe: Probe, text: str, report: ProbeResult) -> ProbeResult:
-        fingerprint = hashlib.sha256(text.encode()).digest()
-        known, found = self._parts.get(probe.name, (b"", {}))
-        if fingerprint != known:
-            alone = probe.parse(text, _BLANK)
-            found = {
-                each.name: value
-                for each in fields(ProbeResult)
-                if (value := getattr(alone, each.name)) != getattr(_BLANK, each.name)
-            }
-            self._parts[probe.name] = fingerprint, found
-        added: dict[str, Any] = {"symptoms": (*report.symptoms, *found.get("symptoms", ()))}
-        return replace(report, **found | added)
-
-
-# PART script
-# Join the probes into one script, and split what comes back.
-#
-# The parts run side by side, each under its own limits. They are joined by pipes that carry
-# nothing: a part prints when the one before it has ended, so no file is needed to keep them apart.
+_EMPTY_RESULT = ProbeResult()
 
 # The shell must have read all of this before any command can eat its standard input.
 _FRAME = r"""
@@ -104,7 +74,126 @@ _INSTANT = r"""printf '\n%s\n' "$nonce begin {label}"
 printf '\n%s\n' {whole} "$nonce end {label} 0"
 """
 _HALT = '[ -z "$halt" ] || exit\n'  # an instant part sets it to keep all others from running
-_LOSSES = {"stuck": NoAnswer.STUCK, "137": NoAnswer.TIMED_OUT, "127": NoAnswer.CANNOT_RUN}
+_NO_ANSWER_BY_STATUS = {
+    "stuck": NoAnswer.STUCK,
+    "137": NoAnswer.TIMED_OUT,
+    "127": NoAnswer.CANNOT_RUN,
+}
+
+
+class ParseCache:
+    """For one machine: parses a part that has `gauges` again only when the rest of it changes."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self) -> None:
+        self._parts: dict[str, tuple[bytes, dict[str, Any]]] = {}
+
+    def parse(self, probe: Probe, text: str, result: ProbeResult) -> ProbeResult:
+        if probe.gauges is None:
+            return probe.parse(text, result)
+        steady = probe.gauges.pattern.sub("", text)
+        return probe.gauges.parse(text, self._parse_steady(probe, steady, result))
+
+    def _parse_steady(self, probe: Probe, text: str, result: ProbeResult) -> ProbeResult:
+        fingerprint = hashlib.sha256(text.encode()).digest()
+        known, found = self._parts.get(probe.name, (b"", {}))
+        if fingerprint != known:
+            alone = probe.parse(text, _EMPTY_RESULT)
+            found = {
+                field.name: value
+                for field in fields(ProbeResult)
+                if (value := getattr(alone, field.name)) != getattr(_EMPTY_RESULT, field.name)
+            }
+            self._parts[probe.name] = fingerprint, found
+        added: dict[str, Any] = {"symptoms": (*result.symptoms, *found.get("symptoms", ()))}
+        return replace(result, **found | added)
+
+
+class SshProber:
+    """Runs probes and the tripwire over SSH. It is the engine's `Prober`."""
+
+    def __init__(self, client: SshClient) -> None:
+        self._client = client
+        self._parse_caches: defaultdict[str, ParseCache] = defaultdict(ParseCache)
+        self._showed_gpus: set[str] = set()
+
+    async def probe(self, record: MachineRecord, fleet: Fleet) -> ProbeResult:
+        machine = record.machine
+        had_gpus = machine.id in self._showed_gpus
+        result = await self._run(machine, fleet, probes.probes_for(record, fleet))
+        # A slow nvidia-smi saves its report on the guest, but after a long interval that is too
+        # old. Wait for the next, or a machine that was judged last time would turn unknown.
+        deadline = time.monotonic() + HUNG_AFTER  # by our clock, which the guest cannot stall
+        while had_gpus and gpus.is_smi_due_soon(result) and not _is_urgent(result):
+            await asyncio.sleep(_SMI_POLL_INTERVAL)
+            later = await self.probe_only(machine, fleet, gpus.smi_probe(fleet))
+            if later.boot_id != result.boot_id or time.monotonic() > deadline:
+                break
+            result = gpus.with_later_smi(result, later)
+        if result.gpus:
+            self._showed_gpus.add(machine.id)
+        else:
+            self._showed_gpus.discard(machine.id)
+        return result
+
+    async def probe_only(self, machine: Machine, fleet: Fleet, part: Probe) -> ProbeResult:
+        """Run one part, and the boot's, without which no output counts."""
+        first = boot.boot_probes(MachineRecord(fleet.name, machine), fleet)
+        return await self._run(machine, fleet, [*first, part])
+
+    async def _run(self, machine: Machine, fleet: Fleet, parts: Sequence[Probe]) -> ProbeResult:
+        try:
+            endpoint = parse_host(fleet.ssh.address_of(machine) or "")
+        except ValueError:
+            message = f"the cloud gives it no {fleet.ssh.address} address; check ssh.address"
+            return ProbeResult(answered=False, symptoms=(Symptom("ssh.no_address", message),))
+        nonce, timeout = secrets.token_hex(8), fleet.ssh.probe_timeout
+        try:
+            output = await self._client.run(
+                machine.id, endpoint, fleet.ssh, build_script(parts, nonce, timeout)
+            )
+        except SshError as error:
+            return ProbeResult(answered=error.answered, symptoms=(Symptom(error.code, str(error)),))
+        return read_output(output, parts, nonce, timeout, self._parse_caches[machine.id])
+
+    async def follow(
+        self,
+        record: MachineRecord,
+        fleet: Fleet,
+        on_trip: Callable[[], object],
+        on_armed: Callable[[], object] = lambda: None,
+    ) -> TripwireEnd:
+        """Call `on_trip` for each new line that a probe would look at, from `on_armed` on."""
+        machine = record.machine
+        try:
+            endpoint = parse_host(fleet.ssh.address_of(machine) or "")
+        except ValueError:
+            return TripwireEnd.UNAVAILABLE
+        try:
+            return await tripwire.follow(
+                self._client, machine.id, endpoint, fleet, on_trip, on_armed
+            )
+        except StoreError:  # its host key could not be checked; the next probe reports that
+            return TripwireEnd.ENDED
+
+    def forget(self, machine_id: str) -> None:
+        self._client.forget(machine_id)
+        self._parse_caches.pop(machine_id, None)
+        self._showed_gpus.discard(machine_id)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+
+def _is_urgent(result: ProbeResult) -> bool:
+    """Whether it shows an eviction or a fault, which must not wait for nvidia-smi."""
+    return any(
+        symptom.code == "notice.eviction"
+        or (symptom.verdict.is_fault if symptom.verdict else not is_mild(symptom.code))
+        for symptom in (*result.logged, *result.symptoms)
+        if symptom.code != "smi.timeout"
+    )
 
 
 def build_script(probes: Sequence[Probe], nonce: str, timeout: float) -> str:
@@ -140,10 +229,10 @@ def read_output(
     probes: Sequence[Probe],
     nonce: str,
     timeout: float,
-    recall: ParseCache | None = None,
+    cache: ParseCache | None = None,
 ) -> ProbeResult:
     """A section counts only between its markers, so login chatter and cut-off text never do."""
-    report, recall = ProbeResult(), recall or ParseCache()
+    result, cache = ProbeResult(), cache or ParseCache()
     is_over = f"\n{nonce} over\n" in output.text
     for probe in _flattened(probes):
         _, began, rest = output.text.partition(f"\n{nonce} begin {probe.label}\n")
@@ -152,25 +241,27 @@ def read_output(
         if probe.when and is_over and not began:
             continue
         if not (ended and status):
-            if report.boot_id is None:
-                return with_symptom(report, *_why_unfinished(output, nonce, timeout))
+            if result.boot_id is None:
+                return with_symptom(result, *_why_unfinished(output, nonce, timeout))
             is_over = False
-            # Our own time-out says nothing of the part, so it never counts as a hang.
-            report = probe.lost(NoAnswer.CUT_OFF, report) if probe.lost else report
+            # Our own timeout says nothing of the part, so it never counts as a hang.
+            if probe.on_no_answer:
+                result = probe.on_no_answer(NoAnswer.CUT_OFF, result)
             continue
         text, _, last = section.strip("\n").rpartition("\n")
         if status[1] == "0" and last == END_MARK:
-            report = recall.parse(probe, text, report)
+            result = cache.parse(probe, text, result)
         else:
-            loss = _LOSSES.get(status[1], NoAnswer.CUT_OFF)
-            report = (
-                probe.lost(loss, report) if probe.lost else with_no_answer(report, probe.name, loss)
-            )
-        if report.boot_id is None:
-            return report  # nothing can be tied to this boot
+            why = _NO_ANSWER_BY_STATUS.get(status[1], NoAnswer.CUT_OFF)
+            if probe.on_no_answer:
+                result = probe.on_no_answer(why, result)
+            else:
+                result = with_no_answer(result, probe.name, why)
+        if result.boot_id is None:
+            return result  # nothing can be tied to this boot
     if is_over:
-        return report
-    return with_symptom(report, *_why_unfinished(output, nonce, timeout))
+        return result
+    return with_symptom(result, *_why_unfinished(output, nonce, timeout))
 
 
 def _flattened(probes: Sequence[Probe]) -> Iterator[Probe]:
@@ -186,91 +277,3 @@ def _why_unfinished(output: SshOutput, nonce: str, timeout: float) -> tuple[str,
         said = plain(output.text, 200) or "nothing"
         return "probe.incomplete", f"the login did not run the probe, and said: {said}"
     return "probe.incomplete", "the probe's output is cut off or too long"
-
-
-# PART prober
-
-_BETWEEN_ASKS = 0.2
-
-
-class SshProber:
-    def __init__(self, client: SshClient) -> None:
-        self._client = client
-        self._recalled: defaultdict[str, ParseCache] = defaultdict(ParseCache)
-        self._showed_gpus: set[str] = set()
-
-    async def probe(self, record: MachineRecord, fleet: Fleet) -> ProbeResult:
-        machine = record.machine
-        had_gpus = machine.id in self._showed_gpus
-        report = await self._run(machine, fleet, probes.probes_for(record, fleet))
-        # After a long interval the saved report is too old. A machine that was judged last time
-        # must not turn unknown for that, unless the probe has urgent news.
-        deadline = time.monotonic() + HUNG_AFTER  # whatever the guest says
-        while had_gpus and gpus.is_smi_due_soon(report) and not _has_news(report):
-            await asyncio.sleep(_BETWEEN_ASKS)
-            later = await self.probe_only(machine, fleet, gpus.smi_probe(fleet))
-            if later.boot_id != report.boot_id or time.monotonic() > deadline:
-                break
-            report = gpus.with_later_smi(report, later)
-        if report.gpus:
-            self._showed_gpus.add(machine.id)
-        else:
-            self._showed_gpus.discard(machine.id)
-        return report
-
-    async def probe_only(self, machine: Machine, fleet: Fleet, part: Probe) -> ProbeResult:
-        """One part alone."""
-        first = boot.boot_probes(MachineRecord(fleet.name, machine), fleet)
-        return await self._run(machine, fleet, [*first, part])
-
-    async def _run(self, machine: Machine, fleet: Fleet, parts: Sequence[Probe]) -> ProbeResult:
-        try:
-            endpoint = parse_host(fleet.ssh.address_of(machine) or "")
-        except ValueError:
-            message = f"the cloud gives it no {fleet.ssh.address} address; check ssh.address"
-            return ProbeResult(answered=False, symptoms=(Symptom("ssh.no_address", message),))
-        nonce, timeout = secrets.token_hex(8), fleet.ssh.probe_timeout
-        try:
-            output = await self._client.run(
-                machine.id, endpoint, fleet.ssh, build_script(parts, nonce, timeout)
-            )
-        except SshError as error:
-            return ProbeResult(answered=error.answered, symptoms=(Symptom(error.code, str(error)),))
-        return read_output(output, parts, nonce, timeout, self._recalled[machine.id])
-
-    async def follow(
-        self,
-        record: MachineRecord,
-        fleet: Fleet,
-        on_trip: Callable[[], object],
-        on_armed: Callable[[], object] = lambda: None,
-    ) -> TripwireEnd:
-        """Call `on_trip` for each new line that a probe would look at, from `on_armed` on."""
-        machine = record.machine
-        try:
-            endpoint = parse_host(fleet.ssh.address_of(machine) or "")
-        except ValueError:
-            return TripwireEnd.UNAVAILABLE
-        try:
-            return await tripwire.follow(
-                self._client, machine.id, endpoint, fleet, on_trip, on_armed
-            )
-        except StoreError:  # over its host key; the next probe reports that
-            return TripwireEnd.ENDED
-
-    def forget(self, machine_id: str) -> None:
-        self._client.forget(machine_id)
-        self._recalled.pop(machine_id, None)
-        self._showed_gpus.discard(machine_id)
-
-    async def close(self) -> None:
-        await self._client.close()
-
-
-def _has_news(report: ProbeResult) -> bool:
-    return any(
-        symptom.code == "notice.eviction"
-        or (symptom.verdict.is_fault if symptom.verdict else not is_mild(symptom.code))
-        for symptom in (*report.logged, *report.symptoms)
-        if symptom.code != "smi.timeout"
-    )

@@ -1,9 +1,10 @@
-"""Read a saved file with the probes' own parsers.
+"""For `fleetwatch inspect`: read a saved or pasted file with the probes' own parsers.
 
-Every parser sees the file, since one paste often holds a report and a log.
+Every parser sees the file, since one paste often holds nvidia-smi's report and a log.
 """
 
 import codecs
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,14 +13,16 @@ from typing import BinaryIO
 from fleetwatch.guest import logs, nvidia
 from fleetwatch.guest.logs import LONGEST_LINE, is_mild
 from fleetwatch.model.health import ProbeResult, Symptom
-from fleetwatch.util.text import encoding_of
 
-# PART lines.saved_log
-# A saved log, which may be the kernel's, a job's or both, and may span boots.
+BLOCK = 1 << 20
+
+_LONGEST_REPORT = 3 * BLOCK  # eight B200s print 357 KB
+_DEFAULT_TABLE = re.compile(r"\| NVIDIA-SMI \d")
+_CSV_ROW = re.compile(r"^[^\n,;]{0,80}[,;] ?(?:\d+|\[N/A\])(?:[,;]|$)|\A\d+$", re.MULTILINE)
 
 _BANNER = "Linux version "
 _JOURNAL_MARKS = ("-- Boot ", "-- Reboot --")
-KEYWORDS = (*logs.KERNEL_KEYWORDS, *logs.JOB_KEYWORDS, _BANNER, *_JOURNAL_MARKS)
+_KEYWORDS = (*logs.KERNEL_KEYWORDS, *logs.JOB_KEYWORDS, _BANNER, *_JOURNAL_MARKS)
 
 _DISORDER = 60  # seconds by which the lines of one boot may be out of order
 _LINES_BEFORE_BANNER = 5  # microcode and the like
@@ -34,9 +37,63 @@ _JOB_AT_WORK = re.compile(
     r"|\bloss\W{1,4}\d.{0,200}?\b(?:epoch|step)\W{1,4}\d",
     re.IGNORECASE,
 )
+_OVERLAP = 256  # longer than any phrase that we look for
+_SAMPLE = 8192
+_COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
+# A log that was truncated while it was being written begins with a run of NULs.
+_HOLE = re.compile(rb"\A\0{4,}")
+# A crash leaves one long run of NULs in a log, which is text all the same.
+_CONTROL = re.compile(r"\x00+|[\x01-\x06\x0e-\x19\x1c-\x1f]")
+_ESCAPE = re.compile(
+    r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\)|\(?[0-Z\\])"
+)
+_QUOTING = re.compile(r"^(?:> ?)++", re.MULTILINE)
+_REPLACEMENTS = (
+    ("\r\n", "\n"),
+    ("\r", "\n"),
+    ("\N{NO-BREAK SPACE}", " "),
+    *((invisible, "") for invisible in "\x00\x1a\ufeff\u200b"),
+)
 
 
-class SavedLog:
+class NotText(Exception):
+    """The file is binary or compressed. The message completes "the file ..."."""
+
+
+def read_saved_file(file: BinaryIO, columns: Sequence[str] = ()) -> ProbeResult:
+    """`columns` name those of a CSV with no header. Raises NotText."""
+    head, size, log = "", 0, _SavedLog()
+    for block in _text_blocks(file):
+        # The start tells what kind of log it is. After that, only faults matter.
+        lines = block.split("\n") if size < BLOCK // 2 else _lines_with(_KEYWORDS, block)
+        for line in lines:
+            log.read(line)
+        head += block[: _LONGEST_REPORT - len(head)]
+        size += len(block)
+
+    result, logged = nvidia.read_saved(head, ProbeResult(), columns), log.symptoms()
+    if result is None and logged is None:
+        return ProbeResult(symptoms=(Symptom("file.unreadable", _why_unknown(head)),))
+    result = result or ProbeResult()
+    if result.gpus and size > len(head) and logged is None:
+        too_long = Symptom("smi.incomplete", "only the first 3 MB of nvidia-smi's report were read")
+        result = replace(result, symptoms=(*result.symptoms, too_long))
+    return replace(result, logged=tuple(logged or ()))
+
+
+def _why_unknown(head: str) -> str:
+    if not head.strip():
+        return "the file is empty"
+    if _DEFAULT_TABLE.search(head):
+        return "nvidia-smi's default table says too little (save nvidia-smi -q -x instead)"
+    if _CSV_ROW.match(head.lstrip()):
+        return "it looks like a CSV with no header (name its fields with --columns)"
+    return "it is not recognised as nvidia-smi's output, a kernel log or a job log"
+
+
+class _SavedLog:
+    """A saved log, which may be the kernel's, a job's or both, and may span boots."""
+
     def __init__(self) -> None:
         self._lines = self._stamped = 0
         self._is_job = self._denied = False
@@ -69,11 +126,13 @@ class SavedLog:
         """None if nothing shows that this is a log."""
         found = self._found()
         is_kernel = self._stamped >= min(_PLAINLY_A_LOG, max(1, self._lines // 2))
-        is_log = is_kernel or self._is_job or any(each.code != "kernel.quoted" for each in found)
+        is_log = (
+            is_kernel or self._is_job or any(symptom.code != "kernel.quoted" for symptom in found)
+        )
         if self._denied and not is_kernel:
             seen = "it holds only a refusal to show the kernel's log (save it again with sudo)"
             return [*found, Symptom("file.unreadable", seen)]
-        if logs.is_cut(self._last):
+        if logs.is_cut_off_in_a_fault(self._last):
             return [*found, Symptom("file.unreadable", "the log is cut off inside a GPU fault")]
         if self._earlier is not None:
             seen = "the log spans several boots, and only the last is judged"
@@ -100,33 +159,11 @@ class SavedLog:
         return line.uptime is not None and line.uptime < self._uptime - _DISORDER
 
 
-# PART lines.stream
-# From a file's bytes to clean text, a block at a time, however it was saved or pasted.
+def _text_blocks(file: BinaryIO) -> Iterator[str]:
+    """The file as clean text, however it was saved or pasted.
 
-BLOCK = 1 << 20
-_OVERLAP = 256  # longer than any phrase that we look for
-_SAMPLE = 8192
-_PACKED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
-# A crash leaves one long run of NULs in a log, which is text all the same.
-_CONTROL = re.compile(r"\x00+|[\x01-\x06\x0e-\x19\x1c-\x1f]")
-_ESCAPE = re.compile(
-    r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\)|\(?[0-Z\\])"
-)
-_QUOTING = re.compile(r"^(?:> ?)++", re.MULTILINE)
-_REPLACEMENTS = (
-    ("\r\n", "\n"),
-    ("\r", "\n"),
-    ("\N{NO-BREAK SPACE}", " "),
-    *((invisible, "") for invisible in "\x00\x1a\ufeff\u200b"),
-)
-
-
-class NotText(Exception):
-    """The message completes "the file ..."."""
-
-
-def text_blocks(file: BinaryIO) -> Iterator[str]:
-    """Each ends with a line, unless the file ends otherwise or the line outgrows a block."""
+    A block ends with a line, unless the file ends otherwise or the line outgrows a block.
+    """
     pending = ""
     for text in _decoded(file):
         pending += text
@@ -141,7 +178,7 @@ def text_blocks(file: BinaryIO) -> Iterator[str]:
         yield _clean(pending)
 
 
-def lines_with(keywords: Iterable[str], block: str) -> list[str]:
+def _lines_with(keywords: Iterable[str], block: str) -> list[str]:
     """The block's first and last lines, and those with a keyword. Far quicker than a regex."""
     starts = {0, block.rstrip("\n").rfind("\n") + 1}
     block += "\n"
@@ -155,9 +192,9 @@ def lines_with(keywords: Iterable[str], block: str) -> list[str]:
 
 def _decoded(file: BinaryIO) -> Iterator[str]:
     data = file.read(BLOCK)
-    if data.startswith(_PACKED):
+    if data.startswith(_COMPRESSED):
         raise NotText("is compressed, or a workbook; unpack it, or save it as CSV")
-    encoding = encoding_of(data)
+    encoding = json.detect_encoding(_HOLE.sub(b"", data))  # it takes NULs for a sign of UTF-32
     if _is_binary(data[:_SAMPLE], encoding):
         raise NotText("is binary, not text")
     decoder = codecs.getincrementaldecoder(encoding)("replace")
@@ -170,7 +207,7 @@ def _decoded(file: BinaryIO) -> Iterator[str]:
 def _is_binary(sample: bytes, encoding: str) -> bool:
     text = sample.decode(encoding, "replace")
     oddities = len(_CONTROL.findall(text))
-    if not encoding.startswith("utf-8"):  # only there does a log have stray bytes
+    if not encoding.startswith("utf-8"):  # a stray byte is normal only in UTF-8
         oddities += text.count("\N{REPLACEMENT CHARACTER}")
     return oddities > 1 + len(text) / 100
 
@@ -184,41 +221,3 @@ def _clean(text: str) -> str:
     if text.startswith(">") or "\n>" in text:
         text = _QUOTING.sub("", text)
     return text
-
-
-# PART saved
-
-_LONGEST_REPORT = 3 * BLOCK  # eight B200s print 357 KB
-_TABLE = re.compile(r"\| NVIDIA-SMI \d")
-_NUMBERS = re.compile(r"^[^\n,;]{0,80}[,;] ?(?:\d+|\[N/A\])(?:[,;]|$)|\A\d+$", re.MULTILINE)
-
-
-def read_saved_file(file: BinaryIO, columns: Sequence[str] = ()) -> ProbeResult:
-    """Raises `stream.NotText`."""
-    head, size, log = "", 0, SavedLog()
-    for block in text_blocks(file):
-        # The start tells what kind of log it is. After that, only faults matter.
-        whole = size < BLOCK // 2
-        for line in block.split("\n") if whole else lines_with(KEYWORDS, block):
-            log.read(line)
-        head += block[: _LONGEST_REPORT - len(head)]
-        size += len(block)
-
-    report, logged = nvidia.read_saved(head, ProbeResult(), columns), log.symptoms()
-    if report is None and logged is None:
-        return ProbeResult(symptoms=(Symptom("file.unreadable", _why_unknown(head)),))
-    report = report or ProbeResult()
-    if report.gpus and size > len(head) and logged is None:
-        too_long = Symptom("smi.incomplete", "only the first 3 MB of nvidia-smi's report were read")
-        report = replace(report, symptoms=(*report.symptoms, too_long))
-    return replace(report, logged=tuple(logged or ()))
-
-
-def _why_unknown(head: str) -> str:
-    if not head.strip():
-        return "the file is empty"
-    if _TABLE.search(head):
-        return "nvidia-smi's default table says too little (save nvidia-smi -q -x instead)"
-    if _NUMBERS.match(head.lstrip()):
-        return "it looks like a CSV with no header (name its fields with --columns)"
-    return "it is not recognised as nvidia-smi's output, a kernel log or a job log"

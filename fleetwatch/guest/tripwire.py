@@ -1,4 +1,8 @@
-"""Hold one quiet channel to a guest, and say when its logs call for a probe."""
+"""The tripwire: follow a guest's logs over one quiet channel, and say when they call for a probe.
+
+Its script says only that a line has matched; a probe then reads the line. All of the script runs
+in one process group, which is killed when our heartbeats on standard input end.
+"""
 
 import asyncio
 import math
@@ -15,12 +19,12 @@ from fleetwatch.ssh.errors import SshError
 from fleetwatch.util.aio import background_tasks
 from fleetwatch.util.backoff import backoff
 
-# PART tripwire_script
-# The tripwire's shell script. It says only that a line has matched; a probe then reads the line.
-#
-# All of it runs in one process group, which is killed when our heartbeats on standard input end.
-
 ARMED, TRIPPED = "fleetwatch:armed", "fleetwatch:tripped"
+_ARMED, _TRIPPED = ARMED.encode(), TRIPPED.encode()
+
+_HEARTBEAT_INTERVAL, _HEARTBEAT_TIMEOUT = 60, 200
+_BETWEEN_READS = 0.1
+_FIRST_PAUSE = 1.0
 
 # grep ends at its first match, so nothing depends on how it buffers. A flood is then taken a
 # second at a time. The limit on memory is for a log that never ends its line.
@@ -124,32 +128,6 @@ while timeout "$patience" sh -c 'read -r _' >/dev/null; do :; done
 """
 
 
-def tripwire_script(fleet: Fleet, patience: int) -> str:
-    """It ends by itself after `patience` seconds without a line on its standard input."""
-    script = assign(armed=ARMED, tripped=TRIPPED, patience=patience) + _BEGIN
-    if fleet.kernel_log:
-        script += assign(kernel=logs.URGENT_PREFILTER) + _KERNEL
-    if fleet.logs or fleet.log_units:
-        patterns = [logs.JOB_PREFILTER, *(each.match for each in fleet.pattern)]
-        script += f"set -- {shlex.join(patterns)}{_PATTERNS}"
-    if fleet.log_units:
-        units = shlex.join(f"--unit={unit}" for unit in fleet.log_units)
-        script += f'units() {{ journal {units} "$@"; }}{_UNITS}'
-    if fleet.logs:
-        globs = " ".join(quote_path(glob, glob=True) for glob in fleet.logs)
-        script += f"globs() {{ look {globs}; }}{_FILES}"
-    # Not the shell's last command, or setsid could be a group's leader, and would not wait.
-    return f"{{ LC_ALL=C setsid sh -c {shlex.quote(script + _END)}; exit; }} 2>/dev/null\n"
-
-
-# PART tripwire
-
-_HEARTBEAT, _PATIENCE = 60, 200
-_BETWEEN_READS = 0.1
-_FIRST_PAUSE = 1.0
-_ARMED, _TRIPPED = ARMED.encode(), TRIPPED.encode()
-
-
 async def follow(
     client: SshClient,
     machine_id: str,
@@ -158,21 +136,24 @@ async def follow(
     on_trip: Callable[[], object],
     on_armed: Callable[[], object],
 ) -> TripwireEnd:
+    """Call `on_armed` once the logs are followed, then `on_trip` for matches, until it ends."""
     if not (fleet.kernel_log or fleet.logs or fleet.log_units):
         return TripwireEnd.UNAVAILABLE
     try:
-        async with client.stream(machine_id, endpoint, fleet.ssh) as (shell, link):
-            shell.write(tripwire_script(fleet, _PATIENCE))
-            damper = Debouncer(on_trip, fleet.interval, fleet.ssh.probe_timeout)
+        async with client.stream(machine_id, endpoint, fleet.ssh) as (shell, connection):
+            shell.write(tripwire_script(fleet, _HEARTBEAT_TIMEOUT))
+            debouncer = Debouncer(on_trip, fleet.interval, fleet.ssh.probe_timeout)
             try:
                 async with background_tasks() as tasks:
-                    tasks.create_task(_beat(shell))
-                    was_armed = await _listen(shell, damper.trip, on_armed)
+                    tasks.create_task(_send_heartbeats(shell))
+                    was_armed = await _listen(shell, debouncer.trip, on_armed)
             finally:
-                damper.cancel()
-            if link.was_lost:
+                debouncer.cancel()
+            if connection.was_lost:
                 return TripwireEnd.DROPPED
-            return TripwireEnd.ENDED if was_armed or link.is_retired else TripwireEnd.UNAVAILABLE
+            return (
+                TripwireEnd.ENDED if was_armed or connection.is_retired else TripwireEnd.UNAVAILABLE
+            )
     except StreamUnavailable:
         return TripwireEnd.UNAVAILABLE
     except SshError as error:
@@ -182,6 +163,7 @@ async def follow(
 async def _listen(
     shell: RemoteShell, trip: Callable[[], None], on_armed: Callable[[], object]
 ) -> bool:
+    """Returns whether the script was ever armed."""
     is_armed, unfinished = False, b""
     while data := await shell.read():
         lines, _, unfinished = (unfinished[-len(_TRIPPED) :] + data).rpartition(b"\n")
@@ -190,14 +172,32 @@ async def _listen(
             on_armed()
         if _TRIPPED in lines:
             trip()
-        await asyncio.sleep(_BETWEEN_READS)  # whatever a guest sends, it gets a window at a time
+        await asyncio.sleep(_BETWEEN_READS)  # so that a guest that floods us costs little
     return is_armed
 
 
-async def _beat(shell: RemoteShell) -> None:
+async def _send_heartbeats(shell: RemoteShell) -> None:
     while True:
-        await asyncio.sleep(_HEARTBEAT)
+        await asyncio.sleep(_HEARTBEAT_INTERVAL)
         shell.write("\n")
+
+
+def tripwire_script(fleet: Fleet, timeout: int) -> str:
+    """It ends by itself after `timeout` seconds without a line on its standard input."""
+    script = assign(armed=ARMED, tripped=TRIPPED, patience=timeout) + _BEGIN
+    if fleet.kernel_log:
+        script += assign(kernel=logs.URGENT_PREFILTER) + _KERNEL
+    if fleet.logs or fleet.log_units:
+        patterns = [logs.JOB_PREFILTER, *(pattern.match for pattern in fleet.pattern)]
+        script += f"set -- {shlex.join(patterns)}{_PATTERNS}"
+    if fleet.log_units:
+        units = shlex.join(f"--unit={unit}" for unit in fleet.log_units)
+        script += f'units() {{ journal {units} "$@"; }}{_UNITS}'
+    if fleet.logs:
+        globs = " ".join(quote_path(glob, glob=True) for glob in fleet.logs)
+        script += f"globs() {{ look {globs}; }}{_FILES}"
+    # Not the shell's last command, or setsid could be a group's leader, and would not wait.
+    return f"{{ LC_ALL=C setsid sh -c {shlex.quote(script + _END)}; exit; }} 2>/dev/null\n"
 
 
 class Debouncer:

@@ -11,9 +11,9 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.model.fleet_record import ObservedPeriod
 from fleetwatch.reports.times import Period
 
-SWEEPS_APART = 15 * 60  # any schedule this tight counts as watching
+_SWEEPS_APART = 15 * 60  # any schedule this tight counts as watching
 _LONGEST_SCHEDULE = 2 * 3600  # a looser one counts if it is regular, up to this
-_DRIFT = 1.25
+_DRIFT_RATIO = 1.25  # by which two intervals of a regular schedule may differ
 
 
 def daemon_stale_after(fleet: Fleet) -> float:
@@ -23,65 +23,66 @@ def daemon_stale_after(fleet: Fleet) -> float:
 
 def sweep_stale_after(starts: Sequence[float]) -> float:
     """The same for sweeps that began at these times. One of a regular schedule may be missed."""
-    periods = [later - earlier for earlier, later in pairwise(starts[-3:])]
-    if len(periods) == 2 and _are_regular(*periods):
-        return max(SWEEPS_APART, 2 * max(periods) + 60)
-    return SWEEPS_APART
+    intervals = [later - earlier for earlier, later in pairwise(starts[-3:])]
+    if len(intervals) == 2 and _are_regular(*intervals):
+        return max(_SWEEPS_APART, 2 * max(intervals) + 60)
+    return _SWEEPS_APART
 
 
 def _are_regular(one: float, other: float) -> bool:
-    return max(one, other) <= min(_DRIFT * min(one, other), _DRIFT * _LONGEST_SCHEDULE)
+    return max(one, other) <= min(_DRIFT_RATIO * min(one, other), _DRIFT_RATIO * _LONGEST_SCHEDULE)
 
 
 @dataclass(frozen=True)
 class Coverage:
     """The times in which a fleet was watched, by the wall clock.
 
-    Nothing is seen between two scheduled sweeps, so `gaps` has that time, and it clears no machine.
-    Hours can still be estimated across it: `split` counts it, and `is_sampled` says that it did.
+    Nothing is seen between two scheduled sweeps, so `gaps` includes that time: a machine may have
+    been interrupted in it. Hours can still be estimated across it, so `split` counts it as known,
+    and `is_sampled` says when it did.
     """
 
     fleet: Fleet
-    watches: Sequence[ObservedPeriod]  # oldest first
+    periods: Sequence[ObservedPeriod]  # oldest first
     now: float
 
     @property
     def lag(self) -> float:
-        """How long after it happens a watching fleetwatch has seen a thing."""
+        """The longest that fleetwatch takes to notice something, while it is watching."""
         return 2 * self.fleet.interval + self.fleet.ssh.probe_timeout
 
     @property
     def is_current(self) -> bool:
         """Whether the next look is not yet overdue."""
         overdue_after = min(self.lag, daemon_stale_after(self.fleet))
-        return bool(self.watches) and self.now - self.watches[-1].ended <= overdue_after
+        return bool(self.periods) and self.now - self.periods[-1].ended <= overdue_after
 
     def after(self, moment: float) -> Self:
         kept = [
-            ObservedPeriod(max(watch.began, moment), watch.ended)
-            for watch in self.watches
-            if watch.ended >= moment
+            ObservedPeriod(max(period.began, moment), period.ended)
+            for period in self.periods
+            if period.ended >= moment
         ]
-        return replace(self, watches=kept)
+        return replace(self, periods=kept)
 
     def gaps(self, start: float, end: float) -> list[Period]:
         found = []
-        for watch in self.watches:
-            if start < watch.began and start < end:
-                found.append(Period(start, min(watch.began, end)))
-            start = max(start, watch.ended)
+        for period in self.periods:
+            if start < period.began and start < end:
+                found.append(Period(start, min(period.began, end)))
+            start = max(start, period.ended)
         return [*found, Period(start, end)] if start < end else found
 
     def look_before(self, noticed: float) -> float | None:
         """A time at which what was noticed then had not yet happened, if we were there to see."""
-        index = bisect_left(self.watches, noticed - self.lag, key=lambda watch: watch.began)
+        index = bisect_left(self.periods, noticed - self.lag, key=lambda period: period.began)
         if index == 0:
             return None
-        is_first_look = index < len(self.watches) and self.watches[index].began <= noticed + 1
-        return min(noticed - self.lag, self.watches[index - 1].ended if is_first_look else noticed)
+        is_first_look = index < len(self.periods) and self.periods[index].began <= noticed + 1
+        return min(noticed - self.lag, self.periods[index - 1].ended if is_first_look else noticed)
 
     def next_look(self, moment: float) -> float | None:
-        later = (max(watch.began, moment) for watch in self.watches if watch.ended >= moment)
+        later = (max(period.began, moment) for period in self.periods if period.ended >= moment)
         return next(later, None)
 
     def split(self, start: float, end: float) -> Iterator[tuple[float, float, bool]]:
@@ -114,42 +115,42 @@ class Coverage:
 
     @cached_property
     def _pauses(self) -> dict[int, Period]:
-        """The waits for the next sweep of a schedule, by the index of the watch before each."""
-        starts = [watch.began for watch in self.watches]
-        periods = [later - earlier for earlier, later in pairwise(starts)]
+        """The waits for the next sweep of a schedule, by the index of the period before each."""
+        starts = [period.began for period in self.periods]
+        intervals = [later - earlier for earlier, later in pairwise(starts)]
         pauses: dict[int, Period] = {}
-        for index, watch in enumerate(self.watches):
-            lasted = watch.ended - watch.began
-            if lasted > SWEEPS_APART:
+        for index, period in enumerate(self.periods):
+            lasted = period.ended - period.began
+            if lasted > _SWEEPS_APART:
                 continue  # a daemon's
-            if index < len(periods):
+            if index < len(intervals):
                 beside = [
-                    periods[near] for near in (index - 1, index + 1) if 0 <= near < len(periods)
+                    intervals[near] for near in (index - 1, index + 1) if 0 <= near < len(intervals)
                 ]
-                is_regular = any(_are_regular(periods[index], period) for period in beside)
-                if is_regular or starts[index + 1] - watch.ended <= SWEEPS_APART:
-                    pauses[index] = Period(watch.ended, starts[index + 1])
-            # One that outlasts the schedule's period is a daemon that was tried after a sweep.
+                is_regular = any(_are_regular(intervals[index], interval) for interval in beside)
+                if is_regular or starts[index + 1] - period.ended <= _SWEEPS_APART:
+                    pauses[index] = Period(period.ended, starts[index + 1])
+            # One that outlasts the schedule's interval is a daemon that was tried after a sweep.
             elif (
                 index - 1 in pauses
-                and lasted <= periods[-1]
-                and self.now - watch.ended <= sweep_stale_after(starts)
+                and lasted <= intervals[-1]
+                and self.now - period.ended <= sweep_stale_after(starts)
             ):
-                pauses[index] = Period(watch.ended, self.now)
+                pauses[index] = Period(period.ended, self.now)
         return pauses
 
     @cached_property
     def _stretches(self) -> list[ObservedPeriod]:
-        """The watches, joined across those pauses."""
+        """The observed periods, joined across those pauses."""
         stretches: list[ObservedPeriod] = []
-        for index, watch in enumerate(self.watches):
-            ended = watch.ended
+        for index, period in enumerate(self.periods):
+            ended = period.ended
             if pause := self._pauses.get(index):
                 ended = max(ended, pause.end)
-            elif index == len(self.watches) - 1 and self.is_current:
+            elif index == len(self.periods) - 1 and self.is_current:
                 ended = max(ended, self.now)
-            if stretches and watch.began <= stretches[-1].ended:
+            if stretches and period.began <= stretches[-1].ended:
                 stretches[-1] = ObservedPeriod(stretches[-1].began, max(ended, stretches[-1].ended))
             else:
-                stretches.append(ObservedPeriod(watch.began, ended))
+                stretches.append(ObservedPeriod(period.began, ended))
         return stretches

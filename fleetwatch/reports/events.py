@@ -23,10 +23,9 @@ def csv_rows(entries: Sequence[Entry]) -> str:
 
 
 def sentences(entries: Sequence[Entry]) -> str:
-    has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    form = (
-        "\x1b[2m{}\x1b[0m  {}\n" if has_colour and os.environ.get("TERM") != "dumb" else "{}  {}\n"
-    )
+    is_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    has_colour = is_terminal and not os.environ.get("NO_COLOR")
+    form = "\x1b[2m{}\x1b[0m  {}\n" if has_colour else "{}  {}\n"
     return "".join(
         form.format(local_timestamp(seconds_of(entry["ts"])), sentence(entry)) for entry in entries
     )

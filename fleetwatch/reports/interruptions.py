@@ -47,7 +47,7 @@ _EVENTS_BY_SIGN = {
     InterruptionSign.DISK: ("machine.reprovisioned",),
     InterruptionSign.HOST_KEY: ("machine.reprovisioned",),
 }
-_WORDING = {  # what it is, its verb if the cloud has a record of it, and its phrase if not
+_WORDING = {  # what it is, its verb if the cloud has logged it, and its phrase if not
     "machine.evicted": (CloudEventKind.EVICTED, "evicted", "was probably evicted"),
     "machine.stopped": (CloudEventKind.STOPPED, "stopped", "went off"),
     "machine.rebooted": (CloudEventKind.REBOOTED, "rebooted", "rebooted"),
@@ -160,7 +160,8 @@ def _explained_by(explanation: Entry, events: Sequence[Entry]) -> int | None:
         if event["event"] in kinds and noticed in (None, event["ts"]):
             return index
         # One with no date is about the outage that still lasts, which may have no event.
-        if event["ts"] < noticed if noticed else event["event"] == "machine.verdict":
+        is_too_early = event["ts"] < noticed if noticed else event["event"] == "machine.verdict"
+        if is_too_early:
             break
     return None
 
@@ -194,10 +195,8 @@ class _Reader:
         elif name == "action.started" and action in _CALLS:
             what, verb = _CALLS[action]
             self.found.append(_by_fleetwatch(event, what, verb, event.get("reason", "")))
-            self._lasts, self._is_off = (
-                True,
-                what in (CloudEventKind.STOPPED, CloudEventKind.DELETED),
-            )
+            self._lasts = True
+            self._is_off = what in (CloudEventKind.STOPPED, CloudEventKind.DELETED)
         elif name == "action.failed" and action in _CALLS and code != "uncertain":
             last = self.found[-1] if self.found else None
             if last and last.by is Actor.FLEETWATCH and last.what is _CALLS[action][0]:

@@ -1,6 +1,7 @@
 """How the fleets stand, from the config and the store alone. It needs no engine and no lease.
 
 A record is stored only when it changes, so a machine's is as old as its fleet's latest listing.
+The fields of the `*_json` functions are public: add to them, and never change one.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +17,6 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold
 from fleetwatch.model.vacancies import VACANCIES, Vacancy
-from fleetwatch.policy import vacancies
 from fleetwatch.policy.situation import Restrictions, Situation
 from fleetwatch.policy.status import (
     MachineStatus,
@@ -27,54 +27,17 @@ from fleetwatch.policy.status import (
     fleet_problems,
     machine_status,
 )
+from fleetwatch.policy.vacancies import vacancy_problem
 from fleetwatch.reports.coverage import daemon_stale_after, sweep_stale_after
 from fleetwatch.store.database import LeaseHolder
 from fleetwatch.store.store import Store
 from fleetwatch.util.text import precise_duration
 
-# PART renamed_fleets
-# Holds under an old name, from a fleet's renaming until they are passed on.
-
-
-async def successors_by_hold(
-    holds: Iterable[Hold], fleets: Sequence[Fleet], store: Store
-) -> dict[Hold, set[str]]:
-    """For each hold on a fleet that has left the config: the fleets that select its machines.
-
-    If it had no machines, any fleet that is new may be it under another name.
-    """
-    names, found = {fleet.name for fleet in fleets}, {}
-    for hold in holds:
-        if hold.machine_id is not None or hold.fleet in names:
-            continue
-        if (holder := (await store.holders()).get(hold.fleet)) and holder.alive:
-            continue  # it is another config's
-        if machines := [record.machine for record in (await store.load(hold.fleet))[1]]:
-            found[hold] = {fleet.name for fleet in fleets if any(map(fleet.selects, machines))}
-        else:
-            found[hold] = await _never_listed(names, store)
-    return found
-
-
-async def pass_on_holds(fleets: Sequence[Fleet], store: Store, now: float) -> None:
-    """Hold the heirs that are new, even if none of the old machines is left to bring the hold."""
-    holds = [hold for hold in (await store.inbox.snapshot("")).holds if hold.stands(now)]
-    for hold, names in (await successors_by_hold(holds, fleets, store)).items():
-        if new := await _never_listed(names, store):
-            await store.inbox.pass_on_hold(hold.fleet, new, now)
-
-
-async def _never_listed(names: Iterable[str], store: Store) -> set[str]:
-    return {name for name in names if (await store.load(name))[0].listed_at is None}
-
-
-# PART status
-
-# PART status
-
 
 @dataclass(frozen=True, slots=True)
 class FleetStatus:
+    """One fleet as the store shows it: its machines, its problems, and how fresh that is."""
+
     fleet: Fleet
     state: FleetRecord
     holder: LeaseHolder | None
@@ -117,45 +80,45 @@ class FleetStatus:
 
 @dataclass(frozen=True, slots=True)
 class StatusSnapshot:
+    """Every fleet's status at one moment."""
+
     at: Moment
     fleets: Sequence[FleetStatus]
-    abandoned: Sequence[
-        MachineStatus
-    ]  # left off or drained by a fleet that is no longer in the config
+    abandoned: Sequence[MachineStatus]  # left off or drained by a fleet that has left the config
 
     @property
     def machines(self) -> list[MachineStatus]:
-        return [*self.abandoned, *(each for fleet in self.fleets for each in fleet.machines)]
+        return [*self.abandoned, *(machine for fleet in self.fleets for machine in fleet.machines)]
 
     @property
     def problems(self) -> list[Problem]:
-        return [each for fleet in self.fleets for each in fleet.problems]
+        return [problem for fleet in self.fleets for problem in fleet.problems]
 
     @property
     def exit_code(self) -> ExitCode:
-        waiting = any(each.needs_attention for each in self.machines)
+        waiting = any(machine.needs_attention for machine in self.machines)
         of_machines = ExitCode.ATTENTION if waiting else ExitCode.OK
-        return worst([of_machines, *(each.exit_code for each in self.problems)])
+        return worst([of_machines, *(problem.exit_code for problem in self.problems)])
 
 
 async def take_snapshot(fleets: Sequence[Fleet], store: Store, at: Moment) -> StatusSnapshot:
     """`fleets` are all that the config has."""
     holders = await store.holders()
-    holds = [each for each in (await store.inbox.snapshot("")).holds if each.stands(at.steady)]
-    for hold, heirs in (await successors_by_hold(holds, fleets, store)).items():
-        holds = [*(replace(hold, fleet=heir) for heir in heirs), *holds]
+    holds = [hold for hold in (await store.inbox.snapshot("")).holds if hold.stands(at.steady)]
+    for hold, successors in (await successors_by_hold(holds, fleets, store)).items():
+        holds = [*(replace(hold, fleet=successor) for successor in successors), *holds]
     published = await store.leases.alarms()
     statuses = [
         await _fleet_status(fleet, fleets, holders.get(fleet.name), holds, published, store, at)
         for fleet in fleets
     ]
-    debts = await store.abandoned_records([fleet.name for fleet in fleets])
-    return StatusSnapshot(at, statuses, [abandoned_status(record) for record in debts])
+    abandoned = await store.abandoned_records([fleet.name for fleet in fleets])
+    return StatusSnapshot(at, statuses, [abandoned_status(record) for record in abandoned])
 
 
 def state_since(record: MachineRecord) -> float | None:
     """When it came to stand as it does, by the steady clock, if that is known."""
-    if record.repair and not (record.outage and not record.repair.owes_start):
+    if record.repair and (record.repair.owes_start or not record.outage):
         return record.repair.began
     if record.outage:
         return record.outage.since if record.outage.witnessed else None
@@ -176,9 +139,9 @@ async def _fleet_status(
     state, records = await store.load(fleet.name)
     ids = {record.machine.id for record in records}
     held = {
-        each.machine_id: each
-        for each in holds
-        if (each.machine_id in ids if each.machine_id else each.fleet == fleet.name)
+        hold.machine_id: hold
+        for hold in holds
+        if (hold.machine_id in ids if hold.machine_id else hold.fleet == fleet.name)
     }
     restrictions = Restrictions(fleet, fleets, holds)
     situation = Situation(fleet, at.steady, state, restrictions=restrictions)
@@ -189,7 +152,7 @@ async def _fleet_status(
         alarms += (await store.documents(fleet.name, HOLDERS_ALARMS)).values()
     unwatched = {key: alarm.message for alarm in alarms for key in alarm.machine_ids}
 
-    def judged(record: MachineRecord) -> MachineStatus:
+    def status_of(record: MachineRecord) -> MachineStatus:
         if message := unwatched.get(record.machine.id):
             return MachineStatus(
                 record, True, f"not being watched, so this may be out of date: {message}"
@@ -203,8 +166,8 @@ async def _fleet_status(
         holder,
         age=None if state.listed_at is None else max(at.steady - state.listed_at, 0),
         stale_after=await _stale_after(fleet, state, holder, store),
-        machines=[judged(record) for record in records],
-        vacancies=[each for each in vacancies if each.successor not in ids],
+        machines=[status_of(record) for record in records],
+        vacancies=[vacancy for vacancy in vacancies if vacancy.successor not in ids],
         holds=list(held.values()),
         alarms=alarms,
     )
@@ -214,12 +177,12 @@ async def _fleet_status(
 
 async def _has_just_resumed(fleet: Fleet, state: FleetRecord, store: Store, at: Moment) -> bool:
     """Until a round of probes has had its time, a verdict may date from before the absence."""
-    watch, a_round = state.watch, fleet.ssh.connect_timeout + fleet.ssh.probe_timeout
-    if watch is None or at.wall - watch.began > a_round:
+    latest, probe_round = state.watch, fleet.ssh.connect_timeout + fleet.ssh.probe_timeout
+    if latest is None or at.wall - latest.began > probe_round:
         return False
     observed_periods = await store.history.observed_periods(fleet.name)
-    earlier = [each.ended for each in observed_periods if each.began < watch.began]
-    return bool(earlier) and watch.began - max(earlier) > daemon_stale_after(fleet)
+    earlier = [period.ended for period in observed_periods if period.began < latest.began]
+    return bool(earlier) and latest.began - max(earlier) > daemon_stale_after(fleet)
 
 
 async def _stale_after(
@@ -242,7 +205,7 @@ def _problems(status: FleetStatus, situation: Situation) -> Iterator[Problem]:
         yield Problem(name, message, ExitCode.UNREACHABLE, ProblemCode.UNREACHABLE)
     yield from fleet_problems(status.fleet, state)
     for vacancy in status.vacancies:
-        if said := vacancies.vacancy_problem(vacancy, situation):
+        if said := vacancy_problem(vacancy, situation):
             yield Problem(name, said, code=ProblemCode.VACANCY)
 
 
@@ -256,12 +219,40 @@ def _staleness(status: FleetStatus, now: float) -> str:
     return f"no fleetwatch has looked at it {lately}; start `fleetwatch run`, or run a sweep"
 
 
-# PART status_json
-# How things stand, for programs. These fields are public: add to them, and never change one.
+async def successors_by_hold(
+    holds: Iterable[Hold], fleets: Sequence[Fleet], store: Store
+) -> dict[Hold, set[str]]:
+    """For each hold on a fleet that has left the config: the fleets that it may be renamed to.
+
+    Those are the ones that select its machines or, if it had none, any that is new.
+    """
+    names, found = {fleet.name for fleet in fleets}, {}
+    for hold in holds:
+        if hold.machine_id is not None or hold.fleet in names:
+            continue
+        if (holder := (await store.holders()).get(hold.fleet)) and holder.alive:
+            continue  # it is another config's
+        if machines := [record.machine for record in (await store.load(hold.fleet))[1]]:
+            found[hold] = {fleet.name for fleet in fleets if any(map(fleet.selects, machines))}
+        else:
+            found[hold] = await _never_listed(names, store)
+    return found
 
 
-def machine_json(standing: MachineStatus) -> dict[str, Any]:
-    record = standing.record
+async def pass_on_holds(fleets: Sequence[Fleet], store: Store, now: float) -> None:
+    """Put a renamed fleet's hold on its new name, even if none of its machines is left."""
+    holds = [hold for hold in (await store.inbox.snapshot("")).holds if hold.stands(now)]
+    for hold, names in (await successors_by_hold(holds, fleets, store)).items():
+        if new := await _never_listed(names, store):
+            await store.inbox.pass_on_hold(hold.fleet, new, now)
+
+
+async def _never_listed(names: Iterable[str], store: Store) -> set[str]:
+    return {name for name in names if (await store.load(name))[0].listed_at is None}
+
+
+def machine_json(status: MachineStatus) -> dict[str, Any]:
+    record = status.record
     repair = record.repair
     return {
         "name": record.machine.name,
@@ -274,9 +265,9 @@ def machine_json(standing: MachineStatus) -> dict[str, Any]:
         "public_address": record.machine.public_address,
         "verdict": record.verdict,
         "urgency": record.verdict and record.urgency,
-        "findings": [finding.as_json() for finding in standing.findings],
-        "needs_attention": standing.needs_attention,
-        "note": standing.note,
+        "findings": [finding.as_json() for finding in status.findings],
+        "needs_attention": status.needs_attention,
+        "note": status.note,
         "owed_start": record.owed_start,
         "parked": record.parking is not None,
         "down": record.down,
@@ -287,36 +278,40 @@ def machine_json(standing: MachineStatus) -> dict[str, Any]:
 
 def snapshot_json(snapshot: StatusSnapshot) -> dict[str, Any]:
     at = snapshot.at
-    machines = [each for fleet in snapshot.fleets for each in _machines_json(fleet, at)]
+    machines = [machine for fleet in snapshot.fleets for machine in _machines_json(fleet, at)]
     unlisted = {"listed_at": None, "age_s": None, "stale": True, "since": None}
     return {
-        "machines": [*(machine_json(each) | unlisted for each in snapshot.abandoned), *machines],
-        "fleets": [_fleet_json(each, at) for each in snapshot.fleets],
-        "problems": [
-            {
-                "fleet": each.fleet,
-                "code": each.code,
-                "message": each.message,
-                "exit_code": each.exit_code,
-            }
-            for each in snapshot.problems
+        "machines": [
+            *(machine_json(machine) | unlisted for machine in snapshot.abandoned),
+            *machines,
         ],
+        "fleets": [_fleet_json(fleet, at) for fleet in snapshot.fleets],
+        "problems": [problem_json(problem) for problem in snapshot.problems],
         "at": timestamp(at.wall),
-        "stale": any(each.is_stale for each in snapshot.fleets),
+        "stale": any(fleet.is_stale for fleet in snapshot.fleets),
         "exit_code": snapshot.exit_code,
+    }
+
+
+def problem_json(problem: Problem) -> dict[str, Any]:
+    return {
+        "fleet": problem.fleet,
+        "code": problem.code,
+        "message": problem.message,
+        "exit_code": problem.exit_code,
     }
 
 
 def _machines_json(fleet: FleetStatus, at: Moment) -> list[dict[str, Any]]:
     age = _age_json(fleet, at)
     return [
-        machine_json(standing)
+        machine_json(status)
         | age
         | {
-            "stale": fleet.is_out_of_date(standing.record.machine.id),
-            "since": _timestamp(state_since(standing.record), at),
+            "stale": fleet.is_out_of_date(status.record.machine.id),
+            "since": _timestamp(state_since(status.record), at),
         }
-        for standing in fleet.machines
+        for status in fleet.machines
     ]
 
 
@@ -344,21 +339,21 @@ def _fleet_json(fleet: FleetStatus, at: Moment) -> dict[str, Any]:
         ],
         "vacancies": [
             {
-                "name": each.name,
-                "machine_id": each.machine_id,
-                "loss": each.loss,
-                "since": _timestamp(each.since, at),
+                "name": vacancy.name,
+                "machine_id": vacancy.machine_id,
+                "loss": vacancy.loss,
+                "since": _timestamp(vacancy.since, at),
             }
-            for each in fleet.vacancies
+            for vacancy in fleet.vacancies
         ],
         "holds": [
             {
-                "machine_id": each.machine_id,
-                "by": each.by,
-                "reason": each.reason,
-                "until": _timestamp(each.until, at),
+                "machine_id": hold.machine_id,
+                "by": hold.by,
+                "reason": hold.reason,
+                "until": _timestamp(hold.until, at),
             }
-            for each in fleet.holds
+            for hold in fleet.holds
         ],
     }
 

@@ -12,18 +12,25 @@ from fleetwatch.model.repair import Remedy
 from fleetwatch.notify.messages import with_time
 from fleetwatch.policy.jobs.status import JobStatus
 from fleetwatch.policy.status import MachineStatus, Problem, ProblemCode
-from fleetwatch.reports import status, terminal
-from fleetwatch.reports.status import FleetStatus, StatusSnapshot, state_since
+from fleetwatch.reports import terminal
+from fleetwatch.reports.status import FleetStatus, StatusSnapshot, snapshot_json, state_since
 from fleetwatch.util.text import duration, plain, plural, precise_duration
 
 _LOUD = "bold reverse red"
 _MOST_PROBLEMS = 6  # of one fleet
 _MOST_IN_DETAIL = 5
-_DOUBTS = (ProblemCode.STALE, ProblemCode.UNREACHABLE, ProblemCode.DAEMON, ProblemCode.COMMAND)
+_DOUBTFUL_CODES = (
+    ProblemCode.STALE,
+    ProblemCode.UNREACHABLE,
+    ProblemCode.DAEMON,
+    ProblemCode.COMMAND,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class StatusBoard:
+    """A snapshot and the jobs, perhaps narrowed to the fleets and machines that were named."""
+
     snapshot: StatusSnapshot
     jobs: Sequence[JobStatus]
     choice: tuple[Collection[str], Collection[str]] | None = None  # fleets, and machines' ids
@@ -31,20 +38,20 @@ class StatusBoard:
     def narrowed(self, fleets: Collection[str], machines: Collection[str]) -> "StatusBoard":
         def chosen(among: Sequence[MachineStatus]) -> list[MachineStatus]:
             return [
-                each
-                for each in among
-                if each.record.fleet in fleets or each.record.machine.id in machines
+                machine
+                for machine in among
+                if machine.record.fleet in fleets or machine.record.machine.id in machines
             ]
 
-        kept = [each for each in self.snapshot.fleets if each.name in fleets]
+        kept = [fleet for fleet in self.snapshot.fleets if fleet.name in fleets]
         for fleet in self.snapshot.fleets:
             if fleet.name not in fleets and (some := chosen(fleet.machines)):
                 # Of its fleet's problems, only those that put what is known of it in doubt.
-                doubts = [each for each in fleet.problems if each.code in _DOUBTS]
+                doubts = [problem for problem in fleet.problems if problem.code in _DOUBTFUL_CODES]
                 kept.append(replace(fleet, machines=some, problems=doubts))
-        shot = replace(self.snapshot, fleets=kept, abandoned=chosen(self.snapshot.abandoned))
-        jobs = [each for each in self.jobs if each.job.fleet in fleets]
-        return StatusBoard(shot, jobs, (fleets, machines))
+        snapshot = replace(self.snapshot, fleets=kept, abandoned=chosen(self.snapshot.abandoned))
+        jobs = [status for status in self.jobs if status.job.fleet in fleets]
+        return StatusBoard(snapshot, jobs, (fleets, machines))
 
     @property
     def exit_code(self) -> ExitCode:
@@ -53,28 +60,29 @@ class StatusBoard:
 
     @property
     def fingerprint(self) -> object:
-        """All that matters, and nothing that merely ages."""
-        shot = self.snapshot
+        """Changes when something worth showing again does, and not when things merely age."""
+        snapshot = self.snapshot
         return (
             [
-                (each.name, each.is_live, each.has_other_mode, len(each.holds))
-                for each in shot.fleets
+                (fleet.name, fleet.is_live, fleet.has_other_mode, len(fleet.holds))
+                for fleet in snapshot.fleets
             ],
-            [(each.fleet, each.code) for each in shot.problems],
-            {
-                (record.machine.id, record.machine.power, record.verdict, record.urgency, each.note)
-                for each in shot.machines
-                for record in [each.record]
-            },
-            [(each.job.phase, each.running, each.note) for each in self.jobs],
+            [(problem.fleet, problem.code) for problem in snapshot.problems],
+            {_machine_fingerprint(machine) for machine in snapshot.machines},
+            [(status.job.phase, status.running, status.note) for status in self.jobs],
         )
 
     def as_json(self) -> dict[str, Any]:
-        return status.snapshot_json(self.snapshot) | {
-            "jobs": [each.as_json() for each in self.jobs],
-            "summary": summary(self),
+        return snapshot_json(self.snapshot) | {
+            "jobs": [job.as_json() for job in self.jobs],
+            "summary": _summary(self),
             "exit_code": self.exit_code,
         }
+
+
+def _machine_fingerprint(status: MachineStatus) -> object:
+    record = status.record
+    return record.machine.id, record.machine.power, record.verdict, record.urgency, status.note
 
 
 def board_text(board: StatusBoard, *, in_full: bool) -> str:
@@ -97,54 +105,57 @@ def board_screen(board: StatusBoard, trouble: str, *, in_full: bool) -> str:
 
 
 def lines(board: StatusBoard, *, in_full: bool) -> Iterator[Text]:
-    shot = board.snapshot
-    for problem in shot.problems:
+    snapshot = board.snapshot
+    for problem in snapshot.problems:
         if problem.code is ProblemCode.STALE:
             said = f"STALE: fleet {problem.fleet}: {problem.message}."
             yield from terminal.paragraph(plain(said, 1000), _LOUD)
-    for fleet in shot.fleets:
-        yield from _fleet(fleet, shot, in_full)
+    for fleet in snapshot.fleets:
+        yield from _fleet(fleet, snapshot, in_full)
     machines = terminal.worst_first(
-        [_timed(each, shot) if each.note else each for each in shot.machines]
+        [
+            _with_progress(machine, snapshot) if machine.note else machine
+            for machine in snapshot.machines
+        ]
     )
-    ages = {fleet.name: _age(fleet) for fleet in shot.fleets}
+    ages = {fleet.name: _age(fleet) for fleet in snapshot.fleets}
     if machines:
         yield Text()
         yield from terminal.machine_rows(
-            machines, in_full=in_full, age=lambda each: ages.get(each.record.fleet, "-")
+            machines, in_full=in_full, age=lambda machine: ages.get(machine.record.fleet, "-")
         )
-    named = [
-        each for each in machines if board.choice and each.record.machine.id in board.choice[1]
-    ]
-    for machine in named if in_full or len(named) <= _MOST_IN_DETAIL else ():
-        yield Text()
-        yield from _detail(machine, shot)
+    named_ids = board.choice[1] if board.choice else ()
+    named = [machine for machine in machines if machine.record.machine.id in named_ids]
+    if in_full or len(named) <= _MOST_IN_DETAIL:
+        for machine in named:
+            yield Text()
+            yield from _detail(machine, snapshot)
     if board.jobs:
         yield Text()
         rows = [
-            (each.job.name, each.job.fleet, each.job.phase, str(each.running), each.note)
-            for each in board.jobs
+            (status.job.name, status.job.fleet, status.job.phase, str(status.running), status.note)
+            for status in board.jobs
         ]
         yield from terminal.columns([("JOB", "FLEET", "STATE", "MEMBERS", "NOTE"), *rows])
     yield Text()
-    yield from terminal.paragraph(summary(board))
+    yield from terminal.paragraph(_summary(board))
 
 
-def summary(board: StatusBoard) -> str:
-    shot = board.snapshot
-    machines = shot.machines
-    waiting = sum(each.needs_attention for each in machines)
-    owed = sum(each.record.owed_start for each in machines)
-    jobs = sum(each.needs_attention for each in board.jobs)
-    stale = sum(each.is_stale for each in shot.fleets)
+def _summary(board: StatusBoard) -> str:
+    snapshot = board.snapshot
+    machines = snapshot.machines
+    waiting = sum(machine.needs_attention for machine in machines)
+    owed = sum(machine.record.owed_start for machine in machines)
+    jobs = sum(job.needs_attention for job in board.jobs)
+    stale = sum(fleet.is_stale for fleet in snapshot.fleets)
     troubled = {
-        each.fleet
-        for each in shot.problems
-        if each.exit_code and each.code is not ProblemCode.STALE
+        problem.fleet
+        for problem in snapshot.problems
+        if problem.exit_code and problem.code is not ProblemCode.STALE
     }
     parts = (
         terminal.status_summary(machines),
-        waiting and f"{waiting:,} need{'s' * (waiting == 1)} attention",
+        waiting and f"{waiting:,} {'needs' if waiting == 1 else 'need'} attention",
         owed and f"{owed:,} owed a start",
         jobs and f"{plural(jobs, 'job')} in trouble",
         troubled and f"{plural(len(troubled), 'fleet')} in trouble",
@@ -154,7 +165,7 @@ def summary(board: StatusBoard) -> str:
     return ". ".join(str(part) for part in parts if part) + "."
 
 
-def _fleet(fleet: FleetStatus, shot: StatusSnapshot, in_full: bool) -> Iterator[Text]:
+def _fleet(fleet: FleetStatus, snapshot: StatusSnapshot, in_full: bool) -> Iterator[Text]:
     holder, settings = fleet.holder, fleet.fleet
     listed = "never listed" if fleet.age is None else f"listed {precise_duration(fleet.age)} ago"
     yield from terminal.paragraph(
@@ -164,13 +175,12 @@ def _fleet(fleet: FleetStatus, shot: StatusSnapshot, in_full: bool) -> Iterator[
     if holder:
         who = "Held by" if holder.alive else "Nobody holds it now. The last was"
         notes.append(f"{who} {holder.name}.")
-    for hold in (each for each in fleet.holds if each.machine_id is None):
-        term = (
-            f"for {precise_duration(hold.until - shot.at.steady)} more"
-            if hold.until
-            else "until released"
-        )
-        notes.append(f"On hold by {hold.by} {term}{f': {hold.reason}' if hold.reason else ''}.")
+    for hold in (hold for hold in fleet.holds if hold.machine_id is None):
+        term = "until released"
+        if hold.until:
+            term = f"for {precise_duration(hold.until - snapshot.at.steady)} more"
+        reason = f": {hold.reason}" if hold.reason else ""
+        notes.append(f"On hold by {hold.by} {term}{reason}.")
     if fleet.is_catching_up:
         notes.append("Watching has only just resumed, so a verdict may be from before.")
     if fleet.vacancies:
@@ -180,7 +190,7 @@ def _fleet(fleet: FleetStatus, shot: StatusSnapshot, in_full: bool) -> Iterator[
     if fleet.has_other_mode:
         said = f"! the daemon is not in {settings.mode} mode; reload it to apply the config"
         yield from terminal.paragraph(said, "yellow", "  ")
-    problems = [each for each in fleet.problems if each.code is not ProblemCode.STALE]
+    problems = [problem for problem in fleet.problems if problem.code is not ProblemCode.STALE]
     shown = problems if in_full else problems[:_MOST_PROBLEMS]
     for problem in shown:
         yield from _problem(problem)
@@ -198,7 +208,7 @@ def _age(fleet: FleetStatus) -> terminal.Cell:
     return (f"{age}!", "bold red") if fleet.is_stale else age
 
 
-def _timed(machine: MachineStatus, shot: StatusSnapshot) -> MachineStatus:
+def _with_progress(machine: MachineStatus, snapshot: StatusSnapshot) -> MachineStatus:
     """Its note gains the repair that is running, and how long this has lasted."""
     record, note = machine.record, machine.note
     if record.repair:
@@ -206,28 +216,25 @@ def _timed(machine: MachineStatus, shot: StatusSnapshot) -> MachineStatus:
         remedy = "" if need.remedy is Remedy.START else f"{need.remedy}: "
         note = f"{remedy}{note}; {need.reason}"
     if began := state_since(record):
-        note = f"{note} ({duration(max(shot.at.steady - began, 0))} so far)"
+        note = f"{note} ({duration(max(snapshot.at.steady - began, 0))} so far)"
     return replace(machine, note=note)
 
 
-def _detail(machine: MachineStatus, shot: StatusSnapshot) -> Iterator[Text]:
-    record, now = machine.record, shot.at.steady
+def _detail(machine: MachineStatus, snapshot: StatusSnapshot) -> Iterator[Text]:
+    record, now = machine.record, snapshot.at.steady
     vm = record.machine
     yield from terminal.paragraph(plain(vm.name), "bold")
-    facts = (vm.id, vm.size, "spot" * vm.spot, vm.private_address, vm.public_address)
+    facts = (vm.id, vm.size, "spot" if vm.spot else "", vm.private_address, vm.public_address)
     said = [(", ".join(filter(None, facts)), "")]
     if record.booted_at and record.verdict:
         said.append((f"Booted {precise_duration(max(now - record.booted_at, 0))} ago.", ""))
     said += [
-        (f"{f.code}: {f.sentence}", terminal.VERDICT_STYLES[f.verdict]) for f in machine.findings
+        (f"{finding.code}: {finding.sentence}", terminal.VERDICT_STYLES[finding.verdict])
+        for finding in machine.findings
     ]
-    said += [
-        (
-            f"A {each.remedy} {precise_duration(now - each.began)} ago, for {each.code}: {each.ending}.",
-            "",
-        )
-        for each in record.attempts
-    ]
+    for attempt in record.attempts:
+        ago = precise_duration(now - attempt.began)
+        said.append((f"A {attempt.remedy} {ago} ago, for {attempt.code}: {attempt.ending}.", ""))
     if record.parking and record.parking.until > now:
         said.append((f"Parked for {precise_duration(record.parking.until - now)} more.", ""))
     for fact, style in said:

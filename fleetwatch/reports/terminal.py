@@ -1,4 +1,7 @@
-"""Columns and paragraphs that fit a terminal. In a pipe, a row stays one line and has no colour."""
+"""Text for a terminal: columns and paragraphs that fit it, and the tables of machines and jobs.
+
+In a pipe, a row stays one line and has no colour.
+"""
 
 import os
 import re
@@ -20,23 +23,35 @@ from fleetwatch.policy.jobs.status import JobStatus
 from fleetwatch.policy.status import MachineStatus
 from fleetwatch.util.text import plain, plural
 
-# PART terminal
-
-# PART terminal.layout
-
 Cell = str | tuple[str, str]  # its text, or that and a style
 
 _WIDEST_PROSE = 100
 _NARROWEST_NOTE = 30
 _INDENT = "    "
 
+VERDICT_STYLES = {
+    "move": "bold red",
+    "reboot": "red",
+    "unknown": "magenta",
+    "warn": "yellow",
+    "healthy": "green",
+}
+_MOST_UNFOLDED = 30
+_RANKS = {None: Verdict.UNKNOWN.rank} | {verdict: verdict.rank for verdict in Verdict}
+_NAMES_WIDTH = 72
+_MOST_BY_NUMBER = 1000  # putting gpu9 before gpu10 is slow, and more than this are folded anyway
+_FEWEST_FOLDED = 4
+_MOST_ROWS = 40
+_NUMBERS = re.compile(r"\d+")
 
-def width() -> int | None:
+
+def _terminal_width() -> int | None:
+    """None in a pipe."""
     return max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() else None
 
 
 def paragraph(text: str, style: str = "", indent: str = "") -> list[Text]:
-    room = width()
+    room = _terminal_width()
     lines = _wrap(text, room - len(indent)) if room else [text]
     return [Text.assemble(indent, (line, style)) for line in lines]
 
@@ -64,9 +79,11 @@ def columns(
     """The last column is a note. Unless it is to be pasted, it wraps."""
     cells = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
     widths = [max(cell_len(row[at][0]) for row in cells) for at in range(len(cells[0]) - 1)]
-    taken, room = sum(widths) + 2 * len(widths), width() if wrap else None
-    for number, (*fixed, (note, note_style)) in enumerate(cells, not heading):
-        line = Text(style="" if number else "bold")
+    taken = sum(widths) + 2 * len(widths)
+    room = _terminal_width() if wrap else None
+    for number, (*fixed, (note, note_style)) in enumerate(cells):
+        is_heading = heading and number == 0
+        line = Text(style="bold" if is_heading else "")
         for at, ((text, style), size) in enumerate(zip(fixed, widths, strict=True)):
             padding = " " * (size - cell_len(text))
             line.append(padding if at in right else "").append(text, style)
@@ -78,7 +95,7 @@ def columns(
             first, *rest = _wrap(note, room - taken)
             line.append(first, note_style)
             below = [" " * taken + part for part in rest]
-        elif number:
+        elif not is_heading:
             below = [_INDENT + part for part in _wrap(note, room - len(_INDENT))]
         line.rstrip()
         yield line
@@ -90,6 +107,7 @@ def _wrap(text: str, room: int) -> list[str]:
 
 
 def render(lines: Iterable[Text]) -> str:
+    """The lines as one string, with colours only for a terminal that wants them."""
     if not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
         return "\n".join(line.plain for line in lines)
     from rich.console import Console
@@ -100,30 +118,10 @@ def render(lines: Iterable[Text]) -> str:
     return captured.get()
 
 
-# PART tables
-# Tables of machines, worst first, and their summary line.
-
-# PART terminal.table
-
-VERDICT_STYLES = {
-    "move": "bold red",
-    "reboot": "red",
-    "unknown": "magenta",
-    "warn": "yellow",
-    "healthy": "green",
-}
-MOST_UNFOLDED = 30
-_RANKS = {None: Verdict.UNKNOWN.rank} | {verdict: verdict.rank for verdict in Verdict}
-_NAMES_WIDTH = 72
-_MOST_BY_NUMBER = 1000  # putting gpu9 before gpu10 is slow, and more than this are folded anyway
-_FEWEST_FOLDED = 4
-_MOST_ROWS = 40
-_NUMBERS = re.compile(r"\d+")
-
-
 def worst_first(
     machines: Sequence[MachineStatus], news: Collection[str] = ()
 ) -> list[MachineStatus]:
+    """`news` holds the ids of machines that have just had an event, which go before their like."""
     is_short = len(machines) <= _MOST_BY_NUMBER
 
     def key(machine: MachineStatus) -> tuple[object, ...]:
@@ -150,9 +148,9 @@ def machine_rows(
     in_full: bool = False,
     age: Callable[[MachineStatus], Cell] | None = None,
 ) -> Iterator[Text]:
-    """Unless `in_full`, long names are shortened, and in a long table the like are folded."""
-    folds = not in_full and len(machines) > MOST_UNFOLDED
-    groups = _folded(machines) if folds else [[each] for each in machines]
+    """Unless `in_full`, long names are shortened, and in a long table like rows are folded."""
+    folds = not in_full and len(machines) > _MOST_UNFOLDED
+    groups = _folded(machines) if folds else [[machine] for machine in machines]
     named = [group[0].record.machine.name for group in groups]
     labels = {name: plain(name, 256) for name in named} if in_full else short_names(named)
     rows: list[list[Cell]] = [
@@ -169,7 +167,7 @@ def machine_rows(
                 record.machine.power,
                 (f"{verdict} ({urgency})" if urgency else verdict, VERDICT_STYLES.get(verdict, "")),
                 *([age(group[0])] if age else []),
-                _note(group, label),
+                _group_note(group, label),
             ]
         )
     return columns(rows)
@@ -186,12 +184,12 @@ def findings_table(hosts: Mapping[str, Sequence[Finding]]) -> str:
     return render(columns(rows, heading=False, wrap=False))
 
 
-def _note(group: Sequence[MachineStatus], first: str) -> str:
+def _group_note(group: Sequence[MachineStatus], first: str) -> str:
     note = plain(group[0].note, 1000)
     if len(group) == 1:
         return note
-    names = [each.record.machine.name for each in group]
-    if note and any(each.note != group[0].note for each in group):
+    names = [machine.record.machine.name for machine in group]
+    if note and any(machine.note != group[0].note for machine in group):
         return f"{first}: {note}. Also {fit_names(names[1:], _NAMES_WIDTH)}"
     who = fit_names(names, _NAMES_WIDTH)
     return f"{who}: {note}" if note else who
@@ -214,16 +212,17 @@ def verdict_summary(records: Sequence[MachineRecord]) -> str:
 def _folded(machines: Sequence[MachineStatus]) -> list[list[MachineStatus]]:
     """Thousands of machines in a few rows, in the order given: those that are alike share one."""
     alike = _grouped(
-        machines, lambda machine: (_rough(machine), machine.note and _NUMBERS.sub("", machine.note))
+        machines,
+        lambda machine: (_state_key(machine), machine.note and _NUMBERS.sub("", machine.note)),
     )
     rows: list[list[MachineStatus]] = []
     for group in alike:
         rows += [group] if len(group) >= _FEWEST_FOLDED else [[machine] for machine in group]
     rest = [machine for row in rows[_MOST_ROWS:] for machine in row]
-    return rows[:_MOST_ROWS] + _grouped(rest, _rough)
+    return rows[:_MOST_ROWS] + _grouped(rest, _state_key)
 
 
-def _rough(machine: MachineStatus) -> Hashable:
+def _state_key(machine: MachineStatus) -> Hashable:
     record = machine.record
     judged = record.verdict, record.verdict and record.urgency
     return record.fleet, record.machine.power, judged, machine.needs_attention
@@ -238,20 +237,16 @@ def _grouped(
     return list(groups.values())
 
 
-# PART terminal.jobs
-# The tables of `job status`.
-
-
 def job_table(jobs: Sequence[JobStatus]) -> str:
     rows = [("JOB", "FLEET", "STATE", "GENERATION", "MEMBERS", "HEAD", "NOTE")]
-    for standing in jobs:
-        job, generation = standing.job, standing.job.generation
+    for status in jobs:
+        job, generation = status.job, status.job.generation
         number = str(generation.number) if generation else "-"
         head = generation.members[0].machine if generation and job.is_live else "-"
         rows.append(
-            (job.name, job.fleet, job.phase, number, str(standing.running), head, standing.note)
+            (job.name, job.fleet, job.phase, number, str(status.running), head, status.note)
         )
-    return _columns(rows)
+    return _plain_table(rows)
 
 
 def member_table(generation: Generation) -> str:
@@ -259,12 +254,12 @@ def member_table(generation: Generation) -> str:
     for member in generation.members:
         state = "ended" if member.stage is MemberStage.DEAD else member.stage
         rows.append((str(member.rank), member.machine, member.address, state, _member_note(member)))
-    return _columns(rows)
+    return _plain_table(rows)
 
 
 def _member_note(member: Member) -> str:
     return "does not answer" if member.silent_since is not None else member.detail
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> str:
+def _plain_table(rows: Sequence[Sequence[str]]) -> str:
     return render(columns([[plain(cell, 1000) for cell in row] for row in rows]))

@@ -38,6 +38,8 @@ _SILENT_AFTER = 24 * 3600  # an absence after which a machine that is found off 
 
 
 class TimelineState(StrEnum):
+    """What a machine was doing. The values are public, in the API and in `report`."""
+
     UP = "up"  # running, and found healthy or only warned of
     STARTING = "starting"  # running, and this boot is yet to be judged
     UNKNOWN = "unknown"  # running, and the probe could not tell
@@ -172,7 +174,9 @@ async def timelines(
         replay = _replay(record, with_causes(events[machine.id].values()), coverage, at)
         _date_by_looks(replay, coverage)
         spans = list(_spans(replay.changes, coverage, since, until))
-        downtimes = [down for down in replay.downtimes if since <= down.noticed <= until]
+        downtimes = [
+            downtime for downtime in replay.downtimes if since <= downtime.noticed <= until
+        ]
         repairs = [repair for repair in replay.repairs if since <= repair.began <= until]
         if spans or downtimes:
             found.append(Timeline(fleet.name, machine.id, machine.name, spans, downtimes, repairs))
@@ -180,6 +184,7 @@ async def timelines(
 
 
 async def _lead_in(store: Store, earlier: EventFilter) -> list[Entry]:
+    """The events before the range that show in what state each machine entered it."""
     events = await store.history.recent_events(earlier, _LEAD_IN)
     # Calls that failed over and over can hide the event that says what they were for.
     calls = Counter(event["machine_id"] for event in events if event["event"].startswith("action."))
@@ -206,9 +211,7 @@ class _Replay:
         *,
         billed: bool,
     ) -> None:
-        self.state: TimelineState | None = (
-            state  # leaving a repair aside; None once it has departed
-        )
+        self.state: TimelineState | None = state  # but for a repair; None once it has departed
         self.changes = [_StateChange(began, state, billed, "")]
         self.downtimes: list[Downtime] = []
         self.repairs: list[PastRepair] = []
@@ -223,7 +226,7 @@ class _Replay:
     def take(self, event: Entry) -> None:
         at, name = seconds_of(event["ts"]), event["event"]
         if name == "machine.verdict":
-            self._judged(event, at)
+            self._take_verdict(event, at)
         elif self.state is None:
             return  # the events of its vacancy bear its id
         elif name in WENT_OFF:
@@ -231,14 +234,14 @@ class _Replay:
         elif name == "machine.left":
             self._depart(RepairOutcome.CANCELLED)
         elif name == "machine.rebooted":
-            self._count(event, at, DowntimeKind.REBOOT)
+            self._begin_downtime(event, at, DowntimeKind.REBOOT)
             self._came_up(event)
         elif name == "machine.started":
             self._came_up(event)
         elif name == "order.done" and event.get("code") == "down":
             self.switch(TimelineState.OFF, event.get("reason", ""), billed=False)
         elif name.startswith("action."):
-            self._acted(event, at)
+            self._take_action(event, at)
         elif name.startswith("repair.") and event.get("remedy") in _REPAIRS:
             self._end_repair(RepairOutcome(name.removeprefix("repair.")))
         self.mark(at)
@@ -266,16 +269,15 @@ class _Replay:
         self._booted = True
         self.switch(TimelineState.STARTING, event.get("reason", ""), billed=True)
 
-    def _judged(self, event: Entry, at: float) -> None:
+    def _take_verdict(self, event: Entry, at: float) -> None:
         state = _BY_VERDICT[event["verdict"]]
         if state is TimelineState.FAULTY:
             self._found_faulty(event, at)
         self._booted = self._booted and state is TimelineState.UNKNOWN
         self._works_on = event.get("urgency") == Urgency.IDLE
         state = TimelineState.UP if self._works_on else state
-        self.switch(
-            state, "" if state is TimelineState.UP else event.get("reason", ""), billed=True
-        )
+        reason = "" if state is TimelineState.UP else event.get("reason", "")
+        self.switch(state, reason, billed=True)
 
     def _found_faulty(self, event: Entry, at: float) -> None:
         """All faults until the machine is fit again are one downtime."""
@@ -284,7 +286,7 @@ class _Replay:
             (downtime for downtime in self._open if downtime.kind is DowntimeKind.FAULT), None
         )
         if fault is None:
-            fault = self._count(event, at, DowntimeKind.FAULT)
+            fault = self._begin_downtime(event, at, DowntimeKind.FAULT)
             if fault and self._booted and evidence.get("uptime_s") is not None:
                 fault.well_at = at - evidence["uptime_s"]
         if fault:
@@ -300,7 +302,7 @@ class _Replay:
         if cause in _ON_PURPOSE or (self.state is TimelineState.OFF and not evicted):
             state = TimelineState.OFF
         elif was_on:
-            self._count(event, at, DowntimeKind.STOP)
+            self._begin_downtime(event, at, DowntimeKind.STOP)
         self.switch(state, event.get("reason", ""), billed=evidence.get("power") == Power.HALTED)
         if event["event"] == "machine.gone":
             for downtime in self._open:
@@ -308,7 +310,7 @@ class _Replay:
             self._depart(RepairOutcome.REPLACED if cause == "replaced" else RepairOutcome.CANCELLED)
         return min(seconds_of(evidence["at"]), at) if was_on and evidence.get("at") else at
 
-    def _count(self, event: Entry, at: float, kind: DowntimeKind) -> Downtime | None:
+    def _begin_downtime(self, event: Entry, at: float, kind: DowntimeKind) -> Downtime | None:
         """Begin a downtime, if the event begins an interruption that nobody asked for."""
         interruption = self._begun_by.get(event["seq"])
         if interruption is None or interruption.cause in _ON_PURPOSE:
@@ -320,7 +322,7 @@ class _Replay:
         self._open.append(downtime)
         return downtime
 
-    def _acted(self, event: Entry, at: float) -> None:
+    def _take_action(self, event: Entry, at: float) -> None:
         name, action, remedy = event["event"], event.get("action"), event.get("remedy", "")
         evidence = event.get("evidence", {})
         if action == "launch":
@@ -335,11 +337,10 @@ class _Replay:
             if is_first and event.get("code") != "uncertain":
                 self._end_repair(RepairOutcome.REFUSED)
         elif name != "action.planned" and remedy in _REPAIRS and self._repair is None:
+            # If the last repair looked refused, its call only failed late, and it goes on.
             if not (self.repairs and self.repairs[-1].outcome is RepairOutcome.REFUSED):
                 self.repairs.append(PastRepair(remedy, at))
-            self._repair = self.repairs[
-                -1
-            ]  # what looked like a refusal was a call that failed late
+            self._repair = self.repairs[-1]
             self._repair.outcome = RepairOutcome.UNFINISHED
         if name == "action.succeeded" and action == "stop":
             state = TimelineState.OFF if remedy == Remedy.DOWN else TimelineState.DOWN
@@ -407,21 +408,14 @@ def _first_state(record: MachineRecord, events: Sequence[Entry], adopted: float)
             return TimelineState.UP if record.up_since else TimelineState.OFF
         if record.findings is None or record.booting_since:
             return TimelineState.STARTING
-        return (
-            TimelineState.UP
-            if record.is_fit
-            else TimelineState.FAULTY
-            if record.faults
-            else TimelineState.UNKNOWN
-        )
+        if record.is_fit:
+            return TimelineState.UP
+        return TimelineState.FAULTY if record.faults else TimelineState.UNKNOWN
     first = events[0]
     is_of_adoption = seconds_of(first["ts"]) < adopted + _ADOPTION_TAKES
     if first["event"] == "machine.verdict" and is_of_adoption:
-        return (
-            TimelineState.UP
-            if first.get("evidence", {}).get("last_seen_well")
-            else TimelineState.STARTING
-        )
+        was_seen_well = first.get("evidence", {}).get("last_seen_well")
+        return TimelineState.UP if was_seen_well else TimelineState.STARTING
     if first["event"] in ("machine.evicted", "machine.stopped"):
         was_seen_up = first.get("evidence", {}).get("up_since")
         was_off = is_of_adoption and not was_seen_up

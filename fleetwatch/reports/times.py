@@ -35,12 +35,12 @@ _YEAR_2000, _YEAR_2200 = 946_684_800, 7_258_118_400
 
 
 class BadTime(ValueError):
-    """Completes a sentence that begins with what was typed."""
+    """A typed time that is refused. The message completes a sentence that begins with it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Period:
-    """All that a typed time covers: "14:02" is a minute, and "yesterday" a day."""
+    """A range of time. A typed "14:02" covers a minute, and "yesterday" a day."""
 
     start: float
     end: float
@@ -102,8 +102,12 @@ def _instant(text: str, now: float) -> float | None:
     ago = text.removeprefix("-").removesuffix(" ago")
     parts = re.findall(_AMOUNT, ago) if re.fullmatch(f"(?:{_AMOUNT})+", ago) else []
     if parts and all(unit in _UNITS for _, unit in parts):
-        return now - sum((1 if n[0] == "a" else float(n)) * _UNITS[unit] for n, unit in parts)
+        return now - sum(_number(amount) * _UNITS[unit] for amount, unit in parts)
     return None
+
+
+def _number(amount: str) -> float:
+    return 1 if amount in ("a", "an") else float(amount)
 
 
 def _on_calendar(typed: str, now: float) -> Period:
@@ -152,15 +156,15 @@ def _days(words: list[str], today: date) -> list[date]:
     """What the words may mean, latest first."""
 
     def back(*days: int) -> list[date]:
-        return [today - timedelta(each) for each in days]
+        return [today - timedelta(ago) for ago in days]
 
     if not words:
         return back(0, 1)
     if words in (["today"], ["yesterday"]):
-        return back(int(words == ["yesterday"]))
+        return back(0 if words == ["today"] else 1)
     is_last = words[0] == "last" and len(words) == 2
-    first = words[is_last]
-    weekday = next((n for n, name in enumerate(_WEEKDAYS) if name.startswith(first)), None)
+    first = words[1] if is_last else words[0]
+    weekday = next((day for day, name in enumerate(_WEEKDAYS) if name.startswith(first)), None)
     if weekday is None or len(first) < 3:
         return _dates(" ".join(words), today)
     if is_last or len(words) == 1:
@@ -195,7 +199,7 @@ def _naive(day: date, clock: re.Match[str] | None) -> datetime:
     if clock["half"]:
         if not 1 <= hour <= 12:
             raise ValueError
-        hour = hour % 12 + 12 * (clock["half"] == "p")
+        hour = hour % 12 + (12 if clock["half"] == "p" else 0)
     whole = midnight.replace(hour=hour, minute=int(clock["minute"] or 0), second=int(second))
     return whole + timedelta(seconds=second % 1)
 
@@ -206,7 +210,9 @@ def _period(day: date, clock: re.Match[str] | None, zone: tzinfo | None) -> Peri
     if clock is None:
         return Period(start, (moment + timedelta(days=1)).timestamp() - 0.001)
     if start != again:
-        fate = "came twice" if start < again else "was skipped"
-        raise BadTime(f'{fate} when the clocks changed; add an offset, such as "+01:00"')
-    length = 60 if not clock["second"] else 1 if clock["second"].isdigit() else 0.001
+        happened = "came twice" if start < again else "was skipped"
+        raise BadTime(f'{happened} when the clocks changed; add an offset, such as "+01:00"')
+    length = 60.0
+    if clock["second"]:
+        length = 1 if clock["second"].isdigit() else 0.001
     return Period(start, start + length - 0.001)

@@ -38,11 +38,13 @@ _TOTALS = {
 
 
 class Metrics(Collector):
-    def __init__(self, reader: ViewCache, pulse: Liveness) -> None:
-        self._reader, self._pulse = reader, pulse
+    """Serves /metrics: gauges from a view of the store, and counters from its events."""
+
+    def __init__(self, views: ViewCache, liveness: Liveness) -> None:
+        self._views, self._liveness = views, liveness
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self._registry.register(pulse.lag)
+        self._registry.register(liveness.lag)
         self._registry.register(self)
         self._view: StoreView | None = None
         self._counts: Counter[tuple[str, ...]] = Counter()
@@ -50,9 +52,9 @@ class Metrics(Collector):
         self._seq: int | None = None
 
     async def scrape(self, request: web.Request) -> web.Response:
-        """It answers without the store too, and says so."""
+        """It answers even when the store does not, with `store_up` at 0."""
         try:
-            view = await self._reader.view()
+            view = await self._views.view()
             with suppress(TimeoutError):  # the next scrape carries on from there
                 async with asyncio.timeout(STORE_TIMEOUT / 2), self._counting:
                     await self._count_events()
@@ -65,25 +67,23 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         view = self._view
         yield _gauge("build_info", "Its version.", ["version"], {(__version__,): 1})
-        is_healthy = not (self._pulse.trouble or self._pulse.failure)
+        is_healthy = not (self._liveness.why_stuck or self._liveness.why_failing)
         yield _gauge("healthy", "What /healthz says.", [], {(): is_healthy})
         is_up = view is not None and all(
-            a.cause is not AlarmCause.STORE for a in self._pulse.alarms
+            alarm.cause is not AlarmCause.STORE for alarm in self._liveness.alarms
         )
         yield _gauge("store_up", "Whether the store can be read and written.", [], {(): is_up})
-        yield from self._counters([fleet.name for fleet in self._reader.config.fleet])
+        yield from self._counters([fleet.name for fleet in self._views.config.fleet])
         if view:
             yield from _of_machines(view)
-            yield from _of_fleets(
-                view,
-                {each.fleet for each in self._pulse.problems}
-                | {alarm.fleet for alarm in self._pulse.alarms},
-            )
+            troubled = {problem.fleet for problem in self._liveness.problems}
+            troubled |= {alarm.fleet for alarm in self._liveness.alarms}
+            yield from _of_fleets(view, troubled)
             yield from _of_jobs(view)
 
     async def _count_events(self) -> None:
         """From the store, so that every replica counts every fleet, and a reload loses nothing."""
-        store = self._reader.store
+        store = self._views.store
         if self._seq is None:
             last = await store.last_seq()
             earlier = await store.history.events(EventFilter(until=self._began), last=1)
@@ -119,7 +119,7 @@ def _counted_as(entry: Entry) -> Iterator[tuple[str, ...]]:
 
 def _of_machines(view: StoreView) -> Iterator[Metric]:
     # A fleet that has left the config is here for as long as it owes a start.
-    fleets = sorted({*view.fleets, *(each.record.fleet for each in view.snapshot.abandoned)})
+    fleets = sorted({*view.fleets, *(machine.record.fleet for machine in view.snapshot.abandoned)})
     states = {(name, state): view.states[name][state] for name, state in product(fleets, STATES)}
     yield _gauge("machines", "By verdict, or by why there is none.", ["fleet", "state"], states)
     for total, meaning in _TOTALS.items():
@@ -128,7 +128,7 @@ def _of_machines(view: StoreView) -> Iterator[Metric]:
 
 
 def _of_fleets(view: StoreView, troubled: set[str | None]) -> Iterator[Metric]:
-    def each(name: str, meaning: str, values: Iterable[float | None]) -> Metric:
+    def by_fleet(name: str, meaning: str, values: Iterable[float | None]) -> Metric:
         pairs = zip(view.fleets, values, strict=True)
         samples = {(fleet,): value for fleet, value in pairs if value is not None}
         return _gauge(name, meaning, ["fleet"], samples)
@@ -137,29 +137,31 @@ def _of_fleets(view: StoreView, troubled: set[str | None]) -> Iterator[Metric]:
     about = {(fleet.name, fleet.fleet.cloud, fleet.fleet.mode): 1 for fleet in fleets}
     yield _gauge("fleet_info", "As configured.", ["fleet", "cloud", "mode"], about)
     ages = (math.inf if fleet.age is None else fleet.age for fleet in fleets)
-    yield each("fleet_listing_age_seconds", "Since its last listing that worked, or +Inf.", ages)
+    yield by_fleet(
+        "fleet_listing_age_seconds", "Since its last listing that worked, or +Inf.", ages
+    )
     stale = (fleet.is_stale for fleet in fleets)
-    yield each("fleet_stale", "Whether that is longer ago than it should be.", stale)
+    yield by_fleet("fleet_stale", "Whether that is longer ago than it should be.", stale)
     failed = (fleet.state.failure is not None for fleet in fleets)
-    yield each("fleet_unreachable", "Whether its latest listing failed.", failed)
+    yield by_fleet("fleet_unreachable", "Whether its latest listing failed.", failed)
     storms = (len(fleet.state.storms) for fleet in fleets)
-    yield each("fleet_storms", "Faults that many of its machines share.", storms)
+    yield by_fleet("fleet_storms", "Faults that many of its machines share.", storms)
     vacancies = (len(fleet.vacancies) for fleet in fleets)
-    yield each("fleet_vacancies", "Lost machines that have no successor yet.", vacancies)
+    yield by_fleet("fleet_vacancies", "Lost machines that have no successor yet.", vacancies)
     problems = (bool(fleet.problems) or fleet.name in troubled for fleet in fleets)
-    yield each("fleet_needs_attention", "Whether it has a problem as a whole.", problems)
+    yield by_fleet("fleet_needs_attention", "Whether it has a problem as a whole.", problems)
     loads = (sum(load.values()) if (load := jobs_in_flight(fleet)) else None for fleet in fleets)
-    yield each("fleet_jobs_in_flight", "By its queue's counts, where those are known.", loads)
+    yield by_fleet("fleet_jobs_in_flight", "By its queue's counts, where those are known.", loads)
 
 
 def _of_jobs(view: StoreView) -> Iterator[Metric]:
     # Prometheus keeps the label `job` for itself.
     states = {
-        (each.job.fleet, each.job.name, phase.value): each.job.phase is phase
-        for each, phase in product(view.jobs, JobPhase)
+        (status.job.fleet, status.job.name, phase.value): status.job.phase is phase
+        for status, phase in product(view.jobs, JobPhase)
     }
     yield _gauge("job_state", "1 for the state that it is in.", ["fleet", "name", "state"], states)
-    waiting = {(each.job.fleet, each.job.name): each.needs_attention for each in view.jobs}
+    waiting = {(status.job.fleet, status.job.name): status.needs_attention for status in view.jobs}
     yield _gauge("job_needs_attention", "Whether a person should look.", ["fleet", "name"], waiting)
 
 

@@ -1,4 +1,4 @@
-"""Answers, and refusals that a program can tell apart."""
+"""What the handlers answer with: errors that a program can tell apart, and bodies encoded once."""
 
 import gzip
 import hashlib
@@ -9,10 +9,12 @@ from typing import Self
 
 from aiohttp import hdrs, web
 
-JSON = "application/json"
+_JSON = "application/json"
 
 
 class HttpError(Exception):
+    """Raised by a handler to answer with this status, and a JSON body that has a stable code."""
+
     def __init__(
         self, status: int, code: str, reason: str, headers: Mapping[str, str] | None = None
     ) -> None:
@@ -34,12 +36,12 @@ class EncodedBody:
     content_type: str
 
     @classmethod
-    def of(cls, body: bytes, content_type: str = JSON) -> Self:
-        return cls(body, gzip.compress(body, 3), tag_of(body), content_type)
+    def of(cls, body: bytes, content_type: str = _JSON) -> Self:
+        return cls(body, gzip.compress(body, 3), _etag_of(body), content_type)
 
     def reply(self, request: web.Request) -> web.Response:
         headers = {"ETag": f'W/"{self.tag}"', "Vary": "Accept-Encoding"}
-        if any(each.value == self.tag for each in request.if_none_match or ()):
+        if any(etag.value == self.tag for etag in request.if_none_match or ()):
             return web.Response(status=304, headers=headers)
         body = self.body
         if "gzip" in request.headers.get(hdrs.ACCEPT_ENCODING, "").replace(",", " ").split():
@@ -47,9 +49,9 @@ class EncodedBody:
         return web.Response(body=body, content_type=self.content_type, headers=headers)
 
 
-def encoded(document: object) -> bytes:
+def compact_json(document: object) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
 
 
-def tag_of(body: bytes) -> str:
+def _etag_of(body: bytes) -> str:
     return hashlib.blake2b(body, digest_size=12).hexdigest()

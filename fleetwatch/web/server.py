@@ -1,6 +1,7 @@
-"""The server has a thread and a loop of its own.
+"""The HTTP server: its routes, who may ask, and its thread.
 
-So no request runs on the engine's loop, and /healthz can answer while that loop is stuck.
+It has a thread and a loop of its own. So no request runs on the engine's loop, and /healthz can
+answer while that loop is stuck.
 """
 
 import asyncio
@@ -29,14 +30,17 @@ from fleetwatch.engine.supervisor import TaskSupervisor
 from fleetwatch.store.database import StoreError
 from fleetwatch.util.aio import background_tasks
 from fleetwatch.util.log import log
-from fleetwatch.web.api import JsonApi, answer_worker
+from fleetwatch.web.api import JsonApi
 from fleetwatch.web.liveness import Liveness
 from fleetwatch.web.metrics import Metrics
 from fleetwatch.web.replies import EncodedBody, HttpError
 from fleetwatch.web.view import ViewCache
 
-# PART guards
-# Who may ask, and what a browser may do with the answer.
+_SHUTDOWN_TIMEOUT = 0.25  # for the last requests to end in
+_BIND_HINTS = {
+    errno.EADDRINUSE: "Stop the program that has that port, perhaps a fleetwatch, or pick another",
+    errno.EACCES: "Pick a port above 1023",
+}
 
 _SECURITY_HEADERS = {
     "Content-Security-Policy": (
@@ -51,58 +55,104 @@ _SECURITY_HEADERS = {
     "Cache-Control": "no-store",
     "Server": "fleetwatch",
 }
-_HOST = re.compile(r"(?:\[([\da-f:.]+)\]|([\w.-]+))(?::\d{1,5})?")
+_HOST_HEADER = re.compile(r"(?:\[([\da-f:.]+)\]|([\w.-]+))(?::\d{1,5})?")
+
+_CONTENT_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
+}
 
 
-def _authorize(request: web.Request, token: str | None) -> None:
-    if token is None:
-        _check_host(request.headers.get(hdrs.HOST, ""))
-    elif not hmac.compare_digest(_digest(_offered(request)), _digest(token.encode())):
-        raise HttpError(
-            401,
-            "unauthorized",
-            "Send the token as `Authorization: Bearer`, or as the password of any user name.",
-            {hdrs.WWW_AUTHENTICATE: 'Basic realm="fleetwatch"'},
-        )
+class WebServer:
+    """The daemon's handle on a server that is running."""
+
+    def __init__(self, routes: "_Routes", liveness: Liveness, address: ListenAddress) -> None:
+        self._routes, self._liveness = routes, liveness
+        self.url = f"http://{address}/"
+
+    def reload(self, config: Config) -> None:
+        """Raises ConfigError, and changes nothing, if it cannot serve this config."""
+        assert config.listen
+        self._routes.token = token_for(config.listen, config.token_file)
+        self._routes.views.config = config
+
+    @contextmanager
+    def watching(self, engine: Engine) -> Iterator[None]:
+        """Report on this engine's health while the block lasts."""
+        self._liveness.engine = engine
+        try:
+            yield
+        finally:
+            self._liveness.engine = None
 
 
-def _check_host(header: str) -> None:
-    """Any web site can point its own name at 127.0.0.1, but cannot hide that name."""
-    match = _HOST.fullmatch(header.lower())
-    if not (match and is_loopback(match[1] or match[2])):
-        raise HttpError(
-            403,
-            "wrong_host",
-            "Ask for localhost or 127.0.0.1. To serve under another name, set token_file.",
-        )
+@asynccontextmanager
+async def serving(config: Config, liveness: Liveness | None = None) -> AsyncIterator[WebServer]:
+    """Enter it on the engine's loop. It needs no store to begin, and outlasts any engine."""
+    assert config.listen
+    liveness, address = liveness or Liveness(), parse_listen(config.listen)
+    routes = _Routes(config, token_for(config.listen, config.token_file), liveness)
+    stop: Future[None] = Future()
+    with _bind(address) as listener:
+        work = _serve(routes, listener, stop)
+        thread = threading.Thread(target=asyncio.run, args=[work], name="web", daemon=True)
+        thread.start()
+        try:
+            async with background_tasks() as tasks:
+                tasks.create_task(liveness.run())
+                yield WebServer(
+                    routes, liveness, ListenAddress(address.host, listener.getsockname()[1])
+                )
+        finally:
+            stop.set_result(None)
+            await asyncio.to_thread(thread.join, 1)
 
 
-def _offered(request: web.Request) -> bytes:
-    scheme, _, value = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+async def _serve(routes: "_Routes", listener: socket.socket, stop: Future[None]) -> None:
     try:
-        if scheme.lower() == "basic":
-            return base64.b64decode(value).partition(b":")[2].strip()
-        return value.strip().encode() if scheme.lower() == "bearer" else b""
-    except ValueError:
-        return b""
+        await TaskSupervisor(None).supervise(
+            "the web server", partial(_listen, routes, listener, stop)
+        )
+    finally:
+        await routes.views.close()
 
 
-def _digest(secret: bytes) -> bytes:
-    """So that the time of a comparison does not tell the token's length either."""
-    return hashlib.sha256(secret).digest()
+async def _listen(routes: "_Routes", listener: socket.socket, stop: Future[None]) -> None:
+    # It logs each malformed request as an error, so any client could fill the journal.
+    logging.getLogger("aiohttp.server").disabled = True
+    runner = web.AppRunner(
+        routes.application(),
+        access_log=None,
+        shutdown_timeout=_SHUTDOWN_TIMEOUT,
+        keepalive_timeout=75,
+    )
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener.dup()).start()
+        await asyncio.wrap_future(stop)
+    finally:
+        await runner.cleanup()
 
 
-# PART site
-# The routes, and what every request passes through.
+def _bind(address: ListenAddress) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server((address.host, address.port), family=family)
+    except OSError as error:
+        hint = _BIND_HINTS.get(error.errno or 0, "Give an address that this computer has")
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise ConfigError(f'listen = "{address}" cannot be used: {cause}. {hint}.') from None
 
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
+class _Routes:
+    """The routes, and the checks, headers and error replies that every request passes through."""
 
-class Routes:
-    def __init__(self, config: Config, token: str | None, pulse: Liveness) -> None:
-        self.reader, self.token = ViewCache(config), token
-        self._pulse = pulse
-        self._metrics = Metrics(self.reader, pulse)
+    def __init__(self, config: Config, token: str | None, liveness: Liveness) -> None:
+        self.views, self.token = ViewCache(config), token
+        self._liveness = liveness
+        self._metrics = Metrics(self.views, liveness)
         self._bugs: set[type[Exception]] = set()
 
     def application(self) -> web.Application:
@@ -112,30 +162,33 @@ class Routes:
             reply.headers.update(_SECURITY_HEADERS)
             return reply
 
-        api, application = JsonApi(self.reader, self._pulse), web.Application(middlewares=[guarded])
-        routes: dict[str, Handler] = {
+        api, application = (
+            JsonApi(self.views, self._liveness),
+            web.Application(middlewares=[guarded]),
+        )
+        handlers: dict[str, Handler] = {
             "/healthz": self._health,
             "/metrics": self._metrics.scrape,
             "/api/v1/fleets": api.fleets,
             "/api/v1/machines": api.machines,
             "/api/v1/machines/{id:.+}": api.machine,
             "/api/v1/timeline": api.timeline,
-            "/api/v1/workers/{worker:.+}": partial(answer_worker, self.reader),
+            "/api/v1/workers/{worker:.+}": api.worker,
         }
         # Read now, so that no request names a file, and an upgrade cannot mix two versions.
         for file in (files(__package__) / "static").iterdir():
-            if kind := _TYPES.get(file.name.rpartition(".")[2]):
+            if kind := _CONTENT_TYPES.get(file.name.rpartition(".")[2]):
                 path = "/" if file.name == "index.html" else f"/static/{file.name}"
-                routes[path] = partial(_send, EncodedBody.of(file.read_bytes(), kind))
-        application.add_routes(web.get(path, handler) for path, handler in routes.items())
+                handlers[path] = partial(_send, EncodedBody.of(file.read_bytes(), kind))
+        application.add_routes(web.get(path, handler) for path, handler in handlers.items())
         return application
 
     async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             _authorize(request, self.token)
             return await handler(request)
-        except HttpError as refusal:
-            return refusal.reply()
+        except HttpError as error:
+            return error.reply()
         except StoreError as error:
             return HttpError(503, "store", str(error)).reply()
         except web.HTTPMethodNotAllowed:
@@ -151,94 +204,51 @@ class Routes:
             return HttpError(500, "bug", "fleetwatch has a bug; its log has the details.").reply()
 
     async def _health(self, _: web.Request) -> web.Response:
-        if trouble := self._pulse.trouble:
+        if trouble := self._liveness.why_stuck:
             return web.json_response({"status": "stuck", "reason": trouble}, status=503)
-        if failure := self._pulse.failure:
+        if failure := self._liveness.why_failing:
             return web.json_response({"status": "failing", "reason": failure}, status=503)
-        return web.json_response({"status": "ok" if self._pulse.engine else "waiting"})
+        return web.json_response({"status": "ok" if self._liveness.engine else "waiting"})
 
 
 async def _send(file: EncodedBody, request: web.Request) -> web.Response:
     return file.reply(request)
 
 
-# PART server
-
-_LAST_REQUESTS = 0.25  # seconds for them to end in
-_CURES = {
-    errno.EADDRINUSE: "Stop the program that has that port, perhaps a fleetwatch, or pick another",
-    errno.EACCES: "Pick a port above 1023",
-}
-
-
-class WebServer:
-    def __init__(self, site: Routes, pulse: Liveness, address: ListenAddress) -> None:
-        self._site, self._pulse = site, pulse
-        self.url = f"http://{address}/"
-
-    def reload(self, config: Config) -> None:
-        """Raises ConfigError, and changes nothing, if it cannot serve this config."""
-        assert config.listen
-        self._site.token = token_for(config.listen, config.token_file)
-        self._site.reader.config = config
-
-    @contextmanager
-    def watching(self, engine: Engine) -> Iterator[None]:
-        self._pulse.engine = engine
-        try:
-            yield
-        finally:
-            self._pulse.engine = None
-
-
-@asynccontextmanager
-async def serving(config: Config, pulse: Liveness | None = None) -> AsyncIterator[WebServer]:
-    """Enter it on the engine's loop. It needs no store to begin, and outlasts any engine."""
-    assert config.listen
-    pulse, address = pulse or Liveness(), parse_listen(config.listen)
-    site = Routes(config, token_for(config.listen, config.token_file), pulse)
-    stop: Future[None] = Future()
-    with _bound(address) as listener:
-        work = _serve(site, listener, stop)
-        thread = threading.Thread(target=asyncio.run, args=[work], name="web", daemon=True)
-        thread.start()
-        try:
-            async with background_tasks() as tasks:
-                tasks.create_task(pulse.beat())
-                yield WebServer(site, pulse, ListenAddress(address.host, listener.getsockname()[1]))
-        finally:
-            stop.set_result(None)
-            await asyncio.to_thread(thread.join, 1)
-
-
-async def _serve(site: Routes, listener: socket.socket, stop: Future[None]) -> None:
-    try:
-        await TaskSupervisor(None).supervise(
-            "the web server", partial(_listen, site, listener, stop)
+def _authorize(request: web.Request, token: str | None) -> None:
+    """With a token, a request must carry it. With none, it must ask for a loopback name."""
+    if token is None:
+        _check_host(request.headers.get(hdrs.HOST, ""))
+    elif not hmac.compare_digest(_digest(_offered_token(request)), _digest(token.encode())):
+        raise HttpError(
+            401,
+            "unauthorized",
+            "Send the token as `Authorization: Bearer`, or as the password of any user name.",
+            {hdrs.WWW_AUTHENTICATE: 'Basic realm="fleetwatch"'},
         )
-    finally:
-        await site.reader.close()
 
 
-async def _listen(site: Routes, listener: socket.socket, stop: Future[None]) -> None:
-    # It logs each malformed request as an error, so any client could fill the journal.
-    logging.getLogger("aiohttp.server").disabled = True
-    runner = web.AppRunner(
-        site.application(), access_log=None, shutdown_timeout=_LAST_REQUESTS, keepalive_timeout=75
-    )
-    await runner.setup()
+def _check_host(header: str) -> None:
+    """Any web site can point its own name at 127.0.0.1, but cannot hide that name."""
+    match = _HOST_HEADER.fullmatch(header.lower())
+    if not (match and is_loopback(match[1] or match[2])):
+        raise HttpError(
+            403,
+            "wrong_host",
+            "Ask for localhost or 127.0.0.1. To serve under another name, set token_file.",
+        )
+
+
+def _offered_token(request: web.Request) -> bytes:
+    scheme, _, value = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
     try:
-        await web.SockSite(runner, listener.dup()).start()
-        await asyncio.wrap_future(stop)
-    finally:
-        await runner.cleanup()
+        if scheme.lower() == "basic":
+            return base64.b64decode(value).partition(b":")[2].strip()
+        return value.strip().encode() if scheme.lower() == "bearer" else b""
+    except ValueError:
+        return b""
 
 
-def _bound(address: ListenAddress) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    try:
-        return socket.create_server((address.host, address.port), family=family)
-    except OSError as error:
-        cure = _CURES.get(error.errno or 0, "Give an address that this computer has")
-        cause = (error.strerror or str(error)).partition(" (while")[0]
-        raise ConfigError(f'listen = "{address}" cannot be used: {cause}. {cure}.') from None
+def _digest(secret: bytes) -> bytes:
+    """So that the time of a comparison does not tell the token's length either."""
+    return hashlib.sha256(secret).digest()

@@ -1,4 +1,4 @@
-"""One reading of the store, in the forms that requests want. It is shared among them."""
+"""One reading of the store, in the forms that requests want, and the cache that shares it."""
 
 import asyncio
 import time
@@ -20,42 +20,35 @@ from fleetwatch.policy import readiness
 from fleetwatch.policy.guards import has_hold_tag
 from fleetwatch.policy.jobs.status import JobStatus
 from fleetwatch.policy.status import MachineStatus
-from fleetwatch.reports import status
-from fleetwatch.reports.status import FleetStatus, StatusSnapshot, state_since, take_snapshot
+from fleetwatch.reports.status import (
+    FleetStatus,
+    StatusSnapshot,
+    machine_json,
+    snapshot_json,
+    state_since,
+    take_snapshot,
+)
 from fleetwatch.store import opening
 from fleetwatch.store.database import StoreError, StoreUnreachable
 from fleetwatch.store.jobs import read_job_statuses
 from fleetwatch.store.store import CachingStore
 from fleetwatch.util.log import log
-from fleetwatch.web.replies import EncodedBody, encoded
+from fleetwatch.web.replies import EncodedBody, compact_json
 
-# PART workers
-# The names that a queue may know a worker by.
+STATES = (*(verdict.value for verdict in Verdict), "repairing", "evicted", "off")
+_TOTALS = ("machines", "fit_for_work", "needs_attention", "owed_start", "parked", "resting", "held")
 
-
-def worker_aliases(machine: Machine) -> set[str]:
-    names = (machine.name, machine.id, machine.private_address, machine.public_address)
-    return {name.lower() for name in (*names, private_address(machine)) if name}
-
-
-def worker_spellings(worker: str) -> list[str]:
-    """Best first. A worker often gives its host name with the domain on."""
-    whole = worker.strip().lower()
-    host = whole.partition(".")[0]
-    return [whole] if host.isdigit() else [whole, host]
-
-
-# PART view
-
-STATES = (*(each.value for each in Verdict), "repairing", "evicted", "off")
-TOTALS = ("machines", "fit_for_work", "needs_attention", "owed_start", "parked", "resting", "held")
+STORE_TIMEOUT = 5.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
+_PAUSE_PER_WORK = 10  # times as long as a read took, which slows the engine's thread too
+_USABLE_FOR = 15.0
 
 
 @dataclass(frozen=True, slots=True)
 class MachineFacts:
     """All that a machine's document depends on."""
 
-    standing: MachineStatus
+    status: MachineStatus
     stale: bool
     held: bool = False
     jobs_in_flight: float | None = None
@@ -64,61 +57,22 @@ class MachineFacts:
 
 @dataclass(frozen=True, slots=True)
 class MachineRow:
+    """One machine in a view, with its JSON already encoded."""
+
     facts: MachineFacts
     state: str
-    counts_as: tuple[str, ...]  # of TOTALS
+    counts_as: tuple[str, ...]  # of _TOTALS
     aliases: tuple[str, ...]
     json: bytes
 
     @property
     def record(self) -> MachineRecord:
-        return self.facts.standing.record
-
-
-class StoreView:
-    def __init__(
-        self,
-        config: Config,
-        snapshot: StatusSnapshot,
-        jobs: Sequence[JobStatus],
-        last: "StoreView | None",
-    ) -> None:
-        """Only the machines that have changed since the `last` are described anew."""
-        self.config, self.snapshot, self.jobs = config, snapshot, jobs
-        self.fleets = {fleet.name: fleet for fleet in snapshot.fleets}
-        self.rows: dict[str, MachineRow] = {}
-        self.states: dict[str, Counter[str]] = defaultdict(Counter)
-        self.totals: dict[str, Counter[str]] = defaultdict(Counter)
-        known, changed = last.rows if last else {}, False
-        for facts in _facts(snapshot):
-            record = facts.standing.record
-            row = known.get(record.machine.id)
-            if row is None or row.facts != facts:
-                row, changed = _row(facts, snapshot.at), True
-            self.rows[record.machine.id] = row
-            self.states[record.fleet][row.state] += 1
-            totals = self.totals[record.fleet]
-            for total in row.counts_as:
-                totals[total] += 1
-        # What is derived from the rows is made on demand, and lasts for as long as they do.
-        self.listing: MachineIndex = (
-            last.listing
-            if last and not changed and len(known) == len(self.rows)
-            else MachineIndex(self.rows)
-        )
-
-    def overview(self) -> dict[str, Any]:
-        bare = [replace(fleet, machines=()) for fleet in self.snapshot.fleets]
-        document = status.snapshot_json(StatusSnapshot(self.snapshot.at, bare, ()))
-        for fleet in document["fleets"]:
-            name = fleet["name"]
-            fleet["states"] = {state: self.states[name][state] for state in STATES}
-            fleet["totals"] = {total: self.totals[name][total] for total in TOTALS}
-        kept = {key: document[key] for key in ("at", "stale", "fleets", "problems")}
-        return kept | {"jobs": [job.as_json() for job in self.jobs]}
+        return self.facts.status.record
 
 
 class MachineIndex:
+    """All the rows as one document, and by alias. Each is made when it is first asked for."""
+
     def __init__(self, rows: Mapping[str, MachineRow]) -> None:
         self._rows = rows
 
@@ -136,75 +90,54 @@ class MachineIndex:
         return dict(found)
 
 
-def jobs_in_flight(fleet: FleetStatus) -> dict[str, float]:
-    """By machine id. A queue that counts failures, or that cannot be read, tells nothing."""
-    queue, work = fleet.fleet.queue, fleet.state.work
-    if queue is None or queue.counts != "in_flight" or work.problem:
-        return {}
-    return {key: tally.count for key, tally in work.tallies.items()}
+class StoreView:
+    """The fleets, machines and jobs at one moment."""
 
+    def __init__(
+        self,
+        config: Config,
+        snapshot: StatusSnapshot,
+        jobs: Sequence[JobStatus],
+        last: "StoreView | None",
+    ) -> None:
+        """Only the machines that have changed since the `last` are described anew."""
+        self.config, self.snapshot, self.jobs = config, snapshot, jobs
+        self.fleets = {fleet.name: fleet for fleet in snapshot.fleets}
+        self.rows: dict[str, MachineRow] = {}
+        self.states: dict[str, Counter[str]] = defaultdict(Counter)
+        self.totals: dict[str, Counter[str]] = defaultdict(Counter)
+        known = last.rows if last else {}
+        changed = False
+        for facts in _facts(snapshot):
+            record = facts.status.record
+            row = known.get(record.machine.id)
+            if row is None or row.facts != facts:
+                row, changed = _row(facts, snapshot.at), True
+            self.rows[record.machine.id] = row
+            self.states[record.fleet][row.state] += 1
+            totals = self.totals[record.fleet]
+            for total in row.counts_as:
+                totals[total] += 1
+        self.index: MachineIndex = MachineIndex(self.rows)
+        if last and not changed and len(known) == len(self.rows):
+            self.index = last.index  # with all that it has built
 
-def state_of(record: MachineRecord) -> str:
-    """Its verdict, unless it is under repair or has none."""
-    if record.repair and record.repair.need.remedy not in (Remedy.START, Remedy.DOWN):
-        return "repairing"
-    if record.verdict:
-        return record.verdict.value
-    outage = record.outage
-    if outage is None or record.down or record.parking or record.machine.power is Power.UNKNOWN:
-        return "off"
-    probable = outage.cause is None and outage.witnessed and record.machine.spot
-    return "evicted" if probable or outage.cause is StopCause.EVICTED else "off"
-
-
-def _facts(snapshot: StatusSnapshot) -> Iterator[MachineFacts]:
-    for standing in snapshot.abandoned:
-        yield MachineFacts(standing, stale=True)
-    for fleet in snapshot.fleets:
-        held, loads = {hold.machine_id for hold in fleet.holds}, jobs_in_flight(fleet)
-        all_held = None in held
-        for standing in fleet.machines:
-            machine = standing.record.machine
-            is_held = all_held or machine.id in held or has_hold_tag(machine)
-            stale = fleet.is_out_of_date(machine.id)
-            yield MachineFacts(
-                standing, stale, is_held, loads.get(machine.id), fleet.is_catching_up
-            )
-
-
-def _row(facts: MachineFacts, at: Moment) -> MachineRow:
-    record = facts.standing.record
-    state, began = state_of(record), state_since(record)
-    changed = max(record.power_since, record.up_since or 0, record.well_until or 0)
-    document = status.machine_json(facts.standing) | {
-        "state": state,
-        "size": record.machine.size,
-        "since": timestamp(at.to_wall(began)) if began else None,
-        "changed_at": timestamp(at.to_wall(changed)) if changed > record.adopted_at else None,
-        "stale": facts.stale,
-        "held": facts.held,
-        "resting": bool(record.parking and record.parking.off and record.repair is None),
-        "fit_for_work": not (facts.stale or facts.catching_up)
-        and readiness.is_fit_for(record, readiness.Use.QUEUE),
-        "jobs_in_flight": facts.jobs_in_flight,
-    }
-    counts_as = tuple(total for total in TOTALS if total == "machines" or document[total])
-    return MachineRow(
-        facts, state, counts_as, tuple(worker_aliases(record.machine)), encoded(document)
-    )
-
-
-# PART reader
-# Read the store when somebody asks, once for all who ask, and never for much of the time.
-
-STORE_TIMEOUT = 5.0  # with the store
-_LEAST_REST, _MOST_REST = 1.0, 10.0
-_REST_PER_WORK = 10  # this thread and the engine's share one interpreter
-_USABLE_FOR = 15.0
+    def overview(self) -> dict[str, Any]:
+        bare = [replace(fleet, machines=()) for fleet in self.snapshot.fleets]
+        document = snapshot_json(StatusSnapshot(self.snapshot.at, bare, ()))
+        for fleet in document["fleets"]:
+            name = fleet["name"]
+            fleet["states"] = {state: self.states[name][state] for state in STATES}
+            fleet["totals"] = {total: self.totals[name][total] for total in _TOTALS}
+        kept = {key: document[key] for key in ("at", "stale", "fleets", "problems")}
+        return kept | {"jobs": [job.as_json() for job in self.jobs]}
 
 
 class ViewCache:
-    """It has its own connection, so that the engine's writes never queue behind a page."""
+    """Reads the store when a request needs it, once for all who ask, with a pause between reads.
+
+    It has its own connection, so that the engine's writes never queue behind a page.
+    """
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -251,9 +184,9 @@ class ViewCache:
         began, config = time.monotonic(), self.config
         try:
             self._opened = self._opened or await _open(config)
-            taken = await take_snapshot(config.fleet, self.store, self.now())
+            snapshot = await take_snapshot(config.fleet, self.store, self.now())
             jobs = await read_job_statuses(self.store, config)
-            self._view = StoreView(config, taken, jobs, self._view)
+            self._view = StoreView(config, snapshot, jobs, self._view)
             self._error, self._read_at = None, time.monotonic()
         except StoreError as error:
             self._error = str(error)
@@ -262,8 +195,8 @@ class ViewCache:
                 log.exception("a bug kept the page from reading the store")
             self._error = "fleetwatch has a bug; its log has the details."
         finally:
-            rest = 0 if self._error else (time.monotonic() - began) * _REST_PER_WORK
-            self._due = time.monotonic() + min(max(rest, _LEAST_REST), _MOST_REST)
+            pause = 0 if self._error else (time.monotonic() - began) * _PAUSE_PER_WORK
+            self._due = time.monotonic() + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             self._reading = None
 
 
@@ -274,3 +207,72 @@ async def _open(config: Config) -> tuple[CachingStore, Callable[[], Moment]]:
     except BaseException:
         database.close()
         raise
+
+
+def jobs_in_flight(fleet: FleetStatus) -> dict[str, float]:
+    """By machine id. A queue that counts failures, or that cannot be read, tells nothing."""
+    queue, work = fleet.fleet.queue, fleet.state.work
+    if queue is None or queue.counts != "in_flight" or work.problem:
+        return {}
+    return {key: counts.count for key, counts in work.tallies.items()}
+
+
+def worker_aliases(machine: Machine) -> set[str]:
+    """The names, in lower case, that a queue may know this machine by."""
+    names = (machine.name, machine.id, machine.private_address, machine.public_address)
+    return {name.lower() for name in (*names, private_address(machine)) if name}
+
+
+def worker_spellings(worker: str) -> list[str]:
+    """The aliases to try, best first. A worker often gives its host name with the domain on."""
+    whole = worker.strip().lower()
+    host = whole.partition(".")[0]
+    return [whole] if host.isdigit() else [whole, host]
+
+
+def _state_of(record: MachineRecord) -> str:
+    """Its verdict, unless it is under repair or has none."""
+    if record.repair and record.repair.need.remedy not in (Remedy.START, Remedy.DOWN):
+        return "repairing"
+    if record.verdict:
+        return record.verdict.value
+    outage = record.outage
+    if outage is None or record.down or record.parking or record.machine.power is Power.UNKNOWN:
+        return "off"
+    probable = outage.cause is None and outage.witnessed and record.machine.spot
+    return "evicted" if probable or outage.cause is StopCause.EVICTED else "off"
+
+
+def _facts(snapshot: StatusSnapshot) -> Iterator[MachineFacts]:
+    for status in snapshot.abandoned:
+        yield MachineFacts(status, stale=True)
+    for fleet in snapshot.fleets:
+        held, loads = {hold.machine_id for hold in fleet.holds}, jobs_in_flight(fleet)
+        all_held = None in held
+        for status in fleet.machines:
+            machine = status.record.machine
+            is_held = all_held or machine.id in held or has_hold_tag(machine)
+            stale = fleet.is_out_of_date(machine.id)
+            yield MachineFacts(status, stale, is_held, loads.get(machine.id), fleet.is_catching_up)
+
+
+def _row(facts: MachineFacts, at: Moment) -> MachineRow:
+    record = facts.status.record
+    state, began = _state_of(record), state_since(record)
+    changed = max(record.power_since, record.up_since or 0, record.well_until or 0)
+    document = machine_json(facts.status) | {
+        "state": state,
+        "size": record.machine.size,
+        "since": timestamp(at.to_wall(began)) if began else None,
+        "changed_at": timestamp(at.to_wall(changed)) if changed > record.adopted_at else None,
+        "stale": facts.stale,
+        "held": facts.held,
+        "resting": bool(record.parking and record.parking.off and record.repair is None),
+        "fit_for_work": not (facts.stale or facts.catching_up)
+        and readiness.is_fit_for(record, readiness.Use.QUEUE),
+        "jobs_in_flight": facts.jobs_in_flight,
+    }
+    counts_as = tuple(total for total in _TOTALS if total == "machines" or document[total])
+    return MachineRow(
+        facts, state, counts_as, tuple(worker_aliases(record.machine)), compact_json(document)
+    )

@@ -92,7 +92,7 @@ def test_every_way_to_print_the_kernels_log(prefix):
 
 def test_one_symptom_for_each_code_and_gpu():
     found = logs.kernel_symptoms([XID(48, ""), XID(48, ""), *OFF_THE_BUS.splitlines()])
-    assert [(each.evidence["bus_id"], each.evidence["count"]) for each in found] == [
+    assert [(symptom.evidence["bus_id"], symptom.evidence["count"]) for symptom in found] == [
         ("0000:19:00", 2),
         ("0000:b3:00", 1),
     ]

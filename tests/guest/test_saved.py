@@ -151,7 +151,9 @@ def test_noise_gives_printable_findings(sample, noise, at):
         found = inspected(sample[0][:at] + noise + sample[0][at:])
     except NotText:
         return
-    assert all((each.message + each.evidence.get("line", "")).isprintable() for each in found)
+    assert all(
+        (finding.message + finding.evidence.get("line", "")).isprintable() for finding in found
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.guest.nvidia.card import read_xml
+from fleetwatch.guest.nvidia.smi_xml import read_xml
 from fleetwatch.model.health import ProbeResult, worst_verdict
 from fleetwatch.model.repair import Card
 from fleetwatch.policy.diagnose import diagnose

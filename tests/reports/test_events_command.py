@@ -34,7 +34,7 @@ async def log(fleetwatch):
             record = MachineRecord(
                 "rack", Machine(f"id-{name}", name, "static", name, Power.RUNNING)
             )
-            events = [Event(kind, "rack", name, f"id-{name}", reason=each) for each in reasons]
+            events = [Event(kind, "rack", name, f"id-{name}", reason=reason) for reason in reasons]
             await store.commit(lease, Moment(minute, NOON + 60 * minute), [record], events)
             await EventLog(fleetwatch.state / "events.jsonl", store).catch_up()
 

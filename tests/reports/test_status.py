@@ -14,7 +14,7 @@ async def taken(world, **keys):
 
 
 def codes(shot):
-    return [each.code for each in shot.problems]
+    return [problem.code for problem in shot.problems]
 
 
 @in_fake_world
@@ -25,12 +25,12 @@ async def test_the_store_alone_tells_what_the_engine_knows(world):
     async with world.running_engine(mode="observe") as engine:
         await sleep(MINUTE)
         shot = await taken(world, mode="observe")
-        told = {each.record.machine.id: each for each in engine.machine_statuses()}
-    assert {each.record.machine.id: each for each in shot.machines} == told
+        told = {status.record.machine.id: status for status in engine.machine_statuses()}
+    assert {status.record.machine.id: status for status in shot.machines} == told
     document = json.loads(json.dumps(status.snapshot_json(shot)))
     (tiles,) = document["fleets"]
     assert (tiles["holder"], tiles["live"]) == ({"name": "me", "alive": True}, True)
-    assert [each["machine_id"] for each in tiles["holds"]] == ["id-vm1"]
+    assert [hold["machine_id"] for hold in tiles["holds"]] == ["id-vm1"]
     assert (document["exit_code"], document["stale"]) == (1, False)
 
 
@@ -72,7 +72,7 @@ async def test_a_failed_listing_and_a_forgotten_debt_are_told(world):
     await world.sweep(wait=False)
     assert (await taken(world)).exit_code == 3
     renamed = await taken(world, name="other")
-    assert [each.record.machine.name for each in renamed.abandoned] == ["vm0"]
+    assert [status.record.machine.name for status in renamed.abandoned] == ["vm0"]
 
 
 @pytest.mark.parametrize(("absence", "doubted"), [(90, False), (HOUR, True)])

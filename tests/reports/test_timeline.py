@@ -14,12 +14,12 @@ from tests.support.fake_world import BAD, BROKEN, EPOCH, HOUR, IN_USE, MINUTE, f
 
 async def lines(world, since=EPOCH, until=None, **keys):
     found = await timelines(fleet(**keys), world.store, world.clock(), since, until)
-    return {each.name: each for each in found}
+    return {timeline.name: timeline for timeline in found}
 
 
 def states(line):
     """Leaving out the moments before a first probe."""
-    return [each.state for each in line.spans if each.ended - each.began > 1]
+    return [span.state for span in line.spans if span.ended - span.began > 1]
 
 
 def seconds(line):
@@ -47,7 +47,7 @@ async def test_each_fate_has_its_spans(world):
 
     assert states(found["vm0"]) == ["up", "evicted", "starting", "up"]
     assert states(found["vm1"]) == ["up", *["repairing"] * 3, "up"]
-    assert [each.billed for each in found["vm1"].spans if each.state == "repairing"] == [1, 0, 1]
+    assert [span.billed for span in found["vm1"].spans if span.state == "repairing"] == [1, 0, 1]
     assert states(found["vm2"]) == ["up", "off"]
     assert states(found["vm3"]) == ["up", "unknown"]
     assert seconds(found["vm4"]) == {"up": pytest.approx(2 * HOUR, abs=35)}
@@ -104,8 +104,8 @@ async def test_a_parked_machine_is_down_and_not_billed(world):
         await sleep(50 * MINUTE)
         line = (await lines(world))["vm0"]
     assert (line.spans[-1].state, line.spans[-1].billed) == ("down", False)
-    assert [each.outcome for each in line.repairs] == ["failed"] * 3
-    assert [(each.kind, each.recovered) for each in line.downtimes] == [("fault", None)]
+    assert [repair.outcome for repair in line.repairs] == ["failed"] * 3
+    assert [(downtime.kind, downtime.recovered) for downtime in line.downtimes] == [("fault", None)]
 
 
 @in_fake_world

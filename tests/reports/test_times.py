@@ -68,8 +68,8 @@ def test_a_time_is_read_as_it_was_meant(typed, utc):
         ("Mon 14 Jul 2026", "does not fit"),
         ("14:02+01:00 Asia/Tokyo", "two zones"),
         ("9999999 weeks ago", "out of range"),
-        *((each, "is not a time") for each in ("", "25:00", "13pm", "soon", "2 months ago")),
-        *((each, "is not a time") for each in ("2026-02-30", "14:02 15:03", "14:2", "utc")),
+        *((typed, "is not a time") for typed in ("", "25:00", "13pm", "soon", "2 months ago")),
+        *((typed, "is not a time") for typed in ("2026-02-30", "14:02 15:03", "14:2", "utc")),
     ],
 )
 def test_what_is_unclear_is_refused(typed, complaint):
@@ -102,5 +102,5 @@ def test_nothing_typed_crashes_it(typed):
 
 
 def test_lengths():
-    said = [precise_duration(each) for each in (9, 200, 3600, 17880, 90000)]
+    said = [precise_duration(seconds) for seconds in (9, 200, 3600, 17880, 90000)]
     assert said == ["9 s", "3 min 20 s", "1 h", "4 h 58 min", "1 d 1 h"]

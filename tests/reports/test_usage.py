@@ -29,7 +29,7 @@ async def gathered(world, since=EPOCH, until=None, **keys):
 
 async def reported(world, *range_, **keys):
     document = export.usage_json(await gathered(world, *range_, **keys))
-    return document | {each["name"]: each for each in document["machines"] + document["fleets"]}
+    return document | {row["name"]: row for row in document["machines"] + document["fleets"]}
 
 
 def failures(number):
@@ -54,15 +54,17 @@ async def test_a_night_in_observe_mode_costs_what_it_should(world):
         unpriced = await reported(world)
     tiles = report["tiles"]
     hours = {"faulty": 3, "evicted": 2, "off": 2, "down": 2, "broken": 5, "unwatched": 0}
-    assert {each: tiles[f"{each}_hours"] for each in hours} == pytest.approx(hours, abs=2 * A_LOOK)
+    assert {state: tiles[f"{state}_hours"] for state in hours} == pytest.approx(
+        hours, abs=2 * A_LOOK
+    )
     assert tiles["availability"] == pytest.approx(41 / 48, abs=0.001)
     assert tiles["broken_cost_estimate"] == pytest.approx(10, abs=0.05)
     assert unpriced["total"]["broken_cost_estimate"] is None
-    assert [tiles[each] for each in ("evictions", "faults", "stops", "repairs")] == [1, 1, 1, 0]
+    assert [tiles[key] for key in ("evictions", "faults", "stops", "repairs")] == [1, 1, 1, 0]
     assert (tiles["evictions_unconfirmed"], tiles["hours_are_estimates"]) == (0, False)
     assert report["vm2"]["availability"] == 1
     assert tiles["eviction_recover_median_s"] == pytest.approx(2 * HOUR, abs=MINUTE)
-    assert [(each["machine"], each["card"]) for each in report["bad_cards"]] == [
+    assert [(card["machine"], card["card"]) for card in report["bad_cards"]] == [
         ("vm0", "GPU-vm0-1")
     ]
 
@@ -83,8 +85,8 @@ async def test_delays_and_repairs(world):
     )
     assert fault.noticed - broke <= tiles["fault_detect_worst_s"] <= MINUTE
     assert tiles["eviction_detect_worst_s"] == pytest.approx(eviction.noticed - broke, abs=0.1)
-    assert [tiles[f"{each}_detect_is_upper_bound"] for each in ("fault", "eviction")] == [1, 0]
-    assert [tiles[each] for each in ("faults", "repairs_failed", "repairs_succeeded")] == [1, 1, 1]
+    assert [tiles[f"{kind}_detect_is_upper_bound"] for kind in ("fault", "eviction")] == [1, 0]
+    assert [tiles[key] for key in ("faults", "repairs_failed", "repairs_succeeded")] == [1, 1, 1]
     assert tiles["bad_cards"] == 2
     a_move = world.stop_takes + world.start_takes + world.boot_takes
     assert 2 * a_move <= tiles["fault_recover_median_s"] <= 2 * a_move + 45
@@ -109,7 +111,7 @@ async def test_each_eviction_counts_once_however_it_shows(world):
         late = await reported(world)
     assert (early["total"]["evictions"], early["total"]["evictions_unconfirmed"]) == (1, 1)
     assert [late[f"vm{n}"]["evictions"] for n in range(5)] == [1, 1, 1, 0, 0]
-    assert [late["total"][each] for each in ("evictions_unconfirmed", "reboots", "stops")] == [
+    assert [late["total"][key] for key in ("evictions_unconfirmed", "reboots", "stops")] == [
         0,
         1,
         0,
@@ -169,12 +171,12 @@ async def test_sweeps_give_estimates_and_an_absence_gives_nothing(world):
 async def test_generations_are_counted_by_cause(world):
     lease = await world.store.acquire("tiles", "me")
     causes = ("lost", "lost", "failed", "done")
-    events = [Event("job.ended", "tiles", job="llm", code=each) for each in causes]
+    events = [Event("job.ended", "tiles", job="llm", code=cause) for cause in causes]
     await world.store.commit(lease, world.clock(), events=[*events, Event("task.failed", "tiles")])
     await sleep(1)
     tiles = (await reported(world))["tiles"]
     counted = ("generations_lost", "generations_failed", "failed_tasks", "availability")
-    assert [tiles[each] for each in counted] == [2, 1, 1, None]
+    assert [tiles[key] for key in counted] == [2, 1, 1, None]
 
 
 class Markup(HTMLParser):
@@ -217,8 +219,8 @@ async def test_what_was_off_before_it_was_watched_is_no_downtime(world):
     async with world.running_engine(mode="observe"):
         await sleep(HOUR)
         total = (await reported(world, hourly_price=3.0))["total"]
-    assert [total[each] for each in ("evictions", "stops", "broken_hours")] == [0, 0, 0]
-    billed = [total[each] for each in ("evicted_hours", "halted_hours", "halted_cost_estimate")]
+    assert [total[key] for key in ("evictions", "stops", "broken_hours")] == [0, 0, 0]
+    billed = [total[key] for key in ("evicted_hours", "halted_hours", "halted_cost_estimate")]
     assert billed == pytest.approx([1, 1, 3], abs=0.01)
 
 

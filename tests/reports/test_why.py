@@ -29,7 +29,7 @@ async def ask(world, name, at=None, *, keep=90 * 24 * HOUR, fleets=None):
 
 def records(world, *cloud_events):
     async def read(fleet, since):
-        return [each for each in cloud_events if since <= each.at <= now()]
+        return [event for event in cloud_events if since <= event.at <= now()]
 
     world.cloud_events = read
 
@@ -235,7 +235,7 @@ async def test_names(world):
         assert "vm0 was deleted" in (await ask(world, "vm0"))["answer"]
         world.vms["vm0"] = replace(old, machine=replace(old.machine, id="id-new"))
         await sleep(HOUR)
-        assert [each["machine_id"] for each in (await ask(world, "vm0"))["causes"]] == ["id-vm0"]
+        assert [cause["machine_id"] for cause in (await ask(world, "vm0"))["causes"]] == ["id-vm0"]
     with pytest.raises(BadName, match=r"give one of tiles/ \(fleet\) and id-vm2 \(machine\)"):
         await ask(world, "tiles")
     with pytest.raises(BadName, match='did you mean "vm1"'):

@@ -19,7 +19,8 @@ async def test_a_batch_task_is_explained_after_its_pool_has_gone(lab, fleetwatch
     await fleetwatch.logs("task.failed")
     await lab.batch.delete_job(job)
     await until(
-        lambda: sum(e["event"] == "machine.gone" for e in fleetwatch.events) == 20, within=60
+        lambda: sum(event["event"] == "machine.gone" for event in fleetwatch.events) == 20,
+        within=60,
     )
     await daemon.end(signal.SIGTERM)
 

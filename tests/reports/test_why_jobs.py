@@ -27,7 +27,7 @@ async def test_it_names_the_machine_that_the_job_lost_and_the_cause(world, deed,
         await sleep(20 * MINUTE)
         answer = await ask(world, "llm")
     assert f"vm1 {deed}" in answer["answer"]
-    assert [each["machine"] for each in answer["causes"]] == ["vm1"]
+    assert [cause["machine"] for cause in answer["causes"]] == ["vm1"]
     assert answer["failure"]["at"] == world.named("job.member_lost")[0]["ts"]
     nodes = 3 if restart == "all" else 1
     assert answer["failure"]["node_hours_lost"] == pytest.approx(nodes, rel=0.03)

@@ -54,11 +54,11 @@ class Client:
         families = text_string_to_metric_families((await self("metrics")).text)
         return {
             (
-                each.name.removeprefix("fleetwatch_"),
-                *dict(sorted(each.labels.items())).values(),
-            ): each.value
+                sample.name.removeprefix("fleetwatch_"),
+                *dict(sorted(sample.labels.items())).values(),
+            ): sample.value
             for family in families
-            for each in family.samples
+            for sample in family.samples
         }
 
 
@@ -84,7 +84,7 @@ class Editor:
 
     async def reload(self):
         self.state, records = await self.store.load("tiles")
-        self.records = {each.machine.name: each for each in records}
+        self.records = {record.machine.name: record for record in records}
 
     def twin(self, of, **fields):
         return replace(self.records[of], machine=replace(self.records[of].machine, **fields))

@@ -36,9 +36,9 @@ async def test_the_night_is_told(ask):
     }  # fmt: skip
 
     listing = await ask("api/v1/machines")
-    machines = {each["name"]: each for each in listing.json["machines"]}
+    machines = {machine["name"]: machine for machine in listing.json["machines"]}
     assert list(machines) == [f"a10-{number:02}" for number in range(1, 44)]
-    waiting = [name for name, each in machines.items() if each["needs_attention"]]
+    waiting = [name for name, machine in machines.items() if machine["needs_attention"]]
     assert waiting == ["a10-08", "a10-26", "a10-31", "a10-35"]
     assert (machines["a10-31"]["held"], machines["a10-26"]["owed_start"]) == (True, True)
     assert (machines["a10-01"]["jobs_in_flight"], machines["a10-08"]["jobs_in_flight"]) == (3, None)
@@ -46,10 +46,10 @@ async def test_the_night_is_told(ask):
     assert (await ask("api/v1/machines", If_None_Match=listing.headers["ETag"])).status == 304
 
     held = (await ask("api/v1/machines/id-a10-31")).json
-    assert [each["code"] for each in held["findings"]] == ["xid.79"]
+    assert [finding["code"] for finding in held["findings"]] == ["xid.79"]
     assert held["events"][-1]["sentence"] == "a10-31 will not be moved now: ann holds it."
     (line,) = (await ask("api/v1/timeline?id=id-a10-17&id=nobody&last=5h")).json["machines"]
-    assert {"up", "evicted", "faulty", "repairing"} <= {each["state"] for each in line["spans"]}
+    assert {"up", "evicted", "faulty", "repairing"} <= {span["state"] for span in line["spans"]}
 
     for path, status in {
         "machines/nobody": 404,
@@ -93,7 +93,7 @@ async def test_a_queue_is_told_whom_to_give_work(ask, morning):
             edit.twin("a10-04", id="deleted", power=Power.GONE),
         )
         twins = (await ask.gets("api/v1/workers/a10-03", 409)).json
-        assert {each["id"] for each in twins["candidates"]} == {"id-a10-03", "pool/twin@1"}
+        assert {twin["id"] for twin in twins["candidates"]} == {"id-a10-03", "pool/twin@1"}
         assert await ask.worker("pool/twin@1") == await ask.worker("a10-04") == YES
 
         await edit.save(listed_ago=3600)
@@ -104,7 +104,9 @@ async def test_a_queue_is_told_whom_to_give_work(ask, morning):
         "fit",
     )
     assert await ask.worker("a10-99") == (503, None, "stale")
-    assert not any(each["fit_for_work"] for each in (await ask("api/v1/machines")).json["machines"])
+    assert not any(
+        machine["fit_for_work"] for machine in (await ask("api/v1/machines")).json["machines"]
+    )
 
 
 async def test_no_work_is_given_on_a_probe_from_before_a_long_absence(ask, morning):

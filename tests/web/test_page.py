@@ -123,10 +123,10 @@ async def test_hostile_text_stays_text_and_fits_a_phone(browser, morning, monkey
     async with editing(morning) as edit:
         twins = [edit.twin("a10-01", name=name, id=f"a/?#%&{name}", size=line) for name in names]
         await edit.save(
-            *(replace(each, findings=(finding,)) for each in twins),
+            *(replace(twin, findings=(finding,)) for twin in twins),
             events=[
-                Event("machine.rebooted", "tiles", each.machine.name, each.machine.id, reason=line)
-                for each in twins
+                Event("machine.rebooted", "tiles", twin.machine.name, twin.machine.id, reason=line)
+                for twin in twins
             ],
         )
     monkeypatch.setenv("FLEETWATCH_TOKEN", token := "0123456789abcdef")

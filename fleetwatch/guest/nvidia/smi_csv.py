@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from xml.etree.ElementTree import Element, SubElement
 
-from fleetwatch.guest.nvidia import card
-from fleetwatch.guest.nvidia.card import SmiReading
+from fleetwatch.guest.nvidia.smi_xml import SmiReading, read_card
 from fleetwatch.model.health import Gpu
 
 _MAX_ROWS = 10_000
@@ -16,7 +15,7 @@ _DELIMITERS = ",;\t|"
 # An empty row, a code fence, a comment or a shell's prompt.
 _NOT_A_ROW = re.compile(r'[,;|"\s]*+$|\s*+(?:```|~~~|#\s|[^,;]{0,120}[$#>](?: |$)|sep=.$)')
 _FIELD = re.compile(r"[a-z][\w.]*")
-_OURS = re.compile(
+_KNOWN_FIELD = re.compile(
     r"(?:ecc|remapped_rows|retired_pages|pci|memory|utilization|temperature|power|clocks\w*)\..+"
     r"|gpu_(?:uuid|name|bus_id|recovery_action)|driver_version|pstate"
 )
@@ -55,6 +54,7 @@ _WORDS = {
 
 
 def read(output: str, columns: Sequence[str] = ()) -> SmiReading | None:
+    """None if it has no header, and no `columns` are given in place of one."""
     lines = [line for line in output.splitlines() if not _NOT_A_ROW.match(line)]
     for at, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
@@ -86,7 +86,7 @@ def _name(cell: str) -> str:
 def _is_header(names: Sequence[str]) -> bool:
     # A prompt's line has a list of fields too, but its first cell holds the command.
     return (
-        any(map(_OURS.fullmatch, names))
+        any(map(_KNOWN_FIELD.fullmatch, names))
         and not any("--" in name for name in names)
         and (2 * sum(bool(_FIELD.fullmatch(name)) for name in names) > sum(map(bool, names)))
     )
@@ -120,12 +120,16 @@ def _fits(row: Sequence[str], width: int) -> bool:
 
 
 def _what_is_missing(names: Sequence[str], gpus: Sequence[Gpu]) -> str:
-    if not any(re.match(r"ecc\.errors\.uncorrected\.\w+\.(total|dram|device_m)", n) for n in names):
+    if not any(
+        re.match(r"ecc\.errors\.uncorrected\.\w+\.(total|dram|device_m)", name) for name in names
+    ):
         return (
             "has no column of uncorrectable errors, such as ecc.errors.uncorrected.volatile.total"
         )
-    silent = any(gpu.volatile.uncorrectable is gpu.lifetime.uncorrectable is None for gpu in gpus)
-    if silent and "ecc.mode.current" not in names:
+    lacks_counts = any(
+        gpu.volatile.uncorrectable is gpu.lifetime.uncorrectable is None for gpu in gpus
+    )
+    if lacks_counts and "ecc.mode.current" not in names:
         return "gives no ECC counts for a GPU, and has no ecc.mode.current column to say why"
     return ""
 
@@ -152,7 +156,7 @@ def _gpu(place: int, fields: Mapping[str, str]) -> Gpu:
             _put(element, path, value)
     for period in ("volatile", "aggregate"):
         _put(element, f"ecc_errors/{period}/double_bit", "")  # marks the layout
-    gpu = card.read_card(_integer(fields.get("index", ""), place), element)
+    gpu = read_card(_integer(fields.get("index", ""), place), element)
     return replace(gpu, lost=True) if "GPU is lost" in fields.values() else gpu
 
 
@@ -182,6 +186,6 @@ def _path(name: str, fields: Mapping[str, str]) -> str | None:
 
 def _put(element: Element, path: str, value: str) -> None:
     for tag in path.split("/"):
-        child = next((each for each in element if each.tag == tag), None)
+        child = next((existing for existing in element if existing.tag == tag), None)
         element = SubElement(element, tag) if child is None else child
     element.text = value

@@ -4,13 +4,12 @@ import re
 from dataclasses import dataclass, field, replace
 from xml.etree.ElementTree import Element, SubElement
 
-from fleetwatch.guest.nvidia import card
-from fleetwatch.guest.nvidia.card import SmiReading
+from fleetwatch.guest.nvidia.smi_xml import SmiReading, read_card
 from fleetwatch.model.health import Gpu
 
 _MAX_GPUS = 1024
 _HEADING = re.compile(r"GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.[0-9])")
-_SIGN = re.compile(
+_LOOKS_LIKE_A_REPORT = re.compile(
     r"^[ \t]*+(?:=++NVSMI LOG=|Attached GPUs[ \t]++:|(?:ECC Errors|Remapped Rows|Retired Pages)"
     r"[ \t\r]*+$)",
     re.MULTILINE,
@@ -53,19 +52,22 @@ _WHOLE_VALUE = re.compile(r"0|N/A|None|Yes|No|(?:dis|en)abled|\d+ (?:MiB|bank\(s
 
 @dataclass(slots=True)
 class _Outline:
+    """The text's indented sections, as elements."""
+
     gpus: list[Element] = field(default_factory=list)
     attached: int | None = None  # summed, when a loop printed many reports
     last_value: str = ""
 
 
 def read(output: str) -> SmiReading | None:
-    if not _SIGN.search(output):
+    """None if it is not this format."""
+    if not _LOOKS_LIKE_A_REPORT.search(output):
         return None
     outline = _outline(output)
     if not 0 < len(outline.gpus) <= _MAX_GPUS:
         return SmiReading(flaw="is cut off before any GPU" if not outline.gpus else "is too long")
     gpus = _cards(outline.gpus)
-    if _is_cut(outline, output):
+    if _is_cut_off(outline, output):
         if outline.gpus[-1].find("remapped_rows/remapped_row_failure") is None:
             # The repair that excuses old errors may stand after the cut.
             lifetime = replace(gpus[-1].lifetime, dram_uncorrectable=None)
@@ -78,7 +80,7 @@ def _cards(elements: list[Element]) -> list[Gpu]:
     places: dict[str | None, int] = {}
     gpus = []
     for element in elements:
-        gpu = card.read_card(places.setdefault(element.get("id"), len(places)), element)
+        gpu = read_card(places.setdefault(element.get("id"), len(places)), element)
         # The report's flaw says this once, for all cards.
         gpus.append(replace(gpu, unreadable="") if element.find("ecc_errors") is None else gpu)
     return gpus
@@ -119,17 +121,20 @@ def _add(parent: Element, tag: str, value: str) -> Element:
     return parent
 
 
-def _is_cut(outline: _Outline, output: str) -> bool:
+def _is_cut_off(outline: _Outline, output: str) -> bool:
     first, last = outline.gpus[0], outline.gpus[-1]
     ends_in_a_value = output.rstrip(" ").endswith(outline.last_value)
     processes = last.findall("processes/*")
     return (
         not outline.last_value
-        or last.findtext("processes") == "No"  # of "None"
+        or last.findtext("processes") == "No"  # what a cut left of "None"
         or (ends_in_a_value and not _WHOLE_VALUE.fullmatch(outline.last_value))
         or (first is not last and bool(len(first)) and last.find(first[-1].tag) is None)
         or (bool(processes) and processes[-1].find("used_gpu_memory") is None)
-        or any(last.find(a) is not None and last.find(b) is None for a, b in _FOLLOWS)
+        or any(
+            last.find(path) is not None and last.find(follower) is None
+            for path, follower in _FOLLOWS
+        )
         or (last.find("ecc_errors/*") is not None and last.find("ecc_errors/aggregate/*") is None)
     )
 

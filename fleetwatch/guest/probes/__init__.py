@@ -1,24 +1,43 @@
-"""Every probe. Each function says which parts a machine needs, given its fleet and its record."""
+"""Every probe. To add one, write a function like these and list it in `_PROBES`.
+
+Each yields the parts that a machine needs, given its record and its fleet. A new symptom's code
+also needs a rule in `model/rules.py`.
+"""
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.probe import Probe
-from fleetwatch.guest.probes import boot, checks, gpus, host, job_logs, kernel, notices
+from fleetwatch.guest.probes.boot import boot_probes
+from fleetwatch.guest.probes.checks import check_probes
+from fleetwatch.guest.probes.gpus import pci_probes, smi_probes
+from fleetwatch.guest.probes.host import (
+    disk_probes,
+    heartbeat_probes,
+    infiniband_probes,
+    memory_probes,
+    shared_memory_probes,
+    unit_probes,
+)
+from fleetwatch.guest.probes.job_logs import log_file_probes, log_unit_probes
+from fleetwatch.guest.probes.kernel import kernel_log_probes
+from fleetwatch.guest.probes.notices import notice_probes
 from fleetwatch.model.machine_record import MachineRecord
 
 # Parts print in this order, so the GPUs' report never waits for another. Boot must be first.
 _PROBES = (
-    boot.boot_probes,
-    gpus.pci_probes,
-    gpus.smi_probes,
-    kernel.kernel_log_probes,
-    notices.notice_probes,
-    job_logs.log_file_probes,
-    job_logs.log_unit_probes,
-    host.disk_probes,
-    host.host_probes,
-    host.shared_memory_probes,
-    host.heartbeat_probes,
-    checks.check_probes,
+    boot_probes,
+    pci_probes,
+    smi_probes,
+    kernel_log_probes,
+    notice_probes,
+    log_file_probes,
+    log_unit_probes,
+    disk_probes,
+    memory_probes,
+    infiniband_probes,
+    unit_probes,
+    shared_memory_probes,
+    heartbeat_probes,
+    check_probes,
 )
 
 

@@ -23,19 +23,19 @@ echo "$boot $seconds"
 
 def boot_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     script = identity.shell_function(record.machine) + _SCRIPT
-    yield Probe("the boot", script, _parse, _lost, instant=True)
+    yield Probe("the boot", script, _parse, _unanswered, instant=True)
 
 
-def _parse(text: str, report: ProbeResult) -> ProbeResult:
+def _parse(text: str, result: ProbeResult) -> ProbeResult:
     if text.startswith("another "):
         shown = text.removeprefix("another ").partition("\n")[0]
-        return with_symptom(report, "ssh.wrong_machine", identity.wrong_machine_message(shown))
+        return with_symptom(result, "ssh.wrong_machine", identity.wrong_machine_message(shown))
     match = re.match(r"([\w-]{1,64}) (\d{1,10}(?:\.\d+)?)\s", text + "\n", re.ASCII)
     if match is None:
-        return with_symptom(report, "probe.incomplete", "it gave no boot id; is it Linux?")
+        return with_symptom(result, "probe.incomplete", "it gave no boot id; is it Linux?")
     provisioning = "\nprovisioning" in text
-    return replace(report, boot_id=match[1], uptime=float(match[2]), provisioning=provisioning)
+    return replace(result, boot_id=match[1], uptime=float(match[2]), provisioning=provisioning)
 
 
-def _lost(loss: NoAnswer, report: ProbeResult) -> ProbeResult:
-    return with_symptom(report, "probe.incomplete", f"the probe of the boot {loss}")
+def _unanswered(why: NoAnswer, result: ProbeResult) -> ProbeResult:
+    return with_symptom(result, "probe.incomplete", f"the probe of the boot {why}")

@@ -29,7 +29,8 @@ from fleetwatch.util.text import duration, plain
 
 _LATEST_BOOT_CHECK = 3600  # of uptime. A machine that has been up longer is presumed at work
 _SHORT_WAIT = 1
-_OWED, _SKIPPED, _TIMED_OUT, _NOT_RUN = "owed", "skipped", "timeout", "failed"
+# A run's outcome, where it is no exit status. These words are stored in bookmarks.
+_PENDING, _SKIPPED, _TIMED_OUT, _NOT_RUN = "owed", "skipped", "timeout", "failed"
 
 # The runner bears the check's name, which keeps other users' probes from starting it too.
 # Its standard output is open until it is done, so that a probe can wait without polling.
@@ -75,7 +76,7 @@ _IS_IDLE = '! { read -r users <"$root/sys/module/nvidia_uvm/refcnt" && [ "$users
 
 
 @dataclass(frozen=True, slots=True)
-class _Last:
+class _LastRun:
     """The bookmark: the latest run's result."""
 
     boot: str = "-"
@@ -87,9 +88,9 @@ class _Last:
 
 def check_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     for check in fleet.check:
-        last = _Last(*record.bookmarks.get(f"check.{check.name}", "").split(" ", 4))
+        last = _LastRun(*record.bookmarks.get(f"check.{check.name}", "").split(" ", 4))
         if last.version != digest(check.command):
-            last = _Last()
+            last = _LastRun()
         seconds = math.ceil(check.timeout)
         is_quick = check.timeout <= fleet.ssh.probe_timeout / 3
         script = assign(
@@ -100,70 +101,76 @@ def check_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
             once="yes" if check.every == "boot" else "",  # kept until it is known to be stored
             runner=LIMIT_FUNCTION + _RUNNER,
         )
-        script += f"is_due() {{ {_when_due(check, last, record, fleet)}; }}\n"
+        script += f"is_due() {{ {_due_condition(check, last, record, fleet)}; }}\n"
         script += f'is_too_soon() {{ {PROVISIONING} && [ "$uptime" -lt {fleet.boot_grace:.0f} ]; }}'
-        parse, lost = partial(_parse, check, last), partial(_lost, check, last)
-        yield Probe(f"the check {check.name}", script + _SCRIPT, parse, lost)
+        parse, unanswered = partial(_parse, check, last), partial(_unanswered, check, last)
+        yield Probe(f"the check {check.name}", script + _SCRIPT, parse, unanswered)
 
 
-def _when_due(check: UserCheck, last: _Last, record: MachineRecord, fleet: Fleet) -> str:
+def _due_condition(check: UserCheck, last: _LastRun, record: MachineRecord, fleet: Fleet) -> str:
+    """In sh. A boot check runs early in a boot only, so that it never disturbs a job."""
     same_boot = f'[ "$boot" = {shlex.quote(last.boot)} ]'
     if check.every != "boot":
         return f'! {same_boot} || [ "$uptime" -ge {int(last.uptime) + int(check.every or 0)} ]'
     known = last.boot if last.version else record.boot_id
     if known:
-        watched = f'[ "$boot" != {shlex.quote(known)} ]'
+        is_new_boot = f'[ "$boot" != {shlex.quote(known)} ]'
     else:
-        watched = "false" if record.booting_since is None else "true"
+        is_new_boot = "false" if record.booting_since is None else "true"
     return (
-        f"if {same_boot}; then {'true' if last.outcome == _OWED else 'false'}; "
+        f"if {same_boot}; then {'true' if last.outcome == _PENDING else 'false'}; "
         f'elif [ -d "$folder" ]; then true; '
-        f'elif {watched}; then [ "$uptime" -lt {_LATEST_BOOT_CHECK} ]; '
+        f'elif {is_new_boot}; then [ "$uptime" -lt {_LATEST_BOOT_CHECK} ]; '
         f'else [ "$uptime" -lt {fleet.boot_grace:.0f} ] && {_IS_IDLE}; fi'
     )
 
 
-def _parse(check: UserCheck, last: _Last, text: str, report: ProbeResult) -> ProbeResult:
-    if last.boot != report.boot_id:
-        last = _Last()
+def _parse(check: UserCheck, last: _LastRun, text: str, result: ProbeResult) -> ProbeResult:
+    if last.boot != result.boot_id:
+        last = _LastRun()
     if ended := find_lines(rf"ended (\d{{1,3}}|{_TIMED_OUT}|{_NOT_RUN})", text):
         outcome = ended[0][1]
         said = " ".join(line[1] for line in find_lines(r"\| (.*)", text)).partition("|")[0]
         # One that is due at every probe needs no date, and so its bookmark stays as it is.
         is_dated = isinstance(check.every, float | int)
-        uptime = str(int(report.uptime or 0) if is_dated else 0)
-        last = _Last(
+        uptime = str(int(result.uptime or 0) if is_dated else 0)
+        last = _LastRun(
             uptime=uptime, outcome=outcome, said="" if outcome == "0" else plain(said, 200)
         )
     elif find_lines("busy", text):
-        last = replace(last, outcome=_OWED) if last.outcome == _SKIPPED else last
+        last = replace(last, outcome=_PENDING) if last.outcome == _SKIPPED else last
     elif not find_lines("idle", text):
-        return _lost(check, last, NoAnswer.CUT_OFF, report)
+        return _unanswered(check, last, NoAnswer.CUT_OFF, result)
     fields = (digest(check.command), last.uptime, last.outcome, last.said)
-    return _judge(check, last, with_bookmark(report, f"check.{check.name}", *fields))
+    return _with_outcome(check, last, with_bookmark(result, f"check.{check.name}", *fields))
 
 
-def _lost(check: UserCheck, last: _Last, loss: NoAnswer, report: ProbeResult) -> ProbeResult:
-    report = with_no_answer(report, f"the check {check.name}", loss)
-    return _judge(check, last if last.boot == report.boot_id else _Last(outcome=_OWED), report)
+def _unanswered(
+    check: UserCheck, last: _LastRun, why: NoAnswer, result: ProbeResult
+) -> ProbeResult:
+    result = with_no_answer(result, f"the check {check.name}", why)
+    return _with_outcome(
+        check, last if last.boot == result.boot_id else _LastRun(outcome=_PENDING), result
+    )
 
 
-def _judge(check: UserCheck, last: _Last, report: ProbeResult) -> ProbeResult:
+def _with_outcome(check: UserCheck, last: _LastRun, result: ProbeResult) -> ProbeResult:
     if last.outcome in ("0", _SKIPPED):
-        return report
-    if last.outcome == _OWED:
+        return result
+    if last.outcome == _PENDING:
         if check.every != "boot" or check.verdict == "warn":
-            return report
+            return result
         symptom = Symptom("probe.check_pending", f"its boot check {check.name} has not finished")
     else:
         what = {
             _TIMED_OUT: f"did not finish in {duration(check.timeout)}",
             _NOT_RUN: "could not run to its end; it needs room in /tmp",
         }.get(last.outcome, f"exited with status {last.outcome}")
+        said = f": {last.said}" if last.said else ""
         symptom = Symptom(
             f"check.{check.name}",
-            f"the check {check.name} {what}{last.said and ': '}{last.said}".rstrip("."),
+            f"the check {check.name} {what}{said}".rstrip("."),
             {"status": last.outcome},
             Verdict(check.verdict) if last.outcome == "2" else Verdict.WARN,
         )
-    return replace(report, symptoms=(*report.symptoms, symptom))
+    return replace(result, symptoms=(*result.symptoms, symptom))

@@ -1,4 +1,4 @@
-"""Ask nvidia-smi for its report."""
+"""The GPUs, as the PCI bus, nvidia-smi's report and the NVLinks show them."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest import nvidia
-from fleetwatch.guest.nvidia.card import percent
+from fleetwatch.guest.nvidia.smi_xml import percent
 from fleetwatch.guest.probe import (
     END_MARK,
     Gauges,
@@ -23,11 +23,43 @@ from fleetwatch.model.health import ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.util.text import duration, plural
 
-# PART probes.smi_script
-# The script that runs nvidia-smi, which can take minutes, once at a time.
+# The PCI bus: what the kernel knows of the GPUs, even when nvidia-smi cannot say.
+
+# Class 03 is a display or 3D controller. NVSwitches and audio functions have other classes.
+# A card that another driver holds, such as vfio-pci, is not nvidia-smi's to show.
+_PCI_SCRIPT = """
+for device in "$root"/sys/bus/pci/devices/*; do
+    read -r vendor <"$device/vendor" && [ "$vendor" = 0x10de ] || continue
+    [ ! -L "$device/driver" ] || [ "$device/driver" -ef "$root/sys/bus/pci/drivers/nvidia" ] ||
+        continue
+    read -r class <"$device/class" && echo "class $class"
+done
+if read -r users <"$root/sys/module/nvidia_uvm/refcnt"; then
+    echo "users $users"
+elif [ -d "$root/sys/module/nvidia" ] && [ ! -d "$root/sys/module/nvidia_uvm" ]; then
+    echo "users 0"
+fi
+"""
+
+
+def pci_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    if fleet.gpus != 0:
+        yield Probe("the PCI bus", _PCI_SCRIPT, _parse_pci, instant=True)
+
+
+def _parse_pci(text: str, result: ProbeResult) -> ProbeResult:
+    users = find_lines(r"users (\d{1,9})", text)
+    return replace(
+        result,
+        pci_gpus=len(find_lines(r"class 0x03\w*", text)),
+        cuda_in_use=int(users[0][1]) > 0 if users else None,
+    )
+
+
+# nvidia-smi, which can take minutes, and so is run only once at a time.
 #
-# The runner has a session of its own, so it outlives a probe that gives up on it. It bears a name in
-# the process table, by which every other probe knows of it. If nobody waits for its report, it
+# The runner has a session of its own, so it outlives a probe that gives up on it. It bears a name
+# in the process table, by which every other probe knows of it. If nobody waits for its report, it
 # saves that in a private folder. While the folder exists, probes start the runner in the background
 # and read from there; a quick run removes it. A quick nvidia-smi therefore writes no file.
 #
@@ -40,13 +72,13 @@ from fleetwatch.util.text import duration, plural
 # - `running SECONDS USUAL`, with `hung` after it if so. USUAL is what the last run took, or 0.
 
 HUNG_AFTER = 300
-FRESH_FOR = 180
-_HUNG_FOR = 2 * 3600  # from one hourly sweep to the next, unless a run finishes
-_GLANCE = 2  # how long a new run is waited for while the last report is still fresh
+_FRESH_FOR = 180  # how long a saved report is used
+_HUNG_FOR = 2 * 3600  # how long a hang is remembered, unless a run finishes: over an hourly sweep
+_SHORT_WAIT = 2  # how long a new run is waited for while the last report is still fresh
 
 # No parser reads these. Without them, a report is the same until the card's health or work changes.
 _MEASURES = "MiB|MHz|KB/s|mV|us|[%CW]"
-_RESTLESS = (
+_EVER_CHANGING = (
     "(latest_)?timestamp|(performance|power)_state|(device_)?current_link_(gen|width)|pid"
     "|process_name|session_count|average_(fps|latency)|[a-z_]*_reason_(gpu_idle|sw_power_cap)"
 )
@@ -59,7 +91,7 @@ s/^[[:space:]]+//
 200000q
 /GPU is lost|^<gpu_util>/b
 \,^<[a-z0-9_]+>-?[0-9.]+ ({_MEASURES})</[a-z0-9_]+>$,d
-\,^<({_RESTLESS})>[^<]*</[a-z_]+>$,d
+\,^<({_EVER_CHANGING})>[^<]*</[a-z_]+>$,d
 """
 # The folder's name cannot be guessed, and one that another user made is passed over.
 _COMMON = r"""
@@ -147,62 +179,6 @@ else
 fi
 """
 
-
-@lru_cache(maxsize=8)
-def _smi_script(seconds: int) -> str:
-    """For a part that is killed after that long."""
-    patience = 85 * seconds  # in hundredths, as the clock counts
-    values = assign(
-        label=digest("the GPUs"),
-        runner=_COMMON + _RUNNER,
-        patience=patience,
-        glance=min(100 * _GLANCE, patience),
-        quick=math.ceil(seconds / 4),
-        fresh=FRESH_FOR,
-        hung_after=HUNG_AFTER,
-        hung_for=_HUNG_FOR,
-    )
-    return values + _COMMON + _HELPERS + _SMI_SCRIPT
-
-
-# PART probes.nvlink
-# NVLinks that are down. A card may have links that were never wired, so its peers decide.
-
-_NVLINK_SCRIPT = "nvidia-smi nvlink -s | grep -E '^GPU|Link [0-9]|all links' | sed 's/^/| /'"
-# A saved report, which has an age, comes from an nvidia-smi that is too slow to be run twice.
-_SEVERAL_GPUS = "case $out in *'\nage '*) false ;; *'</gpu>'*'</gpu>'*) ;; *) false ;; esac"
-_NVLINK_LINE = r"\| (?:GPU (?P<gpu>\d{1,3}): (?P<name>[^(\n]*).*|\s*Link \d+: (?P<state>.*))"
-# Cards in slots are linked by bridges, which may join only some of them.
-_ON_A_BASEBOARD = re.compile(r"SXM|HBM3|\bG?B[23]00\b|\bH20{1,2}\b(?! NVL)")
-
-
-def _parse_nvlink(text: str, report: ProbeResult) -> ProbeResult:
-    names: dict[int, str] = {}
-    up: dict[int, int] = {}
-    gpu = None
-    for line in find_lines(_NVLINK_LINE, text):
-        if line["gpu"]:
-            gpu = int(line["gpu"])
-            names[gpu] = line["name"].strip()
-        elif gpu is not None and re.match(r"[\d.]+ GB/s|<inactive>", line["state"]):
-            up[gpu] = up.get(gpu, 0) + (line["state"][0] != "<")
-    for gpu, name in names.items():
-        links = up.get(gpu, 0)
-        most = max(up.get(peer, 0) for peer in names if names[peer] == name)
-        said_none = gpu in up or "all links are inactive" in text.lower()
-        if links < most and (links or (said_none and _ON_A_BASEBOARD.search(name))):
-            message = f"GPU {gpu} has {plural(links, 'NVLink')} up, where its peers have {most}"
-            report = with_symptom(report, "nvlink.down", message, gpu=gpu, up=links, expected=most)
-    return report
-
-
-_NVLINK_PROBE = Probe(
-    "NVLink", _NVLINK_SCRIPT, _parse_nvlink, share=1 / 6, max_bytes=64_000, when=_SEVERAL_GPUS
-)
-
-
-# PART probes.smi
-
 _SMI_SHARE = 2 / 3
 _GAUGES = re.compile(r"<gpu_util>[0-9]{1,3} %</gpu_util>|\ntook [0-9]{1,9}(?:\nage [0-9]{1,9})?$")
 _TIMES = re.compile(r"\ntook ([0-9]{1,9})(?:\nage ([0-9]{1,9}))?$")
@@ -228,20 +204,20 @@ def smi_probe(fleet: Fleet) -> Probe:
     )
 
 
-def is_smi_due_soon(report: ProbeResult) -> bool:
-    """Whether the report lacks the GPUs only because nvidia-smi is as slow as it was last time."""
+def is_smi_due_soon(result: ProbeResult) -> bool:
+    """Whether the result lacks the GPUs only because nvidia-smi is as slow as it was last time."""
     return any(
         symptom.evidence.get("running_s", math.inf)
         < min(2 * symptom.evidence.get("usual_s", 0), HUNG_AFTER)
-        for symptom in report.symptoms
+        for symptom in result.symptoms
     )
 
 
-def with_later_smi(report: ProbeResult, later: ProbeResult) -> ProbeResult:
-    """With what a later probe of this part alone has found."""
-    others = (symptom for symptom in report.symptoms if symptom.code != "smi.timeout")
+def with_later_smi(result: ProbeResult, later: ProbeResult) -> ProbeResult:
+    """Add what a later probe of nvidia-smi alone has found."""
+    others = (symptom for symptom in result.symptoms if symptom.code != "smi.timeout")
     return replace(
-        report,
+        result,
         gpus=later.gpus,
         gpus_age=later.gpus_age,
         smi_took=later.smi_took,
@@ -249,76 +225,95 @@ def with_later_smi(report: ProbeResult, later: ProbeResult) -> ProbeResult:
     )
 
 
-def _parse_smi(text: str, report: ProbeResult) -> ProbeResult:
+@lru_cache(maxsize=8)
+def _smi_script(seconds: int) -> str:
+    """For a part that is killed after that long."""
+    wait = 85 * seconds  # in hundredths, as the clock counts
+    values = assign(
+        label=digest("the GPUs"),
+        runner=_COMMON + _RUNNER,
+        patience=wait,
+        glance=min(100 * _SHORT_WAIT, wait),
+        quick=math.ceil(seconds / 4),
+        fresh=_FRESH_FOR,
+        hung_after=HUNG_AFTER,
+        hung_for=_HUNG_FOR,
+    )
+    return values + _COMMON + _HELPERS + _SMI_SCRIPT
+
+
+def _parse_smi(text: str, result: ProbeResult) -> ProbeResult:
     output, _, last = text.strip().rpartition("\n")
     if (output, last) == ("", "absent"):
-        return replace(report, has_smi=False)
+        return replace(result, has_smi=False)
     if exited := re.fullmatch(r"exit (\d{1,3})", last, re.ASCII):
-        return nvidia.read(output, int(exited[1]), report)
+        return nvidia.read(output, int(exited[1]), result)
     if not output and (running := find_lines(r"running (\d{1,9}) (\d{1,9})( hung)?", last)):
         seconds, usual, hung = running[0].groups()
         if not hung:
-            return _still_running(int(seconds), report, usual_s=int(usual))
+            return _still_running(int(seconds), result, usual_s=int(usual))
         message = f"nvidia-smi has hung for {duration(HUNG_AFTER)} or more"
-        return with_symptom(_still_running(int(seconds), report), "smi.hung", message)
-    return with_symptom(report, "smi.incomplete", "nvidia-smi's report is cut off")
+        return with_symptom(_still_running(int(seconds), result), "smi.hung", message)
+    return with_symptom(result, "smi.incomplete", "nvidia-smi's report is cut off")
 
 
-def _parse_gauges(text: str, report: ProbeResult) -> ProbeResult:
+def _parse_gauges(text: str, result: ProbeResult) -> ProbeResult:
     if times := _TIMES.search(text[-40:]):
-        report = replace(report, smi_took=int(times[1]), gpus_age=int(times[2] or 0))
-    uses = [_UTILIZATION.search(card) for card in text.split("</gpu>")[:-1]]
-    if report.gpus is None or len(uses) != len(report.gpus):
-        return report
+        result = replace(result, smi_took=int(times[1]), gpus_age=int(times[2] or 0))
+    utilizations = [_UTILIZATION.search(card) for card in text.split("</gpu>")[:-1]]
+    if result.gpus is None or len(utilizations) != len(result.gpus):
+        return result
     gpus = (
-        replace(gpu, utilization=percent(use[1]) if use else None)
-        for gpu, use in zip(report.gpus, uses, strict=True)
+        replace(gpu, utilization=percent(utilization[1]) if utilization else None)
+        for gpu, utilization in zip(result.gpus, utilizations, strict=True)
     )
-    return replace(report, gpus=tuple(gpus))
+    return replace(result, gpus=tuple(gpus))
 
 
-def _smi_unanswered(seconds: int, loss: NoAnswer, report: ProbeResult) -> ProbeResult:
-    if loss in (NoAnswer.TIMED_OUT, NoAnswer.STUCK):
-        return _still_running(seconds, report)
-    if loss is NoAnswer.CANNOT_RUN:
-        return with_symptom(report, "probe.incomplete", f"the probe {loss}")
-    return with_symptom(report, "smi.incomplete", f"nvidia-smi's report {loss}")
+def _smi_unanswered(seconds: int, why: NoAnswer, result: ProbeResult) -> ProbeResult:
+    if why in (NoAnswer.TIMED_OUT, NoAnswer.STUCK):
+        return _still_running(seconds, result)
+    if why is NoAnswer.CANNOT_RUN:
+        return with_symptom(result, "probe.incomplete", f"the probe {why}")
+    return with_symptom(result, "smi.incomplete", f"nvidia-smi's report {why}")
 
 
-def _still_running(seconds: int, report: ProbeResult, **evidence: int) -> ProbeResult:
+def _still_running(seconds: int, result: ProbeResult, **evidence: int) -> ProbeResult:
     message = f"nvidia-smi has not finished after {duration(seconds)}"
-    return with_symptom(report, "smi.timeout", message, running_s=seconds, **evidence)
+    return with_symptom(result, "smi.timeout", message, running_s=seconds, **evidence)
 
 
-# PART probes.pci
-# What the kernel knows of the GPUs, even when nvidia-smi cannot say.
+# NVLinks that are down. A card may have links that were never wired, so its peers decide.
 
-# Class 03 is a display or 3D controller. NVSwitches and audio functions have other classes.
-# A card that another driver holds, such as vfio-pci, is not nvidia-smi's to show.
-_PCI_SCRIPT = """
-for device in "$root"/sys/bus/pci/devices/*; do
-    read -r vendor <"$device/vendor" && [ "$vendor" = 0x10de ] || continue
-    [ ! -L "$device/driver" ] || [ "$device/driver" -ef "$root/sys/bus/pci/drivers/nvidia" ] ||
-        continue
-    read -r class <"$device/class" && echo "class $class"
-done
-if read -r users <"$root/sys/module/nvidia_uvm/refcnt"; then
-    echo "users $users"
-elif [ -d "$root/sys/module/nvidia" ] && [ ! -d "$root/sys/module/nvidia_uvm" ]; then
-    echo "users 0"
-fi
-"""
+_NVLINK_SCRIPT = "nvidia-smi nvlink -s | grep -E '^GPU|Link [0-9]|all links' | sed 's/^/| /'"
+# A saved report, which has an age, comes from an nvidia-smi that is too slow to be run twice.
+_SEVERAL_GPUS = "case $out in *'\nage '*) false ;; *'</gpu>'*'</gpu>'*) ;; *) false ;; esac"
+_NVLINK_LINE = r"\| (?:GPU (?P<gpu>\d{1,3}): (?P<name>[^(\n]*).*|\s*Link \d+: (?P<state>.*))"
+# Cards in slots are linked by bridges, which may join only some of them.
+_ON_A_BASEBOARD = re.compile(r"SXM|HBM3|\bG?B[23]00\b|\bH20{1,2}\b(?! NVL)")
 
 
-def pci_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    if fleet.gpus != 0:
-        yield Probe("the PCI bus", _PCI_SCRIPT, _parse_pci, instant=True)
+def _parse_nvlink(text: str, result: ProbeResult) -> ProbeResult:
+    names: dict[int, str] = {}
+    up: dict[int, int] = {}
+    gpu = None
+    for line in find_lines(_NVLINK_LINE, text):
+        if line["gpu"]:
+            gpu = int(line["gpu"])
+            names[gpu] = line["name"].strip()
+        elif gpu is not None and re.match(r"[\d.]+ GB/s|<inactive>", line["state"]):
+            is_up = not line["state"].startswith("<")
+            up[gpu] = up.get(gpu, 0) + int(is_up)
+    for gpu, name in names.items():
+        links = up.get(gpu, 0)
+        most = max(up.get(peer, 0) for peer in names if names[peer] == name)
+        said_none = gpu in up or "all links are inactive" in text.lower()
+        if links < most and (links or (said_none and _ON_A_BASEBOARD.search(name))):
+            message = f"GPU {gpu} has {plural(links, 'NVLink')} up, where its peers have {most}"
+            result = with_symptom(result, "nvlink.down", message, gpu=gpu, up=links, expected=most)
+    return result
 
 
-def _parse_pci(text: str, report: ProbeResult) -> ProbeResult:
-    users = find_lines(r"users (\d{1,9})", text)
-    return replace(
-        report,
-        pci_gpus=len(find_lines(r"class 0x03\w*", text)),
-        cuda_in_use=int(users[0][1]) > 0 if users else None,
-    )
+_NVLINK_PROBE = Probe(
+    "NVLink", _NVLINK_SCRIPT, _parse_nvlink, share=1 / 6, max_bytes=64_000, when=_SEVERAL_GPUS
+)

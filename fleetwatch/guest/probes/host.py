@@ -1,4 +1,4 @@
-"""Memory, InfiniBand ports and systemd units."""
+"""The machine apart from its GPUs: disks, memory, InfiniBand, units, /dev/shm and heartbeat."""
 
 import shlex
 from collections.abc import Iterator
@@ -10,84 +10,17 @@ from fleetwatch.model.health import ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.util.text import duration, plain, plural
 
-# PART probes.host
-
-_MEMORY = """
-while read -r name size _; do
-    case $name in MemTotal:) echo "total $size" ;; MemAvailable:) echo "free $size"; break ;; esac
-done <"$root/proc/meminfo"
-"""
-_INFINIBAND = """
-for port in "$root"/sys/class/infiniband/*/ports/*; do
-    read -r layer <"$port/link_layer" && read -r _ state <"$port/state" &&
-        read -r _ wire <"$port/phys_state" && echo "${port#*/class/infiniband/} $layer $state $wire"
-done
-"""
-_HAS_INFINIBAND = 'set -- "$root"/sys/class/infiniband/*; [ -e "$1" ]'
-
-
-def host_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    yield Probe("memory", _MEMORY, partial(_parse_memory, fleet.memory_percent), instant=True)
-    if (ports := fleet.infiniband_ports) != 0:
-        when = "" if ports else _HAS_INFINIBAND
-        yield Probe("InfiniBand", _INFINIBAND, partial(_parse_ports, ports), share=1 / 3, when=when)
-    if fleet.units:
-        script = f"systemctl is-active {shlex.join(fleet.units)}"
-        yield Probe("the units", script, partial(_parse_units, fleet), share=1 / 3)
-
-
-def _parse_memory(limit: int, text: str, report: ProbeResult) -> ProbeResult:
-    for sizes in find_lines(r"total ([1-9]\d{0,15})\nfree (\d{1,16})", text)[:1]:
-        percent = 100 * (int(sizes[1]) - int(sizes[2])) // int(sizes[1])
-        if percent >= limit:
-            message = f"{percent}% of its memory is in use"
-            report = with_symptom(report, "host.memory_low", message, percent=percent)
-    return report
-
-
-def _parse_ports(expected: int | None, text: str, report: ProbeResult) -> ProbeResult:
-    ports = [port.groups() for port in find_lines(r"(\S+)/ports/(\d+) InfiniBand (\w+) (.*)", text)]
-    active = sum(state == "ACTIVE" for _, _, state, _ in ports)
-    down = [
-        f"{card}:{number} is {state}"
-        for card, number, state, wire in ports
-        if state != "ACTIVE" and wire != "Disabled"
-    ]
-    if expected and active < expected:
-        message = f"it has {plural(active, 'active InfiniBand port')} of {expected} expected"
-    elif down and not expected:
-        message = f"InfiniBand port {plain(', '.join(down), 200)}"
-    else:
-        return report
-    return with_symptom(report, "host.infiniband_down", message, active=active)
-
-
-def _parse_units(fleet: Fleet, text: str, report: ProbeResult) -> ProbeResult:
-    states = text.split()
-    if len(states) != len(fleet.units):
-        return with_symptom(report, "host.unit_down", "systemctl did not give its units' states")
-    is_booting = (report.uptime or 0) < fleet.boot_grace
-    for unit, state in zip(fleet.units, states, strict=True):
-        if state not in ("active", "reloading") and not (is_booting and state == "activating"):
-            message = f"the unit {unit} is {plain(state, 40)}"
-            report = with_symptom(report, "host.unit_down", message, unit=unit)
-    return report
-
-
-# PART probes.disks
-# Local file systems, and the mounts that the user requires.
-
 _MOST_NAMED = 8
 
 # In mountinfo, $5 is the mount point and $6 its options; after "-" come the type and the file
 # system's own options. The kernel's answer to errors makes only the latter read-only.
-_MOUNTS = r"""
+_READ_MOUNTINFO = r"""
 {
     for (dash = 7; dash < NF && $dash != "-"; dash++) ;
     type = $(dash + 1); path = $5; gsub(/\\040/, " ", path)
 }
 """
-_LOCAL = r"""
+_LOCAL_DISKS = r"""
 $6 !~ /^rw/ { next }
 type ~ /^(ext[234]|xfs|btrfs|zfs|f2fs)$/ || path ~ /^\/(tmp|dev\/shm)?$/ {
     if (type ~ /nfs|fuse/ || seen[$3]++ || ++count > 64) next
@@ -108,7 +41,7 @@ done
 }
 """
 # Looking inside wakes an automount, and hangs on a dead server.
-_REQUIRED = r"""
+_REQUIRED_MOUNT = r"""
 stat -f "$root$mount/." >/dev/null || echo unreachable
 real=$(readlink -f "$root$mount")
 export mount real="${real#"$root"}"
@@ -117,7 +50,7 @@ awk "$filter" "$root/proc/self/mountinfo"
 _IS_MOUNTED = """
 (path == ENVIRON["mount"] || path == ENVIRON["real"]) && type != "autofs" { print "mounted" }
 """
-_DISKS = assign(filter=_MOUNTS + _LOCAL) + _SPACE
+_DISKS = assign(filter=_READ_MOUNTINFO + _LOCAL_DISKS) + _SPACE
 _USAGE = {
     "space": ("host.disk_full", "{path} is {percent}% full"),
     "inodes": ("host.inodes_full", "{path} has used {percent}% of its inodes"),
@@ -125,60 +58,106 @@ _USAGE = {
 
 
 def disk_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    """Local file systems that are full or read-only, and the mounts that the user requires."""
     yield Probe("the disks", _DISKS, partial(_parse_space, fleet.disk_percent), max_bytes=40_000)
-    for mount in dict.fromkeys(each.rstrip("/") or "/" for each in fleet.mounts):
-        script = assign(mount=mount, filter=_MOUNTS + _IS_MOUNTED) + _REQUIRED
+    for mount in dict.fromkeys(path.rstrip("/") or "/" for path in fleet.mounts):
+        script = assign(mount=mount, filter=_READ_MOUNTINFO + _IS_MOUNTED) + _REQUIRED_MOUNT
         yield Probe(f"the mount {mount}", script, partial(_parse_mount, mount), share=1 / 3)
 
 
-def _parse_space(limit: int, text: str, report: ProbeResult) -> ProbeResult:
+def _parse_space(limit: int, text: str, result: ProbeResult) -> ProbeResult:
     for line in find_lines("read-only (.*)", text)[:_MOST_NAMED]:
         path = plain(line[1], 200)
-        report = with_symptom(report, "host.read_only", f"{path} has gone read-only", path=path)
+        result = with_symptom(result, "host.read_only", f"{path} has gone read-only", path=path)
     rows = find_lines(r"(space|inodes) \S+(?: +\d+){3} +(\d{1,3})% +(.*)", text)
     for row in [row for row in rows if int(row[2]) >= limit][:_MOST_NAMED]:
         (code, wording), path, percent = _USAGE[row[1]], plain(row[3], 200), int(row[2])
         message = wording.format(path=path, percent=percent)
-        report = with_symptom(report, code, message, path=path, percent=percent)
-    return report
+        result = with_symptom(result, code, message, path=path, percent=percent)
+    return result
 
 
-def _parse_mount(mount: str, text: str, report: ProbeResult) -> ProbeResult:
+def _parse_mount(mount: str, text: str, result: ProbeResult) -> ProbeResult:
     if not find_lines("mounted", text):
-        return with_symptom(report, "host.mount_missing", f"{mount} is not mounted", path=mount)
+        return with_symptom(result, "host.mount_missing", f"{mount} is not mounted", path=mount)
     if find_lines("unreachable", text):
-        return with_symptom(report, "host.mount_missing", f"{mount} cannot be entered", path=mount)
-    return report
+        return with_symptom(result, "host.mount_missing", f"{mount} cannot be entered", path=mount)
+    return result
 
 
-# PART probes.heartbeat
-# A file that the job keeps touching. Only the guest's clock is used, as ours may differ.
+_MEMORY = """
+while read -r name size _; do
+    case $name in MemTotal:) echo "total $size" ;; MemAvailable:) echo "free $size"; break ;; esac
+done <"$root/proc/meminfo"
+"""
 
 
-def heartbeat_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    if fleet.heartbeat:
-        script = f"stat -L -c %Y {quote_path(fleet.heartbeat)} && date +%s"
-        yield Probe("the heartbeat", script, partial(_parse_heartbeat, fleet), share=1 / 3)
+def memory_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    yield Probe("memory", _MEMORY, partial(_parse_memory, fleet.memory_percent), instant=True)
 
 
-def _parse_heartbeat(fleet: Fleet, text: str, report: ProbeResult) -> ProbeResult:
-    if (report.uptime or 0) < fleet.boot_grace + fleet.heartbeat_age:
-        return report
-    times = find_lines(r"(\d{1,12})\n(\d{1,12})", text)
-    if not times:
-        problem = "is missing"
-    elif int(times[0][2]) - int(times[0][1]) > fleet.heartbeat_age:
-        problem = f"is over {duration(fleet.heartbeat_age)} old"
+def _parse_memory(limit: int, text: str, result: ProbeResult) -> ProbeResult:
+    for sizes in find_lines(r"total ([1-9]\d{0,15})\nfree (\d{1,16})", text)[:1]:
+        percent = 100 * (int(sizes[1]) - int(sizes[2])) // int(sizes[1])
+        if percent >= limit:
+            message = f"{percent}% of its memory is in use"
+            result = with_symptom(result, "host.memory_low", message, percent=percent)
+    return result
+
+
+_INFINIBAND = """
+for port in "$root"/sys/class/infiniband/*/ports/*; do
+    read -r layer <"$port/link_layer" && read -r _ state <"$port/state" &&
+        read -r _ wire <"$port/phys_state" && echo "${port#*/class/infiniband/} $layer $state $wire"
+done
+"""
+_HAS_INFINIBAND = 'set -- "$root"/sys/class/infiniband/*; [ -e "$1" ]'
+
+
+def infiniband_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    if (ports := fleet.infiniband_ports) != 0:
+        when = "" if ports else _HAS_INFINIBAND
+        yield Probe("InfiniBand", _INFINIBAND, partial(_parse_ports, ports), share=1 / 3, when=when)
+
+
+def _parse_ports(expected: int | None, text: str, result: ProbeResult) -> ProbeResult:
+    ports = [port.groups() for port in find_lines(r"(\S+)/ports/(\d+) InfiniBand (\w+) (.*)", text)]
+    active = sum(state == "ACTIVE" for _, _, state, _ in ports)
+    down = [
+        f"{card}:{number} is {state}"
+        for card, number, state, wire in ports
+        if state != "ACTIVE" and wire != "Disabled"
+    ]
+    if expected and active < expected:
+        message = f"it has {plural(active, 'active InfiniBand port')} of {expected} expected"
+    elif down and not expected:
+        message = f"InfiniBand port {plain(', '.join(down), 200)}"
     else:
-        return report
-    return with_symptom(report, "heartbeat.stale", f"its heartbeat {fleet.heartbeat} {problem}")
+        return result
+    return with_symptom(result, "host.infiniband_down", message, active=active)
 
 
-# PART probes.remove_ipc
-# Whether our logout could make logind delete a job's shared memory, and a guard against that.
-#
+def unit_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    if fleet.units:
+        script = f"systemctl is-active {shlex.join(fleet.units)}"
+        yield Probe("the units", script, partial(_parse_units, fleet), share=1 / 3)
+
+
+def _parse_units(fleet: Fleet, text: str, result: ProbeResult) -> ProbeResult:
+    states = text.split()
+    if len(states) != len(fleet.units):
+        return with_symptom(result, "host.unit_down", "systemctl did not give its units' states")
+    is_booting = (result.uptime or 0) < fleet.boot_grace
+    for unit, state in zip(fleet.units, states, strict=True):
+        if state not in ("active", "reloading") and not (is_booting and state == "activating"):
+            message = f"the unit {unit} is {plain(state, 40)}"
+            result = with_symptom(result, "host.unit_down", message, unit=unit)
+    return result
+
+
 # With RemoveIPC, logind deletes an ordinary user's files in /dev/shm when their last session is
-# gone, unless they linger. A session stays for as long as it has a process, so we leave one in ours.
+# gone, unless they linger. So our logout could delete a job's shared memory. A session stays for as
+# long as it has a process, so where there is that risk we warn, and leave one in ours: the keeper.
 
 # Builtins only. An outsider is a process of this user that belongs to no login. Those under the
 # user's own service manager come and go with the logins, this one too.
@@ -197,7 +176,7 @@ is_exposed() {
     return 1
 }
 """
-# Its end is a logout too, so it outwaits the pause between one job and the next.
+# The keeper's end is a logout too, so it waits out the pause between one job and the next.
 _KEEPER = r"""
 printf %s "$name" >/proc/self/comm
 cd /
@@ -255,15 +234,15 @@ def shared_memory_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]
     yield _SHARED_MEMORY_PROBE
 
 
-def _parse_shared_memory(text: str, report: ProbeResult) -> ProbeResult:
+def _parse_shared_memory(text: str, result: ProbeResult) -> ProbeResult:
     for risk in find_lines("risk (.*)", text)[:1]:
         user = plain(risk[1], 64) or "USER"
         message = (
             f"at {user}'s last logout, logind's RemoveIPC deletes the files in /dev/shm that a job "
             f"uses; run `sudo loginctl enable-linger {user}` there, or log in as another user"
         )
-        return with_symptom(report, "host.remove_ipc", message, user=user)
-    return report
+        return with_symptom(result, "host.remove_ipc", message, user=user)
+    return result
 
 
 _SHARED_MEMORY_PROBE = Probe(
@@ -273,3 +252,23 @@ _SHARED_MEMORY_PROBE = Probe(
     share=1 / 3,
     when=f"{_EXPOSED}is_exposed",
 )
+
+
+def heartbeat_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    """A file that the job keeps touching. Only the guest's clock is used, as ours may differ."""
+    if fleet.heartbeat:
+        script = f"stat -L -c %Y {quote_path(fleet.heartbeat)} && date +%s"
+        yield Probe("the heartbeat", script, partial(_parse_heartbeat, fleet), share=1 / 3)
+
+
+def _parse_heartbeat(fleet: Fleet, text: str, result: ProbeResult) -> ProbeResult:
+    if (result.uptime or 0) < fleet.boot_grace + fleet.heartbeat_age:
+        return result
+    times = find_lines(r"(\d{1,12})\n(\d{1,12})", text)
+    if not times:
+        problem = "is missing"
+    elif int(times[0][2]) - int(times[0][1]) > fleet.heartbeat_age:
+        problem = f"is over {duration(fleet.heartbeat_age)} old"
+    else:
+        return result
+    return with_symptom(result, "heartbeat.stale", f"its heartbeat {fleet.heartbeat} {problem}")

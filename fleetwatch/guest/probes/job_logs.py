@@ -1,4 +1,4 @@
-"""Search new lines of a job's log, wherever they come from.
+"""Search the new lines of jobs' logs, in files and in the journal, for CUDA's errors and patterns.
 
 The user's patterns run only on the guest, so they have one dialect and cannot stall us.
 """
@@ -26,14 +26,12 @@ from fleetwatch.model.health import LogLocation, ProbeResult, Symptom, Verdict
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.util.text import plain
 
-# PART probes.file_systems
-# Tell a local disk from a shared file system, in awk on the guest.
-
 # Any other type may be shared: there are more of those than can be listed.
 _LOCAL_TYPES = (
     "ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|jfs|tmpfs|ramfs|rootfs|overlay|vfat|exfat|ntfs3"
 )
 
+# Tells a local disk from a shared one.
 # The path must hold no link. The deepest mount above it counts, and the latest of those.
 _FILE_SYSTEM_AWK = rf"""
 function is_under(path, mount) {{ return mount == "/" || index(path "/", mount "/") == 1 }}
@@ -50,9 +48,6 @@ function file_system(path,    root, table, row, field, inside, deepest, type) {{
 }}
 function is_on_a_local_disk(path) {{ return file_system(path) ~ /^({_LOCAL_TYPES})$/ }}
 """
-
-
-# PART probes.job_lines
 
 _MAX_BYTES = 400_000
 
@@ -125,94 +120,6 @@ search() {
     printf '@ %s\n' "$1"
     lines | grep -anE -e "$wanted" -e "$headings" | sed 's/^/| /'
 """
-
-
-@dataclass(frozen=True, slots=True)
-class _Match:
-    text: str
-    pattern: str  # the name of the one that it matches, or "-" for CUDA's errors
-    count: int
-    relayed: bool
-    local: bool
-    file: str
-
-
-def _search_script(fleet: Fleet, names: logs.MachineNames, follow: str) -> str:
-    """`follow` defines `lines`, which prints the new ones, and calls `search` when it has any.
-
-    That is `search journal`, or `search "file PATH"` after printing "> " and the file's real path.
-    """
-    patterns = "".join(
-        f"pattern {pattern.name} {shlex.quote(pattern.match)}\n" for pattern in fleet.pattern
-    )
-    values = assign(
-        wanted=logs.JOB_PREFILTER,
-        headings=_HEADINGS,
-        suspect=logs.MAYBE_RELAYED,
-        names=" ".join(sorted(names.all)),
-        sieve=_FILE_SYSTEM_AWK + _SIEVE,
-    )
-    return f'{values}{_SEARCH}{patterns}}}\n{{{follow}}} | awk -v wanted="$wanted" "$sieve"'
-
-
-def _parse_matches(
-    fleet: Fleet, names: logs.MachineNames, text: str, report: ProbeResult
-) -> ProbeResult:
-    for pattern in fleet.pattern:
-        if find_lines(f"refused {pattern.name}", text):
-            message = f"its grep -E refuses the pattern {pattern.name}; correct it"
-            report = with_symptom(report, "joblog.unreadable", message)
-    for denied in find_lines("denied (.*)", text)[:1]:
-        message = f"the SSH user may not read {plain(denied[1], 200)}; give it the right"
-        report = with_symptom(report, "joblog.unreadable", message)
-    found: dict[tuple[str, bool], Symptom] = {}
-    # A line on a local disk is the better evidence, so it stands for its kind.
-    for line in sorted(_matches(text, names), key=lambda line: not line.local):
-        for symptom in _symptoms(fleet, line):
-            origin = {"local": line.local, "relayed": line.relayed, "count": 0}
-            evidence = {**symptom.evidence, **origin} | ({"file": line.file} if line.file else {})
-            first = found.get((symptom.code, line.relayed), replace(symptom, evidence=evidence))
-            evidence = {**first.evidence, "count": first.evidence["count"] + line.count}
-            found[symptom.code, line.relayed] = replace(first, evidence=evidence)
-    logged = (*report.logged, *found.values())
-    own_first = sorted(logged, key=lambda symptom: symptom.evidence.get("relayed", False))
-    return replace(report, logged=tuple(own_first))
-
-
-def _matches(text: str, names: logs.MachineNames) -> Iterator[_Match]:
-    repeats = {
-        int(hit[1]): int(hit[2]) for hit in find_lines(r"again ([0-9]{1,4}) ([0-9]{1,9})", text)
-    }
-    number, local, file = 0, False, ""
-    for row in find_lines(r"from ([01]) (?:journal|file (.*))|\| (\S+) (\S+) (.*)", text)[:2000]:
-        if row[1]:
-            local, file = row[1] == "1", plain(row[2] or "", 400)
-            continue
-        number += 1
-        line, host = row[5][:2000], "" if row[4] == "-" else row[4]
-        relayed = logs.is_relayed(line, names, host)
-        yield _Match(line, row[3], 1 + repeats.get(number, 0), relayed, local, file)
-
-
-def _symptoms(fleet: Fleet, line: _Match) -> Iterator[Symptom]:
-    if line.pattern == "-":
-        yield from logs.job_symptoms([line.text])
-    for pattern in fleet.pattern:
-        if pattern.name == line.pattern:
-            said = plain(line.text, 200)
-            message = f"its job's log matches {pattern.name}: {said}"
-            code, verdict = f"pattern.{pattern.name}", Verdict(pattern.verdict)
-            yield Symptom(code, message, {"line": said}, verdict)
-
-
-# PART probes.job_files
-# Follow job logs by glob.
-#
-# A line in a file has no date that we can trust, so whatever is there at our first look in a boot
-# is passed over. After that, a file is read from:
-# - where we left it, if it begins as a file that we follow did: it grew, was renamed or was copied;
-# - its start, if it was truncated or is newly made;
-# - its end otherwise, since it may be old.
 
 _FILES_BOOKMARK, _FILES_NAME = "logs", "the job's logs"
 _MAX_FILES = 32  # the newest
@@ -319,36 +226,6 @@ done
 """
 _MARK = r"mark ([\w:?%]{1,70},\d{1,18},\d{1,19},\d{1,18},\w{8})"
 
-
-def log_file_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    if not fleet.logs:
-        return
-    was, since, *marks = record.bookmarks.get(_FILES_BOOKMARK, "- 0").split()
-    globs = [quote_path(glob, glob=True) for glob in fleet.logs]
-    # What was written just before a rotation is now in job.log.1, which the glob may not match.
-    rotated = [f"{glob}[.-]*" for glob in globs]
-    files = f"files() {{ list named {' '.join(globs)}; list rotated {' '.join(rotated)}; }}\n"
-    names = MachineNames.of(record.machine)
-    script = assign(was=was, since=since, marks=" ".join(marks), most=_MAX_FILES, count=0)
-    script += _FILE_HELPERS + files + _search_script(fleet, names, _FOLLOW_FILES)
-    parse = partial(_parse_files, fleet, names, was, since)
-    yield Probe(_FILES_NAME, script, parse, max_bytes=_MAX_BYTES)
-
-
-def _parse_files(
-    fleet: Fleet, names: MachineNames, was: str, since: str, text: str, report: ProbeResult
-) -> ProbeResult:
-    if changed := find_lines(r"since (\d{1,19})", text):
-        since = changed[0][1]
-    elif was != report.boot_id:
-        return with_no_answer(report, _FILES_NAME, NoAnswer.CUT_OFF)
-    marks = sorted(mark[1] for mark in find_lines(_MARK, text)[:_MAX_FILES])
-    return with_bookmark(_parse_matches(fleet, names, text, report), _FILES_BOOKMARK, since, *marks)
-
-
-# PART probes.job_units
-# Follow job logs in the journal, which knows the boot of each line.
-
 _UNITS_BOOKMARK, _UNITS_NAME = "log_units", "the job's journal"
 _FROM_NOW = "now"  # in place of a cursor, as "-" stands for the start of the boot
 
@@ -369,42 +246,6 @@ case $newest in
     fi ;;
 esac
 """
-
-
-def log_unit_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    if not fleet.log_units:
-        return
-    units = shlex.join(f"--unit={unit}" for unit in fleet.log_units)
-    was, followed, cursor = record.bookmarks.get(_UNITS_BOOKMARK, "- - -").split()
-    if followed != digest(units):  # their lines so far are from before we first saw them
-        was, cursor = "-", _FROM_NOW
-    script = assign(was=was, cursor=cursor)
-    script += f'journal() {{ journalctl -b -q -a --no-pager -o cat {units} "$@"; }}\n'
-    names = MachineNames.of(record.machine)
-    script += _search_script(fleet, names, _FOLLOW_UNITS)
-    parse, lost = (
-        partial(_parse_units, fleet, names, digest(units)),
-        partial(_units_unanswered, digest(units)),
-    )
-    yield Probe(_UNITS_NAME, script, parse, lost, max_bytes=_MAX_BYTES)
-
-
-def _parse_units(
-    fleet: Fleet, names: MachineNames, units: str, text: str, report: ProbeResult
-) -> ProbeResult:
-    for cursor in find_lines(r"cursor ([\w=;-]{1,300})", text):
-        report = with_bookmark(report, _UNITS_BOOKMARK, units, cursor[1])
-    return _parse_matches(fleet, names, text, report)
-
-
-def _units_unanswered(units: str, loss: NoAnswer, report: ProbeResult) -> ProbeResult:
-    if loss is NoAnswer.TIMED_OUT:  # a backlog too long to read in time would only grow
-        report = with_bookmark(report, _UNITS_BOOKMARK, units, _FROM_NOW)
-    return with_no_answer(report, _UNITS_NAME, loss)
-
-
-# PART probes.log_places
-# Where the `logs` globs lead. Only `doctor` asks.
 
 # A glob that matches nothing yet is judged by the deepest of its folders that exists. Machines
 # made from one image have twin files, so only a time in this boot identifies a file.
@@ -435,18 +276,165 @@ _DESCRIBE_LOCATION = r"""
 """
 
 
+def log_file_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    """Follow the `logs` globs.
+
+    A line in a file has no date that we can trust, so whatever is there at our first look in a boot
+    is passed over. After that, a file is read from:
+    - where we left it, if it begins as one that we follow did: it grew, was renamed or was copied;
+    - its start, if it was truncated or is newly made;
+    - its end otherwise, since it may be old.
+    """
+    if not fleet.logs:
+        return
+    was, since, *marks = record.bookmarks.get(_FILES_BOOKMARK, "- 0").split()
+    globs = [quote_path(glob, glob=True) for glob in fleet.logs]
+    # What was written just before a rotation is now in job.log.1, which the glob may not match.
+    rotated = [f"{glob}[.-]*" for glob in globs]
+    files = f"files() {{ list named {' '.join(globs)}; list rotated {' '.join(rotated)}; }}\n"
+    names = MachineNames.of(record.machine)
+    script = assign(was=was, since=since, marks=" ".join(marks), most=_MAX_FILES, count=0)
+    script += _FILE_HELPERS + files + _search_script(fleet, names, _FOLLOW_FILES)
+    parse = partial(_parse_files, fleet, names, was, since)
+    yield Probe(_FILES_NAME, script, parse, max_bytes=_MAX_BYTES)
+
+
+def _parse_files(
+    fleet: Fleet, names: MachineNames, was: str, since: str, text: str, result: ProbeResult
+) -> ProbeResult:
+    if changed := find_lines(r"since (\d{1,19})", text):
+        since = changed[0][1]
+    elif was != result.boot_id:
+        return with_no_answer(result, _FILES_NAME, NoAnswer.CUT_OFF)
+    marks = sorted(mark[1] for mark in find_lines(_MARK, text)[:_MAX_FILES])
+    return with_bookmark(_parse_matches(fleet, names, text, result), _FILES_BOOKMARK, since, *marks)
+
+
+def log_unit_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
+    """Follow the `log_units` in the journal, which knows the boot of each line."""
+    if not fleet.log_units:
+        return
+    units = shlex.join(f"--unit={unit}" for unit in fleet.log_units)
+    was, followed, cursor = record.bookmarks.get(_UNITS_BOOKMARK, "- - -").split()
+    if followed != digest(units):  # their lines so far are from before we first saw them
+        was, cursor = "-", _FROM_NOW
+    script = assign(was=was, cursor=cursor)
+    script += f'journal() {{ journalctl -b -q -a --no-pager -o cat {units} "$@"; }}\n'
+    names = MachineNames.of(record.machine)
+    script += _search_script(fleet, names, _FOLLOW_UNITS)
+    parse = partial(_parse_units, fleet, names, digest(units))
+    unanswered = partial(_units_unanswered, digest(units))
+    yield Probe(_UNITS_NAME, script, parse, unanswered, max_bytes=_MAX_BYTES)
+
+
+def _parse_units(
+    fleet: Fleet, names: MachineNames, units: str, text: str, result: ProbeResult
+) -> ProbeResult:
+    for cursor in find_lines(r"cursor ([\w=;-]{1,300})", text):
+        result = with_bookmark(result, _UNITS_BOOKMARK, units, cursor[1])
+    return _parse_matches(fleet, names, text, result)
+
+
+def _units_unanswered(units: str, why: NoAnswer, result: ProbeResult) -> ProbeResult:
+    if why is NoAnswer.TIMED_OUT:  # a backlog too long to read in time would only grow
+        result = with_bookmark(result, _UNITS_BOOKMARK, units, _FROM_NOW)
+    return with_no_answer(result, _UNITS_NAME, why)
+
+
 def log_locations_probe(fleet: Fleet) -> Probe:
+    """Where the `logs` globs lead, and on what kind of file system. Only `doctor` asks."""
     looks = "".join(
         f"look {number} {quote_path(glob, glob=True)}\n" for number, glob in enumerate(fleet.logs)
     )
-    script = f'{assign(judge=_FILE_SYSTEM_AWK + _DESCRIBE_LOCATION)}{_LOCATE}{{\n{looks}}} | awk "$judge"'
+    script = assign(judge=_FILE_SYSTEM_AWK + _DESCRIBE_LOCATION)
+    script += f'{_LOCATE}{{\n{looks}}} | awk "$judge"'
     return Probe("the logs' places", script, partial(_parse_locations, fleet), max_bytes=200_000)
 
 
-def _parse_locations(fleet: Fleet, text: str, report: ProbeResult) -> ProbeResult:
-    places = (
+def _parse_locations(fleet: Fleet, text: str, result: ProbeResult) -> ProbeResult:
+    locations = (
         LogLocation(glob, plain(row[4]), plain(row[3], 40), row[2] == "1", row[1].strip("-"))
         for number, glob in enumerate(fleet.logs)
         for row in find_lines(rf"place {number} (\S{{1,80}}) ([01]) (\S+) (.*)", text)
     )
-    return replace(report, log_places=tuple(places))
+    return replace(result, log_places=tuple(locations))
+
+
+@dataclass(frozen=True, slots=True)
+class _Match:
+    """A line that the guest sent, which stands for `count` like it."""
+
+    text: str
+    pattern: str  # the name of the one that it matches, or "-" for CUDA's errors
+    count: int
+    relayed: bool
+    local: bool
+    file: str
+
+
+def _search_script(fleet: Fleet, names: MachineNames, follow: str) -> str:
+    """`follow` defines `lines`, which prints the new ones, and calls `search` when it has any.
+
+    That is `search journal`, or `search "file PATH"` after printing "> " and the file's real path.
+    """
+    patterns = "".join(
+        f"pattern {pattern.name} {shlex.quote(pattern.match)}\n" for pattern in fleet.pattern
+    )
+    values = assign(
+        wanted=logs.JOB_PREFILTER,
+        headings=_HEADINGS,
+        suspect=logs.MAYBE_RELAYED,
+        names=" ".join(sorted(names.all)),
+        sieve=_FILE_SYSTEM_AWK + _SIEVE,
+    )
+    return f'{values}{_SEARCH}{patterns}}}\n{{{follow}}} | awk -v wanted="$wanted" "$sieve"'
+
+
+def _parse_matches(
+    fleet: Fleet, names: MachineNames, text: str, result: ProbeResult
+) -> ProbeResult:
+    for pattern in fleet.pattern:
+        if find_lines(f"refused {pattern.name}", text):
+            message = f"its grep -E refuses the pattern {pattern.name}; correct it"
+            result = with_symptom(result, "joblog.unreadable", message)
+    for denied in find_lines("denied (.*)", text)[:1]:
+        message = f"the SSH user may not read {plain(denied[1], 200)}; give it the right"
+        result = with_symptom(result, "joblog.unreadable", message)
+    found: dict[tuple[str, bool], Symptom] = {}
+    # A line on a local disk is the better evidence, so it stands for its kind.
+    for line in sorted(_matches(text, names), key=lambda line: not line.local):
+        for symptom in _symptoms(fleet, line):
+            origin = {"local": line.local, "relayed": line.relayed, "count": 0}
+            evidence = {**symptom.evidence, **origin} | ({"file": line.file} if line.file else {})
+            first = found.get((symptom.code, line.relayed), replace(symptom, evidence=evidence))
+            evidence = {**first.evidence, "count": first.evidence["count"] + line.count}
+            found[symptom.code, line.relayed] = replace(first, evidence=evidence)
+    logged = (*result.logged, *found.values())
+    own_first = sorted(logged, key=lambda symptom: symptom.evidence.get("relayed", False))
+    return replace(result, logged=tuple(own_first))
+
+
+def _matches(text: str, names: MachineNames) -> Iterator[_Match]:
+    repeats = {
+        int(hit[1]): int(hit[2]) for hit in find_lines(r"again ([0-9]{1,4}) ([0-9]{1,9})", text)
+    }
+    number, local, file = 0, False, ""
+    for row in find_lines(r"from ([01]) (?:journal|file (.*))|\| (\S+) (\S+) (.*)", text)[:2000]:
+        if row[1]:
+            local, file = row[1] == "1", plain(row[2] or "", 400)
+            continue
+        number += 1
+        pattern, heading_host, line = row[3], row[4], row[5][:2000]
+        relayed = logs.is_relayed(line, names, "" if heading_host == "-" else heading_host)
+        yield _Match(line, pattern, 1 + repeats.get(number, 0), relayed, local, file)
+
+
+def _symptoms(fleet: Fleet, line: _Match) -> Iterator[Symptom]:
+    if line.pattern == "-":
+        yield from logs.job_symptoms([line.text])
+    for pattern in fleet.pattern:
+        if pattern.name == line.pattern:
+            said = plain(line.text, 200)
+            message = f"its job's log matches {pattern.name}: {said}"
+            code, verdict = f"pattern.{pattern.name}", Verdict(pattern.verdict)
+            yield Symptom(code, message, {"line": said}, verdict)

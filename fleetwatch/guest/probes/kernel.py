@@ -25,7 +25,7 @@ from fleetwatch.model.machine_record import MachineRecord
 
 KERNEL_LOG_PROBE = "the kernel log"  # in the evidence of a `probe.part_lost`
 
-_KEY = "kernel"
+_BOOKMARK_KEY = "kernel"
 _NO_CURSOR, _TOO_LONG = "-", "newest"
 
 # A flood is thinned to a few lines of each kind. If even that is too much, the rest waits.
@@ -81,55 +81,65 @@ from_journal() {
 """
 _CONSTANTS = assign(wanted=logs.KERNEL_PREFILTER, sieve=_SIEVE)
 _SUMMARY = r"read (\d{1,10}\.\d{6}) (\d{1,10}) ([01]) @(?:([\w=;-]{1,300}) (\w{1,9})|unreadable)"
-_CURE = (
+_UNREADABLE = (
     "its kernel log cannot be read; add the SSH user to the group systemd-journal, "
     "or set kernel_log = false"
 )
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
+class _Bookmark:
+    """How far the log has been read, and what is known to work. The fields are stored in order."""
+
     was: str = "-"  # the boot
     stamp: str = "0"
     seen: str = "0"
     cursor: str = _NO_CURSOR
     sudo: str = "untried"  # a refusal may mail root, so it is risked once in a boot
 
-    def keep(self, report: ProbeResult) -> ProbeResult:
-        return with_bookmark(report, _KEY, self.stamp, self.seen, self.cursor, self.sudo)
+    def saved_in(self, result: ProbeResult) -> ProbeResult:
+        return with_bookmark(result, _BOOKMARK_KEY, self.stamp, self.seen, self.cursor, self.sudo)
 
-    def in_boot(self, report: ProbeResult) -> "_Place":
-        return self if self.was == report.boot_id else _Place()
+    def in_boot(self, result: ProbeResult) -> "_Bookmark":
+        return self if self.was == result.boot_id else _Bookmark()
 
 
 def kernel_log_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     if not fleet.kernel_log:
         return
-    at = _Place(*record.bookmarks.get(_KEY, "").split()[:5])
-    script = assign(was=at.was, stamp=at.stamp, seen=at.seen, cursor=at.cursor, sudo=at.sudo)
+    last = _Bookmark(*record.bookmarks.get(_BOOKMARK_KEY, "").split()[:5])
+    script = assign(
+        was=last.was, stamp=last.stamp, seen=last.seen, cursor=last.cursor, sudo=last.sudo
+    )
     script += _CONSTANTS + _SCRIPT
     yield Probe(
-        "the kernel log", script, partial(_parse, at), partial(_lost, at), max_bytes=210_000
+        KERNEL_LOG_PROBE,
+        script,
+        partial(_parse, last),
+        partial(_unanswered, last),
+        max_bytes=210_000,
     )
 
 
-def _parse(place: _Place, text: str, report: ProbeResult) -> ProbeResult:
+def _parse(bookmark: _Bookmark, text: str, result: ProbeResult) -> ProbeResult:
     summary = find_lines(_SUMMARY, text)
     if not summary:
-        return _lost(place, NoAnswer.CUT_OFF, report)
+        return _unanswered(bookmark, NoAnswer.CUT_OFF, result)
     stamp, seen, more, cursor, sudo = summary[-1].groups()
     lines = [line[1] for line in find_lines(r"\| (.*)", text)]
-    boot = logs.read_kernel_line(lines)
-    logged, recovered = (*report.logged, *boot.symptoms()), tuple(sorted(boot.recovered))
-    report = replace(report, logged=logged, recovered=recovered)
-    place = replace(place.in_boot(report), stamp=stamp, seen=seen)
+    log = logs.read_kernel_log(lines)
+    logged, recovered = (*result.logged, *log.symptoms()), tuple(sorted(log.recovered))
+    result = replace(result, logged=logged, recovered=recovered)
+    bookmark = replace(bookmark.in_boot(result), stamp=stamp, seen=seen)
     if cursor is None:
-        report = with_symptom(report, "kernel.unreadable", _CURE)
-        return replace(place, sudo="refused").keep(report)
-    return replace(place, cursor=place.cursor if more == "1" else cursor, sudo=sudo).keep(report)
+        result = with_symptom(result, "kernel.unreadable", _UNREADABLE)
+        return replace(bookmark, sudo="refused").saved_in(result)
+    return replace(bookmark, cursor=bookmark.cursor if more == "1" else cursor, sudo=sudo).saved_in(
+        result
+    )
 
 
-def _lost(place: _Place, loss: NoAnswer, report: ProbeResult) -> ProbeResult:
-    if loss is NoAnswer.TIMED_OUT:  # a journal too long to read in time would blind us for good
-        report = replace(place.in_boot(report), cursor=_TOO_LONG).keep(report)
-    return with_no_answer(report, KERNEL_LOG_PROBE, loss)
+def _unanswered(bookmark: _Bookmark, why: NoAnswer, result: ProbeResult) -> ProbeResult:
+    if why is NoAnswer.TIMED_OUT:  # a journal too long to read in time would never be read
+        result = replace(bookmark.in_boot(result), cursor=_TOO_LONG).saved_in(result)
+    return with_no_answer(result, KERNEL_LOG_PROBE, why)

@@ -46,56 +46,56 @@ def notice_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
         return
     script = assign(url=fleet.metadata_url, seconds=math.ceil(fleet.ssh.probe_timeout / 10))
     if fleet.notices == "ec2":
-        yield Probe("notices", script + _FETCH + _EC2, _parse_ec2, _lost, max_bytes=80_000)
+        yield Probe("notices", script + _FETCH + _EC2, _parse_ec2, _unanswered, max_bytes=80_000)
         return
     name = record.machine.name if fleet.has_cloud else None  # a host is only an address
     script += _FETCH + _AZURE + ("" if name else _AZURE_NAME)
-    yield Probe("notices", script, partial(_parse_azure, name), _lost, max_bytes=80_000)
+    yield Probe("notices", script, partial(_parse_azure, name), _unanswered, max_bytes=80_000)
 
 
-def _parse_azure(name: str | None, text: str, report: ProbeResult) -> ProbeResult:
-    status, body = _answer("events", text)
-    events = _document(body).get("Events") if status == 200 else None
+def _parse_azure(name: str | None, text: str, result: ProbeResult) -> ProbeResult:
+    status, body = _http_answer("events", text)
+    events = _json_object(body).get("Events") if status == 200 else None
     if not isinstance(events, list):
-        return _unreadable(status, report)
+        return _unreadable(status, result)
     if name is None:
-        status, name = _answer("name", text)
+        status, name = _http_answer("name", text)
         if status != 200:
-            return _unreadable(status, report)
-    for event in [each for each in events if _concerns(each, name)][:8]:
+            return _unreadable(status, result)
+    for event in [event for event in events if _names_machine(event, name)][:8]:
         kind, when = _field(event, "EventType"), _field(event, "NotBefore")
         code = "notice.eviction" if kind in _AZURE_ENDINGS else "notice.maintenance"
         message = f"Azure has scheduled a {kind} for {when}" if when else f"Azure began a {kind}"
         if kind == "Terminate":
             message = f"Azure will delete it at {when}" if when else "Azure is deleting it"
-        report = with_symptom(report, code, message, id=_field(event, "EventId"), at=when)
-    return report
+        result = with_symptom(result, code, message, id=_field(event, "EventId"), at=when)
+    return result
 
 
-def _concerns(event: object, name: str) -> bool:
+def _names_machine(event: object, name: str) -> bool:
     """Events also reach the other machines of an availability set or a placement group."""
     resources = event.get("Resources") if isinstance(event, dict) else None
     return isinstance(resources, list) and any(
-        str(each).lower() in (name.lower(), f"_{name.lower()}") for each in resources
+        str(resource).lower() in (name.lower(), f"_{name.lower()}") for resource in resources
     )
 
 
-def _parse_ec2(text: str, report: ProbeResult) -> ProbeResult:
-    status, body = _answer("action", text)
-    notice = _document(body) if status == 200 else {}
+def _parse_ec2(text: str, result: ProbeResult) -> ProbeResult:
+    status, body = _http_answer("action", text)
+    notice = _json_object(body) if status == 200 else {}
     if action := _field(notice, "action"):
         when = _field(notice, "time")
-        report = with_symptom(report, "notice.eviction", f"EC2 will {action} it at {when}", at=when)
+        result = with_symptom(result, "notice.eviction", f"EC2 will {action} it at {when}", at=when)
     elif status != 404:
-        return _unreadable(status, report)
-    status, body = _answer("rebalance", text)
-    if status == 200 and (when := _field(_document(body), "noticeTime")):
+        return _unreadable(status, result)
+    status, body = _http_answer("rebalance", text)
+    if status == 200 and (when := _field(_json_object(body), "noticeTime")):
         message = f"EC2 has seen a raised risk of interruption since {when}"
-        return with_symptom(report, "notice.rebalance", message, at=when)
-    return report if status == 404 else _unreadable(status, report)
+        return with_symptom(result, "notice.rebalance", message, at=when)
+    return result if status == 404 else _unreadable(status, result)
 
 
-def _answer(request: str, text: str) -> tuple[int | None, str]:
+def _http_answer(request: str, text: str) -> tuple[int | None, str]:
     """The status, and the body if it is a JSON object or one line."""
     lines = [line[1] for line in find_lines(f"{request} (.*)", text)]
     status = re.match(r"\s*HTTP/[\d.]+ (\d{3})", lines[0], re.ASCII) if lines else None
@@ -105,7 +105,7 @@ def _answer(request: str, text: str) -> tuple[int | None, str]:
     return int(status[1]), "\n".join(lines[start:]).strip()
 
 
-def _document(body: str) -> dict[str, Any]:
+def _json_object(body: str) -> dict[str, Any]:
     try:
         document = json.loads(body)
     except (ValueError, RecursionError):
@@ -118,13 +118,13 @@ def _field(document: dict[str, Any], key: str) -> str:
     return plain(value, 60) if isinstance(value, str) else ""
 
 
-def _unreadable(status: int | None, report: ProbeResult) -> ProbeResult:
+def _unreadable(status: int | None, result: ProbeResult) -> ProbeResult:
     if status is None:
         cause = "did not answer; check metadata_url, and that it has curl or wget"
     else:
         cause = "gave an answer that is no notice" if status == 200 else f"answered {status}"
-    return with_symptom(report, "notice.unreadable", f"its metadata service {cause}")
+    return with_symptom(result, "notice.unreadable", f"its metadata service {cause}")
 
 
-def _lost(loss: NoAnswer, report: ProbeResult) -> ProbeResult:
-    return with_symptom(report, "notice.unreadable", f"the probe of its notices {loss}")
+def _unanswered(why: NoAnswer, result: ProbeResult) -> ProbeResult:
+    return with_symptom(result, "notice.unreadable", f"the probe of its notices {why}")

@@ -1,4 +1,7 @@
-"""A report's figures, gathered from the store: of each machine, each fleet, and all together."""
+"""The `report` command's figures, from the store: of each machine, each fleet, and all together.
+
+`text` words them, `page` draws them as HTML, and `export` gives them as JSON or CSV.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,8 +26,6 @@ from fleetwatch.reports.timeline import (
 from fleetwatch.store.queries import EventFilter
 from fleetwatch.store.store import Store
 
-# PART usage.figures
-
 HOUR = 3600
 UNAVAILABLE = (
     TimelineState.FAULTY,
@@ -35,11 +36,13 @@ UNAVAILABLE = (
     TimelineState.UNKNOWN,
 )
 _BROKEN = (TimelineState.FAULTY, TimelineState.REPAIRING, TimelineState.EVICTED, TimelineState.DOWN)
-_OF_A_CARD = ("ecc.", "xid.", "gpu.", "card.", "kernel.off_the_bus", "job.ecc")
+_CARD_CODES = ("ecc.", "xid.", "gpu.", "card.", "kernel.off_the_bus", "job.ecc")
 
 
 @dataclass(frozen=True, slots=True)
 class Delay:
+    """How long it took to notice, or to recover from, some downtimes. In seconds."""
+
     median: float
     worst: float
     is_bound: bool = False  # it took no longer than this
@@ -47,7 +50,7 @@ class Delay:
 
 @dataclass(slots=True)
 class Figures:
-    """Of one machine, or of any number of them together."""
+    """Times, costs and counts, of one machine or of any number of them together."""
 
     seconds: dict[TimelineState, float] = field(default_factory=lambda: defaultdict(float))
     broken: float = 0  # seconds that were billed while it could not work
@@ -83,7 +86,7 @@ class Figures:
         return bool(happened or self.unavailable >= 1 or self.halted)
 
     def of(self, kind: DowntimeKind) -> list[Downtime]:
-        return [each for each in self.downtimes if each.kind is kind]
+        return [downtime for downtime in self.downtimes if downtime.kind is kind]
 
     def to_detect(self, kind: DowntimeKind) -> Delay | None:
         delays, is_bound = [], False
@@ -95,54 +98,22 @@ class Figures:
         return _delay(delays, is_bound=is_bound)
 
     def to_recover(self, kind: DowntimeKind) -> Delay | None:
-        ended = [(each, at) for each in self.of(kind) if (at := each.recovered)]
-        return _delay([at - each.noticed for each, at in ended], is_bound=False)
-
-
-def _delay(delays: Sequence[float], *, is_bound: bool) -> Delay | None:
-    return Delay(median(delays), max(delays), is_bound) if delays else None
-
-
-def of_machine(timeline: Timeline, failed_jobs: float, hourly_price: float | None) -> Figures:
-    figures = Figures(failed_jobs=failed_jobs, downtimes=[*timeline.downtimes])
-    figures.repairs.update(repair.outcome for repair in timeline.repairs)
-    for span in timeline.spans:
-        lasted = span.ended - span.began
-        figures.seconds[span.state] += lasted
-        if span.billed and span.state in _BROKEN:
-            figures.broken += lasted
-        elif span.billed and span.state is TimelineState.OFF:
-            figures.halted += lasted
-    if hourly_price is not None:
-        figures.cost = figures.broken / HOUR * hourly_price
-        figures.halted_cost = figures.halted / HOUR * hourly_price
-    return figures
-
-
-def together(parts: Iterable[Figures]) -> Figures:
-    whole = Figures()
-    for part in parts:
-        for state, seconds in part.seconds.items():
-            whole.seconds[state] += seconds
-        whole.broken += part.broken
-        whole.halted += part.halted
-        whole.failed_jobs += part.failed_jobs
-        whole.downtimes += part.downtimes
-        whole.repairs.update(part.repairs)
-        if part.cost is not None:
-            whole.cost = (whole.cost or 0) + part.cost
-            whole.halted_cost = (whole.halted_cost or 0) + (part.halted_cost or 0)
-    return whole
+        ended = [(downtime, at) for downtime in self.of(kind) if (at := downtime.recovered)]
+        return _delay([at - downtime.noticed for downtime, at in ended], is_bound=False)
 
 
 @dataclass(frozen=True, slots=True)
 class MachineUsage:
+    """One machine's figures, and the timeline that they come from."""
+
     timeline: Timeline
     figures: Figures
 
 
 @dataclass(frozen=True, slots=True)
 class BadCard:
+    """A GPU for which a machine was found to need a move."""
+
     machine: str
     machine_id: str
     card: str | None  # its UUID or its slot, if a finding names it
@@ -150,9 +121,15 @@ class BadCard:
     code: str
     message: str
 
+    @property
+    def has_uuid(self) -> bool:
+        return (self.card or "").startswith("GPU-")
+
 
 @dataclass(frozen=True, slots=True)
 class FleetUsage:
+    """One fleet's part of a report."""
+
     fleet: Fleet
     figures: Figures
     machines: Sequence[MachineUsage]  # worst first
@@ -180,34 +157,36 @@ class Usage:
 
     @property
     def is_sampled(self) -> bool:
-        return any(each.is_sampled for each in self.fleets)
+        return any(fleet.is_sampled for fleet in self.fleets)
 
 
 async def gather_usage(
     fleets: Sequence[Fleet], store: Store, at: Moment, since: float, until: float, currency: str
 ) -> Usage:
-    usages = [await _fleet(fleet, store, at, since, until) for fleet in fleets]
-    return Usage(since, until, currency, usages, together(each.figures for each in usages))
+    usages = [await _fleet_usage(fleet, store, at, since, until) for fleet in fleets]
+    return Usage(since, until, currency, usages, _summed(usage.figures for usage in usages))
 
 
-async def _fleet(fleet: Fleet, store: Store, at: Moment, since: float, until: float) -> FleetUsage:
+async def _fleet_usage(
+    fleet: Fleet, store: Store, at: Moment, since: float, until: float
+) -> FleetUsage:
     failed: dict[str, float] = defaultdict(float)
     for key, failures in (await store.documents(fleet.name, JOB_FAILURES)).items():
-        failed[key.rpartition("/")[0]] += _within(failures, at, since, until)
+        failed[key.rpartition("/")[0]] += _failures_within(failures, at, since, until)
     machines = [
-        MachineUsage(timeline, of_machine(timeline, failed[timeline.id], fleet.hourly_price))
+        MachineUsage(timeline, _machine_figures(timeline, failed[timeline.id], fleet.hourly_price))
         for timeline in await timelines(fleet, store, at, since, until)
     ]
-    machines.sort(key=lambda each: _harm(each.figures), reverse=True)
+    machines.sort(key=lambda machine: _harm(machine.figures), reverse=True)
     endings = await store.history.events(
         EventFilter(since, until, [fleet.name], kinds=[JobEvent.ENDED, "task.failed"])
     )
-    causes = [each.get("code") for each in endings if each["event"] == JobEvent.ENDED]
+    causes = [event.get("code") for event in endings if event["event"] == JobEvent.ENDED]
     coverage = Coverage(fleet, await store.history.observed_periods(fleet.name), at.wall)
-    cards = (card for each in machines for card in _bad_cards(each.timeline))
+    cards = (card for machine in machines for card in _bad_cards(machine.timeline))
     return FleetUsage(
         fleet,
-        together(each.figures for each in machines),
+        _summed(machine.figures for machine in machines),
         machines,
         sorted(cards, key=lambda card: card.found),
         generations_lost=causes.count(EndCause.LOST),
@@ -217,12 +196,48 @@ async def _fleet(fleet: Fleet, store: Store, at: Moment, since: float, until: fl
     )
 
 
+def _delay(delays: Sequence[float], *, is_bound: bool) -> Delay | None:
+    return Delay(median(delays), max(delays), is_bound) if delays else None
+
+
+def _machine_figures(timeline: Timeline, failed_jobs: float, hourly_price: float | None) -> Figures:
+    figures = Figures(failed_jobs=failed_jobs, downtimes=[*timeline.downtimes])
+    figures.repairs.update(repair.outcome for repair in timeline.repairs)
+    for span in timeline.spans:
+        lasted = span.ended - span.began
+        figures.seconds[span.state] += lasted
+        if span.billed and span.state in _BROKEN:
+            figures.broken += lasted
+        elif span.billed and span.state is TimelineState.OFF:
+            figures.halted += lasted
+    if hourly_price is not None:
+        figures.cost = figures.broken / HOUR * hourly_price
+        figures.halted_cost = figures.halted / HOUR * hourly_price
+    return figures
+
+
+def _summed(parts: Iterable[Figures]) -> Figures:
+    whole = Figures()
+    for part in parts:
+        for state, seconds in part.seconds.items():
+            whole.seconds[state] += seconds
+        whole.broken += part.broken
+        whole.halted += part.halted
+        whole.failed_jobs += part.failed_jobs
+        whole.downtimes += part.downtimes
+        whole.repairs.update(part.repairs)
+        if part.cost is not None:
+            whole.cost = (whole.cost or 0) + part.cost
+            whole.halted_cost = (whole.halted_cost or 0) + (part.halted_cost or 0)
+    return whole
+
+
 def _harm(figures: Figures) -> float:
-    """Lost time counts twice if it was billed, and a failed job as a minute."""
+    """For sorting. Lost time counts twice if it was billed, and a failed job as a minute."""
     return figures.unavailable + figures.broken + 60 * figures.failed_jobs
 
 
-def _within(failures: JobFailures, at: Moment, since: float, until: float) -> float:
+def _failures_within(failures: JobFailures, at: Moment, since: float, until: float) -> float:
     """An hour's count that the range cuts through is shared out evenly."""
     first, last = at.to_wall(failures.first), at.to_wall(failures.last)
     if since <= first and last <= until:
@@ -234,14 +249,13 @@ def _within(failures: JobFailures, at: Moment, since: float, until: float) -> fl
 def _bad_cards(timeline: Timeline) -> Iterator[BadCard]:
     seen = set()
     for downtime in timeline.downtimes:
-        for card in (card for each in downtime.verdicts for card in _cards_named(timeline, *each)):
-            # A slot holds another card after a move, but a UUID is one card.
-            key = (
-                card.card if (card.card or "").startswith("GPU-") else (card.card, downtime.noticed)
-            )
-            if key not in seen:
-                seen.add(key)
-                yield card
+        for found, findings in downtime.verdicts:
+            for card in _cards_named(timeline, found, findings):
+                # A slot holds another card after a move, but a UUID is one card.
+                key = card.card if card.has_uuid else (card.card, downtime.noticed)
+                if key not in seen:
+                    seen.add(key)
+                    yield card
 
 
 def _cards_named(timeline: Timeline, found: float, findings: Sequence[Evidence]) -> list[BadCard]:
@@ -249,14 +263,14 @@ def _cards_named(timeline: Timeline, found: float, findings: Sequence[Evidence])
         BadCard(
             timeline.name,
             timeline.id,
-            each["evidence"].get("uuid") or each["evidence"].get("bus_id") or None,
+            finding["evidence"].get("uuid") or finding["evidence"].get("bus_id") or None,
             found,
-            each["code"],
-            each.get("summary") or frozen_wording.finding_summary(each["message"]),
+            finding["code"],
+            finding.get("summary") or frozen_wording.finding_summary(finding["message"]),
         )
-        for each in findings
-        if each["verdict"] == Verdict.MOVE and each["code"].startswith(_OF_A_CARD)
+        for finding in findings
+        if finding["verdict"] == Verdict.MOVE and finding["code"].startswith(_CARD_CODES)
     ]
     # nvidia-smi, the kernel and a job each tell of the same card in their own terms.
-    by_uuid = [each for each in cards if (each.card or "").startswith("GPU-")]
-    return by_uuid or [each for each in cards if each.card] or cards
+    by_uuid = [card for card in cards if card.has_uuid]
+    return by_uuid or [card for card in cards if card.card] or cards

@@ -18,10 +18,16 @@ def usage_json(usage: Usage) -> Fields:
         "currency": usage.currency,
         "total": _figures(usage.figures, usage.is_sampled),
         "fleets": [
-            {"name": each.fleet.name, **_figures(each.figures, each.is_sampled), **_extras(each)}
-            for each in usage.fleets
+            {
+                "name": fleet.fleet.name,
+                **_figures(fleet.figures, fleet.is_sampled),
+                **_extras(fleet),
+            }
+            for fleet in usage.fleets
         ],
-        "machines": [_machine(each, fleet) for fleet in usage.fleets for each in fleet.machines],
+        "machines": [
+            _machine(machine, fleet) for fleet in usage.fleets for machine in fleet.machines
+        ],
         "bad_cards": [
             {
                 "fleet": fleet.fleet.name,
@@ -48,17 +54,17 @@ def _rows(usage: Usage) -> Iterator[Fields]:
     span = {"since": timestamp(usage.since), "until": timestamp(usage.until)}
     shared = {"currency": usage.currency, **span}
     for fleet in usage.fleets:
-        who = {"row": "fleet", "fleet": fleet.fleet.name, "name": None, "id": None}
-        yield who | _figures(fleet.figures, fleet.is_sampled) | _extras(fleet) | shared
+        names = {"row": "fleet", "fleet": fleet.fleet.name, "name": None, "id": None}
+        yield names | _figures(fleet.figures, fleet.is_sampled) | _extras(fleet) | shared
         for machine in fleet.machines:
             cards = sum(card.machine_id == machine.timeline.id for card in fleet.bad_cards)
             yield {"row": "machine", **_machine(machine, fleet), "bad_cards": cards, **shared}
 
 
 def _machine(machine: MachineUsage, fleet: FleetUsage) -> Fields:
-    line = machine.timeline
-    who = {"name": line.name, "id": line.id, "fleet": line.fleet}
-    return who | _figures(machine.figures, fleet.is_sampled)
+    timeline = machine.timeline
+    names = {"name": timeline.name, "id": timeline.id, "fleet": timeline.fleet}
+    return names | _figures(machine.figures, fleet.is_sampled)
 
 
 def _extras(fleet: FleetUsage) -> Fields:
@@ -82,7 +88,7 @@ def _figures(figures: Figures, is_sampled: bool) -> Fields:
         "halted_cost_estimate": _rounded(figures.halted_cost, 4),
         "failed_jobs_estimate": round(figures.failed_jobs),
         **{f"{kind}s": len(figures.of(kind)) for kind in DowntimeKind},
-        "evictions_unconfirmed": sum(each.is_probable for each in figures.downtimes),
+        "evictions_unconfirmed": sum(downtime.is_probable for downtime in figures.downtimes),
         "repairs": figures.repairs.total(),
         **{f"repairs_{outcome}": figures.repairs[outcome] for outcome in RepairOutcome},
     }

@@ -21,7 +21,7 @@ from fleetwatch.reports.usage import HOUR, UNAVAILABLE, FleetUsage, MachineUsage
 from fleetwatch.util.text import plain, plural, precise_duration
 
 _MOST_MACHINES, _MOST_CARDS = 25, 25
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 DOCTYPE = "<!doctype html>"
 _DAY = 24 * HOUR
 _STEPS = (1, 10, 60, 300, 900, 1800, HOUR, 2 * HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, _DAY, 2 * _DAY)
@@ -45,7 +45,7 @@ def usage_html(usage: Usage, *, in_full: bool = False) -> str:
     parts = [
         f'{DOCTYPE}\n<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">',
         _tag("title", f"Fleet report, {text.period(usage)}"),
         f"<style>{style}</style></head><body>{_textures()}<main><header>",
         _tag("h1", "Fleet report"),
@@ -61,37 +61,40 @@ def usage_html(usage: Usage, *, in_full: bool = False) -> str:
     return "\n".join(parts)
 
 
-def _tag(name: str, text: str, kind: str = "", title: str = "") -> str:
+def _tag(name: str, content: str, kind: str = "", title: str = "") -> str:
     """The one way by which text gets into the page."""
     attributes = f' class="{kind}"' if kind else ""
     attributes += f' title="{escape(plain(title))}"' if title else ""
-    return f"<{name}{attributes}>{escape(plain(text, 1000))}</{name}>"
+    return f"<{name}{attributes}>{escape(plain(content, 1000))}</{name}>"
 
 
 def _tiles(usage: Usage) -> Iterator[str]:
-    figures, rough = usage.figures, usage.is_sampled
+    figures, is_estimate = usage.figures, usage.is_sampled
     if not figures.watched and not figures.downtimes:
         yield _tag("p", text.headline(usage), "alarm")
         return
-    broken = text.hours(figures.broken, rough) if figures.broken else "0 h"
+    broken = text.hours(figures.broken, is_estimate) if figures.broken else "0 h"
     cost = (broken, "billed while they could not work")
     if figures.cost is not None:
         cost = (text.money(figures.cost, usage.currency), f"{broken} billed")
     evictions, faults = len(figures.of(DowntimeKind.EVICTION)), len(figures.of(DowntimeKind.FAULT))
     back, repairs = figures.to_recover(DowntimeKind.EVICTION), figures.repairs
-    cured = f"{repairs[RepairOutcome.SUCCEEDED]:,} of {plural(repairs.total(), 'repair')} succeeded"
-    lost = f"{text.hours(figures.unavailable, rough)} of machine time lost"
-    is_counted = any(each.counts_jobs for each in usage.fleets)
+    succeeded = (
+        f"{repairs[RepairOutcome.SUCCEEDED]:,} of {plural(repairs.total(), 'repair')} succeeded"
+    )
+    lost = f"{text.hours(figures.unavailable, is_estimate)} of machine time lost"
+    is_counted = any(fleet.counts_jobs for fleet in usage.fleets)
     jobs = (text.jobs(figures), "counted from logs") if is_counted else ("-", "no log is read")
+    no_repairs = "no repairs" if faults else ""
     tiles = [
-        ("Available", text.percent(figures.availability, rough), lost),
+        ("Available", text.percent(figures.availability, is_estimate), lost),
         ("Spent on broken machines", *cost),
         (
             "Evictions",
             f"{evictions:,}",
             f"fit again in {precise_duration(back.median)}" if back else "",
         ),
-        ("Faults", f"{faults:,}", cured if repairs else "no repairs" * bool(faults)),
+        ("Faults", f"{faults:,}", succeeded if repairs else no_repairs),
         ("Failed jobs", *jobs),
     ]
     yield '<dl class="tiles">'
@@ -115,38 +118,46 @@ def _fleet(fleet: FleetUsage, usage: Usage, in_full: bool) -> Iterator[str]:
     for label, said in text.fleet_facts(fleet, usage.currency):
         yield _tag("dt", label) + _tag("dd", said)
     yield "</dl>"
-    machines, rest = text.worst(fleet, None if in_full else _MOST_MACHINES)
+    machines, rest = text.worst_machines(fleet, None if in_full else _MOST_MACHINES)
     if machines:
         yield from _charts(fleet, machines, usage)
         priced = [] if settings.hourly_price is None else [usage.currency]
-        labels = short_names(each.timeline.name for each in machines)
-        rows = ([labels[each.timeline.name], *text.cells(each, fleet)] for each in machines)
+        labels = short_names(machine.timeline.name for machine in machines)
+        rows = (
+            [labels[machine.timeline.name], *text.cells(machine, fleet)] for machine in machines
+        )
         yield from _table("Machines, worst first", [*text.HEADINGS, *priced], rows, "numbers")
         yield _tag("p", rest, "muted") if rest else ""
     if cards := fleet.bad_cards[: None if in_full else _MOST_CARDS]:
-        labels = short_names(each.machine for each in cards)
+        labels = short_names(card.machine for card in cards)
         rows = (
-            [text.when(e.found), labels[e.machine], e.card or "not named", e.message] for e in cards
+            [text.when(card.found), labels[card.machine], card.card or "not named", card.message]
+            for card in cards
         )
         title = plural(len(fleet.bad_cards), "bad card")
-        title += f", the first {len(cards)}" * (len(cards) < len(fleet.bad_cards))
+        if len(cards) < len(fleet.bad_cards):
+            title += f", the first {len(cards)}"
         yield from _table(title, ["Found", "Machine", "Card", "Fault"], rows, "cards")
     yield "</section>"
 
 
 def _charts(fleet: FleetUsage, machines: Sequence[MachineUsage], usage: Usage) -> Iterator[str]:
-    lines = [each.timeline for each in fleet.machines]
-    began = min((line.spans[0].began for line in lines if line.spans), default=usage.since)
+    timelines = [machine.timeline for machine in fleet.machines]
+    began = min(
+        (timeline.spans[0].began for timeline in timelines if timeline.spans), default=usage.since
+    )
     scale = _Scale(began, usage.until)
-    ticks, bars, step = _losses(lines, scale)
+    ticks, bars, step = _lost_time_chart(timelines, scale)
     axis = f"<span></span>{_axis(scale)}"
     legend = _legend([state for state in TimelineState if fleet.figures.seconds[state]])
     yield f"<figure>{_tag('h3', f'Machine time lost in each {precise_duration(step)}')}{legend}"
     yield f'<div class="chart">{ticks}{bars}{axis}</div></figure>'
     yield f'<figure>{_tag("h3", "What each machine went through")}<div class="chart">'
-    labels = short_names(each.timeline.name for each in machines)
-    for line in (each.timeline for each in machines):
-        yield _tag("span", labels[line.name], "name", line.name) + _strip(line, scale)
+    labels = short_names(machine.timeline.name for machine in machines)
+    for timeline in (machine.timeline for machine in machines):
+        yield _tag("span", labels[timeline.name], "name", timeline.name) + _timeline_strip(
+            timeline, scale
+        )
     yield f"{axis}</div></figure>"
 
 
@@ -154,15 +165,17 @@ def _table(
     title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], kind: str
 ) -> Iterator[str]:
     yield f'{_tag("h3", title)}<div class="scroll"><table class="{kind}">'
-    yield f"<thead><tr>{''.join(_tag('th', each) for each in headings)}</tr></thead><tbody>"
+    yield f"<thead><tr>{''.join(_tag('th', heading) for heading in headings)}</tr></thead><tbody>"
     for row in rows:
-        cells = (_tag("td", each, "nil" * (each in ("0", "0.00"))) for each in row)
+        cells = (_tag("td", cell, "nil" if cell in ("0", "0.00") else "") for cell in row)
         yield f"<tr>{''.join(cells)}</tr>"
     yield "</tbody></table></div>"
 
 
 @dataclass(frozen=True, slots=True)
 class _Scale:
+    """Maps a time to its place across a chart, in percent."""
+
     since: float
     until: float
 
@@ -174,13 +187,15 @@ class _Scale:
         """A round length, and the round local times inside the range that are that far apart."""
         lasted = self.until - self.since
         weeks = math.ceil(lasted / most / (7 * _DAY)) * 7 * _DAY
-        step = next((each for each in _STEPS if lasted / each <= most), weeks)
+        step = next((seconds for seconds in _STEPS if lasted / seconds <= most), weeks)
         start = datetime.fromtimestamp(self.since)  # noqa: DTZ006 (local, across a clock change)
         midnight = start.replace(hour=0, minute=0, second=0, microsecond=0)
         first = int((start - midnight).total_seconds() // step)
-        local = (midnight + timedelta(seconds=step * n) for n in range(first, first + most + 3))
-        moments = {each.timestamp() for each in local}
-        return step, sorted(each for each in moments if self.since < each < self.until)
+        local = (
+            midnight + timedelta(seconds=step * number) for number in range(first, first + most + 3)
+        )
+        moments = {moment.timestamp() for moment in local}
+        return step, sorted(moment for moment in moments if self.since < moment < self.until)
 
 
 def _textures() -> str:
@@ -205,7 +220,7 @@ def _legend(states: Sequence[TimelineState]) -> str:
 def _axis(scale: _Scale) -> str:
     step, ticks = scale.steps(_MOST_TICKS)
     labels = []
-    for tick in (each for each in ticks if 3 < scale(each) < 97):
+    for tick in (tick for tick in ticks if 3 < scale(tick) < 97):
         local = time.localtime(tick)
         form = "%H:%M" if step >= 60 else "%H:%M:%S"
         if local[3:6] == (0, 0, 0):
@@ -215,7 +230,7 @@ def _axis(scale: _Scale) -> str:
     return f'<svg class="axis" height="22" aria-hidden="true">{"".join(labels)}</svg>'
 
 
-def _strip(line: Timeline, scale: _Scale) -> str:
+def _timeline_strip(timeline: Timeline, scale: _Scale) -> str:
     """One machine's course. Trouble is drawn last, and the gravest on top."""
     order = [*_BACKDROP, *reversed(UNAVAILABLE)]
     boxes = "".join(
@@ -225,37 +240,38 @@ def _strip(line: Timeline, scale: _Scale) -> str:
             max(scale(span.ended) - scale(span.began), _THINNEST),
             0,
             16,
-            _told(span),
+            _tooltip(span),
         )
-        for span in sorted(line.spans, key=lambda span: order.index(span.state))
+        for span in sorted(timeline.spans, key=lambda span: order.index(span.state))
     )
-    label = escape(f"The course of {plain(line.name)}")
+    label = escape(f"The course of {plain(timeline.name)}")
     return f'<svg height="16" role="img" aria-label="{label}">{boxes}</svg>'
 
 
-def _told(span: Span) -> str:
+def _tooltip(span: Span) -> str:
     why = f": {plain(span.reason, 160)}" if span.reason else ""
-    return f"{text.when(span.began)}, {span.state} for {precise_duration(span.ended - span.began)}{why}"
+    lasted = precise_duration(span.ended - span.began)
+    return f"{text.when(span.began)}, {span.state} for {lasted}{why}"
 
 
-def _losses(lines: Sequence[Timeline], scale: _Scale) -> tuple[str, str, int]:
+def _lost_time_chart(timelines: Sequence[Timeline], scale: _Scale) -> tuple[str, str, int]:
     """Stacked bars of lost machine time: their scale, the bars, and each one's span."""
     step, inner = scale.steps(_MOST_BARS)
     edges = [scale.since, *inner, scale.until]
-    lost = _by_bar(lines, edges)
+    lost = _by_bar(timelines, edges)
     unit, name, top = _ceiling(max(sum(bar.values()) for bar in lost))
-    ticks, drawn = [], list(_unwatched(lines, scale))
+    ticks, drawn = [], list(_unwatched(timelines, scale))
     for share in (0, 0.5, 1):
         y = _FLOOR - share * (_FLOOR - _TOP)
         ticks.append(f'<text x="100%" y="{y + 4}">{top * share:,g} {name}</text>')
         drawn.append(f'<line x2="100%" y1="{y}" y2="{y}"/>')
     for (began, ended), bar in zip(pairwise(edges), lost, strict=True):
-        y, wide = float(_FLOOR), scale(ended) - scale(began)
-        for state in (each for each in UNAVAILABLE if bar[each]):
+        y, width = float(_FLOOR), scale(ended) - scale(began)
+        for state in (state for state in UNAVAILABLE if bar[state]):
             height = bar[state] / (top * unit) * (_FLOOR - _TOP)
             y -= height
-            told = f"{text.when(began)}: {text.hours(bar[state])} {state}"
-            drawn.append(_box(state, scale(began) + wide * 0.08, wide * 0.84, y, height, told))
+            tooltip = f"{text.when(began)}: {text.hours(bar[state])} {state}"
+            drawn.append(_box(state, scale(began) + width * 0.08, width * 0.84, y, height, tooltip))
     size = f'height="{_FLOOR + 1}"'
     return (
         f'<svg class="scale" {size} aria-hidden="true">{"".join(ticks)}</svg>',
@@ -264,9 +280,13 @@ def _losses(lines: Sequence[Timeline], scale: _Scale) -> tuple[str, str, int]:
     )
 
 
-def _by_bar(lines: Sequence[Timeline], edges: Sequence[float]) -> list[dict[TimelineState, float]]:
+def _by_bar(
+    timelines: Sequence[Timeline], edges: Sequence[float]
+) -> list[dict[TimelineState, float]]:
     bars: list[dict[TimelineState, float]] = [defaultdict(float) for _ in edges[1:]]
-    for span in (span for line in lines for span in line.spans if span.state in UNAVAILABLE):
+    for span in (
+        span for timeline in timelines for span in timeline.spans if span.state in UNAVAILABLE
+    ):
         for index in range(max(bisect_right(edges, span.began) - 1, 0), len(bars)):
             if edges[index] >= span.ended:
                 break
@@ -276,26 +296,34 @@ def _by_bar(lines: Sequence[Timeline], edges: Sequence[float]) -> list[dict[Time
 
 
 def _ceiling(seconds: float) -> tuple[int, str, float]:
-    unit, name = (HOUR, "h") if seconds > HOUR else (60, "min") if seconds > 60 else (1, "s")
+    """The top of a scale that holds so long: a unit in seconds, its name, and a round number."""
+    if seconds > HOUR:
+        unit, name = HOUR, "h"
+    else:
+        unit, name = (60, "min") if seconds > 60 else (1, "s")
     power = 10 ** math.floor(math.log10(max(seconds / unit, 1)))
-    return unit, name, next(n * power for n in (2, 4, 6, 8, 10) if n * power * unit >= seconds)
+    return (
+        unit,
+        name,
+        next(number * power for number in (2, 4, 6, 8, 10) if number * power * unit >= seconds),
+    )
 
 
-def _unwatched(lines: Sequence[Timeline], scale: _Scale) -> Iterator[str]:
+def _unwatched(timelines: Sequence[Timeline], scale: _Scale) -> Iterator[str]:
     gaps = {
         span.ended: span
-        for line in lines
-        for span in line.spans
+        for timeline in timelines
+        for span in timeline.spans
         if span.state is TimelineState.UNWATCHED
     }
     for gap in gaps.values():
-        wide = scale(gap.ended) - scale(gap.began)
-        yield _box(gap.state, scale(gap.began), wide, _TOP, _FLOOR - _TOP, _told(gap))
+        width = scale(gap.ended) - scale(gap.began)
+        yield _box(gap.state, scale(gap.began), width, _TOP, _FLOOR - _TOP, _tooltip(gap))
 
 
 def _box(
-    state: TimelineState, x: float, wide: float, y: float, height: float, told: str = ""
+    state: TimelineState, x: float, width: float, y: float, height: float, tooltip: str = ""
 ) -> str:
-    place = f'x="{x:.3f}%" width="{wide:.3f}%" y="{y:.1f}" height="{height:.1f}"'
-    title = f"<title>{escape(told)}</title>" if told else ""
+    place = f'x="{x:.3f}%" width="{width:.3f}%" y="{y:.1f}" height="{height:.1f}"'
+    title = f"<title>{escape(tooltip)}</title>" if tooltip else ""
     return f'<rect {place} fill="url(#{state})">{title}</rect>'

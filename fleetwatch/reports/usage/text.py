@@ -1,4 +1,4 @@
-"""A report's phrases, which the text and the page share. A tilde marks an estimate."""
+"""What `report` prints, and the phrases that its HTML page shares. A tilde marks an estimate."""
 
 import math
 import time
@@ -20,9 +20,55 @@ from fleetwatch.reports.usage import (
 )
 from fleetwatch.util.text import plain, plural, precise_duration
 
-# PART usage.words
-
 HEADINGS = ("Machine", "Available", "Evictions", "Faults", "Repairs", "Failed jobs", "Broken")
+
+_MOST_MACHINES, _MOST_CARDS = 10, 3
+_SHORT_HEADINGS = ("MACHINE", "UP", "EVICT", "FAULT", "REPAIR", "FAILED", "BROKEN")
+
+
+def usage_text(usage: Usage, *, in_full: bool) -> str:
+    return terminal.render(_lines(usage, in_full))
+
+
+def _lines(usage: Usage, in_full: bool) -> Iterator[Text]:
+    yield from terminal.paragraph(period(usage))
+    yield from terminal.paragraph(headline(usage), "bold")
+    for fleet in usage.fleets:
+        yield Text()
+        yield from _fleet_lines(fleet, usage.currency, in_full)
+    yield Text()
+    yield from terminal.paragraph(" ".join(notes(usage)), "dim")
+
+
+def _fleet_lines(fleet: FleetUsage, currency: str, in_full: bool) -> Iterator[Text]:
+    settings = fleet.fleet
+    yield Text(f"Fleet {settings.name}: {settings.cloud}, {settings.mode} mode", "bold")
+    if not fleet.machines:
+        yield Text("  No machine of it is on record for this time.")
+        return
+    facts = [(f"  {label}", said) for label, said in fleet_facts(fleet, currency)]
+    labels = short_names(card.machine for card in fleet.bad_cards)
+    for index, card in enumerate(fleet.bad_cards[: None if in_full else _MOST_CARDS]):
+        said = f"{labels[card.machine]}, {when(card.found)}: {card.message}"
+        said += f" ({card.card})" if card.card else ""
+        facts.append(("" if index else "  Bad cards", plain(said, 600)))
+    if not in_full and (more := len(fleet.bad_cards[_MOST_CARDS:])):
+        facts.append(("", f"and {plural(more, 'more card')}"))
+    yield from terminal.columns(facts, heading=False)
+
+    machines, rest = worst_machines(fleet, None if in_full else _MOST_MACHINES)
+    if machines:
+        headings = [
+            *_SHORT_HEADINGS,
+            *([] if settings.hourly_price is None else [plain(currency, 12)]),
+        ]
+        names = [machine.timeline.name for machine in machines]
+        labels = {name: plain(name, 256) for name in names} if in_full else short_names(names)
+        rows = [[labels[machine.timeline.name], *cells(machine, fleet), ""] for machine in machines]
+        yield Text()
+        yield from terminal.columns([[*headings, ""], *rows], right=range(1, len(headings)))
+        if rest:
+            yield from terminal.paragraph(f"{rest} --all lists them.")
 
 
 def when(moment: float) -> str:
@@ -41,7 +87,9 @@ def percent(share: float | None, is_estimate: bool = False) -> str:
     if share is None:
         return "-"
     hundredths = math.floor(share * 10000 + 1e-6)
-    return f"{'~' * is_estimate}{hundredths / 100:.{2 if 0 < hundredths < 10000 else 0}f}%"
+    decimals = 2 if 0 < hundredths < 10000 else 0
+    said = f"{hundredths / 100:.{decimals}f}%"
+    return f"~{said}" if is_estimate else said
 
 
 def hours(seconds: float, is_estimate: bool = False) -> str:
@@ -49,8 +97,9 @@ def hours(seconds: float, is_estimate: bool = False) -> str:
     if seconds < HOUR:
         said = precise_duration(seconds) if seconds < 60 else f"{seconds / 60:.0f} min"
     else:
-        said = f"{seconds / HOUR:,.{int(seconds < 100 * HOUR)}f} h"
-    return "~" * (is_estimate and seconds > 0) + said
+        decimals = 1 if seconds < 100 * HOUR else 0
+        said = f"{seconds / HOUR:,.{decimals}f} h"
+    return f"~{said}" if is_estimate and seconds > 0 else said
 
 
 def money(amount: float, currency: str) -> str:
@@ -66,21 +115,21 @@ def jobs(figures: Figures) -> str:
 
 
 def headline(usage: Usage) -> str:
-    figures, rough = usage.figures, usage.is_sampled
+    figures, is_estimate = usage.figures, usage.is_sampled
     if not figures.watched and not figures.downtimes:
         return "No machine was watched in this time, so nothing is known of it."
     happened = [
         plural(len(figures.of(kind)), kind) for kind in (DowntimeKind.EVICTION, DowntimeKind.FAULT)
     ]
     happened.append(plural(figures.repairs.total(), "repair"))
-    if round(figures.failed_jobs):
-        happened.append(f"{jobs(figures)} failed job{'s' * (round(figures.failed_jobs) != 1)}")
+    if failed := round(figures.failed_jobs):
+        happened.append(f"~{plural(failed, 'failed job')}")
     available = figures.availability
-    said = [f"{percent(available, rough)} available"] if available is not None else []
+    said = [f"{percent(available, is_estimate)} available"] if available is not None else []
     said.append(", ".join(happened))
     if figures.broken:
         cost = "" if figures.cost is None else f", {money(figures.cost, usage.currency)},"
-        said.append(f"{hours(figures.broken, rough)}{cost} spent on broken machines")
+        said.append(f"{hours(figures.broken, is_estimate)}{cost} spent on broken machines")
     if figures.unwatched_share >= 0.01:
         said.append(f"{figures.unwatched_share:.0%} of the time was not watched")
     said += late_start(usage)
@@ -88,33 +137,44 @@ def headline(usage: Usage) -> str:
 
 
 def late_start(usage: Usage) -> Iterator[str]:
-    """Or an hour's figures would pass for a week's."""
-    lines = (each.timeline for fleet in usage.fleets for each in fleet.machines)
-    first = min((line.spans[0].began for line in lines if line.spans), default=usage.since)
+    """Say if the history begins late, or an hour's figures would pass for a week's."""
+    timelines = (machine.timeline for fleet in usage.fleets for machine in fleet.machines)
+    first = min(
+        (timeline.spans[0].began for timeline in timelines if timeline.spans), default=usage.since
+    )
     if first - usage.since >= max(60, 0.01 * (usage.until - usage.since)):
         yield f"No machine is on record before {when(first)}"
 
 
 def fleet_facts(fleet: FleetUsage, currency: str) -> Iterator[tuple[str, str]]:
-    figures, rough = fleet.figures, fleet.is_sampled
+    figures, is_estimate = fleet.figures, fleet.is_sampled
     spent = figures.seconds
-    watched = f"{hours(figures.watched, rough)} on {plural(len(fleet.machines), 'machine')}"
+    watched = f"{hours(figures.watched, is_estimate)} on {plural(len(fleet.machines), 'machine')}"
     if spent[TimelineState.UNWATCHED] >= 1:
         watched += f"; {hours(spent[TimelineState.UNWATCHED])} more were not"
     yield "Watched", watched
     if figures.availability is not None:
-        lost = [f"{hours(spent[each], rough)} {each}" for each in UNAVAILABLE if spent[each] >= 1]
-        said = percent(figures.availability, rough) + (f"; lost {', '.join(lost)}" if lost else "")
+        lost = [
+            f"{hours(spent[state], is_estimate)} {state}"
+            for state in UNAVAILABLE
+            if spent[state] >= 1
+        ]
+        said = percent(figures.availability, is_estimate) + (
+            f"; lost {', '.join(lost)}" if lost else ""
+        )
         yield "Available", said
     if spent[TimelineState.OFF] >= 1:
-        yield "Off by choice", f"{hours(spent[TimelineState.OFF], rough)}, which is not downtime"
+        yield (
+            "Off by choice",
+            f"{hours(spent[TimelineState.OFF], is_estimate)}, which is not downtime",
+        )
     yield "Evictions", _downtimes(figures, DowntimeKind.EVICTION)
     yield "Faults", _downtimes(figures, DowntimeKind.FAULT)
     stops, reboots = len(figures.of(DowntimeKind.STOP)), len(figures.of(DowntimeKind.REBOOT))
     if stops or reboots:
         yield "Interrupted", _listed([(stops, "went off otherwise"), (reboots, "rebooted")])
     if figures.repairs:
-        yield "Repairs", _listed([(figures.repairs[each], each) for each in RepairOutcome])
+        yield "Repairs", _listed([(figures.repairs[outcome], outcome) for outcome in RepairOutcome])
     if round(figures.failed_jobs):
         yield "Failed jobs", f"{jobs(figures)}, by the CUDA errors in their logs"
     if fleet.generations_lost or fleet.generations_failed:
@@ -122,16 +182,16 @@ def fleet_facts(fleet: FleetUsage, currency: str) -> Iterator[tuple[str, str]]:
         yield "Generations", _listed([*ended, (fleet.generations_failed, "failed by themselves")])
     if fleet.failed_tasks:
         yield "Failed tasks", f"{fleet.failed_tasks:,}"
-    yield "Broken, billed", _billed(figures.broken, figures.cost, rough, currency)
+    yield "Broken, billed", _billed(figures.broken, figures.cost, is_estimate, currency)
     if figures.halted:
-        billed = _billed(figures.halted, figures.halted_cost, rough, currency)
+        billed = _billed(figures.halted, figures.halted_cost, is_estimate, currency)
         yield "Halted, billed", f"{billed}; shut down by a person, and not deallocated"
 
 
-def _billed(seconds: float, cost: float | None, rough: bool, currency: str) -> str:
+def _billed(seconds: float, cost: float | None, is_estimate: bool, currency: str) -> str:
     if not seconds:
         return "none"
-    return hours(seconds, rough) + ("" if cost is None else f", {money(cost, currency)}")
+    return hours(seconds, is_estimate) + ("" if cost is None else f", {money(cost, currency)}")
 
 
 def _listed(counts: Sequence[tuple[int, str]]) -> str:
@@ -142,26 +202,28 @@ def _downtimes(figures: Figures, kind: DowntimeKind) -> str:
     downtimes = figures.of(kind)
     if not downtimes:
         return "none"
-    probable = sum(each.is_probable for each in downtimes)
-    said = [f"{len(downtimes):,}" + f" ({probable:,} only probable)" * bool(probable)]
+    probable = sum(downtime.is_probable for downtime in downtimes)
+    doubt = f" ({probable:,} only probable)" if probable else ""
+    said = [f"{len(downtimes):,}{doubt}"]
     if detect := figures.to_detect(kind):
         said.append(f"noticed in {_delay(detect)}")
     if recover := figures.to_recover(kind):
         said.append(f"fit again in {_delay(recover)}")
-    if deleted := sum(each.is_final for each in downtimes):
+    if deleted := sum(downtime.is_final for downtime in downtimes):
         said.append(f"{deleted:,} ended in deletion")
-    if left := sum(each.recovered is None for each in downtimes) - deleted:
+    if left := sum(downtime.recovered is None for downtime in downtimes) - deleted:
         said.append(f"{left:,} not recovered from")
     return "; ".join(said)
 
 
 def _delay(delay: Delay) -> str:
     usual, worst = precise_duration(delay.median), precise_duration(delay.worst)
-    return "at most " * delay.is_bound + usual + f" (worst {worst})" * (worst != usual)
+    said = f"at most {usual}" if delay.is_bound else usual
+    return said if worst == usual else f"{said} (worst {worst})"
 
 
 def cells(machine: MachineUsage, fleet: FleetUsage) -> list[str]:
-    """Under HEADINGS, after the name. With a price, the cost follows."""
+    """A machine's row under HEADINGS, after its name. With a price, the cost follows."""
     figures = machine.figures
     row = [
         percent(figures.availability, fleet.is_sampled),
@@ -175,11 +237,11 @@ def cells(machine: MachineUsage, fleet: FleetUsage) -> list[str]:
     return row
 
 
-def worst(fleet: FleetUsage, most: int | None) -> tuple[list[MachineUsage], str]:
+def worst_machines(fleet: FleetUsage, most: int | None) -> tuple[list[MachineUsage], str]:
     """The machines to list, and a sentence on the rest."""
     if most is None:
         return [*fleet.machines], ""
-    eventful = [each for each in fleet.machines if each.figures.is_eventful]
+    eventful = [machine for machine in fleet.machines if machine.figures.is_eventful]
     lesser, quiet = len(eventful[most:]), len(fleet.machines) - len(eventful)
     rest = _listed([(lesser, "with less to tell"), (quiet, "with nothing to tell")])
     return eventful[:most], rest and f"Machines not listed: {rest}."
@@ -189,66 +251,14 @@ def notes(usage: Usage) -> Iterator[str]:
     yield "A ~ marks an estimate. Times to notice and to be fit again are medians."
     if usage.figures.cost is not None:
         yield "Money is billed hours times the config's hourly_price, and not the cloud's bill."
-    unpriced = [e.fleet.name for e in usage.fleets if e.fleet.hourly_price is None]
+    unpriced = [part.fleet.name for part in usage.fleets if part.fleet.hourly_price is None]
     if unpriced and usage.figures.broken:
         yield f"No money is counted for {', '.join(unpriced)}: set hourly_price on the fleet."
-    if unread := [each.fleet.name for each in usage.fleets if not each.counts_jobs]:
+    if unread := [part.fleet.name for part in usage.fleets if not part.counts_jobs]:
         yield f"No failed jobs are counted for {', '.join(unread)}: set logs or log_units."
-    if any(each.is_final for each in usage.figures.downtimes):
+    if any(downtime.is_final for downtime in usage.figures.downtimes):
         yield "A deleted machine's empty place is not counted as downtime."
     if usage.is_sampled:
         yield "Between two sweeps, a machine is taken to have stayed as it was."
     if usage.is_cut:
         yield "It begins later than was asked, since keep_history keeps no more."
-
-
-# PART terminal.usage
-# What `report` prints.
-
-_MOST_MACHINES, _MOST_CARDS = 10, 3
-_SHORT_HEADINGS = ("MACHINE", "UP", "EVICT", "FAULT", "REPAIR", "FAILED", "BROKEN")
-
-
-def usage_text(usage: Usage, *, in_full: bool) -> str:
-    return terminal.render(_lines(usage, in_full))
-
-
-def _lines(usage: Usage, in_full: bool) -> Iterator[Text]:
-    yield from terminal.paragraph(period(usage))
-    yield from terminal.paragraph(headline(usage), "bold")
-    for fleet in usage.fleets:
-        yield Text()
-        yield from _fleet(fleet, usage.currency, in_full)
-    yield Text()
-    yield from terminal.paragraph(" ".join(notes(usage)), "dim")
-
-
-def _fleet(fleet: FleetUsage, currency: str, in_full: bool) -> Iterator[Text]:
-    settings = fleet.fleet
-    yield Text(f"Fleet {settings.name}: {settings.cloud}, {settings.mode} mode", "bold")
-    if not fleet.machines:
-        yield Text("  No machine of it is on record for this time.")
-        return
-    facts = [(f"  {label}", said) for label, said in fleet_facts(fleet, currency)]
-    labels = short_names(card.machine for card in fleet.bad_cards)
-    for index, card in enumerate(fleet.bad_cards[: None if in_full else _MOST_CARDS]):
-        said = f"{labels[card.machine]}, {when(card.found)}: {card.message}"
-        said += f" ({card.card})" if card.card else ""
-        facts.append(("" if index else "  Bad cards", plain(said, 600)))
-    if not in_full and (more := len(fleet.bad_cards[_MOST_CARDS:])):
-        facts.append(("", f"and {plural(more, 'more card')}"))
-    yield from terminal.columns(facts, heading=False)
-
-    machines, rest = worst(fleet, None if in_full else _MOST_MACHINES)
-    if machines:
-        headings = [
-            *_SHORT_HEADINGS,
-            *([] if settings.hourly_price is None else [plain(currency, 12)]),
-        ]
-        names = [machine.timeline.name for machine in machines]
-        labels = {name: plain(name, 256) for name in names} if in_full else short_names(names)
-        rows = [[labels[machine.timeline.name], *cells(machine, fleet), ""] for machine in machines]
-        yield Text()
-        yield from terminal.columns([[*headings, ""], *rows], right=range(1, len(headings)))
-        if rest:
-            yield from terminal.paragraph(f"{rest} --all lists them.")

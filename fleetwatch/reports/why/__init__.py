@@ -1,7 +1,7 @@
 """Why something failed: from a name and a time to an answer.
 
-`subjects` finds what the name means, and `evidence` gathers its interruptions. For a job or a task,
-`failures` finds the run that failed and `job_cause` weighs them; for a machine or a fleet,
+`evidence` finds what the name means, and gathers its interruptions. For a job or a task, `failures`
+finds the run that failed and `job_cause` weighs the interruptions; for a machine or a fleet,
 `machine_history` does. `answer` puts the result in words.
 """
 
@@ -29,14 +29,14 @@ _CANDIDATES = 200
 async def why(typed: str, at: Period | None, sources: Sources) -> Answer:
     """Raises BadName."""
     since = at.start - 86400 if at else sources.now - LOOK_BACK
-    subject = await evidence.find(typed, sources, since)
-    fleet = next(each for each in sources.fleets if each.name == subject.fleet)
+    subject = await evidence.find_subject(typed, sources, since)
+    fleet = next(fleet for fleet in sources.fleets if fleet.name == subject.fleet)
     if subject.kind in ("machine", "fleet"):
         answer = await _of_machines(subject, fleet, at, sources)
     else:
-        answer = await _of_work(subject, fleet, at, sources, since)
-    heard = sources.cloud_histories.get(fleet.name)
-    answer.problems = [heard.problem] if heard and heard.problem else []
+        answer = await _of_job_or_task(subject, fleet, at, sources, since)
+    cloud_history = sources.cloud_histories.get(fleet.name)
+    answer.problems = [cloud_history.problem] if cloud_history and cloud_history.problem else []
     if answer.problems and not (answer.facts and answer.facts.cloud_history):
         answer.sentences.append(f"The cloud could not be asked: {plain(answer.problems[0])}")
     return answer
@@ -45,21 +45,24 @@ async def why(typed: str, at: Period | None, sources: Sources) -> Answer:
 async def _of_machines(
     subject: Subject, fleet: Fleet, at: Period | None, sources: Sources
 ) -> Answer:
-    facts = await machine_history.look(subject, fleet, at, sources)
+    facts = await machine_history.gather_history(subject, fleet, at, sources)
     if subject.kind == "fleet":
         found = [
             *await _job_failures(subject, at, sources),
-            *_failures(await _tasks(subject, at, sources)),
+            *_task_failures(await _tasks(subject, at, sources)),
         ]
-        failure, interruptions = _choose(found, at), machine_history.latest(facts, at)
-        news = [
-            b
-            for b in interruptions
-            if not (fleet.by_api_alone and b.what is CloudEventKind.DELETED)
+        failure, interruptions = (
+            _nearest(found, at),
+            machine_history.latest_interruptions(facts, at),
+        )
+        unexpected = [
+            interruption
+            for interruption in interruptions
+            if not (fleet.by_api_alone and interruption.what is CloudEventKind.DELETED)
         ]
-        if failure and _is_meant(failure, news, at):
+        if failure and _is_meant(failure, unexpected, at):
             return await job_cause.explain(subject, fleet, failure, sources)
-    return await machine_history.tell(subject, facts, at, sources)
+    return await machine_history.explain(subject, facts, at, sources)
 
 
 def _is_meant(failure: FailedRun, interruptions: Sequence[Interruption], at: Period | None) -> bool:
@@ -69,7 +72,7 @@ def _is_meant(failure: FailedRun, interruptions: Sequence[Interruption], at: Per
     return not interruptions or interruptions[0].earliest <= failure.at + _NEAR
 
 
-async def _of_work(
+async def _of_job_or_task(
     subject: Subject, fleet: Fleet, at: Period | None, sources: Sources, since: float
 ) -> Answer:
     known: list[CloudTask] = []
@@ -80,10 +83,10 @@ async def _of_work(
         is_final = subject.kind == "task" and known and known[0].state == "completed"
         coverage = await sources.coverage(fleet)
         if not is_final and not coverage.is_current:
-            await sources.ask(fleet, since)
+            await sources.ask_cloud(fleet, since)
             known = await _tasks(subject, at, sources)
-        found = _failures(known)
-    failure = _choose(found, at)
+        found = _task_failures(known)
+    failure = _nearest(found, at)
     if failure is None:
         return Answer(subject, Conclusion.NO_FAILURE, [await _no_failure(subject, known, sources)])
     answer = await job_cause.explain(subject, fleet, failure, sources)
@@ -93,30 +96,30 @@ async def _of_work(
     return answer
 
 
-def _choose(found: Sequence[FailedRun], at: Period | None) -> FailedRun | None:
-    return min(found, key=lambda each: (at.distance(each.at) if at else 0, -each.at), default=None)
+def _nearest(found: Sequence[FailedRun], at: Period | None) -> FailedRun | None:
+    return min(found, key=lambda run: (at.distance(run.at) if at else 0, -run.at), default=None)
 
 
-def _failures(known: Sequence[CloudTask]) -> list[FailedRun]:
+def _task_failures(known: Sequence[CloudTask]) -> list[FailedRun]:
     return [failure for task in known for failure in failures.of_task(task)]
 
 
-def _around(selection: EventFilter, at: Period | None) -> list[EventFilter]:
-    """Each is read from its end. Something is logged a little after it happens."""
+def _around(event_filter: EventFilter, at: Period | None) -> list[EventFilter]:
+    """Filters whose last events are those near that time. An event is logged a little late."""
     if at is None:
-        return [selection]
-    return [*(replace(selection, until=at.end + late) for late in (0, _NEAR)), selection]
+        return [event_filter]
+    return [*(replace(event_filter, until=at.end + late) for late in (0, _NEAR)), event_filter]
 
 
 async def _job_failures(subject: Subject, at: Period | None, sources: Sources) -> list[FailedRun]:
     having = [("job", subject.name)] if subject.kind == "job" else []
     wanted = EventFilter(fleets=[subject.fleet], kinds=failures.JOB_KINDS, having=having)
     found = []
-    for selection in _around(wanted, at):
-        entries = await sources.store.history.events(selection, last=_CANDIDATES)
-        found += [each for each in entries if failures.is_failure(each)]
+    for event_filter in _around(wanted, at):
+        entries = await sources.store.history.events(event_filter, last=_CANDIDATES)
+        found += [entry for entry in entries if failures.is_failure(entry)]
     nearest = sorted(
-        found, key=lambda e: (at.distance(seconds_of(e["ts"])) if at else 0, -e["seq"])
+        found, key=lambda entry: (at.distance(seconds_of(entry["ts"])) if at else 0, -entry["seq"])
     )
     return [await failures.of_job(entry, sources.store) for entry in nearest[:1]]
 
@@ -129,9 +132,9 @@ async def _tasks(subject: Subject, at: Period | None, sources: Sources) -> list[
 
     store, keys = sources.store, {subject.name}
     if subject.kind != "task":
-        for selection in _around(EventFilter(fleets=[subject.fleet], kinds=["task.failed"]), at):
-            entries = await store.history.events(selection, last=_CANDIDATES)
-            keys.update(filter(is_meant, (each["evidence"]["task"] for each in entries)))
+        for event_filter in _around(EventFilter(fleets=[subject.fleet], kinds=["task.failed"]), at):
+            entries = await store.history.events(event_filter, last=_CANDIDATES)
+            keys.update(filter(is_meant, (entry["evidence"]["task"] for entry in entries)))
     if subject.kind == "batch-job" and len(keys) == 1:
         keys.update(
             filter(is_meant, await store.history.keys(subject.fleet, cloud_tasks.CLOUD_TASKS))

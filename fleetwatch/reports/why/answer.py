@@ -1,4 +1,4 @@
-"""What `why` has found, and the sentences and timeline in which it says so."""
+"""What `why` has found, its sentences and its timeline, and how they are printed."""
 
 import shutil
 import sys
@@ -19,15 +19,17 @@ from fleetwatch.reports.why.failures import FailedRun
 from fleetwatch.store.queries import EventFilter
 from fleetwatch.util.text import name_list, plain, plural, precise_duration
 
-# PART why.answer
-
 _MOST_GROUPS = 3
 _MOST_MACHINES = 3
 _MOST_EVENTS = 9
 _MOST_GAPS = 2
 
+_WIDEST = 100
+
 
 class Conclusion(StrEnum):
+    """The answer in a word. The values are public, in `why --json`."""
+
     INTERRUPTED = "interrupted"
     POSSIBLY = "possibly"  # a machine was interrupted, but its order or its bearing is in doubt
     APPLICATION = "application"  # we watched throughout, and no machine was interrupted
@@ -37,7 +39,7 @@ class Conclusion(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class TimelineLine:
-    """A line of the timeline."""
+    """A line of the evidence that follows the sentences."""
 
     at: float
     text: str
@@ -81,18 +83,39 @@ class Answer:
             "cloud_asked": bool(self.problems or (facts and facts.cloud_history)),
             "cloud_errors": self.problems,
             "timeline": [
-                {"ts": timestamp(s.at), "text": s.text, "source": s.source, "event": s.entry}
-                for s in self.timeline
+                {
+                    "ts": timestamp(line.at),
+                    "text": line.text,
+                    "source": line.source,
+                    "event": line.entry,
+                }
+                for line in self.timeline
             ],
         }
 
 
+def answer_lines(answer: Answer) -> Iterator[str]:
+    yield from map(_fitted, answer.sentences)
+    if answer.timeline:
+        yield ""
+    for line in answer.timeline:
+        stamp = f"{local_timestamp(line.at)}  "
+        yield _fitted(f"{stamp}{line.text} [{plain(line.source)}]", indent=len(stamp))
+
+
+def _fitted(text: str, indent: int = 0) -> str:
+    if not sys.stdout.isatty():
+        return text
+    width = max(min(shutil.get_terminal_size().columns, _WIDEST), indent + 20)
+    return textwrap.fill(
+        text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
 def in_groups(interruptions: Sequence[Interruption]) -> list[list[Interruption]]:
     """Alike in phrase, and in reason too while the reasons are few."""
-    has_few = (
-        len({(interruption.phrase, interruption.detail) for interruption in interruptions})
-        <= _MOST_GROUPS
-    )
+    reasons = {(interruption.phrase, interruption.detail) for interruption in interruptions}
+    has_few = len(reasons) <= _MOST_GROUPS
     groups = defaultdict(list)
     for interruption in interruptions:
         groups[interruption.phrase, has_few and interruption.detail].append(interruption)
@@ -102,7 +125,8 @@ def in_groups(interruptions: Sequence[Interruption]) -> list[list[Interruption]]
 def clause(group: Sequence[Interruption], when: TimeFormatter) -> str:
     """Who, what and when, for interruptions of one kind."""
     names = sorted({plain(interruption.machine, 80) for interruption in group})
-    earliest, latest = min(b.earliest for b in group), max(b.latest for b in group)
+    earliest = min(interruption.earliest for interruption in group)
+    latest = max(interruption.latest for interruption in group)
     who, phrase = name_list(names), plain(group[0].phrase, 200)
     if len(names) > 1 and phrase.startswith("was "):
         phrase = f"were {phrase.removeprefix('was ')}"
@@ -128,36 +152,44 @@ def describe(
 
 
 def time_before_failure(interruption: Interruption, failure: FailedRun) -> str:
-    least, most = (
-        precise_duration(failure.at - interruption.latest),
-        precise_duration(failure.at - interruption.earliest),
-    )
+    least = precise_duration(failure.at - interruption.latest)
+    most = precise_duration(failure.at - interruption.earliest)
     ending = f"the {failure.noun} {failure.verb}"
     if failure.at - interruption.earliest < 1:
         return f", as {ending}"
     if failure.at - interruption.latest < 1:
         return f", at most {most} before {ending}"
-    return f", {most if least == most else f'{least} to {most}'} before {ending}"
+    length = most if least == most else f"{least} to {most}"
+    return f", {length} before {ending}"
 
 
 def cost(failure: FailedRun) -> Iterator[str]:
+    """The node-hours that the failure wasted."""
     if failure.parts and failure.at - failure.began >= 1:
-        hours = failure.node_hours
-        figure = f"{hours:,.0f}" if hours >= 10 else f"{hours:.1f}" if hours >= 0.1 else "under 0.1"
         saved = ", less what it had saved" if failure.noun == "job" else ""
-        ran = f"{plural(len(failure.parts), 'node')} had run {precise_duration(failure.at - failure.began)}"
-        yield f"{ran}: {figure} node-hours lost{saved}."
+        nodes, ran = (
+            plural(len(failure.parts), "node"),
+            precise_duration(failure.at - failure.began),
+        )
+        yield f"{nodes} had run {ran}: {_rounded(failure.node_hours)} node-hours lost{saved}."
+
+
+def _rounded(hours: float) -> str:
+    if hours >= 10:
+        return f"{hours:,.0f}"
+    return f"{hours:.1f}" if hours >= 0.1 else "under 0.1"
 
 
 def doubts(causes: Sequence[Interruption], facts: MachineEvidence) -> Iterator[str]:
+    """What is not known of the first cause."""
     first = causes[0]
     if first.is_explained:
-        needs_a_hand = first.what in (
+        has_an_actor = first.what in (
             CloudEventKind.REBOOTED,
             CloudEventKind.REIMAGED,
             CloudEventKind.STOPPED,
         )
-        if needs_a_hand and first.by is Actor.UNKNOWN:
+        if has_an_actor and first.by is Actor.UNKNOWN:
             yield "The cloud does not say who did that."
     elif first.machine_id in facts.awaited and facts.fleet.has_audit_log:
         yield "The cause is not known yet; the cloud's records may still come."
@@ -167,11 +199,11 @@ def doubts(causes: Sequence[Interruption], facts: MachineEvidence) -> Iterator[s
 
 def unwatched(facts: MachineEvidence, when: TimeFormatter, *, found: bool) -> Iterator[str]:
     """When we were not watching, and what the cloud had to say of that time."""
-    gaps, watches = facts.gaps, facts.coverage.watches
-    if gaps and not watches:
+    gaps, periods = facts.gaps, facts.coverage.periods
+    if gaps and not periods:
         yield "fleetwatch was not watching then, or has no record that it was."
-    elif len(gaps) == 1 and gaps[0].start >= watches[-1].ended:
-        yield f"fleetwatch was not watching after {when(watches[-1].ended)}, its last look."
+    elif len(gaps) == 1 and gaps[0].start >= periods[-1].ended:
+        yield f"fleetwatch was not watching after {when(periods[-1].ended)}, its last look."
     elif len(gaps) == 1:
         yield f"fleetwatch was not watching from {when(gaps[0].start)} to {when(gaps[0].end)}."
     elif gaps:
@@ -180,7 +212,7 @@ def unwatched(facts: MachineEvidence, when: TimeFormatter, *, found: bool) -> It
             f"fleetwatch was not watching for {missed}, in {plural(len(gaps), 'gap')} "
             f"between {when(gaps[0].start)} and {when(gaps[-1].end)}."
         )
-    is_bridged = any(watches[0].ended <= g.start < watches[-1].began for g in gaps if watches)
+    is_bridged = any(periods[0].ended <= gap.start < periods[-1].began for gap in gaps if periods)
     if is_bridged and not found and not facts.fleet.by_api_alone:
         yield "No machine that answered SSH on both sides of a gap had rebooted in it."
     yield from _cloud_history(facts, when, found=found)
@@ -203,10 +235,12 @@ def _cloud_history(facts: MachineEvidence, when: TimeFormatter, *, found: bool) 
 
 
 def unjudged(unseen: Mapping[str, str]) -> Iterator[str]:
+    """A sentence on the machines that could not be probed, given the reason by name."""
     if unseen:
         names = sorted(unseen)
         reason = plain(unseen[names[0]], 200).rstrip(".")
-        yield f"{name_list([plain(name, 80) for name in names])} could not be judged then: {reason}."
+        who = name_list([plain(name, 80) for name in names])
+        yield f"{who} could not be judged then: {reason}."
 
 
 async def timeline(
@@ -217,9 +251,8 @@ async def timeline(
 ) -> list[TimelineLine]:
     ids = list(dict.fromkeys(interruption.machine_id for interruption in shown))[:_MOST_MACHINES]
     shown = [interruption for interruption in shown if interruption.machine_id in ids]
-    marks = [interruption.noticed or interruption.latest for interruption in shown] or [
-        facts.window.end
-    ]
+    marks = [interruption.noticed or interruption.latest for interruption in shown]
+    marks = marks or [facts.window.end]
     near = EventFilter(
         min(marks) - EPISODE,
         max(marks) + (EPISODE if shown else facts.coverage.lag),
@@ -229,55 +262,36 @@ async def timeline(
     )
     entries = await sources.store.history.events(near, last=None if shown else _MOST_MACHINES)
 
-    def bearing(step: TimelineLine) -> tuple[bool, float]:
-        return step.source != "machine.explained", min(abs(step.at - mark) for mark in marks)
+    def relevance(line: TimelineLine) -> tuple[bool, float]:
+        return line.source != "machine.explained", min(abs(line.at - mark) for mark in marks)
 
     logged = [
-        TimelineLine(seconds_of(each["ts"]), sentence(each), each["event"], each)
-        for each in entries
+        TimelineLine(seconds_of(entry["ts"]), sentence(entry), entry["event"], entry)
+        for entry in entries
     ]
-    kept = sorted(logged, key=bearing)[:_MOST_EVENTS]
-    steps = [step for step in logged if step in kept]
-    steps += (
-        TimelineLine(trace.at, plain(f"{trace.name} was {trace.detail}."), trace.source)
+    kept = sorted(logged, key=relevance)[:_MOST_EVENTS]
+    lines = [line for line in logged if line in kept]
+    lines += (
+        TimelineLine(
+            cloud_event.at,
+            plain(f"{cloud_event.name} was {cloud_event.detail}."),
+            cloud_event.source,
+        )
         for interruption in shown[:_MOST_EVENTS]
-        if (trace := interruption.cloud_event)
+        if (cloud_event := interruption.cloud_event)
     )
-    if facts.coverage.watches and len(facts.gaps) <= _MOST_GAPS:
-        steps += (
+    if facts.coverage.periods and len(facts.gaps) <= _MOST_GAPS:
+        lines += (
             TimelineLine(
                 gap.start, f"Not watched for {precise_duration(gap.end - gap.start)}.", "fleetwatch"
             )
             for gap in facts.gaps
         )
     if failure:
-        source, title = "Batch" if failure.noun == "task" else "fleetwatch", plain(failure.title)
+        source = "Batch" if failure.noun == "task" else "fleetwatch"
+        title = plain(failure.title)
         began = f"{title} began on {plural(len(failure.parts), 'node')}."
-        steps = [TimelineLine(failure.began, began, source), *steps] if failure.parts else steps
+        lines = [TimelineLine(failure.began, began, source), *lines] if failure.parts else lines
         how = f": {plain(failure.how, 200).rstrip('.')}" if failure.how else ""
-        steps.append(TimelineLine(failure.at, f"{title} {failure.verb}{how}.", source))
-    return sorted(steps, key=lambda step: step.at)
-
-
-# PART terminal.why
-# What `why` prints: a few sentences, and then the evidence.
-
-_WIDEST = 100
-
-
-def answer_lines(answer: Answer) -> Iterator[str]:
-    yield from map(_fitted, answer.sentences)
-    if answer.timeline:
-        yield ""
-    for step in answer.timeline:
-        stamp = f"{local_timestamp(step.at)}  "
-        yield _fitted(f"{stamp}{step.text} [{plain(step.source)}]", indent=len(stamp))
-
-
-def _fitted(text: str, indent: int = 0) -> str:
-    if not sys.stdout.isatty():
-        return text
-    width = max(min(shutil.get_terminal_size().columns, _WIDEST), indent + 20)
-    return textwrap.fill(
-        text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
-    )
+        lines.append(TimelineLine(failure.at, f"{title} {failure.verb}{how}.", source))
+    return sorted(lines, key=lambda line: line.at)

@@ -1,4 +1,7 @@
-"""All that bears on some machines over some time: from the store, and else from the cloud."""
+"""What a typed name means, and all that bears on its machines over some time.
+
+The store is asked first, and a cloud only for what the store does not know.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -34,12 +37,45 @@ from fleetwatch.store.queries import EventFilter, KnownMachine
 from fleetwatch.store.store import Store
 from fleetwatch.util.text import did_you_mean, name_list, plain, precise_duration
 
-# PART why.evidence
-
 LOOK_BACK = 7 * 86400  # where nothing says how far
-_CLOSING_SECONDS = 2
-_RECORDS_COME_WITHIN = 25 * 3600
-STATES = ("machine.verdict", "machine.started", "machine.left", "action.succeeded", *INTERRUPTIONS)
+_CLOSE_TIMEOUT = 2
+_CAUSES_COME_WITHIN = 25 * 3600
+STATE_KINDS = (
+    "machine.verdict",
+    "machine.started",
+    "machine.left",
+    "action.succeeded",
+    *INTERRUPTIONS,
+)
+
+SubjectKind = Literal["fleet", "machine", "job", "task", "batch-job"]
+
+
+class BadName(Exception):
+    """The name means nothing, or several things. The message has a hint."""
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """What `why` is asked about."""
+
+    kind: SubjectKind
+    fleet: str
+    name: str  # a task's is JOB/TASK
+    ids: tuple[str, ...] = ()  # of a machine, and of those that bore its name before
+
+    @property
+    def in_full(self) -> str:
+        """A name that cannot be ambiguous."""
+        if self.kind == "fleet":
+            return f"{self.fleet}/"
+        return self.ids[-1] if self.ids else f"{self.kind}:{self.fleet}/{self.name}"
+
+    def aliases(self) -> set[str]:
+        names = {self.name, self.in_full}
+        if self.kind != "fleet":
+            names |= {f"{self.fleet}/{self.name}", f"{self.kind}:{self.name}"}
+        return names | {self.name.partition("/")[2]} if self.kind == "task" else names
 
 
 @dataclass(slots=True)
@@ -66,16 +102,16 @@ class Sources:
     cloud_histories: dict[str, CloudHistory] = field(default_factory=dict)  # by fleet
 
     async def coverage(self, fleet: Fleet) -> Coverage:
-        """A long watch outlives its first events, and vouches only for those that are kept."""
+        """Cut to `keep_history`: an observed period may be older than the events that are kept."""
         observed_periods = await self.store.history.observed_periods(fleet.name)
         return Coverage(fleet, observed_periods, self.now).after(self.now - self.keep_history)
 
-    async def met(self, machine_ids: Collection[str]) -> list[float]:
+    async def first_seen(self, machine_ids: Collection[str]) -> list[float]:
         """When we first saw each of those that we have seen."""
         records = await self.store.history.records(machine_ids)
-        return [each.adopted_at + each.machine.skew for each in records.values()]
+        return [record.adopted_at + record.machine.skew for record in records.values()]
 
-    async def ask(self, fleet: Fleet, since: float) -> CloudHistory | None:
+    async def ask_cloud(self, fleet: Fleet, since: float) -> CloudHistory | None:
         if self.connect is None or not fleet.has_audit_log:
             return None
         known = self.cloud_histories.get(fleet.name)
@@ -83,26 +119,6 @@ class Sources:
             known = await _read_cloud(self.connect(fleet), fleet, since, self.timeout)
             self.cloud_histories[fleet.name] = known
         return known
-
-
-async def _read_cloud(cloud: Cloud, fleet: Fleet, since: float, timeout: float) -> CloudHistory:
-    heard = CloudHistory(since)
-    try:
-        async with asyncio.timeout(timeout):
-            listing = (await cloud.list([fleet]))[fleet.name]
-            if isinstance(listing, CloudFailure):
-                raise CloudError(listing)
-            heard.machines = listing
-            if isinstance(cloud, SupportsTasks):
-                heard.tasks = await cloud.tasks(fleet, since)
-            heard.cloud_events = await cloud.cloud_events(fleet, since)
-    except CloudError as error:
-        heard.problem = error.failure.message
-    except TimeoutError:
-        heard.problem = f"no answer came within {precise_duration(timeout)}; try a longer --timeout"
-    with suppress(CloudError, TimeoutError):
-        await asyncio.wait_for(cloud.close(), _CLOSING_SECONDS)
-    return heard
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,170 +131,37 @@ class MachineEvidence:
     coverage: Coverage
     gaps: Sequence[Period]
     interruptions: Sequence[Interruption]  # those near the window too
-    awaited: Collection[str]  # ids of machines for which the cloud's records may still come
+    awaited: Collection[str]  # ids of machines whose cause the audit log may yet show
     cloud_history: CloudHistory | None = None
 
 
-async def gather(
-    sources: Sources, fleet: Fleet, ids: Collection[str] | None, window: Period, coverage: Coverage
-) -> MachineEvidence:
+async def find_subject(typed: str, sources: Sources, since: float) -> Subject:
+    """Raises BadName."""
     history = sources.store.history
-    # What happens while nobody looks is logged at the next look.
-    until = (coverage.next_look(window.end) or window.end) + EPISODE
-    wanted = EventFilter(window.start - EPISODE, until, [fleet.name], ids, KINDS)
-    # Most of a large fleet's events bear on no interruption, and only the database need read them.
-    struck = {
-        entry.get("machine_id", "")
-        for part in (
-            replace(wanted, kinds=INTERRUPTIONS),
-            replace(wanted, kinds=CONDITIONAL_KINDS, having=CONDITIONS),
-        )
-        for entry in await history.events(part)
-    }
-    wanted = replace(wanted, machine_ids=struck)
-    late = replace(wanted, since=until + 0.001, until=until + _RECORDS_COME_WITHIN)
-    entries = await history.events(wanted)
-    entries += (
-        entry
-        for entry in await history.events(replace(late, kinds=["machine.explained"]))
-        if _was_asked_by(entry, wanted)
-    )
-    questions = await sources.store.documents(fleet.name, UNEXPLAINED_INTERRUPTIONS)
-    awaited = {each.machine_id for each in questions.values() if each.noticed <= until}
-    by_machine = defaultdict(list)
-    for entry in entries:
-        by_machine[entry["machine_id"]].append(entry)
-    found = [
-        interruption
-        for events in by_machine.values()
-        for interruption in from_events(with_causes(events), coverage)
+    others = [
+        subject for fleet in sources.fleets for subject in await _stored(fleet, typed, sources)
     ]
-    return MachineEvidence(
-        fleet, ids, window, coverage, coverage.gaps(window.start, window.end), found, awaited
-    )
-
-
-def _was_asked_by(entry: Entry, wanted: EventFilter) -> bool:
-    noticed = entry.get("evidence", {}).get("noticed")
-    return noticed is None or EventFilter(until=wanted.until).matches({**entry, "ts": noticed})
-
-
-async def with_cloud_history(
-    facts: MachineEvidence, sources: Sources, since: float
-) -> MachineEvidence:
-    """With what the cloud's records add, from that time on."""
-    cloud_history = await sources.ask(facts.fleet, since - CLOUD_EVENT_SLACK)
-    if cloud_history is None:
-        return facts
-    names = {trace.name.lower() for trace in cloud_history.cloud_events}
-    known = await sources.store.history.machines()
-    named = [m.id for m in known if m.fleet == facts.fleet.name and m.name.lower() in names]
-    stored = [each.machine for each in (await sources.store.history.records(named)).values()]
-    machines = sorted([*stored, *cloud_history.machines], key=lambda m: m.id in (facts.ids or ()))
-    ids = {machine.ref.lower(): machine.id for machine in machines}
-    found = with_cloud_events(facts.interruptions, _own(cloud_history.cloud_events, ids, facts))
-    return replace(facts, interruptions=found, cloud_history=cloud_history)
-
-
-def _own(
-    cloud_events: Sequence[CloudEvent], ids: Mapping[str, str], facts: MachineEvidence
-) -> Iterator[tuple[str, CloudEvent]]:
-    """A cloud's records may cover machines outside the fleet."""
-    lost = {
-        each.ref
-        for each in cloud_events
-        if each.what in (CloudEventKind.DELETED, CloudEventKind.EVICTED)
-    }
-    for trace in cloud_events:
-        machine_id = ids.get(trace.ref, trace.ref)
-        if facts.ids is not None:
-            is_ours = machine_id in facts.ids
-        else:
-            is_ours = trace.ref in ids or (trace.ref in lost and _would_select(facts.fleet, trace))
-        if is_ours:
-            yield machine_id, trace
-
-
-def _would_select(fleet: Fleet, trace: CloudEvent) -> bool:
-    """Of a deleted machine that we never saw, only the name is known."""
-    if not isinstance(fleet, CloudFleet) or fleet.tags:
-        return False
-    return not fleet.names or any(fnmatchcase(trace.name.lower(), n.lower()) for n in fleet.names)
-
-
-async def unseen(facts: MachineEvidence, sources: Sources) -> dict[str, str]:
-    """By name: why a machine could have rebooted or hung, unseen, as the window ended."""
-    history, end, lag = sources.store.history, facts.window.end, facts.coverage.lag
-    fleet = [facts.fleet.name]
-    doubted = EventFilter(None, end + lag, fleet, facts.ids, ["machine.verdict"])
-    doubted = replace(doubted, having=[("verdict", "unknown")])
-    if facts.ids is None:
-        ids = [m.id for m in await history.machines() if m.fleet == facts.fleet.name]
-    else:
-        ids = list(facts.ids)
-    before = await history.latest_by_machine(EventFilter(None, end, fleet, ids, STATES))
-    after = await history.events(replace(doubted, since=end))
-    return {
-        entry["machine"]: entry.get("reason", "")
-        for entry in (*before.values(), *after)
-        if entry.get("verdict") == "unknown" or (facts.ids and entry["event"] == "machine.left")
-    }
-
-
-# PART why.subjects
-# What a typed name means. The store is asked first, and the clouds only if it does not know.
-
-Kind = Literal["fleet", "machine", "job", "task", "batch-job"]
-
-
-class BadName(Exception):
-    """The name means nothing, or several things. The message has a hint."""
-
-
-@dataclass(frozen=True, slots=True)
-class Subject:
-    """What `why` is asked about."""
-
-    kind: Kind
-    fleet: str
-    name: str  # a task's is JOB/TASK
-    ids: tuple[str, ...] = ()  # of a machine, and of those that bore its name before
-
-    @property
-    def in_full(self) -> str:
-        if self.kind == "fleet":
-            return f"{self.fleet}/"
-        return self.ids[-1] if self.ids else f"{self.kind}:{self.fleet}/{self.name}"
-
-    def goes_by(self) -> set[str]:
-        names = {self.name, self.in_full}
-        if self.kind != "fleet":
-            names |= {f"{self.fleet}/{self.name}", f"{self.kind}:{self.name}"}
-        return names | {self.name.partition("/")[2]} if self.kind == "task" else names
-
-
-async def find(typed: str, sources: Sources, since: float) -> Subject:
-    history = sources.store.history
-    others = [each for fleet in sources.fleets for each in await _stored(fleet, typed, sources)]
     names = {typed, typed.partition("/")[2], typed.removeprefix("machine:")} - {""}
-    machines = [each for name in names for each in await history.machines(name)]
+    machines = [machine for name in names for machine in await history.machines(name)]
     found = _named(typed, others, machines, sources)
     if not found:
         machines = await history.machines()
         found = _named(typed, others, machines, sources)
     if not found:
-        heard = await asyncio.gather(*(sources.ask(each, since) for each in sources.fleets))
-        for fleet, cloud_history in zip(sources.fleets, heard, strict=True):
+        histories = await asyncio.gather(
+            *(sources.ask_cloud(fleet, since) for fleet in sources.fleets)
+        )
+        for fleet, cloud_history in zip(sources.fleets, histories, strict=True):
             if cloud_history:
                 others += _tasks(fleet, (task.key for task in cloud_history.tasks))
-                machines += _heard_of(fleet, cloud_history, machines)
+                machines += _known_to_cloud(fleet, cloud_history, machines)
         found = _named(typed, others, machines, sources)
     if len(found) == 1:
         return found[0]
     if found:
-        choices = name_list([f"{each.in_full} ({each.kind})" for each in found], 10)
+        choices = name_list([f"{subject.in_full} ({subject.kind})" for subject in found], 10)
         raise BadName(plain(f"{typed} is ambiguous; give one of {choices}", 2000))
-    known = {each.name for each in machines} | {each.name for each in others}
+    known = {machine.name for machine in machines} | {subject.name for subject in others}
     hint = did_you_mean(typed, known)
     raise BadName(plain(f"no machine, job, fleet or Batch task is named {typed}{hint}"))
 
@@ -287,12 +170,12 @@ def _named(
     typed: str, others: list[Subject], known: list[KnownMachine], sources: Sources
 ) -> list[Subject]:
     fleets = {fleet.name for fleet in sources.fleets}
-    ours = sorted({each for each in known if each.fleet in fleets}, key=_oldest_first)
-    by_id = [each for each in ours if each.id == typed and each.name != typed]
-    subjects = [*dict.fromkeys(others), *_lineages(by_id or ours)]
+    ours = sorted({machine for machine in known if machine.fleet in fleets}, key=_oldest_first)
+    by_id = [machine for machine in ours if machine.id == typed and machine.name != typed]
+    subjects = [*dict.fromkeys(others), *_machine_subjects(by_id or ours)]
     # Batch ignores case in ids, and so do Azure's names.
-    return [each for each in subjects if typed in each.goes_by()] or [
-        each for each in subjects if typed.lower() in map(str.lower, each.goes_by())
+    return [subject for subject in subjects if typed in subject.aliases()] or [
+        subject for subject in subjects if typed.lower() in map(str.lower, subject.aliases())
     ]
 
 
@@ -300,14 +183,14 @@ def _oldest_first(machine: KnownMachine) -> tuple[bool, str]:
     return not machine.departed, machine.id
 
 
-def _lineages(machines: Iterable[KnownMachine]) -> Iterator[Subject]:
-    """A machine that took a deleted one's name carries on its story. Two live ones are two."""
-    bearers = defaultdict(list)
+def _machine_subjects(machines: Iterable[KnownMachine]) -> Iterator[Subject]:
+    """One for a name, with the deleted machines that had it. But two live machines are two."""
+    by_name = defaultdict(list)
     for machine in machines:
-        bearers[machine.fleet, machine.name].append(machine)
-    for (fleet, name), group in bearers.items():
-        whole = Subject("machine", fleet, name, tuple(each.id for each in group))
-        if sum(not each.departed for each in group) > 1:
+        by_name[machine.fleet, machine.name].append(machine)
+    for (fleet, name), group in by_name.items():
+        whole = Subject("machine", fleet, name, tuple(machine.id for machine in group))
+        if sum(not machine.departed for machine in group) > 1:
             yield from (replace(whole, ids=(key,)) for key in whole.ids)
         else:
             yield whole
@@ -333,20 +216,162 @@ def _tasks(fleet: Fleet, keys: Iterable[str]) -> Iterator[Subject]:
         yield Subject("batch-job", fleet.name, key.partition("/")[0])
 
 
-def _heard_of(
+def _known_to_cloud(
     fleet: Fleet, cloud_history: CloudHistory, known: list[KnownMachine]
 ) -> list[KnownMachine]:
-    """A machine that only the records name has no id, so its ref stands in."""
+    """A machine that only the audit log names has no id, so its ref stands in."""
     listed = [
-        KnownMachine(each.id, fleet.name, each.name, False) for each in cloud_history.machines
+        KnownMachine(machine.id, fleet.name, machine.name, False)
+        for machine in cloud_history.machines
     ]
-    names, ids = {each.name.lower() for each in (*listed, *known)}, {each.id for each in known}
+    names = {machine.name.lower() for machine in (*listed, *known)}
+    ids = {machine.id for machine in known}
     named = {
-        (each.ref, each.name)
-        for each in cloud_history.cloud_events
-        if each.name.lower() not in names
+        (event.ref, event.name)
+        for event in cloud_history.cloud_events
+        if event.name.lower() not in names
     }
     return [
-        *(each for each in listed if each.id not in ids),
+        *(machine for machine in listed if machine.id not in ids),
         *(KnownMachine(ref, fleet.name, name, True) for ref, name in named),
     ]
+
+
+async def _read_cloud(cloud: Cloud, fleet: Fleet, since: float, timeout: float) -> CloudHistory:
+    history = CloudHistory(since)
+    try:
+        async with asyncio.timeout(timeout):
+            listing = (await cloud.list([fleet]))[fleet.name]
+            if isinstance(listing, CloudFailure):
+                raise CloudError(listing)
+            history.machines = listing
+            if isinstance(cloud, SupportsTasks):
+                history.tasks = await cloud.tasks(fleet, since)
+            history.cloud_events = await cloud.cloud_events(fleet, since)
+    except CloudError as error:
+        history.problem = error.failure.message
+    except TimeoutError:
+        history.problem = (
+            f"no answer came within {precise_duration(timeout)}; try a longer --timeout"
+        )
+    with suppress(CloudError, TimeoutError):
+        await asyncio.wait_for(cloud.close(), _CLOSE_TIMEOUT)
+    return history
+
+
+async def gather_evidence(
+    sources: Sources, fleet: Fleet, ids: Collection[str] | None, window: Period, coverage: Coverage
+) -> MachineEvidence:
+    history = sources.store.history
+    # What happens while nobody looks is logged at the next look.
+    until = (coverage.next_look(window.end) or window.end) + EPISODE
+    wanted = EventFilter(window.start - EPISODE, until, [fleet.name], ids, KINDS)
+    # Most of a large fleet's events bear on no interruption, and only the database need read them.
+    interrupted = {
+        entry.get("machine_id", "")
+        for part in (
+            replace(wanted, kinds=INTERRUPTIONS),
+            replace(wanted, kinds=CONDITIONAL_KINDS, having=CONDITIONS),
+        )
+        for entry in await history.events(part)
+    }
+    wanted = replace(wanted, machine_ids=interrupted)
+    late = replace(wanted, since=until + 0.001, until=until + _CAUSES_COME_WITHIN)
+    entries = await history.events(wanted)
+    entries += (
+        entry
+        for entry in await history.events(replace(late, kinds=["machine.explained"]))
+        if _explains_one_within(entry, wanted)
+    )
+    unexplained = await sources.store.documents(fleet.name, UNEXPLAINED_INTERRUPTIONS)
+    awaited = {pending.machine_id for pending in unexplained.values() if pending.noticed <= until}
+    by_machine = defaultdict(list)
+    for entry in entries:
+        by_machine[entry["machine_id"]].append(entry)
+    found = [
+        interruption
+        for events in by_machine.values()
+        for interruption in from_events(with_causes(events), coverage)
+    ]
+    return MachineEvidence(
+        fleet, ids, window, coverage, coverage.gaps(window.start, window.end), found, awaited
+    )
+
+
+def _explains_one_within(entry: Entry, wanted: EventFilter) -> bool:
+    noticed = entry.get("evidence", {}).get("noticed")
+    return noticed is None or EventFilter(until=wanted.until).matches({**entry, "ts": noticed})
+
+
+async def with_cloud_history(
+    facts: MachineEvidence, sources: Sources, since: float
+) -> MachineEvidence:
+    """Add what the cloud's audit log has, from that time on."""
+    cloud_history = await sources.ask_cloud(facts.fleet, since - CLOUD_EVENT_SLACK)
+    if cloud_history is None:
+        return facts
+    names = {event.name.lower() for event in cloud_history.cloud_events}
+    known = await sources.store.history.machines()
+    named = [
+        machine.id
+        for machine in known
+        if machine.fleet == facts.fleet.name and machine.name.lower() in names
+    ]
+    stored = [record.machine for record in (await sources.store.history.records(named)).values()]
+    machines = sorted(
+        [*stored, *cloud_history.machines], key=lambda machine: machine.id in (facts.ids or ())
+    )
+    ids = {machine.ref.lower(): machine.id for machine in machines}
+    found = with_cloud_events(
+        facts.interruptions, _of_our_machines(cloud_history.cloud_events, ids, facts)
+    )
+    return replace(facts, interruptions=found, cloud_history=cloud_history)
+
+
+def _of_our_machines(
+    cloud_events: Sequence[CloudEvent], ids: Mapping[str, str], facts: MachineEvidence
+) -> Iterator[tuple[str, CloudEvent]]:
+    """Each event with its machine's id. An audit log may cover machines outside the fleet."""
+    lost = {
+        event.ref
+        for event in cloud_events
+        if event.what in (CloudEventKind.DELETED, CloudEventKind.EVICTED)
+    }
+    for event in cloud_events:
+        machine_id = ids.get(event.ref, event.ref)
+        if facts.ids is not None:
+            is_ours = machine_id in facts.ids
+        else:
+            is_ours = event.ref in ids or (event.ref in lost and _would_select(facts.fleet, event))
+        if is_ours:
+            yield machine_id, event
+
+
+def _would_select(fleet: Fleet, event: CloudEvent) -> bool:
+    """Of a deleted machine that we never saw, only the name is known."""
+    if not isinstance(fleet, CloudFleet) or fleet.tags:
+        return False
+    return not fleet.names or any(
+        fnmatchcase(event.name.lower(), glob.lower()) for glob in fleet.names
+    )
+
+
+async def unjudged_machines(facts: MachineEvidence, sources: Sources) -> dict[str, str]:
+    """By name: why a machine could have rebooted or hung, unseen, as the window ended."""
+    history, end, lag = sources.store.history, facts.window.end, facts.coverage.lag
+    fleet = [facts.fleet.name]
+    doubted = EventFilter(None, end + lag, fleet, facts.ids, ["machine.verdict"])
+    doubted = replace(doubted, having=[("verdict", "unknown")])
+    if facts.ids is None:
+        ids = [
+            machine.id for machine in await history.machines() if machine.fleet == facts.fleet.name
+        ]
+    else:
+        ids = list(facts.ids)
+    before = await history.latest_by_machine(EventFilter(None, end, fleet, ids, STATE_KINDS))
+    after = await history.events(replace(doubted, since=end))
+    return {
+        entry["machine"]: entry.get("reason", "")
+        for entry in (*before.values(), *after)
+        if entry.get("verdict") == "unknown" or (facts.ids and entry["event"] == "machine.left")
+    }

@@ -51,7 +51,9 @@ class FailedRun:
 def of_task(task: CloudTask) -> list[FailedRun]:
     """Each of its runs that failed or was cut short. Batch queues such a task again."""
     title = f"Task {task.key}"
-    primaries = [each for each in task.placements if each.subtask == 0 and each.began]
+    primaries = [
+        placement for placement in task.placements if placement.subtask == 0 and placement.began
+    ]
     runs = [
         FailedRun(title, "task", run.ended, _parts(task, run.began or 0), verb="was cut short")
         for run in primaries
@@ -69,9 +71,13 @@ def _parts(task: CloudTask, began: float) -> dict[str, RunPart]:
     def distance(placement: TaskPlacement) -> float:
         return abs(placement.began - began) if placement.began else math.inf
 
-    nearest = {each.subtask: each for each in sorted(task.placements, key=distance, reverse=True)}
+    nearest = {
+        placement.subtask: placement
+        for placement in sorted(task.placements, key=distance, reverse=True)
+    }
     return {
-        each.machine_id: RunPart(each.machine, each.began or began) for each in nearest.values()
+        placement.machine_id: RunPart(placement.machine, placement.began or began)
+        for placement in nearest.values()
     }
 
 
@@ -99,9 +105,9 @@ async def of_job(entry: Entry, store: Store) -> FailedRun:
     during = EventFilter(
         seconds_of(evidence["began"]), logged, [fleet], None, _MEMBER_KINDS, [("job", job)]
     )
-    for each in filter(is_failure, await store.history.events(during)):
-        if each["evidence"]["generation"] == evidence["generation"]:
-            logged = min(logged, seconds_of(each["ts"]))
+    for member_event in filter(is_failure, await store.history.events(during)):
+        if member_event["evidence"]["generation"] == evidence["generation"]:
+            logged = min(logged, seconds_of(member_event["ts"]))
     title = f"Job {job} (generation {evidence['generation']})"
     how = (generation and generation.reason) or entry["reason"]
     is_checked = evidence["cause"] == EndCause.FAILED and bool(evidence["ended"])
@@ -112,17 +118,19 @@ def _of_members(
     title: str, members: Sequence[Entry], logged: float, how: str, *, is_checked: bool
 ) -> FailedRun:
     ends = [
-        seconds_of(each["ended"])
-        for each in members
-        if each["ended"] and (each["loss"] or (each["exited"] and each["status"] != 0))
+        seconds_of(member["ended"])
+        for member in members
+        if member["ended"] and (member["loss"] or (member["exited"] and member["status"] != 0))
     ]
     parts = {
-        each["machine_id"]: RunPart(
-            each["machine"],
-            seconds_of(each["began"]),
-            each["detail"] if each["loss"] else "",
-            seconds_of(each["ended"]) if each["ended"] and each["loss"] in _FOUND_OFF else None,
+        member["machine_id"]: RunPart(
+            member["machine"],
+            seconds_of(member["began"]),
+            member["detail"] if member["loss"] else "",
+            seconds_of(member["ended"])
+            if member["ended"] and member["loss"] in _FOUND_OFF
+            else None,
         )
-        for each in members
+        for member in members
     }
     return FailedRun(title, "job", min([*ends, logged]), parts, how, is_checked=is_checked)

@@ -18,8 +18,8 @@ from fleetwatch.reports.why.evidence import (
     MachineEvidence,
     Sources,
     Subject,
-    gather,
-    unseen,
+    gather_evidence,
+    unjudged_machines,
     with_cloud_history,
 )
 from fleetwatch.reports.why.failures import FailedRun
@@ -30,21 +30,21 @@ _SHORTLY = 10 * 60
 
 
 async def explain(subject: Subject, fleet: Fleet, failure: FailedRun, sources: Sources) -> Answer:
-    failure = await _identified(failure, sources)
-    facts = await _facts(fleet, failure, sources)
+    failure = await _with_whole_ids(failure, sources)
+    facts = await _gather(fleet, failure, sources)
     conclusion, causes = _weigh(facts, failure)
     is_settled = conclusion is Conclusion.INTERRUPTED and causes[0].is_explained
-    # A record may put in order what we saw happen at about the same time.
+    # The audit log may put in order what we saw happen at about the same time.
     is_unordered = conclusion is Conclusion.POSSIBLY and causes[0].latest > failure.at
-    unknown = _missed(facts) if failure.is_checked else facts.gaps
+    unknown = _missed_gaps(facts) if failure.is_checked else facts.gaps
     if (unknown and not is_settled) or (is_unordered and causes[0].what is not Unlogged.FAULT):
         facts = await with_cloud_history(facts, sources, failure.began)
         conclusion, causes = _weigh(facts, failure)
-    missed = _missed(facts)
+    missed = _missed_gaps(facts)
     is_early = missed != facts.gaps and not (causes or failure.is_checked)
     facts = replace(facts, gaps=missed)
-    blind = {} if causes or failure.is_checked else await unseen(facts, sources)
-    if not causes and failure.parts and not (facts.gaps or blind or is_early):
+    unjudged = {} if causes or failure.is_checked else await unjudged_machines(facts, sources)
+    if not causes and failure.parts and not (facts.gaps or unjudged or is_early):
         conclusion = Conclusion.APPLICATION
     later = [
         interruption
@@ -57,49 +57,51 @@ async def explain(subject: Subject, fleet: Fleet, failure: FailedRun, sources: S
     how = f": {plain(failure.how, 200).rstrip('.')}" if failure.how and not causes else ""
     sentences = [
         f"{plain(failure.title)} {failure.verb} at {when(failure.at)}{how}.",
-        *_finding(conclusion, causes, failure, facts, when),
+        *_cause_sentences(conclusion, causes, failure, facts, when),
         *(["fleetwatch has yet to look since; ask again when it has."] if is_early else []),
-        *answer.unjudged(blind),
+        *answer.unjudged(unjudged),
         *answer.cost(failure),
         *answer.unwatched(facts, when, found=bool(causes)),
     ]
     if later and not causes:
         first = answer.in_groups(later)[0]
         sentences.append(f"{answer.clause(first, when)}, but that came after the failure.")
-    steps = await answer.timeline(sources, facts, causes or later, failure)
-    return Answer(subject, conclusion, sentences, facts, failure, causes, steps)
+    timeline = await answer.timeline(sources, facts, causes or later, failure)
+    return Answer(subject, conclusion, sentences, facts, failure, causes, timeline)
 
 
-def _missed(facts: MachineEvidence) -> list[Period]:
+def _missed_gaps(facts: MachineEvidence) -> list[Period]:
     """The gaps, less the time until a next look that is merely not yet due."""
     coverage = facts.coverage
-    last_look = coverage.watches[-1].ended if coverage.is_current else math.inf
+    last_look = coverage.periods[-1].ended if coverage.is_current else math.inf
     return [gap for gap in facts.gaps if gap.start < last_look]
 
 
-async def _identified(failure: FailedRun, sources: Sources) -> FailedRun:
+async def _with_whole_ids(failure: FailedRun, sources: Sources) -> FailedRun:
     """Of a Batch node that had gone when its task was read, only the start of the id is known."""
     parts = {}
     for key, part in failure.parts.items():
         if key.endswith("@"):
-            bearers = await sources.store.history.machines(part.machine)
-            key = max((each.id for each in bearers if each.id.startswith(key)), default=key)
+            namesakes = await sources.store.history.machines(part.machine)
+            key = max(
+                (machine.id for machine in namesakes if machine.id.startswith(key)), default=key
+            )
         parts[key] = part
     return replace(failure, parts=parts)
 
 
-async def _facts(fleet: Fleet, failure: FailedRun, sources: Sources) -> MachineEvidence:
+async def _gather(fleet: Fleet, failure: FailedRun, sources: Sources) -> MachineEvidence:
     coverage, window = await sources.coverage(fleet), Period(failure.began, failure.at)
-    facts = await gather(sources, fleet, failure.parts.keys(), window, coverage)
+    facts = await gather_evidence(sources, fleet, failure.parts.keys(), window, coverage)
     if failure.noun == "job":  # it is launched only on machines that are being watched
         probed_after = 0 if failure.is_checked else fleet.interval
         end = min(failure.at + probed_after, sources.now)
         return replace(facts, gaps=coverage.gaps(window.start, end))
-    met = await sources.met(failure.parts)
-    all_met = max(met, default=0) if len(met) == len(failure.parts) else math.inf
-    if all_met <= window.start + coverage.lag:
+    first_seen = await sources.first_seen(failure.parts)
+    all_seen = max(first_seen, default=0) if len(first_seen) == len(failure.parts) else math.inf
+    if all_seen <= window.start + coverage.lag:
         return facts
-    return replace(facts, gaps=coverage.after(all_met).gaps(window.start, window.end))
+    return replace(facts, gaps=coverage.after(all_seen).gaps(window.start, window.end))
 
 
 def _weigh(facts: MachineEvidence, failure: FailedRun) -> tuple[Conclusion, list[Interruption]]:
@@ -110,25 +112,25 @@ def _weigh(facts: MachineEvidence, failure: FailedRun) -> tuple[Conclusion, list
             for interruption in facts.interruptions
             if _may_precede(interruption, failure)
         ),
-        key=lambda b: b.latest,
+        key=lambda interruption: interruption.latest,
     )
     lost = {key: part for key, part in failure.parts.items() if part.loss}
     if lost:  # its supervisor saw which machines it lost, and the interruptions say more of how
-        named = [b for b in during if b.machine_id in lost and b.latest > failure.at - EPISODE]
         named = [
-            _narrowed(interruption, lost[interruption.machine_id].off_by) for interruption in named
+            _narrowed(interruption, lost[interruption.machine_id].off_by)
+            for interruption in during
+            if interruption.machine_id in lost and interruption.latest > failure.at - EPISODE
         ]
-        told = {interruption.machine_id for interruption in named}
+        explained = {interruption.machine_id for interruption in named}
         rest = [
             Interruption(part.machine, key, Unlogged.LOST, part.loss, failure.at, failure.at)
             for key, part in lost.items()
-            if key not in told
+            if key not in explained
         ]
         return Conclusion.INTERRUPTED, _first_of_each([*named, *rest])
     before = [interruption for interruption in during if interruption.latest <= failure.at]
-    if close := [
-        interruption for interruption in before if interruption.latest > failure.at - EPISODE
-    ]:
+    close = [interruption for interruption in before if interruption.latest > failure.at - EPISODE]
+    if close:
         return Conclusion.INTERRUPTED, _first_of_each(close)
     if around := [interruption for interruption in during if interruption.latest > failure.at]:
         return Conclusion.POSSIBLY, _first_of_each(around)
@@ -137,11 +139,9 @@ def _weigh(facts: MachineEvidence, failure: FailedRun) -> tuple[Conclusion, list
 
 def _narrowed(interruption: Interruption, off_by: float | None) -> Interruption:
     """A supervisor can find a machine off well before the listing that logs it."""
-    return (
-        replace(interruption, latest=off_by)
-        if off_by and interruption.earliest < off_by < interruption.latest
-        else interruption
-    )
+    if off_by and interruption.earliest < off_by < interruption.latest:
+        return replace(interruption, latest=off_by)
+    return interruption
 
 
 def _may_precede(interruption: Interruption, failure: FailedRun) -> bool:
@@ -152,9 +152,9 @@ def _may_precede(interruption: Interruption, failure: FailedRun) -> bool:
         and interruption.latest > failure.at
     ):
         return False  # a task whose node is deleted leaves no exit code: its pool ended with it
-    # A cloud's record can be dated a little after the loss that a supervisor has seen.
-    allowance = _SHORTLY if part.loss else _CLOCKS_DIFFER
-    return part.began <= interruption.latest and interruption.earliest <= failure.at + allowance
+    # A cloud event can be dated a little after the loss that a supervisor has seen.
+    slack = _SHORTLY if part.loss else _CLOCKS_DIFFER
+    return part.began <= interruption.latest and interruption.earliest <= failure.at + slack
 
 
 def _first_of_each(interruptions: Sequence[Interruption]) -> list[Interruption]:
@@ -164,7 +164,7 @@ def _first_of_each(interruptions: Sequence[Interruption]) -> list[Interruption]:
     return list(first.values())
 
 
-def _finding(
+def _cause_sentences(
     conclusion: Conclusion,
     causes: Sequence[Interruption],
     failure: FailedRun,

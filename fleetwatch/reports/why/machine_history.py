@@ -21,97 +21,90 @@ from fleetwatch.reports.why import answer
 from fleetwatch.reports.why.answer import Answer, Conclusion
 from fleetwatch.reports.why.evidence import (
     LOOK_BACK,
-    STATES,
+    STATE_KINDS,
     MachineEvidence,
     Sources,
     Subject,
-    gather,
-    unseen,
+    gather_evidence,
+    unjudged_machines,
     with_cloud_history,
 )
 from fleetwatch.store.queries import EventFilter
 from fleetwatch.util.text import plain, precise_duration
 
-_TOGETHER = 120
+_TOGETHER = 120  # interruptions this close are told as one
 _MOST_TRIES = 10
 _SHORTLY = 10 * 60
 
 
-async def look(
+async def gather_history(
     subject: Subject, fleet: Fleet, at: Period | None, sources: Sources
 ) -> MachineEvidence:
+    """The evidence around that time or, with none given, since the last interruption."""
     ids, coverage = subject.ids or None, await sources.coverage(fleet)
-    present = coverage.watches[-1].ended if coverage.is_current else sources.now
+    present = coverage.periods[-1].ended if coverage.is_current else sources.now
     earliest = sources.now - LOOK_BACK
     if ids:
-        met = min(await sources.met(ids), default=math.inf)
-        if met < present and not coverage.gaps(met - coverage.lag, met):
-            earliest = max(earliest, met)  # it joined a fleet that was being watched
-        coverage = coverage.after(met)
+        first_seen = min(await sources.first_seen(ids), default=math.inf)
+        if first_seen < present and not coverage.gaps(first_seen - coverage.lag, first_seen):
+            earliest = max(earliest, first_seen)  # it joined a fleet that was being watched
+        coverage = coverage.after(first_seen)
     if at:
         start = await _down_since(subject, at.start - EPISODE, sources)
-        facts = await gather(sources, fleet, ids, Period(start, min(at.end, present)), coverage)
+        facts = await gather_evidence(
+            sources, fleet, ids, Period(start, min(at.end, present)), coverage
+        )
     else:
         facts = await _since_last_interruption(
             fleet, ids, Period(earliest, present), coverage, sources
         )
-    causes = latest(facts, at)
-    if causes:  # only a later interruption could change the answer, or a record of this one
-        since = max(interruption.latest for interruption in causes)
-        since = (
-            since
-            if causes[0].is_explained
-            else min(interruption.earliest for interruption in causes)
-        )
+    causes = latest_interruptions(facts, at)
+    if causes:  # only a later interruption could change the answer, or a cloud event of this one
+        if causes[0].is_explained:
+            since = max(interruption.latest for interruption in causes)
+        else:
+            since = min(interruption.earliest for interruption in causes)
         facts = replace(facts, gaps=coverage.gaps(since, facts.window.end))
     return await with_cloud_history(facts, sources, facts.gaps[0].start) if facts.gaps else facts
 
 
-async def _since_last_interruption(
-    fleet: Fleet,
-    ids: Collection[str] | None,
-    otherwise: Period,
-    coverage: Coverage,
-    sources: Sources,
-) -> MachineEvidence:
-    present, until = otherwise.end, None
-    # An event may turn out to be no interruption: a call that was refused, or a name taken over.
-    for _ in range(_MOST_TRIES):
-        if (logged := await _last_logged(fleet, ids, until, sources)) is None:
-            break
-        facts = await gather(sources, fleet, ids, Period(logged, max(present, logged)), coverage)
-        if latest(facts, None):
-            return facts
-        until = logged - EPISODE
-    return await gather(sources, fleet, ids, otherwise, coverage)
+async def explain(
+    subject: Subject, facts: MachineEvidence, at: Period | None, sources: Sources
+) -> Answer:
+    causes, when, window = latest_interruptions(facts, at), TimeFormatter(sources.now), facts.window
+    later = [
+        interruption
+        for interruption in facts.interruptions
+        if at and window.end < interruption.earliest < window.end + _SHORTLY
+    ]
+    whom = plain(subject.name if subject.ids else f"fleet {subject.fleet}")
+    if causes:
+        conclusion = Conclusion.INTERRUPTED
+        sentences = [*answer.describe(causes, when), *answer.doubts(causes, facts)]
+        sentences += await _aftermath(causes, facts, sources, when)
+    elif off_since := await _found_off(subject, facts, sources):
+        conclusion = Conclusion.UNKNOWN
+        sentences = [f"{whom} was already off at {when(off_since)}, and was not seen to go off."]
+    elif (unjudged := await unjudged_machines(facts, sources)) or facts.gaps:
+        conclusion = Conclusion.UNKNOWN
+        sentences = [f"No interruption of {whom} is known, but one cannot be ruled out."]
+        sentences += answer.unjudged(unjudged)
+        if not unjudged and (resumed := facts.gaps[-1].end) <= window.end - 1:
+            sentences.append(f"fleetwatch saw none from {when(resumed)} to {when(window.end)}.")
+    else:
+        conclusion = Conclusion.APPLICATION
+        sentences = [
+            f"fleetwatch watched {whom} from {when(window.start)} to {when(window.end)}: "
+            "no machine was interrupted, so look at the application."
+        ]
+    sentences += answer.unwatched(facts, when, found=bool(causes))
+    if later and not causes:
+        sentences.append(f"{answer.clause(answer.in_groups(later)[0], when)}, which is later.")
+    timeline = await answer.timeline(sources, facts, causes or later)
+    return Answer(subject, conclusion, sentences, facts, causes=causes, timeline=timeline)
 
 
-async def _last_logged(
-    fleet: Fleet, ids: Collection[str] | None, until: float | None, sources: Sources
-) -> float | None:
-    async def last(selection: EventFilter) -> float | None:
-        found = await sources.store.history.events(selection, last=1)
-        return seconds_of(found[0]["ts"]) if found else None
-
-    wanted = EventFilter(None, until, [fleet.name], ids, INTERRUPTIONS)
-    routine = {"machine.gone"} if fleet.by_api_alone else set()
-    seen = await last(replace(wanted, kinds=INTERRUPTIONS - routine))
-    since = seen or (None if ids else sources.now - LOOK_BACK)
-    ours = await last(replace(wanted, since=since, kinds=CONDITIONAL_KINDS, having=CONDITIONS))
-    return ours or seen or await last(wanted)
-
-
-async def _down_since(subject: Subject, start: float, sources: Sources) -> float:
-    """A machine may have been off or faulty since long before."""
-    wanted = EventFilter(None, start, [subject.fleet], subject.ids, STATES)
-    for entry in await sources.store.history.events(wanted, last=1):
-        is_off = entry["event"] in WENT_OFF
-        if is_off or entry.get("action") == "stop" or entry.get("verdict") in ("move", "reboot"):
-            return seconds_of(entry["ts"]) - EPISODE
-    return start
-
-
-def latest(facts: MachineEvidence, at: Period | None) -> list[Interruption]:
+def latest_interruptions(facts: MachineEvidence, at: Period | None) -> list[Interruption]:
     """The last interruption in the window, and those that came with it."""
     window = facts.window
     start = window.start - (0 if at else EPISODE)
@@ -128,46 +121,62 @@ def latest(facts: MachineEvidence, at: Period | None) -> list[Interruption]:
             if interruption.what is not CloudEventKind.DELETED
         ] or inside
     inside.sort(key=lambda interruption: interruption.latest)
-    last = {b.machine_id: b for b in inside if b.latest >= inside[-1].latest - _TOGETHER}
+    last = {
+        interruption.machine_id: interruption
+        for interruption in inside
+        if interruption.latest >= inside[-1].latest - _TOGETHER
+    }
     return sorted(last.values(), key=lambda interruption: interruption.latest, reverse=True)
 
 
-async def tell(
-    subject: Subject, facts: MachineEvidence, at: Period | None, sources: Sources
-) -> Answer:
-    causes, when, window = latest(facts, at), TimeFormatter(sources.now), facts.window
-    later = [
-        b for b in facts.interruptions if at and window.end < b.earliest < window.end + _SHORTLY
-    ]
-    whom = plain(subject.name if subject.ids else f"fleet {subject.fleet}")
-    if causes:
-        conclusion = Conclusion.INTERRUPTED
-        sentences = [*answer.describe(causes, when), *answer.doubts(causes, facts)]
-        sentences += await _aftermath(causes, facts, sources, when)
-    elif off_since := await _found_off(subject, facts, sources):
-        conclusion = Conclusion.UNKNOWN
-        sentences = [f"{whom} was already off at {when(off_since)}, and was not seen to go off."]
-    elif (blind := await unseen(facts, sources)) or facts.gaps:
-        conclusion = Conclusion.UNKNOWN
-        sentences = [f"No interruption of {whom} is known, but one cannot be ruled out."]
-        sentences += answer.unjudged(blind)
-        if not blind and (resumed := facts.gaps[-1].end) <= window.end - 1:
-            sentences.append(f"fleetwatch saw none from {when(resumed)} to {when(window.end)}.")
-    else:
-        conclusion = Conclusion.APPLICATION
-        sentences = [
-            f"fleetwatch watched {whom} from {when(window.start)} to {when(window.end)}: "
-            "no machine was interrupted, so look at the application."
-        ]
-    sentences += answer.unwatched(facts, when, found=bool(causes))
-    if later and not causes:
-        sentences.append(f"{answer.clause(answer.in_groups(later)[0], when)}, which is later.")
-    steps = await answer.timeline(sources, facts, causes or later)
-    return Answer(subject, conclusion, sentences, facts, causes=causes, timeline=steps)
+async def _since_last_interruption(
+    fleet: Fleet,
+    ids: Collection[str] | None,
+    otherwise: Period,
+    coverage: Coverage,
+    sources: Sources,
+) -> MachineEvidence:
+    present, until = otherwise.end, None
+    # An event may turn out to be no interruption: a call that was refused, or a name taken over.
+    for _ in range(_MOST_TRIES):
+        if (logged := await _last_logged(fleet, ids, until, sources)) is None:
+            break
+        facts = await gather_evidence(
+            sources, fleet, ids, Period(logged, max(present, logged)), coverage
+        )
+        if latest_interruptions(facts, None):
+            return facts
+        until = logged - EPISODE
+    return await gather_evidence(sources, fleet, ids, otherwise, coverage)
+
+
+async def _last_logged(
+    fleet: Fleet, ids: Collection[str] | None, until: float | None, sources: Sources
+) -> float | None:
+    async def last(event_filter: EventFilter) -> float | None:
+        found = await sources.store.history.events(event_filter, last=1)
+        return seconds_of(found[0]["ts"]) if found else None
+
+    wanted = EventFilter(None, until, [fleet.name], ids, INTERRUPTIONS)
+    routine = {"machine.gone"} if fleet.by_api_alone else set()
+    seen = await last(replace(wanted, kinds=INTERRUPTIONS - routine))
+    since = seen or (None if ids else sources.now - LOOK_BACK)
+    ours = await last(replace(wanted, since=since, kinds=CONDITIONAL_KINDS, having=CONDITIONS))
+    return ours or seen or await last(wanted)
+
+
+async def _down_since(subject: Subject, start: float, sources: Sources) -> float:
+    """A machine may have been off or faulty since long before."""
+    wanted = EventFilter(None, start, [subject.fleet], subject.ids, STATE_KINDS)
+    for entry in await sources.store.history.events(wanted, last=1):
+        is_off = entry["event"] in WENT_OFF
+        if is_off or entry.get("action") == "stop" or entry.get("verdict") in ("move", "reboot"):
+            return seconds_of(entry["ts"]) - EPISODE
+    return start
 
 
 async def _found_off(subject: Subject, facts: MachineEvidence, sources: Sources) -> float | None:
-    """A machine that was off when we met it has no event, and runs no application to blame."""
+    """A machine that was off when first seen has no event, and runs no application to blame."""
     if len(subject.ids or ()) != 1:
         return None
     for record in (await sources.store.history.records(subject.ids)).values():
@@ -185,29 +194,28 @@ async def _aftermath(
         return []
     [interruption], history = causes, sources.store.history
     before = [
-        each
-        for each in facts.interruptions
-        if each.machine_id == interruption.machine_id
-        and interruption.latest - EPISODE <= each.latest < interruption.latest
-        and isinstance(each.what, CloudEventKind)
+        other
+        for other in facts.interruptions
+        if other.machine_id == interruption.machine_id
+        and interruption.latest - EPISODE <= other.latest < interruption.latest
+        and isinstance(other.what, CloudEventKind)
     ]
     said = [f"Before that, {text}" for text in answer.describe(before[:1], when)]
     if interruption.up_since and interruption.latest - interruption.up_since >= 60:
-        said.append(
-            f"It had been up for at least {precise_duration(interruption.latest - interruption.up_since)}."
-        )
+        uptime = precise_duration(interruption.latest - interruption.up_since)
+        said.append(f"It had been up for at least {uptime}.")
     since = (interruption.noticed or interruption.latest) + 0.001
     fit = [("verdict", "healthy"), ("verdict", "warn")]
     after = EventFilter(since, None, None, [interruption.machine_id], ["machine.verdict"], fit)
     back = next(
-        (e for e in await history.events(after) if e["verdict"] in ("healthy", "warn")), None
+        (event for event in await history.events(after) if event["verdict"] in ("healthy", "warn")),
+        None,
     )
     record = (await history.records([interruption.machine_id])).get(interruption.machine_id)
     if back:
         well = seconds_of(back["ts"])
-        said.append(
-            f"It was fit again at {when(well)}, {precise_duration(well - interruption.latest)} later."
-        )
+        took = precise_duration(well - interruption.latest)
+        said.append(f"It was fit again at {when(well)}, {took} later.")
     if record and record.departed and interruption.what is not CloudEventKind.DELETED:
         said.append("It has since been deleted, or has left the fleet.")
     elif record and not back and record.machine.power in (Power.STOPPED, Power.HALTED):

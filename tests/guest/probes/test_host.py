@@ -15,7 +15,7 @@ FULL = """shift; echo "$@" >measured; for path; do echo "/dev/a 100 95 5 95% $pa
 def test_only_local_writable_file_systems_can_be_full(guest):
     guest.write("proc/self/mountinfo", MOUNTS)
     guest.install("df", FULL)
-    found = [(each.code, each.evidence["path"]) for each in guest.probe().symptoms]
+    found = [(symptom.code, symptom.evidence["path"]) for symptom in guest.probe().symptoms]
     kinds, paths = ("host.disk_full", "host.inodes_full"), ("/", "/my scratch")
     assert found == [(code, path) for code in kinds for path in paths]
     assert guest.codes(disk_percent=96) == []
@@ -47,7 +47,9 @@ def test_an_infiniband_port_that_is_down_is_told_unless_it_is_spare(guest):
     for card, (layer, state) in enumerate(ports):
         for name, text in {"link_layer": layer, "state": state, "phys_state": "2: Polling"}.items():
             guest.write(f"sys/class/infiniband/mlx5_{card}/ports/1/{name}", f"{text}\n")
-    assert [each.message for each in guest.probe().symptoms] == ["InfiniBand port mlx5_1:1 is DOWN"]
+    assert [symptom.message for symptom in guest.probe().symptoms] == [
+        "InfiniBand port mlx5_1:1 is DOWN"
+    ]
     assert guest.codes(infiniband_ports=1) == []
     assert guest.codes(infiniband_ports=2) == ["host.infiniband_down"]
 

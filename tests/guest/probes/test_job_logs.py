@@ -44,7 +44,7 @@ def test_a_new_line_convicts_once_and_only_when_it_is_whole(guest, log):
 def test_every_error_is_counted_though_few_lines_are_sent(guest, log):
     write(log, ECC * 500 + "".join(f"job {'x' * n}: {ECC}" for n in range(40)))
     write(log, "    raise CUDA out of memory\n" * 3 + "CUDA out of memory\n" * 2)
-    counts = {each.code: each.evidence["count"] for each in guest.probe().logged}
+    counts = {symptom.code: symptom.evidence["count"] for symptom in guest.probe().logged}
     assert counts == {"job.ecc": 540, "job.out_of_memory": 2}
     assert guest.output.count("ECC error") == 12
 

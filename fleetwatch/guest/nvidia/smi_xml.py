@@ -1,6 +1,7 @@
-"""Read one card from its `<gpu>` element, which the text and CSV readers build too.
+"""Read `nvidia-smi -q -x`.
 
-It looks for elements, since NVIDIA promises no stable layout.
+`read_card` also serves the text and CSV readers, which build the same `<gpu>` element. It searches
+for elements, since NVIDIA promises no stable layout.
 """
 
 import re
@@ -12,9 +13,10 @@ from defusedxml.ElementTree import fromstring
 from fleetwatch.model.health import EccCounts, Gpu
 from fleetwatch.util.text import plain
 
-# PART nvidia.card
-
-# PART nvidia.card
+_OPEN, _CLOSE = "<nvidia_smi_log>", "</nvidia_smi_log>"
+_MAX_GPUS = 64
+# Process names are printed raw, and one odd name must not hide a fault.
+_PROCESS_NAME = re.compile(r"<process_name>(?:(?!<process_name>).){0,4096}?</process_name>")
 
 _PENDING_FLAGS = (
     "remapped_rows/remapped_row_pending",
@@ -30,7 +32,7 @@ _HEALTH_FIELDS = (
     "remapped_rows/remapped_row_failure",
     *_PENDING_FLAGS,
 )
-# Any leaf can hold a sentence. These are the ones that hide nothing.
+# Any leaf can hold an error message in place of its value. These texts are not such messages.
 _HARMLESS = re.compile(
     r"|\d{1,20}|N/A|Yes|No|Enabled|Disabled|.*deprecated.*|Not Supported",
     re.ASCII | re.IGNORECASE,
@@ -45,6 +47,52 @@ _SLOWDOWNS = {
     "hw_power_brake_slowdown": "power brake",
     "sw_thermal_slowdown": "software thermal slowdown",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class SmiReading:
+    """What one of nvidia-smi's formats gave."""
+
+    gpus: tuple[Gpu, ...] = ()
+    flaw: str = ""  # why it is incomplete; completes "the report ..."
+
+
+def is_xml(output: str) -> bool:
+    return _OPEN in output or "<!DOCTYPE nvidia_smi_log" in output
+
+
+def text_around(output: str) -> list[str]:
+    """Errors and warnings, which nvidia-smi prints as plain text even when asked for XML."""
+    before, _, rest = output.partition(_OPEN)
+    after = rest.rpartition(_CLOSE)[2] if _CLOSE in rest else ""
+    lines = (line.strip() for line in (*before.splitlines(), *after.splitlines()))
+    return [line for line in lines if line and not line.startswith("<")]
+
+
+def read_xml(output: str) -> SmiReading:
+    """Under `--loop` there are many documents, and each counts."""
+    gpus: list[Gpu] = []
+    for document in _PROCESS_NAME.sub("", output).split(_OPEN)[1:] or [""]:
+        reading = _read_document(document)
+        gpus += reading.gpus
+        if reading.flaw:
+            return SmiReading(tuple(gpus), reading.flaw)
+    return SmiReading(tuple(gpus))
+
+
+def _read_document(text: str) -> SmiReading:
+    body, closed, _ = text.partition(_CLOSE)
+    if not closed:
+        return SmiReading(flaw="is cut off")
+    try:
+        root = fromstring(_OPEN + body + _CLOSE, forbid_dtd=True)
+    except (ParseError, ValueError):
+        return SmiReading(flaw="is not well-formed XML")
+    elements = root.findall("gpu")
+    # `attached_gpus` is not compared: `-i` leaves it higher. The PCI probe finds a missing card.
+    if not 0 < len(elements) <= _MAX_GPUS:
+        return SmiReading(flaw=f"describes {len(elements)} GPUs")
+    return SmiReading(tuple(read_card(index, element) for index, element in enumerate(elements)))
 
 
 def read_card(index: int, gpu: Element) -> Gpu:
@@ -98,7 +146,7 @@ def _counts(gpu: Element, period: str) -> EccCounts:
     sram = total("sram_uncorrectable", "sram_uncorrectable_parity", "sram_uncorrectable_secded")
     if period == "volatile" and not sram:  # under MIG, only the slices may count
         slices = gpu.iterfind("mig_devices/mig_device/ecc_error_count/volatile_count")
-        sram = _sum([sram, *(_number(each, "sram_uncorrectable") for each in slices)])
+        sram = _sum([sram, *(_number(counts, "sram_uncorrectable") for counts in slices)])
     return EccCounts(
         total("dram_uncorrectable"), sram, total("dram_correctable"), total("sram_correctable")
     )
@@ -115,6 +163,7 @@ def _by_memory(gpu: Element, path: str) -> tuple[int | None, int | None]:
 
 
 def _unreadable(gpu: Element) -> str:
+    """The first error message among its health fields, if any; "nothing" if it has no counters."""
     if gpu.find("ecc_errors") is None:
         return "nothing"
     texts = (_text(leaf, ".") for path in _HEALTH_FIELDS for leaf in gpu.iterfind(path))
@@ -136,7 +185,9 @@ def _slowdowns(gpu: Element) -> tuple[str, ...]:
         *gpu.iterfind("clocks_event_reasons//*"),
         *gpu.iterfind("clocks_throttle_reasons//*"),
     )
-    active = {each.tag.rpartition("reason_")[2] for each in reasons if _text(each, ".") == "Active"}
+    active = {
+        reason.tag.rpartition("reason_")[2] for reason in reasons if _text(reason, ".") == "Active"
+    }
     return tuple(cause for tag, cause in _SLOWDOWNS.items() if tag in active)
 
 
@@ -151,7 +202,7 @@ def _fabric_fault(gpu: Element) -> str:
 
 def _has_work(processes: Element) -> bool:
     # A display server (type G) is always there, and is nobody's job.
-    return any(_text(each, "type") != "G" for each in processes.iterfind("process_info"))
+    return any(_text(process, "type") != "G" for process in processes.iterfind("process_info"))
 
 
 def _text(element: Element, path: str) -> str:
@@ -171,61 +222,3 @@ def _flag(element: Element, path: str) -> bool:
 def _sum(numbers: list[int | None]) -> int | None:
     known = [number for number in numbers if number is not None]
     return sum(known) if known else None
-
-
-# PART nvidia.reading
-
-
-@dataclass(frozen=True, slots=True)
-class SmiReading:
-    """What one of nvidia-smi's formats gave."""
-
-    gpus: tuple[Gpu, ...] = ()
-    flaw: str = ""  # why it is not the whole truth; completes "the report ..."
-
-
-# PART nvidia.smi_xml
-# Read `nvidia-smi -q -x`.
-
-_OPEN, _CLOSE = "<nvidia_smi_log>", "</nvidia_smi_log>"
-_MAX_GPUS = 64
-# Process names are printed raw, and one odd name must not hide a fault.
-_PROCESS_NAME = re.compile(r"<process_name>(?:(?!<process_name>).){0,4096}?</process_name>")
-
-
-def is_report(output: str) -> bool:
-    return _OPEN in output or "<!DOCTYPE nvidia_smi_log" in output
-
-
-def text_around(output: str) -> list[str]:
-    """Errors and warnings, which nvidia-smi prints as plain text even when asked for XML."""
-    before, _, rest = output.partition(_OPEN)
-    after = rest.rpartition(_CLOSE)[2] if _CLOSE in rest else ""
-    lines = (line.strip() for line in (*before.splitlines(), *after.splitlines()))
-    return [line for line in lines if line and not line.startswith("<")]
-
-
-def read_xml(output: str) -> SmiReading:
-    """Under `--loop` there are many documents, and each counts."""
-    gpus: list[Gpu] = []
-    for document in _PROCESS_NAME.sub("", output).split(_OPEN)[1:] or [""]:
-        reading = _document(document)
-        gpus += reading.gpus
-        if reading.flaw:
-            return SmiReading(tuple(gpus), reading.flaw)
-    return SmiReading(tuple(gpus))
-
-
-def _document(text: str) -> SmiReading:
-    body, closed, _ = text.partition(_CLOSE)
-    if not closed:
-        return SmiReading(flaw="is cut off")
-    try:
-        root = fromstring(_OPEN + body + _CLOSE, forbid_dtd=True)
-    except (ParseError, ValueError):
-        return SmiReading(flaw="is not well-formed XML")
-    elements = root.findall("gpu")
-    # `attached_gpus` may be higher in a whole report, as under `-i`. The PCI bus is the witness.
-    if not 0 < len(elements) <= _MAX_GPUS:
-        return SmiReading(flaw=f"describes {len(elements)} GPUs")
-    return SmiReading(tuple(read_card(index, element) for index, element in enumerate(elements)))
