@@ -134,7 +134,7 @@ def test_a_fault_is_found_across_the_edge_of_a_late_block(filler):
 
 @pytest.mark.parametrize("cards", [1, 2])
 def test_a_text_report_cut_anywhere_is_unknown(cards):
-    # Cut before its repair, this card must not be convicted of its old errors either.
+    # Cut before its repair, this card must not be blamed for its old errors either.
     whole = text(*(text_card(f"0000:0{n}:00.0", lifetime=2, remapped=2) for n in range(cards)))
     assert {verdict(whole[:length]) for length in range(len(whole) - 1)} == {"unknown"}
 

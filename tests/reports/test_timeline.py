@@ -12,25 +12,25 @@ from fleetwatch.reports.timeline import timelines
 from tests.support.fake_world import BAD, BROKEN, EPOCH, HOUR, IN_USE, MINUTE, fleet, in_fake_world
 
 
-async def lines(world, since=EPOCH, until=None, **keys):
+async def timelines_by_name(world, since=EPOCH, until=None, **keys):
     found = await timelines(fleet(**keys), world.store, world.clock(), since, until)
     return {timeline.name: timeline for timeline in found}
 
 
-def states(line):
+def states(timeline):
     """Leaving out the moments before a first probe."""
-    return [span.state for span in line.spans if span.ended - span.began > 1]
+    return [span.state for span in timeline.spans if span.ended - span.began > 1]
 
 
-def seconds(line):
+def seconds(timeline):
     spent = Counter()
-    for span in line.spans:
+    for span in timeline.spans:
         spent[span.state] += span.ended - span.began
     return spent
 
 
 @in_fake_world
-async def test_each_fate_has_its_spans(world):
+async def test_each_state_has_its_spans(world):
     world.add(9)
     world.add(power=Power.STOPPED)
     async with world.running_engine():
@@ -43,7 +43,7 @@ async def test_each_fate_has_its_spans(world):
         world.switch_on("vm9")
         world.delete("vm4")
         await sleep(HOUR)
-        found = await lines(world)
+        found = await timelines_by_name(world)
 
     assert states(found["vm0"]) == ["up", "evicted", "starting", "up"]
     assert states(found["vm1"]) == ["up", *["repairing"] * 3, "up"]
@@ -61,22 +61,23 @@ async def test_a_range_begins_in_the_state_that_earlier_events_left(world):
     world.add(gpu=BROKEN)
     async with world.running_engine(mode="observe"):
         await sleep(3 * HOUR)
-        found = await lines(world, EPOCH + HOUR, EPOCH + 2 * HOUR)
+        found = await timelines_by_name(world, EPOCH + HOUR, EPOCH + 2 * HOUR)
     assert seconds(found["vm0"]) == {"faulty": HOUR}
     assert not found["vm0"].downtimes
 
 
 @in_fake_world
-async def test_a_guessed_eviction_gives_way_to_the_records(world):
+async def test_a_guessed_eviction_gives_way_to_the_audit_log(world):
     world.add(8)
     async with world.running_engine(mode="observe"):
         await sleep(HOUR)
         world.switch_off("vm0")
         await sleep(2 * MINUTE)
-        (guess,) = (await lines(world))["vm0"].downtimes
+        (guess,) = (await timelines_by_name(world))["vm0"].downtimes
         await sleep(HOUR)
-        found = await lines(world, until=EPOCH + HOUR + 2 * MINUTE)
-    assert (guess.kind, guess.is_probable) == ("eviction", True)
+        found = await timelines_by_name(world, until=EPOCH + HOUR + 2 * MINUTE)
+    assert guess.kind == "eviction"
+    assert guess.is_probable is True
     assert (states(found["vm0"]), found["vm0"].downtimes) == (["up", "off"], [])
 
 
@@ -90,10 +91,10 @@ async def test_an_absence_is_unwatched_and_a_schedule_is_not(world):
     for _ in range(13):
         await world.sweep()
         await sleep(5 * MINUTE)
-    found = await lines(world)
+    found = await timelines_by_name(world)
     assert states(found["vm0"]) == ["up", "unwatched", "up"]
     assert seconds(found["vm0"])["unwatched"] == pytest.approx(30 * HOUR, abs=35)
-    assert states(found["vm1"]) == ["up", "unwatched", "down"]  # no record names a person
+    assert states(found["vm1"]) == ["up", "unwatched", "down"]  # no cloud event names a person
 
 
 @in_fake_world
@@ -102,10 +103,13 @@ async def test_a_parked_machine_is_down_and_not_billed(world):
     world.add(5)
     async with world.running_engine():
         await sleep(50 * MINUTE)
-        line = (await lines(world))["vm0"]
-    assert (line.spans[-1].state, line.spans[-1].billed) == ("down", False)
-    assert [repair.outcome for repair in line.repairs] == ["failed"] * 3
-    assert [(downtime.kind, downtime.recovered) for downtime in line.downtimes] == [("fault", None)]
+        timeline = (await timelines_by_name(world))["vm0"]
+    assert timeline.spans[-1].state == "down"
+    assert timeline.spans[-1].billed is False
+    assert [repair.outcome for repair in timeline.repairs] == ["failed"] * 3
+    assert [(downtime.kind, downtime.recovered) for downtime in timeline.downtimes] == [
+        ("fault", None)
+    ]
 
 
 @in_fake_world
@@ -117,7 +121,7 @@ async def test_a_run_of_failed_calls_does_not_hide_the_eviction_before_it(world)
     async with world.running_engine():
         world.evict("vm0")
         await sleep(4 * HOUR)
-        found = await lines(world, EPOCH + 3 * HOUR)
+        found = await timelines_by_name(world, EPOCH + 3 * HOUR)
     assert len(world.named("action.failed")) > 40
     assert states(found["vm0"]) == ["evicted"]
 
@@ -129,7 +133,7 @@ async def test_a_machine_that_works_on_while_it_waits_for_idle_is_up(world):
         await sleep(HOUR)
         vm.gpu = BAD
         await sleep(HOUR)
-        line = (await lines(world))["vm0"]
-    assert states(line) == ["up", *["repairing"] * 3, "up"]
-    (fault,) = line.downtimes
+        timeline = (await timelines_by_name(world))["vm0"]
+    assert states(timeline) == ["up", *["repairing"] * 3, "up"]
+    (fault,) = timeline.downtimes
     assert fault.recovered > EPOCH + HOUR

@@ -101,6 +101,6 @@ def test_nothing_typed_crashes_it(typed):
     assert period.start <= period.end
 
 
-def test_lengths():
+def test_a_precise_duration_has_two_units_at_most():
     said = [precise_duration(seconds) for seconds in (9, 200, 3600, 17880, 90000)]
     assert said == ["9 s", "3 min 20 s", "1 h", "4 h 58 min", "1 d 1 h"]

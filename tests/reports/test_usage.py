@@ -61,7 +61,8 @@ async def test_a_night_in_observe_mode_costs_what_it_should(world):
     assert tiles["broken_cost_estimate"] == pytest.approx(10, abs=0.05)
     assert unpriced["total"]["broken_cost_estimate"] is None
     assert [tiles[key] for key in ("evictions", "faults", "stops", "repairs")] == [1, 1, 1, 0]
-    assert (tiles["evictions_unconfirmed"], tiles["hours_are_estimates"]) == (0, False)
+    assert tiles["evictions_unconfirmed"] == 0
+    assert tiles["hours_are_estimates"] is False
     assert report["vm2"]["availability"] == 1
     assert tiles["eviction_recover_median_s"] == pytest.approx(2 * HOUR, abs=MINUTE)
     assert [(card["machine"], card["card"]) for card in report["bad_cards"]] == [
@@ -254,7 +255,5 @@ async def test_nothing_is_claimed_of_a_stopped_daemon_or_of_logs_that_are_not_re
     assert (await reported(world))["vm0"]["unwatched_hours"] == pytest.approx(0.2, abs=A_LOOK)
     for logs in ([], ["/var/log/job.log"]):
         said = usage_html(await gathered(world, **{"logs": logs} if logs else {}))
-        assert ("counted from logs" in said, "No failed jobs are counted" in said) == (
-            bool(logs),
-            not logs,
-        )
+        assert ("counted from logs" in said) == (bool(logs))
+        assert ("No failed jobs are counted" in said) == (not logs)

@@ -27,14 +27,14 @@ async def ask(world, name, at=None, *, keep=90 * 24 * HOUR, fleets=None):
     return answer.as_json()
 
 
-def records(world, *cloud_events):
+def set_audit_log(world, *cloud_events):
     async def read(fleet, since):
         return [event for event in cloud_events if since <= event.at <= now()]
 
     world.cloud_events = read
 
 
-def trace(name, at, what=CloudEventKind.REIMAGED, actor=Actor.PLATFORM, by="the platform"):
+def cloud_event(name, at, what=CloudEventKind.REIMAGED, actor=Actor.PLATFORM, by="the platform"):
     return CloudEvent(
         f"/subscriptions/s/{name}", name, at, what, actor, f"{what} by {by}", "the log"
     )
@@ -60,16 +60,18 @@ async def test_who_what_when_how_long_before_and_what_it_cost(world):
         began = now()
         await sleep((4 * 60 + 58) * MINUTE - 9)
         struck = now()
-        records(world, trace("vm17", struck))
+        set_audit_log(world, cloud_event("vm17", struck))
         reboot(world, "vm17")
         await sleep(10 * MINUTE)
     await task_fails(world, 20, began, struck + 9)
     answer = await ask(world, "solver/mpi")
+    when = TimeFormatter(struck)(struck)
     assert answer["answer"].endswith(
-        f"vm17 was reimaged by the platform at {TimeFormatter(struck)(struck)}, 9 s before the task "
+        f"vm17 was reimaged by the platform at {when}, 9 s before the task "
         "failed. 20 nodes had run 4 h 58 min: 99 node-hours lost."
     )
-    assert (answer["conclusion"], answer["cloud_asked"]) == ("interrupted", False)
+    assert answer["conclusion"] == "interrupted"
+    assert answer["cloud_asked"] is False
     assert "machine.explained" in [step["source"] for step in answer["timeline"]]
     assert (await ask(world, "mpi"))["answer"] == answer["answer"]
 
@@ -129,7 +131,7 @@ async def test_between_sweeps_a_reboot_is_seen_and_little_else(world):
     assert quiet["conclusion"] == "unknown"
     assert "answered SSH on both sides of a gap" in quiet["answer"]
     assert "vm1 rebooted between" in (await ask(world, "vm1", at=struck))["answer"]
-    records(world, trace("vm1", struck, CloudEventKind.REBOOTED, Actor.PERSON, "ann"))
+    set_audit_log(world, cloud_event("vm1", struck, CloudEventKind.REBOOTED, Actor.PERSON, "ann"))
     assert "vm1 was rebooted by ann at" in (await ask(world, "vm1"))["answer"]
 
 
@@ -146,7 +148,8 @@ async def test_an_eviction_is_probable_until_its_record_comes_and_counts_once(wo
         assert "records may still come" in early
         await sleep(3 * HOUR)
         [cause] = (await ask(world, "vm0"))["causes"]
-        assert (cause["what"], cause["explained"]) == ("evicted", True)
+        assert cause["what"] == "evicted"
+        assert cause["explained"] is True
         assert "Cause unknown" in (await ask(world, "vm1"))["answer"]
         assert "still off" in (await ask(world, "vm0", at=now() - MINUTE))["answer"]
         assert ALL_CLEAR in (await ask(world, "tiles", at=now() - MINUTE))["answer"]
@@ -249,7 +252,7 @@ async def test_watching_a_fleet_vouches_only_for_the_machines_that_were_in_it(wo
     world.add(2)
     async with world.running_engine():
         await sleep(HOUR)
-        records(world, trace("stranger", now(), CloudEventKind.STARTED))
+        set_audit_log(world, cloud_event("stranger", now(), CloudEventKind.STARTED))
         world.vms["vm1"].set(scope="elsewhere")
         await sleep(HOUR)
         assert world.named("machine.left")
@@ -261,7 +264,8 @@ async def test_watching_a_fleet_vouches_only_for_the_machines_that_were_in_it(wo
         assert (await ask(world, "vm1", at=now()))["conclusion"] == "unknown"
         for name, at in (("vm2", None), ("VM0", now()), ("tiles", now())):
             answer = await ask(world, name, at)
-            assert (answer["conclusion"], answer["cloud_asked"]) == ("application", False)
+            assert answer["conclusion"] == "application"
+            assert answer["cloud_asked"] is False
 
 
 @in_fake_world
@@ -298,7 +302,8 @@ async def test_a_live_watch_is_neither_denied_nor_overstated(world):
         await sleep(HOUR + 5 * MINUTE)
         assert "fleetwatch saw none from" in (await asked("vm0"))["answer"]
         off = await asked("vm2", at=now())
-        assert (off["conclusion"], "was already off" in off["answer"]) == ("unknown", True)
+        assert off["conclusion"] == "unknown"
+        assert "was already off" in off["answer"]
 
         await task_fails(world, 2, began, now())
         early = await asked("mpi")

@@ -64,4 +64,5 @@ async def test_with_no_store_azure_and_ec2_are_asked(lab, fleetwatch):
         (["azure-0", "--timeout", "1ms"], 3, "no answer came"),
     ):
         refused = await fleetwatch("why", *arguments)
-        assert (refused.code, complaint in refused.err) == (code, True)
+        assert refused.code == code
+        assert complaint in refused.err

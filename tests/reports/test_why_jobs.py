@@ -8,7 +8,7 @@ from tests.jobs.job_world import in_job_world, job, with_jobs
 from tests.reports.test_why import ALL_CLEAR, ask
 from tests.support.fake_world import BAD, HOUR, MINUTE, now
 
-MISHAPS = {
+INTERRUPTIONS = {
     "was evicted": lambda world: world.evict("vm1"),
     "rebooted": lambda world: world.reboot("vm1"),
     "had a hardware fault": lambda world: setattr(world.vms["vm1"], "gpu", BAD),
@@ -17,16 +17,16 @@ MISHAPS = {
 
 
 @pytest.mark.parametrize("restart", ["all", "member"])
-@pytest.mark.parametrize("deed", MISHAPS)
+@pytest.mark.parametrize("phrase", INTERRUPTIONS)
 @in_job_world
-async def test_it_names_the_machine_that_the_job_lost_and_the_cause(world, deed, restart):
+async def test_it_names_the_machine_that_the_job_lost_and_the_cause(world, phrase, restart):
     world.add(4)
     async with world.running_engine(with_jobs(job(size=3, restart=restart))):
         await sleep(HOUR)
-        MISHAPS[deed](world)
+        INTERRUPTIONS[phrase](world)
         await sleep(20 * MINUTE)
         answer = await ask(world, "llm")
-    assert f"vm1 {deed}" in answer["answer"]
+    assert f"vm1 {phrase}" in answer["answer"]
     assert [cause["machine"] for cause in answer["causes"]] == ["vm1"]
     assert answer["failure"]["at"] == world.named("job.member_lost")[0]["ts"]
     nodes = 3 if restart == "all" else 1

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from fleetwatch.clouds import load_config
+from fleetwatch.web.server import serving
 from tests.support.fake_world import HOUR
+from tests.web.client import Client, with_a_job
 from tests.web.night import night, play
 
 
@@ -32,3 +34,9 @@ def promtool():
     beside_python = str(Path(sys.executable).parent)  # where .ci/run puts it
     found = shutil.which("promtool") or shutil.which("promtool", path=beside_python)
     return found or pytest.skip("needs promtool, from Debian's package prometheus")
+
+
+@pytest.fixture
+async def ask(morning):
+    async with serving(with_a_job(morning)) as server:
+        yield Client(server.url)

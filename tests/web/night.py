@@ -47,33 +47,38 @@ def play(folder, story, lasting, interval="5m"):
             world.database._connection.backup(copy)
         world.store.close()
 
-    dusk = patch("tests.support.virtual.EPOCH", time.time() - lasting)
-    with dusk, asyncio.Runner(loop_factory=VirtualLoop) as runner:
+    earlier_epoch = patch("tests.support.fake_world.EPOCH", time.time() - lasting)
+    with earlier_epoch, asyncio.Runner(loop_factory=VirtualLoop) as runner:
         runner.run(run())
     return config
 
 
-async def night(world, fleet, dawn):
+async def night(world, fleet, ends_at):
     random = Random(7)
     names = [f"a10-{number:02}" for number in range(1, 44)]
     for number, name in enumerate(names):
         add(world, name, number)
     world.counts = {name: random.randint(2, 4) for name in names}
     world.start_takes, world.stop_takes, world.boot_takes = 150, 120, 45
-    whole = dawn - now()
+    whole = ends_at - now()
 
     async def at(share):
-        await asyncio.sleep(dawn - whole * (1 - share) - now())
+        await asyncio.sleep(ends_at - whole * (1 - share) - now())
 
     async with world.running_engine(fleet):
-        for share, lost, dry in ((0.1, 2, 0.03), (0.3, 9, 0.1), (0.52, 3, 0.02), (0.7, 5, 0.06)):
+        for share, lost, without_capacity in (
+            (0.1, 2, 0.03),
+            (0.3, 9, 0.1),
+            (0.52, 3, 0.02),
+            (0.7, 5, 0.06),
+        ):
             await at(share)
             world.capacity = False
             for name in [*random.sample(names[:16], lost), "a10-17"]:
                 world.evict(name)
                 await asyncio.sleep(whole * 0.004 * random.random())
             world.vms["a10-17"].next_gpus = [BAD, BAD] if share == 0.3 else []
-            await asyncio.sleep(whole * dry)
+            await asyncio.sleep(whole * without_capacity)
             world.capacity = True
         await at(0.8)
         await world.hold("a10-31")
@@ -84,7 +89,7 @@ async def night(world, fleet, dawn):
         world.capacity = False
         for name in ("a10-08", "a10-35"):
             world.evict(name)
-        await asyncio.sleep(dawn - 16 * MINUTE - now())
+        await asyncio.sleep(ends_at - 16 * MINUTE - now())
         world.vms["a10-26"].gpu = BAD
         world.counts = {name: jobs for name, jobs in world.counts.items() if name != "a10-31"}
         await at(1)

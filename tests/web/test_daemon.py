@@ -19,7 +19,8 @@ async def test_the_daemon_serves_through_an_eviction_and_reloads(lab, fleetwatch
     fleets, port = lab.config(interval="1s"), free_port()
     fleetwatch.configure(f'listen = "0.0.0.0:{port}"\n{fleets}')
     refused = await fleetwatch("run")
-    assert (refused.code, "needs a token" in refused.err) == (2, True)
+    assert refused.code == 2
+    assert "needs a token" in refused.err
     assert not fleetwatch.state.exists()
 
     token = fleetwatch.folder / "token"
@@ -67,7 +68,9 @@ async def test_it_serves_while_the_database_is_away(lab, fleetwatch, postgres, p
     await daemon.says("Waiting for it")
     assert (await ask("healthz")).json == {"status": "waiting"}
     away = await ask("api/v1/fleets")
-    assert (away.status, away.json["code"], WRITTEN in away.text) == (503, "store", False)
+    assert away.status == 503
+    assert away.json["code"] == "store"
+    assert WRITTEN not in away.text
 
     postgres.start()
     await ask.gets("api/v1/workers/a10-1", 200)

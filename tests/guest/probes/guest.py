@@ -17,6 +17,8 @@ NONCE = "0123456789abcdef"
 RECORD = MachineRecord("rack", Machine("id", "gpu1", "static", "id", Power.RUNNING))
 XID = "NVRM: Xid (PCI:0000:01:00): {}, pid=1, name=python, something happened"
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
+CARD = "<gpu><ecc_errors>N/A</ecc_errors></gpu>"
+REPORT = f"<nvidia_smi_log>{CARD}{CARD}</nvidia_smi_log>"
 
 
 def fleet(**keys):
@@ -30,11 +32,13 @@ def codes(report):
 
 
 class Guest(Sysroot):
+    """A machine's files in a folder. A script that runs `hang` waits until `release`."""
+
     def __init__(self, root, tools):
         super().__init__(root)
         self.boot()
         self.set_uptime(7200)
-        self.record, self.keys, self.recall = RECORD, {}, ParseCache()
+        self.record, self.keys, self.parse_cache = RECORD, {}, ParseCache()
         self.env = {"PATH": f"{self.bin}:{tools}", "HOME": root, "FLEETWATCH_SYSROOT": root}
         self._gate = self.write("gate", "")
         self.hang = f"while [ -e {shlex.quote(str(self._gate))} ]; do sleep 0.05; done"
@@ -53,7 +57,9 @@ class Guest(Sysroot):
             capture_output=True,
             timeout=60,
         ).stdout.decode(errors="replace")
-        report = prober.read_output(SshOutput(self.output), self.parts, NONCE, timeout, self.recall)
+        report = prober.read_output(
+            SshOutput(self.output), self.parts, NONCE, timeout, self.parse_cache
+        )
         bookmarks = {**self.record.bookmarks, **report.bookmarks}
         self.record = replace(self.record, bookmarks=bookmarks, boot_id=report.boot_id)
         return report

@@ -32,7 +32,7 @@ def write(path, text):
         file.write(text)
 
 
-def test_a_new_line_convicts_once_and_only_when_it_is_whole(guest, log):
+def test_a_new_line_counts_once_and_only_when_it_is_whole(guest, log):
     write(log, ECC[:40])
     assert guest.codes() == []
     write(log, ECC[40:])
@@ -49,7 +49,7 @@ def test_every_error_is_counted_though_few_lines_are_sent(guest, log):
     assert guest.output.count("ECC error") == 12
 
 
-def test_lines_written_late_in_the_last_boot_never_convict(guest, log):
+def test_lines_written_late_in_the_last_boot_never_count(guest, log):
     write(log, ECC)
     write(log.with_name("other.log"), ECC)
     guest.boot()
@@ -69,7 +69,7 @@ def test_rotation_loses_no_new_line_and_revives_no_old_one(guest, log, name, rot
 
 
 @pytest.mark.parametrize("bring", [os.rename, shutil.copy2])
-def test_an_old_file_that_newly_matches_never_convicts(guest, log, bring):
+def test_an_old_file_that_newly_matches_never_counts(guest, log, bring):
     old = guest.write("archive", f"last week\n{ECC}")
     os.utime(old, (1e9, 1e9))
     bring(old, log.with_name("old.log"))

@@ -1,5 +1,6 @@
 from fleetwatch.guest import logs
 from tests.guest.probes.guest import XID, codes
+from tests.support.samples import sample
 
 DENIED = "echo 'dmesg: read kernel buffer failed: Operation not permitted' >&2; exit 1"
 # A line's number is its cursor.
@@ -12,6 +13,13 @@ case "$*" in
 *) show <var/dmesg ;;
 esac
 """
+
+
+ACTION = "NVRM: Xid (PCI:0000:01:00): 154, GPU recovery action changed from {} to {}"
+
+ASKS = ACTION.format("0x0 (None)", "0x1 (GPU Reset Required)")
+
+CLEARS = ACTION.format("0x1 (GPU Reset Required)", "0x0 (None)")
 
 
 def test_a_line_is_read_once_whichever_tool_shows_it(guest):
@@ -78,3 +86,26 @@ def test_every_recorded_log_reads_the_same_through_the_script(guest, captures):
         guest.write("var/dmesg", file.read_bytes())
         direct = {symptom.code for symptom in logs.kernel_symptoms(file.read_text().splitlines())}
         assert set(codes(guest.probe())) == direct, file.name
+
+
+def test_xid_154_withdraws_only_what_a_reset_cures_and_only_on_that_card(guest):
+    elsewhere = XID.format(120).replace("01:00", "02:00")
+    guest.log_kernel(XID.format(119), XID.format(120), XID.format(48), elsewhere, ASKS, CLEARS)
+    report = guest.probe()
+    found = [(symptom.code, symptom.evidence["bus_id"]) for symptom in report.logged]
+    assert found == [("xid.48", "0000:01:00"), ("xid.120", "0000:02:00")]
+    assert report.recovered == ("0000:01:00",)
+    assert guest.probe().recovered == ()
+
+
+def test_the_last_of_many_resets_decides(guest):
+    rounds = [XID.format(119), ASKS, CLEARS] * 20
+    guest.log_kernel(*rounds)
+    assert guest.codes() == []
+    guest.log_kernel(*rounds, XID.format(119))
+    assert codes(guest.probe()) == ["xid.119"]
+
+
+def test_the_kernels_log_loses_no_fault(guest):
+    guest.write("var/dmesg", sample("kernel.log"))
+    assert set(guest.codes()) == {"xid.48", "sxid.nonfatal", "kernel.off_the_bus"}

@@ -8,8 +8,7 @@ import pytest
 
 from fleetwatch.guest.prober import ParseCache
 from fleetwatch.guest.probes import gpus
-from tests.guest.probes.guest import RECORD, codes
-from tests.guest.probes.test_frame import REPORT
+from tests.guest.probes.guest import RECORD, REPORT, codes
 from tests.support.processes import processes_with
 from tests.support.waiting import until
 
@@ -26,7 +25,7 @@ def guest(guest):
 
 def probe(guest, at=None):
     """From a process that knows nothing of the earlier ones."""
-    guest.record, guest.recall = RECORD, ParseCache()
+    guest.record, guest.parse_cache = RECORD, ParseCache()
     if at:
         guest.set_uptime(at)
     return guest.probe()
@@ -35,7 +34,7 @@ def probe(guest, at=None):
 def set_limit(monkeypatch, seconds):
     """The kill goes by the real clock."""
     monkeypatch.setattr(gpus, "HUNG_AFTER", seconds)
-    monkeypatch.setattr(gpus, "build", gpus._smi_script.__wrapped__)
+    monkeypatch.setattr(gpus, "_smi_script", gpus._smi_script.__wrapped__)
 
 
 def folders(guest):
@@ -75,7 +74,8 @@ async def test_its_report_serves_every_later_probe_until_it_is_old(guest):
     assert guest.calls("calls") == 2
 
     report = probe(guest, at=7200 + 250)
-    assert (report.gpus, codes(report)) == (None, ["smi.timeout"])
+    assert report.gpus is None
+    assert codes(report) == ["smi.timeout"]
 
 
 async def test_a_report_is_private_and_belongs_to_one_boot(guest):

@@ -1,10 +1,13 @@
 import csv
+import io
+import re
 from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fleetwatch.guest import saved
 from fleetwatch.guest.nvidia.smi_xml import read_xml
 from fleetwatch.model.health import ProbeResult, worst_verdict
 from fleetwatch.model.repair import Card
@@ -125,7 +128,7 @@ def test_a_vgpu_has_no_identity():
     assert [gpu.identity for gpu in gpus] == ["GPU-1", None]
 
 
-def test_old_repaired_errors_convict_if_they_grew_or_the_fleet_is_strict():
+def test_old_repaired_errors_are_a_fault_if_they_grew_or_the_fleet_is_strict():
     output = xml(card(lifetime=3, remapped=3))
     assert codes(output, record=replace(RECORD, cards=(Card("GPU-1", "", None, 3, 3),))) == [
         "ecc.repaired"
@@ -160,3 +163,23 @@ def test_noise_in_a_report_gives_printable_findings(noise, at):
     whole = xml(card(volatile=1))
     found = findings(whole[:at] + noise + whole[at:])
     assert all(finding.message.isprintable() for finding in found)
+
+
+def utilizations(text):
+    return [gpu.utilization for gpu in saved.read_saved_file(io.BytesIO(text.encode())).gpus]
+
+
+@pytest.mark.parametrize("name", ["smi-xml/t4-595-one-corrected.xml", "smi-text/h100-590.txt"])
+def test_a_saved_report_gives_the_utilization(captures, name):
+    text = (captures / "gpu" / name).read_text()
+    busy = re.sub(r"(<gpu_util>|Utilization\s+GPU +: )\d+", r"\g<1>61", text)
+    assert set(utilizations(busy)) == {61}
+
+
+def test_a_card_that_does_not_say_is_not_idle(captures):
+    assert set(utilizations((captures / "gpu/smi-xml/a100-40gb-mig-510.xml").read_text())) == {None}
+
+
+def test_a_csv_gives_the_utilization_with_or_without_its_unit():
+    rows = ["index, utilization.gpu [%]", "0, 97 %", "1, 4", "2, [N/A]", "3, 250 %"]
+    assert utilizations("\n".join(rows) + "\n") == [97, 4, None, None]

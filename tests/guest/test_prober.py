@@ -1,7 +1,6 @@
 import shutil
 from dataclasses import replace
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,18 +8,18 @@ from fleetwatch.guest import prober, probes
 from fleetwatch.model.health import ProbeResult, Verdict
 from fleetwatch.model.rules import rule_for
 from fleetwatch.ssh.client import SshOutput
-from tests.guest.probes.guest import ECC, NONCE, RECORD, XID, codes, fleet
+from tests.guest.probes.guest import ECC, NONCE, RECORD, REPORT, XID, codes, fleet
 from tests.support.waiting import until
 
 QUICK = {"probe_timeout": "3s"}
-CARD = "<gpu><ecc_errors>N/A</ecc_errors></gpu>"
-REPORT = f"<nvidia_smi_log>{CARD}{CARD}</nvidia_smi_log>"
 
 
 def test_a_healthy_guest_shows_nothing_and_keeps_nothing(guest):
     before = set(guest.root.rglob("*"))
     first, second = guest.probe(), guest.probe()
-    assert (codes(first), first.uptime, first.has_smi) == ([], 7200, False)
+    assert codes(first) == []
+    assert first.uptime == 7200
+    assert first.has_smi is False
     assert first == second
     assert set(guest.root.rglob("*")) == before
 
@@ -63,56 +62,6 @@ def test_output_that_is_cut_off_is_never_healthy_nor_a_hang(guest):
         assert "smi.timeout" not in found
 
 
-def test_only_cards_meant_for_the_nvidia_driver_are_counted(guest):
-    pci = guest.root / "sys/bus/pci"
-    cards = [
-        ("0x030200", "nvidia"),
-        ("0x030000", None),
-        ("0x030200", "vfio-pci"),
-        ("0x068000", None),
-    ]
-    for index, (kind, driver) in enumerate(cards):
-        guest.write(f"sys/bus/pci/devices/{index}/vendor", "0x10de\n")
-        guest.write(f"sys/bus/pci/devices/{index}/class", f"{kind}\n")
-        if driver:
-            (pci / "drivers" / driver).mkdir(parents=True)
-            (pci / f"devices/{index}/driver").symlink_to(f"../../drivers/{driver}")
-    assert guest.probe().pci_gpus == 2
-
-
-def test_cuda_and_cloud_init_are_seen_at_work(guest):
-    def state():
-        report = guest.probe()
-        return report.cuda_in_use, report.provisioning
-
-    assert state() == (None, False)
-    guest.write("sys/module/nvidia_uvm/refcnt", "2\n")
-    guest.write("run/cloud-init/status.json", "{}")
-    assert state() == (True, True)
-    guest.write("sys/module/nvidia_uvm/refcnt", "0\n")
-    guest.write("run/cloud-init/result.json", "{}")
-    assert state() == (False, False)
-
-
-@pytest.mark.parametrize(
-    ("name", "links", "expected"),
-    [
-        ("A100-SXM4-80GB", (12, 12), []),
-        ("A100-SXM4-80GB", (12, 11), ["nvlink.down"]),
-        ("H100 80GB HBM3", (12, 0), ["nvlink.down"]),
-        ("A100 80GB PCIe", (0, 0), []),
-        ("A100 80GB PCIe", (12, 12, 0), []),
-    ],
-)
-def test_nvlinks_are_judged_against_the_other_cards(guest, name, links, expected):
-    for gpu, up in enumerate(links):
-        guest.append("links", f"GPU {gpu}: NVIDIA {name} (UUID: GPU-{gpu})\n")
-        for link in range(12):
-            guest.append("links", f"\t Link {link}: {'25 GB/s' if link < up else '<inactive>'}\n")
-    guest.install("nvidia-smi", f"[ $1 = nvlink ] && cat links || echo '{REPORT}'")
-    assert guest.codes() == expected
-
-
 WORDS = (
     "\n", " ", "| ", "= p ", "0", "2", "9" * 5000, ".000000 ", "%", "@", "@unreadable", "- works",
     "read 1", "exit ", "mark 1:1:1,1,1,1,1", "since ", "cursor ", "ended ", "busy", "idle",
@@ -135,3 +84,13 @@ def test_no_output_crashes_a_parser_or_the_next_probe(words, cloud):
         assert codes(report) is not None
         assert all(symptom.message.isprintable() for symptom in report.symptoms)
         probes.probes_for(replace(RECORD, bookmarks=report.bookmarks), settings)
+
+
+def test_bookmarks_stand_still_while_nothing_happens(guest):
+    guest.append("job.log", "step 1\n")
+    guest.keys = {"logs": "~/*.log", "check": [{"name": "c", "command": "date"}]}
+    first = guest.probe().bookmarks
+    guest.set_uptime(9000)
+    guest.log_kernel("eth0: link up")
+    assert guest.probe().bookmarks == first
+    assert set(first) == {"kernel", "logs", "check.c"}

@@ -1,3 +1,5 @@
+"""The prober and the hooks against the lab's guests, over real SSH."""
+
 import time
 from contextlib import closing
 
@@ -115,7 +117,8 @@ async def test_another_machine_at_its_address_is_not_probed(lab, controller, clo
     lab.break_gpu("b")
     report = await controller.probe(vm, at=other)
     assert codes(report) == ["ssh.wrong_machine"]
-    assert (report.boot_id, report.gpus) == (None, None)
+    assert report.boot_id is None
+    assert report.gpus is None
     assert (await controller.probe(other)).gpus
 
 

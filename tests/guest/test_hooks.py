@@ -18,7 +18,7 @@ from fleetwatch.guest import hooks
 )
 def test_the_calls_in_a_hook(hook, calls, has_others):
     found, others = hooks.sudo_calls_in(hook)
-    assert [f"{it.user}: {it}" if it.user else str(it) for it in found] == calls
+    assert [f"{call.user}: {call}" if call.user else str(call) for call in found] == calls
     assert others == has_others
 
 
@@ -39,6 +39,6 @@ def test_the_calls_in_a_hook(hook, calls, has_others):
 )
 def test_a_command_that_is_allowed_may_still_need_a_password(answer, rules, verdict):
     listing = "User u may run the following commands on h:\n" + "".join(
-        f"    {it}\n" for it in rules
+        f"    {rule}\n" for rule in rules
     )
     assert hooks.judge_sudo_rules(answer, listing, "root")[0] is verdict

@@ -47,7 +47,7 @@ async def test_a_container_that_shares_the_hosts_memory_is_at_risk(guest):
     assert guest.codes() == RISK
 
 
-async def test_the_cure_ends_the_warning_and_the_process(guest):
+async def test_lingering_ends_the_warning_and_the_process(guest):
     assert guest.codes() == RISK
     guest.write("var/lib/systemd/linger/ubuntu", "")
     assert guest.codes() == []

@@ -14,7 +14,6 @@ from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.notify.event_log import EventLog
-from fleetwatch.reports.spreadsheet import as_csv
 from fleetwatch.reports.times import seconds_of
 from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
@@ -44,7 +43,7 @@ async def log(fleetwatch):
         yield write
 
 
-async def test_three_formats_and_the_filters(fleetwatch, log):
+async def test_it_prints_sentences_json_or_csv(fleetwatch, log):
     assert (await fleetwatch("events")).out.splitlines() == [
         "2026-07-01 12:00:00 BST  gpu1 is off: spot.",
         '2026-07-01 12:01:00 BST  gpu2 has rebooted: =SUM(A1) "é", ?[2J.',
@@ -55,14 +54,21 @@ async def test_three_formats_and_the_filters(fleetwatch, log):
     sheet = await fleetwatch("events", "--csv", "--kind", "rebooted", "--fleet", "rack")
     [row] = csv.DictReader(io.StringIO(sheet.out))
     assert (row["seq"], row["reason"]) == ("2", '\'=SUM(A1) "é",\n?[2J')
+
+
+async def test_filters_choose_the_events(fleetwatch, log):
     for filters, numbers in (
         (["--since", "1 Jul 2026 12:01", "--until", "2026-07-01T11:01Z"], [2]),
         (["--machine", "GPU1*", "--kind", "machine", "-n", "1"], [3]),
     ):
         lines = (await fleetwatch("events", "--json", *filters)).out.splitlines()
         assert [json.loads(line)["seq"] for line in lines] == numbers
+
+
+async def test_a_mistyped_kind_gets_a_hint(fleetwatch, log):
     typo = await fleetwatch("events", "--kind", "evited")
-    assert (typo.code, 'did you mean "evicted"' in typo.err) == (2, True)
+    assert typo.code == 2
+    assert 'did you mean "evicted"' in typo.err
 
 
 async def test_following_misses_and_repeats_nothing(fleetwatch, log):
@@ -98,12 +104,6 @@ async def test_a_closed_pipe_is_quiet(fleetwatch, log, flags):
 async def test_it_never_makes_a_store(fleetwatch):
     fleetwatch.configure(CONFIG)
     result = await fleetwatch("events")
-    assert (result.code, "there is no state" in result.err) == (3, True)
+    assert result.code == 3
+    assert "there is no state" in result.err
     assert not fleetwatch.state.exists()
-
-
-def test_no_cell_of_text_is_a_formula():
-    [row] = csv.reader(
-        io.StringIO(as_csv([["=1", " +1", "@a", "a;-1", "a-1", -1, None, {"a": 1}]]))
-    )
-    assert row == ["'=1", "' +1", "'@a", "a;'-1", "a-1", "-1", "", '{"a": 1}']

@@ -152,8 +152,11 @@ def test_a_flood_of_relayed_lines_hides_no_own_one(guest, own):
     others = [line for line in RELAYED if "a10-04" not in line and "Cuda" not in line]
     others += [f"{line} in {'x' * length}" for line in others for length in range(13)]
     first, second = logged(guest, "\n".join([*others * 2, own, ""]))
-    assert (first["relayed"], first["count"], first["line"]) == (False, 1, own)
-    assert (second["relayed"], second["count"]) == (True, 2 * len(others))
+    assert first["relayed"] is False
+    assert first["count"] == 1
+    assert first["line"] == own
+    assert second["relayed"] is True
+    assert second["count"] == 2 * len(others)
 
 
 @pytest.mark.parametrize(
@@ -201,8 +204,11 @@ def test_a_link_is_followed_to_its_file_system(guest):
 def test_a_pattern_is_told_apart_in_the_same_way(guest):
     pattern = [{"name": "nan", "match": "loss is nan"}]
     own, relayed = logged(guest, "alpha: loss is nan\n" * 3 + "loss is nan\n", pattern=pattern)
-    assert (own["line"], own["relayed"], own["count"]) == ("loss is nan", False, 1)
-    assert (relayed["relayed"], relayed["count"]) == (True, 3)
+    assert own["line"] == "loss is nan"
+    assert own["relayed"] is False
+    assert own["count"] == 1
+    assert relayed["relayed"] is True
+    assert relayed["count"] == 3
 
 
 def test_the_journal_is_local_and_no_file(guest):
