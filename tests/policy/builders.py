@@ -6,6 +6,8 @@ With none given, a machine is running, healthy and long known, in a fleet that i
 from collections import Counter
 from dataclasses import replace
 
+import pytest
+
 from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.health import EccCounts, Finding, Gpu, ProbeResult, Symptom, Urgency, Verdict
@@ -123,3 +125,8 @@ def a_situation(record=None, *, fleet=None, holds=(), other_fleets=(), **fields)
 
 def events_of(change):
     return [event.event for event in change.events]
+
+
+def cases(names, table):
+    """Parametrize a test from a table whose keys state each rule, and become the test's ids."""
+    return pytest.mark.parametrize(names, table.values(), ids=table.keys())

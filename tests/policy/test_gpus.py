@@ -1,41 +1,149 @@
+"""The health of a machine's GPUs, against docs/verdicts.md."""
+
 from dataclasses import replace
 
 import pytest
 
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.model.health import Finding, Gpu, ProbeResult, Symptom, Verdict
+from fleetwatch.model.health import EccCounts, Gpu
 from fleetwatch.model.repair import Card
 from fleetwatch.policy import gpus
-from tests.support.fake_world import GOOD, fleet
-from tests.support.smi import RECORD
+from tests.policy.builders import a_finding, a_fleet, a_gpu, a_probe_result, a_record, cases
 
-NONE_FOUND = ProbeResult(symptoms=(Symptom("smi.no_devices", "none"),), pci_gpus=1)
+OLD_ERRORS = a_gpu(lifetime=EccCounts(28))
+REPAIRED = replace(OLD_ERRORS, repaired=1)
 
 
-@pytest.mark.parametrize(
-    ("report", "had", "missing"),
-    [
-        (ProbeResult(gpus=(GOOD,), pci_gpus=2), 0, True),
-        (ProbeResult(gpus=(GOOD,), pci_gpus=1), 2, True),
-        (ProbeResult(gpus=(GOOD,)), 1, False),
-        (NONE_FOUND, 1, True),
-        (NONE_FOUND, 0, False),
-        (ProbeResult(symptoms=(Symptom("smi.failed", "no driver"),), pci_gpus=1), 1, False),
-    ],
+def codes(result, record=None, known_bad=(), **keys):
+    symptoms = gpus.find_symptoms(result, record or a_record(), a_fleet(**keys), known_bad)
+    return [symptom.code for symptom in symptoms]
+
+
+@cases(
+    "gpu, expected",
+    {
+        "clean": (a_gpu(), []),
+        "errors in this boot": (replace(REPAIRED, volatile=EccCounts(1)), ["ecc.uncorrectable"]),
+        "old errors with no repair": (OLD_ERRORS, ["ecc.unrepaired"]),
+        "old errors that it has repaired": (REPAIRED, ["ecc.repaired"]),
+        "old errors with a repair pending": (
+            replace(OLD_ERRORS, repair_pending=True),
+            ["ecc.repair_pending"],
+        ),
+        "SRAM cannot be repaired": (
+            replace(REPAIRED, lifetime=EccCounts(0, 1)),
+            ["ecc.unrepaired"],
+        ),
+        "no page left to retire": (
+            a_gpu(repair_pending=True, retired_pages=64),
+            ["ecc.retirement_full"],
+        ),
+        "a failed remap": (a_gpu(remap_failed=True), ["ecc.remap_failed"]),
+        "a few corrected errors are nothing": (a_gpu(lifetime=EccCounts(0, 0, 1000)), []),
+        "unreadable is not zero": (
+            a_gpu(volatile=EccCounts(), lifetime=EccCounts()),
+            ["ecc.unreadable"],
+        ),
+        "a card with no ECC has no counters": (Gpu(0), []),
+        "ECC switched off": (Gpu(0, ecc_enabled=False), ["ecc.off"]),
+        "off the bus": (Gpu(0, lost=True), ["gpu.lost"]),
+        "the driver asks for a reset": (a_gpu(recovery_action="Reset"), ["driver.needs_reset"]),
+        "or for one after a drain": (
+            a_gpu(recovery_action="Drain and Reset"),
+            ["driver.needs_drain"],
+        ),
+    },
 )
-def test_when_a_gpu_counts_as_missing(report, had, missing):
-    found = gpus.find_symptoms(report, replace(RECORD, most_gpus=had), fleet(), ())
-    assert [each.code for each in found] == ["gpu.missing"] * missing
+def test_the_symptoms_of_a_card(gpu, expected):
+    assert codes(a_probe_result(gpus=(gpu,))) == expected
 
 
-@pytest.mark.parametrize(
-    ("evidence", "suspects"),
-    [({"bus_id": "0000:1a:00"}, ("b",)), ({"uuid": "a"}, ("a",)), ({}, ())],
+SEEN_WITH_FEWER = a_record(cards=gpus.read_cards([a_gpu(lifetime=EccCounts(27))], ()))
+
+
+@cases(
+    "gpu, history, expected",
+    {
+        "the count grew while we watched": (REPAIRED, {"record": SEEN_WITH_FEWER}, "ecc.grew"),
+        "strict excuses no old errors": (REPAIRED, {"ecc": "strict"}, "ecc.unrepaired"),
+        "nor are those of a card that we left": (
+            REPAIRED,
+            {"known_bad": ["GPU-0"]},
+            "ecc.unrepaired",
+        ),
+        "a card that we left, with no errors": (a_gpu(), {"known_bad": ["GPU-0"]}, "card.known"),
+    },
 )
-def test_only_the_card_at_fault_is_remembered(evidence, suspects):
-    both = (Card("a", "00000000:19:00.0", "a", 0, 0), Card("b", "00000000:1A:00.0", "b", 0, 0))
-    fault = Finding("xid.79", Verdict.MOVE, "lost", evidence)
-    assert gpus.suspect_cards(replace(RECORD, cards=both, findings=(fault,))) == suspects
+def test_a_card_with_a_history(gpu, history, expected):
+    assert codes(a_probe_result(gpus=(gpu,)), **history) == [expected]
+
+
+NO_DEVICES = a_probe_result("smi.no_devices", gpus=None, pci_gpus=1)
+HAD_ONE, HAD_TWO = a_record(most_gpus=1), a_record(most_gpus=2)
+
+
+@cases(
+    "result, record, expected",
+    {
+        "fewer than the PCI bus shows": (a_probe_result(pci_gpus=2), a_record(), ["gpu.missing"]),
+        "fewer than it had": (a_probe_result(pci_gpus=1), HAD_TWO, ["gpu.missing"]),
+        "as many as it had": (a_probe_result(), HAD_ONE, []),
+        "no devices, where it had one": (NO_DEVICES, HAD_ONE, ["gpu.missing"]),
+        "no devices may be a wrong driver": (NO_DEVICES, a_record(), []),
+        "no devices early in a boot": (NO_DEVICES, replace(HAD_ONE, booting_since=1), []),
+        "nvidia-smi failed": (a_probe_result("smi.failed", gpus=None, pci_gpus=1), HAD_ONE, []),
+        "a GPU with no nvidia-smi": (
+            a_probe_result(gpus=None, has_smi=False),
+            HAD_ONE,
+            ["smi.missing"],
+        ),
+        "a machine with no GPU": (a_probe_result(gpus=None, has_smi=False), a_record(), []),
+    },
+)
+def test_when_a_gpu_counts_as_missing(result, record, expected):
+    assert codes(result, record) == expected
+
+
+def test_the_configured_number_of_gpus_replaces_every_other():
+    assert codes(a_probe_result(pci_gpus=2), HAD_TWO, gpus=1) == []
+
+
+A, B = Card("a", "00000000:19:00.0", "a", 0, 0), Card("b", "00000000:1A:00.0", "b", 0, 0)
+
+
+@cases(
+    "fault, cards, suspects",
+    {
+        "named by its slot": (a_finding("xid.79", bus_id="0000:1a:00"), (A, B), ("b",)),
+        "named by its UUID": (a_finding("xid.79", uuid="a"), (A, B), ("a",)),
+        "neither of two, if none is named": (a_finding("xid.79"), (A, B), ()),
+        "a sole card": (a_finding("xid.79"), (A,), ("a",)),
+        "never for a job's log": (a_finding("job.ecc"), (A,), ()),
+        "never for the host's fault": (a_finding("cloud.host_failed"), (A,), ()),
+        "never for what a reboot mends": (a_finding("xid.119"), (A,), ()),
+    },
+)
+def test_only_the_card_at_fault_is_remembered(fault, cards, suspects):
+    assert gpus.suspect_cards(a_record(fault, cards=cards)) == suspects
+
+
+def virtual(errors):
+    return Card("v", "", None, errors, errors)
+
+
+@cases(
+    "before, after, hardware, look_alike",
+    {
+        "the same card": (A, A, "same", True),
+        "another card": (A, B, "changed", False),
+        "vGPUs with the very same errors": (virtual(28), virtual(28), "unknown", True),
+        "vGPUs with other errors": (virtual(28), virtual(3), "unknown", False),
+        "vGPUs with no errors": (virtual(0), virtual(0), "unknown", False),
+    },
+)
+def test_whether_a_move_changed_the_hardware(before, after, hardware, look_alike):
+    assert gpus.compare_cards([before], [after]) == hardware
+    assert gpus.look_like_same_cards([before], [after]) is look_alike
 
 
 def test_a_virtual_gpu_has_no_identity():
@@ -48,8 +156,3 @@ def test_the_sizes_agree_with_ec2s_own_catalogue():
     listed = {name: ec2.gpus_of(name) for name in catalogue if ec2.gpus_of(name)}
     assert len(listed) > 15
     assert listed == {name: catalogue[name]["GpuInfo"]["Gpus"][0]["Count"] for name in listed}
-
-
-def test_no_devices_early_in_a_boot_is_not_yet_a_missing_gpu():
-    booting = replace(RECORD, most_gpus=1, booting_since=1)
-    assert list(gpus.find_symptoms(NONE_FOUND, booting, fleet(), ())) == []

@@ -19,11 +19,11 @@ from fleetwatch.policy.repair import TRANSITIONS, Trigger
 from fleetwatch.policy.repair_conditions import CallAnswer
 from fleetwatch.policy.retries import RETRY_LIMITS
 from fleetwatch.policy.situation import Situation
-from tests.support.fake_world import HOUR, fleet
+from tests.policy.builders import HOUR, a_fleet
 
 ROOT = Path(__file__).parents[2]
 BEGAN = 1000
-FLEET = fleet(drain="x", restart="always")
+FLEET = a_fleet(drain="x", restart="always")
 FAULT = Finding("xid.79", Verdict.MOVE, "lost", urgency=Urgency.NOW)
 OFF = (Power.STOPPED, Power.HALTED)
 STATES = [
@@ -55,14 +55,14 @@ def at(seconds):
 
 
 def shown(change):
-    """The state that it is in, with ! if its call is due; or how it ended."""
+    """The state that it is in, or how it ended."""
     repair = change.record.repair
     if repair is None:
         return change.events[-1].event.partition(".")[2] if change.events else "done"
     return f"{repair.step}/{repair.call}"
 
 
-# A move, 30 seconds after its step's first call. The columns are the powers.
+# A move, 30 seconds after its step's first call. The columns are POWERS; a dot is no change.
 POWERS = (Power.RUNNING, Power.STOPPING, Power.STOPPED, Power.HALTED, Power.STARTING, Power.UNKNOWN)
 MOVE = """
 drain/none       .                cancelled  cancelled    cancelled    .          .
@@ -112,7 +112,7 @@ def test_a_long_command_is_not_verified_while_it_runs():
     record = record_in(
         Remedy.REDEPLOY, RepairStep.REDEPLOY, CallState.ACCEPTED, Power.RUNNING, token="runs"
     )
-    patient = replace(at(HOUR), fleet=fleet(command_timeout="2h"))
+    patient = replace(at(HOUR), fleet=a_fleet(command_timeout="2h"))
     assert shown(repairs.advance(Change(record), patient)) == "redeploy/accepted"
 
 
@@ -166,7 +166,7 @@ def test_calls_stay_within_their_limits_on_a_machine_that_never_changes(answer):
             assert made[called] <= limit.tries + later, (remedy, step, power, called)
 
 
-def test_the_only_way_back_is_from_verify_to_start_and_it_is_counted():
+def test_the_only_way_back_is_from_verify_to_start():
     order = list(RepairStep)
     back = [
         (step, row)
@@ -176,6 +176,8 @@ def test_the_only_way_back_is_from_verify_to_start_and_it_is_counted():
     ]
     assert [(step, row.to) for step, row in back] == [(RepairStep.VERIFY, RepairStep.START)]
 
+
+def test_a_machine_that_keeps_going_off_gets_three_starts_and_is_still_owed_one():
     change, starts = (
         Change(record_in(Remedy.MOVE, RepairStep.START, CallState.ACCEPTED, Power.RUNNING)),
         0,
@@ -185,7 +187,8 @@ def test_the_only_way_back_is_from_verify_to_start_and_it_is_counted():
         for power in (Power.RUNNING, Power.STOPPED):
             change = change.set(machine=replace(change.record.machine, power=power))
             change = repairs.advance(change, at(0))
-    assert (starts, change.record.owed_start) == (3, True)
+    assert starts == 3
+    assert change.record.owed_start
 
 
 def test_nothing_else_writes_a_repair():

@@ -1,0 +1,122 @@
+"""What is remembered of logs, against "A job's log" and "Memory" in docs/verdicts.md."""
+
+from dataclasses import replace
+
+from fleetwatch.model.health import Symptom
+from fleetwatch.policy import log_symptoms
+from fleetwatch.policy.situation import Peers
+from tests.policy.builders import (
+    HOUR,
+    NOW,
+    a_machine,
+    a_probe_result,
+    a_record,
+    a_situation,
+    cases,
+    counts_of,
+)
+
+
+def logged(code="job.ecc", line="CUDA error: uncorrectable ECC", **evidence):
+    return Symptom(code, code, {"line": line, "local": True} | evidence)
+
+
+def after_reading(*symptoms, record=None, **situation):
+    record = record or a_record()
+    noted = log_symptoms.remember(record, a_probe_result(), symptoms, a_situation(**situation))
+    return replace(record, noted=noted)
+
+
+@cases(
+    "code, result, hours, is_kept",
+    {
+        "a fault lasts for its boot": ("xid.79", a_probe_result(), 100, True),
+        "and never for another": ("xid.79", a_probe_result(boot_id="next"), 0, False),
+        "a warning is shown for a day": ("xid.94", a_probe_result(), 23, True),
+        "and no longer": ("xid.94", a_probe_result(), 24, False),
+        "the driver has reset that card": (
+            "xid.119",
+            a_probe_result(recovered=("0000:19:00",)),
+            0,
+            False,
+        ),
+        "it has reset another card": (
+            "xid.119",
+            a_probe_result(recovered=("0000:1a:00",)),
+            0,
+            True,
+        ),
+        "a reset does not undo a need to move": (
+            "xid.79",
+            a_probe_result(recovered=("0000:19:00",)),
+            0,
+            True,
+        ),
+    },
+)
+def test_how_long_a_line_is_remembered(code, result, hours, is_kept):
+    record = after_reading(logged(code, bus_id="0000:19:00"))
+    kept = log_symptoms.remember(record, result, (), a_situation(now=NOW + hours * HOUR))
+    assert bool(kept) is is_kept
+
+
+ON_NFS = {"local": False, "file": "nfs:7"}
+
+
+@cases(
+    "ours, theirs, is_shared",
+    {
+        "the same line on a peer": (logged(), logged(), True),
+        "another line on a peer": (logged(), logged(line="other words"), False),
+        "another line of the same shared file": (
+            logged(**ON_NFS),
+            logged(line="other words", **ON_NFS),
+            True,
+        ),
+        "each kernel's log is its own": (logged("xid.79"), logged("xid.79"), False),
+    },
+)
+def test_whether_a_line_is_shared(ours, theirs, is_shared):
+    record = after_reading(ours, counts=counts_of(after_reading(theirs)))
+    assert record.noted[0].shared is is_shared
+
+
+def test_a_machine_does_not_share_a_line_with_itself():
+    record = after_reading(logged())
+    assert not after_reading(record=record, counts=counts_of(record)).noted[0].shared
+
+
+def test_a_line_stays_shared_after_the_peer_has_rebooted():
+    record = after_reading(logged(), counts=counts_of(after_reading(logged())))
+    assert after_reading(record=record, counts=counts_of(record)).noted[0].shared
+
+
+@cases(
+    "line, is_relayed",
+    {
+        "a peer's name": ("ECC error on vm1.internal", True),
+        "a peer's address": ("ECC error from 10.0.0.2.", True),
+        "its own name": ("ECC error on vm0", False),
+        "a longer name": ("ECC error on vm10", False),
+    },
+)
+def test_a_line_that_names_a_peer_is_relayed(line, is_relayed):
+    peer = a_record(machine=a_machine("vm1", private_address="10.0.0.2"))
+    record = after_reading(logged(line=line), peers=Peers({"own": a_record(), "peer": peer}))
+    assert record.noted[0].symptom.evidence.get("relayed", False) is is_relayed
+
+
+@cases(
+    "symptom, probed_at, expected",
+    {
+        "a line that could lead to a repair": (logged(), NOW - 1, True),
+        "not once they have been": (logged(), NOW, False),
+        "not for a relayed line": (logged(relayed=True), NOW - 1, False),
+        "not for the application's own error": (logged("job.out_of_memory"), NOW - 1, False),
+        "not for the kernel's log": (logged("xid.79"), NOW - 1, False),
+    },
+)
+def test_when_the_peers_must_be_probed(symptom, probed_at, expected):
+    peers = Peers(probed_at=probed_at)
+    record = after_reading(symptom, peers=peers)
+    assert log_symptoms.awaits_peers(record, a_situation(peers=peers)) is expected
