@@ -15,7 +15,7 @@ class Knot:
 
 async def main():
     gc_tuning._LOOK_EVERY = 0
-    gc_tuning.Collector()
+    gc_tuning.GcTuner()
     full = gc.get_stats()[2]["collections"]
     for _ in range(30):
         passing = [[] for _ in range(50_000)]
