@@ -3,12 +3,12 @@
 import asyncio
 import json
 import signal
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
 
+from tests.support import fork_server
 from tests.support.waiting import until
 
 
@@ -85,14 +85,7 @@ class Fleetwatch:
         )
 
     async def start(self, *arguments, stdin=b""):
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "fleetwatch", *map(str, arguments)),
-            cwd=self.folder,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-        )
+        process = await fork_server.start(list(map(str, arguments)), self.folder)
         process.stdin.write(stdin)
         process.stdin.close()
         self.processes.append(Process(process))
