@@ -18,22 +18,62 @@ from fleetwatch.ssh.client import SshClient
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import decode, duration, plain
 
-# PART counts
-# Fetch and read a queue's counts by worker.
-
 _LONGEST_LINE = 500
 _LINE = re.compile(r'"?([^\s,;|"]+?)"?[\s,;|:=]+"?(\d{1,15}(?:\.\d+)?)"?')
+_HOOKS_AT_ONCE = 16  # on the controller: a mass eviction must not fork thousands of shells
+
+
+class UserCommands:
+    """Runs the commands in a user's config, on a guest or on the controller."""
+
+    def __init__(self, client: SshClient, runner: CommandRunner) -> None:
+        self._client, self._runner = client, runner
+        self.launcher = SshLauncher(client)
+        self._shells = asyncio.Semaphore(_HOOKS_AT_ONCE)
+
+    async def run_hook(
+        self, hook: Hook, fleet: Fleet, machine: Machine | None, facts: Entry
+    ) -> HookResult:
+        command = fleet.command_for(hook)
+        assert command
+        variables = shell.hook_variables(hook, fleet, machine, facts)
+        if hook.runs_on_guest:
+            assert machine
+            return await hooks.run_on_guest(self._client, machine, fleet, command, variables)
+        stdin = json.dumps(facts) + "\n" if hook is Hook.ON_EVENT else ""
+        try:
+            async with self._shells:
+                if hook is Hook.REPLACE:
+                    return await self._replace(command, fleet, variables, facts)
+                result = await shell.run(command, fleet.hook_timeout, variables, stdin)
+        except OSError as error:
+            return HookResult(None, f"could not be run: {error.strerror}")
+        return hook_result(result.status, redact(result.out + result.err), fleet.hook_timeout)
+
+    async def read_queue(self, queue: QueueSettings) -> Mapping[str, float] | str:
+        return await read_counts(queue)
+
+    async def _replace(
+        self, command: str, fleet: Fleet, variables: Mapping[str, str], facts: Entry
+    ) -> HookResult:
+        name, machine_id = facts["machine"], facts["machine_id"] or facts["machine"]
+        run = await self._runner.run(
+            Hook.REPLACE, command, fleet, variables, machine=name, machine_id=machine_id
+        )
+        return run.result or HookResult(None, "left no word of how it ended")
 
 
 class _Unreadable(Exception):
-    pass
+    """A queue's counts could not be had. The message says why."""
 
 
 async def read_counts(queue: QueueSettings) -> Mapping[str, float] | str:
+    """A queue's counts by worker, or why they could not be read."""
     try:
-        text = await (
-            _fetch_counts(queue.url, queue.timeout) if queue.url else _run_counts_command(queue)
-        )
+        if queue.url:
+            text = await _fetch_counts(queue.url, queue.timeout)
+        else:
+            text = await _run_counts_command(queue)
         return parse_counts(text, queue.path)
     except TimeoutError:
         return f"no answer in {duration(queue.timeout)}"
@@ -73,23 +113,25 @@ def _from_json(text: str, path: str | None) -> dict[str, float]:
 
 async def _run_counts_command(queue: QueueSettings) -> str:
     assert queue.command
-    ran = await shell.run(queue.command, queue.timeout, {})
-    if ran.status is None:
+    result = await shell.run(queue.command, queue.timeout, {})
+    if result.status is None:
         raise TimeoutError
-    if ran.status:
-        raise _Unreadable(f"its command exited {ran.status}: {redact(ran.err)[-300:]}")
-    if len(ran.out) >= shell.KEPT_BYTES:
+    if result.status:
+        raise _Unreadable(f"its command exited {result.status}: {redact(result.err)[-300:]}")
+    if len(result.out) >= shell.KEPT_BYTES:
         raise _Unreadable("its answer is too long")
-    return ran.out
+    return result.out
 
 
-async def _fetch_counts(url: str, limit: float) -> str:
+async def _fetch_counts(url: str, timeout: float) -> str:
     import aiohttp  # only fleets with a queue URL pay for it
 
     body = bytearray()
     try:
         async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(limit), trust_env=True) as session,
+            aiohttp.ClientSession(
+                timeout=aiohttp.ClientTimeout(timeout), trust_env=True
+            ) as session,
             session.get(url, allow_redirects=False) as response,
         ):
             if response.status != 200:
@@ -102,51 +144,7 @@ async def _fetch_counts(url: str, limit: float) -> str:
         raise
     except (aiohttp.ClientError, ValueError) as error:
         # Some of these quote the URL, which may hold a token.
-        cause = (
-            str(error) if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
-        )
+        is_safe = isinstance(error, aiohttp.ClientConnectorError)
+        cause = str(error) if is_safe else type(error).__name__
         raise _Unreadable(f"its URL could not be read: {cause}") from None
     return decode(bytes(body))
-
-
-# PART commands
-
-_AT_ONCE = 16  # on the controller: a mass eviction must not fork thousands of shells
-
-
-class UserCommands:
-    def __init__(self, client: SshClient, runner: CommandRunner) -> None:
-        self._client, self._runner = client, runner
-        self.launcher = SshLauncher(client)
-        self._shells = asyncio.Semaphore(_AT_ONCE)
-
-    async def run_hook(
-        self, hook: Hook, fleet: Fleet, machine: Machine | None, facts: Entry
-    ) -> HookResult:
-        command = fleet.command_for(hook)
-        assert command
-        variables = shell.hook_variables(hook, fleet, machine, facts)
-        if hook.runs_on_guest:
-            assert machine
-            return await hooks.run_on_guest(self._client, machine, fleet, command, variables)
-        given = json.dumps(facts) + "\n" if hook is Hook.ON_EVENT else ""
-        try:
-            async with self._shells:
-                if hook is Hook.REPLACE:
-                    return await self._replace(command, fleet, variables, facts)
-                ran = await shell.run(command, fleet.hook_timeout, variables, given)
-        except OSError as error:
-            return HookResult(None, f"could not be run: {error.strerror}")
-        return hook_result(ran.status, redact(ran.out + ran.err), fleet.hook_timeout)
-
-    async def read_queue(self, queue: QueueSettings) -> Mapping[str, float] | str:
-        return await read_counts(queue)
-
-    async def _replace(
-        self, command: str, fleet: Fleet, variables: Mapping[str, str], facts: Entry
-    ) -> HookResult:
-        name, machine_id = facts["machine"], facts["machine_id"] or facts["machine"]
-        run = await self._runner.run(
-            Hook.REPLACE, command, fleet, variables, machine=name, machine_id=machine_id
-        )
-        return run.result or HookResult(None, "left no word of how it ended")

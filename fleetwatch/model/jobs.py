@@ -1,5 +1,9 @@
-"""All that is remembered of a job. Stored as JSON, under the same terms as a machine's record.
+"""Jobs: their stored records, the calls to their members, and what a search of a machine finds.
 
+A job runs as a series of generations. A generation has a member on each of its machines, and the
+member of rank 0 is the head.
+
+Records are stored as JSON under these field names: add fields with defaults, and rename none.
 `began` and `ended` are by the wall clock, for people. Every other time is by the steady one.
 """
 
@@ -14,7 +18,7 @@ from fleetwatch.model.hostfile import HostfileFormat, Placeholders
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.repair import Block
 
-# PART job
+_HOSTFILE = "fleetwatch-hostfile"  # stands in for the host file's path
 
 
 class JobEvent(StrEnum):
@@ -58,6 +62,8 @@ class EndCause(StrEnum):
 
 
 class MemberStage(StrEnum):
+    """How far a member's launch has got."""
+
     LAUNCHING = "launching"  # stored before the launch goes out, so it may or may not have arrived
     RUNNING = "running"
     STOPPING = "stopping"  # stored before the signal goes out
@@ -86,7 +92,7 @@ class Member:
     exit_seen_at: float | None = None  # set until we know whether the exit was its own fault
     failures: int = 0  # of this rank, in a row
     retry_at: float = 0
-    signalled: bool = False  # something told it to end, so even a status of 0 is not "done"
+    signalled: bool = False  # it was signalled to end, so even a status of 0 is not "done"
     ordered: bool = False  # by a person, so observe mode does not hold its launch back
     slots: int | None = None  # for the host file
     user: str | None = None  # of SSH at its launch: another could not see its processes
@@ -99,7 +105,7 @@ class Member:
 
     @property
     def is_missing(self) -> bool:
-        """A rank of an adopted generation that was found on no machine."""
+        """Whether it is a rank of an adopted generation that was found on no machine."""
         return not self.machine_id
 
     @property
@@ -133,7 +139,7 @@ class LaunchKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Generation:
-    """One run of a job. It keeps the terms that it began with, whatever the config now says."""
+    """One run of a job. It keeps the settings that it began with, whatever the config now says."""
 
     job: str
     number: int
@@ -153,6 +159,7 @@ class Generation:
 
     @property
     def origin(self) -> tuple[int, str]:
+        """Tells this generation from any other, whichever store made it."""
         return self.number, self.token
 
     @property
@@ -185,6 +192,8 @@ class Generation:
 
 
 class JobPhase(StrEnum):
+    """The `state` that `job status` shows."""
+
     WAITING = "waiting"
     RUNNING = "running"
     STOPPING = "stopping"
@@ -195,12 +204,12 @@ class JobPhase(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class JobOrder:
-    """A person's last word on a job."""
+    """The latest `job start` or `job stop`."""
 
     kind: Literal["start", "stop"]
     by: str
     at: float
-    assume_dead: bool = False  # they vouch that the members which do not answer are dead
+    assume_dead: bool = False  # the person says that the silent members are dead
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,6 +222,8 @@ class UnsearchedMachine:
 
 @dataclass(frozen=True, slots=True)
 class JobRecord:
+    """All that is stored of a job."""
+
     name: str
     fleet: str
     phase: JobPhase = JobPhase.WAITING
@@ -221,13 +232,14 @@ class JobRecord:
     retry_at: float = 0
     short_since: float | None = None  # it has had too few machines since
     block: Block | None = None  # what it waits for; kept so that it is logged once
-    concern: Block | None = None  # what needs a person, likewise
+    concern: Block | None = None  # why it needs attention; likewise
     order: JobOrder | None = None  # the last one taken
     ordered: bool = False  # a person's start has yet to be carried out
     enough_since: float | None = None  # it could start, but more machines are on their way
     owes_down: bool = False  # it is done, and `on_done` has yet to be obeyed
     last_number: int = 0  # the highest generation that a search has found
-    strays: tuple[Generation, ...] = ()  # launches to be stopped, each as its generation's only one
+    # Launches that are to be stopped. Each is a generation with that one member.
+    strays: tuple[Generation, ...] = ()
     unsearched: Mapping[str, UnsearchedMachine] = field(default_factory=dict)  # by machine id
 
     @property
@@ -253,15 +265,11 @@ GENERATIONS = DocumentKind("generation", Generation, is_history=True)  # those t
 JOB_ORDERS = DocumentKind("job_order", JobOrder)  # written by people, and only read by the fleet
 # Which fleet has each job's record, so that a renamed fleet does not launch its jobs afresh.
 JOB_HOMES = DocumentKind("job_home", str)
-ALL_FLEETS = "*"  # JOB_HOMES is filed under this, which no fleet can be named
-
-
-# PART visit
-# One SSH call to a job's member, and what came of it.
+ALL_FLEETS = "*"  # JOB_HOMES is stored under this, which no fleet can be named
 
 
 class MemberCall(StrEnum):
-    """Each is safe to repeat, from any process and in any order."""
+    """An SSH call to a member. Each is safe to repeat, from any process and in any order."""
 
     LAUNCH = "launch"
     WATCH = "watch"  # changes nothing
@@ -269,6 +277,8 @@ class MemberCall(StrEnum):
 
 
 class LaunchState(StrEnum):
+    """What a call found on the machine."""
+
     RUNNING = "running"
     OVER = "over"  # none of its processes is left, and none can come
     REBOOTED = "rebooted"  # the machine has another boot id
@@ -278,22 +288,18 @@ class LaunchState(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class MemberReply:
-    found: LaunchState
+    """What came of a call to a member."""
+
+    state: LaunchState
     status: int | None = None  # the command's; while RUNNING, it has left processes behind
-    signalled: bool = False  # it was told to end before it did
+    signalled: bool = False  # it was signalled to end before it did
     age: float = 0  # of that status
     detail: str = ""  # why it was silent, or could not be launched
 
 
-# PART search
-# What a search of a machine finds: the launches that jobs have left on it.
-
-_HOSTFILE = "fleetwatch-hostfile"
-
-
 @dataclass(frozen=True, slots=True)
 class LaunchSpec:
-    """A launch keeps these on its machine, for a controller that has lost its state."""
+    """The settings that a launch leaves on its machine, for a controller that has no state."""
 
     fleet: str
     command: str
@@ -305,14 +311,14 @@ class LaunchSpec:
 
 @dataclass(frozen=True, slots=True)
 class FoundLaunch:
-    """One launch, as its machine tells it."""
+    """One launch, as a search of its machine found it."""
 
     job: str
     generation: int
     token: str
     launch: int
     rank: int
-    size: int  # as its command was told
+    size: int  # as its command was given it; 0 if a stop came before the launch
     head: str  # likewise
     boot_id: str  # the machine's, now
     is_live: bool  # it has a process there
@@ -320,7 +326,7 @@ class FoundLaunch:
     status: int | None = None
     signalled: bool = False
     age: float = 0
-    terms: LaunchSpec | None = None  # earlier releases kept none
+    spec: LaunchSpec | None = None  # earlier releases kept none
     script: str = ""  # the command, with its placeholders filled
     hostfile: str = ""  # the path
 
@@ -328,10 +334,10 @@ class FoundLaunch:
     def origin(self) -> tuple[int, str]:
         return self.generation, self.token
 
-    def runs(self, command: str) -> bool:
+    def is_from(self, command: str) -> bool:
         """Whether it was launched from this command of a config."""
-        if self.terms:
-            return self.terms.command == command
+        if self.spec:
+            return self.spec.command == command
         facts = (self.head, self.rank, self.size, self.generation)
         with_path = Placeholders(*facts, _HOSTFILE).expand(command)
         with_variable = Placeholders(*facts).expand(command)

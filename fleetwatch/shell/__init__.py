@@ -18,12 +18,18 @@ if TYPE_CHECKING:  # a command's supervisor must start quickly
     from fleetwatch.model.machine import Machine
 
 KEPT_BYTES = 4 << 20
-_LAST_WORDS = 0.2  # seconds to wait for output once the shell has ended
-_PRIVATE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")  # only we may speak to systemd
+_DRAIN_WAIT = 0.2  # seconds to wait for output once the shell has ended
+_SYSTEMD_VARIABLES = (
+    "NOTIFY_SOCKET",
+    "WATCHDOG_USEC",
+    "WATCHDOG_PID",
+)  # only we may speak to systemd
 
 
 @dataclass(frozen=True, slots=True)
 class ShellResult:
+    """How a command ended, and the end of its output."""
+
     status: int | None  # None: it ran out of time
     out: str
     err: str
@@ -49,12 +55,15 @@ class _Listener(asyncio.SubprocessProtocol):
 
 
 def environment(variables: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in os.environ.items() if key not in _PRIVATE} | {**variables}
+    return {key: value for key, value in os.environ.items() if key not in _SYSTEMD_VARIABLES} | {
+        **variables
+    }
 
 
 async def run(
-    command: str, limit: float, variables: Mapping[str, str], given: str = ""
+    command: str, timeout: float, variables: Mapping[str, str], stdin_text: str = ""
 ) -> ShellResult:
+    """It is killed at its timeout, or if this is cancelled. To outlive us, use `runner`."""
     transport, listener = await asyncio.get_running_loop().subprocess_exec(
         _Listener,
         "/bin/sh",
@@ -66,9 +75,9 @@ async def run(
     try:
         stdin = transport.get_pipe_transport(0)
         assert isinstance(stdin, asyncio.WriteTransport)
-        stdin.write(given.encode())
+        stdin.write(stdin_text.encode())
         stdin.close()
-        for event, seconds in ((listener.exited, limit), (listener.drained, _LAST_WORDS)):
+        for event, seconds in ((listener.exited, timeout), (listener.drained, _DRAIN_WAIT)):
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await event.wait()

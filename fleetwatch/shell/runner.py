@@ -28,17 +28,18 @@ from fleetwatch.shell.supervisor import CommandRun
 from fleetwatch.store.clock import since_boot
 from fleetwatch.util.text import duration
 
-# PART runner
-
 SUPERVISOR_GRACE = 30  # seconds beyond its limit, by when a supervisor has saved the result
 _VANISHED = HookResult(None, "was killed before it could say how it went")
 _MAIN = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from fleetwatch.shell.supervisor import supervise; supervise(*sys.argv[2:])"
 )
+COMMAND_ACTIONS = {"reboot": Action.REBOOT, "move": Action.REDEPLOY}  # by the config's key
 
 
 class CommandRunner:
+    """Starts each command under a `supervisor`, and reads the results that those save."""
+
     def __init__(self, folder: Path | None = None) -> None:
         """Without a folder that it can write in, no other process learns of its commands."""
         self._folder = folder
@@ -55,16 +56,16 @@ class CommandRunner:
         machine_id: str,
         wait_timeout: float | None = None,
     ) -> CommandRun:
-        """Returns at the command's end, or after `patience`. Cancelling it leaves it running.
+        """Returns when the command ends, or after `wait_timeout`. Cancelling leaves it running.
 
         Raises OSError if it cannot begin, as when the machine's last command has not ended.
         """
-        limit, began = fleet.command_timeout, since_boot()
-        run = CommandRun(secrets.token_hex(8), key, fleet.name, machine, machine_id, limit, began)
+        timeout, began = fleet.command_timeout, since_boot()
+        run = CommandRun(secrets.token_hex(8), key, fleet.name, machine, machine_id, timeout, began)
         self._awaited.add(run.id)
         try:
             await asyncio.to_thread(self._start, run, command, variables)
-            wait_timeout = limit + 2 * SUPERVISOR_GRACE if wait_timeout is None else wait_timeout
+            wait_timeout = timeout + 2 * SUPERVISOR_GRACE if wait_timeout is None else wait_timeout
             while run.result is None and (waited := since_boot() - began) < wait_timeout:
                 await asyncio.sleep(min(0.02 + waited / 10, 0.5))
                 run = await self.collect(run.id) or run
@@ -170,13 +171,10 @@ class CommandRunner:
         return self._folder / f"{run_id}.{suffix}"
 
 
-# PART actions
-# The user's `reboot` and `move` commands, in the terms of a cloud's calls.
-
-COMMAND_ACTIONS = {"reboot": Action.REBOOT, "move": Action.REDEPLOY}  # by the config's key
-
-
 def command_failure(run: CommandRun) -> CloudFailure:
-    """It may have done half its work, so the host is probed before it is run again."""
+    """A failed `move` or `reboot` command, as a cloud's call would have failed.
+
+    It may have done half its work, so the host is probed before it is run again.
+    """
     assert run.result
     return CloudFailure(ErrorKind.UNCERTAIN, f"Exit{run.result.status}", run.describe())

@@ -1,4 +1,7 @@
-"""The small process that stays with one command: it keeps its time limit and saves its result."""
+"""The small program that stays with one command: it keeps its timeout and saves its result.
+
+It starts for every command, so it must import little.
+"""
 
 import json
 import os
@@ -13,20 +16,22 @@ from typing import Self
 from fleetwatch.model.hooks import HookResult, hook_result
 from fleetwatch.util.redaction import redact
 
-# PART runs
-# One run of a command, as a file. A lock beside it is held for as long as the command lives.
+_KEPT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class CommandRun:
-    """A later release may read the file, so add fields with defaults."""
+    """One run of a command, as a file. A lock beside it is held for as long as the command lives.
+
+    A later release may read the file, so add fields with defaults, and rename none.
+    """
 
     id: str
     key: str  # in the config: move, reboot or replace
     fleet: str
     machine: str
     machine_id: str
-    limit: float
+    limit: float  # its timeout
     began: float  # by the time since boot, since no command outlives that
     group: int | None = None  # of its processes
     result: HookResult | None = None
@@ -49,14 +54,9 @@ class CommandRun:
     def write(self, path: Path) -> None:
         for folder in (path.parent.parent, path.parent):  # either may have been deleted
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(asdict(self)))
-        draft.replace(path)
-
-
-# PART supervisor
-
-_KEPT_BYTES = 1 << 20
+        temporary = path.with_suffix(f".{os.getpid()}")
+        temporary.write_text(json.dumps(asdict(self)))
+        temporary.replace(path)
 
 
 def supervise(file: str, lock: str, command: str) -> None:
@@ -74,13 +74,13 @@ def supervise(file: str, lock: str, command: str) -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _execute(command: str, limit: float, lock: int) -> HookResult:
+def _execute(command: str, timeout: float, lock: int) -> HookResult:
     # Not a pipe, whose end would kill the command, nor a file on disk, since it may hold secrets.
     output = os.open(f"/proc/self/fd/{os.memfd_create('output')}", os.O_RDWR | os.O_APPEND)
     shell = subprocess.Popen(
         ["/bin/sh", "-c", command], stdout=output, stderr=output, pass_fds=[lock]
     )
-    deadline, earlier = time.monotonic() + limit, b""
+    deadline, earlier = time.monotonic() + timeout, b""
     while shell.poll() is None and (left := deadline - time.monotonic()) > 0:
         with suppress(subprocess.TimeoutExpired):
             shell.wait(min(left, 0.1))
@@ -88,7 +88,9 @@ def _execute(command: str, limit: float, lock: int) -> HookResult:
             earlier = _tail(output)
             os.ftruncate(output, 0)
     status = shell.returncode
-    result = hook_result(status, redact((earlier + _tail(output)).decode(errors="replace")), limit)
+    result = hook_result(
+        status, redact((earlier + _tail(output)).decode(errors="replace")), timeout
+    )
     if status is not None and status < 0:
         return HookResult(None, f"was killed by signal {-status}", result.output)
     return result

@@ -1,4 +1,15 @@
-"""SSH connections: who may be dialled, with which key, and for how long."""
+"""SSH to machines. Other packages use `client`.
+
+client       run a script on a machine
+pool         the connections that stay open, and the making of new ones
+route        where a connection goes, by our settings and ~/.ssh/config
+login        the handshake, with its retries
+host_keys    which host keys are accepted
+client_keys  our own keys and certificates
+bastion      a way in through `ssh.bastion` or a ProxyJump
+proxy        a way in through a ProxyCommand
+errors       why there is no connection, and whose fault that is
+"""
 
 import warnings
 

@@ -1,6 +1,6 @@
 """One connection to a bastion, shared by all the machines behind it.
 
-A machine is called unreachable only on the word of a bastion that is shown to be alive.
+A machine is called unreachable only if its bastion says so, and is then shown to be alive.
 """
 
 import asyncio
@@ -15,82 +15,12 @@ import asyncssh
 
 from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import parse_host
-from fleetwatch.ssh import route as routes
-from fleetwatch.ssh.errors import FAILURES, NO_ANSWER, SshError, as_ssh_error
-from fleetwatch.ssh.host_keys import BASTION, HostKeyChecker, HostKeyStore, KnownHosts
+from fleetwatch.ssh.errors import CONNECT_ERRORS, NO_ANSWER, SshError, as_ssh_error
+from fleetwatch.ssh.host_keys import BASTION_PREFIX, HostKeyChecker, HostKeyStore, KnownHosts
 from fleetwatch.ssh.login import CONNECT_OPTIONS, Dial, dial_directly, hang_up, log_in
 from fleetwatch.ssh.proxy import ProxyDialer
-from fleetwatch.ssh.route import Route
+from fleetwatch.ssh.route import Route, allowed_addresses, plan_bastion_route, plan_route
 from fleetwatch.util.backoff import backoff
-
-# PART tunnel
-# A line to a machine through a bastion, opened before the handshake as a socket would be.
-
-
-class _Tunnel(asyncssh.SSHTCPSession[bytes]):
-    """Holds the machine's greeting until asyncssh.connect, given this as `tunnel`, asks for it."""
-
-    def __init__(self) -> None:
-        self._channel: asyncssh.SSHTCPChannel[bytes] | None = None
-        self._client: asyncssh.SSHTCPSession[bytes] | None = None
-        self._greeting = b""
-        self._heard = asyncio.Event()
-        self._is_over = False
-
-    async def open(self, bastion: asyncssh.SSHClientConnection, host: str, port: int) -> None:
-        # A request cannot be withdrawn. If it succeeds after we gave up, the line is closed then.
-        request = asyncio.ensure_future(bastion.create_connection(lambda: self, host, port))
-        request.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await asyncio.shield(request)
-        await self._heard.wait()
-
-    def close(self) -> None:
-        self._is_over = True
-        if self._channel:
-            self._channel.abort()
-
-    async def create_connection(
-        self, factory: Callable[[], asyncssh.SSHTCPSession[bytes]], host: str, port: int
-    ) -> tuple[Any, asyncssh.SSHTCPSession[bytes]]:
-        if self._is_over or self._channel is None:
-            raise asyncssh.ConnectionLost("it hung up")
-        self._client = client = factory()
-        client.connection_made(self._channel)
-        client.data_received(self._greeting, None)
-        self._channel.resume_reading()
-        return self._channel, client
-
-    def connection_made(self, chan: asyncssh.SSHTCPChannel[bytes]) -> None:
-        self._channel = chan
-        if self._is_over:
-            chan.abort()
-
-    def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
-        if self._client:
-            self._client.data_received(data, datatype)
-        elif self._channel:
-            self._greeting += data
-            self._channel.pause_reading()
-            self._heard.set()
-
-    def eof_received(self) -> bool:
-        self.connection_lost(None)
-        self.close()
-        return False
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._is_over = True
-        self._heard.set()
-        client, self._client = self._client, None
-        if client:
-            client.connection_lost(exc)
-
-    @property
-    def is_open(self) -> bool:
-        return not self._is_over
-
-
-# PART bastion
 
 _MAX_DIALS = 256  # each is an open file in one process of the bastion's
 _MAX_HANDSHAKES = 32
@@ -144,7 +74,7 @@ class Bastion:
                     yield {"tunnel": tunnel, "proxy_command": None}
         except BaseException as error:
             tunnel.close()
-            if connection and isinstance(error, FAILURES):
+            if connection and isinstance(error, CONNECT_ERRORS):
                 await self._assign_blame(error, connection, route, settings)
             raise
 
@@ -192,7 +122,7 @@ class Bastion:
     async def _connect(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
         try:
             return await (self._log_in(settings) if settings.bastion else self._jump(settings))
-        except FAILURES as error:
+        except CONNECT_ERRORS as error:
             hint = "check ~/.ssh/config and the agent"
             raise as_ssh_error(
                 error, self._name, settings.connect_timeout, login_hint=hint
@@ -201,21 +131,21 @@ class Bastion:
     async def _jump(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
         earlier, _, last = self._name.rpartition(",")
         hop = parse_host(last.removeprefix("ssh://"))
-        route = await asyncio.to_thread(routes.plan_route, hop, SshSettings())
+        route = await asyncio.to_thread(plan_route, hop, SshSettings())
         dial: AbstractAsyncContextManager[dict[str, Any]] = nullcontext({"tunnel": earlier or ()})
         if route.proxy_command and not earlier:
             dial = ProxyDialer().dial(route, settings)
-        async with dial as line, asyncio.timeout(settings.connect_timeout):
+        async with dial as transport, asyncio.timeout(settings.connect_timeout):
             return await asyncssh.connect(
-                hop.host, hop.port or (), username=hop.user or (), **line, **CONNECT_OPTIONS
+                hop.host, hop.port or (), username=hop.user or (), **transport, **CONNECT_OPTIONS
             )
 
     async def _log_in(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
-        route = await asyncio.to_thread(routes.plan_bastion_route, settings)
+        route = await asyncio.to_thread(plan_bastion_route, settings)
         host = parse_host(self._name).host
-        pin = BASTION + (f"[{host}]:{route.port}" if ":" in host else f"{host}:{route.port}")
+        pin = BASTION_PREFIX + (f"[{host}]:{route.port}" if ":" in host else f"{host}:{route.port}")
         pinned = await self._host_keys.host_key(pin)
-        checker = HostKeyChecker(await KnownHosts(SshSettings()).overrule(pin, pinned))
+        checker = HostKeyChecker(await KnownHosts(SshSettings()).prefer_ssh_files(pin, pinned))
         dial: Dial = ProxyDialer().dial if route.proxy_command else dial_directly
         try:
             connection = await log_in(route, settings, checker, dial, asyncio.Semaphore())
@@ -238,18 +168,84 @@ async def _checked_host(route: Route, settings: SshSettings) -> str:
     if not settings.allowed_networks:
         return route.host
     try:
-        return str((await routes.allowed_addresses(route, settings))[0])
+        return str((await allowed_addresses(route, settings))[0])
     except (socket.gaierror, UnicodeError):
         message = f"{route.host} is not known here, so allowed_networks cannot be enforced on it"
         raise SshError("ssh.not_allowed", message, "give its address") from None
 
 
-async def _answers(connection: asyncssh.SSHClientConnection, limit: float) -> bool:
+async def _answers(connection: asyncssh.SSHClientConnection, timeout: float) -> bool:
     with suppress(TimeoutError):
-        async with asyncio.timeout(limit):
+        async with asyncio.timeout(timeout):
             # Not public, so asyncssh's version is capped. Its own keep-alives report no answer,
             # and a channel or a forward would run, dial or log something on the bastion.
             await connection._make_global_request(b"keepalive@openssh.com")
             await asyncio.sleep(0)  # on a connection that is closing, that returns too
             return not connection.is_closed()
     return False
+
+
+class _Tunnel(asyncssh.SSHTCPSession[bytes]):
+    """A channel to a machine through a bastion, opened ahead of the handshake like a socket.
+
+    It holds the machine's greeting until asyncssh.connect, given this as `tunnel`, asks for it.
+    """
+
+    def __init__(self) -> None:
+        self._channel: asyncssh.SSHTCPChannel[bytes] | None = None
+        self._client: asyncssh.SSHTCPSession[bytes] | None = None
+        self._greeting = b""
+        self._greeted = asyncio.Event()
+        self._is_closed = False
+
+    async def open(self, bastion: asyncssh.SSHClientConnection, host: str, port: int) -> None:
+        # A request cannot be withdrawn. If it succeeds after we gave up, the channel is closed.
+        request = asyncio.ensure_future(bastion.create_connection(lambda: self, host, port))
+        request.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.shield(request)
+        await self._greeted.wait()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._channel:
+            self._channel.abort()
+
+    async def create_connection(
+        self, factory: Callable[[], asyncssh.SSHTCPSession[bytes]], host: str, port: int
+    ) -> tuple[Any, asyncssh.SSHTCPSession[bytes]]:
+        if self._is_closed or self._channel is None:
+            raise asyncssh.ConnectionLost("it hung up")
+        self._client = client = factory()
+        client.connection_made(self._channel)
+        client.data_received(self._greeting, None)
+        self._channel.resume_reading()
+        return self._channel, client
+
+    def connection_made(self, chan: asyncssh.SSHTCPChannel[bytes]) -> None:
+        self._channel = chan
+        if self._is_closed:
+            chan.abort()
+
+    def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
+        if self._client:
+            self._client.data_received(data, datatype)
+        elif self._channel:
+            self._greeting += data
+            self._channel.pause_reading()
+            self._greeted.set()
+
+    def eof_received(self) -> bool:
+        self.connection_lost(None)
+        self.close()
+        return False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._is_closed = True
+        self._greeted.set()
+        client, self._client = self._client, None
+        if client:
+            client.connection_lost(exc)
+
+    @property
+    def is_open(self) -> bool:
+        return not self._is_closed

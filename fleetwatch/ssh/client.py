@@ -10,16 +10,16 @@ import asyncssh
 
 from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import Endpoint
-from fleetwatch.ssh.errors import FAILURES, SshError
+from fleetwatch.ssh.errors import CONNECT_ERRORS, SshError
 from fleetwatch.ssh.host_keys import HostKeyStore
 from fleetwatch.ssh.login import hang_up
 from fleetwatch.ssh.pool import ConnectionPool, Dialer, PooledConnection
 
-# PART channel
-# One shell on a connection. On standard input, a script never meets the login shell's syntax.
-
-MAX_OUTPUT = 2 << 20  # eight B200s print about a sixth of this
+_MAX_OUTPUT = 2 << 20  # eight B200s print about a sixth of this
 _EXIT_WAIT = 1
+_MAX_UNPOOLED = 512
+_IDLE = 900  # then a pooled connection is closed
+_STREAM_WINDOW = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,36 +30,42 @@ class SshOutput:
     timed_out: bool = False
 
 
+class StreamUnavailable(Exception):
+    """We have no open file to spare for a stream, or the machine has no session."""
+
+
 class RemoteShell(asyncssh.SSHClientSession[bytes]):
+    """One `sh` on a connection. It reads its script from stdin, so no login shell parses that."""
+
     def __init__(self) -> None:
         self.has_ended = False  # until then it takes up one of sshd's MaxSessions
         self._received = bytearray()
-        self._said_all = self._is_paced = False
-        self._news = asyncio.Event()
+        self._at_eof = self._is_streaming = False
+        self._changed = asyncio.Event()
         self._channel: asyncssh.SSHClientChannel[bytes]
 
     @classmethod
     async def start(
-        cls, connection: asyncssh.SSHClientConnection, limit: float, window: int = MAX_OUTPUT
+        cls, connection: asyncssh.SSHClientConnection, timeout: float, window: int = _MAX_OUTPUT
     ) -> "RemoteShell":
         """If this fails, nothing has been run: the shell has no script yet."""
         shell = cls()
-        async with asyncio.timeout(limit):
+        async with asyncio.timeout(timeout):
             await connection.create_session(lambda: shell, "sh -s", encoding=None, window=window)
         return shell
 
-    async def run(self, script: str, limit: float) -> SshOutput:
+    async def run(self, script: str, timeout: float) -> SshOutput:
         timed_out = False
         self.write(script, last=True)
         try:
-            async with asyncio.timeout(limit) as timeout:
-                while not self.has_ended and len(self._received) < MAX_OUTPUT:
-                    if self._said_all:
-                        timeout.reschedule(asyncio.get_running_loop().time() + _EXIT_WAIT)
-                    await self._news.wait()
-                    self._news.clear()
+            async with asyncio.timeout(timeout) as timer:
+                while not self.has_ended and len(self._received) < _MAX_OUTPUT:
+                    if self._at_eof:
+                        timer.reschedule(asyncio.get_running_loop().time() + _EXIT_WAIT)
+                    await self._changed.wait()
+                    self._changed.clear()
         except TimeoutError:
-            timed_out = not self._said_all
+            timed_out = not self._at_eof
         finally:
             self.close()
         return SshOutput(self._received.decode(errors="replace"), timed_out)
@@ -72,11 +78,11 @@ class RemoteShell(asyncssh.SSHClientSession[bytes]):
 
     async def read(self) -> bytes:
         """Both streams; empty at the end. What is not read waits on the guest."""
-        self._is_paced = True
+        self._is_streaming = True
         self._channel.resume_reading()
-        while not (self._received or self._said_all):
-            await self._news.wait()
-            self._news.clear()
+        while not (self._received or self._at_eof):
+            await self._changed.wait()
+            self._changed.clear()
         data = bytes(self._received)
         self._received.clear()
         return data
@@ -88,72 +94,65 @@ class RemoteShell(asyncssh.SSHClientSession[bytes]):
         self._channel = chan
 
     def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
-        if (datatype is None or self._is_paced) and len(self._received) < MAX_OUTPUT:
+        if (datatype is None or self._is_streaming) and len(self._received) < _MAX_OUTPUT:
             self._received += data
-        if self._is_paced and len(self._received) > 1024:
+        if self._is_streaming and len(self._received) > 1024:
             self._channel.pause_reading()
-        if self._is_paced or len(self._received) >= MAX_OUTPUT:
-            self._news.set()
+        if self._is_streaming or len(self._received) >= _MAX_OUTPUT:
+            self._changed.set()
 
     def eof_received(self) -> bool:
-        self._said_all = True
-        self._news.set()
+        self._at_eof = True
+        self._changed.set()
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.has_ended = self._said_all = True
-        self._news.set()
-
-
-# PART client
-
-_MAX_UNPOOLED = 512
-_IDLE = 900
-_STREAM_WINDOW = 4096
-
-
-class StreamUnavailable(Exception):
-    """We have no open file to spare for a stream, or the machine has no session."""
+        self.has_ended = self._at_eof = True
+        self._changed.set()
 
 
 class SshClient:
+    """Runs scripts on machines, on one pooled connection to each where open files allow."""
+
     def __init__(self, host_keys: HostKeyStore, *, idle: float = _IDLE) -> None:
         open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        unkept = min(_MAX_UNPOOLED, open_files // 4)  # and as many for the store, clouds and hooks
+        unpooled = min(
+            _MAX_UNPOOLED, open_files // 4
+        )  # and as many for the store, clouds and hooks
         self._dialer = Dialer(host_keys)
-        self._kept = ConnectionPool(self._dialer, open_files - 2 * unkept, idle)
-        self._unkept = asyncio.Semaphore(unkept)
+        self._pool = ConnectionPool(self._dialer, open_files - 2 * unpooled, idle)
+        self._unpooled = asyncio.Semaphore(unpooled)
         self._crowded: set[str] = set()  # machines where a stream took a command's session
 
     async def run(
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings, script: str
     ) -> SshOutput:
-        """On the kept connection. The script is sent once at most. Raises SshError."""
-        again = False
-        while link := self._kept.link(machine_id, endpoint, settings):
-            is_new, shell = link.connection is None, None
-            with link.held():
-                connection = await self._kept.connect(
-                    link, machine_id, endpoint, settings, again=again
+        """On the pooled connection. The script is sent once at most. Raises SshError."""
+        is_retry = False
+        while pooled := self._pool.get(machine_id, endpoint, settings):
+            is_new, shell = pooled.connection is None, None
+            with pooled.in_use():
+                connection = await self._pool.connect(
+                    pooled, machine_id, endpoint, settings, is_retry=is_retry
                 )
                 try:
                     shell = await RemoteShell.start(connection, settings.connect_timeout)
                     return await shell.run(script, settings.probe_timeout)
-                except FAILURES as error:
+                except CONNECT_ERRORS as error:
                     refused = _is_refusal(error, connection)
-                    if refused and link.streams and link.commands == 1:
+                    if refused and pooled.streams and pooled.commands == 1:
                         self._crowded.add(machine_id)
-                    link.retire(lost=not refused)
-                    if again or (is_new and not refused):
+                    pooled.retire(lost=not refused)
+                    if is_retry or (is_new and not refused):
                         return SshOutput("", isinstance(error, TimeoutError))
                 finally:
                     if not (shell and shell.has_ended):
-                        link.retire()  # only the connection's end frees a hung command's session
-            again = True
+                        pooled.retire()  # only the connection's end frees a hung command's session
+            is_retry = True
         async with self.connection(machine_id, endpoint, settings) as connection:
             try:
                 shell = await RemoteShell.start(connection, settings.connect_timeout)
-            except FAILURES as error:
+            except CONNECT_ERRORS as error:
                 return SshOutput("", isinstance(error, TimeoutError))
             return await shell.run(script, settings.probe_timeout)
 
@@ -161,9 +160,9 @@ class SshClient:
     async def connection(
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings
     ) -> AsyncIterator[asyncssh.SSHClientConnection]:
-        """One of the caller's own, which ends with the block. Raises SshError if there is none."""
-        async with self._unkept:
-            self._kept.tidy_later()
+        """An unpooled connection, which ends with the block. Raises SshError."""
+        async with self._unpooled:
+            self._pool.tidy_later()
             connection, _ = await self._dialer.connect(machine_id, endpoint, settings)
             try:
                 yield connection
@@ -174,38 +173,40 @@ class SshClient:
     async def stream(
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings
     ) -> AsyncIterator[tuple[RemoteShell, PooledConnection]]:
-        """A lasting shell on the kept connection. Raises SshError or NoRoom."""
-        link = self._kept.link(machine_id, endpoint, settings)
-        if link is None or machine_id in self._crowded:
+        """A lasting shell on the pooled connection. Raises SshError or StreamUnavailable."""
+        pooled = self._pool.get(machine_id, endpoint, settings)
+        if pooled is None or machine_id in self._crowded:
             raise StreamUnavailable
-        with link.held():
-            connection = await self._kept.connect(link, machine_id, endpoint, settings, again=True)
+        with pooled.in_use():
+            connection = await self._pool.connect(
+                pooled, machine_id, endpoint, settings, is_retry=True
+            )
             try:
                 shell = await RemoteShell.start(
                     connection, settings.connect_timeout, _STREAM_WINDOW
                 )
-            except FAILURES as error:
+            except CONNECT_ERRORS as error:
                 if _is_refusal(error, connection):
                     raise StreamUnavailable from None
-                link.retire(lost=True)
+                pooled.retire(lost=True)
                 raise SshError("ssh.unreachable", "the connection was lost") from None
             except asyncio.CancelledError:
-                link.retire()  # the session may yet open, and nobody would close it
+                pooled.retire()  # the session may yet open, and nobody would close it
                 raise
-        link.streams += 1
+        pooled.streams += 1
         try:
-            yield shell, link
+            yield shell, pooled
         finally:
-            link.streams -= 1
+            pooled.streams -= 1
             shell.close()
 
     def forget(self, machine_id: str) -> None:
-        """Close its kept connection, once the commands on it have ended."""
-        self._kept.forget(machine_id)
+        """Close its pooled connection, once the commands on it have ended."""
+        self._pool.forget(machine_id)
         self._crowded.discard(machine_id)
 
     async def close(self) -> None:
-        await self._kept.close()
+        await self._pool.close()
         self._dialer.close_bastions()
 
 

@@ -29,7 +29,7 @@ class ClientKeys:
     certificates: dict[str, SSHOpenSSHCertificate]  # by file
     agent: str  # its socket, if it may be asked
 
-    async def lapse(self) -> str | None:
+    async def certificate_problem(self) -> str | None:
         """Why a certificate is of no use now."""
         for file, certificate in [*self.certificates.items(), *await self._in_the_agent()]:
             try:
@@ -60,12 +60,12 @@ class ClientKeys:
                     for pair in await agent.get_keys():
                         if pair.has_cert:
                             found.append(decode_ssh_certificate(pair.public_data))
-        return [("in the agent", each) for each in found if isinstance(each, SSHOpenSSHCertificate)]
+        return [("in the agent", cert) for cert in found if isinstance(cert, SSHOpenSSHCertificate)]
 
     @asynccontextmanager
     async def offered(self) -> AsyncIterator[list[asyncssh.SSHKeyPair]]:
         """The pairs, after those whose certificate is in a file and whose key is in the agent."""
-        wanted = {each.key.public_data: each for each in self.certificates.values()}
+        wanted = {cert.key.public_data: cert for cert in self.certificates.values()}
         for pair in self.pairs:
             wanted.pop(pair.key_public_data, None)
         if not (wanted and self.agent):
@@ -79,7 +79,7 @@ class ClientKeys:
 
 
 def check_key(path: Path) -> None:
-    """Raises ValueError with the cause and the cure."""
+    """Raises ValueError with the cause and a hint."""
     try:
         _read(_private_key, str(path))
     except _UNUSABLE as error:
@@ -95,17 +95,19 @@ def forget_keys() -> None:
 
 
 def load_client_keys(
-    key: Path | None, certificate: Path | None, found: asyncssh.SSHClientConnectionOptions
+    key: Path | None, certificate: Path | None, ssh_config: asyncssh.SSHClientConnectionOptions
 ) -> ClientKeys:
     """A file that our settings name must be usable. One that only ssh would try need not be."""
 
     def listed(option: str) -> list[str]:
-        return [os.path.expanduser(each) for each in cast(list[str], found.config.get(option, []))]
+        return [
+            os.path.expanduser(file) for file in cast(list[str], ssh_config.config.get(option, []))
+        ]
 
     if key:
         files, keys = [str(key)], [_read(_private_key, str(key))]
     else:
-        files = listed("IdentityFile") or [os.path.expanduser(each) for each in _DEFAULT_FILES]
+        files = listed("IdentityFile") or [os.path.expanduser(file) for file in _DEFAULT_FILES]
         keys = list(_usable(_private_key, files).values())
     if certificate:
         named = _read(_certificate, str(certificate))
@@ -116,7 +118,7 @@ def load_client_keys(
         beside = [f"{file}-cert.pub" for file in files]
         certificates = _usable(_certificate, beside if key else listed("CertificateFile") + beside)
     pairs = asyncssh.load_keypairs(keys, certlist=list(certificates.values()))
-    agent = found.config.get("IdentityAgent", os.environ.get("SSH_AUTH_SOCK"))
+    agent = ssh_config.config.get("IdentityAgent", os.environ.get("SSH_AUTH_SOCK"))
     return ClientKeys(
         list(pairs), certificates, "" if key else os.path.expanduser(str(agent or ""))
     )

@@ -9,7 +9,7 @@ import asyncssh
 
 from fleetwatch.util.text import duration, plain
 
-FAILURES = (OSError, asyncssh.Error, asyncssh.ChannelOpenError, ValueError)
+CONNECT_ERRORS = (OSError, asyncssh.Error, asyncssh.ChannelOpenError, ValueError)
 # How a bastion or a proxy words a host's failure to answer.
 NO_ANSWER = re.compile("connection refused|no route to host|timed out|host is unreachable")
 # Any other error comes from the controller: its limits, its routes or its firewall.
@@ -42,7 +42,7 @@ class ProxyHungUp(asyncssh.ConnectionLost):
 def as_ssh_error(
     error: Exception,
     where: str,
-    limit: float,
+    timeout: float,
     *,
     user: str = "",
     login_hint: str = "",
@@ -71,7 +71,7 @@ def as_ssh_error(
         case ProxyHungUp():
             return SshError("ssh.config", error.reason)
         case TimeoutError():
-            cause = f"no answer in {duration(limit)}"
+            cause = f"no answer in {duration(timeout)}"
         case socket.gaierror() | UnicodeError():
             cause = f"the controller cannot dial {where}: the name is not known"
             return SshError("ssh.config", cause, "check it, and the controller's DNS")

@@ -1,10 +1,14 @@
-"""Trust on first use, by machine id: addresses are reused, so they identify nothing."""
+"""Which host keys are accepted: the first that a machine offers, and from then on only that one.
+
+Keys are pinned by machine id, since addresses are reused and identify nothing. The store keeps
+them, and `fleetwatch repin` removes one. A command that has no store uses `KnownHosts`.
+"""
 
 import asyncio
 import logging
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -19,8 +23,6 @@ from fleetwatch.ssh.errors import SshError
 from fleetwatch.ssh.route import read_ssh_config
 from fleetwatch.util.text import decode
 
-# PART host_keys
-
 # Plain keys only: a host certificate would hide the key that we pin.
 _ALGORITHMS = [
     "ssh-ed25519",
@@ -31,25 +33,35 @@ _ALGORITHMS = [
     "rsa-sha2-256",
     "ssh-rsa",
 ]
-REVOKED = "@revoked "
-BASTION = "bastion "  # before its host and port, in place of a machine id
+_REVOKED = "@revoked "
+BASTION_PREFIX = "bastion "  # before its host and port, in place of a machine id
+_SSH_FILES = {
+    "UserKnownHostsFile": ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
+    "GlobalKnownHostsFile": ["/etc/ssh/ssh_known_hosts"],
+}
 
 
 class HostKeyStore(Protocol):
+    """Where pinned keys are kept."""
+
     async def host_key(self, machine_id: str) -> str | None:
-        """The keys that it may offer, one a line. `REVOKED` marks one that it may not."""
+        """The keys that it may offer, one a line. "@revoked" marks one that it may not."""
 
     async def pin_host_key(self, machine_id: str, public_key: str) -> None: ...
 
 
-def public_text(key: asyncssh.SSHKey) -> str:
-    return " ".join(key.export_public_key().decode(errors="replace").split()[:2])
+def is_host_key_accepted(offered: str, known: Sequence[str]) -> bool:
+    """A revoked key never is. Any other is if it is pinned, or if no key is pinned yet."""
+    pinned = _pinned(known)
+    return _REVOKED + offered not in known and (not pinned or offered in pinned)
 
 
 class HostKeyChecker(asyncssh.SSHClient):
+    """Applies `is_host_key_accepted` to one login, and remembers the key that was offered."""
+
     def __init__(self, known: str | None) -> None:
         self._known = (known or "").splitlines()
-        self.pinned = [line for line in self._known if not line.startswith(REVOKED)] or None
+        self.pinned = _pinned(self._known)
         self.offered: str | None = None
         self.fingerprint = ""
         self.on_lost: Callable[[], None] | None = None
@@ -57,36 +69,39 @@ class HostKeyChecker(asyncssh.SSHClient):
     @property
     def algorithms(self) -> list[str]:
         """The pinned kinds first, so that a server which gains a key is still recognised."""
-        kinds = [key.split()[0].replace("ssh-rsa", "rsa") for key in self.pinned or ()]
+        kinds = [key.split()[0].replace("ssh-rsa", "rsa") for key in self.pinned]
         return sorted(_ALGORITHMS, key=lambda name: not any(kind in name for kind in kinds))
 
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
-        self.offered = public_text(key)
+        self.offered = _public_text(key)
         self.fingerprint = key.get_fingerprint()
-        if REVOKED + self.offered in self._known:
-            return False
-        return self.pinned is None or self.offered in self.pinned
+        return is_host_key_accepted(self.offered, self._known)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.on_lost:
             self.on_lost()
 
 
-# PART known_hosts
-# Host keys without a store: those that ssh knows, and those that we met first.
-#
-# The user's files are only read. Ours has the same format, so that ssh-keygen can edit it.
+async def pin_on_first_use(store: HostKeyStore, machine_id: str, checker: HostKeyChecker) -> None:
+    """Call it only once the login has succeeded, so that a host which refuses us pins nothing."""
+    if checker.offered and not checker.pinned:
+        await store.pin_host_key(machine_id, checker.offered)
 
-_SSH_FILES = {
-    "UserKnownHostsFile": ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
-    "GlobalKnownHostsFile": ["/etc/ssh/ssh_known_hosts"],
-}
+
+def _pinned(known: Sequence[str]) -> list[str]:
+    return [line for line in known if not line.startswith(_REVOKED)]
+
+
+def _public_text(key: asyncssh.SSHKey) -> str:
+    return " ".join(key.export_public_key().decode(errors="replace").split()[:2])
 
 
 @dataclass(frozen=True, slots=True)
 class _KnownHost:
+    """What the known_hosts files say of one host."""
+
     name: str  # as ssh files it: "host", or "[host]:port"
     keys: list[str]
     revoked: list[str]
@@ -94,11 +109,14 @@ class _KnownHost:
 
     @property
     def lines(self) -> list[str]:
-        return [*self.keys, *(REVOKED + key for key in self.revoked)]
+        return [*self.keys, *(_REVOKED + key for key in self.revoked)]
 
 
 class KnownHosts:
-    """A `HostKeys` whose machine ids are hosts as typed."""
+    """A `HostKeyStore` in known_hosts files, whose machine ids are hosts as typed.
+
+    The user's files are only read. Ours has the same format, so that ssh-keygen can edit it.
+    """
 
     def __init__(self, settings: SshSettings) -> None:
         self._settings = settings
@@ -114,7 +132,7 @@ class KnownHosts:
             raise SshError("ssh.config", f"~/.ssh/config cannot be used: {error}") from None
         return "\n".join(found.lines) or None
 
-    async def overrule(self, machine_id: str, pinned: str | None) -> str:
+    async def prefer_ssh_files(self, machine_id: str, pinned: str | None) -> str:
         """The keys in ssh's own files, and only for want of any, those that are pinned."""
         found = await asyncio.to_thread(self._look_up, machine_id, ours=False)
         return "\n".join([*found.lines, *([pinned] if pinned and not found.keys else [])])
@@ -140,22 +158,22 @@ class KnownHosts:
         return f"if you expected that, run `{command}`"
 
     def _look_up(self, host: str, *, ours: bool = True) -> _KnownHost:
-        name, files = self._as_ssh_would(host)
+        name, files = self._name_and_files(host)
         keys: list[str] = []
         revoked: list[str] = []
         source = None
         for path in (*files, self._own_file) if ours else files:
             # Given the port apart, asyncssh would fall back on the keys of port 22.
             trusted, _, withdrawn, *_ = self._load(path).match(name, "", None)
-            revoked += map(public_text, withdrawn)
-            if trusted and not (keys and path is self._own_file):  # ssh's word beats ours
-                keys += map(public_text, trusted)
+            revoked += map(_public_text, withdrawn)
+            if trusted and not (keys and path is self._own_file):  # ssh's files come first
+                keys += map(_public_text, trusted)
                 source = source or path
         return _KnownHost(name, keys, revoked, source)
 
-    def _as_ssh_would(self, host: str) -> tuple[str, list[Path]]:
+    def _name_and_files(self, host: str) -> tuple[str, list[Path]]:
         """The name to look for, and the files to look in, once ~/.ssh/config has had its say."""
-        endpoint = parse_host(host.removeprefix(BASTION))
+        endpoint = parse_host(host.removeprefix(BASTION_PREFIX))
         found = read_ssh_config(
             endpoint.host,
             port=endpoint.port or self._settings.port or (),
@@ -163,9 +181,9 @@ class KnownHosts:
         )
         address = found.host if found.port == 22 else f"[{found.host}]:{found.port}"
         files = [
-            Path(os.path.expanduser(each))
+            Path(os.path.expanduser(file))
             for option, usual in _SSH_FILES.items()
-            for each in cast(list[str], found.config.get(option, usual))
+            for file in cast(list[str], found.config.get(option, usual))
         ]
         return (found.host_key_alias or address).lower(), files
 

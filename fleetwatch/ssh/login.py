@@ -10,13 +10,12 @@ from typing import Any
 import asyncssh
 
 from fleetwatch.config.settings import SshSettings
-from fleetwatch.ssh import route as routes
-from fleetwatch.ssh.errors import FAILURES, SshError, as_ssh_error
+from fleetwatch.ssh.errors import CONNECT_ERRORS, SshError, as_ssh_error
 from fleetwatch.ssh.host_keys import HostKeyChecker
-from fleetwatch.ssh.route import Route
+from fleetwatch.ssh.route import Route, allowed_addresses, open_socket
 from fleetwatch.util.backoff import backoff
 
-# Waits until the host speaks, and gives what asyncssh.connect needs to use that line.
+# Waits until the host speaks, and gives the arguments with which asyncssh.connect takes over.
 Dial = Callable[[Route, SshSettings], AbstractAsyncContextManager[dict[str, Any]]]
 
 FIRST_PAUSE = 0.2
@@ -34,10 +33,10 @@ async def dial_directly(route: Route, settings: SshSettings) -> AsyncIterator[di
     if route.jump and not settings.allowed_networks:
         yield {}  # a bastion behind a ProxyJump, which asyncssh follows
         return
-    addresses, sock = await routes.allowed_addresses(route, settings), None
+    addresses, sock = await allowed_addresses(route, settings), None
     try:
         async with asyncio.timeout(settings.connect_timeout):
-            sock = await routes.open_socket(addresses, route.port, settings.connect_timeout)
+            sock = await open_socket(addresses, route.port, settings.connect_timeout)
             await _readable(sock)  # a silent machine must not hold a handshake's place
         yield {"sock": sock}
     except BaseException:
@@ -54,14 +53,14 @@ async def log_in(
     handshakes: asyncio.Semaphore,
 ) -> asyncssh.SSHClientConnection:
     """Raises SshError."""
-    loop, limit = asyncio.get_running_loop(), settings.connect_timeout
-    deadline, drops = loop.time() + limit, 0
+    loop, timeout = asyncio.get_running_loop(), settings.connect_timeout
+    deadline, drops = loop.time() + timeout, 0
     while True:
-        pause = backoff(drops, first=FIRST_PAUSE, longest=limit)
+        pause = backoff(drops, first=FIRST_PAUSE, longest=timeout)
         try:
-            async with dial(route, settings) as line, handshakes, asyncio.timeout(limit):
-                return await _handshake(route, checker, line)
-        except FAILURES as error:
+            async with dial(route, settings) as transport, handshakes, asyncio.timeout(timeout):
+                return await _handshake(route, checker, transport)
+        except CONNECT_ERRORS as error:
             if isinstance(error, TimeoutError) and checker.offered:
                 await _check_agent(route)
             # A busy sshd drops newcomers at random (MaxStartups).
@@ -69,12 +68,13 @@ async def log_in(
                 error, ConnectionResetError | BrokenPipeError | asyncssh.ConnectionLost
             )
             if not dropped or loop.time() + pause > deadline:
-                denied = isinstance(error, asyncssh.PermissionDenied)
-                hint = (denied and await route.identity.lapse()) or "check the SSH user and key"
+                hint = "check the SSH user and key"
+                if isinstance(error, asyncssh.PermissionDenied):
+                    hint = await route.keys.certificate_problem() or hint
                 raise as_ssh_error(
                     error,
                     str(route),
-                    limit,
+                    timeout,
                     user=route.user,
                     login_hint=hint,
                     new_key=checker.fingerprint,
@@ -84,17 +84,17 @@ async def log_in(
 
 
 async def _check_agent(route: Route) -> None:
-    if route.identity.agent and await route.identity.agent_hangs():
+    if route.keys.agent and await route.keys.agent_hangs():
         cause = f"the login to {route} waits for our SSH agent"
         raise SshError("ssh.config", cause, "unlock or restart it, or set key", answered=True)
 
 
 async def _handshake(
-    route: Route, checker: HostKeyChecker, line: dict[str, Any]
+    route: Route, checker: HostKeyChecker, transport: dict[str, Any]
 ) -> asyncssh.SSHClientConnection:
-    async with route.identity.offered() as pairs:
+    async with route.keys.offered() as pairs:
         return await asyncssh.connect(
-            **route.options | line | CONNECT_OPTIONS,
+            **route.options | transport | CONNECT_OPTIONS,
             client_keys=pairs,  # a list even if empty, or asyncssh fails on a missing IdentityFile
             client_factory=lambda: checker,
             known_hosts=([], [], []),

@@ -1,4 +1,4 @@
-"""The connections that stay open between commands, one to a machine."""
+"""The connections that stay open between commands, one to a machine, and the making of new ones."""
 
 import asyncio
 import logging
@@ -12,22 +12,25 @@ import asyncssh
 
 from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import Endpoint
-from fleetwatch.ssh import route as routes
 from fleetwatch.ssh.bastion import Bastion, sharing_key
 from fleetwatch.ssh.errors import SshError
-from fleetwatch.ssh.host_keys import HostKeyChecker, HostKeyStore
+from fleetwatch.ssh.host_keys import HostKeyChecker, HostKeyStore, pin_on_first_use
 from fleetwatch.ssh.login import FIRST_PAUSE, Dial, dial_directly, hang_up, log_in
 from fleetwatch.ssh.proxy import ProxyDialer
+from fleetwatch.ssh.route import plan_route
 from fleetwatch.store.database import StoreError
-
-# PART dialer
-# Make a connection to a machine: its route, its bastion and its host key.
 
 _MAX_DIALS = 1024  # so that few wait for a handshake, and none for sshd's LoginGraceTime
 _MAX_HANDSHAKES = 64  # they share one core, and too many at once all time out
+# A change to any of these needs a new connection.
+_connection_settings = attrgetter(
+    *(name for name in SshSettings.model_fields if not name.endswith("_timeout"))
+)
 
 
 class Dialer:
+    """Makes a connection to a machine: its route, its bastion and its host key."""
+
     def __init__(self, host_keys: HostKeyStore) -> None:
         self.host_keys = host_keys
         self.bastions: dict[Hashable, Bastion] = {}
@@ -40,7 +43,7 @@ class Dialer:
     ) -> tuple[asyncssh.SSHClientConnection, HostKeyChecker]:
         """Raises SshError."""
         async with self._dials:
-            route = await asyncio.to_thread(routes.plan_route, endpoint, settings)
+            route = await asyncio.to_thread(plan_route, endpoint, settings)
             checker = HostKeyChecker(await self.host_keys.host_key(machine_id))
             dial: Dial = self._proxies.dial if route.proxy_command else dial_directly
             if key := sharing_key(route, settings):
@@ -49,8 +52,7 @@ class Dialer:
                 dial = self.bastions[key].dial
             connection = await log_in(route, settings, checker, dial, self._handshakes)
         try:
-            if checker.pinned is None and checker.offered:
-                await self.host_keys.pin_host_key(machine_id, checker.offered)
+            await pin_on_first_use(self.host_keys, machine_id, checker)
         except BaseException:
             hang_up(connection)
             raise
@@ -62,29 +64,22 @@ class Dialer:
                 self.bastions.pop(key).close()
 
 
-# PART kept
-
-_connection_settings = attrgetter(
-    *(name for name in SshSettings.model_fields if not name.endswith("_timeout"))
-)
-
-
 class PooledConnection:
     """A connection, from before it is made. Once retired, it ends with its last command."""
 
     def __init__(self, endpoint: Endpoint, settings: SshSettings) -> None:
-        self.way = endpoint, _connection_settings(settings)
+        self.made_with = endpoint, _connection_settings(settings)
         self.connection: asyncssh.SSHClientConnection | None = None
         self.host_key: str | None = None
         self.commands = self.streams = 0
         self.used_at = time.monotonic()
         self.is_retired = False
         self.was_lost = False  # it ended, and not by our choice
-        self.making = asyncio.Lock()
+        self.connecting = asyncio.Lock()
         self.failure: SshError | None = None
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def in_use(self) -> Iterator[None]:
         self.commands += 1
         try:
             yield
@@ -107,76 +102,85 @@ class PooledConnection:
 
 
 class ConnectionPool:
-    def __init__(self, dialer: Dialer, room: int, idle: float) -> None:
-        self._dialer, self._room, self._idle = dialer, room, idle
-        self._links: dict[str, PooledConnection] = {}
+    """One connection to each machine, up to `capacity`. One that is long unused is closed."""
+
+    def __init__(self, dialer: Dialer, capacity: int, idle: float) -> None:
+        self._dialer, self._capacity, self._idle = dialer, capacity, idle
+        self._by_machine: dict[str, PooledConnection] = {}
         self._open: set[PooledConnection] = set()  # with those that are retired, but still in use
         self._timer: asyncio.TimerHandle | None = None
         self._tidying: asyncio.Task[None] | None = None
         self._warned = False
 
-    def link(
+    def get(
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings
     ) -> PooledConnection | None:
-        """None if there is no room for another."""
-        link = self._links.get(machine_id)
-        if link and not link.is_retired and link.way == (endpoint, _connection_settings(settings)):
-            return link
+        """It may not be connected yet. None: the pool is full."""
+        pooled = self._by_machine.get(machine_id)
+        if (
+            pooled
+            and not pooled.is_retired
+            and pooled.made_with == (endpoint, _connection_settings(settings))
+        ):
+            return pooled
         self.forget(machine_id)
-        if len(self._links) >= self._room:
+        if len(self._by_machine) >= self._capacity:
             self._warn()
             return None
-        link = self._links[machine_id] = PooledConnection(endpoint, settings)
-        return link
+        pooled = self._by_machine[machine_id] = PooledConnection(endpoint, settings)
+        return pooled
 
     async def connect(
         self,
-        link: PooledConnection,
+        pooled: PooledConnection,
         machine_id: str,
         endpoint: Endpoint,
         settings: SshSettings,
         *,
-        again: bool = False,
+        is_retry: bool = False,
     ) -> asyncssh.SSHClientConnection:
-        """Call it while the link is held. Those who wait for one attempt share its failure."""
-        async with link.making:
-            if link.failure:
-                raise link.failure
-            if link.connection:
-                return link.connection
+        """Call it within `in_use`. Those who wait for one attempt share its failure."""
+        async with pooled.connecting:
+            if pooled.failure:
+                raise pooled.failure
+            if pooled.connection:
+                return pooled.connection
             try:
-                if again:  # connections that were lost together must not return together
+                if is_retry:  # connections that were lost together must not return together
                     await asyncio.sleep(random.uniform(0, FIRST_PAUSE))
                 self.tidy_later()
-                link.connection, checker = await self._dialer.connect(
+                pooled.connection, checker = await self._dialer.connect(
                     machine_id, endpoint, settings
                 )
             except SshError as error:
-                link.failure = error
-                self._drop(machine_id, link)
+                pooled.failure = error
+                self._drop(machine_id, pooled)
                 raise
-            link.host_key, checker.on_lost = checker.offered, lambda: self._drop(machine_id, link)
-            self._open.add(link)
-            if link.connection.is_closed():
-                self._drop(machine_id, link)
-            return link.connection
+            pooled.host_key, checker.on_lost = (
+                checker.offered,
+                lambda: self._drop(machine_id, pooled),
+            )
+            self._open.add(pooled)
+            if pooled.connection.is_closed():
+                self._drop(machine_id, pooled)
+            return pooled.connection
 
     def forget(self, machine_id: str) -> None:
-        if link := self._links.pop(machine_id, None):
-            link.retire()
+        if pooled := self._by_machine.pop(machine_id, None):
+            pooled.retire()
 
     async def close(self) -> None:
         for pending in (self._timer, self._tidying):
             if pending:
                 pending.cancel()
         self._timer = None
-        links = {*self._links.values(), *self._open}
-        self._links.clear()
-        for link in links:
-            link.end()
-        for link in links:
-            if link.connection:
-                await link.connection.wait_closed()
+        connections = {*self._by_machine.values(), *self._open}
+        self._by_machine.clear()
+        for pooled in connections:
+            pooled.end()
+        for pooled in connections:
+            if pooled.connection:
+                await pooled.connection.wait_closed()
 
     def tidy_later(self) -> None:
         def begin() -> None:
@@ -186,25 +190,28 @@ class ConnectionPool:
 
     async def _tidy(self) -> None:
         """Drop what nobody uses, and what another process has unpinned."""
-        for machine_id, link in list(self._links.items()):
-            if not (link.commands or link.streams) and time.monotonic() > link.used_at + self._idle:
-                self._drop(machine_id, link, lost=False)
-            elif link.host_key:
+        for machine_id, pooled in list(self._by_machine.items()):
+            if (
+                not (pooled.commands or pooled.streams)
+                and time.monotonic() > pooled.used_at + self._idle
+            ):
+                self._drop(machine_id, pooled, lost=False)
+            elif pooled.host_key:
                 with suppress(StoreError, SshError):
                     pinned = await self._dialer.host_keys.host_key(machine_id)
-                    if link.host_key not in (pinned or "").splitlines():
-                        self._drop(machine_id, link, lost=False)
+                    if pooled.host_key not in (pinned or "").splitlines():
+                        self._drop(machine_id, pooled, lost=False)
         self._dialer.close_bastions(only_unused=True)
         self._timer = None
-        if self._links or self._dialer.bastions:
+        if self._by_machine or self._dialer.bastions:
             self.tidy_later()
 
-    def _drop(self, machine_id: str, link: PooledConnection, *, lost: bool = True) -> None:
-        link.retire(lost=lost)
+    def _drop(self, machine_id: str, pooled: PooledConnection, *, lost: bool = True) -> None:
+        pooled.retire(lost=lost)
         if lost:
-            self._open.discard(link)
-        if self._links.get(machine_id) is link:
-            del self._links[machine_id]
+            self._open.discard(pooled)
+        if self._by_machine.get(machine_id) is pooled:
+            del self._by_machine[machine_id]
 
     def _warn(self) -> None:
         if not self._warned:
@@ -213,5 +220,5 @@ class ConnectionPool:
                 "the limit on open files leaves room to keep %s SSH connections, so other "
                 "machines get a new one for each probe, and no tripwire; raise `ulimit -Hn`, "
                 "or LimitNOFILE in the unit",
-                f"{self._room:,}",
+                f"{self._capacity:,}",
             )

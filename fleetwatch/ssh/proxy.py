@@ -14,9 +14,8 @@ from typing import Any, cast
 import asyncssh
 
 from fleetwatch.config.settings import SshSettings
-from fleetwatch.ssh import route as routes
-from fleetwatch.ssh.errors import FAILURES, NO_ANSWER, ProxyHungUp, SshError, as_ssh_error
-from fleetwatch.ssh.route import Route
+from fleetwatch.ssh.errors import CONNECT_ERRORS, NO_ANSWER, ProxyHungUp, SshError, as_ssh_error
+from fleetwatch.ssh.route import Route, unenforceable_error
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import duration, plain
 
@@ -35,23 +34,25 @@ _AN_ADDRESS = re.compile(r"\d+\.\d+\.\d+\.\d+|[a-z\]]:\d|port \d|://")
 
 
 class ProxyDialer:
+    """Starts a ProxyCommand for each connection, a limited number at a time."""
+
     def __init__(self) -> None:
         self._starts = asyncio.Semaphore(_MAX_STARTS)
 
     @asynccontextmanager
     async def dial(self, route: Route, settings: SshSettings) -> AsyncIterator[dict[str, Any]]:
         if settings.allowed_networks:
-            raise routes.unenforceable(route)
+            raise unenforceable_error(route)
         async with self._starts:
-            proxy, limit = await _start(route), settings.connect_timeout
+            proxy, timeout = await _start(route), settings.connect_timeout
             try:
-                async with asyncio.timeout(limit):
+                async with asyncio.timeout(timeout):
                     await proxy.until_greeted()
                 yield {"tunnel": proxy, "proxy_command": None}
             except BaseException as error:
                 proxy.close()
-                if isinstance(error, FAILURES) and _looks_unreachable(error):
-                    raise _assign_blame(error, proxy, route, limit) from None
+                if isinstance(error, CONNECT_ERRORS) and _looks_unreachable(error):
+                    raise _assign_blame(error, proxy, route, timeout) from None
                 raise
 
 
@@ -62,8 +63,8 @@ class _Proxy(asyncio.SubprocessProtocol):
         self.errors = b""
         self.greeting = b""
         self.has_ended = asyncio.Event()
-        self._heard = asyncio.Event()
-        self._is_over = False
+        self._greeted = asyncio.Event()
+        self._is_closed = False
         self._client: asyncssh.SSHTCPSession[bytes] | None = None
         self._process: asyncio.SubprocessTransport
 
@@ -72,9 +73,9 @@ class _Proxy(asyncio.SubprocessProtocol):
         return self._process.get_returncode()
 
     async def until_greeted(self) -> None:
-        await self._heard.wait()
-        if self._is_over:
-            with suppress(TimeoutError):  # its last words may still be on their way
+        await self._greeted.wait()
+        if self._is_closed:
+            with suppress(TimeoutError):  # its errors may still be on their way
                 async with asyncio.timeout(_EXIT_WAIT):
                     await self.has_ended.wait()
             raise asyncssh.ConnectionLost("it hung up")
@@ -82,7 +83,7 @@ class _Proxy(asyncio.SubprocessProtocol):
     async def create_connection(
         self, factory: Callable[[], asyncssh.SSHTCPSession[bytes]], host: str, port: int
     ) -> tuple[Any, asyncssh.SSHTCPSession[bytes]]:
-        if self._is_over:
+        if self._is_closed:
             raise asyncssh.ConnectionLost("it hung up")
         self._client = client = factory()
         client.connection_made(cast(Any, self))
@@ -120,12 +121,12 @@ class _Proxy(asyncio.SubprocessProtocol):
         else:
             self.greeting = (self.greeting + data)[-_KEPT_BYTES:]
             if _BANNER.search(self.greeting):
-                self._heard.set()
+                self._greeted.set()
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd == _STDOUT:
-            self._is_over = True
-            self._heard.set()
+            self._is_closed = True
+            self._greeted.set()
             client, self._client = self._client, None
             if client:
                 client.connection_lost(exc)
@@ -150,19 +151,19 @@ def _looks_unreachable(error: Exception) -> bool:
     return as_ssh_error(error, "", 0).code == "ssh.unreachable"
 
 
-def _assign_blame(error: Exception, proxy: _Proxy, route: Route, limit: float) -> Exception:
+def _assign_blame(error: Exception, proxy: _Proxy, route: Route, timeout: float) -> Exception:
     was_greeted = bool(_BANNER.search(proxy.greeting))
     output = proxy.errors or (b"" if was_greeted else proxy.greeting)
-    said = redact(output.decode(errors="replace"))
-    for line in said.splitlines():
+    stderr = redact(output.decode(errors="replace"))
+    for line in stderr.splitlines():
         if _is_about_machine(line.strip().lower(), route):
             message = f"SSH to {route} through its ProxyCommand failed: {plain(line, _QUOTED)}"
             return SshError("ssh.unreachable", message)
     if isinstance(error, TimeoutError):
-        cause = f"brought no answer in {duration(limit)}"
+        cause = f"brought no answer in {duration(timeout)}"
     else:
         cause = f"failed with status {proxy.status}" if proxy.status else "lost the connection"
-    quote = " ".join(said.split())[-_QUOTED:] or "it gave no reason; try it with `ssh -v`"
+    quote = " ".join(stderr.split())[-_QUOTED:] or "it gave no reason; try it with `ssh -v`"
     message = f"the ProxyCommand for {route} {cause}: {quote}"
     if proxy.status or isinstance(error, TimeoutError):
         return SshError("ssh.config", message)

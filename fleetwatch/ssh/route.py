@@ -14,8 +14,6 @@ import asyncssh
 from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import Endpoint, parse_host
 from fleetwatch.ssh import client_keys
-from fleetwatch.ssh.client_keys import check_key as check_key
-from fleetwatch.ssh.client_keys import forget_keys as forget_keys
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.util.text import plain
 
@@ -32,10 +30,12 @@ _PREFERRED = (
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """Where one connection goes, as whom, and through what."""
+
     host: str
     port: int
     user: str
-    identity: client_keys.ClientKeys
+    keys: client_keys.ClientKeys
     jump: str | None  # ProxyJump
     proxy_command: str | None
     options: dict[str, Any]  # for asyncssh.connect
@@ -58,17 +58,17 @@ def plan_route(endpoint: Endpoint, settings: SshSettings) -> Route:
     }
     try:
         found = read_ssh_config(**options)
-        identity = client_keys.load_client_keys(settings.key, settings.certificate, found)
+        keys = client_keys.load_client_keys(settings.key, settings.certificate, found)
     except (ValueError, OSError) as error:
         raise SshError("ssh.config", f"a key or ~/.ssh/config cannot be used: {error}") from None
     options |= {ours: first for name, ours, first in _PREFERRED if found.config.get(name) is None}
-    options |= {"agent_path": identity.agent, "client_certs": []}
+    options |= {"agent_path": keys.agent, "client_certs": []}
     proxied = bool(found.tunnel or found.proxy_command) and not settings.bastion
     if not proxied:  # connect() reads the file again, and must not find a proxy that we did not
         options |= {"tunnel": None, "proxy_command": None}
     jump = str(found.tunnel) if proxied and found.tunnel else None
     command = _proxy_command(found) if proxied else None
-    return Route(found.host, found.port, found.username, identity, jump, command, options)
+    return Route(found.host, found.port, found.username, keys, jump, command, options)
 
 
 def _proxy_command(found: asyncssh.SSHClientConnectionOptions) -> str | None:
@@ -95,6 +95,7 @@ def plan_bastion_route(settings: SshSettings) -> Route:
 
 
 def read_ssh_config(host: str, **given: Any) -> asyncssh.SSHClientConnectionOptions:
+    """The options that ssh itself would use for this host."""
     # Unlike connect(), this reads ~/.ssh/config only if asked, and makes no final pass.
     found = asyncssh.SSHClientConnectionOptions(
         host=host, **given, config=(), client_keys=None, x509_trusted_certs=None
@@ -104,7 +105,7 @@ def read_ssh_config(host: str, **given: Any) -> asyncssh.SSHClientConnectionOpti
     return found
 
 
-def unenforceable(route: Route) -> SshError:
+def unenforceable_error(route: Route) -> SshError:
     return SshError(
         "ssh.not_allowed",
         f"~/.ssh/config sends {route.host} through a proxy, where allowed_networks "
@@ -114,11 +115,14 @@ def unenforceable(route: Route) -> SshError:
 
 
 async def allowed_addresses(route: Route, settings: SshSettings) -> list[Address]:
+    """The host's addresses, within `allowed_networks` if that is set."""
     allowed = settings.allowed_networks
     if route.proxied:
-        raise unenforceable(route)
+        raise unenforceable_error(route)
     addresses = await _resolve(route.host, settings.connect_timeout)
-    usable = [each for each in addresses if not allowed or any(each in net for net in allowed)]
+    usable = [
+        address for address in addresses if not allowed or any(address in net for net in allowed)
+    ]
     if not usable:
         raise SshError(
             "ssh.not_allowed", f"{addresses[0]} is outside allowed_networks, and was not dialled"
@@ -126,14 +130,14 @@ async def allowed_addresses(route: Route, settings: SshSettings) -> list[Address
     return usable
 
 
-async def open_socket(addresses: list[Address], port: int, limit: float) -> socket.socket:
+async def open_socket(addresses: list[Address], port: int, timeout: float) -> socket.socket:
     """Connect to the very addresses that were checked, leaving out those with no route."""
     routed = [address for address in addresses if _has_route(address, port)]
     if not routed:
         raise OSError(errno.ENETUNREACH, "no route")
     for address in routed[:-1]:
         with suppress(OSError):
-            async with asyncio.timeout(limit / len(routed)):
+            async with asyncio.timeout(timeout / len(routed)):
                 return await _connect(address, port)
     return await _connect(routed[-1], port)
 
@@ -152,12 +156,12 @@ def _family(address: Address) -> socket.AddressFamily:
     return socket.AF_INET if address.version == 4 else socket.AF_INET6
 
 
-async def _resolve(host: str, limit: float) -> list[Address]:
+async def _resolve(host: str, timeout: float) -> list[Address]:
     with suppress(ValueError):
         return [ipaddress.ip_address(host)]
     loop = asyncio.get_running_loop()
     try:
-        async with asyncio.timeout(limit):
+        async with asyncio.timeout(timeout):
             found = await loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except TimeoutError:
         raise socket.gaierror(socket.EAI_AGAIN, "DNS gave no answer") from None

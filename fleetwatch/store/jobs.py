@@ -1,4 +1,4 @@
-"""Jobs as the store has them. This needs no lease, so it works beside a daemon or without one."""
+"""Read the status of jobs. This needs no lease, so it works beside a daemon or without one."""
 
 from collections.abc import Collection
 
@@ -16,27 +16,27 @@ async def read_job_statuses(store: Store, config: Config, also: str = "") -> lis
     specs = {spec.name: spec for spec in config.job}
     homes = await store.documents(ALL_FLEETS, JOB_HOMES)
     fleets = {fleet.name for fleet in config.fleet}
-    watched = await _leased_fleets(store)
-    found = []
+    leased = await _leased_fleets(store)
+    statuses = []
     for name, fleet in ({spec.name: spec.fleet for spec in config.job} | homes).items():
         job = (await store.documents(fleet, JOBS, name)).get(name) or JobRecord(name, fleet)
-        if fleet not in fleets and fleet in watched:
+        if fleet not in fleets and fleet in leased:
             continue
         if job.may_be_running and fleet not in fleets:
-            found.append(_stranded(job))
+            statuses.append(_stranded(job))
         elif job.may_be_running or name in specs or name == also:
-            found.append(job_status(job, specs.get(name)))
-    return found
+            statuses.append(job_status(job, specs.get(name)))
+    return statuses
 
 
 async def read_stranded_jobs(store: Store, fleets: Collection[str]) -> list[JobStatus]:
-    """The jobs that may still run in any other fleet than these, which nobody watches."""
-    found, fleets = [], {*fleets, *await _leased_fleets(store)}
+    """The jobs that may still run in a fleet that is none of these, and that nobody watches."""
+    statuses, fleets = [], {*fleets, *await _leased_fleets(store)}
     for name, fleet in (await store.documents(ALL_FLEETS, JOB_HOMES)).items():
         job = None if fleet in fleets else (await store.documents(fleet, JOBS, name)).get(name)
         if job and job.may_be_running:
-            found.append(_stranded(job))
-    return found
+            statuses.append(_stranded(job))
+    return statuses
 
 
 async def _leased_fleets(store: Store) -> set[str]:

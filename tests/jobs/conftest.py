@@ -19,4 +19,6 @@ def configure(lab, fleetwatch):
 def _no_contained_bug(caplog):
     """The engine contains a task's error and carries on, which must not let a test pass."""
     yield
-    assert [each.message for each in caplog.get_records("call") if "a bug" in each.message] == []
+    assert [
+        record.message for record in caplog.get_records("call") if "a bug" in record.message
+    ] == []

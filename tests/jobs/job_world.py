@@ -1,4 +1,4 @@
-"""Guests that run jobs, for the world on the virtual clock. They check the promises as they go."""
+"""The fake world, with guests that run jobs. They check at each call that no promise is broken."""
 
 import asyncio
 import functools
@@ -24,6 +24,8 @@ from tests.support.fake_world import FakeWorld, VirtualLoop, fleet, now
 
 @dataclass
 class FakeRun:
+    """One run of a job's command on one boot of a machine."""
+
     job: str
     generation: int
     rank: int
@@ -45,14 +47,16 @@ def with_jobs(*jobs, **keys):
 
 
 class FakeJobWorld(FakeWorld):
+    """It is also the `JobLauncher`."""
+
     def __init__(self):
         super().__init__()
         self.launcher = self
         self.runs = []
         self.claims = {}  # by launch: its run, or None if a stop came first
         self.folders = {}  # by launch: what it left on its machine
-        self.visits, self.searches = [], []
-        self.broken = []  # promises
+        self.member_calls, self.searches = [], []
+        self.broken_promises = []
         self.stopping_takes = 1
 
     def alive(self, name="llm"):
@@ -70,12 +74,12 @@ class FakeJobWorld(FakeWorld):
         self._boot(self.vms[name], new_host=False)
 
     def codes(self, event):
-        return [each.get("code") for each in self.named(event)]
+        return [entry.get("code") for entry in self.named(event)]
 
     async def record(self, name="llm", of="tiles"):
         return (await self.store.documents(of, JOBS))[name]
 
-    async def say(self, kind, name="llm", assume_dead=False):
+    async def give_order(self, kind, name="llm", assume_dead=False):
         order = JobOrder(kind, "ann", now(), assume_dead)
         await self.store.inbox.write_documents(
             "tiles", [JOB_ORDERS.put(name, order)], [], self.clock()
@@ -117,21 +121,21 @@ class FakeJobWorld(FakeWorld):
             await asyncio.sleep(5)
             return None
         found = []
-        for key, sighting in self.folders.items():
+        for key, launch in self.folders.items():
             if key[-1] == machine.name:
-                sighting = replace(sighting, boot_id=f"boot-{self.vms[machine.name].boots}")
+                launch = replace(launch, boot_id=f"boot-{self.vms[machine.name].boots}")
                 if run := self.claims.get(key):
                     end = {"status": run.status, "signalled": run.signalled}
-                    sighting = replace(sighting, is_live=self._is_alive(run), **end)
-                found += [sighting] if sighting.is_live or sighting.job in jobs else []
+                    launch = replace(launch, is_live=self._is_alive(run), **end)
+                found += [launch] if launch.is_live or launch.job in jobs else []
         return found
 
-    async def call(self, call, place, seconds):
-        generation, member, name = place.generation, place.member, place.machine.name
+    async def call(self, call, target, seconds):
+        generation, member, name = target.generation, target.member, target.machine.name
         key = (generation.job, *generation.origin, member.launch, name)
-        self.visits.append((call, name))
+        self.member_calls.append((call, name))
         if call is not MemberCall.WATCH:
-            await self._check_intent(call, place)
+            await self._check_intent(call, target)
         await asyncio.sleep(0.1)
         if not self._answers(name):
             await asyncio.sleep(5)
@@ -166,53 +170,55 @@ class FakeJobWorld(FakeWorld):
         found = LaunchState.RUNNING if self._is_alive(run) else LaunchState.OVER
         return MemberReply(found, run.status, run.signalled, now() - (run.exited_at or now()))
 
-    async def _check_intent(self, call, place):
-        record = await self.record(place.generation.job, place.fleet.name)
+    async def _check_intent(self, call, target):
+        record = await self.record(target.generation.job, target.fleet.name)
         if (
             call is MemberCall.STOP
-            and place.generation in record.strays
-            and place.member.stop_since
+            and target.generation in record.strays
+            and target.member.stop_since
         ):
             return
         stored = record.generation
-        member = stored.members[place.member.rank]
-        is_later = (stored.number, member.launch) > (place.generation.number, place.member.launch)
-        is_same = (stored.number, member.launch) == (place.generation.number, place.member.launch)
+        member = stored.members[target.member.rank]
+        is_later = (stored.number, member.launch) > (target.generation.number, target.member.launch)
+        is_same = (stored.number, member.launch) == (target.generation.number, target.member.launch)
         if not (is_later or (is_same and (call is MemberCall.LAUNCH or member.stop_since))):
-            self.broken.append(f"a {call} went out before its intent was stored")
+            self.broken_promises.append(f"a {call} went out before its intent was stored")
 
     def _launch(self, generation, member):
         for other in self.alive(generation.job):
             if other.generation != generation.number:
-                self.broken.append(f"generation {generation.number} began beside {other}")
+                self.broken_promises.append(f"generation {generation.number} began beside {other}")
             elif other.rank == member.rank or other.vm == member.machine:
-                self.broken.append(f"rank {member.rank} on {member.machine} began beside {other}")
+                self.broken_promises.append(
+                    f"rank {member.rank} on {member.machine} began beside {other}"
+                )
         boot = self.vms[member.machine].boots
-        place = (generation.number, member.rank, member.machine, boot)
-        self.runs.append(FakeRun(generation.job, *place, generation.command, now()))
+        fields = (generation.number, member.rank, member.machine, boot)
+        self.runs.append(FakeRun(generation.job, *fields, generation.command, now()))
         return self.runs[-1]
 
 
 def _folder(generation, member, runs):
     kept = (generation.command, generation.on, generation.restart, generation.size)
-    terms = LaunchSpec(generation.fleet, *kept, generation.hostfile)
-    place = (member.launch, member.rank, len(generation.members), generation.members[0].address)
-    return FoundLaunch(generation.job, *generation.origin, *place, "", False, runs, terms=terms)
+    spec = LaunchSpec(generation.fleet, *kept, generation.hostfile)
+    fields = (member.launch, member.rank, len(generation.members), generation.members[0].address)
+    return FoundLaunch(generation.job, *generation.origin, *fields, "", False, runs, spec=spec)
 
 
 def in_job_world(test):
-    """Run an async test on the virtual clock, with a new Hive as its first argument."""
+    """Run an async test on the virtual clock, with a FakeJobWorld as its first argument."""
 
-    async def with_hive(**arguments):
+    async def with_world(**arguments):
         world = FakeJobWorld()
         await test(world, **arguments)
-        assert world.broken == []
+        assert world.broken_promises == []
         world.store.close()
 
     @functools.wraps(test)
     def run(**arguments):
         with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-            runner.run(with_hive(**arguments))
+            runner.run(with_world(**arguments))
 
     del run.__wrapped__
     run.__signature__ = inspect.Signature(list(inspect.signature(test).parameters.values())[1:])

@@ -12,4 +12,4 @@ def is_alive(pid):
 
 def pids(lab, name):
     path = lab.sysroot(name) / "home/pids"
-    return [int(each) for each in path.read_text().split()] if path.exists() else []
+    return [int(pid) for pid in path.read_text().split()] if path.exists() else []

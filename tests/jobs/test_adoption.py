@@ -1,4 +1,4 @@
-"""A store that is new or out of date, on the virtual clock. The Hive tells of any second copy."""
+"""A store that is new or out of date, on the virtual clock. A second copy fails any test."""
 
 from asyncio import sleep
 
@@ -24,7 +24,7 @@ async def fail_over_and_recover(world, fleet, backup=None):
     world.recover(backup)
     assert bool(await world.store.documents("tiles", JOBS)) == bool(backup)
     world.events.clear()
-    world.visits.clear()
+    world.member_calls.clear()
     return list(world.alive())
 
 
@@ -36,8 +36,8 @@ async def run_twice(world, first, second):
     world.recover()
     await world.sweep(second)
     world.recover()
-    assert world.broken
-    world.broken.clear()
+    assert world.broken_promises
+    world.broken_promises.clear()
 
 
 def machines(record):
@@ -55,7 +55,7 @@ async def test_what_runs_is_adopted_and_then_fails_over(world, kind, restored, t
     async with world.running_engine(fleet) as engine:
         await sleep(HOUR)
         assert world.alive() == running
-        assert {call for call, _ in world.visits} == {MemberCall.WATCH}
+        assert {call for call, _ in world.member_calls} == {MemberCall.WATCH}
         assert machines(await world.record()) == ["vm2", "vm1"]
         assert engine.problems() == []
         world.evict("vm2")
@@ -72,7 +72,7 @@ async def test_a_stop_ends_what_the_store_never_had(world, kind, restored, tmp_p
     world.add(4)
     fleet = with_jobs(job(size=2, **kind))
     await fail_over_and_recover(world, fleet, restored and tmp_path)
-    await world.say("stop")
+    await world.give_order("stop")
     await world.sweep(with_jobs(job(size=2, **kind), mode="observe"))
     assert world.alive() == []
     assert (await world.record()).phase is JobPhase.STOPPED
@@ -168,12 +168,12 @@ async def test_a_store_from_before_a_restart_by_hand_ends_nothing(world, phase, 
     await world.sweep(fleet)
     backup = await world.back_up(tmp_path)
     if phase == "stopped":
-        await world.say("stop")
+        await world.give_order("stop")
         await world.sweep(fleet)
         backup = await world.back_up(tmp_path)
     world.exit(0)
     await sleep(MINUTE)
-    await world.say("start")
+    await world.give_order("start")
     await world.sweep(fleet)
     world.recover(backup)
     await world.sweep(fleet)
@@ -188,10 +188,10 @@ async def test_of_two_generations_the_later_is_kept_and_observe_mode_stops_neith
     await run_twice(
         world, *(with_jobs(job(), names=its) for its in (["vm2", "vm3"], ["vm0", "vm1"]))
     )
-    world.visits.clear()
+    world.member_calls.clear()
     outcome = await world.sweep(with_jobs(job(size=2), mode="observe"))
     assert "generation 1 has a second copy or a remnant on vm" in outcome.problems[0].message
-    assert {call for call, _ in world.visits} == {MemberCall.WATCH}
+    assert {call for call, _ in world.member_calls} == {MemberCall.WATCH}
 
     outcome = await world.sweep(with_jobs(job(size=2)))
     assert (world.where(), len(world.runs), outcome.problems) == (["vm2", "vm3"], 6, [])
@@ -244,7 +244,7 @@ async def test_a_person_ends_the_wait_for_a_silent_machine(world, restart):
     outcome = await world.sweep(fleet)
     assert any("`fleetwatch job start llm --assume-dead`" in str(it) for it in outcome.problems)
     assert world.where() == ["vm1"]
-    await world.say("start", assume_dead=True)
+    await world.give_order("start", assume_dead=True)
     await world.sweep(fleet)
     assert world.where() == ["vm0", "vm1"]
 
@@ -255,7 +255,7 @@ async def test_a_stop_reaches_a_copy_whose_machine_answers_later(world):
     fleet = with_jobs(job(size=1))
     await fail_over_and_recover(world, fleet)
     world.vms["vm1"].silent = True
-    await world.say("stop")
+    await world.give_order("stop")
     await world.sweep(fleet)
     assert (await world.record()).concern.code == "unsearched"
     world.vms["vm1"].silent = False
@@ -277,7 +277,7 @@ async def test_a_copy_that_outlasts_the_wait_is_found_when_its_machine_answers(w
         world.vms["vm1"].silent = False
         await sleep(2 * MINUTE)
     assert world.where() == machines(await world.record())
-    world.broken.clear()
+    world.broken_promises.clear()
 
 
 @RESTARTS
@@ -353,7 +353,7 @@ async def test_a_renamed_job_waits_for_what_runs_under_its_old_name(world, kind)
     await world.sweep(renamed)
     assert (world.alive(), world.alive("new")) == (running, [])
     assert (await world.record()).phase is JobPhase.RUNNING
-    await world.say("stop")
+    await world.give_order("stop")
     await world.sweep(renamed)
     assert (world.alive(), world.where("new")[0]) == ([], "vm0")
 

@@ -1,4 +1,4 @@
-"""Seeded bad days. The Hive checks each launch: never two generations, never one rank twice."""
+"""Seeded bad days. Each launch is checked: never two generations, never one rank twice."""
 
 import asyncio
 from random import Random
@@ -30,7 +30,7 @@ async def mishaps(world, random):
         elif kind == 5:
             await world.hold(random.choice([name, None]), lasting=random.uniform(1, 40))
         else:
-            await world.say(random.choice(["start", "start", "stop"]))
+            await world.give_order(random.choice(["start", "start", "stop"]))
 
 
 async def recovering(world, fleet, random, folder):
@@ -87,13 +87,13 @@ async def test_crashes_and_losses_never_make_it_run_twice(world, seed, loses_sta
     for task in tasks:
         task.cancel()
     ends = await asyncio.gather(*tasks, return_exceptions=True)
-    assert all(isinstance(each, asyncio.CancelledError) for each in ends)
+    assert all(isinstance(end, asyncio.CancelledError) for end in ends)
 
     for vm in world.vms.values():
         vm.gpu = GOOD
     async with world.running_engine(fleet):
         await world.order("up")
-        await world.say("start")
+        await world.give_order("start")
         await asyncio.sleep(HOUR / 4)
     assert len(world.alive()) == (1 if spec.on == "head" else 3)
     assert len(world.runs) > 3 * len(world.alive())

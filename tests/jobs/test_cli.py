@@ -10,25 +10,44 @@ from tests.jobs.processes import is_alive, pids
 from tests.support.waiting import until
 
 WORKER = r"echo $$ >>pids; printf '1%%\r9%%\n\033]0;x\007rank {rank} of {head}\n'; exec sleep 300"
+JOB = '[[job]]\nname = "llm"\nfleet = "rack"\ncommand = "train"\n'
 
 
-async def test_by_hand_and_by_cron(lab, fleetwatch, configure):
+@pytest.fixture
+async def three_machines(lab):
     for name in "abc":
         await lab.add(name, "ec2")
+
+
+@pytest.fixture
+async def head(lab, fleetwatch, configure, three_machines):
+    """The process on `a` of a job that a sweep has launched on `a` and `b`."""
+    configure(WORKER, size=2)
+    await fleetwatch("sweep")
+    (pid,) = await until(lambda: pids(lab, "b") and pids(lab, "a"))
+    return pid
+
+
+async def test_a_dry_run_says_what_it_would_launch(lab, fleetwatch, configure, three_machines):
     configure(WORKER, size=2)
     planned = await fleetwatch("sweep", "--dry-run")
     assert "it would be launched on 2 machines, but this is a dry run" in planned.out
     assert not (lab.sysroot("a") / "home/.fleetwatch").exists()
 
+
+async def test_a_job_that_is_started_by_hand_runs_and_shows_its_log_as_plain_text(
+    lab, fleetwatch, configure, three_machines
+):
     configure(WORKER, mode="observe", size=2)
     started = await fleetwatch("job", "start", "llm", "--json")
-    assert (started.code, started.json["jobs"][0]["state"]) == (0, "running")
-    (head,) = await until(lambda: pids(lab, "a"))
-    address = lab.vms["a"].private_address
+    assert started.code == 0
+    assert started.json["jobs"][0]["state"] == "running"
+    await until(lambda: pids(lab, "a") and pids(lab, "b"))
     logs = await fleetwatch("job", "logs", "llm", "--machine", "b")
-    assert logs.out == f"9%\n?]0;x?rank 1 of {address}\n"
+    assert logs.out == f"9%\n?]0;x?rank 1 of {lab.vms['a'].private_address}\n"
 
-    configure(WORKER, size=2)
+
+async def test_a_sweep_fails_over_and_status_shows_the_new_generation(lab, fleetwatch, head):
     await lab.delete("b")
     assert "generation 2 on 2 machines" in (await fleetwatch("sweep")).out
     assert not is_alive(head)
@@ -36,18 +55,28 @@ async def test_by_hand_and_by_cron(lab, fleetwatch, configure):
     assert status.out.split("\n")[1].split() == ["llm", "train", "running", "2", "2", "a"]
     assert "No fleetwatch is watching fleet train" in status.err
 
-    # Moved to a fleet of other machines, while its own has left the config.
+
+async def test_a_job_can_be_stopped_only_while_its_fleet_is_in_the_config(lab, fleetwatch, head):
     rack = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1:1"]\n'
     fleetwatch.configure(rack + JOB)
     stranded = await fleetwatch("job", "stop", "llm")
-    assert (stranded.code, "fleet train is no longer in the config" in stranded.out) == (1, True)
+    assert "fleet train is no longer in the config" in stranded.out
+    assert stranded.code == 1
 
     fleetwatch.configure(lab.config())
     stopped = await fleetwatch("job", "stop", "llm")
-    assert (stopped.code, "Job llm is stopped" in stopped.out) == (0, True)
-    assert [is_alive(pid) for name in "ac" for pid in pids(lab, name)] == [False] * 3
+    assert "Job llm is stopped" in stopped.out
+    assert stopped.code == 0
+    assert not is_alive(head)
+    assert not any(map(is_alive, pids(lab, "b")))
+
+
+async def test_a_name_that_is_no_job_is_refused(lab, fleetwatch):
+    await lab.add("a", "ec2")
+    fleetwatch.configure(lab.config())
     unknown = await fleetwatch("job", "start", "lm")
-    assert (unknown.code, "no job is named lm" in unknown.err) == (2, True)
+    assert "no job is named lm" in unknown.err
+    assert unknown.code == 2
 
 
 async def test_a_new_daemon_adopts_it_and_stops_the_bill_when_it_is_done(
@@ -72,10 +101,7 @@ async def test_a_new_daemon_adopts_it_and_stops_the_bill_when_it_is_done(
         (lab.sysroot(name) / "home/over").touch()
     await until(lambda: all(vm.power == "stopped" for vm in lab.vms.values()))
     assert (len(pids(lab, "a")), len(pids(lab, "b"))) == (1, 2)
-    assert [each["code"] for each in await fleetwatch.logs("job.member_lost")] == ["rebooted"]
-
-
-JOB = '[[job]]\nname = "llm"\nfleet = "rack"\ncommand = "train"\n'
+    assert [event["code"] for event in await fleetwatch.logs("job.member_lost")] == ["rebooted"]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +117,7 @@ JOB = '[[job]]\nname = "llm"\nfleet = "rack"\ncommand = "train"\n'
         ('on_done = "down"\n', "put it in a [[job]]"),
     ],
 )
-def test_a_fault_in_a_job_is_named_with_its_place_and_cure(tmp_path, text, says):
+def test_a_fault_in_a_job_is_named_with_its_place_and_a_hint(tmp_path, text, says):
     path = tmp_path / "f.toml"
     path.write_text(f'[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["gpu1"]\n{text}')
     with pytest.raises(ConfigError) as raised:

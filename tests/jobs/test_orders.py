@@ -25,7 +25,7 @@ async def test_start_launches_a_job_that_ended_unwatched(world, restart, status)
     await world.sweep(with_jobs(spec))
     world.exit(status)
     await sleep(HOUR)
-    await world.say("start")
+    await world.give_order("start")
     await world.sweep(with_jobs(spec, mode="observe" if status else "repair"))
     assert (world.where(), len(world.runs), world.calls) == (["vm0", "vm1"], 4, [])
 
@@ -36,7 +36,7 @@ async def test_a_start_from_before_the_exit_0_does_not_launch_it_again(world, re
     world.add(2)
     fleet = with_jobs(job(restart=restart))
     await world.sweep(fleet)
-    await world.say("start")
+    await world.give_order("start")
     await sleep(HOUR)
     world.exit(0)
     await world.sweep(fleet)
@@ -48,13 +48,14 @@ async def test_a_start_from_before_the_exit_0_does_not_launch_it_again(world, re
 async def test_start_never_ends_running_work(world, restart):
     world.add(2)
     async with world.running_engine(with_jobs(job(restart=restart), mode="observe")):
-        await world.say("start")
+        await world.give_order("start")
         await sleep(5)
         world.vms["vm0"].gpu = BAD
         await sleep(MINUTE)
-        await world.say("start")
+        await world.give_order("start")
         await sleep(MINUTE)
-        assert (world.where(), (await world.record()).ordered) == (["vm0", "vm1"], False)
+        assert world.where() == ["vm0", "vm1"]
+        assert not (await world.record()).ordered
 
 
 @in_job_world
@@ -65,9 +66,9 @@ async def test_assume_dead_means_those_that_are_silent_now(world):
     world.vms["vm0"].silent = True
     await world.sweep(fleet)
     world.vms["vm0"].silent, world.vms["vm1"].silent = False, True
-    await world.say("stop", assume_dead=True)
+    await world.give_order("stop", assume_dead=True)
     await world.sweep(fleet)
-    assert [each["machine"] for each in world.named("job.member_lost")] == ["vm1"]
+    assert [event["machine"] for event in world.named("job.member_lost")] == ["vm1"]
     assert (world.where(), (await world.record()).phase) == (["vm1"], JobPhase.STOPPED)
 
 
@@ -78,7 +79,7 @@ async def test_to_stop_and_start_another_job_does_not_set_off_on_done(world):
         world.exit(0, "vm0")
         for kind in ("stop", "start"):
             await sleep(HOUR)
-            await world.say(kind, "b")
+            await world.give_order(kind, "b")
         await sleep(MINUTE)
         assert (world.calls, len(world.where("b"))) == ([], 1)
         world.exit(0)
@@ -96,7 +97,8 @@ async def test_an_up_since_it_was_done_outranks_on_done(world):
         await sleep(HOUR)
         world.exit(0)
         await sleep(HOUR)
-    assert (powers(world), (await world.record()).owes_down) == ({Power.RUNNING}, False)
+    assert powers(world) == {Power.RUNNING}
+    assert not (await world.record()).owes_down
 
 
 @in_job_world
@@ -107,6 +109,6 @@ async def test_a_renamed_job_does_not_run_beside_its_old_self(world):
     await world.sweep(renamed)
     assert world.where("new") == []
     assert "`fleetwatch job stop llm`" in (await world.record("new")).block.reason
-    await world.say("stop")
+    await world.give_order("stop")
     await world.sweep(renamed)
     assert (world.where(), world.where("new")) == ([], ["vm0", "vm1"])

@@ -46,7 +46,7 @@ async def test_torchrun_loses_its_head_and_ends_as_if_it_had_not(
         configure(command, size=3, retries=0)
 
     def ends(count):
-        return len([e for e in fleetwatch.events if e["event"] == "job.ended"]) >= count
+        return len([event for event in fleetwatch.events if event["event"] == "job.ended"]) >= count
 
     train(stormy, wait_at=10)
     daemon = await fleetwatch.daemon()
@@ -64,7 +64,7 @@ async def test_torchrun_loses_its_head_and_ends_as_if_it_had_not(
     await until(lambda: ends(3), within=180)
 
     ended = await fleetwatch.logs("job.ended")
-    assert [(each["code"], each["evidence"]["head"]) for each in ended] == [
+    assert [(event["code"], event["evidence"]["head"]) for event in ended] == [
         ("lost", "n0"),
         ("done", "n3"),
         ("done", "n3"),

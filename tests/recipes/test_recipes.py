@@ -35,7 +35,7 @@ async def test_the_worker_starts_only_on_a_boot_that_was_found_fit(lab, fleetwat
     assert f"{{WORKER_GATE:-{gate}}}" in (RECIPES / "worker-gate").read_text()
 
     # The scratch disk stands in for /run, and systemd itself judges the unit's condition.
-    condition, gate = (each.replace("/run", f"{root}/mnt") for each in (condition, gate))
+    condition, gate = (line.replace("/run", f"{root}/mnt") for line in (condition, gate))
     systemctl, journal = root / "bin/systemctl", root / "journal"
     systemctl.write_text(
         '#!/bin/sh\n[ "$2" = worker.service ] || exit 0\n'
@@ -74,6 +74,6 @@ async def test_only_a_bad_workers_running_jobs_are_requeued(lab, fleetwatch, mod
         assert [
             name for (name,) in db.execute("SELECT name FROM jobs WHERE state = 'queued'")
         ] == requeued
-    runs = [each for each in fleetwatch.events if each.get("hook") == "on_event"]
-    assert {each["event"] for each in runs} == {"hook.succeeded"}
+    runs = [event for event in fleetwatch.events if event.get("hook") == "on_event"]
+    assert {run["event"] for run in runs} == {"hook.succeeded"}
     assert ("requeued 1" in [run["evidence"]["output"] for run in runs]) == bool(requeued)

@@ -77,7 +77,7 @@ async def agent(sshd, monkeypatch, tmp_path):
 
 @pytest.fixture
 def run(sshd, client):
-    """Runs a script on the kept connection. Keywords are SSH settings."""
+    """Runs a script on the pooled connection. Keywords are SSH settings."""
 
     def run(script, machine_id="m1", host=sshd.host, client=client, **ssh):
         settings = SshSettings(user=sshd.user, key=str(sshd.key), port=sshd.port, **ssh)

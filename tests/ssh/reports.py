@@ -11,3 +11,8 @@ def worked(report):
 
 def public(key):
     return " ".join(Path(f"{key}.pub").read_text().split()[:2])
+
+
+def message(report):
+    [symptom] = report.symptoms
+    return symptom.message

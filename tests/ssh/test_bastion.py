@@ -25,7 +25,7 @@ async def says(probe, words):
 
     async def said():
         report = await probe()
-        return report if words in "".join(each.message for each in report.symptoms) else None
+        return report if words in "".join(symptom.message for symptom in report.symptoms) else None
 
     return await until(said)
 

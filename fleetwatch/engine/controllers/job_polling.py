@@ -1,4 +1,4 @@
-"""The tasks that learn things for a fleet's jobs, and make their visits. They hold no rules."""
+"""The background tasks of a fleet's jobs: calls, cloud reads and searches. They hold no rules."""
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine, Hashable, Iterable, Mapping, Sequence
@@ -23,49 +23,48 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy.jobs.situation import SearchProgress
 from fleetwatch.util.aio import monotonic
 
-# PART errands.job_scouts
-
 _READS_AT_ONCE = 8  # if a whole fleet falls silent, its cloud must not be flooded
-_FOLLOWED_FOR = 300  # then the listing is soon enough
+_READ_SILENT_FOR = 300  # then the listing is soon enough
+_SEARCHES_AT_ONCE = 64
+_RUNS_NOTHING = (Power.STOPPED, Power.HALTED, Power.GONE, Power.STARTING)
+
 
 TaskFactory = Callable[[], Coroutine[None, None, None]]
 
 
 @dataclass(slots=True, eq=False)
 class MemberPoll:
-    """The visits to one member, while they are of one kind."""
+    """A call that is repeated to one member, and the replies that no decision has taken yet."""
 
     call: MemberCall
     generation: Generation
     member: Member
-    seconds: float  # that a stop allows
+    stop_timeout: float
     has_reported: bool = False
-    words: list[MemberReply] = field(default_factory=list)
+    replies: list[MemberReply] = field(default_factory=list)
 
     @property
-    def is_heard(self) -> bool:
-        return self.has_reported and not self.words
+    def is_applied(self) -> bool:
+        return self.has_reported and not self.replies
 
 
 class MemberPoller:
+    """Runs the tasks that call members and read their machines, and keeps what they learn."""
+
     def __init__(self, context: ControllerContext, on_news: Callable[[], None]) -> None:
-        self.checked: dict[str, float] = {}
-        self.departed: dict[
-            str, MachineRecord
-        ] = {}  # members' machines that the fleet has forgotten
+        self.checked: dict[str, float] = {}  # by machine id: when its latest check began
+        # Members' machines that the fleet has forgotten.
+        self.departed: dict[str, MachineRecord] = {}
         self.unreadable: set[str] = set()
         self._context, self._on_news = context, on_news
-        self._fleet_state, self._deps, self._fleet = (
-            context.fleet_state,
-            context.deps,
-            context.fleet_state.fleet,
-        )
+        self._fleet_state, self._deps = context.fleet_state, context.deps
+        self._fleet = context.fleet_state.fleet
         # Not a TaskGroup: each is started and cancelled by its key, and fails alone.
         self._tasks: dict[Hashable, asyncio.Task[None]] = {}
         self._unended: set[asyncio.Task[None]] = set()  # with those that are being cancelled
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
 
-    def keep(self, wanted: Mapping[Hashable, TaskFactory]) -> None:
+    def run_only(self, wanted: Mapping[Hashable, TaskFactory]) -> None:
         """Have just these tasks going. One that has failed raises here, and is then begun anew."""
         for key, task in list(self._tasks.items()):
             if task.done():
@@ -77,12 +76,12 @@ class MemberPoller:
             self._tasks[key].add_done_callback(self._ended)
             self._unended.add(self._tasks[key])
 
-    def recall(self) -> None:
+    def cancel_all(self) -> None:
         while self._tasks:
             self._tasks.popitem()[1].cancel()
 
     async def close(self) -> None:
-        self.recall()
+        self.cancel_all()
         await asyncio.gather(*self._unended, return_exceptions=True)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
@@ -101,80 +100,76 @@ class MemberPoller:
         self.unreadable.discard(machine_id)
         self.checked[machine_id] = began
 
-    async def tend(self, patrol: MemberPoll) -> None:
-        """Visit again and again. Only a word that differs from the last one is news."""
+    async def poll_member(self, poll: MemberPoll) -> None:
+        """Call again and again. Only a reply that differs from the last one is passed on."""
         last, since = None, monotonic()
         while True:
             began = monotonic()
-            word = await self._visit(
-                patrol, is_first=last is None or last.found is LaunchState.SILENT
-            )
-            if last is None or (word.found, word.status) != (last.found, last.status):
-                patrol.words.append(word)
-                patrol.has_reported, since = True, monotonic()
+            is_first = last is None or last.state is LaunchState.SILENT
+            reply = await self._call(poll, is_first)
+            if last is None or (reply.state, reply.status) != (last.state, last.status):
+                poll.replies.append(reply)
+                poll.has_reported, since = True, monotonic()
                 self._on_news()
-                if patrol.call is MemberCall.WATCH and word == MemberReply(LaunchState.RUNNING):
-                    last = word
+                if poll.call is MemberCall.WATCH and reply == MemberReply(LaunchState.RUNNING):
+                    last = reply
                     continue
-            last, pause = word, self._fleet.interval
-            if word.found is not LaunchState.RUNNING or patrol.call is not MemberCall.WATCH:
+            last, pause = reply, self._fleet.interval
+            if reply.state is not LaunchState.RUNNING or poll.call is not MemberCall.WATCH:
                 pause = min(pause, max((monotonic() - since) / 4, 1))
             await asyncio.sleep(max(began + pause - monotonic(), 0))
 
-    async def _visit(self, patrol: MemberPoll, is_first: bool) -> MemberReply:
-        member = patrol.member
+    async def _call(self, poll: MemberPoll, is_first: bool) -> MemberReply:
+        member = poll.member
         record = self._fleet_state.records.get(member.machine_id) or self.departed.get(
             member.machine_id
         )
         machine = record.machine if record else member.seen
         assert machine
         seconds = {
-            MemberCall.STOP: patrol.seconds,
+            MemberCall.STOP: poll.stop_timeout,
             MemberCall.WATCH: 0 if is_first else self._fleet.interval,
         }
-        place = LaunchTarget(self._fleet, machine, patrol.generation, member)
-        word = await self._deps.commands.launcher.call(
-            patrol.call, place, seconds.get(patrol.call, 0)
+        target = LaunchTarget(self._fleet, machine, poll.generation, member)
+        reply = await self._deps.commands.launcher.call(
+            poll.call, target, seconds.get(poll.call, 0)
         )
-        if word.found is LaunchState.REBOOTED:
+        if reply.state is LaunchState.REBOOTED:
             self._context.reprobe([member.machine_id])  # its next routine probe may be far off
         # The guest is asked first, since it may hold an exit status from before its reboot.
-        if (
-            word.found is LaunchState.SILENT
-            and record
-            and record.boot_id not in (None, member.boot_id)
-        ):
+        has_rebooted = record and record.boot_id not in (None, member.boot_id)
+        if reply.state is LaunchState.SILENT and has_rebooted:
             return MemberReply(LaunchState.REBOOTED)
-        return word
+        return reply
 
-    async def follow(self, machine_id: str) -> None:
+    async def read_silent(self, machine_id: str) -> None:
         """Read a member that is silent or going off, since the next listing is too far away."""
         began = monotonic()
-        while (waited := monotonic() - began) < _FOLLOWED_FOR:
+        while (waited := monotonic() - began) < _READ_SILENT_FOR:
             async with self._reads:
                 record, asked_at = self._fleet_state.records.get(machine_id), monotonic()
                 with suppress(CloudError):
-                    if record and not record.repair:  # or its own watcher is reading it
-                        await self._take(
-                            record, await self._context.cloud.get(record.machine), asked_at
-                        )
+                    if record and not record.repair:  # or its reconciler is reading it
+                        machine = await self._context.cloud.get(record.machine)
+                        await self._apply_read(record, machine, asked_at)
                 await asyncio.sleep(_between_reads(waited))
-        await asyncio.Event().wait()
+        await asyncio.Event().wait()  # a task that ended would be begun anew
 
-    async def _take(self, record: MachineRecord, machine: Machine | None, asked_at: float) -> None:
+    async def _apply_read(
+        self, record: MachineRecord, machine: Machine | None, asked_at: float
+    ) -> None:
         machine_id = record.machine.id
         changed = machine is None or machine.power is not record.machine.power
         if changed and machine_id in self._fleet_state.records:
             await self._fleet_state.apply_read(machine_id, machine, asked_at)
             self._context.reprobe([machine_id])
 
-    async def trace(self, machine: Machine) -> None:
+    async def read_departed(self, machine: Machine) -> None:
         """One that has left the fleet may still run the job, so it is read until it is off."""
         while True:
             with suppress(CloudError):
-                machine = await self._context.cloud.get(machine) or replace(
-                    machine, power=Power.GONE
-                )
+                read = await self._context.cloud.get(machine)
+                machine = read or replace(machine, power=Power.GONE)
             self.departed[machine.id] = MachineRecord(self._fleet.name, machine, departed=True)
             self._on_news()
             await asyncio.sleep(self._fleet.interval)
@@ -185,39 +180,32 @@ def _between_reads(waited: float) -> float:
     return min(max(waited / 3, 1.5), 6) if waited < 100 else 10
 
 
-# PART errands.job_search
-# Search each machine of a fleet for launches of its jobs.
-#
-# Once is enough for as long as this process holds the fleet, since nothing else then launches.
-
-_SEARCHES_AT_ONCE = 64
-_RUNS_NOTHING = (Power.STOPPED, Power.HALTED, Power.GONE, Power.STARTING)
-
-
 class LaunchSearcher:
+    """Searches each machine of a fleet for launches of its jobs.
+
+    Once is enough for as long as this process holds the fleet, since nothing else then launches.
+    """
+
     def __init__(self, context: ControllerContext) -> None:
         self.found: dict[str, Sequence[FoundLaunch]] = {}  # by machine
         self.seen_running: set[LaunchKey] = set()
-        self.is_begun = False  # the first round has been taken
+        self.has_first_round = False
         self._fresh: dict[str, Sequence[FoundLaunch]] = {}  # answers that have yet to be taken
-        self._pending: set[str] = set()
-        self._silent: set[str] = set()
-        self._failed: set[str] = set()
+        self._pending: set[str] = set()  # a first answer is expected soon
+        self._silent: set[str] = set()  # may be running something, and cannot be searched
+        self._failed: set[str] = set()  # a search got no answer
         self._seen_off: set[str] = set()
-        self._again: set[str] = set()
+        self._again: set[str] = set()  # see `repeat`
         self._slots = asyncio.Semaphore(_SEARCHES_AT_ONCE)
-        self._fleet_state, self._deps, self._fleet = (
-            context.fleet_state,
-            context.deps,
-            context.fleet_state.fleet,
-        )
+        self._fleet_state, self._deps = context.fleet_state, context.deps
+        self._fleet = context.fleet_state.fleet
 
     @property
     def is_under_way(self) -> bool:
         return bool(self._pending or self._fresh)
 
     @property
-    def search(self) -> SearchProgress:
+    def progress(self) -> SearchProgress:
         pending = frozenset(self._pending | self._fresh.keys())
         return SearchProgress(
             self.found.keys(), frozenset(self._silent), pending, self.seen_running
@@ -227,39 +215,41 @@ class LaunchSearcher:
         """The searches that should be going on."""
         records, due = self._fleet_state.records, set()
         self._pending, self._silent = set(), set()
-        for key in self.found.keys() - records.keys():
-            del self.found[key]
-        for key, record in records.items() if jobs else ():
-            if record.departed or record.machine.is_windows or key in self._fresh:
+        for machine_id in self.found.keys() - records.keys():
+            del self.found[machine_id]
+        for machine_id, record in records.items() if jobs else ():
+            if record.departed or record.machine.is_windows or machine_id in self._fresh:
                 continue
             if record.machine.power in _RUNS_NOTHING:
-                self._seen_off.add(key)
+                self._seen_off.add(machine_id)
                 continue
-            if key in self.found and key not in self._again:
+            if machine_id in self.found and machine_id not in self._again:
                 continue
             if _may_answer(record):
-                due.add(key)
-            if key in self.found:
+                due.add(machine_id)
+            if machine_id in self.found:
                 continue
-            if key in due and key not in self._failed:
-                self._pending.add(key)
-            elif key not in self._seen_off:
-                self._silent.add(key)
+            if machine_id in due and machine_id not in self._failed:
+                self._pending.add(machine_id)
+            elif machine_id not in self._seen_off:
+                self._silent.add(machine_id)
         self._failed &= due
         self._seen_off &= records.keys()
-        return {("search", key): partial(self._search, key, jobs) for key in due}
+        return {
+            ("search", machine_id): partial(self._search, machine_id, jobs) for machine_id in due
+        }
 
     def take(self) -> Mapping[str, Sequence[FoundLaunch]] | None:
         """The new answers, once no more are expected: half a round would show half a job."""
-        if self._pending or (self.is_begun and not self._fresh):
+        if self._pending or (self.has_first_round and not self._fresh):
             return None
-        fresh, self._fresh, self.is_begun = self._fresh, {}, True
+        fresh, self._fresh, self.has_first_round = self._fresh, {}, True
         self.found |= fresh
         self.seen_running |= {
-            LaunchKey(sighting.generation, sighting.token, key, sighting.launch)
-            for key, sightings in fresh.items()
-            for sighting in sightings
-            if sighting.is_live and not sighting.signalled
+            LaunchKey(found.generation, found.token, machine_id, found.launch)
+            for machine_id, launches in fresh.items()
+            for found in launches
+            if found.is_live and not found.signalled
         }
         return fresh
 
@@ -279,10 +269,8 @@ class LaunchSearcher:
         if machine_id in self._failed or machine_id in self.found:
             await asyncio.sleep(self._fleet.interval)
         async with self._slots:
-            record, launcher = (
-                self._fleet_state.records.get(machine_id),
-                self._deps.commands.launcher,
-            )
+            record = self._fleet_state.records.get(machine_id)
+            launcher = self._deps.commands.launcher
             found = await launcher.search(self._fleet, record.machine, jobs) if record else None
         if found is None:
             self._failed.add(machine_id)
@@ -291,7 +279,7 @@ class LaunchSearcher:
 
 
 def _may_answer(record: MachineRecord) -> bool:
-    """Its probes go on trying one that does not, so no search need wait for a time-out."""
+    """Probes go on trying a silent machine, so no search need wait for its timeout."""
     is_unprobed_boot = record.booting_since is not None and record.findings is None
     if record.machine.power is Power.STOPPING or is_unprobed_boot:
         return False

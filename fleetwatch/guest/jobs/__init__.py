@@ -1,4 +1,4 @@
-"""The guest side of jobs, as the engine sees it."""
+"""The guest side of jobs, as the engine sees it. It imports no SSH: `launcher` has that."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,6 @@ from typing import Protocol
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.jobs import FoundLaunch, Generation, Member, MemberCall, MemberReply
 from fleetwatch.model.machine import Machine
-
-# PART jobs.protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +20,8 @@ class LaunchTarget:
 
 
 class JobLauncher(Protocol):
+    """Launches, watches and stops members, and searches machines for launches."""
+
     async def call(self, call: MemberCall, target: LaunchTarget, seconds: float) -> MemberReply:
         """A watch returns at the command's exit, or within `seconds`. A stop kills after them.
 

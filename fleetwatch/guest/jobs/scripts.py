@@ -1,9 +1,11 @@
-"""The shell that runs a job on a guest. It needs no root, and installs nothing.
+"""The shell scripts that run a job on a guest, and their parsers. They need no root.
 
-A launch has a folder. Whoever first creates `claim` in it decides: a keeper, which then runs the
-command, or a stop, after which it never runs. So any visit may be repeated, or arrive late.
+A launch has a folder. Whoever first creates `claim` in it decides: a keeper, which is the process
+that runs the command and saves its log, or a stop, after which the command never runs. So any call
+may be repeated, or arrive late.
 
 A launch's processes are those with its mark in their environment, and those in its session.
+The names and contents of its files must stay readable, as launches outlive an upgrade.
 """
 
 import hashlib
@@ -25,52 +27,21 @@ from fleetwatch.model.jobs import (
     FoundLaunch,
     Generation,
     LaunchSpec,
+    LaunchState,
     Member,
     MemberCall,
+    MemberReply,
     MemberStage,
 )
 from fleetwatch.model.machine import Machine
+from fleetwatch.util.text import plain
 
-# PART texts
-# The files that a launch leaves on its machine: the command, the host file and its terms.
-
-
-def _command_file(target: LaunchTarget, hostfile: str | None = None) -> str:
-    generation = target.generation
-    members, head = generation.members, _listed_members(generation)[0].address
-    size = len(members) if generation.restart == "all" else generation.size or len(members)
-    facts = Placeholders(head, target.member.rank, size, generation.number, hostfile)
-    variables = {**facts.variables, "FLEETWATCH_JOB": generation.job}
-    exports = "".join(f"export {name}={shlex.quote(text)}\n" for name, text in variables.items())
-    return f"{exports}{facts.expand(generation.command)}\n"
-
-
-def _split_at_hostfile(target: LaunchTarget) -> list[str]:
-    """The command, cut at each place where the host file's path belongs."""
-    cut = secrets.token_hex(16)
-    return _command_file(target, cut).split(cut)
-
-
-def _hosts_file(generation: Generation) -> str:
-    present = [HostfileEntry(each.address, each.slots) for each in _listed_members(generation)]
-    return render(present, generation.hostfile)
-
-
-def _spec_file(target: LaunchTarget) -> str:
-    generation = target.generation
-    kept = (generation.command, generation.on, generation.restart, generation.size)
-    return json.dumps(asdict(LaunchSpec(generation.fleet, *kept, generation.hostfile)))
-
-
-def _listed_members(generation: Generation) -> list[Member]:
-    return [each for each in generation.members if generation.restart == "all" or each.is_live]
-
-
-# PART scripts
-
-LOG_BYTES = 16 << 20  # then it becomes log.1
-KEPT_LAUNCHES = 5
-KILL_SECONDS = 5
+LOG_BYTES = 16 << 20  # then the log becomes log.1
+_KEPT_LAUNCHES = 5
+KILL_SECONDS = 5  # that a stop waits after SIGKILL
+_FILE_BYTES = 32 << 10  # of each file that a search reads
+_MOST_MEMBERS = 50_000
+_LAUNCH_SPEC = TypeAdapter(LaunchSpec)
 
 # The command gets a session of its own, so that its `kill 0` does not reach the keeper. dd copies
 # each write at once, and returns often enough for the log to be rotated without losing a byte.
@@ -115,6 +86,7 @@ scan() {
             grep -lE "\) [^ZX] [0-9]+ [0-9]+ $session " /proc/[0-9]*/stat
     } | cut -d/ -f3 | sort -u
 }
+
 # Twice, since one that forks and ends during a scan hides its child from it.
 is_empty() { [ "$(scan)" = self ] && [ "$(scan)" = self ]; }
 signal() { kill -s "$1" $(scan | grep -vx self); }
@@ -217,73 +189,8 @@ _BODIES = {
     MemberCall.STOP: _BAR + _STOP,
 }
 
-
-def call_script(call: MemberCall, target: LaunchTarget, seconds: float, nonce: str) -> str:
-    generation, member = target.generation, target.member
-    head = generation.members[0]  # a stray has no other member than itself
-    values: dict[str, object] = {
-        "launched_in": member.boot_id,
-        "runs": "1" if generation.on == "each" or member.rank == 0 else "",
-        "was_running": "1" if member.stage is MemberStage.RUNNING else "",
-        "head_is_dead": "" if head.rank == 0 and head.is_live else "1",
-        "seconds": math.ceil(seconds),
-        "kill_seconds": KILL_SECONDS,
-    }
-    body = identity.lookup_script(target.machine) + _SAME_BOOT + _BODIES[call]
-    if call is MemberCall.LAUNCH:
-        values |= _launch_values(target)
-        # Only the guest knows the path. If it is a plain word, it fits whatever quotes surround it.
-        script = '"$d/hosts"'.join(map(shlex.quote, _split_at_hostfile(target)))
-        body = f"name_hostfile() {{ script={script}; }}\n{body}"
-    return _assemble(target, nonce, values, body)
-
-
-def log_script(target: LaunchTarget, lines: int, most_bytes: int, nonce: str) -> str:
-    return _assemble(target, nonce, {"lines": lines, "bytes": most_bytes}, _LOG)
-
-
-def folder_of(machine_id: str) -> str:
-    """Each machine has its own, since homes can be shared."""
-    return hashlib.sha256(machine_id.encode()).hexdigest()[:12]
-
-
-def _launch_values(target: LaunchTarget) -> dict[str, object]:
-    return {
-        "script": _command_file(target),
-        "hosts": _hosts_file(target.generation),
-        "terms": _spec_file(target),
-        "keeper_script": _KEEPER,
-        "log_bytes": LOG_BYTES,
-        "kept": KEPT_LAUNCHES,
-    }
-
-
-def _assemble(target: LaunchTarget, nonce: str, values: dict[str, object], body: str) -> str:
-    generation, member = target.generation, target.member
-    # Under on = "head", what the head starts on the other machines carries the head's mark.
-    starter = 1 if generation.on == "head" else member.launch
-    values = {
-        "nonce": nonce,
-        "job": generation.job,
-        "run": f"{generation.number}.{member.launch}.{generation.token}",
-        "mark": f"{generation.job}.{generation.number}.{starter}.{generation.token}",
-        **values,
-    }
-    settings = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())
-    home = f'home="$HOME/.fleetwatch/jobs/$job/{folder_of(member.machine_id)}"\n'
-    # The shell must have read all of this before any command can eat its standard input.
-    return f"main() {{\nset +aefu\n{settings}{home}{_COMMON}{body}}}\nmain </dev/null 2>/dev/null\n"
-
-
-# PART search
-# The script that lists the launches on a machine, and its parser. It changes nothing.
-
-_FILE_BYTES = 32 << 10
-_MOST_MEMBERS = 50_000
-_LAUNCH_SPEC = TypeAdapter(LaunchSpec)
-
 # cat's own environment comes last, which proves that the processes could be listed.
-# Launches of other jobs than those named are told only while they run.
+# Launches of other jobs than those named are listed only while they run.
 _SEARCH = r"""
 [ -z "$another" ] || exit
 read -r boot <"${FLEETWATCH_SYSROOT:-}/proc/sys/kernel/random/boot_id" || exit
@@ -328,10 +235,47 @@ _EXPORTS = re.compile(
 )
 
 
+def call_script(call: MemberCall, target: LaunchTarget, seconds: float, nonce: str) -> str:
+    generation, member = target.generation, target.member
+    head = generation.members[0]  # a stray has no other member than itself
+    values: dict[str, object] = {
+        "launched_in": member.boot_id,
+        "runs": "1" if generation.on == "each" or member.rank == 0 else "",
+        "was_running": "1" if member.stage is MemberStage.RUNNING else "",
+        "head_is_dead": "" if head.rank == 0 and head.is_live else "1",
+        "seconds": math.ceil(seconds),
+        "kill_seconds": KILL_SECONDS,
+    }
+    body = identity.lookup_script(target.machine) + _SAME_BOOT + _BODIES[call]
+    if call is MemberCall.LAUNCH:
+        values |= _launch_values(target)
+        # Only the guest knows the path. If it is a plain word, it fits whatever quotes surround it.
+        script = '"$d/hosts"'.join(map(shlex.quote, _split_at_hostfile(target)))
+        body = f"name_hostfile() {{ script={script}; }}\n{body}"
+    return _assemble(target, nonce, values, body)
+
+
+def log_script(target: LaunchTarget, lines: int, most_bytes: int, nonce: str) -> str:
+    return _assemble(target, nonce, {"lines": lines, "bytes": most_bytes}, _LOG)
+
+
+def parse_reply(text: str, nonce: str) -> tuple[MemberReply, str]:
+    """The script's answer, and all that came before it."""
+    states = "|".join(LaunchState)
+    match = re.search(rf"\n{nonce} ({states}) (-|\d{{1,3}}) ([01]) (-?\d{{1,10}}) (.*)\n", text)
+    if match is None:
+        return MemberReply(LaunchState.SILENT, detail="the connection ended before it answered"), ""
+    status = None if match[2] == "-" else int(match[2])
+    age = max(int(match[4]) - 1, 0)  # in whole seconds, so it may be up to one too high
+    reply = MemberReply(LaunchState(match[1]), status, match[3] == "1", age, plain(match[5]))
+    return reply, text[: match.start()]
+
+
 def search_script(machine: Machine, jobs: Collection[str], nonce: str) -> str:
+    """Lists the launches on a machine, and changes nothing."""
     values = {
         "nonce": nonce,
-        "machine": folder_of(machine.id),
+        "machine": _folder_of(machine.id),
         "names": f" {' '.join(jobs)} ",
         "bytes": str(_FILE_BYTES),
     }
@@ -346,7 +290,7 @@ def parse_search(text: str, nonce: str) -> list[FoundLaunch] | None:
     if end is None:
         return None
     parts = text[: end.start()].split(f"\n{nonce} launch ")[1:]
-    return [sighting for part in parts if (sighting := _parse_launch(part, nonce, end[1]))]
+    return [found for part in parts if (found := _parse_launch(part, nonce, end[1]))]
 
 
 def _parse_launch(text: str, nonce: str, boot_id: str) -> FoundLaunch | None:
@@ -376,7 +320,7 @@ def _parse_launch(text: str, nonce: str, boot_id: str) -> FoundLaunch | None:
         status=None if launch["status"] == "-" else int(launch["status"]),
         signalled=launch["signalled"] == "1",
         age=max(int(launch["age"]), 0),
-        terms=_parse_spec(launch["terms"]),
+        spec=_parse_spec(launch["terms"]),
         script=exports["script"].removesuffix("\n"),
         hostfile=launch["hostfile"],
     )
@@ -384,7 +328,81 @@ def _parse_launch(text: str, nonce: str, boot_id: str) -> FoundLaunch | None:
 
 def _parse_spec(text: str) -> LaunchSpec | None:
     with suppress(ValidationError):
-        terms = _LAUNCH_SPEC.validate_json(text)
-        if terms.size is None or 0 < terms.size <= _MOST_MEMBERS:
-            return terms
+        spec = _LAUNCH_SPEC.validate_json(text)
+        if spec.size is None or 0 < spec.size <= _MOST_MEMBERS:
+            return spec
     return None
+
+
+def _assemble(target: LaunchTarget, nonce: str, values: dict[str, object], body: str) -> str:
+    """One script: the values as shell variables, the common functions, and then `body`."""
+    generation, member = target.generation, target.member
+    # Under on = "head", what the head starts on the other machines carries the head's mark.
+    starter = 1 if generation.on == "head" else member.launch
+    values = {
+        "nonce": nonce,
+        "job": generation.job,
+        "run": f"{generation.number}.{member.launch}.{generation.token}",
+        "mark": f"{generation.job}.{generation.number}.{starter}.{generation.token}",
+        **values,
+    }
+    settings = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())
+    home = f'home="$HOME/.fleetwatch/jobs/$job/{_folder_of(member.machine_id)}"\n'
+    # The shell must have read all of this before any command can eat its standard input.
+    return f"main() {{\nset +aefu\n{settings}{home}{_COMMON}{body}}}\nmain </dev/null 2>/dev/null\n"
+
+
+def _folder_of(machine_id: str) -> str:
+    """Each machine has its own, since homes can be shared."""
+    return hashlib.sha256(machine_id.encode()).hexdigest()[:12]
+
+
+# The files that a launch leaves on its machine.
+
+
+def _launch_values(target: LaunchTarget) -> dict[str, object]:
+    return {
+        "script": _command_file(target),
+        "hosts": _hosts_file(target.generation),
+        "terms": _spec_file(target),
+        "keeper_script": _KEEPER,
+        "log_bytes": LOG_BYTES,
+        "kept": _KEPT_LAUNCHES,
+    }
+
+
+def _command_file(target: LaunchTarget, hostfile: str | None = None) -> str:
+    generation = target.generation
+    members, head = generation.members, _listed_members(generation)[0].address
+    size = len(members) if generation.restart == "all" else generation.size or len(members)
+    facts = Placeholders(head, target.member.rank, size, generation.number, hostfile)
+    variables = {**facts.variables, "FLEETWATCH_JOB": generation.job}
+    exports = "".join(f"export {name}={shlex.quote(text)}\n" for name, text in variables.items())
+    return f"{exports}{facts.expand(generation.command)}\n"
+
+
+def _split_at_hostfile(target: LaunchTarget) -> list[str]:
+    """The command, cut at each place where the host file's path belongs."""
+    cut = secrets.token_hex(16)
+    return _command_file(target, cut).split(cut)
+
+
+def _hosts_file(generation: Generation) -> str:
+    """The head comes first."""
+    present = [
+        HostfileEntry(member.address, member.slots) for member in _listed_members(generation)
+    ]
+    return render(present, generation.hostfile)
+
+
+def _spec_file(target: LaunchTarget) -> str:
+    generation = target.generation
+    kept = (generation.command, generation.on, generation.restart, generation.size)
+    return json.dumps(asdict(LaunchSpec(generation.fleet, *kept, generation.hostfile)))
+
+
+def _listed_members(generation: Generation) -> list[Member]:
+    """Under restart = "member", a rank that is dead is in no host file."""
+    return [
+        member for member in generation.members if generation.restart == "all" or member.is_live
+    ]

@@ -1,7 +1,7 @@
-"""The one entry point for "what now?" of a job."""
+"""What to do next about a job, and about its fleet once it is done."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fleetwatch.config.settings import JobSettings
 from fleetwatch.model.events import Event
@@ -18,118 +18,177 @@ from fleetwatch.model.jobs import (
     MemberReply,
 )
 from fleetwatch.model.repair import Block, BlockCode
+from fleetwatch.policy import guards
 from fleetwatch.policy.jobs import adoption, members, placement, restart
 from fleetwatch.policy.jobs.situation import FINAL_PHASES, JobSituation, JobUpdate
+from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
 
 
 @dataclass(frozen=True, slots=True)
 class JobDecision:
-    """The record and the events are stored as one. Only then are the visits made."""
+    """What follows for a job. Its record and events are stored as one, before any call is made."""
 
     job: JobRecord
     events: Sequence[Event]
     ended: Sequence[Generation]
-    visits: Mapping[int, MemberCall]  # by rank
-    stray_visits: Sequence[tuple[Generation, MemberCall]]
-    to_check: set[str]
-    wake_at: float | None
+    calls: Mapping[int, MemberCall]  # by rank
+    stray_calls: Sequence[tuple[Generation, MemberCall]]
+    to_check: set[str]  # machines to read and probe afresh
+    wake_at: float | None  # when to decide again, even with no news
     stop_timeout: float
 
 
 def decide_job(
     job: JobRecord,
     spec: JobSettings | None,
-    scene: JobSituation,
-    words: Mapping[LaunchKey, MemberReply],
+    situation: JobSituation,
+    replies: Mapping[LaunchKey, MemberReply],
     order: JobOrder | None,
     token: str,
 ) -> JobDecision:
     """`spec` is None for a job that has left the config. `token` is for a new generation."""
-    draft = JobUpdate(job, spec, scene)
+    update = JobUpdate(job, spec, situation)
     if job.is_live:
-        members.apply_replies(draft, words)
-    adoption.apply_stray_replies(draft, words)
-    placement.note_silent(draft)
-    placement.waive_if_accounted_for(draft)
-    if order and _is_order_due(order, draft):
-        _apply_order(draft, order)
-    if job.is_live and draft.generation.restart == "all":
-        adoption.await_missing(draft)
-        restart.advance_restart_all(draft)
+        members.apply_replies(update, replies)
+    adoption.apply_stray_replies(update, replies)
+    placement.note_unsearched(update)
+    placement.stop_awaiting_if_accounted_for(update)
+    if order and _is_order_due(order, update):
+        _apply_order(update, order)
+    if job.is_live and update.generation.restart == "all":
+        adoption.await_missing(update)
+        restart.advance_restart_all(update)
     elif job.is_live:
-        restart.advance_restart_member(draft)
-    if spec and not draft.job.is_live and draft.job.phase not in FINAL_PHASES:
-        placement.start_generation(draft, token)
+        restart.advance_restart_member(update)
+    if spec and not update.job.is_live and update.job.phase not in FINAL_PHASES:
+        placement.start_generation(update, token)
 
-    visits = {each.rank: members.next_call(draft, each) for each in draft.members if each.is_live}
-    members.report_silence(draft, draft.members)
-    stray_visits = adoption.stop_strays(draft)
-    placement.report_unconfirmed_stop(draft)
-    _set_phase(draft)
-    _log_block_and_alert(draft)
-    waits = (draft.to_check, draft.wake_at, draft.spec.stop_timeout)
-    return JobDecision(draft.job, draft.events, draft.ended, visits, stray_visits, *waits)
+    calls = {
+        member.rank: members.next_call(update, member)
+        for member in update.members
+        if member.is_live
+    }
+    members.report_silence(update, update.members)
+    stray_calls = adoption.stop_strays(update)
+    placement.report_unconfirmed_stop(update)
+    _report_long_shortage(update)
+    _set_phase(update)
+    _log_blocks(update)
+    return JobDecision(
+        update.job,
+        update.events,
+        update.ended,
+        calls,
+        stray_calls,
+        update.to_check,
+        update.wake_at,
+        update.spec.stop_timeout,
+    )
 
 
-def _is_order_due(order: JobOrder, draft: JobUpdate) -> bool:
-    """What a start means, and who is silent, depends on how the members stand now."""
-    last = draft.job.order
+def _is_order_due(order: JobOrder, update: JobUpdate) -> bool:
+    """A start or --assume-dead waits until the members have been asked. A plain stop does not."""
+    last = update.job.order
     is_plain_stop = order.kind == "stop" and not order.assume_dead
-    may_be_running = draft.job.strays or any(each.is_live for each in draft.members)
-    knows = draft.scene.is_current or not may_be_running
-    return (last is None or order.at > last.at) and (is_plain_stop or knows)
+    may_be_running = update.job.strays or any(member.is_live for member in update.members)
+    is_known = update.situation.is_current or not may_be_running
+    return (last is None or order.at > last.at) and (is_plain_stop or is_known)
 
 
-def _apply_order(draft: JobUpdate, order: JobOrder) -> None:
+def _apply_order(update: JobUpdate, order: JobOrder) -> None:
     starts = order.kind == "start"
-    draft.set(order=order, ordered=starts and draft.is_configured, owes_down=False, failures=0)
-    placement.apply_order(draft, stops=not starts)
+    update.set(order=order, ordered=starts and update.is_configured, owes_down=False, failures=0)
+    placement.set_owed_stops(update, stops=not starts)
     if order.assume_dead:
-        placement.waive(draft)
-        adoption.assume_silent_strays_dead(draft)
-    for member in draft.members if draft.job.is_live else ():
+        placement.stop_awaiting_unsearched(update)
+        adoption.assume_silent_strays_dead(update)
+    for member in update.members if update.job.is_live else ():
         if order.assume_dead and member.is_live and member.silent_since is not None:
-            members.mark_lost(draft, member, (MemberLoss.SILENT, f"is dead, says {order.by}"))
-            members.mark_dead(draft, member)
+            members.mark_lost(
+                update, member, members.Loss(MemberLoss.SILENT, f"is dead, says {order.by}")
+            )
+            members.mark_dead(update, member)
         if starts:
-            retry_at = min(member.retry_at, draft.now)
-            draft.set_member(member.rank, failures=0, retry_at=retry_at, ordered=True)
-    if not draft.job.is_live:
-        draft.set(phase=JobPhase.WAITING if starts else JobPhase.STOPPED, retry_at=draft.now)
+            retry_at = min(member.retry_at, update.now)
+            update.set_member(member.rank, failures=0, retry_at=retry_at, ordered=True)
+    if not update.job.is_live:
+        update.set(phase=JobPhase.WAITING if starts else JobPhase.STOPPED, retry_at=update.now)
     elif not starts:
         reason = f"{order.by} stopped it"
-        draft.set_generation(cause=EndCause.STOPPED, reason=reason)
-        evidence = {"generation": draft.generation.number}
-        draft.log(JobEvent.STOPPING, reason, code=EndCause.STOPPED.value, evidence=evidence)
+        update.set_generation(cause=EndCause.STOPPED, reason=reason)
+        evidence = {"generation": update.generation.number}
+        update.log(JobEvent.STOPPING, reason, code=EndCause.STOPPED.value, evidence=evidence)
 
 
-def _set_phase(draft: JobUpdate) -> None:
-    job = draft.job
-    short_since = (job.short_since or draft.now) if draft.is_short else None
-    draft.set(short_since=short_since)
-    if draft.block and short_since and draft.now >= short_since + draft.spec.patience:
-        waited = f"it has been short of machines for over {duration(draft.spec.patience)}"
-        draft.worry(Block(BlockCode.SIZE, f"{waited}; {draft.block.reason}"))
-    if not job.is_live:
-        return draft.set(phase=job.phase if job.phase in FINAL_PHASES else JobPhase.WAITING)
-    generation = draft.generation
-    if not draft.is_configured and generation.cause is not EndCause.STOPPED:
+def _report_long_shortage(update: JobUpdate) -> None:
+    short_since = (update.job.short_since or update.now) if update.is_short else None
+    update.set(short_since=short_since)
+    if update.block and short_since and update.now >= short_since + update.spec.patience:
+        waited = f"it has been short of machines for over {duration(update.spec.patience)}"
+        update.need_attention(Block(BlockCode.SIZE, f"{waited}; {update.block.reason}"))
+
+
+def _set_phase(update: JobUpdate) -> None:
+    if not update.job.is_live:
+        if update.job.phase not in FINAL_PHASES:
+            update.set(phase=JobPhase.WAITING)
+        return
+    generation = update.generation
+    if not update.is_configured and generation.cause is not EndCause.STOPPED:
         reason = "it still runs, but is no longer in the config; `fleetwatch job stop` ends it"
-        draft.worry(Block(BlockCode.REMOVED, reason))
-    runs = any(member.is_live for member in draft.members)
-    phase = (
-        JobPhase.STOPPING if generation.cause else JobPhase.RUNNING if runs else JobPhase.WAITING
-    )
-    return draft.set(generation=generation, phase=phase)
+        update.need_attention(Block(BlockCode.REMOVED, reason))
+    if generation.cause:
+        phase = JobPhase.STOPPING
+    elif any(member.is_live for member in update.members):
+        phase = JobPhase.RUNNING
+    else:
+        phase = JobPhase.WAITING
+    update.set(generation=generation, phase=phase)
 
 
-def _log_block_and_alert(draft: JobUpdate) -> None:
-    """Each cause is logged once."""
-    job, block, concern = draft.job, draft.block, draft.concern
+def _log_blocks(update: JobUpdate) -> None:
+    """Log what the job waits for, and why it needs a person, each only when it changes."""
+    job, block, attention = update.job, update.block, update.attention
     if block and block.code not in (BlockCode.UNATTENDED, job.block and job.block.code):
         name = JobEvent.PLANNED if block.code is BlockCode.OBSERVE else JobEvent.WAITING
-        draft.log(name, block.reason, code=block.code)
-    if concern and concern.code != (job.concern and job.concern.code):
-        draft.log(JobEvent.ATTENTION, concern.reason, code=concern.code)
-    draft.set(block=block, concern=concern)
+        update.log(name, block.reason, code=block.code)
+    if attention and attention.code != (job.concern and job.concern.code):
+        update.log(JobEvent.ATTENTION, attention.reason, code=attention.code)
+    update.set(block=block, concern=attention)
+
+
+def may_go_down(done: JobRecord, jobs: Collection[JobRecord], situation: Situation) -> bool:
+    """Whether `on_done` may stop the fleet: not while a job runs or waits, nor under a hold."""
+    configured = {spec.name for spec in situation.fleet.supervised}
+    busy = any(
+        job.may_be_running or (job.name in configured and _is_waiting(job, done)) for job in jobs
+    )
+    return not (busy or situation.hold or situation.orders_only)
+
+
+def _is_waiting(job: JobRecord, done: JobRecord) -> bool:
+    """One that a person has stopped since counts too, as `job start` often follows."""
+    is_paused = job.phase is JobPhase.STOPPED and job.order and job.order.at > done.done_at
+    return bool(is_paused) or job.phase not in FINAL_PHASES
+
+
+def cancel_owed_down(job: JobRecord, situation: Situation) -> tuple[JobRecord, list[Event]] | None:
+    """The record without its owed `down`, if that is not to be given. None: it is still owed.
+
+    Observe mode cancels it, or a later change of mode would stop the fleet by surprise.
+    """
+    is_wanted = any(
+        spec.name == job.name and spec.on_done == "down" for spec in situation.fleet.supervised
+    )
+    # A person's `up` wins, and our own `down` is not given again after a crash.
+    last_order = situation.state.order
+    is_wanted = is_wanted and not (last_order and last_order.at >= job.done_at)
+    block = guards.check_observe_mode(situation)
+    if is_wanted and not block:
+        return None
+    events = []
+    if is_wanted and block:
+        reason = f"it is done, so the fleet would be stopped, but {block.reason}"
+        events.append(Event(JobEvent.PLANNED, job.fleet, job=job.name, code="down", reason=reason))
+    return replace(job, owes_down=False), events

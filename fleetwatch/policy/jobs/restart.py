@@ -1,4 +1,8 @@
-"""restart = "all": the members live and die as one."""
+"""What a loss or an exit relaunches, and when a generation ends.
+
+Under restart = "all" the members end as one, and `placement` starts the next generation.
+Under restart = "member" each rank is relaunched by itself, within one long generation.
+"""
 
 from dataclasses import replace
 
@@ -10,95 +14,61 @@ from fleetwatch.policy.jobs import members, placement
 from fleetwatch.policy.jobs.situation import JobUpdate
 from fleetwatch.util.text import plural
 
-# PART jobs.ending
-# Close a generation whose members are all dead.
 
-
-def end_generation(draft: JobUpdate, cause: EndCause, reason: str) -> None:
-    assert not any(member.is_live for member in draft.members)
-    ended = max(member.ended or member.began for member in draft.members)
-    draft.set_generation(ended=ended, cause=cause, reason=reason)
-    generation = draft.generation
-    draft.ended.append(generation)
-    said = f"generation {generation.number} is over: {reason}"
-    draft.log(JobEvent.ENDED, said, code=cause.value, evidence=generation.as_json())
-    draft.set(retry_at=draft.now)
-    if cause is EndCause.DONE:
-        draft.log(JobEvent.DONE, reason, evidence={"generation": generation.number})
-        if not _is_wanted_again(draft):
-            owes_down = draft.spec.on_done == "down"
-            draft.set(phase=JobPhase.DONE, failures=0, ordered=False, owes_down=owes_down)
-    elif cause is EndCause.STOPPED and not draft.job.ordered:
-        draft.set(phase=JobPhase.STOPPED)
-
-
-def _is_wanted_again(draft: JobUpdate) -> bool:
-    """A start that was typed after the command had exited, however late we learned of the exit."""
-    order, exits = draft.job.order, (each.ended or each.began for each in draft.generation.runners)
-    return bool(draft.job.ordered and order and max(exits) < draft.scene.at.to_wall(order.at))
-
-
-def _give_up(draft: JobUpdate) -> None:
-    generation = draft.generation
-    draft.set(phase=JobPhase.FAILED)
-    reason = f"{generation.reason}, and no retry is left"
-    draft.log(JobEvent.FAILED, reason, evidence={"generation": generation.number})
-
-
-# PART jobs.together
-
-
-def advance_restart_all(draft: JobUpdate) -> None:
-    _lose_members_together(draft)
-    verdict = _end_cause(draft)
-    if verdict is None:
-        draft.set(ordered=False)  # it runs, which is all that a start asks
-        for member in draft.members:
+def advance_restart_all(update: JobUpdate) -> None:
+    """Once any member is lost or fails, stop them all, and then end the generation."""
+    _lose_members_together(update)
+    ending = _end_cause(update)
+    if ending is None:
+        update.set(ordered=False)  # it runs, which is all that a start asks
+        for member in update.members:
             if member.exited:
-                members.mark_stopping(draft, member)  # whatever its command left behind
+                members.mark_stopping(update, member)  # whatever its command left behind
         return
 
-    cause, reason = verdict
-    was_stopping = any(member.stop_since for member in draft.members if not member.is_finished)
-    draft.set_generation(cause=cause, reason=reason)
-    for member in draft.members:
-        members.mark_stopping(draft, member)
-    is_stopping = any(member.stage is MemberStage.STOPPING for member in draft.members)
+    cause, reason = ending
+    was_stopping = any(member.stop_since for member in update.members if not member.is_finished)
+    update.set_generation(cause=cause, reason=reason)
+    for member in update.members:
+        members.mark_stopping(update, member)
+    is_stopping = any(member.stage is MemberStage.STOPPING for member in update.members)
     if is_stopping and not was_stopping and cause in (EndCause.LOST, EndCause.FAILED):
         code = "exited" if cause is EndCause.FAILED else cause.value
-        evidence = {"generation": draft.generation.number}
-        draft.log(JobEvent.STOPPING, reason, code=code, evidence=evidence)
-    if any(member.is_live for member in draft.members):
+        evidence = {"generation": update.generation.number}
+        update.log(JobEvent.STOPPING, reason, code=code, evidence=evidence)
+    if any(member.is_live for member in update.members):
         return
     if cause is EndCause.FAILED:
-        _judge_generation_failure(draft, reason)
+        _judge_generation_failure(update, reason)
     else:
-        end_generation(draft, cause, reason)
+        end_generation(update, cause, reason)
 
 
-def _lose_members_together(draft: JobUpdate) -> None:
-    foreseen = members.note_losses(draft, draft.members)
+def _lose_members_together(update: JobUpdate) -> None:
+    foreseen = members.note_losses(update, update.members)
     if not foreseen:
         return
     # If any member may not be stopped, to stop the rest would end the work and gain nothing.
-    bars = (draft.scene.barred.get(each.machine_id) for each in draft.members if each.is_live)
-    block = draft.protected() or next(filter(None, bars), None)
-    if block and _end_cause(draft) is None:
-        member, (_, detail) = foreseen[0]
-        reason = f"{member.machine} {detail}; the job would be stopped, but {block.reason}"
-        draft.wait(Block(block.code, reason))
+    live = (member for member in update.members if member.is_live)
+    blocks = (update.situation.blocked.get(member.machine_id) for member in live)
+    block = update.check_may_end_work() or next(filter(None, blocks), None)
+    if block and _end_cause(update) is None:
+        member, loss = foreseen[0]
+        reason = f"{member.machine} {loss.detail}; the job would be stopped, but {block.reason}"
+        update.wait(Block(block.code, reason))
         return
-    for member, how in foreseen:
-        members.mark_lost(draft, member, how)
+    for member, loss in foreseen:
+        members.mark_lost(update, member, loss)
 
 
-def _end_cause(draft: JobUpdate) -> tuple[EndCause, str] | None:
-    generation = draft.generation
+def _end_cause(update: JobUpdate) -> tuple[EndCause, str] | None:
+    """None while it should go on. A loss comes before a failure, since it may have caused it."""
+    generation = update.generation
     if generation.cause is EndCause.STOPPED:
         return EndCause.STOPPED, generation.reason
     if all(member.is_finished for member in generation.runners):
         return EndCause.DONE, "it exited 0"
-    unfinished = [member for member in draft.members if not member.is_finished]
+    unfinished = [member for member in update.members if not member.is_finished]
     if lost := [member for member in unfinished if member.loss]:
         first = min(lost, key=lambda member: member.retry_at)
         return EndCause.LOST, f"{first.machine} {first.detail}"
@@ -108,145 +78,172 @@ def _end_cause(draft: JobUpdate) -> tuple[EndCause, str] | None:
     return (generation.cause, generation.reason) if generation.cause else None
 
 
-def _judge_generation_failure(draft: JobUpdate, reason: str) -> None:
-    seen_at = min(each.exit_seen_at for each in draft.members if each.exit_seen_at is not None)
-    suspects = [member for member in draft.members if not member.is_finished]
-    if not members.failed_by_itself(draft, suspects, seen_at):
-        if (verdict := _end_cause(draft)) and verdict[0] is EndCause.LOST:
-            end_generation(draft, *verdict)
+def _judge_generation_failure(update: JobUpdate, reason: str) -> None:
+    """Spend a retry, unless a lost machine explains the exit."""
+    seen_at = min(
+        member.exit_seen_at for member in update.members if member.exit_seen_at is not None
+    )
+    suspects = [member for member in update.members if not member.is_finished]
+    if not members.failed_by_itself(update, suspects, seen_at):
+        if (ending := _end_cause(update)) and ending[0] is EndCause.LOST:
+            end_generation(update, *ending)
         return
-    end_generation(draft, EndCause.FAILED, f"{reason}, and no machine was lost")
-    if draft.job.ordered:
+    end_generation(update, EndCause.FAILED, f"{reason}, and no machine was lost")
+    if update.job.ordered:
         return  # a start has come since, with a new budget
-    generation = draft.generation
+    generation = update.generation
     ran_for = (generation.ended or 0) - generation.began
-    failures, retry_at = members.next_try(draft.job.failures, ran_for, draft.now)
-    draft.set(failures=failures, retry_at=retry_at)
-    if failures > draft.spec.retries:
-        _give_up(draft)
+    failures, retry_at = members.next_try(update.job.failures, ran_for, update.now)
+    update.set(failures=failures, retry_at=retry_at)
+    if failures > update.spec.retries:
+        _give_up(update)
 
 
-# PART jobs.apart
-# restart = "member": each rank is kept running by itself, within one long generation.
-
-
-def advance_restart_member(draft: JobUpdate) -> None:
-    _lose_members_singly(draft)
-    generation = draft.generation
-    for member in draft.members:
+def advance_restart_member(update: JobUpdate) -> None:
+    """Stop each member that is lost or has exited, and fill the ranks that are free."""
+    _lose_members_singly(update)
+    generation = update.generation
+    for member in update.members:
         if member.loss or member.exited or generation.cause:
-            members.mark_stopping(draft, member)
+            members.mark_stopping(update, member)
     if generation.cause:
-        if not any(member.is_live for member in draft.members):
-            end_generation(draft, generation.cause, generation.reason)
+        if not any(member.is_live for member in update.members):
+            end_generation(update, generation.cause, generation.reason)
         return
 
-    for member in draft.members:
+    for member in update.members:
         if member.exit_seen_at is not None and not member.is_live:
-            _judge_member_failure(draft, member, member.exit_seen_at)
-    _fill_ranks(draft)
+            _judge_member_failure(update, member, member.exit_seen_at)
+    _fill_ranks(update)
 
-    spent = [member for member in draft.members if _is_out_of_retries(draft, member)]
+    spent = [member for member in update.members if _is_out_of_retries(update, member)]
     reason = f"{spent[0].machine} {spent[0].detail}" if spent else "it exited 0"
-    over = len(spent) + sum(each.is_finished and not each.is_live for each in draft.members)
-    if over >= max(len(draft.members), generation.size or 0):
-        end_generation(draft, EndCause.FAILED if spent else EndCause.DONE, reason)
+    finished = [member for member in update.members if member.is_finished and not member.is_live]
+    if len(spent) + len(finished) >= max(len(update.members), generation.size or 0):
+        end_generation(update, EndCause.FAILED if spent else EndCause.DONE, reason)
         if spent:
-            _give_up(draft)
+            _give_up(update)
         return
-    if not (draft.to_check or draft.wake_at):
-        draft.set(ordered=False)
+    if not (update.to_check or update.wake_at):  # no launch is pending, so a start is carried out
+        update.set(ordered=False)
     if spent:
-        said = (
-            f"no retry is left on {members.machine_names(spent)}: {reason}; `job start` tries again"
-        )
-        draft.worry(Block(BlockCode.RETRIES, said))
+        where = members.machine_names(spent)
+        summary = f"no retry is left on {where}: {reason}; `job start` tries again"
+        update.need_attention(Block(BlockCode.RETRIES, summary))
 
 
-def _lose_members_singly(draft: JobUpdate) -> None:
-    """A fault that many machines share must not stop them all at once."""
-    unsettled = [each for each in draft.members if each.is_live or each.exit_seen_at is not None]
-    foreseen = members.note_losses(draft, unsettled)
+def _lose_members_singly(update: JobUpdate) -> None:
+    """In a storm, workers are stopped only within the disruption budget."""
+    unsettled = [
+        member for member in update.members if member.is_live or member.exit_seen_at is not None
+    ]
+    foreseen = members.note_losses(update, unsettled)
     if not foreseen:
         return
-    situation, records = draft.scene.situation, draft.scene.records
-    working = {each.machine_id for each in draft.members if each.is_live and not each.loss}
-    idle = sum(
-        key not in working and bool(record.faults or is_out_of_work(record))
-        for key, record in records.items()
+    fleet_situation, records = update.situation.fleet_situation, update.situation.records
+    working = {member.machine_id for member in update.members if member.is_live and not member.loss}
+    out_of_work = sum(
+        machine_id not in working and bool(record.faults or is_out_of_work(record))
+        for machine_id, record in records.items()
     )
-    room = repair_limit(situation.counts) - idle
-    for member, how in foreseen:
+    budget = repair_limit(fleet_situation.counts) - out_of_work
+    for member, loss in foreseen:
         record = records[member.machine_id]
-        if block := draft.protected():
-            reason = f"{member.machine} {how[1]}; its part would be stopped, but {block.reason}"
-            draft.wait(Block(block.code, reason))
+        if block := update.check_may_end_work():
+            what = f"{member.machine} {loss.detail}; its part would be stopped"
+            update.wait(Block(block.code, f"{what}, but {block.reason}"))
             continue
-        in_storm = any(fault.code in situation.state.storms for fault in record.faults)
+        in_storm = any(fault.code in fleet_situation.state.storms for fault in record.faults)
         if in_storm and not members.is_in_repair(record):
-            room -= 1
-            if room < 0:
+            budget -= 1
+            if budget < 0:
                 continue
-        members.mark_lost(draft, member, how)
+        members.mark_lost(update, member, loss)
 
 
-def _judge_member_failure(draft: JobUpdate, member: Member, seen_at: float) -> None:
-    if members.failed_by_itself(draft, [member], seen_at):
+def _judge_member_failure(update: JobUpdate, member: Member, seen_at: float) -> None:
+    if members.failed_by_itself(update, [member], seen_at):
         ran_for = (member.ended or 0) - member.began
-        failures, retry_at = members.next_try(member.failures, ran_for, draft.now)
-        if draft.job.ordered:  # a start has come since, with a new budget
-            failures, retry_at = 0, draft.now
-        draft.set_member(member.rank, exit_seen_at=None, failures=failures, retry_at=retry_at)
+        failures, retry_at = members.next_try(member.failures, ran_for, update.now)
+        if update.job.ordered:  # a start has come since, with a new budget
+            failures, retry_at = 0, update.now
+        update.set_member(member.rank, exit_seen_at=None, failures=failures, retry_at=retry_at)
 
 
-def _is_out_of_retries(draft: JobUpdate, member: Member) -> bool:
-    return not member.is_live and member.failures > draft.spec.retries
+def _is_out_of_retries(update: JobUpdate, member: Member) -> bool:
+    return not member.is_live and member.failures > update.spec.retries
 
 
-def _is_vacant(draft: JobUpdate, member: Member) -> bool:
-    settled = member.is_live or member.is_finished or _is_out_of_retries(draft, member)
+def _is_vacant(update: JobUpdate, member: Member) -> bool:
+    """Whether its rank is to be launched again."""
+    settled = member.is_live or member.is_finished or _is_out_of_retries(update, member)
     return not settled and member.exit_seen_at is None
 
 
-def _fill_ranks(draft: JobUpdate) -> None:
-    size, slots = draft.generation.size, draft.members
-    vacant = [member for member in slots if _is_vacant(draft, member)]
-    finished = {member.machine_id for member in slots if member.is_finished}
+def _fill_ranks(update: JobUpdate) -> None:
+    size, known = update.generation.size, len(update.members)
+    vacant = [member for member in update.members if _is_vacant(update, member)]
     # With no size it takes in every new machine, until an exit of 0 shows the work running out.
-    ranks = size or (len(slots) if finished else placement.count_machines(draft))
-    if not vacant and ranks <= len(slots):
+    is_running_out = any(member.is_finished for member in update.members)
+    ranks = size or (known if is_running_out else placement.count_machines(update))
+    if not vacant and ranks <= known:
         return
 
-    pool = placement.free_machines(draft)
-    for member in slots:
-        if member.is_live or not (member.is_finished or _is_vacant(draft, member)):
-            pool.pop(member.machine_id, None)
-    own = {each.rank: pool.pop(each.machine_id, None) for each in vacant if not each.loss}
-    if not size:  # every machine is wanted, so each may as well come back to its rank
-        own |= {each.rank: pool.pop(each.machine_id, None) for each in vacant if each.loss}
-    spares = iter(sorted(pool.values(), key=lambda each: each.machine.id in finished))
-    wanted = [*(member.rank for member in vacant), *range(len(slots), ranks)]
-    found = {rank: record for rank in wanted if (record := own.get(rank) or next(spares, None))}
-
-    needs = draft.spec.min_size or size or 1
-    if (has := len(slots) - len(vacant) + len(found)) < needs:
-        placement.report_shortage(draft, has, needs)
-    if found and placement.may_launch(draft, f"on {plural(len(found), 'more machine')}"):
-        _launch_ranks(draft, found)
+    chosen = placement.choose_for_vacant_ranks(update, vacant, range(known, ranks))
+    has, needs = known - len(vacant) + len(chosen), update.spec.min_size or size or 1
+    if has < needs:
+        placement.report_shortage(update, has, needs)
+    if chosen and placement.may_launch(update, f"on {plural(len(chosen), 'more machine')}"):
+        _launch_ranks(update, chosen)
 
 
-def _launch_ranks(draft: JobUpdate, found: dict[int, MachineRecord]) -> None:
-    slots = draft.members
-    launch = max(member.launch for member in slots)
-    known = len(slots)
-    for rank, record in found.items():
-        since = slots[rank].retry_at if rank < known else 0
-        if not (draft.is_due(since) and placement.are_fresh(draft, [record], since)):
+def _launch_ranks(update: JobUpdate, chosen: dict[int, MachineRecord]) -> None:
+    launch = max(member.launch for member in update.members)
+    known = len(update.members)
+    for rank, record in chosen.items():
+        since = update.members[rank].retry_at if rank < known else 0
+        if not (update.has_reached(since) and placement.are_fresh(update, [record], since)):
             continue
         launch += 1
         if rank < known:
-            member = placement.new_member(draft, record, rank, launch)
-            member = slots[rank] = replace(member, failures=slots[rank].failures)
-        else:
-            slots.append(member := placement.new_member(draft, record, len(slots), launch))
-        draft.log(JobEvent.MEMBER_STARTED, f"rank {member.rank} on {member.machine}", member)
+            member = placement.new_member(update, record, rank, launch)
+            member = update.members[rank] = replace(member, failures=update.members[rank].failures)
+        else:  # the next rank, so that a machine that is not yet checked leaves no gap
+            member = placement.new_member(update, record, len(update.members), launch)
+            update.members.append(member)
+        update.log(JobEvent.MEMBER_STARTED, f"rank {member.rank} on {member.machine}", member)
+
+
+def end_generation(update: JobUpdate, cause: EndCause, reason: str) -> None:
+    """Every member must be dead."""
+    assert not any(member.is_live for member in update.members)
+    ended = max(member.ended or member.began for member in update.members)
+    update.set_generation(ended=ended, cause=cause, reason=reason)
+    generation = update.generation
+    update.ended.append(generation)
+    summary = f"generation {generation.number} is over: {reason}"
+    update.log(JobEvent.ENDED, summary, code=cause.value, evidence=generation.as_json())
+    update.set(retry_at=update.now)
+    if cause is EndCause.DONE:
+        update.log(JobEvent.DONE, reason, evidence={"generation": generation.number})
+        if not _is_wanted_again(update):
+            owes_down = update.spec.on_done == "down"
+            update.set(phase=JobPhase.DONE, failures=0, ordered=False, owes_down=owes_down)
+    elif cause is EndCause.STOPPED and not update.job.ordered:
+        update.set(phase=JobPhase.STOPPED)
+
+
+def _is_wanted_again(update: JobUpdate) -> bool:
+    """Whether `job start` was typed after the command exited, however late we saw the exit."""
+    order, exits = (
+        update.job.order,
+        (member.ended or member.began for member in update.generation.runners),
+    )
+    return bool(update.job.ordered and order and max(exits) < update.situation.at.to_wall(order.at))
+
+
+def _give_up(update: JobUpdate) -> None:
+    generation = update.generation
+    update.set(phase=JobPhase.FAILED)
+    reason = f"{generation.reason}, and no retry is left"
+    update.log(JobEvent.FAILED, reason, evidence={"generation": generation.number})

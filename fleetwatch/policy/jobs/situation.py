@@ -1,11 +1,11 @@
-"""What a decision on a job knows, and the draft that it works on."""
+"""What a decision on a job knows, and the update that it builds."""
 
 from collections.abc import Collection, Mapping
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fleetwatch.config.settings import JobSettings
+from fleetwatch.config.settings import Fleet, JobSettings
 from fleetwatch.model.events import Event
 from fleetwatch.model.jobs import Generation, JobEvent, JobPhase, JobRecord, LaunchKey, Member
 from fleetwatch.model.machine_record import MachineRecord
@@ -20,47 +20,52 @@ _REMOVED = Block(BlockCode.REMOVED, "it is no longer in the config, and is never
 
 @dataclass(frozen=True, slots=True)
 class SearchProgress:
-    """How far this process has got with looking for launches on the fleet's machines."""
+    """How far this process has got with searching the fleet's machines for launches."""
 
-    answered: Collection[str] = ()
-    silent: AbstractSet[str] = frozenset()  # and they may be running something
-    pending: AbstractSet[str] = frozenset()
-    seen_running: Collection[LaunchKey] = ()  # by a search or a visit; it may have ended since
+    answered: Collection[str] = ()  # machine ids, as are the next two
+    silent: AbstractSet[str] = frozenset()  # they do not answer, and may be running something
+    pending: AbstractSet[str] = frozenset()  # an answer is expected soon
+    seen_running: Collection[LaunchKey] = ()  # by a search or a call; it may have ended since
 
 
 @dataclass(frozen=True, slots=True)
 class JobSituation:
-    situation: Situation  # of the fleet as a whole
+    """All that a decision on a job knows besides its record. Machines are given by their ids."""
+
+    fleet_situation: Situation
     at: Moment
-    records: Mapping[str, MachineRecord]  # by id, with the members that have departed
-    barred: Mapping[str, Block] = field(default_factory=dict)  # by a hold, or a rival fleet
+    records: Mapping[str, MachineRecord]  # with members' machines that have left the fleet
+    blocked: Mapping[str, Block] = field(default_factory=dict)  # by a hold or an overlapping fleet
     # When the latest direct read and probe of each machine began.
     checked: Mapping[str, float] = field(default_factory=dict)
-    unreadable: Collection[str] = ()  # lately, that read failed
+    unreadable: Collection[str] = ()  # their latest direct read failed
     taken: Collection[str] = ()  # by other jobs
-    old_self: str | None = None  # a job that has left the config, and still runs this command
+    former_name: str | None = None  # a job that has left the config, and still runs this command
     is_current: bool = True  # False: what is stored of its members may be from long ago
     search: SearchProgress = SearchProgress()
-    foreign: Collection[str] = ()  # machines where another config runs a job of this name
+    foreign: Collection[str] = ()  # where another config runs a job of this name
+
+    @property
+    def fleet(self) -> Fleet:
+        return self.fleet_situation.fleet
 
 
 class JobUpdate:
-    """A job's next record, with the events that explain it."""
+    """A job's next record while a decision builds it, with its events and what it waits for."""
 
-    def __init__(self, job: JobRecord, spec: JobSettings | None, scene: JobSituation) -> None:
-        self.job, self.scene, self.now = job, scene, scene.at.steady
+    def __init__(self, job: JobRecord, spec: JobSettings | None, situation: JobSituation) -> None:
+        self.job, self.situation, self.now = job, situation, situation.at.steady
         self.is_configured = spec is not None
-        self.spec = spec or JobSettings.model_construct(
-            name=job.name, fleet=job.fleet
-        )  # the defaults
+        # A job that has left the config goes by the defaults.
+        self.spec = spec or JobSettings.model_construct(name=job.name, fleet=job.fleet)
         self.members = list(job.generation.members) if job.generation else []
         self.events: list[Event] = []
         self.ended: list[Generation] = []
         self.to_check: set[str] = set()  # machines to read and probe afresh
         self.wake_at: float | None = None  # when a wait that a sweep should sit out will end
-        self.block: Block | None = None
-        self.concern: Block | None = None
-        self.is_short = False
+        self.block: Block | None = None  # what it waits for
+        self.attention: Block | None = None  # why it needs a person
+        self.is_short = False  # of machines
 
     @property
     def generation(self) -> Generation:
@@ -79,40 +84,47 @@ class JobUpdate:
 
     def has_seen_running(self, member: Member) -> bool:
         assert self.job.generation
-        return self.job.generation.key_of(member) in self.scene.search.seen_running
+        return self.job.generation.key_of(member) in self.situation.search.seen_running
 
     def wait(self, block: Block) -> None:
+        """The first reason that is given is the one that is shown."""
         self.block = self.block or block
 
-    def worry(self, concern: Block) -> None:
-        self.concern = self.concern or concern
+    def need_attention(self, block: Block) -> None:
+        self.attention = self.attention or block
 
-    def is_due(self, moment: float) -> bool:
+    def wake_by(self, moment: float) -> None:
+        """Ask for another decision by then."""
+        self.wake_at = min(self.wake_at or moment, moment)
+
+    def has_reached(self, moment: float) -> bool:
+        """Whether that time has come. If not, it asks for another decision then."""
         if self.now < moment:
-            self.wake_at = min(self.wake_at or moment, moment)
+            self.wake_by(moment)
         return self.now >= moment
 
     def are_checked(self, machine_ids: Collection[str], since: float) -> bool:
-        """Asks for those that are not."""
-        stale = {each for each in machine_ids if self.scene.checked.get(each, -1) < since}
-        self.to_check |= stale - set(self.scene.unreadable)
+        """Whether all were read and probed since then. It asks for a check of the others."""
+        checked = self.situation.checked
+        stale = {machine_id for machine_id in machine_ids if checked.get(machine_id, -1) < since}
+        self.to_check |= stale - set(self.situation.unreadable)
         return not stale
 
-    def withheld(self, *, ordered: bool = False) -> Block | None:
+    def check_may_act(self, *, ordered: bool = False) -> Block | None:
         """Why nothing may be launched or stopped just now, on any machine."""
-        return self._withheld(ordered or self.job.ordered)
+        return self._check(ordered or self.job.ordered)
 
-    def protected(self) -> Block | None:
-        """Why work that still runs may not be ended. An order to start gives no leave for that."""
-        return self._withheld(ordered=False)
+    def check_may_end_work(self) -> Block | None:
+        """Why work that still runs may not be ended. An order to start does not permit that."""
+        return self._check(ordered=False)
 
-    def _withheld(self, ordered: bool) -> Block | None:
-        situation = self.scene.situation
+    def _check(self, ordered: bool) -> Block | None:
+        fleet_situation = self.situation.fleet_situation
         if not (ordered or self.is_configured):
             return _REMOVED
-        if observing := guards.check_observe_mode(situation, ordered):
+        if observing := guards.check_observe_mode(fleet_situation, ordered):
             return observing
-        if situation.orders_only and not ordered:
+        if fleet_situation.orders_only and not ordered:
             return Block(BlockCode.UNATTENDED, "that is left to the daemon or the next sweep")
         return None
 

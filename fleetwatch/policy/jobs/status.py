@@ -1,4 +1,4 @@
-"""How a job stands: what is going on, and whether a person should look."""
+"""What `job status` says of a job: what is going on, and whether a person should look."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +11,15 @@ from fleetwatch.util.text import plain, plural
 
 @dataclass(frozen=True, slots=True)
 class JobStatus:
+    """A job's record, with a note for people."""
+
     job: JobRecord
     needs_attention: bool
     note: str
 
     @property
     def running(self) -> int:
-        """The members that may be running."""
+        """How many members may be running."""
         generation = self.job.generation
         return sum(member.is_live for member in generation.members) if generation else 0
 
@@ -41,6 +43,7 @@ class JobStatus:
 
 
 def job_status(job: JobRecord, spec: JobSettings | None) -> JobStatus:
+    """`spec` is None for a job that has left the config."""
     generation = job.generation
     notes = [_note(job)]
     if spec and generation and job.is_live and spec.command != generation.command:
@@ -53,8 +56,8 @@ def _note(job: JobRecord) -> str:
     reason = job.generation.reason if job.generation else ""
     if job.is_live and job.generation and job.generation.cause is EndCause.DONE and not job.concern:
         return f"{reason}, and whatever it left behind has yet to be ended"
-    if trouble := job.concern or job.block:
-        return trouble.reason
+    if block := job.concern or job.block:
+        return block.reason
     if job.strays:
         where = machine_names([stray.members[0] for stray in job.strays])
         return f"a second copy or a remnant is being stopped on {where}"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.guest.jobs import LaunchTarget, launcher, scripts
+from fleetwatch.guest.jobs import LaunchTarget, scripts
 from fleetwatch.model.hostfile import HostfileFormat
 from fleetwatch.model.jobs import Generation, LaunchState, Member, MemberCall, MemberStage
 from fleetwatch.model.machine import Machine, Power
@@ -31,7 +31,7 @@ class Guest:
         self.home, self.environment = home, {"HOME": str(home), "PATH": path}
         self.token = secrets.token_hex(6)
 
-    def place(self, command, rank=0, number=1, on="each", boot=BOOT):
+    def target(self, command, rank=0, number=1, on="each", boot=BOOT):
         members = tuple(
             Member(f"id{n}", f"n{n}", f"127.0.0.{n + 1}", n, boot, 0, n + 1, slots=8)
             for n in range(2)
@@ -61,24 +61,24 @@ class Guest:
         return done.stdout.decode()
 
     async def run(self, script):
-        return launcher.parse_reply(await self.output(script), "nonce")
+        return scripts.parse_reply(await self.output(script), "nonce")
 
     async def search(self, machine_id, jobs=("llm",)):
         script = scripts.search_script(host(machine_id), jobs, "nonce")
         return scripts.parse_search(await self.output(script), "nonce")
 
-    async def call(self, call, place, seconds=0):
-        return (await self.run(scripts.call_script(call, place, seconds, "nonce")))[0]
+    async def call(self, call, target, seconds=0):
+        return (await self.run(scripts.call_script(call, target, seconds, "nonce")))[0]
 
-    async def log(self, place):
-        return (await self.run(scripts.log_script(place, 100, 1 << 20, "nonce")))[1].split(
+    async def log(self, target):
+        return (await self.run(scripts.log_script(target, 100, 1 << 20, "nonce")))[1].split(
             "nonce\n"
         )[1]
 
     async def pids(self, count):
         path = self.home / "pids"
         await until(lambda: path.exists() and len(path.read_text().split()) == count)
-        return [int(each) for each in path.read_text().split()]
+        return [int(pid) for pid in path.read_text().split()]
 
 
 @pytest.fixture(params=["dash", "bash", "busybox"])
@@ -102,122 +102,135 @@ def guest(request, tmp_path):
 async def test_racing_launches_run_it_once_with_its_placeholders(guest):
     command = """echo once >>runs; x=a; echo {head} {rank}/{size} {generation} ${x} $FLEETWATCH_RANK
     echo b | awk '{print $1}'; cat {hostfile} >&2; trap '' TERM; kill 0; exit 7"""
-    place = guest.place(command, rank=1)
-    await asyncio.gather(*(guest.call(MemberCall.LAUNCH, place) for _ in range(4)))
-    word = await guest.call(MemberCall.WATCH, place, 30)
-    assert (word.found, word.status, word.signalled) == (LaunchState.OVER, 7, False)
-    assert (await guest.call(MemberCall.LAUNCH, place)).status == 7
+    target = guest.target(command, rank=1)
+    await asyncio.gather(*(guest.call(MemberCall.LAUNCH, target) for _ in range(4)))
+    reply = await guest.call(MemberCall.WATCH, target, 30)
+    assert reply.state == LaunchState.OVER
+    assert reply.status == 7
+    assert not reply.signalled
+    assert (await guest.call(MemberCall.LAUNCH, target)).status == 7
     assert (guest.home / "runs").read_text() == "once\n"
     assert (
-        await guest.log(place) == "127.0.0.1 1/2 1 a 1\nb\n127.0.0.1 slots=8\n127.0.0.2 slots=8\n"
+        await guest.log(target) == "127.0.0.1 1/2 1 a 1\nb\n127.0.0.1 slots=8\n127.0.0.2 slots=8\n"
     )
 
     after_reboot = await guest.call(
-        MemberCall.STOP, replace(place, member=replace(place.member, boot_id="x"))
+        MemberCall.STOP, replace(target, member=replace(target.member, boot_id="x"))
     )
-    assert (after_reboot.found, after_reboot.status) == (LaunchState.REBOOTED, 7)
+    assert (after_reboot.state, after_reboot.status) == (LaunchState.REBOOTED, 7)
 
 
 async def test_a_launch_that_is_late_or_for_another_boot_does_nothing(guest):
-    place = guest.place("touch ran")
-    assert (await guest.call(MemberCall.WATCH, place)).found is LaunchState.UNLAUNCHED
+    target = guest.target("touch ran")
+    assert (await guest.call(MemberCall.WATCH, target)).state is LaunchState.UNLAUNCHED
     assert (
-        await guest.call(MemberCall.LAUNCH, guest.place("touch ran", boot="x"))
-    ).found is LaunchState.REBOOTED
-    assert (await guest.call(MemberCall.STOP, place)).found is LaunchState.OVER
-    assert (await guest.call(MemberCall.LAUNCH, place)).found is LaunchState.OVER
+        await guest.call(MemberCall.LAUNCH, guest.target("touch ran", boot="x"))
+    ).state is LaunchState.REBOOTED
+    assert (await guest.call(MemberCall.STOP, target)).state is LaunchState.OVER
+    assert (await guest.call(MemberCall.LAUNCH, target)).state is LaunchState.OVER
     assert not (guest.home / "ran").exists()
 
 
 async def test_a_stop_ends_all_that_it_started_and_nothing_else(guest):
-    place = guest.place(
+    target = guest.target(
         """setsid sh -c 'trap "" TERM; echo $$ >>pids; exec sleep 99' &
         env -i sh -c 'echo $$ >>pids; exec /bin/sleep 99' &
         trap 'echo saved; exit 0' TERM; echo $$ >>pids; wait"""
     )
-    neighbour = guest.place("exec sleep 99", rank=1)
-    for each in (place, neighbour):
-        assert (await guest.call(MemberCall.LAUNCH, each)).found is LaunchState.RUNNING
+    neighbour = guest.target("exec sleep 99", rank=1)
+    for launch in (target, neighbour):
+        assert (await guest.call(MemberCall.LAUNCH, launch)).state is LaunchState.RUNNING
     pids = await guest.pids(3)
 
-    twin = await guest.call(MemberCall.LAUNCH, guest.place("touch ran", number=2))
+    twin = await guest.call(MemberCall.LAUNCH, guest.target("touch ran", number=2))
     assert "an earlier launch still runs there" in twin.detail
 
-    word = await guest.call(MemberCall.STOP, place, 1)
-    assert (word.found, word.status, word.signalled) == (LaunchState.OVER, 0, True)
+    reply = await guest.call(MemberCall.STOP, target, 1)
+    assert reply.state == LaunchState.OVER
+    assert reply.status == 0
+    assert reply.signalled
     assert not any(map(is_alive, pids))
-    assert await guest.log(place) == "saved\n"
-    assert (await guest.call(MemberCall.WATCH, neighbour)).found is LaunchState.RUNNING
+    assert await guest.log(target) == "saved\n"
+    assert (await guest.call(MemberCall.WATCH, neighbour)).state is LaunchState.RUNNING
 
 
 async def test_what_a_head_started_is_cleared_from_the_others(guest):
-    head = guest.place(
+    head = guest.target(
         'env -i OMPI_FLEETWATCH_RUN="$OMPI_FLEETWATCH_RUN" setsid sleep 99 >/dev/null 2>&1 &'
         "echo $! >pids",
         on="head",
     )
     other = replace(head, member=head.generation.members[1])
-    assert (await guest.call(MemberCall.LAUNCH, other)).found is LaunchState.RUNNING
+    assert (await guest.call(MemberCall.LAUNCH, other)).state is LaunchState.RUNNING
     assert not (guest.home / "pids").exists()
     await guest.call(MemberCall.LAUNCH, head)
     (rank,) = await guest.pids(1)
     assert len(list(guest.home.glob(".fleetwatch/jobs/llm/*/*/hosts"))) == 2
     stopping = replace(other, member=replace(other.member, stage=MemberStage.STOPPING))
-    assert (await guest.call(MemberCall.STOP, stopping, 1)).found is LaunchState.OVER
+    assert (await guest.call(MemberCall.STOP, stopping, 1)).state is LaunchState.OVER
     assert not is_alive(rank)
 
 
 async def test_the_log_is_bounded_and_keeps_its_end(guest, monkeypatch):
     monkeypatch.setattr(scripts, "LOG_BYTES", 1 << 20)
-    place = guest.place("dd if=/dev/zero bs=1M count=20 2>/dev/null; echo; echo the end")
-    await guest.call(MemberCall.LAUNCH, place)
-    assert (await guest.call(MemberCall.WATCH, place, 60)).status == 0
-    assert (await guest.log(place)).endswith("\nthe end\n")
-    assert sum(each.stat().st_size for each in guest.home.rglob("log*")) <= 10 << 20
+    target = guest.target("dd if=/dev/zero bs=1M count=20 2>/dev/null; echo; echo the end")
+    await guest.call(MemberCall.LAUNCH, target)
+    assert (await guest.call(MemberCall.WATCH, target, 60)).status == 0
+    assert (await guest.log(target)).endswith("\nthe end\n")
+    assert sum(file.stat().st_size for file in guest.home.rglob("log*")) <= 10 << 20
 
 
 async def test_the_host_file_is_named_wherever_the_shell_stands(guest):
     guest.environment["HOME"] = str(guest.home.with_name("ann@corp"))
-    place = guest.place(
+    target = guest.target(
         """# don't be misled
         cat {hostfile} "$(echo '{hostfile}')" $(cat <<'END'\n{hostfile}\nEND\n) | wc -l"""
     )
-    await guest.call(MemberCall.LAUNCH, place)
-    await guest.call(MemberCall.WATCH, place, 30)
-    assert await guest.log(place) == "6\n"
+    await guest.call(MemberCall.LAUNCH, target)
+    await guest.call(MemberCall.WATCH, target, 30)
+    assert await guest.log(target) == "6\n"
 
 
 async def test_a_session_that_has_emptied_is_forgotten_before_its_id_is_reused(guest):
-    place = guest.place("setsid sh -c 'echo $$ >pids; exec sleep 99' &")
-    await guest.call(MemberCall.LAUNCH, place)
+    target = guest.target("setsid sh -c 'echo $$ >pids; exec sleep 99' &")
+    await guest.call(MemberCall.LAUNCH, target)
     (daemon,) = await guest.pids(1)
     await until(lambda: not list(guest.home.rglob("session")), within=20)
-    assert (await guest.call(MemberCall.STOP, place, 1)).found is LaunchState.OVER
+    assert (await guest.call(MemberCall.STOP, target, 1)).state is LaunchState.OVER
     assert not is_alive(daemon)
 
 
 async def test_a_search_tells_each_launch_and_whether_it_runs(guest):
     assert await guest.search("id1") == []
-    ended, command = guest.place("exit 3", rank=1), "cat {hostfile} >'{rank}'\nexec sleep 99"
-    await guest.call(MemberCall.LAUNCH, ended)
-    await guest.call(MemberCall.WATCH, ended, 30)
-    await guest.call(MemberCall.LAUNCH, guest.place(command, rank=1, number=2))
-    await guest.call(MemberCall.STOP, guest.place("never", rank=1, number=3))
+    exits = guest.target("exit 3", rank=1)
+    await guest.call(MemberCall.LAUNCH, exits)
+    await guest.call(MemberCall.WATCH, exits, 30)
+    await guest.call(MemberCall.LAUNCH, guest.target("exec sleep 99", rank=1, number=2))
+    await guest.call(MemberCall.STOP, guest.target("never", rank=1, number=3))
 
-    first, second, barred = await guest.search("id1")
-    assert (first.generation, first.is_live, first.status) == (1, False, 3)
-    assert (second.origin, second.is_live, second.status) == ((2, guest.token), True, None)
-    assert (second.launch, second.rank, second.size, second.boot_id) == (2, 1, 2, BOOT)
-    assert (barred.generation, barred.is_live) == (3, False)
-    assert second.terms.command == command
-    assert replace(second, terms=None).runs(command)
-    assert not replace(second, terms=None).runs("exec sleep 99")
-    assert [sighting.generation for sighting in await guest.search("id1", ["other"])] == [2]
+    ended, running, barred = await guest.search("id1")
+    assert (ended.generation, ended.status) == (1, 3)
+    assert not ended.is_live
+    assert (running.origin, running.status) == ((2, guest.token), None)
+    assert running.is_live
+    assert (running.launch, running.rank, running.size, running.boot_id) == (2, 1, 2, BOOT)
+    assert barred.generation == 3
+    assert not barred.is_live
+    assert [launch.generation for launch in await guest.search("id1", ["other"])] == [2]
     assert await guest.search("id0") == []
 
 
+async def test_a_launch_is_matched_to_its_command_even_without_its_spec(guest):
+    command = "cat {hostfile} >'{rank}'\nexec sleep 99"
+    await guest.call(MemberCall.LAUNCH, guest.target(command, rank=1))
+    (launch,) = await guest.search("id1")
+    assert launch.spec.command == command
+    assert replace(launch, spec=None).is_from(command)
+    assert not replace(launch, spec=None).is_from("exec sleep 99")
+
+
 async def test_a_search_that_is_cut_off_or_cannot_list_processes_is_no_answer(guest):
-    await guest.call(MemberCall.LAUNCH, guest.place("exec sleep 99"))
+    await guest.call(MemberCall.LAUNCH, guest.target("exec sleep 99"))
     whole = await guest.output(scripts.search_script(host("id0"), ["llm"], "nonce"))
     assert scripts.parse_search(whole[:-10], "nonce") is None
     blind = scripts.search_script(host("id0"), ["llm"], "nonce").replace("/environ", "/unreadable")
@@ -225,9 +238,10 @@ async def test_a_search_that_is_cut_off_or_cannot_list_processes_is_no_answer(gu
 
 
 async def test_a_search_survives_damaged_files(guest):
-    await guest.call(MemberCall.LAUNCH, guest.place("exec sleep 99"))
+    await guest.call(MemberCall.LAUNCH, guest.target("exec sleep 99"))
     (terms,) = guest.home.rglob("terms")
     terms.write_text('{"size": "')
     (terms.parent.parent / "notes").mkdir()
-    (sighting,) = await guest.search("id0")
-    assert (sighting.is_live, sighting.terms) == (True, None)
+    (launch,) = await guest.search("id0")
+    assert launch.is_live
+    assert launch.spec is None

@@ -19,15 +19,15 @@ async def test_observe_mode_acts_only_on_what_is_typed(world, restart):
     world.add(3)
     async with world.running_engine(with_jobs(job(size=2, restart=restart), mode="observe")):
         await sleep(HOUR)
-        assert (world.visits, world.codes("job.planned")) == ([], ["observe"])
-        await world.say("start")
+        assert (world.member_calls, world.codes("job.planned")) == ([], ["observe"])
+        await world.give_order("start")
         await sleep(5)
         world.vms["vm0"].gpu = BAD
         await sleep(MINUTE)
         world.evict("vm1")
         await sleep(HOUR)
         assert (world.where(), len(world.runs)) == (["vm0"], 2)
-        await world.say("stop")
+        await world.give_order("stop")
         await sleep(5)
     assert (world.where(), (await world.record()).phase) == ([], JobPhase.STOPPED)
 
@@ -41,7 +41,7 @@ async def test_a_hold_stops_launches_and_stops(world, held):
         world.evict("vm1")
         await sleep(HOUR)
         assert world.where() == ["vm0"]
-        assert (MemberCall.STOP, "vm0") not in world.visits
+        assert (MemberCall.STOP, "vm0") not in world.member_calls
         assert "hold" in world.codes("job.waiting")
         await world.release(held)
         await sleep(5)
@@ -107,7 +107,7 @@ async def test_an_edit_never_kills_or_forgets_running_work(world):
     await world.store.acquire("tiles", "a replica whose config has it")
     assert await jobs.read_stranded_jobs(world.store, []) == []
     assert world.where() == ["vm1"]
-    await world.say("stop")
+    await world.give_order("stop")
     assert ((await world.sweep(with_jobs())).problems, world.where()) == ([], [])
 
 
@@ -120,7 +120,7 @@ async def test_a_job_follows_its_renamed_fleet_and_never_runs_in_two(world):
 
     moved = with_jobs(name="new", names=["vm0"]), with_jobs(job(), names=["vm1"])
     outcome = await world.sweep(*moved)
-    assert any("still runs in fleet new" in each.message for each in outcome.problems)
+    assert any("still runs in fleet new" in problem.message for problem in outcome.problems)
     assert len(world.runs) == 1
 
 
@@ -130,6 +130,7 @@ async def test_a_job_whose_fleet_has_left_the_config_needs_attention(world):
     other = with_jobs(name="other", names=["vm1"])
     await world.sweep(with_jobs(job(), names=["vm0"]), other)
     outcome = await world.sweep(other)
-    assert (outcome.exit_code, outcome.is_urgent) == (1, True)
+    assert outcome.exit_code == 1
+    assert outcome.is_urgent
     assert "job llm: it may still run, but fleet tiles" in str(outcome.problems[0])
     assert (await world.sweep(with_jobs(job(fleet="new"), name="new"))).problems == []

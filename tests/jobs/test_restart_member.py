@@ -44,7 +44,7 @@ async def test_each_rank_has_its_own_budget_and_its_own_end(world):
             await sleep(1)
         assert (world.where(), len(world.runs)) == (["vm2"], 4)
         assert "no retry is left on vm1" in engine.problems()[0].message
-        await world.say("start")
+        await world.give_order("start")
         await sleep(5)
         assert world.where() == ["vm1", "vm2"]
         world.exit(0)

@@ -1,10 +1,8 @@
-"""A fault of the controller or of a ProxyCommand is not the machine's. Against real OpenSSH."""
+"""A fault of a ProxyCommand is not the machine's. Against real OpenSSH."""
 
 import gc
 import os
 import resource
-import socket
-import threading
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ import pytest
 from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import Endpoint
 from fleetwatch.ssh.errors import SshError
-from tests.ssh.reports import codes, public, worked
+from tests.ssh.reports import codes, message, public, worked
 from tests.support.sshd import free_port
 from tests.support.waiting import until
 
@@ -29,11 +27,6 @@ def forward(bastion, port=None):
     options = "-F none -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
     login = f"-i {bastion.key} -p {port or bastion.port} {bastion.user}@{bastion.host}"
     return f"ssh {options} -W %h:%p {login}"
-
-
-def message(report):
-    [symptom] = report.symptoms
-    return symptom.message
 
 
 async def test_a_proxy_may_write_to_stderr_in_mid_stream(probe, proxy, bastion):
@@ -179,35 +172,3 @@ async def test_running_out_of_open_files_is_our_fault(
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert raised.value.code == "ssh.config"
-
-
-async def test_an_address_with_no_route_is_our_fault(probe):
-    report = await probe("127.255.255.255")  # TCP has no route to loopback's broadcast address
-    assert codes(report) == ["ssh.config"]
-    assert "network is unreachable" in message(report)
-
-
-@pytest.mark.parametrize("hangs", [False, True])
-async def test_a_resolver_that_fails_is_our_fault(probe, monkeypatch, hangs):
-    released = threading.Event()
-
-    def resolver(*_):
-        released.wait(None if hangs else 0)
-        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
-
-    monkeypatch.setattr(socket, "getaddrinfo", resolver)
-    try:
-        report = await probe("localhost", connect_timeout="200ms")
-    finally:
-        released.set()
-    assert codes(report) == ["ssh.config"]
-    assert "DNS" in message(report)
-
-
-async def test_an_agent_that_hangs_is_our_fault(probe, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)  # a socket's path must be short
-    monkeypatch.setenv("SSH_AUTH_SOCK", "agent")
-    with socket.create_server("agent", family=socket.AF_UNIX):
-        report = await probe(key=None, connect_timeout="2s")
-    assert codes(report) == ["ssh.config"]
-    assert "SSH agent" in message(report)

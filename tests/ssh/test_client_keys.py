@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from fleetwatch.config.source import ConfigError
 from fleetwatch.ssh.errors import SshError
 from tests.ssh.reports import codes, worked
 from tests.support.sshd import make_key
@@ -42,7 +43,8 @@ async def test_a_named_certificate_must_be_one_and_fit_the_key(probe, sshd, sign
         (sign(make_key(tmp_path / "other")), "does not certify"),
     ):
         (symptom,) = (await probe(certificate=wrong)).symptoms
-        assert (symptom.code, words in symptom.message) == ("ssh.config", True)
+        assert symptom.code == "ssh.config"
+        assert words in symptom.message
 
 
 async def test_the_agent_may_hold_the_key_alone_or_its_certificate_too(probe, sshd, sign, agent):
@@ -61,4 +63,26 @@ async def test_the_agent_may_hold_the_key_alone_or_its_certificate_too(probe, ss
 async def test_a_server_that_tires_of_our_keys_has_answered(probe, sshd, sign, agent):
     sshd.restart("MaxAuthTries 1")
     report = await probe(key=None)
-    assert (report.answered, codes(report)) == (True, ["ssh.login_refused"])
+    assert report.answered
+    assert codes(report) == ["ssh.login_refused"]
+
+
+async def test_the_agent_logs_in_and_is_never_forwarded(probe, sshd, agent, ssh_config):
+    ssh_config.write_text("ForwardAgent yes\n")
+    sshd.on_login('echo "${SSH_AUTH_SOCK:-none}" >"$HOME/forwarded"')
+    assert worked(await probe(key=None))
+    assert (sshd.folder / "forwarded").read_text() == "none\n"
+
+
+@pytest.mark.parametrize("name", ["id_ed25519", "id_ed25519.pub", "missing"])
+async def test_an_unusable_identity_file_leaves_it_to_the_agent(probe, agent, ssh_config, name):
+    make_key(ssh_config.with_name("id_ed25519"), passphrase="open sesame")
+    ssh_config.write_text(f"IdentityFile ~/.ssh/{name}\n")
+    assert worked(await probe(key=None))
+
+
+def test_a_key_that_cannot_log_in_is_refused_with_the_config(probe, sshd, tmp_path):
+    with pytest.raises(ConfigError, match=r"has a passphrase.*ssh-add"):
+        probe(key=make_key(tmp_path / "locked", passphrase="open sesame"))
+    with pytest.raises(ConfigError, match="private half"):
+        probe(key=f"{sshd.key}.pub")

@@ -1,4 +1,4 @@
-"""Visits over real SSH."""
+"""Calls to members over real SSH."""
 
 import asyncio
 from contextlib import closing
@@ -25,7 +25,7 @@ async def launcher():
 
 
 @pytest.fixture
-async def place(lab, tmp_path):
+async def target(lab, tmp_path):
     vm, root = await lab.add("a"), lab.sysroot("a")
     (tmp_path / "f.toml").write_text(lab.config())
     (fleet,) = load_config(tmp_path / "f.toml").fleet
@@ -36,20 +36,20 @@ async def place(lab, tmp_path):
     return LaunchTarget(fleet, machine, generation, member)
 
 
-async def test_a_watch_notices_a_guest_that_falls_quiet_with_no_reset(lab, launcher, place):
+async def test_a_watch_notices_a_guest_that_falls_quiet_with_no_reset(lab, launcher, target):
     root = lab.sysroot("a")
-    assert (await launcher.call(MemberCall.LAUNCH, place, 0)).found is LaunchState.RUNNING
+    assert (await launcher.call(MemberCall.LAUNCH, target, 0)).state is LaunchState.RUNNING
 
     (root / "bin/sleep").write_text("#!/bin/sh\nexec /bin/sleep 300\n")
     (root / "bin/sleep").chmod(0o755)
     async with asyncio.timeout(60):
-        assert (await launcher.call(MemberCall.WATCH, place, 300)).found is LaunchState.SILENT
+        assert (await launcher.call(MemberCall.WATCH, target, 300)).state is LaunchState.SILENT
 
 
-async def test_another_machine_at_its_address_tells_nothing_of_a_job(lab, launcher, place):
+async def test_another_machine_at_its_address_tells_nothing_of_a_job(lab, launcher, target):
     other = await lab.add("b")
-    machine = replace(place.machine, private_address=other.private_address)
-    word = await launcher.call(MemberCall.WATCH, replace(place, machine=machine), 0)
-    assert word.found is LaunchState.SILENT
-    assert "another machine" in word.detail
-    assert await launcher.search(place.fleet, machine, ["llm"]) is None
+    machine = replace(target.machine, private_address=other.private_address)
+    reply = await launcher.call(MemberCall.WATCH, replace(target, machine=machine), 0)
+    assert reply.state is LaunchState.SILENT
+    assert "another machine" in reply.detail
+    assert await launcher.search(target.fleet, machine, ["llm"]) is None

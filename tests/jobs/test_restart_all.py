@@ -21,10 +21,10 @@ async def test_it_starts_on_fit_machines_and_an_idle_job_is_left_alone(world):
     async with world.running_engine(with_jobs(job(size=2))):
         await sleep(10 * MINUTE)
         assert world.where() == ["vm2", "vm3"]
-        events, visits = len(world.events), len(world.visits)
+        events, member_calls = len(world.events), len(world.member_calls)
         await sleep(HOUR)
     assert (len(world.runs), len(world.events)) == (2, events)
-    assert len(world.visits) - visits <= 2 * HOUR / 30 + 2
+    assert len(world.member_calls) - member_calls <= 2 * HOUR / 30 + 2
 
 
 @pytest.mark.parametrize("on", ["each", "head"])
@@ -40,8 +40,10 @@ async def test_a_spare_takes_an_evicted_heads_place_within_seconds(world, on):
     assert world.runs[-1].began - lost_at < 10
     (ended,) = world.named("job.ended")
     assert (ended["code"], ended["evidence"]["head"]) == ("lost", "vm0")
-    assert [each["machine"] for each in ended["evidence"]["members"] if each["loss"]] == ["vm0"]
-    assert [each["evidence"]["head"] for each in world.named("job.started")] == ["vm0", "vm3"]
+    assert [member["machine"] for member in ended["evidence"]["members"] if member["loss"]] == [
+        "vm0"
+    ]
+    assert [event["evidence"]["head"] for event in world.named("job.started")] == ["vm0", "vm3"]
     assert world.named("job.done") == []  # the others exited 0, but only because they were told to
 
 
@@ -88,7 +90,7 @@ async def test_silence_is_not_death(world, proof):
         assert "no answer from vm1" in engine.problems()[0].message
         if proof == "person":
             world.exit(1, "vm1")
-            await world.say("start", assume_dead=True)
+            await world.give_order("start", assume_dead=True)
         else:
             world.vms["vm1"].silent = proof == "power"
             {"ssh": str, "boot": world.reboot, "power": world.evict}[proof]("vm1")
@@ -115,8 +117,8 @@ async def test_a_member_that_is_to_be_lost_ends_the_generation(world, fault):
     vm = world.add(2)
     world.add()
     vm.set(tags={"role": "gpu"})
-    for each in world.vms.values():
-        each.set(tags={"role": "gpu"})
+    for machine in world.vms.values():
+        machine.set(tags={"role": "gpu"})
     async with world.running_engine(with_jobs(job(size=2), tags={"role": "gpu"})):
         if fault == "left":
             vm.set(tags={})
@@ -153,7 +155,7 @@ async def test_its_own_failures_spend_a_budget_with_back_off(world):
         first, second, third = (run.began for run in world.runs if run.rank == 0)
         assert 10 < second - first < third - second - 5
         assert "vm1 exited 3" in engine.problems()[0].message
-        await world.say("start")
+        await world.give_order("start")
         await sleep(5)
         assert (world.where(), engine.problems()) == (["vm0", "vm1"], [])
     assert world.codes("job.ended") == ["failed"] * 3
@@ -195,7 +197,7 @@ async def test_exit_0_is_final_even_if_a_reboot_follows_unwatched(world):
     for _ in range(2):
         assert (await world.sweep(fleet)).exit_code == 0
     assert (len(world.runs), (await world.record()).phase) == (2, JobPhase.DONE)
-    assert (MemberCall.STOP, "vm0") not in world.visits
+    assert (MemberCall.STOP, "vm0") not in world.member_calls
 
 
 @pytest.mark.parametrize("wait", [True, False])
@@ -212,7 +214,7 @@ async def test_sweeps_alone_launch_adopt_and_fail_over(world, wait):
 
 
 @in_job_world
-async def test_no_visit_outlives_the_lease(world):
+async def test_no_call_outlives_the_lease(world):
     world.add(2)
     call, release, parting, at_release = world.call, world.store.release, set(), []
 

@@ -84,7 +84,8 @@ async def test_a_guest_that_floods_the_channel_is_held_back(follower, sshd):
     spent = time.process_time()
     await until(lambda: len(follower.trips) >= 3)
     first, second, third = follower.trips[:3]
-    assert (second - first > 0.9, third - second > 1.9) == (True, True)
+    assert second - first > 0.9
+    assert third - second > 1.9
     assert time.process_time() - spent < (third - first) / 2
     following.cancel()
     with suppress(asyncio.CancelledError):
