@@ -5,7 +5,7 @@ from dataclasses import replace
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power, StopCause
-from fleetwatch.model.machine_record import PendingReady
+from fleetwatch.model.machine_record import IdleWait, Parking, PendingReady
 from fleetwatch.model.orders import Hold, OrderKind
 from fleetwatch.model.repair import CallState, Refusal, RepairStep
 from fleetwatch.policy.decide import clear_retry_delays, decide
@@ -88,6 +88,21 @@ def test_a_call_is_stored_as_sent_with_the_change_that_asks_for_it(record, situa
             a_record("ecc.unrepaired", busy=True),
             a_situation(fleet=a_fleet(drain="drain")),
             ["action.blocked"],
+        ),
+        "idle at one probe only": (
+            a_record("ecc.unrepaired", idle_wait=IdleWait(NOW, idle_since=NOW)),
+            FREE,
+            [],
+        ),
+        "parked, with no hardware evidence": (
+            a_record("xid.119", parking=Parking(NOW + 1)),
+            FREE,
+            [],
+        ),
+        "a start that is backing off": (
+            an_off_record(repair=a_repair(step=RepairStep.START, retry_at=NOW + 1)),
+            FREE,
+            [],
         ),
         "a listing alone ends no order": (a_record(order=UP), STALE, []),
         "an order waits for a settled power state": (

@@ -49,6 +49,7 @@ AT_LIMIT = a_situation(counts=counts_of(replace(FAULTY, repair=a_repair()), heal
 IN_STORM = a_situation(state=FleetRecord(storms={"xid.79": Storm(retry_at=NOW + HOUR)}))
 STARTS_FAIL = a_situation(state=FleetRecord(failed_starts={"": NOW}))
 ORDERED_DOWN = a_situation(state=FleetRecord(order=an_order(OrderKind.DOWN)))
+SIZED = a_fleet().model_copy(update={"size": 2})
 
 
 def mild(**wait):
@@ -78,6 +79,7 @@ def mild(**wait):
             FREE,
             "cannot",
         ),
+        "a move would lose its OS disk": (a_record(machine=EPHEMERAL), MOVE, FREE, "cannot"),
         "it would lose its OS disk": (
             a_record(machine=EPHEMERAL),
             a_need(Remedy.REDEPLOY),
@@ -85,6 +87,12 @@ def mild(**wait):
             "cannot",
         ),
         "it would get no successor": (REPLACEABLE, REPLACE, ORDERED_DOWN, "cannot"),
+        "the fleet is above its size": (
+            REPLACEABLE,
+            REPLACE,
+            a_situation(fleet=SIZED, state=FleetRecord(size=3)),
+            "cannot",
+        ),
         "fleetwatch runs on it": (FAULTY, ORDERED, OWN, "own_machine"),
         "another replica is to repair it": (
             FAULTY,

@@ -159,3 +159,37 @@ def test_a_failing_ready_backs_off_and_is_logged_once():
     second = hooks.after_hook(first.record, Hook.READY, FAILED, FREE)
     assert NOW < first.record.unready.retry_at < second.record.unready.retry_at
     assert events_of(first) + events_of(second) == ["hook.failed"]
+
+
+def test_a_machine_whose_ready_is_cut_short_needs_another_drain():
+    change = hooks.while_running(a_record("xid.79", unready=DRAINED), Hook.READY, FREE)
+    assert not hooks.is_drained_now(change.record)
+
+
+def test_a_worse_fault_during_a_drain_has_the_repair_chosen_anew():
+    repair = a_repair(a_need(Remedy.REBOOT, "xid.63"), call=CallState.SENT)
+    change = hooks.while_running(a_record("xid.79", repair=repair), Hook.DRAIN, FREE)
+    assert events_of(change) == ["repair.cancelled"]
+
+
+@cases(
+    "result, drains",
+    {"a failed drain is run once more": (FAILED, 2), "one that works is not": (WORKED, 1)},
+)
+def test_how_often_a_waiting_machine_is_drained(result, drains):
+    record, runs = waiting("xid.79"), 0
+    for _ in range(5):
+        change = hooks.drain_if_spoiling(Change(record), FREE)
+        if change.hook:
+            record, runs = (
+                hooks.after_hook(change.record, change.hook, result, FREE).record,
+                runs + 1,
+            )
+    assert runs == drains
+
+
+def test_a_repeated_no_from_restart_if_is_logged_once():
+    first = hooks.after_hook(an_off_record(), Hook.RESTART_IF, FAILED, FREE)
+    second = hooks.after_hook(first.record, Hook.RESTART_IF, FAILED, FREE)
+    assert second.record.consent == RestartCheck(False, NOW)
+    assert events_of(first) + events_of(second) == ["hook.failed"]

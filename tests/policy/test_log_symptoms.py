@@ -6,8 +6,10 @@ from fleetwatch.model.health import Symptom
 from fleetwatch.policy import log_symptoms
 from fleetwatch.policy.situation import Peers
 from tests.policy.builders import (
+    BOOT,
     HOUR,
     NOW,
+    a_gpu,
     a_machine,
     a_probe_result,
     a_record,
@@ -120,3 +122,30 @@ def test_when_the_peers_must_be_probed(symptom, probed_at, expected):
     peers = Peers(probed_at=probed_at)
     record = after_reading(symptom, peers=peers)
     assert log_symptoms.awaits_peers(record, a_situation(peers=peers)) is expected
+
+
+@cases(
+    "peers, readings",
+    {
+        "here alone": ([], 2),
+        "not while a peer logs that error": ([after_reading(logged(line="other words"))], 0),
+    },
+)
+def test_whether_a_line_counts_as_recurring(peers, readings):
+    record = after_reading(logged())
+    again = after_reading(logged(), record=record, counts=counts_of(record, *peers))
+    assert again.noted[0].readings == readings
+
+
+@cases(
+    "log_read, busy, survived",
+    {
+        "from before our first look, on a card in use": (None, True, True),
+        "on an idle card": (None, False, False),
+        "logged while we watched": (BOOT, True, False),
+    },
+)
+def test_whether_work_has_survived_a_line(log_read, busy, survived):
+    record, result = a_record(kernel_log_read=log_read), a_probe_result(gpus=(a_gpu(busy=busy),))
+    [kept] = log_symptoms.remember(record, result, [logged("xid.79")], a_situation())
+    assert kept.survived is survived

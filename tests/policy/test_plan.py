@@ -74,6 +74,10 @@ def after_reboot(code, ago=HOUR, ending=RepairEnding.SUCCEEDED, **fields):
         ),
         "parked with bad hardware, it rests off": (a_record("xid.79", parking=RESTING), "park"),
         "a job's log is no hardware evidence": (a_record("job.ecc", parking=RESTING), "move"),
+        "nor is one stopped that cannot be": (
+            a_record("xid.48", machine=REBOOT_ONLY, parking=RESTING),
+            "reboot",
+        ),
         "after its rest, one more try": (a_record("xid.79", parking=Parking(NOW)), "move"),
         "what we stopped is started": (an_off_record(ours_until=NOW), "resume"),
         "a person's stop that we undid is redone": (a_record(undone_stop="stopped by ann"), "down"),

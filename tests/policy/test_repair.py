@@ -8,18 +8,31 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
+from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.events import Change
 from fleetwatch.model.health import Finding, Urgency, Verdict
-from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power
-from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.machine import POWER_ACTIONS, Machine, Power, StopCause, StopRecord
+from fleetwatch.model.machine_record import IdleWait, MachineRecord, Outage
 from fleetwatch.model.repair import STEPS, CallState, Need, Remedy, Repair, RepairStep
+from fleetwatch.policy import plan
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.repair import TRANSITIONS, Trigger
 from fleetwatch.policy.repair_conditions import CallAnswer
 from fleetwatch.policy.retries import RETRY_LIMITS
 from fleetwatch.policy.situation import Situation
-from tests.policy.builders import HOUR, a_fleet
+from tests.policy.builders import (
+    HOUR,
+    NOW,
+    a_failure,
+    a_fleet,
+    a_need,
+    a_record,
+    a_repair,
+    a_situation,
+    an_off_record,
+    cases,
+)
 
 ROOT = Path(__file__).parents[2]
 BEGAN = 1000
@@ -201,3 +214,123 @@ def test_nothing_else_writes_a_repair():
 def test_the_manuals_diagram_is_drawn_from_the_table():
     diagram = runpy.run_path(str(ROOT / "docs" / "draw_repair.py"))["diagram"]()
     assert diagram in (ROOT / "docs" / "safety.md").read_text()
+
+
+MILD = a_need(code="ecc.unrepaired")
+UNDOING = a_need(Remedy.DOWN, plan.UNDONE_STOP)
+PERSONS_STOP = Outage(NOW, True, StopRecord(StopCause.REQUESTED, "by ann", NOW, Actor.PERSON))
+VERIFYING = a_repair(step=RepairStep.VERIFY, call=CallState.ACCEPTED, tries=1)
+REDEPLOYED = replace(VERIFYING, need=a_need(Remedy.REDEPLOY))
+STOP_SENT = a_repair(step=RepairStep.STOP, call=CallState.SENT, called_at=NOW, tries=1)
+RESTARTING = a_repair(a_need(Remedy.START, "evicted"))
+
+
+@cases(
+    "record, repair, expected, is_start_owed",
+    {
+        "the fault has gone before any call": (a_record(), a_repair(), "cancelled", False),
+        "it has rebooted before any call": (
+            a_record("xid.79", boot_id="next"),
+            a_repair(spoiled_work=True),
+            "cancelled",
+            False,
+        ),
+        "work has begun before any call": (
+            a_record("ecc.unrepaired", idle_wait=IdleWait(NOW)),
+            a_repair(MILD),
+            "cancelled",
+            False,
+        ),
+        "the person no longer wants it off": (a_record(), a_repair(UNDOING), "cancelled", False),
+        "a second boot is not stopped": (
+            a_record("xid.79", boot_id="next"),
+            STOP_SENT,
+            "cancelled",
+            False,
+        ),
+        "a person's stop ends an owed start": (
+            an_off_record(outage=PERSONS_STOP),
+            a_repair(step=RepairStep.START),
+            "cancelled",
+            False,
+        ),
+        "and a restart on a guess": (
+            an_off_record(outage=PERSONS_STOP),
+            RESTARTING,
+            "cancelled",
+            False,
+        ),
+        "a person's stop during verify is not undone": (
+            an_off_record(outage=PERSONS_STOP),
+            VERIFYING,
+            "cancelled",
+            False,
+        ),
+        "a redeploy that left it off": (an_off_record(), REDEPLOYED, "failed", True),
+        "the old boot proves nothing": (a_record(), VERIFYING, "verify/accepted", False),
+        "nor does an unknown verdict": (
+            a_record("smi.failed", boot_id="next"),
+            VERIFYING,
+            "verify/accepted",
+            False,
+        ),
+        "a new boot that is fit for work": (
+            a_record(boot_id="next"),
+            VERIFYING,
+            "succeeded",
+            False,
+        ),
+        "a new boot that is faulty": (
+            a_record("xid.79", boot_id="next"),
+            VERIFYING,
+            "failed",
+            False,
+        ),
+    },
+)
+def test_how_a_repair_ends(record, repair, expected, is_start_owed):
+    change = repairs.advance(Change(replace(record, repair=repair)), a_situation())
+    assert shown(change) == expected
+    assert change.record.owed_start is is_start_owed
+
+
+@cases(
+    "step, kind, expected",
+    {
+        "a refused stop is dropped": (RepairStep.STOP, ErrorKind.DENIED, None),
+        "an unanswered stop may have arrived": (
+            RepairStep.STOP,
+            ErrorKind.UNCERTAIN,
+            CallState.SENT,
+        ),
+        "a refused start is never dropped": (RepairStep.START, ErrorKind.DENIED, CallState.NONE),
+    },
+)
+def test_a_first_call_that_fails(step, kind, expected):
+    record = a_record("xid.79", repair=replace(STOP_SENT, step=step))
+    change = repairs.after_call(record, CallAnswer(failure=a_failure(kind)), a_situation())
+    assert (change.record.repair and change.record.repair.call) is expected
+
+
+@cases(
+    "operation, call, token",
+    {
+        "still running": (Operation(OperationProgress.RUNNING), CallState.ACCEPTED, "token"),
+        "done": (Operation(OperationProgress.SUCCEEDED), CallState.ACCEPTED, None),
+        "forgotten, so the power state decides": (
+            Operation(OperationProgress.FORGOTTEN),
+            CallState.ACCEPTED,
+            None,
+        ),
+        "failed, so it is made again": (
+            Operation(OperationProgress.FAILED, a_failure(ErrorKind.CAPACITY)),
+            CallState.NONE,
+            None,
+        ),
+    },
+)
+def test_a_poll_of_an_accepted_call(operation, call, token):
+    record = a_record(repair=replace(STOP_SENT, call=CallState.ACCEPTED, token="token"))
+    repair = repairs.after_poll(record, operation, a_situation(), jitter=0).record.repair
+    assert repair.call is call
+    assert repair.token == token

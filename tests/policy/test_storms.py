@@ -3,7 +3,8 @@
 from fleetwatch.model.fleet_record import FleetRecord, Storm
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.machine_record import Probation
-from fleetwatch.model.repair import RepairEnding
+from fleetwatch.model.repair import BlockCode, RepairEnding
+from fleetwatch.model.vacancies import Vacancy, VacancyCause
 from fleetwatch.policy import storms
 from tests.policy.builders import (
     HOUR,
@@ -148,3 +149,33 @@ def test_which_repairs_are_followed_by_probation(code, in_storm, expected):
 def test_when_probation_ends(codes, minutes, working_since, busy, is_over):
     record = a_record(*codes, probation=Probation((CODE,), NOW - minutes * MINUTE, working_since))
     assert (storms.probation_after_probe(record, busy, NOW) is None) is is_over
+
+
+@cases(
+    "after, batch, failures",
+    {
+        "it has worked without the fault": (a_record(), 2, 0),
+        "the fault is back": (FAULTY, 1, 1),
+        "it could not be judged": (SILENT, 1, 0),
+    },
+)
+def test_the_end_of_probation_decides_the_trial(after, batch, failures):
+    changed = [(a_record(probation=Probation((CODE,), NOW)), after)]
+    state, _ = storms.after_trials(STORMY, "tiles", counts_of(after), changed, NOW)
+    assert state.storms[CODE].batch == batch
+    assert state.storms[CODE].failures == failures
+
+
+def test_a_failed_trial_with_another_fault_still_waits_for_its_storm():
+    record = a_record("xid.48", attempts=(an_attempt(),))
+    state = FleetRecord(storms={CODE: Storm(retry_at=NOW + 1, tried=(record.machine.id,))})
+    block = storms.check_storm(record, a_need(code="xid.48"), a_situation(state=state))
+    assert block.code is BlockCode.STORM
+
+
+def test_a_replacement_is_a_trial_too():
+    judged = [
+        (Vacancy("id", "vm0", VacancyCause.REPLACED, NOW, codes=(CODE,)), RepairEnding.FAILED)
+    ]
+    state, _ = storms.after_replacements(STORMY, "tiles", counts_of(FAULTY), judged, NOW)
+    assert state.storms[CODE].retry_at == NOW + 15 * MINUTE

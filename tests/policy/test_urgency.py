@@ -171,3 +171,28 @@ def test_how_long_a_new_boot_has_no_work_to_lose(minutes, busy, is_new):
     record = a_record(new_boot=NewBoot(NOW, NOW, ("ecc.unrepaired",)))
     boot = urgency.update_new_boot(record, [OLD_COUNTS], busy, NOW + minutes * MINUTE)
     assert (boot is not None) is is_new
+
+
+@cases(
+    "result, record, expected",
+    {
+        "a count has risen under running work": (TWO_ERRORS, a_record(), True),
+        "not if its Xid came with it": (
+            replace(TWO_ERRORS, logged=(Symptom("xid.94", ""),)),
+            a_record(),
+            False,
+        ),
+        "not if an earlier Xid explains it": (
+            TWO_ERRORS,
+            with_line("xid.94", accounts_for=2),
+            False,
+        ),
+        "not with no work to lose": (
+            a_probe_result(gpus=(a_gpu(volatile=EccCounts(2)),)),
+            a_record(),
+            False,
+        ),
+    },
+)
+def test_when_the_kernel_log_is_read_again_before_judging(result, record, expected):
+    assert urgency.needs_second_look(record, result) is expected
