@@ -81,7 +81,7 @@ def _document(results: Results, code: ExitCode) -> str:
 
 def _summary(results: Results) -> str:
     verdicts = Counter(map(worst_verdict, results.values()))
-    tally = (
+    counts = (
         f"{verdicts[verdict]:,} {verdict}" for verdict in reversed(Verdict) if verdicts[verdict]
     )
-    return f"{plural(len(results), 'host')}: {', '.join(tally)}"
+    return f"{plural(len(results), 'host')}: {', '.join(counts)}"

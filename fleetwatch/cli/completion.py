@@ -4,7 +4,7 @@ Typer's own scripts would have the shell evaluate the reply, which holds names f
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ import typer
 REQUEST = "__complete"
 
 _SAFE = re.compile(r"[\w-][\w./-]*", re.ASCII)  # needs no quoting in any shell
-_NAMED_BY = {  # an option or argument
+_KINDS_OF_NAME = {  # what an option or argument may name
     "fleet": ("fleet",),
     "machine": ("machine",),
     "job": ("job",),
@@ -24,6 +24,8 @@ _NAMED_BY = {  # an option or argument
 
 
 class Shell(StrEnum):
+    """A shell for which there is a script."""
+
     BASH = "bash"
     ZSH = "zsh"
     FISH = "fish"
@@ -70,64 +72,77 @@ def completion(shell: Annotated[Shell, typer.Argument(help="Your shell.")]) -> N
 
 
 def candidates(app: typer.Typer, words: Sequence[str]) -> list[str]:
-    """For the last word. With none, the shell offers files."""
-    # bash splits --option=value into three words.
-    *before, typed = [each for each in words[:-1] if each != "="] + list(words[-1:] or [""])
+    """The completions of the last word. If there are none, the shell offers files."""
+    before = [word for word in words[:-1] if word != "="]  # bash splits --option=value in three
+    typed = words[-1] if words else ""
     if "--" in before:
         return []
     if typed.startswith("--") and "=" in typed:
         flag, _, typed = typed.partition("=")
-        return [f"{flag}={each}" for each in candidates(app, [*before, flag, typed])]
+        return [f"{flag}={value}" for value in candidates(app, [*before, flag, typed])]
+
     command: Any = typer.main.get_command(app)
     path: list[str] = []
-    waiting, config, arguments = None, None, 0
+    needs_value = None  # the option whose value comes next
+    config, arguments = None, 0
     for word in before:
-        name, equals, value = word.partition("=")
-        if waiting is not None:
-            config, waiting = (word if waiting.name == "config" else config), None
-        elif option := next((each for each in _options(command) if name in each.opts), None):
+        flag, equals, value = word.partition("=")
+        if needs_value is not None:
+            config = word if needs_value.name == "config" else config
+            needs_value = None
+        elif option := _options(command).get(flag):
             config = value if option.name == "config" else config
-            waiting = None if equals or option.is_flag else option
+            needs_value = None if equals or option.is_flag else option
         elif word in _commands(command):
             command = _commands(command)[word]
             path.append(word)
         else:
             arguments += 1
 
-    offered: Iterable[str]
-    if waiting is not None:
-        offered, typed = _values(waiting, path, config), typed.removeprefix("=")
+    if needs_value is not None:
+        offered, typed = _values(needs_value, path, config), typed.removeprefix("=")
     elif typed.startswith("-"):
-        offered = [
-            "--help",
-            *(it for each in _options(command) for it in each.opts if it[1] == "-"),
-        ]
+        offered = ["--help", *(flag for flag in _options(command) if flag.startswith("--"))]
     else:
-        places = [each for each in command.params if each.param_type_name == "argument"]
-        due = [each for at, each in enumerate(places) if at == arguments or each.nargs == -1]
-        offered = [*_commands(command), *(_values(due[0], path, config) if due else ())]
-    return sorted({each for each in offered if each.startswith(typed) and _SAFE.fullmatch(each)})
+        offered = list(_commands(command))
+        if argument := _next_argument(command, arguments):
+            offered += _values(argument, path, config)
+    return sorted({word for word in offered if word.startswith(typed) and _SAFE.fullmatch(word)})
 
 
 def _commands(command: Any) -> dict[str, Any]:
+    subcommands = getattr(command, "commands", {})
+    return {name: subcommand for name, subcommand in subcommands.items() if not subcommand.hidden}
+
+
+def _options(command: Any) -> dict[str, Any]:
+    """By each of their flags."""
     return {
-        name: each for name, each in getattr(command, "commands", {}).items() if not each.hidden
+        flag: parameter
+        for parameter in command.params
+        if parameter.param_type_name == "option" and not parameter.hidden
+        for flag in parameter.opts
     }
 
 
-def _options(command: Any) -> list[Any]:
-    return [each for each in command.params if each.param_type_name == "option" and not each.hidden]
+def _next_argument(command: Any, given: int) -> Any:
+    """The argument that takes the next word, once `given` words have been taken."""
+    arguments = (param for param in command.params if param.param_type_name == "argument")
+    for position, argument in enumerate(arguments):
+        if position == given or argument.nargs == -1:
+            return argument
+    return None
 
 
 def _values(parameter: Any, path: Sequence[str], config: str | None) -> list[str]:
-    if choices := [
-        each.value for each in parameter.shell_complete(None, "") if each.type == "plain"
-    ]:
-        return [each for each in choices if each]
+    choices = [item.value for item in parameter.shell_complete(None, "") if item.type == "plain"]
+    if choices:
+        return [choice for choice in choices if choice]
     label = parameter.opts[0].lstrip("-")
-    if path[:1] == ["lab"] or label not in _NAMED_BY:
+    if path[:1] == ["lab"] or label not in _KINDS_OF_NAME:
         return []
-    return _names(config, ("job",) if (path[:1], label) == (["job"], "name") else _NAMED_BY[label])
+    is_job_name = path[:1] == ["job"] and label == "name"
+    return _names(config, ("job",) if is_job_name else _KINDS_OF_NAME[label])
 
 
 def _names(given: str | None, kinds: Sequence[str]) -> list[str]:
@@ -140,8 +155,8 @@ def _names(given: str | None, kinds: Sequence[str]) -> list[str]:
         config = load_config(source.find(Path(given) if given else None))
     except source.ConfigError:
         return []
-    names = [each.name for each in config.fleet if "fleet" in kinds]
-    names += [each.name for each in config.job if "job" in kinds]
+    names = [fleet.name for fleet in config.fleet if "fleet" in kinds]
+    names += [job.name for job in config.job if "job" in kinds]
     if "machine" in kinds and not config.store:
         names += sqlite.machine_names(config.state_dir)
-    return [each for each in names if not each.startswith("-")]
+    return [name for name in names if not name.startswith("-")]

@@ -10,7 +10,7 @@ from structlog.typing import EventDict
 from fleetwatch.util import systemd
 from fleetwatch.util.redaction import redact
 
-_NAMES = ("fleet", "machine")
+_BOUND_FIELDS = ("fleet", "machine")
 _PRIORITIES = {
     "debug": syslog.LOG_DEBUG,
     "info": syslog.LOG_INFO,
@@ -22,7 +22,9 @@ _PRIORITIES = {
 
 def formatter(*, for_journal: bool) -> logging.Formatter:
     render = _for_journal if for_journal else _for_terminal
-    return ProcessorFormatter(processors=[ExtraAdder(_NAMES), format_exc_info, _make_safe, render])
+    return ProcessorFormatter(
+        processors=[ExtraAdder(_BOUND_FIELDS), format_exc_info, _make_safe, render]
+    )
 
 
 def _make_safe(_: object, __: str, fields: EventDict) -> EventDict:
@@ -39,13 +41,17 @@ def _safe(text: str) -> str:
 
 
 def _for_terminal(_: object, __: str, fields: EventDict) -> str:
-    unsaid = [key for key in _NAMES if f"{key} {fields.get(key)}:" not in fields["event"]]
-    return f"fleetwatch: {_text(fields, unsaid)}"
+    not_in_message = [
+        key for key in _BOUND_FIELDS if f"{key} {fields.get(key)}:" not in fields["event"]
+    ]
+    return f"fleetwatch: {_text(fields, not_in_message)}"
 
 
 def _for_journal(_: object, level: str, fields: EventDict) -> str:
     """With every name, so that one search finds all of a fleet's or a machine's lines."""
-    return systemd.with_priority(_PRIORITIES.get(level, syslog.LOG_ERR), _text(fields, [*_NAMES]))
+    return systemd.with_priority(
+        _PRIORITIES.get(level, syslog.LOG_ERR), _text(fields, [*_BOUND_FIELDS])
+    )
 
 
 def _text(fields: EventDict, keys: list[str]) -> str:

@@ -12,8 +12,8 @@ from fleetwatch.cli.output import reader_has_gone, say, write_result
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.services import UsageError
 
-_ON_A_SCREEN = 50
-_BEFORE_FOLLOWING = 10
+_LIMIT_IN_A_TERMINAL = 50
+_LIMIT_BEFORE_FOLLOWING = 10
 
 
 def events(
@@ -44,15 +44,20 @@ def events(
     """
     from fleetwatch.cli import process
     from fleetwatch.reports.events import CSV_HEADER, csv_rows, json_lines, sentences
-    from fleetwatch.services import events as stored
     from fleetwatch.services import read_only
+    from fleetwatch.services.events import TypedFilters, event_filter, follow_events
 
-    filters = stored.TypedFilters(since, until, fleet or (), machine or (), kind or ())
-    render = json_lines if as_json else csv_rows if as_csv else sentences
+    filters = TypedFilters(since, until, fleet or (), machine or (), kind or ())
+    render = sentences
+    if as_json or as_csv:
+        render = json_lines if as_json else csv_rows
     for_person = render is sentences and sys.stdout.isatty()
     last = limit
     if limit is None and since is None:
-        last = _BEFORE_FOLLOWING if follow else _ON_A_SCREEN if for_person else None
+        if follow:
+            last = _LIMIT_BEFORE_FOLLOWING
+        elif for_person:
+            last = _LIMIT_IN_A_TERMINAL
 
     async def work() -> ExitCode:
         if as_json and as_csv:
@@ -62,7 +67,7 @@ def events(
         settings = read_only.read_config(config)
         with closing(await read_only.open_store(settings)) as store:
             head, shown = await store.last_seq(), 0
-            selection = await stored.event_filter(filters, settings, store.history, time.time())
+            selection = await event_filter(filters, settings, store.history, time.time())
             write_result(CSV_HEADER if as_csv else "")
             async for page in store.history.pages(selection, last=last, up_to=head):
                 if not write_result(render(page)):
@@ -70,7 +75,7 @@ def events(
                 shown += len(page)
             if follow:
                 stop = process.stop_event(ExitCode.OK)
-                async for page in stored.follow_events(store, head, selection, filters, stop):
+                async for page in follow_events(store, head, selection, filters, stop):
                     if reader_has_gone():
                         break
                     write_result(render(page))

@@ -58,7 +58,7 @@ def execute(
     Example: fleetwatch exec train --timeout 10m -- 'nvidia-smi -L | wc -l'
     """
     from fleetwatch import app
-    from fleetwatch.cli import output, process
+    from fleetwatch.cli import process, progress
     from fleetwatch.services import arguments
     from fleetwatch.services.exec import ExecRequest, Execution, choose_targets, pack_copies
 
@@ -71,18 +71,18 @@ def execute(
         with pack_copies(copy or ()) as archive:
             async with app.open_resources(settings, check=False) as resources:
                 store, now = resources.store, resources.clock().steady
-                chosen = await choose_targets(names, settings, store, now, include_held)
-                running = Execution(command, chosen, archive=archive, folder=to, timeout=seconds)
-                await running.log(store, resources.clock())
-                process.on_stop_signal(running.interrupt, ExitCode.ATTENTION, _TIME_TO_STOP)
-                process.on_hangup(running.interrupt)
-                shown = output.StderrProgress()
-                results = await running.run(store, shown)
+                targets = await choose_targets(names, settings, store, now, include_held)
+                execution = Execution(command, targets, archive=archive, folder=to, timeout=seconds)
+                await execution.log(store, resources.clock())
+                process.on_stop_signal(execution.interrupt, ExitCode.ATTENTION, _TIME_TO_STOP)
+                process.on_hangup(execution.interrupt)
+                shown = progress.StderrProgress()
+                report = await execution.run(store, shown)
                 shown.clear()
                 if as_json:
-                    say(json.dumps(results.as_json(), indent=2))
+                    say(json.dumps(report.as_json(), indent=2))
                 else:
-                    say("\n".join([*results.paragraphs(), results.summary]))
-                return results.exit_code
+                    say("\n".join([*report.paragraphs(), report.summary]))
+                return report.exit_code
 
     process.run_and_exit(work(), as_json=as_json)

@@ -39,11 +39,11 @@ def hold(
     async def work() -> ExitCode:
         seconds, settings = parse_hold_duration(lasting), app.read_config(config)
         async with app.open_resources(settings, create=False, check=False) as resources:
-            chosen = await arguments.stored_targets(names, settings, resources.store)
+            targets = await arguments.stored_targets(names, settings, resources.store)
             if not yes:
-                confirm("hold", chosen)
-            notes = await place_holds(chosen, seconds, reason, resources.store, resources.clock())
-        _print(notes, chosen, as_json)
+                confirm("hold", targets)
+            notes = await place_holds(targets, seconds, reason, resources.store, resources.clock())
+        _print(notes, targets, as_json)
         return ExitCode.OK
 
     process.run_and_exit(work(), as_json=as_json)
@@ -68,13 +68,13 @@ def release(
     async def work() -> ExitCode:
         settings = app.read_config(config)
         async with app.open_resources(settings, create=False, check=False) as resources:
-            chosen = await arguments.stored_targets(names, settings, resources.store)
+            targets = await arguments.stored_targets(names, settings, resources.store)
             if not yes:
-                confirm("release", chosen)
+                confirm("release", targets)
             notes = await release_holds(
-                chosen, reason, settings.fleet, resources.store, resources.clock()
+                targets, reason, settings.fleet, resources.store, resources.clock()
             )
-        _print(notes, chosen, as_json)
+        _print(notes, targets, as_json)
         return ExitCode.OK
 
     process.run_and_exit(work(), as_json=as_json)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-_NEXT = {
+_NEXT_COMMANDS = {
     "doctor": "test the rights and SSH",
     "sweep": "look at every machine once",
     "run": "keep watching",
@@ -31,6 +31,8 @@ _NEXT = {
 
 
 class Address(StrEnum):
+    """Which of a machine's addresses to dial."""
+
     PRIVATE = "private"
     PUBLIC = "public"
 
@@ -45,9 +47,9 @@ class InitCommand(TyperCommand):
     def __getattr__(self, name: str) -> Any:
         if name not in ("params", "callback"):
             raise AttributeError(name)
-        alone = typer.Typer(add_completion=False, rich_markup_mode=None)
-        alone.command()(_with_provider_options(init))
-        built = typer.main.get_command(alone)
+        builder = typer.Typer(add_completion=False, rich_markup_mode=None)
+        builder.command()(_with_provider_options(init))
+        built = typer.main.get_command(builder)
         self.params, self.callback = built.params, built.callback
         return getattr(self, name)
 
@@ -134,9 +136,8 @@ def init(
     cloud = provider_keys.pop("cloud")
     keys = provider_keys | {"tags": tag, "endpoint_url": endpoint_url, "ca_file": ca_file}
     ssh = {"user": user, "key": key, "port": port, "bastion": bastion, "address": address}
-    run_and_exit(
-        _init(InitRequest(cloud and str(cloud), keys, ssh, pick or ()), output, may_ask=not yes)
-    )
+    request = InitRequest(cloud and str(cloud), keys, ssh, pick or ())
+    run_and_exit(_init(request, output, may_ask=not yes))
 
 
 async def _init(request: "InitRequest", output: str, *, may_ask: bool) -> ExitCode:
@@ -190,7 +191,7 @@ def _next_steps(path: Path, draft: "ConfigDraft") -> str:
         wrote += f" It leaves out {plural(draft.proposals_left_out, 'proposal')}; --pick chooses."
     commands = (
         f"  fleetwatch {name + option:{len(option) + 6}}  # {purpose}"
-        for name, purpose in _NEXT.items()
+        for name, purpose in _NEXT_COMMANDS.items()
     )
     return "\n".join(
         [

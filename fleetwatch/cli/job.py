@@ -151,7 +151,7 @@ def _order(
     as_json: bool,
 ) -> None:
     from fleetwatch import app
-    from fleetwatch.cli import output, process
+    from fleetwatch.cli import process, progress
     from fleetwatch.services import arguments
     from fleetwatch.services.job import JobStartOrStop
 
@@ -162,7 +162,7 @@ def _order(
         async with app.open_resources(settings, create=is_configured) as resources:
             deps = app.build_dependencies(resources, lambda _: None, f"job {kind}")
             order = JobStartOrStop(kind, name, settings, deps, assume_dead=assume_dead)
-            on_event = partial(output.print_event, as_json=as_json)
+            on_event = partial(progress.print_event, as_json=as_json)
             with process.acting():
                 result = await order.run(seconds, process.stop_event(ExitCode.ATTENTION), on_event)
             say(json.dumps(result.as_json(), indent=2) if as_json else str(result))

@@ -20,6 +20,8 @@ app = typer.Typer(rich_markup_mode=None, add_completion=False)
 
 
 class Switch(StrEnum):
+    """The argument of `lab capacity`."""
+
     ON = "on"
     OFF = "off"
 

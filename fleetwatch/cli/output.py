@@ -12,11 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from fleetwatch.model.events import Entry
-from fleetwatch.notify.messages import sentence, with_time
 from fleetwatch.services import UsageError
-
-# PART output
 
 _MOST_QUEUED = 4 << 20  # bytes
 
@@ -74,6 +70,8 @@ class _Queue:
 
 
 class Output:
+    """Writes to standard output and error: directly, or through a queue once `unblocked`."""
+
     def __init__(self) -> None:
         # By file, not by stream, so that two streams on one terminal keep their order.
         self._queues: dict[tuple[int, int], _Queue] = {}
@@ -117,7 +115,7 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def write_result(result: str | bytes) -> bool:
-    """Returns whether anybody still reads. A full disk is an error, unlike a reader who left."""
+    """Returns False if the reader has left. Any other failure, such as a full disk, is an error."""
     try:
         if isinstance(result, bytes):
             sys.stdout.buffer.write(result)
@@ -135,43 +133,3 @@ def reader_has_gone() -> bool:
     poller = select.poll()
     poller.register(sys.stdout, select.POLLERR)
     return bool(poller.poll(0))
-
-
-# PART progress
-# What a long command prints while it runs.
-
-_WIPE = "\r\x1b[K"
-
-
-def print_event(entry: Entry, *, as_json: bool = False) -> None:
-    """With --json, standard output is kept for the one document."""
-    say(with_time(sentence(entry)), sys.stderr if as_json else sys.stdout)
-
-
-class StderrProgress:
-    """Progress on standard error. Only a terminal gets the line that is drawn again and again."""
-
-    def __init__(self) -> None:
-        self._is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        self._state = ""
-
-    def tell(self, news: str) -> None:
-        self.clear()
-        say(with_time(news), sys.stderr)
-
-    def show(self, state: str, waited: float, *, in_pipes: bool = True) -> None:
-        if self._is_live:
-            minutes, seconds = divmod(int(waited), 60)
-            with suppress(OSError):
-                width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-                self._draw(f"{minutes}:{seconds:02}  {state}"[: width - 1])
-        elif in_pipes and state != self._state:
-            self.tell(state)
-        self._state = state
-
-    def clear(self) -> None:
-        if self._is_live:
-            self._draw("")
-
-    def _draw(self, line: str) -> None:
-        output.write(_WIPE + line, sys.stderr)

@@ -24,13 +24,14 @@ from fleetwatch.services import Unreachable, UsageError
 from fleetwatch.store.database import StoreError
 from fleetwatch.util import systemd
 
-_STOP_DEADLINE = 4.5
-_LAST_OUTPUT = 0.5  # seconds that a process which was told to stop waits for its reader
+_STOP_TIMEOUT = 4.5
+_OUTPUT_TIMEOUT = 0.5  # seconds that a process which was told to stop waits for its reader
 
 _stop_signals: list[int] = []
 
 
 def run_and_exit(command: Coroutine[None, None, ExitCode], *, as_json: bool = False) -> NoReturn:
+    """Run a command and exit with its code. An expected error is printed with no traceback."""
     _prepare()
     try:
         code = asyncio.new_event_loop().run_until_complete(command)
@@ -66,17 +67,20 @@ def say_error(text: str) -> None:
 
 @contextmanager
 def acting() -> Iterator[None]:
-    """Neither a stalled terminal nor a closed one may leave a machine between stop and start."""
+    """Inside, a stalled or closed terminal cannot leave a machine between stop and start."""
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
         signal.signal(signal.SIGHUP, lambda *_: None)  # children would inherit SIG_IGN
-    import_module("fleetwatch.cli.diagnostics")  # now: the first trouble may be a lack of files
+    # Import it now: the first error to be logged may be that no more files can be opened.
+    import_module("fleetwatch.cli.diagnostics")
     with output.unblocked():
         yield
 
 
 def on_stop_signal(
-    stop: Callable[[], object], code_if_stuck: ExitCode, within: float = _STOP_DEADLINE
+    stop: Callable[[], object], code_if_stuck: ExitCode, within: float = _STOP_TIMEOUT
 ) -> None:
+    """Call `stop` on SIGTERM or SIGINT, and exit anyway if the process outlasts `within`."""
+
     def start_deadline(number: int, _: object) -> None:
         _stop_signals.append(number)
         # The store survives a death at any line, so this loses nothing.
@@ -86,7 +90,8 @@ def on_stop_signal(
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)
-        # The loop still hears of it, by its wake-up socket. This runs even if the loop is stuck.
+        # This handler runs even if the loop is stuck. The loop still gets the signal, through
+        # its wake-up socket.
         signal.signal(number, start_deadline)
 
 
@@ -96,7 +101,7 @@ def on_hangup(stop: Callable[[], object]) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop)
 
 
-def stop_event(code_if_stuck: ExitCode, within: float = _STOP_DEADLINE) -> asyncio.Event:
+def stop_event(code_if_stuck: ExitCode, within: float = _STOP_TIMEOUT) -> asyncio.Event:
     """An event that SIGINT or SIGTERM sets."""
     stop = asyncio.Event()
     on_stop_signal(stop.set, code_if_stuck, within)
@@ -104,7 +109,7 @@ def stop_event(code_if_stuck: ExitCode, within: float = _STOP_DEADLINE) -> async
 
 
 def _await_output() -> None:
-    give_up_at = time.monotonic() + _LAST_OUTPUT
+    give_up_at = time.monotonic() + _OUTPUT_TIMEOUT
     while not output.wait_until_written(0.05):
         if _stop_signals and time.monotonic() > give_up_at:
             return

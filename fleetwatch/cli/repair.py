@@ -62,7 +62,7 @@ def _order(
     kind: OrderKind, names: list[str], config: Path | None, timeout: str, yes: bool, as_json: bool
 ) -> None:
     from fleetwatch import app
-    from fleetwatch.cli import output, process
+    from fleetwatch.cli import process, progress
     from fleetwatch.services import arguments
     from fleetwatch.services.repair import VERBS, MachineOrder
 
@@ -77,7 +77,7 @@ def _order(
                 confirm(VERBS[kind], chosen)
             deps = app.build_dependencies(resources, lambda _: None, kind)
             order = MachineOrder(kind, chosen, settings.fleet, deps)
-            on_event = partial(output.print_event, as_json=as_json)
+            on_event = partial(progress.print_event, as_json=as_json)
             with process.acting():
                 result = await order.run(seconds, process.stop_event(ExitCode.ATTENTION), on_event)
             say(json.dumps(result.as_json(), indent=2) if as_json else str(result))

@@ -42,7 +42,7 @@ def status(
     gc.set_threshold(200_000 if watch else 0)  # a big fleet's records hold no cycles to look for
 
     from fleetwatch.cli import process
-    from fleetwatch.reports import status_board
+    from fleetwatch.reports.status_board import board_text
     from fleetwatch.services import read_only
     from fleetwatch.services.status import StatusReader
 
@@ -55,11 +55,7 @@ def status(
                 readings = reader.watch(first, process.stop_event(ExitCode.OK))
                 await _keep_showing(readings, in_full, as_json)
                 return ExitCode.OK
-        text = (
-            json.dumps(first.as_json())
-            if as_json
-            else status_board.board_text(first, in_full=in_full)
-        )
+        text = json.dumps(first.as_json()) if as_json else board_text(first, in_full=in_full)
         write_result(f"{text}\n")
         return first.exit_code
 
@@ -73,28 +69,26 @@ async def _keep_showing(
     from rich.console import Console
 
     from fleetwatch.notify.messages import with_time
-    from fleetwatch.reports import status_board
+    from fleetwatch.reports.status_board import board_screen, board_text
 
-    console, told = Console(), None
+    console, printed = Console(), None
     is_live = sys.stdout.isatty() and not console.is_dumb_terminal and not as_json
     if is_live:
         console.set_alt_screen(True)
     try:
-        async for latest, trouble in readings:
+        async for latest, stale_reason in readings:
             if reader_has_gone():
                 return
             if is_live:
-                print(
-                    status_board.board_screen(latest, trouble, in_full=in_full), end="", flush=True
-                )
-            elif (fingerprint := (latest.fingerprint, trouble)) != told:
-                told = fingerprint
-                if trouble:
-                    say(f"fleetwatch: {trouble}", sys.stderr)
+                print(board_screen(latest, stale_reason, in_full=in_full), end="", flush=True)
+            elif (fingerprint := (latest.fingerprint, stale_reason)) != printed:
+                printed = fingerprint
+                if stale_reason:
+                    say(f"fleetwatch: {stale_reason}", sys.stderr)
                 elif as_json:
                     say(json.dumps(latest.as_json()))
                 else:
-                    say(f"{with_time('')}\n{status_board.board_text(latest, in_full=in_full)}\n")
+                    say(f"{with_time('')}\n{board_text(latest, in_full=in_full)}\n")
     finally:
         if is_live:
             console.set_alt_screen(False)

@@ -75,7 +75,7 @@ def _print(result: "SweepResult", quiet: bool) -> None:
     from fleetwatch.cli.process import say_error
     from fleetwatch.notify.messages import sentence, with_time
 
-    if quiet:  # it has kept these back
+    if quiet:  # the events were not printed as they came
         for entry in result.events:
             say(with_time(sentence(entry), entry["ts"]))
     if table := result.table(brief=quiet):

@@ -1,4 +1,4 @@
-"""`fleetwatch wait`."""
+"""`fleetwatch wait` and `hosts`, which hand over hosts in the same way."""
 
 import json
 import signal
@@ -13,11 +13,9 @@ from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.hostfile import HostfileFormat
 
-# PART hosts
-# `fleetwatch hosts`, and the options and printing that `wait` shares with it.
-
 if TYPE_CHECKING:
     from fleetwatch.services.hosts import HostFile, HostList
+
 
 FleetName = Annotated[str, typer.Argument(metavar="FLEET", help="As named in the config.")]
 HostFilePath = Annotated[
@@ -30,6 +28,65 @@ HostFormat = Annotated[
 Slots = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="For each host. Default: its GPUs.")
 ]
+
+_TIME_TO_STOP = 15  # longer than usual, to report any machine that it leaves stopped
+
+
+def wait(
+    fleet: FleetName,
+    at_least: Annotated[
+        int | None,
+        typer.Option("--min", metavar="N", min=1, help="Default: the fleet's size, else all."),
+    ] = None,
+    timeout: Annotated[str, typer.Option(metavar="DURATION", help="Then exit 1.")] = "20m",
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Reboot, then move, stragglers in observe mode too.")
+    ] = False,
+    hostfile: HostFilePath = None,
+    form: HostFormat = HostfileFormat.PLAIN,
+    slots: Slots = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait until enough machines are good, and hand over their addresses.
+
+    A good machine runs, answers SSH and needs no repair. In repair mode, one that offers no SSH
+    within boot_grace is rebooted, and moved if that fails.
+
+    Example: fleetwatch wait train --min 125 --repair --hostfile hosts --format openmpi
+    """
+    from fleetwatch import app
+    from fleetwatch.cli import process, progress
+    from fleetwatch.services import arguments
+    from fleetwatch.services.hosts import HostFile, dry_runner
+    from fleetwatch.services.wait import Wait
+
+    async def work() -> ExitCode:
+        seconds = arguments.duration_option("--timeout", timeout)
+        settings = app.read_config(config)
+        chosen = arguments.fleet_named(fleet, settings)
+        host_file = HostFile(_unless_dash(hostfile), form, slots)
+        host_file.check()
+        # A terminal that closes must not leave a machine between its stop and its start.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        async with app.open_resources(settings) as resources:
+            shown = progress.StderrProgress()
+            waiting = Wait(
+                chosen,
+                settings.fleet,
+                app.build_dependencies(resources, lambda _: None, "wait"),
+                dry_runner(settings),
+                shown,
+                timeout=seconds,
+                at_least=at_least,
+                repair=repair,
+            )
+            with process.acting():
+                found = await waiting.run(process.stop_event(ExitCode.ATTENTION, _TIME_TO_STOP))
+            shown.clear()
+            return _hand_over(found, host_file, as_json)
+
+    process.run_and_exit(work(), as_json=as_json)
 
 
 def hosts(
@@ -74,65 +131,3 @@ def _hand_over(found: "HostList", host_file: "HostFile", as_json: bool) -> ExitC
 
 def _unless_dash(path: Path | None) -> Path | None:
     return None if path == Path("-") else path
-
-
-# PART wait
-
-_TIME_TO_STOP = 15  # it may have a stopped machine to tell of
-
-
-def wait(
-    fleet: FleetName,
-    at_least: Annotated[
-        int | None,
-        typer.Option("--min", metavar="N", min=1, help="Default: the fleet's size, else all."),
-    ] = None,
-    timeout: Annotated[str, typer.Option(metavar="DURATION", help="Then exit 1.")] = "20m",
-    repair: Annotated[
-        bool, typer.Option("--repair", help="Reboot, then move, stragglers in observe mode too.")
-    ] = False,
-    hostfile: HostFilePath = None,
-    form: HostFormat = HostfileFormat.PLAIN,
-    slots: Slots = None,
-    config: ConfigFile = None,
-    as_json: AsJson = False,
-) -> None:
-    """Wait until enough machines are good, and hand over their addresses.
-
-    A good machine runs, answers SSH and needs no repair. In repair mode, one that offers no SSH
-    within boot_grace is rebooted, and moved if that fails.
-
-    Example: fleetwatch wait train --min 125 --repair --hostfile hosts --format openmpi
-    """
-    from fleetwatch import app
-    from fleetwatch.cli import output, process
-    from fleetwatch.services import arguments
-    from fleetwatch.services.hosts import HostFile, dry_runner
-    from fleetwatch.services.wait import Wait
-
-    async def work() -> ExitCode:
-        seconds = arguments.duration_option("--timeout", timeout)
-        settings = app.read_config(config)
-        chosen = arguments.fleet_named(fleet, settings)
-        host_file = HostFile(_unless_dash(hostfile), form, slots)
-        host_file.check()
-        # A terminal that closes must not leave a machine between its stop and its start.
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        async with app.open_resources(settings) as resources:
-            shown = output.StderrProgress()
-            waiting = Wait(
-                chosen,
-                settings.fleet,
-                app.build_dependencies(resources, lambda _: None, "wait"),
-                dry_runner(settings),
-                shown,
-                timeout=seconds,
-                at_least=at_least,
-                repair=repair,
-            )
-            with process.acting():
-                found = await waiting.run(process.stop_event(ExitCode.ATTENTION, _TIME_TO_STOP))
-            shown.clear()
-            return _hand_over(found, host_file, as_json)
-
-    process.run_and_exit(work(), as_json=as_json)

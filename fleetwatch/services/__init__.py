@@ -1,9 +1,10 @@
-"""The work of the commands that do more than read: wait, exec, doctor, init and orders."""
+"""The work of each command, in a module of the command's name. `cli` parses and prints.
+
+`--help` imports this file, so it holds only what the two layers share: two errors that end a
+command with a message and no traceback, and the way to report progress.
+"""
 
 from typing import Protocol
-
-# PART errors
-# The errors that end a command with a message and no traceback.
 
 
 class UsageError(Exception):
@@ -14,11 +15,9 @@ class Unreachable(Exception):
     """A cloud could not be read, so nothing was done."""
 
 
-# PART progress
-# How a long command tells a person what is going on.
-
-
 class Progress(Protocol):
+    """How a long command tells a person what is going on."""
+
     def tell(self, news: str) -> None:
         """Something has happened."""
 

@@ -1,4 +1,4 @@
-"""Parse the durations and times that a person gives to a command."""
+"""Turn what a person typed into durations, times, fleets, machines and jobs."""
 
 import getpass
 import os
@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fleetwatch.config import values
 from fleetwatch.config.settings import Config, Fleet
-from fleetwatch.config.values import parse_duration
+from fleetwatch.config.values import expand_hosts, parse_duration
 from fleetwatch.model.events import Change, Event
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy.jobs.status import JobStatus
@@ -16,8 +15,6 @@ from fleetwatch.reports import times
 from fleetwatch.services import UsageError
 from fleetwatch.store.store import Store
 from fleetwatch.util.text import did_you_mean, plain, plural
-
-# PART arguments
 
 
 def duration_option(flag: str, text: str) -> float:
@@ -34,10 +31,6 @@ def time_option(flag: str, typed: str | None, now: float) -> times.Period | None
         return times.parse_period(typed, now)
     except times.BadTime as error:
         raise UsageError(f'{flag} "{plain(typed, 80)}" {error}') from None
-
-
-# PART targets
-# Which machines, fleets or jobs a person means, and who that person is.
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +67,7 @@ def fleet_named(name: str, config: Config) -> Fleet:
 
 
 def job_named(name: str, jobs: Sequence[JobStatus]) -> JobStatus:
-    by_name = {standing.job.name: standing for standing in jobs}
+    by_name = {status.job.name: status for status in jobs}
     if name not in by_name:
         known = f"; these are: {', '.join(by_name)}" if jobs else "; add a [[job]] to the config"
         raise UsageError(plain(f"no job is named {name}{did_you_mean(name, by_name) or known}"))
@@ -82,6 +75,7 @@ def job_named(name: str, jobs: Sequence[JobStatus]) -> JobStatus:
 
 
 async def stored_targets(names: Sequence[str], config: Config, store: Store) -> list[Target]:
+    """Look the names up among the machines in the store."""
     stored = {fleet.name: (await store.load(fleet.name))[1] for fleet in config.fleet}
     return targets_among(names, stored)
 
@@ -101,20 +95,20 @@ def targets_among(
             machine = record.machine
             for name in {machine.name, machine.id, f"{fleet}/{machine.name}"}:
                 known.setdefault(name, []).append(Target(fleet, (record,), is_fleet=False))
-    spelled_out = (
-        one for name in names for one in ([name] if name in known else _expand_range(name))
-    )
-    targets = [_only_target(name, known, hint) for name in spelled_out]
+    targets: list[Target] = []
+    for typed in names:
+        expanded = [typed] if typed in known else _expand_range(typed)
+        targets += [_only_target(name, known, hint) for name in expanded]
     return list({(target.fleet, target.machine_id): target for target in targets}.values())
 
 
 def _expand_range(name: str) -> list[str]:
-    """The names in one such as node[01-16], which is how they are printed."""
+    """Expand a range such as node[01-16], since fleetwatch prints names in that form."""
     if "[" not in name:
         return [name]
     fleet, slash, machines = name.rpartition("/")
     try:
-        return [fleet + slash + machine for machine in values.expand_hosts(machines)]
+        return [fleet + slash + machine for machine in expand_hosts(machines)]
     except ValueError as error:
         raise UsageError(plain(f"{name} {error}")) from None
 
@@ -131,6 +125,7 @@ def _only_target(name: str, known: dict[str, list[Target]], hint: str) -> Target
 
 
 def user_name() -> str:
+    """Who typed the command, for the event log."""
     try:
         return plain(os.environ.get("SUDO_USER") or getpass.getuser(), 64)
     except (KeyError, OSError):

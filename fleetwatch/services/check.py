@@ -22,6 +22,7 @@ from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy.diagnose import diagnose_alone
 from fleetwatch.services import UsageError
+from fleetwatch.services.wording import split_hint
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.client_keys import check_key
 from fleetwatch.ssh.host_keys import KnownHosts
@@ -30,24 +31,13 @@ from fleetwatch.util.text import plain
 _LARGEST_HOST_FILE = 4 << 20
 
 
-@contextmanager
-def _blaming(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = f"cannot be read ({error.strerror}); correct the path"
-        raise UsageError(f"{plain(subject, 200)} {cause}") from None
-    except ValueError as error:
-        raise UsageError(f"{plain(subject, 200)} {error}") from None
-
-
 def hosts_given(typed: Sequence[str], hostfile: str | None) -> list[str]:
     hosts: list[str] = []
     for text in typed:
-        with _blaming(f'"{text}"'):
+        with _as_usage_error(f'"{text}"'):
             hosts += expand_hosts(text)
     if hostfile is not None:
-        with _blaming("standard input" if hostfile == "-" else hostfile):
+        with _as_usage_error("standard input" if hostfile == "-" else hostfile):
             hosts += read_host_file(_read_host_file(hostfile))
     if not hosts:
         raise UsageError("no host was given; name some, or a file of them with --hostfile")
@@ -57,14 +47,6 @@ def hosts_given(typed: Sequence[str], hostfile: str | None) -> list[str]:
     return hosts
 
 
-def _read_host_file(name: str) -> bytes:
-    with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
-        content = file.read(_LARGEST_HOST_FILE + 1)
-    if len(content) > _LARGEST_HOST_FILE:
-        raise ValueError("is too large to be a host file; give one with a host on each line")
-    return content
-
-
 def ssh_settings(
     user: str | None, port: int | None, key: str | None, bastion: str | None, timeout: str | None
 ) -> SshSettings:
@@ -72,15 +54,15 @@ def ssh_settings(
     changes: dict[str, object] = {"user": user, "port": port}
     if key is not None:
         changes["key"] = path = Path(os.path.expanduser(key))
-        with _blaming(f"--key {key}"):
+        with _as_usage_error(f"--key {key}"):
             path.open("rb").close()
             check_key(path)
     if bastion is not None:
-        with _blaming(f"--bastion {bastion}"):
+        with _as_usage_error(f"--bastion {bastion}"):
             parse_host(bastion)
         changes["bastion"] = bastion
     if timeout is not None:
-        with _blaming(f"--timeout {timeout}"):
+        with _as_usage_error(f"--timeout {timeout}"):
             changes["probe_timeout"] = seconds = parse_duration(timeout)
         changes["connect_timeout"] = min(seconds, settings.connect_timeout)
     return settings.model_copy(update=changes)
@@ -95,7 +77,7 @@ async def probe_hosts(hosts: Sequence[str], settings: SshSettings) -> dict[str, 
     def with_our_hint(symptom: Symptom, host: str) -> Symptom:
         if symptom.code != "ssh.host_key_changed":
             return symptom
-        cause, _, _repin = symptom.message.partition("; ")  # `repin` needs a store
+        cause, _ = split_hint(symptom.message)  # its hint is `repin`, which needs a store
         return replace(symptom, message=f"{cause}; {known.hint(host)}")
 
     async def judge(host: str) -> Sequence[Finding]:
@@ -107,3 +89,23 @@ async def probe_hosts(hosts: Sequence[str], settings: SshSettings) -> dict[str, 
 
     found = zip(hosts, await asyncio.gather(*map(judge, hosts)), strict=True)
     return dict(sorted(found, key=lambda pair: worst_verdict(pair[1]).rank))
+
+
+def _read_host_file(name: str) -> bytes:
+    with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
+        content = file.read(_LARGEST_HOST_FILE + 1)
+    if len(content) > _LARGEST_HOST_FILE:
+        raise ValueError("is too large to be a host file; give one with a host on each line")
+    return content
+
+
+@contextmanager
+def _as_usage_error(subject: str) -> Iterator[None]:
+    """Report a bad value or an unreadable file, under the name that the person gave it."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot be read ({error.strerror}); correct the path"
+        raise UsageError(f"{plain(subject, 200)} {cause}") from None
+    except ValueError as error:
+        raise UsageError(f"{plain(subject, 200)} {error}") from None

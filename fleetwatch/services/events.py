@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.25
 
 @dataclass(frozen=True, slots=True)
 class TypedFilters:
-    """As they were typed."""
+    """The options of `events`, as they were typed."""
 
     since: str | None
     until: str | None
@@ -27,7 +27,7 @@ class TypedFilters:
     machines: Sequence[str]
     kinds: Sequence[str]
 
-    def names(self, name: str, machine_id: str) -> bool:
+    def matches_machine(self, name: str, machine_id: str) -> bool:
         return any(
             pattern in (machine_id, name) or fnmatchcase(name.lower(), pattern.lower())
             for pattern in self.machines
@@ -37,25 +37,24 @@ class TypedFilters:
 async def event_filter(
     filters: TypedFilters, config: Config, history: HistoryQueries, now: float
 ) -> EventFilter:
-    """A name that matches nothing is an error."""
+    """Check the filters against the history. A name that matches nothing is an error."""
     since = time_option("--since", filters.since, now)
     until = time_option("--until", filters.until, now)
     if since and until and since.start > until.end:
-        raise UsageError(
-            f"--since is {local_timestamp(since.start)}, after --until, {local_timestamp(until.end)}; give their dates"
-        )
+        start, end = local_timestamp(since.start), local_timestamp(until.end)
+        raise UsageError(f"--since is {start}, after --until, {end}; give their dates")
     logged = await history.kinds()
     fleets = {fleet.name for fleet in config.fleet} | {fleet for fleet, _ in logged}
     for name in filters.fleets:
-        _require(name in fleets, "fleet", name, fleets)
+        _require_known(name in fleets, "fleet", name, fleets)
     names = {*SENTENCES, *(kind for _, kind in logged)}
-    kinds = [form for pattern in filters.kinds for form in _forms(pattern, names)]
+    kinds = [form for pattern in filters.kinds for form in _kind_patterns(pattern, names)]
     machines = await history.machines() if filters.machines else []
     for name in filters.machines:
-        one = replace(filters, machines=[name])
-        is_known = any(one.names(machine.name, machine.id) for machine in machines)
-        _require(is_known, "machine", name, {machine.name for machine in machines})
-    ids = {machine.id for machine in machines if filters.names(machine.name, machine.id)}
+        only_this = replace(filters, machines=[name])
+        is_known = any(only_this.matches_machine(machine.name, machine.id) for machine in machines)
+        _require_known(is_known, "machine", name, {machine.name for machine in machines})
+    ids = {machine.id for machine in machines if filters.matches_machine(machine.name, machine.id)}
     return EventFilter(
         since.start if since else None,
         until.end if until else None,
@@ -68,13 +67,13 @@ async def event_filter(
 async def follow_events(
     store: Store, after: int, selection: EventFilter, filters: TypedFilters, stop: asyncio.Event
 ) -> AsyncIterator[list[Entry]]:
-    """A page at a time. An empty one at each poll lets the caller see that its reader has gone."""
+    """New events, a page at a time. An idle poll yields an empty page, so the caller can stop."""
     tail = EventTail(store, after)
     selection = replace(selection, machine_ids=None)  # a new machine may take a wanted name
 
     def is_wanted(entry: Entry) -> bool:
         machine = entry.get("machine", ""), entry.get("machine_id", "")
-        is_named = not filters.machines or (all(machine) and filters.names(*machine))
+        is_named = not filters.machines or (all(machine) and filters.matches_machine(*machine))
         return is_named and selection.matches(entry)
 
     while not stop.is_set():
@@ -84,16 +83,16 @@ async def follow_events(
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _forms(pattern: str, names: Collection[str]) -> list[str]:
+def _kind_patterns(pattern: str, names: Collection[str]) -> list[str]:
     """Either half of a name will do: "machine", or "evicted"."""
     forms = [form.format(pattern.lower()) for form in ("{}", "{}.*", "*.{}")]
     is_known = any(map(EventFilter(kinds=forms).matches_kind, names))
-    _require(
+    _require_known(
         is_known, "kind of event", pattern, {*names, *(name.partition(".")[2] for name in names)}
     )
     return forms
 
 
-def _require(is_known: bool, noun: str, typed: str, choices: Collection[str]) -> None:
+def _require_known(is_known: bool, noun: str, typed: str, choices: Collection[str]) -> None:
     if not is_known:
         raise UsageError(plain(f"no {noun} is named {typed}{did_you_mean(typed, choices)}"))

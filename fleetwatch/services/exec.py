@@ -1,10 +1,13 @@
-"""`exec`: one command on many machines at once."""
+"""`exec`: run one command on many machines at once.
+
+`ExecRequest` checks what was typed before any machine is touched, `choose_targets` finds the
+machines, `Execution` runs the command, and `ExecReport` says what came of it.
+"""
 
 import asyncio
 import re
 import shlex
 import tempfile
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
@@ -37,22 +40,38 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.policy import guards, listings
 from fleetwatch.policy.situation import Restrictions, Situation
-from fleetwatch.services import Progress, Unreachable, UsageError, arguments
+from fleetwatch.services import Progress, Unreachable, UsageError
+from fleetwatch.services.arguments import targets_among, user_name
+from fleetwatch.services.wording import printable_line
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.store.store import Store
 from fleetwatch.util.aio import monotonic
 from fleetwatch.util.text import decode, duration, plain, plural
 
-# PART exec.request
-# What was typed, checked before any machine is touched, and made into each machine's command.
-
 _LONGEST_SCRIPT = 1 << 20
 _SHELL = re.compile(r"(?:^|[/ ])(?:ba|da|a|k|z)?sh(?:\s|$)")
+
+_COLOURS = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_SUMMARY_WORDS = {
+    ExecOutcome.FAILED: "Failed on",
+    ExecOutcome.TIMEOUT: "Timed out on",
+    ExecOutcome.INTERRUPTED: "Interrupted on",
+    ExecOutcome.LOST: "Lost touch with",
+    ExecOutcome.UNREACHABLE: "Could not reach",
+    ExecOutcome.SKIPPED: "Skipped",
+}
+
+_KEEPALIVE_EVERY = 15
+_KEEPALIVES_UNANSWERED = 4  # before a machine counts as lost
+_PROGRESS_EVERY = 0.5
+_NOT_BEGUN = ExecResult(ExecOutcome.INTERRUPTED, "was not run: interrupted")
 
 
 @dataclass(frozen=True, slots=True)
 class ExecRequest:
+    """The command or script that was typed, from which each machine's command is made."""
+
     line: str  # for the shell or, with a script, its arguments
     script: str | None
     title: str  # for the log, which must not get a secret among the arguments
@@ -66,12 +85,13 @@ class ExecRequest:
         if not (line.strip() or copies):
             raise UsageError("there is nothing to run; put the command after --, or give --script")
         program = re.match(r"\s*([\w./-]+)(?:\s|$)", line)
-        return cls(line, None, program[1] if program else "a command" if line else "a copy")
+        unnamed = "a command" if line else "a copy"
+        return cls(line, None, program[1] if program else unnamed)
 
-    def for_machine(self, place: Placeholders, hosts: str) -> ExecCommand:
+    def for_machine(self, placeholders: Placeholders, hosts: str) -> ExecCommand:
         folder = new_temp_folder()
-        place = replace(place, hostfile=f"{folder}/hosts")
-        line, files = place.expand(self.line), {"hosts": hosts}
+        placeholders = replace(placeholders, hostfile=f"{folder}/hosts")
+        line, files = placeholders.expand(self.line), {"hosts": hosts}
         if self.script is not None:
             # Its interpreter is called by name, since /tmp may not allow programs.
             first = self.script.partition("\n")[0]
@@ -79,30 +99,10 @@ class ExecRequest:
             interpreter = shlex.join(named.split(maxsplit=1)) or '"$0"'
             # In another language, `{rank}` may well be that language's own.
             is_shell = not named or _SHELL.search(named)
-            files["script"] = place.expand(self.script) if is_shell else self.script
+            files["script"] = placeholders.expand(self.script) if is_shell else self.script
             line = f"exec {interpreter} {folder}/script {line}"
         needs_files = self.script is not None or "hostfile" in named_in(self.line)
-        return ExecCommand(line, place.variables, folder, files, needs_files)
-
-
-@contextmanager
-def pack_copies(paths: Sequence[Path]) -> Iterator[IO[bytes] | None]:
-    if not paths:
-        yield None
-        return
-    names = [name_in_archive(path) for path in paths]
-    for path, name in zip(paths, names, strict=True):
-        if not name or names.count(name) > 1:
-            raise UsageError(plain(f"--copy {path} has no name of its own; copy it separately"))
-        if path.is_fifo() or path.is_char_device() or path.is_block_device() or path.is_socket():
-            raise UsageError(plain(f"--copy {path} is no file or folder; save it to a file first"))
-    with tempfile.TemporaryFile() as archive:
-        try:
-            pack_archive(paths, archive)
-        except OSError as error:
-            what = error.filename or f"the archive in {tempfile.gettempdir()}"
-            raise UsageError(plain(f"--copy failed on {what}: {error.strerror or error}")) from None
-        yield archive
+        return ExecCommand(line, placeholders.variables, folder, files, needs_files)
 
 
 def _read_script(path: Path) -> str:
@@ -125,8 +125,25 @@ def _read_script(path: Path) -> str:
     return text
 
 
-# PART exec.selection
-# The machines that are meant, as their clouds list them now: a stored address may be another's.
+@contextmanager
+def pack_copies(paths: Sequence[Path]) -> Iterator[IO[bytes] | None]:
+    """One archive of all that --copy names, or None if it names nothing."""
+    if not paths:
+        yield None
+        return
+    names = [name_in_archive(path) for path in paths]
+    for path, name in zip(paths, names, strict=True):
+        if not name or names.count(name) > 1:
+            raise UsageError(plain(f"--copy {path} has no name of its own; copy it separately"))
+        if path.is_fifo() or path.is_char_device() or path.is_block_device() or path.is_socket():
+            raise UsageError(plain(f"--copy {path} is no file or folder; save it to a file first"))
+    with tempfile.TemporaryFile() as archive:
+        try:
+            pack_archive(paths, archive)
+        except OSError as error:
+            what = error.filename or f"the archive in {tempfile.gettempdir()}"
+            raise UsageError(plain(f"--copy failed on {what}: {error.strerror or error}")) from None
+        yield archive
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,12 +158,11 @@ class ExecTarget:
 async def choose_targets(
     names: Sequence[str], config: Config, store: Store, now: float, include_held: bool
 ) -> list[ExecTarget]:
+    """The clouds are listed afresh, since a stored address may now be another machine's."""
     fleets = {fleet.name: fleet for fleet in config.fleet}
     prefixes = {name.partition("/")[0] for name in names}
     listed = await _list_fleets(config.fleet, prefixes if prefixes <= fleets.keys() else fleets)
-    meant = arguments.targets_among(
-        names, listed, "; `fleetwatch sweep --dry-run` lists the machines"
-    )
+    meant = targets_among(names, listed, "; `fleetwatch sweep --dry-run` lists the machines")
     situations = {}
     for name in {target.fleet for target in meant}:
         if fleets[name].by_api_alone:
@@ -155,12 +171,12 @@ async def choose_targets(
         restrictions = Restrictions(fleets[name], config.fleet, holds)
         situations[name] = Situation(fleets[name], now, restrictions=restrictions)
     records = {record.machine.id: record for target in meant for record in target.records}
-    chosen = []
+    targets = []
     for record in in_order(records.values()):
         situation = replace(situations[record.fleet], machine=record.machine)
         reach = _endpoint_or_reason(record, situation, include_held)
-        chosen.append(ExecTarget(record.machine, situation.fleet, reach))
-    return chosen
+        targets.append(ExecTarget(record.machine, situation.fleet, reach))
+    return targets
 
 
 def _endpoint_or_reason(
@@ -209,131 +225,98 @@ async def _list_account(fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
         await cloud.close()
 
 
-# PART exec.results
-# What came of a command: like outcomes once, the failures last, and one summary line.
-
-_COLOURS = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
-_SUMMARY_WORDS = {
-    ExecOutcome.FAILED: "Failed on",
-    ExecOutcome.TIMEOUT: "Timed out on",
-    ExecOutcome.INTERRUPTED: "Interrupted on",
-    ExecOutcome.LOST: "Lost touch with",
-    ExecOutcome.UNREACHABLE: "Could not reach",
-    ExecOutcome.SKIPPED: "Skipped",
-}
-
-
 @dataclass(frozen=True, slots=True)
 class MachineResult:
-    """What came of it on one machine."""
+    """What came of the command on one machine."""
 
-    chosen: ExecTarget
+    target: ExecTarget
     result: ExecResult
     rank: int | None = None
     seconds: float | None = None
 
+    def as_json(self) -> dict[str, Any]:
+        machine, result = self.target.machine, self.result
+        return {
+            "name": machine.name,
+            "id": machine.id,
+            "fleet": self.target.fleet.name,
+            "rank": self.rank,
+            "outcome": result.outcome,
+            "note": result.note,
+            "exit_code": result.status,
+            "stdout": result.stdout,
+            "stderr": result.stderr,
+            "truncated": result.truncated,
+            "seconds": self.seconds and round(self.seconds, 2),
+        }
+
 
 class ExecReport:
-    """What came of it on all of them."""
+    """What came of the command on every machine. Equal results are shown once."""
 
-    def __init__(self, outcomes: Sequence[MachineResult], seconds: float) -> None:
-        self._outcomes, self._seconds = outcomes, seconds
-        label = names.display_names([outcome.chosen.machine for outcome in outcomes])
+    def __init__(self, machines: Sequence[MachineResult], seconds: float) -> None:
+        self._machines, self._seconds = machines, seconds
+        label = names.display_names([machine.target.machine for machine in machines])
         self._by_result: dict[ExecResult, list[str]] = {}
-        self._by_fate: dict[ExecOutcome, list[str]] = {outcome: [] for outcome in ExecOutcome}
-        for outcome in outcomes:
-            name = label[outcome.chosen.machine.id]
-            self._by_result.setdefault(outcome.result, []).append(name)
-            self._by_fate[outcome.result.outcome].append(name)
+        self._by_outcome: dict[ExecOutcome, list[str]] = {outcome: [] for outcome in ExecOutcome}
+        for machine in machines:
+            name = label[machine.target.machine.id]
+            self._by_result.setdefault(machine.result, []).append(name)
+            self._by_outcome[machine.result.outcome].append(name)
+        self._succeeded = len(self._by_outcome[ExecOutcome.OK])
 
     @property
     def exit_code(self) -> ExitCode:
-        all_done = self._outcomes and len(self._by_fate[ExecOutcome.OK]) == len(self._outcomes)
+        all_done = self._machines and self._succeeded == len(self._machines)
         return ExitCode.OK if all_done else ExitCode.ATTENTION
 
     @property
     def summary(self) -> str:
-        if not self._outcomes:
+        if not self._machines:
             return f"Nothing was run: {listings.NO_MACHINE_MATCHES}."
-        fates, machines = self._by_fate, plural(len(self._outcomes), "machine")
-        parts = [
-            f"Done on {len(fates[ExecOutcome.OK]):,} of {machines} in {duration(self._seconds)}"
-        ]
+        total = plural(len(self._machines), "machine")
+        parts = [f"Done on {self._succeeded:,} of {total} in {duration(self._seconds)}"]
         parts += [
-            f"{word} {names.as_ranges(fates[outcome])}"
-            for outcome, word in _SUMMARY_WORDS.items()
-            if fates[outcome]
+            f"{words} {names.as_ranges(self._by_outcome[outcome])}"
+            for outcome, words in _SUMMARY_WORDS.items()
+            if self._by_outcome[outcome]
         ]
         return ". ".join(parts) + "."
 
     def paragraphs(self) -> Iterator[str]:
-        """One for each different result."""
-        for result in sorted(
-            self._by_result, key=lambda result: list(ExecOutcome).index(result.outcome)
-        ):
+        """One for each different result, with the failures last."""
+        order = list(ExecOutcome)
+        for result in sorted(self._by_result, key=lambda result: order.index(result.outcome)):
             machines = self._by_result[result]
             number = f" ({len(machines):,})" if len(machines) > 1 else ""
             heading = f"{names.as_ranges(machines)}{number}: {plain(result.note)}"
-            yield "\n".join(
-                [heading, *_output_lines(result.stdout, "  "), *_output_lines(result.stderr, "! ")]
-            )
+            output = _output_lines(result.stdout, "  ") + _output_lines(result.stderr, "! ")
+            yield "\n".join([heading, *output])
 
     def as_json(self) -> dict[str, Any]:
-        machines = list(map(_machine_json, self._outcomes))
+        machines = [machine.as_json() for machine in self._machines]
         return {"machines": machines, "summary": self.summary, "exit_code": self.exit_code}
 
 
 def _output_lines(text: str, margin: str) -> list[str]:
-    """As text that no terminal will obey, and with a margin, so that none passes for a heading."""
+    """The margin keeps a guest's line from passing for one of our headings."""
     lines = _COLOURS.sub("", text).removesuffix("\n").split("\n") if text else []
-    # Of a progress bar, only its last state.
-    return [margin + _harmless(line.rstrip("\r").rpartition("\r")[2]) for line in lines]
-
-
-def _harmless(line: str) -> str:
-    if line.isprintable():
-        return line
-    return "".join("?" if c != "\t" and unicodedata.category(c)[0] == "C" else c for c in line)
-
-
-def _machine_json(outcome: MachineResult) -> dict[str, Any]:
-    machine, result = outcome.chosen.machine, outcome.result
-    return {
-        "name": machine.name,
-        "id": machine.id,
-        "fleet": outcome.chosen.fleet.name,
-        "rank": outcome.rank,
-        "outcome": result.outcome,
-        "note": result.note,
-        "exit_code": result.status,
-        "stdout": result.stdout,
-        "stderr": result.stderr,
-        "truncated": result.truncated,
-        "seconds": outcome.seconds and round(outcome.seconds, 2),
-    }
-
-
-# PART exec.execution
-# Run the command on every machine at once. Nothing is ever tried twice, once it may have begun.
-
-_KEEPALIVE = 15  # four go unanswered before a machine is given up
-_PROGRESS_EVERY = 0.5
-_NOT_BEGUN = ExecResult(ExecOutcome.INTERRUPTED, "was not run: interrupted")
+    return [margin + printable_line(line) for line in lines]
 
 
 class Execution:
-    """One run of a command on the chosen machines."""
+    """One run of a command on its targets. Once it may have begun on one, it is never retried."""
 
     def __init__(
         self,
         request: ExecRequest,
-        chosen: Sequence[ExecTarget],
+        targets: Sequence[ExecTarget],
         *,
         archive: IO[bytes] | None,  # to be unpacked first
         folder: str | None,  # where
         timeout: float | None,
     ) -> None:
-        self._request, self._chosen = request, chosen
+        self._request, self._targets = request, targets
         self._archive, self._folder, self._timeout = archive, folder, timeout
         self._stop = asyncio.Event()
         self._tasks: dict[str, asyncio.Task[MachineResult]] = {}  # by machine id
@@ -341,11 +324,11 @@ class Execution:
 
     async def log(self, store: Store, at: Moment) -> None:
         """Store an event for each fleet, to say who runs what."""
-        reached = [chosen for chosen in self._chosen if isinstance(chosen.reach, Endpoint)]
-        for fleet, machines in Counter(chosen.fleet.name for chosen in reached).items():
-            reason = f"{arguments.user_name()} runs {self._request.title} on {plural(machines, 'machine')}"
+        reached = [target for target in self._targets if isinstance(target.reach, Endpoint)]
+        for fleet, machines in Counter(target.fleet.name for target in reached).items():
+            reason = f"{user_name()} runs {self._request.title} on {plural(machines, 'machine')}"
             where = names.as_ranges(
-                chosen.machine.name for chosen in reached if chosen.fleet.name == fleet
+                target.machine.name for target in reached if target.fleet.name == fleet
             )
             event = Event("order.given", fleet, code="exec", reason=reason, evidence={"on": where})
             await store.inbox.write_documents(fleet, [], [event], at)
@@ -353,27 +336,29 @@ class Execution:
     async def run(self, store: Store, progress: Progress) -> ExecReport:
         client, began = SshClient(store), monotonic()
         ranked = [
-            (chosen, chosen.reach) for chosen in self._chosen if isinstance(chosen.reach, Endpoint)
+            (target, target.reach) for target in self._targets if isinstance(target.reach, Endpoint)
         ]
-        addresses = [private_address(chosen.machine) or "" for chosen, _ in ranked]
+        addresses = [private_address(target.machine) or "" for target, _ in ranked]
         hosts = "".join(f"{address}\n" for address in addresses)
 
-        async def run_one(rank: int, chosen: ExecTarget, endpoint: Endpoint) -> MachineResult:
-            order = self._request.for_machine(Placeholders(addresses[0], rank, len(ranked)), hosts)
+        async def run_one(rank: int, target: ExecTarget, endpoint: Endpoint) -> MachineResult:
+            command = self._request.for_machine(
+                Placeholders(addresses[0], rank, len(ranked)), hosts
+            )
             try:
-                result = await self._visit(client, chosen, endpoint, order)
+                result = await self._run_on(client, target, endpoint, command)
             except asyncio.CancelledError:
                 result = _NOT_BEGUN
-            return MachineResult(chosen, result, rank, monotonic() - began)
+            return MachineResult(target, result, rank, monotonic() - began)
 
         self._tasks = {
-            chosen.machine.id: asyncio.create_task(run_one(rank, chosen, endpoint))
-            for rank, (chosen, endpoint) in enumerate(ranked)
+            target.machine.id: asyncio.create_task(run_one(rank, target, endpoint))
+            for rank, (target, endpoint) in enumerate(ranked)
         }
         await self._show_until_done(progress, began)
-        outcomes = [self._outcome(chosen) for chosen in self._chosen]
+        results = [self._result_of(target) for target in self._targets]
         await client.close()
-        return ExecReport(outcomes, monotonic() - began)
+        return ExecReport(results, monotonic() - began)
 
     def interrupt(self) -> None:
         """End the command where it runs, and begin it nowhere else."""
@@ -382,32 +367,37 @@ class Execution:
             self._tasks[machine_id].cancel()
 
     async def _show_until_done(self, progress: Progress, began: float) -> None:
-        tasks, label = self._tasks, names.display_names([chosen.machine for chosen in self._chosen])
-        while going := [label[machine_id] for machine_id, task in tasks.items() if not task.done()]:
+        tasks, label = (
+            self._tasks,
+            names.display_names([target.machine for target in self._targets]),
+        )
+        while running := [
+            label[machine_id] for machine_id, task in tasks.items() if not task.done()
+        ]:
             doing = "Ending it" if self._stop.is_set() else "Running"
-            where = f"{len(going):,} of {len(tasks):,}: {names.as_ranges(going)}"
+            where = f"{len(running):,} of {len(tasks):,}: {names.as_ranges(running)}"
             progress.show(f"{doing} on {where}", monotonic() - began, in_pipes=False)
             await asyncio.wait(tasks.values(), timeout=_PROGRESS_EVERY)
 
-    def _outcome(self, chosen: ExecTarget) -> MachineResult:
-        if task := self._tasks.get(chosen.machine.id):
+    def _result_of(self, target: ExecTarget) -> MachineResult:
+        if task := self._tasks.get(target.machine.id):
             return task.result()
-        return MachineResult(chosen, ExecResult(ExecOutcome.SKIPPED, f"skipped: {chosen.reach}"))
+        return MachineResult(target, ExecResult(ExecOutcome.SKIPPED, f"skipped: {target.reach}"))
 
-    async def _visit(
-        self, client: SshClient, chosen: ExecTarget, endpoint: Endpoint, order: ExecCommand
+    async def _run_on(
+        self, client: SshClient, target: ExecTarget, endpoint: Endpoint, command: ExecCommand
     ) -> ExecResult:
-        key = chosen.machine.id
+        key = target.machine.id
         async with AsyncExitStack() as stack:
             try:
-                opening = client.connection(key, endpoint, chosen.fleet.ssh)
+                opening = client.connection(key, endpoint, target.fleet.ssh)
                 connection = await stack.enter_async_context(opening)
             except SshError as error:
                 return ExecResult(ExecOutcome.UNREACHABLE, f"was not reached: {error}")
-            limit = chosen.fleet.ssh.probe_timeout
-            if why := await check_identity(connection, chosen.machine, limit):
+            limit = target.fleet.ssh.probe_timeout
+            if why := await check_identity(connection, target.machine, limit):
                 return ExecResult(ExecOutcome.UNREACHABLE, f"was not reached: {why}")
-            connection.set_keepalive(_KEEPALIVE, 4)
+            connection.set_keepalive(_KEEPALIVE_EVERY, _KEEPALIVES_UNANSWERED)
             began, seconds = monotonic(), self._timeout
             if self._archive:
                 try:
@@ -419,4 +409,4 @@ class Execution:
                     return ExecResult(ExecOutcome.FAILED, f"was not run: the copy failed: {why}")
                 seconds = seconds and max(seconds - (monotonic() - began), 0.001)
             self._begun.add(key)
-            return await run_command(connection, order, seconds, self._stop)
+            return await run_command(connection, command, seconds, self._stop)

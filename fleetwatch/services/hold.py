@@ -1,6 +1,6 @@
-"""`hold`, `release` and `repin`: notes left in the store, for whoever acts next.
+"""`hold`, `release` and `repin`. Each only writes to the store, so it needs no daemon.
 
-`place` and `release` return what to tell the person.
+`place_holds` and `release_holds` return the lines to print.
 """
 
 from collections.abc import Sequence
@@ -61,9 +61,10 @@ async def release_holds(
     ending = {key: [hold for hold in holds if _is_on(hold, key)] for key in map(_key, targets)}
     # A hold on a fleet that was renamed ends once every fleet that took its place is released.
     whole = {target.fleet for target in targets if target.is_fleet}
-    for hold, heirs in (await status.successors_by_hold(holds, fleets, store)).items():
-        for heir in heirs if heirs <= whole else ():
-            ending[heir, None].append(hold)
+    for hold, successors in (await status.successors_by_hold(holds, fleets, store)).items():
+        if successors <= whole:
+            for successor in successors:
+                ending[successor, None].append(hold)
     held = [
         target for target in targets if any(hold.stands(at.steady) for hold in ending[_key(target)])
     ]

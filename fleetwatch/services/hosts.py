@@ -1,4 +1,7 @@
-"""`fleetwatch hosts`: the machines that are good just now."""
+"""`hosts`: list the machines that are fit for work just now, and write their host file.
+
+`wait` reads a fleet and hands it over in the same way, so it builds on this module.
+"""
 
 import os
 import secrets
@@ -30,16 +33,35 @@ from fleetwatch.store.database import StoreError
 from fleetwatch.store.store import Store
 from fleetwatch.util.text import plain, plural
 
-# PART wait.host_list
-# What `wait` and `hosts` hand over: the host file, and what the other machines lack.
+# Makes a dry run of the engine on one fleet, as `dry_runner` does.
+DryRunner = Callable[[Fleet], AbstractAsyncContextManager[Engine]]
+
+
+class ViewSource(Enum):
+    """Where a view comes from."""
+
+    STORE = auto()  # of any age
+    OWN_ROUND = auto()  # this process has just listed and probed every machine
+    FAILED_ROUND = auto()  # it has just tried to, and failed
+
+
+@dataclass(frozen=True, slots=True)
+class FleetView:
+    """A fleet's machines and holds at one moment."""
+
+    records: tuple[MachineRecord, ...] = ()
+    fleet_record: FleetRecord = field(default_factory=FleetRecord)
+    holds: tuple[Hold, ...] = ()
+    error: str | None = None  # why it cannot be relied on
+    source: ViewSource = ViewSource.STORE
 
 
 @dataclass(frozen=True, slots=True)
 class HostList:
     """A fleet as `wait` or `hosts` last saw it."""
 
-    scene: WaitContext
-    tally: FleetReadiness
+    context: WaitContext
+    readiness: FleetReadiness
     exit_code: ExitCode
     summary: str
     notes: Sequence[str] = ()
@@ -47,23 +69,23 @@ class HostList:
 
     @property
     def handed_over(self) -> Sequence[MachineRecord]:
-        """None, unless there are enough."""
-        return self.tally.fit if self.exit_code is ExitCode.OK else ()
+        """The fit machines if there are enough of them, and otherwise none."""
+        return self.readiness.fit if self.exit_code is ExitCode.OK else ()
 
     def explanation(self, *, with_lacks: bool) -> list[str]:
-        lacking = describe_lacks(self.tally, in_detail=True) if with_lacks else []
+        lacking = describe_lacks(self.readiness, in_detail=True) if with_lacks else []
         return [*lacking, *self.notes, self.summary]
 
     def as_json(self, host_file: "HostFile") -> dict[str, Any]:
-        scene, tally = self.scene, self.tally
+        context, readiness = self.context, self.readiness
         machines = [
-            status.machine_json(machine_status(record, scene.situation(record)))
+            status.machine_json(machine_status(record, context.situation(record)))
             | {"good": lack is None, "lacks": lack}
-            for record, lack in (*((fit, None) for fit in tally.fit), *tally.unfit)
+            for record, lack in (*((fit, None) for fit in readiness.fit), *readiness.unfit)
         ]
         return {
             **self.extra_json,
-            "fleet": scene.fleet.name,
+            "fleet": context.fleet.name,
             "machines": machines,
             "hosts": [host.address for host in host_file.hosts(self)],
             "hostfile": str(host_file.path) if self.handed_over and host_file.path else None,
@@ -81,7 +103,7 @@ class HostFile:
     slots: int | None
 
     def check(self) -> None:
-        """Before the wait, so that a slip of the finger does not cost twenty minutes."""
+        """Refuse a bad path or format now, and not after a long wait."""
         if self.slots and self.form in (HostfileFormat.PLAIN, HostfileFormat.ANSIBLE):
             raise UsageError(f"the {self.form} format has no slots; add a --format such as openmpi")
         if self.path:
@@ -89,10 +111,10 @@ class HostFile:
                 pass
 
     def hosts(self, found: HostList) -> list[HostfileEntry]:
-        return [self._host(record, found.scene.fleet) for record in found.handed_over]
+        return [self._host(record, found.context.fleet) for record in found.handed_over]
 
     def text(self, found: HostList) -> str:
-        return hostfile.render(self.hosts(found), self.form, found.scene.fleet.name)
+        return hostfile.render(self.hosts(found), self.form, found.context.fleet.name)
 
     def write(self, found: HostList) -> None:
         if self.path and found.handed_over:
@@ -100,17 +122,83 @@ class HostFile:
 
     def _host(self, record: MachineRecord, fleet: Fleet) -> HostfileEntry:
         host = hostfile.host_of(record, self.slots)
-        assert host  # or it would not be good
+        assert host  # a machine with no address is not fit
         typed = parse_host(record.machine.private_address or "")
         return replace(host, user=typed.user or fleet.ssh.user, port=typed.port or fleet.ssh.port)
 
 
-def describe_lacks(tally: FleetReadiness, *, in_detail: bool = False) -> list[str]:
+async def list_fit_hosts(fleet: Fleet, config: Config) -> HostList:
+    async with AsyncExitStack() as stack:
+        resources = None
+        with suppress(StoreError):  # there may be no store yet; the dry run reports any other fault
+            resources = await stack.enter_async_context(app.open_resources(config, create=False))
+        view = await fresh_view(dry_runner(config), fleet, resources.store if resources else None)
+    if view.error:
+        raise Unreachable(f"fleet {fleet.name} cannot be read: {view.error}")
+    now = resources.clock().steady if resources else time.time()
+    context = wait.WaitContext(fleet, now, view.records, view.holds, config.fleet)
+    readiness = wait.assess_fleet(context, at_least=1)
+    listed = len(readiness.fit) + len(readiness.unfit)
+    summary = f"{len(readiness.fit):,} good, of {plural(listed, 'machine')}."
+    if not listed:
+        summary = f"Fleet {fleet.name} is empty: {listings.NO_MACHINE_MATCHES}."
+    return HostList(
+        context, readiness, ExitCode.OK if readiness.is_enough else ExitCode.ATTENTION, summary
+    )
+
+
+async def stored_view(store: Store, fleet: Fleet) -> FleetView:
+    """The stored records, with the orders that are still in the inbox applied to them."""
+    # Read the inbox before the records, or an order that moves between them is missed.
+    snapshot = await store.inbox.snapshot(fleet.name)
+    fleet_record, records = await store.load(fleet.name)
+    for pending in snapshot.pending_orders:
+        records = [
+            replace(record, order=pending.order)
+            if pending.machine_id in (None, record.machine.id)
+            else record
+            for record in records
+        ]
+    error = fleet_record.failure.message if fleet_record.failure else None
+    return FleetView(tuple(records), fleet_record, snapshot.holds, error)
+
+
+async def fresh_view(dry_run: DryRunner, fleet: Fleet, store: Store | None) -> FleetView:
+    """List and probe by a dry run of the engine, which needs no lease and changes nothing."""
+    async with dry_run(fleet) as engine:
+        await engine.settled(follow_through=False)
+        seen, error = engine.records(), engine_error(engine)
+    known = await stored_view(store, fleet) if store else FleetView()
+    by_id = {record.machine.id: record for record in known.records}
+    records = (
+        wait.with_pending_work(record, by_id.get(record.machine.id), fleet, known.fleet_record)
+        for record in seen
+    )
+    return replace(known, records=tuple(records), error=error)
+
+
+def dry_runner(config: Config) -> DryRunner:
+    return lambda fleet: app.dry_run_engine(
+        config.model_copy(update={"fleet": (fleet,)}), lambda _: None
+    )
+
+
+def engine_error(engine: Engine) -> str | None:
+    """Why the engine's records cannot be relied on, if they cannot."""
+    serious = (
+        problem
+        for problem in engine.problems()
+        if problem.urgent or problem.exit_code is ExitCode.UNREACHABLE
+    )
+    return next((problem.message for problem in serious), None)
+
+
+def describe_lacks(readiness: FleetReadiness, *, in_detail: bool = False) -> list[str]:
     """A line for each thing that is lacking, with the machines that lack it."""
-    unfit = [record for record, _ in tally.unfit]
-    label = names.display_names([record.machine for record in (*tally.fit, *unfit)])
+    unfit = [record for record, _ in readiness.unfit]
+    label = names.display_names([record.machine for record in (*readiness.fit, *unfit)])
     lacking: dict[str, list[MachineRecord]] = {}
-    for record, lack in tally.unfit:
+    for record, lack in readiness.unfit:
         lacking.setdefault(lack, []).append(record)
     lines = []
     for lack, records in lacking.items():
@@ -126,14 +214,14 @@ def describe_lacks(tally: FleetReadiness, *, in_detail: bool = False) -> list[st
 
 
 def _write_atomically(path: Path, text: str) -> None:
-    with _temporary_file_beside(path) as (draft, target):
-        with draft.open("w") as file:
+    with _temporary_file_beside(path) as (temporary, target):
+        with temporary.open("w") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         with suppress(FileNotFoundError):
-            shutil.copymode(target, draft)
-        draft.replace(target)
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
 
 
 @contextmanager
@@ -143,105 +231,13 @@ def _temporary_file_beside(path: Path) -> Iterator[tuple[Path, Path]]:
         if path.exists() and not path.is_file():
             raise UsageError(plain(f"--hostfile {path} is not a plain file; name one"))
         target = Path(os.path.realpath(path))
-        draft = target.with_name(f".fleetwatch-{secrets.token_hex(8)}")
-        draft.touch(exist_ok=False)
+        temporary = target.with_name(f".fleetwatch-{secrets.token_hex(8)}")
+        temporary.touch(exist_ok=False)
         try:
-            yield draft, target
+            yield temporary, target
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         hint = "name a file in a folder that you may write to"
         message = f"--hostfile {path} cannot be written ({error.strerror}); {hint}"
         raise UsageError(plain(message, 1000)) from None
-
-
-# PART wait.fleet_view
-# What is known of a fleet: from the store, or from a listing and probes of our own.
-
-# Makes a dry run of the engine on one fleet, such as `rehearser` does.
-DryRunner = Callable[[Fleet], AbstractAsyncContextManager[Engine]]
-
-
-class ViewSource(Enum):
-    """Where a view comes from."""
-
-    STORE = auto()  # of any age
-    OWN_ROUND = auto()  # this process has just listed and probed every machine
-    FAILED_ROUND = auto()  # or has just tried to
-
-
-@dataclass(frozen=True, slots=True)
-class FleetView:
-    """A fleet's machines and holds at one moment."""
-
-    records: tuple[MachineRecord, ...] = ()
-    state: FleetRecord = field(default_factory=FleetRecord)
-    holds: tuple[Hold, ...] = ()
-    trouble: str | None = None  # why it cannot be relied on
-    source: ViewSource = ViewSource.STORE
-
-
-async def stored_view(store: Store, fleet: Fleet) -> FleetView:
-    # Read the inbox before the records, or an order that moves between them is missed.
-    snapshot = await store.inbox.snapshot(fleet.name)
-    state, records = await store.load(fleet.name)
-    for pending in snapshot.pending_orders:
-        records = [
-            replace(record, order=pending.order)
-            if pending.machine_id in (None, record.machine.id)
-            else record
-            for record in records
-        ]
-    return FleetView(
-        tuple(records), state, snapshot.holds, state.failure.message if state.failure else None
-    )
-
-
-def dry_runner(config: Config) -> DryRunner:
-    return lambda fleet: app.dry_run_engine(
-        config.model_copy(update={"fleet": (fleet,)}), lambda _: None
-    )
-
-
-async def fresh_view(rehearse: DryRunner, fleet: Fleet, store: Store | None) -> FleetView:
-    """List and probe by a dry run of the engine, which needs no lease and changes nothing."""
-    async with rehearse(fleet) as engine:
-        await engine.settled(follow_through=False)
-        seen, trouble = engine.records(), engine_error(engine)
-    known = await stored_view(store, fleet) if store else FleetView()
-    by_id = {record.machine.id: record for record in known.records}
-    records = (
-        wait.with_pending_work(record, by_id.get(record.machine.id), fleet, known.state)
-        for record in seen
-    )
-    return replace(known, records=tuple(records), trouble=trouble)
-
-
-def engine_error(engine: Engine) -> str | None:
-    grave = (
-        problem
-        for problem in engine.problems()
-        if problem.urgent or problem.exit_code is ExitCode.UNREACHABLE
-    )
-    return next((problem.message for problem in grave), None)
-
-
-# PART wait.hosts
-
-
-async def list_fit_hosts(fleet: Fleet, config: Config) -> HostList:
-    async with AsyncExitStack() as stack:
-        resources = None
-        with suppress(StoreError):  # there may be none yet; the look will meet any worse trouble
-            resources = await stack.enter_async_context(app.open_resources(config, create=False))
-        view = await fresh_view(dry_runner(config), fleet, resources.store if resources else None)
-    if view.trouble:
-        raise Unreachable(f"fleet {fleet.name} cannot be read: {view.trouble}")
-    now = resources.clock().steady if resources else time.time()
-    scene = wait.WaitContext(fleet, now, view.records, view.holds, config.fleet)
-    tally = wait.assess_fleet(scene, at_least=1)
-    listed = len(tally.fit) + len(tally.unfit)
-    summary = f"{len(tally.fit):,} good, of {plural(listed, 'machine')}."
-    if not listed:
-        summary = f"Fleet {fleet.name} is empty: {listings.NO_MACHINE_MATCHES}."
-    return HostList(scene, tally, ExitCode.OK if tally.is_enough else ExitCode.ATTENTION, summary)

@@ -1,4 +1,8 @@
-"""The steps of `init`: look, propose, ask, and make the config's text."""
+"""`init`: from a cloud account to a config.
+
+`draft_config` reads the accounts, proposes fleets, asks which to watch and how to log in, and
+makes the config's text. What differs by cloud is in each provider's `Discovery`.
+"""
 
 import asyncio
 import ipaddress
@@ -27,40 +31,45 @@ from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.names import describe_machines
 from fleetwatch.services import Unreachable, UsageError, init_options
 from fleetwatch.services.init_options import blaming_options, discoveries, fleet_class_of, fleet_of
-from fleetwatch.services.machine_counts import count_machines
+from fleetwatch.services.wording import count_machines
 from fleetwatch.util.text import did_you_mean, plain
 
-# PART init.places
-# Read each account that was meant. One that cannot be read does not stop the others.
+_PLACES_AT_ONCE = 4
 
-_AT_ONCE = 4
+_HEADER = """\
+# Written by `fleetwatch init`; config.example.toml explains every key.
+# After a change, `fleetwatch doctor` tests it.
+"""
+_SSH_HINTS = {
+    "user": '# user = "ubuntu"  # default: as ~/.ssh/config says',
+    "key": '# key = "~/.ssh/id_ed25519"  # default: the agent and ~/.ssh/config',
+}
+_MODE = 'mode = "observe"  # changes nothing; "repair" restarts and repairs machines'
+_HOOKS = """\
+# drain = "sudo -n systemctl stop worker"  # on the machine, before a repair
+# ready = "sudo -n systemctl start worker"  # and once it is well again"""
 
-
-async def _read_places(accounts: Sequence[FleetKeys], ask: AskUser) -> list[Place]:
-    """Every place in these accounts, with its machines or with why it could not be read."""
-    with blaming_options():
-        places = [place for keys in accounts for place in await _places_in(keys, ask)]
-        slots = asyncio.Semaphore(_AT_ONCE)
-
-        async def read(place: Place) -> list[Place]:
-            if place.problem:
-                return [place]
-            async with slots:
-                discovery = discoveries()[place.keys["cloud"]]
-                return await discovery.read(place, is_only_place=len(places) == 1)
-
-        return [place for parts in await asyncio.gather(*map(read, places)) for place in parts]
+_T = TypeVar("_T")
 
 
-async def _places_in(keys: FleetKeys, ask: AskUser) -> list[Place]:
-    try:
-        return await discoveries()[keys["cloud"]].places(keys, ask)
-    except CloudError as error:
-        return [Place(keys["cloud"], keys, problem=error.failure.message)]
+class Dialogue(Protocol):
+    """The person who runs `init`."""
+
+    def tell(self, text: str, lead: str = "") -> None:
+        """Show a paragraph, with `lead` in its margin."""
+
+    def ask(self, question: str, default: str, read: Callable[[str], _T]) -> _T:
+        """`read` gets "" for the default, and raises UsageError to have it asked again."""
 
 
-# PART init.proposals
-# The fleets that `init` offers. Each one's selector takes its own machines, and no others.
+@dataclass(frozen=True, slots=True)
+class InitRequest:
+    """What was typed. A key is None where its option was not given."""
+
+    cloud: str | None
+    fleet_keys: Mapping[str, Any]
+    ssh_keys: Mapping[str, Any]
+    pick: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,218 +110,6 @@ class Proposal:
         )
 
 
-def propose(places: Sequence[Place]) -> tuple[list[Proposal], list[Machine]]:
-    """The likeliest first; and the machines that no selector tells apart from others."""
-    proposals: list[Proposal] = []
-    strays: list[Machine] = []
-    for place in places:
-        for group in _groups(place):
-            candidates = (place.keys | selector for selector in group.selectors)
-            exact = (keys for keys in candidates if _takes_only(keys, group, place))
-            if keys := next(exact, None):
-                proposals.append(Proposal(group.name, place.title, keys, group.found))
-            else:
-                strays += (found.machine for found in group.found)
-    proposals.sort(key=lambda offer: (not offer.is_suggested, -len(offer.found), offer.name))
-    return list(_with_distinct_names(proposals)), strays
-
-
-def _pick_proposals(words: Sequence[str], proposals: Sequence[Proposal]) -> list[Proposal]:
-    """By number, by name or as "all". With no word, those that are suggested."""
-    known = {proposal.name: [proposal] for proposal in proposals} | {"all": list(proposals)}
-    known |= {str(number): [proposal] for number, proposal in enumerate(proposals, start=1)}
-    names: set[str] = set()
-    for word in re.findall(r"[^\s,]+", " ".join(words)):
-        if word not in known:
-            hint = did_you_mean(word, known) or '; give numbers or names from the list, or "all"'
-            raise UsageError(plain(f"{word} is not among the proposals{hint}"))
-        names |= {proposal.name for proposal in known[word]}
-    if names:
-        return [proposal for proposal in proposals if proposal.name in names]
-    return [proposal for proposal in proposals if proposal.is_suggested] or list(proposals)
-
-
-def _groups(place: Place) -> Iterable[MachineGroup]:
-    if place.problem:
-        return []
-    if place.found and (tags := place.keys.get("tags")):  # the user has said what the fleet is
-        return [MachineGroup(next(iter(tags.values())), place.found)]
-    return discoveries()[place.keys["cloud"]].groups(place)
-
-
-def _takes_only(keys: FleetKeys, group: MachineGroup, place: Place) -> bool:
-    try:
-        fleet = fleet_of(keys)
-    except UsageError:  # a name that no config can hold
-        return False
-    taken = {found.machine.id for found in place.found if fleet.selects(found.machine)}
-    return taken == {found.machine.id for found in group.found}
-
-
-def _with_distinct_names(proposals: Iterable[Proposal]) -> Iterator[Proposal]:
-    """Names that are safe to type in a shell, and that `--pick` cannot take for a number."""
-    taken = {"all"}
-    for proposal in proposals:
-        stem = re.sub(r"[^A-Za-z0-9_.]+", "-", proposal.name)[:40].strip("-._")
-        name = stem = stem if stem and not stem.isdigit() else f"fleet-{stem}".strip("-")
-        number = 1
-        while name in taken:
-            number += 1
-            name = f"{stem}-{number}"
-        taken.add(name)
-        yield replace(proposal, name=name)
-
-
-# PART init.ssh
-# Guess how to log in to a proposal's machines.
-
-
-def _guess_ssh_keys(proposal: Proposal, given: FleetKeys) -> FleetKeys:
-    """The [ssh] keys that were given, over what the cloud's answers suggest."""
-    guesses: FleetKeys = {"user": proposal.user} if proposal.user else {}
-    running = [machine for machine in proposal.machines if machine.power is Power.RUNNING]
-    all_public = running and all(machine.public_address for machine in running)
-    has_choice = fleet_class_of(proposal.keys).has_cloud and "bastion" not in given
-    if has_choice and all_public and not _is_near(running[0].private_address or ""):
-        guesses["address"] = "public"
-    return guesses | given
-
-
-def _is_near(address: str) -> bool:
-    """Whether our route there starts in its own /16. Connecting a UDP socket sends nothing."""
-    with suppress(OSError, ValueError), socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((str(ipaddress.IPv4Address(address)), 22))
-        ours = ipaddress.IPv4Address(route.getsockname()[0])
-        return ours.is_loopback or ours in ipaddress.IPv4Network((address, 16), strict=False)
-    return False
-
-
-# PART init.config_file
-# A config's text, and its way to a file that did not exist.
-
-_HEAD = """\
-# Written by `fleetwatch init`; config.example.toml explains every key.
-# After a change, `fleetwatch doctor` tests it.
-"""
-_SSH_HINTS = {
-    "user": '# user = "ubuntu"  # default: as ~/.ssh/config says',
-    "key": '# key = "~/.ssh/id_ed25519"  # default: the agent and ~/.ssh/config',
-}
-_MODE = 'mode = "observe"  # changes nothing; "repair" restarts and repairs machines'
-_HOOKS = """\
-# drain = "sudo -n systemctl stop worker"  # on the machine, before a repair
-# ready = "sudo -n systemctl start worker"  # and once it is well again"""
-
-
-def config_text(fleets: Sequence[tuple[Proposal, FleetKeys]]) -> str:
-    """Each comes with its SSH settings. What they all share is said once."""
-    logins = [ssh for proposal, ssh in fleets if proposal.uses_ssh]
-    shared: FleetKeys = {}
-    tables = []
-    if logins:
-        shared = {k: v for k, v in logins[0].items() if all(ssh.get(k) == v for ssh in logins)}
-        hints = [hint for key, hint in _SSH_HINTS.items() if not any(key in ssh for ssh in logins)]
-        tables.append(["[ssh]", *_assignments(shared), *hints])
-    for proposal, ssh in fleets:
-        keys = {"name": proposal.name, **proposal.keys}
-        order = ("name", "cloud", *proposal.discovery.first_keys, "names", "tags")
-        keys = {key: keys[key] for key in order if key in keys} | keys
-        about = plain(f"In {proposal.place}, as of now, {count_machines(proposal.machines)}", 200)
-        table = [f"# {about}", "[[fleet]]", *_assignments(keys)]
-        if proposal.uses_ssh:
-            own = {key: value for key, value in ssh.items() if key not in shared}
-            table += [*(f"ssh.{line}" for line in _assignments(own)), _MODE, _HOOKS]
-        tables.append(table)
-    return "\n".join([_HEAD, *("\n".join(table) + "\n" for table in tables)])
-
-
-def refuse_to_overwrite(path: Path) -> None:
-    """Early, to spare the questions. `create` is what makes sure."""
-    if os.path.lexists(path):
-        raise _in_the_way(path)
-
-
-def create_config_file(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("x", encoding="utf-8")
-    except OSError as error:
-        raise _in_the_way(path) if os.path.lexists(path) else _unwritable(path, error) from None
-    try:
-        with file:
-            file.write(text)
-        clouds.load_config(path)
-    except BaseException as error:
-        path.unlink()  # half a config would be in the way of the next try
-        if isinstance(error, OSError):
-            raise _unwritable(path, error) from None
-        raise
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, str):
-        return f'"{"".join(map(_escaped, value))}"'
-    if isinstance(value, Mapping):
-        return f"{{ {', '.join(_assignments(value))} }}"
-    if isinstance(value, Sequence):
-        items = [_toml(item) for item in value]
-        line = f"[{', '.join(items)}]"
-        return line if len(line) < 70 else "\n  ".join(["[", *(f"{it}," for it in items)]) + "\n]"
-    return str(value).lower()
-
-
-def _assignments(keys: Mapping[str, object]) -> list[str]:
-    return [
-        f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
-        for key, value in keys.items()
-    ]
-
-
-def _escaped(char: str) -> str:
-    """Beyond what TOML asks for, all that could mislead a terminal or an editor."""
-    if char in '"\\':
-        return f"\\{char}"
-    if char.isprintable():
-        return char
-    return f"\\u{ord(char):04X}" if ord(char) <= 0xFFFF else f"\\U{ord(char):08X}"
-
-
-def _in_the_way(path: Path) -> UsageError:
-    hint = "move it, or name another file with --output"
-    return UsageError(f"{plain(str(path))} exists, and init overwrites nothing; {hint}")
-
-
-def _unwritable(path: Path, error: OSError) -> UsageError:
-    return UsageError(
-        f"cannot write {plain(str(path))}: {error.strerror}; name another file with --output"
-    )
-
-
-# PART init.run
-
-_T = TypeVar("_T")
-
-
-class Dialogue(Protocol):
-    """The person who runs `init`."""
-
-    def tell(self, text: str, lead: str = "") -> None:
-        """Show a paragraph, with `lead` in its margin."""
-
-    def ask(self, question: str, default: str, read: Callable[[str], _T]) -> _T:
-        """`read` gets "" for the default, and raises UsageError to have it asked again."""
-
-
-@dataclass(frozen=True, slots=True)
-class InitRequest:
-    """What was typed. A key is None where its option was not given."""
-
-    cloud: str | None
-    fleet_keys: Mapping[str, Any]
-    ssh_keys: Mapping[str, Any]
-    pick: Sequence[str]
-
-
 @dataclass(frozen=True, slots=True)
 class ConfigDraft:
     """A config that is ready to be written."""
@@ -344,27 +141,102 @@ async def draft_config(request: InitRequest, dialogue: Dialogue) -> ConfigDraft:
 async def _find_proposals(
     accounts: Sequence[FleetKeys], dialogue: Dialogue
 ) -> tuple[list[Proposal], bool]:
-    """And whether every place could be read."""
+    """Returns the proposals, and whether every place could be read."""
     dialogue.tell(f"Looking at {' and '.join(keys['cloud'] for keys in accounts)}...")
     places = await _read_places(
         accounts, lambda question: dialogue.ask(question, "none", lambda text: text or None)
     )
-    proposals, strays = propose(places)
+    proposals, unselectable = propose(places)
     problems = [plain(f"{place.title}: {place.problem}", 700) for place in places if place.problem]
     if not proposals and problems:
         raise Unreachable("\n".join(problems))
     for problem in problems:
         dialogue.tell(f"Left out {problem}")
-    if strays:
-        dialogue.tell(
-            f"Left out {describe_machines(strays)}, which no selector tells from others; tag them."
-        )
+    if unselectable:
+        machines = describe_machines(unselectable)
+        dialogue.tell(f"Left out {machines}, which no selector tells from others; tag them.")
     if not proposals:
         where = plain(", ".join(place.title for place in places), 200)
         raise UsageError(
             f"found no machine to watch in {where}; {init_options.nothing_found_hint()}"
         )
     return proposals, not problems
+
+
+async def _read_places(accounts: Sequence[FleetKeys], ask: AskUser) -> list[Place]:
+    """Every place in these accounts, with its machines or with why it could not be read."""
+    with blaming_options():
+        places = [place for keys in accounts for place in await _places_in(keys, ask)]
+        slots = asyncio.Semaphore(_PLACES_AT_ONCE)
+
+        async def read(place: Place) -> list[Place]:
+            if place.problem:
+                return [place]
+            async with slots:
+                discovery = discoveries()[place.keys["cloud"]]
+                return await discovery.read(place, is_only_place=len(places) == 1)
+
+        return [place for parts in await asyncio.gather(*map(read, places)) for place in parts]
+
+
+async def _places_in(keys: FleetKeys, ask: AskUser) -> list[Place]:
+    try:
+        return await discoveries()[keys["cloud"]].places(keys, ask)
+    except CloudError as error:
+        return [Place(keys["cloud"], keys, problem=error.failure.message)]
+
+
+def propose(places: Sequence[Place]) -> tuple[list[Proposal], list[Machine]]:
+    """The fleets to offer, likeliest first, and the machines that no selector can single out.
+
+    Each proposal's selector takes its own machines, and no others.
+    """
+    proposals: list[Proposal] = []
+    unselectable: list[Machine] = []
+    for place in places:
+        for group in _groups(place):
+            candidates = (place.keys | selector for selector in group.selectors)
+            exact = (keys for keys in candidates if _takes_only(keys, group, place))
+            if keys := next(exact, None):
+                proposals.append(Proposal(group.name, place.title, keys, group.found))
+            else:
+                unselectable += (found.machine for found in group.found)
+    proposals.sort(
+        key=lambda proposal: (not proposal.is_suggested, -len(proposal.found), proposal.name)
+    )
+    return list(_with_distinct_names(proposals)), unselectable
+
+
+def _groups(place: Place) -> Iterable[MachineGroup]:
+    if place.problem:
+        return []
+    if place.found and (tags := place.keys.get("tags")):  # the user has said what the fleet is
+        return [MachineGroup(next(iter(tags.values())), place.found)]
+    return discoveries()[place.keys["cloud"]].groups(place)
+
+
+def _takes_only(keys: FleetKeys, group: MachineGroup, place: Place) -> bool:
+    try:
+        fleet = fleet_of(keys)
+    except UsageError:  # a name that no config can hold
+        return False
+    taken = {found.machine.id for found in place.found if fleet.selects(found.machine)}
+    return taken == {found.machine.id for found in group.found}
+
+
+def _with_distinct_names(proposals: Iterable[Proposal]) -> Iterator[Proposal]:
+    """Names that are safe to type in a shell, and that `--pick` cannot take for a number."""
+    taken = {"all"}
+    for proposal in proposals:
+        stem = re.sub(r"[^A-Za-z0-9_.]+", "-", proposal.name)[:40].strip("-._")
+        if not stem or stem.isdigit():
+            stem = f"fleet-{stem}".strip("-")
+        name, number = stem, 1
+        while name in taken:
+            number += 1
+            name = f"{stem}-{number}"
+        taken.add(name)
+        yield replace(proposal, name=name)
 
 
 def _show_proposals(proposals: Sequence[Proposal], dialogue: Dialogue) -> None:
@@ -374,6 +246,21 @@ def _show_proposals(proposals: Sequence[Proposal], dialogue: Dialogue) -> None:
         dialogue.tell(f"{proposal.name} ({count_machines(proposal.machines)})", f"{number:3}  ")
         dialogue.tell(plain(f"in {proposal.place}, by {selector}", 200), " " * 5)
     dialogue.tell("")
+
+
+def _pick_proposals(words: Sequence[str], proposals: Sequence[Proposal]) -> list[Proposal]:
+    """By number, by name or as "all". With no word, those that are suggested."""
+    known = {proposal.name: [proposal] for proposal in proposals} | {"all": list(proposals)}
+    known |= {str(number): [proposal] for number, proposal in enumerate(proposals, start=1)}
+    names: set[str] = set()
+    for word in re.findall(r"[^\s,]+", " ".join(words)):
+        if word not in known:
+            hint = did_you_mean(word, known) or '; give numbers or names from the list, or "all"'
+            raise UsageError(plain(f"{word} is not among the proposals{hint}"))
+        names |= {proposal.name for proposal in known[word]}
+    if names:
+        return [proposal for proposal in proposals if proposal.name in names]
+    return [proposal for proposal in proposals if proposal.is_suggested] or list(proposals)
 
 
 def _ask_for_ssh(chosen: Sequence[Proposal], given: FleetKeys, dialogue: Dialogue) -> FleetKeys:
@@ -386,3 +273,113 @@ def _ask_for_ssh(chosen: Sequence[Proposal], given: FleetKeys, dialogue: Dialogu
 
     users = dict.fromkeys(proposal.user or "as ~/.ssh/config says" for proposal in chosen)
     return ask_for("user", ", ".join(users)) | ask_for("key", "the agent and ~/.ssh/config")
+
+
+def _guess_ssh_keys(proposal: Proposal, given: FleetKeys) -> FleetKeys:
+    """The [ssh] keys that were given, over what the cloud's answers suggest."""
+    guesses: FleetKeys = {"user": proposal.user} if proposal.user else {}
+    running = [machine for machine in proposal.machines if machine.power is Power.RUNNING]
+    all_public = running and all(machine.public_address for machine in running)
+    has_choice = fleet_class_of(proposal.keys).has_cloud and "bastion" not in given
+    if has_choice and all_public and not _is_near(running[0].private_address or ""):
+        guesses["address"] = "public"
+    return guesses | given
+
+
+def _is_near(address: str) -> bool:
+    """Whether our route there starts in its own /16. Connecting a UDP socket sends nothing."""
+    with suppress(OSError, ValueError), socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((str(ipaddress.IPv4Address(address)), 22))
+        ours = ipaddress.IPv4Address(route.getsockname()[0])
+        return ours.is_loopback or ours in ipaddress.IPv4Network((address, 16), strict=False)
+    return False
+
+
+def config_text(fleets: Sequence[tuple[Proposal, FleetKeys]]) -> str:
+    """Each fleet comes with its SSH keys. Those that all share go in one [ssh] table."""
+    logins = [ssh for proposal, ssh in fleets if proposal.uses_ssh]
+    shared: FleetKeys = {}
+    tables = []
+    if logins:
+        shared = {
+            key: value
+            for key, value in logins[0].items()
+            if all(ssh.get(key) == value for ssh in logins)
+        }
+        hints = [hint for key, hint in _SSH_HINTS.items() if not any(key in ssh for ssh in logins)]
+        tables.append(["[ssh]", *_assignments(shared), *hints])
+    for proposal, ssh in fleets:
+        keys = {"name": proposal.name, **proposal.keys}
+        order = ("name", "cloud", *proposal.discovery.first_keys, "names", "tags")
+        keys = {key: keys[key] for key in order if key in keys} | keys
+        about = plain(f"In {proposal.place}, as of now, {count_machines(proposal.machines)}", 200)
+        table = [f"# {about}", "[[fleet]]", *_assignments(keys)]
+        if proposal.uses_ssh:
+            own = {key: value for key, value in ssh.items() if key not in shared}
+            table += [*(f"ssh.{line}" for line in _assignments(own)), _MODE, _HOOKS]
+        tables.append(table)
+    return "\n".join([_HEADER, *("\n".join(table) + "\n" for table in tables)])
+
+
+def _assignments(keys: Mapping[str, object]) -> list[str]:
+    return [
+        f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
+        for key, value in keys.items()
+    ]
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, str):
+        return f'"{"".join(map(_escaped, value))}"'
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(_assignments(value))} }}"
+    if isinstance(value, Sequence):
+        items = [_toml(item) for item in value]
+        line = f"[{', '.join(items)}]"
+        if len(line) < 70:
+            return line
+        return "\n  ".join(["[", *(f"{item}," for item in items)]) + "\n]"
+    return str(value).lower()
+
+
+def _escaped(char: str) -> str:
+    """Escape what TOML requires, and all else that could mislead a terminal or an editor."""
+    if char in '"\\':
+        return f"\\{char}"
+    if char.isprintable():
+        return char
+    return f"\\u{ord(char):04X}" if ord(char) <= 0xFFFF else f"\\U{ord(char):08X}"
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    """Refuse before any question is asked. `create_config_file` checks again, atomically."""
+    if os.path.lexists(path):
+        raise _exists_error(path)
+
+
+def create_config_file(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("x", encoding="utf-8")
+    except OSError as error:
+        raise _exists_error(path) if os.path.lexists(path) else _write_error(path, error) from None
+    try:
+        with file:
+            file.write(text)
+        clouds.load_config(path)
+    except BaseException as error:
+        path.unlink()  # half a config would be in the way of the next try
+        if isinstance(error, OSError):
+            raise _write_error(path, error) from None
+        raise
+
+
+def _exists_error(path: Path) -> UsageError:
+    hint = "move it, or name another file with --output"
+    return UsageError(f"{plain(str(path))} exists, and init overwrites nothing; {hint}")
+
+
+def _write_error(path: Path, error: OSError) -> UsageError:
+    return UsageError(
+        f"cannot write {plain(str(path))}: {error.strerror}; name another file with --output"
+    )

@@ -1,4 +1,7 @@
-"""The options of `init`, checked as the config's own keys are, and the clouds that they mean."""
+"""The options of `init`, checked as the config's own keys are, and the clouds that they mean.
+
+It is apart from `init` because `init --help` loads it, to list each provider's options.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +20,9 @@ from fleetwatch.util.text import plain
 
 def discoveries() -> dict[str, Discovery]:
     """By cloud, of those that `init` can look at. Hosts in no cloud come last."""
-    providers = sorted(clouds.providers().values(), key=lambda p: not p.fleet_class.has_cloud)
+    providers = sorted(
+        clouds.providers().values(), key=lambda provider: not provider.fleet_class.has_cloud
+    )
     return {provider.name: provider.discovery for provider in providers if provider.discovery}
 
 

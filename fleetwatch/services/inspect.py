@@ -22,7 +22,7 @@ def judge_file(path: str, columns: Sequence[str]) -> list[Finding]:
         raise UsageError(f"cannot read {name}: {error.strerror}") from None
     except NotText as error:
         raise UsageError(f"{name} {error}") from None
-    # Under `nvidia-smi --loop`, finding reading repeats the findings of the last.
+    # The output of `nvidia-smi --loop` repeats a finding in every reading.
     return list(
         {(finding.code, finding.message): finding for finding in diagnose_alone(report)}.values()
     )

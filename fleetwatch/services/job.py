@@ -1,8 +1,7 @@
-"""`job status`: how jobs stood when fleetwatch last looked."""
+"""`job`: how jobs stand, orders to start and stop one, and the end of its output."""
 
 import asyncio
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,27 +30,30 @@ from fleetwatch.policy.jobs.status import JobStatus
 from fleetwatch.services import UsageError
 from fleetwatch.services.arguments import job_named, user_name
 from fleetwatch.services.orders import OnEvent, OrderFollower, OrderResult, engine_for_orders
+from fleetwatch.services.wording import printable_line
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.store.jobs import read_job_statuses
 from fleetwatch.store.store import Store
 from fleetwatch.util.aio import run_for
 from fleetwatch.util.text import did_you_mean, duration, plain
 
-# PART job_status
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 @dataclass(frozen=True, slots=True)
 class StoredJobs:
+    """How jobs stood when fleetwatch last looked."""
+
     jobs: Sequence[JobStatus]
     warnings: Sequence[str]  # that what is known of a job may be out of date
 
     @property
     def exit_code(self) -> ExitCode:
-        needs_attention = any(standing.needs_attention for standing in self.jobs)
+        needs_attention = any(job.needs_attention for job in self.jobs)
         return ExitCode.ATTENTION if needs_attention else ExitCode.OK
 
     def as_json(self) -> dict[str, Any]:
-        return {"jobs": [standing.as_json() for standing in self.jobs], "exit_code": self.exit_code}
+        return {"jobs": [job.as_json() for job in self.jobs], "exit_code": self.exit_code}
 
 
 async def read_jobs(name: str | None, config: Config, store: Store, now: float) -> StoredJobs:
@@ -59,22 +61,18 @@ async def read_jobs(name: str | None, config: Config, store: Store, now: float) 
     jobs = await read_job_statuses(store, config)
     if name is not None:
         jobs = [job_named(name, jobs)]
-    busy = {standing.job.fleet for standing in jobs if standing.job.is_live}
+    busy = {stored.job.fleet for stored in jobs if stored.job.is_live}
     watched = {fleet for fleet, holder in (await store.holders()).items() if holder.alive}
     warnings = []
     for fleet in sorted(busy - watched):
-        listing, _ = await store.load(fleet)
-        age = duration(max(now - (listing.listed_at or 0), 0))
+        fleet_record, _ = await store.load(fleet)
+        age = duration(max(now - (fleet_record.listed_at or 0), 0))
         warnings.append(f"No fleetwatch is watching fleet {fleet}; it was last seen {age} ago.")
     return StoredJobs(jobs, warnings)
 
 
-# PART job_orders
-# `job start` and `job stop`: an order for a job.
-
-
 class JobStartOrStop:
-    """One order for a job, from when it is given until its result."""
+    """An order for a job: given through the store, and followed to its result."""
 
     def __init__(
         self,
@@ -104,15 +102,17 @@ class JobStartOrStop:
         return self._result(latest, order, follower.events)
 
     def _fleet_of(self, job: JobRecord) -> str:
-        spec = next((spec for spec in self._config.job if spec.name == job.name), None)
+        settings = next(
+            (settings for settings in self._config.job if settings.name == job.name), None
+        )
         is_watched = any(fleet.name == job.fleet for fleet in self._config.fleet)
-        if spec and not (job.is_live and is_watched):
-            return spec.fleet
+        if settings and not (job.is_live and is_watched):
+            return settings.fleet
         if not is_watched:
             raise UsageError(
                 f"fleet {job.fleet} has job {job.name}; put that fleet back in the config"
             )
-        if spec is None and self._kind == "start":
+        if settings is None and self._kind == "start":
             raise UsageError(f"job {job.name} is no longer in the config; put it back to start it")
         return job.fleet
 
@@ -134,12 +134,12 @@ class JobStartOrStop:
         job = (await self._read()).job
         if status.job_has_taken(job, order):
             return status.job_has_settled(job, order)
-        listing, records = await self._store.load(fleet)
-        is_listed_since = (listing.listed_at or 0) > order.at
+        fleet_record, records = await self._store.load(fleet)
+        is_listed_since = (fleet_record.listed_at or 0) > order.at
         if is_listed_since and status.job_is_out_of_reach(job, fleet, records):
             return True
-        if listing.failure and listing.tried_at > order.at:
-            self._failure = listing.failure.message
+        if fleet_record.failure and fleet_record.tried_at > order.at:
+            self._failure = fleet_record.failure.message
             return True
         return False
 
@@ -161,9 +161,8 @@ class JobStartOrStop:
             summary += " The order stands, for the daemon or the next sweep."
 
         has_exited_0 = job.generation is not None and job.generation.cause is EndCause.DONE
-        did_not_start = self._kind == "start" and not (
-            job.phase is JobPhase.RUNNING or has_exited_0
-        )
+        has_started = job.phase is JobPhase.RUNNING or has_exited_0
+        did_not_start = self._kind == "start" and not has_started
         if self._failure:
             code = ExitCode.UNREACHABLE
         elif not obeyed or did_not_start or latest.needs_attention:
@@ -173,14 +172,10 @@ class JobStartOrStop:
         return OrderResult({"jobs": [latest.as_json()]}, events, (), summary, code)
 
 
-# PART job_logs
-# `job logs`: fetch the end of each member's output. It stays text.
-
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
-
-
 @dataclass(frozen=True, slots=True)
 class MemberLog:
+    """The end of one member's output, as the guest gave it."""
+
     member: Member
     text: str
     error: str | None  # why it could not be fetched
@@ -188,11 +183,14 @@ class MemberLog:
     @property
     def lines(self) -> list[str]:
         """Safe to print."""
-        return list(map(_as_text, self.text.removesuffix("\n").split("\n"))) if self.text else []
+        lines = self.text.removesuffix("\n").split("\n") if self.text else []
+        return [printable_line(_COLOUR.sub("", line)) for line in lines]
 
 
 @dataclass(frozen=True, slots=True)
 class JobLogs:
+    """The end of each member's output, for one generation."""
+
     job: str
     generation: int
     members: Sequence[MemberLog]
@@ -260,11 +258,3 @@ def _members_on(generation: Generation, machine: str | None) -> list[Member]:
         hint = did_you_mean(machine or "", names) or f"; try {names[0]}"
         raise UsageError(plain(f"generation {generation.number} has no log on {machine}{hint}"))
     return members
-
-
-def _as_text(line: str) -> str:
-    """What a terminal would have been left showing of a progress bar, with nothing to obey."""
-    line = _COLOUR.sub("", line).rstrip("\r").rpartition("\r")[2]
-    return "".join(
-        "?" if char != "\t" and unicodedata.category(char)[0] == "C" else char for char in line
-    )

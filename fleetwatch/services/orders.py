@@ -74,5 +74,5 @@ class OrderResult:
 
 
 def engine_for_orders(fleets: Sequence[Fleet], deps: Dependencies, only: Collection[str]) -> Engine:
-    """It carries out orders in these fleets if no daemon has them, and begins nothing else."""
+    """An engine that only carries out orders, in those of these fleets that no daemon holds."""
     return Engine(fleets, replace(deps, orders_only=True), wait_for_leases=True, only=only)

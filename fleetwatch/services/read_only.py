@@ -1,4 +1,4 @@
-"""What the commands that only read have in common. They load no SSH, SDK or engine."""
+"""The config and the store, for commands that only read. This loads no SSH, SDK or engine."""
 
 import os
 from contextlib import closing
@@ -16,20 +16,21 @@ def read_config(given: Path | None) -> Config:
 
 
 async def open_store(config: Config) -> Store:
-    """It never makes one."""
+    """Open the store that exists, and never create one."""
     return Store(await opening.open_database(config, create=False, check=False))
 
 
 async def open_store_or_empty(config: Config) -> Store:
     """Where there is none yet, an empty one in memory. One that cannot be read is an error."""
     folder = config.state_dir
-    exists = sqlite.state_exists(folder) or _is_closed(folder)
+    exists = sqlite.state_exists(folder) or _is_unreadable(folder)
     if config.store is not None and not exists:
         with closing(opening.connect_postgres(config)) as database:
             exists = bool(await database.version())
     return await open_store(config) if exists else Store(sqlite.Sqlite.in_memory())
 
 
-def _is_closed(folder: Path) -> bool:
+def _is_unreadable(folder: Path) -> bool:
+    """A folder that we may not enter could hold a store, so it must not pass for empty."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     return not os.access(nearest, os.X_OK)

@@ -30,7 +30,7 @@ VERBS = {
 
 
 @dataclass(frozen=True, slots=True)
-class _Reading:
+class _OrderState:
     """What the store says of an order's machines."""
 
     records: dict[str, MachineRecord]  # by machine id
@@ -40,7 +40,7 @@ class _Reading:
 
 
 class MachineOrder:
-    """One order, from when it is given until its result."""
+    """An order for some machines: given through the store, and followed to its result."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class MachineOrder:
             self._machine_ids.setdefault(target.fleet, set()).add(target.machine_id)
         self._named = {target.machine_id for target in targets}
         self._given_at = 0.0
-        self._latest = _Reading({})
+        self._latest = _OrderState({})
 
     async def run(
         self, timeout: float, interrupted: asyncio.Event, on_event: OnEvent
@@ -94,7 +94,7 @@ class MachineOrder:
         is_in_progress = any(map(status.is_order_in_progress, latest.records.values()))
         return bool(latest.failure) or not (latest.is_in_inbox or is_in_progress)
 
-    async def _read(self) -> _Reading:
+    async def _read(self) -> _OrderState:
         store = self._deps.store
         records: dict[str, MachineRecord] = {}
         is_in_inbox, failure, restrictions = False, None, {}
@@ -105,7 +105,7 @@ class MachineOrder:
             restrictions[fleet] = Restrictions(
                 self._fleet_named[fleet], self._fleets, snapshot.holds
             )
-            listing, stored = await store.load(fleet)
+            fleet_record, stored = await store.load(fleet)
             is_whole = None in ids
             records |= {
                 record.machine.id: record
@@ -113,9 +113,14 @@ class MachineOrder:
                 if is_whole or record.machine.id in ids
             }
             is_in_inbox |= bool(waiting)
-            if waiting and is_whole and listing.failure and listing.tried_at > self._given_at:
-                failure = listing.failure.message
-        return _Reading(records, is_in_inbox, failure, restrictions)
+            if (
+                waiting
+                and is_whole
+                and fleet_record.failure
+                and fleet_record.tried_at > self._given_at
+            ):
+                failure = fleet_record.failure.message
+        return _OrderState(records, is_in_inbox, failure, restrictions)
 
     def _is_relevant(self, entry: Entry) -> bool:
         machine_id = entry.get("machine_id")
@@ -140,12 +145,13 @@ class MachineOrder:
         kinds = [entry["event"] for entry in events]
         done, failed = kinds.count("order.done"), kinds.count("order.failed")
         pending = [machine for machine in machines if machine.record.order]
-        unwell = [
+        in_trouble = [
             machine for machine in machines if machine.needs_attention and not machine.record.order
         ]
 
         notes = [
-            plain(f"{machine.record.machine.name}: {machine.note}") for machine in pending + unwell
+            plain(f"{machine.record.machine.name}: {machine.note}")
+            for machine in pending + in_trouble
         ]
         if latest.failure:
             notes.append(f"The fleet cannot be listed: {latest.failure}")
@@ -156,7 +162,7 @@ class MachineOrder:
 
         if latest.failure or any(status.is_blocked_by_cloud(machine.record) for machine in pending):
             code = ExitCode.UNREACHABLE
-        elif failed or pending or unwell or latest.is_in_inbox or not done:
+        elif failed or pending or in_trouble or latest.is_in_inbox or not done:
             code = ExitCode.ATTENTION
         else:
             code = ExitCode.OK

@@ -23,7 +23,7 @@ async def read_usage(
     named = {fleet.name: fleet for fleet in (arguments.fleet_named(name, config) for name in names)}
     with closing(await read_only.open_store(config)) as store:
         at = (await store.clock())()
-        start, end = _range(since, until, at.wall)
+        start, end = _time_range(since, until, at.wall)
         kept = at.wall - config.keep_history
         if end <= kept:
             raise UsageError(f"keep_history keeps nothing from before {local_timestamp(kept)}")
@@ -33,7 +33,7 @@ async def read_usage(
 
 
 def save_page(text: str, path: Path) -> None:
-    """It overwrites only another page."""
+    """An existing file is overwritten only if it is empty or HTML."""
     named = plain(str(path))
     try:
         if path.is_file():
@@ -45,7 +45,9 @@ def save_page(text: str, path: Path) -> None:
         raise UsageError(f"cannot write {named}: {error.strerror}; name another file") from None
 
 
-def _range(typed_since: str | None, typed_until: str | None, now: float) -> tuple[float, float]:
+def _time_range(
+    typed_since: str | None, typed_until: str | None, now: float
+) -> tuple[float, float]:
     since, until = (
         time_option("--since", typed_since, now),
         time_option("--until", typed_until, now),

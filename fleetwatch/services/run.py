@@ -1,6 +1,7 @@
-"""The daemon: keep an engine running. A reload is a new engine on the same store."""
+"""`run`: the daemon, which keeps an engine running. A reload is a new engine on the same store."""
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from fleetwatch.web.server import WebServer
 
 
-_LONGEST_BEAT = 10.0
+_LONGEST_WATCHDOG_INTERVAL = 10.0
 _RECONNECT_EVERY = 1.0
 
 
@@ -36,8 +37,8 @@ class Daemon:
 
     def __init__(self, config_file: Path, tell: Callable[[str], None]) -> None:
         self._config_file, self._tell = config_file, tell
-        self._signalled = asyncio.Event()
-        self._collector = GcTuner()
+        self._signalled = asyncio.Event()  # to stop or to reload
+        self._gc_tuner = GcTuner()
         self._stopping = False
         self._awaits_store = self._has_started = False
         self._web: WebServer | None = None
@@ -94,13 +95,13 @@ class Daemon:
             self._tell(f"It shares them with every replica on {without_password(config.store)}.")
         systemd.notify("READY=1")
         report = partial(self._report_first_round, engine)
-        beat = min((systemd.watchdog_seconds() or _LONGEST_BEAT * 3) / 3, _LONGEST_BEAT)
+        interval = _watchdog_interval()
         async with background_tasks() as tasks:
             tasks.create_task(TaskSupervisor(None).supervise("the first round", report))
             while not self._stopping:
                 if engine.is_responsive:
-                    systemd.notify("WATCHDOG=1", f"STATUS={_status(engine)}")
-                await wait_for_event(self._signalled, beat)
+                    systemd.notify("WATCHDOG=1", f"STATUS={_systemd_status(engine)}")
+                await wait_for_event(self._signalled, interval)
                 if fresh := self._take_reload(config, engine.store_problem):
                     return fresh
         return None
@@ -111,9 +112,9 @@ class Daemon:
 
     async def _report_first_round(self, engine: Engine) -> None:
         await engine.settled(follow_through=False)
-        if not self._has_started:  # a reload's growth is the old engine's garbage
+        if not self._has_started:  # after a reload, the heap still holds the old engine
             self._has_started = True
-            self._collector.accept_size()
+            self._gc_tuner.accept_size()
         self._tell(f"First round done. {terminal.verdict_summary(engine.records())}.")
         with suppress(StoreError):  # the fleets meet the same error, and report it
             for abandoned in await engine.abandoned():
@@ -130,7 +131,7 @@ class Daemon:
     def _reload(self, config: Config, store_problem: str | None) -> Config | None:
         systemd.notify("RELOADING=1")
         try:
-            if store_problem:  # a reload would close the only copy
+            if store_problem:  # the open database is the only copy, and a reload would close it
                 raise ConfigError(store_problem)
             fresh = app.read_config(self._config_file)
             if fresh.state_dir != config.state_dir:
@@ -150,8 +151,14 @@ class Daemon:
         return fresh
 
 
-def _status(engine: Engine) -> str:
-    tally = terminal.verdict_summary(engine.records())
+def _watchdog_interval() -> float:
+    """Three times within systemd's limit, so that one late message does not end the daemon."""
+    limit = systemd.watchdog_seconds() or math.inf
+    return min(limit / 3, _LONGEST_WATCHDOG_INTERVAL)
+
+
+def _systemd_status(engine: Engine) -> str:
+    summary = terminal.verdict_summary(engine.records())
     if alarm := max(engine.alarms(), key=lambda alarm: alarm.stops_work, default=None):
-        return plain(f"FAILING: fleet {alarm.fleet}: {alarm.message} ({tally})", 1000)
-    return tally
+        return plain(f"FAILING: fleet {alarm.fleet}: {alarm.message} ({summary})", 1000)
+    return summary

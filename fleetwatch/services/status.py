@@ -15,8 +15,9 @@ from fleetwatch.store.database import StoreError
 from fleetwatch.store.jobs import read_job_statuses
 from fleetwatch.store.store import Store
 
-_EVERY = 2.0
-_REST = 5  # times as long as a reading took, so that watching a huge fleet stays cheap
+_WATCH_EVERY = 2.0
+# Rest this many times as long as a reading took, so that watching a huge fleet stays cheap.
+_REST_FACTOR = 5
 
 
 class StatusReader:
@@ -29,29 +30,31 @@ class StatusReader:
         """Of these fleets and machines, or else of all."""
         whole = await take_snapshot(self._config.fleet, self._store, self._clock())
         board = StatusBoard(whole, await read_job_statuses(self._store, self._config))
-        return board.narrowed(*_chosen(names, whole)) if names else board
+        return board.narrowed(*_fleets_and_machines_named(names, whole)) if names else board
 
     async def watch(
         self, first: StatusBoard, stop: asyncio.Event
     ) -> AsyncIterator[tuple[StatusBoard, str]]:
         """Each reading from the first on, and why it is out of date, if it is."""
         now = asyncio.get_running_loop().time
-        latest, trouble, took = first, "", 0.0
+        latest, stale_reason, took = first, "", 0.0
         while not stop.is_set():
-            yield latest, trouble
+            yield latest, stale_reason
             with suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), max(_EVERY, _REST * took))
+                await asyncio.wait_for(stop.wait(), max(_WATCH_EVERY, _REST_FACTOR * took))
             began = now()
             try:
-                latest, trouble = await self.read(), ""
+                latest, stale_reason = await self.read(), ""
             except StoreError as error:
-                trouble = f"The store cannot be read, so this is out of date: {error}"
+                stale_reason = f"The store cannot be read, so this is out of date: {error}"
             if first.choice:  # by id, so that a machine's end is not an error
                 latest = latest.narrowed(*first.choice)
             took = now() - began
 
 
-def _chosen(names: Sequence[str], whole: StatusSnapshot) -> tuple[set[str], set[str]]:
+def _fleets_and_machines_named(
+    names: Sequence[str], whole: StatusSnapshot
+) -> tuple[set[str], set[str]]:
     """The fleets that are meant whole, and the ids of machines."""
     records = {fleet.name: [machine.record for machine in fleet.machines] for fleet in whole.fleets}
     for abandoned in whole.abandoned:

@@ -18,6 +18,7 @@ from fleetwatch.store.database import StoreError
 from fleetwatch.util.aio import Cutoff, monotonic, run_for
 from fleetwatch.util.text import duration, plain, plural
 
+
 _PROGRESS_EVERY = 10
 _MOST_PLAIN_ROWS = 200
 
@@ -28,7 +29,7 @@ class SweepResult:
     def __init__(self, outcome: EngineOutcome, events: Sequence[Entry], dry_run: bool) -> None:
         self.outcome, self.events, self._dry_run = outcome, events, dry_run
         self._in_events = {entry.get("machine_id", "") for entry in events}
-        machines = [*outcome.abandoned, *self._annotated(outcome.machines)]
+        machines = [*outcome.abandoned, *self._with_notes(outcome.machines)]
         self._machines = terminal.worst_first(machines, self._in_events)
 
     def table(self, *, brief: bool) -> str:
@@ -59,8 +60,8 @@ class SweepResult:
         machines, outcome = self._machines, self.outcome
         waiting = sum(machine.needs_attention for machine in machines)
         owed = sum(machine.record.owed_start for machine in machines)
-        grave = [problem for problem in outcome.problems if problem.exit_code is not ExitCode.OK]
-        troubled = len({problem.fleet for problem in grave if problem.fleet})
+        serious = [problem for problem in outcome.problems if problem.exit_code is not ExitCode.OK]
+        troubled = len({problem.fleet for problem in serious if problem.fleet})
         parts = [terminal.status_summary(machines)]
         if waiting:
             parts.append(f"{waiting:,} {'needs' if waiting == 1 else 'need'} attention")
@@ -74,7 +75,7 @@ class SweepResult:
             parts.append("Dry run: nothing was changed")
         return ". ".join(parts) + "."
 
-    def _annotated(self, machines: Sequence[MachineStatus]) -> list[MachineStatus]:
+    def _with_notes(self, machines: Sequence[MachineStatus]) -> list[MachineStatus]:
         """A machine that is well again says what was done to it."""
         done = {
             entry["machine_id"]: "started" if entry["remedy"] == "start" else "repaired"
@@ -108,7 +109,7 @@ class Sweep:
         running = app.dry_run_engine if self.dry_run else app.run_engine
         outcome = None
         try:
-            async with running(self.config, self._hear) as engine:
+            async with running(self.config, self._collect) as engine:
                 cutoff = await self._wait(engine, timeout)
                 outcome = await engine.outcome()
             if not (self.dry_run or cutoff is Cutoff.INTERRUPTED):
@@ -119,7 +120,7 @@ class Sweep:
             outcome.problems.append(Problem(None, str(error), ExitCode.UNREACHABLE, urgent=True))
         return SweepResult(outcome, self._events, self.dry_run)
 
-    def _hear(self, entries: Sequence[Entry]) -> None:
+    def _collect(self, entries: Sequence[Entry]) -> None:
         self._events += entries
         for entry in entries:
             self.on_event(entry)
@@ -128,9 +129,8 @@ class Sweep:
         began = monotonic()
 
         async def tell_progress() -> None:
-            self.on_progress(
-                f"After {duration(monotonic() - began)}, {_awaited(engine.machine_statuses())}."
-            )
+            waiting_for = _describe_wait(engine.machine_statuses())
+            self.on_progress(f"After {duration(monotonic() - began)}, {waiting_for}.")
 
         return await run_for(
             timeout,
@@ -142,7 +142,8 @@ class Sweep:
 
     async def _settle(self, engine: Engine) -> None:
         await engine.settled(follow_through=self.follow_through)
-        # The end of a container or of a unit would kill the command, and leave its machine off.
+        # Wait for the user's move and reboot commands. If our container or unit ended with us, it
+        # would kill them, and leave their machines off.
         while any(map(_runs_a_command, engine.records())):
             await asyncio.sleep(0.1)
 
@@ -157,7 +158,7 @@ def _runs_a_command(record: MachineRecord) -> bool:
     return bool(record.repair and record.repair.token) and not clouds.is_in_a_cloud(record.machine)
 
 
-def _awaited(machines: Sequence[MachineStatus]) -> str:
+def _describe_wait(machines: Sequence[MachineStatus]) -> str:
     busy = [machine for machine in machines if is_under_way(machine.record)]
     if not busy:
         unprobed = sum(

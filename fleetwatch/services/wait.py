@@ -1,4 +1,9 @@
-"""`fleetwatch wait`. The store says when the fleet seems ready, and a look of our own decides."""
+"""`wait`: wait until enough of a fleet is fit for work.
+
+The store is polled until the fleet seems ready. Its records may be old, so a dry run of our own
+then lists and probes every machine to confirm it. If no daemon watches the fleet, this process
+does so while it waits. What counts as fit, and which straggler is rebooted, is in `policy/wait`.
+"""
 
 import asyncio
 import math
@@ -18,7 +23,8 @@ from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.notify.messages import sentence
 from fleetwatch.policy import listings, wait
 from fleetwatch.policy.wait import FleetReadiness
-from fleetwatch.services import Progress, arguments, hosts
+from fleetwatch.services import Progress, hosts
+from fleetwatch.services.arguments import user_name
 from fleetwatch.services.hosts import DryRunner, FleetView, HostList, ViewSource, describe_lacks
 from fleetwatch.services.orders import OrderFollower
 from fleetwatch.store.database import StoreError
@@ -26,153 +32,20 @@ from fleetwatch.util.aio import Cutoff, run_for
 from fleetwatch.util.backoff import backoff
 from fleetwatch.util.text import duration, plain, plural
 
-# PART wait.takeover
-# See that somebody watches the fleet: whoever holds its lease, or else this process.
-
-_LATE_LISTING = 10
-_FIRST_LISTING = 30
-
-
-class _Takeover(AsyncExitStack):
-    """Runs an engine for the fleet once nobody else holds its lease, until this stack exits."""
-
-    def __init__(
-        self,
-        fleet: Fleet,
-        configured: Sequence[Fleet],
-        deps: Dependencies,
-        tell: Callable[[str], None],
-    ) -> None:
-        super().__init__()
-        self._fleet, self._configured, self._deps, self._tell = fleet, configured, deps, tell
-        self._engine: Engine | None = None
-        self._holder: str | None = None
-        self._was_current = True
-
-    @property
-    def holds_lease(self) -> bool:
-        engine = self._engine
-        return bool(
-            engine and all(problem.exit_code is not ExitCode.BUSY for problem in engine.problems())
-        )
-
-    async def view(self) -> FleetView:
-        source = ViewSource.STORE
-        if self._engine is None and await self._is_free():
-            source = await self._take_over()
-        view = await hosts.stored_view(self._deps.store, self._fleet)
-        if self._engine and self.holds_lease:
-            return replace(view, source=source, trouble=hosts.engine_error(self._engine))
-        return view
-
-    def is_current(self, view: FleetView) -> bool:
-        """A holder that is stopped, stuck or cut off keeps its lease, but lists nothing."""
-        age = self._deps.now() - (view.state.listed_at or -math.inf)
-        current = not view.trouble and age <= 2 * self._fleet.interval + _LATE_LISTING
-        if self._was_current and not current and not self.holds_lease:
-            self._tell("What the other fleetwatch knows is out of date, so this one looks itself.")
-        self._was_current = current
-        return current
-
-    async def holder(self) -> str | None:
-        holder = (await self._deps.store.holders()).get(self._fleet.name)
-        return holder.name if holder and holder.alive else None
-
-    async def _is_free(self) -> bool:
-        holder = await self.holder()
-        if holder and holder != self._holder:
-            self._holder = holder
-            self._tell(plain(f"Following {holder}."))
-        return holder is None
-
-    async def _take_over(self) -> ViewSource:
-        if self._holder:
-            self._tell("The other fleetwatch has ended, so this one watches the fleet.")
-        fleet = self._fleet
-        # Whoever waits for a fleet may have yet to set it up, and will not see a job through.
-        fleets = [
-            configured.with_jobs(job.unattended() for job in configured.supervised)
-            for configured in self._configured
-        ]
-        engine = Engine(fleets, self._deps, wait_for_leases=True, only=[fleet.name])
-        self._engine = await self.enter_async_context(engine)
-        timeout = _FIRST_LISTING + fleet.ssh.connect_timeout + fleet.ssh.probe_timeout
-        if self.holds_lease:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await engine.settled(follow_through=False)
-                return (
-                    ViewSource.FAILED_ROUND if hosts.engine_error(engine) else ViewSource.OWN_ROUND
-                )
-        return ViewSource.STORE
-
-
-# PART wait.messages
-# What `wait` says.
+_LISTING_SLACK = 10  # seconds by which a listing may be late
+_FIRST_LISTING_TIMEOUT = 30
 
 _MOST_LACKS_SHOWN = 3
 
-
-def _opening_advice(fleet: Fleet, may_repair: bool, seconds: float) -> str | None:
-    if not may_repair:
-        return (
-            f"Fleet {fleet.name} is in observe mode, so wait may not reboot a machine "
-            "that offers no SSH; --repair allows that."
-        )
-    if seconds <= fleet.boot_grace:
-        grace = duration(fleet.boot_grace)
-        return f"This wait may end before a silent machine has had its boot_grace of {grace}."
-    return None
-
-
-def _order_reason(order: Order, fleet: Fleet) -> str:
-    silence = f"it has offered no SSH for {duration(fleet.boot_grace)}"
-    again = " since its reboot" if order.kind is OrderKind.MOVE else ""
-    return f"{arguments.user_name()} waits for the fleet, which orders a {order.kind}: {silence}{again}"
-
-
-def _progress_line(tally: FleetReadiness, view: FleetView) -> str:
-    lines = [] if view.trouble else describe_lacks(tally)
-    more = ["More besides"] if len(lines) > _MOST_LACKS_SHOWN else []
-    return ". ".join([_score(tally, view), *lines[:_MOST_LACKS_SHOWN], *more]) + "."
-
-
-def _summary_line(ending: str, tally: FleetReadiness, view: FleetView, code: ExitCode) -> str:
-    unconfirmed = tally.is_enough and code is ExitCode.ATTENTION
-    caveat = ", but not confirmed in time" if unconfirmed else ""
-    return f"{ending}: {_score(tally, view)}{caveat}."
-
-
-def _unfinished_work(records: Sequence[MachineRecord], is_alone: bool) -> Iterator[str]:
-    who = "run `fleetwatch sweep` to see to it" if is_alone else "the other fleetwatch sees to it"
-    for record in records:
-        name = plain(record.machine.name)
-        if record.owed_start:
-            yield f"{name} was stopped by fleetwatch, and is owed a start; {who}."
-        elif record.is_drained:
-            yield f"{name} was drained by fleetwatch, and takes no work; {who}."
-        elif record.order and not record.repair:
-            yield f"{name} has an order that still stands ({record.order.kind}); {who}."
-
-
-def _score(tally: FleetReadiness, view: FleetView) -> str:
-    if view.trouble:
-        return plain(f"the fleet cannot be read: {view.trouble}", 1000).rstrip(".")
-    score = f"{len(tally.fit):,} good, of {tally.needed:,} needed"
-    if view.state.listed_at is None and not view.records:
-        return f"{score}; the cloud has not listed the fleet"
-    if not (tally.fit or tally.unfit):
-        return f"{score}; {listings.NO_MACHINE_MATCHES}"
-    listed = plural(tally.needed - tally.unlisted, "machine")
-    return f"{score}; the fleet has only {listed}" if tally.unlisted else score
-
-
-# PART wait.wait
-
 _POLL_SECONDS = 0.5
-_LONGEST_UNSEEN = 60  # however long the fleet's interval is
-_TIME_FOR_A_LOOK = 60
-_HOPELESS = (ErrorKind.DENIED, ErrorKind.CREDENTIALS, ErrorKind.NOT_FOUND, ErrorKind.UNSUPPORTED)
+_LONGEST_UNPROBED = 60  # however long the fleet's interval is
+_TIME_TO_CONFIRM = 60
+_PERMANENT_ERRORS = (
+    ErrorKind.DENIED,
+    ErrorKind.CREDENTIALS,
+    ErrorKind.NOT_FOUND,
+    ErrorKind.UNSUPPORTED,
+)
 _EVENTS_SHOWN = (
     "action.started",
     "action.failed",
@@ -196,7 +69,7 @@ class Wait:
         fleet: Fleet,
         configured: Sequence[Fleet],
         deps: Dependencies,
-        rehearse: DryRunner,
+        dry_run: DryRunner,
         progress: Progress,
         *,
         timeout: float,
@@ -204,13 +77,13 @@ class Wait:
         repair: bool = False,
     ) -> None:
         self._fleet, self._configured = fleet, configured
-        self._deps, self._store, self._rehearse = deps, deps.store, rehearse
+        self._deps, self._store, self._dry_run = deps, deps.store, dry_run
         self._progress = progress
         self._at_least, self._may_repair = at_least, repair or fleet.mode == "repair"
         self._began, self._timeout = deps.now(), timeout
         self._takeover = _Takeover(fleet, configured, deps, progress.tell)
         self._view: FleetView | None = None  # the latest, once the first round is over
-        self._looks, self._looked_at = 0, -math.inf  # our own dry runs
+        self._dry_runs, self._dry_run_at = 0, -math.inf  # how many, and when the last ended
         self._answered: set[tuple[str, float | None]] = set()  # boots seen to offer SSH
         self._given: set[tuple[str, Order]] = set()  # with the machine's id
 
@@ -243,15 +116,16 @@ class Wait:
         if ending is True:
             code = ExitCode.OK
         else:
-            code = ExitCode.UNREACHABLE if view.trouble else ExitCode.ATTENTION
-        tally = self._tally(view)
+            code = ExitCode.UNREACHABLE if view.error else ExitCode.ATTENTION
+        readiness = self._readiness(view)
+        opening = f"{_ENDINGS[ending]} after {duration(self._waited)}"
         return HostList(
-            self._scene(view),
-            tally,
+            self._context(view),
+            readiness,
             code,
-            _summary_line(f"{_ENDINGS[ending]} after {duration(self._waited)}", tally, view, code),
+            _summary_line(opening, readiness, view, code),
             notes=list(_unfinished_work(last.records, is_alone)),
-            extra_json={"needed": tally.needed, "events": follower.events},
+            extra_json={"needed": readiness.needed, "events": follower.events},
         )
 
     @property
@@ -259,67 +133,75 @@ class Wait:
         return self._deps.now() - self._began
 
     async def _until_ready(self) -> bool:
-        """False: no waiting will help."""
-        # An engine would begin to repair machines that are not needed, and may leave one stopped.
-        if self._at_least and self._fleet.mode == "repair" and await self._looks_ready():
+        """Returns True once the fleet is ready, or False if no waiting will help."""
+        # Try a dry run first. An engine would begin to repair machines that --min does not need,
+        # and might leave one stopped.
+        if self._at_least and self._fleet.mode == "repair" and await self._confirm_ready():
             return True
         while True:
             stored = await self._takeover.view()
             self._answered |= {
                 wait.boot_of(record) for record in stored.records if wait.has_answered(record)
             }
-            failure = stored.state.failure
-            # Only at the first listing: credentials that worked may be about to be renewed.
-            if stored.source is ViewSource.FAILED_ROUND and failure and failure.kind in _HOPELESS:
+            failure = stored.fleet_record.failure
+            # Give up only on the first listing. Credentials that worked once may soon be renewed.
+            if (
+                stored.source is ViewSource.FAILED_ROUND
+                and failure
+                and failure.kind in _PERMANENT_ERRORS
+            ):
                 self._view = stored
                 return False
             if await self._is_ready(stored):
                 latest = await hosts.stored_view(self._store, self._fleet)
-                if not self._must_stay(latest):  # a repair may have begun while we looked
+                if not self._must_stay(latest):  # a repair may have begun during the dry run
                     return True
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _is_ready(self, stored: FleetView) -> bool:
-        takeover, now, tally = self._takeover, self._deps.now(), self._tally(stored)
+        takeover, now, readiness = self._takeover, self._deps.now(), self._readiness(stored)
         is_current = takeover.is_current(stored)
-        listed_at = stored.state.listed_at or 0
-        if listed_at > self._looked_at or (
-            takeover.holds_lease and not (is_current and tally.is_enough)
-        ):
+        listed_at = stored.fleet_record.listed_at or 0
+        seems_ready = is_current and readiness.is_enough
+        if listed_at > self._dry_run_at or (takeover.holds_lease and not seems_ready):
             self._view = stored
         if not is_current:
-            return (
-                not takeover.holds_lease and await self._looks_ready()
-            )  # our look would fare no better
-        if tally.is_enough:
+            # If it is our own engine that cannot list the fleet, a dry run would fail too.
+            return not takeover.holds_lease and await self._confirm_ready()
+        if readiness.is_enough:
             if self._must_stay(stored):
                 return False
-            return stored.source is ViewSource.OWN_ROUND or await self._looks_ready()
-        await self._give(tally.orders, stored)
-        is_overdue = now > max(listed_at, self._looked_at) + _LONGEST_UNSEEN
-        return is_overdue and not self._must_stay(stored) and await self._looks_ready()
+            return stored.source is ViewSource.OWN_ROUND or await self._confirm_ready()
+        await self._give_orders(readiness.orders, stored)
+        is_overdue = now > max(listed_at, self._dry_run_at) + _LONGEST_UNPROBED
+        return is_overdue and not self._must_stay(stored) and await self._confirm_ready()
 
-    async def _looks_ready(self) -> bool:
-        pause = backoff(self._looks, first=1, longest=_LONGEST_UNSEEN)
-        if self._deps.now() < self._looked_at + pause:
+    async def _confirm_ready(self) -> bool:
+        """List and probe by a dry run. It is False if the last one was too recent to repeat."""
+        pause = backoff(self._dry_runs, first=1, longest=_LONGEST_UNPROBED)
+        if self._deps.now() < self._dry_run_at + pause:
             return False
-        self._view = await hosts.fresh_view(self._rehearse, self._fleet, self._store)
-        self._looked_at = self._deps.now()
-        self._looks += 1
-        return not self._view.trouble and self._tally(self._view).is_enough
+        self._view = await hosts.fresh_view(self._dry_run, self._fleet, self._store)
+        self._dry_run_at = self._deps.now()
+        self._dry_runs += 1
+        return not self._view.error and self._readiness(self._view).is_enough
 
     def _must_stay(self, view: FleetView) -> bool:
         """With us gone, nobody would start a machine that we stopped, or ready a drained one."""
-        moving = wait.is_mid_repair(self._scene(view))
+        is_mid_repair = wait.is_mid_repair(self._context(view))
         return (
-            moving
+            is_mid_repair
             and self._takeover.holds_lease
-            and self._waited < self._timeout - _TIME_FOR_A_LOOK
+            and self._waited < self._timeout - _TIME_TO_CONFIRM
         )
 
-    async def _give(self, due: Mapping[str, Order], view: FleetView) -> None:
-        """Each order once, after one last probe: the store may not know that it has come up."""
-        due = {key: order for key, order in due.items() if (key, order) not in self._given}
+    async def _give_orders(self, due: Mapping[str, Order], view: FleetView) -> None:
+        """Give each order once, after a last probe: the machine may have come up meanwhile."""
+        due = {
+            machine_id: order
+            for machine_id, order in due.items()
+            if (machine_id, order) not in self._given
+        }
         if not (records := [record for record in view.records if record.machine.id in due]):
             return
         probe = self._deps.prober.probe
@@ -327,20 +209,22 @@ class Wait:
         probed = zip(records, reports, strict=True)
         self._answered |= {wait.boot_of(record) for record, report in probed if report.answered}
         for record in records:
-            key = record.machine.id
-            latest = self._tally(await hosts.stored_view(self._store, self._fleet))
-            if latest.orders.get(key) == (order := due[key]):
-                self._given.add((key, order))
+            machine_id = record.machine.id
+            latest = self._readiness(await hosts.stored_view(self._store, self._fleet))
+            if latest.orders.get(machine_id) == (order := due[machine_id]):
+                self._given.add((machine_id, order))
                 reason = _order_reason(order, self._fleet)
                 events = Change(record).log("order.given", reason, code=order.kind).events
                 await self._store.inbox.give(
-                    order, [(self._fleet.name, key)], events, self._deps.clock()
+                    order, [(self._fleet.name, machine_id)], events, self._deps.clock()
                 )
 
     async def _show(self, follower: OrderFollower) -> None:
         await follower.catch_up()
         if self._view:
-            self._progress.show(_progress_line(self._tally(self._view), self._view), self._waited)
+            self._progress.show(
+                _progress_line(self._readiness(self._view), self._view), self._waited
+            )
         else:
             self._progress.show("Listing and probing.", self._waited, in_pipes=False)
 
@@ -351,10 +235,10 @@ class Wait:
         if entry["event"] in _EVENTS_SHOWN:
             self._progress.tell(sentence(entry))
 
-    def _tally(self, view: FleetView) -> wait.FleetReadiness:
-        return wait.assess_fleet(self._scene(view), self._at_least)
+    def _readiness(self, view: FleetView) -> FleetReadiness:
+        return wait.assess_fleet(self._context(view), self._at_least)
 
-    def _scene(self, view: FleetView) -> wait.WaitContext:
+    def _context(self, view: FleetView) -> wait.WaitContext:
         return wait.WaitContext(
             self._fleet,
             self._deps.now(),
@@ -365,3 +249,130 @@ class Wait:
             may_repair=self._may_repair,
             answered=self._answered,
         )
+
+
+class _Takeover(AsyncExitStack):
+    """Runs an engine for the fleet once nobody else holds its lease, until this stack exits."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        configured: Sequence[Fleet],
+        deps: Dependencies,
+        tell: Callable[[str], None],
+    ) -> None:
+        super().__init__()
+        self._fleet, self._configured, self._deps, self._tell = fleet, configured, deps, tell
+        self._engine: Engine | None = None
+        self._holder: str | None = None
+        self._was_current = True
+
+    @property
+    def holds_lease(self) -> bool:
+        engine = self._engine
+        return bool(
+            engine and all(problem.exit_code is not ExitCode.BUSY for problem in engine.problems())
+        )
+
+    async def view(self) -> FleetView:
+        source = ViewSource.STORE
+        if self._engine is None and await self._is_free():
+            source = await self._take_over()
+        view = await hosts.stored_view(self._deps.store, self._fleet)
+        if self._engine and self.holds_lease:
+            return replace(view, source=source, error=hosts.engine_error(self._engine))
+        return view
+
+    def is_current(self, view: FleetView) -> bool:
+        """A holder that is stopped, stuck or cut off keeps its lease, but lists nothing."""
+        age = self._deps.now() - (view.fleet_record.listed_at or -math.inf)
+        current = not view.error and age <= 2 * self._fleet.interval + _LISTING_SLACK
+        if self._was_current and not current and not self.holds_lease:
+            self._tell("What the other fleetwatch knows is out of date, so this one looks itself.")
+        self._was_current = current
+        return current
+
+    async def holder(self) -> str | None:
+        holder = (await self._deps.store.holders()).get(self._fleet.name)
+        return holder.name if holder and holder.alive else None
+
+    async def _is_free(self) -> bool:
+        holder = await self.holder()
+        if holder and holder != self._holder:
+            self._holder = holder
+            self._tell(plain(f"Following {holder}."))
+        return holder is None
+
+    async def _take_over(self) -> ViewSource:
+        if self._holder:
+            self._tell("The other fleetwatch has ended, so this one watches the fleet.")
+        fleet = self._fleet
+        # Act on a job only by order: its machines may not be set up yet, and we will soon be gone.
+        fleets = [
+            configured.with_jobs(job.unattended() for job in configured.supervised)
+            for configured in self._configured
+        ]
+        engine = Engine(fleets, self._deps, wait_for_leases=True, only=[fleet.name])
+        self._engine = await self.enter_async_context(engine)
+        timeout = _FIRST_LISTING_TIMEOUT + fleet.ssh.connect_timeout + fleet.ssh.probe_timeout
+        if self.holds_lease:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await engine.settled(follow_through=False)
+                has_failed = hosts.engine_error(engine)
+                return ViewSource.FAILED_ROUND if has_failed else ViewSource.OWN_ROUND
+        return ViewSource.STORE
+
+
+def _opening_advice(fleet: Fleet, may_repair: bool, seconds: float) -> str | None:
+    if not may_repair:
+        return (
+            f"Fleet {fleet.name} is in observe mode, so wait may not reboot a machine "
+            "that offers no SSH; --repair allows that."
+        )
+    if seconds <= fleet.boot_grace:
+        grace = duration(fleet.boot_grace)
+        return f"This wait may end before a silent machine has had its boot_grace of {grace}."
+    return None
+
+
+def _order_reason(order: Order, fleet: Fleet) -> str:
+    silence = f"it has offered no SSH for {duration(fleet.boot_grace)}"
+    again = " since its reboot" if order.kind is OrderKind.MOVE else ""
+    return f"{user_name()} waits for the fleet, which orders a {order.kind}: {silence}{again}"
+
+
+def _progress_line(readiness: FleetReadiness, view: FleetView) -> str:
+    lines = [] if view.error else describe_lacks(readiness)
+    more = ["More besides"] if len(lines) > _MOST_LACKS_SHOWN else []
+    return ". ".join([_score(readiness, view), *lines[:_MOST_LACKS_SHOWN], *more]) + "."
+
+
+def _summary_line(opening: str, readiness: FleetReadiness, view: FleetView, code: ExitCode) -> str:
+    unconfirmed = readiness.is_enough and code is ExitCode.ATTENTION
+    caveat = ", but not confirmed in time" if unconfirmed else ""
+    return f"{opening}: {_score(readiness, view)}{caveat}."
+
+
+def _score(readiness: FleetReadiness, view: FleetView) -> str:
+    if view.error:
+        return plain(f"the fleet cannot be read: {view.error}", 1000).rstrip(".")
+    score = f"{len(readiness.fit):,} good, of {readiness.needed:,} needed"
+    if view.fleet_record.listed_at is None and not view.records:
+        return f"{score}; the cloud has not listed the fleet"
+    if not (readiness.fit or readiness.unfit):
+        return f"{score}; {listings.NO_MACHINE_MATCHES}"
+    listed = plural(readiness.needed - readiness.unlisted, "machine")
+    return f"{score}; the fleet has only {listed}" if readiness.unlisted else score
+
+
+def _unfinished_work(records: Sequence[MachineRecord], is_alone: bool) -> Iterator[str]:
+    who = "run `fleetwatch sweep` to see to it" if is_alone else "the other fleetwatch sees to it"
+    for record in records:
+        name = plain(record.machine.name)
+        if record.owed_start:
+            yield f"{name} was stopped by fleetwatch, and is owed a start; {who}."
+        elif record.is_drained:
+            yield f"{name} was drained by fleetwatch, and takes no work; {who}."
+        elif record.order and not record.repair:
+            yield f"{name} has an order that still stands ({record.order.kind}); {who}."

@@ -46,9 +46,9 @@ async def explain(
             return await why(name.strip().encode(errors="replace").decode(), period, sources)
         except BadName as error:
             problems = [
-                plain(f"fleet {fleet} could not be asked about it: {heard.problem}")
-                for fleet, heard in sources.cloud_histories.items()
-                if heard.problem
+                plain(f"fleet {fleet} could not be asked about it: {history.problem}")
+                for fleet, history in sources.cloud_histories.items()
+                if history.problem
             ]
-            kind = StoreError if problems else UsageError  # what cannot be reached exits 3
-            raise kind("\n".join([str(error), *problems])) from None
+            error_type = StoreError if problems else UsageError  # what cannot be reached exits 3
+            raise error_type("\n".join([str(error), *problems])) from None

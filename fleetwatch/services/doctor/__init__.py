@@ -1,4 +1,7 @@
-"""`fleetwatch doctor`: test a set-up, and change nothing."""
+"""`doctor`: test a set-up, and change nothing.
+
+The checks are in `cloud`, `machines` and `host`. This module runs them side by side.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -13,15 +16,10 @@ from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.services.doctor import cloud, host
-from fleetwatch.services.doctor.checks import Check, CheckStatus, Section
-from fleetwatch.services.doctor.cloud import check_repairs
-from fleetwatch.services.doctor.host import check_listen, check_notifications, check_service
+from fleetwatch.services.doctor.checks import Check, Section, Status
 from fleetwatch.services.doctor.machines import check_machines
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.store.store import Store
-
-# PART doctor.run
-# Make every check, side by side, and give them in order.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,17 +36,17 @@ class Doctor:
         """A section for each of these fleets, and one for this host."""
         store_check, copy = await host.check_store(config)
         with closing(Store(copy)) as store:
-            sections = await self._fleets(config, fleets, SshClient(store))
+            sections = await self._check_fleets(config, fleets, SshClient(store))
         this_host = [
             *host.check_files(config),
             store_check,
-            *await check_notifications(config, send=self.send_test),
-            *check_listen(config),
-            *check_service(config_file, config, fleets),
+            *await host.check_notifications(config, send=self.send_test),
+            *host.check_listen(config),
+            *host.check_service(config_file, config, fleets),
         ]
         return [*sections, Section("This host", this_host)]
 
-    async def _fleets(
+    async def _check_fleets(
         self, config: Config, fleets: Sequence[Fleet], client: SshClient
     ) -> list[Section]:
         # Also those that were not asked for, if they could select the same machines.
@@ -58,40 +56,40 @@ class Doctor:
             if any(map(fleet.may_overlap, fleets)) and not _missing_extra(fleet)
         ]
         answers = await asyncio.gather(*map(cloud.list_fleet, to_list))
-        readings = {fleet.name: answer for fleet, answer in zip(to_list, answers, strict=True)}
+        listings = {fleet.name: answer for fleet, answer in zip(to_list, answers, strict=True)}
 
         async def section(fleet: Fleet) -> Section:
             mode = f"{fleet.mode} mode"
             if self.for_repair and fleet.mode != "repair":
                 fleet, mode = fleet.model_copy(update={"mode": "repair"}), "as if in repair mode"
             title = f"Fleet {fleet.name} ({fleet.cloud}, {mode})"
-            return Section(title, await self._fleet(fleet, readings, client), fleet.name)
+            return Section(title, await self._check_fleet(fleet, listings, client), fleet.name)
 
         try:
             return await asyncio.gather(*map(section, fleets))
         finally:
             await client.close()
 
-    async def _fleet(
-        self, fleet: Fleet, readings: Mapping[str, cloud.ListingResult], client: SshClient
+    async def _check_fleet(
+        self, fleet: Fleet, listings: Mapping[str, cloud.ListingResult], client: SshClient
     ) -> list[Check]:
         if extra := _missing_extra(fleet):
             hint = f"`pip install 'fleetwatch[{extra.name}]'`"
             message = f"{extra.package} is missing"
-            return [Check("extras", CheckStatus.FAIL, message, hint, ExitCode.USAGE)]
-        machines, warnings = readings[fleet.name].listing, readings[fleet.name].warnings
+            return [Check("extras", Status.FAIL, message, hint, ExitCode.USAGE)]
+        machines, warnings = listings[fleet.name].listing, listings[fleet.name].warnings
         if isinstance(machines, CloudFailure):
-            rest = Check("the rest", CheckStatus.UNCHECKED, "its machines could not be listed")
+            rest = Check("the rest", Status.UNCHECKED, "its machines could not be listed")
             return [cloud.listing_failed(machines), rest]
         others = {
-            name: reading.listing
-            for name, reading in readings.items()
-            if name != fleet.name and not isinstance(reading.listing, CloudFailure)
+            name: result.listing
+            for name, result in listings.items()
+            if name != fleet.name and not isinstance(result.listing, CloudFailure)
         }
         slow = [cloud.check_rights(fleet, machines, warnings)]
         if machines and not fleet.by_api_alone:
             slow.append(check_machines(fleet, machines, client, everything=self.every_machine))
-        slow.append(check_repairs(fleet, machines))
+        slow.append(cloud.check_repairs(fleet, machines))
         return [
             *cloud.check_credentials(fleet),
             *cloud.check_selector(fleet, machines, others),

@@ -1,4 +1,4 @@
-"""What one check found, and the exit code of them all."""
+"""What one check found, and the report of them all: as text, as JSON and as an exit code."""
 
 import json
 from collections import Counter
@@ -12,10 +12,10 @@ from fleetwatch.model.exit_code import ExitCode, worst
 from fleetwatch.reports.terminal import render, wrap_prose
 from fleetwatch.util.text import plain
 
-# PART doctor.checks
 
+class Status(StrEnum):
+    """How a check went. Only FAIL changes the exit code."""
 
-class CheckStatus(StrEnum):
     OK = "ok"
     NOTE = "note"
     UNCHECKED = "unchecked"
@@ -23,12 +23,26 @@ class CheckStatus(StrEnum):
     FAIL = "fail"
 
 
+_STYLES = {Status.OK: "green", Status.WARN: "yellow", Status.FAIL: "red"}
+
+
+_MARKS = {Status.UNCHECKED: "?", Status.FAIL: "FAIL"}
+
+
+_COUNTED_AS = {
+    Status.OK: "ok",
+    Status.UNCHECKED: "not checked",
+    Status.WARN: "warn",
+    Status.FAIL: "failed",
+}
+
+
 @dataclass(frozen=True, slots=True)
 class Check:
     """One line of the report."""
 
     topic: str
-    status: CheckStatus
+    status: Status
     message: str
     hint: str = ""
     code: ExitCode = ExitCode.ATTENTION  # if it fails
@@ -45,26 +59,7 @@ class Section:
 
 def exit_code(sections: Sequence[Section]) -> ExitCode:
     checks = (check for section in sections for check in section.checks)
-    return worst(check.code for check in checks if check.status is CheckStatus.FAIL)
-
-
-def cause_and_hint(message: str, fallback_hint: str) -> tuple[str, str]:
-    """For a message that has no field for its hint. Most end in one, after a semicolon."""
-    cause, _, hint = message.rpartition("; ")
-    return (cause, hint) if cause else (message, fallback_hint)
-
-
-# PART doctor.render
-# The report of `doctor`, for a person and as JSON.
-
-_STYLES = {CheckStatus.OK: "green", CheckStatus.WARN: "yellow", CheckStatus.FAIL: "red"}
-_MARKS = {CheckStatus.UNCHECKED: "?", CheckStatus.FAIL: "FAIL"}
-_COUNTED_AS = {
-    CheckStatus.OK: "ok",
-    CheckStatus.UNCHECKED: "not checked",
-    CheckStatus.WARN: "warn",
-    CheckStatus.FAIL: "failed",
-}
+    return worst(check.code for check in checks if check.status is Status.FAIL)
 
 
 def report_json(sections: Sequence[Section]) -> str:
@@ -97,7 +92,7 @@ def report_text(sections: Sequence[Section]) -> str:
 
 def _lines(check: Check) -> list[Text]:
     lead = f"  {_MARKS.get(check.status, check.status):4}  {check.topic:12} "
-    preface = "not checked: " if check.status is CheckStatus.UNCHECKED else ""
+    preface = "not checked: " if check.status is Status.UNCHECKED else ""
     line = Text(wrap_prose(preface + check.message, lead))
     line.stylize(_STYLES.get(check.status, "none"), 2, 6)
     hint = wrap_prose(check.hint, "cure: ".rjust(len(lead)))

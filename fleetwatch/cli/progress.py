@@ -1,0 +1,45 @@
+"""What a long command prints while it runs. It is apart from `output`, which `--help` loads."""
+
+import os
+import sys
+from contextlib import suppress
+
+from fleetwatch.cli.output import output, say
+from fleetwatch.model.events import Entry
+from fleetwatch.notify.messages import sentence, with_time
+
+_WIPE = "\r\x1b[K"
+
+
+def print_event(entry: Entry, *, as_json: bool = False) -> None:
+    """With --json, standard output is kept for the one document."""
+    say(with_time(sentence(entry)), sys.stderr if as_json else sys.stdout)
+
+
+class StderrProgress:
+    """Progress on standard error. Only a terminal gets the line that is drawn again and again."""
+
+    def __init__(self) -> None:
+        self._is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._state = ""
+
+    def tell(self, news: str) -> None:
+        self.clear()
+        say(with_time(news), sys.stderr)
+
+    def show(self, state: str, waited: float, *, in_pipes: bool = True) -> None:
+        if self._is_live:
+            minutes, seconds = divmod(int(waited), 60)
+            with suppress(OSError):
+                width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+                self._draw(f"{minutes}:{seconds:02}  {state}"[: width - 1])
+        elif in_pipes and state != self._state:
+            self.tell(state)
+        self._state = state
+
+    def clear(self) -> None:
+        if self._is_live:
+            self._draw("")
+
+    def _draw(self, line: str) -> None:
+        output.write(_WIPE + line, sys.stderr)
