@@ -18,7 +18,6 @@ from fleetwatch.store.database import StoreError
 from fleetwatch.util.aio import Cutoff, monotonic, run_for
 from fleetwatch.util.text import duration, plain, plural
 
-
 _PROGRESS_EVERY = 10
 _MOST_PLAIN_ROWS = 200
 
