@@ -292,7 +292,8 @@ _NOT_STOPPED = "the stop never took effect"
 _NOT_TAKEN = "{0.owner} has not taken it away"
 _ON_ITS_HOST = "it is off, but still on its host"
 
-# Each row reads: in this state, when these conditions hold, go there.
+# Each row reads: in this state, when these conditions hold, go there. A row with no `on` is tried
+# whenever the machine has been read or probed.
 # fmt: off
 TRANSITIONS: tuple[Transition, ...] = (
     Transition(
