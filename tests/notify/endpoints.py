@@ -11,6 +11,8 @@ SECRET = "s3cr3tT0ken"
 
 
 class Receiver:
+    """An HTTP server with any number of endpoints, each under a name."""
+
     def __init__(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -22,7 +24,7 @@ class Receiver:
         return f"{scheme}://127.0.0.1:{self.port}/{name}/{SECRET}"
 
     def got(self, name):
-        return [body for each, body in self.requests if each == name]
+        return [body for path, body in self.requests if path == name]
 
     async def start(self):
         app = web.Application()

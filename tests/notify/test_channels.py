@@ -15,7 +15,7 @@ from fleetwatch.config.source import ConfigError
 from fleetwatch.model.notifications import Digest, Message
 from fleetwatch.notify import channels
 from fleetwatch.notify.channels import Channel, send_test, service_of
-from fleetwatch.notify.messages import message_text, sentence
+from fleetwatch.notify.messages import message_text
 from tests.notify.endpoints import SECRET, Smtp
 
 FLEET = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1"]\n'
@@ -60,12 +60,17 @@ async def test_a_webhook_gets_the_documented_body(receiver):
     }
 
 
-@pytest.mark.parametrize("scheme", ["http", "json"])
-async def test_no_redirect_is_followed_and_no_hang_is_waited_out(receiver, scheme):
-    receiver.answers = {"old": (307, {"Location": receiver.url("new")}), "slow": "hang"}
+@pytest.mark.parametrize("scheme", ["http", "json"], ids=["webhook", "apprise"])
+async def test_no_redirect_is_followed(receiver, scheme):
+    receiver.answers["old"] = (307, {"Location": receiver.url("new")})
     moved = await send(receiver.url("old", scheme) + "?redirect=yes")
     assert "a redirect, which is never followed" in moved.problem
     assert receiver.got("new") == []
+
+
+@pytest.mark.parametrize("scheme", ["http", "json"], ids=["webhook", "apprise"])
+async def test_no_hang_is_waited_out(receiver, scheme):
+    receiver.answers["slow"] = "hang"
     assert (await send(receiver.url("slow", scheme), 0.2)).problem == "it did not answer in 0.2 s"
 
 
@@ -176,16 +181,3 @@ def test_a_complaint_never_repeats_the_url(read, table, says):
         read(table)
     assert says in str(raised.value)
     assert SECRET not in str(raised.value)
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"event": "job.newer"},
-        {"event": "machine.gone"},
-        {"event": "machine.explained", "evidence": {"sign": "newer"}},
-    ],
-    ids=["kind", "no-reason", "sign"],
-)
-def test_an_odd_event_still_makes_a_sentence(fields):
-    assert sentence({"fleet": "f", "machine": "m", **fields}) == f"m logged {fields['event']}."

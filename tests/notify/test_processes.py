@@ -22,7 +22,7 @@ def configure(fleetwatch, lab, receiver, *names, top="", keys=QUICK, mode="obser
     fleetwatch.configure(top + beat + lab.config(mode=mode) + channels)
 
 
-async def test_a_sweep_tells_and_pings_and_a_dry_run_does_neither(lab, fleetwatch, receiver):
+async def test_a_sweep_notifies_and_pings_and_a_dry_run_does_neither(lab, fleetwatch, receiver):
     await lab.add("a10-0", "ec2", spot=False)
     lab.break_gpu("a10-0")
     configure(fleetwatch, lab, receiver, "up", "down", keys='patience = "1ms"\n')
@@ -34,10 +34,8 @@ async def test_a_sweep_tells_and_pings_and_a_dry_run_does_neither(lab, fleetwatc
     first = await fleetwatch("sweep")
     assert "a notification to down will be tried again: it answered 503" in first.err
     (message,) = receiver.got("up")
-    assert (message["counts"], message["events"][0]["machine"]) == (
-        {"attention.unrepaired": 1},
-        "a10-0",
-    )
+    assert message["counts"] == {"attention.unrepaired": 1}
+    assert message["events"][0]["machine"] == "a10-0"
 
     second = await fleetwatch("sweep", "--quiet")
     assert "notifications to down keep failing" in second.err
@@ -73,7 +71,7 @@ async def test_a_message_outlives_a_dead_endpoint_and_kill_9(lab, fleetwatch, re
     await second.says("notifications to hook work again")
     assert receiver.got("hook")[0]["events"][0]["machine"] == "a10-0"
     assert len(receiver.got("hook")) >= 2
-    assert all(each == receiver.got("hook")[0] for each in receiver.got("hook"))
+    assert all(message == receiver.got("hook")[0] for message in receiver.got("hook"))
 
     receiver.answers["hook"] = "hang"
     lab.break_gpu("a10-1")
@@ -84,20 +82,23 @@ async def test_a_message_outlives_a_dead_endpoint_and_kill_9(lab, fleetwatch, re
     await until(lambda: sum(call.name == LIST for call in lab.calls[calls:]) >= 8)
     assert len(receiver.got("beat")) <= pings + 1
     ended = await second.end(signal.SIGTERM)
-    assert (ended.code, "Stopped." in ended.out) == (0, True)
+    assert ended.code == 0
+    assert "Stopped." in ended.out
 
     stored = b"".join(path.read_bytes() for path in fleetwatch.state.rglob("*") if path.is_file())
     assert SECRET not in killed.out + killed.err + ended.out + ended.err
     assert SECRET.encode() not in stored
 
 
-async def test_replicas_tell_once_and_an_heir_carries_on(lab, fleetwatch, receiver, postgres_url):
+async def test_replicas_send_once_and_the_next_holder_carries_on(
+    lab, fleetwatch, receiver, postgres_url
+):
     for number in range(2):
         await lab.add(f"a10-{number}", "ec2", spot=False)
     configure(fleetwatch, lab, receiver, "hook", top=f'store = "{postgres_url}"\nlease = "3s"\n')
     holder = await fleetwatch.daemon()
-    heir = await fleetwatch.start("run")
-    await heir.says("is watching")
+    standby = await fleetwatch.start("run")
+    await standby.says("is watching")
 
     def is_delivered():
         ((box,),) = query(postgres_url, "SELECT record FROM papers WHERE folder = %s", ["mailbox"])
@@ -108,5 +109,5 @@ async def test_replicas_tell_once_and_an_heir_carries_on(lab, fleetwatch, receiv
     await holder.end(signal.SIGKILL)
     lab.break_gpu("a10-1")
     await until(lambda: "a10-1" in receiver.got("hook")[-1]["text"], within=60)
-    told = [[event["machine"] for event in each["events"]] for each in receiver.got("hook")]
+    told = [[event["machine"] for event in message["events"]] for message in receiver.got("hook")]
     assert told == [["a10-0"], ["a10-1"]]

@@ -67,6 +67,12 @@ def test_a_healthy_machine_is_fit_and_so_is_one_with_a_warning(record, use):
         (described(private_address=None), Unfit.NO_ADDRESS, [Use.HOST_FILE, Use.JOB]),
         (replace(WELL, boot_id=None), Unfit.NO_BOOT_ID, [Use.JOB]),
     ],
+    ids=[
+        "only a queue goes by its own counts",
+        "Windows cannot be reached for work",
+        "a host file and a job need an address",
+        "only a job is tied to a boot",
+    ],
 )
 def test_what_makes_a_machine_unfit_for_some_uses(record, code, uses):
     codes = {use: objection.code for use in Use if (objection := why_unfit(record, use))}

@@ -1,4 +1,4 @@
-"""The real engine and office, through hours of virtual time."""
+"""Which alerts the real engine sends, and when, through hours of virtual time."""
 
 import json
 import re
@@ -30,8 +30,8 @@ DENIED = CloudFailure(ErrorKind.DENIED, "AuthorizationFailed", "no rights")
 
 
 @dataclass(frozen=True)
-class Phone(Channel):
-    """The far end, which sockets cannot be on a virtual clock."""
+class FakeChannel(Channel):
+    """Keeps what it is sent. A real socket cannot run on a virtual clock."""
 
     got: list = field(default_factory=list)
     tries: list = field(default_factory=list)
@@ -42,22 +42,23 @@ class Phone(Channel):
         await sleep(1)
         if self.failures:
             return self.failures.pop(0)
-        return self.got.append(webhook_body(message))
+        self.got.append(webhook_body(message))
+        return None
 
     @property
     def told(self):
-        return [each["counts"] for each in self.got]
+        return [message["counts"] for message in self.got]
 
 
-def phone(name="phone", url="http://127.0.0.1/", **keys):
-    return Phone(name, NotifySettings(url=url, **keys))
+def a_channel(name="channel", url="http://127.0.0.1/", **keys):
+    return FakeChannel(name, NotifySettings(url=url, **keys))
 
 
 @asynccontextmanager
-async def watched(world, *phones, of=None, **keys):
+async def watched(world, *channels, of=None, **keys):
     watch = of or fleet(**keys)
     dispatcher = NotificationDispatcher(
-        phones, [watch.name], await world.store.last_seq(), is_daemon=True
+        channels, [watch.name], await world.store.last_seq(), is_daemon=True
     )
     parts = (
         world.store,
@@ -79,7 +80,9 @@ async def watched(world, *phones, of=None, **keys):
 @in_fake_world
 async def test_a_routine_night_wakes_nobody(world):
     world.add(7)
-    async with watched(world, pager := phone(), wide := phone("wide", events=["machine.evicted"])):
+    async with watched(
+        world, pager := a_channel(), wide := a_channel("wide", events=["machine.evicted"])
+    ):
         await sleep(MINUTE)
         world.vms["vm0"].gpu = BAD
         await sleep(20 * MINUTE)
@@ -97,7 +100,7 @@ async def test_a_routine_night_wakes_nobody(world):
     assert world.named("repair.succeeded")
     assert world.named("fleet.unreachable")
     assert pager.got == []
-    assert "vm1" in [each["events"][0]["machine"] for each in wide.got]
+    assert "vm1" in [message["events"][0]["machine"] for message in wide.got]
 
 
 def parked(world, vm):
@@ -126,7 +129,7 @@ def silence(world, _):
         vm.silent = True
 
 
-TROUBLES = {  # what happens, the fleet's keys, and between which minutes it is told
+STATES = {  # what happens, the fleet's keys, and between which minutes it is told
     "parked": (parked, {}, 0, 15),
     "unrepairable": (unrepairable, {}, 0, 2),
     "unrepaired": (lambda _, vm: setattr(vm, "gpu", BAD), {"mode": "observe"}, 0, 2),
@@ -147,13 +150,13 @@ TROUBLES = {  # what happens, the fleet's keys, and between which minutes it is 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", TROUBLES)
+@pytest.mark.parametrize("kind", STATES)
 @in_fake_world
 async def test_what_needs_a_person_is_told_once_it_has_lasted_and_only_once(world, kind):
-    happen, keys, earliest, latest = TROUBLES[kind]
+    happen, keys, earliest, latest = STATES[kind]
     # Only a machine that cannot be stopped is deleted by its eviction.
     world.add(4, **{"can": frozenset()} if kind == "lost" else {})
-    async with watched(world, pager := phone(), **keys):
+    async with watched(world, pager := a_channel(), **keys):
         await sleep(MINUTE)
         began = now()
         happen(world, world.vms["vm0"])
@@ -167,7 +170,7 @@ async def test_what_needs_a_person_is_told_once_it_has_lasted_and_only_once(worl
 @in_fake_world
 async def test_a_fleet_that_was_never_listed_is_told_of_across_restarts(world):
     world.failures["list"] = [DENIED] * 999
-    pager = phone()
+    pager = a_channel()
     for _ in range(5):
         async with watched(world, pager):
             await sleep(3 * MINUTE)
@@ -176,10 +179,10 @@ async def test_a_fleet_that_was_never_listed_is_told_of_across_restarts(world):
 
 
 @in_fake_world
-async def test_a_debt_that_is_suspended_or_abandoned_is_told_at_once(world):
+async def test_an_owed_start_that_is_suspended_or_abandoned_is_told_at_once(world):
     world.add(3)
     owed(world, world.vms["vm0"])
-    async with watched(world, pager := phone()):
+    async with watched(world, pager := a_channel()):
         await sleep(3 * MINUTE)
         await world.hold("vm0")
         await sleep(6 * MINUTE)
@@ -193,7 +196,7 @@ async def test_a_debt_that_is_suspended_or_abandoned_is_told_at_once(world):
 @in_job_world
 async def test_a_failed_job_is_told(world):
     world.add(2)
-    async with watched(world, pager := phone(), of=with_jobs(job(size=2, retries=0))):
+    async with watched(world, pager := a_channel(), of=with_jobs(job(size=2, retries=0))):
         await sleep(MINUTE)
         world.exit(1)
         await sleep(HOUR)
@@ -202,12 +205,12 @@ async def test_a_failed_job_is_told(world):
 
 
 @in_world(FakeEc2)
-async def test_a_vacancy_that_stays_empty_is_told(market):
-    market.rent(4)
+async def test_a_vacancy_that_stays_empty_is_told(world):
+    world.rent(4)
     keys = {"name": "tiles", "cloud": "ec2", "region": "us-east-1", "all": True, "replace": "x"}
-    async with watched(market, pager := phone(), of=Ec2Fleet.model_validate(keys)):
+    async with watched(world, pager := a_channel(), of=Ec2Fleet.model_validate(keys)):
         await sleep(MINUTE)
-        market.terminate("vm0")
+        world.terminate("vm0")
         await sleep(HOUR)
     assert pager.told == [{"attention.lost": 1}]
 
@@ -218,10 +221,10 @@ async def test_a_vacancy_that_stays_empty_is_told(market):
     [(500, 0, {"attention.storm": 1}), (60, 150, {"attention.unrepaired": 60})],
 )
 @in_fake_world
-async def test_a_crowd_that_fails_together_makes_one_short_message(world, bad, good, told):
+async def test_many_that_fail_together_make_one_short_message(world, bad, good, told):
     world.add(bad, gpu=BAD)
     world.add(good)
-    async with watched(world, pager := phone(patience="30s"), mode="observe", interval="1h"):
+    async with watched(world, pager := a_channel(patience="30s"), mode="observe", interval="1h"):
         await sleep(5 * MINUTE)
     assert pager.told == [told]
     (message,) = pager.got
@@ -234,18 +237,20 @@ async def test_a_crowd_that_fails_together_makes_one_short_message(world, bad, g
 @in_fake_world
 async def test_flapping_is_told_once_or_at_a_bounded_rate_and_its_end_only_if_asked(world):
     world.add(4)
-    pager = phone("pager", "pagerduty://a@b", events=["attention.*", "resolved.*", "*.succeeded"])
-    phones = (pager, phone("chat", events=["resolved.*"]), phone("all", events=["*"]))
-    async with watched(world, *phones, mode="observe"):
+    pager = a_channel(
+        "pager", "pagerduty://a@b", events=["attention.*", "resolved.*", "*.succeeded"]
+    )
+    channels = (pager, a_channel("chat", events=["resolved.*"]), a_channel("all", events=["*"]))
+    async with watched(world, *channels, mode="observe"):
         for minute in range(60):
             world.vms["vm0"].gpu = GOOD if minute % 4 > 1 else BAD
             world.reboot("vm0")
             await sleep(MINUTE)
-        assert 4 <= len(phones[2].got) <= 3 + 4
+        assert 4 <= len(channels[2].got) <= 3 + 4
         await sleep(HOUR)
     assert pager.told == [{"attention.unrepaired": 1}]
-    assert phones[1].told == [{"resolved.unrepaired": 1}]
-    counted = sum(each.get("machine.verdict", 0) for each in phones[2].told)
+    assert channels[1].told == [{"resolved.unrepaired": 1}]
+    counted = sum(counts.get("machine.verdict", 0) for counts in channels[2].told)
     assert counted == len(world.named("machine.verdict"))
 
 
@@ -253,7 +258,7 @@ async def test_flapping_is_told_once_or_at_a_bounded_rate_and_its_end_only_if_as
 @in_fake_world
 async def test_a_dead_channel_keeps_a_bounded_backlog_and_holds_up_nothing(world, caplog):
     world.add(4)
-    dead, alive = phone("dead", events=["*"]), phone()
+    dead, alive = a_channel("dead", events=["*"]), a_channel()
     dead.failures.extend([Undelivered("429", retry_after=900), *[Undelivered("500")] * 999])
     async with watched(world, dead, alive, interval="2m") as engine:
         for number in range(30):
@@ -272,28 +277,31 @@ async def test_a_dead_channel_keeps_a_bounded_backlog_and_holds_up_nothing(world
         await sleep(10 * MINUTE)
         assert engine.problems() == []
     assert len(dead.got) == 2
-    assert sum(sum(each.values()) for each in dead.told) == len(world.events)
-    assert [each.levelname for each in caplog.records] == ["WARNING", "ERROR", "WARNING"]
+    assert sum(sum(counts.values()) for counts in dead.told) == len(world.events)
+    assert [record.levelname for record in caplog.records] == ["WARNING", "ERROR", "WARNING"]
 
 
 @in_fake_world
 async def test_a_new_channel_starts_from_now_and_keeps_to_its_fleets(world):
     world.add(4)
-    phones = [phone(events=["machine.evicted"]), phone("other", events=["*"], fleets=["other"])]
-    for name, channels in (("vm0", phones), ("vm1", []), ("vm2", phones)):
-        async with watched(world, *channels):
+    channels = [
+        a_channel(events=["machine.evicted"]),
+        a_channel("other", events=["*"], fleets=["other"]),
+    ]
+    for name, configured in (("vm0", channels), ("vm1", []), ("vm2", channels)):
+        async with watched(world, *configured):
             await sleep(MINUTE)
             world.evict(name)
             await sleep(30 * MINUTE)
-    assert [[event["machine"] for event in each["events"]] for each in phones[0].got] == [
+    assert [[event["machine"] for event in message["events"]] for message in channels[0].got] == [
         ["vm0"],
         ["vm2"],
     ]
-    assert phones[1].got == []
+    assert channels[1].got == []
 
 
 def test_the_page_gives_every_kind_with_its_wait():
     page = (Path(__file__).parents[2] / "docs/notifications.md").read_text()
     listed = re.findall(r"^\| `attention\.(\w+)` \| (\d+)", page, re.M)
-    patience = phone().settings.patience / MINUTE
+    patience = a_channel().settings.patience / MINUTE
     assert listed == [(kind, f"{ALERT_RULES[kind].wait * patience:.0f}") for kind in AlertKind]
