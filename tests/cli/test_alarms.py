@@ -52,14 +52,14 @@ async def test_a_full_disk_shows_everywhere_until_there_is_room(
     _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, (0, most))  # every write to a file fails
 
-    cure = "Check that the disk has room"
-    assert cure in (await ask.gets("healthz", 503)).json["reason"]
+    hint = "Check that the disk has room"
+    assert hint in (await ask.gets("healthz", 503)).json["reason"]
     pings = len(heartbeat.got("beat"))
-    await until(lambda: cure in systemd())
+    await until(lambda: hint in systemd())
     metrics = await ask.metrics()
     assert metrics["healthy",] == metrics["store_up",] == 0
     assert metrics["fleet_needs_attention", "tiles"] == 1
-    assert cure in (await ask("api/v1/fleets")).json["daemon"]["failing"]
+    assert hint in (await ask("api/v1/fleets")).json["daemon"]["failing"]
     await ask.gets("api/v1/workers/a", 503)
     status = await fleetwatch("status", "--json")
     assert status.code == 3

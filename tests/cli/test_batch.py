@@ -43,13 +43,15 @@ async def test_an_mpi_task_loses_a_node_and_the_record_outlives_its_pool(lab, fl
 
     with closing(Store(Sqlite.open(fleetwatch.state))) as store:
         [task] = (await store.documents("mpi", CLOUD_TASKS)).values()
-    assert {part.machine_id for part in task.placements} == {each["machine_id"] for each in gone()}
-    assert task.placements[17].machine_id == reimaged["machine_id"]
-    assert task.placements[17].exit_code == 9
+    assert {part.machine_id for part in task.placements} == {
+        event["machine_id"] for event in gone()
+    }
+    lost = task.placements[17]
+    assert (lost.machine_id, lost.exit_code) == (reimaged["machine_id"], 9)
     assert task.ended - task.began >= (4 * 60 + 58) * 60
 
 
-async def test_without_the_extra_the_cure_is_named(lab, fleetwatch, tmp_path, monkeypatch):
+async def test_a_missing_extra_is_named(lab, fleetwatch, tmp_path, monkeypatch):
     lab.batch.add_pool("p")
     fleetwatch.configure(lab.config())
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['azure.batch'] = None")

@@ -1,4 +1,4 @@
-"""`fleetwatch check` against a real sshd, and the ways to name its hosts."""
+"""`check`, against a real sshd."""
 
 import re
 import shlex
@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.config.values import expand_hosts, read_host_file
 from tests.support.smi import card, xml
 from tests.support.sshd import free_port, make_key
 
@@ -39,16 +38,17 @@ def refused_keys(result):
     }
 
 
-def follow(cure):
-    subprocess.run(shlex.split(re.search("`(ssh-keygen .*)`", cure)[1]), check=True)
+def follow_hint(hint):
+    subprocess.run(shlex.split(re.search("`(ssh-keygen .*)`", hint)[1]), check=True)
 
 
 async def test_hosts_are_named_as_typed_and_nothing_is_left_behind(check, sshd, tmp_path):
     full = f"{sshd.user}@127.0.0.4:{sshd.port}"
     listed = "# rack 1\r\n127.0.0.5 slots=8\r\n127.0.0.1\r\n".encode("utf-16")
     result = await check("127.0.0.[1-2],127.0.0.3", full, "--hostfile", "-", "--json", stdin=listed)
-    assert (result.code, result.err) == (0, "")
-    assert set(result.machines) == {full, *(f"127.0.0.{each}" for each in "1235")}
+    assert result.code == 0, result.out + result.err
+    assert result.err == ""
+    assert set(result.machines) == {full, *(f"127.0.0.{last}" for last in "1235")}
     assert sshd.connections == 5
     assert list(tmp_path.iterdir()) == [sshd.folder]
 
@@ -58,12 +58,13 @@ async def test_the_table_has_the_worst_first_and_every_finding(check, sshd):
     hosts = (f"127.0.0.1:{free_port()}", "127.0.0.2")
     result, document = await check(*hosts), await check(*hosts, "--json")
     lines = result.out.splitlines()
-    assert (result.code, document.code) == (1, 1)
+    assert result.code == 1, result.out + result.err
+    assert document.code == 1, document.out + document.err
     assert lines[1].split()[:2] == ["127.0.0.2", "move"]
     assert lines[-1] == "2 hosts: 1 unknown, 1 move"
     for machine in document.machines.values():
         assert machine["findings"]
-        assert all(each["message"] in result.out for each in machine["findings"])
+        assert all(finding["message"] in result.out for finding in machine["findings"])
 
 
 async def test_hosts_are_probed_together_and_given_up_on(check, sshd):
@@ -74,20 +75,21 @@ async def test_hosts_are_probed_together_and_given_up_on(check, sshd):
     assert (await check("127.0.0.[1-4]")).code == 0
     sshd.on_login(sshd.hang)
     result = await check(sshd.host, "--timeout", "3s", "--json")
-    assert (result.code, result.machines[sshd.host]["verdict"]) == (1, "unknown")
+    assert result.code == 1, result.out + result.err
+    assert result.machines[sshd.host]["verdict"] == "unknown"
 
 
-async def test_a_new_key_is_remembered_and_the_cure_for_a_changed_one_works(check, sshd):
+async def test_a_new_key_is_remembered_and_the_hint_for_a_changed_one_works(check, sshd):
     assert (await check(sshd.host)).code == 0
     ours = Path.home() / ".local/state/fleetwatch/known_hosts"
-    assert [stat.S_IMODE(each.stat().st_mode) for each in (ours, ours.parent)] == [0o600, 0o700]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (ours, ours.parent)] == [0o600, 0o700]
 
     make_key(sshd.host_keys[0])
     sshd.restart()
-    cure = refused_keys(await check(sshd.host, "--json"))[sshd.host]
-    assert "repin" not in cure
+    hint = refused_keys(await check(sshd.host, "--json"))[sshd.host]
+    assert "repin" not in hint
     assert "Accepted" not in sshd.log
-    follow(cure)
+    follow_hint(hint)
     assert (await check(sshd.host)).code == 0
 
 
@@ -120,14 +122,15 @@ async def test_ssh_config_gives_the_login_and_the_name_of_the_key(fleetwatch, ss
     sshd.set_smi(xml(card()))
     result = await fleetwatch("check", "gpu[1-2]", "--json")
     assert result.machines["gpu1"]["verdict"] in ("healthy", "warn")
-    follow(refused_keys(result)["gpu2"])
+    follow_hint(refused_keys(result)["gpu2"])
     assert (await fleetwatch("check", "gpu2")).code == 0
 
 
 async def test_an_unwritable_home_is_mentioned_once(check, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", "/dev/null/state")
     result = await check("127.0.0.[1-2]")
-    assert (result.code, result.err.count("not remembered")) == (0, 1)
+    assert result.code == 0, result.out + result.err
+    assert result.err.count("not remembered") == 1
 
 
 @pytest.mark.parametrize(
@@ -142,48 +145,7 @@ async def test_an_unwritable_home_is_mentioned_once(check, monkeypatch):
 )
 async def test_bad_usage_dials_nothing(check, sshd, arguments, words):
     result = await check(*arguments, "--json")
-    assert (result.code, result.machines, sshd.connections) == (2, {}, 0)
+    assert result.code == 2, result.out + result.err
+    assert result.machines == {}
+    assert sshd.connections == 0
     assert words in result.err
-
-
-@pytest.mark.parametrize(
-    ("text", "hosts"),
-    [
-        ("gpu[08-10]", "gpu08 gpu09 gpu10"),
-        ("n[9-10,7]-ib, a,a,", "n9-ib n10-ib n7-ib a"),
-        ("me@r[1-2]n[0-1]:22", "me@r1n0:22 me@r1n1:22 me@r2n0:22 me@r2n1:22"),
-        ("me@[fe80::1]:22,::1,[::1]:[22-23]", "me@[fe80::1]:22 ::1 [::1]:22 [::1]:23"),
-    ],
-)
-def test_expansion(text, hosts):
-    assert expand_hosts(text) == hosts.split()
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("n[3-1]", "backwards"),
-        ("n[1-016]", "unevenly"),
-        ("r[1-999]n[1-999]", "more than"),
-        ("n1,2", "bare number"),
-        ("-oProxyCommand=x", "not a host"),
-        (" ,", "no host"),
-        *((each, "no range") for each in ("n[]", "n[a-c]", "n[1-3", "n[01:16]", "[01:16]")),
-    ],
-)
-def test_a_bad_range_is_explained(text, words):
-    with pytest.raises(ValueError, match=words):
-        expand_hosts(text)
-
-
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_a_host_file_reads_the_same_however_it_was_saved(encoding):
-    text = "# Zoë's\r\n\r\n a\tslots=8 max-slots = 8\r\nn[1-2], b # spare\ra"
-    assert read_host_file(text.encode(encoding)) == ["a", "n1", "n2", "b"]
-
-
-def test_a_title_in_a_host_file_is_not_dialled():
-    with pytest.raises(ValueError, match='line 2: "Our hosts" is several words'):
-        read_host_file(b"\nOur hosts\na\n")

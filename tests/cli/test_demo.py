@@ -65,7 +65,8 @@ async def leaves_nothing(scratch):
 )
 async def test_a_story_ends_well_and_leaves_nothing(fleetwatch, scratch, typed, shown):
     result = await fleetwatch("demo", *typed.split())
-    assert (result.code, result.err) == (0, ""), result.out
+    assert result.code == 0, result.out + result.err
+    assert result.err == ""
     assert shown in result.out
     await leaves_nothing(scratch)
 
@@ -75,7 +76,9 @@ async def test_ctrl_c_in_the_middle_of_a_job_leaves_nothing(fleetwatch, scratch)
     await playing.says("gpu-1 is evicted")
     assert len(processes_in(scratch)) > 1
     result = await playing.end(signal.SIGINT)
-    assert (result.code, result.err, result.out.split()[-1]) == (1, "", "Interrupted.")
+    assert result.code == 1, result.out + result.err
+    assert result.err == ""
+    assert result.out.split()[-1] == "Interrupted."
     await leaves_nothing(scratch)
 
 
@@ -103,7 +106,8 @@ async def test_the_page_shows_the_story_and_then_more_until_ctrl_c(fleetwatch, s
     await until(lambda: "The story ended well." in said(playing), within=240)
     await until(shows_an_eviction, within=120)
     result = await playing.end(signal.SIGINT)
-    assert (result.code, result.err) == (0, "")
+    assert result.code == 0, result.out + result.err
+    assert result.err == ""
     await leaves_nothing(scratch)
 
 
@@ -117,7 +121,9 @@ async def test_the_page_shows_the_story_and_then_more_until_ctrl_c(fleetwatch, s
 )
 async def test_bad_usage_is_refused(fleetwatch, typed, complaint):
     result = await fleetwatch("demo", *typed.split())
-    assert (result.code, result.out, complaint in result.err) == (2, "", True)
+    assert result.code == 2, result.out + result.err
+    assert result.out == ""
+    assert complaint in result.err
 
 
 def test_batch_names_the_extra_that_it_lacks(monkeypatch):
@@ -183,3 +189,10 @@ async def test_an_answer_that_blames_the_wrong_node_is_refuted(stage):
         assert "`why` names" in refuted(demo)
         demo.answer = f"gpu-2 was {what}"
         assert "`why` names" not in refuted(demo)
+
+
+async def test_the_demo_heals_its_fleet(fleetwatch):
+    result = await fleetwatch("demo")
+    assert result.code == 0, result.out + result.err
+    assert result.err == ""
+    assert "43 of 43 machines run on a good card" in result.out

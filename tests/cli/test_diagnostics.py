@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from tests.cli.helpers import STATIC_FLEET
 from tests.support.waiting import until
 
-CONFIG = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1:1"]\n'
 BROKEN_LIBRARY = r"""
 import asyncio
 import logging
@@ -55,7 +55,7 @@ async def under_journald(fleetwatch, *arguments):
 
 
 async def test_the_journal_gets_priorities_and_names_and_no_time(fleetwatch, broken_library):
-    fleetwatch.configure(CONFIG)
+    fleetwatch.configure(STATIC_FLEET)
     async with under_journald(fleetwatch, "run") as (daemon, lines):
         await until(lambda: any("First round done" in line for line in lines()), within=60)
         daemon.send_signal(signal.SIGTERM)
@@ -68,7 +68,7 @@ async def test_the_journal_gets_priorities_and_names_and_no_time(fleetwatch, bro
 
 
 async def test_a_library_s_error_reaches_the_journal_as_safe_text(fleetwatch, broken_library):
-    fleetwatch.configure(CONFIG)
+    fleetwatch.configure(STATIC_FLEET)
     async with under_journald(fleetwatch, "sweep") as (sweep, lines):
         await sweep.wait()
     of_the_library = {line for line in lines() if "library: " in line}
@@ -76,7 +76,7 @@ async def test_a_library_s_error_reaches_the_journal_as_safe_text(fleetwatch, br
 
 
 async def test_a_bad_config_is_an_error_in_the_journal(fleetwatch):
-    fleetwatch.configure(CONFIG + 'mode = "repiar"\n')
+    fleetwatch.configure(STATIC_FLEET + 'mode = "repiar"\n')
     async with under_journald(fleetwatch, "run") as (daemon, lines):
         assert await daemon.wait() == 2
     assert 'did you mean "repair"' in lines()[-1]
@@ -85,7 +85,7 @@ async def test_a_bad_config_is_an_error_in_the_journal(fleetwatch):
 
 async def test_a_pipe_is_not_the_journal_that_it_inherited(fleetwatch, broken_library, monkeypatch):
     monkeypatch.setenv("JOURNAL_STREAM", "1:1")
-    fleetwatch.configure(CONFIG)
+    fleetwatch.configure(STATIC_FLEET)
     result = await (await fleetwatch.daemon()).end(signal.SIGTERM)
     assert re.match(r"\d\d:\d\d:\d\dZ  Version ", result.out)
     assert result.err.startswith(f"fleetwatch: {BUG} [machine=127.0.0.1:1]\nTraceback ")

@@ -1,5 +1,6 @@
+"""`doctor`, against the lab."""
+
 import json
-import os
 import sqlite3
 import subprocess
 import sys
@@ -8,11 +9,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from fleetwatch.clouds import load_config
 from fleetwatch.lab.gateway import serve
-from fleetwatch.services.doctor import host
-from fleetwatch.services.doctor.host import check_listen, check_notifications, check_service
-from tests.support.postgres import query
 
 SUDO = """#!/bin/sh
 echo "$*" >>"$HOME/sudo.log"
@@ -22,14 +19,14 @@ case "$*" in
 *) exit 1 ;;
 esac
 """
-STATIC = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1"]\n'
 
 
 def said(result, topic, status):
+    """The checks of this topic and status, each as "message => hint"."""
     return " | ".join(
-        f"{each['message']} => {each['cure']}"
-        for each in result.json["checks"]
-        if (each["check"], each["status"]) == (topic, status)
+        f"{check['message']} => {check['cure']}"
+        for check in result.json["checks"]
+        if (check["check"], check["status"]) == (topic, status)
     )
 
 
@@ -63,10 +60,10 @@ async def test_a_sound_set_up_passes_and_nothing_is_changed(lab, fleetwatch):
 
     whole = await fleetwatch("doctor", "--all", "--fleet", "tiles", "--json")
     assert "logged in to 6 of 6 machines" in said(whole, "ssh", "ok")
-    assert {each["fleet"] for each in whole.json["checks"]} == {"tiles", None}
+    assert {check["fleet"] for check in whole.json["checks"]} == {"tiles", None}
 
 
-async def test_each_fault_of_a_guest_comes_with_its_cure(lab, fleetwatch):
+async def test_each_fault_of_a_guest_comes_with_its_hint(lab, fleetwatch):
     for name in ("fine", "driverless", "blind", "sick"):
         await lab.add(name)
     await lab.add("fleeting", ephemeral=True)
@@ -79,21 +76,24 @@ async def test_each_fault_of_a_guest_comes_with_its_cure(lab, fleetwatch):
 
     result = await fleetwatch("doctor", "--json")
     assert result.code == result.json["exit_code"] == 1
-    assert "driverless: it should have a GPU" in said(result, "nvidia-smi", "fail")
-    assert "blind: its kernel log cannot be read => add" in said(result, "kernel log", "warn")
-    assert "on 4 machines" in said(result, "kernel log", "ok")
+    for topic, status, words in (
+        ("nvidia-smi", "fail", "driverless: it should have a GPU"),
+        ("kernel log", "warn", "blind: its kernel log cannot be read => add"),
+        ("kernel log", "ok", "on 4 machines"),
+        ("sudo", "ok", "`systemctl stop worker` on 1 machine"),
+        ("sudo", "fail", "a password is required => put this in /etc/sudoers.d"),
+        ("sudo", "unchecked", "ready has a sudo"),
+        ("repairs", "warn", "fleeting can be rebooted, but not moved"),
+        ("repairs", "warn", "allow_replace = true"),
+    ):
+        assert words in said(result, topic, status)
     assert said(result, "health", "warn").startswith("sick: ")
-    assert "`systemctl stop worker` on 1 machine" in said(result, "sudo", "ok")
-    assert "a password is required => put this in /etc/sudoers.d" in said(result, "sudo", "fail")
-    assert "ready has a sudo" in said(result, "sudo", "unchecked")
     asked = (lab.sysroot("fine") / "home/sudo.log").read_text().splitlines()
     assert asked == ["-n -l -l -- systemctl stop worker", "-n -l"]
-    assert "fleeting can be rebooted, but not moved" in said(result, "repairs", "warn")
-    assert "allow_replace = true" in said(result, "repairs", "warn")
-    assert all(each["cure"] for each in result.json["checks"] if each["status"] == "fail")
+    assert all(check["cure"] for check in result.json["checks"] if check["status"] == "fail")
 
 
-async def test_selectors_rights_and_pinned_keys(lab, fleetwatch, monkeypatch):
+async def test_an_observing_fleet_is_judged_by_its_pinned_keys_and_pins_no_more(lab, fleetwatch):
     await lab.add("old")
     await lab.add("fleeting", ephemeral=True)
     fleetwatch.configure(lab.config(mode="observe", allow_replace=True))
@@ -110,6 +110,12 @@ async def test_selectors_rights_and_pinned_keys(lab, fleetwatch, monkeypatch):
     with closing(sqlite3.connect(fleetwatch.state / "state.db")) as db:
         assert db.execute("SELECT count(*) FROM host_keys").fetchone() == (2,)
 
+
+async def test_for_repair_fails_a_denied_right_and_selectors_that_overlap_or_miss(lab, fleetwatch):
+    await lab.add("old")
+    await lab.add("new")
+    lab.deny("deallocate", "Microsoft.Insights")
+
     def another(**keys):
         return "\n[[fleet]]" + lab.config(mode="observe", **keys).partition("[[fleet]]")[2]
 
@@ -120,6 +126,10 @@ async def test_selectors_rights_and_pinned_keys(lab, fleetwatch, monkeypatch):
     assert "the fleet rival also selects new" in said(repairing, "selector", "fail")
     assert "it selects no machine" in said(repairing, "selector", "fail")
 
+
+async def test_refused_credentials_exit_3_and_are_not_shown(lab, fleetwatch, monkeypatch):
+    await lab.add("a")
+    fleetwatch.configure(lab.config(mode="observe"))
     monkeypatch.setenv("AZURE_CLIENT_SECRET", "mistyped-secret")
     refused = await fleetwatch("doctor", "--json")
     assert refused.code == 3
@@ -138,44 +148,20 @@ async def test_a_notification_is_sent_only_on_request(lab, fleetwatch):
 
     async with serve(hook) as url:
         tables = (
-            f'\n[[notify]]\nname = "{it}"\nurl = "{url}/{it}-secret"\n' for it in ("good", "bad")
+            f'\n[[notify]]\nname = "{name}"\nurl = "{url}/{name}-secret"\n'
+            for name in ("good", "bad")
         )
         fleetwatch.configure(lab.config() + "".join(tables))
         quiet = await fleetwatch("doctor", "--json")
-        assert (quiet.code, received) == (0, [])
+        assert quiet.code == 0, quiet.out + quiet.err
+        assert received == []
         assert "no machine is running" in said(quiet, "ssh", "unchecked")
         sent = await fleetwatch("doctor", "--json", "--notify")
-    assert (sent.code, sorted(received)) == (1, ["/bad-secret", "/good-secret"])
+    assert sent.code == 1, sent.out + sent.err
+    assert sorted(received) == ["/bad-secret", "/good-secret"]
     assert said(sent, "notify", "ok").startswith("good took")
     assert said(sent, "notify", "fail").startswith("bad: ")
     assert "-secret" not in sent.out
-
-
-async def test_the_state_is_judged_and_left_as_it_was(fleetwatch, postgres_url):
-    async def judged(top=""):
-        fleetwatch.configure(top + STATIC)
-        config = load_config(fleetwatch.config)
-        check, copy = await host.check_store(config)
-        copy.close()
-        return {
-            each.topic: each for each in (*host.check_files(config), check) if each.status == "fail"
-        }
-
-    assert not await judged(f'store = "{postgres_url}"\n')
-    assert query(postgres_url, "SELECT 1 FROM pg_tables WHERE tablename = 'counters'") == []
-    joint = "&" if "?" in postgres_url else "?"
-    read_only = f"{postgres_url}{joint}options=-crole%3Dpg_monitor"
-    assert "cannot be written" in (await judged(f'store = "{read_only}"\n'))["store"].message
-
-    fleetwatch.state.write_text("in the way")
-    assert set(await judged()) == {"state folder", "event log"}
-    fleetwatch.state.unlink()
-    fleetwatch.state.mkdir()
-    (fleetwatch.state / "state.db").write_text("no database" * 100)
-    [broken] = (await judged()).values()
-    assert (broken.topic, broken.code, "backup" in broken.hint) == ("store", 3, True)
-    assert os.listdir(fleetwatch.state) == ["state.db"]
-    assert "is empty, but" in (await judged(f'store = "{postgres_url}"\n'))["store"].message
 
 
 def test_a_missing_extra_is_named(fleetwatch):
@@ -189,50 +175,60 @@ def test_a_missing_extra_is_named(fleetwatch):
     )
     command = [sys.executable, "-c", script, "doctor", "--json"]
     result = subprocess.run(command, cwd=fleetwatch.folder, capture_output=True)
-    cures = " ".join(each["cure"] or "" for each in json.loads(result.stdout)["checks"])
+    hints = " ".join(check["cure"] or "" for check in json.loads(result.stdout)["checks"])
     assert result.returncode == 2
-    assert "'fleetwatch[batch]'" in cures
-    assert "'fleetwatch[postgres]'" in cures
+    assert "'fleetwatch[batch]'" in hints
+    assert "'fleetwatch[postgres]'" in hints
 
 
-def test_what_a_service_would_lack(tmp_path, monkeypatch):
-    home, file = Path.home(), tmp_path / "fleetwatch/config.toml"
-    for path, text in {
-        home / ".azure/azureProfile.json": '\ufeff{"subscriptions": [{"id": "1"}]}',
-        home / ".aws/config": "[profile lab]\nsso_session = work\n",
-        home / "id": "",
-        file: '[[fleet]]\nname = "a"\ncloud = "azure"\nsubscription = "1"\nall = true\n'
-        '[[fleet]]\nname = "b"\ncloud = "ec2"\nregion = "us-east-1"\nall = true\n'
-        'profile = "lab"\nssh.key = "~/id"\n',
-    }.items():
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    monkeypatch.setenv("SSH_AUTH_SOCK", str(tmp_path / "agent"))
+async def test_a_glob_on_a_shared_file_system_is_named_before_it_matches_anything(
+    lab, fleetwatch, tmp_path
+):
+    for name in ("a", "b"):
+        await lab.add(name)
+        (lab.sysroot(name) / "home/job.log").write_text("started\n")
+    (tmp_path / "share").mkdir()
+    lab.mount("b", tmp_path / "share", "lustre")
+    fleetwatch.configure(lab.config(logs=["~/*.log", f"{tmp_path}/share/*/job.out"]))
 
-    def lacks():
-        config = load_config(file)
-        return " | ".join(each.message for each in check_service(file, config, config.fleet))
-
-    for expected in ("`az login`", "SSO session", "SSH agent", "in a home folder"):
-        assert expected in lacks()
-    monkeypatch.setenv("AZURE_CLIENT_SECRET", "x")
-    assert "AZURE_* variables" in lacks()
-    file.with_name("env").write_text("AZURE_CLIENT_SECRET='x'\nSSH_AUTH_SOCK=/run/agent\n")
-    assert not any(words in lacks() for words in ("AZURE", "az login", "agent"))
+    warning = said(await fleetwatch("doctor", "--json"), "logs", "warn")
+    assert "job.out is on a shared file system (lustre) on b" in warning
+    assert "*.log" not in warning
 
 
-async def test_what_would_stop_the_daemon_or_leave_it_unheard(fleetwatch, monkeypatch):
-    monkeypatch.delenv("FLEETWATCH_TOKEN", raising=False)
-    monkeypatch.setenv("FLEETWATCH_HEARTBEAT_URL", "http://127.0.0.1:1/")
-    channel = '[[notify]]\nurl = "http://127.0.0.1:1/"\nevents = ["job.done"]\n'
-    fleetwatch.configure(f'listen = "0.0.0.0:9713"\n{STATIC}{channel}')
-    config = load_config(fleetwatch.config)
-    [check] = check_listen(config)
-    assert (check.status, check.code, "needs a token" in check.message) == ("fail", 2, True)
-    *_, unheard = await check_notifications(config, send=False)
-    assert (unheard.status, "of rack" in unheard.message) == ("warn", True)
+async def test_a_glob_that_matches_one_file_on_two_machines_is_named(lab, fleetwatch, tmp_path):
+    await lab.add("a")
+    await lab.add("b")
+    (tmp_path / "all.log").write_text("started\n")
+    fleetwatch.configure(lab.config(logs=[f"{tmp_path}/*.log"]))
 
-    monkeypatch.setenv("FLEETWATCH_TOKEN", "0123456789abcdef")
-    assert [each.status for each in check_listen(config)] == ["note"]
-    lacks = check_service(fleetwatch.config, config, config.fleet)[-1].message
-    assert lacks.endswith("FLEETWATCH_HEARTBEAT_URL, FLEETWATCH_TOKEN")
+    warning = said(await fleetwatch("doctor", "--json"), "logs", "warn")
+    assert f"matches the same file, {tmp_path}/all.log, on a" in warning
+
+
+async def test_a_slow_nvidia_smi_is_waited_for_and_persistence_mode_is_named(
+    lab, fleetwatch, captures
+):
+    await lab.add("a")
+    report = (captures / "gpu/smi-xml/a10-vgpu-clean.xml").read_text()
+    lab.set_smi(
+        "a", report.replace("persistence_mode>Enabled", "persistence_mode>Disabled"), delay=5
+    )
+    fleetwatch.configure(lab.config().replace("[ssh]\n", '[ssh]\nprobe_timeout = "6s"\n'))
+
+    result = await fleetwatch("doctor", "--json")
+    assert "s on a, where persistence mode is off => turn" in said(result, "nvidia-smi", "warn")
+    assert result.code == 0
+
+
+async def test_doctor_and_check_give_the_hint_for_remove_ipc(lab, fleetwatch):
+    vm = await lab.add("a")
+    lab.share_memory("a")
+    fleetwatch.configure(lab.config())
+    hint = "run `sudo loginctl enable-linger lab`"
+    assert f"=> {hint}" in said(await fleetwatch("doctor", "--json"), "logout", "warn")
+
+    host = f"{lab.ssh_user}@{vm.private_address}:{lab.ssh_port}"
+    result = await fleetwatch("check", host, "--key", str(lab.ssh_key))
+    assert hint in result.out
+    assert result.code == 0

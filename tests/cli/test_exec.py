@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.services.exec import ExecRequest
+from tests.cli.helpers import is_alive
 from tests.support.sshd import make_key
 from tests.support.waiting import until
 
@@ -20,13 +20,6 @@ async def homes(lab, fleetwatch):
         await lab.add(name, "ec2")
     fleetwatch.configure(lab.config("observe"))
     return [lab.sysroot(name) / "home" for name in NAMES]
-
-
-def is_alive(pid):
-    try:
-        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
-    except OSError:
-        return False
 
 
 async def test_output_is_folded_and_every_exception_is_named(lab, fleetwatch, homes):
@@ -52,8 +45,10 @@ async def test_output_is_folded_and_every_exception_is_named(lab, fleetwatch, ho
         "! no",
     ]
     assert lines[-1].endswith("Failed on n03. Could not reach silent. Skipped held, off.")
-    assert (result.code, result.err, lab.actions) == (1, "", [])
-    assert [(each["event"], each["code"]) for each in fleetwatch.events] == [
+    assert result.code == 1, result.out + result.err
+    assert result.err == ""
+    assert lab.actions == []
+    assert [(event["event"], event["code"]) for event in fleetwatch.events] == [
         ("order.given", "exec")
     ]
 
@@ -63,7 +58,8 @@ async def test_words_and_placeholders_arrive_as_typed(lab, fleetwatch, homes):
     words = ("sh", "-c", show, "sh", "{rank}/{size}", "{head}", "${size} {a,b}", "it's; --json")
     result = await fleetwatch("exec", "n[02-03]", "--json", "--", *words)
     first, second = (lab.vms[name].private_address for name in NAMES[1:])
-    assert (result.code, list(result.machines)) == (0, ["n02", "n03"])
+    assert result.code == 0, result.out + result.err
+    assert list(result.machines) == ["n02", "n03"]
     assert result.machines["n03"]["stdout"] == (
         f"1/2 {first} ${{size}} {{a,b}} it's; --json 1\n{first}\n{second}\n"
     )
@@ -86,12 +82,13 @@ async def test_files_are_copied_first_and_a_script_is_run(fleetwatch, homes):
     flags = ("--copy", "my kit/", "--to", "~/to here", "--script", "set-up", "--json")
     result = await fleetwatch("exec", "train", *flags, "--", "a b")
 
-    assert [each["stdout"] for each in result.json["machines"]] == [
+    assert [machine["stdout"] for machine in result.json["machines"]] == [
         "tool 0 a b\n",
         "tool 1 a b\n",
         "",
     ]
-    assert (result.code, "the copy failed" in result.machines["n03"]["note"]) == (1, True)
+    assert result.code == 1, result.out + result.err
+    assert "the copy failed" in result.machines["n03"]["note"]
     copy = homes[1] / "to here/my kit"
     assert (copy / "link").is_symlink()
     assert (copy / "link").read_bytes() == data
@@ -111,7 +108,9 @@ async def test_a_command_that_is_cut_short_really_ends(fleetwatch, homes, outcom
     result = await running.end(None if outcome == "timeout" else signal.SIGINT)
 
     assert result.code == 1
-    assert {(m["outcome"], m["stdout"]) for m in result.machines.values()} == {(outcome, "begun\n")}
+    assert {(machine["outcome"], machine["stdout"]) for machine in result.machines.values()} == {
+        (outcome, "begun\n")
+    }
     for home in homes:
         *pids, hostfile = (home / "pids").read_text().split()
         assert [pid for pid in pids if is_alive(pid)] == []
@@ -135,7 +134,9 @@ async def test_a_flood_a_daemon_and_a_lost_connection_hold_nothing_up(lab, fleet
         fleetwatch.config.unlink()
 
     text = flood["stdout"]
-    assert (text[:6], text[-5:], flood["truncated"]) == ("first\n", "last\ufffd", True)
+    assert text[:6] == "first\n"
+    assert text[-5:] == "last\ufffd"
+    assert flood["truncated"] is True
     assert "[4,872,011 bytes left out]" in text
     assert (daemon["outcome"], lost["outcome"], lost["exit_code"]) == ("ok", "lost", None)
     assert len((homes[2] / "pids").read_text().split()) == 1
@@ -153,31 +154,30 @@ async def test_openssh_runs_it_unless_the_host_key_has_changed(sshd, fleetwatch)
     make_key(sshd.host_keys[0])
     sshd.restart()
     result = await fleetwatch("exec", "rack", "--", line)
-    assert (result.code, "host key has changed" in result.out) == (1, True)
+    assert result.code == 1, result.out + result.err
+    assert "host key has changed" in result.out
     (pid,) = (sshd.folder / "runs").read_text().split()
     assert not is_alive(pid)
 
 
-async def test_nothing_runs_on_bad_input_or_a_failed_listing(lab, fleetwatch, homes):
+async def test_nothing_runs_on_bad_input(fleetwatch, homes):
     for flags, words in (
         (["train", "touch", "ran"], "put the command after --"),
         (["train", "n04", "--", "touch ran"], "no machine or fleet is named n04"),
         (["train", "--copy", "missing", "--", "touch ran"], "missing: No such file"),
     ):
         result = await fleetwatch("exec", *flags)
-        assert (result.code, words in result.err) == (2, True), result.err
-    lab.fail("DescribeInstances", status=403, code="UnauthorizedOperation", times=None)
-    result = await fleetwatch("exec", "train", "--json", "--", "touch ran")
-    assert (result.code, result.json["machines"]) == (3, [])
+        assert result.code == 2, result.out + result.err
+        assert words in result.err
     assert not any((home / "ran").exists() for home in homes)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
-def test_a_script_is_read_however_it_was_saved(tmp_path, encoding, newline):
-    text = "#!/bin/sh\necho café\n"
-    (tmp_path / "script").write_text(text, encoding, newline=newline)
-    assert ExecRequest.read([], tmp_path / "script", copies=False).script == text
+async def test_nothing_runs_if_the_listing_fails(lab, fleetwatch, homes):
+    lab.fail("DescribeInstances", status=403, code="UnauthorizedOperation", times=None)
+    result = await fleetwatch("exec", "train", "--json", "--", "touch ran")
+    assert result.code == 3, result.out + result.err
+    assert result.json["machines"] == []
+    assert not any((home / "ran").exists() for home in homes)
 
 
 async def test_nothing_is_run_on_or_copied_to_another_machine(lab, fleetwatch, homes):

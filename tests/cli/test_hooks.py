@@ -5,25 +5,20 @@ import os
 import signal
 from contextlib import asynccontextmanager
 from itertools import count
-from pathlib import Path
 
 import pytest
 from aiohttp import web
 
+from tests.cli.helpers import is_alive
 from tests.support.waiting import until
 
 
-def story(fleetwatch):
+def hooks_and_actions(fleetwatch):
     return [
-        f"{each['event']} {each.get('hook') or each['action']}"
-        for each in fleetwatch.events
-        if each["event"].startswith(("hook.", "action.started"))
+        f"{event['event']} {event.get('hook') or event['action']}"
+        for event in fleetwatch.events
+        if event["event"].startswith(("hook.", "action.started"))
     ]
-
-
-def is_alive(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
 @asynccontextmanager
@@ -52,8 +47,9 @@ async def test_a_move_follows_the_drain_however_that_ends(lab, fleetwatch, drain
     vm = await lab.add("a", bad=True)
     await lab.add("fine")
     fleetwatch.configure(lab.config(drain=f"echo bye; {drain}", ready="true", hook_timeout="2s"))
-    assert ((await fleetwatch("sweep")).code, vm.healthy) == (0, True)
-    assert story(fleetwatch) == [
+    assert (await fleetwatch("sweep")).code == 0
+    assert vm.healthy
+    assert hooks_and_actions(fleetwatch) == [
         f"{event} drain",
         "action.started stop",
         "action.started start",
@@ -101,11 +97,11 @@ async def test_on_event_gets_each_event_in_order_but_none_from_a_dry_run(lab, fl
     assert not (fleetwatch.folder / "json").exists()
 
     assert (await fleetwatch("sweep")).code == 0
-    events = [each for each in fleetwatch.events if each.get("hook") != "on_event"]
+    events = [event for event in fleetwatch.events if event.get("hook") != "on_event"]
     assert events[-1]["event"] == "repair.succeeded"
     assert list(map(json.loads, (fleetwatch.folder / "json").read_text().splitlines())) == events
     assert (fleetwatch.folder / "variables").read_text().splitlines() == [
-        f"{each['seq']} {each['event']} a repair" for each in events
+        f"{event['seq']} {event['event']} a repair" for event in events
     ]
 
 
@@ -148,7 +144,7 @@ async def test_an_eviction_notice_drains_and_its_withdrawal_readies(lab, fleetwa
         notices.clear()
         await fleetwatch.logs("hook.succeeded", hook="ready")
     assert drained["evidence"]["output"] == "notice.eviction"
-    assert story(fleetwatch) == ["hook.succeeded drain", "hook.succeeded ready"]
+    assert hooks_and_actions(fleetwatch) == ["hook.succeeded drain", "hook.succeeded ready"]
     assert lab.actions == []
 
 

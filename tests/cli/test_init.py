@@ -1,22 +1,16 @@
+"""`init`, against the lab."""
+
 import asyncio
 import os
 import pty
 import sys
 import tomllib
 
-import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
 from fleetwatch.clouds import load_config
-from fleetwatch.clouds.provider import DiscoveredMachine, Place
-from fleetwatch.model.machine import Machine, Power
-from fleetwatch.services import UsageError, init
-from fleetwatch.services.init import propose
-from fleetwatch.services.init_options import fleet_of
+from tests.cli.helpers import HOSTILE
 from tests.support.waiting import until
 
-HOSTILE = 'x"\n[[fleet]]\nmode = "repair" # \\ \x1b[2J\u202e $(id) [*]'
+UBUNTU_IMAGE = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04) 20260101"
 
 
 def azure(lab):
@@ -28,7 +22,7 @@ def ssh(lab):
 
 
 def fleets(text):
-    return {each["name"]: each for each in tomllib.loads(text)["fleet"]}
+    return {fleet["name"]: fleet for fleet in tomllib.loads(text)["fleet"]}
 
 
 async def test_from_an_azure_login_to_a_watched_fleet(lab, fleetwatch):
@@ -45,12 +39,14 @@ async def test_from_an_azure_login_to_a_watched_fleet(lab, fleetwatch):
     assert "data-rg (1 machine: 0 spot, 0 GPU, 1 running)" in made.err
     assert "  fleetwatch doctor  #" in made.out
     config = load_config(fleetwatch.config)
-    assert {(each.mode, each.ssh.user, each.ssh.address) for each in config.fleet} == {
+    assert {(fleet.mode, fleet.ssh.user, fleet.ssh.address) for fleet in config.fleet} == {
         ("observe", lab.ssh_user, "private")
     }
 
     swept = await fleetwatch("sweep", "--json")
-    assert {name: (it["fleet"], it["verdict"]) for name, it in swept.machines.items()} == {
+    assert {
+        name: (machine["fleet"], machine["verdict"]) for name, machine in swept.machines.items()
+    } == {
         "a10-1": ("tiles-rg", "healthy"),
         "a10-2": ("tiles-rg", None),
         "render_0": ("render", "healthy"),
@@ -60,18 +56,26 @@ async def test_from_an_azure_login_to_a_watched_fleet(lab, fleetwatch):
     }
     assert not lab.actions
 
+
+async def test_groups_a_tag_and_a_subscription_narrow_what_azure_offers(lab, fleetwatch):
+    await lab.add("a10-1")
+    await lab.add("db", spot=False, gpus=0, resource_group="data-rg", tags={"is": "db"})
+    await lab.add("far", subscription="1ab00000-0000-4000-8000-0000000000ff", resource_group="far")
     groups = ["--resource-group", "DATA-rg", "--resource-group", "far"]
     one = await fleetwatch("init", *azure(lab), *groups, "--tag", "is=db", "-o", "-")
     [tagged] = fleets(one.out).values()
-    assert (one.code, tagged["resource_group"], tagged["tags"]) == (0, ["data-rg"], {"is": "db"})
+    assert one.code == 0, one.out + one.err
+    assert tagged["resource_group"] == ["data-rg"]
+    assert tagged["tags"] == {"is": "db"}
     unseen = await fleetwatch("init", *azure(lab), "--subscription", "lab 3", "-o", "-")
-    assert (unseen.code, unseen.out) == (2, "")
+    assert unseen.code == 2, unseen.out + unseen.err
+    assert unseen.out == ""
     assert "cannot see the subscription lab 3; did you mean" in unseen.err
 
 
 async def test_ec2_by_group_tag_and_name_in_the_profiles_region(lab, fleetwatch, monkeypatch):
     monkeypatch.setenv("AWS_DEFAULT_REGION", lab.region)
-    lab.ec2.image = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04) 20260101"
+    lab.ec2.image = UBUNTU_IMAGE
     for number in (1, 2):
         await lab.add(f"t{number}", "ec2", tags={"role": "gpu", "env": "prod"})
         await lab.add(f"scaled{number}", "ec2", auto_scaling=True)
@@ -83,7 +87,7 @@ async def test_ec2_by_group_tag_and_name_in_the_profiles_region(lab, fleetwatch,
     assert made.code == 0, made.err
     assert "fleetwatch sweep --config new/aws.toml" in made.out
     config = load_config(fleetwatch.folder / "new/aws.toml")
-    assert {each.name: (each.tags, each.names) for each in config.fleet} == {
+    assert {fleet.name: (fleet.tags, fleet.names) for fleet in config.fleet} == {
         "gpu": ({"role": "gpu"}, ()),
         "lab-group": ({"aws:autoscaling:groupName": "lab-group"}, ()),
         "loose": ({}, ("loose-*",)),
@@ -91,14 +95,25 @@ async def test_ec2_by_group_tag_and_name_in_the_profiles_region(lab, fleetwatch,
     }
     assert config.ssh.user == "ubuntu"
 
+
+async def test_another_region_is_read_without_the_right_to_see_images(lab, fleetwatch, monkeypatch):
+    monkeypatch.setenv("AWS_DEFAULT_REGION", lab.region)
+    lab.ec2.image = UBUNTU_IMAGE
+    await lab.add("near", "ec2")
+    await lab.add("away", "ec2", region="eu-west-2")
     lab.ec2.denied.add("ec2:DescribeInstanceImageMetadata")
     away = await fleetwatch("init", "--region", "eu-west-2", "-o", "-")
     assert list(fleets(away.out)) == ["away"]
     assert "user" not in tomllib.loads(away.out)["ssh"]
 
+
+async def test_an_account_that_cannot_be_listed_exits_3(lab, fleetwatch, monkeypatch):
+    monkeypatch.setenv("AWS_DEFAULT_REGION", lab.region)
+    await lab.add("a", "ec2")
     lab.ec2.denied.add("ec2:DescribeInstances")
     denied = await fleetwatch("init", "--cloud", "ec2")
-    assert (denied.code, fleetwatch.config.exists()) == (3, False)
+    assert denied.code == 3, denied.out + denied.err
+    assert not fleetwatch.config.exists()
     assert "allow ec2:DescribeInstances" in denied.err
 
 
@@ -148,7 +163,7 @@ async def test_it_asks_in_a_terminal_and_spares_a_file_made_meanwhile(lab, fleet
     assert (code, fleetwatch.config.read_text()) == (2, "mine")
 
 
-async def test_hosts_and_what_is_refused(fleetwatch):
+async def test_bad_usage_writes_no_file(fleetwatch):
     for arguments, words in (
         ([], "no sign of a cloud login"),
         (["--host", "gpu[3-1]"], "--host gpu[3-1] has a range that runs backwards"),
@@ -156,47 +171,12 @@ async def test_hosts_and_what_is_refused(fleetwatch):
         (["--host", "a", "--port", "0"], "--port 0 should be greater"),
     ):
         refused = await fleetwatch("init", *arguments)
-        assert (refused.code, fleetwatch.config.exists()) == (2, False)
+        assert refused.code == 2, refused.out + refused.err
+        assert not fleetwatch.config.exists()
         assert words in refused.err
+
+
+async def test_static_hosts_are_written_and_a_user_name_stays_text(fleetwatch):
     assert (await fleetwatch("init", "--host", "gpu[1-2]", "--user", HOSTILE)).code == 0
     [fleet] = load_config(fleetwatch.config).fleet
     assert (fleet.hosts, fleet.ssh.user, fleet.mode) == (("gpu1", "gpu2"), HOSTILE, "observe")
-
-
-def test_a_dangling_link_is_not_written_through(tmp_path):
-    (tmp_path / "link").symlink_to(tmp_path / "target")
-    with pytest.raises(UsageError, match="overwrites nothing"):
-        init.create_config_file(tmp_path / "link", "")
-    assert not (tmp_path / "target").exists()
-
-
-WORDS = st.sampled_from(["a", "a1", "a2", "a*", " a", "all", "7", "", HOSTILE]) | st.text(
-    max_size=4
-)
-TAGS = st.dictionaries(st.just("role") | WORDS, WORDS, max_size=2)
-
-
-@pytest.mark.slow
-@given(st.lists(st.tuples(WORDS, TAGS, st.booleans()), min_size=1, max_size=6))
-def test_whatever_the_names_each_fleet_takes_its_own_machines_alone(described):
-    found = [
-        DiscoveredMachine(
-            Machine(
-                f"i-{n}", name or f"i-{n}", "ec2", "", Power.RUNNING, "a-b-1", "", spot, tags=tags
-            )
-        )
-        for n, (name, tags, spot) in enumerate(described)
-    ]
-    proposals, strays = propose([Place(HOSTILE, {"cloud": "ec2", "region": "a-b-1"}, found)])
-    placed = [machine.id for each in proposals for machine in each.machines]
-    assert sorted(placed + [each.id for each in strays]) == [each.machine.id for each in found]
-
-    text = init.config_text([(each, {}) for each in proposals])
-    assert text.replace("\n", "").isprintable()
-    tables = tomllib.loads(text).get("fleet", [])
-    assert len({each["name"] for each in tables}) == len(proposals)
-    for table, proposal in zip(tables, proposals, strict=True):
-        fleet = fleet_of(table)
-        assert fleet.mode == "observe"
-        taken = {each.machine.id for each in found if fleet.selects(each.machine)}
-        assert taken == {each.id for each in proposal.machines}

@@ -1,3 +1,5 @@
+"""`inspect`: judge a saved file."""
+
 from tests.support.smi import card, xml
 
 
@@ -15,12 +17,11 @@ async def test_a_fault_is_one_sentence_and_exit_1(fleetwatch, tmp_path):
 async def test_standard_input_with_named_columns(fleetwatch):
     columns = "index,ecc.errors.uncorrected.volatile.total"
     result = await fleetwatch("inspect", "-", "--json", "--columns", columns, stdin=b"0, 0\n")
-    assert (result.code, result.json) == (0, {"verdict": "healthy", "findings": []})
+    assert result.code == 0, result.out + result.err
+    assert result.json == {"verdict": "healthy", "findings": []}
 
 
 async def test_a_missing_file_is_exit_2(fleetwatch):
     result = await fleetwatch("inspect", "absent.log")
-    assert (result.code, result.err) == (
-        2,
-        "fleetwatch: cannot read absent.log: No such file or directory\n",
-    )
+    assert result.code == 2, result.out + result.err
+    assert result.err == "fleetwatch: cannot read absent.log: No such file or directory\n"

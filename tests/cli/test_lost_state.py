@@ -1,7 +1,10 @@
-"""The state is deleted, moved or replaced under a daemon."""
+"""The state is deleted, moved, replaced or damaged."""
 
+import asyncio
 import shutil
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -114,3 +117,26 @@ async def test_where_it_cannot_be_written_back_only_owed_starts_are_made(lab, fl
 
     fleetwatch.state.unlink()
     await daemon.says("b is repaired")
+
+
+async def test_a_damaged_database_is_refused_and_left_as_it_is(lab, fleetwatch):
+    await lab.add("a", bad=True)
+    fleetwatch.configure(lab.config("observe"))
+    await fleetwatch("sweep")
+    file = fleetwatch.state / "state.db"
+    with closing(sqlite3.connect(file)) as db:
+        (size,) = db.execute("PRAGMA page_size").fetchone()
+        query = "SELECT rootpage FROM sqlite_master WHERE name = 'bad_cards'"
+        (page,) = db.execute(query).fetchone()
+    with file.open("r+b") as damaged:
+        damaged.seek((page - 1) * size)
+        damaged.write(b"junk" * (size // 4))
+    before = {path: path.read_bytes() for path in fleetwatch.state.iterdir()}
+
+    fleetwatch.configure(lab.config("repair"))
+    commands = (["sweep"], ["run"], ["down", "a"])
+    for result in await asyncio.gather(*(fleetwatch(*command) for command in commands)):
+        assert result.code == 3
+        assert "Nothing was deleted. Restore state.db from a backup" in result.err
+    assert lab.actions == []
+    assert {path: path.read_bytes() for path in before} == before

@@ -1,7 +1,10 @@
+"""`run`: the daemon."""
+
 import signal
 
 import pytest
 
+from tests.cli.helpers import actions
 from tests.support.waiting import until
 
 MOVE = [
@@ -24,7 +27,7 @@ NIGHTS = {
 
 
 @pytest.mark.parametrize("cloud", NIGHTS)
-async def test_the_night(lab, fleetwatch, cloud):
+async def test_an_evicted_machine_that_lands_on_a_bad_card_is_moved(lab, fleetwatch, cloud):
     for number in range(43):
         await lab.add(f"a10-{number}", cloud)
     lab.timings.spot_request_lag = 0
@@ -38,19 +41,20 @@ async def test_the_night(lab, fleetwatch, cloud):
     await fleetwatch.logs("repair.succeeded")
     result = await daemon.end(signal.SIGTERM)
 
-    calls, return_story = NIGHTS[cloud]
-    events = [each for each in fleetwatch.events if each["event"] != "machine.explained"]
-    assert (result.code, result.err) == (0, "")
+    calls, restart_events = NIGHTS[cloud]
+    events = [event for event in fleetwatch.events if event["event"] != "machine.explained"]
+    assert result.code == 0, result.out + result.err
+    assert result.err == ""
     assert all(vm.healthy for vm in lab.vms.values())
-    assert [(call.name, call.machine) for call in lab.actions] == [(c, "a10-17") for c in calls]
-    assert {(each["machine"], each["machine_id"]) for each in events} == {
+    assert actions(lab) == [(call, "a10-17") for call in calls]
+    assert {(event["machine"], event["machine_id"]) for event in events} == {
         ("a10-17", lab.vms["a10-17"].id)
     }
     assert [
-        f"{each['event']} {each.get('action') or each.get('verdict', '')}".strip()
-        for each in events
-    ] == ["machine.evicted", *return_story, *MOVE]
-    assert all(each["reason"] for each in events)
+        f"{event['event']} {event.get('action') or event.get('verdict', '')}".strip()
+        for event in events
+    ] == ["machine.evicted", *restart_events, *MOVE]
+    assert all(event["reason"] for event in events)
     assert events[-6]["evidence"]["lifetime_uncorrectable"] == 28
 
 
@@ -67,7 +71,9 @@ async def test_a_daemon_ended_inside_a_call_loses_nothing(lab, fleetwatch, cloud
     assert (await fleetwatch("sweep")).code == 0
     assert vm.healthy
     assert [call.name for call in lab.actions].count(stop) == 1
-    assert [each["seq"] for each in fleetwatch.events] == list(range(1, len(fleetwatch.events) + 1))
+    assert [event["seq"] for event in fleetwatch.events] == list(
+        range(1, len(fleetwatch.events) + 1)
+    )
 
 
 async def test_a_reload_takes_a_good_config_and_refuses_a_bad_one(lab, fleetwatch):
@@ -109,9 +115,3 @@ async def test_a_second_daemon_waits_and_then_takes_over(lab, fleetwatch):
     lab.break_gpu("a")
     await second.says("a is repaired")
     assert [call.name for call in lab.actions] == ["deallocate", "start"]
-
-
-async def test_the_demo_heals_its_fleet(fleetwatch):
-    result = await fleetwatch("demo")
-    assert (result.code, result.err) == (0, "")
-    assert "43 of 43 machines run on a good card" in result.out

@@ -1,3 +1,5 @@
+"""`status`, and `report` beside it: both only read what a sweep stored."""
+
 import asyncio
 import csv
 import io
@@ -9,34 +11,48 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import pytest
+
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy.status import MachineStatus
 from fleetwatch.reports import terminal
+from tests.cli.helpers import STATIC_FLEET, run_listing_imports
 from tests.support.waiting import until
 
-STATIC = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1:1"]\n'
 
-
-async def test_status_and_report_tell_what_a_sweep_found(lab, fleetwatch):
+@pytest.fixture
+async def swept(lab, fleetwatch):
     await lab.add("fine")
     await lab.add("worn", bad=True)
     fleetwatch.configure(lab.config(mode="observe", hourly_price=2.0))
-    missing = await fleetwatch("status")
-    assert (missing.code, fleetwatch.state.exists()) == (3, False)
-    swept = await fleetwatch("sweep", "--json")
+    return await fleetwatch("sweep", "--json")
 
+
+async def test_with_no_state_it_exits_3_and_makes_none(fleetwatch):
+    fleetwatch.configure(STATIC_FLEET)
+    result = await fleetwatch("status")
+    assert result.code == 3, result.err
+    assert not fleetwatch.state.exists()
+
+
+async def test_status_tells_what_a_sweep_found_of_the_machines_named(fleetwatch, swept):
     status = await fleetwatch("status", "--json")
     assert status.code == status.json["exit_code"] == 1
     for name, machine in swept.machines.items():
         assert machine.items() <= status.machines[name].items()
     named = await fleetwatch("status", "fi*")
-    assert (named.code, "worn" in named.out) == (0, False)
+    assert named.code == 0, named.out + named.err
+    assert "worn" not in named.out
     assert "Nobody holds it now. The last was fleetwatch sweep" in named.out
     wrong = await fleetwatch("status", "wron")
-    assert (wrong.code, 'did you mean "worn"' in wrong.err) == (2, True)
+    assert wrong.code == 2, wrong.out + wrong.err
+    assert 'did you mean "worn"' in wrong.err
 
+
+@pytest.mark.usefixtures("swept")
+async def test_report_tells_what_a_sweep_found_in_each_format(fleetwatch):
     rows = list(csv.DictReader(io.StringIO((await fleetwatch("report", "--csv")).out)))
     assert [(row["name"], row["faults"]) for row in rows] == [
         ("", "1"),
@@ -46,34 +62,35 @@ async def test_status_and_report_tell_what_a_sweep_found(lab, fleetwatch):
     assert "28 uncorrectable" in (await fleetwatch("report", "tiles", "--since", "1h")).out
     assert (await fleetwatch("report", "--html", "r.html")).code == 0
     assert "<svg" in (fleetwatch.folder / "r.html").read_text()
-    before = fleetwatch.config.read_text()
+
+
+async def test_a_report_that_cannot_be_written_exits_2(fleetwatch):
+    fleetwatch.configure(STATIC_FLEET)
+    await fleetwatch("sweep")
     assert (await fleetwatch("report", "--html", fleetwatch.config)).code == 2
-    assert fleetwatch.config.read_text() == before
+    assert fleetwatch.config.read_text() == STATIC_FLEET
 
     to_a_full_disk = f"{sys.executable} -m fleetwatch report --json >/dev/full"
     lost = await asyncio.to_thread(
         subprocess.run, to_a_full_disk, shell=True, cwd=fleetwatch.folder, capture_output=True
     )
-    assert (lost.returncode, b"No space left" in lost.stderr) == (2, True)
+    assert lost.returncode == 2
+    assert b"No space left" in lost.stderr
 
 
 async def test_a_fleet_that_nobody_has_looked_at_is_loud_and_nothing_heavy_is_loaded(fleetwatch):
-    fleetwatch.configure(STATIC)
+    fleetwatch.configure(STATIC_FLEET)
     await fleetwatch("sweep")
-    fleetwatch.configure(STATIC.replace("rack", "other"))
-    command = [sys.executable, "-X", "importtime", "-m", "fleetwatch", "status"]
-    result = await asyncio.to_thread(
-        subprocess.run, command, cwd=fleetwatch.folder, capture_output=True, text=True
-    )
+    fleetwatch.configure(STATIC_FLEET.replace("rack", "other"))
+    result, loaded = run_listing_imports("status", cwd=fleetwatch.folder)
     assert result.returncode == 1
     assert result.stdout.startswith("STALE: fleet other: no fleetwatch has looked at it yet")
-    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "fleetwatch.cli.status" in loaded
     assert not loaded & {"asyncssh", "boto3", "azure", "aiohttp", "fleetwatch.engine"}
 
 
 async def test_watching_follows_a_change_in_a_pipe_and_on_a_terminal(fleetwatch):
-    fleetwatch.configure(STATIC)
+    fleetwatch.configure(STATIC_FLEET)
     await fleetwatch("sweep")
     piped = await fleetwatch.start("status", "--watch", "--json")
     ours, theirs = pty.openpty()
@@ -98,12 +115,13 @@ async def test_watching_follows_a_change_in_a_pipe_and_on_a_terminal(fleetwatch)
     os.close(ours)
     os.close(theirs)
     result = await piped.end(signal.SIGINT)
-    assert (code, result.code) == (0, 0)
+    assert code == 0
+    assert result.code == 0, result.out + result.err
     documents = map(json.loads, result.out.splitlines())
-    assert [len(each["fleets"][0]["holds"]) for each in documents] == [0, 1]
+    assert [len(document["fleets"][0]["holds"]) for document in documents] == [0, 1]
 
 
-def standing(name, trouble=""):
+def machine_status(name, trouble=""):
     record = MachineRecord("tiles", Machine(name, name, "azure", name, Power.RUNNING), findings=())
     if trouble:
         record = replace(record, findings=(Finding("gpu.lost", Verdict.MOVE, trouble),))
@@ -114,9 +132,9 @@ def test_five_thousand_machines_fit_a_screen_and_none_goes_uncounted(monkeypatch
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setenv("NO_COLOR", "1")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    machines = [standing(f"node{n}") for n in range(4000)]
-    machines += [standing(f"worn{n}", f"GPU 0 has {n} errors") for n in range(999)]
-    machines.append(standing(f"tvmps_{'0123456789abcdef' * 4}_d", "it fell off the bus"))
+    machines = [machine_status(f"node{n}") for n in range(4000)]
+    machines += [machine_status(f"worn{n}", f"GPU 0 has {n} errors") for n in range(999)]
+    machines.append(machine_status(f"tvmps_{'0123456789abcdef' * 4}_d", "it fell off the bus"))
     text = terminal.machine_table(terminal.worst_first(machines))
     rows = [line for line in text.splitlines()[1:] if not line.startswith(" ")]
     assert [row.split("  ")[0] for row in rows] == [
@@ -129,16 +147,17 @@ def test_five_thousand_machines_fit_a_screen_and_none_goes_uncounted(monkeypatch
 
 
 def test_troubles_that_all_differ_are_folded_too():
-    machines = [standing(f"vm{n}", "bad " + "x" * n) for n in range(300)]
+    machines = [machine_status(f"vm{n}", "bad " + "x" * n) for n in range(300)]
     rows = terminal.machine_table(machines).splitlines()
     assert (len(rows), rows[-1].split("  ")[0]) == (42, "260 machines")
 
 
 async def test_both_read_postgresql(fleetwatch, postgres_url):
-    fleetwatch.configure(f'store = "{postgres_url}"\n{STATIC}')
+    fleetwatch.configure(f'store = "{postgres_url}"\n{STATIC_FLEET}')
     await fleetwatch("sweep")
     status, report = await asyncio.gather(
         fleetwatch("status", "--json"), fleetwatch("report", "--json")
     )
-    assert (status.code, status.json["stale"]) == (1, False)
+    assert status.code == 1, status.out + status.err
+    assert status.json["stale"] is False
     assert list(status.machines) == list(report.machines) != []

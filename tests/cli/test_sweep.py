@@ -1,3 +1,5 @@
+"""`sweep`: one pass over every fleet."""
+
 import asyncio
 import signal
 
@@ -18,7 +20,9 @@ async def test_the_table_puts_what_needs_attention_first(lab, fleetwatch):
     assert "28 uncorrectable" in rows[0]
     assert "would move it" in rows[0]
     assert rows[-1] == "4 machines: 2 healthy, 1 move, 1 not running. 1 needs attention."
-    assert (result.code, result.err, lab.actions) == (1, "", [])
+    assert result.code == 1, result.out + result.err
+    assert result.err == ""
+    assert lab.actions == []
 
 
 @pytest.mark.parametrize("cloud", ["azure", "ec2"])
@@ -29,7 +33,9 @@ async def test_a_sweep_sees_a_move_through_to_a_new_public_address(lab, fleetwat
     fleetwatch.configure(lab.config() + '\n[fleet.ssh]\naddress = "public"\n')
     result = await fleetwatch("sweep", "--json")
     machine = result.machines["a"]
-    assert (result.code, machine["verdict"], machine["findings"]) == (0, "healthy", [])
+    assert result.code == 0, result.out + result.err
+    assert machine["verdict"] == "healthy"
+    assert machine["findings"] == []
     assert before != machine["public_address"] == vm.public_address
     assert result.machines["off"]["verdict"] is None
     assert result.json["events"] == fleetwatch.events
@@ -69,7 +75,7 @@ async def test_overlapping_sweeps_never_both_act(lab, fleetwatch):
     sweeps = [asyncio.create_task(fleetwatch("sweep")) for _ in range(3)]
     await until(lambda: sum(sweep.done() for sweep in sweeps) == 2)
     lab.clear_faults()
-    assert sorted(each.code for each in await asyncio.gather(*sweeps)) == [0, 4, 4]
+    assert sorted(result.code for result in await asyncio.gather(*sweeps)) == [0, 4, 4]
     assert [call.name for call in lab.actions] == ["deallocate", "start"]
 
 
@@ -84,7 +90,8 @@ async def test_a_sweep_that_leaves_a_machine_off_says_so(lab, fleetwatch, how):
         result = await sweep.end(how)
     else:
         result = await fleetwatch("sweep", how)
-    assert (result.code, vm.power) == (1, "stopping")
+    assert result.code == 1, result.out + result.err
+    assert vm.power == "stopping"
     assert "1 owed a start" in result.out
 
 
@@ -93,7 +100,8 @@ async def test_what_could_not_be_started_again_is_reported_not_stopped(lab, flee
     await lab.add("a", "ec2", bad=True, **{kind: True})
     fleetwatch.configure(lab.config())
     result = await fleetwatch("sweep", "--json")
-    assert (result.code, lab.actions) == (1, [])
+    assert result.code == 1, result.out + result.err
+    assert lab.actions == []
     assert "will not move it" in result.machines["a"]["note"]
 
 
@@ -103,7 +111,8 @@ async def test_an_unreachable_cloud_outranks_a_bad_machine(lab, fleetwatch):
     lab.fail("list", status=403, code="AuthorizationFailed", times=None)
     fleetwatch.configure(lab.config(mode="observe"))
     result = await fleetwatch("sweep", "--json")
-    assert (result.code, list(result.machines)) == (3, ["b"])
+    assert result.code == 3, result.out + result.err
+    assert list(result.machines) == ["b"]
     assert result.json["problems"][0]["fleet"] == "tiles"
 
 
@@ -123,19 +132,6 @@ async def test_text_from_a_guest_or_a_cloud_cannot_drive_the_terminal(lab, fleet
     assert "[red]a?" in result.out
     assert "[/b] {reason}" in result.out
     assert all(line.isprintable() for line in result.out.split("\n"))
-
-
-async def test_an_unwritable_event_log_does_not_stop_a_repair(lab, fleetwatch):
-    vm = await lab.add("a", bad=True)
-    fleetwatch.configure(lab.config())
-    (fleetwatch.state / "events.jsonl").mkdir(parents=True)
-    result = await fleetwatch("sweep")
-    assert (result.code, vm.healthy) == (3, True)
-    assert "cannot write the event log" in result.err
-
-    (fleetwatch.state / "events.jsonl").rmdir()
-    assert (await fleetwatch("sweep")).code == 0
-    assert fleetwatch.events[-1]["event"] == "repair.succeeded"
 
 
 @pytest.mark.parametrize(
@@ -159,4 +155,5 @@ async def test_a_static_host_on_openssh_with_a_recorded_card(
     sshd.set_smi((captures / f"gpu/smi-xml/{capture}.xml").read_bytes())
     fleetwatch.configure(sshd.config(mode="repair"))
     result = await fleetwatch("sweep", "--json")
-    assert (result.machines[sshd.host]["verdict"], result.code) == (verdict, code)
+    assert result.machines[sshd.host]["verdict"] == verdict
+    assert result.code == code, result.out + result.err

@@ -1,3 +1,5 @@
+"""The daemon hears of a guest's fault between two probes."""
+
 import signal
 
 XID = "NVRM: Xid (PCI:0000:00:1e): 79, pid=1, GPU has fallen off the bus."

@@ -3,6 +3,8 @@
 import asyncio
 import signal
 
+import pytest
+
 from tests.support.waiting import until
 
 
@@ -43,7 +45,9 @@ async def test_125_nodes_are_handed_over_after_one_reboot(lab, fleetwatch):
     assert "node77 is being rebooted" in result.err
 
 
-async def test_observe_mode_needs_permission_which_covers_only_stragglers(lab, fleetwatch):
+@pytest.fixture
+async def hostfile(lab, fleetwatch):
+    """An old host file, beside an observed fleet with a straggler, a bad machine and one off."""
     await add(lab, "n1", "n10", gpus=2)
     await add(lab, "bad", bad=True)
     await add(lab, "off", running=False)
@@ -51,20 +55,29 @@ async def test_observe_mode_needs_permission_which_covers_only_stragglers(lab, f
     fleetwatch.configure(lab.config("observe", boot_grace="3s", restart="always"))
     hostfile = fleetwatch.folder / "hosts"
     hostfile.write_text("old\n")
+    return hostfile
 
+
+async def test_observe_mode_reboots_no_straggler_without_permission(lab, fleetwatch, hostfile):
     waiting = await fleetwatch.start("wait", "tiles", "--hostfile", hostfile, "--json")
     await waiting.says("n2: offers no SSH; may not be rebooted: the fleet is in observe mode")
     refused = await waiting.end(signal.SIGINT)
     assert "may not reboot" in refused.err.splitlines()[0]
-    assert (refused.code, refused.json["hosts"], refused.json["needed"]) == (1, [], 5)
-    assert [name for name, each in refused.machines.items() if each["good"]] == ["n1", "n10"]
+    assert refused.code == 1, refused.out + refused.err
+    assert refused.json["hosts"] == []
+    assert refused.json["needed"] == 5
+    assert [name for name, machine in refused.machines.items() if machine["good"]] == ["n1", "n10"]
     assert "ECC" in refused.machines["bad"]["lacks"]
     assert refused.machines["off"]["lacks"].startswith("is stopped")
     assert (hostfile.read_text(), calls(lab)) == ("old\n", [])
 
+
+async def test_permission_to_repair_covers_only_stragglers(lab, fleetwatch, hostfile):
     flags = ("--min", 3, "--repair", "--format", "openmpi", "--hostfile", hostfile)
     allowed = await fleetwatch("wait", "tiles", *flags)
-    assert (allowed.code, allowed.out, calls(lab)) == (0, "", [("n2", "restart")])
+    assert allowed.code == 0, allowed.out + allowed.err
+    assert allowed.out == ""
+    assert calls(lab) == [("n2", "restart")]
     lines = [f"{address} slots=2" for address in addresses(lab, "n1", "n2", "n10")]
     assert hostfile.read_text().splitlines() == lines
     assert "\r" not in allowed.err
@@ -78,7 +91,9 @@ async def test_two_waits_beside_a_daemon_reboot_once_and_then_move(lab, fleetwat
 
     both = await asyncio.gather(*(fleetwatch("wait", "tiles", "--repair") for _ in range(2)))
 
-    assert [(each.code, each.out.split()) for each in both] == [(0, addresses(lab, *"abc"))] * 2
+    assert [(result.code, result.out.split()) for result in both] == [
+        (0, addresses(lab, *"abc"))
+    ] * 2
     assert calls(lab) == [("c", "restart"), ("c", "deallocate"), ("c", "start")]
 
 
@@ -95,7 +110,8 @@ async def test_a_daemon_that_freezes_or_dies_is_not_believed(lab, fleetwatch):
     await daemon.end(signal.SIGKILL)
 
     result = await waiting.end()
-    assert (result.code, result.out.split()) == (0, addresses(lab, "a", "b"))
+    assert result.code == 0, result.out + result.err
+    assert result.out.split() == addresses(lab, "a", "b")
     assert "The other fleetwatch has ended" in result.err
     assert calls(lab) == [("b", "start")]
 
@@ -109,7 +125,8 @@ async def test_it_says_so_if_it_leaves_a_machine_stopped(lab, fleetwatch):
     await until(lambda: ("bad", "start") in calls(lab), within=60)
 
     result = await waiting.end(signal.SIGTERM)
-    assert (result.code, result.out) == (1, "")
+    assert result.code == 1, result.out + result.err
+    assert result.out == ""
     assert (
         "bad was stopped by fleetwatch, and is owed a start; run `fleetwatch sweep`" in result.err
     )
@@ -119,7 +136,8 @@ async def test_hosts_looks_afresh_and_changes_nothing(lab, fleetwatch):
     await add(lab, "a", "b", "c", cloud="ec2")
     fleetwatch.configure(lab.config("repair", ready="true"))
     first = await fleetwatch("hosts", "train", "--format", "mpich", "--slots", 4)
-    assert (first.code, first.out.split()) == (0, [f"{a}:4" for a in addresses(lab, *"abc")])
+    assert first.code == 0, first.out + first.err
+    assert first.out.split() == [f"{address}:4" for address in addresses(lab, *"abc")]
     assert not fleetwatch.state.exists()
 
     await fleetwatch("sweep")
@@ -128,12 +146,13 @@ async def test_hosts_looks_afresh_and_changes_nothing(lab, fleetwatch):
     await lab.reboot("b")
     await lab.stop("c")
     none = await fleetwatch("hosts", "train")
-    assert (none.code, none.out) == (1, "")
+    assert none.code == 1, none.out + none.err
+    assert none.out == ""
     assert "b: is owed its ready hook" in none.err
     assert (fleetwatch.events, calls(lab)) == (logged, [])
 
 
-async def test_what_cannot_work_is_said(lab, fleetwatch):
+async def test_bad_usage_is_refused_before_the_wait(lab, fleetwatch):
     await add(lab, "a", cloud="ec2")
     fleetwatch.configure(lab.config())
     for flags, words in (
@@ -142,11 +161,17 @@ async def test_what_cannot_work_is_said(lab, fleetwatch):
         (["train", "--hostfile", "."], "is not a plain file"),
     ):
         result = await fleetwatch("wait", *flags)
-        assert (result.code, words in result.err) == (2, True), result.err
+        assert result.code == 2, result.out + result.err
+        assert words in result.err
 
+
+async def test_it_gives_up_if_the_first_listing_is_denied(lab, fleetwatch):
+    await add(lab, "a", cloud="ec2")
+    fleetwatch.configure(lab.config())
     lab.fail("DescribeInstances", status=403, code="UnauthorizedOperation", times=None)
     denied = await fleetwatch("wait", "train")
-    assert (denied.code, "Gave up" in denied.err) == (3, True)
+    assert denied.code == 3, denied.out + denied.err
+    assert "Gave up" in denied.err
 
 
 async def test_at_its_time_limit_it_says_what_is_lacking(sshd, fleetwatch):
@@ -157,7 +182,8 @@ async def test_at_its_time_limit_it_says_what_is_lacking(sshd, fleetwatch):
     assert "refused the login of nobody-at-all" in lack
     assert summary.startswith("Timed out after")
     assert summary.endswith("1 good, of 3 needed; the fleet has only 2 machines.")
-    assert (result.code, list(fleetwatch.folder.glob("hosts"))) == (1, [])
+    assert result.code == 1, result.out + result.err
+    assert list(fleetwatch.folder.glob("hosts")) == []
 
 
 async def test_the_engine_does_not_repeat_a_reboot_that_wait_ordered(lab, fleetwatch):
@@ -174,7 +200,8 @@ async def test_it_touches_no_job_and_no_machine_that_it_can_do_without(lab, flee
     job = '[[job]]\nname = "llm"\nfleet = "tiles"\ncommand = "true"\non_done = "down"\nsize = 1\n'
     fleetwatch.configure(lab.config("repair") + job)
     enough = await fleetwatch("wait", "tiles", "--min", 1, "--timeout", "2m")
-    assert (enough.code, calls(lab)) == (0, [])
+    assert enough.code == 0, enough.out + enough.err
+    assert calls(lab) == []
 
     assert (await fleetwatch("wait", "tiles", "--timeout", "2m")).code == 0
     assert calls(lab) == [("bad", "deallocate"), ("bad", "start")]

@@ -18,9 +18,9 @@ HOOKS = {
     "drain": "cd; touch drained; if rm hang-drain; then touch hung; exec sleep 60; fi",
     "ready": "cd; if rm hang-ready; then touch hung; exec sleep 60; fi; rm -f drained",
 }
-# Where a machine is held: its stored step and call, and its real power.
+# Where a repair is made to stall: its stored step and call, and its real power.
 # A call that is "lost" or "done" has had no answer, and only the second was carried out.
-PLACES = {
+STALLS = {
     "drain": ("drain", "sent", Power.RUNNING),
     "stop-lost": ("stop", "sent", Power.RUNNING),
     "stop-done": ("stop", "sent", Power.STOPPED),
@@ -43,7 +43,7 @@ STAGES = [
 ]
 
 
-def place_of(vm):
+def stall_of(vm):
     return vm.name.partition("-")[2]
 
 
@@ -68,64 +68,64 @@ def records(fleetwatch):
         return {name: json.loads(record) for name, record in rows}
 
 
-def set_trap(lab, vm):
-    place = place_of(vm)
-    step, _, fate = place.partition("-")
-    if fate:
+def arrange_to_stall(lab, vm):
+    stall = stall_of(vm)
+    step, _, outcome = stall.partition("-")
+    if outcome:
         call = (STOP if step == "stop" else START)[vm.cloud]
-        lab.fail(call, machine=vm.name, hang=True, after_effect=fate == "done")
-    elif place in HOOKS:
-        (home(lab, vm) / f"hang-{place}").touch()
-    elif place == "verify":
+        lab.fail(call, machine=vm.name, hang=True, after_effect=outcome == "done")
+    elif stall in HOOKS:
+        (home(lab, vm) / f"hang-{stall}").touch()
+    elif stall == "verify":
         lab.boot_without_ssh(vm.name)
 
 
-def strays(lab, fleetwatch, places):
-    """The machines that are not where they should be held."""
+def out_of_place(lab, fleetwatch, stalls):
+    """The machines that have not stalled where they should."""
     stored, found = records(fleetwatch), {}
     made = {(call.machine, call.name) for call in lab.actions}
     for vm in lab.vms.values():
-        place, repair = place_of(vm), stored[vm.name]["repair"] or {}
+        stall, repair = stall_of(vm), stored[vm.name]["repair"] or {}
         step, call, _ = at = (repair.get("step"), repair.get("call"), vm.power)
-        if place in HOOKS:
+        if stall in HOOKS:
             arrived = (home(lab, vm) / "hung").exists()
         else:
             arrived = (
                 call == "none" or (vm.name, (STOP if step == "stop" else START)[vm.cloud]) in made
             )
-        if place in places and not (arrived and at == PLACES[place]):
+        if stall in stalls and not (arrived and at == STALLS[stall]):
             found[vm.name] = at
     return found
 
 
 @pytest.mark.slow
 async def test_a_kill_at_any_step_of_a_repair_does_no_harm(lab, fleetwatch):
-    vms = [await lab.add(f"{cloud}-{place}", cloud) for cloud in STOP for place in PLACES]
+    vms = [await lab.add(f"{cloud}-{stall}", cloud) for cloud in STOP for stall in STALLS]
     stops = Counter()
 
     def on_news(vm, news):
         if news == "is stopped":
             stops[vm.name] += 1
-            if place_of(vm) == "off":
+            if stall_of(vm) == "off":
                 vm.tags["fleetwatch"] = "hold"
 
     lab.narrate(on_news)
     lab.timings.spot_request_lag = 0
     fleetwatch.configure(a_fleet_each(lab))
     daemon = await fleetwatch.daemon()
-    for places, slow in STAGES:
+    for stalls, slow in STAGES:
         for name, seconds in slow.items():
             setattr(lab.timings, name, seconds)
         for vm in vms:
-            if place_of(vm) in places:
-                set_trap(lab, vm)
+            if stall_of(vm) in stalls:
+                arrange_to_stall(lab, vm)
                 lab.break_gpu(vm.name)
-        await until(lambda places=places: not strays(lab, fleetwatch, places))
+        await until(lambda stalls=stalls: not out_of_place(lab, fleetwatch, stalls))
         for name in slow:
             setattr(lab.timings, name, getattr(Timings.quick(), name))
 
     assert (await daemon.end(signal.SIGKILL)).code == -signal.SIGKILL
-    assert strays(lab, fleetwatch, PLACES) == {}
+    assert out_of_place(lab, fleetwatch, STALLS) == {}
 
     lab.clear_faults()
     for vm in vms:
@@ -134,21 +134,27 @@ async def test_a_kill_at_any_step_of_a_repair_does_no_harm(lab, fleetwatch):
     for cloud in STOP:
         await lab.reboot(f"{cloud}-verify")  # from inside; this boot offers SSH
     await until(
-        lambda: not any(each["repair"] or each["unready"] for each in records(fleetwatch).values()),
+        lambda: (
+            not any(
+                record["repair"] or record["unready"] for record in records(fleetwatch).values()
+            )
+        ),
         within=90,
     )
     result = await daemon.end(signal.SIGTERM)
 
-    assert (result.code, result.err) == (0, "")
+    assert result.code == 0, result.out + result.err
+    assert result.err == ""
     assert [vm.name for vm in vms if not vm.healthy or (home(lab, vm) / "drained").exists()] == []
     assert stops == {vm.name: 1 for vm in vms}
     assert Counter((call.machine, call.name) for call in lab.actions) == {
-        (vm.name, calls[vm.cloud]): 2 if place_of(vm) == f"{step}-lost" else 1
+        (vm.name, calls[vm.cloud]): 2 if stall_of(vm) == f"{step}-lost" else 1
         for vm in vms
         for step, calls in (("stop", STOP), ("start", START))
     }
     events = fleetwatch.events
-    assert [each["seq"] for each in events] == list(range(1, len(events) + 1))
+    assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
     assert (
-        Counter(each["machine"] for each in events if each["event"] == "repair.succeeded") == stops
+        Counter(event["machine"] for event in events if event["event"] == "repair.succeeded")
+        == stops
     )

@@ -2,15 +2,15 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
+from tests.cli.helpers import is_alive
 from tests.support.waiting import until
 
 
 class Script:
-    """It switches off, and talks until it is let go on."""
+    """A user's command that logs "off", runs until `finish`, and then logs "on"."""
 
     def __init__(self, folder):
         self._log, self._gate, self._pids = (folder / name for name in ("log", "gate", "pids"))
@@ -52,11 +52,6 @@ async def rack(lab, fleetwatch, script):
 
     configure()
     return configure
-
-
-def has_ended(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return not stat.exists() or ") Z " in stat.read_text()
 
 
 async def test_a_move_goes_on_through_a_reload(lab, fleetwatch, rack, script):
@@ -146,7 +141,7 @@ async def test_a_move_that_is_cut_short_is_logged_and_shown(
         os.kill(shell if cause == "its shell" else -supervisor, signal.SIGKILL)
     (failure,) = await fleetwatch.logs("action.failed")
     assert words in failure["reason"]
-    await until(lambda: has_ended(shell))
+    await until(lambda: not is_alive(shell))
 
     async def shown():
         problems = (await fleetwatch("status", "--json")).json["problems"]

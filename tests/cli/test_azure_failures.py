@@ -5,15 +5,12 @@ import math
 import pytest
 
 from fleetwatch.lab.model import Power
+from tests.cli.helpers import actions
 
 
 @pytest.fixture(autouse=True)
-def _prompt(lab):
+def _activity_log_without_lag(lab):
     lab.timings.activity_log_lag = 0
-
-
-def acts(lab):
-    return sorted((call.name, call.machine) for call in lab.actions)
 
 
 def machines_with(fleetwatch, name):
@@ -28,7 +25,7 @@ async def test_an_evicted_vm_is_started_while_another_group_is_deleted(lab, flee
     await lab.delete_group("other")
     await lab.evict("kept")
     result = await fleetwatch("sweep")
-    assert acts(lab) == [("start", "kept")]
+    assert actions(lab) == [("start", "kept")]
     assert machines_with(fleetwatch, "machine.gone") == ["lost"]
     assert "The resource group other is left out" in result.err
 
@@ -41,7 +38,7 @@ async def test_an_evicted_vm_is_started_while_another_group_is_closed_to_us(lab,
     lab.limit_rights(lab.resource_group)
     await lab.evict("kept")
     result = await fleetwatch("sweep")
-    assert acts(lab) == [("start", "kept")]
+    assert actions(lab) == [("start", "kept")]
     assert machines_with(fleetwatch, "machine.gone") == []
     assert result.code != 0
 
@@ -76,7 +73,7 @@ async def test_an_evicted_vm_is_started_while_the_status_list_fails(lab, fleetwa
     lab.fail("list_status", status=502, code="ProviderError", times=None)
     fleetwatch.configure(lab.config())
     assert (await fleetwatch("sweep")).code == 0
-    assert acts(lab) == [("start", "vm")]
+    assert actions(lab) == [("start", "vm")]
 
 
 async def test_a_preempted_vm_that_azure_leaves_stopped_is_started(lab, fleetwatch):
@@ -86,7 +83,7 @@ async def test_a_preempted_vm_that_azure_leaves_stopped_is_started(lab, fleetwat
     await lab.shut_down("shut")
     fleetwatch.configure(lab.config())
     await fleetwatch("sweep")
-    assert acts(lab) == [("start", "preempted")]
+    assert actions(lab) == [("start", "preempted")]
 
 
 async def test_resource_health_keeps_a_persons_stop_from_being_undone(lab, fleetwatch):
@@ -98,7 +95,7 @@ async def test_resource_health_keeps_a_persons_stop_from_being_undone(lab, fleet
     await lab.stop("stopped")
     await lab.evict("evicted")
     await fleetwatch("sweep")
-    assert acts(lab) == [("start", "evicted")]
+    assert actions(lab) == [("start", "evicted")]
 
 
 async def test_a_move_is_finished_though_resource_health_blames_a_user(lab, fleetwatch):
@@ -108,7 +105,7 @@ async def test_a_move_is_finished_though_resource_health_blames_a_user(lab, flee
     lab.timings.stop = 3  # so that listings show it off, with the title
     fleetwatch.configure(lab.config())
     await fleetwatch("sweep")
-    assert acts(lab) == [("deallocate", "vm"), ("start", "vm")]
+    assert actions(lab) == [("deallocate", "vm"), ("start", "vm")]
     assert vm.power is Power.RUNNING
 
 
@@ -124,7 +121,7 @@ async def test_members_are_started_on_their_sets_eviction_alone(lab, fleetwatch)
         await lab.evict(f"s_{number}")
     await fleetwatch("sweep")
     await fleetwatch("sweep")
-    assert acts(lab) == [("start", f"s_{number}") for number in range(3)]
+    assert sorted(actions(lab)) == [("start", f"s_{number}") for number in range(3)]
 
 
 async def test_karpenters_vms_are_left_to_it(lab, fleetwatch):
@@ -134,7 +131,7 @@ async def test_karpenters_vms_are_left_to_it(lab, fleetwatch):
     await lab.evict("evicted")
     fleetwatch.configure(lab.config(allow_replace=True))
     result = await fleetwatch("sweep")
-    assert acts(lab) == []
+    assert actions(lab) == []
     assert "Karpenter manages it" in result.out
 
 
@@ -146,4 +143,4 @@ async def test_an_evicted_windows_vm_is_started_and_then_left_alone(lab, fleetwa
     fleetwatch.configure(lab.config(boot_grace="1s"))
     for _ in range(3):
         await fleetwatch("sweep")
-    assert acts(lab) == [("start", "windows")]
+    assert actions(lab) == [("start", "windows")]

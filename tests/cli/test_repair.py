@@ -1,4 +1,4 @@
-"""`hold`, `release`, `repair`, `down`, `up` and `repin`, as a person types them."""
+"""`repair`, `down` and `up`, as a person types them."""
 
 import asyncio
 import os
@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from tests.support.sshd import make_key
 from tests.support.waiting import until
 
 
@@ -24,7 +23,9 @@ async def test_fleets_go_down_stay_down_and_come_up_ready(lab, fleetwatch, mode,
         await fleetwatch.daemon()
 
     down = await fleetwatch("down", "tiles", "train", "--yes")
-    assert (down.code, down.err, down.out.splitlines()[-1]) == (0, "", "Done for 4 machines.")
+    assert down.code == 0, down.out + down.err
+    assert down.err == ""
+    assert down.out.splitlines()[-1] == "Done for 4 machines."
     if not daemon:
         fleetwatch.configure(lab.config("repair", restart="always"))
         assert "down by order" in (await fleetwatch("sweep")).out
@@ -32,7 +33,8 @@ async def test_fleets_go_down_stay_down_and_come_up_ready(lab, fleetwatch, mode,
     assert {vm.power for vm in lab.vms.values()} == {"stopped"}
 
     up = await fleetwatch("up", "tiles", "train", "--yes", "--json")
-    assert (up.code, [each["verdict"] for each in up.machines.values()]) == (0, ["healthy"] * 4)
+    assert up.code == 0, up.out + up.err
+    assert [machine["verdict"] for machine in up.machines.values()] == ["healthy"] * 4
     assert calls(lab, "a1") == ["deallocate", "start"]
     assert calls(lab, "e1") == ["StopInstances", "StartInstances"]
     assert [(lab.sysroot(name) / "home/readied").read_text() for name in lab.vms] == ["x\n"] * 4
@@ -49,43 +51,9 @@ async def test_repair_touches_only_the_machine_named(lab, fleetwatch, daemon, fl
     await (fleetwatch.daemon() if daemon else fleetwatch("sweep"))
     fleetwatch.configure(lab.config("repair"))  # only a process without a daemon reads this
     result = await fleetwatch("repair", "a", *flags)
-    assert (result.code, result.out.splitlines()[-1]) == (0, "Done for 1 machine.")
+    assert result.code == 0, result.out + result.err
+    assert result.out.splitlines()[-1] == "Done for 1 machine."
     assert (calls(lab, "a"), calls(lab, "bad")) == (expected, [])
-
-
-async def test_a_hold_outranks_faults_and_orders_until_released(lab, fleetwatch):
-    vm = await lab.add("a")
-    fleetwatch.configure(lab.config())
-    await fleetwatch.daemon()
-    held = await fleetwatch("hold", "a", "--reason", "debugging")
-    assert (held.code, held.out) == (0, "Holding a until released.\n")
-
-    refused = await fleetwatch("down", "a")
-    assert refused.code == 1
-    assert "could not obey its order" in refused.out
-    assert "holds it (debugging)" in refused.out
-    lab.break_gpu("a")
-    await fleetwatch.logs("action.blocked", code="hold")
-    assert "a still has a hold of its own" in (await fleetwatch("release", "tiles", "-y")).out
-    assert lab.actions == []
-
-    assert (await fleetwatch("release", "a")).out == "Released a.\n"
-    await fleetwatch.logs("repair.succeeded")
-    assert vm.healthy  # the refused order was not kept
-
-
-async def test_a_hold_for_a_time_ends_by_itself(lab, fleetwatch):
-    await lab.add("a")
-    fleetwatch.configure(lab.config())
-    await fleetwatch.daemon()
-    assert (
-        "fleet tiles (1 machine) for 4 s"
-        in (await fleetwatch("hold", "tiles", "--for", "4s", "--yes")).out
-    )
-    lab.break_gpu("a")
-    (placed,) = await fleetwatch.logs("hold.placed")
-    started, *_ = await fleetwatch.logs("action.started")
-    assert started["ts"] >= placed["evidence"]["until"]
 
 
 async def test_a_whole_fleet_needs_a_yes(lab, fleetwatch):
@@ -123,7 +91,10 @@ async def test_one_wrong_name_means_that_nothing_is_done(lab, fleetwatch):
     unknown, twin = await asyncio.gather(
         fleetwatch("down", "gpu-1", "gpu1"), fleetwatch("down", "tiles", "--yes")
     )
-    assert (unknown.code, twin.code, lab.actions, fleetwatch.events) == (2, 2, [], [])
+    assert unknown.code == 2, unknown.out + unknown.err
+    assert twin.code == 2, twin.out + twin.err
+    assert lab.actions == []
+    assert fleetwatch.events == []
     assert 'did you mean "gpu-1"?' in unknown.err
     assert f"give one of tiles/, {lab.vms['tiles'].id}" in twin.err
     assert (await fleetwatch("hold", "train/tiles")).out == "Holding tiles until released.\n"
@@ -137,7 +108,8 @@ async def test_an_order_outlasts_a_cloud_that_refuses(lab, fleetwatch, name, dae
     for call in ("list", "list_status", "get", "instance_view"):
         lab.fail(call, status=403, code="AuthorizationFailed", times=None)
     result = await fleetwatch("down", name, "--yes", "--timeout", "30s")
-    assert (result.code, lab.actions) == (3, [])
+    assert result.code == 3, result.out + result.err
+    assert lab.actions == []
     assert "AuthorizationFailed" in result.out
     assert "the order stands" in result.out
 
@@ -151,13 +123,9 @@ async def test_an_order_for_an_empty_fleet_is_no_success(lab, fleetwatch):
     await lab.add("a", "ec2")
     fleetwatch.configure(lab.config(all=None, names=["typo-*"]))
     result = await fleetwatch("down", "train", "--yes")
-    assert (result.code, lab.actions) == (1, [])
+    assert result.code == 1, result.out + result.err
+    assert lab.actions == []
     assert "no machine matches" in result.out
-
-
-async def test_a_hold_for_ages_is_bad_usage(fleetwatch):
-    result = await fleetwatch("hold", "a", "--for", "9999999d")
-    assert (result.code, "until released" in result.err) == (2, True)
 
 
 async def test_an_interrupted_repair_says_what_is_owed(lab, fleetwatch):
@@ -170,16 +138,3 @@ async def test_an_interrupted_repair_says_what_is_owed(lab, fleetwatch):
     assert result.code == 1
     assert "the order stands" in result.out
     assert "a is owed a start" in (await fleetwatch("hold", "a")).out
-
-
-async def test_repin_accepts_a_changed_host_key(fleetwatch, sshd):
-    fleetwatch.configure(
-        f'[ssh]\nuser = "{sshd.user}"\nkey = "{sshd.key}"\nport = {sshd.port}\n'
-        f'[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["{sshd.host}"]\ngpus = 0\n'
-    )
-    await fleetwatch("sweep")
-    make_key(sshd.host_keys[0])
-    sshd.restart()
-    assert "repin" in (await fleetwatch("sweep")).out
-    assert (await fleetwatch("repin", sshd.host)).code == 0
-    assert (await fleetwatch("sweep")).code == 0

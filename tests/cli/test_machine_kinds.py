@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from fleetwatch.lab.model import Power
+from tests.cli.helpers import actions
 from tests.support.waiting import until
 
 LAUNCHING = {
@@ -16,16 +17,16 @@ LAUNCHING = {
 }
 
 
-def acts(lab):
-    return [(call.name, call.machine) for call in lab.actions]
-
-
 def live(lab):
     return [vm for vm in lab.vms.values() if vm.power is not Power.DELETED]
 
 
-def told(fleetwatch, name):
-    return [(e["machine"], e.get("code")) for e in fleetwatch.events if e["event"] == name]
+def machines_and_codes(fleetwatch, name):
+    return [
+        (event["machine"], event.get("code"))
+        for event in fleetwatch.events
+        if event["event"] == name
+    ]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ async def test_azure_spot_is_restarted_by_the_activity_log(lab, fleetwatch, rest
     await lab.stop("stopped")
     fleetwatch.configure(lab.config(restart=restart))
     assert (await fleetwatch("sweep")).code == 0
-    assert sorted(acts(lab)) == [("start", name) for name in started]
+    assert sorted(actions(lab)) == [("start", name) for name in started]
 
 
 async def test_a_stop_that_was_taken_for_an_eviction_is_made_again(lab, fleetwatch):
@@ -58,7 +59,7 @@ async def test_a_stop_that_was_taken_for_an_eviction_is_made_again(lab, fleetwat
     assert vm.power is Power.RUNNING
     lab.timings.activity_log_lag = 0
     result = await fleetwatch("sweep")
-    assert (acts(lab), vm.power) == ([("start", "a"), ("deallocate", "a")], Power.STOPPED)
+    assert (actions(lab), vm.power) == ([("start", "a"), ("deallocate", "a")], Power.STOPPED)
     assert "the records now show that it was deallocated by" in result.out
 
 
@@ -71,7 +72,8 @@ async def test_a_fleet_that_its_owner_deallocates_stays_off(lab, fleetwatch):
         await lab.stop(name)
     assert "perhaps on purpose" in (await fleetwatch("sweep")).out
     lab.timings.activity_log_lag = 0
-    assert ((await fleetwatch("sweep")).code, acts(lab)) == (0, [])
+    assert (await fleetwatch("sweep")).code == 0
+    assert actions(lab) == []
 
 
 async def test_what_an_eviction_deletes_is_handed_to_the_replace_command(lab, fleetwatch, tmp_path):
@@ -85,11 +87,11 @@ async def test_what_an_eviction_deletes_is_handed_to_the_replace_command(lab, fl
     await lab.evict("evicted")
     await fleetwatch.logs("action.succeeded", action="launch")
     await lab.add("evicted", delete_on_eviction=True)
-    await until(lambda: len(told(fleetwatch, "machine.explained")) == 2)
+    await until(lambda: len(machines_and_codes(fleetwatch, "machine.explained")) == 2)
     await daemon.end(signal.SIGTERM)
     assert (await fleetwatch("sweep")).code == 0
     assert made.read_text() == "evicted\n"
-    causes = sorted(told(fleetwatch, "machine.explained"))
+    causes = sorted(machines_and_codes(fleetwatch, "machine.explained"))
     assert causes == [("deleted", "requested"), ("evicted", "evicted")]
 
 
@@ -101,11 +103,12 @@ async def test_a_move_that_risks_the_disk_needs_consent(lab, fleetwatch, kind, c
     await lab.add("a", bad=True, **{kind: True})
     fleetwatch.configure(lab.config())
     refused = await fleetwatch("sweep", "--json")
-    assert (refused.code, acts(lab)) == (1, [])
+    assert refused.code == 1, refused.out + refused.err
+    assert actions(lab) == []
     assert "allow_replace = true" in refused.machines["a"]["note"]
     fleetwatch.configure(lab.config(allow_replace=True))
     assert (await fleetwatch("sweep", "--json")).machines["a"]["verdict"] == "healthy"
-    assert acts(lab) == [(call, "a") for call in calls]
+    assert actions(lab) == [(call, "a") for call in calls]
 
 
 async def test_a_vm_shut_down_from_inside_is_still_billed(lab, fleetwatch):
@@ -113,7 +116,8 @@ async def test_a_vm_shut_down_from_inside_is_still_billed(lab, fleetwatch):
     await lab.shut_down("a")
     fleetwatch.configure(lab.config())
     result = await fleetwatch("sweep")
-    assert (result.code, acts(lab)) == (0, [])
+    assert result.code == 0, result.out + result.err
+    assert actions(lab) == []
     assert "still billed" in result.out
 
 
@@ -126,9 +130,13 @@ async def test_scale_set_members_are_moved_and_restarted(lab, fleetwatch, flexib
     await lab.evict("set_1")
     fleetwatch.configure(lab.config())
     result = await fleetwatch("sweep", "--json")
-    assert [each["verdict"] for each in result.json["machines"]] == ["healthy"] * 3
-    assert [name for name, vm in acts(lab) if vm == "set_0"] == ["deallocate", "start", "redeploy"]
-    assert [name for name, vm in acts(lab) if vm != "set_0"] == ["start"]
+    assert [machine["verdict"] for machine in result.json["machines"]] == ["healthy"] * 3
+    assert [name for name, vm in actions(lab) if vm == "set_0"] == [
+        "deallocate",
+        "start",
+        "redeploy",
+    ]
+    assert [name for name, vm in actions(lab) if vm != "set_0"] == ["start"]
 
 
 async def test_azure_interruptions_between_two_sweeps_get_their_causes(lab, fleetwatch):
@@ -143,20 +151,18 @@ async def test_azure_interruptions_between_two_sweeps_get_their_causes(lab, flee
     await lab.recreate("recreated")
     await lab.reboot("quiet")
     machines = (await fleetwatch("sweep", "--json")).json["machines"]
-    assert ([each["power"] for each in machines if each["needs_attention"]], acts(lab)) == (
-        ["gone"],
-        [],
-    )
-    assert {name for name, _ in told(fleetwatch, "machine.rebooted")} == {
+    assert [machine["power"] for machine in machines if machine["needs_attention"]] == ["gone"]
+    assert actions(lab) == []
+    assert {name for name, _ in machines_and_codes(fleetwatch, "machine.rebooted")} == {
         "restarted",
         "crashed",
         "quiet",
     }
-    assert {name for name, _ in told(fleetwatch, "machine.reprovisioned")} >= {
+    assert {name for name, _ in machines_and_codes(fleetwatch, "machine.reprovisioned")} >= {
         "reimaged",
         "recreated",
     }
-    assert sorted(told(fleetwatch, "machine.explained")) == [
+    assert sorted(machines_and_codes(fleetwatch, "machine.explained")) == [
         ("crashed", "host_failed"),
         ("recreated", "requested"),
         ("reimaged", "reimaged"),
@@ -174,7 +180,7 @@ async def test_ec2_is_stopped_and_started_and_what_it_evicted_is_left_to_it(lab,
     machines = (await fleetwatch("sweep", "--json")).machines
     assert machines["spot"]["verdict"] == machines["on-demand"]["verdict"] == "healthy"
     assert "only EC2" in machines["evicted"]["note"]
-    assert {vm for _, vm in acts(lab)} == {"spot", "on-demand"}
+    assert {vm for _, vm in actions(lab)} == {"spot", "on-demand"}
 
 
 async def test_one_time_spot_is_kept_at_size_across_a_crash(lab, fleetwatch):
@@ -191,7 +197,8 @@ async def test_one_time_spot_is_kept_at_size_across_a_crash(lab, fleetwatch):
     await until(lambda: lab.ec2.launched)
     await daemon.end(signal.SIGKILL)
     result = await fleetwatch("sweep", "--json")
-    assert (result.code, result.machines["evicted"]["verdict"]) == (0, "healthy")
+    assert result.code == 0, result.out + result.err
+    assert result.machines["evicted"]["verdict"] == "healthy"
     assert len(lab.ec2.launched) == len(live(lab)) == 1
 
 
@@ -204,12 +211,14 @@ async def test_what_cannot_be_stopped_is_replaced_with_consent(lab, fleetwatch, 
     bad = await lab.add("bad", "ec2", bad=True, tags={"role": "gpu"}, **{kind: True})
     await lab.add("good", "ec2", tags={"role": "gpu"}, **{kind: True})
     fleetwatch.configure(lab.config(**LAUNCHING | {"allow_replace": False}))
-    assert ((await fleetwatch("sweep")).code, acts(lab)) == (1, [])
+    assert (await fleetwatch("sweep")).code == 1
+    assert actions(lab) == []
     fleetwatch.configure(lab.config(**LAUNCHING))
     await fleetwatch("sweep")
     await until(lambda: [vm.healthy for vm in live(lab)] == [True, True])
     assert (await fleetwatch("sweep")).code == 0
-    assert (bad.power, [name for name, _ in acts(lab)]) == (Power.DELETED, calls)
+    assert bad.power == Power.DELETED
+    assert [name for name, _ in actions(lab)] == calls
 
 
 async def test_ec2_status_checks_and_events_are_findings(lab, fleetwatch):
@@ -219,14 +228,16 @@ async def test_ec2_status_checks_and_events_are_findings(lab, fleetwatch):
     lab.ec2.schedule("retiring", "instance-retirement", in_seconds=14 * 86400)
     fleetwatch.configure(lab.config())
     await fleetwatch("sweep")
-    assert acts(lab) == []  # a check that has only just failed may pass again
+    assert actions(lab) == []  # a check that has only just failed may pass again
 
     lab.ec2.impair("failing", "system", seconds_ago=600)
     await fleetwatch("sweep")  # it is idle only at the second probe that finds no work
     result = await fleetwatch("sweep", "--json")
-    assert acts(lab) == [("StopInstances", "failing"), ("StartInstances", "failing")]
+    assert actions(lab) == [("StopInstances", "failing"), ("StartInstances", "failing")]
     (warning,) = result.machines["retiring"]["findings"]
-    assert (result.code, warning["code"], warning["verdict"]) == (0, "cloud.retirement", "warn")
+    assert result.code == 0, result.out + result.err
+    assert warning["code"] == "cloud.retirement"
+    assert warning["verdict"] == "warn"
 
 
 async def test_a_static_host_is_moved_by_the_users_command(lab, fleetwatch, tmp_path):
@@ -244,7 +255,7 @@ async def test_a_static_host_is_moved_by_the_users_command(lab, fleetwatch, tmp_
     await lab.redeploy("a")
     assert (await fleetwatch("sweep")).code == 0
     assert asked.read_text() == f"move {vm.private_address}\n"
-    assert told(fleetwatch, "repair.succeeded")
+    assert machines_and_codes(fleetwatch, "repair.succeeded")
 
 
 async def test_a_repair_by_order_sees_the_successor_launched(lab, fleetwatch):
@@ -254,5 +265,43 @@ async def test_a_repair_by_order_sees_the_successor_launched(lab, fleetwatch):
     fleetwatch.configure(lab.config(**LAUNCHING))
     await fleetwatch("sweep")
     result = await fleetwatch("repair", "a")
-    assert [name for name, _ in acts(lab)] == ["TerminateInstances", "RunInstances"]
-    assert (result.code, "a has been launched anew" in result.out) == (0, True)
+    assert [name for name, _ in actions(lab)] == ["TerminateInstances", "RunInstances"]
+    assert result.code == 0, result.out + result.err
+    assert "a has been launched anew" in result.out
+
+
+async def test_a_controllers_machine_is_reported_and_handed_back_with_consent(lab, fleetwatch):
+    await lab.add("node", "ec2", spot=False, bad=True, tags={"karpenter.sh/nodepool": "gpu"})
+    fleetwatch.configure(lab.config())
+    refused = await fleetwatch("sweep", "--json")
+    assert refused.code == 1, refused.out + refused.err
+    assert actions(lab) == []
+    assert "Karpenter manages it" in refused.machines["node"]["note"]
+
+    fleetwatch.configure(lab.config(allow_replace=True))
+    await fleetwatch("sweep")
+    assert actions(lab) == [("TerminateInstances", "node")]
+
+
+async def test_a_capacity_block_instance_is_replaced_with_consent(lab, fleetwatch):
+    await lab.add("a", "ec2", spot=False, bad=True, tags=LAUNCHING["tags"])
+    lab.ec2.put_in_capacity_block("a")
+    lab.ec2.add_template("train", in_capacity_block=True)
+    fleetwatch.configure(lab.config(**LAUNCHING | {"size": 1}))
+    daemon = await fleetwatch.daemon()
+    await until(lambda: lab.ec2.launched and lab.ec2.launched[0].healthy)
+    await daemon.end(signal.SIGTERM)
+    assert {name for name, _ in actions(lab)} == {"TerminateInstances", "RunInstances"}
+
+
+async def test_a_start_that_fails_for_kms_is_explained(lab, fleetwatch):
+    await lab.add("a", "ec2", spot=False, bad=True)
+    lab.ec2.fail_starts("a")
+    fleetwatch.configure(lab.config())
+    daemon = await fleetwatch.daemon()
+    await fleetwatch.logs("action.failed", action="start")
+    [failed] = [event for event in fleetwatch.events if event["event"] == "action.failed"]
+    for text in (failed["reason"], (await fleetwatch("status")).out):
+        assert "The KMS key provided is in an incorrect state" in " ".join(text.split())
+        assert "kms:ReEncrypt*" in text
+    await daemon.end(signal.SIGTERM)

@@ -3,7 +3,7 @@
 import pytest
 
 from fleetwatch.lab.model import Power
-from tests.cli.test_kinds import acts
+from tests.cli.helpers import actions
 from tests.support.waiting import until
 
 ECC_ERROR = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
@@ -55,13 +55,13 @@ async def test_a_machine_adopted_at_work_is_repaired_only_once_it_is_idle(lab, f
         "xid": ("reboot", "idle"),
         "cleared": ("healthy", None),
     }
-    assert acts(lab) == []
+    assert actions(lab) == []
     assert not list(lab.folder.rglob("drained"))
 
     lab.set_work("counts", None)
     lab.set_work("cleared", None)
     await fleetwatch("sweep")
-    assert acts(lab) == [("deallocate", "counts"), ("start", "counts")]
+    assert actions(lab) == [("deallocate", "counts"), ("start", "counts")]
 
 
 async def test_max_wait_ends_the_wait_for_idle(lab, fleetwatch):
@@ -70,7 +70,7 @@ async def test_max_wait_ends_the_wait_for_idle(lab, fleetwatch):
     await fleetwatch.start("run")
     await fleetwatch.logs("action.blocked", code="busy")
     await fleetwatch.logs("repair.succeeded")
-    assert acts(lab) == [("deallocate", "a"), ("start", "a")]
+    assert actions(lab) == [("deallocate", "a"), ("start", "a")]
 
 
 async def test_a_failed_host_check_stops_nothing_that_may_be_working(lab, fleetwatch):
@@ -80,7 +80,7 @@ async def test_a_failed_host_check_stops_nothing_that_may_be_working(lab, fleetw
         lab.ec2.impair(name, "system", seconds_ago=seconds)
     fleetwatch.configure(lab.config(ready="true"))
     result = await fleetwatch("sweep", "--json")
-    assert acts(lab) == []
+    assert actions(lab) == []
     assert verdicts(result) == {
         "brief": ("warn", None),
         "lasting": ("move", "idle"),
@@ -100,11 +100,11 @@ async def test_a_recurring_log_line_moves_only_the_machine_that_it_is_about(lab,
     fleetwatch.configure(lab.config(logs=["~/job.log"]))
     await fleetwatch("sweep")
     for task in range(2):
-        assert acts(lab) == []
+        assert actions(lab) == []
         for name, prefix in {**prefixes, "own": ""}.items():
             append(lab.sysroot(name) / "home/job.log", f"{prefix}{ECC_ERROR} in task {task}")
         result = await fleetwatch("sweep", "--json")
-    assert acts(lab) == [("StopInstances", "own"), ("StartInstances", "own")]
+    assert actions(lab) == [("StopInstances", "own"), ("StartInstances", "own")]
     assert {result.machines[name]["verdict"] for name in prefixes} == {"warn"}
 
 
@@ -115,7 +115,7 @@ async def test_a_machine_with_no_gpu_is_not_moved_for_a_cuda_error(lab, fleetwat
     for task in range(2):
         append(lab.sysroot("head") / "home/job.log", f"{ECC_ERROR} in task {task}")
         result = await fleetwatch("sweep", "--json")
-        assert acts(lab) == []
+        assert actions(lab) == []
         assert verdicts(result) == {"head": ("warn", None)}
 
 
@@ -125,14 +125,14 @@ async def test_a_guest_that_halts_after_its_move_gets_three_starts(lab, fleetwat
     fleetwatch.configure(lab.config())
     await fleetwatch.start("run")
     for starts in (1, 2, 3):
-        await until(lambda starts=starts: len(started(fleetwatch)) == starts)
+        await until(lambda starts=starts: len(successful_starts(fleetwatch)) == starts)
         await lab.shut_down("a")
     await fleetwatch.logs("machine.parked")
-    assert acts(lab) == [("StopInstances", "a"), *[("StartInstances", "a")] * 3]
+    assert actions(lab) == [("StopInstances", "a"), *[("StartInstances", "a")] * 3]
     assert (await fleetwatch("status", "--json")).machines["a"]["owed_start"]
 
 
-def started(fleetwatch):
+def successful_starts(fleetwatch):
     wanted = {"event": "action.succeeded", "action": "start"}.items()
     return [event for event in fleetwatch.events if wanted <= event.items()]
 
@@ -148,7 +148,7 @@ async def test_a_card_that_breaks_does_not_wait_for_a_mild_faults_drain(lab, fle
     await until((lab.sysroot("draining") / "home/draining").exists)
     lab.break_gpu(broken)
     await fleetwatch.logs("repair.succeeded", machine=broken)
-    assert acts(lab) == [("StopInstances", broken), ("StartInstances", broken)]
+    assert actions(lab) == [("StopInstances", broken), ("StartInstances", broken)]
 
 
 async def test_where_no_move_is_allowed_only_what_a_reset_cures_is_rebooted(lab, fleetwatch):
@@ -159,7 +159,7 @@ async def test_where_no_move_is_allowed_only_what_a_reset_cures_is_rebooted(lab,
         log_xid(lab, name, xid)
     fleetwatch.configure(lab.config())
     result = await fleetwatch("sweep", "--json")
-    assert sorted(acts(lab)) == [("RebootInstances", "member"), ("RebootInstances", "one-time")]
+    assert sorted(actions(lab)) == [("RebootInstances", "member"), ("RebootInstances", "one-time")]
     assert verdicts(result) == {
         "member": ("healthy", None),
         "one-time": ("healthy", None),
