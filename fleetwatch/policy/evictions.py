@@ -1,7 +1,7 @@
 """Whether a stop was an eviction, or may have been a person's.
 
 1. If the cloud gives a cause, that stands (`choose_stop_record`). Each adapter reads the cause
-   from its own cloud: see `stops.py` in its package under `clouds/`.
+   from its own cloud: see `clouds/*/stops.py`.
 2. With no cause, a spot machine that we saw running was probably evicted (`log_stop`).
 3. That guess waits for the audit log while many machines go off together, or a person is known to
    be stopping machines (`await_audit_log`).

@@ -27,19 +27,14 @@ def apply_counts(
     named = _counts_by_machine(counts, records)
     if counts and not named and any(record.verdict for record in records):
         example = next(iter(counts))
-        return note_unreadable(
-            f'no worker, such as "{example}", names a machine', records, previous, fleet
-        )
+        problem = f'no worker, such as "{example}", names a machine'
+        return note_unreadable(problem, records, previous, fleet)
 
-    running = [
-        record for record in records if record.machine.power is Power.RUNNING and record.boot_id
-    ]
-    workers = {
-        record.machine.id: _count_worker(
-            record, named.get(record.machine.id, 0), previous, queue, now
-        )
-        for record in running
-    }
+    workers = {}
+    for record in records:
+        if record.machine.power is Power.RUNNING and record.boot_id:
+            count = named.get(record.machine.id, 0)
+            workers[record.machine.id] = _count_worker(record, count, previous, queue, now)
     scores = sorted(worker.score for worker in workers.values())
     # An idle worker says nothing of how many jobs a busy one should hold.
     peers = [score for score in scores[:-1] if score > 0 or queue.counts == "failed"]

@@ -282,3 +282,7 @@ def test_an_alert_carries_no_secret():
     entry = alerts.alert_entry(alert, "tiles", Moment(NOW, NOW), NOW, ["hunter2hunter2"])
     assert "the hook printed" in entry["text"]
     assert "hunter2" not in str(entry)
+
+
+def test_a_start_owed_by_a_fleet_that_has_left_the_config_is_suspended():
+    assert alerts.abandoned_alert(OWED).kind == "suspended"

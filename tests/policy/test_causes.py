@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import pytest
+
 from fleetwatch.model.cloud_events import Actor, CloudEvent, UnexplainedInterruption
 from fleetwatch.model.cloud_events import CloudEventKind as Kind
 from fleetwatch.model.cloud_events import InterruptionSign as Sign
 from fleetwatch.model.events import Change, timestamp
-from fleetwatch.model.machine import Power, StopCause
+from fleetwatch.model.machine import Power, StopCause, StopRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.repair import CallState, Remedy
 from fleetwatch.model.vacancies import VacancyCause
@@ -343,3 +345,55 @@ def test_what_becomes_of_an_unexplained_stop(before, after, outcomes):
     stored = {unexplained().key: unexplained()}
     change = causes.track_interruptions(Change(after), before, None, 0, stored, AT)
     assert [outcome(write) for write in change.writes] == outcomes
+
+
+@table(
+    "result, doubts_key",
+    {
+        "a login with the old key ends the doubt": (a_probe_result(), False),
+        "silence does not": (a_probe_result("ssh.unreachable", boot_id=None), True),
+    },
+)
+def test_when_a_host_key_is_no_longer_in_doubt(result, doubts_key):
+    change = causes.notice_new_host_key(Change(a_record(doubts_key=True)), result, NOW)
+    assert change.record.doubts_key is doubts_key
+
+
+@table(
+    "interruption, cause, waits",
+    {
+        "a nameless caller who may be us": (unexplained(may_be_ours=True), BY_SOME_CALLER, True),
+        "not one who cannot be": (unexplained(), BY_SOME_CALLER, False),
+        "not a person": (unexplained(may_be_ours=True), STOP, False),
+    },
+)
+def test_whether_a_name_is_worth_waiting_for(interruption, cause, waits):
+    assert causes.may_yet_name_caller(interruption, cause) is waits
+
+
+@table(
+    "sign, running_at, earliest",
+    {
+        "no earlier than the boot that it ended": (Sign.OFF, 0, NOW - HOUR),
+        "nor long before a read showed it running": (Sign.OFF, NOW, NOW - 5 * MINUTE),
+        "a disk may have been swapped while it was off": (Sign.DISK, 0, NOW - 2 * HOUR),
+    },
+)
+def test_how_far_back_a_cause_may_lie(sign, running_at, earliest):
+    before = a_record(adopted_at=NOW - 3 * HOUR, booted_at=NOW - 2 * HOUR, up_since=NOW - HOUR)
+    change = causes.track_interruptions(Change(before).ask(sign), before, None, running_at, {}, AT)
+    assert change.writes[0].value.not_before == pytest.approx(earliest, abs=10)
+
+
+def test_a_machine_that_ceases_to_be_fit_keeps_the_time_of_its_last_good_probe():
+    change = causes.track_interruptions(Change(a_record("xid.79")), a_record(), NOW - 30, 0, {}, AT)
+    assert change.record.well_until == NOW - 30
+
+
+def test_a_restart_after_a_recorded_eviction_is_rechecked_from_that_eviction():
+    before = started_by_us("evicted")
+    eviction = StopRecord(StopCause.EVICTED, "evicted", logged_at=NOW - HOUR)
+    before = replace(before, outage=replace(before.outage, stop=eviction))
+    (write,) = causes.track_interruptions(Change(a_record()), before, None, 0, {}, AT).writes
+    assert write.value.is_recheck
+    assert write.value.after == NOW - HOUR

@@ -264,6 +264,10 @@ def test_whether_a_nameless_caller_may_be_us(record, may_be):
             off(stop=BY_ANN, repair=our_start(call=CallState.NONE)),
             None,
         ),
+        "not if our repair had yet to reach its start": (
+            off(stop=BY_ANN, repair=a_repair(step=RepairStep.STOP, call=CallState.SENT)),
+            None,
+        ),
         "not if a person ordered the start": (
             off(stop=BY_ANN, repair=our_start(order=an_order(OrderKind.UP))),
             None,

@@ -72,6 +72,11 @@ def evicted(at):
             evicted(NOW - HOUR),
             Doubt.STALE,
         ),
+        "and an undated stop of another cause": (
+            an_off_record(machine=evicted(NOW), adopted_at=LATELY),
+            replace(OFF, stop=StopRecord(StopCause.REQUESTED, "stopped")),
+            Doubt.STALE,
+        ),
         "it does not end an order": (
             an_off_record(order=an_order(OrderKind.UP)),
             RUNNING,
@@ -140,6 +145,16 @@ def test_a_possible_eviction_is_read_first():
             {"running", "stopping", "halted"},
         ),
         "each that a start did": (an_off_record(), RUNNING, {"stopped", "starting"}),
+        "an unknown state stands for the last known": (
+            a_record(machine=UNKNOWN),
+            OFF,
+            {"unknown", "running", "stopping", "halted"},
+        ),
+        "an earlier start": (
+            a_record(machine=a_machine(started_at=LONG_AGO)),
+            a_machine(started_at=NOW),
+            {"started_at"},
+        ),
         "old changes are dropped": (a_record(superseded={"size": LONG_AGO}), TAGGED, {"tags"}),
     },
 )

@@ -168,6 +168,40 @@ def test_a_lone_stop_in_doubt_is_left_to_its_direct_read():
             "undone_stop",
             None,
         ),
+        "a later start is a new boot": (
+            a_record(machine=a_machine(started_at=NOW - 2 * HOUR)),
+            a_machine(started_at=NOW),
+            "booting_since",
+            NOW,
+        ),
+        "a start between our tries is a person's": (
+            an_off_record(repair=a_repair(step=RepairStep.START, tries=1)),
+            RUNNING,
+            "vouched_at",
+            NOW,
+        ),
+        "a disk swapped while off may bring a new key": (
+            an_off_record(new_key_until=NOW),
+            RUNNING,
+            "new_key_until",
+            NOW + HOUR,
+        ),
+        "a lost stop may land after its move": (
+            an_off_record(repair=a_repair(step=RepairStep.START), ours_until=NOW + MINUTE),
+            RUNNING,
+            "ours_until",
+            NOW + MINUTE,
+        ),
+        "a second eviction shows that someone started it": (
+            a_record(
+                machine=OFF,
+                outage=Outage(NOW - HOUR, True, replace(EVICTION, logged_at=NOW - HOUR)),
+                undone_stop="by ann",
+            ),
+            replace(OFF, stop=EVICTION),
+            "undone_stop",
+            None,
+        ),
         "a deleted machine departs": (a_record(), GONE, "departed", True),
     },
 )

@@ -8,7 +8,7 @@ from fleetwatch.model.jobs import Generation, JobOrder, JobRecord, Member, Membe
 from fleetwatch.model.machine import Power, StopCause, StopRecord
 from fleetwatch.model.machine_record import Parking, PendingReady
 from fleetwatch.model.orders import Hold, OrderKind
-from fleetwatch.model.repair import Block, BlockCode, Refusal, RepairStep
+from fleetwatch.model.repair import Block, BlockCode, Refusal, Remedy, RepairStep
 from fleetwatch.policy import status
 from tests.policy.builders import (
     BOOT,
@@ -19,6 +19,7 @@ from tests.policy.builders import (
     a_finding,
     a_fleet,
     a_machine,
+    a_need,
     a_record,
     a_repair,
     a_situation,
@@ -138,6 +139,11 @@ def test_whether_a_machine_needs_attention(record, needs_attention, words):
             a_situation(fleet=a_fleet(replace="make-one")),
             False,
         ),
+        "drained, and owed its ready hook": (
+            a_record(unready=PendingReady(drained=True)),
+            a_situation(fleet=a_fleet(ready="true")),
+            True,
+        ),
         "two fleets select it": (
             a_record(),
             a_situation(other_fleets=[a_fleet(name="other")]),
@@ -196,6 +202,10 @@ def test_whether_a_slow_nvidia_smi_is_awaited(record, awaits):
     "record, in_progress",
     {
         "it is yet to begin": (a_record(order=REBOOT), True),
+        "its repair is under way": (
+            a_record(order=REBOOT, repair=a_repair(a_need(Remedy.REBOOT))),
+            True,
+        ),
         "it waits for a slot": (blocked(a_record(order=REBOOT), BlockCode.LIMIT), True),
         "not on hold": (blocked(a_record(order=REBOOT), BlockCode.HOLD), False),
         "not with no capacity": (
@@ -319,3 +329,15 @@ def test_an_alarm_is_a_problem(cause, code, exit_code):
     assert problem.code == code
     assert problem.exit_code is exit_code
     assert str(problem) == "fleet tiles: it broke"
+
+
+@table(
+    "record, codes",
+    {
+        "a running machine shows its probe's": (a_record("card.known"), ["card.known"]),
+        "a halted one warns of the bill": (in_state(Power.HALTED), ["cloud.still_billed"]),
+    },
+)
+def test_which_findings_are_shown(record, codes):
+    findings = status.machine_status(record, a_situation(record)).findings
+    assert [finding.code for finding in findings] == codes

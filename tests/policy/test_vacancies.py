@@ -293,6 +293,19 @@ TOKEN = vacancies.launch_token(vacant())
             review(vacant(), unwatched=[gone(StopCause.REQUESTED, launch_token=TOKEN)]),
             [Cause.REQUESTED],
         ),
+        "a watched successor that is lost leaves only its own": (
+            vacancies.review_vacancies(
+                {
+                    "id-lost": vacant(call=CallState.ACCEPTED, successor="id-new"),
+                    "id-new": Vacancy("id-new", "lost", Cause.PLATFORM, NOW),
+                },
+                [],
+                [],
+                by_command(),
+                NOW,
+            ),
+            [Cause.PLATFORM],
+        ),
         "an owner has 30 minutes": (
             review(vacant(owner="the group", ago=29 * MINUTE)),
             [Cause.EVICTED],
@@ -378,3 +391,26 @@ def test_how_a_blocked_launch_is_logged(logged, code, events):
 def test_an_accepted_launch_names_its_successor_and_forgets_its_failures():
     vacancy, _ = vacancies.note_accepted(vacant(failure=NO_CAPACITY), "i-new", launching())
     assert (vacancy.call, vacancy.successor, vacancy.failure) == (CallState.ACCEPTED, "i-new", None)
+
+
+@table("minutes, holds_slot", {"for up to 30 minutes": (29, True), "and no longer": (31, False)})
+def test_a_machine_that_we_gave_up_keeps_its_slot(minutes, holds_slot):
+    update = review(vacant(Cause.REPLACED, ago=minutes * MINUTE, holds_slot=True))
+    assert update.open["id-lost"].holds_slot is holds_slot
+
+
+def test_a_successor_that_has_not_answered_is_a_new_boot():
+    (change,) = review(vacant(), newcomer(token=TOKEN, findings=None, boot_id=None)).changes
+    assert change.record.unanswered_since == NOW
+
+
+@table(
+    "vacancy, same_token",
+    {
+        "a repeat makes no second machine": (called(CallState.SENT, MINUTE), True),
+        "`up` after a successor never showed makes one": (called(CallState.ACCEPTED, HOUR), False),
+    },
+)
+def test_which_token_a_launch_carries(vacancy, same_token):
+    begun, _ = vacancies.begin_launch(vacancy, situation(launching(), OrderKind.UP))
+    assert (vacancies.launch_token(begun) == TOKEN) is same_token

@@ -24,6 +24,7 @@ from tests.policy.builders import (
     a_finding,
     a_fleet,
     a_machine,
+    a_need,
     a_record,
     a_repair,
     a_situation,
@@ -271,3 +272,10 @@ def test_what_counts_as_an_answer(record, answered):
 def test_a_read_only_pass_knows_that_ready_is_owed(stored, fleet, pending):
     state = FleetRecord(repairing_since=LONG_AGO)
     assert with_pending_work(running("m"), stored, fleet, state).unready == pending
+
+
+def test_no_straggler_is_moved_while_others_wait_for_capacity():
+    start = a_repair(a_need(Remedy.START), failure=a_failure(ErrorKind.CAPACITY))
+    result = assessed(silent(attempts=failed(Remedy.REBOOT)), an_off_record(repair=start))
+    assert result.orders == {}
+    assert "others are waiting for capacity" in result.unfit[0][1]
