@@ -18,18 +18,18 @@ expect.set_options(timeout=30_000)
 
 PHONE = {"width": 360, "height": 740}
 OVERFLOW = """[document.documentElement, document.querySelector("dialog")]
-    .some((each) => each.scrollWidth > each.clientWidth)"""
+    .some((node) => node.scrollWidth > node.clientWidth)"""
 LEAST_CONTRAST = """() => {
   const pen = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
   const light = (colours) => {
     for (pen.fillStyle of colours) pen.fillRect(0, 0, 1, 1);
-    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((each) => each / 255)
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
       .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
     return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
   };
   const behind = (node) =>
     node ? [...behind(node.parentElement), getComputedStyle(node).backgroundColor] : [];
-  const hasText = (node) => [...node.childNodes].some((each) => each.data?.trim());
+  const hasText = (node) => [...node.childNodes].some((child) => child.data?.trim());
   return Math.min(...[...document.querySelectorAll("main *")].filter(hasText).map((node) => {
     const ratio = light([getComputedStyle(node).color]) / light(behind(node));
     return Math.max(ratio, 1 / ratio);

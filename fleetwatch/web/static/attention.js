@@ -15,7 +15,7 @@ export function row(tag, attributes, state, name, aside, note) {
 
 export function drawAttention(overview, machines, redraw) {
   const now = Date.parse(overview.at);
-  const waiting = machines.filter((each) => each.needs_attention);
+  const waiting = machines.filter((machine) => machine.needs_attention);
   const shown = waiting.slice(0, limit).map((machine) => {
     const { id, name, state, note, since } = machine;
     const age = since && (now - Date.parse(since)) / 1000;
@@ -23,8 +23,8 @@ export function drawAttention(overview, machines, redraw) {
     return { id, name, state, note, aside: stateOf(machine) + lasted };
   });
   const others = [
-    ...overview.problems.map((each) => [`Fleet ${each.fleet}`, each.message]),
-    ...overview.jobs.filter((each) => each.needs_attention).map((each) => [`Job ${each.name}`, each.note]),
+    ...overview.problems.map((problem) => [`Fleet ${problem.fleet}`, problem.message]),
+    ...overview.jobs.filter((job) => job.needs_attention).map((job) => [`Job ${job.name}`, job.note]),
   ];
   const showMore = () => {
     limit += STEP;
@@ -36,7 +36,7 @@ export function drawAttention(overview, machines, redraw) {
       row("button", { type: "button", "data-machine": id, "data-key": id }, state, name, aside, note)),
     !others.length && !shown.length && row("div", {}, "healthy", "Nothing", "", ""),
     more(shown.length, waiting.length, STEP, showMore),
-  ].filter(Boolean).map((each) => h("li", {}, each)));
+  ].filter(Boolean).map((text) => h("li", {}, text)));
 }
 
 export function drawJobs(jobs) {

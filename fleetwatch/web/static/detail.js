@@ -21,7 +21,7 @@ dialog.addEventListener("close", () => {
   if (chosen()) history.replaceState(null, "", location.href.split("#")[0]);
   // The button that opened it may have been redrawn since.
   const buttons = opener?.within.querySelectorAll("[data-machine]") ?? [];
-  [...buttons].find((each) => each.dataset.machine === opener.id)?.focus();
+  [...buttons].find((button) => button.dataset.machine === opener.id)?.focus();
 });
 document.addEventListener("click", ({ target }) => {
   const id = target.closest("[data-machine]")?.dataset.machine;
@@ -77,7 +77,7 @@ function drawMachine({ events: entries, ...machine }, line) {
 }
 
 function factsOf(machine) {
-  const marks = ["held", "parked", "drained", "owed_start"].filter((each) => machine[each]);
+  const marks = ["held", "parked", "drained", "owed_start"].filter((mark) => machine[mark]);
   return [
     ["Give it work", machine.stale ? "not known" : machine.fit_for_work ? "yes" : "no"],
     ["Jobs in flight", machine.jobs_in_flight?.toLocaleString()],

@@ -40,12 +40,12 @@ export function draw(parent, inputs, build) {
   const keyed = (selector) => [...parent.querySelectorAll(`${selector}[data-key]`)];
   const before = keyed("");
   const place = before.indexOf(document.activeElement);
-  const opened = keyed("details[open]").map((each) => each.dataset.key);
+  const opened = keyed("details[open]").map((node) => node.dataset.key);
   parent.replaceChildren(...[build()].flat().filter(Boolean));
-  for (const each of keyed("details")) each.open = opened.includes(each.dataset.key);
+  for (const node of keyed("details")) node.open = opened.includes(node.dataset.key);
   if (place < 0) return;
   const after = keyed("");
-  const same = after.find((each) => each.dataset.key === before[place].dataset.key);
+  const same = after.find((node) => node.dataset.key === before[place].dataset.key);
   (same ?? after[Math.min(place, after.length - 1)])?.focus({ preventScroll: true });
 }
 
@@ -53,13 +53,13 @@ export function draw(parent, inputs, build) {
 export function rove(group) {
   const buttons = () => [...group.children];
   group.addEventListener("focusin", ({ target }) => {
-    for (const each of group.querySelectorAll("[tabindex='0']")) each.tabIndex = -1;
+    for (const item of group.querySelectorAll("[tabindex='0']")) item.tabIndex = -1;
     target.tabIndex = 0;
   });
   group.addEventListener("keydown", (event) => {
     if (event.altKey || event.ctrlKey || event.metaKey) return;
     const all = buttons();
-    const across = all.filter((each) => each.offsetTop === all[0].offsetTop).length;
+    const across = all.filter((item) => item.offsetTop === all[0].offsetTop).length;
     const at = all.indexOf(event.target);
     const to = {
       ArrowLeft: at - 1, ArrowRight: at + 1, ArrowUp: at - across, ArrowDown: at + across,

@@ -10,7 +10,7 @@ const cards = new Map();
 export function drawFleets(fleets, machines, isFiltered, redraw) {
   const wanted = fleets.map((fleet) => {
     const card = cards.get(fleet.name) ?? cards.set(fleet.name, newCard(fleet.name)).get(fleet.name);
-    const own = machines.filter((each) => each.fleet === fleet.name);
+    const own = machines.filter((machine) => machine.fleet === fleet.name);
     card.node.classList.toggle("outdated", fleet.stale);
     drawHeader(card, fleet);
     drawGrid(card, own);
@@ -52,10 +52,10 @@ function drawHeader(card, fleet) {
 function drawGrid(card, machines) {
   const shown = machines.slice(0, card.limit);
   const dense = shown.length > MOST_NAMED;
-  const longest = Math.max(...shown.map((each) => each.name.length), 0);
+  const longest = Math.max(...shown.map((machine) => machine.name.length), 0);
   card.grid.classList.toggle("dense", dense);
   card.grid.style.setProperty("--tile", `${Math.min(Math.max(longest * 0.5 + 1.25, 5.75), 12)}rem`);
-  draw(card.grid, shown.map((each) => [each.id, describe(each), each.jobs_in_flight]), () =>
+  draw(card.grid, shown.map((machine) => [machine.id, describe(machine), machine.jobs_in_flight]), () =>
     shown.map((machine, at) => tile(machine, dense, at === 0)));
 }
 

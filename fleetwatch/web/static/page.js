@@ -32,10 +32,10 @@ async function poll() {
 }
 
 function worstFirst(all) {
-  for (const each of all) {
-    const codes = each.findings.map((finding) => finding.code);
-    const words = [each.name, each.id, each.fleet, each.private_address, each.public_address, ...codes];
-    each.words = words.join("\n").toLowerCase();
+  for (const machine of all) {
+    const codes = machine.findings.map((finding) => finding.code);
+    const words = [machine.name, machine.id, machine.fleet, machine.private_address, machine.public_address, ...codes];
+    machine.words = words.join("\n").toLowerCase();
   }
   return all.sort((a, b) => ORDER.indexOf(a.state) - ORDER.indexOf(b.state));
 }
@@ -58,7 +58,7 @@ function doubt() {
 
 function drawPulse() {
   const doubted = doubt();
-  const stale = (overview?.fleets ?? []).filter((each) => each.stale).map((each) => each.name);
+  const stale = (overview?.fleets ?? []).filter((fleet) => fleet.stale).map((fleet) => fleet.name);
   const [title, words] = doubted ?? (stale.length ? ["Stale", `No fresh listing of ${stale.join(", ")}.`] : []);
   const banner = byId("banner");
   banner.hidden = !title;
@@ -72,9 +72,9 @@ function drawPulse() {
 }
 
 function drawLead(isDoubted, isStale) {
-  const waiting = machines.filter((each) => each.needs_attention).length;
-  const fleets = new Set(overview.problems.map((each) => each.fleet)).size;
-  const jobs = overview.jobs.filter((each) => each.needs_attention).length;
+  const waiting = machines.filter((machine) => machine.needs_attention).length;
+  const fleets = new Set(overview.problems.map((problem) => problem.fleet)).size;
+  const jobs = overview.jobs.filter((job) => job.needs_attention).length;
   const parts = [[waiting, "machine"], [fleets, "fleet"], [jobs, "job"]].filter(([number]) => number);
   const all = waiting + fleets + jobs;
   const subject = new Intl.ListFormat("en").format(parts.map((part) => count(...part)));
@@ -82,16 +82,16 @@ function drawLead(isDoubted, isStale) {
   setText(byId("headline"), isDoubted ? `Last known: ${headline.toLowerCase()}` : headline);
   document.title = `${isDoubted || isStale ? "(stale) " : all ? `(${all}) ` : ""}fleetwatch`;
 
-  const fit = machines.filter((each) => each.fit_for_work).length;
-  const loads = machines.map((each) => each.jobs_in_flight).filter((each) => each != null);
+  const fit = machines.filter((machine) => machine.fit_for_work).length;
+  const loads = machines.map((machine) => machine.jobs_in_flight).filter((load) => load != null);
   setText(byId("summary"), [
     `${fit.toLocaleString()} of ${count(machines.length, "machine")} ${isStale ? "known to be " : ""}fit for work`,
-    loads.length && `${count(loads.reduce((sum, each) => sum + each), "job")} in flight`,
+    loads.length && `${count(loads.reduce((sum, load) => sum + load), "job")} in flight`,
   ].filter(Boolean).join(" · "));
 }
 
 function drawFilters(found) {
-  const counts = ORDER.map((state) => [state, found.filter((each) => each.state === state).length]);
+  const counts = ORDER.map((state) => [state, found.filter((machine) => machine.state === state).length]);
   draw(byId("filters"), [counts, only], () =>
     counts.filter(([state, number]) => number || state === only).map(([state, number]) => {
       const onclick = () => {
@@ -108,13 +108,13 @@ function redraw() {
   if (!overview) return;
   byId("main").hidden = false;
   const sought = byId("search").value.trim().toLowerCase();
-  const found = machines.filter((each) => each.words.includes(sought));
-  const shown = only ? found.filter((each) => each.state === only) : found;
+  const found = machines.filter((machine) => machine.words.includes(sought));
+  const shown = only ? found.filter((machine) => machine.state === only) : found;
   drawFilters(found);
   drawAttention(overview, machines, redraw);
   drawJobs(overview.jobs);
   drawFleets(overview.fleets, shown, Boolean(sought || only), redraw);
-  const changed = (each) => Date.parse(each.changed_at) || 0;
+  const changed = (machine) => Date.parse(machine.changed_at) || 0;
   drawTimeline([...shown].sort((a, b) =>
     b.needs_attention - a.needs_attention || (a.needs_attention ? 0 : changed(b) - changed(a))), redraw);
 }

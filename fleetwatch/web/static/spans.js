@@ -9,7 +9,7 @@ const LEGEND = {
 };
 const DRAWN_AS = { starting: "unknown.starting", down: "off" };
 const MINUTE = 60e3;
-const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720, 1440, 2880].map((each) => each * MINUTE);
+const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720, 1440, 2880].map((minutes) => minutes * MINUTE);
 
 const range = ({ since, until }) => [Date.parse(since), Date.parse(until)];
 const lasted = (span) => (Date.parse(span.ended) - Date.parse(span.began)) / 1000;
@@ -43,7 +43,7 @@ export function track(line) {
 /** Round times of the reader's own zone. */
 export function ticks(line) {
   const [since, until] = range(line);
-  const step = STEPS.find((each) => (until - since) / each <= 8);
+  const step = STEPS.find((length) => (until - since) / length <= 8);
   const zone = new Date(until).getTimezoneOffset() * MINUTE;
   const node = h("div.ticks", { "aria-hidden": "true" });
   for (let at = Math.ceil((since - zone) / step) * step + zone; at < until; at += step) {
@@ -62,7 +62,7 @@ function totals(line) {
 /** Of the time that it was watched and wanted on. Rounded down, so 100% means all. */
 export function shareUp(line) {
   const { unwatched, off, ...wanted } = totals(line);
-  const all = Object.values(wanted).reduce((sum, each) => sum + each, 0);
+  const all = Object.values(wanted).reduce((sum, seconds) => sum + seconds, 0);
   return all ? `${Math.floor(100 * ((wanted.up ?? 0) / all))}%` : "";
 }
 

@@ -18,7 +18,7 @@ rove(byId("lanes"));
 export async function fetchLines(ids) {
   const query = new URLSearchParams([["last", last], ...ids.map((id) => ["id", id])]);
   const { since, until, machines } = (await ask(`timeline?${query}`)).body;
-  return machines.map((each) => ({ ...each, since, until }));
+  return machines.map((line) => ({ ...line, since, until }));
 }
 
 export function drawTimeline(machines, redraw) {
@@ -29,7 +29,7 @@ export function drawTimeline(machines, redraw) {
   };
   draw(byId("windows"), last, () => Object.entries(WINDOWS).map(([key, words]) =>
     h("button", { type: "button", "data-key": key, "aria-pressed": key === last, onclick: choose(() => (last = key)) }, words)));
-  const longest = Math.max(...shown.map((each) => each.name.length), 0);
+  const longest = Math.max(...shown.map((machine) => machine.name.length), 0);
   byId("lanes").parentNode.style.setProperty("--names", `${Math.min(longest * 0.5 + 1.75, 15)}rem`);
   const [any] = lines.values();
   draw(byId("axis"), any?.until, () => any && h("div.axis", {}, h("span"), ticks(any), h("span.share", {}, "Up")));
@@ -51,10 +51,10 @@ async function refresh(shown, redraw) {
   const found = [];
   try {
     for (let start = 0; start < shown.length && question === asked; start += STEP) {
-      found.push(...(await fetchLines(shown.slice(start, start + STEP).map((each) => each.id))));
+      found.push(...(await fetchLines(shown.slice(start, start + STEP).map((machine) => machine.id))));
     }
     if (question !== asked) return;
-    [lines, failure] = [new Map(zoomed(found).map((each) => [each.id, each])), ""];
+    [lines, failure] = [new Map(zoomed(found).map((line) => [line.id, line])), ""];
   } catch {
     failure = "The timeline could not be brought up to date.";
   }
