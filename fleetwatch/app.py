@@ -1,9 +1,9 @@
-"""Wiring: builds a running engine from a config."""
+"""Wiring: from a config to an open store, and to an engine with the real clouds and SSH."""
 
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -42,20 +42,23 @@ from fleetwatch.util.text import duration
 
 OnEvents = Callable[[Sequence[Entry]], None]
 
-_TIDY_EVERY = 60
+_PRUNE_EVERY = 60
 _PUBLISH_EVERY = 0.5
+_CLOCK_JUMP = 60  # seconds by which the wall clock may move against the steady one unremarked
 
 
 @dataclass(frozen=True, slots=True)
 class Resources:
+    """What a command holds open: the store, its clock and event log, and the command runner."""
+
     store: Store
     clock: Callable[[], Moment]
-    log_file: EventLog
+    event_log: EventLog
     runner: CommandRunner
     supervisor: TaskSupervisor = field(default_factory=lambda: TaskSupervisor(None))
 
     def alarms(self) -> list[Alarm]:
-        problems = {AlarmCause.STORE: self.store.problem, AlarmCause.LOG: self.log_file.problem}
+        problems = {AlarmCause.STORE: self.store.problem, AlarmCause.LOG: self.event_log.problem}
         alarms = [Alarm(None, cause, message) for cause, message in problems.items() if message]
         return [*self.supervisor.alarms(), *alarms]
 
@@ -69,19 +72,19 @@ def read_config(given: Path | None) -> Config:
 async def open_resources(
     config: Config, *, create: bool = True, check: bool = True
 ) -> AsyncIterator[Resources]:
-    """The store. With SQLite its log file is kept up to date too.
+    """Open the store. With SQLite, its event log is kept up to date too.
 
     With PostgreSQL only `run` and `sweep` keep one, so no other command needs a folder to write in.
     """
     database = await opening.open_database(config, create=create, check=check)
     with (
         closing(Store(database)) as store,
-        closing(EventLog(config.event_log, store, tables.event_log_name(config))) as log_file,
+        closing(EventLog(config.event_log, store, tables.event_log_name(config))) as event_log,
     ):
-        resources = Resources(store, await database.clock(), log_file, _runner(config))
+        resources = Resources(store, await database.clock(), event_log, _command_runner(config))
         async with AsyncExitStack() as stack:
             if config.store is None:
-                await stack.enter_async_context(_logging(resources))
+                await stack.enter_async_context(_writing_event_log(resources))
             yield resources
 
 
@@ -89,19 +92,20 @@ async def open_resources(
 async def run_engine(
     config: Config, on_events: OnEvents, *, daemon: bool = False
 ) -> AsyncIterator[Engine]:
+    """The engine of `run` or `sweep`, with the process's other background tasks."""
     async with open_resources(config) as resources, AsyncExitStack() as stack:
-        supervise = resources.supervisor.supervise
         if config.store:
-            await stack.enter_async_context(_logging(resources))
+            await stack.enter_async_context(_writing_event_log(resources))
         tasks = await stack.enter_async_context(background_tasks())
+
+        def start(name: str, work: Callable[[], Awaitable[object]]) -> None:
+            tasks.create_task(resources.supervisor.supervise(name, work))
+
         if config.store:
-            tasks.create_task(
-                supervise("following other replicas", resources.log_file.follow_other_replicas)
-            )
-        tasks.create_task(supervise("pruning history", partial(_tidy, config, resources)))
-        deps = build_dependencies(
-            resources, on_events, "run" if daemon else "sweep", is_daemon=daemon
-        )
+            start("following other replicas", resources.event_log.follow_other_replicas)
+        start("pruning history", partial(_prune_history, config, resources))
+        command = "run" if daemon else "sweep"
+        deps = build_dependencies(resources, on_events, command, is_daemon=daemon)
         names, since = [fleet.name for fleet in config.fleet], await resources.store.last_seq()
         dispatcher = NotificationDispatcher(
             channels.configured_channels(config), names, since, is_daemon=daemon
@@ -115,18 +119,17 @@ async def run_engine(
             dispatcher=dispatcher,
         )
         async with engine:
-            publish = partial(_publish_alarms, config, resources, engine)
-            tasks.create_task(supervise("publishing alarms", publish))
+            start("publishing alarms", partial(_publish_alarms, config, resources, engine))
             if daemon:
                 beat = partial(
-                    dispatcher.beat, Heartbeat(config), deps, lambda: engine.is_responsive
+                    dispatcher.run_heartbeat, Heartbeat(config), deps, lambda: engine.is_responsive
                 )
-                tasks.create_task(supervise("the heartbeat", beat))
+                start("the heartbeat", beat)
             yield engine
 
 
 async def notify_after_sweep(config: Config, outcome: EngineOutcome) -> list[Problem]:
-    """A sweep's notifications and heartbeat, once its engine has stopped."""
+    """Send a sweep's notifications and heartbeat, once its engine has stopped."""
     if not (config.notify or Heartbeat(config).url):
         return []
     busy = {problem.fleet for problem in outcome.problems if problem.exit_code is ExitCode.BUSY}
@@ -134,7 +137,7 @@ async def notify_after_sweep(config: Config, outcome: EngineOutcome) -> list[Pro
     ping = outcome.exit_code is not ExitCode.UNREACHABLE
     async with open_resources(config, check=False) as resources:
         return await notifications.send_final_notifications(
-            config, fleets, resources.store, resources.clock, _holder("sweep"), ping=ping
+            config, fleets, resources.store, resources.clock, _holder_name("sweep"), ping=ping
         )
 
 
@@ -142,11 +145,13 @@ async def notify_after_sweep(config: Config, outcome: EngineOutcome) -> list[Pro
 async def dry_run_engine(config: Config, on_events: OnEvents) -> AsyncIterator[Engine]:
     """A dry run: the real engine, observing only, on a copy of the store that is thrown away."""
     fleets = [
-        each.model_copy(update={"mode": "observe", "on_event": None}) for each in config.fleet
+        fleet.model_copy(update={"mode": "observe", "on_event": None}) for fleet in config.fleet
     ]
     database, clock = await opening.scratch_copy(config)
     with closing(Store(database)) as store:
-        resources = Resources(store, clock, EventLog(config.event_log, store), _runner(config))
+        resources = Resources(
+            store, clock, EventLog(config.event_log, store), _command_runner(config)
+        )
         deps = replace(build_dependencies(resources, on_events, "sweep"), dry_run=True, runner=None)
         async with Engine(fleets, deps, wait_for_leases=False) as engine:
             yield engine
@@ -155,8 +160,10 @@ async def dry_run_engine(config: Config, on_events: OnEvents) -> AsyncIterator[E
 def build_dependencies(
     resources: Resources, on_events: OnEvents, command: str, *, is_daemon: bool = False
 ) -> Dependencies:
+    """The real clouds, SSH and commands. `command` names this process to other lease holders."""
+
     def deliver(entries: Sequence[Entry]) -> None:
-        resources.log_file.nudge()
+        resources.event_log.nudge()
         on_events(entries)
 
     client = FencedSshClient(resources.store)
@@ -169,30 +176,30 @@ def build_dependencies(
         commands=FencedCommands(UserCommands(client, runner)),
         clock=resources.clock,
         random=Random(),
-        holder=_holder(command),
+        holder=_holder_name(command),
         on_events=deliver,
         runner=runner,
     )
 
 
-def _runner(config: Config) -> CommandRunner:
+def _command_runner(config: Config) -> CommandRunner:
     return CommandRunner(config.state_dir / "commands")
 
 
-def _holder(command: str) -> str:
+def _holder_name(command: str) -> str:
     return frozen_wording.holder_name(command, os.getpid(), socket.gethostname())
 
 
 @asynccontextmanager
-async def _logging(resources: Resources) -> AsyncIterator[None]:
-    """Only at the end is a stuck log an error."""
-    log_file = resources.log_file
-    with suppress(StoreError):  # it will complain; meanwhile, a start may be owed
-        await log_file.catch_up()
+async def _writing_event_log(resources: Resources) -> AsyncIterator[None]:
+    """Keep the event log up with the store. Only at the end is a stuck log an error."""
+    event_log = resources.event_log
+    with suppress(StoreError):  # it raises an alarm, and must not hold up an owed start
+        await event_log.catch_up()
     async with background_tasks() as tasks:
-        tasks.create_task(resources.supervisor.supervise("writing the event log", log_file.follow))
+        tasks.create_task(resources.supervisor.supervise("writing the event log", event_log.follow))
         yield
-    await log_file.catch_up()
+    await event_log.catch_up()
 
 
 async def _publish_alarms(config: Config, resources: Resources, engine: Engine) -> None:
@@ -200,23 +207,23 @@ async def _publish_alarms(config: Config, resources: Resources, engine: Engine) 
         resources.store.leases.publish(engine.alarms())
         if config.store:
             with suppress(StoreError, LeaseLost):  # the fleets meet the same error, and report it
-                await engine.file_alarms()
+                await engine.store_alarms()
         await asyncio.sleep(_PUBLISH_EVERY)
 
 
-async def _tidy(config: Config, resources: Resources) -> None:
+async def _prune_history(config: Config, resources: Resources) -> None:
     skew = resources.clock().skew
     while True:
         at = resources.clock()
-        if abs(at.skew - skew) > 60:
-            log.warning(
-                "the clock has jumped by %s; no deadline has", duration(abs(at.skew - skew))
-            )
+        jump = abs(at.skew - skew)
+        if jump > _CLOCK_JUMP:
+            log.warning("the clock has jumped by %s; no deadline has", duration(jump))
         skew = at.skew
         with suppress(StoreError):  # the fleets meet the same error, and report it
             await resources.store.prune(
                 at.steady - config.keep_history, at.steady - gpus.BAD_CARDS_KEPT_FOR
             )
-            await resources.log_file.catch_up()
-            await resources.log_file.rotate_before(timestamp(max(at.wall - config.keep_history, 0)))
-        await asyncio.sleep(_TIDY_EVERY)
+            await resources.event_log.catch_up()
+            oldest_kept = timestamp(max(at.wall - config.keep_history, 0))
+            await resources.event_log.rotate_before(oldest_kept)
+        await asyncio.sleep(_PRUNE_EVERY)

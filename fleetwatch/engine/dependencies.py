@@ -1,6 +1,5 @@
-"""Everything outside the engine, handed in so that it can also run on a virtual clock."""
+"""What the engine needs from outside, handed in so that tests can run it on a virtual clock."""
 
-import asyncio
 import ipaddress
 import re
 import socket
@@ -27,22 +26,22 @@ from fleetwatch.policy import replicas
 from fleetwatch.shell.runner import CommandRunner
 from fleetwatch.store.clock import BOOT_ID, since_boot
 from fleetwatch.store.store import Store
-from fleetwatch.util.aio import monotonic as monotonic
-from fleetwatch.util.aio import wait_for_event as wait_for_event
-
-# PART dependencies
 
 
 class Prober(Protocol):
+    """Probes guests. A guest that cannot be reached gives a result too, not an error."""
+
     async def probe(self, record: MachineRecord, fleet: Fleet) -> ProbeResult: ...
 
     def forget(self, machine_id: str) -> None:
-        """Let go of its connection."""
+        """Close any connection to that machine."""
 
     async def close(self) -> None: ...
 
 
 class Tripwire(Protocol):
+    """Follows a guest's logs, so that a fault is probed at once and not at the next interval."""
+
     async def follow(
         self,
         record: MachineRecord,
@@ -54,7 +53,7 @@ class Tripwire(Protocol):
 
 
 class Commands(Protocol):
-    """The user's own. Each has a time limit, and none raises."""
+    """Runs the user's hooks, queue command and jobs. Each has a timeout, and none raises."""
 
     @property
     def launcher(self) -> JobLauncher: ...
@@ -69,6 +68,8 @@ class Commands(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Dependencies:
+    """The engine's store, clouds, guests, clock and randomness, and the mode that it runs in."""
+
     store: Store
     connect: Callable[[Fleet], Cloud]
     prober: Prober
@@ -77,7 +78,7 @@ class Dependencies:
     random: Random
     holder: str  # how this process is named to others that want its fleets
     on_events: Callable[[Sequence[Entry]], None]
-    tripwire: Tripwire | None = None  # for a process that stays
+    tripwire: Tripwire | None = None  # only a daemon has one
     runner: CommandRunner | None = None  # has the user's `move`, `reboot` and `replace` commands
     dry_run: bool = False  # not even a person's order is carried out
     orders_only: bool = False  # it serves a person's order, and begins nothing else
@@ -86,50 +87,37 @@ class Dependencies:
         return self.clock().steady
 
 
-class Turnstile:
-    """Lets so many tasks through in one turn of the event loop.
-
-    Thousands woken together would hold it up until our own time-outs blamed the machines.
-    """
-
-    def __init__(self, at_once: int) -> None:
-        self._places = asyncio.Semaphore(at_once)
-
-    async def enter(self) -> None:
-        await self._places.acquire()
-        asyncio.get_running_loop().call_soon(self._places.release)
-
-
-# PART own_host
-# Where this process runs, and who else could take its fleets.
-
-
 @dataclass(slots=True)
 class OwnHost:
-    host: HostIdentity
-    roster: Membership | None = None  # the latest; only a daemon on a shared database has one
-    _lodgers: set[str] = field(default_factory=set)
+    """The machine that this process runs on, and which other replicas could take its fleets."""
+
+    identity: HostIdentity
+    membership: Membership | None = None  # the latest; only a daemon on PostgreSQL has one
+    _suspected_hosts: set[str] = field(default_factory=set)  # of a container that we may be in
 
     def is_on(self, record: MachineRecord) -> bool:
-        if replicas.may_be_container_on(self.host, record) and clouds.is_in_a_cloud(record.machine):
-            self._lodgers.add(record.machine.id)
-            return len(self._lodgers) == 1  # two machines cannot both be ours
-        return replicas.runs_on(self.host, record)
+        machine = record.machine
+        if replicas.may_be_container_on(self.identity, record) and clouds.is_in_a_cloud(machine):
+            self._suspected_hosts.add(machine.id)
+            return len(self._suspected_hosts) == 1  # two machines cannot both be ours
+        return replicas.runs_on(self.identity, record)
 
-    def heir(self, fleet: str, records: Collection[MachineRecord]) -> Replica | None:
-        return replicas.replica_to_take_over(self.roster, fleet, records) if self.roster else None
+    def next_replica(self, fleet: str, records: Collection[MachineRecord]) -> Replica | None:
+        """The replica to which that fleet could be handed."""
+        if self.membership is None:
+            return None
+        return replicas.replica_to_take_over(self.membership, fleet, records)
 
 
 def this_host() -> HostIdentity:
     """From the kernel alone. A container shares its machine's boot id."""
     v4 = re.findall(r"(\S+)\n\s+/32 host LOCAL", _read("/proc/net/fib_trie"))
     v6 = [bytes.fromhex(line[:32]) for line in _read("/proc/net/if_inet6").splitlines()]
-    found = map(ipaddress.ip_address, [*v4, *v6])
-    names = {str(each) for each in found if not (each.is_loopback or each.is_link_local)}
+    addresses = map(ipaddress.ip_address, [*v4, *v6])
+    names = {str(ip) for ip in addresses if not (ip.is_loopback or ip.is_link_local)}
     names |= {socket.gethostname().lower()} - {"localhost"}
-    return HostIdentity(
-        _read(BOOT_ID).strip() or None, tuple(sorted(names)), time.time() - since_boot()
-    )
+    boot_id = _read(BOOT_ID).strip() or None
+    return HostIdentity(boot_id, tuple(sorted(names)), time.time() - since_boot())
 
 
 def _read(path: Path | str) -> str:

@@ -1,4 +1,8 @@
-"""Keep one lister going per account. `run` and `sweep` share all of it."""
+"""The engine, which `run` keeps going and `sweep` runs until it settles.
+
+It lists each cloud account on schedule, hands the listings to the fleets that it holds, and reports
+how they stand.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -26,12 +30,13 @@ from fleetwatch.store.jobs import read_stranded_jobs
 from fleetwatch.util.aio import background_tasks, monotonic, wait_for_event
 from fleetwatch.util.text import plural
 
-# PART outcome
-# How things stand, for whoever ran the engine.
+_LISTING_TIMEOUT = 15 * 60  # longer than any cloud's own time limit
 
 
 @dataclass(frozen=True, slots=True)
 class EngineOutcome:
+    """How the fleets stand, for the command that ran the engine."""
+
     machines: list[MachineStatus]
     problems: list[Problem]
     abandoned: list[MachineStatus]  # left off or drained by a fleet that is no longer in the config
@@ -48,13 +53,8 @@ class EngineOutcome:
         return worst(codes)
 
 
-# PART engine
-
-_LISTING_ALLOWANCE = 15 * 60  # longer than any cloud's own time limit
-
-
 class Engine:
-    """`async with Engine(...)` runs the tasks for as long as the block lasts."""
+    """Watches fleets for as long as its `async with` block lasts."""
 
     def __init__(
         self,
@@ -66,19 +66,20 @@ class Engine:
         is_replica: bool = False,  # it takes only its share of the fleets
         host: HostIdentity | None = None,
         other_alarms: Callable[[], Sequence[Alarm]] = tuple,  # of the process's other tasks
-        dispatcher: NotificationDispatcher
-        | None = None,  # sends notifications, for `run` and `sweep`
+        dispatcher: NotificationDispatcher | None = None,  # only `run` and `sweep` notify
     ) -> None:
         fleets = [fleet for fleet in configured if only is None or fleet.name in only]
-        self._configured, self._fleets = configured, fleets
-        self._deps, self._seat = deps, OwnHost(host or this_host())
-        self._holdings = LeaseManager(
+        self._configured = configured
+        self._fleets = fleets
+        self._deps = deps
+        self._own_host = OwnHost(host or this_host())
+        self._leases = LeaseManager(
             fleets,
             deps,
-            self._seat,
-            self._open,
-            self._held_changed,
-            waits=wait_for_leases,
+            self._own_host,
+            self._open_fleet,
+            self._on_leases_changed,
+            wait_for_leases=wait_for_leases,
             is_replica=is_replica,
         )
         self._accounts: dict[Hashable, list[Fleet]] = defaultdict(list)
@@ -86,15 +87,16 @@ class Engine:
             self._accounts[fleet.account].append(fleet)
         self._clouds: dict[Hashable, FencedCloud] = {}
         self._tasks: list[asyncio.Task[None]] = []
-        self._due = {fleet.name: monotonic() for fleet in fleets}  # each fleet's next listing
-        self._hurry = {account: asyncio.Event() for account in self._accounts}
+        self._listing_due = {fleet.name: monotonic() for fleet in fleets}
+        self._list_now = {account: asyncio.Event() for account in self._accounts}
         self._progress = asyncio.Event()
-        self._supervisor, self._other_alarms = TaskSupervisor(None), other_alarms
-        self._filed: dict[FleetController, list[Alarm]] = {}
+        self._supervisor = TaskSupervisor(None)
+        self._other_alarms = other_alarms
+        self._stored_alarms: dict[FleetController, list[Alarm]] = {}
         self._exit_stack = AsyncExitStack()
         self._dispatcher = dispatcher
         if dispatcher:
-            dispatcher.all_alarms = self.alarms
+            dispatcher.engine_alarms = self.alarms
 
     async def __aenter__(self) -> Self:
         self._clouds = {
@@ -102,10 +104,11 @@ class Engine:
             for account, fleets in self._accounts.items()
         }
         # Every lease first: a fleet without one would seem to have left its machines to others.
-        await self._holdings.review([fleet.name for fleet in self._fleets])
-        work = [self._supervisor.supervise("keeping leases", self._holdings.keep)]
+        await self._leases.review([fleet.name for fleet in self._fleets])
+        supervise = self._supervisor.supervise
+        work = [supervise("keeping leases", self._leases.run)]
         work += (
-            self._supervisor.supervise(f"listing {fleets[0].name}", partial(self._list, account))
+            supervise(f"listing {fleets[0].name}", partial(self._keep_listing, account))
             for account, fleets in self._accounts.items()
         )
         # Undone from the last to the first: notifications need the leases, and so do the listers.
@@ -119,160 +122,164 @@ class Engine:
     async def __aexit__(self, *_: object) -> None:
         await self._exit_stack.aclose()
 
-    async def _close(self) -> None:
-        await self._holdings.close()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await asyncio.gather(
-                    *(cloud.close() for cloud in self._clouds.values()), self._deps.prober.close()
-                )
+    async def settled(self, *, follow_through: bool) -> None:
+        """Wait until nothing more will happen soon. `follow_through` also waits for repairs."""
+        while self._leases.lost or not all(
+            leased.is_held and leased.controller.is_settled(follow_through=follow_through)
+            for leased in self._leases.held.values()
+        ):
+            self._progress.clear()
+            await self._progress.wait()
+            await asyncio.sleep(0.02)  # so that thousands of machines' progress costs one check
 
     @property
     def is_responsive(self) -> bool:
-        """Whether every lister is alive, and came round when it should have."""
-        on_time = all(monotonic() < due + _LISTING_ALLOWANCE for due in self._due.values())
+        """Whether the engine's own tasks are alive, and no listing is long overdue."""
+        on_time = all(monotonic() < due + _LISTING_TIMEOUT for due in self._listing_due.values())
         return on_time and not any(task.done() for task in self._tasks)
 
     @property
     def store_problem(self) -> str | None:
         return self._deps.store.problem
 
-    def alarms(self) -> list[Alarm]:
-        """What keeps it from watching or acting. One that is no fleet's own is given for each."""
-        return [alarm for fleet in self._fleets for alarm in self._alarms_of(fleet.name)]
-
-    async def file_alarms(self) -> None:
-        """Store them, for other hosts to show."""
-        self._filed = {watch: filed for watch, filed in self._filed.items() if watch.lease.stands}
-        for name, watch in self._watches.items():
-            if (alarms := self._alarms_of(name)) != self._filed.get(watch):
-                stored = await self._deps.store.documents(name, HOLDERS_ALARMS)
-                writes = [HOLDERS_ALARMS.drop(key) for key in stored]
-                writes += [HOLDERS_ALARMS.put(str(n), alarm) for n, alarm in enumerate(alarms)]
-                await watch.fleet_state.write_documents(writes)
-                self._filed[watch] = alarms
-
-    def _alarms_of(self, fleet: str) -> list[Alarm]:
-        tenure = self._holdings.tenures.get(fleet)
-        own = self._holdings.supervisor[fleet].alarms(
-            tenure.watch.fleet_state.records if tenure else ()
-        )
-        shared = [*self._supervisor.alarms(), *self._other_alarms()]
-        shared += self._dispatcher.alarms() if self._dispatcher else []
-        alarms = [replace(alarm, fleet=fleet) for alarm in shared if alarm.fleet in (None, fleet)]
-        return list({alarm.message: alarm for alarm in (*alarms, *own)}.values())
-
-    @property
-    def _watches(self) -> dict[str, FleetController]:
-        return {name: tenure.watch for name, tenure in self._holdings.tenures.items()}
-
-    async def settled(self, *, follow_through: bool) -> None:
-        """Wait until nothing more will happen soon by itself."""
-        while self._holdings.lost or not all(
-            tenure.stands and tenure.watch.is_settled(follow_through=follow_through)
-            for tenure in self._holdings.tenures.values()
-        ):
-            self._progress.clear()
-            await self._progress.wait()
-            await asyncio.sleep(0.02)  # thousands of turns need not mean thousands of checks
+    async def outcome(self) -> EngineOutcome:
+        problems = [*self.problems(), *await self.abandoned_jobs()]
+        return EngineOutcome(self.machine_statuses(), problems, await self.abandoned())
 
     def machine_statuses(self) -> list[MachineStatus]:
         return [
-            machine_status(record, watch.fleet_state.situation(record))
-            for watch in self._watches.values()
-            for record in watch.records
+            machine_status(record, controller.fleet_state.situation(record))
+            for controller in self._controllers.values()
+            for record in controller.records
         ]
 
     def records(self) -> list[MachineRecord]:
-        """Those of `standings`, at a small part of the cost."""
-        return [record for watch in self._watches.values() for record in watch.records]
+        """The machines of `machine_statuses`, at a small part of the cost."""
+        controllers = self._controllers.values()
+        return [record for controller in controllers for record in controller.records]
 
     def problems(self) -> list[Problem]:
-        return [problem for fleet in self._fleets for problem in self._problems(fleet.name)]
-
-    async def outcome(self) -> EngineOutcome:
-        found = [*self.problems(), *await self.abandoned_jobs()]
-        return EngineOutcome(self.machine_statuses(), found, await self.abandoned())
-
-    async def abandoned_jobs(self) -> list[Problem]:
-        jobs = await read_stranded_jobs(
-            self._deps.store, [fleet.name for fleet in self._configured]
-        )
-        messages = (f"job {each.job.name}: {each.note}" for each in jobs)
-        return [Problem(None, message, ExitCode.ATTENTION, urgent=True) for message in messages]
+        return [problem for fleet in self._fleets for problem in self._problems_of(fleet.name)]
 
     async def abandoned(self) -> list[MachineStatus]:
-        debts = await self._deps.store.abandoned_records([fleet.name for fleet in self._fleets])
-        return [abandoned_status(record) for record in debts]
+        """The machines that were left off or drained by a fleet that nobody runs."""
+        records = await self._deps.store.abandoned_records([fleet.name for fleet in self._fleets])
+        return [abandoned_status(record) for record in records]
 
-    def _problems(self, fleet: str) -> Iterator[Problem]:
-        holdings = self._holdings
-        alarms = [alarm for alarm in self._alarms_of(fleet) if alarm.stops_work]
-        yield from (status.alarm_problem(fleet, alarm) for alarm in alarms)
-        if holder := holdings.held_by.get(fleet):
-            yield Problem(fleet, f"another fleetwatch is acting on it ({holder})", ExitCode.BUSY)
-        tenure = holdings.tenures.get(fleet)
-        if fleet in holdings.lost or (tenure and not tenure.watch.lease.stands):
-            message = holdings.outage or "its lease has ended, so nothing more was done"
-            yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
-        if tenure is None:
-            return
-        watch, fleet_state = tenure.watch, tenure.watch.fleet_state
-        for message in sorted({failure.message for failure in watch.failures}):
-            yield Problem(fleet, message, ExitCode.UNREACHABLE)
-        if not fleet_state.listed and not watch.failures and not alarms:
-            message = "the cloud did not list it in time"
-            yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
-        yield from status.fleet_problems(fleet_state.fleet, fleet_state.fleet_record)
-        for concern in (
-            *watch.problems,
-            *(self._dispatcher.problems(fleet) if self._dispatcher else ()),
-        ):
-            yield Problem(fleet, concern, ExitCode.ATTENTION)
-        if fleet_state.unclaimed:
-            machines, name = (
-                plural(len(fleet_state.unclaimed), "machine"),
-                fleet_state.unclaimed[0].name,
-            )
-            message = f"another fleet is watching {machines} that it selects, such as {name}"
-            yield Problem(fleet, message, ExitCode.ATTENTION)
+    async def abandoned_jobs(self) -> list[Problem]:
+        """A problem for each job whose fleet is no longer in the config."""
+        names = [fleet.name for fleet in self._configured]
+        return [
+            Problem(None, f"job {job.job.name}: {job.note}", ExitCode.ATTENTION, urgent=True)
+            for job in await read_stranded_jobs(self._deps.store, names)
+        ]
 
-    async def _open(self, fleet: Fleet, supervisor: TaskSupervisor) -> FleetController:
+    def alarms(self) -> list[Alarm]:
+        """What keeps it from watching or acting. A process-wide alarm is given for each fleet."""
+        return [alarm for fleet in self._fleets for alarm in self._alarms_of(fleet.name)]
+
+    async def store_alarms(self) -> None:
+        """Write the alarms that have changed to the store, for other hosts to show."""
+        self._stored_alarms = {
+            controller: alarms
+            for controller, alarms in self._stored_alarms.items()
+            if controller.lease.is_valid
+        }
+        for name, controller in self._controllers.items():
+            alarms = self._alarms_of(name)
+            if alarms != self._stored_alarms.get(controller):
+                stored = await self._deps.store.documents(name, HOLDERS_ALARMS)
+                writes = [HOLDERS_ALARMS.drop(key) for key in stored]
+                writes += [HOLDERS_ALARMS.put(str(n), alarm) for n, alarm in enumerate(alarms)]
+                await controller.fleet_state.write_documents(writes)
+                self._stored_alarms[controller] = alarms
+
+    @property
+    def _controllers(self) -> dict[str, FleetController]:
+        return {name: leased.controller for name, leased in self._leases.held.items()}
+
+    async def _open_fleet(self, fleet: Fleet, supervisor: TaskSupervisor) -> FleetController:
         others = [other for other in self._configured if other is not fleet]
         cloud = self._clouds[fleet.account]
         await pass_on_holds(self._configured, self._deps.store, self._deps.now())
-        watch = await FleetController.open(
-            fleet, others, cloud, self._deps, self._seat, supervisor, self._progress.set
+        controller = await FleetController.open(
+            fleet, others, cloud, self._deps, self._own_host, supervisor, self._progress.set
         )
-        if self._dispatcher:  # at once: it must tell of a fleet that can never be listed
-            self._dispatcher.enrol(watch.fleet_state, self._deps)
-        return watch
+        if self._dispatcher:  # before any listing: it must report a fleet that cannot be listed
+            self._dispatcher.add_fleet(controller.fleet_state, self._deps)
+        return controller
 
-    def _held_changed(self, taken: Collection[Fleet]) -> None:
+    def _on_leases_changed(self, taken: Collection[Fleet]) -> None:
         for account in {fleet.account for fleet in taken}:
-            # All of the account's, so that they go on sharing their listings.
-            self._due |= {fleet.name: monotonic() for fleet in self._accounts[account]}
-            self._hurry[account].set()
+            # All of the account's fleets, so that they go on sharing their listings.
+            self._listing_due |= {fleet.name: monotonic() for fleet in self._accounts[account]}
+            self._list_now[account].set()
         self._progress.set()
 
-    async def _list(self, account: Hashable) -> None:
-        fleets, hurry = self._accounts[account], self._hurry[account]
+    async def _keep_listing(self, account: Hashable) -> None:
+        fleets, list_now = self._accounts[account], self._list_now[account]
         while True:
-            hurry.clear()
+            list_now.clear()
             asked_at = monotonic()
-            ready = [fleet for fleet in fleets if self._due[fleet.name] <= asked_at]
-            self._due |= {fleet.name: asked_at + fleet.interval for fleet in ready}
-            await self._list_once(self._clouds[account], ready)
-            soonest = min(self._due[fleet.name] for fleet in fleets)
-            await wait_for_event(hurry, max(soonest - monotonic(), 0.01))
+            due = [fleet for fleet in fleets if self._listing_due[fleet.name] <= asked_at]
+            self._listing_due |= {fleet.name: asked_at + fleet.interval for fleet in due}
+            await self._list_once(self._clouds[account], due)
+            soonest = min(self._listing_due[fleet.name] for fleet in fleets)
+            await wait_for_event(list_now, max(soonest - monotonic(), 0.01))
 
     async def _list_once(self, cloud: FencedCloud, fleets: Sequence[Fleet]) -> None:
-        tenures = [*filter(None, (self._holdings.tenures.get(each.name) for each in fleets))]
-        if not tenures:
+        held = self._leases.held
+        leased_fleets = [held[fleet.name] for fleet in fleets if fleet.name in held]
+        if not leased_fleets:
             return
         asked_at = monotonic()
-        listings = asyncio.ensure_future(cloud.list([each.fleet for each in tenures]))
-        with suppress(Exception):  # each fleet meets it again, and reports it
+        listings = asyncio.ensure_future(cloud.list([leased.fleet for leased in leased_fleets]))
+        with suppress(Exception):  # each fleet awaits it again, and reports the error as its own
             await listings
-        for tenure in tenures:
-            await tenure.take(listings, asked_at)
+        for leased in leased_fleets:
+            await leased.receive_listing(listings, asked_at)
+
+    def _alarms_of(self, fleet: str) -> list[Alarm]:
+        leased = self._leases.held.get(fleet)
+        machine_ids = leased.controller.fleet_state.records if leased else ()
+        own = self._leases.supervisors[fleet].alarms(machine_ids)
+        shared = [*self._supervisor.alarms(), *self._other_alarms()]
+        if self._dispatcher:
+            shared += self._dispatcher.alarms()
+        alarms = [replace(alarm, fleet=fleet) for alarm in shared if alarm.fleet in (None, fleet)]
+        return list({alarm.message: alarm for alarm in (*alarms, *own)}.values())
+
+    def _problems_of(self, fleet: str) -> Iterator[Problem]:
+        leases = self._leases
+        alarms = [alarm for alarm in self._alarms_of(fleet) if alarm.stops_work]
+        yield from (status.alarm_problem(fleet, alarm) for alarm in alarms)
+        if holder := leases.held_by_others.get(fleet):
+            yield Problem(fleet, f"another fleetwatch is acting on it ({holder})", ExitCode.BUSY)
+        leased = leases.held.get(fleet)
+        if fleet in leases.lost or (leased and not leased.controller.lease.is_valid):
+            message = leases.store_outage or "its lease has ended, so nothing more was done"
+            yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
+        if leased is None:
+            return
+        controller, fleet_state = leased.controller, leased.controller.fleet_state
+        for message in sorted({failure.message for failure in controller.cloud_failures}):
+            yield Problem(fleet, message, ExitCode.UNREACHABLE)
+        if not fleet_state.is_listed and not controller.cloud_failures and not alarms:
+            message = "the cloud did not list it in time"
+            yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
+        yield from status.fleet_problems(fleet_state.fleet, fleet_state.fleet_record)
+        failing_channels = self._dispatcher.problems(fleet) if self._dispatcher else []
+        for message in (*controller.problems, *failing_channels):
+            yield Problem(fleet, message, ExitCode.ATTENTION)
+        if unclaimed := fleet_state.unclaimed:
+            machines, name = plural(len(unclaimed), "machine"), unclaimed[0].name
+            message = f"another fleet is watching {machines} that it selects, such as {name}"
+            yield Problem(fleet, message, ExitCode.ATTENTION)
+
+    async def _close(self) -> None:
+        await self._leases.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await asyncio.gather(
+                    *(cloud.close() for cloud in self._clouds.values()), self._deps.prober.close()
+                )

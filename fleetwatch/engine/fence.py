@@ -2,6 +2,7 @@
 
 A call may wait long after its intent was stored: for its turn at the cloud's rate limit, for a
 login, or in a process that was paused. So the lease is checked each time that the task resumes.
+The `Fenced…` classes wrap the ways out of the process, for tasks that are not fenced as a whole.
 """
 
 import asyncio
@@ -25,8 +26,6 @@ from fleetwatch.model.machine import Action, Machine
 from fleetwatch.ssh.client import SshClient, SshOutput
 from fleetwatch.store.database import Lease
 
-# PART fence
-
 _T = TypeVar("_T")
 
 _lease: ContextVar[Lease | None] = ContextVar("lease", default=None)
@@ -35,7 +34,7 @@ _lease: ContextVar[Lease | None] = ContextVar("lease", default=None)
 def spawn(
     lease: Lease, work: Coroutine[Any, Any, _T], group: asyncio.TaskGroup | None = None
 ) -> asyncio.Task[_T]:
-    """A task that is cancelled at its first step after the lease."""
+    """Start a task that is cancelled at its first step after the lease has ended."""
 
     async def run() -> _T:
         _lease.set(lease)
@@ -47,7 +46,7 @@ def spawn(
 
 
 async def checked(call: Coroutine[Any, Any, _T]) -> _T:
-    """Make a call that heeds the lease in any task that a fenced one has started.
+    """Make a call under the lease of the fenced task that started the current one, if any did.
 
     Such tasks are not fenced as a whole, since some of them go on to serve every fleet.
     """
@@ -57,6 +56,8 @@ async def checked(call: Coroutine[Any, Any, _T]) -> _T:
 
 @dataclass(frozen=True, slots=True)
 class _Fenced(Generic[_T]):
+    """Drives a coroutine step by step, and cancels it instead once the lease has ended."""
+
     lease: Lease
     work: Coroutine[Any, Any, _T]
 
@@ -64,7 +65,7 @@ class _Fenced(Generic[_T]):
         resume: Callable[[Any], Any] = self.work.send
         value: object = None
         while True:
-            if not self.lease.stands:
+            if not self.lease.is_valid:
                 resume, value = self.work.throw, asyncio.CancelledError()
                 if task := asyncio.current_task():
                     task.cancel()  # or an `asyncio.timeout` might take this for its own
@@ -80,10 +81,6 @@ class _Fenced(Generic[_T]):
                 raise
             except BaseException as error:
                 resume, value = self.work.throw, error
-
-
-# PART fenced
-# The ways out of the process, wrapped so that no call goes out after its fleet's lease.
 
 
 class FencedCloud:
@@ -126,7 +123,7 @@ class FencedCloud:
 
 
 class FencedCommands:
-    """The user's commands: hooks and visits to a job's members check the lease."""
+    """The user's commands: hooks and calls to a job's members check the lease."""
 
     def __init__(self, commands: Commands) -> None:
         self._commands = commands

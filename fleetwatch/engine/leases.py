@@ -1,4 +1,7 @@
-"""Which fleets this process holds: taking its share, handing over, and getting back a lost one."""
+"""Which fleets this process holds: taking its share, handing over, and getting back a lost one.
+
+How a lease is kept and checked is the store's business: see `store.database.Leases`.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -17,197 +20,207 @@ from fleetwatch.store.database import LeaseHeld, StoreError, StoreUnreachable
 from fleetwatch.util.aio import monotonic, wait_for_event
 from fleetwatch.util.log import log
 
-# PART tenure
-# One fleet, from taking its lease to letting go of it.
+_LEFT_TO_OTHERS = 30  # seconds for which a replica does not offer to take a fleet it could not open
 
 
 class LeasedFleet:
+    """Runs one fleet's controller, from taking its lease until that is lost or given up."""
+
     def __init__(
         self,
-        watch: FleetController,
-        seat: OwnHost,
+        controller: FleetController,
+        own_host: OwnHost,
         supervisor: TaskSupervisor,
-        pause: float,
+        review_interval: float,
         on_end: Callable[["LeasedFleet"], None],
     ) -> None:
-        self.watch, self.fleet = watch, watch.fleet_state.fleet
+        self.controller = controller
+        self.fleet = controller.fleet_state.fleet
         self.was_lost = False
-        self._seat, self._supervisor, self._pause = seat, supervisor, pause
+        self._own_host = own_host
+        self._supervisor = supervisor
+        self._review_interval = review_interval
         self._ending = asyncio.Event()
-        self._taking = asyncio.Lock()
-        self.task = asyncio.create_task(self._hold(on_end))
+        self._listing_lock = asyncio.Lock()
+        self.task = asyncio.create_task(self._run(on_end))
 
     @property
-    def stands(self) -> bool:
-        return self.watch.lease.stands and not self._ending.is_set()
+    def is_held(self) -> bool:
+        return self.controller.lease.is_valid and not self._ending.is_set()
 
-    def end(self, heir: Replica | None = None) -> None:
+    def end(self, next_holder: Replica | None = None) -> None:
+        """Have the fleet closed and its lease released, to that replica if one is given."""
         if not self._ending.is_set():
-            self.watch.lease.heir = heir.id if heir else None
+            self.controller.lease.next_holder = next_holder.id if next_holder else None
             self._ending.set()
 
-    async def take(self, listings: Awaitable[Mapping[str, Listing]], asked_at: float) -> None:
-        """A listing starts watchers, so none may be taken once they are being closed."""
-        async with self._taking:
-            if self.stands:
-                await self.watch.take(listings, asked_at)
+    async def receive_listing(
+        self, listings: Awaitable[Mapping[str, Listing]], asked_at: float
+    ) -> None:
+        """A listing starts reconcilers, so it is dropped once the fleet is being closed."""
+        async with self._listing_lock:
+            if self.is_held:
+                await self.controller.receive_listing(listings, asked_at)
 
-    async def _hold(self, on_end: Callable[["LeasedFleet"], None]) -> None:
+    async def _run(self, on_end: Callable[["LeasedFleet"], None]) -> None:
         try:
-            async with self.watch.running():
-                while self.stands:
+            async with self.controller.running():
+                while self.is_held:
                     with self._supervisor.contained("handing over"):
-                        if heir := self._heir_for_our_machine():
-                            self.end(heir)
-                    await wait_for_event(self._ending, self._pause)
+                        if replica := self._replica_to_repair_our_machine():
+                            self.end(replica)
+                    await wait_for_event(self._ending, self._review_interval)
                 self.was_lost = not self._ending.is_set()
                 self.end()
-                async with self._taking:
-                    pass  # a listing that was being taken has now started its watchers
+                async with self._listing_lock:
+                    pass  # a listing that was being received has now started its reconcilers
         finally:
             on_end(self)
 
-    def _heir_for_our_machine(self) -> Replica | None:
-        seat, records = self._seat, self.watch.fleet_state.records.values()
-        waits = seat.roster and any(
-            each.block and each.block.code is BlockCode.HANDOVER and seat.is_on(each)
-            for each in records
+    def _replica_to_repair_our_machine(self) -> Replica | None:
+        """A process never stops the machine that it runs on. It hands the fleet over instead."""
+        own_host, records = self._own_host, self.controller.fleet_state.records.values()
+        awaits_handover = own_host.membership and any(
+            record.block and record.block.code is BlockCode.HANDOVER and own_host.is_on(record)
+            for record in records
         )
-        return seat.heir(self.fleet.name, records) if waits else None
-
-
-# PART holdings
-
-_LEFT_TO_OTHERS = 30  # seconds, for a fleet that we could not open
+        return own_host.next_replica(self.fleet.name, records) if awaits_handover else None
 
 
 class LeaseManager:
+    """Takes the leases that this process should hold, and runs a `LeasedFleet` for each."""
+
     def __init__(
         self,
         fleets: Sequence[Fleet],
         deps: Dependencies,
-        seat: OwnHost,
-        open_watch: Callable[[Fleet, TaskSupervisor], Awaitable[FleetController]],
+        own_host: OwnHost,
+        open_fleet: Callable[[Fleet, TaskSupervisor], Awaitable[FleetController]],
         on_change: Callable[[Collection[Fleet]], None],  # given those that were just taken
         *,
-        waits: bool,
+        wait_for_leases: bool,
         is_replica: bool,
     ) -> None:
-        self.tenures: dict[str, LeasedFleet] = {}
-        self.held_by: dict[str, str] = {}
-        self.supervisor = {fleet.name: TaskSupervisor(fleet.name) for fleet in fleets}
+        self.held: dict[str, LeasedFleet] = {}
+        self.held_by_others: dict[str, str] = {}  # the holder's name, by fleet
         self.lost: set[str] = set()  # and not known to have passed to another
-        self.outage: str | None = None
+        self.supervisors = {fleet.name: TaskSupervisor(fleet.name) for fleet in fleets}
+        self.store_outage: str | None = None
         self._fleets = {fleet.name: fleet for fleet in fleets}
-        self._deps, self._seat, self._leases = deps, seat, deps.store.leases
-        self._open_watch, self._on_change = open_watch, on_change
-        self._waits, self._is_replica = waits, is_replica
+        self._deps = deps
+        self._own_host = own_host
+        self._leases = deps.store.leases
+        self._open_fleet = open_fleet
+        self._on_change = on_change
+        self._wait_for_leases = wait_for_leases
+        self._is_replica = is_replica
         self._withdrawn_until: dict[str, float] = {}
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
         while True:
             await asyncio.sleep(self._leases.pause)
-            await self.review(self._fleets if self._waits else self.lost)
+            await self.review(self._fleets if self._wait_for_leases else self.lost)
 
     async def review(self, wanted: Collection[str]) -> None:
+        """Try to take these fleets. Among replicas, take our share instead, or shed an excess."""
         taken = []
         try:
-            roster = await self._read_roster()
-            wanted = replicas.fleets_to_hold(roster) if roster else set(wanted)
+            membership = await self._read_membership()
+            wanted = replicas.fleets_to_hold(membership) if membership else set(wanted)
             for name, fleet in self._fleets.items():
                 if name not in wanted:
-                    if roster:
-                        self._leave_to_others(name)
-                elif (
-                    name not in self.tenures and self._is_offered(name) and await self._take(fleet)
-                ):
+                    if membership:
+                        self._stop_waiting_for(name)
+                elif name not in self.held and self._is_offered(name) and await self._take(fleet):
                     taken.append(fleet)
-            if roster and not taken:
-                self._even_out(roster)
+            if membership and not taken:
+                self._rebalance(membership)
         except StoreError as error:
-            self.lost |= set(wanted) - self.tenures.keys() - self.held_by.keys()
-            if self.outage is None:
+            self.lost |= set(wanted) - self.held.keys() - self.held_by_others.keys()
+            if self.store_outage is None:
                 log.error("%s Nothing is acted on until it is back.", error)
-            self.outage, self._seat.roster = str(error), None
+            self.store_outage, self._own_host.membership = str(error), None
         else:
-            if self.outage is not None:
+            if self.store_outage is not None:
                 log.warning("the database is back")
-            self.outage = None
+            self.store_outage = None
         self._on_change(taken)
 
     async def close(self) -> None:
-        """Each is asked to end, since a cancelled one would not release its lease."""
-        tenures = list(self.tenures.values())
-        for tenure in tenures:
-            tenure.end()
-        await asyncio.gather(*(tenure.task for tenure in tenures))
+        """Each fleet is asked to end, since a cancelled one would not release its lease."""
+        leased_fleets = list(self.held.values())
+        for leased in leased_fleets:
+            leased.end()
+        await asyncio.gather(*(leased.task for leased in leased_fleets))
         with suppress(StoreError):
             await self._leases.leave()
 
-    async def _read_roster(self) -> Membership | None:
+    async def _read_membership(self) -> Membership | None:
         if self._is_replica:
             fleets = frozenset(filter(self._is_offered, self._fleets))
-            offer = ReplicaOffer(self._deps.holder, fleets, self._seat.host)
-            self._seat.roster = await self._leases.roster(offer)
-        return self._seat.roster
+            offer = ReplicaOffer(self._deps.holder, fleets, self._own_host.identity)
+            self._own_host.membership = await self._leases.join(offer)
+        return self._own_host.membership
 
     def _is_offered(self, name: str) -> bool:
         return monotonic() >= self._withdrawn_until.get(name, 0)
 
     async def _take(self, fleet: Fleet) -> bool:
-        name, supervisor, away = fleet.name, self.supervisor[fleet.name], None
+        name, supervisor = fleet.name, self.supervisors[fleet.name]
+        unreachable = None  # is no error of this fleet's, so it must get past the supervisor
         with supervisor.contained("lease"):
             try:
-                watch = await self._open_watch(fleet, supervisor)
+                controller = await self._open_fleet(fleet, supervisor)
             except LeaseHeld as holder:
                 self._note_holder(name, str(holder))
             except StoreUnreachable as error:
-                away = error
+                unreachable = error
             else:
-                self.tenures[name] = LeasedFleet(
-                    watch, self._seat, supervisor, self._leases.pause, self._ended
+                self.held[name] = LeasedFleet(
+                    controller, self._own_host, supervisor, self._leases.pause, self._on_end
                 )
-                self._leave_to_others(name)
-                if reason := watch.lease.succession:
-                    await watch.fleet_state.write_documents(
-                        [], [Event("fleet.taken_over", name, reason=reason)]
-                    )
-        if away:
-            raise away
-        if "lease" in supervisor:
+                self._stop_waiting_for(name)
+                if reason := controller.lease.takeover_reason:
+                    event = Event("fleet.taken_over", name, reason=reason)
+                    await controller.fleet_state.write_documents([], [event])
+        if unreachable:
+            raise unreachable
+        if supervisor.is_failing("lease"):
             self.lost.discard(name)
-            if self._seat.roster and name not in self.tenures:
+            if self._own_host.membership and name not in self.held:
                 self._withdrawn_until[name] = monotonic() + _LEFT_TO_OTHERS
-        return name in self.tenures
+        return name in self.held
 
     def _note_holder(self, name: str, holder: str) -> None:
         if holder == self._deps.holder and name in self.lost:
             return  # our own last lease, which is about to run out
-        stands_by = self._waits and not (self._deps.orders_only or self._seat.roster)
-        if stands_by and name not in self.held_by:
+        is_standby = self._wait_for_leases and not (
+            self._deps.orders_only or self._own_host.membership
+        )
+        if is_standby and name not in self.held_by_others:
             log.warning("fleet %s: waiting for %s to let go of it", name, holder, fleet=name)
-        self.held_by[name] = holder
+        self.held_by_others[name] = holder
         self.lost.discard(name)
 
-    def _leave_to_others(self, name: str) -> None:
-        self.held_by.pop(name, None)
+    def _stop_waiting_for(self, name: str) -> None:
+        self.held_by_others.pop(name, None)
         self.lost.discard(name)
 
-    def _even_out(self, roster: Membership) -> None:
-        """One fleet at a time, and the one with the least going on."""
-        if not all(tenure.stands for tenure in self.tenures.values()):
+    def _rebalance(self, membership: Membership) -> None:
+        """Hand a fleet to a less loaded replica: one at a time, and the quietest first."""
+        if not all(leased.is_held for leased in self.held.values()):
             return
-        for tenure in sorted(self.tenures.values(), key=_upheaval):
-            records = tenure.watch.fleet_state.records.values()
-            if taker := replicas.less_loaded_replica(roster, tenure.fleet.name, records):
-                tenure.end(taker)
+        for leased in sorted(self.held.values(), key=_handover_cost):
+            records = leased.controller.fleet_state.records.values()
+            if replica := replicas.less_loaded_replica(membership, leased.fleet.name, records):
+                leased.end(replica)
                 return
 
-    def _ended(self, tenure: LeasedFleet) -> None:
-        name = tenure.fleet.name
-        del self.tenures[name]
-        self.supervisor[name].clear_all()
-        if tenure.was_lost:
+    def _on_end(self, leased: LeasedFleet) -> None:
+        name = leased.fleet.name
+        del self.held[name]
+        self.supervisors[name].clear_all()
+        if leased.was_lost:
             self.lost.add(name)
             log.warning(
                 "fleet %s: its lease has ended, so this process has stopped acting",
@@ -217,6 +230,7 @@ class LeaseManager:
         self._on_change(())
 
 
-def _upheaval(tenure: LeasedFleet) -> tuple[int, int]:
-    records = tenure.watch.fleet_state.records.values()
+def _handover_cost(leased: LeasedFleet) -> tuple[int, int]:
+    """Repairs under way, then machines."""
+    records = leased.controller.fleet_state.records.values()
     return sum(record.repair is not None for record in records), len(records)

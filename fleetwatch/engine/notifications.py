@@ -1,4 +1,9 @@
-"""Keep a task going for each fleet and channel, so that a dead channel holds up nothing else."""
+"""Sending notifications. The holder of a fleet's lease tells each channel about that fleet.
+
+Each fleet and channel has a task of its own, so that a failing channel holds up nothing else. It
+fills the channel's mailbox with the fleet's events and alerts, and sends what is due. What is an
+alert is decided in `policy.alerts`, and what is due in `policy.notifications`.
+"""
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -22,318 +27,300 @@ from fleetwatch.notify.channels import Channel, ChannelSender, configured_channe
 from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.notify.messages import sentence
 from fleetwatch.policy import alerts, notifications
-from fleetwatch.policy.alerts import alert_entry, alerts_to_send
-from fleetwatch.policy.jobs import status
+from fleetwatch.policy.jobs.status import job_status
 from fleetwatch.policy.status import Problem
-from fleetwatch.store import jobs
 from fleetwatch.store.database import Lease, LeaseHeld, LeaseLost, StoreError
+from fleetwatch.store.jobs import read_stranded_jobs
 from fleetwatch.store.store import EventTail, Store
 from fleetwatch.util.aio import gather_or_cancel, monotonic
 from fleetwatch.util.log import log
 from fleetwatch.util.redaction import known_secrets, redact
 
-# PART mail.reporter
-# Fill a fleet's mailboxes: with its events, and with the matters that have lasted.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0  # between passes, which is otherwise half of `gather`
+_SWEEP_HOLDS_BACK = 60  # so that a short sweep says all in one message, at its end
+_SEND_GRACE = 0.5  # at shutdown, for a message in flight, which would otherwise be sent again
+_FINAL_COLLECTION_TIMEOUT = 2.0
+_FINAL_SEND_TIMEOUT = 10.0  # for one message
+_FINAL_CHANNEL_TIMEOUT = 15.0  # for all of a channel's messages
+_LATE_LISTING = 60  # beyond two intervals; then the heartbeat stops
+_FIRST_LISTING_TIMEOUT = 60  # until then, what is stored may be left over from long ago
+_MOST_UNSAVED_EVENTS = 1000  # of other fleets, which are cheaper to skip again than to note
 
-_FIRST_LISTING = 60  # until then, what is on record may be left over from long ago
-_SKIPPED_UNSAVED = 1000  # other fleets' events, which are cheaper to pass again than to note
+
+class NotificationDispatcher:
+    """Runs the notifications of each fleet that the engine holds, and the daemon's heartbeat."""
+
+    def __init__(
+        self, channels: Sequence[Channel], fleets: Sequence[str], since: int, *, is_daemon: bool
+    ) -> None:
+        """A channel that is new is told only of the events after the one numbered `since`."""
+        self.engine_alarms: Callable[[], Sequence[Alarm]] = tuple  # the engine sets it
+        self._channels = channels
+        self._fleets = fleets
+        self._since = since
+        self._is_daemon = is_daemon
+        # Not a TaskGroup: each ends with its own lease, and has a grace period for a last message.
+        self._notifiers: dict[str, _FleetNotifier] = {}
+        flaws = {channel.name: flaw for channel in channels if (flaw := channel.flaw())}
+        for name, flaw in flaws.items():
+            log.error("notifications to %s: %s", name, flaw)
+
+    def add_fleet(self, fleet_state: FleetState, deps: Dependencies) -> None:
+        """Begin to notify for a fleet whose lease this process has just taken."""
+        name = fleet_state.fleet.name
+        if earlier := self._notifiers.get(name):
+            earlier.task.cancel()
+        is_first = name == self._fleets[0]  # it also speaks for fleets that have left the config
+        self._notifiers[name] = _FleetNotifier(
+            fleet_state,
+            deps,
+            _AlertCollector(fleet_state, deps, self._fleets if is_first else ()),
+            [channel for channel in self._channels if channel.covers(name)],
+            self._since,
+            hold_back=0 if self._is_daemon else _SWEEP_HOLDS_BACK,
+            alarm_alerts=partial(self._alarm_alerts, name),
+        )
+
+    def alarms(self) -> list[Alarm]:
+        """Of its own tasks."""
+        return [alarm for notifier in self._active for alarm in notifier.supervisor.alarms()]
+
+    def problems(self, fleet: str) -> list[str]:
+        """A daemon's failing channels. A sweep gets its own from `send_final_notifications`."""
+        return _failure_messages(self._notifiers[fleet].senders) if self._is_daemon else []
+
+    async def run_heartbeat(
+        self, heartbeat: Heartbeat, deps: Dependencies, is_responsive: Callable[[], bool]
+    ) -> None:
+        """Ping for each round of listings, while all of our fleets are listed and well."""
+        pinged_for: dict[str, float | None] = {}
+        while heartbeat.url:
+            pause = 1.0
+            states = [notifier.fleet_state for notifier in self._active]
+            listed_at = {state.fleet.name: state.fleet_record.listed_at for state in states}
+            is_well = all(_is_listed_lately(state, deps.now()) for state in states)
+            is_well = is_well and not any(alarm.stops_work for alarm in self.engine_alarms())
+            if states and is_well and listed_at != pinged_for and is_responsive():
+                pinged_for, began = listed_at, monotonic()
+                await heartbeat.ping()
+                pause = began + min(state.fleet.interval for state in states) - monotonic()
+            await asyncio.sleep(pause)
+
+    async def close(self) -> None:
+        """Call it while the leases are still held."""
+        notifiers = self._notifiers.values()
+        await asyncio.gather(
+            *(notifier.close(collect=not self._is_daemon) for notifier in notifiers)
+        )
+
+    @property
+    def _active(self) -> list["_FleetNotifier"]:
+        notifiers = self._notifiers.values()
+        return [notifier for notifier in notifiers if notifier.fleet_state.lease.is_valid]
+
+    def _alarm_alerts(self, fleet: str) -> list[Alert]:
+        by_cause = {alarm.cause: alarm for alarm in self.engine_alarms() if alarm.fleet == fleet}
+        return [
+            Alert(AlertKind.FLEET, cause, f"Fleet {fleet}", alarm.message)
+            for cause, alarm in by_cause.items()
+        ]
+
+
+class _FleetNotifier:
+    """One fleet's task for each channel, until its lease ends."""
+
+    def __init__(
+        self,
+        fleet_state: FleetState,
+        deps: Dependencies,
+        collector: "_AlertCollector",
+        channels: Sequence[Channel],
+        since: int,
+        *,
+        hold_back: float,
+        alarm_alerts: Callable[[], list[Alert]],
+    ) -> None:
+        self.fleet_state = fleet_state
+        self.senders: list[ChannelSender] = []
+        self.supervisor = TaskSupervisor(fleet_state.fleet.name)
+        self._deps = deps
+        self._collector = collector
+        self._alarm_alerts = alarm_alerts
+        self._sends_from = monotonic() + hold_back
+        self._has_mailboxes = asyncio.Event()
+        work = self.supervisor.supervise("notifying", partial(self._run, channels, since))
+        self.task = fence.spawn(fleet_state.lease, work)
+
+    async def close(self, *, collect: bool) -> None:
+        """`collect` fills the mailboxes one last time, for `send_final_notifications` to send."""
+        collect = collect and self.fleet_state.lease.is_valid
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SEND_GRACE):
+                while any(sender.is_sending for sender in self.senders):
+                    await asyncio.sleep(0.02)
+                if collect:
+                    await self._has_mailboxes.wait()
+        self.task.cancel()
+        await asyncio.wait([self.task])
+        if not collect:
+            return
+        for sender in self.senders:
+            with self.supervisor.contained("mail"), suppress(TimeoutError, StoreError):
+                async with asyncio.timeout(_FINAL_COLLECTION_TIMEOUT):
+                    # A write that was cancelled may have landed all the same.
+                    stored = await self._deps.store.documents(sender.fleet, MAILBOXES)
+                    sender.mailbox = stored.get(sender.channel.name, sender.mailbox)
+                    await self._collector.collect(
+                        sender, self._channel_alerts(sender), is_final=True
+                    )
+
+    async def _run(self, channels: Sequence[Channel], since: int) -> None:
+        while self.fleet_state.lease.is_valid:
+            with self.supervisor.contained("mail"), suppress(StoreError):  # the fleet reports those
+                await self._open_mailboxes(channels, since)
+                break
+            await asyncio.sleep(1)
+        async with asyncio.TaskGroup() as group:
+            for sender in self.senders:
+                name, work = f"following {sender.channel.name}", partial(self._notify, sender)
+                group.create_task(self.supervisor.supervise(name, work))
+
+    async def _open_mailboxes(self, channels: Sequence[Channel], since: int) -> None:
+        fleet, write = self.fleet_state.fleet.name, self.fleet_state.write_documents
+        stored = await self._deps.store.documents(fleet, MAILBOXES)
+        mailboxes = {
+            channel.name: stored.get(channel.name) or Mailbox(since) for channel in channels
+        }
+        writes = [MAILBOXES.drop(name) for name in stored if name not in mailboxes]
+        writes += [MAILBOXES.put(name, mailboxes[name]) for name in mailboxes if name not in stored]
+        if writes:
+            await write(writes)
+        self.senders = [
+            ChannelSender(channel, fleet, mailboxes[channel.name], write, self._deps.clock)
+            for channel in channels
+        ]
+        self._has_mailboxes.set()
+
+    async def _notify(self, sender: ChannelSender) -> None:
+        pause = min(max(sender.channel.settings.gather / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        while self.fleet_state.lease.is_valid:
+            with self.supervisor.contained(sender.channel.name), suppress(StoreError):
+                own_alerts = [*self._channel_alerts(sender), *self._alarm_alerts()]
+                await self._collector.collect(sender, own_alerts, is_final=False)
+                if monotonic() >= self._sends_from:
+                    await sender.deliver()
+                    sender.log_failure()
+            await asyncio.sleep(pause)
+
+    def _channel_alerts(self, recipient: ChannelSender) -> list[Alert]:
+        """Each channel is told of the others that are failing."""
+        return [
+            Alert(AlertKind.CHANNEL, sender.channel.name, f"Fleet {sender.fleet}", message)
+            for sender in self.senders
+            if sender is not recipient and (message := sender.failure_message)
+        ]
 
 
 class _AlertCollector:
+    """Fills one fleet's mailboxes: with its events, and with the alerts that have lasted."""
+
     def __init__(
         self, fleet_state: FleetState, deps: Dependencies, configured: Collection[str]
     ) -> None:
         """Given the `configured` fleets, it also speaks for those that have left the config."""
-        self._fleet_state, self._deps, self._configured = fleet_state, deps, configured
+        self._fleet_state = fleet_state
+        self._deps = deps
+        self._configured = configured
         self._began = deps.now()
-        self._passed: dict[str, int] = {}  # by channel
+        self._read_up_to: dict[str, int] = {}  # by channel; it may be ahead of the stored mailbox
 
-    async def report(self, sender: ChannelSender, more: Iterable[Alert], *, is_final: bool) -> None:
+    async def collect(
+        self, sender: ChannelSender, own_alerts: Iterable[Alert], *, is_final: bool
+    ) -> None:
+        """`own_alerts` are about fleetwatch itself: its alarms and its failing channels."""
         fleet_state, channel = self._fleet_state, sender.channel
-        mailbox, read = await self._with_events(sender)
-        has_tried = (
-            fleet_state.fleet_record.failure and fleet_state.fleet_record.tried_at >= self._began
-        )
-        whole = fleet_state.first_round_at is not None and fleet_state.fleet_record.failure is None
-        if whole or has_tried or is_final or self._deps.now() > self._began + _FIRST_LISTING:
-            found = [*await self._matters(whole=whole), *more]
-            at, name = self._deps.clock(), fleet_state.fleet.name
-            mailbox, news = alerts_to_send(
-                mailbox, found, channel.settings, name, at, known_secrets(), whole=whole
+        mailbox, read = await self._with_new_events(sender)
+        failure = fleet_state.fleet_record.failure
+        has_failed_to_list = failure and fleet_state.fleet_record.tried_at >= self._began
+        sees_whole_fleet = fleet_state.first_round_at is not None and failure is None
+        has_waited = self._deps.now() > self._began + _FIRST_LISTING_TIMEOUT
+        if sees_whole_fleet or has_failed_to_list or is_final or has_waited:
+            current = [*await self._current_alerts(sees_whole_fleet), *own_alerts]
+            at, name, secrets = self._deps.clock(), fleet_state.fleet.name, known_secrets()
+            mailbox, entries = alerts.alerts_to_send(
+                mailbox, current, channel.settings, name, at, secrets, whole=sees_whole_fleet
             )
-            mailbox = self._posted(sender, mailbox, news)
-        if mailbox != sender.mailbox or read > mailbox.read + _SKIPPED_UNSAVED:
+            mailbox = self._with_entries(channel, mailbox, entries)
+        if mailbox != sender.mailbox or read > mailbox.read + _MOST_UNSAVED_EVENTS:
             await sender.save(replace(mailbox, read=read))
-        self._passed[channel.name] = read
+        self._read_up_to[channel.name] = read
 
-    async def _with_events(self, sender: ChannelSender) -> tuple[Mailbox, int]:
-        mailbox, settings = sender.mailbox, sender.channel.settings
-        passed = self._passed.get(sender.channel.name, 0)
-        tail = EventTail(self._deps.store, max(mailbox.read, passed))
-        async for entries in tail:
-            if ours := [entry for entry in entries if entry["fleet"] == sender.fleet]:
-                news = [
-                    _told(entry)
+    async def _with_new_events(self, sender: ChannelSender) -> tuple[Mailbox, int]:
+        """The mailbox with the fleet's new events, and the number of the last event read."""
+        mailbox, channel = sender.mailbox, sender.channel
+        tail = EventTail(self._deps.store, max(mailbox.read, self._read_up_to.get(channel.name, 0)))
+        async for page in tail:
+            if ours := [entry for entry in page if entry["fleet"] == sender.fleet]:
+                entries = [
+                    entry | {"text": redact(sentence(entry))}
                     for entry in ours
-                    if notifications.is_subscribed(settings, entry["event"])
+                    if notifications.is_subscribed(channel.settings, entry["event"])
                 ]
-                mailbox = self._posted(
-                    sender, replace(mailbox, read=tail.seq), news + await self._losses(ours)
-                )
+                entries += await self._loss_entries(ours)
+                mailbox = self._with_entries(channel, replace(mailbox, read=tail.seq), entries)
         return mailbox, tail.seq
 
-    def _posted(self, sender: ChannelSender, mailbox: Mailbox, news: list[Entry]) -> Mailbox:
-        news = [
-            each
-            for each in news
-            if notifications.is_subscribed(sender.channel.settings, each["event"])
+    def _with_entries(self, channel: Channel, mailbox: Mailbox, entries: list[Entry]) -> Mailbox:
+        wanted = [
+            entry
+            for entry in entries
+            if notifications.is_subscribed(channel.settings, entry["event"])
         ]
-        if news and sender.channel.is_pager:
-            news = [each for each in news if notifications.is_bad_news(each)]
-        return notifications.add_to_digest(mailbox, news, self._deps.now())
+        if wanted and channel.is_pager:
+            wanted = [entry for entry in wanted if notifications.is_bad_news(entry)]
+        return notifications.add_to_digest(mailbox, wanted, self._deps.now())
 
-    async def _losses(self, entries: list[Entry]) -> list[Entry]:
-        if not (losses := [entry for entry in entries if alerts.is_loss(entry)]):
+    async def _loss_entries(self, entries: list[Entry]) -> list[Entry]:
+        """A lost machine leaves no state to alert on, so its alert comes from the event."""
+        losses = [entry for entry in entries if alerts.is_loss(entry)]
+        if not losses:
             return []
-        records = await self._deps.store.history.records([each["machine_id"] for each in losses])
+        records = await self._deps.store.history.records([loss["machine_id"] for loss in losses])
         situation, at = self._fleet_state.fleet_situation(), self._deps.clock()
         found = (
-            alerts.loss_alert(each, records.get(each["machine_id"]), situation) for each in losses
+            alerts.loss_alert(loss, records.get(loss["machine_id"]), situation) for loss in losses
         )
         fleet, secrets = situation.fleet.name, known_secrets()
-        return [alert_entry(loss, fleet, at, at.steady, secrets) for loss in found if loss]
+        return [
+            alerts.alert_entry(alert, fleet, at, at.steady, secrets) for alert in found if alert
+        ]
 
-    async def _matters(self, *, whole: bool) -> list[Alert]:
-        fleet_state, store = self._fleet_state, self._deps.store
-        debts = await store.abandoned_records(self._configured) if self._configured else []
-        strays = await jobs.read_stranded_jobs(store, self._configured) if self._configured else []
-        documents = await store.documents(fleet_state.fleet.name, JOBS)
-        specs = {spec.name: spec for spec in fleet_state.fleet.supervised}
+    async def _current_alerts(self, sees_whole_fleet: bool) -> list[Alert]:
+        fleet_state, store, configured = self._fleet_state, self._deps.store, self._configured
+        abandoned = await store.abandoned_records(configured) if configured else []
+        stranded_jobs = await read_stranded_jobs(store, configured) if configured else []
+        jobs = await store.documents(fleet_state.fleet.name, JOBS)
+        settings = {job.name: job for job in fleet_state.fleet.supervised}
         situation = fleet_state.fleet_situation()
         found: list[Alert | None] = [
-            *alerts.listing_alerts(situation, listed=fleet_state.listed),
-            *map(alerts.abandoned_alert, debts),
-            *map(alerts.job_alert, strays),
-            *(
-                alerts.job_alert(status.job_status(job, specs.get(name)))
-                for name, job in documents.items()
-            ),
+            *alerts.listing_alerts(situation, listed=fleet_state.is_listed),
+            *map(alerts.abandoned_alert, abandoned),
+            *map(alerts.job_alert, stranded_jobs),
+            *(alerts.job_alert(job_status(job, settings.get(name))) for name, job in jobs.items()),
         ]
         found += (
             alerts.machine_alert(record, fleet_state.situation(record))
             for record in fleet_state.records.values()
-            if not record.departed and (whole or record.owed_start)
+            if not record.departed and (sees_whole_fleet or record.owed_start)
         )
-        if whole:
+        if sees_whole_fleet:
             found += alerts.fleet_alerts(situation)
             found += (
                 alerts.vacancy_alert(vacancy, situation)
                 for vacancy in fleet_state.vacancies.values()
                 if vacancy.successor not in fleet_state.records
             )
-        return [matter for matter in found if matter]
-
-
-def _told(entry: Entry) -> Entry:
-    return entry | {"text": redact(sentence(entry))}
-
-
-# PART mail.office
-
-_LOOK_EVERY = (0.05, 10.0)  # half of `gather`, within these
-_SWEEP_HOLDS_BACK = 60  # a short sweep says all in one message, at its end
-_GRACE = 0.5  # at the end, for a message in flight, which would otherwise be sent again
-_LAST_LOOK = 2.0
-_LATE_LISTING = 60
-
-
-class NotificationDispatcher:
-    """`since` is the last event that is no news to a new channel."""
-
-    def __init__(
-        self, channels: Sequence[Channel], fleets: Sequence[str], since: int, *, is_daemon: bool
-    ) -> None:
-        self._channels, self._fleets, self._since, self._is_daemon = (
-            channels,
-            fleets,
-            since,
-            is_daemon,
-        )
-        self.all_alarms: Callable[[], Sequence[Alarm]] = tuple  # the engine's, to be told of
-        # Not a TaskGroup: each ends with its own lease, and has a grace period for a last message.
-        self._counters: dict[str, _FleetNotifier] = {}
-        self._flaws = {each.name: flaw for each in channels if (flaw := each.flaw())}
-        for name, flaw in self._flaws.items():
-            log.error("notifications to %s: %s", name, flaw)
-
-    def enrol(self, fleet_state: FleetState, deps: Dependencies) -> None:
-        """This process has just taken the fleet's lease."""
-        name = fleet_state.fleet.name
-        if old := self._counters.get(name):
-            old.task.cancel()
-        channels = [channel for channel in self._channels if channel.covers(name)]
-        reporter = _AlertCollector(
-            fleet_state, deps, self._fleets if name == self._fleets[0] else ()
-        )
-        hold_back = 0 if self._is_daemon else _SWEEP_HOLDS_BACK
-        self._counters[name] = _FleetNotifier(
-            fleet_state,
-            deps,
-            reporter,
-            channels,
-            self._since,
-            hold_back,
-            partial(self._alarms_as_matters, name),
-        )
-
-    def alarms(self) -> list[Alarm]:
-        """Of its own tasks."""
-        ours = (counter for counter in self._counters.values() if counter.fleet_state.lease.stands)
-        return [alarm for counter in ours for alarm in counter.supervisor.alarms()]
-
-    def _alarms_as_matters(self, fleet: str) -> list[Alert]:
-        return [
-            Alert(AlertKind.FLEET, alarm.cause, f"Fleet {fleet}", alarm.message)
-            for alarm in {a.cause: a for a in self.all_alarms() if a.fleet == fleet}.values()
-        ]
-
-    def problems(self, fleet: str) -> list[str]:
-        """A sweep learns of its own as it signs off."""
-        senders = self._counters[fleet].senders if self._is_daemon else []
-        return [each.failure_message for each in senders if each.failure_message]
-
-    async def close(self) -> None:
-        """While the leases are still held."""
-        counters = self._counters.values()
-        await asyncio.gather(
-            *(counter.close(last_look=not self._is_daemon) for counter in counters)
-        )
-
-    async def beat(
-        self, heartbeat: Heartbeat, deps: Dependencies, is_responsive: Callable[[], bool]
-    ) -> None:
-        """Ping for each round of listings, while all of our fleets are listed and well."""
-        pinged: dict[str, float | None] = {}
-        while heartbeat.url:
-            pause = 1.0
-            ours = [
-                each.fleet_state
-                for each in self._counters.values()
-                if each.fleet_state.lease.stands
-            ]
-            listed = {each.fleet.name: each.fleet_record.listed_at for each in ours}
-            is_well = all(_is_listed(each, deps.now()) for each in ours)
-            is_well = is_well and not any(alarm.stops_work for alarm in self.all_alarms())
-            if ours and is_well and listed != pinged and is_responsive():
-                pinged, began = listed, monotonic()
-                await heartbeat.ping()
-                pause = began + min(each.fleet.interval for each in ours) - monotonic()
-            await asyncio.sleep(pause)
-
-
-def _is_listed(fleet_state: FleetState, now: float) -> bool:
-    fleet_record, patience = (
-        fleet_state.fleet_record,
-        2 * fleet_state.fleet.interval + _LATE_LISTING,
-    )
-    return (
-        fleet_state.listed
-        and fleet_record.failure is None
-        and now < (fleet_record.listed_at or 0) + patience
-    )
-
-
-class _FleetNotifier:
-    """One fleet's mail, until its lease ends."""
-
-    def __init__(
-        self,
-        fleet_state: FleetState,
-        deps: Dependencies,
-        reporter: _AlertCollector,
-        channels: Sequence[Channel],
-        since: int,
-        hold_back: float,
-        alarms: Callable[[], list[Alert]],
-    ) -> None:
-        self.fleet_state = fleet_state
-        self.senders: list[ChannelSender] = []
-        self._deps, self._reporter, self._alarms = deps, reporter, alarms
-        self.supervisor = TaskSupervisor(fleet_state.fleet.name)
-        self._sends_from = monotonic() + hold_back
-        self._is_open = asyncio.Event()
-        work = self.supervisor.supervise("notifying", partial(self._run, channels, since))
-        self.task = fence.spawn(fleet_state.lease, work)
-
-    async def close(self, *, last_look: bool) -> None:
-        last_look = last_look and self.fleet_state.lease.stands
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_GRACE):
-                while any(sender.is_sending for sender in self.senders):
-                    await asyncio.sleep(0.02)
-                if last_look:
-                    await self._is_open.wait()
-        self.task.cancel()
-        await asyncio.wait([self.task])
-        for sender in self.senders if last_look else ():
-            with self.supervisor.contained("mail"), suppress(TimeoutError, StoreError):
-                async with asyncio.timeout(_LAST_LOOK):
-                    # A write that was cancelled may have landed all the same.
-                    stored = await self._deps.store.documents(sender.fleet, MAILBOXES)
-                    sender.mailbox = stored.get(sender.channel.name, sender.mailbox)
-                    await self._reporter.report(sender, self._dead(sender), is_final=True)
-
-    async def _run(self, channels: Sequence[Channel], since: int) -> None:
-        while self.fleet_state.lease.stands:
-            with self.supervisor.contained("mail"), suppress(StoreError):  # the fleet reports those
-                await self._open(channels, since)
-                break
-            await asyncio.sleep(1)
-        async with asyncio.TaskGroup() as group:
-            for sender in self.senders:
-                name = f"following {sender.channel.name}"
-                group.create_task(self.supervisor.supervise(name, partial(self._follow, sender)))
-
-    async def _open(self, channels: Sequence[Channel], since: int) -> None:
-        name, write_documents = self.fleet_state.fleet.name, self.fleet_state.write_documents
-        stored = await self._deps.store.documents(name, MAILBOXES)
-        boxes = {each.name: stored.get(each.name) or Mailbox(since) for each in channels}
-        writes = [MAILBOXES.drop(key) for key in stored if key not in boxes]
-        writes += [
-            MAILBOXES.put(key, mailbox) for key, mailbox in boxes.items() if key not in stored
-        ]
-        if writes:
-            await write_documents(writes)
-        clock = self._deps.clock
-        self.senders = [
-            ChannelSender(each, name, boxes[each.name], write_documents, clock) for each in channels
-        ]
-        self._is_open.set()
-
-    async def _follow(self, sender: ChannelSender) -> None:
-        pause = min(max(sender.channel.settings.gather / 2, _LOOK_EVERY[0]), _LOOK_EVERY[1])
-        while self.fleet_state.lease.stands:
-            with self.supervisor.contained(sender.channel.name), suppress(StoreError):
-                more = [*self._dead(sender), *self._alarms()]
-                await self._reporter.report(sender, more, is_final=False)
-                if monotonic() >= self._sends_from:
-                    await sender.deliver()
-                    sender.log_failure()
-            await asyncio.sleep(pause)
-
-    def _dead(self, listener: ChannelSender) -> list[Alert]:
-        return [
-            Alert(AlertKind.CHANNEL, each.channel.name, f"Fleet {each.fleet}", each.failure_message)
-            for each in self.senders
-            if each is not listener and each.failure_message
-        ]
-
-
-# PART mail.last_post
-# The end of a sweep. Its engine has stopped, so waiting for an endpoint lets nothing new begin.
-
-_EACH = 10.0
-_IN_ALL = 15.0
+        return [alert for alert in found if alert]
 
 
 async def send_final_notifications(
@@ -345,51 +332,64 @@ async def send_final_notifications(
     *,
     ping: bool,
 ) -> list[Problem]:
-    """Send what the sweep has to say, and ping if it looked. Returns the dead channels."""
+    """Send what a sweep has collected, and its heartbeat. Returns the failing channels.
+
+    Its engine has stopped by now, so that no repair begins while it waits for a slow endpoint.
+    """
     channels = configured_channels(config)
-    rounds = asyncio.gather(*(_send(name, channels, store, clock, holder) for name in fleets))
+    sending = asyncio.gather(*(_flush(fleet, channels, store, clock, holder) for fleet in fleets))
     if fleets and ping:
-        await asyncio.gather(rounds, Heartbeat(config).ping())
+        await asyncio.gather(sending, Heartbeat(config).ping())
     return [
-        Problem(fleet, concern, ExitCode.ATTENTION, urgent=True)
-        for fleet, problems in zip(fleets, await rounds, strict=True)
-        for concern in problems
+        Problem(fleet, message, ExitCode.ATTENTION, urgent=True)
+        for fleet, messages in zip(fleets, await sending, strict=True)
+        for message in messages
     ]
 
 
-async def _send(
+async def _flush(
     fleet: str, channels: Sequence[Channel], store: Store, clock: Callable[[], Moment], holder: str
 ) -> list[str]:
-    """Send what is due, unless another process has the fleet. Returns the concerns."""
+    """Send what is due, unless another process has the fleet. Returns the channels' failures."""
     lease: Lease | None = None
 
-    async def write_documents(writes: Sequence[DocumentWrite]) -> None:
+    async def write(writes: Sequence[DocumentWrite]) -> None:
         assert lease
         await store.commit(lease, clock(), writes=writes)
 
-    async def muster() -> list[ChannelSender]:
-        boxes = await store.documents(fleet, MAILBOXES)
-        known = [each for each in channels if each.covers(fleet) and each.name in boxes]
+    async def load_senders() -> list[ChannelSender]:
+        mailboxes = await store.documents(fleet, MAILBOXES)
         return [
-            ChannelSender(each, fleet, boxes[each.name], write_documents, clock) for each in known
+            ChannelSender(channel, fleet, mailboxes[channel.name], write, clock)
+            for channel in channels
+            if channel.covers(fleet) and channel.name in mailboxes
         ]
 
     async def deliver(sender: ChannelSender) -> None:
         with suppress(TimeoutError, LeaseLost):
-            async with asyncio.timeout(_IN_ALL):
-                await sender.deliver(_EACH, is_final=True)
+            async with asyncio.timeout(_FINAL_CHANNEL_TIMEOUT):
+                await sender.deliver(_FINAL_SEND_TIMEOUT, is_final=True)
 
-    senders = await muster()
+    senders = await load_senders()
     if any(sender.has_work(is_final=True) for sender in senders):
         try:
             lease = await store.acquire(fleet, holder)
         except LeaseHeld:
             return []
         try:
-            senders = await muster()  # another may have been and gone
-            await gather_or_cancel(
-                map(deliver, senders)
-            )  # none may go on once the lease is released
+            senders = await load_senders()  # another process may have sent some meanwhile
+            await gather_or_cancel(map(deliver, senders))  # none may outlast the lease
         finally:
             await store.release(lease)
+    return _failure_messages(senders)
+
+
+def _failure_messages(senders: Iterable[ChannelSender]) -> list[str]:
     return [sender.failure_message for sender in senders if sender.failure_message]
+
+
+def _is_listed_lately(fleet_state: FleetState, now: float) -> bool:
+    fleet_record = fleet_state.fleet_record
+    timeout = 2 * fleet_state.fleet.interval + _LATE_LISTING
+    is_recent = now < (fleet_record.listed_at or 0) + timeout
+    return fleet_state.is_listed and fleet_record.failure is None and is_recent

@@ -1,4 +1,8 @@
-"""What one machine's watcher learns, from its cloud and from its guest, and how old that is."""
+"""Gathering one machine's evidence: direct reads of its cloud, probes of its guest, and when.
+
+A machine is asked eagerly while something is happening to it, within the clouds' rate limits, and
+otherwise once an interval. Its tripwire only hastens a probe or a read: polling finds the same.
+"""
 
 import asyncio
 import math
@@ -17,42 +21,325 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.repair import CallState, RepairStep
 from fleetwatch.policy import gpus, idle, urgency
-from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.observe_probe import apply_probe, result_without_probe
+from fleetwatch.policy.repair import after_poll
 from fleetwatch.policy.status import awaits_smi
 from fleetwatch.util.aio import monotonic, wait_for_event
 from fleetwatch.util.backoff import backoff
 
-# PART intervals
-# How soon to ask again: eagerly while something is happening, within the clouds' rate limits.
+_EAGER_INTERVAL = 1.0
+_FRESH_SECONDS = 5  # the age past which evidence is gathered again before a call
+_BAD_CARDS_CACHED_FOR = 6 * 3600
 
-_EAGER = 1.0
+_TRIPWIRE_FIRST_PAUSE, _TRIPWIRE_LONGEST_PAUSE = 1.0, 15 * 60
+_TRIPWIRE_STABLE_AFTER = 60  # a tripwire that held this long was no failure
+_NEW_BOOT_CHECKED_EVERY = 10
+_PAUSES_AFTER_A_DROP = (
+    0,
+    1,
+    1,
+    2,
+    4,
+    8,
+    15,
+)  # between reads: a guest dies before its cloud says so
+_RESTART_POLLED_EVERY = 5  # for a machine that its cloud will start: less than any boot takes
+_RESTART_POLLS_AT_ONCE = 8  # in one account; the next listing finds the others
+
+_restart_polls: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
 
-def is_moving(record: MachineRecord, fleet: Fleet) -> bool:
-    """Whether the cloud's view is about to change, so that the next listing is too far off."""
-    machine, repair = record.machine, record.repair
-    if fleet.by_api_alone:
-        return False  # there is nothing to be quick about
-    if repair and repair.step not in (RepairStep.DRAIN, RepairStep.VERIFY):
-        return repair.call is not CallState.NONE or machine.power in (
-            Power.STARTING,
-            Power.STOPPING,
+class MachineObserver:
+    """Reads and probes one machine, commits what it finds, and knows how old that is."""
+
+    def __init__(
+        self, machine_id: str, fleet_state: FleetState, cloud: Cloud, deps: Dependencies
+    ) -> None:
+        self.cloud_failure: CloudFailure | None = None  # of the latest direct read
+        self.needs_read = False  # a listing has left it out, or a controller wants it read
+        self.logged_in = asyncio.Event()  # set while its last probe got as far as a boot id
+        self._id = machine_id
+        self._fleet_state = fleet_state
+        self._fleet = fleet_state.fleet
+        self._cloud = cloud
+        self._deps = deps
+
+        self._read_at = -math.inf
+        self._no_read_before = -math.inf
+        self._poll_due = -math.inf
+        self._changing_since: float | None = None
+
+        self._probe_began = self._probed_at = -math.inf
+        self._phase = zlib.crc32(machine_id.encode()) / 2**32
+        self._went_off = asyncio.Event()
+        self._guest_answered = True
+        self._symptoms_when_probed: tuple[Symptom, ...] = ()  # those that the cloud reports
+        self._address_when_probed = self._address
+
+        self._bad_cards: set[str] = set()
+        self._bad_cards_key: tuple[object, ...] = ()
+
+    @property
+    def record(self) -> MachineRecord:
+        return self._fleet_state.records[self._id]
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether both the read and the probe are recent enough to act on."""
+        # Each was renewed just now, but may have had to wait for the other.
+        limit = _FRESH_SECONDS + self._fleet.ssh.connect_timeout + self._fleet.ssh.probe_timeout
+        probed_at = self._probed_at if can_probe(self.record) else math.inf
+        return monotonic() - min(self._read_at, probed_at) <= limit
+
+    async def observe(self) -> None:
+        """Read the cloud and probe the guest, each if it is due."""
+        record = self.record
+        is_read_old = monotonic() - self._read_at >= self._fleet.interval
+        is_under_way = record.repair or record.order
+        needs_read = record.in_doubt or self.needs_read
+        if needs_read or _is_changing(record, self._fleet) or (is_under_way and is_read_old):
+            await self.read_cloud()
+        elif not is_under_way and monotonic() >= self._no_read_before:
+            self.cloud_failure = None  # if it still matters, `renew_evidence` will meet it again
+        if self.record.findings is None or self._until_probe() <= 0 or self._is_probe_outdated:
+            await self._probe_guest()
+
+    async def renew_evidence(self) -> None:
+        """Probe and read afresh, since something is about to be done."""
+        if monotonic() - self._probed_at > _FRESH_SECONDS:
+            await self._probe_guest()
+        if monotonic() - self._read_at > _FRESH_SECONDS or self.cloud_failure:
+            await self.read_cloud()
+        if self._is_probe_outdated:
+            await self._probe_guest()
+
+    def expire_probe(self) -> None:
+        """Make a probe due now."""
+        self._probe_began = -math.inf
+
+    def expire_evidence(self) -> None:
+        """A call has been made, so all that was seen before it is out of date."""
+        self.expire_probe()
+        self._fleet_state.expire_reads(self._id)
+        self._changing_since = None
+        self._poll_due = self._read_at = -math.inf
+
+    def cancel_probe_if_off(self) -> None:
+        if _is_off_or_ordered_off(self.record):
+            self._went_off.set()
+
+    def until_due(self) -> float:
+        """Seconds until the next read or probe."""
+        now, waits = monotonic(), [self._fleet.interval]
+        if _is_changing(self.record, self._fleet) or self.cloud_failure:
+            self._changing_since = self._changing_since or now
+            waits.append(_read_interval(self._fleet, now - self._changing_since))
+        else:
+            self._changing_since = None
+        if can_probe(self.record):
+            waits.append(self._until_probe())
+        return min(waits)
+
+    async def read_cloud(self) -> None:
+        """Ask the cloud about this one machine, and about any call that is being carried out."""
+        if monotonic() < self._no_read_before:
+            return
+        asked_at = monotonic()
+        try:
+            machine = await self._cloud.get(self.record.machine)
+        except CloudError as error:
+            self.cloud_failure = failure = error.failure
+            usual_pause = 0 if failure.kind.is_transient else self._fleet.interval
+            self._no_read_before = monotonic() + (failure.retry_after or usual_pause)
+            return
+        power_before = self.record.machine.power
+        await self._fleet_state.apply_read(self._id, machine, asked_at)
+        self.cloud_failure, self.needs_read, self._read_at = None, False, asked_at
+        if machine and machine.power is Power.RUNNING:
+            self._fleet_state.note_running(self._id, self._deps.now())
+        if self.record.machine.power is not Power.RUNNING:
+            self._probed_at = -math.inf
+        await self._poll_call(power_changed=self.record.machine.power is not power_before)
+
+    async def _poll_call(self, *, power_changed: bool) -> None:
+        """Ask after the call when the cloud said to, or sooner if the machine shows its end."""
+        repair = self.record.repair
+        if repair is None or repair.token is None:
+            return
+        is_off = self.record.machine.power is Power.STOPPED
+        seems_over = is_off and (power_changed or repair.step is RepairStep.STOP)
+        if monotonic() < self._poll_due and not seems_over:
+            return
+        try:
+            operation = await self._cloud.poll(repair.token)
+        except CloudError as error:
+            # The power state still shows how it goes, so this is no reason to halt.
+            self._poll_due = monotonic() + (error.failure.retry_after or 0)
+            return
+        self._poll_due = monotonic() + (operation.retry_after or 0)
+        jitter, situation = self._deps.random.random(), self._fleet_state.situation
+        await self._fleet_state.commit_decision(
+            self._id, lambda record: after_poll(record, operation, situation(record), jitter)
         )
-    if machine.power is Power.RUNNING:
-        return record.booting_since is not None and not (
-            machine.is_windows or fleet.ssh.address_of(machine)
+
+    async def _probe_guest(self) -> None:
+        if not can_probe(self.record):
+            return
+        self._probe_began, began = monotonic(), self._deps.now()
+        self._address_when_probed, was_fit = self._address, self.record.is_fit
+        by_api = self._fleet.by_api_alone or self.record.machine.is_windows
+        result = result_without_probe(self.record) if by_api else await self._run_probe()
+        if result and urgency.needs_second_look(self.record, result):
+            second = await self._run_probe()
+            result = second if second is None or second.gpus else result
+        if result is None:
+            return
+        logged_in = bool(result.boot_id) and not by_api
+        if logged_in:
+            self._fleet_state.peers.answered_at = self._deps.now()
+        if result.boot_id is None and was_fit:
+            await self.read_cloud()  # a machine that falls silent has often just been evicted
+            if self._address != self._address_when_probed:
+                await self._probe_guest()
+                return
+        bad_cards, situation = await self._bad_cards_in(result), self._fleet_state.situation
+        change = await self._fleet_state.commit_observation(
+            self._id, lambda record: apply_probe(record, result, situation(record), bad_cards)
         )
-    awaited = record.order is not None and machine.power is Power.STOPPING
-    return machine.power is Power.STARTING or awaited or repair is not None
+        self._symptoms_when_probed = change.record.machine.symptoms
+        # A Windows machine is fit only by its listing, which may be old.
+        if change.record.is_fit and not change.record.machine.is_windows:
+            self._fleet_state.note_fit(self._id, began)
+        self._guest_answered, self._probed_at = result.answered, monotonic()
+        if logged_in:
+            self.logged_in.set()
+        else:
+            self.logged_in.clear()
+
+    async def _run_probe(self) -> ProbeResult | None:
+        """None if the machine went off meanwhile."""
+        self._went_off.clear()
+        probe = asyncio.create_task(self._deps.prober.probe(self.record, self._fleet))
+        went_off = asyncio.create_task(self._went_off.wait())
+        try:
+            await asyncio.wait([probe, went_off], return_when=asyncio.FIRST_COMPLETED)
+            return None if went_off.done() else probe.result()
+        finally:
+            probe.cancel()
+            went_off.cancel()
+
+    async def _bad_cards_in(self, result: ProbeResult) -> set[str]:
+        """A card is marked bad only as a machine leaves it, so one boot need seldom ask again."""
+        identities = [gpu.identity for gpu in result.gpus or () if gpu.identity]
+        now = self._deps.now()
+        key = (result.boot_id, identities, now // _BAD_CARDS_CACHED_FOR)
+        if key != self._bad_cards_key:
+            since = now - gpus.BAD_CARDS_KEPT_FOR
+            self._bad_cards = await self._deps.store.bad_cards(identities, since)
+            self._bad_cards_key = key
+        return self._bad_cards
+
+    @property
+    def _is_probe_outdated(self) -> bool:
+        # What was seen at another address may have been another machine.
+        return (
+            self.record.machine.symptoms != self._symptoms_when_probed
+            or self._address != self._address_when_probed
+        )
+
+    @property
+    def _address(self) -> str | None:
+        return self._fleet.ssh.address_of(self.record.machine)
+
+    def _until_probe(self) -> float:
+        interval = _probe_interval(self.record, self._fleet, self._guest_answered)
+        due = self._probe_began + interval
+        is_daemon = self._deps.tripwire is not None
+        if interval == self._fleet.interval and is_daemon and due > -math.inf:
+            due = _spread(due, interval, self._phase)
+        return due - monotonic()
 
 
-def awaits_its_cloud(record: MachineRecord) -> bool:
-    """Whether it was evicted, and will be started by its cloud at a time that nobody tells us."""
-    machine = record.machine
-    is_evicted = machine.stop is not None and machine.stop.cause is StopCause.EVICTED
-    is_off = machine.power in (Power.STOPPING, Power.STOPPED) and not record.departed
-    return is_off and is_evicted and bool(machine.owner) and Action.START not in machine.can
+class TripwireMonitor:
+    """Keeps one machine's tripwire armed, and wakes its reconciler when that trips or drops."""
+
+    def __init__(
+        self,
+        observer: MachineObserver,
+        fleet: Fleet,
+        deps: Dependencies,
+        wake: Callable[[], None],
+        relist: Callable[[], None],
+        drop_reads: asyncio.Semaphore,  # the fleet's limit on reads after dropped connections
+    ) -> None:
+        self._observer = observer
+        self._fleet = fleet
+        self._deps = deps
+        self._wake = wake
+        self._relist = relist
+        self._drop_reads = drop_reads
+        account = asyncio.get_running_loop(), fleet.account
+        self._restart_polls = _restart_polls.setdefault(
+            account, asyncio.Semaphore(_RESTART_POLLS_AT_ONCE)
+        )
+
+    async def run(self, tripwire: Tripwire) -> None:
+        observer, doublings, boot_id = self._observer, 0, None
+        while True:
+            await self._wait_for_login()
+            if observer.record.boot_id != boot_id:
+                doublings, boot_id = 0, observer.record.boot_id
+            began = monotonic()
+            # Arming it calls for a probe too, which finds the lines that came before.
+            end = await tripwire.follow(
+                observer.record, self._fleet, self._probe_now, self._probe_now
+            )
+            observer.logged_in.clear()
+            if end is TripwireEnd.DROPPED:
+                await self._read_after_drop()
+            doublings = 0 if monotonic() > began + _TRIPWIRE_STABLE_AFTER else doublings + 1
+            pause = backoff(doublings, first=_TRIPWIRE_FIRST_PAUSE, longest=_TRIPWIRE_LONGEST_PAUSE)
+            retry_at = monotonic() + pause * (1 - self._deps.random.random() / 2)
+            await self._wait_for_login()
+            while monotonic() < retry_at and observer.record.boot_id == boot_id:
+                await asyncio.sleep(min(retry_at - monotonic(), _NEW_BOOT_CHECKED_EVERY))
+
+    def _probe_now(self) -> None:
+        self._observer.expire_probe()
+        self._wake()
+
+    async def _wait_for_login(self) -> None:
+        """Meanwhile, poll a machine that its cloud will start at a time of its own choosing."""
+        observer = self._observer
+        while not observer.logged_in.is_set():
+            if self._restart_polls.locked() or not _awaits_restart_by_cloud(observer.record):
+                await wait_for_event(observer.logged_in, _RESTART_POLLED_EVERY)
+                continue
+            async with self._restart_polls:
+                await observer.read_cloud()
+                if not _awaits_restart_by_cloud(observer.record):
+                    self._wake()
+                await wait_for_event(observer.logged_in, _RESTART_POLLED_EVERY)
+
+    async def _read_after_drop(self) -> None:
+        """A dropped connection is often the first sign of an eviction."""
+        observer = self._observer
+        self._probe_now()
+        for pause in _PAUSES_AFTER_A_DROP:
+            await wait_for_event(observer.logged_in, pause)
+            if observer.logged_in.is_set() or observer.record.repair or observer.record.outage:
+                return
+            if self._drop_reads.locked():
+                self._relist()  # one listing is cheaper than a read of each of many
+                continue
+            async with self._drop_reads:
+                await observer.read_cloud()
+            power = observer.record.machine.power
+            if power is not Power.RUNNING:
+                self._wake()
+            if power not in (Power.RUNNING, Power.STOPPING):
+                self._relist()  # only a listing tells whether it went off alone
+                return
 
 
 def can_probe(record: MachineRecord) -> bool:
@@ -63,326 +350,56 @@ def can_probe(record: MachineRecord) -> bool:
         or repair.step is RepairStep.START
         or (repair.step in (RepairStep.REBOOT, RepairStep.REDEPLOY) and repair.has_touched)
     )
-    return not (in_a_call or record.departed or is_leaving(record))
+    return not (in_a_call or record.departed or _is_off_or_ordered_off(record))
 
 
-def is_leaving(record: MachineRecord) -> bool:
-    """Whether it is off or ordered off, so that no probe is worth waiting for."""
+def _is_off_or_ordered_off(record: MachineRecord) -> bool:
     ordered_down = record.order is not None and record.order.kind is OrderKind.DOWN
     return ordered_down or record.machine.power is not Power.RUNNING
 
 
-def between_looks(fleet: Fleet, moving_for: float) -> float:
-    return min(max(moving_for / 4, _eager(fleet)), fleet.lags.between_reads)
+def _is_changing(record: MachineRecord, fleet: Fleet) -> bool:
+    """Whether the cloud's view is about to change, so that the next listing is too far off."""
+    machine, repair = record.machine, record.repair
+    if fleet.by_api_alone:
+        return False  # there is nothing to be quick about
+    if repair and repair.step not in (RepairStep.DRAIN, RepairStep.VERIFY):
+        is_in_transition = machine.power in (Power.STARTING, Power.STOPPING)
+        return repair.call is not CallState.NONE or is_in_transition
+    if machine.power is Power.RUNNING:
+        is_booting = record.booting_since is not None
+        return is_booting and not machine.is_windows and not fleet.ssh.address_of(machine)
+    is_stop_awaited = record.order is not None and machine.power is Power.STOPPING
+    return machine.power is Power.STARTING or is_stop_awaited or repair is not None
 
 
-def between_probes(record: MachineRecord, fleet: Fleet, answered: bool) -> float:
+def _awaits_restart_by_cloud(record: MachineRecord) -> bool:
+    """Whether it was evicted, and only its cloud can start it."""
+    machine = record.machine
+    is_evicted = machine.stop is not None and machine.stop.cause is StopCause.EVICTED
+    is_off = machine.power in (Power.STOPPING, Power.STOPPED) and not record.departed
+    return is_off and is_evicted and bool(machine.owner) and Action.START not in machine.can
+
+
+def _read_interval(fleet: Fleet, changing_for: float) -> float:
+    return min(max(changing_for / 4, _eager_interval(fleet)), fleet.lags.between_reads)
+
+
+def _probe_interval(record: MachineRecord, fleet: Fleet, answered: bool) -> float:
     verifying = record.repair is not None and record.repair.step is RepairStep.VERIFY
     awaits_worker = record.repair and record.idle_wait and record.idle_wait.has_worker
     if not (verifying or awaits_worker) and record.booting_since is None:
         is_unsettled = idle.awaits_second_probe(record) or awaits_smi(record)
         return idle.second_probe_delay(fleet) if is_unsettled else fleet.interval
-    # Knocking costs a silent machine nothing, but sshd penalises a run of refused logins.
-    return min(_eager(fleet) * (3 if answered else 1), fleet.interval)
+    # A try costs a silent machine nothing, but sshd penalises a run of refused logins.
+    return min(_eager_interval(fleet) * (3 if answered else 1), fleet.interval)
 
 
-def spread(due: float, interval: float, phase: float) -> float:
+def _eager_interval(fleet: Fleet) -> float:
+    return min(_EAGER_INTERVAL, fleet.interval)
+
+
+def _spread(due: float, interval: float, phase: float) -> float:
     """Bring a probe forward to its machine's own place in the interval. `phase` is from 0 to 1."""
     early = (due - phase * interval) % interval
     return due - early if early < 0.9 * interval else due
-
-
-def until_retry(record: MachineRecord, now: float) -> float:
-    waiting = (record.repair, record.refusal, record.unready)
-    return min(
-        (each.retry_at - now for each in waiting if each and each.retry_at > now), default=math.inf
-    )
-
-
-def _eager(fleet: Fleet) -> float:
-    return min(_EAGER, fleet.interval)
-
-
-# PART observer
-
-# PART senses
-
-_FRESH_SECONDS = 5  # the age past which evidence is gathered again before a call
-_CARDS_ASKED_EVERY = 6 * 3600
-
-
-class MachineObserver:
-    def __init__(
-        self, machine_id: str, fleet_state: FleetState, cloud: Cloud, deps: Dependencies
-    ) -> None:
-        self.cloud_failure: CloudFailure | None = None  # of the latest direct read
-        self.in_doubt = False  # a listing has left it out, or someone wants it read
-        self.went_off = asyncio.Event()
-        self.answered = asyncio.Event()  # its last probe showed a boot
-        self._id, self._fleet_state, self._cloud, self._deps = machine_id, fleet_state, cloud, deps
-        self._fleet = fleet_state.fleet
-        self._answered = True
-        self._judged: tuple[Symptom, ...] = ()  # the cloud's own, as of the last probe
-        self._dialled = self._address  # likewise
-        self._phase = zlib.crc32(machine_id.encode()) / 2**32
-        self._cards_asked: tuple[object, ...] = ()
-        self._known_bad: set[str] = set()
-        self._moving_since: float | None = None
-        self._looked_at = self._probed_at = self._probe_began = -math.inf
-        self._quiet_until = self._poll_due = -math.inf
-
-    @property
-    def record(self) -> MachineRecord:
-        return self._fleet_state.records[self._id]
-
-    async def observe(self) -> None:
-        """Read whatever is due."""
-        record = self.record
-        neglected = monotonic() - self._looked_at >= self._fleet.interval
-        in_hand = record.repair or record.order
-        in_doubt = self.record.in_doubt or self.in_doubt
-        if in_doubt or is_moving(record, self._fleet) or (in_hand and neglected):
-            await self.look()
-        elif not in_hand and monotonic() >= self._quiet_until:
-            self.cloud_failure = None  # if it matters still, `renew` will meet it again
-        if self.record.findings is None or self._until_probe() <= 0 or self._has_news:
-            await self._probe()
-
-    async def renew(self) -> None:
-        """Read both afresh, since something is about to be done."""
-        if monotonic() - self._probed_at > _FRESH_SECONDS:
-            await self._probe()
-        if monotonic() - self._looked_at > _FRESH_SECONDS or self.cloud_failure:
-            await self.look()
-        if self._has_news:
-            await self._probe()
-
-    @property
-    def _has_news(self) -> bool:
-        # What was seen at another address may have been another machine.
-        return self.record.machine.symptoms != self._judged or self._address != self._dialled
-
-    @property
-    def _address(self) -> str | None:
-        return self._fleet.ssh.address_of(self.record.machine)
-
-    @property
-    def are_fresh(self) -> bool:
-        # Each was renewed just now, but may have had to wait for the other.
-        limit = _FRESH_SECONDS + self._fleet.ssh.connect_timeout + self._fleet.ssh.probe_timeout
-        probes = can_probe(self.record)
-        return monotonic() - min(self._looked_at, self._probed_at if probes else math.inf) <= limit
-
-    def outdate(self, *, guest_only: bool = False) -> None:
-        self._probe_began = -math.inf
-        if not guest_only:
-            self._fleet_state.outdate_reads(self._id)
-            self._moving_since = None
-            self._poll_due = self._looked_at = -math.inf
-
-    def rest(self) -> float:
-        """How long until something is due."""
-        now, waits = monotonic(), [self._fleet.interval]
-        if is_moving(self.record, self._fleet) or self.cloud_failure:
-            self._moving_since = self._moving_since or now
-            waits.append(between_looks(self._fleet, now - self._moving_since))
-        else:
-            self._moving_since = None
-        if can_probe(self.record):
-            waits.append(self._until_probe())
-        return min(waits)
-
-    def _until_probe(self) -> float:
-        pause = between_probes(self.record, self._fleet, self._answered)
-        due = self._probe_began + pause
-        if pause == self._fleet.interval and self._deps.tripwire and due > -math.inf:
-            due = spread(due, pause, self._phase)
-        return due - monotonic()
-
-    async def look(self) -> None:
-        if monotonic() < self._quiet_until:
-            return
-        asked_at = monotonic()
-        try:
-            machine = await self._cloud.get(self.record.machine)
-        except CloudError as error:
-            self.cloud_failure = failure = error.failure
-            pause = failure.retry_after or (
-                0 if failure.kind.is_transient else self._fleet.interval
-            )
-            self._quiet_until = monotonic() + pause
-            return
-        was = self.record.machine.power
-        await self._fleet_state.apply_read(self._id, machine, asked_at)
-        self.cloud_failure, self.in_doubt, self._looked_at = None, False, asked_at
-        if machine and machine.power is Power.RUNNING:
-            self._fleet_state.saw_running(self._id, self._deps.now())
-        if self.record.machine.power is not Power.RUNNING:
-            self._probed_at = -math.inf
-        await self._poll(moved=self.record.machine.power is not was)
-
-    async def _poll(self, moved: bool) -> None:
-        """Ask after the call when the cloud said to, or sooner if the machine shows its end."""
-        repair, deps = self.record.repair, self._deps
-        if repair is None or repair.token is None:
-            return
-        is_off = self.record.machine.power is Power.STOPPED
-        if monotonic() < self._poll_due and not (
-            is_off and (moved or repair.step is RepairStep.STOP)
-        ):
-            return
-        try:
-            operation = await self._cloud.poll(repair.token)
-        except CloudError as error:
-            # The power state still shows how it goes, so this is no reason to halt.
-            self._poll_due = monotonic() + (error.failure.retry_after or 0)
-            return
-        self._poll_due = monotonic() + (operation.retry_after or 0)
-        jitter, situation = deps.random.random(), self._fleet_state.situation
-        await self._fleet_state.apply(
-            self._id,
-            lambda record: repairs.after_poll(record, operation, situation(record), jitter),
-        )
-
-    async def _probe(self) -> None:
-        if not can_probe(self.record):
-            return
-        self._probe_began, was_fit = monotonic(), self.record.is_fit
-        began, self._dialled = self._deps.now(), self._address
-        by_api = self._fleet.by_api_alone or self.record.machine.is_windows
-        report = result_without_probe(self.record) if by_api else await self._probe_while_running()
-        if report and urgency.needs_second_look(self.record, report):
-            second = await self._probe_while_running()
-            report = second if second is None or second.gpus else report
-        if report is None:
-            return
-        if report.boot_id and not by_api:
-            self._fleet_state.peers.answered_at = self._deps.now()
-        if report.boot_id is None and was_fit:
-            await self.look()  # a machine that falls silent has often just been evicted
-            if self._address != self._dialled:
-                await self._probe()
-                return
-        known_bad = await self._bad_cards_in(report)
-        change = await self._fleet_state.note(
-            self._id,
-            lambda record: apply_probe(
-                record, report, self._fleet_state.situation(record), known_bad
-            ),
-        )
-        self._judged = change.record.machine.symptoms
-        if change.record.is_fit and not change.record.machine.is_windows:  # a listing may be old
-            self._fleet_state.saw_well(self._id, began)
-        self._answered, self._probed_at = report.answered, monotonic()
-        if report.boot_id and not by_api:
-            self.answered.set()
-        else:
-            self.answered.clear()
-
-    async def _bad_cards_in(self, report: ProbeResult) -> set[str]:
-        """A card is condemned only as its machine leaves it, so a boot need seldom ask."""
-        identities, now = (
-            [gpu.identity for gpu in report.gpus or () if gpu.identity],
-            self._deps.now(),
-        )
-        asked = (report.boot_id, identities, now // _CARDS_ASKED_EVERY)
-        if asked != self._cards_asked:
-            store = self._deps.store
-            self._known_bad = await store.bad_cards(identities, now - gpus.BAD_CARDS_KEPT_FOR)
-            self._cards_asked = asked
-        return self._known_bad
-
-    async def _probe_while_running(self) -> ProbeResult | None:
-        self.went_off.clear()
-        probe = asyncio.create_task(self._deps.prober.probe(self.record, self._fleet))
-        off = asyncio.create_task(self.went_off.wait())
-        try:
-            await asyncio.wait([probe, off], return_when=asyncio.FIRST_COMPLETED)
-            return None if off.done() else probe.result()
-        finally:
-            probe.cancel()
-            off.cancel()
-
-
-# PART sentry
-# Keep one machine's tripwire set. It only hastens a probe or a look: polling finds the same.
-
-_LOOKS_AFTER_A_DROP = (0, 1, 1, 2, 4, 8, 15)  # pauses: a guest dies before its cloud says so
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 15 * 60
-_GLANCE = 10
-_LASTED = 60  # a tripwire that held this long was no failure
-_VIGIL = 5  # between looks at a machine that its cloud will start: less than any boot takes
-_VIGILS_AT_ONCE = 8  # in one account; the next listing finds the others
-
-_vigils: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
-
-
-class TripwireMonitor:
-    def __init__(
-        self,
-        senses: MachineObserver,
-        fleet: Fleet,
-        deps: Dependencies,
-        wake: Callable[[], None],
-        relist: Callable[[], None],
-        looks: asyncio.Semaphore,
-    ) -> None:
-        self._senses, self._fleet, self._deps = senses, fleet, deps
-        self._wake, self._relist, self._looks = wake, relist, looks
-        account = asyncio.get_running_loop(), fleet.account
-        self._vigils = _vigils.setdefault(account, asyncio.Semaphore(_VIGILS_AT_ONCE))
-
-    async def run(self, tripwire: Tripwire) -> None:
-        senses, doublings, boot_id = self._senses, 0, None
-        while True:
-            await self._until_answered()
-            if senses.record.boot_id != boot_id:
-                doublings, boot_id = 0, senses.record.boot_id
-            began = monotonic()
-            # A probe once it is armed finds the lines that came before.
-            ending = await tripwire.follow(senses.record, self._fleet, self._trip, self._trip)
-            senses.answered.clear()
-            if ending is TripwireEnd.DROPPED:
-                await self._look_into_drop()
-            doublings = 0 if monotonic() > began + _LASTED else doublings + 1
-            pause = backoff(doublings, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE)
-            rest_until = monotonic() + pause * (1 - self._deps.random.random() / 2)
-            await self._until_answered()
-            # A new boot deserves a new try at once.
-            while monotonic() < rest_until and senses.record.boot_id == boot_id:
-                await asyncio.sleep(min(rest_until - monotonic(), _GLANCE))
-
-    async def _until_answered(self) -> None:
-        senses = self._senses
-        while not senses.answered.is_set():
-            if self._vigils.locked() or not awaits_its_cloud(senses.record):
-                await wait_for_event(senses.answered, _VIGIL)
-                continue
-            async with self._vigils:
-                await senses.look()
-                if not awaits_its_cloud(senses.record):
-                    self._wake()
-                await wait_for_event(senses.answered, _VIGIL)
-
-    def _trip(self) -> None:
-        self._senses.outdate(guest_only=True)
-        self._wake()
-
-    async def _look_into_drop(self) -> None:
-        senses = self._senses
-        self._trip()
-        for pause in _LOOKS_AFTER_A_DROP:
-            await wait_for_event(senses.answered, pause)
-            if senses.answered.is_set() or senses.record.repair or senses.record.outage:
-                return
-            if self._looks.locked():
-                self._relist()  # one listing is cheaper than a look at each of many
-                continue
-            async with self._looks:
-                await senses.look()
-            power = senses.record.machine.power
-            if power is not Power.RUNNING:
-                self._wake()
-            if power not in (Power.RUNNING, Power.STOPPING):
-                self._relist()  # only a listing tells whether it went off alone
-                return

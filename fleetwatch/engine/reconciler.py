@@ -1,4 +1,10 @@
-"""One machine's task: observe, let policy decide, carry that out. It holds no rules itself."""
+"""Each machine's task: observe it, let policy decide, store the intent, and make the call.
+
+A fault takes this way. `MachineReconciler.run` has the `MachineObserver` probe the guest and commit
+what it found. `policy.decide` is asked what it would do, and if it would act, the evidence is
+renewed and it is asked again, inside `FleetState.commit_decision`. Only once that intent is stored
+does `_call_cloud` make the call, whose answer is committed in its turn.
+"""
 
 import asyncio
 import math
@@ -11,10 +17,10 @@ from itertools import islice
 from structlog.contextvars import bind_contextvars
 
 from fleetwatch.clouds.protocol import Cloud, CloudError
-from fleetwatch.engine import fence, observer
-from fleetwatch.engine.dependencies import Dependencies, Turnstile
+from fleetwatch.engine import fence
+from fleetwatch.engine.dependencies import Dependencies
 from fleetwatch.engine.fleet_state import FleetState
-from fleetwatch.engine.observer import MachineObserver, TripwireMonitor
+from fleetwatch.engine.observer import MachineObserver, TripwireMonitor, can_probe
 from fleetwatch.engine.supervisor import TaskSupervisor
 from fleetwatch.model.events import Change
 from fleetwatch.model.health import Urgency
@@ -32,12 +38,18 @@ from fleetwatch.policy.disruption_budget import (
 from fleetwatch.policy.repair_conditions import CallAnswer, is_stop_forced
 from fleetwatch.util.aio import collect_yielding, wait_for_event
 
-# PART watcher
-
-_SHORTEST_REST = 0.01
+_SHORTEST_PAUSE = 0.01
+_CALL_GRACE = 2.0  # at shutdown, for calls in flight
+_PASSES_AT_ONCE = 64
+_PEERS_PROBED = 64
+_BETWEEN_PEER_ROUNDS = 1.0
+_DROP_READS_AT_ONCE = 8  # direct reads of machines whose connections have dropped
+_BUDGET_CATEGORIES = (OUT_OF_WORK, REPAIRING, REPAIRING_URGENT, AWAITING_CAPACITY)
 
 
 class MachineReconciler:
+    """Observes one machine, and carries out what policy decides. It holds no rules itself."""
+
     def __init__(
         self,
         machine_id: str,
@@ -47,123 +59,121 @@ class MachineReconciler:
         supervisor: TaskSupervisor,
     ) -> None:
         self.id = machine_id
-        self.senses = MachineObserver(machine_id, fleet_state, cloud, deps)
-        self.has_work = True  # it was woken or is acting, and that turn has not ended
+        self.observer = MachineObserver(machine_id, fleet_state, cloud, deps)
+        self.has_work = True  # it was woken or is acting, and that pass has not ended
         self.has_observed = asyncio.Event()
-        self.acting: asyncio.Task[Change] | None = None
-        self._fleet_state, self._cloud, self._deps, self._supervisor = (
-            fleet_state,
-            cloud,
-            deps,
-            supervisor,
-        )
+        self.acting: asyncio.Task[Change] | None = None  # the latest commit and call
+        self._fleet_state = fleet_state
+        self._cloud = cloud
+        self._deps = deps
+        self._supervisor = supervisor
         self._woken = asyncio.Event()
-        self._askers: list[asyncio.Future[bool]] = []
-        self._read_asked = False
+        self._refresh_waiters: list[asyncio.Future[bool]] = []
+        self._refresh_needs_read = False
 
     @property
     def record(self) -> MachineRecord:
         return self._fleet_state.records[self.id]
 
+    @property
+    def is_failing(self) -> bool:
+        """Whether its last pass ended in an error of fleetwatch's own."""
+        return self._supervisor.is_failing(self.id)
+
+    async def run(
+        self, throttle: "_Throttle", after_pass: Callable[["MachineReconciler"], None]
+    ) -> None:
+        """Make pass after pass, until the machine leaves the fleet."""
+        with self._supervisor.contained(self.id):
+            await self._fleet_state.commit_observation(self.id, clear_retry_delays)
+        while not self.record.departed:
+            await throttle.enter()
+            self._woken.clear()
+            with self._supervisor.contained(self.id):
+                await self._observe()
+                await self._decide_and_act()
+            self.has_work = self._woken.is_set()
+            after_pass(self)
+            if not self.record.departed:
+                await wait_for_event(self._woken, self._until_next_pass())
+        _resolve(self._refresh_waiters, True)
+
     def wake(self) -> None:
+        """Have it make a pass now."""
         self.has_work = True
         self._woken.set()
-        if observer.is_leaving(self.record):
-            self.senses.went_off.set()
+        self.observer.cancel_probe_if_off()
 
     async def refresh(self, *, guest_only: bool = False) -> bool:
         """Wait for a read and a probe that begin after now. Returns whether the read worked."""
-        self._read_asked |= not guest_only
-        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._askers.append(answer)
+        self._refresh_needs_read |= not guest_only
+        was_read: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._refresh_waiters.append(was_read)
         self.wake()
-        return self.record.departed or await answer
+        return self.record.departed or await was_read
 
     def would_act(self) -> bool:
         preview = self._preview()
         return bool(preview.call or preview.hook)
 
-    async def run(
-        self, turnstile: Turnstile, after_turn: Callable[["MachineReconciler"], None]
-    ) -> None:
-        with self._supervisor.contained(self.id):
-            await self._fleet_state.note(self.id, clear_retry_delays)
-        while not self.record.departed:
-            await turnstile.enter()
-            self._woken.clear()
-            with self._supervisor.contained(self.id):
-                await self._observe()
-                await self._decide()
-            self.has_work = self._woken.is_set()
-            after_turn(self)
-            if not self.record.departed:
-                await wait_for_event(self._woken, self._rest())
-        _answer(self._askers, True)
-
     async def _observe(self) -> None:
-        askers, self._askers, was_read = self._askers, [], False
-        if askers:
-            self.senses.outdate(guest_only=True)
-            self.senses.in_doubt |= self._read_asked
-            self._read_asked = False
+        waiters, self._refresh_waiters = self._refresh_waiters, []
+        if waiters:
+            self.observer.expire_probe()
+            self.observer.needs_read |= self._refresh_needs_read
+            self._refresh_needs_read = False
+        was_read = False
         try:
-            await self.senses.observe()
+            await self.observer.observe()
             if self.record.machine.power is not Power.RUNNING:
-                self._deps.prober.forget(self.id)  # its connection may have died without a word
-            was_read = not self.senses.in_doubt
+                self._deps.prober.forget(self.id)  # its connection may have died silently
+            was_read = not self.observer.needs_read
         finally:
             self.has_observed.set()
-            _answer(askers, was_read)
+            _resolve(waiters, was_read)
 
-    def _rest(self) -> float:
-        if self.id in self._supervisor:
-            return self._fleet_state.fleet.interval
-        retry = observer.until_retry(self.record, self._deps.now())
-        return max(min(self.senses.rest(), retry), _SHORTEST_REST)
-
-    def _preview(self) -> Change:
-        """Policy is pure, so it can be asked what it would do before the evidence is renewed."""
-        return decide(self.record, self._fleet_state.situation(self.record, fresh=True))
-
-    async def _decide(self) -> None:
+    async def _decide_and_act(self) -> None:
         before = self.record
         if before.departed:
             return
         preview = self._preview()
         if preview.call or preview.hook or _stage(preview.record) != _stage(before):
             self.has_work = True
-            await self.senses.renew()
+            await self.observer.renew_evidence()
         elif preview == Change(before):
             return
 
-        # Shielded, so that a shutdown can let a stored intent become a stored answer.
-        self.acting = fence.spawn(self._fleet_state.lease, self._act())
+        # Shielded, so that at shutdown a call in flight can end and have its answer stored.
+        self.acting = fence.spawn(self._fleet_state.lease, self._commit_and_call())
         change = await asyncio.shield(self.acting)
         if change.hook:
             await self._run_hook(change.hook)
         if change.hook or _stage(self.record) != _stage(before):
             self.wake()  # the next step, or the next decision, need not wait
 
-    async def _act(self) -> Change:
-        def rule(record: MachineRecord) -> Change:
-            senses = self.senses
-            situation = self._fleet_state.situation(record, senses.are_fresh, senses.cloud_failure)
-            return decide(record, situation)
+    def _preview(self) -> Change:
+        """What policy would do if the evidence were fresh. It is pure, so asking costs nothing."""
+        return decide(self.record, self._fleet_state.situation(self.record, fresh=True))
 
-        change = await self._fleet_state.apply(self.id, rule)
+    async def _commit_and_call(self) -> Change:
+        def decide_now(record: MachineRecord) -> Change:
+            fresh, failure = self.observer.is_fresh, self.observer.cloud_failure
+            return decide(record, self._fleet_state.situation(record, fresh, failure))
+
+        change = await self._fleet_state.commit_decision(self.id, decide_now)
         if change.call:
-            await self._send(change.call)
+            await self._call_cloud(change.call)
         return change
 
-    async def _send(self, action: Action) -> None:
+    async def _call_cloud(self, action: Action) -> None:
         record, situation = self.record, self._fleet_state.situation
         try:
             token = await self._cloud.begin(action, record.machine, force=is_stop_forced(record))
             answer = CallAnswer(token)
         except CloudError as error:
             answer = CallAnswer(failure=error.failure, jitter=self._deps.random.random())
-        self.senses.outdate()
-        await self._fleet_state.apply(
+        self.observer.expire_evidence()
+        await self._fleet_state.commit_decision(
             self.id, lambda record: repair.after_call(record, answer, situation(record))
         )
 
@@ -174,57 +184,44 @@ class MachineReconciler:
         )
         running = fence.spawn(fleet_state.lease, run)
         try:
-            if hook.runs_on_guest and not await self._watch_during(hook, running):
+            if hook.runs_on_guest and not await self._observe_during(hook, running):
                 return
             result = await running
         finally:
             running.cancel()
-        await fleet_state.apply(
+        await fleet_state.commit_decision(
             self.id,
             lambda record: hooks.after_hook(record, hook, result, fleet_state.situation(record)),
         )
 
-    async def _watch_during(self, hook: Hook, running: asyncio.Task[HookResult]) -> bool:
+    async def _observe_during(self, hook: Hook, running: asyncio.Task[HookResult]) -> bool:
         """A drain can take hours. Returns False as soon as it is no longer worth waiting for."""
         fleet_state, before = self._fleet_state, self.record
         running.add_done_callback(lambda _: self._woken.set())
         while True:
-            await wait_for_event(self._woken, self._rest())
+            await wait_for_event(self._woken, self._until_next_pass())
             self._woken.clear()
             if running.done():
                 return True
             with self._supervisor.contained(self.id):
                 await self._observe()
-                await fleet_state.apply(
+                await fleet_state.commit_decision(
                     self.id,
                     lambda record: hooks.while_running(record, hook, fleet_state.situation(record)),
                 )
             if not hooks.is_still_awaited(hook, before, self.record):
                 return False
 
-
-def _answer(askers: list[asyncio.Future[bool]], was_read: bool) -> None:
-    for asker in askers:
-        if not asker.done():
-            asker.set_result(was_read)
-
-
-def _stage(record: MachineRecord) -> object:
-    return record.repair and record.repair.step, record.refusal, record.order
-
-
-# PART crew
-# A fleet's watchers: starting and ending them, and whose turn it is when repairs must queue.
-
-_CALL_GRACE = 2.0  # at shutdown, for calls in flight
-_TURNS_AT_ONCE = 64
-_PEERS_PROBED = 64
-_BETWEEN_ROUNDS = 1.0
-_LOOKS_AT_ONCE = 8  # for dropped connections
-_ROOM = (OUT_OF_WORK, REPAIRING, REPAIRING_URGENT, AWAITING_CAPACITY)
+    def _until_next_pass(self) -> float:
+        if self.is_failing:
+            return self._fleet_state.fleet.interval
+        until_retry = _until_retry(self.record, self._deps.now())
+        return max(min(self.observer.until_due(), until_retry), _SHORTEST_PAUSE)
 
 
 class ReconcilerPool:
+    """Starts and ends a fleet's reconcilers, and wakes those that wait for other machines."""
+
     def __init__(
         self,
         fleet_state: FleetState,
@@ -235,164 +232,175 @@ class ReconcilerPool:
         relist: Callable[[], None],
         on_progress: Callable[[], None],
     ) -> None:
-        self.watchers: dict[str, MachineReconciler] = {}
-        self._fleet_state, self._cloud, self._deps, self._supervisor = (
-            fleet_state,
-            cloud,
-            deps,
-            supervisor,
-        )
-        self._spawn, self._relist, self._on_progress = spawn, relist, on_progress
+        self.reconcilers: dict[str, MachineReconciler] = {}
+        self._fleet_state = fleet_state
+        self._cloud = cloud
+        self._deps = deps
+        self._supervisor = supervisor
+        self._spawn = spawn
+        self._relist = relist
+        self._on_progress = on_progress
         self._departed: deque[MachineRecord] = deque(maxlen=1000)
         self._queued: set[str] = set()  # machines that wait for another's repair to end
-        self._room: object = None
-        self._doubtful: set[str] = set()  # machines that wait for a round of their peers' probes
-        self._round: asyncio.Task[None] | None = None
-        self._turnstile = Turnstile(_TURNS_AT_ONCE)
-        self._looks = asyncio.Semaphore(_LOOKS_AT_ONCE)
+        self._budget_when_full: object = None  # as it was when none of those could go ahead
+        self._awaiting_peers: set[str] = set()  # machines that wait for their peers' probes
+        self._peer_rounds: asyncio.Task[None] | None = None
+        self._throttle = _Throttle(_PASSES_AT_ONCE)
+        self._drop_reads = asyncio.Semaphore(_DROP_READS_AT_ONCE)
 
     @property
     def records(self) -> list[MachineRecord]:
-        """Those that this process has been watching. The rest are only hearsay."""
-        watched, selects = (
-            (each.record for each in self.watchers.values()),
-            self._fleet_state.fleet.selects,
-        )
+        """Of the machines that this process has watched. Other stored ones may be out of date."""
+        watched = (reconciler.record for reconciler in self.reconcilers.values())
         return [
-            each
-            for each in (*watched, *self._departed)
-            if not each.departed or selects(each.machine)
+            record
+            for record in (*watched, *self._departed)
+            if not record.departed or self._fleet_state.fleet.selects(record.machine)
         ]
 
     def is_settled(self, *, follow_through: bool) -> bool:
         # From the end, since they begin in order, and so the last are the likeliest to have work.
-        return not self._doubtful and not any(
-            watcher.has_work
-            or self._is_half_probed(watcher)
-            or (follow_through and self._is_under_way(watcher))
-            for watcher in reversed(self.watchers.values())
+        return not self._awaiting_peers and not any(
+            reconciler.has_work
+            or self._awaits_second_probe(reconciler)
+            or (follow_through and _is_under_way(reconciler))
+            for reconciler in reversed(self.reconcilers.values())
         )
 
-    def watch(self, machine_id: str) -> MachineReconciler:
-        if machine_id in self.watchers:
-            return self.watchers[machine_id]
-        watcher = MachineReconciler(
+    def ensure_reconciler(self, machine_id: str) -> MachineReconciler:
+        if machine_id in self.reconcilers:
+            return self.reconcilers[machine_id]
+        reconciler = MachineReconciler(
             machine_id, self._fleet_state, self._cloud, self._deps, self._supervisor
         )
-        self.watchers[machine_id] = watcher
-        self._spawn(partial(self._run, watcher))
-        return watcher
+        self.reconcilers[machine_id] = reconciler
+        self._spawn(partial(self._run, reconciler))
+        return reconciler
 
-    async def watch_all(self) -> None:
-        records = self._fleet_state.records
-        await collect_yielding(self.watch(each) for each in list(records) if each in records)
+    async def ensure_reconcilers(self) -> None:
+        records = self._fleet_state.records  # a machine may leave while this yields
+        await collect_yielding(
+            self.ensure_reconciler(machine_id)
+            for machine_id in list(records)
+            if machine_id in records
+        )
 
     async def refresh(self, machine_ids: Collection[str]) -> set[str]:
         """Read and probe machines now. Returns the ids of those whose cloud could be read."""
-        watchers = [self.watchers[each] for each in machine_ids if each in self.watchers]
-        read = await asyncio.gather(*(watcher.refresh() for watcher in watchers))
-        return {watcher.id for watcher, was_read in zip(watchers, read, strict=True) if was_read}
+        known = [machine_id for machine_id in machine_ids if machine_id in self.reconcilers]
+        read = await asyncio.gather(
+            *(self.reconcilers[machine_id].refresh() for machine_id in known)
+        )
+        return {machine_id for machine_id, was_read in zip(known, read, strict=True) if was_read}
 
     def reprobe(self, machine_ids: Collection[str]) -> None:
-        for watcher in filter(None, map(self.watchers.get, machine_ids)):
-            watcher.senses.outdate(guest_only=True)
-            watcher.wake()
+        """Have machines probed and decided anew, without waiting for that."""
+        for reconciler in filter(None, map(self.reconcilers.get, machine_ids)):
+            reconciler.observer.expire_probe()
+            reconciler.wake()
 
     async def finish_calls(self) -> None:
-        """Once the watchers' tasks have ended. These are in no group, so as to outlast them."""
-        acts = [each.acting for each in self.watchers.values() if each.acting]
-        if acts:
-            await asyncio.wait(acts, timeout=_CALL_GRACE)
-        for act in acts:
-            act.cancel()
-        await asyncio.gather(*acts, return_exceptions=True)
+        """Give calls in flight a moment. They are in no task group, so they outlast reconcilers."""
+        calls = [reconciler.acting for reconciler in self.reconcilers.values() if reconciler.acting]
+        if calls:
+            await asyncio.wait(calls, timeout=_CALL_GRACE)
+        for call in calls:
+            call.cancel()
+        await asyncio.gather(*calls, return_exceptions=True)
 
-    def _is_half_probed(self, watcher: MachineReconciler) -> bool:
-        """Whether its first look needs another probe, which is moments away."""
-        record, wait = watcher.record, watcher.record.idle_wait
-        if not record.findings or watcher.id in self._supervisor or not observer.can_probe(record):
-            return False
-        # In a large fleet, some machine is always between two jobs.
-        first_look = max(self._fleet_state.first_round_at or 0, wait.since) if wait else 0
-        was_idle = wait and (wait.idle_since or math.inf) <= first_look
-        return bool(was_idle and idle.awaits_second_probe(record)) or status.awaits_smi(record)
-
-    def _is_under_way(self, watcher: MachineReconciler) -> bool:
-        failure = watcher.senses.cloud_failure
-        if watcher.id in self._supervisor or (failure and not failure.kind.is_transient):
-            return False
-        return status.is_under_way(watcher.record)
-
-    async def _run(self, watcher: MachineReconciler) -> None:
-        _bind_machine(watcher)
-        guard = self._spawn(
-            partial(self._supervisor.supervise, "tripwire", partial(self._guard, watcher))
+    async def _run(self, reconciler: MachineReconciler) -> None:
+        _name_in_logs(reconciler)
+        supervise = self._supervisor.supervise
+        tripwire = self._spawn(
+            partial(supervise, "tripwire", partial(self._monitor_tripwire, reconciler))
         )
         try:
-            await self._supervisor.supervise(watcher.id, partial(self._take_turns, watcher))
+            await supervise(reconciler.id, partial(self._reconcile, reconciler))
         finally:
-            guard.cancel()
-            self._deps.prober.forget(watcher.id)
-        self._departed.append(watcher.record)
-        watcher.has_observed.set()
-        del self.watchers[watcher.id]
-        self._queued.discard(watcher.id)
-        self._fleet_state.forget(watcher.id)
+            tripwire.cancel()
+            self._deps.prober.forget(reconciler.id)
+        self._departed.append(reconciler.record)
+        reconciler.has_observed.set()
+        del self.reconcilers[reconciler.id]
+        self._queued.discard(reconciler.id)
+        self._fleet_state.forget(reconciler.id)
         self._on_progress()
 
-    async def _take_turns(self, watcher: MachineReconciler) -> None:
+    async def _reconcile(self, reconciler: MachineReconciler) -> None:
         try:
-            await watcher.run(self._turnstile, self._after_turn)
+            await reconciler.run(self._throttle, self._after_pass)
         finally:
-            watcher.has_work = False  # or a sweep would wait for a task that keeps failing
+            reconciler.has_work = False  # or a sweep would wait for a task that keeps failing
             self._on_progress()
 
-    async def _guard(self, watcher: MachineReconciler) -> None:
-        _bind_machine(watcher)
+    async def _monitor_tripwire(self, reconciler: MachineReconciler) -> None:
+        _name_in_logs(reconciler)
         fleet, tripwire = self._fleet_state.fleet, self._deps.tripwire
-        sentry = TripwireMonitor(
-            watcher.senses, fleet, self._deps, watcher.wake, self._relist, self._looks
+        monitor = TripwireMonitor(
+            reconciler.observer, fleet, self._deps, reconciler.wake, self._relist, self._drop_reads
         )
-        await watcher.has_observed.wait()  # till then, thousands of sentries would only poll
+        await reconciler.has_observed.wait()  # until then, thousands of monitors would only poll
         if tripwire and fleet.tripwire and not fleet.by_api_alone:
-            await sentry.run(tripwire)
+            await monitor.run(tripwire)
 
-    def _after_turn(self, watcher: MachineReconciler) -> None:
-        block = watcher.record.block
+    def _after_pass(self, reconciler: MachineReconciler) -> None:
+        block = reconciler.record.block
         if block and block.code.is_queued:
-            self._queued.add(watcher.id)
+            self._queued.add(reconciler.id)
         else:
-            self._queued.discard(watcher.id)
-        if watcher.record.awaits_peers and self._fleet_state.first_round_at is not None:
-            self._ask_peers(watcher)
-        self._admit_next()
+            self._queued.discard(reconciler.id)
+        if reconciler.record.awaits_peers and self._fleet_state.first_round_at is not None:
+            self._compare_with_peers(reconciler)
+        self._wake_next_in_queue()
         self._on_progress()
 
-    def _ask_peers(self, watcher: MachineReconciler) -> None:
-        if observer.can_probe(watcher.record) and watcher.id not in self._supervisor:
-            self._doubtful.add(watcher.id)
-            if self._round is None or self._round.done():
-                self._round = self._spawn(self._probe_rounds)
+    def _wake_next_in_queue(self) -> None:
+        """Wake one machine whose repair may now begin. The end of its pass wakes the next."""
+        fleet_state = self._fleet_state
+        counts = [fleet_state.counts[category] for category in _BUDGET_CATEGORIES]
+        budget = (counts, fleet_state.fleet_record.storms)
+        if budget == self._budget_when_full:
+            return
+        urgent = {
+            machine_id
+            for machine_id in self._queued
+            if fleet_state.records[machine_id].urgency is Urgency.NOW
+        }
+        for machine_id in (*sorted(urgent), *sorted(self._queued - urgent)):
+            reconciler = self.reconcilers[machine_id]
+            if not reconciler.is_failing and reconciler.would_act():
+                self._queued.discard(machine_id)
+                reconciler.wake()
+                return
+        self._budget_when_full = budget
 
-    async def _probe_rounds(self) -> None:
+    def _compare_with_peers(self, reconciler: MachineReconciler) -> None:
+        """Whether a finding is this machine's own depends on what its peers show right now."""
+        if can_probe(reconciler.record) and not reconciler.is_failing:
+            self._awaiting_peers.add(reconciler.id)
+            if self._peer_rounds is None or self._peer_rounds.done():
+                self._peer_rounds = self._spawn(self._run_peer_rounds)
+
+    async def _run_peer_rounds(self) -> None:
         """Probe some peers now, and then once more the machines that waited for that."""
-        while self._doubtful:
-            doubtful, began = set(self._doubtful), self._deps.now()
+        while self._awaiting_peers:
+            waiting, began = set(self._awaiting_peers), self._deps.now()
             try:
-                await self._probe_peers(doubtful)
+                await self._probe_peers_of(waiting)
                 self._fleet_state.peers.probed_at = began
-                self.reprobe(doubtful)
+                self.reprobe(waiting)
             finally:
-                self._doubtful -= doubtful
+                self._awaiting_peers -= waiting
                 self._on_progress()
-            await asyncio.sleep(_BETWEEN_ROUNDS)
+            await asyncio.sleep(_BETWEEN_PEER_ROUNDS)
 
-    async def _probe_peers(self, doubtful: Collection[str]) -> None:
+    async def _probe_peers_of(self, waiting: Collection[str]) -> None:
         peers = (
-            watcher
-            for watcher in self.watchers.values()
-            if watcher.id not in doubtful and watcher.senses.answered.is_set()
-            if observer.can_probe(watcher.record)
+            peer
+            for peer in self.reconcilers.values()
+            if peer.id not in waiting
+            and peer.observer.logged_in.is_set()
+            and can_probe(peer.record)
         )
         probes = [peer.refresh(guest_only=True) for peer in islice(peers, _PEERS_PROBED)]
         ssh = self._fleet_state.fleet.ssh
@@ -400,23 +408,55 @@ class ReconcilerPool:
             async with asyncio.timeout(ssh.connect_timeout + ssh.probe_timeout):
                 await asyncio.gather(*probes)
 
-    def _admit_next(self) -> None:
-        """Wake one that may now go ahead. Its turn ends here too, so the next follows it."""
-        counts = self._fleet_state.counts
-        room = (*(counts[label] for label in _ROOM), self._fleet_state.fleet_record.storms)
-        if room == self._room:
-            return
-        records = self._fleet_state.records
-        urgent = {key for key in self._queued if records[key].urgency is Urgency.NOW}
-        for machine_id in (*sorted(urgent), *sorted(self._queued - urgent)):
-            watcher = self.watchers[machine_id]
-            if machine_id not in self._supervisor and watcher.would_act():
-                self._queued.discard(machine_id)
-                watcher.wake()
-                return
-        self._room = room
+    def _awaits_second_probe(self, reconciler: MachineReconciler) -> bool:
+        """Whether its first verdict needs another probe, which is moments away."""
+        record, wait = reconciler.record, reconciler.record.idle_wait
+        if not record.findings or reconciler.is_failing or not can_probe(record):
+            return False
+        # Only if it was idle from the first: in a large fleet, some machine is always between jobs.
+        first_seen = max(self._fleet_state.first_round_at or 0, wait.since) if wait else 0
+        was_idle = wait and (wait.idle_since or math.inf) <= first_seen
+        return bool(was_idle and idle.awaits_second_probe(record)) or status.awaits_smi(record)
 
 
-def _bind_machine(watcher: MachineReconciler) -> None:
-    """Name it in whatever the current task logs."""
-    bind_contextvars(machine=watcher.record.machine.name)
+class _Throttle:
+    """Lets so many tasks through in one iteration of the event loop.
+
+    Thousands woken together would hold the loop up, until our own timeouts blamed the machines.
+    """
+
+    def __init__(self, at_once: int) -> None:
+        self._places = asyncio.Semaphore(at_once)
+
+    async def enter(self) -> None:
+        await self._places.acquire()
+        asyncio.get_running_loop().call_soon(self._places.release)
+
+
+def _stage(record: MachineRecord) -> object:
+    """The parts of a record that may change only on fresh evidence."""
+    return record.repair and record.repair.step, record.refusal, record.order
+
+
+def _until_retry(record: MachineRecord, now: float) -> float:
+    times = [part.retry_at for part in (record.repair, record.refusal, record.unready) if part]
+    return min((time - now for time in times if time > now), default=math.inf)
+
+
+def _is_under_way(reconciler: MachineReconciler) -> bool:
+    """Whether it has a repair or an order that can get further, so that a sweep should wait."""
+    failure = reconciler.observer.cloud_failure
+    if reconciler.is_failing or (failure and not failure.kind.is_transient):
+        return False
+    return status.is_under_way(reconciler.record)
+
+
+def _resolve(waiters: list[asyncio.Future[bool]], was_read: bool) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(was_read)
+
+
+def _name_in_logs(reconciler: MachineReconciler) -> None:
+    """Name its machine in whatever the current task logs."""
+    bind_contextvars(machine=reconciler.record.machine.name)

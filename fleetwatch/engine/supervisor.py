@@ -1,9 +1,9 @@
-"""Contain an error to the task that met it, and start that task again."""
+"""Contain an error to the task that met it, show it as an alarm, and start that task again."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from fleetwatch.model.alarms import Alarm, AlarmCause
 from fleetwatch.store.database import LeaseLost, StoreError, StoreUnreachable
@@ -17,71 +17,22 @@ _SHOWN_FOR = 10  # seconds after a bug, or a task that keeps failing would seem 
 _RECOVERED_AFTER = 30  # seconds without another error, for work that never ends
 
 
+class _TaskError(NamedTuple):
+    cause: AlarmCause
+    message: str
+
+
 class TaskSupervisor:
-    """The errors now standing in a fleet's tasks. Each is logged once, however many meet it."""
+    """Keeps the current error of each named task. It is logged once, however many meet it."""
 
     def __init__(self, fleet: str | None) -> None:
-        """With no fleet, they are those of tasks that serve the whole process."""
+        """With no fleet, it supervises tasks that serve the whole process."""
         self._fleet = fleet
-        self._standing: dict[str, tuple[AlarmCause, str]] = {}
-        self._past_bugs: dict[
-            str, tuple[float, tuple[AlarmCause, str]]
-        ] = {}  # with when each ended
-
-    def __contains__(self, task: str) -> bool:
-        return task in self._standing
-
-    def alarms(self, machine_ids: Container[str] = ()) -> list[Alarm]:
-        """A machine's task goes by the machine's id."""
-        unwatched: dict[tuple[AlarmCause, str], list[str]] = defaultdict(list)
-        for task, (cause, message) in self._shown().items():
-            unwatched[cause, message] += [task] * (cause is AlarmCause.BUG and task in machine_ids)
-        return [
-            Alarm(self._fleet, cause, message, frozenset(ids))
-            for (cause, message), ids in sorted(unwatched.items())
-        ]
-
-    def report(self, task: str, error: BaseException) -> None:
-        if isinstance(error, StoreError):
-            fault = (
-                AlarmCause.STORE_AWAY if isinstance(error, StoreUnreachable) else AlarmCause.STORE,
-                str(error),
-            )
-        else:
-            fault = AlarmCause.BUG, f"a bug in fleetwatch: {plain(repr(error))}"
-        if fault not in self._standing.values() and fault not in self._shown().values():
-            subject = f"fleet {self._fleet}" if self._fleet else task
-            named = log.bind(fleet=self._fleet)
-            if fault[0] is AlarmCause.BUG:
-                named.error("%s: %s", subject, fault[1], exc_info=error)
-            else:  # which machine's task was first to meet it is chance
-                named.error("%s: %s", subject, fault[1], machine=None)
-        self._standing[task] = fault
-
-    @contextmanager
-    def contained(self, task: str) -> Iterator[None]:
-        recovery = None
-        if task in self._standing:
-            later = asyncio.get_running_loop().call_later
-            recovery = later(_RECOVERED_AFTER, self._clear, task)
-        try:
-            yield
-        except LeaseLost:
-            pass  # the arbiter has noted it, and the fleet is being given up
-        except asyncio.CancelledError as error:
-            if (current := asyncio.current_task()) is None or current.cancelling():
-                raise
-            self.report(task, error)  # it only awaited something that was cancelled
-        except Exception as error:
-            self.report(task, error)
-        else:
-            self._clear(task)
-        finally:
-            if recovery:
-                recovery.cancel()
+        self._errors: dict[str, _TaskError] = {}
+        self._past_bugs: dict[str, tuple[float, _TaskError]] = {}  # with when each ended
 
     async def supervise(self, task: str, work: Callable[[], Awaitable[object]]) -> None:
-        """Run it until it ends without an error."""
+        """Run the work until it ends without an error, backing off between tries."""
         doublings = 0
         while True:
             began = monotonic()
@@ -93,16 +44,76 @@ class TaskSupervisor:
             await asyncio.sleep(backoff(doublings, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE))
             doublings += 1
 
+    @contextmanager
+    def contained(self, task: str) -> Iterator[None]:
+        """Report an error from the block instead of raising it. Success clears the last one."""
+        recovery = None
+        if self.is_failing(task):
+            recovery = asyncio.get_running_loop().call_later(_RECOVERED_AFTER, self._clear, task)
+        try:
+            yield
+        except LeaseLost:
+            pass  # the lease is marked as ended, and the fleet is being given up
+        except asyncio.CancelledError as error:
+            current = asyncio.current_task()
+            if current is None or current.cancelling():
+                raise
+            self.report(task, error)  # it only awaited something that was cancelled
+        except Exception as error:
+            self.report(task, error)
+        else:
+            self._clear(task)
+        finally:
+            if recovery:
+                recovery.cancel()
+
+    def report(self, task: str, exception: BaseException) -> None:
+        error = _classify(exception)
+        if error not in self._errors.values() and error not in self._shown().values():
+            subject = f"fleet {self._fleet}" if self._fleet else task
+            fleet_log = log.bind(fleet=self._fleet)
+            if error.cause is AlarmCause.BUG:
+                fleet_log.error("%s: %s", subject, error.message, exc_info=exception)
+            else:  # which machine's task was first to meet it is chance
+                fleet_log.error("%s: %s", subject, error.message, machine=None)
+        self._errors[task] = error
+
+    def is_failing(self, task: str) -> bool:
+        return task in self._errors
+
+    def alarms(self, machine_ids: Container[str] = ()) -> list[Alarm]:
+        """One for each distinct error. A task that is named by a machine's id is that machine's."""
+        unwatched: dict[_TaskError, set[str]] = {}
+        for task, error in self._shown().items():
+            machines = unwatched.setdefault(error, set())
+            if error.cause is AlarmCause.BUG and task in machine_ids:
+                machines.add(task)
+        return [
+            Alarm(self._fleet, error.cause, error.message, frozenset(unwatched[error]))
+            for error in sorted(unwatched)
+        ]
+
     def clear_all(self) -> None:
-        for task in list(self._standing):
+        for task in list(self._errors):
             self._clear(task)
 
     def _clear(self, task: str) -> None:
-        if (fault := self._standing.pop(task, None)) and fault[0] is AlarmCause.BUG:
-            self._past_bugs[task] = monotonic(), fault
+        error = self._errors.pop(task, None)
+        if error and error.cause is AlarmCause.BUG:
+            self._past_bugs[task] = monotonic(), error
 
-    def _shown(self) -> dict[str, tuple[AlarmCause, str]]:
+    def _shown(self) -> dict[str, _TaskError]:
         self._past_bugs = {
-            task: bug for task, bug in self._past_bugs.items() if monotonic() < bug[0] + _SHOWN_FOR
+            task: (ended_at, error)
+            for task, (ended_at, error) in self._past_bugs.items()
+            if monotonic() < ended_at + _SHOWN_FOR
         }
-        return {task: fault for task, (_, fault) in self._past_bugs.items()} | self._standing
+        return {task: error for task, (_, error) in self._past_bugs.items()} | self._errors
+
+
+def _classify(exception: BaseException) -> _TaskError:
+    if isinstance(exception, StoreUnreachable):
+        return _TaskError(AlarmCause.STORE_AWAY, str(exception))
+    if isinstance(exception, StoreError):
+        return _TaskError(AlarmCause.STORE, str(exception))
+    return _TaskError(AlarmCause.BUG, f"a bug in fleetwatch: {plain(repr(exception))}")

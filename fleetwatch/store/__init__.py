@@ -1,1 +1,4 @@
-"""The truth: records, leases, host keys and events, changed in whole transactions."""
+"""All that fleetwatch remembers: records, documents, leases, holds, orders, host keys and events.
+
+`Store` is the way in. It runs portable SQL on a `Database`, which is SQLite or PostgreSQL.
+"""

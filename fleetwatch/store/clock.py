@@ -1,6 +1,7 @@
-"""A clock that no one can set, and that all of a controller's processes agree on.
+"""The steady clock: nobody can set it, and all processes on a host agree on it.
 
-It is the time since the controller booted, plus an origin that is stored once per boot.
+It is the time since the host booted, plus an origin that is stored once per boot. PostgreSQL has
+its own, which all hosts agree on.
 """
 
 import time
@@ -24,7 +25,7 @@ async def steady_clock(database: Database) -> Callable[[], Moment]:
         (latest,) = db.execute("SELECT coalesce(max(saved_at), 0) FROM machines").fetchone()
         if row and row[0] + since_boot() >= latest:
             return float(row[0])
-        # A controller that boots with its wall clock behind must not turn time back.
+        # A host that boots with its wall clock behind must not turn time back.
         origin: float = max(time.time(), latest) - since_boot()
         db.execute("DELETE FROM clocks")
         db.execute("INSERT INTO clocks VALUES (?, ?)", (boot_id, origin))

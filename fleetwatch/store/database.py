@@ -1,8 +1,11 @@
-"""What the store asks of a database. Statements are portable SQL, with `?` for each value."""
+"""What the store asks of a database: transactions, leases, and the errors that they raise.
+
+Statements are portable SQL, with `?` for each value.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from fleetwatch.model import frozen_wording
 from fleetwatch.model.alarms import Alarm
@@ -10,58 +13,19 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.replicas import Membership, ReplicaOffer
 
-# PART database
-
-if TYPE_CHECKING:
-    pass
-
 _T = TypeVar("_T")
 
 
-class Rows(Protocol):
-    def __iter__(self) -> Iterator[Any]: ...
-
-    def fetchone(self) -> Any: ...
-
-    def fetchall(self) -> list[Any]: ...
+class StoreError(Exception):
+    """The store cannot be used. The message says why, and what to do."""
 
 
-class Transaction(Protocol):
-    def execute(self, statement: str, values: Sequence[Any] = ..., /) -> Rows: ...
-
-    def executemany(self, statement: str, values: Iterable[Sequence[Any]], /) -> object: ...
+class StoreUnreachable(StoreError):
+    """The database does not answer, or is too busy to. That may pass by itself."""
 
 
-# PART leases
-# One actor per fleet. Each database has its own way to tell that a holder has died.
-
-
-@dataclass(slots=True, eq=False)
-class Lease:
-    fleet: str
-    token: int  # grows with each new holder, and so fences off the last one
-    is_in_time: Callable[[], bool] = lambda: True
-    succession: str | None = None  # how it came from another process, if that is news
-    replica: str | None = None
-    heir: str | None = None  # the replica that gets it when it is released
-    has_ended: bool = False
-
-    @property
-    def stands(self) -> bool:
-        """Whether its holder may act at this instant. It asks no database, and never revives."""
-        if not self.is_in_time():
-            self.has_ended = True
-        return not self.has_ended
-
-
-@dataclass(frozen=True, slots=True)
-class LeaseHolder:
-    name: str  # such as "fleetwatch run, process 412 on ctl-1"
-    alive: bool  # False: it was the last to hold the fleet, and has let go or died
-
-    @property
-    def is_daemon(self) -> bool:
-        return frozen_wording.is_daemon(self.name)
+class CommitInDoubt(StoreUnreachable):
+    """A commit was sent and its answer never came, so it may or may not have been stored."""
 
 
 class LeaseHeld(Exception):
@@ -72,8 +36,62 @@ class LeaseLost(Exception):
     """The fleet is no longer ours, and what we remember of it may be out of date."""
 
 
+class Rows(Protocol):
+    """The result of a statement."""
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def fetchone(self) -> Any: ...
+
+    def fetchall(self) -> list[Any]: ...
+
+
+class Transaction(Protocol):
+    """The part of `sqlite3.Connection` that the store uses, which PostgreSQL has too."""
+
+    def execute(self, statement: str, values: Sequence[Any] = ..., /) -> Rows: ...
+
+    def executemany(self, statement: str, values: Iterable[Sequence[Any]], /) -> object: ...
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """The right to act on one fleet, which one process has at a time."""
+
+    fleet: str
+    token: int  # grows with each new holder, and so fences off the last one
+    is_unexpired: Callable[[], bool] = lambda: True
+    takeover_reason: str | None = (
+        None  # how it came from another process, if that is worth an event
+    )
+    replica: str | None = None  # our id among the replicas, on PostgreSQL
+    next_holder: str | None = None  # the replica that gets it when it is released
+    has_ended: bool = False
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether its holder may act at this instant. It asks no database, and never revives."""
+        if not self.is_unexpired():
+            self.has_ended = True
+        return not self.has_ended
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseHolder:
+    """The process that holds a fleet, or held it last."""
+
+    name: str  # such as "fleetwatch run, process 412 on ctl-1"
+    alive: bool  # False: it was the last to hold the fleet, and has let go or died
+
+    @property
+    def is_daemon(self) -> bool:
+        return frozen_wording.is_daemon(self.name)
+
+
 class Leases(Protocol):
-    pause: float  # seconds between looks at who holds what
+    """Grants leases. Each database has its own way to tell that a holder has died."""
+
+    pause: float  # seconds between reviews of who holds what
 
     async def acquire(self, fleet: str, holder: str) -> Lease: ...
 
@@ -81,33 +99,35 @@ class Leases(Protocol):
 
     async def holders(self) -> dict[str, LeaseHolder]: ...
 
-    async def roster(self, offer: ReplicaOffer) -> Membership | None:
-        """Make the offer, and see who else is there. None: first come, first served."""
+    async def join(self, offer: ReplicaOffer) -> Membership | None:
+        """Offer to take fleets, and see who else does. None: first come, first served."""
 
     async def leave(self) -> None:
         """Give up all that is still held, and the offer."""
 
     def publish(self, alarms: Sequence[Alarm]) -> None:
-        """Tell whoever asks, without writing to the store."""
+        """Show alarms to other processes on this host, without writing to the store."""
 
     async def alarms(self) -> list[Alarm]:
         """Those that this store's holders publish."""
 
     def is_current(self, db: Transaction, lease: Lease) -> bool:
-        """If it is, nobody can take the fleet over until this transaction has ended."""
+        """Whether it is still ours. If so, nobody can take it until this transaction has ended."""
 
     def is_watched(self, db: Transaction, fleet: str) -> bool:
-        """If it is not, nobody can write for the fleet until this write transaction has ended."""
+        """Whether it has a holder. If not, it gets none until this write transaction has ended."""
 
     def ensure_a_survivor(
         self, db: Transaction, lease: Lease, records: Sequence[MachineRecord]
     ) -> None:
-        """Refuse an intent that, with those on record, might leave no replica running."""
+        """Refuse an intent that, with those already stored, might leave no replica running."""
 
 
 class Database(Protocol):
+    """SQLite or PostgreSQL."""
+
     @property
-    def leases(self) -> "Leases": ...
+    def leases(self) -> Leases: ...
 
     @property
     def is_shared(self) -> bool:
@@ -124,18 +144,3 @@ class Database(Protocol):
         """The steady clock that all who use this database agree on."""
 
     def close(self) -> None: ...
-
-
-# PART errors
-
-
-class StoreError(Exception):
-    """The store cannot be used. The message says why, and what to do."""
-
-
-class StoreUnreachable(StoreError):
-    """The database does not answer, or is too busy to. That may pass by itself."""
-
-
-class CommitInDoubt(StoreUnreachable):
-    """A commit was sent and its answer never came, so it may or may not have been stored."""

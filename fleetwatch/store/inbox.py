@@ -19,7 +19,7 @@ from fleetwatch.store.tables import HOLD, lift_hold, pass_on_fleet_hold, put_hol
 
 _ORDER = TypeAdapter(Order)
 _POLL_SECONDS = 0.25
-_POLLS_PER_LOOK = 8  # with no news, so that a look that failed is made again
+_MOST_POLLS = 8  # then a wait ends anyway, so that a read that failed is made again
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,16 +33,20 @@ class PendingOrder:
 
 @dataclass(frozen=True, slots=True)
 class InboxSnapshot:
+    """The holds and one fleet's pending orders, as they were at one moment."""
+
     version: int = -1  # grows with each hold, release and order
     holds: tuple[Hold, ...] = ()
     pending_orders: tuple[PendingOrder, ...] = ()
 
 
 class OrderInbox:
+    """Commands write to it, and the holder of each fleet's lease reads it."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._written = asyncio.Event()
-        self._version, self._peeked_at = -1, 0.0
+        self._version, self._polled_at = -1, 0.0
 
     async def hold(self, holds: Sequence[Hold], events: Sequence[Event], at: Moment) -> None:
         def work(db: Transaction) -> None:
@@ -63,7 +67,7 @@ class OrderInbox:
         await self._database.run(
             lambda db: pass_on_fleet_hold(db, old, [(new, None) for new in names], now)
         )
-        self._ring()
+        self._wake_waiters()
 
     async def give(
         self,
@@ -72,7 +76,7 @@ class OrderInbox:
         events: Sequence[Event],
         at: Moment,
     ) -> None:
-        """`to` pairs a fleet with a machine's id, or with None for all of it."""
+        """Leave an order. `to` pairs a fleet with a machine's id, or with None for all of it."""
 
         def work(db: Transaction) -> None:
             for fleet, machine_id in to:
@@ -91,11 +95,11 @@ class OrderInbox:
     async def write_documents(
         self, fleet: str, writes: Sequence[DocumentWrite], events: Sequence[Event], at: Moment
     ) -> None:
-        """File a person's word in a folder that the fleet only reads, and have it take a look."""
+        """Write documents that the fleet only reads, such as a job's order, and wake it."""
         await self._write(lambda db: tables.write_documents(db, fleet, writes, at), events, at)
 
     async def snapshot(self, fleet: str, known: InboxSnapshot | None = None) -> InboxSnapshot:
-        """Every fleet's holds, since one on a machine follows it, and this fleet's orders."""
+        """This fleet's orders, and every fleet's holds, since a machine's follows it about."""
 
         def work(db: Transaction) -> InboxSnapshot:
             version = tables.read_counter(db, "orders")
@@ -113,17 +117,17 @@ class OrderInbox:
 
         return await self._database.run(work, write=False)
 
-    async def worth_a_look(self) -> None:
+    async def wait_for_change(self) -> None:
         """Returns when something may have been written."""
         written = self._written
         if not self._database.is_shared:
             await written.wait()
-        for _ in range(_POLLS_PER_LOOK):
+        for _ in range(_MOST_POLLS):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
                     await written.wait()
                     return
-            await self._peek()
+            await self._poll()
 
     async def _write(
         self, change: Callable[[Transaction], None], events: Sequence[Event], at: Moment
@@ -134,18 +138,18 @@ class OrderInbox:
             tables.append_events(db, events, at)
 
         await self._database.run(work)
-        self._ring()
+        self._wake_waiters()
 
-    async def _peek(self) -> None:
+    async def _poll(self) -> None:
         """One read serves every fleet that waits."""
-        if time.monotonic() >= self._peeked_at + _POLL_SECONDS:
-            self._peeked_at, seen = time.monotonic(), self._version
-            with suppress(StoreError):  # the look that follows will meet it
+        if time.monotonic() >= self._polled_at + _POLL_SECONDS:
+            self._polled_at, seen = time.monotonic(), self._version
+            with suppress(StoreError):  # the next snapshot will meet it
                 read = partial(tables.read_counter, name="orders")
                 self._version = await self._database.run(read, write=False)
             if self._version != seen:
-                self._ring()
+                self._wake_waiters()
 
-    def _ring(self) -> None:
+    def _wake_waiters(self) -> None:
         self._written.set()
         self._written = asyncio.Event()

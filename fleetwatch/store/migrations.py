@@ -43,6 +43,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
     ),
     (
+        # Documents: `folder` is the name of their kind.
         """CREATE TABLE papers (
             fleet TEXT NOT NULL,
             folder TEXT NOT NULL,
@@ -72,7 +73,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
 )
 
 
-def readable(version: int, where: object) -> int:
+def check_readable(version: int, where: object) -> int:
     if version > len(MIGRATIONS):
         raise StoreError(
             f"the state in {where} was written by a newer fleetwatch (format {version}; this one "
@@ -84,6 +85,7 @@ def readable(version: int, where: object) -> int:
 def apply(
     db: Transaction, done: int, up_to: int | None = None, dialect: Callable[[str], str] = str
 ) -> None:
+    """Run the steps after the first `done`. `dialect` may rewrite each statement."""
     for number, statements in enumerate(MIGRATIONS[done:up_to], start=done + 1):
         for statement in statements:
             db.execute(dialect(statement))
@@ -91,7 +93,7 @@ def apply(
 
 
 def may_migrate_postgres(db: Transaction) -> bool:
-    """Of PostgreSQL. A migration makes tables, and alters those that are there."""
+    """Whether this user may make tables, and alter those that are there."""
     (allowed,) = db.execute(
         """SELECT coalesce(has_schema_privilege(current_schema, 'CREATE'), false)
         AND NOT EXISTS (

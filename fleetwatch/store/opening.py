@@ -1,4 +1,4 @@
-"""From a config to its database."""
+"""From a config to its database: opening it, a scratch copy of it, and `store copy`."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -10,19 +10,22 @@ from fleetwatch.model.moment import Moment
 from fleetwatch.store import sqlite, tables
 from fleetwatch.store.database import Database, LeaseHeld, StoreError, Transaction
 
-# PART opening
-
 if TYPE_CHECKING:
     from fleetwatch.store.postgres.database import Postgres
 
 
+class TargetInUse(Exception):
+    """The database already holds a state. The message names it."""
+
+
 async def open_database(config: Config, *, create: bool, check: bool) -> Database:
+    """`create` makes a state if there is none. `check` looks for damage in a SQLite file."""
     if config.store is None:
         return sqlite.Sqlite.open(config.state_dir, create=create, check=check)
     database = connect_postgres(config)
     try:
         if not await database.version():
-            _refuse_to_forget(config, database.where)
+            _refuse_to_abandon_sqlite(config, database.where)
             if not create:
                 raise StoreError(
                     f"there is no state in {database.where}; run `fleetwatch sweep` first"
@@ -46,44 +49,18 @@ async def scratch_copy(config: Config) -> tuple[Database, Callable[[], Moment]]:
                         names = [name for name in tables.table_names(target) if name != "events"]
                         tables.copy_tables(source, target, names)
 
-                    return sqlite.Sqlite.filled(version, fill)
+                    return sqlite.Sqlite.in_memory_from(version, fill)
 
                 return await original.run(read, write=False), clock
     copy = sqlite.Sqlite.in_memory(copy_of=config.state_dir)
     return copy, await copy.clock()
 
 
-def connect_postgres(config: Config) -> "Postgres":
-    assert config.store
-    try:
-        from fleetwatch.store.postgres.database import Postgres
-    except ImportError:
-        raise ConfigError(
-            "store names PostgreSQL, which needs psycopg. Install fleetwatch with its extra: "
-            "pip install 'fleetwatch[postgres]'"
-        ) from None
-    return Postgres(config.store, config.lease)
-
-
-def _refuse_to_forget(config: Config, where: str) -> None:
-    """The old state may owe a machine its start."""
-    if sqlite.state_exists(config.state_dir):
-        raise StoreError(
-            f"{where} is empty, but there is a state in {config.state_dir}. Bring it along with "
-            "`fleetwatch store copy`, or move that folder aside to begin afresh."
-        )
-
-
-# PART copy
-# Move a SQLite state into PostgreSQL: all of it, or nothing.
-
-
-class TargetInUse(Exception):
-    """The database already holds a state. The message names it."""
-
-
 async def copy_to_postgres(config: Config) -> dict[str, int]:
-    """Returns the rows in each table. Raises LeaseHeld if a fleetwatch is using the source."""
+    """Copy a SQLite state into PostgreSQL: all of it, or nothing.
+
+    Returns the number of rows in each table. Raises LeaseHeld if a fleetwatch is using the source.
+    """
     with (
         closing(connect_postgres(config)) as target,
         closing(sqlite.Sqlite.open(config.state_dir, create=False, check=True)) as source,
@@ -92,7 +69,7 @@ async def copy_to_postgres(config: Config) -> dict[str, int]:
 
         now = await source.clock()
 
-        def pour(old: Transaction, new: Transaction) -> dict[str, int]:
+        def copy(old: Transaction, new: Transaction) -> dict[str, int]:
             names = tables.table_names(old)
             database.migrate_schema(new, target.where)
             new.execute(f"LOCK TABLE replicas, {', '.join(names)} IN EXCLUSIVE MODE")
@@ -110,6 +87,28 @@ async def copy_to_postgres(config: Config) -> dict[str, int]:
             for fleet, holder in old.execute("SELECT fleet, holder FROM leases").fetchall():
                 if source.leases.is_watched(old, fleet):
                     raise LeaseHeld(holder)
-            return target.run_heavy(lambda new: pour(old, new))
+            return target.run_slow(lambda new: copy(old, new))
 
         return await source.run(work)
+
+
+def connect_postgres(config: Config) -> "Postgres":
+    """psycopg is optional and slow to load, so it is imported only here."""
+    assert config.store
+    try:
+        from fleetwatch.store.postgres.database import Postgres
+    except ImportError:
+        raise ConfigError(
+            "store names PostgreSQL, which needs psycopg. Install fleetwatch with its extra: "
+            "pip install 'fleetwatch[postgres]'"
+        ) from None
+    return Postgres(config.store, config.lease)
+
+
+def _refuse_to_abandon_sqlite(config: Config, where: str) -> None:
+    """The old state may owe a machine its start."""
+    if sqlite.state_exists(config.state_dir):
+        raise StoreError(
+            f"{where} is empty, but there is a state in {config.state_dir}. Bring it along with "
+            "`fleetwatch store copy`, or move that folder aside to begin afresh."
+        )

@@ -1,4 +1,8 @@
-"""All that is particular to SQLite: files, pragmas and its thread."""
+"""SQLite as a store: its files, its thread, and the rescue of a state that is deleted in use.
+
+A process that has the state open is then the only one to know which machines are owed a start and
+which are on hold, so it writes the state back.
+"""
 
 import asyncio
 import fcntl
@@ -16,100 +20,16 @@ from fleetwatch.model.moment import Moment
 from fleetwatch.store import migrations, sqlite_leases, tables
 from fleetwatch.store.clock import steady_clock
 from fleetwatch.store.database import StoreError, Transaction
-from fleetwatch.store.migrations import may_migrate_postgres as may_migrate_postgres
 from fleetwatch.store.sqlite_leases import FileLeases
-
-# PART glance
-# Looks at a store that change nothing, not even its format.
-
-STATE_FILE = "state.db"
-
-
-def machine_names(folder: Path) -> list[str]:
-    """Of a SQLite state, at once or not at all."""
-    uri = f"{(folder / STATE_FILE).as_uri()}?mode=ro"
-    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, timeout=0.2, uri=True)) as db:
-        return [name for (name,) in db.execute("SELECT name FROM machines WHERE departed = 0")]
-    return []
-
-
-def is_intact(copy: Transaction) -> bool:
-    """Of SQLite."""
-    return bool(copy.execute("PRAGMA quick_check(1)").fetchone()[0] == "ok")
-
-
-# PART rescue
-# Write back a SQLite state that was deleted, moved or replaced while a process had it open.
-#
-# That process alone knows which machines are owed a start, and which are on hold.
-
-_SUFFIXES = ("", "-wal", "-shm")
-_MARK = "written_back_as"  # a counter in the old state: the new file's inode
-
-
-def _file_identity(folder: Path) -> tuple[int | None, ...]:
-    return tuple(_inode(f"{folder}/{STATE_FILE}{suffix}") for suffix in _SUFFIXES)
-
-
-def _was_written_back(old: Transaction, folder: Path) -> bool:
-    """By another process that had the same files open."""
-    row = old.execute("SELECT value FROM counters WHERE name = ?", (_MARK,)).fetchone()
-    return row is not None and row[0] == _inode(folder / STATE_FILE)
-
-
-def _write_back_state(old: Transaction, folder: Path) -> Path | None:
-    """In a write transaction. Returns where the state that was found in its place has gone."""
-    file, draft = folder / STATE_FILE, folder / f"{STATE_FILE}.new"
-    draft.unlink(missing_ok=True)
-    draft.touch(mode=0o600)
-    try:
-        with closing(sqlite3.connect(draft)) as new, new:
-            migrations.apply(new, 0)
-            tables.copy_tables(old, new, [*tables.table_names(old), "clocks"])
-            new.execute("DELETE FROM counters WHERE name = ?", (_MARK,))
-            aside = _set_aside(file)
-            if aside:
-                _keep_holds(aside, new)
-        old.execute("INSERT OR REPLACE INTO counters VALUES (?, ?)", (_MARK, _inode(draft)))
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
-    return aside
-
-
-def _set_aside(file: Path) -> Path | None:
-    """With its journal, which SQLite would otherwise apply to the new file."""
-    aside = file.with_name(f"{file.name}.replaced-{time.time_ns()}") if file.exists() else None
-    for suffix in _SUFFIXES:
-        with suppress(FileNotFoundError):
-            if aside:
-                os.rename(f"{file}{suffix}", f"{aside}{suffix}")
-            else:
-                os.unlink(f"{file}{suffix}")
-    return aside
-
-
-def _keep_holds(aside: Path, new: Transaction) -> None:
-    """A person may have placed one there, before it was noticed."""
-    uri = f"{aside.as_uri()}?mode=ro"
-    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as other:
-        holds = other.execute("SELECT * FROM holds").fetchall()
-        new.executemany("INSERT OR IGNORE INTO holds VALUES (?, ?, ?)", holds)
-        tables.increment_counter(new, "orders")
-
-
-def _inode(path: Path | str) -> int | None:
-    try:
-        return os.stat(path).st_ino % 2**63  # SQLite's integers are signed
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-
-
-# PART sqlite
 
 log = logging.getLogger("fleetwatch")
 
 _T = TypeVar("_T")
+
+STATE_FILE = "state.db"
+
+_SUFFIXES = ("", "-wal", "-shm")  # of the files that make up one database
+_WRITTEN_BACK_AS = "written_back_as"  # a counter in the old state: the new file's inode
 
 _BUSY_SECONDS = 10
 _RESCUE_SECONDS = 10  # to wait for the process that has a deleted state open
@@ -118,6 +38,8 @@ _DELETING_TAKES = 0.1  # `rm -r` is left to finish
 
 
 class Sqlite:
+    """A SQLite database in a folder, or in memory. One thread runs its transactions in turn."""
+
     def __init__(self, connection: sqlite3.Connection, folder: Path | None) -> None:
         self._connection = connection
         self._folder = folder
@@ -130,7 +52,7 @@ class Sqlite:
 
     @classmethod
     def open(cls, folder: Path, *, create: bool = True, check: bool = False) -> Self:
-        with _explained(folder):
+        with _as_store_errors(folder):
             _await_rescue(folder)
             if create:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -144,7 +66,7 @@ class Sqlite:
     def in_memory(cls, copy_of: Path | None = None) -> Self:
         """A scratch store, which begins as a copy of the one in a folder if there is one."""
         connection = _connect(":memory:")
-        with _explained(copy_of):
+        with _as_store_errors(copy_of):
             if copy_of and (copy_of / STATE_FILE).exists():
                 with closing(_connect(copy_of / STATE_FILE)) as original:
                     original.backup(connection)
@@ -152,8 +74,8 @@ class Sqlite:
         return cls(connection, None)
 
     @classmethod
-    def filled(cls, version: int, fill: Callable[[Transaction], None]) -> Self:
-        """A scratch store, whose rows are given in that format."""
+    def in_memory_from(cls, version: int, fill: Callable[[Transaction], None]) -> Self:
+        """A scratch store, whose rows `fill` writes in that version of the schema."""
         connection = _connect(":memory:")
         migrations.apply(connection, 0, up_to=version)
         fill(connection)
@@ -166,7 +88,7 @@ class Sqlite:
 
     async def run(self, work: Callable[[Transaction], _T], *, write: bool = True) -> _T:
         def transact() -> _T:
-            with _explained(self._folder):
+            with _as_store_errors(self._folder):
                 if self._folder and _file_identity(self._folder) != self._files:
                     self._recover(self._folder)
                 with _transaction(self._connection, write):
@@ -187,7 +109,7 @@ class Sqlite:
 
     def _recover(self, folder: Path) -> None:
         """The files that are open here are no longer the ones in the folder."""
-        if not self.leases.is_actor:
+        if not self.leases.has_asked_for_a_lease:
             _await_rescue(folder)
             if not state_exists(folder):
                 raise StoreError(f"the state in {folder} has been deleted or moved")
@@ -224,7 +146,7 @@ class Sqlite:
                     f"the state in {folder} was replaced, and another fleetwatch is acting on the "
                     "new one. This one does nothing until that one has ended."
                 )
-            with _alone_in(folder):
+            with _folder_lock(folder):
                 aside = _write_back_state(self._connection, folder)
         log.error(
             "the state in %s was deleted, moved or replaced while in use, and has been written "
@@ -238,26 +160,26 @@ def state_exists(folder: Path) -> bool:
     return os.path.exists(folder / STATE_FILE)
 
 
-def _await_rescue(folder: Path) -> None:
-    """A new state beside a deleted one that is still in use would give a fleet two actors."""
-    give_up_at = time.monotonic() + _RESCUE_SECONDS
-    while not state_exists(folder) and (users := sqlite_leases.processes_using(folder)):
-        if time.monotonic() > give_up_at:
-            raise StoreError(
-                f"the state in {folder} was deleted or moved, but process {users[0]} is still "
-                "using it and has not written it back. See that process's log, or stop it."
-            )
-        time.sleep(0.1)
+def machine_names(folder: Path) -> list[str]:
+    """For completion: it answers at once or not at all, and migrates nothing."""
+    uri = f"{(folder / STATE_FILE).as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, timeout=0.2, uri=True)) as db:
+        return [name for (name,) in db.execute("SELECT name FROM machines WHERE departed = 0")]
+    return []
+
+
+def is_intact(db: Transaction) -> bool:
+    return bool(db.execute("PRAGMA quick_check(1)").fetchone()[0] == "ok")
 
 
 def _open(folder: Path, *, check: bool) -> sqlite3.Connection:
     # Switching to WAL does not wait its turn, so first runs must not race.
-    with _alone_in(folder):
+    with _folder_lock(folder):
         connection = _connect(folder / STATE_FILE)
         try:
             _version(connection, folder)
-            if check:
-                _check_whole(connection)
+            if check and not is_intact(connection):
+                raise sqlite3.DatabaseError("the database is damaged")
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA synchronous = FULL")
             _migrate(connection, folder)
@@ -265,16 +187,6 @@ def _open(folder: Path, *, check: bool) -> sqlite3.Connection:
             connection.close()
             raise
     return connection
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _connect(path: Path | str) -> sqlite3.Connection:
@@ -292,13 +204,7 @@ def _version(connection: sqlite3.Connection, folder: Path | None) -> int:
     if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
         return 0
     (version,) = connection.execute("SELECT value FROM counters WHERE name = 'schema'").fetchone()
-    return migrations.readable(version, folder)
-
-
-def _check_whole(connection: sqlite3.Connection) -> None:
-    (result,) = connection.execute("PRAGMA quick_check(1)").fetchone()
-    if result != "ok":
-        raise sqlite3.DatabaseError("the database is damaged")
+    return migrations.check_readable(version, folder)
 
 
 def _migrate(connection: sqlite3.Connection, folder: Path | None) -> None:
@@ -307,7 +213,17 @@ def _migrate(connection: sqlite3.Connection, folder: Path | None) -> None:
 
 
 @contextmanager
-def _explained(folder: Path | None) -> Iterator[None]:
+def _folder_lock(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _as_store_errors(folder: Path | None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -316,10 +232,10 @@ def _explained(folder: Path | None) -> Iterator[None]:
             "Run as that folder's owner, or set state_dir."
         ) from error
     except sqlite3.Error as error:
-        raise StoreError(f"cannot use the state in {folder}: {error}. {_cure(error)}") from error
+        raise StoreError(f"cannot use the state in {folder}: {error}. {_hint(error)}") from error
 
 
-def _cure(error: sqlite3.Error) -> str:
+def _hint(error: sqlite3.Error) -> str:
     name = getattr(error, "sqlite_errorname", "")
     if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
         return "Check that the disk has room."
@@ -328,6 +244,81 @@ def _cure(error: sqlite3.Error) -> str:
     if name.startswith("SQLITE_BUSY"):
         return f"Close whatever else holds {STATE_FILE} open for writing."
     return (
-        f"Nothing was deleted. Restore {STATE_FILE} from a backup, or move it aside to begin afresh; "
-        "then look in the event log for machines that were stopped and not started."
+        f"Nothing was deleted. Restore {STATE_FILE} from a backup, or move it aside to begin "
+        "afresh; then look in the event log for machines that were stopped and not started."
     )
+
+
+# The rescue of a state that was deleted, moved or replaced.
+
+
+def _await_rescue(folder: Path) -> None:
+    """A new state beside a deleted one that is still in use would give a fleet two holders."""
+    give_up_at = time.monotonic() + _RESCUE_SECONDS
+    while not state_exists(folder) and (users := sqlite_leases.processes_using(folder)):
+        if time.monotonic() > give_up_at:
+            raise StoreError(
+                f"the state in {folder} was deleted or moved, but process {users[0]} is still "
+                "using it and has not written it back. See that process's log, or stop it."
+            )
+        time.sleep(0.1)
+
+
+def _file_identity(folder: Path) -> tuple[int | None, ...]:
+    return tuple(_inode(f"{folder}/{STATE_FILE}{suffix}") for suffix in _SUFFIXES)
+
+
+def _was_written_back(old: Transaction, folder: Path) -> bool:
+    """By another process that had the same files open."""
+    row = old.execute("SELECT value FROM counters WHERE name = ?", (_WRITTEN_BACK_AS,)).fetchone()
+    return row is not None and row[0] == _inode(folder / STATE_FILE)
+
+
+def _write_back_state(old: Transaction, folder: Path) -> Path | None:
+    """In a write transaction. Returns where the state that was found in its place has gone."""
+    file, draft = folder / STATE_FILE, folder / f"{STATE_FILE}.new"
+    draft.unlink(missing_ok=True)
+    draft.touch(mode=0o600)
+    try:
+        with closing(sqlite3.connect(draft)) as new, new:
+            migrations.apply(new, 0)
+            tables.copy_tables(old, new, [*tables.table_names(old), "clocks"])
+            new.execute("DELETE FROM counters WHERE name = ?", (_WRITTEN_BACK_AS,))
+            aside = _set_aside(file)
+            if aside:
+                _keep_holds(aside, new)
+        old.execute(
+            "INSERT OR REPLACE INTO counters VALUES (?, ?)", (_WRITTEN_BACK_AS, _inode(draft))
+        )
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+    return aside
+
+
+def _set_aside(file: Path) -> Path | None:
+    """With its write-ahead log, which SQLite would otherwise apply to the new file."""
+    aside = file.with_name(f"{file.name}.replaced-{time.time_ns()}") if file.exists() else None
+    for suffix in _SUFFIXES:
+        with suppress(FileNotFoundError):
+            if aside:
+                os.rename(f"{file}{suffix}", f"{aside}{suffix}")
+            else:
+                os.unlink(f"{file}{suffix}")
+    return aside
+
+
+def _keep_holds(aside: Path, new: Transaction) -> None:
+    """A person may have placed a hold in the new state, before we noticed it."""
+    uri = f"{aside.as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as other:
+        holds = other.execute("SELECT * FROM holds").fetchall()
+        new.executemany("INSERT OR IGNORE INTO holds VALUES (?, ?, ?)", holds)
+        tables.increment_counter(new, "orders")
+
+
+def _inode(path: Path | str) -> int | None:
+    try:
+        return os.stat(path).st_ino % 2**63  # SQLite's integers are signed
+    except (FileNotFoundError, NotADirectoryError):
+        return None

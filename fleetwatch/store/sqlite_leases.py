@@ -1,6 +1,6 @@
 """Leases on SQLite: a file lock, which the kernel frees the moment that its holder dies.
 
-Locks are tried only in write transactions, so that a look at one never gets in a taker's way.
+Locks are tried only in write transactions, so that checking one never gets in a taker's way.
 """
 
 import asyncio
@@ -23,110 +23,30 @@ from fleetwatch.model.replicas import ReplicaOffer
 from fleetwatch.store import tables
 from fleetwatch.store.database import Database, Lease, LeaseHeld, LeaseHolder, Transaction
 
-# PART presence
-# A socket by which a process that acts on a state can be found, and asked what is wrong.
-#
-# It is in Linux's abstract namespace, so it works with the folder deleted or its disk full.
-
 _ALARMS: TypeAdapter[Sequence[Alarm]] = TypeAdapter(Sequence[Alarm])
 _MOST_PROCESSES = 16  # on one state; more of them work, but are not found
-_PATIENCE = 1.0
+_SOCKET_TIMEOUT = 1.0
 _LONGEST_ANSWER = 16 << 20
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
 
-class _PresenceSocket:
-    def __init__(self, folder: Path) -> None:
-        self.alarms: Sequence[Alarm] = ()
-        self._folder = folder
-        self._listener: socket.socket | None = None
-
-    def announce(self) -> None:
-        if self._listener:
-            return
-        listener = socket.socket(socket.AF_UNIX)
-        for address in _addresses(self._folder):
-            with suppress(OSError):  # it is taken
-                listener.bind(address)
-                listener.listen()
-                self._listener = listener
-                threading.Thread(target=self._answer, args=[listener], daemon=True).start()
-                return
-        listener.close()
-
-    def close(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener:
-            listener.shutdown(socket.SHUT_RDWR)
-            listener.close()
-
-    def _answer(self, listener: socket.socket) -> None:
-        while self._listener is listener:
-            try:
-                with listener.accept()[0] as asker:
-                    asker.settimeout(_PATIENCE)
-                    if _is_trusted(asker):
-                        asker.sendall(tables.encode(_ALARMS, self.alarms).encode())
-            except OSError:
-                if self._listener is listener:
-                    time.sleep(0.01)  # it may be out of descriptors
-
-
-def processes_using(folder: Path) -> list[int]:
-    return [_peer(connection)[0] for connection in _connections(folder)]
-
-
-def _published_alarms(folder: Path) -> list[Alarm]:
-    found: list[Alarm] = []
-    for connection in _connections(folder):
-        with suppress(OSError, ValueError), connection.makefile("rb") as answer:
-            found += _ALARMS.validate_json(answer.read(_LONGEST_ANSWER))
-    return found
-
-
-def _connections(folder: Path) -> Iterator[socket.socket]:
-    for address in _addresses(folder):
-        with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(_PATIENCE)
-            connection.connect(address)
-            if _is_trusted(connection):
-                yield connection
-
-
-def _addresses(folder: Path) -> list[str]:
-    name = sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
-    return [f"\0fleetwatch/{name}/{slot}" for slot in range(_MOST_PROCESSES)]
-
-
-def _is_trusted(connection: socket.socket) -> bool:
-    """Any user may take or dial such an address. A state is used by its owner, and by root."""
-    ours, theirs = os.geteuid(), _peer(connection)[1]
-    return theirs in (0, ours) or ours == 0
-
-
-def _peer(connection: socket.socket) -> tuple[int, ...]:
-    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return _CREDENTIALS.unpack(raw)
-
-
-# PART locks
-
-
 class FileLeases:
+    """A lock file for each fleet. With no folder, the database is in memory and has one user."""
+
     pause = 2.0
 
     def __init__(self, database: Database, folder: Path | None) -> None:
         self._database, self._folder = database, folder
-        self._locks: dict[str, int | None] = {}
+        self._locks: dict[str, int | None] = {}  # file descriptors, by fleet
         self._presence = _PresenceSocket(folder) if folder else None
-        self.is_actor = False  # it has asked for a lease, so the state is its to keep
+        self.has_asked_for_a_lease = False  # if so, it rescues a state that is deleted
 
     @property
     def holds_any(self) -> bool:
         return bool(self._locks)
 
     async def acquire(self, fleet: str, holder: str) -> Lease:
-        self.is_actor = True
+        self.has_asked_for_a_lease = True
         if self._presence:
             self._presence.announce()
 
@@ -153,7 +73,7 @@ class FileLeases:
 
         return await self._database.run(work)
 
-    async def roster(self, offer: ReplicaOffer) -> None:
+    async def join(self, offer: ReplicaOffer) -> None:
         return None
 
     async def leave(self) -> None:
@@ -173,7 +93,7 @@ class FileLeases:
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), self._path(fleet).stat()):
                     continue
-            if (fresh := _locked(self._path(fleet))) is None:
+            if (fresh := _try_lock(self._path(fleet))) is None:
                 return False
             self._locks[fleet] = fresh
             os.close(descriptor)
@@ -203,7 +123,7 @@ class FileLeases:
         if self._folder is None or fleet in self._locks:
             self._locks.setdefault(fleet, None)
             return True
-        if (descriptor := _locked(self._path(fleet))) is not None:
+        if (descriptor := _try_lock(self._path(fleet))) is not None:
             self._locks[fleet] = descriptor
         return descriptor is not None
 
@@ -217,7 +137,7 @@ class FileLeases:
             os.close(descriptor)
 
 
-def _locked(path: Path) -> int | None:
+def _try_lock(path: Path) -> int | None:
     descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -229,3 +149,83 @@ def _locked(path: Path) -> int | None:
 
 def _token(db: Transaction, fleet: str) -> int:
     return int(db.execute("SELECT token FROM leases WHERE fleet = ?", (fleet,)).fetchone()[0])
+
+
+class _PresenceSocket:
+    """A socket by which a process that acts on a state can be found, and asked for its alarms.
+
+    It is in Linux's abstract namespace, so it works with the folder deleted or its disk full.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.alarms: Sequence[Alarm] = ()
+        self._folder = folder
+        self._listener: socket.socket | None = None
+
+    def announce(self) -> None:
+        if self._listener:
+            return
+        listener = socket.socket(socket.AF_UNIX)
+        for address in _addresses(self._folder):
+            with suppress(OSError):  # it is taken
+                listener.bind(address)
+                listener.listen()
+                self._listener = listener
+                threading.Thread(target=self._answer, args=[listener], daemon=True).start()
+                return
+        listener.close()
+
+    def close(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener:
+            listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
+
+    def _answer(self, listener: socket.socket) -> None:
+        while self._listener is listener:
+            try:
+                with listener.accept()[0] as client:
+                    client.settimeout(_SOCKET_TIMEOUT)
+                    if _is_trusted(client):
+                        client.sendall(tables.encode(_ALARMS, self.alarms).encode())
+            except OSError:
+                if self._listener is listener:
+                    time.sleep(0.01)  # it may be out of descriptors
+
+
+def processes_using(folder: Path) -> list[int]:
+    """The ids of the processes that act on the state in that folder."""
+    return [_peer(connection)[0] for connection in _connections(folder)]
+
+
+def _published_alarms(folder: Path) -> list[Alarm]:
+    found: list[Alarm] = []
+    for connection in _connections(folder):
+        with suppress(OSError, ValueError), connection.makefile("rb") as answer:
+            found += _ALARMS.validate_json(answer.read(_LONGEST_ANSWER))
+    return found
+
+
+def _connections(folder: Path) -> Iterator[socket.socket]:
+    for address in _addresses(folder):
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_SOCKET_TIMEOUT)
+            connection.connect(address)
+            if _is_trusted(connection):
+                yield connection
+
+
+def _addresses(folder: Path) -> list[str]:
+    name = sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
+    return [f"\0fleetwatch/{name}/{slot}" for slot in range(_MOST_PROCESSES)]
+
+
+def _is_trusted(connection: socket.socket) -> bool:
+    """Any user may take or dial such an address. A state is used by its owner, and by root."""
+    ours, theirs = os.geteuid(), _peer(connection)[1]
+    return theirs in (0, ours) or ours == 0
+
+
+def _peer(connection: socket.socket) -> tuple[int, ...]:
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(raw)

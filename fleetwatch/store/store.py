@@ -5,8 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Self, TypeVar
 
-from pydantic import TypeAdapter
-
 from fleetwatch.model.documents import DocumentKind, DocumentWrite
 from fleetwatch.model.events import Entry, Event
 from fleetwatch.model.fleet_record import FleetRecord
@@ -22,28 +20,30 @@ from fleetwatch.store.database import (
     StoreError,
     Transaction,
 )
-from fleetwatch.store.database import LeaseHeld as LeaseHeld
 from fleetwatch.store.inbox import OrderInbox
-from fleetwatch.store.queries import HistoryQueries, Survey
+from fleetwatch.store.queries import HistoryQueries
 from fleetwatch.util.aio import Batcher
 
-# PART store
-
 _T = TypeVar("_T")
-_FLEET_RECORD = TypeAdapter(FleetRecord)
+
+_READ_AT_ONCE = 500
+
+_Cached = dict[str, tuple[float, MachineRecord]]  # by id, each with when it was saved
 
 
 class Store:
+    """Reads need no lease. A write for a fleet is refused unless its lease is still current."""
+
     def __init__(self, database: Database) -> None:
         self._database, self.leases = database, database.leases
         self.inbox = OrderInbox(database)
-        self.survey = Survey(database)
         self.history = HistoryQueries(database)
         self._key_reads = Batcher(partial(tables.read_host_keys, database))
         self._key_pins = Batcher(partial(tables.pin_host_keys, database))
 
     @property
     def problem(self) -> str | None:
+        """Why what is written now will be lost when this process ends."""
         return self._database.problem
 
     async def clock(self) -> Callable[[], Moment]:
@@ -65,13 +65,15 @@ class Store:
         return await self.leases.holders()
 
     async def load(self, fleet: str) -> tuple[FleetRecord, list[MachineRecord]]:
+        """The fleet's record, and those of its present machines."""
+
         def work(db: Transaction) -> tuple[FleetRecord, list[MachineRecord]]:
-            row = db.execute("SELECT record FROM fleets WHERE name = ?", (fleet,)).fetchone()
+            fleet_record = tables.read_fleet(db, fleet)
             found = db.execute(
                 "SELECT record FROM machines WHERE fleet = ? AND departed = 0", (fleet,)
             )
             records = [tables.decode(tables.MACHINE_RECORD, text) for (text,) in found]
-            return tables.decode(_FLEET_RECORD, row[0]) if row else FleetRecord(), records
+            return fleet_record, records
 
         return await self._database.run(work, write=False)
 
@@ -103,17 +105,15 @@ class Store:
         writes: Sequence[DocumentWrite] = (),
         unpinned: Collection[str] = (),
     ) -> list[Entry]:
+        """Store all of this, or nothing. Returns the events as they were logged."""
+
         def work(db: Transaction) -> list[Entry]:
             self.leases.ensure_a_survivor(db, lease, records)
             if self.problem and tables.intends_a_call(db, records):
                 raise StoreError(self.problem)
             tables.save_machines(db, records, at)
             if fleet:
-                db.execute(
-                    """INSERT INTO fleets VALUES (?, ?)
-                    ON CONFLICT (name) DO UPDATE SET record = excluded.record""",
-                    (lease.fleet, tables.encode(_FLEET_RECORD, fleet)),
-                )
+                tables.save_fleet(db, lease.fleet, fleet)
             db.executemany(
                 """INSERT INTO bad_cards VALUES (?, ?)
                 ON CONFLICT (identity) DO UPDATE SET left_at = excluded.left_at""",
@@ -121,7 +121,7 @@ class Store:
             )
             db.executemany("DELETE FROM orders WHERE number = ?", [(n,) for n in orders_taken])
             db.executemany(
-                "DELETE FROM host_keys WHERE machine_id = ?", [(each,) for each in unpinned]
+                "DELETE FROM host_keys WHERE machine_id = ?", [(key,) for key in unpinned]
             )
             tables.write_documents(db, lease.fleet, writes, at)
             return tables.append_events(db, events, at)
@@ -129,11 +129,11 @@ class Store:
         return await self._fenced(lease, work)
 
     async def documents(
-        self, fleet: str, folder: DocumentKind[_T], key: str | None = None
+        self, fleet: str, kind: DocumentKind[_T], key: str | None = None
     ) -> dict[str, _T]:
-        """By key: all in the folder, or else the one that is asked for, if it is there."""
+        """A fleet's documents of one kind, by key: all, or the one that is asked for."""
         return await self._database.run(
-            lambda db: tables.read_documents(db, fleet, folder, key), write=False
+            lambda db: tables.read_documents(db, fleet, kind, key), write=False
         )
 
     async def abandoned_records(self, fleets: Collection[str]) -> list[MachineRecord]:
@@ -161,9 +161,11 @@ class Store:
         return await self._database.run(lambda db: tables.read_counter(db, "seq"), write=False)
 
     async def bad_cards(self, among: Collection[str], left_after: float) -> set[str]:
+        """Those of these GPUs that a machine has left as bad since then."""
+
         def work(db: Transaction) -> set[str]:
             query = "SELECT 1 FROM bad_cards WHERE identity = ? AND left_at > ?"
-            return {each for each in among if db.execute(query, (each, left_after)).fetchone()}
+            return {card for card in among if db.execute(query, (card, left_after)).fetchone()}
 
         return await self._database.run(work, write=False) if among else set()
 
@@ -201,7 +203,7 @@ class Store:
 
     async def _fenced(self, lease: Lease, work: Callable[[Transaction], _T]) -> _T:
         def checked(db: Transaction) -> _T:
-            if not (lease.stands and self.leases.is_current(db, lease)):
+            if not (lease.is_valid and self.leases.is_current(db, lease)):
                 raise LeaseLost(lease.fleet)
             return work(db)
 
@@ -213,49 +215,36 @@ class Store:
             raise LeaseLost(lease.fleet) from None
 
 
-# PART mirror
-# A store for one who loads the same fleets over and over: it decodes only what has changed.
-
-_FLEET_RECORD_TOO = TypeAdapter(FleetRecord)
-_ASKED_AT_ONCE = 500
-
-_Copies = dict[str, tuple[float, MachineRecord]]  # by id, each with when it was saved
-
-
 class CachingStore(Store):
+    """For a reader that loads the same fleets over and over: it decodes only what has changed."""
+
     def __init__(self, database: Database) -> None:
         super().__init__(database)
-        self._copies: dict[str, _Copies] = {}
+        self._cache: dict[str, _Cached] = {}
 
     async def load(self, fleet: str) -> tuple[FleetRecord, list[MachineRecord]]:
         """A record that has not changed is the very object that the last call gave."""
-        known = self._copies.get(fleet, {})
+        known = self._cache.get(fleet, {})
 
-        def work(db: Transaction) -> tuple[FleetRecord, _Copies]:
-            row = db.execute("SELECT record FROM fleets WHERE name = ?", (fleet,)).fetchone()
-            state = tables.decode(_FLEET_RECORD_TOO, row[0]) if row else FleetRecord()
-            return state, _updated(db, fleet, known)
+        def work(db: Transaction) -> tuple[FleetRecord, _Cached]:
+            return tables.read_fleet(db, fleet), _refreshed(db, fleet, known)
 
-        state, self._copies[fleet] = await self._database.run(work, write=False)
-        return state, [record for _, record in self._copies[fleet].values()]
+        fleet_record, self._cache[fleet] = await self._database.run(work, write=False)
+        return fleet_record, [record for _, record in self._cache[fleet].values()]
 
 
-def _updated(db: Transaction, fleet: str, known: _Copies) -> _Copies:
+def _refreshed(db: Transaction, fleet: str, known: _Cached) -> _Cached:
     # Every row's time, not just the late ones: commits need not land in the order of their times.
     query = "SELECT id, saved_at FROM machines WHERE fleet = ? AND departed = 0"
     saved = dict(db.execute(query, (fleet,)).fetchall())
-    copies = {key: copy for key, copy in known.items() if saved.get(key) == copy[0]}
-    changed = [key for key in saved if key not in copies]
-    for start in range(0, len(changed), _ASKED_AT_ONCE):
-        some = changed[start : start + _ASKED_AT_ONCE]
-        query = f"SELECT id, record FROM machines WHERE id IN ({', '.join('?' * len(some))})"
-        for key, text in db.execute(query, some):
-            copies[key] = saved[key], tables.decode(tables.MACHINE_RECORD, text)
-    return copies
-
-
-# PART event_tail
-# Follow the store's events as they are committed.
+    cached = {key: entry for key, entry in known.items() if saved.get(key) == entry[0]}
+    changed = [key for key in saved if key not in cached]
+    for start in range(0, len(changed), _READ_AT_ONCE):
+        page = changed[start : start + _READ_AT_ONCE]
+        query = f"SELECT id, record FROM machines WHERE id IN ({tables.placeholders(page)})"
+        for key, text in db.execute(query, page):
+            cached[key] = saved[key], tables.decode(tables.MACHINE_RECORD, text)
+    return cached
 
 
 class EventTail:

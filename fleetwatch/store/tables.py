@@ -1,4 +1,4 @@
-"""Statements that several of the store's transactions share."""
+"""The statements for each table. Most run in a transaction that the caller has begun."""
 
 import json
 import socket
@@ -15,15 +15,56 @@ from pydantic import TypeAdapter, ValidationError
 from fleetwatch.config.settings import Config
 from fleetwatch.model.documents import DocumentKind, DocumentWrite
 from fleetwatch.model.events import Entry, Event
+from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold
 from fleetwatch.model.repair import CallState
 from fleetwatch.store.database import Database, StoreError, Transaction
 
-# PART rows
-
 _T = TypeVar("_T")
+
+HOLD = TypeAdapter(Hold)
+MACHINE_RECORD = TypeAdapter(MachineRecord)
+_FLEET_RECORD = TypeAdapter(FleetRecord)
+
+_CLAIMED_AT_ONCE = 200
+_JUST_LEFT = 3600  # one fleet may let a machine go a little before another takes it
+
+SQLITE_LOG_NAME = ""  # the name of a SQLite state's one log
+_LOG_AWAITED_FOR = 30 * 86400  # beyond keep_history; a replica that stays away so long has retired
+_PRUNED_AT_ONCE = 100_000
+
+_NEVER_COPIED = ("clocks", "replicas")  # these tables mean nothing in another database
+_COPIED_AT_ONCE = 200
+
+
+def encode(adapter: TypeAdapter[_T], value: _T) -> str:
+    try:
+        return adapter.dump_json(value).decode()
+    except ValueError:  # half a character, which a cloud's JSON can spell
+        return _without_surrogates(
+            json.dumps(adapter.dump_python(value, mode="json"), ensure_ascii=False)
+        )
+
+
+def decode(adapter: TypeAdapter[_T], text: str) -> _T:
+    try:
+        return adapter.validate_json(text)
+    except ValidationError as error:
+        raise StoreError(
+            "the state holds a record that this fleetwatch cannot read. "
+            "Upgrade fleetwatch, or restore the state from a backup."
+        ) from error
+
+
+def placeholders(values: Collection[object]) -> str:
+    return ", ".join("?" for _ in values)
+
+
+def _without_surrogates(text: str) -> str:
+    """Neither database can store a lone surrogate."""
+    return text.encode(errors="replace").decode()
 
 
 def read_counter(db: Transaction, name: str) -> int:
@@ -36,47 +77,153 @@ def increment_counter(db: Transaction, name: str, by: int = 1) -> int:
     return read_counter(db, name)
 
 
-def append_events(db: Transaction, events: Sequence[Event], at: Moment) -> list[Entry]:
-    """Call it last, since every other writer of events waits from here to the commit."""
-    first = increment_counter(db, "seq", len(events)) - len(events) + 1 if events else 0
-    entries = [event.entry(seq, at.wall) for seq, event in enumerate(events, first)]
-    for event, entry in zip(events, entries, strict=True):
-        columns = (entry["seq"], entry["ts"], event.event, event.fleet, event.machine_id)
+# Fleets and machines
+
+
+def read_fleet(db: Transaction, name: str) -> FleetRecord:
+    row = db.execute("SELECT record FROM fleets WHERE name = ?", (name,)).fetchone()
+    return decode(_FLEET_RECORD, row[0]) if row else FleetRecord()
+
+
+def save_fleet(db: Transaction, name: str, record: FleetRecord) -> None:
+    db.execute(
+        """INSERT INTO fleets VALUES (?, ?)
+        ON CONFLICT (name) DO UPDATE SET record = excluded.record""",
+        (name, encode(_FLEET_RECORD, record)),
+    )
+
+
+def save_machines(db: Transaction, records: Iterable[MachineRecord], at: Moment) -> None:
+    db.executemany(
+        """INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+        fleet = excluded.fleet, name = excluded.name, departed = excluded.departed,
+        owed_start = excluded.owed_start, saved_at = excluded.saved_at, record = excluded.record""",
+        (
+            (
+                record.machine.id,
+                record.fleet,
+                _without_surrogates(record.machine.name),
+                int(record.departed),
+                int(record.owed_start),
+                at.steady,
+                encode(MACHINE_RECORD, record),
+            )
+            for record in records
+        ),
+    )
+
+
+def claim_machines(
+    db: Transaction,
+    fleet: str,
+    records: Sequence[MachineRecord],
+    at: Moment,
+    is_watched: Callable[[str], bool],
+) -> list[MachineRecord]:
+    taken = []
+    present = "SELECT 1 FROM machines WHERE fleet = ? AND departed = 0 LIMIT 1"
+    is_new = not db.execute(present, (fleet,)).fetchone()
+    by_old_fleet: dict[str, list[str]] = defaultdict(list)
+    for start in range(0, len(records), _CLAIMED_AT_ONCE):
+        page = {record.machine.id: record for record in records[start : start + _CLAIMED_AT_ONCE]}
+        among = f"FROM machines WHERE id IN ({placeholders(page)})"
+        # Owners first: one that proves dead can write no more, so the records read next are final.
+        owners = db.execute(f"SELECT DISTINCT fleet {among} AND departed = 0", [*page]).fetchall()
+        rivals = {owner for (owner,) in owners if owner != fleet and is_watched(owner)}
+        found = db.execute(f"SELECT id, fleet, departed, saved_at, record {among}", [*page])
+        stored = {key: rest for key, *rest in found}
+        for key, record in page.items():
+            if key not in stored:
+                save_machines(db, [record], at)
+                taken.append(record)
+                continue
+            owner, departed, saved_at, text = stored[key]
+            if departed or owner not in rivals:
+                db.execute("UPDATE machines SET fleet = ?, departed = 0 WHERE id = ?", (fleet, key))
+                taken.append(decode(MACHINE_RECORD, text))
+                if owner != fleet and (not departed or at.steady < saved_at + _JUST_LEFT):
+                    by_old_fleet[owner].append(key)
+    for owner, machine_ids in by_old_fleet.items():
+        keys = [None] if is_new and not is_watched(owner) else machine_ids
+        pass_on_fleet_hold(db, owner, [(fleet, key) for key in keys], at.steady)
+    return taken
+
+
+def intends_a_call(db: Transaction, records: Iterable[MachineRecord]) -> bool:
+    """Whether a call is about to be made for any machine that is not owed a start already."""
+    query = "SELECT 1 FROM machines WHERE id = ? AND owed_start = 1"
+    return any(
+        record.repair
+        and record.repair.call is CallState.SENT
+        and not db.execute(query, (record.machine.id,)).fetchone()
+        for record in records
+    )
+
+
+def owed_or_drained(db: Transaction, fleet: str) -> list[MachineRecord]:
+    # LIKE only spares decoding the records that cannot match.
+    query = """SELECT record FROM machines WHERE fleet = ?
+        AND (owed_start = 1 OR (departed = 0 AND record LIKE ?))"""
+    records = (
+        decode(MACHINE_RECORD, text) for (text,) in db.execute(query, (fleet, '%"drained":%'))
+    )
+    return [record for record in records if record.owed_start or record.is_drained]
+
+
+def prune_machines(db: Transaction, before: float) -> None:
+    departed = "SELECT id FROM machines WHERE departed = 1 AND saved_at < ?"
+    for table in ("host_keys", "holds"):
+        db.execute(f"DELETE FROM {table} WHERE machine_id IN ({departed})", (before,))
+    db.execute(f"DELETE FROM machines WHERE id IN ({departed})", (before,))
+
+
+def lock_machines(db: Transaction) -> None:
+    """Claims and prunes go one at a time, since both decide whether a machine is anybody's."""
+    db.execute("UPDATE counters SET value = value WHERE name = 'schema'")
+
+
+# Documents
+
+
+def read_documents(
+    db: Transaction, fleet: str, kind: DocumentKind[_T], key: str | None
+) -> dict[str, _T]:
+    query = "SELECT key, record FROM papers WHERE fleet = ? AND folder = ?"
+    found = (
+        db.execute(query, (fleet, kind.name))
+        if key is None
+        else db.execute(f"{query} AND key = ?", (fleet, kind.name, key))
+    )
+    return {key: decode(_adapter(kind), text) for key, text in found}
+
+
+def write_documents(
+    db: Transaction, fleet: str, writes: Iterable[DocumentWrite], at: Moment
+) -> None:
+    for write in writes:
+        kind = write.folder
+        place = (fleet, kind.name, write.key)
+        if write.value is None:
+            db.execute("DELETE FROM papers WHERE fleet = ? AND folder = ? AND key = ?", place)
+            continue
         db.execute(
-            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (*columns, json.dumps(entry), at.steady),
-        )
-    return entries
-
-
-def encode(kind: TypeAdapter[_T], value: _T) -> str:
-    try:
-        return kind.dump_json(value).decode()
-    except ValueError:  # half a character, which a cloud's JSON can spell
-        return _without_surrogates(
-            json.dumps(kind.dump_python(value, mode="json"), ensure_ascii=False)
+            """INSERT INTO papers VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (fleet, folder, key)
+            DO UPDATE SET saved_at = excluded.saved_at, record = excluded.record""",
+            (
+                *place,
+                int(kind.is_history),
+                at.steady,
+                encode(_adapter(kind), write.value),
+            ),
         )
 
 
-def _without_surrogates(text: str) -> str:
-    """Without lone surrogates, which neither database can store."""
-    return text.encode(errors="replace").decode()
+@cache
+def _adapter(kind: DocumentKind[Any]) -> TypeAdapter[Any]:
+    return TypeAdapter(kind.holds)
 
 
-def decode(kind: TypeAdapter[_T], text: str) -> _T:
-    try:
-        return kind.validate_json(text)
-    except ValidationError as error:
-        raise StoreError(
-            "the state holds a record that this fleetwatch cannot read. "
-            "Upgrade fleetwatch, or restore the state from a backup."
-        ) from error
-
-
-# PART holds
-# A fleet's hold follows its machines into another fleet. A machine's own goes by its id.
-
-HOLD = TypeAdapter(Hold)
+# Holds
 
 
 def put_hold(db: Transaction, hold: Hold) -> None:
@@ -95,7 +242,10 @@ def lift_hold(db: Transaction, hold: Hold) -> None:
 def pass_on_fleet_hold(
     db: Transaction, old: str, to: Collection[tuple[str, str | None]], now: float
 ) -> None:
-    """`to` pairs a fleet with a machine's id, or with None if it is the old fleet renamed."""
+    """Have a fleet's hold follow its machines into other fleets. A machine's own goes by its id.
+
+    `to` pairs a fleet with a machine's id, or with None if it is the old fleet renamed.
+    """
     query = "SELECT record FROM holds WHERE fleet = ? AND machine_id = ''"
     if not db.execute(query, (old,)).fetchone():
         return
@@ -119,153 +269,13 @@ def _outlasts(hold: Hold, other: Hold) -> bool:
     return other.until is not None and (hold.until is None or hold.until > other.until)
 
 
-# PART machines
-# Reading and writing machines' records.
-
-MACHINE_RECORD = TypeAdapter(MachineRecord)
-_ASKED_AT_ONCE = 200
-_JUST_LEFT = 3600  # one fleet may let a machine go a little before another takes it
-
-
-def save_machines(db: Transaction, records: Iterable[MachineRecord], at: Moment) -> None:
-    db.executemany(
-        """INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
-        fleet = excluded.fleet, name = excluded.name, departed = excluded.departed,
-        owed_start = excluded.owed_start, saved_at = excluded.saved_at, record = excluded.record""",
-        (
-            (
-                record.machine.id,
-                record.fleet,
-                _without_surrogates(record.machine.name),
-                int(record.departed),
-                int(record.owed_start),
-                at.steady,
-                encode(MACHINE_RECORD, record),
-            )
-            for record in records
-        ),
-    )
-
-
-def intends_a_call(db: Transaction, records: Iterable[MachineRecord]) -> bool:
-    """Other than for a machine that is owed a start already."""
-    query = "SELECT 1 FROM machines WHERE id = ? AND owed_start = 1"
-    return any(
-        record.repair
-        and record.repair.call is CallState.SENT
-        and not db.execute(query, (record.machine.id,)).fetchone()
-        for record in records
-    )
-
-
-def claim_machines(
-    db: Transaction,
-    fleet: str,
-    records: Sequence[MachineRecord],
-    at: Moment,
-    is_watched: Callable[[str], bool],
-) -> list[MachineRecord]:
-    taken = []
-    present = "SELECT 1 FROM machines WHERE fleet = ? AND departed = 0 LIMIT 1"
-    is_new = not db.execute(present, (fleet,)).fetchone()
-    by_old_fleet: dict[str, list[str]] = defaultdict(list)
-    for start in range(0, len(records), _ASKED_AT_ONCE):
-        some = {each.machine.id: each for each in records[start : start + _ASKED_AT_ONCE]}
-        among = f"FROM machines WHERE id IN ({', '.join('?' * len(some))})"
-        # Owners first: one that proves dead can write no more, so the records read next are final.
-        owners = db.execute(f"SELECT DISTINCT fleet {among} AND departed = 0", [*some]).fetchall()
-        rivals = {owner for (owner,) in owners if owner != fleet and is_watched(owner)}
-        found = db.execute(f"SELECT id, fleet, departed, saved_at, record {among}", [*some])
-        stored = {key: rest for key, *rest in found}
-        for key, record in some.items():
-            if key not in stored:
-                save_machines(db, [record], at)
-                taken.append(record)
-                continue
-            owner, departed, saved_at, text = stored[key]
-            if departed or owner not in rivals:
-                db.execute("UPDATE machines SET fleet = ?, departed = 0 WHERE id = ?", (fleet, key))
-                taken.append(decode(MACHINE_RECORD, text))
-                if owner != fleet and (not departed or at.steady < saved_at + _JUST_LEFT):
-                    by_old_fleet[owner].append(key)
-    for owner, machine_ids in by_old_fleet.items():
-        keys = [None] if is_new and not is_watched(owner) else machine_ids
-        pass_on_fleet_hold(db, owner, [(fleet, key) for key in keys], at.steady)
-    return taken
-
-
-def owed_or_drained(db: Transaction, fleet: str) -> list[MachineRecord]:
-    # The pattern only spares decoding the rest.
-    query = """SELECT record FROM machines WHERE fleet = ?
-        AND (owed_start = 1 OR (departed = 0 AND record LIKE ?))"""
-    records = (
-        decode(MACHINE_RECORD, text) for (text,) in db.execute(query, (fleet, '%"drained":%'))
-    )
-    return [record for record in records if record.owed_start or record.is_drained]
-
-
-def prune_machines(db: Transaction, before: float) -> None:
-    departed = "SELECT id FROM machines WHERE departed = 1 AND saved_at < ?"
-    for table in ("host_keys", "holds"):
-        db.execute(f"DELETE FROM {table} WHERE machine_id IN ({departed})", (before,))
-    db.execute(f"DELETE FROM machines WHERE id IN ({departed})", (before,))
-
-
-def lock_machines(db: Transaction) -> None:
-    """Claims and prunes go one at a time, since both decide whether a machine is anybody's."""
-    db.execute("UPDATE counters SET value = value WHERE name = 'schema'")
-
-
-# PART papers
-# Reading and writing a fleet's papers.
-
-
-def read_documents(
-    db: Transaction, fleet: str, folder: DocumentKind[_T], key: str | None
-) -> dict[str, _T]:
-    query = "SELECT key, record FROM papers WHERE fleet = ? AND folder = ?"
-    found = (
-        db.execute(query, (fleet, folder.name))
-        if key is None
-        else db.execute(f"{query} AND key = ?", (fleet, folder.name, key))
-    )
-    return {key: decode(_adapter(folder), text) for key, text in found}
-
-
-def write_documents(
-    db: Transaction, fleet: str, writes: Iterable[DocumentWrite], at: Moment
-) -> None:
-    for write in writes:
-        folder = write.folder
-        place = (fleet, folder.name, write.key)
-        if write.value is None:
-            db.execute("DELETE FROM papers WHERE fleet = ? AND folder = ? AND key = ?", place)
-            continue
-        db.execute(
-            """INSERT INTO papers VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (fleet, folder, key)
-            DO UPDATE SET saved_at = excluded.saved_at, record = excluded.record""",
-            (
-                *place,
-                int(folder.is_history),
-                at.steady,
-                encode(_adapter(folder), write.value),
-            ),
-        )
-
-
-@cache
-def _adapter(folder: DocumentKind[Any]) -> TypeAdapter[Any]:
-    return TypeAdapter(folder.holds)
-
-
-# PART host_keys
-# Pinned host keys, many to a transaction.
+# Host keys, many to a transaction
 
 
 async def read_host_keys(database: Database, machine_ids: Sequence[str]) -> list[str | None]:
     def work(db: Transaction) -> list[str | None]:
         query = "SELECT public_key FROM host_keys WHERE machine_id = ?"
-        found = (db.execute(query, (each,)).fetchone() for each in machine_ids)
+        found = (db.execute(query, (key,)).fetchone() for key in machine_ids)
         return [row[0] if row else None for row in found]
 
     return await database.run(work, write=False)
@@ -279,15 +289,24 @@ async def pin_host_keys(database: Database, pins: Sequence[tuple[str, str]]) -> 
     return [None] * len(pins)
 
 
-# PART logs
-# How far each log file has got, so that no event is pruned before every file has it.
+# Events, and the log files that they are copied to
 
-SQLITE_LOG_NAME = ""  # the name of a SQLite state's one log
-_AWAITED_FOR = 30 * 86400  # beyond keep_history; a replica that stays away so long has retired
-_PRUNED_AT_ONCE = 100_000
+
+def append_events(db: Transaction, events: Sequence[Event], at: Moment) -> list[Entry]:
+    """Call it last, since every other writer of events waits from here to the commit."""
+    first = increment_counter(db, "seq", len(events)) - len(events) + 1 if events else 0
+    entries = [event.entry(seq, at.wall) for seq, event in enumerate(events, first)]
+    for event, entry in zip(events, entries, strict=True):
+        columns = (entry["seq"], entry["ts"], event.event, event.fleet, event.machine_id)
+        db.execute(
+            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (*columns, json.dumps(entry), at.steady),
+        )
+    return entries
 
 
 def event_log_name(config: Config) -> str:
+    """The name under which the store notes how far this process's log file has got."""
     return f"{socket.gethostname()}:{config.event_log}" if config.store else SQLITE_LOG_NAME
 
 
@@ -297,10 +316,13 @@ def logged_seq(db: Transaction, name: str) -> int:
 
 
 def set_logged_seq(db: Transaction, name: str, seq: int) -> bool:
-    """A file older than the store keeps its numbering, unless that would leave a gap in others."""
+    """Note how far a log file has got. Returns False if it cannot be this state's.
+
+    A file older than the store keeps its numbering, unless that would leave a gap in others.
+    """
     if read_counter(db, "seq") < seq:
-        room = seq if name == SQLITE_LOG_NAME else 1
-        db.execute("UPDATE counters SET value = ? WHERE name = 'seq' AND value < ?", (seq, room))
+        below = seq if name == SQLITE_LOG_NAME else 1
+        db.execute("UPDATE counters SET value = ? WHERE name = 'seq' AND value < ?", (seq, below))
         if read_counter(db, "seq") < seq:
             return False
     db.execute(
@@ -312,31 +334,28 @@ def set_logged_seq(db: Transaction, name: str, seq: int) -> bool:
 
 
 def prune_events(db: Transaction, before: float) -> None:
+    """Delete old events, but none before every log file has it."""
     db.execute(
         """DELETE FROM logs WHERE name <> ?
         AND (SELECT at FROM events WHERE seq > logs.seq ORDER BY seq LIMIT 1) < ?""",
-        (SQLITE_LOG_NAME, before - _AWAITED_FOR),
+        (SQLITE_LOG_NAME, before - _LOG_AWAITED_FOR),
     )
-    first, young, logged = db.execute(
+    first, first_young, logged = db.execute(
         """SELECT (SELECT coalesce(min(seq), 0) FROM events),
         (SELECT seq FROM events WHERE at >= ? ORDER BY seq LIMIT 1),
         (SELECT coalesce(min(seq), 0) FROM logs)""",
         (before,),
     ).fetchone()
-    kept = min(logged + 1, young or logged + 1, first + _PRUNED_AT_ONCE)
-    db.execute("DELETE FROM events WHERE seq < ?", (kept,))
+    first_kept = min(logged + 1, first_young or logged + 1, first + _PRUNED_AT_ONCE)
+    db.execute("DELETE FROM events WHERE seq < ?", (first_kept,))
 
 
-# PART transfer
-# Copy a whole state from one database to another, in the transactions that are given.
-
-_PER_DATABASE = ("clocks", "replicas")  # these mean nothing anywhere else
-_ROWS_AT_ONCE = 200
+# Whole tables
 
 
 def table_names(sqlite: Transaction) -> list[str]:
     query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
-    return [name for (name,) in sqlite.execute(query) if name not in _PER_DATABASE]
+    return [name for (name,) in sqlite.execute(query) if name not in _NEVER_COPIED]
 
 
 def are_tables_empty(db: Transaction, names: Collection[str]) -> bool:
@@ -344,14 +363,14 @@ def are_tables_empty(db: Transaction, names: Collection[str]) -> bool:
 
 
 def copy_tables(source: Transaction, target: Transaction, names: Collection[str]) -> dict[str, int]:
-    """Returns the rows in each table, which both sides have counted."""
+    """Returns the number of rows in each table, which both sides have counted."""
     counts = {}
     target.execute("DELETE FROM counters")
     for name in names:
         rows = iter(source.execute(f"SELECT * FROM {name}"))
-        while some := list(islice(rows, _ROWS_AT_ONCE)):
-            marks = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
-            values = [value for row in some for value in row]
+        while page := list(islice(rows, _COPIED_AT_ONCE)):
+            marks = ", ".join(f"({placeholders(row)})" for row in page)
+            values = [value for row in page for value in row]
             target.execute(f"INSERT INTO {name} VALUES {marks}", values)
         counts[name], arrived = _count(source, name), _count(target, name)
         if arrived != counts[name]:

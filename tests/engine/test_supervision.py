@@ -60,7 +60,7 @@ async def test_a_machine_whose_task_fails_is_not_shown_as_well(world, bug):
 
         async def needing_attention():
             await asyncio.sleep(5 * MINUTE)
-            await engine.file_alarms()
+            await engine.store_alarms()
             stored = await take_snapshot([fleet()], world.store, world.clock())
             return {m.record.machine.name: m.note for m in stored.machines if m.needs_attention}
 

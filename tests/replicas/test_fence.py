@@ -43,7 +43,7 @@ async def test_a_call_in_the_pacing_queue_is_dropped(deps, lab, in_a_child_task)
     task = fence.spawn(lease, stop())
     await waiting.wait()
     await asyncio.sleep(0)
-    lease.is_in_time = lambda: False
+    lease.is_unexpired = lambda: False
     await until(task.done)
     await cloud.close()
     assert task.cancelled()

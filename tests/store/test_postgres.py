@@ -50,13 +50,13 @@ async def test_a_holder_that_is_cut_off_stops_before_its_heir_starts(store_at, p
 
     lease = await taken(second, "the second")
     assert not stale.stands
-    assert lease.succession == "the second took it from the first, whose lease ran out"
+    assert lease.takeover_reason == "the second took it from the first, whose lease ran out"
     with pytest.raises((StoreUnreachable, LeaseLost)):
         await asyncio.wait_for(hanging, 20)
 
     wire.is_black_hole = False
     await taken(first, "the first", fleet="train")
-    stale.has_ended, stale.is_in_time = False, lambda: True  # as if its own clock had stood still
+    stale.has_ended, stale.is_unexpired = False, lambda: True  # as if its own clock had stood still
     with pytest.raises(LeaseLost):
         await first.commit(stale, AT, events=[EVENT])
     assert await second.last_seq() == 0
@@ -70,7 +70,7 @@ async def test_a_commit_whose_answer_is_lost_ends_the_lease(store_at, postgres_u
     wire.cut_after = b"INSERT INTO events"
     with pytest.raises(LeaseLost):
         await store.commit(lease, AT, events=[EVENT])
-    assert (lease.stands, await store.last_seq()) == (False, 2)
+    assert (lease.is_valid, await store.last_seq()) == (False, 2)
     await store.release(lease)
     assert (await store.acquire("tiles", "me")).token == lease.token + 1
 
@@ -104,15 +104,15 @@ async def test_renewals_go_on_through_a_busy_loop_and_a_long_write(database_at, 
     await asyncio.sleep(0)
     time.sleep(3.5)
     await writing
-    assert lease.stands
+    assert lease.is_valid
 
 
 async def test_a_fleet_between_daemons_is_not_for_others(store_at, postgres_url):
     giver, heir, sweep = [await store_at(postgres_url) for _ in range(3)]
-    await giver.leases.roster(ReplicaOffer("giver", frozenset({"tiles"})))
+    await giver.leases.join(ReplicaOffer("giver", frozenset({"tiles"})))
     lease = await giver.acquire("tiles", "giver")
     await giver.commit(lease, AT, [MachineRecord("tiles", MACHINE)])
-    roster = await heir.leases.roster(ReplicaOffer("heir", frozenset({"tiles"})))
+    roster = await heir.leases.join(ReplicaOffer("heir", frozenset({"tiles"})))
     await giver.leases.leave()
 
     with pytest.raises(LeaseHeld, match="heir"):
@@ -120,14 +120,14 @@ async def test_a_fleet_between_daemons_is_not_for_others(store_at, postgres_url)
     other = await sweep.acquire("other", "sweep")
     assert await sweep.claim(other, [MachineRecord("other", MACHINE)], AT) == []
     assert len(roster.replicas) == 2
-    assert (await heir.acquire("tiles", "heir")).succession is None
+    assert (await heir.acquire("tiles", "heir")).takeover_reason is None
 
 
 @pytest.mark.parametrize("remedy", [Remedy.MOVE, Remedy.DOWN])
 async def test_two_replicas_cannot_stop_each_others_machines(store_at, postgres_url, remedy):
     stores, leases = {name: await store_at(postgres_url) for name in "ab"}, {}
     for name, store in stores.items():
-        await store.leases.roster(
+        await store.leases.join(
             ReplicaOffer(name, frozenset("ab"), HostIdentity(f"boot of {name}"))
         )
         leases[name] = await store.acquire(name, name)

@@ -122,7 +122,7 @@ async def test_people_reach_a_fleet_from_other_processes(store_at, either):
     hold, order = Hold("tiles", "id", "ann", "", None), Order(OrderKind.UP, "bob", 0)
     await asyncio.gather(*(each.inbox.hold([hold], [], AT) for each in people))
     await people[0].inbox.give(order, [("tiles", None), ("train", None)], [], AT)
-    await daemon.inbox.worth_a_look()
+    await daemon.inbox.wait_for_change()
     snapshot = await daemon.inbox.snapshot("tiles")
     assert (snapshot.holds, [pending.order for pending in snapshot.pending_orders]) == (
         (hold,),

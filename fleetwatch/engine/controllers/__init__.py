@@ -1,4 +1,4 @@
-"""A fleet's side tasks. A new one is a file here, and its line below."""
+"""A fleet's background controllers. A new one is a file here, and its line below."""
 
 from fleetwatch.engine.controllers.base import Controller
 from fleetwatch.engine.controllers.causes import CauseController

@@ -1,4 +1,4 @@
-"""A side task of a fleet. It begins after the first round of probes, and delays no repair."""
+"""What every controller is given, and what it must do."""
 
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from fleetwatch.engine.fleet_state import FleetState
 
 @dataclass(frozen=True, slots=True)
 class ControllerContext:
-    """What an errand may use of its fleet."""
+    """What a controller may use of its fleet."""
 
     fleet_state: FleetState
     cloud: FencedCloud
@@ -23,15 +23,15 @@ class ControllerContext:
 
 
 class Controller:
-    runs_on_changes: ClassVar[bool] = False  # it also takes a turn on each change or order
+    """A fleet's background task. It begins after the first round of probes and delays no repair."""
+
+    runs_on_changes: ClassVar[bool] = False  # not only each interval, but on each change or order
 
     def __init__(self, context: ControllerContext) -> None:
         self.context = context
-        self.fleet_state, self.deps, self.fleet = (
-            context.fleet_state,
-            context.deps,
-            context.fleet_state.fleet,
-        )
+        self.fleet_state = context.fleet_state
+        self.deps = context.deps
+        self.fleet = context.fleet_state.fleet
 
     @property
     def is_wanted(self) -> bool:
@@ -40,7 +40,7 @@ class Controller:
 
     @property
     def is_under_way(self) -> bool:
-        """Whether a sweep that sees things through should wait for more turns."""
+        """Whether a sweep that sees things through should wait for more passes."""
         return False
 
     @property
@@ -49,8 +49,8 @@ class Controller:
         return []
 
     async def run_once(self) -> float | None:
-        """Do what is due. Returns the time until the next turn, if that is not the interval."""
+        """Do what is due. Returns the time until the next pass, if that is not the interval."""
         raise NotImplementedError
 
     async def close(self) -> None:
-        """End any tasks of its own. Its last turn is over, and the lease is still held."""
+        """End any tasks of its own. Its last pass is over, and the lease is still held."""

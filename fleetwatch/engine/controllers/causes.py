@@ -1,4 +1,4 @@
-"""Ask the cloud's records about the interruptions that have no cause yet."""
+"""Look in the cloud's audit log for the causes of interruptions. `policy.causes` judges them."""
 
 import math
 from collections import defaultdict
@@ -23,6 +23,8 @@ _SHORTEST_PAUSE = 2.0
 
 
 class CauseController(Controller):
+    """Reads the audit log while any interruption is unexplained, and stores what it explains."""
+
     runs_on_changes = True
 
     def __init__(self, context: ControllerContext) -> None:
@@ -31,91 +33,89 @@ class CauseController(Controller):
         self._asked_about: set[str] = set()
 
     async def run_once(self) -> float | None:
-        questions = self._due()
-        if not questions:
+        due = self._due_interruptions()
+        if not due:
             return None
-        is_new = not questions.keys() <= self._asked_about
-        pause = min(_SHORTEST_PAUSE, self.fleet.interval) if is_new else self.fleet.interval
+        has_new = not due.keys() <= self._asked_about
+        pause = min(_SHORTEST_PAUSE, self.fleet.interval) if has_new else self.fleet.interval
         if (wait := self._asked_at + pause - monotonic()) > 0:
             return wait
-        self._asked_at, self._asked_about, asked_at = monotonic(), set(questions), self.deps.now()
-        cloud_events = await self._read(
-            min(each.after for each in questions.values()) - causes.CLOUD_EVENT_SLACK
-        )
-        changed = await self.fleet_state.update(
-            lambda *_: self._answer(questions, cloud_events, asked_at)
+        self._asked_at, self._asked_about, asked_at = monotonic(), set(due), self.deps.now()
+        earliest = min(interruption.after for interruption in due.values())
+        audit_log = await self._read_audit_log(earliest - causes.CLOUD_EVENT_SLACK)
+        changed = await self.fleet_state.commit_update(
+            lambda *_: self._explain(due, audit_log, asked_at)
         )
         self.context.reprobe(changed)
         return None
 
-    def _due(self) -> dict[str, UnexplainedInterruption]:
-        questions, checked_at = (
-            self.fleet_state.questions,
-            self.fleet_state.fleet_record.guesses_checked_at,
-        )
-        overdue = [question for question in questions.values() if question.overdue]
+    def _due_interruptions(self) -> dict[str, UnexplainedInterruption]:
+        """Overdue ones, whose causes have been guessed, are looked for less often."""
+        unexplained = self.fleet_state.unexplained
+        checked_at = self.fleet_state.fleet_record.guesses_checked_at
+        overdue = [interruption for interruption in unexplained.values() if interruption.overdue]
         with_guesses = overdue and causes.guesses_are_due(overdue, checked_at, self.deps.now())
         return {
-            key: question
-            for key, question in questions.items()
-            if with_guesses or not question.overdue
+            key: interruption
+            for key, interruption in unexplained.items()
+            if with_guesses or not interruption.overdue
         }
 
-    async def _read(self, since: float) -> Mapping[str, Sequence[CloudEvent]] | None:
+    async def _read_audit_log(self, since: float) -> Mapping[str, Sequence[CloudEvent]] | None:
+        """Its events by machine, or None if it cannot be read."""
         try:
             cloud_events = await self.context.cloud.cloud_events(self.fleet, since)
         except CloudError:
-            return None  # the listing meets the same trouble, and reports it
+            return None  # the listing meets the same error, and reports it
         by_machine = defaultdict(list)
-        for trace in cloud_events:
-            by_machine[trace.ref].append(trace)
+        for cloud_event in cloud_events:
+            by_machine[cloud_event.ref].append(cloud_event)
         return by_machine
 
-    def _answer(
+    def _explain(
         self,
         asked: Mapping[str, UnexplainedInterruption],
-        cloud_events: Mapping[str, Sequence[CloudEvent]] | None,
+        audit_log: Mapping[str, Sequence[CloudEvent]] | None,
         asked_at: float,
     ) -> FleetUpdate:
         fleet_state, fleet, at = self.fleet_state, self.fleet, self.deps.clock()
         timeout = fleet.lags.audit_log if fleet.has_audit_log else 0
+        readable = audit_log is not None
         changes: dict[str, Change] = {}
-        events, writes, stopped_at = [], [], []
-        for question in filter(None, map(fleet_state.questions.get, asked)):
-            record = fleet_state.records.get(question.machine_id)
-            own = (cloud_events or {}).get(question.ref, ())
-            trace = causes.find_cause(question, own, record)
-            readable = cloud_events is not None
-            overdue = causes.is_overdue(question, asked_at, readable=readable, timeout=timeout)
-            stays_open = causes.may_undo_a_guess(question, record, fleet, asked_at)
-            if trace and stays_open and causes.may_yet_name_caller(question, trace):
-                trace = None
-            if not (trace or overdue):
+        events, writes, manual_stops = [], [], []
+        for interruption in filter(None, map(fleet_state.unexplained.get, asked)):
+            machine_id = interruption.machine_id
+            record = fleet_state.records.get(machine_id)
+            its_events = (audit_log or {}).get(interruption.ref, ())
+            cause = causes.find_cause(interruption, its_events, record)
+            overdue = causes.is_overdue(interruption, asked_at, readable=readable, timeout=timeout)
+            stays_open = causes.may_undo_a_guess(interruption, record, fleet, asked_at)
+            if cause and stays_open and causes.may_yet_name_caller(interruption, cause):
+                cause = None
+            if not (cause or overdue):
                 continue
-            if trace or not question.overdue:
-                events.append(causes.explained_event(question, trace, fleet.name, fleet.cloud))
-            if trace or not stays_open:
-                writes.append(UNEXPLAINED_INTERRUPTIONS.drop(question.key))
-            elif not question.overdue:
-                writes.append(
-                    UNEXPLAINED_INTERRUPTIONS.put(question.key, replace(question, overdue=True))
+            if cause or not interruption.overdue:
+                events.append(causes.explained_event(interruption, cause, fleet.name, fleet.cloud))
+            if cause or not stays_open:
+                writes.append(UNEXPLAINED_INTERRUPTIONS.drop(interruption.key))
+            elif not interruption.overdue:
+                now_overdue = replace(interruption, overdue=True)
+                writes.append(UNEXPLAINED_INTERRUPTIONS.put(interruption.key, now_overdue))
+            if cause and causes.is_persons_stop(interruption, cause):
+                manual_stops.append(cause.at - at.skew)
+            if cause and record and not record.departed:
+                change = changes.get(machine_id, Change(record))
+                changes[machine_id] = causes.apply_cause(
+                    change, interruption, cause, its_events, at
                 )
-            if trace and causes.is_persons_stop(question, trace):
-                stopped_at.append(trace.at - at.skew)
-            if trace and record and not record.departed:
-                change = changes.get(question.machine_id, Change(record))
-                changes[question.machine_id] = causes.apply_cause(change, question, trace, own, at)
-            vacancy = fleet_state.vacancies.get(question.machine_id)
-            if (
-                vacancy
-                and vacancy.loss is VacancyCause.UNKNOWN
-                and question.sign is InterruptionSign.GONE
-                and readable
-            ):
-                writes.append(
-                    VACANCIES.put(vacancy.key, replace(vacancy, loss=causes.vacancy_cause(trace)))
-                )
-        fleet_record = evictions.note_manual_stops(fleet_state.fleet_record, stopped_at, at.steady)
-        if any(question.overdue for question in asked.values()):
+            vacancy = fleet_state.vacancies.get(machine_id)
+            explains_a_loss = readable and interruption.sign is InterruptionSign.GONE
+            if explains_a_loss and vacancy and vacancy.loss is VacancyCause.UNKNOWN:
+                explained = replace(vacancy, loss=causes.vacancy_cause(cause))
+                writes.append(VACANCIES.put(vacancy.key, explained))
+        fleet_record = evictions.note_manual_stops(
+            fleet_state.fleet_record, manual_stops, at.steady
+        )
+        if any(interruption.overdue for interruption in asked.values()):
             fleet_record = replace(fleet_record, guesses_checked_at=asked_at)
         return FleetUpdate(list(changes.values()), fleet_record, events, writes)

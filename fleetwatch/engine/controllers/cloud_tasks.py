@@ -1,4 +1,4 @@
-"""Record which nodes run each task of an Azure Batch fleet."""
+"""Record which machines run each task, for a cloud that schedules tasks itself."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,11 +11,13 @@ from fleetwatch.model.events import Event
 from fleetwatch.policy import cloud_tasks
 
 _FIRST_LOOK_BACK = 24 * 3600
-_READ_SINGLY = 5000
-_OVERLAP = 120  # Batch's clock is not ours
+_MOST_READ_SINGLY = 5000  # for more, reading all of the fleet's is cheaper
+_OVERLAP = 120  # the cloud's clock is not ours
 
 
 class CloudTaskController(Controller):
+    """Copies the cloud's tasks to the store each interval, and logs those that failed."""
+
     def __init__(self, context: ControllerContext) -> None:
         super().__init__(context)
         self._last_seen: dict[str, CloudTask] = {}
@@ -40,14 +42,15 @@ class CloudTaskController(Controller):
             return
         events: list[Event] = []
         writes = []
-        changed = [each for each in found if each != self._last_seen.get(each.key)]
+        changed = [task for task in found if task != self._last_seen.get(task.key)]
         known = await self._stored(changed)
         for task in changed:
             stored = known.get(task.key)
             task = cloud_tasks.merge_task(stored, task)
             events += cloud_tasks.failure_events(stored, task, name)
-            writes += [cloud_tasks.CLOUD_TASKS.put(task.key, task)] if task != stored else []
-        await self.fleet_state.update(
+            if task != stored:
+                writes.append(cloud_tasks.CLOUD_TASKS.put(task.key, task))
+        await self.fleet_state.commit_update(
             lambda fleet_record, _: FleetUpdate(
                 (), replace(fleet_record, tasks_read_at=wall), events, writes
             )
@@ -56,6 +59,6 @@ class CloudTaskController(Controller):
 
     async def _stored(self, wanted: list[CloudTask]) -> dict[str, CloudTask]:
         read = partial(self.deps.store.documents, self.fleet.name, cloud_tasks.CLOUD_TASKS)
-        if len(wanted) > _READ_SINGLY:
+        if len(wanted) > _MOST_READ_SINGLY:
             return await read()
-        return {key: task for each in wanted for key, task in (await read(each.key)).items()}
+        return {key: stored for task in wanted for key, stored in (await read(task.key)).items()}

@@ -1,4 +1,4 @@
-"""Follow up the user's commands that outlived whoever began them, and show those cut short."""
+"""Follow up the user's `move`, `reboot` and `replace` commands that outlived their caller."""
 
 from fleetwatch.engine.controllers.base import Controller, ControllerContext
 from fleetwatch.engine.fleet_state import FleetUpdate
@@ -8,15 +8,17 @@ from fleetwatch.model.events import Event
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action
 from fleetwatch.model.repair import CallState, RepairStep
-from fleetwatch.model.vacancies import VACANCIES
+from fleetwatch.model.vacancies import VACANCIES, Vacancy
 from fleetwatch.policy import vacancies
 from fleetwatch.shell.runner import COMMAND_ACTIONS, command_failure
 from fleetwatch.shell.supervisor import CommandRun
 
-_WHILE_RUNNING = 1.0
+_PAUSE_WHILE_RUNNING = 1.0
 
 
 class CommandController(Controller):
+    """Logs how each such command ended, and raises an alarm for one that was cut short."""
+
     runs_on_changes = True
 
     def __init__(self, context: ControllerContext) -> None:
@@ -54,10 +56,11 @@ class CommandController(Controller):
                 alarms[run.machine_id] = Alarm(self.fleet.name, AlarmCause.COMMAND, message)
             else:
                 await runner.forget(run)
-        await self._store(alarms)
-        return _WHILE_RUNNING if any(run.result is None for run in runs) else None
+        await self._store_alarms(alarms)
+        return _PAUSE_WHILE_RUNNING if any(run.result is None for run in runs) else None
 
     def _being_polled(self) -> set[str]:
+        """The machines whose own reconcilers will collect their commands."""
         return {
             machine_id
             for machine_id, record in self.fleet_state.records.items()
@@ -71,29 +74,23 @@ class CommandController(Controller):
         return record.repair is not None or not record.is_fit
 
     async def _report(self, run: CommandRun) -> None:
-        await self.fleet_state.update(lambda *_: self._outcome(run))
+        await self.fleet_state.commit_update(lambda *_: self._outcome(run))
         if run.key == Hook.REPLACE:
             self.context.relist()
 
     def _outcome(self, run: CommandRun) -> FleetUpdate:
         assert run.result
         failure = None if run.result.succeeded else command_failure(run)
-        for vacancy in self.fleet_state.vacancies.values() if run.key == Hook.REPLACE else ():
-            if (
-                vacancy.machine_id or vacancy.name
-            ) == run.machine_id and vacancy.call is CallState.SENT:
-                if failure is None:
-                    vacancy, events = vacancies.note_accepted(vacancy, None, self.fleet)
-                else:
-                    kind = ErrorKind.UNCERTAIN if run.was_cut_short else ErrorKind.REFUSED
-                    vacancy, events = vacancies.note_failed(
-                        vacancy,
-                        CloudFailure(kind, failure.code, failure.message),
-                        self.fleet,
-                        self.deps.now(),
-                        self.deps.random.random(),
-                    )
-                return FleetUpdate(events=events, writes=[VACANCIES.put(vacancy.key, vacancy)])
+        vacancy = self._vacancy_awaiting(run)
+        if vacancy:
+            if failure is None:
+                vacancy, events = vacancies.note_accepted(vacancy, None, self.fleet)
+            else:
+                kind = ErrorKind.UNCERTAIN if run.was_cut_short else ErrorKind.REFUSED
+                failure = CloudFailure(kind, failure.code, failure.message)
+                now, jitter = self.deps.now(), self.deps.random.random()
+                vacancy, events = vacancies.note_failed(vacancy, failure, self.fleet, now, jitter)
+            return FleetUpdate(events=events, writes=[VACANCIES.put(vacancy.key, vacancy)])
         event = Event(
             "action.failed" if failure else "action.succeeded",
             self.fleet.name,
@@ -106,7 +103,15 @@ class CommandController(Controller):
         )
         return FleetUpdate(events=[event])
 
-    async def _store(self, alarms: dict[str, Alarm]) -> None:
+    def _vacancy_awaiting(self, run: CommandRun) -> Vacancy | None:
+        if run.key == Hook.REPLACE:
+            for vacancy in self.fleet_state.vacancies.values():
+                is_its_own = (vacancy.machine_id or vacancy.name) == run.machine_id
+                if is_its_own and vacancy.call is CallState.SENT:
+                    return vacancy
+        return None
+
+    async def _store_alarms(self, alarms: dict[str, Alarm]) -> None:
         if self._alarms is None:
             self._alarms = await self.deps.store.documents(self.fleet.name, CUT_SHORT)
         if alarms != self._alarms:

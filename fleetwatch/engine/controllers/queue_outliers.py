@@ -10,6 +10,8 @@ from fleetwatch.policy import queue_outliers
 
 
 class QueueController(Controller):
+    """Runs the user's queue command each interval, and has `policy.queue_outliers` judge it."""
+
     @property
     def is_wanted(self) -> bool:
         return super().is_wanted and self.fleet.queue is not None
@@ -21,13 +23,13 @@ class QueueController(Controller):
 
         def decide(fleet_record: FleetRecord, records: list[MachineRecord]) -> FleetUpdate:
             if isinstance(counts, str):
-                changes, tallies, events = queue_outliers.note_unreadable(
+                changes, work, events = queue_outliers.note_unreadable(
                     counts, records, fleet_record.work, name
                 )
             else:
-                changes, tallies, events = queue_outliers.apply_counts(
+                changes, work, events = queue_outliers.apply_counts(
                     counts, records, fleet_record.work, queue, name, self.deps.now()
                 )
-            return FleetUpdate(changes, replace(fleet_record, work=tallies), events)
+            return FleetUpdate(changes, replace(fleet_record, work=work), events)
 
-        self.context.reprobe(await self.fleet_state.update(decide))
+        self.context.reprobe(await self.fleet_state.commit_update(decide))

@@ -2,9 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.engine.controllers.base import Controller, ControllerContext
@@ -19,11 +18,13 @@ from fleetwatch.model.vacancies import VACANCIES, Vacancy, VacancyCause
 from fleetwatch.policy import storms, vacancies
 from fleetwatch.policy.situation import Situation
 
-_AT_ONCE = 16
+_LAUNCHES_AT_ONCE = 16
 _VETO = Block(BlockCode.RESTART_IF, "restart_if said no")
 
 
 class VacancyController(Controller):
+    """Opens and closes vacancies, and fills those that policy allows."""
+
     runs_on_changes = True
 
     def __init__(self, context: ControllerContext) -> None:
@@ -40,47 +41,56 @@ class VacancyController(Controller):
     @property
     def is_under_way(self) -> bool:
         return self._has_listing and any(
-            vacancies.is_being_filled(each, self._situation(each)) for each in self._ours
+            vacancies.is_being_filled(vacancy, self._situation(vacancy))
+            for vacancy in self._to_fill
         )
 
     @property
     def problems(self) -> list[str]:
-        return [
-            said
-            for each in self._ours
-            if (said := vacancies.vacancy_problem(each, self._situation(each)))
-        ]
+        found = (
+            vacancies.vacancy_problem(vacancy, self._situation(vacancy))
+            for vacancy in self._to_fill
+        )
+        return [problem for problem in found if problem]
 
     async def run_once(self) -> float | None:
         if not self._has_listing:
             return None
-        self.context.reprobe(await self.fleet_state.update(self._keep_books))
-        due = [each for each in self._ours if vacancies.is_launch_due(each, self._situation(each))]
-        free = [each for each in due if not vacancies.launch_block(each, self._situation(each))]
-        vetoed = (
-            any(each.loss is not VacancyCause.REPLACED for each in free) and await self._is_vetoed()
-        )
-        sent: list[Vacancy] = []
+        self.context.reprobe(await self.fleet_state.commit_update(self._review))
+        due = [
+            vacancy
+            for vacancy in self._to_fill
+            if vacancies.is_launch_due(vacancy, self._situation(vacancy))
+        ]
+        unblocked = [
+            vacancy
+            for vacancy in due
+            if not vacancies.launch_block(vacancy, self._situation(vacancy))
+        ]
+        # `restart_if` is not asked about a machine that a repair gave up.
+        needs_consent = any(vacancy.loss is not VacancyCause.REPLACED for vacancy in unblocked)
+        vetoed = needs_consent and await self._is_vetoed()
+        begun: list[Vacancy] = []
         if due:
-            await self.fleet_state.take_orders()  # a person wins
-            await self.fleet_state.update(lambda *_: self._intend(vetoed, sent))
-        await asyncio.gather(*map(self._fill, sent))
+            await self.fleet_state.take_orders()  # a person wins: a last look for holds
+            await self.fleet_state.commit_update(lambda *_: self._begin_launches(vetoed, begun))
+        await asyncio.gather(*map(self._fill, begun))
         now = self.deps.now()
-        waits = [each.retry_at - now for each in self._ours if each.retry_at > now]
-        return 0 if sent else min([self.fleet.interval, *waits])
+        waits = [vacancy.retry_at - now for vacancy in self._to_fill if vacancy.retry_at > now]
+        return 0 if begun else min([self.fleet.interval, *waits])
 
     @property
     def _has_listing(self) -> bool:
-        return self.fleet_state.listed and not self.fleet_state.fleet_record.failure
+        return self.fleet_state.is_listed and not self.fleet_state.fleet_record.failure
 
     @property
-    def _ours(self) -> list[Vacancy]:
+    def _to_fill(self) -> list[Vacancy]:
         """Those that are still empty, and that this process may fill."""
         return [
-            each
-            for each in self.fleet_state.vacancies.values()
-            if each.successor not in self.fleet_state.records
-            and (each.loss is VacancyCause.REPLACED or not self.deps.orders_only)
+            vacancy
+            for vacancy in self.fleet_state.vacancies.values()
+            if vacancy.successor not in self.fleet_state.records
+            and (vacancy.loss is VacancyCause.REPLACED or not self.deps.orders_only)
         ]
 
     def _situation(self, vacancy: Vacancy) -> Situation:
@@ -89,21 +99,21 @@ class VacancyController(Controller):
             return replace(situation, machine=vacancies.expected_machine(vacancy, self.fleet))
         return situation
 
-    def _keep_books(self, fleet_record: FleetRecord, records: list[MachineRecord]) -> FleetUpdate:
+    def _review(self, fleet_record: FleetRecord, records: list[MachineRecord]) -> FleetUpdate:
         fleet_state, now = self.fleet_state, self.deps.now()
-        books = vacancies.review_vacancies(
-            fleet_state.vacancies, records, fleet_state.strangers, self.fleet, now
+        review = vacancies.review_vacancies(
+            fleet_state.vacancies, records, fleet_state.unwatched, self.fleet, now
         )
         fleet_record, events = storms.after_replacements(
-            fleet_record, self.fleet.name, fleet_state.counts, books.trials, now
+            fleet_record, self.fleet.name, fleet_state.counts, review.trials, now
         )
-        writes = [VACANCIES.drop(key) for key in fleet_state.vacancies if key not in books.open]
+        writes = [VACANCIES.drop(key) for key in fleet_state.vacancies if key not in review.open]
         writes += [
             VACANCIES.put(key, vacancy)
-            for key, vacancy in books.open.items()
+            for key, vacancy in review.open.items()
             if vacancy != fleet_state.vacancies.get(key)
         ]
-        return FleetUpdate(books.changes, fleet_record, events, writes)
+        return FleetUpdate(review.changes, fleet_record, events, writes)
 
     async def _is_vetoed(self) -> bool:
         if not self.fleet.restart_if:
@@ -114,41 +124,48 @@ class VacancyController(Controller):
         self._vetoed_at = -math.inf if result.succeeded else self.deps.now()
         return not result.succeeded
 
-    def _intend(self, vetoed: bool, sent: list[Vacancy]) -> FleetUpdate:
+    def _begin_launches(self, vetoed: bool, begun: list[Vacancy]) -> FleetUpdate:
+        """The intent to fill each vacancy that is due and not blocked. Adds those to `begun`."""
         events: list[Event] = []
         writes = []
-        for before in self._ours:
+        for before in self._to_fill:
             situation = self._situation(before)
-            if not vacancies.is_launch_due(before, situation) or len(sent) >= _AT_ONCE:
+            if not vacancies.is_launch_due(before, situation) or len(begun) >= _LAUNCHES_AT_ONCE:
                 continue
             veto = _VETO if vetoed and before.loss is not VacancyCause.REPLACED else None
-            if obstacle := vacancies.launch_block(before, situation) or veto:
-                vacancy, said = vacancies.note_blocked(before, obstacle, self.fleet)
+            if block := vacancies.launch_block(before, situation) or veto:
+                vacancy, new_events = vacancies.note_blocked(before, block, self.fleet)
             else:
-                vacancy, said = vacancies.begin_launch(before, situation)
-                sent.append(vacancy)
-            events += said
-            writes += [VACANCIES.put(vacancy.key, vacancy)] if vacancy != before else []
+                vacancy, new_events = vacancies.begin_launch(before, situation)
+                begun.append(vacancy)
+            events += new_events
+            if vacancy != before:
+                writes.append(VACANCIES.put(vacancy.key, vacancy))
         return FleetUpdate(events=events, writes=writes)
 
     async def _fill(self, vacancy: Vacancy) -> None:
-        answer = await (self._launch(vacancy) if self.fleet.launches else self._command(vacancy))
-        outcome: Callable[[Vacancy], vacancies._WithEvents]
+        call = self._launch if self.fleet.launches else self._run_replace_command
+        answer = await call(vacancy)
         if isinstance(answer, CloudFailure):
             now, jitter = self.deps.now(), self.deps.random.random()
-            outcome = partial(
-                vacancies.note_failed, failure=answer, fleet=self.fleet, now=now, jitter=jitter
+            await self._update_vacancy(
+                vacancy.key,
+                lambda stored: vacancies.note_failed(stored, answer, self.fleet, now, jitter),
             )
         else:
-            outcome = partial(vacancies.note_accepted, successor=answer, fleet=self.fleet)
-
-        def record(*_: object) -> FleetUpdate:
-            after, events = outcome(self.fleet_state.vacancies[vacancy.key])
-            return FleetUpdate(events=events, writes=[VACANCIES.put(after.key, after)])
-
-        await self.fleet_state.update(record)
-        if not isinstance(answer, CloudFailure):
+            await self._update_vacancy(
+                vacancy.key, lambda stored: vacancies.note_accepted(stored, answer, self.fleet)
+            )
             self.context.relist()
+
+    async def _update_vacancy(
+        self, key: str, change: Callable[[Vacancy], tuple[Vacancy, Sequence[Event]]]
+    ) -> None:
+        def decide(*_: object) -> FleetUpdate:
+            vacancy, events = change(self.fleet_state.vacancies[key])
+            return FleetUpdate(events=events, writes=[VACANCIES.put(vacancy.key, vacancy)])
+
+        await self.fleet_state.commit_update(decide)
 
     async def _launch(self, vacancy: Vacancy) -> str | CloudFailure:
         try:
@@ -156,7 +173,7 @@ class VacancyController(Controller):
         except CloudError as error:
             return error.failure
 
-    async def _command(self, vacancy: Vacancy) -> CloudFailure | None:
+    async def _run_replace_command(self, vacancy: Vacancy) -> CloudFailure | None:
         facts = {"machine": vacancy.name, "machine_id": vacancy.machine_id, "code": vacancy.loss}
         result = await self.deps.commands.run_hook(Hook.REPLACE, self.fleet, None, facts)
         if result.succeeded:

@@ -1,6 +1,6 @@
-"""One steady clock for every controller: the database's, plus an origin that is stored in it.
+"""One steady clock for every host: the database's, plus an origin that is stored in it.
 
-A reading costs no round trip. It is the time since this controller booted, plus an offset that
+A reading costs no round trip. It is the time since this host booted, plus an offset that
 each renewal of the lease corrects.
 """
 
@@ -19,11 +19,13 @@ SLACK = 2  # seconds by which two readings may differ before it counts as a jump
 
 
 class SharedClock:
+    """This process's copy of the database's steady clock. It never goes back."""
+
     def __init__(self) -> None:
         self._offset = self._latest = -math.inf  # until it is first corrected
 
     def __call__(self) -> Moment:
-        # Never the same twice, since a mirror knows a changed record by when it was saved.
+        # Never the same twice, since a `CachingStore` knows a changed record by when it was saved.
         self._latest = max(self._latest + _TICK, self._offset + since_boot())
         return Moment(self._latest, time.time())
 

@@ -20,10 +20,10 @@ from fleetwatch.config.store import passwords_in, without_password
 from fleetwatch.store.database import CommitInDoubt, StoreError, StoreUnreachable
 from fleetwatch.util.text import plain
 
-# PART postgres.line
-# One connection, made when it is needed, that cannot hang for longer than its patience.
-
+_T = TypeVar("_T")
 _PsycopgConnection = psycopg.Connection[tuple[Any, ...]]
+
+NOW = "extract(epoch FROM clock_timestamp())::float8"
 
 # The URL and libpq's variables override these.
 _DEFAULTS = {
@@ -34,15 +34,135 @@ _DEFAULTS = {
     "keepalives_interval": ("", "2"),
     "tcp_user_timeout": ("", "15000"),
 }
-_REDIAL_SECONDS = 0.5  # until then a failure stands, so a queue does not wait its turns to meet it
-_WATCH_SECONDS = 0.2
+_RECONNECT_AFTER = 0.5  # until then a failure is repeated, so queued work fails at once
+_TIMEOUT_CHECKED_EVERY = 0.2
+
+# libpq gives a failed login no code, so only its words tell these from an outage.
+_HINTS = {
+    r"authentication failed|no password supplied|role .* does not exist": (
+        "Check the user in `store`, and its password: in the URL, PGPASSWORD or ~/.pgpass."
+    ),
+    r"database .* does not exist": "Create it, or correct `store`.",
+    r"pg_hba\.conf": "Let this user in from this machine, in the server's pg_hba.conf.",
+    r"certificate|does not support SSL": "Check sslmode and sslrootcert in `store`.",
+    r"permission denied|no schema has been selected": "Make this user the database's owner.",
+    r"already exists": "Give fleetwatch a database or a schema of its own.",
+    r"invalid .*(option|value|parameter)|could not match|bad value": "Correct `store`.",
+    r"No space left": "Check that the server's disk has room.",
+}
+
+_HAS_ROWS = re.compile(r"^\s*(SELECT|WITH)\b|\bRETURNING\b", re.IGNORECASE)
+_ATTEMPTS = 3
+_LARGEST_MESSAGE = 1 << 20
+_READER_IDLE_SECONDS = 60  # a reader holds no lock that a write waits for
+
+
+class Transactor:
+    """Runs whole transactions on one connection. Each sets its own limits, for poolers."""
+
+    def __init__(self, url: str, lease: float, timeout: float) -> None:
+        self.connection, self._url = Connection(url, timeout), url
+        # A frozen writer is thrown out well before those behind it give up, or its lease ends.
+        limits = {"lock_timeout": lease, "statement_timeout": timeout * 0.9}
+        idle = "idle_in_transaction_session_timeout"
+        self._begin = {
+            True: _begin_statement("READ COMMITTED", {**limits, idle: lease / 3}),
+            False: _begin_statement(
+                "REPEATABLE READ READ ONLY", {**limits, idle: _READER_IDLE_SECONDS}
+            ),
+        }
+
+    def run(self, work: Callable[["BufferedTransaction"], _T], *, write: bool = True) -> _T:
+        attempts_left = _ATTEMPTS
+        while True:
+            attempts_left -= 1
+            transaction = BufferedTransaction(self.connection, self._begin[write])
+            try:
+                self.connection.open()
+                result = work(transaction)
+                transaction.commit()
+                return result
+            except psycopg.Error as error:
+                was_cut = transaction.has_begun and not self.connection.is_up
+                self.connection.close()
+                if was_cut and write and transaction.is_committing:
+                    raise CommitInDoubt(str(_as_store_error(error, self._url))) from None
+                is_transient = was_cut or isinstance(error, psycopg.errors.DeadlockDetected)
+                if not (is_transient and attempts_left):
+                    raise _as_store_error(error, self._url) from None
+            except BaseException:
+                self._roll_back(transaction)
+                raise
+
+    def _roll_back(self, transaction: "BufferedTransaction") -> None:
+        with suppress(psycopg.Error):
+            if transaction.has_begun:
+                self.connection.send(["ROLLBACK"])
+            return
+        self.connection.close()
+
+
+class BufferedTransaction:
+    """A transaction whose writes wait, to travel with its next query or with its commit."""
+
+    def __init__(self, connection: "Connection", begin: str) -> None:
+        self.has_begun = self.is_committing = False
+        self._connection, self._waiting, self._size = connection, [begin], 0
+
+    def execute(self, statement: str, values: Sequence[Any] = (), /) -> "FetchedRows":
+        text, has_rows = _translated(statement)
+        self._add(text, values)
+        return FetchedRows(self._send() if has_rows or self._size > _LARGEST_MESSAGE else [])
+
+    def executemany(self, statement: str, values: Iterable[Sequence[Any]], /) -> None:
+        for row in values:
+            self.execute(statement, row)
+
+    def execute_and_commit(self, query: str, values: Sequence[Any] = ()) -> "FetchedRows":
+        """A last query, which travels with the commit. So no lock is held for a round trip."""
+        self._add(_translated(query)[0], values)
+        return FetchedRows(self.commit())
+
+    def commit(self) -> list[Any]:
+        if self.is_committing:
+            return []
+        self.is_committing = True
+        self._waiting.append("COMMIT")
+        return self._send()
+
+    def _add(self, text: str, values: Sequence[Any]) -> None:
+        self._waiting.append(self._connection.bind(text, tuple(map(_storable, values))))
+        self._size += len(self._waiting[-1])
+
+    def _send(self) -> list[Any]:
+        statements, self._waiting, self._size, self.has_begun = self._waiting, [], 0, True
+        return self._connection.send(statements)
+
+
+class FetchedRows:
+    """The rows of a query, with the methods of a `sqlite3` cursor."""
+
+    def __init__(self, rows: list[Any]) -> None:
+        self._rows = iter(rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._rows
+
+    def fetchone(self) -> Any:
+        return next(self._rows, None)
+
+    def fetchall(self) -> list[Any]:
+        return list(self._rows)
 
 
 class Connection:
-    """One thread may talk on it, and any may cut it."""
+    """A connection that is made when it is needed, and cannot hang for longer than its timeout.
 
-    def __init__(self, url: str, patience: float) -> None:
-        self._url, self.patience = url, patience
+    One thread may use it, and any may interrupt it.
+    """
+
+    def __init__(self, url: str, timeout: float) -> None:
+        self._url, self.timeout = url, timeout
         self._connection: _PsycopgConnection | None = None
         self._socket: socket.socket | None = None  # the connection's, in a copy that is ours
         self._failure: tuple[float, psycopg.Error] | None = None
@@ -51,22 +171,20 @@ class Connection:
 
     def open(self) -> None:
         """Make sure of a connection that, as far as can be told, is alive."""
-        if self._socket and _has_spoken(self._socket):
-            self.close()  # between transactions a server has nothing to say but goodbye
+        if self._socket and _is_readable(self._socket):
+            self.close()  # between transactions, a server sends only the reason why it hangs up
         if self._connection:
             return
-        if self._failure and time.monotonic() < self._failure[0] + _REDIAL_SECONDS:
+        if self._failure and time.monotonic() < self._failure[0] + _RECONNECT_AFTER:
             raise self._failure[1].with_traceback(None)
         try:
             connection = _connect(self._url)
         except psycopg.Error as error:
             self._failure = (time.monotonic(), error)
             raise
-        self._connection, self._socket = (
-            connection,
-            socket.socket(fileno=os.dup(connection.fileno())),
-        )
-        threading.Thread(target=self._watch, args=[connection], daemon=True).start()
+        self._connection = connection
+        self._socket = socket.socket(fileno=os.dup(connection.fileno()))
+        threading.Thread(target=self._enforce_timeout, args=[connection], daemon=True).start()
 
     def bind(self, statement: str, values: tuple[Any, ...]) -> str:
         assert self._connection
@@ -79,7 +197,7 @@ class Connection:
         froze there would keep its locks for ever.
         """
         assert self._connection
-        self._give_up_at = time.monotonic() + self.patience
+        self._give_up_at = time.monotonic() + self.timeout
         try:
             cursor = psycopg.ClientCursor(self._connection).execute(";\n".join(statements).encode())
         except psycopg.Error:
@@ -112,16 +230,16 @@ class Connection:
                 self._socket.close()
             self._connection = self._socket = None
 
-    def _watch(self, connection: _PsycopgConnection) -> None:
+    def _enforce_timeout(self, connection: _PsycopgConnection) -> None:
         """TCP's own timeouts miss a frozen server, and a proxy that has lost its far side."""
         while self._connection is connection:
             with self._lock, suppress(OSError):
                 if self._socket and time.monotonic() >= self._give_up_at:
                     self._socket.shutdown(socket.SHUT_RDWR)
-            time.sleep(_WATCH_SECONDS)
+            time.sleep(_TIMEOUT_CHECKED_EVERY)
 
 
-class _Number(Loader):
+class _NumberLoader(Loader):
     """Sums and averages come as they do from SQLite."""
 
     def load(self, data: Any) -> float:
@@ -133,172 +251,49 @@ def _connect(url: str) -> _PsycopgConnection:
     defaults = {key: value for key, (name, value) in _DEFAULTS.items() if not os.getenv(name)}
     options: dict[str, Any] = defaults | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
     connection = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
-    connection.adapters.register_loader("numeric", _Number)
+    connection.adapters.register_loader("numeric", _NumberLoader)
     return connection
 
 
-def _has_spoken(sock: socket.socket) -> bool:
+def _is_readable(sock: socket.socket) -> bool:
     poll = select.poll()
     poll.register(sock, select.POLLIN)
     return bool(poll.poll(0))
 
 
-# PART postgres.errors
-# Turn what psycopg raises into a sentence with a cure, and without the password.
-
-# libpq gives a failed login no code, so only its words tell these from an outage.
-_CURES = {
-    r"authentication failed|no password supplied|role .* does not exist": (
-        "Check the user in `store`, and its password: in the URL, PGPASSWORD or ~/.pgpass."
-    ),
-    r"database .* does not exist": "Create it, or correct `store`.",
-    r"pg_hba\.conf": "Let this user in from this machine, in the server's pg_hba.conf.",
-    r"certificate|does not support SSL": "Check sslmode and sslrootcert in `store`.",
-    r"permission denied|no schema has been selected": "Make this user the database's owner.",
-    r"already exists": "Give fleetwatch a database or a schema of its own.",
-    r"invalid .*(option|value|parameter)|could not match|bad value": "Correct `store`.",
-    r"No space left": "Check that the server's disk has room.",
-}
-
-
-def explained(error: psycopg.Error, url: str) -> StoreError:
-    said = error.diag.message_primary or str(error)
-    for password in sorted(passwords_in(url) + _from_environment(), key=len, reverse=True):
-        said = said.replace(password, "***")
-    cure = next((cure for words, cure in _CURES.items() if re.search(words, said)), None)
-    cause = plain(_gist(said), 300)
-    passing = (
+def _as_store_error(error: psycopg.Error, url: str) -> StoreError:
+    """A sentence with a hint, and without the password."""
+    message = error.diag.message_primary or str(error)
+    for password in sorted(passwords_in(url) + _password_in_environment(), key=len, reverse=True):
+        message = message.replace(password, "***")
+    hint = next((hint for words, hint in _HINTS.items() if re.search(words, message)), None)
+    cause = plain(_reasons_in(message), 300)
+    transient = (
         psycopg.OperationalError,
         psycopg.errors.ReadOnlySqlTransaction,  # a primary that has become a standby
         psycopg.errors.IdleInTransactionSessionTimeout,
     )
-    if cure is None and isinstance(error, passing):
+    if hint is None and isinstance(error, transient):
         return StoreUnreachable(
             f"cannot reach the database at {without_password(url)}: {cause}. "
             "Check that it is up, and that `store` names it."
         )
-    cure = cure or "Nothing was changed. See the server's log."
-    return StoreError(f"cannot use the database at {without_password(url)}: {cause}. {cure}")
+    hint = hint or "Nothing was changed. See the server's log."
+    return StoreError(f"cannot use the database at {without_password(url)}: {cause}. {hint}")
 
 
-def _from_environment() -> list[str]:
+def _password_in_environment() -> list[str]:
     return [password] if (password := os.environ.get("PGPASSWORD")) else []
 
 
-def _gist(said: str) -> str:
+def _reasons_in(message: str) -> str:
     """Each host's own reason, once, without libpq's preambles and hints."""
-    lines = (line for line in said.splitlines() if not line.startswith(("\t", "Multiple conn")))
+    lines = (line for line in message.splitlines() if not line.startswith(("\t", "Multiple conn")))
     reasons = (re.split(r"failed: (?!.*failed: )(?:FATAL: +)?", line)[-1] for line in lines)
-    return "; ".join(dict.fromkeys(each.strip(" .") for each in reasons if each.strip()))
+    return "; ".join(dict.fromkeys(reason.strip(" .") for reason in reasons if reason.strip()))
 
 
-# PART postgres.transaction
-
-_T = TypeVar("_T")
-
-NOW = "extract(epoch FROM clock_timestamp())::float8"
-
-_HAS_ROWS = re.compile(r"^\s*(SELECT|WITH)\b|\bRETURNING\b", re.IGNORECASE)
-_ATTEMPTS = 3
-_LARGEST_MESSAGE = 1 << 20
-_READER_IDLE_SECONDS = 60  # a reader holds no lock that a write waits for
-
-
-class Transactor:
-    """Runs whole transactions on one line. Each sets its own limits, as a pooler requires."""
-
-    def __init__(self, url: str, lease: float, patience: float) -> None:
-        self.line, self._url = Connection(url, patience), url
-        # A frozen writer is thrown out well before those behind it give up, or its lease ends.
-        limits = {"lock_timeout": lease, "statement_timeout": patience * 0.9}
-        idle = "idle_in_transaction_session_timeout"
-        self._openings = {
-            True: _opening("READ COMMITTED", {**limits, idle: lease / 3}),
-            False: _opening("REPEATABLE READ READ ONLY", {**limits, idle: _READER_IDLE_SECONDS}),
-        }
-
-    def run(self, work: Callable[["BufferedTransaction"], _T], *, write: bool = True) -> _T:
-        attempts_left = _ATTEMPTS
-        while True:
-            attempts_left -= 1
-            batch = BufferedTransaction(self.line, self._openings[write])
-            try:
-                self.line.open()
-                result = work(batch)
-                batch.commit()
-                return result
-            except psycopg.Error as error:
-                was_cut = batch.has_begun and not self.line.is_up
-                self.line.close()
-                if was_cut and write and batch.is_committing:
-                    raise CommitInDoubt(str(explained(error, self._url))) from None
-                may_pass = was_cut or isinstance(error, psycopg.errors.DeadlockDetected)
-                if not (may_pass and attempts_left):
-                    raise explained(error, self._url) from None
-            except BaseException:
-                self._roll_back(batch)
-                raise
-
-    def _roll_back(self, batch: "BufferedTransaction") -> None:
-        with suppress(psycopg.Error):
-            if batch.has_begun:
-                self.line.send(["ROLLBACK"])
-            return
-        self.line.close()
-
-
-class BufferedTransaction:
-    """A transaction whose writes wait, to travel with its next query or with its commit."""
-
-    def __init__(self, line: Connection, opening: str) -> None:
-        self.has_begun = self.is_committing = False
-        self._line, self._waiting, self._size = line, [opening], 0
-
-    def execute(self, statement: str, values: Sequence[Any] = (), /) -> "FetchedRows":
-        text, has_rows = _translated(statement)
-        self._add(text, values)
-        return FetchedRows(self._send() if has_rows or self._size > _LARGEST_MESSAGE else [])
-
-    def executemany(self, statement: str, values: Iterable[Sequence[Any]], /) -> None:
-        for each in values:
-            self.execute(statement, each)
-
-    def conclude(self, query: str, values: Sequence[Any] = ()) -> "FetchedRows":
-        """A last query, which travels with the commit. So no lock is held for a round trip."""
-        self._add(_translated(query)[0], values)
-        return FetchedRows(self.commit())
-
-    def commit(self) -> list[Any]:
-        if self.is_committing:
-            return []
-        self.is_committing = True
-        self._waiting.append("COMMIT")
-        return self._send()
-
-    def _add(self, text: str, values: Sequence[Any]) -> None:
-        self._waiting.append(self._line.bind(text, tuple(map(_storable, values))))
-        self._size += len(self._waiting[-1])
-
-    def _send(self) -> list[Any]:
-        statements, self._waiting, self._size, self.has_begun = self._waiting, [], 0, True
-        return self._line.send(statements)
-
-
-class FetchedRows:
-    def __init__(self, rows: list[Any]) -> None:
-        self._rows = iter(rows)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._rows
-
-    def fetchone(self) -> Any:
-        return next(self._rows, None)
-
-    def fetchall(self) -> list[Any]:
-        return list(self._rows)
-
-
-def _opening(isolation: str, limits: dict[str, float]) -> str:
+def _begin_statement(isolation: str, limits: dict[str, float]) -> str:
     settings = (f"SET LOCAL {name} = {round(seconds * 1000)}" for name, seconds in limits.items())
     return "; ".join([f"BEGIN ISOLATION LEVEL {isolation}", *settings])
 

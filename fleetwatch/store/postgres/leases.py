@@ -1,7 +1,7 @@
 """Leases on PostgreSQL. A fleet's row names a replica, and is held for as long as that one lives.
 
 Every write for a fleet locks its row to share, and a takeover locks it alone. So a write is
-either wholly before the takeover, where the heir reads it, or refused.
+either wholly before the takeover, where the next holder reads it, or refused.
 """
 
 import asyncio
@@ -32,18 +32,135 @@ from fleetwatch.store.postgres import clock
 from fleetwatch.store.postgres.connection import NOW, BufferedTransaction, Transactor
 from fleetwatch.util.text import plain
 
-# PART postgres.heartbeat
-# Keep this process's row in `replicas` alive. All its leases last for as long as that row does.
-#
-# It has its own thread and connection, and touches no row that a fleet's transaction locks. So
-# neither a busy event loop nor a long transaction can make it late.
+_OFFER = TypeAdapter(ReplicaOffer)
 
-OFFER = TypeAdapter(ReplicaOffer)
-
-_BEATS_PER_LEASE = 5
+_RENEWALS_PER_LEASE = 5
 _MARGIN = 0.2  # of a lease: we stop this long before another may start
 _RETRY_SECONDS = 0.5
-_HUNG_LEASES = 6  # an event loop that has not turned for so long is not merely busy
+_HUNG_LEASES = 6  # an event loop that has not run for so long is not merely busy
+
+_STEPS_TO_OFF = (
+    RepairStep.STOP,
+    RepairStep.REPLACE,
+)  # from a reboot a replica comes back by itself
+
+_ALIVE = f"replicas.id = leases.replica AND replicas.expires > {NOW}"
+_HELD = f"leases JOIN replicas ON {_ALIVE}"
+
+
+class TimedLeases:
+    """Leases that run out unless their replica's `LeaseRenewer` keeps it alive."""
+
+    def __init__(
+        self, database: Database, new_renewer: Callable[[], "LeaseRenewer"], length: float
+    ) -> None:
+        self._database, self._new_renewer = database, new_renewer
+        self._renewer = new_renewer()
+        self.pause = min(length / 10, 0.5)
+
+    async def acquire(self, fleet: str, holder: str) -> Lease:
+        offer = replace(self._renewer.offer, name=holder)
+        term = await self._renewer.term(offer)
+
+        def work(db: Transaction) -> Lease:
+            # A sweep or an order must not slip in while a fleet passes between two daemons.
+            rival = _living_holder(db, fleet, besides=term.id) or (
+                None if offer.fleets else _willing_daemon(db, fleet)
+            )
+            if rival:
+                raise LeaseHeld(rival)
+            db.execute(
+                """INSERT INTO leases (fleet, holder, token) VALUES (?, '', 0)
+                ON CONFLICT (fleet) DO NOTHING""",
+                (fleet,),
+            )
+            last, replica = _lock_lease(db, fleet)
+            if rival := _living_holder(db, fleet, besides=term.id, is_locked=True):
+                raise LeaseHeld(rival)
+            (token,) = db.execute(
+                """UPDATE leases SET holder = ?, replica = ?, token = token + 1 WHERE fleet = ?
+                RETURNING token""",
+                (holder, term.id, fleet),
+            ).fetchone()
+            takeover_reason = None
+            if replica and last != holder:
+                how = "which handed it over" if replica == term.id else "whose lease ran out"
+                takeover_reason = f"{holder} took it from {last}, {how}"
+            return Lease(fleet, token, term.is_running, takeover_reason, term.id)
+
+        return await self._database.run(work)
+
+    async def release(self, lease: Lease) -> None:
+        if lease.is_unexpired():  # or else the database is away, and it will run out by itself
+            query = "UPDATE leases SET replica = ? WHERE fleet = ? AND token = ? AND replica = ?"
+            values = (lease.next_holder, lease.fleet, lease.token, lease.replica)
+            await self._database.run(lambda db: db.execute(query, values))
+
+    async def holders(self) -> dict[str, LeaseHolder]:
+        def work(db: Transaction) -> dict[str, LeaseHolder]:
+            found = db.execute(
+                f"SELECT fleet, holder, offer FROM leases LEFT JOIN replicas ON {_ALIVE}"
+            )
+            return {
+                fleet: LeaseHolder(
+                    tables.decode(_OFFER, offer).name if offer else last, bool(offer)
+                )
+                for fleet, last, offer in found
+            }
+
+        return await self._database.run(work, write=False)
+
+    async def join(self, offer: ReplicaOffer) -> Membership:
+        term = await self._renewer.term(offer)
+
+        def work(db: Transaction) -> Membership:
+            living, holders = _living(db), dict(db.execute("SELECT fleet, replica FROM leases"))
+            ids = {replica.id for replica in living}
+            held = {fleet: holder for fleet, holder in holders.items() if holder in ids}
+            return Membership(term.id, living, held)
+
+        return await self._database.run(work, write=False)
+
+    async def leave(self) -> None:
+        self.close()
+        term, self._renewer = self._renewer.last_term, self._new_renewer()
+        if term and term.is_running():
+            term.deadline = 0
+
+            def work(db: Transaction) -> None:
+                db.execute("UPDATE leases SET replica = NULL WHERE replica = ?", (term.id,))
+                db.execute("DELETE FROM replicas WHERE id = ?", (term.id,))
+
+            await self._database.run(work)
+
+    def close(self) -> None:
+        self._renewer.stop()
+
+    def publish(self, alarms: Sequence[Alarm]) -> None:
+        """A holder that cannot write loses its lease, and all can see that."""
+
+    async def alarms(self) -> list[Alarm]:
+        return []
+
+    def is_current(self, db: Transaction, lease: Lease) -> bool:
+        query = f"SELECT 1 FROM {_HELD} WHERE fleet = ? AND token = ? AND replica = ?"
+        values = (lease.fleet, lease.token, lease.replica)
+        return bool(db.execute(f"{query} FOR SHARE OF leases", values).fetchone())
+
+    def is_watched(self, db: Transaction, fleet: str) -> bool:
+        """One that a daemon is about to take counts, or a takeover would free its machines."""
+        if _living_holder(db, fleet) or _willing_daemon(db, fleet):
+            return True
+        _lock_lease(db, fleet)
+        if _living_holder(db, fleet, is_locked=True):
+            return True
+        db.execute("UPDATE leases SET replica = NULL WHERE fleet = ?", (fleet,))
+        return False
+
+    def ensure_a_survivor(
+        self, db: Transaction, lease: Lease, records: Sequence[MachineRecord]
+    ) -> None:
+        _ensure_a_survivor(db, lease.replica, records)
 
 
 @dataclass(slots=True)
@@ -58,15 +175,21 @@ class RenewalTerm:
 
 
 class LeaseRenewer:
+    """Keeps this process's row in `replicas` alive. Its leases last for as long as that row does.
+
+    It has its own thread and connection, and touches no row that a fleet's transaction locks. So
+    neither a busy event loop nor a long transaction can make it late.
+    """
+
     def __init__(
         self, url: str, lease: float, now: clock.SharedClock, on_lapse: Callable[[], None]
     ) -> None:
         self._lease, self._clock, self._on_lapse = lease, now, on_lapse
-        self._transactor = Transactor(url, lease, patience=lease * 0.4)
+        self._transactor = Transactor(url, lease, timeout=lease * 0.4)
         self._offer = self._offered = ReplicaOffer("")
         self._term: RenewalTerm | None = None
         self._failure: StoreError | None = None
-        self._turned_at = since_boot()
+        self._loop_ran_at = since_boot()
         self._ticker: asyncio.TimerHandle | None = None
         self._due, self._has_stopped = threading.Event(), False
 
@@ -85,7 +208,7 @@ class LeaseRenewer:
             self._due.set()
         if self._ticker is None:
             self._tick()
-            threading.Thread(target=self._keep, name="heartbeat", daemon=True).start()
+            threading.Thread(target=self._keep_renewing, name="heartbeat", daemon=True).start()
         while not ((term := self._term) and term.is_running() and self._offered == self._offer):
             if failure := self._failure:
                 raise type(failure)(*failure.args)
@@ -96,28 +219,28 @@ class LeaseRenewer:
         self._has_stopped = True
         if self._ticker:
             self._ticker.cancel()
-        self._transactor.line.interrupt()
+        self._transactor.connection.interrupt()
         self._due.set()
 
     def _tick(self) -> None:
-        self._turned_at = since_boot()
+        self._loop_ran_at = since_boot()
         self._ticker = asyncio.get_running_loop().call_later(self._lease / 10, self._tick)
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._has_stopped:
             self._due.clear()
-            began, pause = since_boot(), self._lease / _BEATS_PER_LEASE
+            began, pause = since_boot(), self._lease / _RENEWALS_PER_LEASE
             try:
-                if began < self._turned_at + _HUNG_LEASES * self._lease:
-                    self._beat()
+                if began < self._loop_ran_at + _HUNG_LEASES * self._lease:
+                    self._renew()
                     self._failure = None
             except Exception as error:  # if this thread died, all would wait for it in silence
                 failure = error if isinstance(error, StoreError) else StoreError(repr(error))
                 self._failure, pause = failure, min(pause, _RETRY_SECONDS)
             self._due.wait(max(began + pause - since_boot(), 0.05))
-        self._transactor.line.close()
+        self._transactor.connection.close()
 
-    def _beat(self) -> None:
+    def _renew(self) -> None:
         last, offer = self._term, self._offer
         running = last if last and last.is_running() else None
         if last and not running and last.deadline:
@@ -126,7 +249,7 @@ class LeaseRenewer:
         replica = running.id if running else secrets.token_hex(8)
 
         def work(db: BufferedTransaction) -> tuple[float, float, bool]:
-            asked_at, text = since_boot(), tables.encode(OFFER, offer)
+            asked_at, text = since_boot(), tables.encode(_OFFER, offer)
             if running:
                 db.execute(
                     f"""UPDATE replicas SET expires = {NOW} + ?, offer = ?
@@ -134,10 +257,10 @@ class LeaseRenewer:
                     (self._lease, text, replica),
                 )
             else:
-                self._join(db, replica, text)
+                self._register(db, replica, text)
             clock.keep_from_going_back(db, self._clock().steady)
             alive = f"EXISTS (SELECT 1 FROM replicas WHERE id = ? AND expires > {NOW})"
-            reading, is_alive = db.conclude(
+            reading, is_alive = db.execute_and_commit(
                 f"SELECT {clock.READING}, {alive}", [replica]
             ).fetchone()
             return asked_at, reading, is_alive
@@ -155,7 +278,7 @@ class LeaseRenewer:
                 "the lease could not be renewed in time. Consider a longer `lease`."
             )
 
-    def _join(self, db: BufferedTransaction, replica: str, offer: str) -> None:
+    def _register(self, db: BufferedTransaction, replica: str, offer: str) -> None:
         db.execute(
             f"""DELETE FROM replicas WHERE id IN
             (SELECT id FROM replicas WHERE expires <= {NOW} FOR UPDATE SKIP LOCKED)"""
@@ -171,33 +294,61 @@ class LeaseRenewer:
         )
 
 
-# PART postgres.survivor
-# Two replicas must not stop each other's machines, or neither would be left to start them.
-#
-# Each may live in a fleet that the other holds. So such intents take turns, and one is refused if its
-# own replica's machine is already being taken away. The last to get through always survives.
+def _lock_lease(db: Transaction, fleet: str) -> tuple[str, str | None]:
+    """Wait out the fleet's writes, and delete its holder if that has expired. Returns the holder."""
+    query = "SELECT holder, replica FROM leases WHERE fleet = ? FOR UPDATE"
+    name, replica = db.execute(query, (fleet,)).fetchone() or ("", None)
+    # A last-moment renewal locks the same row, so only one of the two can succeed.
+    db.execute(f"DELETE FROM replicas WHERE id = ? AND expires <= {NOW}", (replica,))
+    return name, replica
 
-_FOR_GOOD = (RepairStep.STOP, RepairStep.REPLACE)  # from a reboot a replica comes back by itself
+
+def _living_holder(
+    db: Transaction, fleet: str, besides: str = "", *, is_locked: bool = False
+) -> str | None:
+    """Its name. After `_lock_lease`, only a replica with no row is certain to stay dead."""
+    held = "leases JOIN replicas ON replicas.id = leases.replica" if is_locked else _HELD
+    query = f"SELECT offer FROM {held} WHERE fleet = ? AND replica <> ?"
+    row = db.execute(query, (fleet, besides)).fetchone()
+    return tables.decode(_OFFER, row[0]).name if row else None
+
+
+def _willing_daemon(db: Transaction, fleet: str) -> str | None:
+    """The name of a replica that offers to take the fleet."""
+    offers = (replica.offer for replica in _living(db))
+    return next((offer.name for offer in offers if fleet in offer.fleets), None)
+
+
+def _living(db: Transaction) -> tuple[Replica, ...]:
+    found = db.execute(
+        f"""SELECT id, offer, expires > {NOW} + lease / 2, joined + lease < {NOW}
+        FROM replicas WHERE expires > {NOW} ORDER BY id"""
+    )
+    return tuple(Replica(key, tables.decode(_OFFER, offer), *rest) for key, offer, *rest in found)
 
 
 def _ensure_a_survivor(
-    db: Transaction,
-    me: str | None,
-    records: Sequence[MachineRecord],
-    living: Callable[[Transaction], Sequence[Replica]],
+    db: Transaction, our_id: str | None, records: Sequence[MachineRecord]
 ) -> None:
-    doomed = [
-        each
-        for each in records
-        if each.repair and each.repair.step in _FOR_GOOD and each.repair.call is CallState.SENT
+    """Two replicas must not stop each other's machines, or neither would be left to start them.
+
+    Each may run in a fleet that the other holds. So such intents take turns, and one is refused if
+    its own replica's machine is already being stopped. The last to get through always survives.
+    """
+    stopping = [
+        record
+        for record in records
+        if record.repair
+        and record.repair.step in _STEPS_TO_OFF
+        and record.repair.call is CallState.SENT
     ]
-    hosts = {each.id: each.offer.host for each in living(db)} if doomed else {}
-    ours = hosts.pop(me or "", None)
-    for record in doomed:
-        houses_one = any(replicas.runs_on(host, record) for host in hosts.values())
-        if ours and houses_one and not _was_let_through(db, record):
+    hosts = {replica.id: replica.offer.host for replica in _living(db)} if stopping else {}
+    ours = hosts.pop(our_id or "", None)
+    for record in stopping:
+        hosts_a_replica = any(replicas.runs_on(host, record) for host in hosts.values())
+        if ours and hosts_a_replica and not _was_let_through(db, record):
             tables.lock_machines(db)
-            if _is_going(db, ours):
+            if _is_being_stopped(db, ours):
                 raise StoreError(
                     f"{plain(record.machine.name)} is left running for now: another replica runs "
                     "on it, and this replica's own machine is being stopped."
@@ -210,7 +361,7 @@ def _was_let_through(db: Transaction, record: MachineRecord) -> bool:
     return bool(repair and repair.has_touched)
 
 
-def _is_going(db: Transaction, host: HostIdentity) -> bool:
+def _is_being_stopped(db: Transaction, host: HostIdentity) -> bool:
     found = db.execute(
         """SELECT record FROM machines
         WHERE departed = 0 AND (owed_start = 1 OR strpos(record, ?) > 0)""",
@@ -218,156 +369,8 @@ def _is_going(db: Transaction, host: HostIdentity) -> bool:
     )
     for (text,) in found:
         record = tables.decode(tables.MACHINE_RECORD, text)
-        if (repair := record.repair) and repair.has_touched and repair.step in _FOR_GOOD:
-            is_condemned = host.boot_id is not None and repair.boot_id == host.boot_id
-            if is_condemned or replicas.runs_on(host, record):
+        if (repair := record.repair) and repair.has_touched and repair.step in _STEPS_TO_OFF:
+            is_its_boot = host.boot_id is not None and repair.boot_id == host.boot_id
+            if is_its_boot or replicas.runs_on(host, record):
                 return True
     return False
-
-
-# PART postgres.leases
-
-_ALIVE = f"replicas.id = leases.replica AND replicas.expires > {NOW}"
-_HELD = f"leases JOIN replicas ON {_ALIVE}"
-
-
-class TimedLeases:
-    def __init__(
-        self, database: Database, new_heartbeat: Callable[[], LeaseRenewer], length: float
-    ) -> None:
-        self._database, self._new_heartbeat = database, new_heartbeat
-        self._heartbeat = new_heartbeat()
-        self.pause = min(length / 10, 0.5)
-
-    async def acquire(self, fleet: str, holder: str) -> Lease:
-        offer = replace(self._heartbeat.offer, name=holder)
-        term = await self._heartbeat.term(offer)
-
-        def work(db: Transaction) -> Lease:
-            # A sweep or an order must not slip in while a fleet passes between two daemons.
-            rival = _living_holder(db, fleet, besides=term.id) or (
-                None if offer.fleets else _willing_daemon(db, fleet)
-            )
-            if rival:
-                raise LeaseHeld(rival)
-            db.execute(
-                """INSERT INTO leases (fleet, holder, token) VALUES (?, '', 0)
-                ON CONFLICT (fleet) DO NOTHING""",
-                (fleet,),
-            )
-            last, replica = _seize(db, fleet)
-            if rival := _living_holder(db, fleet, besides=term.id, surely=True):
-                raise LeaseHeld(rival)
-            (token,) = db.execute(
-                """UPDATE leases SET holder = ?, replica = ?, token = token + 1 WHERE fleet = ?
-                RETURNING token""",
-                (holder, term.id, fleet),
-            ).fetchone()
-            succession = None
-            if replica and last != holder:
-                how = "which handed it over" if replica == term.id else "whose lease ran out"
-                succession = f"{holder} took it from {last}, {how}"
-            return Lease(fleet, token, term.is_running, succession, term.id)
-
-        return await self._database.run(work)
-
-    async def release(self, lease: Lease) -> None:
-        if lease.is_in_time():  # or else the database is away, and it will run out by itself
-            query = "UPDATE leases SET replica = ? WHERE fleet = ? AND token = ? AND replica = ?"
-            values = (lease.heir, lease.fleet, lease.token, lease.replica)
-            await self._database.run(lambda db: db.execute(query, values))
-
-    async def holders(self) -> dict[str, LeaseHolder]:
-        def work(db: Transaction) -> dict[str, LeaseHolder]:
-            found = db.execute(
-                f"SELECT fleet, holder, offer FROM leases LEFT JOIN replicas ON {_ALIVE}"
-            )
-            return {
-                fleet: LeaseHolder(tables.decode(OFFER, offer).name if offer else last, bool(offer))
-                for fleet, last, offer in found
-            }
-
-        return await self._database.run(work, write=False)
-
-    async def roster(self, offer: ReplicaOffer) -> Membership:
-        term = await self._heartbeat.term(offer)
-
-        def work(db: Transaction) -> Membership:
-            replicas, holders = _living(db), dict(db.execute("SELECT fleet, replica FROM leases"))
-            ids = {each.id for each in replicas}
-            held = {fleet: holder for fleet, holder in holders.items() if holder in ids}
-            return Membership(term.id, replicas, held)
-
-        return await self._database.run(work, write=False)
-
-    async def leave(self) -> None:
-        self.close()
-        term, self._heartbeat = self._heartbeat.last_term, self._new_heartbeat()
-        if term and term.is_running():
-            term.deadline = 0
-
-            def work(db: Transaction) -> None:
-                db.execute("UPDATE leases SET replica = NULL WHERE replica = ?", (term.id,))
-                db.execute("DELETE FROM replicas WHERE id = ?", (term.id,))
-
-            await self._database.run(work)
-
-    def close(self) -> None:
-        self._heartbeat.stop()
-
-    def publish(self, alarms: Sequence[Alarm]) -> None:
-        """A holder that cannot write loses its lease, and all can see that."""
-
-    async def alarms(self) -> list[Alarm]:
-        return []
-
-    def is_current(self, db: Transaction, lease: Lease) -> bool:
-        query = f"SELECT 1 FROM {_HELD} WHERE fleet = ? AND token = ? AND replica = ?"
-        values = (lease.fleet, lease.token, lease.replica)
-        return bool(db.execute(f"{query} FOR SHARE OF leases", values).fetchone())
-
-    def is_watched(self, db: Transaction, fleet: str) -> bool:
-        """One that a daemon is about to take counts, or a takeover would free its machines."""
-        if _living_holder(db, fleet) or _willing_daemon(db, fleet):
-            return True
-        _seize(db, fleet)
-        if _living_holder(db, fleet, surely=True):
-            return True
-        db.execute("UPDATE leases SET replica = NULL WHERE fleet = ?", (fleet,))
-        return False
-
-    def ensure_a_survivor(
-        self, db: Transaction, lease: Lease, records: Sequence[MachineRecord]
-    ) -> None:
-        _ensure_a_survivor(db, lease.replica, records, _living)
-
-
-def _seize(db: Transaction, fleet: str) -> tuple[str, str | None]:
-    """Wait out the fleet's writes, and bury its holder if that has expired. Returns the holder."""
-    query = "SELECT holder, replica FROM leases WHERE fleet = ? FOR UPDATE"
-    name, replica = db.execute(query, (fleet,)).fetchone() or ("", None)
-    # A last-moment renewal locks the same row, so only one of the two can succeed.
-    db.execute(f"DELETE FROM replicas WHERE id = ? AND expires <= {NOW}", (replica,))
-    return name, replica
-
-
-def _living_holder(
-    db: Transaction, fleet: str, besides: str = "", *, surely: bool = False
-) -> str | None:
-    """`surely`: after `_seize`, when only a replica with no row at all is certain to stay dead."""
-    held = "leases JOIN replicas ON replicas.id = leases.replica" if surely else _HELD
-    query = f"SELECT offer FROM {held} WHERE fleet = ? AND replica <> ?"
-    row = db.execute(query, (fleet, besides)).fetchone()
-    return tables.decode(OFFER, row[0]).name if row else None
-
-
-def _willing_daemon(db: Transaction, fleet: str) -> str | None:
-    return next((each.offer.name for each in _living(db) if fleet in each.offer.fleets), None)
-
-
-def _living(db: Transaction) -> tuple[Replica, ...]:
-    found = db.execute(
-        f"""SELECT id, offer, expires > {NOW} + lease / 2, joined + lease < {NOW}
-        FROM replicas WHERE expires > {NOW} ORDER BY id"""
-    )
-    return tuple(Replica(key, tables.decode(OFFER, offer), *rest) for key, offer, *rest in found)
