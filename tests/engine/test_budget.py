@@ -119,7 +119,7 @@ async def test_a_limit_that_has_passed_during_a_drain_is_no_longer_shown(world):
         (waiting,) = (record for record in engine.records() if record.block)
         world.delete(next(record.machine.name for record in engine.records() if record.repair))
         await sleep(2 * MINUTE)
-        notes = {found.record.machine.id: found.note for found in engine.standings()}
+        notes = {found.record.machine.id: found.note for found in engine.machine_statuses()}
     assert notes[waiting.machine.id].endswith("yet to move it")
 
 
@@ -211,7 +211,7 @@ async def test_a_guest_that_halts_itself_after_a_move_is_parked_and_still_owed(
     async with world.running_engine(restart=restart) as engine:
         await halt_every_boot(world, vm, power, 6 * HOUR)
         assert len(world.called("start")) == 5  # three, and one after each rest
-        assert "owes it a start" in engine.standings()[0].note
+        assert "owes it a start" in engine.machine_statuses()[0].note
         await sleep(6 * HOUR)
     assert (vm.power, world.story("vm0")[-1]) == (Power.RUNNING, "machine.unparked")
 

@@ -185,7 +185,7 @@ async def test_a_new_host_key_is_accepted_only_when_the_cloud_shows_a_reimage(wo
         if shown_by == "its disk":
             vm.set(disk="second")
         await sleep(HOUR)
-        (standing,) = engine.standings()
+        (standing,) = engine.machine_statuses()
     assert standing.record.verdict == ("healthy" if shown_by else "unknown")
     assert await world.store.host_key("id-vm0") == ("2" if shown_by else "1")
     assert len(world.named("machine.reprovisioned")) == 1

@@ -23,7 +23,7 @@ async def test_a_hold_stops_a_repair_at_its_next_step_until_it_runs_out(world):
         await world.hold(lasting=HOUR)
         await sleep(59 * MINUTE)
         assert made(world) == "stop"
-        assert "owed a start" in engine.standings()[0].note
+        assert "owed a start" in engine.machine_statuses()[0].note
         await sleep(5 * MINUTE)
     assert made(world) == "stop start"
 
@@ -121,7 +121,7 @@ async def test_a_failing_ready_is_retried_and_holds_back_more_repairs(world):
     async with world.running_engine(**HOOKS) as engine:
         await sleep(HOUR)
         assert (made(world).count("stop"), len(world.named("hook.failed"))) == (1, 1)
-        assert "not ready for work" in str(engine.standings())
+        assert "not ready for work" in str(engine.machine_statuses())
         world.hook_statuses.clear()
         await sleep(HOUR)
         assert (await engine.outcome()).exit_code == 0

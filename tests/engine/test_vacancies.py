@@ -366,7 +366,7 @@ async def test_a_machine_that_would_get_no_successor_is_not_terminated(world, wh
             vm.gpu = BAD
         await sleep(HOUR)
         assert world.calls == []
-        assert why in engine.standings()[0].note
+        assert why in engine.machine_statuses()[0].note
 
 
 @virtual

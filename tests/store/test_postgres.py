@@ -49,7 +49,7 @@ async def test_a_holder_that_is_cut_off_stops_before_its_heir_starts(store_at, p
     hanging = asyncio.create_task(first.commit(stale, AT, events=[EVENT]))
 
     lease = await taken(second, "the second")
-    assert not stale.stands
+    assert not stale.is_valid
     assert lease.takeover_reason == "the second took it from the first, whose lease ran out"
     with pytest.raises((StoreUnreachable, LeaseLost)):
         await asyncio.wait_for(hanging, 20)

@@ -295,7 +295,7 @@ class LeaseRenewer:
 
 
 def _lock_lease(db: Transaction, fleet: str) -> tuple[str, str | None]:
-    """Wait out the fleet's writes, and delete its holder if that has expired. Returns the holder."""
+    """Wait out the fleet's writes, and delete its holder if expired. Returns that holder."""
     query = "SELECT holder, replica FROM leases WHERE fleet = ? FOR UPDATE"
     name, replica = db.execute(query, (fleet,)).fetchone() or ("", None)
     # A last-moment renewal locks the same row, so only one of the two can succeed.
@@ -306,7 +306,7 @@ def _lock_lease(db: Transaction, fleet: str) -> tuple[str, str | None]:
 def _living_holder(
     db: Transaction, fleet: str, besides: str = "", *, is_locked: bool = False
 ) -> str | None:
-    """Its name. After `_lock_lease`, only a replica with no row is certain to stay dead."""
+    """Its name. After `_lock_lease`, only a replica with no row is sure to stay dead."""
     held = "leases JOIN replicas ON replicas.id = leases.replica" if is_locked else _HELD
     query = f"SELECT offer FROM {held} WHERE fleet = ? AND replica <> ?"
     row = db.execute(query, (fleet, besides)).fetchone()
