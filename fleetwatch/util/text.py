@@ -1,7 +1,6 @@
 """Text: making it safe to print, wording numbers and lists, and decoding a user's file."""
 
 import json
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -57,17 +56,7 @@ def precise_duration(seconds: float) -> str:
     return f"{whole} s"
 
 
-# A log that was truncated while it was being written begins with a run of NULs.
-_HOLE = re.compile(rb"\A\0{4,}")
-
-
-def encoding_of(start: bytes) -> str:
-    """The codec, UTF-8, UTF-16 or UTF-32, for a file that begins so. It drops a byte-order mark.
-
-    Statistical detectors take some ASCII tokens for UTF-16, and give up on one stray byte.
-    """
-    return json.detect_encoding(_HOLE.sub(b"", start))
-
-
 def decode(raw: bytes, errors: str = "replace") -> str:
-    return raw.decode(encoding_of(raw), errors)
+    """A user's file as text, whether it was saved as UTF-8, UTF-16 or UTF-32, with a BOM or not."""
+    # Statistical detectors take some ASCII tokens for UTF-16, and give up on one stray byte.
+    return raw.decode(json.detect_encoding(raw), errors)

@@ -20,7 +20,6 @@ def test_text_reads_the_same_however_it_was_saved(text, encoding):
         pytest.param("é ".encode() + b"\xff\x81", "é \ufffd\ufffd", id="stray bytes"),
         pytest.param("é ".encode("utf-8-sig") + b"\xff", "é \ufffd", id="a mark and a stray byte"),
         pytest.param("n12".encode("utf-16")[:-1], "n1\ufffd", id="cut short"),
-        pytest.param(b"\0" * 9 + b"n1", "\0" * 9 + "n1", id="after a hole"),
     ],
 )
 def test_what_is_damaged_costs_only_itself(raw, text):
