@@ -2,6 +2,18 @@
 
 A new cloud is a `Provider` (see provider.py) and its line in `_BUILT_IN`. Another package can add
 one by naming it under the entry point group `fleetwatch.providers`.
+
+Each cloud's package uses the same file name for the same job, where it needs that file:
+
+    provider.py      its `Provider`; imports no SDK
+    fleet.py         its config keys, and which machines a fleet selects; imports no SDK
+    cloud.py         its `Cloud`, which the engine calls
+    client.py        requests, their rate limits, and what each error means
+    listing.py       reading all of a fleet's machines
+    machines.py      parsing one machine, and which actions are safe on it
+    stops.py         why a machine is off: evicted, or stopped by someone
+    cloud_events.py  what happened to machines, and who did it
+    setup.py         the reads behind `init` and `doctor`: discovery and rights
 """
 
 from __future__ import annotations
@@ -40,7 +52,7 @@ def provider_of(fleet: Fleet) -> Provider[Any]:
 
 
 def is_in_a_cloud(machine: Machine) -> bool:
-    """Else it is only an address that the user has typed."""
+    """False for a static host, which is only an address that the user has typed."""
     provider = providers().get(machine.cloud)
     return provider is None or provider.fleet_class.has_cloud
 

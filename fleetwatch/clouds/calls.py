@@ -1,18 +1,12 @@
-"""How the adapters make calls: with a time limit, once for all fleets, and again if need be."""
+"""Timeouts, retries and shared reads, for the calls to every cloud."""
 
 import asyncio
 import random
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Hashable,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-from fleetwatch.clouds.protocol import CloudError, Listing, cloud_error
+from fleetwatch.clouds.protocol import CloudError, Listing, bad_answer, cloud_error
 from fleetwatch.clouds.rate_limit import SHORT_WAIT_SECONDS
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Machine
@@ -26,14 +20,15 @@ REQUEST_SECONDS = 30
 STEP_SECONDS = 90  # a whole get, begin or poll
 LISTING_SECONDS = 300
 
+TIMED_OUT = "Timeout"  # the code of a call that got no answer in time
+
 _READ_ATTEMPTS = 3
 _RETRY_PAUSE_SECONDS = 0.2
-TIMED_OUT = "Timeout"
 
 
 @asynccontextmanager
 async def cloud_timeout(seconds: float, cloud: str) -> AsyncIterator[None]:
-    """Let nothing out but CloudError, and that in time."""
+    """Bound a block by a timeout, and turn any exception in it into a CloudError."""
     try:
         async with asyncio.timeout(seconds):
             yield
@@ -46,7 +41,7 @@ async def cloud_timeout(seconds: float, cloud: str) -> AsyncIterator[None]:
     except Exception as cause:
         # A body of the wrong shape surfaces as anything from KeyError to a parser's own class.
         detail = f"{cloud} gave an answer that cannot be used ({type(cause).__name__}: {cause})"
-        raise cloud_error(ErrorKind.UNCERTAIN, "BadAnswer", detail) from cause
+        raise bad_answer(detail) from cause
 
 
 async def listing_or_failure(machines: Awaitable[Sequence[Machine]], cloud: str) -> Listing:
@@ -54,8 +49,27 @@ async def listing_or_failure(machines: Awaitable[Sequence[Machine]], cloud: str)
     try:
         async with cloud_timeout(LISTING_SECONDS, cloud):
             return await machines
-    except CloudError as problem:
-        return problem.failure
+    except CloudError as error:
+        return error.failure
+
+
+async def with_retries(read: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a read after a brief throttle or an unusable answer. Never use it for an action."""
+    for attempt in range(1, _READ_ATTEMPTS):
+        try:
+            return await read()
+        except CloudError as error:
+            if not _is_worth_retrying(error):
+                raise
+        await asyncio.sleep(_RETRY_PAUSE_SECONDS * attempt * random.uniform(0.5, 1.5))
+    return await read()
+
+
+def _is_worth_retrying(error: CloudError) -> bool:
+    failure = error.failure
+    if (failure.retry_after or 0) > SHORT_WAIT_SECONDS:
+        return False
+    return failure.kind in (ErrorKind.THROTTLED, ErrorKind.UNCERTAIN) and failure.code != TIMED_OUT
 
 
 class SharedReads:
@@ -76,22 +90,3 @@ class SharedReads:
 
     async def aclose(self) -> None:
         await cancel_all(self._tasks.values())
-
-
-async def with_retries(read: Callable[[], Awaitable[T]]) -> T:
-    """Repeat a read that fails in passing."""
-    for attempt in range(1, _READ_ATTEMPTS):
-        try:
-            return await read()
-        except CloudError as problem:
-            if not _is_worth_retrying(problem):
-                raise
-        await asyncio.sleep(_RETRY_PAUSE_SECONDS * attempt * random.uniform(0.5, 1.5))
-    return await read()
-
-
-def _is_worth_retrying(problem: CloudError) -> bool:
-    failure = problem.failure
-    if (failure.retry_after or 0) > SHORT_WAIT_SECONDS:
-        return False
-    return failure.kind in (ErrorKind.THROTTLED, ErrorKind.UNCERTAIN) and failure.code != TIMED_OUT

@@ -1,4 +1,6 @@
-"""What the engine asks of a cloud. SDK types and errors end behind this protocol."""
+"""What the engine asks of a cloud, and how a cloud reports errors. No SDK type gets past it."""
+
+from __future__ import annotations
 
 import logging
 import warnings
@@ -13,19 +15,14 @@ from fleetwatch.model.machine import Action, Machine
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import plain
 
-# PART protocol
-
-Listing = Sequence[Machine] | CloudFailure
+Listing = Sequence[Machine] | CloudFailure  # all of one fleet's machines, or why not
 
 
-class CloudError(Exception):
-    def __init__(self, failure: CloudFailure) -> None:
-        super().__init__(failure.message)
-        self.failure = failure
+_MESSAGE_LIMIT = 500
 
 
 class Cloud(Protocol):
-    """One account. Every method has a time limit, and raises only CloudError."""
+    """One account. Every method has a timeout, and raises only CloudError."""
 
     async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
         """By fleet name: all the machines that the fleet selects, or why not. Never a part."""
@@ -43,10 +40,10 @@ class Cloud(Protocol):
         """Ask once how an accepted call is going. The token may come from another process."""
 
     async def cloud_events(self, fleet: Fleet, since: float) -> Sequence[CloudEvent]:
-        """What the cloud's records hold from that wall time on, oldest first, one for each deed.
+        """What the cloud says happened since that wall time: each thing once, oldest first.
 
-        They cover the fleet's machines, deleted ones too, and may cover others. It needs no
-        earlier listing. It raises if the record of who stopped or deleted what cannot be read.
+        The events cover the fleet's machines, deleted ones too, and may cover others. It needs no
+        earlier listing. It raises if it cannot read who stopped or deleted a machine.
         """
 
     async def close(self) -> None: ...
@@ -54,26 +51,34 @@ class Cloud(Protocol):
 
 @runtime_checkable
 class SupportsLaunch(Protocol):
+    """A cloud that can make new machines."""
+
     async def launch(self, launch: LaunchRequest) -> str:
         """Returns the new machine's id. Sent again, it returns the same id and makes no other."""
 
 
 @runtime_checkable
 class SupportsRecall(Protocol):
+    """A cloud that lists better for knowing the stored machines."""
+
     def recall(self, machines: Iterable[Machine]) -> None:
         """Take in what an earlier process listed, to tell a deleted group from a mistyped one."""
 
 
 @runtime_checkable
 class SupportsTasks(Protocol):
+    """A cloud that runs tasks on its machines itself, as Azure Batch does."""
+
     async def tasks(self, fleet: Fleet, since: float) -> Sequence[CloudTask]:
         """The fleet's tasks that are running, or have changed state since that wall time."""
 
 
-# PART reporting
-# What the adapters tell a person, and what they keep to themselves.
+class CloudError(Exception):
+    """A call to a cloud failed. Make one with `cloud_error`, which hides secrets."""
 
-_MESSAGE_LIMIT = 500
+    def __init__(self, failure: CloudFailure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
 
 
 def cloud_error(
@@ -84,6 +89,11 @@ def cloud_error(
     if hint:
         message = f"{message.removesuffix('.')}; {hint}"
     return CloudError(CloudFailure(kind, plain(redact(code), 80), message, retry_after, hint))
+
+
+def bad_answer(cause: str) -> CloudError:
+    """The cloud answered, but not in a form that can be used."""
+    return cloud_error(ErrorKind.UNCERTAIN, "BadAnswer", cause)
 
 
 def refuse_if_unsafe(action: Action, machine: Machine) -> None:
@@ -97,7 +107,7 @@ def refuse_if_unsafe(action: Action, machine: Machine) -> None:
 
 
 class ReadWarnings:
-    """Warnings about reads that a listing can do without. Each is logged once."""
+    """Warns of failed reads that a listing can do without. Each warning is logged once."""
 
     def __init__(self) -> None:
         self._given: set[tuple[str, ErrorKind]] = set()
@@ -109,7 +119,7 @@ class ReadWarnings:
 
 
 def silence_sdk(*packages: str) -> None:
-    """Keep an SDK off the terminal. Whatever matters reaches the user as a Failure."""
+    """Keep an SDK off the terminal. What the user needs to know arrives as a CloudError."""
     for package in packages:
         logger = logging.getLogger(package)
         logger.handlers = [logging.NullHandler()]

@@ -1,4 +1,4 @@
-"""All that differs from one cloud to the next.
+"""`Provider`: all that differs from one cloud to the next, and the parts that it is made of.
 
 Every command loads every provider, so a provider's module imports its SDK only inside methods.
 """
@@ -21,213 +21,22 @@ from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.util.text import decode
 
-# PART discovery
-# What `init` asks of a provider: where to look, what is there, and how it falls into fleets.
+if TYPE_CHECKING:
+    from fleetwatch.shell.runner import CommandRunner
 
-# PART discovery
 
 FleetT = TypeVar("FleetT", bound=Fleet)
 FleetKeys = dict[str, Any]  # of a [[fleet]] table
 AskUser = Callable[[str], str | None]  # puts a question to the user; None if it gets no answer
 
 
-class OptionError(Exception):
-    """An option of `init` names what the account lacks. The message ends in a hint."""
-
-
-@dataclass(frozen=True, slots=True)
-class InitOption:
-    """A command-line option of `init` that sets one of the fleet's keys."""
-
-    flag: str
-    key: str
-    metavar: str
-    help: str
-    repeats: bool = False
-    is_required: bool = False
-    is_shared: bool = False  # other providers take it too, so it does not say which is meant
-    picks_place: bool = False  # it is suggested when no machine is found
-
-
-@dataclass(frozen=True, slots=True)
-class DiscoveredMachine:
-    """A machine that discovery found, with what helps to write its fleet."""
-
-    machine: Machine
-    group: str = ""  # its scale set or Auto Scaling group
-    user: str | None = None  # its SSH user, as far as the cloud tells
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """A part of an account that no fleet reaches beyond: a subscription, a region, a host list."""
-
-    title: str
-    keys: FleetKeys  # that every fleet in it begins with
-    found: Sequence[DiscoveredMachine] = ()
-    problem: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class MachineGroup:
-    """Machines that would make one fleet. It gets the first selector that takes just these."""
-
-    name: str
-    found: Sequence[DiscoveredMachine]
-    selectors: Iterable[FleetKeys] = ({},)  # by default, the place's keys alone
-
-
-def trial_fleet(fleet_class: type[FleetT], keys: FleetKeys) -> FleetT:
-    """A fleet to look with. `init` reports a ValidationError against the option at fault."""
-    return fleet_class.model_validate({"name": "init", **keys})
-
-
-class Discovery(ABC):
-    """A provider's part in `init`. It only ever reads."""
-
-    options: tuple[InitOption, ...] = ()
-    login_commands: tuple[str, ...] = ()  # suggested to someone who is signed in nowhere
-    first_keys: tuple[str, ...] = ()  # written straight after `cloud`
-    selector_keys: tuple[str, ...] = ("names", "tags", "all")  # shown with each proposal
-    suggests_all = False  # else only groups with spot or GPU machines are taken by default
-
-    def is_signed_in(self) -> bool:
-        """Judged by variables and files, since an SDK would wait for a metadata service."""
-        return False
-
-    @abstractmethod
-    async def places(self, keys: FleetKeys, ask: AskUser) -> list[Place]:
-        """Where to look, given the keys that were typed. Raises CloudError or OptionError."""
-
-    @abstractmethod
-    async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
-        """Every machine that a place's keys allow. Raises CloudError."""
-
-    async def read(self, place: Place, *, is_only_place: bool) -> list[Place]:
-        """The place with its machines, or with the reason that it could not be read."""
-        try:
-            return [replace(place, found=await self.find(place.keys))]
-        except CloudError as error:
-            return [replace(place, problem=error.failure.message)]
-
-    @abstractmethod
-    def groups(self, place: Place) -> Iterable[MachineGroup]:
-        """Sort a place's machines into fleets. grouping.py has ways to."""
-
-
-# PART grouping
-# Ways to sort an account's machines into fleets, and to select them, for `Discovery.groups`.
-
 _Tag = tuple[str, str]
 
-_TELLING_KEY = re.compile(r"role|fleet|cluster|pool|project|app|service|stack-name", re.IGNORECASE)
+# Tag keys that are likely to mark out a fleet, and those that never do.
+_GROUPING_KEY = re.compile(r"role|fleet|cluster|pool|project|app|service|stack-name", re.IGNORECASE)
 _USELESS_KEY = re.compile(r"Name|fleetwatch|aws:(?!cloudformation:stack-name|ec2:fleet-id).*")
 
-
-def split_by(
-    found: Iterable[DiscoveredMachine], key: Callable[[DiscoveredMachine], Hashable]
-) -> list[list[DiscoveredMachine]]:
-    parts: dict[Hashable, list[DiscoveredMachine]] = {}
-    for member in found:
-        parts.setdefault(key(member), []).append(member)
-    return list(parts.values())
-
-
-def shared_tags(found: Sequence[DiscoveredMachine]) -> list[tuple[_Tag, list[DiscoveredMachine]]]:
-    """Tags that could select a fleet, the best first, each with the machines that have it.
-
-    A tag that workers share with other machines, such as env=prod on a database, is left out.
-    """
-    holders: dict[_Tag, list[DiscoveredMachine]] = {}
-    for member in found:
-        for tag in member.machine.tags.items():
-            holders.setdefault(tag, []).append(member)
-    usable = [
-        (key, value)
-        for (key, value), members in holders.items()
-        if not _USELESS_KEY.fullmatch(key)
-        and (len(members) > 1 or _TELLING_KEY.search(key))
-        and len({is_worker(member.machine) for member in members}) == 1
-    ]
-    usable.sort(key=lambda tag: (not _TELLING_KEY.search(tag[0]), -len(holders[tag]), tag))
-    return [(tag, holders[tag]) for tag in usable]
-
-
-def selectors_for(members: Sequence[DiscoveredMachine]) -> Iterator[FleetKeys]:
-    """Selectors that take in all of these, beginning with those that would take a newcomer too."""
-    stems = sorted({name_stem(member.machine) for member in members})
-    if all(stems) and len(stems) < len(members):
-        yield {"names": [f"{glob.escape(stem)}*" for stem in stems]}
-    for (key, value), holders in shared_tags(members):
-        if len(holders) == len(members):
-            yield {"tags": {key: value}}
-    yield by_exact_names(members)
-
-
-def by_exact_names(members: Sequence[DiscoveredMachine]) -> FleetKeys:
-    return {"names": sorted({glob.escape(member.machine.name) for member in members})}
-
-
-def name_stem(machine: Machine) -> str:
-    """Its name without the final number; nothing if the cloud shows its id for want of a name."""
-    return "" if machine.name == machine.id else machine.name.rstrip("0123456789")
-
-
-def is_worker(machine: Machine) -> bool:
-    return machine.spot or machine.has_gpu
-
-
-# PART provider
-
-# PART credentials
-# Where an SDK will find credentials, judged by variables and files alone. Nothing is sent.
-
-
-@dataclass(frozen=True, slots=True)
-class CredentialSource:
-    name: str  # in a sentence: "the AZURE_* variables"
-    variable: str | None = None  # the one that a service would need; None for a person's files
-    expires: bool = False
-
-
-def first_set_variable(variables: tuple[str, ...]) -> str | None:
-    return next((name for name in variables if os.environ.get(name)), None)
-
-
-def text_if_readable(file: str) -> str:
-    with suppress(OSError):
-        return decode(Path(os.path.expanduser(file)).read_bytes())
-    return ""
-
-
-# PART provider
-
-if TYPE_CHECKING:
-    from fleetwatch.shell.runner import CommandRunner
-
-MachinesByAction = Mapping[
-    Action, Sequence[Machine]
-]  # the machines that each action may be used on
-
-
-@dataclass(frozen=True, slots=True)
-class Right:
-    """One permission that a fleet needs, and whether its credentials have it."""
-
-    name: str
-    granted: bool | None  # None: it cannot be known without acting
-    detail: str = ""  # where it is missing, or why it is not known
-    hint: str = ""
-    otherwise: str = ""  # what is lost without it, if fleetwatch can do without
-
-
-@dataclass(frozen=True, slots=True)
-class SdkExtra:
-    """An SDK that is installed only by `pip install 'fleetwatch[NAME]'`."""
-
-    name: str
-    package: str
-    module: str
+MachinesByAction = Mapping[Action, Sequence[Machine]]  # those that each action may be used on
 
 
 class Provider(ABC, Generic[FleetT]):
@@ -286,3 +95,180 @@ class Provider(ABC, Generic[FleetT]):
         if machine.can_at_a_loss == {Action.REPLACE} and not has_successor:
             needs.append(self.replacement_keys)
         return f"if its OS disk may be lost, set {', with '.join(needs)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Right:
+    """One permission that a fleet needs, and whether its credentials have it."""
+
+    name: str
+    granted: bool | None  # None: it cannot be known without acting
+    detail: str = ""  # where it is missing, or why it is not known
+    hint: str = ""
+    otherwise: str = ""  # what is lost without it, if fleetwatch can do without
+
+
+@dataclass(frozen=True, slots=True)
+class SdkExtra:
+    """An SDK that is installed only by `pip install 'fleetwatch[NAME]'`."""
+
+    name: str
+    package: str
+    module: str
+
+
+@dataclass(frozen=True, slots=True)
+class CredentialSource:
+    """Where an SDK will find credentials, judged by variables and files alone."""
+
+    name: str  # in a sentence: "the AZURE_* variables"
+    variable: str | None = None  # the one that a service would need; None for a person's files
+    expires: bool = False
+
+
+def first_set_variable(variables: tuple[str, ...]) -> str | None:
+    return next((name for name in variables if os.environ.get(name)), None)
+
+
+def text_if_readable(file: str) -> str:
+    with suppress(OSError):
+        return decode(Path(os.path.expanduser(file)).read_bytes())
+    return ""
+
+
+class Discovery(ABC):
+    """A provider's part in `init`: where to look, and how to group what it finds. It only reads."""
+
+    options: tuple[InitOption, ...] = ()
+    login_commands: tuple[str, ...] = ()  # suggested to someone who is signed in nowhere
+    first_keys: tuple[str, ...] = ()  # written straight after `cloud`
+    selector_keys: tuple[str, ...] = ("names", "tags", "all")  # shown with each proposal
+    suggests_all = False  # else only groups with spot or GPU machines are taken by default
+
+    def is_signed_in(self) -> bool:
+        """Judged by variables and files, since an SDK would wait for a metadata service."""
+        return False
+
+    @abstractmethod
+    async def places(self, keys: FleetKeys, ask: AskUser) -> list[Place]:
+        """Where to look, given the keys that were typed. Raises CloudError or OptionError."""
+
+    @abstractmethod
+    async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
+        """Every machine that a place's keys allow. Raises CloudError."""
+
+    async def read(self, place: Place, *, is_only_place: bool) -> list[Place]:
+        """The place with its machines, or with the reason that it could not be read."""
+        try:
+            return [replace(place, found=await self.find(place.keys))]
+        except CloudError as error:
+            return [replace(place, problem=error.failure.message)]
+
+    @abstractmethod
+    def groups(self, place: Place) -> Iterable[MachineGroup]:
+        """Sort a place's machines into fleets. See `split_by` and `selectors_for`."""
+
+
+@dataclass(frozen=True, slots=True)
+class InitOption:
+    """A command-line option of `init` that sets one of the fleet's keys."""
+
+    flag: str
+    key: str
+    metavar: str
+    help: str
+    repeats: bool = False
+    is_required: bool = False
+    is_shared: bool = False  # other providers take it too, so it does not say which is meant
+    picks_place: bool = False  # it is suggested when no machine is found
+
+
+class OptionError(Exception):
+    """An option of `init` names what the account lacks. The message ends in a hint."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A part of an account that no fleet reaches beyond: a subscription, a region, a host list."""
+
+    title: str
+    keys: FleetKeys  # that every fleet in it begins with
+    found: Sequence[DiscoveredMachine] = ()
+    problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DiscoveredMachine:
+    """A machine that discovery found, with what helps to write its fleet."""
+
+    machine: Machine
+    group: str = ""  # its scale set or Auto Scaling group
+    user: str | None = None  # its SSH user, as far as the cloud tells
+
+
+@dataclass(frozen=True, slots=True)
+class MachineGroup:
+    """Machines that would make one fleet. It gets the first selector that takes just these."""
+
+    name: str
+    found: Sequence[DiscoveredMachine]
+    selectors: Iterable[FleetKeys] = ({},)  # by default, the place's keys alone
+
+
+def trial_fleet(fleet_class: type[FleetT], keys: FleetKeys) -> FleetT:
+    """A fleet to look with. `init` reports a ValidationError against the option at fault."""
+    return fleet_class.model_validate({"name": "init", **keys})
+
+
+def split_by(
+    found: Iterable[DiscoveredMachine], key: Callable[[DiscoveredMachine], Hashable]
+) -> list[list[DiscoveredMachine]]:
+    """Group machines by a key, keeping their order."""
+    parts: dict[Hashable, list[DiscoveredMachine]] = {}
+    for member in found:
+        parts.setdefault(key(member), []).append(member)
+    return list(parts.values())
+
+
+def shared_tags(found: Sequence[DiscoveredMachine]) -> list[tuple[_Tag, list[DiscoveredMachine]]]:
+    """Tags that could select a fleet, the best first, each with the machines that have it.
+
+    A tag that workers share with other machines, such as env=prod on a database, is left out.
+    """
+    holders: dict[_Tag, list[DiscoveredMachine]] = {}
+    for member in found:
+        for tag in member.machine.tags.items():
+            holders.setdefault(tag, []).append(member)
+    usable = [
+        (key, value)
+        for (key, value), members in holders.items()
+        if not _USELESS_KEY.fullmatch(key)
+        and (len(members) > 1 or _GROUPING_KEY.search(key))
+        and len({is_worker(member.machine) for member in members}) == 1
+    ]
+    usable.sort(key=lambda tag: (not _GROUPING_KEY.search(tag[0]), -len(holders[tag]), tag))
+    return [(tag, holders[tag]) for tag in usable]
+
+
+def selectors_for(members: Sequence[DiscoveredMachine]) -> Iterator[FleetKeys]:
+    """Selectors that take in all of these, beginning with those that would take a newcomer too."""
+    stems = sorted({name_stem(member.machine) for member in members})
+    if all(stems) and len(stems) < len(members):
+        yield {"names": [f"{glob.escape(stem)}*" for stem in stems]}
+    for (key, value), holders in shared_tags(members):
+        if len(holders) == len(members):
+            yield {"tags": {key: value}}
+    yield by_exact_names(members)
+
+
+def by_exact_names(members: Sequence[DiscoveredMachine]) -> FleetKeys:
+    return {"names": sorted({glob.escape(member.machine.name) for member in members})}
+
+
+def name_stem(machine: Machine) -> str:
+    """Its name without the final number; nothing if the cloud shows its id for want of a name."""
+    return "" if machine.name == machine.id else machine.name.rstrip("0123456789")
+
+
+def is_worker(machine: Machine) -> bool:
+    return machine.spot or machine.has_gpu

@@ -1,4 +1,4 @@
-"""Keeps our calls to half of a cloud's rate limits. The owner's own tools live on the rest."""
+"""Keeps our calls to half of a cloud's rate limits, leaving the rest to the owner's own tools."""
 
 import asyncio
 import time
@@ -11,11 +11,11 @@ from fleetwatch.clouds.protocol import CloudError, cloud_error
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.util.text import duration
 
-SHORT_WAIT_SECONDS = 3  # a throttle that is sat out, and not reported
+SHORT_WAIT_SECONDS = 3  # a throttle this short is waited for, and not reported
 _OUR_SHARE = 0.5
 _LONGEST_WAIT_SECONDS = 25  # any longer, and the decision to call should be made afresh
-_REQUEUE_SECONDS = 5
-_TIDY_SECONDS = 60
+_REQUEUE_SECONDS = 5  # the least retry_after of a call that we hold back
+_FORGET_EVERY_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,19 +37,19 @@ class CallCost:
 
 
 class RateLimiter:
-    """The calls of one account."""
+    """Spaces out the calls to one account, and pauses an API that the cloud has throttled."""
 
     def __init__(self, cloud: str) -> None:
         self._cloud = cloud
         self._shares: dict[TokenBucket, _Share] = {}
         self._closed_until: dict[Hashable, float] = {}
-        self._tidied_at = time.monotonic()
+        self._forgot_at = time.monotonic()
 
     @asynccontextmanager
     async def permit(self, cost: CallCost) -> AsyncIterator[None]:
         """Enter when one request may go. A failure to enter is THROTTLED, and has sent nothing."""
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-        self._tidy()
+        self._forget_idle()
         await self._until_open(cost.api)
         for bucket in cost.buckets:
             if bucket not in self._shares:
@@ -62,9 +62,9 @@ class RateLimiter:
         await self._until_open(cost.api)  # a call ahead of us may have been throttled
         try:
             yield
-        except CloudError as problem:
-            failure = problem.failure
-            # Any other refusal's Retry-After is about one machine.
+        except CloudError as error:
+            failure = error.failure
+            # On any other error, Retry-After is about one machine and not the whole API.
             if failure.retry_after and failure.kind in (ErrorKind.THROTTLED, ErrorKind.UNCERTAIN):
                 until = time.monotonic() + failure.retry_after
                 self._closed_until[cost.api] = max(until, self._closed_until.get(cost.api, 0))
@@ -77,12 +77,14 @@ class RateLimiter:
                 raise cloud_error(ErrorKind.THROTTLED, "Throttled", cause, retry_after=wait)
             await asyncio.sleep(wait)
 
-    def _tidy(self) -> None:
+    def _forget_idle(self) -> None:
         """Machines and operations come and go, and each has buckets of its own."""
         now = time.monotonic()
-        if now - self._tidied_at > _TIDY_SECONDS:
-            self._tidied_at = now
-            self._shares = {key: each for key, each in self._shares.items() if each.full_at > now}
+        if now - self._forgot_at > _FORGET_EVERY_SECONDS:
+            self._forgot_at = now
+            self._shares = {
+                key: share for key, share in self._shares.items() if share.full_at > now
+            }
             self._closed_until = {api: at for api, at in self._closed_until.items() if at > now}
 
 
@@ -90,17 +92,17 @@ class _Share:
     """Our part of one bucket."""
 
     def __init__(self, bucket: TokenBucket) -> None:
-        self.full_at = 0.0
-        self._gap = 1 / (bucket.per_second * _OUR_SHARE)
-        self._head_start = (bucket.size * _OUR_SHARE - 1) * self._gap
+        self.full_at = 0.0  # when the share will have refilled
+        self._gap = 1 / (bucket.per_second * _OUR_SHARE)  # seconds for each token
+        self._burst_seconds = (bucket.size * _OUR_SHARE - 1) * self._gap
         # Locks are fair, and only the first of each lane queues for the front.
         self._lanes: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._front = asyncio.Lock()
 
     async def draw(self, lane: str, deadline: float) -> float:
-        """Wait for a token and return 0, or else the seconds until one that comes too late."""
+        """Take a token and return 0. If none comes by the deadline, return the wait for it."""
         async with self._lanes[lane], self._front:
-            due = self.full_at - self._head_start
+            due = self.full_at - self._burst_seconds
             if (wait := due - time.monotonic()) > 0:
                 if due > deadline:
                     return wait

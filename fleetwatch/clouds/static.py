@@ -1,4 +1,8 @@
-"""A list of hosts as a provider."""
+"""Static hosts: machines from a list, in no cloud that fleetwatch knows.
+
+They always count as running, so none is ever seen to stop or to be evicted. Only the user's own
+`reboot` and `move` commands act on them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from fleetwatch import shell
 from fleetwatch.clouds.protocol import Cloud, CloudError, Listing
@@ -35,11 +39,17 @@ from fleetwatch.shell.runner import (
     command_failure,
 )
 
-# PART static.fleet
-# A fleet of hosts from a list.
+_COMMAND_KEYS = {action: key for key, action in COMMAND_ACTIONS.items()}
+_WAIT_SECONDS = 1.0  # a command that takes longer is polled, by this process or the next
+_RESULT_UNKNOWN = CloudFailure(
+    ErrorKind.UNCERTAIN, "Unheard", "how its command ended is not known on this host"
+)
+_NEVER_RAN = (126, 127)  # the shell's exit statuses for a command that it cannot run
 
 
 class StaticFleet(Fleet):
+    """A [[fleet]] with cloud = "static"."""
+
     has_cloud = False
     has_audit_log = False
 
@@ -66,27 +76,17 @@ class StaticFleet(Fleet):
         return machine.id in self.hosts_by_id
 
 
-# PART static.cloud
-# Hosts from a list. They are taken to be running, and only the user's commands act on them.
+class StaticCloud:
+    """Stands in for a cloud: lists the fleet's hosts, and acts by running its commands."""
 
-_KEYS = {action: key for key, action in COMMAND_ACTIONS.items()}
-_QUICK = 1.0  # seconds; a command that takes longer is polled, by this process or the next
-_UNHEARD = CloudFailure(
-    ErrorKind.UNCERTAIN, "Unheard", "how its command ended is not known on this host"
-)
-_NEVER_RAN = (126, 127)  # as the shell exits
-
-
-class StaticHosts:
     def __init__(self, fleet: StaticFleet, runner: CommandRunner) -> None:
         self._fleet, self._runner = fleet, runner
         given = {Action.REBOOT: fleet.reboot, Action.REDEPLOY: fleet.move}
         self._commands = {action: command for action, command in given.items() if command}
 
     async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
-        return {
-            self._fleet.name: [self._machine(*each) for each in self._fleet.hosts_by_id.items()]
-        }
+        hosts = self._fleet.hosts_by_id.items()
+        return {self._fleet.name: [self._machine(machine_id, host) for machine_id, host in hosts]}
 
     async def get(self, machine: Machine) -> Machine | None:
         return self._machine(machine.id, machine.name)
@@ -94,17 +94,17 @@ class StaticHosts:
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         if action not in self._commands:
             raise CloudError(CloudFailure(ErrorKind.UNSUPPORTED, "StaticHost", machine.why_not))
-        key = _KEYS[action]
-        bare = replace(machine, private_address=parse_host(machine.name).host)
+        key = _COMMAND_KEYS[action]
+        target = replace(machine, private_address=parse_host(machine.name).host)
         try:
             run = await self._runner.run(
                 key,
                 self._commands[action],
                 self._fleet,
-                shell.hook_variables(key, self._fleet, bare, {"action": action}),
+                shell.hook_variables(key, self._fleet, target, {"action": action}),
                 machine=machine.name,
                 machine_id=machine.id,
-                wait_timeout=_QUICK,
+                wait_timeout=_WAIT_SECONDS,
             )
         except OSError as error:
             message = f"the {key} command could not be run: {error.strerror}"
@@ -118,15 +118,12 @@ class StaticHosts:
         raise CloudError(replace(failure, kind=ErrorKind.UNSUPPORTED) if never_ran else failure)
 
     async def poll(self, token: str) -> Operation:
-        run_id, ends_by = token.split()
+        run_id, deadline = token.split()
         run = await self._runner.collect(run_id)
-        if run is None:  # another replica began it, and it is surely over only after its limit
-            is_over = time.time() > float(ends_by)
-            return (
-                Operation(OperationProgress.FAILED, _UNHEARD)
-                if is_over
-                else Operation(OperationProgress.RUNNING)
-            )
+        if run is None:  # another replica began it, so only its deadline shows that it is over
+            if time.time() > float(deadline):
+                return Operation(OperationProgress.FAILED, _RESULT_UNKNOWN)
+            return Operation(OperationProgress.RUNNING)
         if run.result is None:
             return Operation(OperationProgress.RUNNING)
         if run.result.succeeded:
@@ -140,7 +137,9 @@ class StaticHosts:
         pass
 
     def _machine(self, machine_id: str, host: str) -> Machine:
-        lacking = " or ".join(key for action, key in _KEYS.items() if action not in self._commands)
+        lacking = " or ".join(
+            key for action, key in _COMMAND_KEYS.items() if action not in self._commands
+        )
         why_not = f", and its fleet has no {lacking} command" if lacking else ""
         return Machine(
             id=machine_id,
@@ -153,12 +152,6 @@ class StaticHosts:
             can=frozenset(self._commands),
             why_not=f"it is a static host{why_not}",
         )
-
-
-# PART static.provider
-
-if TYPE_CHECKING:
-    from fleetwatch.shell.runner import CommandRunner
 
 
 class StaticDiscovery(Discovery):
@@ -181,25 +174,23 @@ class StaticDiscovery(Discovery):
         return [Place("the hosts", keys)]
 
     async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
-        return [
-            DiscoveredMachine(host)
-            for host in await STATIC.list_once(trial_fleet(StaticFleet, keys))
-        ]
+        hosts = await STATIC.list_once(trial_fleet(StaticFleet, keys))
+        return [DiscoveredMachine(host) for host in hosts]
 
     def groups(self, place: Place) -> list[MachineGroup]:
         return [MachineGroup("hosts", place.found)]
 
 
 class StaticProvider(Provider[StaticFleet]):
+    """Hosts from a list."""
+
     name = "static"
     title = "static hosts"
     fleet_class = StaticFleet
     discovery = StaticDiscovery()
 
     def connect(self, fleet: StaticFleet, runner: CommandRunner | None = None) -> Cloud:
-        from fleetwatch.shell.runner import CommandRunner
-
-        return StaticHosts(fleet, runner or CommandRunner())
+        return StaticCloud(fleet, runner or CommandRunner())
 
     async def rights(
         self, fleet: StaticFleet, machines: Sequence[Machine], actions: MachinesByAction

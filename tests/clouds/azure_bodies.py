@@ -46,8 +46,8 @@ def serve(replay, *vms):
     replay.on("statusOnly", page(*vms))
     for name in ("values", "virtualMachineScaleSets", "availabilityStatuses"):
         replay.on(name, page())
-    for each in vms:
-        replay.on(each["name"], each)
+    for model in vms:
+        replay.on(model["name"], model)
 
 
 def whole_subscription(watched):

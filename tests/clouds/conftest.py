@@ -30,7 +30,7 @@ def fleet(lab, watch):
 
     def connect(cloud=None, **settings):
         tables = tomllib.loads(lab.config())["fleet"]
-        [table] = [each for each in tables if cloud in (None, each["cloud"])]
+        [table] = [table for table in tables if cloud in (None, table["cloud"])]
         return watch(clouds.providers()[table["cloud"]].fleet_class(**table | settings))
 
     return connect

@@ -28,7 +28,7 @@ def xml(operation, answer):
 
 def _write(shape, value):
     if shape.type_name == "list":
-        return "".join(f"<item>{_write(shape.member, each)}</item>" for each in value)
+        return "".join(f"<item>{_write(shape.member, item)}</item>" for item in value)
     if shape.type_name != "structure":
         return str(value).lower() if isinstance(value, bool) else escape(str(value))
     parts = []

@@ -42,10 +42,12 @@ class Replay:
 
     def on(self, name, *replies):
         """Give these replies in turn, and the last one from then on. A bare body is a 200."""
-        self._replies[name] = [each if isinstance(each, Reply) else Reply(each) for each in replies]
+        self._replies[name] = [
+            reply if isinstance(reply, Reply) else Reply(reply) for reply in replies
+        ]
 
     def calls(self, name):
-        return [each for each in self.seen if each.name == name]
+        return [call for call in self.seen if call.name == name]
 
     async def __aenter__(self):
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

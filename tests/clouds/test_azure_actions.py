@@ -34,7 +34,7 @@ async def test_a_failed_action_is_classified_and_sent_once(azure, replay, reply,
     watched = azure()
     failure = await failure_of(watched.cloud.begin(Action.STOP, await watched.only()))
     assert failure.kind is kind
-    assert [each.name for each in replay.seen if each.method == "POST"] == ["deallocate"]
+    assert [call.name for call in replay.seen if call.method == "POST"] == ["deallocate"]
 
 
 @pytest.mark.parametrize("action", [Action.STOP, Action.REPLACE])
@@ -44,7 +44,7 @@ async def test_an_ephemeral_vm_is_never_given_up(azure, replay, action):
     failure = await failure_of(watched.cloud.begin(action, await watched.only()))
     assert failure.kind is ErrorKind.UNSUPPORTED
     assert "ephemeral" in failure.message
-    assert {each.method for each in replay.seen} == {"GET"}
+    assert {call.method for call in replay.seen} == {"GET"}
 
 
 def ended(status, code):

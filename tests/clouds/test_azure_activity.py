@@ -32,7 +32,7 @@ EVICTED, REQUESTED = StopCause.EVICTED, StopCause.REQUESTED
     ],
 )
 async def test_the_newest_entry_that_took_effect_decides(azure, replay, story, cause, decided_by):
-    entries = [event(NOW + step, *each.split(":")) for step, each in enumerate(story.split())]
+    entries = [event(NOW + step, *stage.split(":")) for step, stage in enumerate(story.split())]
     serve(replay, vm(power="deallocated"))
     replay.on("values", page(*reversed(entries)))
     stop = (await azure().only()).stop
@@ -54,7 +54,7 @@ async def test_the_log_is_read_when_a_vm_goes_off_and_only_for_what_is_new(azure
     replay.on("values", page(event(NOW, "evictSpotVM", "Succeeded", name="b")))
     machines = await watched.machines()
 
-    assert [each.stop.cause for each in machines.values()] == [REQUESTED, EVICTED]
+    assert [machine.stop.cause for machine in machines.values()] == [REQUESTED, EVICTED]
     first, *_, oldest, news = map(minutes_back, replay.calls("values"))
     assert 59 < first < 62
     assert oldest > 2 * 24 * 60
@@ -75,7 +75,7 @@ async def test_an_unreadable_log_costs_the_records_and_one_warning(azure, replay
         serve(replay, vm(name, "deallocated"))
         replay.on("values", reply)
         assert (await watched.only()).stop is None
-    [warning] = [each.message for each in caplog.records if each.name == "fleetwatch"]
+    [warning] = [record.message for record in caplog.records if record.name == "fleetwatch"]
     assert "Microsoft.Insights/eventtypes/values/read" in warning
 
 
@@ -100,12 +100,12 @@ async def test_old_entries_are_read_on_demand_and_not_kept(azure, replay):
 
     replay.on("values", answer)
     watched = azure()
-    assert [each.what for each in await watched.cloud.cloud_events(watched.fleet, 0)] == [
+    assert [found.what for found in await watched.cloud.cloud_events(watched.fleet, 0)] == [
         "moved",
         "rebooted",
     ]
     assert 89 < minutes_back(replay.calls("values")[-1]) / 24 / 60 < 90
-    assert [each.what for each in await watched.cloud.cloud_events(watched.fleet, NOW - 60)] == [
+    assert [found.what for found in await watched.cloud.cloud_events(watched.fleet, NOW - 60)] == [
         "rebooted"
     ]
     assert sum(minutes_back(query) > 4 * 24 * 60 for query in replay.calls("values")) == 1
@@ -123,10 +123,10 @@ async def test_one_id_for_many_calls_and_an_update_of_a_vm(azure, replay):
     serve(replay, vm())
     replay.on(
         "values",
-        page(*(event(NOW + at, *each.split(":"), "same") for at, each in enumerate(stages))),
+        page(*(event(NOW + at, *stage.split(":"), "same") for at, stage in enumerate(stages))),
     )
     watched = azure()
-    assert [each.at - NOW for each in await watched.cloud.cloud_events(watched.fleet, NOW)] == [
+    assert [found.at - NOW for found in await watched.cloud.cloud_events(watched.fleet, NOW)] == [
         0,
         3,
     ]
@@ -166,6 +166,6 @@ def test_what_a_health_annotation_means(annotation, cause, told):
     audit_log = ActivityHistory([entry] if entry else []).audit_log.get(
         note["resourceId"].lower(), []
     )
-    assert [f"{each.trace.what} {each.trace.actor}" for each in audit_log] == (
+    assert [f"{activity.trace.what} {activity.trace.actor}" for activity in audit_log] == (
         [told] if told else []
     )

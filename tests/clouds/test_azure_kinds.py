@@ -30,7 +30,7 @@ async def test_members_are_listed_once_and_take_every_action(lab, fleet, flexibl
     await lab.add("other")
     watched = fleet(ssh=PUBLIC, tags={"role": "gpu"})
 
-    listing = sorted(await watched.listing(), key=lambda each: each.name)
+    listing = sorted(await watched.listing(), key=lambda machine: machine.name)
 
     assert [(m.id, m.private_address, m.public_address) for m in listing] == [
         (vm.id, vm.private_address, vm.public_address) for vm in members
@@ -47,7 +47,7 @@ async def test_members_are_listed_once_and_take_every_action(lab, fleet, flexibl
     assert listing[0].public_address != machine.public_address == members[0].public_address
     await lab.delete("gpu_0")
     await lab.delete_set("gpu")
-    assert [await watched.cloud.get(each) for each in listing] == [None] * 3
+    assert [await watched.cloud.get(member) for member in listing] == [None] * 3
 
 
 async def test_calls_grow_by_sets_and_not_by_members(lab, fleet):
@@ -68,7 +68,7 @@ async def test_without_rights_on_sets_the_rest_is_watched(lab, fleet, caplog):
         machines = await watched.machines()
         assert machines.keys() == {"vm", "f_0"}
     assert await watched.cloud.get(machines["f_0"]) == machines["f_0"]
-    [warning] = [each.message for each in caplog.records if each.name == "fleetwatch"]
+    [warning] = [record.message for record in caplog.records if record.name == "fleetwatch"]
     assert "virtualMachineScaleSets/read" in warning
 
 
@@ -161,7 +161,7 @@ async def test_a_halted_vm_is_still_billed(lab, fleet, how, logged, actor):
         StopCause.REQUESTED,
         actor,
     )
-    assert [each.code for each in machine.symptoms] == ["cloud.still_billed"]
+    assert [symptom.code for symptom in machine.symptoms] == ["cloud.still_billed"]
     assert await watched.cloud.get(machine) == machine
 
 
@@ -181,7 +181,7 @@ async def test_unavailable_counts_only_for_the_boot_that_it_describes(lab, fleet
     await lab.start("stopped")
     watched.fleet = fleet().fleet
     assert await impaired() == {"sick": sick}
-    assert [each.code for each in sick.symptoms] == ["cloud.impaired"]
+    assert [symptom.code for symptom in sick.symptoms] == ["cloud.impaired"]
     assert await watched.cloud.get(sick) == sick
     assert (await carry_out(watched.cloud, REDEPLOY, sick)).symptoms == ()
     assert sum(call.name == "health" for call in lab.calls) == 1

@@ -148,7 +148,7 @@ async def test_the_primary_address_is_found_in_another_group(azure, replay, capl
     ]
     serve(replay, vm(networkProfile={"networkInterfaces": nics}))
     replay.on("networkInterfaces", page())
-    nic = {"properties": {"ipConfigurations": [{"properties": each} for each in settings]}}
+    nic = {"properties": {"ipConfigurations": [{"properties": setting} for setting in settings]}}
     replay.on("main", nic, refusal(403, "AuthorizationFailed"))
     watched = azure(resource_group="rg")
 
@@ -168,7 +168,7 @@ async def test_missing_credentials_are_named_and_mended_ones_picked_up(
     assert "az login" in failure.message
     monkeypatch.setenv("AZURE_CLIENT_SECRET", SECRET)
     assert await watched.machines()
-    assert [each.name for each in caplog.records if each.name == "fleetwatch"] == []
+    assert [record.name for record in caplog.records if record.name == "fleetwatch"] == []
 
 
 async def test_a_refused_token_is_replaced(azure, replay):
@@ -182,7 +182,7 @@ async def test_a_refused_token_is_replaced(azure, replay):
     assert failure.message.isprintable()
     assert TOKEN not in failure.message
     assert await watched.machines()
-    assert [each["scope"] for each in replay.logins] == [
+    assert [login["scope"] for login in replay.logins] == [
         "https://management.azure.com/.default"
     ] * 2
 
@@ -198,8 +198,8 @@ async def test_a_refused_login_gives_the_reason_and_not_the_secret(azure, replay
 
 @pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
 async def test_a_certificate_is_trusted_only_when_named(azure, replay, monkeypatch, variable):
-    for each in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"):
-        monkeypatch.delenv(each, raising=False)
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"):
+        monkeypatch.delenv(name, raising=False)
     serve(replay, vm())
     assert "certificate" in (await azure(ca_file=None).listing()).message
     monkeypatch.setenv(variable, str(replay.ca_file))

@@ -42,7 +42,7 @@ async def test_lists_are_joined_whatever_the_case_of_their_ids(azure, replay, bo
 
 
 async def test_only_a_vm_without_a_listed_power_state_is_read_singly(azure, replay, body):
-    models = [body(f"vm-get-{each}") for each in ("running", "deallocated", "os-provisioning")]
+    models = [body(f"vm-get-{state}") for state in ("running", "deallocated", "os-provisioning")]
     serve(replay, *models)
     replay.on("statusOnly", body("CONSTRUCTED-vm-list-status-only"))
     replay.on("instanceView", models[2]["properties"]["instanceView"])
@@ -139,7 +139,7 @@ async def test_the_activity_log_gives_the_last_stop(azure, replay, body):
 
 async def test_a_uniform_set_is_listed_with_its_addresses(azure, replay, body):
     members, nics = body("vmss-vm-list-spot"), body("vmss-nic-list")
-    first, second = (each["properties"] for each in members["value"])
+    first, second = (member["properties"] for member in members["value"])
     first["instanceView"] = body("vmss-vm-instance-view-running")
     second["instanceView"] = body("vmss-vm-instance-view-stopped")
     nics["value"][0]["id"] = first["networkProfile"]["networkInterfaces"][0]["id"].upper()
@@ -178,4 +178,4 @@ async def test_an_unavailable_vm_is_impaired(azure, replay, body):
     async def symptoms():
         return (await watched.only()).symptoms
 
-    assert [each.code for each in await until(symptoms)] == ["cloud.impaired"]
+    assert [symptom.code for symptom in await until(symptoms)] == ["cloud.impaired"]

@@ -26,7 +26,7 @@ async def traces(watched, since=0):
 
 
 async def told(watched):
-    return [(each.name, each.what, each.actor) for each in await traces(watched)]
+    return [(event.name, event.what, event.actor) for event in await traces(watched)]
 
 
 async def test_each_deed_leaves_one_trace(lab, fleet):
@@ -53,8 +53,12 @@ async def test_each_deed_leaves_one_trace(lab, fleet):
 
     found = await traces(watched)
 
-    assert [(each.what, each.actor, each.source) for each in found] == [each[1:] for each in story]
-    assert {(each.ref, each.name) for each in found} == {((await watched.only()).ref.lower(), "vm")}
+    assert [(event.what, event.actor, event.source) for event in found] == [
+        step[1:] for step in story
+    ]
+    assert {(event.ref, event.name) for event in found} == {
+        ((await watched.only()).ref.lower(), "vm")
+    }
     assert (found[-3].detail, found[-3].caller) == (
         "deallocated by owner@example.com",
         "owner@example.com",
@@ -104,7 +108,7 @@ async def test_a_stop_from_before_we_marked_our_calls_is_not_a_persons(lab, flee
     watched = fleet()
     for lab.azure.echoes_ids, action in ((False, Action.STOP), (True, Action.START)):
         await carry_out(watched.cloud, action, await watched.only())
-    assert [each.actor for each in await traces(fleet())] == [Actor.CALLER, Actor.FLEETWATCH]
+    assert [event.actor for event in await traces(fleet())] == [Actor.CALLER, Actor.FLEETWATCH]
 
 
 @pytest.mark.parametrize("flexible", [False, True], ids=["uniform", "flexible"])
@@ -171,7 +175,7 @@ async def test_the_listing_and_traces_share_one_late_log(lab, fleet):
     assert await traces(watched, time.time() - 600) == []
     lab.timings.activity_log_lag = 0
     assert (await watched.only()).stop.actor is Actor.PLATFORM
-    assert [each.what for each in await traces(watched, time.time() - 600)] == ["evicted"]
+    assert [event.what for event in await traces(watched, time.time() - 600)] == ["evicted"]
 
 
 async def test_only_the_activity_logs_right_is_needed(lab, fleet):

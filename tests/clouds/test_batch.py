@@ -40,7 +40,7 @@ async def test_a_recorded_listing(account, replay, recorded):
 
     replay.on("jobs", {"value": []})  # a first boot, minutes after the allocation, is no restart
     cloud_events = await account.cloud.cloud_events(account.fleet, 0)
-    assert [each.what for each in cloud_events] == [CloudEventKind.CREATED] * 2 + [
+    assert [event.what for event in cloud_events] == [CloudEventKind.CREATED] * 2 + [
         CloudEventKind.STARTED
     ] * 2
 
@@ -122,7 +122,7 @@ async def test_every_state(lab, fleet):
     seen = {state: listed[node.id] for state, node in nodes.items()}
 
     assert {state: machine.power for state, machine in seen.items()} == powers
-    assert {state: each.code for state, m in seen.items() for each in m.symptoms} == {
+    assert {state: symptom.code for state, m in seen.items() for symptom in m.symptoms} == {
         "unusable": "batch.unusable",
         "starttaskfailed": "batch.start_task_failed",
         "unknown": "batch.unknown",
@@ -187,7 +187,7 @@ async def test_selectors_and_shared_reads(lab, fleet):
         fleet(name="both", all=False, jobs=["solver-*", "render"], pools=["other", "x"]),
         fleet(name="none", all=False, pools="x"),
     ]
-    listings = await fleets[0].cloud.list([each.fleet for each in fleets])
+    listings = await fleets[0].cloud.list([watched.fleet for watched in fleets])
     assert {name: {m.name for m in machines} for name, machines in listings.items()} == {
         "pools": ids(mpi),
         "jobs": ids(auto, other),

@@ -23,7 +23,7 @@ async def test_an_mpi_task_names_every_node_even_after_its_pool_has_gone(lab, fl
     machines = await watched.machines()
     expected = [(number, node.id, machines[node.id].id) for number, node in enumerate(nodes)]
     assert [
-        (each.subtask, each.machine, each.machine_id) for each in running.placements
+        (part.subtask, part.machine, part.machine_id) for part in running.placements
     ] == expected
     assert (running.key, running.ended, running.failure) == ("Solver/mpi", None, None)
     assert running.pool == machines[nodes[0].id].scope
@@ -31,10 +31,10 @@ async def test_an_mpi_task_names_every_node_even_after_its_pool_has_gone(lab, fl
     lab.batch.fail(mpi, 9, on=nodes[17])
     await lab.batch.end_job(job)
     [failed] = (await tasks(watched)).values()
-    assert [(each.subtask, each.machine, each.machine_id) for each in failed.placements] == expected
+    assert [(part.subtask, part.machine, part.machine_id) for part in failed.placements] == expected
     assert failed.failure.startswith("FailureExitCode: The task exited")
     assert failed.ended - failed.began == pytest.approx(5 * 3600, abs=60)
-    assert [each.subtask for each in failed.placements if each.failure] == [0, 17]
+    assert [part.subtask for part in failed.placements if part.failure] == [0, 17]
 
     [cold] = (await tasks(fleet(jobs="solver"))).values()
     for part, (_, name, machine_id) in zip(cold.placements, expected, strict=True):
@@ -115,7 +115,7 @@ async def test_traces_say_only_what_the_api_shows(lab, fleet):
 
     async def told(watcher):
         cloud_events = await watcher.cloud.cloud_events(watcher.fleet, since)
-        return [(each.name, each.what, each.actor, each.detail) for each in cloud_events]
+        return [(event.name, event.what, event.actor, event.detail) for event in cloud_events]
 
     restart = CloudEventKind.REBOOTED, Actor.UNKNOWN, "restarted or reprovisioned"
     unusable = "marked unusable by Batch (DiskFull: No room)"

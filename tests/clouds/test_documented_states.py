@@ -55,7 +55,7 @@ async def test_an_instance_that_an_experiment_stopped_is_ours_to_start(lab, flee
     await lab.evict("vm")
 
     async def stopped():
-        return [each for each in await watched.listing() if each.power is Power.STOPPED]
+        return [machine for machine in await watched.listing() if machine.power is Power.STOPPED]
 
     [machine] = await until(stopped)
     assert (machine.stop.cause, machine.owner) == (StopCause.EVICTED, "")

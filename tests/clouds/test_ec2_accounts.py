@@ -101,9 +101,9 @@ async def test_fleets_share_one_listing_of_a_region(lab, fleet):
     for more in ([], [fleet(name="db", names="d*")]):
         fleets += more
         lab.calls.clear()
-        listings = await fleets[0].cloud.list([each.fleet for each in fleets])
-        assert [[m.name for m in listings[each.fleet.name]] for each in fleets] == [
-            [each.fleet.name] for each in fleets
+        listings = await fleets[0].cloud.list([watched.fleet for watched in fleets])
+        assert [[m.name for m in listings[watched.fleet.name]] for watched in fleets] == [
+            [watched.fleet.name] for watched in fleets
         ]
         assert list(Counter(call.name for call in lab.calls).values()) == [1, 1, 1]
 

@@ -57,7 +57,9 @@ async def test_recorded_answers(one, replay, recorded):
     replay.on("DescribeInstances", not_found, recorded("ec2/describe_instances_empty.xml"))
 
     assert (await failure_of(cloud.begin(Action.START, machine))).kind is ErrorKind.CAPACITY
-    assert [await cloud.begin(each, machine) for each in (Action.START, Action.STOP)] == [None] * 2
+    assert [await cloud.begin(action, machine) for action in (Action.START, Action.STOP)] == [
+        None
+    ] * 2
     assert [await cloud.get(machine) for _ in range(2)] == [None] * 2
 
 
@@ -69,7 +71,7 @@ async def test_what_ec2_would_allow_but_we_must_not_do_is_never_sent(ec2, replay
         assert (
             await failure_of(watched.cloud.begin(action, machine))
         ).kind is ErrorKind.UNSUPPORTED
-    assert all(each.name.startswith("Describe") for each in replay.seen)
+    assert all(call.name.startswith("Describe") for call in replay.seen)
 
 
 @pytest.mark.parametrize("bad", ["<html></html>", "", refusal(500, "InternalError"), DROP])
@@ -87,7 +89,7 @@ async def test_a_listing_outlasts_an_empty_page_and_a_hiccup(ec2, replay, code):
     )
     assert list(await ec2().machines()) == ["i-1"]
     pages = replay.calls("DescribeInstances")
-    assert [each.parameters.get("NextToken") for each in pages] == [None, "2", "2"]
+    assert [page.parameters.get("NextToken") for page in pages] == [None, "2", "2"]
 
 
 async def test_one_failed_region_fails_the_fleet(ec2, replay):

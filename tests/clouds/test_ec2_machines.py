@@ -98,7 +98,7 @@ async def test_states_and_their_reasons(ec2, replay, state, reason, power, cause
 async def test_only_nvidia_types_have_a_gpu(ec2, replay):
     nvidia = ["g4dn", "g5", "g5g", "g6e", "gr6", "p3dn", "p5en", "p6-b200"]
     families = [*nvidia, "g4ad", "f2", "inf2", "trn1", "dl1", "m5"]
-    found = (instance(InstanceId=each, InstanceType=f"{each}.xlarge") for each in families)
+    found = (instance(InstanceId=family, InstanceType=f"{family}.xlarge") for family in families)
     replay.on("DescribeInstances", instances(*found))
     assert [name for name, m in (await ec2().machines()).items() if m.has_gpu] == nvidia
 

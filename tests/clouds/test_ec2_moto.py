@@ -100,7 +100,9 @@ async def test_a_spot_instance_without_a_request_cannot_be_stopped(launch, fleet
 
 async def test_a_role_reaches_its_own_account(launch, fleet):
     launch({"Name": "gpu-1"})
-    ours, theirs = (f"arn:aws:iam::{each}:role/r" for each in ("123456789012", "210987654321"))
+    ours, theirs = (
+        f"arn:aws:iam::{account}:role/r" for account in ("123456789012", "210987654321")
+    )
     assert list(await fleet(all=True, role_arn=ours).machines()) == ["gpu-1"]
     assert await fleet(all=True, role_arn=theirs).machines() == {}
 

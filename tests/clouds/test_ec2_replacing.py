@@ -34,7 +34,7 @@ async def test_a_token_launches_one_instance_whatever_is_sent_with_it(lab, watch
     assert calls(lab) == ["RunInstances"]
 
     [vm] = lab.ec2.launched
-    assert [await watched.cloud.launch(each) for each in (wanted, LAUNCH)] == [vm.id] * 2
+    assert [await watched.cloud.launch(launch) for launch in (wanted, LAUNCH)] == [vm.id] * 2
     await until(lambda: vm.healthy)
     machine = await watched.only()
     assert (machine.id, machine.launch_token, machine.size) == (vm.id, "token-1", "g6.xlarge")

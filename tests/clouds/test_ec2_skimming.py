@@ -12,7 +12,7 @@ from tests.clouds.ec2_bodies import LISTINGS, sample, xml
 
 def used(shape, value):
     if shape.type_name == "list":
-        return [used(shape.member, each) for each in value]
+        return [used(shape.member, item) for item in value]
     if shape.type_name != "structure":
         return value
     keys = value.keys() & FIELDS.get(shape.name, shape.members)

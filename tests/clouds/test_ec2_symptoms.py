@@ -30,8 +30,10 @@ async def test_each_check_has_its_code_and_every_read_words_it_alike(lab, fleet)
     await lab.add("well", "ec2")
     watched = fleet()
     machines = await watched.machines()
-    assert {name: codes(each) for name, each in machines.items()} == expected | {"well": []}
-    assert [await watched.cloud.get(each) for each in machines.values()] == [*machines.values()]
+    assert {name: codes(machine) for name, machine in machines.items()} == expected | {"well": []}
+    assert [await watched.cloud.get(machine) for machine in machines.values()] == [
+        *machines.values()
+    ]
     lab.ec2.mend("system")
     assert codes(await watched.cloud.get(machines["system"])) == []
 
@@ -109,7 +111,7 @@ async def test_the_documented_answer(ec2, replay, recorded):
         "i-0987654321abcdef0": [],
         "i-0598c7d356eba48d8": [],
     }
-    found = (instance(InstanceId=each, LaunchTime="2023-01-01T00:00:00Z") for each in expected)
+    found = (instance(InstanceId=name, LaunchTime="2023-01-01T00:00:00Z") for name in expected)
     replay.on("DescribeInstances", instances(*found))
     replay.on("DescribeInstanceStatus", recorded("ec2/describe_instance_status.xml"))
-    assert {name: codes(each) for name, each in (await ec2().machines()).items()} == expected
+    assert {name: codes(machine) for name, machine in (await ec2().machines()).items()} == expected

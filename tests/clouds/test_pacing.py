@@ -57,7 +57,7 @@ async def test_ec2_fleets_that_share_a_region_share_its_pace(lab, fleet):
     both = fleet(), fleet(region=[lab.region, "eu-west-2"])
     machine = await both[0].only()
     began = time.monotonic()
-    await asyncio.gather(*(each.cloud.begin(Action.START, machine) for each in both * 2))
+    await asyncio.gather(*(watched.cloud.begin(Action.START, machine) for watched in both * 2))
     assert time.monotonic() - began >= 4 - 5 / 2
 
 

@@ -25,7 +25,7 @@ async def asked(lab, **keys):
     rights = await (setup if fleet.cloud == "azure" else ec2_setup).check_rights(
         fleet, machines, actions
     )
-    return {each.name: each.granted for each in rights}, fleet, machines
+    return {right.name: right.granted for right in rights}, fleet, machines
 
 
 async def test_azures_roles_are_read_as_azure_applies_them(lab):

@@ -1,4 +1,6 @@
-"""When to read the Activity Log, which is slow and minutes behind."""
+"""Reads and caches the Activity Log, Azure's audit log, which is slow and minutes behind."""
+
+from __future__ import annotations
 
 import asyncio
 import heapq
@@ -8,9 +10,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from fleetwatch.clouds.azure import client
-from fleetwatch.clouds.azure.client import ArmClient
-from fleetwatch.clouds.azure.cloud_events import ActivityHistory, LogEntry, parse_entry
+from fleetwatch.clouds.azure.client import ArmClient, list_cost
+from fleetwatch.clouds.azure.cloud_events import ActivityHistory
+from fleetwatch.clouds.azure.log_entries import LogEntry, parse_entry
 from fleetwatch.clouds.azure.machines import Vm
 from fleetwatch.clouds.calls import LISTING_SECONDS, cloud_timeout
 from fleetwatch.clouds.protocol import CloudError, ReadWarnings
@@ -18,13 +20,10 @@ from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.machine import Power
 from fleetwatch.util.aio import cancel_all
 
-# PART azure.journal
-# The Activity Log of one resource group, or of the subscription, as far as we have read it.
-
 _EVENTS = "microsoft.insights/eventtypes/management/values"
 _KEPT_SECONDS = 3 * 86400
 _KEPT_ENTRIES = 20_000
-_FIRST_SECONDS = 3600
+_FIRST_QUERY_SECONDS = 3600
 _LEAST_SLICE_SECONDS = 600
 _SLICE_GROWTH = 8  # after a slice that was read; after one that failed, it shrinks as much
 _AZURE_KEEPS_SECONDS = 90 * 86400 - 3600  # it refuses a query that reaches past 90 days
@@ -32,8 +31,74 @@ _LATE_ENTRY_SECONDS = 45 * 60  # usually 3 to 20 minutes
 _CLOCK_SKEW_SECONDS = 300
 
 
+_REFRESH_SECONDS = 30
+_FRESH_SECONDS = 5  # for a caller who is waiting for an entry
+_WAIT_SECONDS = 5  # a slower query carries on, and serves the next listing
+_PARALLEL_QUERIES = 4
+
+
+class ActivityLog:
+    """A subscription's Activity Log, read in the background by resource group."""
+
+    def __init__(self, arm: ArmClient, read_warnings: ReadWarnings) -> None:
+        self._arm = arm
+        self._read_warnings = read_warnings
+        self._logs: dict[str | None, _GroupLog] = {}
+        self._asked_about: set[str] = set()
+        self._slots = asyncio.Semaphore(_PARALLEL_QUERIES)
+        self._backfill_slots = asyncio.Semaphore(_PARALLEL_QUERIES)  # so new entries never wait
+
+    async def refresh(self, vms: Iterable[Vm]) -> None:
+        """Read the new entries for the groups of VMs that are off, if that is due. Never fails."""
+        off = [vm for vm in vms if vm.machine.power in (Power.STOPPED, Power.HALTED)]
+        self._asked_about &= {vm.machine.id for vm in off}
+        logs, started = [], []
+        for group in {vm.machine.scope for vm in off}:
+            here = [vm for vm in off if vm.machine.scope == group]
+            ids = {vm.machine.id for vm in here}
+            log = self._log_of(group)
+            logs.append(log)
+            log.pinned = {ref.lower() for vm in here for ref in (vm.machine.ref, vm.set_ref) if ref}
+            if queries := log.refresh(_REFRESH_SECONDS if ids <= self._asked_about else 0):
+                started += queries
+                self._asked_about |= ids
+        if started:
+            await asyncio.wait(started, timeout=_WAIT_SECONDS)
+        for failure in filter(None, (log.failure for log in logs)):
+            self._read_warnings.warn(
+                "An eviction cannot be told from a person's stop without Azure's Activity Log, "
+                "which needs Microsoft.Insights/eventtypes/values/read",
+                failure,
+            )
+
+    def known(self, group: str | None) -> ActivityHistory:
+        """The history as far as it has been read. Nothing is sent."""
+        return self._log_of(group).history
+
+    async def history(self, group: str | None, since: float) -> ActivityHistory:
+        """The up-to-date history, back to `since`. Raises CloudError."""
+        log = self._log_of(group)
+        log.refresh(_FRESH_SECONDS)
+        if log.query:
+            await asyncio.wait([log.query])
+        if log.failure:
+            raise CloudError(log.failure)
+        return await log.reaching_back(since)
+
+    async def close(self) -> None:
+        await cancel_all(task for log in self._logs.values() for task in log.tasks)
+
+    def _log_of(self, group: str | None) -> _GroupLog:
+        if group not in self._logs:
+            self._logs[group] = _GroupLog(self._arm, group, self._slots, self._backfill_slots)
+        return self._logs[group]
+
+
 class _GroupLog:
-    """The last hour is read first. The days before it follow in slices, each kept once read."""
+    """The log of one resource group, or of the subscription, as far as we have read it.
+
+    The last hour is read first. The days before it follow in slices, each kept once read.
+    """
 
     def __init__(
         self,
@@ -43,7 +108,7 @@ class _GroupLog:
         backfill_slots: asyncio.Semaphore,
     ) -> None:
         self.history = ActivityHistory()
-        self.failure: CloudFailure | None = None  # of the latest query for news
+        self.failure: CloudFailure | None = None  # of the latest query for new entries
         self.query: asyncio.Task[None] | None = None
         self.pinned: Collection[str] = ()  # resources whose entries are kept beyond their time
         self._arm = arm
@@ -52,11 +117,12 @@ class _GroupLog:
         self._backfill: asyncio.Task[None] | None = None
         self._entries: set[LogEntry] = set()
         self._interpreted: set[LogEntry] = set()
-        self._whole_from = math.inf  # from then on, no entry is missing
-        self._kept_from = 0.0
-        self._read_earlier: tuple[float, float] | None = None  # before a gap in our reading
+        self._complete_from = math.inf  # from then on, no entry is missing
+        self._kept_from = 0.0  # older entries have been dropped
+        # The period that was read before a gap in our reading, until the gap is filled.
+        self._read_earlier: tuple[float, float] | None = None
         self._read_until = 0.0
-        self._slice_seconds: float = _FIRST_SECONDS * _SLICE_GROWTH
+        self._slice_seconds: float = _FIRST_QUERY_SECONDS * _SLICE_GROWTH
         self._asked_at = -math.inf  # monotonic
         self._slicing, self._keeping = asyncio.Lock(), asyncio.Lock()
 
@@ -76,27 +142,27 @@ class _GroupLog:
         return self.tasks
 
     async def reaching_back(self, since: float) -> ActivityHistory:
-        """What is older than the entries that we keep is read for this once."""
+        """Entries older than those that we keep are read for this call alone."""
         start = max(since - _LATE_ENTRY_SECONDS, time.time() - _AZURE_KEEPS_SECONDS)
         await self._extend(start)
-        if start >= self._whole_from:
+        if start >= self._complete_from:
             return self.history
         kept = self._entries
-        older = await self._read(start, self._whole_from + 1, self._backfill_slots)
+        older = await self._read(start, self._complete_from + 1, self._backfill_slots)
         return await self._interpret(older | kept)
 
     async def _catch_up(self) -> None:
         now, overlap = time.time(), self._read_until - _LATE_ENTRY_SECONDS
-        since = max(overlap, now - _FIRST_SECONDS)
+        since = max(overlap, now - _FIRST_QUERY_SECONDS)
         try:
-            news = await self._read(since, now + _CLOCK_SKEW_SECONDS, self._slots)
+            found = await self._read(since, now + _CLOCK_SKEW_SECONDS, self._slots)
             if since > overlap:
-                self._read_earlier = (self._whole_from, overlap) if self._read_until else None
-                self._whole_from = since
+                self._read_earlier = (self._complete_from, overlap) if self._read_until else None
+                self._complete_from = since
             self._read_until = now
-            await self._keep(news)
-        except CloudError as problem:
-            self.failure = problem.failure
+            await self._keep(found)
+        except CloudError as error:
+            self.failure = error.failure
         else:
             self.failure = None
 
@@ -107,10 +173,10 @@ class _GroupLog:
                 await self._extend(0)
 
     async def _extend(self, back_to: float) -> None:
-        while self._whole_from > max(back_to, self._kept_from):
-            until = self._whole_from
+        while self._complete_from > max(back_to, self._kept_from):
+            until = self._complete_from
             async with self._slicing:
-                if until == self._whole_from:
+                if until == self._complete_from:
                     await self._read_slice(until, back_to)
 
     async def _read_slice(self, until: float, back_to: float) -> None:
@@ -123,10 +189,10 @@ class _GroupLog:
             self._slice_seconds = max((until - since) / _SLICE_GROWTH, _LEAST_SLICE_SECONDS)
             raise
         self._slice_seconds = min(self._slice_seconds * _SLICE_GROWTH, _KEPT_SECONDS)
-        if until == self._whole_from:  # or a new gap has opened meanwhile
-            self._whole_from = since
+        if until == self._complete_from:  # or a new gap has opened meanwhile
+            self._complete_from = since
             if earlier and since <= earlier[1]:
-                self._whole_from, self._read_earlier = min(since, earlier[0]), None
+                self._complete_from, self._read_earlier = min(since, earlier[0]), None
         await self._keep(found)
 
     async def _keep(self, found: set[LogEntry]) -> None:
@@ -140,12 +206,12 @@ class _GroupLog:
             newest = heapq.nlargest(_KEPT_ENTRIES, kept, key=lambda entry: entry.at)
             kept, horizon = set(newest), max(horizon, newest[-1].at)
         self._entries, self._kept_from = kept, max(horizon, self._kept_from)
-        self._whole_from = max(self._whole_from, self._kept_from)
+        self._complete_from = max(self._complete_from, self._kept_from)
         async with self._keeping:
             entries = self._entries
-            if self._read_earlier and self._whole_from > self._kept_from:
+            if self._read_earlier and self._complete_from > self._kept_from:
                 # An entry from before the gap could pass for a machine's latest.
-                entries = {entry for entry in entries if entry.at >= self._whole_from}
+                entries = {entry for entry in entries if entry.at >= self._complete_from}
             if entries != self._interpreted:
                 self.history, self._interpreted = await self._interpret(entries), entries
 
@@ -160,70 +226,9 @@ class _GroupLog:
             wanted += f" and resourceGroupName eq '{self._group}'"
         url = self._arm.url(self._arm.collection(_EVENTS), {"$filter": wanted})
         async with slots, cloud_timeout(LISTING_SECONDS, "Azure"):
-            events = self._arm.items(url, client.list_cost(_EVENTS))
+            events = self._arm.items(url, list_cost(_EVENTS))
             return {entry async for event in events if (entry := parse_entry(event))}
 
 
 def _stamp(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-# PART azure.activity
-
-_REFRESH_SECONDS = 30
-_FRESH_SECONDS = 5  # for a caller who is waiting for an entry
-_WAIT_SECONDS = 5  # a slower query carries on, and serves the next listing
-_PARALLEL_QUERIES = 4
-
-
-class ActivityLog:
-    def __init__(self, arm: ArmClient, read_warnings: ReadWarnings) -> None:
-        self._arm = arm
-        self._read_warnings = read_warnings
-        self._logs: dict[str | None, _GroupLog] = {}
-        self._asked_about: set[str] = set()
-        self._slots = asyncio.Semaphore(_PARALLEL_QUERIES)
-        self._backfill_slots = asyncio.Semaphore(_PARALLEL_QUERIES)  # so that news never queues
-
-    async def refresh(self, vms: Iterable[Vm]) -> None:
-        """Catch up on the groups of those that are off, where it is due. Never fails."""
-        off = [vm for vm in vms if vm.machine.power in (Power.STOPPED, Power.HALTED)]
-        self._asked_about &= {vm.machine.id for vm in off}
-        logs, started = [], []
-        for group in {vm.machine.scope for vm in off}:
-            here = [vm for vm in off if vm.machine.scope == group]
-            ids = {vm.machine.id for vm in here}
-            logs.append(log := self._log_of(group))
-            log.pinned = {ref.lower() for vm in here for ref in (vm.machine.ref, vm.set_ref) if ref}
-            if queries := log.refresh(_REFRESH_SECONDS if ids <= self._asked_about else 0):
-                started += queries
-                self._asked_about |= ids
-        if started:
-            await asyncio.wait(started, timeout=_WAIT_SECONDS)
-        for failure in filter(None, (each.failure for each in logs)):
-            self._read_warnings.warn(
-                "An eviction cannot be told from a person's stop without Azure's Activity Log, "
-                "which needs Microsoft.Insights/eventtypes/values/read",
-                failure,
-            )
-
-    def known(self, group: str | None) -> ActivityHistory:
-        """As far as it has been read."""
-        return self._log_of(group).history
-
-    async def history(self, group: str | None, since: float) -> ActivityHistory:
-        log = self._log_of(group)
-        log.refresh(_FRESH_SECONDS)
-        if log.query:
-            await asyncio.wait([log.query])
-        if log.failure:
-            raise CloudError(log.failure)
-        return await log.reaching_back(since)
-
-    async def close(self) -> None:
-        await cancel_all(task for log in self._logs.values() for task in log.tasks)
-
-    def _log_of(self, group: str | None) -> _GroupLog:
-        if group not in self._logs:
-            self._logs[group] = _GroupLog(self._arm, group, self._slots, self._backfill_slots)
-        return self._logs[group]

@@ -1,4 +1,4 @@
-"""Requests to Azure Resource Manager."""
+"""Requests to Azure Resource Manager: what each costs in rate limits, and what its errors mean."""
 
 import base64
 import json
@@ -22,17 +22,47 @@ from fleetwatch.clouds.azure.http import (
     require_https,
 )
 from fleetwatch.clouds.calls import REQUEST_SECONDS, with_retries
-from fleetwatch.clouds.protocol import CloudError, cloud_error
+from fleetwatch.clouds.protocol import CloudError, bad_answer, cloud_error
 from fleetwatch.clouds.rate_limit import CallCost, RateLimiter, TokenBucket
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action
 
-# PART azure.errors
-# What each of Azure's refusals means for us.
+Json = dict[str, Any]
 
-FOREIGN_LINK = "ForeignLink"  # our own refusal to follow a list to its next page
+
+ACTION_VERBS = {
+    Action.START: "start",
+    Action.STOP: "deallocate",
+    Action.REBOOT: "restart",
+    Action.REDEPLOY: "redeploy",
+}
+
+# Older than the SDK's own, because the sovereign clouds get new versions late.
+_API_VERSIONS = {
+    "microsoft.compute": "2024-07-01",
+    "microsoft.network": "2022-01-01",
+    "microsoft.insights": "2015-04-01",
+    "microsoft.resourcehealth": "2022-10-01",
+}
+# A uniform set's NICs and addresses lie under Compute's path, but Network serves them.
+_SET_NETWORK = re.compile(
+    r"/virtualmachinescalesets/[^/]+/(virtualmachines/[^/]+/)?(networkinterfaces|publicipaddresses)"
+)
+_SET_NETWORK_VERSION = "2018-10-01"
+_LOG_PAGE_SECONDS = 75  # that Azure lets a page of the Activity Log take
+
+
+# Each action of ours carries an id with this prefix, so we know it in the Activity Log with nothing
+# stored. The log shows it as `httpRequest.clientRequestId` on the entries that the request wrote,
+# and as `correlationId` on all of them.
+_REQUEST_ID_PREFIX = "f1ee7a7c-4000-"  # 48 bits, which no random id shares by chance
+_IDENTITY_CLAIMS = ("oid", "appid", "upn", "unique_name", "email")
+
+_FOREIGN_LINK = "ForeignLink"  # our own refusal to follow a list to its next page
 NO_GROUP = "ResourceGroupNotFound"
 UNREGISTERED = "MissingSubscriptionRegistration"
+ASSIGN_ROLE = "assign the role in docs/azure-role.json on the resource group"
+REGISTER_HEALTH = "run `az provider register -n Microsoft.ResourceHealth`"
 _THROTTLE_SECONDS = 10  # when Azure does not say how long
 
 _BY_CODE = {
@@ -61,7 +91,7 @@ _BY_STATUS = {401: ErrorKind.CREDENTIALS, 403: ErrorKind.DENIED, 404: ErrorKind.
 _NOT_SERVED = (400, 405, 501)  # as an older or simpler endpoint answers a read that it lacks
 _HINTS = {
     ErrorKind.CREDENTIALS: SIGN_IN,
-    ErrorKind.DENIED: "assign the role in docs/azure-role.json on the resource group",
+    ErrorKind.DENIED: ASSIGN_ROLE,
     ErrorKind.NOT_FOUND: "check the fleet's subscription and resource_group",
     ErrorKind.PROTECTED: "remove the resource lock, or hold the machine",
     ErrorKind.QUOTA: "ask Azure for more quota",
@@ -72,8 +102,140 @@ _OVERRULED = {
     "disallowedbypolicy": "have the policy's owner exempt these machines; no role overrules it",
     "readonlydisabledsubscription": "enable the subscription again",
 }
-_ANY_DENIAL = f"check for a proxy or a condition on the role; otherwise {_HINTS[ErrorKind.DENIED]}"
-REGISTER_HEALTH = "run `az provider register -n Microsoft.ResourceHealth`"
+_ANY_DENIAL = f"check for a proxy or a condition on the role; otherwise {ASSIGN_ROLE}"
+
+
+# Azure's documented rate limits. Resource Manager's own stand in front of each provider's.
+# Compute counts by region. We count all regions as one, which errs on the safe side.
+_READS = TokenBucket("reads", 250, 25)
+_WRITES = TokenBucket("writes", 200, 10)
+_LISTS = TokenBucket("list", 900, 300 / 60)
+_LISTINGS = "listings"  # the lane of a listing's reads
+VM_LIST_COST = CallCost((_LISTS, _READS), _LISTINGS, api="virtualMachines")
+SET_LIST_COST = CallCost((_LISTS, _READS), _LISTINGS, api="scale sets")
+
+
+class ArmClient:
+    """The client of one subscription."""
+
+    def __init__(self, fleet: AzureFleet) -> None:
+        self._subscription = fleet.subscription
+        self._endpoint = fleet.endpoint_url or PUBLIC_CLOUD
+        self._login = AzureLogin(arm_audience(self._endpoint), fleet.ca_file, fleet.authority)
+        new_client = partial(
+            ComputeManagementClient, subscription_id=self._subscription, base_url=self._endpoint
+        )
+        self._http = AzureHttp("Azure", self._endpoint, self._login, new_client)
+        self._limiter = RateLimiter("Azure")
+
+    def url(self, path: str, query: Mapping[str, str] | None = None) -> str:
+        in_set = _SET_NETWORK.search(path.lower())
+        version = _SET_NETWORK_VERSION if in_set else _API_VERSIONS[_resource_provider(path)]
+        parameters = {"api-version": version, **(query or {})}
+        return f"{self._endpoint}{quote(path)}?{urlencode(parameters, safe='$', quote_via=quote)}"
+
+    def collection(self, kind: str, group: str | None = None) -> str:
+        """The path of all resources of a kind, in one group or in the whole subscription."""
+        within = f"/resourceGroups/{group}" if group else ""
+        return f"/subscriptions/{self._subscription}{within}/providers/{kind}"
+
+    def owns(self, url: str) -> bool:
+        """Whether the token may be sent there."""
+        try:
+            return _origin(url) == _origin(self._endpoint)
+        except ValueError:
+            return False
+
+    async def identities(self) -> frozenset[str]:
+        """The names by which the Activity Log may call us."""
+        return _identities_in(await self._login.token())
+
+    async def read(self, url: str, cost: CallCost) -> Json:
+        """One JSON object."""
+
+        async def attempt() -> Json:
+            body = (await self.send("GET", url, cost, is_read=True)).body
+            if not isinstance(body, dict):
+                raise bad_answer("Azure's answer is not a JSON object")
+            return body
+
+        return await with_retries(attempt)
+
+    async def items(self, url: str, cost: CallCost) -> AsyncIterator[Json]:
+        """Every item of a list. It ends without an error only if every page was whole."""
+        visited = set()
+        while url:
+            if url in visited:
+                raise bad_answer("Azure's pages run in a circle")
+            visited.add(url)
+            page = await self.read(url, cost)
+            if not isinstance(page.get("value"), list):
+                raise bad_answer("Azure sent a page without a list")
+            for item in page["value"]:
+                yield item
+            url = page.get("nextLink") or ""
+
+    async def send(
+        self, method: str, url: str, cost: CallCost, *, is_read: bool = False
+    ) -> AzureResponse:
+        """Exactly one request. Any answer but a success is raised."""
+        require_https(self._endpoint, "endpoint_url")
+        if not self.owns(url):
+            cause = f"Azure linked to {url.partition('?')[0]}, which is not at {self._endpoint}"
+            raise cloud_error(ErrorKind.UNSUPPORTED, _FOREIGN_LINK, cause, "check endpoint_url")
+
+        await self._login.token()  # first, or permits would pile up behind a slow sign-in
+        async with self._limiter.permit(cost):
+            return await self._request(method, url, is_read)
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _request(self, method: str, url: str, is_read: bool) -> AzureResponse:
+        headers = {} if method == "GET" else _request_id_headers()
+        path, timeout = urlsplit(url).path, REQUEST_SECONDS
+        if "/eventtypes/" in path.lower():
+            headers["Prefer"] = f"wait={_LOG_PAGE_SECONDS}"
+            timeout += _LOG_PAGE_SECONDS
+        answer = await self._http.send(method, url, headers, timeout)
+        if answer.status == 401:
+            self._login.forget()
+        if answer.status >= 300:
+            raise parse_error(
+                answer.status,
+                answer.body,
+                answer.retry_after,
+                of_a_read=is_read,
+                provider=_resource_provider(path),
+            )
+        return answer
+
+
+def _resource_provider(path: str) -> str:
+    return path.lower().rpartition("/providers/")[2].partition("/")[0]
+
+
+def _origin(url: str) -> tuple[str, str | None, int, str | None]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or 443, parts.username
+
+
+def _request_id_headers() -> dict[str, str]:
+    request_id = _REQUEST_ID_PREFIX + str(uuid.uuid4())[len(_REQUEST_ID_PREFIX) :]
+    return {"x-ms-client-request-id": request_id, "x-ms-correlation-request-id": request_id}
+
+
+def is_our_request_id(request_id: str) -> bool:
+    return request_id.lower().startswith(_REQUEST_ID_PREFIX)
+
+
+def _identities_in(token: str) -> frozenset[str]:
+    """The names by which the log may call the token's holder. Empty if the token is opaque."""
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+        return frozenset(claims[claim].lower() for claim in _IDENTITY_CLAIMS if claims.get(claim))
+    except (ValueError, LookupError, AttributeError):
+        return frozenset()
 
 
 def parse_error(
@@ -89,7 +251,8 @@ def parse_error(
     code = str(report.get("code") or (f"HTTP{status}" if status >= 300 else "OperationFailed"))
     message = str(report.get("message") or "Azure gave no reason")
     details = report.get("details")
-    inner = [str(_object(each).get("code")) for each in details] if type(details) is list else []
+    details = details if isinstance(details, list) else []
+    inner = [str(_object(detail).get("code")) for detail in details]
 
     kind = _classify(status, [code, *inner], message)
     if of_a_read and kind is ErrorKind.UNCERTAIN and status in _NOT_SERVED:
@@ -103,25 +266,22 @@ def parse_error(
 
 
 def is_lack_of_capacity(code: str) -> bool:
-    """In any case, as an instance view spells it."""
+    """Ignores case, since an instance view spells a code in its own way."""
     return any(
         kind is ErrorKind.CAPACITY and known.lower() == code.lower()
         for known, kind in _BY_CODE.items()
     )
 
 
-def is_deleted(problem: CloudError) -> bool:
-    """Whether a read of one VM or set says that it is no more. An eviction has its own code."""
-    return problem.failure.kind is ErrorKind.NOT_FOUND and problem.failure.code in _DELETED
+def is_deleted(error: CloudError) -> bool:
+    """Whether a read of one VM or set says that it is deleted. An eviction has its own code."""
+    return error.failure.kind is ErrorKind.NOT_FOUND and error.failure.code in _DELETED
 
 
-def is_out_of_reach(problem: CloudError) -> bool:
+def is_out_of_reach(error: CloudError) -> bool:
     """Whether a read is closed to us or not served at all, so that to wait would not help."""
-    return problem.failure.kind in (
-        ErrorKind.DENIED,
-        ErrorKind.NOT_FOUND,
-        ErrorKind.UNSUPPORTED,
-    ) and (problem.failure.code != FOREIGN_LINK)
+    lasting = (ErrorKind.DENIED, ErrorKind.NOT_FOUND, ErrorKind.UNSUPPORTED)
+    return error.failure.kind in lasting and error.failure.code != _FOREIGN_LINK
 
 
 def _hint_for(kind: ErrorKind, code: str, message: str) -> str:
@@ -148,189 +308,12 @@ def _object(value: Any) -> dict[str, Any]:
     return {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
 
 
-# PART azure.marks
-# How we know our own calls in the Activity Log, with nothing stored.
-#
-# Each action carries an id with a fixed prefix. The log shows it as `httpRequest.clientRequestId` on
-# the entries that the request wrote, and as `correlationId` on all of them.
-
-_REQUEST_ID_PREFIX = "f1ee7a7c-4000-"  # 48 bits, which no random id shares by chance
-_IDENTITY_CLAIMS = ("oid", "appid", "upn", "unique_name", "email")
-
-
-def _request_id_headers() -> dict[str, str]:
-    mark = _REQUEST_ID_PREFIX + str(uuid.uuid4())[len(_REQUEST_ID_PREFIX) :]
-    return {"x-ms-client-request-id": mark, "x-ms-correlation-request-id": mark}
-
-
-def is_our_request_id(request_id: str) -> bool:
-    return request_id.lower().startswith(_REQUEST_ID_PREFIX)
-
-
-def _identities_in(token: str) -> frozenset[str]:
-    """The names by which the log may call the token's holder. Empty if the token is opaque."""
-    try:
-        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
-        return frozenset(claims[each].lower() for each in _IDENTITY_CLAIMS if claims.get(each))
-    except (ValueError, LookupError, AttributeError):
-        return frozenset()
-
-
-# PART azure.arm
-
-Json = dict[str, Any]
-
-# Older than the SDK's own, because the sovereign clouds get new versions late.
-_API_VERSIONS = {
-    "microsoft.compute": "2024-07-01",
-    "microsoft.network": "2022-01-01",
-    "microsoft.insights": "2015-04-01",
-    "microsoft.resourcehealth": "2022-10-01",
-}
-# A uniform set's NICs and addresses lie under Compute's path, but Network serves them.
-_SET_NETWORK = re.compile(
-    r"/virtualmachinescalesets/[^/]+/(virtualmachines/[^/]+/)?(networkinterfaces|publicipaddresses)"
-)
-_SET_NETWORK_VERSION = "2018-10-01"
-_LOG_SECONDS = 75  # that Azure lets a page of the Activity Log take
-
-
-class ArmClient:
-    def __init__(self, fleet: AzureFleet) -> None:
-        self._subscription = fleet.subscription
-        self._endpoint = fleet.endpoint_url or PUBLIC_CLOUD
-        self._login = AzureLogin(arm_audience(self._endpoint), fleet.ca_file, fleet.authority)
-        new_client = partial(
-            ComputeManagementClient, subscription_id=self._subscription, base_url=self._endpoint
-        )
-        self._http = AzureHttp("Azure", self._endpoint, self._login, new_client)
-        self._limiter = RateLimiter("Azure")
-
-    def url(self, path: str, query: Mapping[str, str] | None = None) -> str:
-        in_set = _SET_NETWORK.search(path.lower())
-        version = _SET_NETWORK_VERSION if in_set else _API_VERSIONS[_provider(path)]
-        parameters = {"api-version": version, **(query or {})}
-        return f"{self._endpoint}{quote(path)}?{urlencode(parameters, safe='$', quote_via=quote)}"
-
-    def collection(self, kind: str, group: str | None = None) -> str:
-        """The path of all resources of a kind, in one group or in the whole subscription."""
-        within = f"/resourceGroups/{group}" if group else ""
-        return f"/subscriptions/{self._subscription}{within}/providers/{kind}"
-
-    def owns(self, url: str) -> bool:
-        """Whether the token may be sent there."""
-        try:
-            return _origin(url) == _origin(self._endpoint)
-        except ValueError:
-            return False
-
-    async def identities(self) -> frozenset[str]:
-        return _identities_in(await self._login.token())
-
-    async def read(self, url: str, cost: CallCost) -> Json:
-        """One JSON object."""
-
-        async def attempt() -> Json:
-            body = (await self.send("GET", url, cost, is_read=True)).body
-            if not isinstance(body, dict):
-                raise cloud_error(
-                    ErrorKind.UNCERTAIN, "BadAnswer", "Azure's answer is not a JSON object"
-                )
-            return body
-
-        return await with_retries(attempt)
-
-    async def items(self, url: str, cost: CallCost) -> AsyncIterator[Json]:
-        """Every item of a list. It ends without an error only if every page was whole."""
-        visited = set()
-        while url:
-            if url in visited:
-                raise cloud_error(ErrorKind.UNCERTAIN, "BadAnswer", "Azure's pages run in a circle")
-            visited.add(url)
-            page = await self.read(url, cost)
-            if not isinstance(page.get("value"), list):
-                raise cloud_error(
-                    ErrorKind.UNCERTAIN, "BadAnswer", "Azure sent a page without a list"
-                )
-            for item in page["value"]:
-                yield item
-            url = page.get("nextLink") or ""
-
-    async def send(
-        self, method: str, url: str, cost: CallCost, *, is_read: bool = False
-    ) -> AzureResponse:
-        """Exactly one request. Any answer but a success is raised."""
-        require_https(self._endpoint, "endpoint_url")
-        if not self.owns(url):
-            cause = f"Azure linked to {url.partition('?')[0]}, which is not at {self._endpoint}"
-            raise cloud_error(ErrorKind.UNSUPPORTED, FOREIGN_LINK, cause, "check endpoint_url")
-
-        await self._login.token()  # or turns would pile up behind a slow login
-        async with self._limiter.permit(cost):
-            return await self._request(method, url, is_read)
-
-    async def close(self) -> None:
-        await self._http.close()
-
-    async def _request(self, method: str, url: str, is_read: bool) -> AzureResponse:
-        headers = {} if method == "GET" else _request_id_headers()
-        path, timeout = urlsplit(url).path, REQUEST_SECONDS
-        if "/eventtypes/" in path.lower():
-            headers["Prefer"] = f"wait={_LOG_SECONDS}"
-            timeout += _LOG_SECONDS
-        answer = await self._http.send(method, url, headers, timeout)
-        if answer.status == 401:
-            self._login.forget()
-        if answer.status >= 300:
-            raise parse_error(
-                answer.status,
-                answer.body,
-                answer.retry_after,
-                of_a_read=is_read,
-                provider=_provider(path),
-            )
-        return answer
-
-
-def _provider(path: str) -> str:
-    return path.lower().rpartition("/providers/")[2].partition("/")[0]
-
-
-def _origin(url: str) -> tuple[str, str | None, int, str | None]:
-    parts = urlsplit(url)
-    return parts.scheme, parts.hostname, parts.port or 443, parts.username
-
-
-# PART azure.rates
-# Azure's documented rate limits, and which of them each call draws on.
-#
-# Compute counts by region. We count all regions as one, which errs on the safe side.
-
-# Resource Manager's own limits stand in front of each provider's.
-_READS = TokenBucket("reads", 250, 25)
-_WRITES = TokenBucket("writes", 200, 10)
-_LISTINGS = "listings"
-
-
-def _compute_bucket(name: Hashable, size: int, per_minute: int) -> TokenBucket:
-    return TokenBucket(name, size, per_minute / 60)
-
-
 def _vm_read_buckets(ref: str) -> tuple[TokenBucket, ...]:
-    return (
-        _compute_bucket(("get", ref.lower()), 36, 12),
-        _compute_bucket("get", 24_000, 8_000),
-        _READS,
-    )
-
-
-VM_LIST_COST = CallCost(
-    (_compute_bucket("list", 900, 300), _READS), _LISTINGS, api="virtualMachines"
-)
-SET_LIST_COST = CallCost((_compute_bucket("list", 900, 300), _READS), _LISTINGS, api="scale sets")
+    return (_per_minute(("get", ref.lower()), 36, 12), _per_minute("get", 24_000, 8_000), _READS)
 
 
 def list_cost(kind: str) -> CallCost:
+    """Of any list but those of VMs and scale sets."""
     return CallCost((_READS,), _LISTINGS, api=kind)
 
 
@@ -348,15 +331,16 @@ def address_cost(kind: str) -> CallCost:
 
 def poll_cost(url: str) -> CallCost:
     # Azure counts by VM, which a token does not name. A VM has one operation at a time.
-    buckets = _compute_bucket(("poll", url), 45, 15), _compute_bucket("poll", 15_000, 5_000), _READS
+    buckets = _per_minute(("poll", url), 45, 15), _per_minute("poll", 15_000, 5_000), _READS
     return CallCost(buckets, "polls", api=url)
 
 
 def action_cost(kind: Action, ref: str) -> CallCost:
     policy = "deallocate" if kind is Action.STOP else "update"
-    buckets = (
-        _compute_bucket((policy, ref.lower()), 12, 4),
-        _compute_bucket(policy, 1_500, 500),
-        _WRITES,
-    )
+    buckets = (_per_minute((policy, ref.lower()), 12, 4), _per_minute(policy, 1_500, 500), _WRITES)
     return CallCost(buckets, kind, api="actions")
+
+
+def _per_minute(name: Hashable, size: int, refill: int) -> TokenBucket:
+    """Compute documents its limits by the minute."""
+    return TokenBucket(name, size, refill / 60)

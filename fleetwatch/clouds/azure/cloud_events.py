@@ -1,211 +1,203 @@
-"""What the Activity Log's entries add up to: one deed for each thing that happened."""
+"""Turns Activity Log entries into cloud events: one for each thing that happened to a VM.
 
-import json
+It takes three steps. The entries of one call are joined into a `_Request`. `ActivityHistory` turns
+the requests that took effect, and the notes that repeat none of them, into activities. `KnownVms`
+then spreads an activity on a whole scale set or group over its VMs.
+"""
+
+from __future__ import annotations
+
 import math
-import re
+import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from itertools import chain
 
-from fleetwatch.clouds.azure import client, machines
-from fleetwatch.clouds.azure.client import Json
+from fleetwatch.clouds.azure.client import ACTION_VERBS, is_our_request_id
+from fleetwatch.clouds.azure.log_entries import EVERY_MEMBER, LogEntry
+from fleetwatch.clouds.azure.machines import (
+    Vm,
+    group_of,
+    is_vm_ref,
+    member_ref,
+    resource_name,
+    uniform_set_of,
+)
 from fleetwatch.model.cloud_events import Actor, CloudEvent, CloudEventKind
+from fleetwatch.model.machine import Power
 from fleetwatch.util.text import plain
-
-# PART azure.annotations
-# What Resource Health's notes on a VM mean.
-#
-# In the Activity Log a note's title is a few words or its annotation's whole description, and its
-# details are empty or the annotation's name. So each rule matches the words that all three share.
-
-
-@dataclass(frozen=True, slots=True)
-class EntryMeaning:
-    what: CloudEventKind
-    wording: str  # completes "it was ..."
-    actor: Actor = Actor.CALLER
-
-
-def _by_azure(what: CloudEventKind, wording: str) -> EntryMeaning:
-    return EntryMeaning(what, wording, Actor.PLATFORM)
-
-
-def _by_guest(what: CloudEventKind, wording: str) -> EntryMeaning:
-    return EntryMeaning(what, wording, Actor.GUEST)
-
-
-_EVICTED = _by_azure(CloudEventKind.EVICTED, "evicted by Azure")
-_MOVE = "(redeploy|migrat)"
-_UNPLANNED = "(fail|repair|unplanned)"
-_PLANNED = r"(?!.*unplanned).*(planned|maintenance)"
-_ADVICE = re.compile(r"\b(you (may|can)|we strongly advise)\b[^.]*")  # "You may try to redeploy"
-
-# The first match decides.
-_WHOEVER = (
-    ("preempt", _EVICTED),
-    ("live ?migration|freeze|degraded|scheduledfor", None),  # a pause or a forecast, not a boot
-    (
-        "machine ?crashed(?!.*host)|guest os crash",
-        _by_guest(CloudEventKind.REBOOTED, "rebooted by a crash of its OS"),
-    ),
-)
-_PLATFORM = (
-    (
-        f"^(?={_PLANNED}).*{_MOVE}",
-        _by_azure(CloudEventKind.MOVED, "moved by Azure for planned maintenance"),
-    ),
-    (
-        f"{_MOVE}.*{_UNPLANNED}",
-        _by_azure(CloudEventKind.MOVED, "moved by Azure off a host that failed"),
-    ),
-    (_MOVE, _by_azure(CloudEventKind.MOVED, "moved by Azure")),
-    (
-        "host.*(crash|fail|repair)|host server reboot",
-        _by_azure(CloudEventKind.HOST_FAILED, "rebooted by a failure of its host"),
-    ),
-    (
-        f"^(?={_PLANNED}).*reboot",
-        _by_azure(CloudEventKind.REBOOTED, "rebooted by Azure for planned maintenance"),
-    ),
-    (
-        "remote disk",
-        _by_azure(CloudEventKind.REBOOTED, "cut off from its disks by a fault in Azure"),
-    ),
-    ("reboot|restart", _by_azure(CloudEventKind.REBOOTED, "rebooted by Azure")),
-)
-_CUSTOMER = (
-    (
-        "virtualmachinerestarted|from inside|restart action.*from within",
-        _by_guest(CloudEventKind.REBOOTED, "rebooted from inside"),
-    ),
-    (
-        "stoppedinternally|guest activity|stopped by user or process",
-        _by_guest(CloudEventKind.STOPPED, "shut down from inside"),
-    ),
-    # We never resize, and the log shows it only as an update.
-    ("resiz", EntryMeaning(CloudEventKind.REBOOTED, "resized by a user or process", Actor.PERSON)),
-    # With CALLER, a note echoes a call, which may be ours, and which has entries of its own.
-    ("deallocat", EntryMeaning(CloudEventKind.STOPPED, "deallocated by a user or process")),
-    ("stop", EntryMeaning(CloudEventKind.STOPPED, "stopped by a user or process")),
-    ("reboot|restart", EntryMeaning(CloudEventKind.REBOOTED, "")),
-    (_MOVE, EntryMeaning(CloudEventKind.MOVED, "")),
-    # A scale set restores a member with no call, and that too must end the stop before it.
-    ("start|allocated", EntryMeaning(CloudEventKind.STARTED, "started", Actor.UNKNOWN)),
-)
-_BY_CAUSE = {
-    "platforminitiated": _PLATFORM,
-    "userinitiated": _CUSTOMER,
-    "customerinitiated": _CUSTOMER,
-    "vminitiated": _CUSTOMER,
-}
-
-
-def meaning_of_note(words: str, cause: str) -> EntryMeaning | None:
-    words = _ADVICE.sub("", " ".join(words[:2000].lower().split()))
-    for pattern, found in (*_WHOEVER, *_BY_CAUSE.get(cause.lower().replace(" ", ""), ())):
-        if re.search(pattern, words):
-            return found
-    return None
-
-
-# PART azure.entries
-# The little that we keep of an Activity Log entry.
-
-_OPERATION = re.compile(
-    r"(?:microsoft\.compute/(?:virtualmachines|virtualmachinescalesets(?:/virtualmachines)?)"
-    r"|microsoft\.resources/subscriptions/resourcegroups)/(\w+)(/action)?"
-)
-_VERBS = {
-    "evictspotvm": _EVICTED,
-    "simulateeviction": EntryMeaning(
-        CloudEventKind.EVICTED, "evicted as a test by {}", Actor.PLATFORM
-    ),
-    "deallocate": EntryMeaning(CloudEventKind.STOPPED, "deallocated by {}"),
-    "poweroff": EntryMeaning(CloudEventKind.STOPPED, "powered off by {}"),
-    "start": EntryMeaning(CloudEventKind.STARTED, "started by {}"),
-    "restart": EntryMeaning(CloudEventKind.REBOOTED, "restarted by {}"),
-    "redeploy": EntryMeaning(CloudEventKind.MOVED, "redeployed by {}"),
-    "performmaintenance": EntryMeaning(CloudEventKind.MOVED, "put through maintenance by {}"),
-    "reimage": EntryMeaning(CloudEventKind.REIMAGED, "reimaged by {}"),
-    "reimageall": EntryMeaning(CloudEventKind.REIMAGED, "reimaged by {}"),
-    "delete": EntryMeaning(CloudEventKind.DELETED, "deleted by {}"),
-    "write": EntryMeaning(CloudEventKind.CREATED, "created by {}"),
-}
-_OBJECT_ID = "http://schemas.microsoft.com/identity/claims/objectidentifier"
-EVERY_MEMBER = ("*",)
-
-
-@dataclass(frozen=True, slots=True)
-class LogEntry:
-    resource: str  # a machine, a scale set or a group, as the entry spells it
-    at: float
-    meaning: EntryMeaning
-    correlation_id: str  # the several entries of one call share it, but so may several calls
-    verb: str = ""  # none for a note from Resource Health
-    status: str = ""
-    caller: str = ""
-    caller_id: str = ""
-    request_id: str = ""
-    created: bool = False  # a write that was not an update
-    members: tuple[str, ...] = ()  # of a scale set, if the entry says which
-
-
-def parse_entry(event: Json) -> LogEntry | None:
-    resource = event.get("resourceId")
-    operation = _value(event, "operationName")
-    properties = event.get("properties") or {}
-    verb, whole = "", False
-    if operation.startswith("microsoft.resourcehealth/healthevent/"):
-        words = " ".join(str(properties.get(each) or "") for each in ("title", "details"))
-        meaning = meaning_of_note(words, str(properties.get("cause")))
-    else:
-        if "evictspotvm" in operation:
-            verb = "evictspotvm"
-        elif match := _OPERATION.fullmatch(operation):
-            verb, whole = match[1], not match[2]
-        meaning = _VERBS.get(verb)
-    if not (meaning and resource) or (verb in ("", "write") and not machines.is_vm_ref(resource)):
-        return None
-    return LogEntry(
-        resource=resource,
-        at=datetime.fromisoformat(event["eventTimestamp"]).timestamp(),
-        meaning=meaning,
-        correlation_id=event.get("correlationId") or "",
-        verb=verb,
-        status=_value(event, "status"),
-        caller=plain(event.get("caller") or "", 120),
-        caller_id=(event.get("claims") or {}).get(_OBJECT_ID) or "",
-        request_id=(event.get("httpRequest") or {}).get("clientRequestId") or "",
-        created=_value(event, "subStatus") == "created",
-        members=EVERY_MEMBER if whole else _members(properties.get("requestbody")),
-    )
-
-
-def _members(request_body: object) -> tuple[str, ...]:
-    try:
-        named = json.loads(str(request_body)).get("instanceIds")
-        return tuple(map(str, named)) if isinstance(named, list) and named else EVERY_MEMBER
-    except (ValueError, AttributeError):
-        return ()
-
-
-def _value(event: Json, key: str) -> str:
-    return str((event.get(key) or {}).get("value") or "").lower()
-
-
-# PART azure.requests
-# From entries to the requests that wrote them: whether each took effect, and whose it was.
 
 _STAGES = {"started": 0, "accepted": 1}  # any other status ends a request
 _FAILED = {"failed", "canceled", "cancelled"}
-_VERBS_THAT_WE_SEND = ("start", "deallocate", "restart", "redeploy")
+
+
+NOTE_SECONDS = 120  # how far outside a request Resource Health may date its note of it
+
+
+_REMEMBERED_SECONDS = 86400  # after a machine was last listed
+_STILL_THERE_SECONDS = 900  # a machine is taken to exist this long after it was last listed
+_OFF = (Power.STOPPING, Power.STOPPED, Power.HALTED)
+
+
+class ActivityHistory:
+    """The activities that some log entries add up to, by resource.
+
+    A request claims the note that tells of the same thing, so that nothing is counted twice.
+    """
+
+    def __init__(
+        self, entries: Collection[LogEntry] = (), ours: frozenset[str] = frozenset()
+    ) -> None:
+        self.activities: dict[str, list[Activity]] = {}  # by resource id in lower case
+        self._notes = _notes_by_machine(entry for entry in entries if not entry.verb)
+        attribution = _Attribution(entries, ours)
+        requests = _requests_in(entry for entry in entries if entry.verb)
+        # A request that names its machine has the first claim on a note.
+        requests.sort(key=lambda request: not is_vm_ref(request.first.resource))
+        for request in requests:
+            for activity in self._activities_of(request, attribution.actor(request)):
+                self.activities.setdefault(activity.event.ref, []).append(activity)
+        # Notes of a stop that match no request: its entries may be late, or logged on its set.
+        self.unclaimed_stops: dict[str, list[Activity]] = {}
+        for ref, notes in self._notes.items():
+            own = self.activities.setdefault(ref, [])
+            for note in notes:
+                if note.meaning.actor is not Actor.CALLER:
+                    own.append(activity_of_note(note))
+                elif note.meaning.what is CloudEventKind.STOPPED:
+                    self.unclaimed_stops.setdefault(ref, []).append(activity_of_note(note))
+        self.unclaimed_evictions = self._unclaimed_evictions()  # by set
+
+    def _unclaimed_evictions(self) -> dict[str, list[Activity]]:
+        """Evictions logged on a set, where they outnumber those of its known members."""
+        on_sets: defaultdict[str, list[Activity]] = defaultdict(list)
+        on_members: defaultdict[str | None, list[float]] = defaultdict(list)
+        everything = chain(*self.activities.values())
+        for activity in sorted(everything, key=lambda activity: activity.event.at):
+            if activity.event.what is not CloudEventKind.EVICTED:
+                continue
+            if activity.names_no_member:
+                on_sets[activity.event.ref].append(activity)
+            else:
+                on_members[uniform_set_of(activity.event.ref)].append(activity.event.at)
+        found = {}
+        for set_ref, activities in on_sets.items():
+            logged, named = [activity.event.at for activity in activities], on_members[set_ref]
+            found[set_ref] = [
+                eviction
+                for eviction in activities
+                if _count_near(logged, eviction) > _count_near(named, eviction)
+            ]
+        return found
+
+    def _activities_of(self, request: _Request, actor: Actor) -> Iterator[Activity]:
+        first = request.first
+        who = "fleetwatch" if actor is Actor.FLEETWATCH else request.caller or "an unnamed caller"
+        detail = first.meaning.wording.format(who)
+        event = CloudEvent(
+            "", "", first.at, first.meaning.what, actor, detail, "Activity Log", request.caller
+        )
+        keeps_host = first.verb == "poweroff"
+        activity = Activity(event, request.entries[-1].at, keeps_host=keeps_host).on(first.resource)
+        if is_vm_ref(first.resource):
+            if request.was_accepted or request.took_effect:
+                self._claim_note(activity)
+            if request.took_effect:
+                yield activity
+        elif request.took_effect and request.members == EVERY_MEMBER:
+            yield activity
+        elif request.took_effect and request.members:
+            for member in request.members:
+                named = activity.on(member_ref(first.resource, member))
+                self._claim_note(named)
+                yield named
+        elif request.took_effect:
+            yield from self._noted_members(activity)
+            yield replace(activity, names_no_member=True)
+        elif request.was_accepted and first.meaning.what is CloudEventKind.STOPPED:
+            yield from self._noted_members(activity)  # it fails as a whole if one member fails
+
+    def _noted_members(self, activity: Activity) -> Iterator[Activity]:
+        """Resource Health shows which members a request on their set reached."""
+        # Only the time links the two, so the note might be of a call of ours that is yet to show.
+        actor = Actor.CALLER if activity.event.actor is Actor.PERSON else activity.event.actor
+        for ref in self._notes:
+            if not ref.startswith(f"{activity.event.ref}/"):
+                continue
+            if note := self._claim_note(activity.on(ref)):
+                event = replace(_about(activity.event, note.resource), at=note.at, actor=actor)
+                yield replace(activity, event=event, ended=max(note.at, activity.ended))
+
+    def _claim_note(self, activity: Activity) -> LogEntry | None:
+        """Take away the note that tells of the same activity."""
+        notes = self._notes.get(activity.event.ref, [])
+        alike = (
+            note
+            for note in notes
+            if note.meaning.what is activity.event.what
+            and activity.is_near(note.at)
+            and (note.meaning.actor is not Actor.PLATFORM or activity.event.actor is Actor.PLATFORM)
+        )
+        note = min(alike, key=lambda note: abs(note.at - activity.event.at), default=None)
+        if note:
+            notes.remove(note)
+        return note
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """A cloud event, with what else it takes to match it to notes and to VMs."""
+
+    event: CloudEvent  # of a machine, a scale set or a group
+    ended: float
+    names_no_member: bool = False  # done to some members of a set, and the log does not say which
+    keeps_host: bool = False  # a stop that did not deallocate
+
+    def on(self, resource: str) -> Activity:
+        """The same activity, as done to that resource."""
+        return replace(self, event=_about(self.event, resource), names_no_member=False)
+
+    def is_near(self, moment: float) -> bool:
+        return self.event.at - NOTE_SECONDS <= moment <= self.ended + NOTE_SECONDS
+
+    def overlaps(self, other: Activity) -> bool:
+        until = self.ended + NOTE_SECONDS if self.names_no_member else self.ended
+        return self.event.at <= other.ended and other.event.at <= until
+
+
+def activity_of_note(note: LogEntry) -> Activity:
+    meaning = note.meaning
+    event = CloudEvent(
+        "", "", note.at, meaning.what, meaning.actor, meaning.wording, "Resource Health"
+    )
+    is_halt = meaning.what is CloudEventKind.STOPPED and meaning.actor is Actor.GUEST
+    return Activity(event, note.at, keeps_host=is_halt).on(note.resource)
+
+
+def _about(event: CloudEvent, resource: str) -> CloudEvent:
+    return replace(event, ref=resource.lower(), name=plain(resource_name(resource)))
+
+
+def _count_near(moments: Sequence[float], activity: Activity) -> int:
+    first = bisect_left(moments, activity.event.at - NOTE_SECONDS)
+    return bisect_right(moments, activity.ended + NOTE_SECONDS) - first
+
+
+def _notes_by_machine(entries: Iterable[LogEntry]) -> dict[str, list[LogEntry]]:
+    """By machine. A health event is logged again at each update, and when it is resolved."""
+    events: defaultdict[str, dict[object, LogEntry]] = defaultdict(dict)
+    for entry in sorted(entries, key=lambda entry: entry.at):
+        key = entry.correlation_id or entry.at, entry.meaning.what
+        events[entry.resource.lower()].setdefault(key, entry)
+    return {ref: list(found.values()) for ref, found in events.items()}
 
 
 @dataclass(frozen=True, slots=True)
 class _Request:
+    """One call to Azure, as the entries that it wrote."""
+
     entries: list[LogEntry]  # oldest first
 
     @property
@@ -214,21 +206,21 @@ class _Request:
 
     @property
     def caller(self) -> str:
-        return next((each.caller for each in self.entries if each.caller), "")
+        return next((entry.caller for entry in self.entries if entry.caller), "")
 
     @property
     def members(self) -> tuple[str, ...]:
-        return next((each.members for each in self.entries if each.members), ())
+        return next((entry.members for entry in self.entries if entry.members), ())
 
     @property
     def was_accepted(self) -> bool:
-        return any(each.status == "accepted" for each in self.entries)
+        return any(entry.status == "accepted" for entry in self.entries)
 
     @property
     def took_effect(self) -> bool:
         status, what = self.entries[-1].status, self.first.meaning.what
         if what is CloudEventKind.CREATED:
-            return status == "succeeded" and any(each.created for each in self.entries)
+            return status == "succeeded" and any(entry.created for entry in self.entries)
         if what is CloudEventKind.EVICTED:  # which nothing refuses
             return status not in _FAILED
         # A request is "started" even if it is then refused, and an accepted start often fails.
@@ -241,7 +233,7 @@ def _requests_in(entries: Iterable[LogEntry]) -> list[_Request]:
     """Oldest first."""
     found: list[_Request] = []
     unfinished: dict[tuple[str, str, str], _Request] = {}
-    for entry in sorted(entries, key=lambda each: (each.at, _STAGES.get(each.status, 2))):
+    for entry in sorted(entries, key=lambda entry: (entry.at, _STAGES.get(entry.status, 2))):
         key = entry.resource.lower(), entry.verb, entry.correlation_id
         earlier = unfinished.get(key)
         # Azure may log an ending twice, and a tool may use one id for all of its calls.
@@ -257,35 +249,39 @@ def _requests_in(entries: Iterable[LogEntry]) -> list[_Request]:
 
 
 class _Attribution:
-    """PERSON takes proof. To call our own stop a person's would leave a machine off for good."""
+    """Decides who made a request.
+
+    PERSON takes proof: to call our own stop a person's would leave a machine off for good.
+    """
 
     def __init__(self, entries: Iterable[LogEntry], our_identities: frozenset[str]) -> None:
         self._ours = our_identities
-        # From then on, our requests were marked and the log showed it.
-        self._marked_since = min(
-            (each.at for each in entries if client.is_our_request_id(each.request_id)),
+        # From then on the log shows our request ids, so a request without one is not ours.
+        self._ids_logged_since = min(
+            (entry.at for entry in entries if is_our_request_id(entry.request_id)),
             default=math.inf,
         )
 
     def actor(self, request: _Request) -> Actor:
         first, entries = request.first, request.entries
         if any(
-            client.is_our_request_id(each.request_id)
-            or client.is_our_request_id(each.correlation_id)
-            for each in entries
+            is_our_request_id(entry.request_id) or is_our_request_id(entry.correlation_id)
+            for entry in entries
         ):
             return Actor.FLEETWATCH
         if first.meaning.actor is Actor.PLATFORM or _is_service(request.caller):
             return Actor.PLATFORM
         if not request.caller:
             return Actor.CALLER
-        if first.verb not in _VERBS_THAT_WE_SEND or not machines.is_vm_ref(first.resource):
+        if first.verb not in ACTION_VERBS.values() or not is_vm_ref(first.resource):
             return Actor.PERSON
-        if not any(each.request_id for each in entries):
+        if not any(entry.request_id for entry in entries):
             return Actor.CALLER
-        names = {name.lower() for each in entries for name in (each.caller, each.caller_id)}
-        is_stranger = bool(self._ours) and not names & self._ours
-        return Actor.PERSON if is_stranger or first.at > self._marked_since else Actor.CALLER
+        names = {name.lower() for entry in entries for name in (entry.caller, entry.caller_id)}
+        is_someone_else = bool(self._ours) and not names & self._ours
+        return (
+            Actor.PERSON if is_someone_else or first.at > self._ids_logged_since else Actor.CALLER
+        )
 
 
 def _is_service(caller: str) -> bool:
@@ -293,152 +289,107 @@ def _is_service(caller: str) -> bool:
     return caller.lower().startswith("microsoft.") and "@" not in caller
 
 
-# PART azure.history
+class KnownVms:
+    """The VMs that this process has listed, by which a set or group is resolved to its VMs."""
 
-NOTE_SECONDS = 120  # how far outside a request Resource Health may date its note of it
+    def __init__(self) -> None:
+        self._known: dict[str, KnownVm] = {}
+
+    def __iter__(self) -> Iterator[KnownVm]:
+        return iter(self._known.values())
+
+    def note(self, vm: Vm) -> KnownVm:
+        now, ref, power = time.time(), vm.machine.ref.lower(), vm.machine.power
+        last = self._known.get(ref)
+        if last is None or last.vm.machine.id != vm.machine.id:
+            last = KnownVm(vm, now)
+        went_off = last.went_off
+        if power in _OFF and (went_off is None or went_off[1] < last.running_at):
+            went_off = last.running_at, now
+        running_at = now if power is Power.RUNNING else last.running_at
+        failed_at = now if vm.last_call_failed else last.failed_at
+        self._known[ref] = KnownVm(vm, now, running_at, went_off, failed_at)
+        return self._known[ref]
+
+    def forget_old(self) -> None:
+        recent = time.time() - _REMEMBERED_SECONDS
+        self._known = {ref: known for ref, known in self._known.items() if known.at > recent}
+
+    @property
+    def groups(self) -> set[str]:
+        return set(map(group_of, self._known))
+
+    def cloud_events(
+        self, history: ActivityHistory, unlogged: Sequence[Activity], since: float
+    ) -> Iterator[CloudEvent]:
+        """The events of a history, and of the stops that it lacks, each named for its VM."""
+        activities = dict(history.activities)
+        for activity in unlogged:
+            activities[activity.event.ref] = [*activities.get(activity.event.ref, ()), activity]
+        for activity in chain(*activities.values()):
+            if activity.ended >= since:
+                yield from map(self._named, self._spread(activity, activities))
+
+    def _spread(
+        self, activity: Activity, activities: Mapping[str, Sequence[Activity]]
+    ) -> list[CloudEvent]:
+        """One event for each VM. A set or group keeps its own if its VMs cannot all be named."""
+        event = activity.event
+        if is_vm_ref(event.ref):
+            return [event]
+        inside = [
+            ref for ref in self._known.keys() | activities.keys() if self._contains(event.ref, ref)
+        ]
+        logged_apart = {
+            ref for ref in inside if _is_logged_apart(activity, activities.get(ref, ()))
+        }
+        if activity.names_no_member:
+            return [] if logged_apart else [event]
+        reached = [
+            activity.on(ref).event
+            for ref in sorted(inside)
+            if ref not in logged_apart and self._was_there(ref, activity, activities.get(ref, ()))
+        ]
+        is_whole = (reached or logged_apart) and event.what is not CloudEventKind.DELETED
+        return reached if is_whole else [*reached, event]
+
+    def _contains(self, container: str, ref: str) -> bool:
+        known = self._known.get(ref)
+        inside = ref.startswith(f"{container}/") or bool(known and known.vm.set_ref == container)
+        return inside and is_vm_ref(ref)
+
+    def _was_there(self, ref: str, activity: Activity, own: Iterable[Activity]) -> bool:
+        """Whether the VM existed at the time. `own` are its own activities."""
+        at = activity.event.at
+        before = max(
+            (other for other in own if other.ended < at),
+            key=lambda other: other.ended,
+            default=None,
+        )
+        if before and before.event.what is CloudEventKind.DELETED:
+            return False
+        if known := self._known.get(ref):
+            return known.vm.created_at <= at <= known.at + _STILL_THERE_SECONDS
+        return before is not None and before.event.what is not CloudEventKind.EVICTED
+
+    def _named(self, event: CloudEvent) -> CloudEvent:
+        known = self._known.get(event.ref)
+        return replace(event, name=known.vm.machine.name) if known else event
 
 
 @dataclass(frozen=True, slots=True)
-class Activity:
-    event: CloudEvent  # of a machine, a scale set or a group
-    ended: float
-    names_no_member: bool = False  # done to some members of a set, and the log does not say which
-    keeps_host: bool = False
+class KnownVm:
+    """A machine's latest reading, and when this process last saw each state of it."""
 
-    def on(self, resource: str) -> "Activity":
-        return replace(self, event=_about(self.event, resource), names_no_member=False)
-
-    def is_near(self, moment: float) -> bool:
-        return self.event.at - NOTE_SECONDS <= moment <= self.ended + NOTE_SECONDS
-
-    def overlaps(self, other: "Activity") -> bool:
-        until = self.ended + NOTE_SECONDS if self.names_no_member else self.ended
-        return self.event.at <= other.ended and other.event.at <= until
+    vm: Vm
+    at: float
+    running_at: float = -math.inf
+    went_off: tuple[float, float] | None = None  # between these two readings
+    failed_at: float = -math.inf  # with its last call failed
 
 
-class ActivityHistory:
-    def __init__(
-        self, entries: Collection[LogEntry] = (), ours: frozenset[str] = frozenset()
-    ) -> None:
-        self.activities: dict[str, list[Activity]] = {}  # by resource id in lower case
-        self._notes = _notes_by_machine(each for each in entries if not each.verb)
-        attribution = _Attribution(entries, ours)
-        requests = _requests_in(each for each in entries if each.verb)
-        # A request that names its machine has the first claim on a note.
-        for request in sorted(
-            requests, key=lambda each: not machines.is_vm_ref(each.first.resource)
-        ):
-            for activity in self._activities_of(request, attribution.actor(request)):
-                self.activities.setdefault(activity.event.ref, []).append(activity)
-        # Notes of a call to stop a machine, whose own entries may be late, or on its set.
-        self.unclaimed_stops: dict[str, list[Activity]] = {}
-        for ref, notes in self._notes.items():
-            own = self.activities.setdefault(ref, [])
-            for note in notes:
-                if note.meaning.actor is not Actor.CALLER:
-                    own.append(activity_of_note(note))
-                elif note.meaning.what is CloudEventKind.STOPPED:
-                    self.unclaimed_stops.setdefault(ref, []).append(activity_of_note(note))
-        self.unclaimed_evictions = self._evictions_of_nobody()  # by set
-
-    def _evictions_of_nobody(self) -> dict[str, list[Activity]]:
-        """Those on a set, where they outnumber the members that are known to have been evicted."""
-        on_sets: defaultdict[str, list[Activity]] = defaultdict(list)
-        on_members: defaultdict[str | None, list[float]] = defaultdict(list)
-        for activity in sorted(
-            chain(*self.activities.values()), key=lambda activity: activity.event.at
-        ):
-            if activity.event.what is not CloudEventKind.EVICTED:
-                continue
-            if activity.names_no_member:
-                on_sets[activity.event.ref].append(activity)
-            else:
-                on_members[machines.uniform_set_of(activity.event.ref)].append(activity.event.at)
-        found = {}
-        for set_ref, activities in on_sets.items():
-            logged, named = [activity.event.at for activity in activities], on_members[set_ref]
-            found[set_ref] = [
-                it for it in activities if _count_near(logged, it) > _count_near(named, it)
-            ]
-        return found
-
-    def _activities_of(self, request: _Request, actor: Actor) -> Iterator[Activity]:
-        first = request.first
-        who = "fleetwatch" if actor is Actor.FLEETWATCH else request.caller or "an unnamed caller"
-        detail = first.meaning.wording.format(who)
-        event = CloudEvent(
-            "", "", first.at, first.meaning.what, actor, detail, "Activity Log", request.caller
-        )
-        activity = Activity(event, request.entries[-1].at, keeps_host=first.verb == "poweroff").on(
-            first.resource
-        )
-        if machines.is_vm_ref(first.resource):
-            if request.was_accepted or request.took_effect:
-                self._claim_note(activity)
-            if request.took_effect:
-                yield activity
-        elif request.took_effect and request.members == EVERY_MEMBER:
-            yield activity
-        elif request.took_effect and request.members:
-            for member in request.members:
-                named = activity.on(machines.member_ref(first.resource, member))
-                self._claim_note(named)
-                yield named
-        elif request.took_effect:
-            yield from self._noted_members(activity)
-            yield replace(activity, names_no_member=True)
-        elif request.was_accepted and first.meaning.what is CloudEventKind.STOPPED:
-            yield from self._noted_members(activity)  # it fails as a whole if one member fails
-
-    def _noted_members(self, activity: Activity) -> Iterator[Activity]:
-        """Resource Health shows which members a request on their set reached."""
-        # Only the time links the two, so the note might be of a call of ours that is yet to show.
-        actor = Actor.CALLER if activity.event.actor is Actor.PERSON else activity.event.actor
-        for ref in self._notes:
-            if ref.startswith(f"{activity.event.ref}/") and (
-                note := self._claim_note(activity.on(ref))
-            ):
-                event = replace(_about(activity.event, note.resource), at=note.at, actor=actor)
-                yield replace(activity, event=event, ended=max(note.at, activity.ended))
-
-    def _claim_note(self, activity: Activity) -> LogEntry | None:
-        """Take away the note that tells of the same deed."""
-        notes = self._notes.get(activity.event.ref, [])
-        alike = (
-            each
-            for each in notes
-            if each.meaning.what is activity.event.what
-            and activity.is_near(each.at)
-            and (each.meaning.actor is not Actor.PLATFORM or activity.event.actor is Actor.PLATFORM)
-        )
-        note = min(alike, key=lambda each: abs(each.at - activity.event.at), default=None)
-        if note:
-            notes.remove(note)
-        return note
-
-
-def _count_near(moments: Sequence[float], activity: Activity) -> int:
-    first = bisect_left(moments, activity.event.at - NOTE_SECONDS)
-    return bisect_right(moments, activity.ended + NOTE_SECONDS) - first
-
-
-def _notes_by_machine(entries: Iterable[LogEntry]) -> dict[str, list[LogEntry]]:
-    """By machine. A health event is logged again at each update, and when it is resolved."""
-    events: defaultdict[str, dict[object, LogEntry]] = defaultdict(dict)
-    for each in sorted(entries, key=lambda each: each.at):
-        key = each.correlation_id or each.at, each.meaning.what
-        events[each.resource.lower()].setdefault(key, each)
-    return {ref: list(found.values()) for ref, found in events.items()}
-
-
-def activity_of_note(note: LogEntry) -> Activity:
-    meaning = note.meaning
-    event = CloudEvent(
-        "", "", note.at, meaning.what, meaning.actor, meaning.wording, "Resource Health"
+def _is_logged_apart(activity: Activity, own: Iterable[Activity]) -> bool:
+    """Azure may log a set's or group's activity again for each VM."""
+    return any(
+        other.event.what is activity.event.what and activity.overlaps(other) for other in own
     )
-    is_halt = meaning.what is CloudEventKind.STOPPED and meaning.actor is Actor.GUEST
-    return Activity(event, note.at, keeps_host=is_halt).on(note.resource)
-
-
-def _about(event: CloudEvent, resource: str) -> CloudEvent:
-    return replace(event, ref=resource.lower(), name=plain(machines.resource_name(resource)))

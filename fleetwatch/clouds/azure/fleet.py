@@ -1,16 +1,11 @@
-"""A fleet of Azure VMs and scale set members."""
+"""The config of a fleet of Azure VMs and scale set members, and which VMs it selects."""
 
 from collections.abc import Hashable
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from fleetwatch.config.settings import CloudFleet, Lags
-from fleetwatch.config.values import (
-    BaseUrl,
-    OneOrMore,
-    Text,
-    matching,
-)
+from fleetwatch.config.values import BaseUrl, OneOrMore, Text, matching
 from fleetwatch.model.machine import Machine
 
 Subscription = Annotated[
@@ -26,6 +21,8 @@ _SIZES_BY_GPUS = {
 
 
 class AzureFleet(CloudFleet):
+    """A [[fleet]] with cloud = "azure"."""
+
     selectors = ("resource_group", "names", "tags")
     sizes_by_gpus = _SIZES_BY_GPUS
     lags = Lags(
@@ -57,6 +54,6 @@ class AzureFleet(CloudFleet):
         return (
             machine.ref.lower().startswith(f"/subscriptions/{self.subscription.lower()}/")
             and (not groups or machine.scope in groups)
-            and (not self.names or any(fnmatchcase(name, each.lower()) for each in self.names))
+            and (not self.names or any(fnmatchcase(name, glob.lower()) for glob in self.names))
             and all(tags.get(key.lower()) == value for key, value in self.tags.items())
         )

@@ -1,9 +1,11 @@
-"""Signed requests to one of Azure's services: Resource Manager or Batch.
+"""Signing in to Azure, and sending requests to Resource Manager or Batch.
 
-They go through the SDK's client, but not its models or default policies. The models cost far more
-CPU than the few fields we need are worth, and the pagers take a page without `value` for the end
-of a list. The policies repeat a POST, and sleep through a throttle of any length.
+Requests go through the SDK's client, but not its models or default policies. The models cost far
+more CPU than the few fields we need are worth, and the pagers take a page without `value` for the
+end of a list. The policies repeat a POST, and sleep through a throttle of any length.
 """
+
+from __future__ import annotations
 
 import asyncio
 import ipaddress
@@ -33,11 +35,6 @@ from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.util.backoff import parse_retry_after
 from fleetwatch.util.redaction import remember_secrets
 
-# PART azure.login
-# Tokens from the SDK's standard chain, fetched apart from the calls that carry them.
-#
-# Kept apart, a login that fails or hangs is known to have sent nothing to a machine.
-
 PUBLIC_CLOUD = "https://management.azure.com"
 SIGN_IN = (
     "run `az login`, use a managed identity, "
@@ -51,26 +48,106 @@ _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL reads SSL_CE
 _RENEW_EARLY_SECONDS = 120
 
 
-class Audience(NamedTuple):
-    """Whom a token is for. Each service is its own, in each of Azure's clouds."""
+class AzureHttp:
+    """The connections to one endpoint. `new_client` makes the service's SDK client."""
 
-    scope: str
-    authority: str | None  # who issues it; None is the SDK's default, the public cloud's
+    def __init__(
+        self, service: str, endpoint: str, login: AzureLogin, new_client: Callable[..., SdkClient]
+    ) -> None:
+        self._service = service
+        self._endpoint = endpoint
+        self._login = login
+        self._new_client = new_client
+        self._client: SdkClient | None = None
+
+    async def send(
+        self, method: str, url: str, headers: Mapping[str, str], timeout: float = REQUEST_SECONDS
+    ) -> AzureResponse:
+        """Exactly one request, and its answer of whatever status. The caller vouches for `url`."""
+        token = await self._login.token()
+        headers = {"Authorization": f"Bearer {token}", "Accept": "application/json", **headers}
+        async with cloud_timeout(timeout, self._service):
+            request = HttpRequest(method, _without_braces(url), headers=headers)
+            try:
+                return _parse_response(await self._open().send_request(request))
+            except (AzureError, aiohttp.ClientError) as cause:
+                if isinstance(cause, HttpResponseError) and (cause.status_code or 0) >= 300:
+                    return _parse_response(cause.response)  # Batch's client raises such an answer
+                # The SDK raises the same class whether or not the request had gone out.
+                detail = f"no answer from {self._endpoint}: {cause}"
+                raise cloud_error(ErrorKind.UNCERTAIN, "Unreachable", detail) from None
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.close()
+
+    def _open(self) -> SdkClient:
+        if self._client is None:
+            # Given `connection_verify`, the SDK would build a TLS context for every request, and
+            # so a new connection too.
+            tls = ssl.create_default_context(cafile=self._login.ca_file)
+            session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(ssl=tls),
+                trust_env=True,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                auto_decompress=False,
+            )
+            self._client = self._new_client(
+                credential=self._login,  # required, but no policy of ours asks it
+                transport=AioHttpTransport(session=session),
+                policies=[UserAgentPolicy(f"fleetwatch/{__version__}")],
+            )
+        return self._client
 
 
-def arm_audience(endpoint: str) -> Audience:
-    """A test server on loopback plays the public cloud."""
-    host = urlsplit(endpoint).hostname or ""
+class SdkClient(Protocol):
+    """The part of an SDK's client that we use."""
+
+    def send_request(self, request: HttpRequest) -> Awaitable[AsyncHttpResponse]: ...
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class AzureResponse:
+    """An HTTP response, with its body parsed."""
+
+    status: int
+    headers: Mapping[str, str]  # keys in lower case
+    body: Any  # None if it is not JSON
+
+    @property
+    def retry_after(self) -> float | None:
+        return parse_retry_after(self.headers.get("retry-after"))
+
+
+def require_https(endpoint: str, setting: str) -> None:
+    if urlsplit(endpoint).scheme != "https":
+        cause = "an Azure token is never sent over plain HTTP"
+        raise cloud_error(ErrorKind.UNSUPPORTED, "PlainHttp", cause, f"use https in {setting}")
+
+
+def _parse_response(response: Any) -> AzureResponse:
     try:
-        loopback = ipaddress.ip_address(host).is_loopback
+        body = json.loads(response.content)
     except ValueError:
-        loopback = host == "localhost"
-    resource = PUBLIC_CLOUD if loopback else f"https://{host}"
-    return Audience(f"{resource}/.default", _SOVEREIGN_AUTHORITIES.get(host))
+        body = None
+    headers = {name.lower(): value for name, value in response.headers.items()}
+    return AzureResponse(response.status_code, headers, body)
+
+
+def _without_braces(url: str) -> str:
+    """The SDKs take a URL for a format string, and a link to a next page may hold JSON."""
+    return url.replace("{", "%7B").replace("}", "%7D")
 
 
 class AzureLogin:
-    """A token for one audience, renewed as it expires."""
+    """A token for one audience, from the SDK's standard chain, renewed as it expires.
+
+    It is fetched apart from the request that carries it, so that a sign-in that fails or hangs is
+    known to have sent nothing to a machine.
+    """
 
     def __init__(self, audience: Audience, ca_file: Path | None, authority: str | None) -> None:
         ca_files = [ca_file, *map(os.environ.get, _CA_VARIABLES)]
@@ -105,6 +182,24 @@ class AzureLogin:
             return await credential.get_token_info(self._scope)
 
 
+class Audience(NamedTuple):
+    """Whom a token is for. Each service is its own, in each of Azure's clouds."""
+
+    scope: str
+    authority: str | None  # who issues it; None is the SDK's default, the public cloud's
+
+
+def arm_audience(endpoint: str) -> Audience:
+    """Resource Manager's audience. A test server on loopback counts as the public cloud."""
+    host = urlsplit(endpoint).hostname or ""
+    try:
+        loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        loopback = host == "localhost"
+    resource = PUBLIC_CLOUD if loopback else f"https://{host}"
+    return Audience(f"{resource}/.default", _SOVEREIGN_AUTHORITIES.get(host))
+
+
 def _why_sign_in_failed(cause: Exception) -> str:
     """The chain reports on every source it tried, and stops at one that is set up but broken."""
     if isinstance(cause, TimeoutError):
@@ -113,96 +208,3 @@ def _why_sign_in_failed(cause: Exception) -> str:
     if attempts[-1].startswith("AzureDeveloperCliCredential") and len(attempts) > 2:
         return "no source of credentials is set up, or its login has expired"
     return attempts[-1]
-
-
-# PART azure.http
-
-
-class SdkClient(Protocol):
-    def send_request(self, request: HttpRequest) -> Awaitable[AsyncHttpResponse]: ...
-
-    async def close(self) -> None: ...
-
-
-@dataclass(frozen=True, slots=True)
-class AzureResponse:
-    status: int
-    headers: Mapping[str, str]  # keys in lower case
-    body: Any  # None if it is not JSON
-
-    @property
-    def retry_after(self) -> float | None:
-        return parse_retry_after(self.headers.get("retry-after"))
-
-
-class AzureHttp:
-    """The connections to one endpoint. `new_client` makes the service's SDK client."""
-
-    def __init__(
-        self, service: str, endpoint: str, login: AzureLogin, new_client: Callable[..., SdkClient]
-    ) -> None:
-        self._service = service
-        self._endpoint = endpoint
-        self._login = login
-        self._new_client = new_client
-        self._client: SdkClient | None = None
-
-    async def send(
-        self, method: str, url: str, headers: Mapping[str, str], timeout: float = REQUEST_SECONDS
-    ) -> AzureResponse:
-        """Exactly one request, and its answer of whatever status. The caller vouches for `url`."""
-        token = await self._login.token()
-        headers = {"Authorization": f"Bearer {token}", "Accept": "application/json", **headers}
-        async with cloud_timeout(timeout, self._service):
-            request = HttpRequest(method, _without_braces(url), headers=headers)
-            try:
-                return _answer(await self._open().send_request(request))
-            except (AzureError, aiohttp.ClientError) as cause:
-                if isinstance(cause, HttpResponseError) and (cause.status_code or 0) >= 300:
-                    return _answer(cause.response)  # Batch's client raises such an answer
-                # The SDK raises the same class whether or not the request had gone out.
-                detail = f"no answer from {self._endpoint}: {cause}"
-                raise cloud_error(ErrorKind.UNCERTAIN, "Unreachable", detail) from None
-
-    async def close(self) -> None:
-        client, self._client = self._client, None
-        if client:
-            await client.close()
-
-    def _open(self) -> SdkClient:
-        if self._client is None:
-            # Given `connection_verify`, the SDK would build a TLS context for every request, and
-            # so a new connection too.
-            tls = ssl.create_default_context(cafile=self._login.ca_file)
-            session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(ssl=tls),
-                trust_env=True,
-                cookie_jar=aiohttp.DummyCookieJar(),
-                auto_decompress=False,
-            )
-            self._client = self._new_client(
-                credential=self._login,  # required, but no policy of ours asks it
-                transport=AioHttpTransport(session=session),
-                policies=[UserAgentPolicy(f"fleetwatch/{__version__}")],
-            )
-        return self._client
-
-
-def require_https(endpoint: str, setting: str) -> None:
-    if urlsplit(endpoint).scheme != "https":
-        cause = "an Azure token is never sent over plain HTTP"
-        raise cloud_error(ErrorKind.UNSUPPORTED, "PlainHttp", cause, f"use https in {setting}")
-
-
-def _answer(response: Any) -> AzureResponse:
-    try:
-        body = json.loads(response.content)
-    except ValueError:
-        body = None
-    headers = {name.lower(): value for name, value in response.headers.items()}
-    return AzureResponse(response.status_code, headers, body)
-
-
-def _without_braces(url: str) -> str:
-    """The SDKs take a URL for a format string, and a link to a next page may hold JSON."""
-    return url.replace("{", "%7B").replace("}", "%7D")

@@ -4,7 +4,6 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 
-from fleetwatch.clouds import provider
 from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.protocol import Cloud, CloudError, silence_sdk
 from fleetwatch.clouds.provider import (
@@ -21,6 +20,8 @@ from fleetwatch.clouds.provider import (
     Provider,
     Right,
     first_set_variable,
+    selectors_for,
+    split_by,
     text_if_readable,
     trial_fleet,
 )
@@ -28,27 +29,12 @@ from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.machine import Machine
 from fleetwatch.util.text import did_you_mean, plain
 
-# PART azure.credentials
-# Where Azure's SDK will find credentials.
-
 _CREDENTIAL_VARIABLES = (
     "AZURE_CLIENT_SECRET",
     "AZURE_CLIENT_CERTIFICATE_PATH",
     "AZURE_FEDERATED_TOKEN_FILE",
 )
 
-
-def find_credentials() -> CredentialSource | None:
-    if variable := first_set_variable(_CREDENTIAL_VARIABLES):
-        return CredentialSource("the AZURE_* variables", variable)
-    folder = os.environ.get("AZURE_CONFIG_DIR") or "~/.azure"
-    # `az logout` keeps the file, with an empty list of subscriptions.
-    if '"id"' in text_if_readable(f"{folder}/azureProfile.json"):
-        return CredentialSource("your `az login`", expires=True)
-    return None
-
-
-# PART azure.provider
 
 AUTHORITY = InitOption(
     "--authority", "authority", "URL", "Where to sign in to Azure.", is_shared=True
@@ -125,19 +111,21 @@ class AzureDiscovery(Discovery):
         # A fleet that named a group which this subscription lacks could never be listed.
         existing = sorted({vm.machine.scope for vm in found})
         keys = place.keys | {"resource_group": existing} if groups else place.keys
-        return [*unread, Place(place.title, keys, found)] if found or not unread else unread
+        if unread and not found:
+            return unread
+        return [*unread, Place(place.title, keys, found)]
 
     def groups(self, place: Place) -> Iterator[MachineGroup]:
-        for in_group in provider.split_by(place.found, lambda vm: vm.machine.scope):
+        for in_group in split_by(place.found, lambda vm: vm.machine.scope):
             resource_group = in_group[0].machine.scope
-            parts = provider.split_by(in_group, lambda vm: vm.group)
+            parts = split_by(in_group, lambda vm: vm.group)
             for vms in parts:
                 selectors: list[FleetKeys]
                 if scale_set := vms[0].group:
                     by_set = {"names": [f"{glob.escape(scale_set)}_*"]}
-                    selectors = [by_set, *provider.selectors_for(vms)]
+                    selectors = [by_set, *selectors_for(vms)]
                 else:
-                    selectors = [{}] if len(parts) == 1 else [*provider.selectors_for(vms)]
+                    selectors = [{}] if len(parts) == 1 else [*selectors_for(vms)]
                 yield MachineGroup(
                     scale_set or resource_group,
                     vms,
@@ -145,13 +133,9 @@ class AzureDiscovery(Discovery):
                 )
 
 
-def _problem(failure: CloudFailure, keys: FleetKeys) -> str:
-    if failure.kind is ErrorKind.DENIED and "resource_group" not in keys:
-        return f"{failure.message}, and name it with --resource-group"
-    return failure.message
-
-
 class AzureProvider(Provider[AzureFleet]):
+    """Azure VMs and scale sets."""
+
     name = "azure"
     title = "Azure"
     fleet_class = AzureFleet
@@ -178,6 +162,23 @@ class AzureProvider(Provider[AzureFleet]):
             "wipes the temporary disk (/mnt or /mnt/resource) and local NVMe disks, and may change "
             "dynamic addresses. The machine may then wait long for capacity"
         )
+
+
+def find_credentials() -> CredentialSource | None:
+    """Where Azure's SDK will find credentials."""
+    if variable := first_set_variable(_CREDENTIAL_VARIABLES):
+        return CredentialSource("the AZURE_* variables", variable)
+    folder = os.environ.get("AZURE_CONFIG_DIR") or "~/.azure"
+    # `az logout` keeps the file, with an empty list of subscriptions.
+    if '"id"' in text_if_readable(f"{folder}/azureProfile.json"):
+        return CredentialSource("your `az login`", expires=True)
+    return None
+
+
+def _problem(failure: CloudFailure, keys: FleetKeys) -> str:
+    if failure.kind is ErrorKind.DENIED and "resource_group" not in keys:
+        return f"{failure.message}, and name it with --resource-group"
+    return failure.message
 
 
 AZURE = AzureProvider()

@@ -1,6 +1,6 @@
-"""Resource Health's opinion of VMs: which are impaired, and why others went off.
+"""Reads Azure's Resource Health: which running VMs are impaired, and why others went off.
 
-A listing never fails by it, and waits for it only briefly, when a VM has just gone off.
+It never fails a listing, which waits for it only briefly, when a VM has just gone off.
 """
 
 import asyncio
@@ -12,9 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from fleetwatch.clouds.azure import client, cloud_events
-from fleetwatch.clouds.azure.client import ArmClient, Json
-from fleetwatch.clouds.azure.cloud_events import LogEntry
+from fleetwatch.clouds.azure.client import ArmClient, Json, list_cost
+from fleetwatch.clouds.azure.log_entries import LogEntry, meaning_of_note
 from fleetwatch.clouds.calls import LISTING_SECONDS, cloud_timeout
 from fleetwatch.clouds.protocol import CloudError, ReadWarnings
 from fleetwatch.model.cloud_calls import ErrorKind
@@ -25,7 +24,7 @@ from fleetwatch.util.aio import cancel_all
 
 HEALTH_STATUSES = "Microsoft.ResourceHealth/availabilityStatuses"
 _REFRESH_SECONDS = 60
-_BELIEVED_SECONDS = 300  # when it cannot be read again
+_STALE_SECONDS = 300  # after which a reading that cannot be renewed is ignored
 _LAG_SECONDS = 600  # for which it may still describe a machine that has booted since
 _WAIT_SECONDS = 5
 _STOPS_KEPT_SECONDS = 86400  # after the list has gone on to the VM's next state
@@ -36,11 +35,15 @@ _RECOVERING = re.compile(
 )
 _GIVEN_UP = re.compile(r"preventing us|(couldn.t|could not|unable to) automatically")
 _EXPECTED = ("customer", "user", "preempt")  # it also calls a stopped or evicted VM unavailable
+# The right to read it is optional, and the listing itself reports the other two.
+_UNREPORTED = (ErrorKind.DENIED, ErrorKind.CREDENTIALS, ErrorKind.NOT_FOUND)
 _IMPAIRED = Symptom("cloud.impaired", "Azure's Resource Health calls it unavailable")
 
 
 @dataclass(slots=True)
 class _Reading:
+    """The latest read of one group's statuses."""
+
     unavailable: dict[str, float] = field(default_factory=dict)  # since when, by resource id
     read_at: float = 0  # wall clock
     asked_at: float = -math.inf  # monotonic
@@ -48,30 +51,31 @@ class _Reading:
 
 
 class ResourceHealth:
+    """A subscription's availability statuses, read in the background by resource group."""
+
     def __init__(self, arm: ArmClient, read_warnings: ReadWarnings) -> None:
         self._arm = arm
         self._read_warnings = read_warnings
         self._readings: dict[str | None, _Reading] = {}
         self._down_at: dict[str, float] = {}
-        self._stops: dict[
-            str, dict[LogEntry, float]
-        ] = {}  # by resource id: when each was last listed
+        # By resource id: each stop that it has shown, and when it last did.
+        self._stops: dict[str, dict[LogEntry, float]] = {}
         self._asked_about: set[str] = set()
 
     def refresh(self, groups: Iterable[str | None]) -> None:
         for group in groups:
             self._ask(group, unless_since=time.monotonic() - _REFRESH_SECONDS)
-        recent = time.time() - _LAG_SECONDS - _BELIEVED_SECONDS
+        recent = time.time() - _LAG_SECONDS - _STALE_SECONDS
         self._down_at = {ref: at for ref, at in self._down_at.items() if at > recent}
 
     async def catch_up(self, off: Iterable[Machine], listing_began: float) -> None:
         """Wait for a reading from this listing, if a machine has gone off since the last."""
         scopes = {machine.id: machine.scope for machine in off}
-        news = {
+        newly_off = {
             scope for machine_id, scope in scopes.items() if machine_id not in self._asked_about
         }
         self._asked_about = set(scopes)
-        groups = {scope if scope in self._readings else None for scope in news}
+        groups = {scope if scope in self._readings else None for scope in newly_off}
         with suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_SECONDS):
                 for _ in range(2):  # the first query may be an older one, still under way
@@ -83,21 +87,22 @@ class ResourceHealth:
         return self._stops.get(machine.ref.lower(), ())
 
     def note_down(self, machine: Machine) -> None:
+        """It is off or being acted on, so an "unavailable" from before now is of an old boot."""
         self._down_at[machine.ref.lower()] = time.time()
 
     def symptoms(self, machine: Machine) -> tuple[Symptom, ...]:
         if machine.power is not Power.RUNNING:
             return ()
         ref = machine.ref.lower()
-        readings = (self._readings.get(each, _Reading()) for each in (machine.scope, None))
-        reading = max(readings, key=lambda each: each.read_at)
+        readings = (self._readings.get(group, _Reading()) for group in (machine.scope, None))
+        reading = max(readings, key=lambda reading: reading.read_at)
         since, down_at = reading.unavailable.get(ref), self._down_at.get(ref, -math.inf)
-        if since is None or reading.read_at < time.time() - _BELIEVED_SECONDS:
+        if since is None or reading.read_at < time.time() - _STALE_SECONDS:
             return ()
         return (_IMPAIRED,) if since > down_at or reading.read_at > down_at + _LAG_SECONDS else ()
 
     async def close(self) -> None:
-        await cancel_all(each.query for each in self._readings.values() if each.query)
+        await cancel_all(reading.query for reading in self._readings.values() if reading.query)
 
     def _ask(self, group: str | None, unless_since: float) -> _Reading:
         reading = self._readings.setdefault(group, _Reading())
@@ -111,24 +116,17 @@ class ResourceHealth:
         unavailable = {}
         try:
             async with cloud_timeout(LISTING_SECONDS, "Azure"):
-                async for item in self._arm.items(url, client.list_cost(HEALTH_STATUSES)):
-                    ref, status = (
-                        item["id"].lower().rpartition("/providers/")[0],
-                        item["properties"],
-                    )
+                async for item in self._arm.items(url, list_cost(HEALTH_STATUSES)):
+                    ref = item["id"].lower().rpartition("/providers/")[0]
+                    status = item["properties"]
                     if _is_impaired(status):
                         unavailable[ref] = _since(status)
                     elif stop := _stop(ref, status):
                         self._stops.setdefault(ref, {})[stop] = now
             reading.unavailable, reading.read_at = unavailable, now
-        except CloudError as problem:
-            # The right is optional, and the listing itself reports the others.
-            if problem.failure.kind not in (
-                ErrorKind.DENIED,
-                ErrorKind.CREDENTIALS,
-                ErrorKind.NOT_FOUND,
-            ):
-                self._read_warnings.warn("Azure's Resource Health is left out", problem.failure)
+        except CloudError as error:
+            if error.failure.kind not in _UNREPORTED:
+                self._read_warnings.warn("Azure's Resource Health is left out", error.failure)
         self._stops = {
             ref: kept
             for ref, stops in self._stops.items()
@@ -140,8 +138,8 @@ def _is_impaired(status: Json) -> bool:
     if status.get("availabilityState") != "Unavailable":
         return False
     why = _words(status, "context", "reasonType", "title")
-    story = _words(status, "title", "summary", "detailedStatus")
-    is_recovering = _RECOVERING.search(story) and not _GIVEN_UP.search(story)
+    description = _words(status, "title", "summary", "detailedStatus")
+    is_recovering = _RECOVERING.search(description) and not _GIVEN_UP.search(description)
     return not (is_recovering or any(word in why for word in _EXPECTED))
 
 
@@ -150,7 +148,7 @@ def _stop(ref: str, status: Json) -> LogEntry | None:
     if status.get("availabilityState") == "Available" or not (since := _since(status)):
         return None
     cause = str(status.get("context") or status.get("reasonType"))
-    meaning = cloud_events.meaning_of_note(_words(status, "title", "summary"), cause)
+    meaning = meaning_of_note(_words(status, "title", "summary"), cause)
     if meaning is None or meaning.actor is Actor.GUEST:
         return None
     is_stop = meaning.what in (CloudEventKind.EVICTED, CloudEventKind.STOPPED)

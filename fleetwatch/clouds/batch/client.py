@@ -1,4 +1,4 @@
-"""Reads from one Batch account. There is no way to send anything but a GET."""
+"""Reads from one Batch account, and what each of its errors means."""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -18,13 +18,19 @@ from fleetwatch.clouds.azure.http import (
 )
 from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.calls import with_retries
-from fleetwatch.clouds.protocol import CloudError, cloud_error
+from fleetwatch.clouds.protocol import CloudError, bad_answer, cloud_error
 from fleetwatch.clouds.rate_limit import CallCost, RateLimiter, TokenBucket
 from fleetwatch.model.cloud_calls import ErrorKind
 
-# PART batch.errors
-# What each of Batch's refusals means for us.
+Json = dict[str, Any]
 
+SERVICE = "Azure Batch"
+_API_VERSION = "2024-07-01.20.0"  # older than the SDK's, as sovereign clouds get new ones late
+_READS = TokenBucket("reads", 200, 40)  # our own choice: we know of no published limit
+# In each lane, so that a thousand jobs queue here and do not time out in the rate limiter.
+_PARALLEL_READS = 8
+
+# The codes by which Batch says that a thing, or its parent, has been deleted.
 POOL_GONE = ("PoolNotFound", "PoolBeingDeleted")
 NODE_GONE = (*POOL_GONE, "NodeNotFound")
 JOB_GONE = ("JobNotFound", "JobBeingDeleted")
@@ -47,27 +53,7 @@ _HINTS = {
 }
 
 
-def _parse_error(status: int, body: Any, retry_after: float | None) -> CloudError:
-    report = body if isinstance(body, dict) else {}
-    code = str(report.get("code") or f"HTTP{status}")
-    message = report.get("message")
-    text = message.get("value") if isinstance(message, dict) else message
-    # The request's id and time follow, and would make each failure look like a new one.
-    reason = str(text or "Batch gave no reason").partition("\nRequestId:")[0]
-    kind = _BY_CODE.get(code) or _BY_STATUS.get(status, ErrorKind.UNCERTAIN)
-    if kind is ErrorKind.THROTTLED and not retry_after:
-        retry_after = _THROTTLE_SECONDS
-    return cloud_error(kind, code, f"{code}: {reason}", _HINTS.get(kind, ""), retry_after)
-
-
-def _bad_answer(cause: str) -> CloudError:
-    return cloud_error(ErrorKind.UNCERTAIN, "BadAnswer", cause)
-
-
-# PART batch.login
-# Batch is an audience of its own, in each of Azure's clouds.
-
-_SOVEREIGN = {
+_SOVEREIGN_AUDIENCES = {
     ".batch.chinacloudapi.cn": ("batch.chinacloudapi.cn", AzureAuthorityHosts.AZURE_CHINA),
     ".batch.usgovcloudapi.net": (
         "batch.core.usgovcloudapi.net",
@@ -76,36 +62,9 @@ _SOVEREIGN = {
 }
 
 
-def batch_audience(account_url: str) -> Audience:
-    host = urlsplit(account_url).hostname or ""
-    resource, authority = next(
-        (cloud for suffix, cloud in _SOVEREIGN.items() if host.endswith(suffix)),
-        ("batch.core.windows.net", None),
-    )
-    return Audience(f"https://{resource}//.default", authority)  # its name ends in a slash
-
-
-# PART batch.api
-
-Json = dict[str, Any]
-
-SERVICE = "Azure Batch"
-_API_VERSION = "2024-07-01.20.0"  # older than the SDK's, as sovereign clouds get new ones late
-_READS = TokenBucket("reads", 200, 40)  # our own choice: we know of no published limit
-_AT_ONCE = 8  # in each lane, so that a thousand jobs queue here and do not time out in the pacer
-
-
-def parse_time(text: str | None) -> float | None:
-    return datetime.fromisoformat(text).timestamp() if text else None
-
-
-def changed_since(at: float) -> str:
-    """A clause for $filter."""
-    time = datetime.fromtimestamp(max(at, 0), UTC)
-    return f"stateTransitionTime ge DateTime'{time:%Y-%m-%dT%H:%M:%SZ}'"
-
-
 class BatchApi:
+    """The client of one Batch account. It can send nothing but a GET."""
+
     def __init__(self, fleet: BatchFleet) -> None:
         self.url = fleet.account_url.lower()
         self._login = AzureLogin(batch_audience(self.url), fleet.ca_file, fleet.authority)
@@ -113,7 +72,7 @@ class BatchApi:
             SERVICE, self.url, self._login, lambda **options: _client_class()(self.url, **options)
         )
         self._limiter = RateLimiter(SERVICE)
-        self._lanes = {lane: asyncio.Semaphore(_AT_ONCE) for lane in ("pools", "jobs")}
+        self._lanes = {lane: asyncio.Semaphore(_PARALLEL_READS) for lane in ("pools", "jobs")}
 
     async def one(self, *path: str, select: str, gone: Collection[str] = ()) -> Json | None:
         """None if Batch answers with one of the codes in `gone`."""
@@ -128,13 +87,13 @@ class BatchApi:
         link = self._link(path, select, where)
         while link:
             if link in visited:
-                raise _bad_answer("Batch's pages run in a circle")
+                raise bad_answer("Batch's pages run in a circle")
             visited.add(link)
             page = await self._read(link, path[0], gone)
             if page is None:
                 return []
             if not isinstance(page.get("value"), list):
-                raise _bad_answer("Batch sent a page without a list")
+                raise bad_answer("Batch sent a page without a list")
             items += page["value"]
             link = page.get("odata.nextLink") or ""
         return items
@@ -157,24 +116,44 @@ class BatchApi:
         try:
             async with self._lanes[lane]:
                 return await with_retries(lambda: self._attempt(link, lane))
-        except CloudError as problem:
-            if problem.failure.code in gone:
+        except CloudError as error:
+            if error.failure.code in gone:
                 return None
             raise
 
     async def _attempt(self, link: str, lane: str) -> Json:
         _client_class()  # a missing package is reported before any sign-in
-        await self._login.token()  # or turns would pile up behind a slow login
+        await self._login.token()  # first, or permits would pile up behind a slow sign-in
         async with self._limiter.permit(CallCost((_READS,), lane, api=SERVICE)):
             answer = await self._http.send("GET", link, {})
             if answer.status >= 300:
-                problem = _parse_error(answer.status, answer.body, answer.retry_after)
-                if problem.failure.kind is ErrorKind.CREDENTIALS:
+                error = _parse_error(answer.status, answer.body, answer.retry_after)
+                if error.failure.kind is ErrorKind.CREDENTIALS:
                     self._login.forget()
-                raise problem
+                raise error
         if not isinstance(answer.body, dict):
-            raise _bad_answer("Batch's answer is not a JSON object")
+            raise bad_answer("Batch's answer is not a JSON object")
         return answer.body
+
+
+def parse_time(text: str | None) -> float | None:
+    return datetime.fromisoformat(text).timestamp() if text else None
+
+
+def changed_since(at: float) -> str:
+    """A clause for $filter."""
+    time = datetime.fromtimestamp(max(at, 0), UTC)
+    return f"stateTransitionTime ge DateTime'{time:%Y-%m-%dT%H:%M:%SZ}'"
+
+
+def batch_audience(account_url: str) -> Audience:
+    """Batch is an audience of its own, in each of Azure's clouds."""
+    host = urlsplit(account_url).hostname or ""
+    resource, authority = next(
+        (cloud for suffix, cloud in _SOVEREIGN_AUDIENCES.items() if host.endswith(suffix)),
+        ("batch.core.windows.net", None),
+    )
+    return Audience(f"https://{resource}//.default", authority)  # its name ends in a slash
 
 
 def _client_class() -> Callable[..., SdkClient]:
@@ -185,3 +164,16 @@ def _client_class() -> Callable[..., SdkClient]:
         hint = "run: pip install 'fleetwatch[batch]'"
         raise cloud_error(ErrorKind.UNSUPPORTED, "MissingExtra", cause, hint) from None
     return BatchClient
+
+
+def _parse_error(status: int, body: Any, retry_after: float | None) -> CloudError:
+    report = body if isinstance(body, dict) else {}
+    code = str(report.get("code") or f"HTTP{status}")
+    message = report.get("message")
+    text = message.get("value") if isinstance(message, dict) else message
+    # The request's id and time follow, and would make each failure look like a new one.
+    reason = str(text or "Batch gave no reason").partition("\nRequestId:")[0]
+    kind = _BY_CODE.get(code) or _BY_STATUS.get(status, ErrorKind.UNCERTAIN)
+    if kind is ErrorKind.THROTTLED and not retry_after:
+        retry_after = _THROTTLE_SECONDS
+    return cloud_error(kind, code, f"{code}: {reason}", _HINTS.get(kind, ""), retry_after)

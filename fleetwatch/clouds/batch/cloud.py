@@ -1,4 +1,4 @@
-"""One Batch account, as the engine sees it."""
+"""The `Cloud` of Azure Batch, with its cloud events and its tasks."""
 
 import math
 import time
@@ -9,7 +9,6 @@ from dataclasses import replace
 from fleetwatch.clouds.batch.client import (
     JOB_GONE,
     NODE_GONE,
-    POOL_GONE,
     SERVICE,
     TASK_GONE,
     BatchApi,
@@ -30,18 +29,15 @@ from fleetwatch.clouds.batch.listing import (
     id_prefix,
     parse_node,
 )
+from fleetwatch.clouds.batch.stops import removal_record
 from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, cloud_timeout, listing_or_failure
-from fleetwatch.clouds.protocol import CloudError, Listing, cloud_error
-from fleetwatch.clouds.provider import Right
+from fleetwatch.clouds.protocol import Listing, cloud_error
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.cloud_calls import ErrorKind, Operation, OperationProgress
 from fleetwatch.model.cloud_events import Actor, CloudEvent, CloudEventKind
 from fleetwatch.model.cloud_tasks import CloudTask, TaskPlacement
-from fleetwatch.model.machine import Action, Machine, Power, StopCause, StopRecord
+from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.util.aio import gather_or_cancel
-
-# PART batch.tasks
-# Tasks, and the nodes that ran them.
 
 _TASK_FIELDS = (
     "id,state,stateTransitionTime,previousState,previousStateTransitionTime,"
@@ -50,92 +46,9 @@ _TASK_FIELDS = (
 _SUBTASK_FIELDS = "id,nodeInfo,startTime,endTime,exitCode,result,failureInfo"
 
 
-async def _read_tasks(listing: BatchListing, fleet: BatchFleet, since: float) -> list[CloudTask]:
-    jobs = await listing.jobs(fleet, since)
-    by_job = await gather_or_cancel(_tasks_of(listing, job, since) for job in jobs)
-    return [task for tasks in by_job for task in tasks]
-
-
-async def _tasks_of(listing: BatchListing, job: BatchJob, since: float) -> list[CloudTask]:
-    where = f"(state eq 'running') or ({changed_since(since)})"
-    path = ("jobs", job.id, "tasks")
-    bodies = await listing.api.all(*path, select=_TASK_FIELDS, where=where, gone=JOB_GONE)
-    # One that has only ever waited in the queue has no story yet.
-    bodies = [each for each in bodies if each["state"] != "active" or each.get("previousState")]
-    wide = [each for each in bodies if _instances(each) > 1]
-    answers = await gather_or_cancel(
-        listing.api.all(*path, each["id"], "subtasksinfo", select=_SUBTASK_FIELDS, gone=TASK_GONE)
-        for each in wide
-    )
-    subtasks = {each["id"]: answer for each, answer in zip(wide, answers, strict=True)}
-    return [await _task(listing, job, each, subtasks.get(each["id"], [])) for each in bodies]
-
-
-async def _task(
-    listing: BatchListing, job: BatchJob, body: Json, subtasks: list[Json]
-) -> CloudTask:
-    run = body.get("executionInfo") or {}
-    primary = {**run, "id": 0, "nodeInfo": body.get("nodeInfo")}
-    if body["state"] == "active" and body.get("previousState") == "running":
-        # Back in the queue. Only its changes of state still date the run that was cut short.
-        primary["startTime"] = body.get("previousStateTransitionTime")
-        primary["endTime"] = body.get("stateTransitionTime")
-    parts = {part["id"]: part for part in (*subtasks, primary)}
-    placements = [await _placement(listing, job, parts[number]) for number in sorted(parts)]
-    is_over = body["state"] == "completed"
-    return CloudTask(
-        job=job.id,
-        id=body["id"],
-        pool=_pool(job, primary),
-        state=body["state"],
-        began=parse_time(primary.get("startTime")),
-        ended=parse_time(run.get("endTime") or body.get("stateTransitionTime"))
-        if is_over
-        else None,
-        exit_code=run.get("exitCode"),
-        failure=_failure(run) if is_over else None,
-        retries=run.get("retryCount") or 0,
-        placements=tuple(filter(None, placements)),
-    )
-
-
-async def _placement(listing: BatchListing, job: BatchJob, part: Json) -> TaskPlacement | None:
-    name = (part.get("nodeInfo") or {}).get("nodeId")
-    if not name:
-        return None
-    pool, began, ended = _pool(job, part), *map(parse_time, map(part.get, ("startTime", "endTime")))
-    names = id_prefix(listing.api.url, pool, name)
-    at = began or ended or math.inf
-    known = listing.known_nodes.named_at(names, at)
-    if known is None or known.seen_at < at:
-        await listing.nodes(pool)  # the name may have passed to a node that we have not met
-        known = listing.known_nodes.named_at(names, at)
-    machine_id = known.id if known else names
-    return TaskPlacement(
-        machine_id, name, part["id"], began, ended, part.get("exitCode"), _failure(part)
-    )
-
-
-def _instances(task: Json) -> int:
-    return int((task.get("multiInstanceSettings") or {}).get("numberOfInstances") or 1)
-
-
-def _pool(job: BatchJob, part: Json) -> str:
-    """A job can be moved to another pool, so the node's own comes first."""
-    return str((part.get("nodeInfo") or {}).get("poolId") or job.pool).lower()
-
-
-def _failure(run: Json) -> str | None:
-    failed = run.get("failureInfo") or run.get("result") == "failure"
-    return describe_error(run.get("failureInfo") or {}) if failed else None
-
-
-# PART batch.traces
-# What a node's latest state and boot tell of its past. Batch keeps no log of either.
-
 # A first boot comes minutes after the allocation, so a later time alone shows no restart.
-_LATEST_FIRST_BOOT = 3600
-_BY_STATE = {
+_LATEST_FIRST_BOOT_SECONDS = 3600
+_EVENT_BY_STATE = {
     "preempted": (CloudEventKind.EVICTED, Actor.PLATFORM, "preempted by Azure"),
     "rebooting": (CloudEventKind.REBOOTED, Actor.UNKNOWN, "rebooted"),
     "reimaging": (CloudEventKind.REIMAGED, Actor.UNKNOWN, "reimaged"),
@@ -147,64 +60,15 @@ _BY_STATE = {
 }
 
 
-async def _read_cloud_events(
-    listing: BatchListing, fleet: BatchFleet, since: float
-) -> list[CloudEvent]:
-    nodes = await listing.selected(fleet)
-    boots = {
-        node.machine.id: (node, booted)
-        for node in nodes
-        if (booted := node.machine.started_at) and booted >= since
-    }
-    restarted = {
-        key
-        for key, (node, booted) in boots.items()
-        if booted - node.allocated_at > _LATEST_FIRST_BOOT
-        or (listing.known_nodes.recall(node.machine).first_boot_seen or booted) < booted
-    }
-    if boots.keys() - restarted:
-        restarted.update(
-            part.machine_id
-            for task in await _read_tasks(listing, fleet, since)
-            for part in task.placements
-            if part.began and part.machine_id in boots and part.began < boots[part.machine_id][1]
-        )
-    cloud_events = (
-        event for node in nodes for event in _events_of(node, node.machine.id in restarted)
-    )
-    return sorted(
-        (event for event in cloud_events if event.at >= since), key=lambda event: event.at
-    )
-
-
-def _events_of(node: BatchNode, restarted: bool) -> Iterator[CloudEvent]:
-    machine = node.machine
-
-    def event(at: float, what: CloudEventKind, actor: Actor, detail: str) -> CloudEvent:
-        return CloudEvent(machine.ref.lower(), machine.name, at, what, actor, detail, "Batch")
-
-    yield event(node.allocated_at, CloudEventKind.CREATED, Actor.PLATFORM, "added to its pool")
-    if machine.started_at and restarted:
-        detail = "restarted or reprovisioned"
-        yield event(machine.started_at, CloudEventKind.REBOOTED, Actor.UNKNOWN, detail)
-    elif machine.started_at:
-        yield event(machine.started_at, CloudEventKind.STARTED, Actor.UNKNOWN, "started")
-    if node.state in _BY_STATE and node.state_since:
-        what, actor, detail = _BY_STATE[node.state]
-        errors = f" ({node.errors})" if node.errors else ""
-        yield event(node.state_since, what, actor, detail + errors)
-
-
-# PART batch.cloud
-
-_CLOCKS_DIFFER = 900  # by how much ours may be ahead of Batch's
-_ID_PRECISION = 0.001  # of the time in a machine's id
+_CLOCK_SKEW_SECONDS = 900  # by how much our clock may be ahead of Batch's
 
 
 class BatchCloud:
+    """One Batch account, as the engine sees it. It refuses every action."""
+
     def __init__(self, fleet: BatchFleet) -> None:
         self._api = BatchApi(fleet)
-        self._known = KnownNodes()
+        self._known_nodes = KnownNodes()
         self._jobs_since: dict[str, float] = {}
 
     async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
@@ -213,7 +77,7 @@ class BatchCloud:
 
         async def machines(fleet: BatchFleet) -> Sequence[Machine]:
             found = await listing.selected(fleet, self._jobs_since.get(fleet.name, 0))
-            self._jobs_since[fleet.name] = began - _CLOCKS_DIFFER
+            self._jobs_since[fleet.name] = began - _CLOCK_SKEW_SECONDS
             return [node.machine for node in found]
 
         async with self._new_listing() as listing:
@@ -222,21 +86,23 @@ class BatchCloud:
             )
         # Tagged again, so that each fleet sees the jobs for which another selects the same node.
         return {
-            name: [*map(self._known.tagged, each)] if isinstance(each, Sequence) else each
-            for name, each in zip(ours, listings, strict=True)
+            name: [*map(self._known_nodes.tagged, listed)]
+            if isinstance(listed, Sequence)
+            else listed
+            for name, listed in zip(ours, listings, strict=True)
         }
 
     async def get(self, machine: Machine) -> Machine | None:
         async with cloud_timeout(STEP_SECONDS, SERVICE):
-            self._known.recall(machine)
+            self._known_nodes.recall(machine)
             path = ("pools", machine.scope, "nodes", machine.name)
             body = await self._api.one(*path, select=NODE_FIELDS, gone=NODE_GONE)
             if body is not None:
                 found = parse_node(self._api.url, machine.scope, body).machine
-                self._known.saw(found)
+                self._known_nodes.saw(found)
                 if found.id == machine.id:
-                    return self._known.tagged(found)
-            stop = StopRecord(StopCause.REQUESTED, await self._why_gone(machine))
+                    return self._known_nodes.tagged(found)
+            stop = await removal_record(self._api, machine.scope, allocation_time(machine))
             gone = replace(machine, power=Power.GONE, stop=stop, symptoms=())
             return replace(gone, undergoing=None, undergoing_since=None)
 
@@ -261,34 +127,130 @@ class BatchCloud:
         await self._api.close()
 
     def _new_listing(self) -> aclosing[BatchListing]:
-        return aclosing(BatchListing(self._api, self._known))
-
-    async def _why_gone(self, machine: Machine) -> str:
-        fields = "id,state,creationTime"
-        pool = await self._api.one("pools", machine.scope, select=fields, gone=POOL_GONE)
-        if (
-            pool is None
-            or pool.get("state") == "deleting"
-            or (parse_time(pool.get("creationTime")) or 0)
-            > allocation_time(machine) + _ID_PRECISION
-        ):
-            return "its pool was deleted"
-        return "it was removed from its pool"
+        return aclosing(BatchListing(self._api, self._known_nodes))
 
 
-# PART batch.rights
-# Batch is only ever read, so its rights are tested by reading.
+async def _read_cloud_events(
+    listing: BatchListing, fleet: BatchFleet, since: float
+) -> list[CloudEvent]:
+    """What each node's latest state and boot tell of its past. Batch keeps no audit log."""
+    nodes = await listing.selected(fleet)
+    boots = {
+        node.machine.id: (node, booted)
+        for node in nodes
+        if (booted := node.machine.started_at) and booted >= since
+    }
+    restarted = {
+        key
+        for key, (node, booted) in boots.items()
+        if booted - node.allocated_at > _LATEST_FIRST_BOOT_SECONDS
+        or (listing.known_nodes.recall(node.machine).first_boot_seen or booted) < booted
+    }
+    if boots.keys() - restarted:  # a task that began before the boot shows a restart too
+        restarted.update(
+            part.machine_id
+            for task in await _read_tasks(listing, fleet, since)
+            for part in task.placements
+            if part.began and part.machine_id in boots and part.began < boots[part.machine_id][1]
+        )
+    events = (event for node in nodes for event in _events_of(node, node.machine.id in restarted))
+    return sorted((event for event in events if event.at >= since), key=lambda event: event.at)
 
 
-async def check_rights(fleet: BatchFleet) -> list[Right]:
-    """Beyond those that its listing has shown."""
-    name, cloud = "reading jobs and their tasks", BatchCloud(fleet)
-    try:
-        await cloud.tasks(fleet, since=time.time())
-    except CloudError as problem:
-        if problem.failure.kind is not ErrorKind.DENIED:
-            raise
-        return [Right(name, False, "in the account", "assign the role Azure Batch Account Reader")]
-    finally:
-        await cloud.close()
-    return [Right(name, True)]
+def _events_of(node: BatchNode, restarted: bool) -> Iterator[CloudEvent]:
+    machine = node.machine
+
+    def event(at: float, what: CloudEventKind, actor: Actor, detail: str) -> CloudEvent:
+        return CloudEvent(machine.ref.lower(), machine.name, at, what, actor, detail, "Batch")
+
+    yield event(node.allocated_at, CloudEventKind.CREATED, Actor.PLATFORM, "added to its pool")
+    if machine.started_at and restarted:
+        detail = "restarted or reprovisioned"
+        yield event(machine.started_at, CloudEventKind.REBOOTED, Actor.UNKNOWN, detail)
+    elif machine.started_at:
+        yield event(machine.started_at, CloudEventKind.STARTED, Actor.UNKNOWN, "started")
+    if node.state in _EVENT_BY_STATE and node.state_since:
+        what, actor, detail = _EVENT_BY_STATE[node.state]
+        errors = f" ({node.errors})" if node.errors else ""
+        yield event(node.state_since, what, actor, detail + errors)
+
+
+async def _read_tasks(listing: BatchListing, fleet: BatchFleet, since: float) -> list[CloudTask]:
+    jobs = await listing.jobs(fleet, since)
+    by_job = await gather_or_cancel(_tasks_of(listing, job, since) for job in jobs)
+    return [task for tasks in by_job for task in tasks]
+
+
+async def _tasks_of(listing: BatchListing, job: BatchJob, since: float) -> list[CloudTask]:
+    where = f"(state eq 'running') or ({changed_since(since)})"
+    path = ("jobs", job.id, "tasks")
+    bodies = await listing.api.all(*path, select=_TASK_FIELDS, where=where, gone=JOB_GONE)
+    # One that has only ever waited in the queue has nothing to record yet.
+    bodies = [body for body in bodies if body["state"] != "active" or body.get("previousState")]
+    multi_node = [body for body in bodies if _instances(body) > 1]
+    answers = await gather_or_cancel(
+        listing.api.all(*path, body["id"], "subtasksinfo", select=_SUBTASK_FIELDS, gone=TASK_GONE)
+        for body in multi_node
+    )
+    subtasks = {body["id"]: answer for body, answer in zip(multi_node, answers, strict=True)}
+    return [await _parse_task(listing, job, body, subtasks.get(body["id"], [])) for body in bodies]
+
+
+async def _parse_task(
+    listing: BatchListing, job: BatchJob, body: Json, subtasks: list[Json]
+) -> CloudTask:
+    run = body.get("executionInfo") or {}
+    primary = {**run, "id": 0, "nodeInfo": body.get("nodeInfo")}
+    if body["state"] == "active" and body.get("previousState") == "running":
+        # Back in the queue. Only its changes of state still date the run that was cut short.
+        primary["startTime"] = body.get("previousStateTransitionTime")
+        primary["endTime"] = body.get("stateTransitionTime")
+    parts = {part["id"]: part for part in (*subtasks, primary)}
+    placements = [await _placement(listing, job, parts[number]) for number in sorted(parts)]
+    is_over = body["state"] == "completed"
+    end_time = run.get("endTime") or body.get("stateTransitionTime")
+    return CloudTask(
+        job=job.id,
+        id=body["id"],
+        pool=_pool(job, primary),
+        state=body["state"],
+        began=parse_time(primary.get("startTime")),
+        ended=parse_time(end_time) if is_over else None,
+        exit_code=run.get("exitCode"),
+        failure=_failure(run) if is_over else None,
+        retries=run.get("retryCount") or 0,
+        placements=tuple(filter(None, placements)),
+    )
+
+
+async def _placement(listing: BatchListing, job: BatchJob, part: Json) -> TaskPlacement | None:
+    """Which node ran a task or subtask, and when."""
+    name = (part.get("nodeInfo") or {}).get("nodeId")
+    if not name:
+        return None
+    pool = _pool(job, part)
+    began, ended = parse_time(part.get("startTime")), parse_time(part.get("endTime"))
+    prefix = id_prefix(listing.api.url, pool, name)
+    at = began or ended or math.inf
+    known = listing.known_nodes.named_at(prefix, at)
+    if known is None or known.seen_at < at:
+        await listing.nodes(pool)  # the name may have passed to a node that we have not met
+        known = listing.known_nodes.named_at(prefix, at)
+    machine_id = known.id if known else prefix
+    return TaskPlacement(
+        machine_id, name, part["id"], began, ended, part.get("exitCode"), _failure(part)
+    )
+
+
+def _instances(task: Json) -> int:
+    return int((task.get("multiInstanceSettings") or {}).get("numberOfInstances") or 1)
+
+
+def _pool(job: BatchJob, part: Json) -> str:
+    """A job can be moved to another pool, so the node's own comes first."""
+    return str((part.get("nodeInfo") or {}).get("poolId") or job.pool).lower()
+
+
+def _failure(run: Json) -> str | None:
+    failed = run.get("failureInfo") or run.get("result") == "failure"
+    return describe_error(run.get("failureInfo") or {}) if failed else None

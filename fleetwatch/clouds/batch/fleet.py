@@ -1,4 +1,4 @@
-"""The nodes of some Azure Batch pools."""
+"""The config of a fleet of Azure Batch nodes, and which nodes it selects."""
 
 from collections.abc import Hashable, Iterable
 from fnmatch import fnmatchcase
@@ -8,15 +8,10 @@ from pydantic import StrictBool, model_validator
 
 from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.config.settings import Fleet
-from fleetwatch.config.values import (
-    BaseUrl,
-    OneOrMore,
-    ReadableFile,
-    Text,
-)
+from fleetwatch.config.values import BaseUrl, OneOrMore, ReadableFile, Text
 from fleetwatch.model.machine import Machine
 
-JOBS_TAG = "jobs"  # on a node: the jobs, between spaces, for whose sake it is watched
+JOBS_TAG = "jobs"  # on a node: the jobs that select it, separated by spaces
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -25,8 +20,10 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 class BatchFleet(Fleet):
+    """A [[fleet]] with cloud = "azure-batch"."""
+
     by_api_alone = True
-    sizes_by_gpus = AzureFleet.sizes_by_gpus
+    sizes_by_gpus = AzureFleet.sizes_by_gpus  # its nodes are Azure VMs
 
     cloud: Literal["azure-batch"]
     account_url: BaseUrl

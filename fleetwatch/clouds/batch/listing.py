@@ -1,4 +1,6 @@
-"""One look at an account: its pools, jobs and nodes, each read once however many fleets ask."""
+"""Lists a Batch account's pools, jobs and nodes, and parses a node into a Machine."""
+
+from __future__ import annotations
 
 import math
 import time
@@ -15,16 +17,14 @@ from fleetwatch.clouds.batch.client import (
     parse_time,
 )
 from fleetwatch.clouds.batch.fleet import JOBS_TAG, BatchFleet, matches
+from fleetwatch.clouds.batch.stops import stop_record
 from fleetwatch.clouds.calls import SharedReads
-from fleetwatch.model.cloud_events import Actor, CloudEventKind
+from fleetwatch.model.cloud_events import CloudEventKind
 from fleetwatch.model.events import timestamp
 from fleetwatch.model.health import Symptom
-from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
+from fleetwatch.model.machine import Machine, Power
 from fleetwatch.util.aio import gather_or_cancel
 from fleetwatch.util.text import plain
-
-# PART batch.nodes
-# A compute node, as a Machine.
 
 NODE_FIELDS = (
     "id,state,stateTransitionTime,lastBootTime,allocationTime,"
@@ -33,155 +33,28 @@ NODE_FIELDS = (
 WHY_NOT = "repairs are left to Azure Batch"
 
 _STATES = {
-    Power.RUNNING: ("idle running offline waitingforstarttask starttaskfailed unusable unknown"),
+    Power.RUNNING: "idle running offline waitingforstarttask starttaskfailed unusable unknown",
     Power.STARTING: "creating starting rebooting reimaging upgradingos",
     Power.STOPPING: "deallocating leavingpool",
     Power.STOPPED: "preempted deallocated",
 }
 _POWER = {state: power for power, states in _STATES.items() for state in states.split()}
-_STOPS = {
-    "preempted": StopRecord(StopCause.EVICTED, "Azure preempted it", actor=Actor.PLATFORM),
-    "deallocated": StopRecord(
-        StopCause.REQUESTED, "it was deallocated through Batch", actor=Actor.CALLER
-    ),
-}
 _UNDERGOING = {"rebooting": CloudEventKind.REBOOTED, "reimaging": CloudEventKind.REIMAGED}
 
-
-@dataclass(frozen=True, slots=True)
-class BatchNode:
-    machine: Machine
-    state: str
-    state_since: float | None
-    allocated_at: float
-    errors: str
-
-
-def id_prefix(account_url: str, pool: str, node: str) -> str:
-    """The start of the id of every node that has borne this name. Batch uses names again."""
-    return f"batch:{account_url.partition('://')[2]}/{pool}/{node}@".lower()
-
-
-def allocation_time(machine: Machine) -> float:
-    return datetime.fromisoformat(machine.id.rpartition("@")[2]).timestamp()
-
-
-def describe_error(problem: Json) -> str:
-    """A node's error or a task's failure, in Batch's code and words."""
-    parts = [str(problem[key]) for key in ("code", "message") if problem.get(key)]
-    return plain(": ".join(parts), 200).removesuffix(".") or "Batch gave no reason"
-
-
-def parse_node(account_url: str, pool: str, body: Json) -> BatchNode:
-    name, state = body["id"], str(body.get("state")).lower()
-    allocated_at = datetime.fromisoformat(body["allocationTime"]).timestamp()
-    errors = "; ".join(sorted({describe_error(each) for each in body.get("errors") or ()}))
-    since = parse_time(body.get("stateTransitionTime"))
-    machine = Machine(
-        id=id_prefix(account_url, pool, name) + timestamp(allocated_at),
-        name=name,
-        cloud="azure-batch",
-        ref=f"{account_url}/pools/{pool.lower()}/nodes/{name}",
-        power=_POWER.get(state, Power.UNKNOWN),
-        scope=pool.lower(),
-        size=body.get("vmSize") or "",
-        spot=body.get("isDedicated") is False,
-        private_address=body.get("ipAddress"),
-        why_not=WHY_NOT,
-        stop=_STOPS.get(state),
-        started_at=parse_time(body.get("lastBootTime")),
-        owner=SERVICE,
-        symptoms=_symptoms(state, errors, body.get("startTaskInfo") or {}),
-        undergoing=_UNDERGOING.get(state),
-        undergoing_since=since if state in _UNDERGOING else None,
-    )
-    return BatchNode(machine, state, since, allocated_at, errors)
-
-
-def _symptoms(state: str, errors: str, start_task: Json) -> tuple[Symptom, ...]:
-    match state:
-        case "unusable":
-            message = f"Batch calls it unusable ({errors or 'it gives no reason'})"
-            return (Symptom("batch.unusable", plain(message)),)
-        case "starttaskfailed":
-            message = (
-                f"its start task failed ({describe_error(start_task.get('failureInfo') or {})})"
-            )
-            evidence = {"exit_code": start_task["exitCode"]} if "exitCode" in start_task else {}
-            return (Symptom("batch.start_task_failed", message, evidence),)
-        case "unknown":
-            return (Symptom("batch.unknown", "Batch has lost contact with it"),)
-    return ()
-
-
-# PART batch.roster
-# What we remember of the nodes, since Batch forgets a node, a pool or a job once it is deleted.
 
 _MOST_NAMES = 50_000  # those not seen for the longest are forgotten
 
 
-@dataclass(slots=True)
-class KnownNode:
-    id: str
-    allocated_at: float
-    seen_at: float = 0
-    first_boot_seen: float | None = None
-    jobs: set[str] = field(default_factory=set)
-
-
-class KnownNodes:
-    def __init__(self) -> None:
-        self._by_prefix: OrderedDict[str, dict[str, KnownNode]] = OrderedDict()
-        self.pools_with_jobs: set[str] = set()
-
-    def recall(self, machine: Machine) -> KnownNode:
-        """Also learns from the machine, which may be one that an earlier process stored."""
-        prefix = machine.id.rpartition("@")[0] + "@"
-        namesakes = self._by_prefix.setdefault(prefix, {})
-        self._by_prefix.move_to_end(prefix)
-        if len(self._by_prefix) > _MOST_NAMES:
-            self._by_prefix.popitem(last=False)
-        memory = namesakes.setdefault(machine.id, KnownNode(machine.id, allocation_time(machine)))
-        memory.first_boot_seen = memory.first_boot_seen or machine.started_at
-        memory.jobs.update(machine.tags.get(JOBS_TAG, "").split())
-        return memory
-
-    def saw(self, machine: Machine) -> None:
-        self.recall(machine).seen_at = time.time()
-
-    def tagged(self, machine: Machine) -> Machine:
-        """With the jobs that have ever selected it."""
-        jobs = self.recall(machine).jobs
-        if not jobs:
-            return machine
-        self.pools_with_jobs.add(machine.scope)
-        return replace(machine, tags={JOBS_TAG: " ".join(sorted(jobs))})
-
-    def named_at(self, prefix: str, at: float) -> KnownNode | None:
-        """The node that had this name at that time, as far as we know."""
-        namesakes = self._by_prefix.get(prefix, {}).values()
-        earlier = [each for each in namesakes if each.allocated_at <= at]
-        return max(earlier, key=lambda each: each.allocated_at, default=None)
-
-
-# PART batch.survey
-
-
-@dataclass(frozen=True, slots=True)
-class BatchJob:
-    id: str
-    pool: str  # in lower case; empty until an auto pool has been made
-    until: float  # when it ended, or infinity
-
-
 class BatchListing(SharedReads):
+    """One listing of an account. Each read is made once, however many fleets need it."""
+
     def __init__(self, api: BatchApi, known_nodes: KnownNodes) -> None:
         super().__init__()
         self.api = api
         self.known_nodes = known_nodes
 
     async def selected(self, fleet: BatchFleet, jobs_since: float = 0) -> list[BatchNode]:
-        """The jobs that ended before `jobs_since` have already left their mark in the roster."""
+        """The fleet's nodes. Jobs that ended before `jobs_since` are already in `known_nodes`."""
         created = await self.once("pools", self._read_pools)
         self.known_nodes.pools_with_jobs &= created.keys()
         pools = set(filter(fleet.allows_pool, created))
@@ -206,6 +79,7 @@ class BatchListing(SharedReads):
         return await self.once(("nodes", pool), lambda: self._read_nodes(pool))
 
     def _tagged(self, node: BatchNode, fleet: BatchFleet, jobs: list[BatchJob]) -> BatchNode:
+        """Tag a node with the fleet's jobs that it may have served."""
         # One job for each pattern will do, or a busy pool's tags would grow for ever.
         known = self.known_nodes.recall(node.machine).jobs
         for pattern in fleet.jobs:
@@ -234,3 +108,127 @@ class BatchListing(SharedReads):
         for node in found:
             self.known_nodes.saw(node.machine)
         return found
+
+
+@dataclass(frozen=True, slots=True)
+class BatchJob:
+    """A Batch job, which selects the nodes of its pool."""
+
+    id: str
+    pool: str  # in lower case; empty until an auto pool has been made
+    until: float  # when it ended, or infinity
+
+
+@dataclass(frozen=True, slots=True)
+class BatchNode:
+    """A compute node: its Machine, and what else its cloud events are made from."""
+
+    machine: Machine
+    state: str
+    state_since: float | None
+    allocated_at: float
+    errors: str
+
+
+def parse_node(account_url: str, pool: str, body: Json) -> BatchNode:
+    name, state = body["id"], str(body.get("state")).lower()
+    allocated_at = datetime.fromisoformat(body["allocationTime"]).timestamp()
+    errors = "; ".join(sorted({describe_error(error) for error in body.get("errors") or ()}))
+    since = parse_time(body.get("stateTransitionTime"))
+    machine = Machine(
+        id=id_prefix(account_url, pool, name) + timestamp(allocated_at),
+        name=name,
+        cloud="azure-batch",
+        ref=f"{account_url}/pools/{pool.lower()}/nodes/{name}",
+        power=_POWER.get(state, Power.UNKNOWN),
+        scope=pool.lower(),
+        size=body.get("vmSize") or "",
+        spot=body.get("isDedicated") is False,
+        private_address=body.get("ipAddress"),
+        why_not=WHY_NOT,
+        stop=stop_record(state),
+        started_at=parse_time(body.get("lastBootTime")),
+        owner=SERVICE,
+        symptoms=_symptoms(state, errors, body.get("startTaskInfo") or {}),
+        undergoing=_UNDERGOING.get(state),
+        undergoing_since=since if state in _UNDERGOING else None,
+    )
+    return BatchNode(machine, state, since, allocated_at, errors)
+
+
+def _symptoms(state: str, errors: str, start_task: Json) -> tuple[Symptom, ...]:
+    match state:
+        case "unusable":
+            message = f"Batch calls it unusable ({errors or 'it gives no reason'})"
+            return (Symptom("batch.unusable", plain(message)),)
+        case "starttaskfailed":
+            why = describe_error(start_task.get("failureInfo") or {})
+            message = f"its start task failed ({why})"
+            evidence = {"exit_code": start_task["exitCode"]} if "exitCode" in start_task else {}
+            return (Symptom("batch.start_task_failed", message, evidence),)
+        case "unknown":
+            return (Symptom("batch.unknown", "Batch has lost contact with it"),)
+    return ()
+
+
+def id_prefix(account_url: str, pool: str, node: str) -> str:
+    """The start of the id of every node that has had this name. Batch reuses names."""
+    return f"batch:{account_url.partition('://')[2]}/{pool}/{node}@".lower()
+
+
+def allocation_time(machine: Machine) -> float:
+    return datetime.fromisoformat(machine.id.rpartition("@")[2]).timestamp()
+
+
+def describe_error(error: Json) -> str:
+    """A node's error or a task's failure, in Batch's code and words."""
+    parts = [str(error[key]) for key in ("code", "message") if error.get(key)]
+    return plain(": ".join(parts), 200).removesuffix(".") or "Batch gave no reason"
+
+
+class KnownNodes:
+    """The nodes that we have seen, since Batch forgets a node, pool or job once it is deleted."""
+
+    def __init__(self) -> None:
+        self._by_prefix: OrderedDict[str, dict[str, KnownNode]] = OrderedDict()
+        self.pools_with_jobs: set[str] = set()
+
+    def recall(self, machine: Machine) -> KnownNode:
+        """What is known of a node. It also learns from `machine`, which may be a stored one."""
+        prefix = machine.id.rpartition("@")[0] + "@"
+        same_name = self._by_prefix.setdefault(prefix, {})
+        self._by_prefix.move_to_end(prefix)
+        if len(self._by_prefix) > _MOST_NAMES:
+            self._by_prefix.popitem(last=False)
+        known = same_name.setdefault(machine.id, KnownNode(machine.id, allocation_time(machine)))
+        known.first_boot_seen = known.first_boot_seen or machine.started_at
+        known.jobs.update(machine.tags.get(JOBS_TAG, "").split())
+        return known
+
+    def saw(self, machine: Machine) -> None:
+        self.recall(machine).seen_at = time.time()
+
+    def tagged(self, machine: Machine) -> Machine:
+        """With the jobs that have ever selected it."""
+        jobs = self.recall(machine).jobs
+        if not jobs:
+            return machine
+        self.pools_with_jobs.add(machine.scope)
+        return replace(machine, tags={JOBS_TAG: " ".join(sorted(jobs))})
+
+    def named_at(self, prefix: str, at: float) -> KnownNode | None:
+        """The node that had this name at that time, as far as we know."""
+        same_name = self._by_prefix.get(prefix, {}).values()
+        earlier = [node for node in same_name if node.allocated_at <= at]
+        return max(earlier, key=lambda node: node.allocated_at, default=None)
+
+
+@dataclass(slots=True)
+class KnownNode:
+    """What this process has learnt of one node."""
+
+    id: str
+    allocated_at: float
+    seen_at: float = 0
+    first_boot_seen: float | None = None
+    jobs: set[str] = field(default_factory=set)

@@ -1,12 +1,12 @@
 """Azure Batch as a provider."""
 
+import time
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from fleetwatch.clouds.azure import provider
-from fleetwatch.clouds.azure.provider import AUTHORITY
+from fleetwatch.clouds.azure.provider import AUTHORITY, find_credentials
 from fleetwatch.clouds.batch.fleet import BatchFleet
-from fleetwatch.clouds.protocol import Cloud, silence_sdk
+from fleetwatch.clouds.protocol import Cloud, CloudError, SupportsTasks, silence_sdk
 from fleetwatch.clouds.provider import (
     AskUser,
     CredentialSource,
@@ -22,6 +22,7 @@ from fleetwatch.clouds.provider import (
     SdkExtra,
     trial_fleet,
 )
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Machine
 
 
@@ -40,9 +41,8 @@ class BatchDiscovery(Discovery):
         return [Place(keys["account_url"], keys | {"all": True})]
 
     async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
-        return [
-            DiscoveredMachine(node) for node in await BATCH.list_once(trial_fleet(BatchFleet, keys))
-        ]
+        nodes = await BATCH.list_once(trial_fleet(BatchFleet, keys))
+        return [DiscoveredMachine(node) for node in nodes]
 
     def groups(self, place: Place) -> list[MachineGroup]:
         account_name = (urlsplit(place.title).hostname or "").partition(".")[0]
@@ -50,6 +50,8 @@ class BatchDiscovery(Discovery):
 
 
 class BatchProvider(Provider[BatchFleet]):
+    """Azure Batch, whose nodes are watched but never repaired."""
+
     name = "azure-batch"
     title = "Batch"
     fleet_class = BatchFleet
@@ -63,14 +65,24 @@ class BatchProvider(Provider[BatchFleet]):
         return BatchCloud(fleet)
 
     def credential_source(self, fleet: BatchFleet) -> CredentialSource | None:
-        return provider.find_credentials()
+        return find_credentials()
 
     async def rights(
         self, fleet: BatchFleet, machines: Sequence[Machine], actions: MachinesByAction
     ) -> list[Right]:
-        from fleetwatch.clouds.batch.cloud import check_rights
-
-        return await check_rights(fleet)
+        """Batch is only ever read, so try the one read that a listing does not make."""
+        name, cloud = "reading jobs and their tasks", self.connect(fleet)
+        assert isinstance(cloud, SupportsTasks)
+        try:
+            await cloud.tasks(fleet, since=time.time())
+        except CloudError as error:
+            if error.failure.kind is not ErrorKind.DENIED:
+                raise
+            hint = "assign the role Azure Batch Account Reader"
+            return [Right(name, False, "in the account", hint)]
+        finally:
+            await cloud.close()
+        return [Right(name, True)]
 
 
 BATCH = BatchProvider()

@@ -1,4 +1,6 @@
-"""Calls to EC2 and Auto Scaling in one region."""
+"""Calls to EC2 and Auto Scaling: signing in, rate limits, and what each error means."""
+
+from __future__ import annotations
 
 import asyncio
 import random
@@ -37,20 +39,26 @@ from fleetwatch import __version__
 from fleetwatch.clouds.calls import LOGIN_SECONDS, REQUEST_SECONDS, TIMED_OUT, with_retries
 from fleetwatch.clouds.ec2.fast_parser import install_fast_parser
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.clouds.protocol import CloudError, cloud_error
+from fleetwatch.clouds.protocol import CloudError, bad_answer, cloud_error
 from fleetwatch.clouds.rate_limit import CallCost, RateLimiter, TokenBucket
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.util.aio import DaemonThreads
 from fleetwatch.util.backoff import parse_retry_after
 from fleetwatch.util.redaction import remember_secrets
 
-# PART ec2.login
-# Credentials, and the clients that use them. Everything here blocks, so it runs on a thread.
-#
-# Sessions and clients are boto3's. The botocore session beneath is used for what boto3 has no
-# argument for: a role that is renewed, shared API models, and settings for the sign-in itself.
+Json = dict[str, Any]
+
 
 Service = Literal["ec2", "autoscaling", "sts"]
+
+
+T = TypeVar("T")
+
+_AUTO_SCALING = ("set_instance_health", "describe_scaling_activities")
+_PAGE_SIZE = 1000
+# Each has its own threads and its own place in a queue, so that slow listings hold up nothing else.
+_LANES = ("listings", "machines", "actions")
+_THREADS = 4  # for each lane
 
 _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 1},
@@ -61,9 +69,221 @@ _CONFIG = Config(
 )
 _API_MODELS = create_loader()  # EC2's is megabytes of JSON, so every session shares one copy
 
+# How long a listing may go unanswered before its region counts as silent.
+_SILENCE_SECONDS = 10.0
+_SILENCE_IN_AN_OUTAGE_SECONDS = 1.0
+
+
+# EC2's documented rate limits, as (burst, per second). Each kind of call has a bucket in each
+# region of an account. The buckets that count instances are no tighter, at one instance a call.
+_ACTION_RATES = {
+    "start_instances": (5, 2),
+    "run_instances": (5, 2),
+    "stop_instances": (50, 5),
+    "reboot_instances": (50, 5),
+    "terminate_instances": (100, 5),
+    "set_instance_health": (10, 2),  # Auto Scaling publishes no figure
+}
+_READ_RATES = {
+    "describe_scaling_activities": (20, 4),
+    "describe_launch_template_versions": (50, 10),
+}
+_NARROW_READ_RATE = (100, 20)  # every other read of ours names an id or a page size
+
+_limiters: WeakValueDictionary[Hashable, RateLimiter] = WeakValueDictionary()
+
+
+_SIGN_IN = (
+    "run `aws configure` or `aws sso login`, use an instance role, "
+    "or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+)
+KMS_HINT = (
+    "check that the volume's KMS key is enabled, and allow kms:CreateGrant, kms:Decrypt, "
+    "kms:DescribeKey, kms:GenerateDataKeyWithoutPlaintext and kms:ReEncrypt* on it"
+)
+_THROTTLE_SECONDS = (1, 2)  # EC2 seldom says how long; its buckets refill every second
+
+# By code alone: a lack of capacity is an HTTP 500, and throttling a 503.
+_BY_CODE = {
+    "RequestLimitExceeded": ErrorKind.THROTTLED,
+    "Throttling": ErrorKind.THROTTLED,
+    "InsufficientInstanceCapacity": ErrorKind.CAPACITY,
+    "InsufficientHostCapacity": ErrorKind.CAPACITY,
+    "InsufficientCapacity": ErrorKind.CAPACITY,
+    "InsufficientFreeAddressesInSubnet": ErrorKind.CAPACITY,
+    "InsufficientReservedInstanceCapacity": ErrorKind.CAPACITY,
+    "InsufficientVolumeCapacity": ErrorKind.CAPACITY,
+    "ReservationCapacityExceeded": ErrorKind.CAPACITY,
+    "UnfulfillableCapacity": ErrorKind.CAPACITY,
+    "SpotMaxPriceTooLow": ErrorKind.CAPACITY,
+    "VcpuLimitExceeded": ErrorKind.QUOTA,
+    "InstanceLimitExceeded": ErrorKind.QUOTA,
+    "MaxSpotInstanceCountExceeded": ErrorKind.QUOTA,
+    "VolumeLimitExceeded": ErrorKind.QUOTA,
+    "ValidationError": ErrorKind.WRONG_STATE,  # Auto Scaling: it is no longer a member
+    "IdempotentInstanceTerminated": ErrorKind.NOT_FOUND,
+    "IncorrectSpotRequestState": ErrorKind.WRONG_STATE,
+    "IncorrectInstanceState": ErrorKind.WRONG_STATE,
+    "UnsupportedOperation": ErrorKind.UNSUPPORTED,
+    "InvalidAction": ErrorKind.UNSUPPORTED,
+    "InvalidInstanceID.Malformed": ErrorKind.UNSUPPORTED,
+    "InvalidParameter": ErrorKind.UNSUPPORTED,
+    "InvalidParameterValue": ErrorKind.UNSUPPORTED,
+    "InvalidParameterCombination": ErrorKind.UNSUPPORTED,
+    "OperationNotPermitted": ErrorKind.PROTECTED,
+    "InvalidInstanceID.NotFound": ErrorKind.NOT_FOUND,
+    "InvalidSpotInstanceRequestID.NotFound": ErrorKind.NOT_FOUND,
+    "UnauthorizedOperation": ErrorKind.DENIED,
+    "AccessDenied": ErrorKind.DENIED,
+    "OptInRequired": ErrorKind.DENIED,
+    "AuthFailure": ErrorKind.CREDENTIALS,
+    "RequestExpired": ErrorKind.CREDENTIALS,
+    "ExpiredToken": ErrorKind.CREDENTIALS,
+    "InvalidClientTokenId": ErrorKind.CREDENTIALS,
+    "SignatureDoesNotMatch": ErrorKind.CREDENTIALS,
+}
+_BY_STATUS = {401: ErrorKind.CREDENTIALS, 403: ErrorKind.DENIED, 429: ErrorKind.THROTTLED}
+_HINTS = {
+    ErrorKind.CREDENTIALS: "check the clock and that {region} is enabled, then " + _SIGN_IN,
+    ErrorKind.DENIED: "allow {service}:{operation}, as docs/{policy}.json does",
+    ErrorKind.NOT_FOUND: "check that the credentials are for the right account",
+    ErrorKind.QUOTA: "ask AWS for more quota in {region}",
+}
+_LAUNCHING = ("RunInstances", "DescribeLaunchTemplateVersions")
+_REPLACING = (*_LAUNCHING, "TerminateInstances", "SetInstanceHealth")
+
+
+class RegionClient:
+    """The client of one region of one account. boto3 blocks, so each call runs on a thread."""
+
+    def __init__(self, name: str, fleet: Ec2Fleet) -> None:
+        self.name = name
+        self.outage_detector = _OutageDetector()  # of its listings
+        self._fleet = fleet
+        self._login = _AwsLogin(fleet, name)
+        self._limiter = _limiter_for(name, fleet)
+        self._threads = {lane: DaemonThreads("ec2", _THREADS) for lane in _LANES}
+
+    async def read(self, method: str, **parameters: Any) -> Json:
+        return await with_retries(partial(self._call, "machines", method, parameters))
+
+    async def pages(self, method: str, **parameters: Any) -> AsyncIterator[Json]:
+        """One call a page, where boto3's paginator could be neither retried nor cancelled."""
+        visited = set()
+        parameters["MaxResults"] = _PAGE_SIZE
+        while True:
+            page = await with_retries(partial(self._call, "listings", method, parameters))
+            yield page
+            if not (token := page.get("NextToken")):
+                return
+            if token in visited:
+                raise bad_answer("EC2's pages run in a circle")
+            visited.add(token)
+            parameters["NextToken"] = token
+
+    async def act(self, method: str, **parameters: Any) -> Json:
+        """One request, never repeated."""
+        return await self._call("actions", method, parameters)
+
+    def close(self) -> None:
+        self._login.close()
+
+    async def _call(self, lane: str, method: str, parameters: Json) -> Json:
+        threads = self._threads[lane]
+        service: Service = "autoscaling" if method in _AUTO_SCALING else "ec2"
+        watched = self.outage_detector.waiting if lane == "listings" else nullcontext
+        with watched():  # sign in first, or permits would pile up behind a slow sign-in
+            client = await self._client(threads, service)
+        async with self._limiter.permit(_cost_of(method, lane)):
+            with watched():
+                call = partial(getattr(client, method), **parameters)
+                return await self._request(threads, service, call)
+
+    async def _request(
+        self, threads: DaemonThreads, service: Service, call: Callable[[], Json]
+    ) -> Json:
+        try:
+            return await threads.run(partial(self.outage_detector.timed, call))
+        except ClientError as cause:
+            error = _parse_error(cause, service, self.name)
+            if error.failure.kind is ErrorKind.CREDENTIALS:
+                self._sign_out()
+            raise error from None
+        except ParamValidationError as cause:
+            raise cloud_error(ErrorKind.UNSUPPORTED, "InvalidParameter", str(cause)) from None
+        except ResponseParserError:  # such as a proxy's error page
+            detail = f"EC2 in {self.name} sent an answer that is not XML"
+            raise bad_answer(detail) from None
+        except BotoCoreError as cause:
+            code = TIMED_OUT if isinstance(cause, ReadTimeoutError) else "Unreachable"
+            raise cloud_error(ErrorKind.UNCERTAIN, code, f"EC2 in {self.name}: {cause}") from None
+
+    async def _client(self, threads: DaemonThreads, service: Service) -> BaseClient:
+        """A failure here is known to have sent nothing."""
+        try:
+            async with asyncio.timeout(LOGIN_SECONDS):
+                return await threads.run(partial(self._login.client, service))
+        except Exception as cause:
+            self._sign_out()
+            raise sign_in_failure(cause, self._fleet) from None
+
+    def _sign_out(self) -> None:
+        self._login = _AwsLogin(self._fleet, self.name)  # which reads the credentials afresh
+
+
+def _limiter_for(region: str, fleet: Ec2Fleet) -> RateLimiter:
+    """Two roles in one account have different clients, but the same buckets."""
+    key = (asyncio.get_running_loop(), region, fleet.endpoint_url, fleet.identity)
+    return _limiters.setdefault(key, RateLimiter("EC2"))
+
+
+def _cost_of(method: str, lane: str) -> CallCost:
+    if method in _ACTION_RATES:
+        return CallCost((TokenBucket(method, *_ACTION_RATES[method]),), lane, api="actions")
+    bucket = TokenBucket(method, *_READ_RATES.get(method, _NARROW_READ_RATE))
+    return CallCost((bucket,), lane, api=method)
+
+
+class _OutageDetector:
+    """Tells a region that is slow from one that has stopped answering."""
+
+    def __init__(self) -> None:
+        self._timeout = _SILENCE_SECONDS
+        self._waiting_since: list[float] = []
+
+    @property
+    def is_silent(self) -> bool:
+        return any(time.monotonic() - since > self._timeout for since in self._waiting_since)
+
+    def note_outage(self) -> None:
+        """Give up on it sooner, until it answers again."""
+        self._timeout = _SILENCE_IN_AN_OUTAGE_SECONDS
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        since = time.monotonic()
+        self._waiting_since.append(since)
+        try:
+            yield
+        finally:
+            self._waiting_since.remove(since)
+
+    def timed(self, request: Callable[[], T]) -> T:
+        """Runs on the request's thread, so that an answer counts even if we gave up on it."""
+        began = time.monotonic()
+        answer = request()
+        usual = max(_SILENCE_SECONDS, self._timeout)
+        self._timeout = max(usual, 2 * (time.monotonic() - began))
+        return answer
+
 
 class _AwsLogin:
-    """To one region, so that an outage of STS in another is no matter."""
+    """Credentials, and the boto3 clients that use them. Every method blocks.
+
+    Each region signs in by itself, so that an outage of STS in one affects no other. The botocore
+    session beneath boto3's is used for what boto3 has no argument for: a role that is renewed,
+    shared API models, and settings for the sign-in itself.
+    """
 
     def __init__(self, fleet: Ec2Fleet, region: str) -> None:
         self._fleet = fleet
@@ -128,6 +348,8 @@ class _AwsLogin:
 
 
 class _FixedCredentials(CredentialProvider):
+    """Gives a session the role's credentials, in place of its usual chain."""
+
     METHOD = "assume-role"
 
     def __init__(self, credentials: Credentials) -> None:
@@ -145,6 +367,7 @@ def _credentials(session: boto3.Session) -> Credentials:
 
 
 def _remember_keys(credentials: Credentials) -> None:
+    """So that they are hidden wherever a server quotes them."""
     keys = credentials.get_frozen_credentials()  # renews them if they are about to expire
     remember_secrets(keys.access_key, keys.secret_key, keys.token)
 
@@ -154,151 +377,15 @@ def _serves_ec2_alone(url: str) -> bool:
     return not {"ec2", "ec2-fips"}.isdisjoint((urlsplit(url).hostname or "").split("."))
 
 
-# PART ec2.pulse
-# Tells a region that is slow from one that has stopped answering.
-
-T = TypeVar("T")
-
-_SILENCE_SECONDS = 10.0
-_SILENCE_IN_AN_OUTAGE_SECONDS = 1.0
-
-
-class _OutageDetector:
-    def __init__(self) -> None:
-        self._timeout = _SILENCE_SECONDS
-        self._waiting_since: list[float] = []
-
-    @property
-    def is_silent(self) -> bool:
-        return any(time.monotonic() - since > self._timeout for since in self._waiting_since)
-
-    def note_outage(self) -> None:
-        self._timeout = _SILENCE_IN_AN_OUTAGE_SECONDS
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._waiting_since.append(since := time.monotonic())
-        try:
-            yield
-        finally:
-            self._waiting_since.remove(since)
-
-    def timed(self, request: Callable[[], T]) -> T:
-        """Runs on the request's thread, so that an answer counts even if we gave up on it."""
-        began = time.monotonic()
-        answer = request()
-        usual = max(_SILENCE_SECONDS, self._timeout)
-        self._timeout = max(usual, 2 * (time.monotonic() - began))
-        return answer
-
-
-# PART ec2.rates
-# EC2's documented rate limits. Each kind of call has a bucket in each region of an account.
-
-# The buckets that count instances are no tighter, at one instance a call.
-_ACTION_RATES = {
-    "start_instances": (5, 2),
-    "run_instances": (5, 2),
-    "stop_instances": (50, 5),
-    "reboot_instances": (50, 5),
-    "terminate_instances": (100, 5),
-    "set_instance_health": (10, 2),  # Auto Scaling publishes no figure
-}
-_READ_RATES = {
-    "describe_scaling_activities": (20, 4),
-    "describe_launch_template_versions": (50, 10),
-}
-_NARROW_READ_RATE = (100, 20)  # every other read of ours names an id or a page size
-
-_limiters: WeakValueDictionary[Hashable, RateLimiter] = WeakValueDictionary()
-
-
-def _limiter_for(region: str, fleet: Ec2Fleet) -> RateLimiter:
-    """Two roles in one account have different clients, but the same buckets."""
-    key = (asyncio.get_running_loop(), region, fleet.endpoint_url, fleet.identity)
-    return _limiters.setdefault(key, RateLimiter("EC2"))
-
-
-def _cost_of(method: str, lane: str) -> CallCost:
-    if method in _ACTION_RATES:
-        return CallCost((TokenBucket(method, *_ACTION_RATES[method]),), lane, api="actions")
-    return CallCost(
-        (TokenBucket(method, *_READ_RATES.get(method, _NARROW_READ_RATE)),), lane, api=method
-    )
-
-
-# PART ec2.errors
-# What each of EC2's refusals means for us.
-
-_SIGN_IN = (
-    "run `aws configure` or `aws sso login`, use an instance role, "
-    "or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-)
-KMS_HINT = (
-    "check that the volume's KMS key is enabled, and allow kms:CreateGrant, kms:Decrypt, "
-    "kms:DescribeKey, kms:GenerateDataKeyWithoutPlaintext and kms:ReEncrypt* on it"
-)
-_THROTTLE_SECONDS = (1, 2)  # EC2 seldom says how long; its buckets refill every second
-
-# By code alone: a lack of capacity is an HTTP 500, and throttling a 503.
-_BY_CODE = {
-    "RequestLimitExceeded": ErrorKind.THROTTLED,
-    "Throttling": ErrorKind.THROTTLED,
-    "InsufficientInstanceCapacity": ErrorKind.CAPACITY,
-    "InsufficientHostCapacity": ErrorKind.CAPACITY,
-    "InsufficientCapacity": ErrorKind.CAPACITY,
-    "InsufficientFreeAddressesInSubnet": ErrorKind.CAPACITY,
-    "InsufficientReservedInstanceCapacity": ErrorKind.CAPACITY,
-    "InsufficientVolumeCapacity": ErrorKind.CAPACITY,
-    "ReservationCapacityExceeded": ErrorKind.CAPACITY,
-    "UnfulfillableCapacity": ErrorKind.CAPACITY,
-    "SpotMaxPriceTooLow": ErrorKind.CAPACITY,
-    "VcpuLimitExceeded": ErrorKind.QUOTA,
-    "InstanceLimitExceeded": ErrorKind.QUOTA,
-    "MaxSpotInstanceCountExceeded": ErrorKind.QUOTA,
-    "VolumeLimitExceeded": ErrorKind.QUOTA,
-    "ValidationError": ErrorKind.WRONG_STATE,  # Auto Scaling: it is no longer a member
-    "IdempotentInstanceTerminated": ErrorKind.NOT_FOUND,
-    "IncorrectSpotRequestState": ErrorKind.WRONG_STATE,
-    "IncorrectInstanceState": ErrorKind.WRONG_STATE,
-    "UnsupportedOperation": ErrorKind.UNSUPPORTED,
-    "InvalidAction": ErrorKind.UNSUPPORTED,
-    "InvalidInstanceID.Malformed": ErrorKind.UNSUPPORTED,
-    "InvalidParameter": ErrorKind.UNSUPPORTED,
-    "InvalidParameterValue": ErrorKind.UNSUPPORTED,
-    "InvalidParameterCombination": ErrorKind.UNSUPPORTED,
-    "OperationNotPermitted": ErrorKind.PROTECTED,
-    "InvalidInstanceID.NotFound": ErrorKind.NOT_FOUND,
-    "InvalidSpotInstanceRequestID.NotFound": ErrorKind.NOT_FOUND,
-    "UnauthorizedOperation": ErrorKind.DENIED,
-    "AccessDenied": ErrorKind.DENIED,
-    "OptInRequired": ErrorKind.DENIED,
-    "AuthFailure": ErrorKind.CREDENTIALS,
-    "RequestExpired": ErrorKind.CREDENTIALS,
-    "ExpiredToken": ErrorKind.CREDENTIALS,
-    "InvalidClientTokenId": ErrorKind.CREDENTIALS,
-    "SignatureDoesNotMatch": ErrorKind.CREDENTIALS,
-}
-_BY_STATUS = {401: ErrorKind.CREDENTIALS, 403: ErrorKind.DENIED, 429: ErrorKind.THROTTLED}
-_HINTS = {
-    ErrorKind.CREDENTIALS: "check the clock and that {region} is enabled, then " + _SIGN_IN,
-    ErrorKind.DENIED: "allow {service}:{operation}, as docs/{policy}.json does",
-    ErrorKind.NOT_FOUND: "check that the credentials are for the right account",
-    ErrorKind.QUOTA: "ask AWS for more quota in {region}",
-}
-_LAUNCHING = ("RunInstances", "DescribeLaunchTemplateVersions")
-_REPLACING = (*_LAUNCHING, "TerminateInstances", "SetInstanceHealth")
-
-
-def _parse_error(problem: ClientError, service: str, region: str) -> CloudError:
-    report = problem.response.get("Error", {})
-    status = problem.response["ResponseMetadata"]["HTTPStatusCode"]
+def _parse_error(error: ClientError, service: str, region: str) -> CloudError:
+    report = error.response.get("Error", {})
+    status = error.response["ResponseMetadata"]["HTTPStatusCode"]
     code = report.get("Code") or f"HTTP{status}"
     message = report.get("Message") or "EC2 gave no reason"
     message = message.partition(" Encoded authorization failure message")[0]
 
     kind = _BY_CODE.get(code) or _BY_STATUS.get(status, ErrorKind.UNCERTAIN)
-    operation = problem.operation_name
+    operation = error.operation_name
     policy = "iam-policy-replace" if operation in _REPLACING else "iam-policy"
     hint = _HINTS.get(kind, "").format(
         service=service, operation=operation, region=region, policy=policy
@@ -310,7 +397,7 @@ def _parse_error(problem: ClientError, service: str, region: str) -> CloudError:
             kind, hint = ErrorKind.UNSUPPORTED, "check launch_template, subnets and instance_types"
     if "KMS" in code and 400 <= status < 500:
         kind, hint = ErrorKind.DENIED, KMS_HINT
-    headers = problem.response["ResponseMetadata"].get("HTTPHeaders", {})
+    headers = error.response["ResponseMetadata"].get("HTTPHeaders", {})
     wait = parse_retry_after(headers.get("retry-after"))
     if kind is ErrorKind.THROTTLED and not wait:
         wait = random.uniform(*_THROTTLE_SECONDS)
@@ -334,90 +421,3 @@ def sign_in_failure(cause: Exception, fleet: Ec2Fleet) -> CloudError:
         )
     detail = f"cannot sign in {who}: {str(cause) or 'no credentials in time'}"
     return cloud_error(ErrorKind.CREDENTIALS, "SignInFailed", detail, hint)
-
-
-# PART ec2.region
-
-Json = dict[str, Any]
-
-_AUTO_SCALING = ("set_instance_health", "describe_scaling_activities")
-_PAGE_SIZE = 1000
-# Each has its own threads and its own place in a queue, so that slow listings hold up nothing else.
-_LANES = ("listings", "machines", "actions")
-_THREADS = 4  # for each lane
-
-
-class RegionClient:
-    def __init__(self, name: str, fleet: Ec2Fleet) -> None:
-        self.name = name
-        self.outage_detector = _OutageDetector()  # of its listings
-        self._fleet = fleet
-        self._login = _AwsLogin(fleet, name)
-        self._limiter = _limiter_for(name, fleet)
-        self._threads = {lane: DaemonThreads("ec2", _THREADS) for lane in _LANES}
-
-    async def read(self, method: str, **parameters: Any) -> Json:
-        return await with_retries(partial(self._call, "machines", method, parameters))
-
-    async def pages(self, method: str, **parameters: Any) -> AsyncIterator[Json]:
-        """One call a page, where boto3's paginator could be neither retried nor cancelled."""
-        visited = set()
-        parameters["MaxResults"] = _PAGE_SIZE
-        while True:
-            page = await with_retries(partial(self._call, "listings", method, parameters))
-            yield page
-            if not (token := page.get("NextToken")):
-                return
-            if token in visited:
-                raise cloud_error(ErrorKind.UNCERTAIN, "BadAnswer", "EC2's pages run in a circle")
-            visited.add(token)
-            parameters["NextToken"] = token
-
-    async def act(self, method: str, **parameters: Any) -> Json:
-        """One request, never repeated."""
-        return await self._call("actions", method, parameters)
-
-    def close(self) -> None:
-        self._login.close()
-
-    async def _call(self, lane: str, method: str, parameters: Json) -> Json:
-        threads = self._threads[lane]
-        service: Service = "autoscaling" if method in _AUTO_SCALING else "ec2"
-        watched = self.outage_detector.waiting if lane == "listings" else nullcontext
-        with watched():  # sign in first, or turns would pile up behind a slow login
-            client = await self._client(threads, service)
-        async with self._limiter.permit(_cost_of(method, lane)):
-            with watched():
-                call = partial(getattr(client, method), **parameters)
-                return await self._request(threads, service, call)
-
-    async def _request(
-        self, threads: DaemonThreads, service: Service, call: Callable[[], Json]
-    ) -> Json:
-        try:
-            return await threads.run(partial(self.outage_detector.timed, call))
-        except ClientError as cause:
-            problem = _parse_error(cause, service, self.name)
-            if problem.failure.kind is ErrorKind.CREDENTIALS:
-                self._sign_out()
-            raise problem from None
-        except ParamValidationError as cause:
-            raise cloud_error(ErrorKind.UNSUPPORTED, "InvalidParameter", str(cause)) from None
-        except ResponseParserError:  # such as a proxy's error page
-            detail = f"EC2 in {self.name} sent an answer that is not XML"
-            raise cloud_error(ErrorKind.UNCERTAIN, "BadAnswer", detail) from None
-        except BotoCoreError as cause:
-            code = TIMED_OUT if isinstance(cause, ReadTimeoutError) else "Unreachable"
-            raise cloud_error(ErrorKind.UNCERTAIN, code, f"EC2 in {self.name}: {cause}") from None
-
-    async def _client(self, threads: DaemonThreads, service: Service) -> BaseClient:
-        """A failure here is known to have sent nothing."""
-        try:
-            async with asyncio.timeout(LOGIN_SECONDS):
-                return await threads.run(partial(self._login.client, service))
-        except Exception as cause:
-            self._sign_out()
-            raise sign_in_failure(cause, self._fleet) from None
-
-    def _sign_out(self) -> None:
-        self._login = _AwsLogin(self._fleet, self.name)  # which reads the credentials afresh

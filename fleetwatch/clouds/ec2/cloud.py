@@ -1,4 +1,4 @@
-"""One AWS account, as the engine sees it."""
+"""The `Cloud` of EC2, with the actions on an instance and the launching of new ones."""
 
 import math
 import re
@@ -26,78 +26,9 @@ from fleetwatch.model.cloud_events import CloudEvent
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.util.aio import gather_or_cancel
 
-# PART ec2.launching
-# One new instance from a launch template, however often it is asked for.
-
 _TEMPLATE_ID = re.compile(r"lt-[0-9a-f]{8,17}")
 _TOKEN_IS_SPENT = ("IdempotentParameterMismatch", "IdempotentInstanceTerminated")
 
-
-async def launch_once(reader: RegionReader, launch: LaunchRequest) -> str:
-    # EC2 may honour a token only within one zone, so it alone cannot keep a second try harmless.
-    if earlier := await _launched_with(reader, launch.token):
-        return earlier
-    parameters = await _launch_parameters(reader.region, launch)
-    try:
-        reservation = await reader.region.act("run_instances", **parameters)
-    except CloudError as problem:
-        if problem.failure.code not in _TOKEN_IS_SPENT:
-            raise
-        try:
-            earlier = await _launched_with(reader, launch.token)
-        except CloudError as unreadable:
-            raise CloudError(replace(unreadable.failure, kind=ErrorKind.UNCERTAIN)) from None
-        if earlier is None:
-            raise
-        return earlier
-    return str(reservation["Instances"][0]["InstanceId"])
-
-
-async def _launched_with(reader: RegionReader, token: str) -> str | None:
-    try:
-        found = await reader.instances((("client-token", (filter_value(token),)),))
-    except CloudError as problem:
-        if problem.failure.kind not in (ErrorKind.UNSUPPORTED, ErrorKind.UNCERTAIN):
-            raise
-        found = await reader.instances(())  # a simpler endpoint lacks that filter
-    return next(
-        (key for key, described in found.items() if described.outline.launch_token == token), None
-    )
-
-
-async def _launch_parameters(region: RegionClient, launch: LaunchRequest) -> Json:
-    name, _, version = launch.template.partition(":")
-    template = {"LaunchTemplateId" if _TEMPLATE_ID.fullmatch(name) else "LaunchTemplateName": name}
-    version = version or "$Default"
-    parameters: Json = {"MinCount": 1, "MaxCount": 1, "ClientToken": launch.token}
-    if launch.tags:
-        tags = [{"Key": key, "Value": value} for key, value in sorted(launch.tags.items())]
-        parameters["TagSpecifications"] = [{"ResourceType": "instance", "Tags": tags}]
-    if launch.size:
-        parameters["InstanceType"] = launch.size
-    if launch.subnet:
-        page = await region.read(
-            "describe_launch_template_versions", **template, Versions=[version]
-        )
-        [described] = page["LaunchTemplateVersions"]
-        version = str(described["VersionNumber"])  # the one that was read, should another appear
-        parameters |= _in_subnet(described["LaunchTemplateData"], launch)
-    return parameters | {"LaunchTemplate": template | {"Version": version}}
-
-
-def _in_subnet(template: Json, launch: LaunchRequest) -> Json:
-    """EC2 refuses a subnet beside network interfaces, and any given replace the template's."""
-    interfaces = template.get("NetworkInterfaces")
-    if not interfaces:
-        return {"SubnetId": launch.subnet}
-    if any(each.get("NetworkInterfaceId") for each in interfaces):
-        cause = f"the launch template {launch.template} attaches an existing network interface"
-        hint = "take it out of the template, or remove subnets from the fleet"
-        raise cloud_error(ErrorKind.UNSUPPORTED, "FixedInterface", cause, hint)
-    return {"NetworkInterfaces": [each | {"SubnetId": launch.subnet} for each in interfaces]}
-
-
-# PART ec2.cloud
 
 ACTION_METHODS = {
     Action.START: "start_instances",
@@ -110,16 +41,18 @@ _YOUNG_SECONDS = 300
 
 
 class Ec2Cloud:
+    """One AWS account, as the engine sees it."""
+
     def __init__(self, fleet: Ec2Fleet) -> None:
         self._account = fleet
         self._readers: dict[str, RegionReader] = {}
         self._read_warnings = ReadWarnings()
-        self._launched = _Recent(_YOUNG_SECONDS)
-        self._stopped = _Recent(_YOUNG_SECONDS)
+        self._launched = _RecentCalls(_YOUNG_SECONDS)
+        self._stopped = _RecentCalls(_YOUNG_SECONDS)
 
     async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
         async with aclosing(self._new_listing(fleets)) as listing:
-            listings = await listing.listings()
+            listings = await listing.by_fleet()
         return {
             name: [*map(self._without_our_stop, found)] if isinstance(found, Sequence) else found
             for name, found in listings.items()
@@ -154,7 +87,8 @@ class Ec2Cloud:
             parameters: Json = {"InstanceIds": [machine.ref]}  # a bad id would fail any others
             if action is Action.STOP:
                 self._stopped.note(machine.ref)
-                parameters |= {"Force": True} if force else {}
+                if force:
+                    parameters["Force"] = True
             await region.act(ACTION_METHODS[action], **parameters)
         return None
 
@@ -172,24 +106,16 @@ class Ec2Cloud:
             return ()
 
         async def within(region: str) -> Sequence[CloudEvent]:
-            described_instances = await listing.described_instances(fleet, region)
-            return [
-                *cloud_events_in(described_instances, (await listing.requests(region)).values())
-            ]
+            instances = await listing.described_instances(fleet, region)
+            requests = await listing.requests(region)
+            return [*cloud_events_in(instances, requests.values())]
 
-        async with (
-            aclosing(self._new_listing([fleet])) as listing,
-            cloud_timeout(LISTING_SECONDS, "EC2"),
-        ):
+        listing = self._new_listing([fleet])
+        async with aclosing(listing), cloud_timeout(LISTING_SECONDS, "EC2"):
             found = await gather_or_cancel(map(within, dict.fromkeys(fleet.region)))
-        # EC2 rounds its times down to the second.
-        recent = (
-            trace
-            for cloud_events in found
-            for trace in cloud_events
-            if trace.at >= since - since % 1
-        )
-        return sorted(recent, key=lambda trace: trace.at)
+        earliest = since - since % 1  # EC2 rounds its times down to the second
+        recent = (event for events in found for event in events if event.at >= earliest)
+        return sorted(recent, key=lambda event: event.at)
 
     async def close(self) -> None:
         for reader in self._readers.values():
@@ -207,14 +133,17 @@ class Ec2Cloud:
         return Ec2Listing(ours, self._reader, self._read_warnings)
 
     def _without_our_stop(self, machine: Machine) -> Machine:
-        """A stale "running" beside a request that our own stop marked is no eviction notice."""
+        """Drop the eviction notice that our own stop seems to be.
+
+        A stop marks the spot request as an eviction does, and a stale read may still say "running".
+        """
         if not machine.symptoms or self._stopped.when(machine.ref) < (machine.started_at or 0):
             return machine
-        kept = (each for each in machine.symptoms if each.evidence.get("action") != "stop")
+        kept = (symptom for symptom in machine.symptoms if symptom.evidence.get("action") != "stop")
         return replace(machine, symptoms=tuple(kept))
 
 
-class _Recent:
+class _RecentCalls:
     """When we last did one thing to each instance, if that was lately."""
 
     def __init__(self, seconds: float) -> None:
@@ -229,3 +158,70 @@ class _Recent:
     def when(self, instance_id: str) -> float:
         at = self._times.get(instance_id, -math.inf)
         return at if time.time() - at < self._seconds else -math.inf
+
+
+async def launch_once(reader: RegionReader, launch: LaunchRequest) -> str:
+    """Launch one instance from a template, however often the same token is sent."""
+    # EC2 may honour a token only within one zone, so it alone cannot keep a second try harmless.
+    if earlier := await _launched_with(reader, launch.token):
+        return earlier
+    parameters = await _launch_parameters(reader.region, launch)
+    try:
+        reservation = await reader.region.act("run_instances", **parameters)
+    except CloudError as error:
+        if error.failure.code not in _TOKEN_IS_SPENT:
+            raise
+        try:
+            earlier = await _launched_with(reader, launch.token)
+        except CloudError as unreadable:
+            raise CloudError(replace(unreadable.failure, kind=ErrorKind.UNCERTAIN)) from None
+        if earlier is None:
+            raise
+        return earlier
+    return str(reservation["Instances"][0]["InstanceId"])
+
+
+async def _launched_with(reader: RegionReader, token: str) -> str | None:
+    try:
+        found = await reader.instances((("client-token", (filter_value(token),)),))
+    except CloudError as error:
+        if error.failure.kind not in (ErrorKind.UNSUPPORTED, ErrorKind.UNCERTAIN):
+            raise
+        found = await reader.instances(())  # a simpler endpoint lacks that filter
+    return next(
+        (key for key, described in found.items() if described.outline.launch_token == token), None
+    )
+
+
+async def _launch_parameters(region: RegionClient, launch: LaunchRequest) -> Json:
+    name, _, version = launch.template.partition(":")
+    template = {"LaunchTemplateId" if _TEMPLATE_ID.fullmatch(name) else "LaunchTemplateName": name}
+    version = version or "$Default"
+    parameters: Json = {"MinCount": 1, "MaxCount": 1, "ClientToken": launch.token}
+    if launch.tags:
+        tags = [{"Key": key, "Value": value} for key, value in sorted(launch.tags.items())]
+        parameters["TagSpecifications"] = [{"ResourceType": "instance", "Tags": tags}]
+    if launch.size:
+        parameters["InstanceType"] = launch.size
+    if launch.subnet:
+        page = await region.read(
+            "describe_launch_template_versions", **template, Versions=[version]
+        )
+        [described] = page["LaunchTemplateVersions"]
+        version = str(described["VersionNumber"])  # the one that was read, should another appear
+        parameters |= _in_subnet(described["LaunchTemplateData"], launch)
+    return parameters | {"LaunchTemplate": template | {"Version": version}}
+
+
+def _in_subnet(template: Json, launch: LaunchRequest) -> Json:
+    """EC2 refuses a subnet beside network interfaces, and any given replace the template's."""
+    interfaces = template.get("NetworkInterfaces")
+    if not interfaces:
+        return {"SubnetId": launch.subnet}
+    if any(interface.get("NetworkInterfaceId") for interface in interfaces):
+        cause = f"the launch template {launch.template} attaches an existing network interface"
+        hint = "take it out of the template, or remove subnets from the fleet"
+        raise cloud_error(ErrorKind.UNSUPPORTED, "FixedInterface", cause, hint)
+    return {
+        "NetworkInterfaces": [interface | {"SubnetId": launch.subnet} for interface in interfaces]
+    }

@@ -1,4 +1,7 @@
-"""What EC2's descriptions tell of the past. They keep only the latest deed of each kind."""
+"""Cloud events, pieced together from EC2's descriptions of instances and spot requests.
+
+No audit log is read, so only the latest event of each kind is known.
+"""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -28,9 +31,9 @@ def cloud_events_in(
     for described in described_instances:
         machine = described.machine()
         listed.add(machine.id)
-        yield from _beginning(described, machine)
-        yield from _end(described, machine)
-        yield from _on_its_host(described, machine)
+        yield from _launch_events(described, machine)
+        yield from _stop_events(described, machine)
+        yield from _host_events(described, machine)
     # A request outlives its instance by hours.
     for request in requests:
         instance_id, status = request.get("InstanceId"), request.get("Status", {})
@@ -41,10 +44,10 @@ def cloud_events_in(
             yield CloudEvent(instance_id, instance_id, at, what, stop.actor, detail, "spot request")
 
 
-def _beginning(described: DescribedInstance, machine: Machine) -> Iterator[CloudEvent]:
+def _launch_events(described: DescribedInstance, machine: Machine) -> Iterator[CloudEvent]:
     if "LaunchTime" not in described.instance:
         return
-    trace = partial(CloudEvent, machine.ref, machine.name)
+    cloud_event = partial(CloudEvent, machine.ref, machine.name)
     at = described.instance["LaunchTime"].timestamp()
     attached = root_volume(described.instance).get("AttachTime")
     delay = attached.timestamp() - at if attached else None
@@ -55,19 +58,19 @@ def _beginning(described: DescribedInstance, machine: Machine) -> Iterator[Cloud
             actor, detail = Actor.PLATFORM, f"launched by {machine.owner}"
         else:
             actor, detail = Actor.UNKNOWN, "launched"
-        yield trace(at, CloudEventKind.CREATED, actor, detail, "launch time")
+        yield cloud_event(at, CloudEventKind.CREATED, actor, detail, "launch time")
     elif delay is not None:
         # EC2 starts an evicted spot instance by itself, and leaves no sign that it did.
         actor = Actor.UNKNOWN if machine.spot else Actor.CALLER
-        yield trace(
+        yield cloud_event(
             at, CloudEventKind.STARTED, actor, f"started{_BY.get(actor, '')}", "launch time"
         )
     if delay is not None and delay > _ATTACHING_SECONDS:
         detail = f"given the new root volume {plain(machine.disk)}"
-        yield trace(at + delay, CloudEventKind.REIMAGED, Actor.CALLER, detail, "root volume")
+        yield cloud_event(at + delay, CloudEventKind.REIMAGED, Actor.CALLER, detail, "root volume")
 
 
-def _end(described: DescribedInstance, machine: Machine) -> Iterator[CloudEvent]:
+def _stop_events(described: DescribedInstance, machine: Machine) -> Iterator[CloudEvent]:
     if (stop := machine.stop) is None:
         return
     updated = described.spot_status.get("UpdateTime")
@@ -94,12 +97,12 @@ def _kind_and_detail(stop: StopRecord, *, gone: bool) -> tuple[CloudEventKind, s
     return what, f"{verb}{_BY.get(stop.actor, '')} ({code})"
 
 
-def _on_its_host(described: DescribedInstance, machine: Machine) -> Iterator[CloudEvent]:
-    trace = partial(CloudEvent, machine.ref, machine.name, actor=Actor.PLATFORM)
+def _host_events(described: DescribedInstance, machine: Machine) -> Iterator[CloudEvent]:
+    cloud_event = partial(CloudEvent, machine.ref, machine.name, actor=Actor.PLATFORM)
     since = impaired_since(described.status.get("SystemStatus", {}))
     if since and any(symptom.code == "cloud.host_failed" for symptom in machine.symptoms):
         detail = "on a host that failed EC2's system status check"
-        yield trace(
+        yield cloud_event(
             since.timestamp(), CloudEventKind.HOST_FAILED, detail=detail, source="status check"
         )
     for event in described.status.get("Events", ()):
@@ -109,4 +112,4 @@ def _on_its_host(described: DescribedInstance, machine: Machine) -> Iterator[Clo
         if rebooted and begins and (machine.started_at or 0) < begins.timestamp() <= time.time():
             detail = f"rebooted by EC2 as scheduled ({plain(code)})"
             at = begins.timestamp()
-            yield trace(at, CloudEventKind.REBOOTED, detail=detail, source="scheduled event")
+            yield cloud_event(at, CloudEventKind.REBOOTED, detail=detail, source="scheduled event")

@@ -53,6 +53,7 @@ _Read = Callable[[Element], Any]
 
 
 def install_fast_parser(client: BaseClient) -> None:
+    """Have a client parse its three long listings here."""
     for operation in _OPERATIONS:
         client.meta.events.register(f"before-parse.ec2.{operation}", _parse_response)
 

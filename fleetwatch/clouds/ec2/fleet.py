@@ -1,4 +1,4 @@
-"""A fleet of EC2 instances."""
+"""The config of a fleet of EC2 instances: which it selects, and how it launches more."""
 
 from collections.abc import Hashable
 from fnmatch import fnmatchcase
@@ -8,11 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from fleetwatch.config.settings import CloudFleet, Fleet, Lags
-from fleetwatch.config.values import (
-    OneOrMore,
-    Text,
-    matching,
-)
+from fleetwatch.config.values import OneOrMore, Text, matching
 from fleetwatch.model.cloud_calls import LaunchRequest
 from fleetwatch.model.machine import Machine, Power
 
@@ -45,6 +41,8 @@ _BARE_METAL_BOOT = 25 * 60  # AWS documents up to 20 minutes
 
 
 class Ec2Fleet(CloudFleet):
+    """A [[fleet]] with cloud = "ec2"."""
+
     sizes_by_gpus = _SIZES_BY_GPUS
     lags = Lags(stale_reads=60, late_request=15 * 60)  # AWS refuses a request that is older
 
@@ -131,6 +129,6 @@ class Ec2Fleet(CloudFleet):
     def selects(self, machine: Machine) -> bool:
         return (
             machine.scope in self.region
-            and (not self.names or any(fnmatchcase(machine.name, each) for each in self.names))
+            and (not self.names or any(fnmatchcase(machine.name, glob) for glob in self.names))
             and all(machine.tags.get(key) == value for key, value in self.tags.items())
         )

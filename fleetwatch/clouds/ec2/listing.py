@@ -1,4 +1,6 @@
-"""One look at an account. Its fleets share every read, and fail alone."""
+"""Lists EC2 instances, with their spot requests, status checks and Auto Scaling activities."""
+
+from __future__ import annotations
 
 import asyncio
 import re
@@ -23,9 +25,6 @@ from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.util.aio import cancel_all, collect_yielding, gather_or_cancel
 
-# PART ec2.filters
-# Lets EC2 narrow a listing. A filter may match too much, never too little: the fleet judges.
-
 Filters = tuple[tuple[str, tuple[str, ...]], ...]
 
 _SPECIAL = re.compile(r"[*?\\\[]")  # to EC2's filters, or to our name patterns
@@ -33,47 +32,126 @@ _ID_PREFIX = "i-"
 _MOST_VALUES = 200  # in one call
 
 
-def _shared_filters(fleets: Sequence[Ec2Fleet]) -> Filters:
-    """For one listing that serves them all: what they all filter by, with everyone's values."""
-    each = [_filters_of(fleet) for fleet in fleets]
-    common = sorted(name for name in each[0] if all(name in filters for filters in each))
-    merged = tuple(
-        (name, tuple(sorted({value for filters in each for value in filters[name]})))
-        for name in common
-    )
-    return merged if sum(len(values) for _, values in merged) <= _MOST_VALUES else ()
-
-
-def filter_value(value: str) -> str:
-    return _SPECIAL.sub("*", value) or "*"
-
-
-def _filters_of(fleet: Ec2Fleet) -> dict[str, tuple[str, ...]]:
-    filters: dict[str, tuple[str, ...]] = {
-        f"tag:{key}": (filter_value(value),) for key, value in fleet.tags.items()
-    }
-    prefixes = sorted({_SPECIAL.split(pattern)[0] for pattern in fleet.names})
-    if prefixes and not any(map(_may_begin_an_id, prefixes)):
-        filters.setdefault("tag:Name", tuple(f"{prefix}*" for prefix in prefixes))
-    return filters
-
-
-def _may_begin_an_id(prefix: str) -> bool:
-    """An instance with no Name tag goes by its id, and a filter on the tag would hide it."""
-    return prefix.startswith(_ID_PREFIX) or _ID_PREFIX.startswith(prefix)
-
-
-# PART ec2.reader
-# The reads of one region. Only the instances are vital: the rest can be done without.
-
-_SECOND_LOOKS = (0.5, 1.5)  # the pauses before we believe that an instance is not there
+_RETRY_PAUSES = (0.5, 1.5)  # before we believe that an instance is not there
+# What is lost when each optional read fails.
 _WITHOUT_REQUESTS = "No spot instance is stopped or replaced while its request cannot be read"
 _WITHOUT_STATUSES = "EC2's status checks and scheduled events cannot be read"
 _WITHOUT_ACTIVITIES = "Auto Scaling's terminations cannot be told from a person's"
 _TERMINATING = "Terminating EC2 instance: "
 
 
+_OUTAGE_CHECK_SECONDS = 0.25
+
+
+class Ec2Listing:
+    """One listing of an account. Its fleets share every read, but each fails alone."""
+
+    def __init__(
+        self,
+        fleets: Sequence[Ec2Fleet],
+        reader: Callable[[str], RegionReader],
+        read_warnings: ReadWarnings,
+    ) -> None:
+        self._fleets = fleets
+        self._reader = reader
+        self._read_warnings = read_warnings
+        self._reads = SharedReads()
+
+    async def by_fleet(self) -> Mapping[str, Listing]:
+        """Once any fleet has its listing, it is not kept waiting for a region that is silent."""
+        tasks = {
+            asyncio.ensure_future(listing_or_failure(self._machines(fleet), "EC2")): fleet
+            for fleet in self._fleets
+        }
+        found: dict[str, Listing] = {}
+        pending = set(tasks)
+        try:
+            while pending:
+                done, pending = await asyncio.wait(pending, timeout=_OUTAGE_CHECK_SECONDS)
+                found |= {tasks[task].name: task.result() for task in done}
+                if any(not isinstance(listing, CloudFailure) for listing in found.values()):
+                    for task in list(pending):
+                        if outage := self._outage(tasks[task]):
+                            found[tasks[task].name] = outage
+                            pending.remove(task)
+        finally:
+            await cancel_all(tasks)
+        return found
+
+    async def described_instances(self, fleet: Ec2Fleet, region: str) -> list[DescribedInstance]:
+        reader = self._reader(region)
+        filters = _shared_filters([other for other in self._fleets if region in other.region])
+        instances = await self._reads.once((region, filters), partial(reader.instances, filters))
+        ours = await collect_yielding(
+            described for described in instances.values() if fleet.selects(described.outline)
+        )
+
+        requests: Mapping[str, Json] = {}
+        if any(described.request_id for described in ours):
+            requests = await self.requests(region)
+        statuses: Mapping[str, Json] = {}
+        if any(described.outline.power is Power.RUNNING for described in ours):
+            statuses = await self._reads.once((region, "statuses"), reader.statuses)
+        terminations: dict[str, Json] = {}
+        for group in {group for described in ours if (group := described.suspected_group)}:
+            read = partial(reader.terminations, group)
+            terminations |= await self._reads.once((region, "group", group), read)
+
+        completed = await collect_yielding(
+            replace(
+                described,
+                request=requests.get(described.request_id),
+                status=statuses.get(described.outline.id, {}),
+                activity=terminations.get(described.outline.id, {})
+                if described.suspected_group
+                else {},
+            )
+            for described in ours
+        )
+        self._warn_of_untagged_successors(fleet, completed)
+        return completed
+
+    async def requests(self, region: str) -> Mapping[str, Json]:
+        return await self._reads.once((region, "requests"), self._reader(region).requests)
+
+    async def aclose(self) -> None:
+        await self._reads.aclose()
+
+    async def _machines(self, fleet: Ec2Fleet) -> Sequence[Machine]:
+        found = await gather_or_cancel(
+            self.described_instances(fleet, region) for region in dict.fromkeys(fleet.region)
+        )
+        return await collect_yielding(
+            described.machine() for within in found for described in within
+        )
+
+    def _outage(self, fleet: Ec2Fleet) -> CloudFailure | None:
+        for region in fleet.region:
+            outage_detector = self._reader(region).region.outage_detector
+            if outage_detector.is_silent:
+                outage_detector.note_outage()
+                cause = f"EC2 in {region} is not answering"
+                return cloud_error(ErrorKind.UNCERTAIN, TIMED_OUT, cause).failure
+        return None
+
+    def _warn_of_untagged_successors(
+        self, fleet: Ec2Fleet, ours: Sequence[DescribedInstance]
+    ) -> None:
+        """A persistent request replaces a terminated instance with one that has no tags."""
+        known = {described.outline.id for described in ours}
+        for described in ours:
+            successor = (described.request or {}).get("InstanceId")
+            machine = described.outline
+            if successor and successor not in known and machine.power is Power.GONE:
+                cause = f"the spot request {described.request_id} launched it after {machine.id}"
+                hint = "tag it, or cancel the request"
+                failure = cloud_error(ErrorKind.NOT_FOUND, "Untagged", cause, hint).failure
+                self._read_warnings.warn(f"fleet {fleet.name} does not select {successor}", failure)
+
+
 class RegionReader:
+    """The reads of one region. All but that of the instances can be done without."""
+
     def __init__(self, region: RegionClient, read_warnings: ReadWarnings) -> None:
         self.region = region
         self._read_warnings = read_warnings
@@ -106,9 +184,10 @@ class RegionReader:
                     async for page in self.region.pages("describe_instance_status")
                     for status in page["InstanceStatuses"]
                 }
-        except CloudError as problem:
-            # A hiccup is no recovery. Nothing is done on the old answer: `one` comes first.
-            if not problem.failure.kind.is_transient:
+        except CloudError as error:
+            # Keep the old answer through a transient failure, or it would look like a recovery.
+            # That is safe, since `one` reads the instance afresh before any action.
+            if not error.failure.kind.is_transient:
                 self._statuses = {}
         return self._statuses
 
@@ -127,8 +206,9 @@ class RegionReader:
         return {}
 
     async def one(self, machine: Machine) -> DescribedInstance | None:
+        """Read one instance afresh. None if EC2 does not show it."""
         described = await self._instance(machine.ref)
-        for pause in () if machine.power is Power.GONE else _SECOND_LOOKS:
+        for pause in () if machine.power is Power.GONE else _RETRY_PAUSES:
             if described is None:
                 await asyncio.sleep(pause)
                 described = await self._instance(machine.ref)
@@ -139,16 +219,15 @@ class RegionReader:
         if described.outline.power is Power.RUNNING:
             described = replace(described, status=await self._status(machine))
         if group := described.suspected_group:
-            described = replace(
-                described, activity=(await self.terminations(group)).get(machine.ref, {})
-            )
+            terminations = await self.terminations(group)
+            described = replace(described, activity=terminations.get(machine.ref, {}))
         return described
 
     async def _instance(self, instance_id: str) -> DescribedInstance | None:
         try:
             page = await self.region.read("describe_instances", InstanceIds=[instance_id])
-        except CloudError as problem:
-            if problem.failure.code == "InvalidInstanceID.NotFound":
+        except CloudError as error:
+            if error.failure.code == "InvalidInstanceID.NotFound":
                 return None
             raise
         # For a while after it drops a terminated instance, EC2 answers with an empty list.
@@ -161,7 +240,9 @@ class RegionReader:
                     "describe_spot_instance_requests", SpotInstanceRequestIds=[request_id]
                 )
                 requests = page["SpotInstanceRequests"]
-                return next((each for each in requests if each[REQUEST_ID] == request_id), None)
+                return next(
+                    (request for request in requests if request[REQUEST_ID] == request_id), None
+                )
         return None
 
     async def _status(self, machine: Machine) -> Json:
@@ -169,10 +250,12 @@ class RegionReader:
             async with self._optional(_WITHOUT_STATUSES):
                 page = await self.region.read("describe_instance_status", InstanceIds=[machine.ref])
                 statuses = page["InstanceStatuses"]
-                return next((each for each in statuses if each["InstanceId"] == machine.ref), {})
-        except CloudError as problem:
-            ailing = any(each.code != "cloud.eviction" for each in machine.symptoms)
-            if (ailing or machine.initializing) and problem.failure.kind.is_transient:
+                return next(
+                    (status for status in statuses if status["InstanceId"] == machine.ref), {}
+                )
+        except CloudError as error:
+            is_impaired = any(symptom.code != "cloud.eviction" for symptom in machine.symptoms)
+            if (is_impaired or machine.initializing) and error.failure.kind.is_transient:
                 raise  # an empty answer would pass for a recovery, or for the end of a boot
             return {}
 
@@ -184,114 +267,41 @@ class RegionReader:
         try:
             async with cloud_timeout(seconds, "EC2"):
                 yield
-        except CloudError as problem:
-            if problem.failure.kind is not ErrorKind.NOT_FOUND:
-                self._read_warnings.warn(consequence, problem.failure)
+        except CloudError as error:
+            if error.failure.kind is not ErrorKind.NOT_FOUND:
+                self._read_warnings.warn(consequence, error.failure)
             raise
 
 
-# PART ec2.survey
+def _shared_filters(fleets: Sequence[Ec2Fleet]) -> Filters:
+    """Filters for one read that serves all these fleets: the names they share, with all values.
 
-_OUTAGE_CHECK_SECONDS = 0.25
+    A filter may match too much, since `Fleet.selects` has the last word, but never too little.
+    """
+    by_fleet = [_filters_of(fleet) for fleet in fleets]
+    common = sorted(name for name in by_fleet[0] if all(name in filters for filters in by_fleet))
+    merged = tuple(
+        (name, tuple(sorted({value for filters in by_fleet for value in filters[name]})))
+        for name in common
+    )
+    return merged if sum(len(values) for _, values in merged) <= _MOST_VALUES else ()
 
 
-class Ec2Listing:
-    def __init__(
-        self,
-        fleets: Sequence[Ec2Fleet],
-        reader: Callable[[str], RegionReader],
-        read_warnings: ReadWarnings,
-    ) -> None:
-        self._fleets = fleets
-        self._reader = reader
-        self._read_warnings = read_warnings
-        self._reads = SharedReads()
+def filter_value(value: str) -> str:
+    """A value for a filter. Each special character becomes a wildcard."""
+    return _SPECIAL.sub("*", value) or "*"
 
-    async def listings(self) -> Mapping[str, Listing]:
-        """Once any fleet has its listing, it is not kept waiting for a region that is silent."""
-        tasks = {
-            asyncio.ensure_future(listing_or_failure(self._machines(fleet), "EC2")): fleet
-            for fleet in self._fleets
-        }
-        found: dict[str, Listing] = {}
-        pending = set(tasks)
-        try:
-            while pending:
-                done, pending = await asyncio.wait(pending, timeout=_OUTAGE_CHECK_SECONDS)
-                found |= {tasks[task].name: task.result() for task in done}
-                if any(not isinstance(listing, CloudFailure) for listing in found.values()):
-                    for task in list(pending):
-                        if outage := self._outage(tasks[task]):
-                            found[tasks[task].name] = outage
-                            pending.remove(task)
-        finally:
-            await cancel_all(tasks)
-        return found
 
-    async def described_instances(self, fleet: Ec2Fleet, region: str) -> list[DescribedInstance]:
-        reader = self._reader(region)
-        filters = _shared_filters([each for each in self._fleets if region in each.region])
-        instances = await self._reads.once((region, filters), partial(reader.instances, filters))
-        ours = await collect_yielding(
-            described for described in instances.values() if fleet.selects(described.outline)
-        )
+def _filters_of(fleet: Ec2Fleet) -> dict[str, tuple[str, ...]]:
+    filters: dict[str, tuple[str, ...]] = {
+        f"tag:{key}": (filter_value(value),) for key, value in fleet.tags.items()
+    }
+    prefixes = sorted({_SPECIAL.split(pattern)[0] for pattern in fleet.names})
+    if prefixes and not any(map(_may_begin_an_id, prefixes)):
+        filters.setdefault("tag:Name", tuple(f"{prefix}*" for prefix in prefixes))
+    return filters
 
-        requests: Mapping[str, Json] = {}
-        if any(described.request_id for described in ours):
-            requests = await self.requests(region)
-        statuses: Mapping[str, Json] = {}
-        if any(described.outline.power is Power.RUNNING for described in ours):
-            statuses = await self._reads.once((region, "statuses"), reader.statuses)
-        ends: dict[str, Json] = {}
-        for group in {group for described in ours if (group := described.suspected_group)}:
-            read = partial(reader.terminations, group)
-            ends |= await self._reads.once((region, "group", group), read)
 
-        completed = await collect_yielding(
-            replace(
-                described,
-                request=requests.get(described.request_id),
-                status=statuses.get(described.outline.id, {}),
-                activity=ends.get(described.outline.id, {}) if described.suspected_group else {},
-            )
-            for described in ours
-        )
-        self._warn_of_strays(fleet, completed)
-        return completed
-
-    async def requests(self, region: str) -> Mapping[str, Json]:
-        return await self._reads.once((region, "requests"), self._reader(region).requests)
-
-    async def aclose(self) -> None:
-        await self._reads.aclose()
-
-    async def _machines(self, fleet: Ec2Fleet) -> Sequence[Machine]:
-        found = await gather_or_cancel(
-            self.described_instances(fleet, each) for each in dict.fromkeys(fleet.region)
-        )
-        return await collect_yielding(
-            described.machine() for within in found for described in within
-        )
-
-    def _outage(self, fleet: Ec2Fleet) -> CloudFailure | None:
-        for region in fleet.region:
-            outage_detector = self._reader(region).region.outage_detector
-            if outage_detector.is_silent:
-                outage_detector.note_outage()
-                cause = f"EC2 in {region} is not answering"
-                return cloud_error(ErrorKind.UNCERTAIN, TIMED_OUT, cause).failure
-        return None
-
-    def _warn_of_strays(self, fleet: Ec2Fleet, ours: Sequence[DescribedInstance]) -> None:
-        """A persistent request replaces a terminated instance with one that has no tags."""
-        known = {described.outline.id for described in ours}
-        for described in ours:
-            successor = (described.request or {}).get("InstanceId")
-            if successor and successor not in known and described.outline.power is Power.GONE:
-                cause = f"the spot request {described.request_id} launched it after {described.outline.id}"
-                failure = cloud_error(
-                    ErrorKind.NOT_FOUND, "Untagged", cause, "tag it, or cancel the request"
-                )
-                self._read_warnings.warn(
-                    f"fleet {fleet.name} does not select {successor}", failure.failure
-                )
+def _may_begin_an_id(prefix: str) -> bool:
+    """An instance with no Name tag goes by its id, and a filter on the tag would hide it."""
+    return prefix.startswith(_ID_PREFIX) or _ID_PREFIX.startswith(prefix)

@@ -1,4 +1,6 @@
-"""From EC2's descriptions of an instance to ours."""
+"""Parses EC2's instances and their symptoms, and decides which actions are safe on one."""
+
+from __future__ import annotations
 
 import re
 import time
@@ -10,7 +12,6 @@ from fleetwatch.clouds.ec2.client import Json
 from fleetwatch.clouds.ec2.stops import (
     MARKED_FOR_STOP,
     STOPPED_BY_EXPERIMENT,
-    by_group,
     by_spot_status,
     by_state_reason,
     stop_record,
@@ -20,10 +21,26 @@ from fleetwatch.model.health import Symptom
 from fleetwatch.model.machine import Action, Machine, Power, StopCause
 from fleetwatch.util.text import plain
 
-# PART ec2.symptoms
-# What EC2 itself finds wrong with a running instance.
+Tags = Mapping[str, str]
 
-COMPLETED = "[Completed]"
+
+GROUP_TAG = "aws:autoscaling:groupName"
+
+
+REQUEST_ID = "SpotInstanceRequestId"
+
+_POWER = {
+    "pending": Power.STARTING,
+    "running": Power.RUNNING,
+    "stopping": Power.STOPPING,
+    "stopped": Power.STOPPED,
+    "shutting-down": Power.GONE,
+    "terminated": Power.GONE,
+}
+_OFF = (Power.STOPPING, Power.STOPPED, Power.GONE)
+_NVIDIA_TYPE = re.compile(r"(?!g4ad)(p|g|gr)\d")
+
+COMPLETED = "[Completed]"  # begins the description of a scheduled event that has happened
 
 _CHECKS = {
     "SystemStatus": ("cloud.host_failed", "its host fails EC2's system status check"),
@@ -32,20 +49,132 @@ _CHECKS = {
     "ApplicationStatus": ("cloud.degraded", "it fails EC2's application status check"),
     "PerformanceStatus": ("cloud.degraded", "it fails EC2's performance status check"),
 }
-_OVER = (COMPLETED, "[Canceled]", "[Cancelled]")
+_EVENT_IS_OVER = (COMPLETED, "[Canceled]", "[Cancelled]")
 _RETIREMENTS = {"instance-retirement": "retire", "instance-stop": "stop"}
 _SETTLING_SECONDS = 300  # checks run every minute, so by then none is left from before a start
 
+_ANY = "*"
+# Wherever one of these has another value, the instance may be its cluster's head.
+_WORKER_ROLES = {
+    "parallelcluster:node-type": "Compute",
+    "aws-parallelcluster-node-type": "Compute",
+    "sigs.k8s.io/cluster-api-provider-aws/role": "node",
+    "ray-node-type": "worker",
+    "aws:elasticmapreduce:instance-group-role": "TASK",
+}
+_HEAD_KEYS = ("k8s.io/role/master", "k8s.io/role/control-plane")
+
+_FLEET_TAGS = {"aws:ec2:fleet-id": "EC2 Fleet", "aws:ec2spot:fleet-request-id": "Spot Fleet"}
+_LIVE_REQUEST = ("open", "active", "disabled")
+_TIME_TO_START_AGAIN = timedelta(hours=1)
+
+_REPLACE = frozenset({Action.REPLACE})
+_REBOOT_ONLY = frozenset({Action.REBOOT})
+_NO_STOP = _REBOOT_ONLY | {Action.START}
+_EVERYTHING = _NO_STOP | {Action.STOP}
+
+
+@dataclass(frozen=True, slots=True)
+class DescribedInstance:
+    """An instance as EC2 describes it, and whatever else could be read about it."""
+
+    instance: Json
+    outline: Machine  # enough to select it by, but with no stop record, symptoms or abilities
+    request: Json | None = None  # its spot request
+    status: Json = field(default_factory=dict)  # its status checks and scheduled events
+    activity: Json = field(default_factory=dict)  # its group's activity that terminated it
+
+    @property
+    def request_id(self) -> str:
+        return str(self.instance.get(REQUEST_ID, ""))
+
+    @property
+    def spot_status(self) -> Json:
+        """A persistent request moves on to another instance, and then says nothing of this one."""
+        if self.request and self.request.get("InstanceId") in (None, "", self.outline.id):
+            return dict(self.request.get("Status", {}))
+        return {}
+
+    @property
+    def suspected_group(self) -> str | None:
+        """The Auto Scaling group that may be the caller who terminated it."""
+        reason = by_state_reason(self.instance) if self.outline.power is Power.GONE else None
+        return self.outline.tags.get(GROUP_TAG) if reason and reason.actor is Actor.CALLER else None
+
+    def machine(self) -> Machine:
+        """The whole machine, with its stop record, symptoms and abilities."""
+        machine, code = self.outline, self.spot_status.get("Code", "")
+        if machine.power in _OFF:
+            gone = machine.power is Power.GONE
+            stop = stop_record(self.instance, code, self.activity, gone=gone)
+            machine = replace(machine, stop=stop)
+        if machine.power is Power.STOPPED and code in MARKED_FOR_STOP:
+            machine = replace(machine, power=Power.STOPPING)  # EC2 would refuse a start as yet
+        if machine.power is Power.RUNNING:
+            started_at, updated = machine.started_at or 0, self.spot_status.get("UpdateTime")
+            code = "" if updated and updated.timestamp() < started_at else code
+            machine = replace(
+                machine,
+                symptoms=_symptoms(self.status, code, started_at),
+                initializing=self.status.get("InstanceStatus", {}).get("Status") == "initializing",
+            )
+        return _with_abilities(machine, self.instance, self.request)
+
+
+def parse_instances(page: Json, region: str) -> dict[str, DescribedInstance]:
+    return {
+        instance["InstanceId"]: DescribedInstance(instance, _parse_instance(instance, region))
+        for reservation in page["Reservations"]
+        for instance in reservation["Instances"]
+    }
+
+
+def _parse_instance(instance: Json, region: str) -> Machine:
+    tags = {tag["Key"]: tag.get("Value", "") for tag in instance.get("Tags", ())}
+    power = _POWER.get(instance["State"]["Name"], Power.UNKNOWN)
+    size = instance.get("InstanceType", "")
+    launched = instance.get("LaunchTime")  # the latest start, not the first
+    return Machine(
+        id=instance["InstanceId"],
+        name=tags.get("Name") or instance["InstanceId"],
+        cloud="ec2",
+        ref=instance["InstanceId"],
+        power=power,
+        scope=region,
+        size=size,
+        spot=instance.get("InstanceLifecycle") == "spot",
+        has_gpu=_has_nvidia_gpu(size),
+        tags=tags,
+        private_address=instance.get("PrivateIpAddress") or None,
+        public_address=instance.get("PublicIpAddress") or None,
+        started_at=launched.timestamp() if launched and power not in _OFF else None,
+        disk=root_volume(instance).get("VolumeId", ""),
+        launch_token=instance.get("ClientToken", ""),
+        is_windows=instance.get("Platform", "").lower() == "windows",
+    )
+
+
+def root_volume(instance: Json) -> Json:
+    for mapping in instance.get("BlockDeviceMappings", ()):
+        if mapping.get("DeviceName") == instance.get("RootDeviceName"):
+            return dict(mapping.get("Ebs", {}))
+    return {}
+
+
+def _has_nvidia_gpu(instance_type: str) -> bool:
+    return bool(_NVIDIA_TYPE.match(instance_type))
+
 
 def _symptoms(status: Json, spot_status: str, started_at: float) -> tuple[Symptom, ...]:
+    """What EC2 itself finds wrong with a running instance."""
     events = [
-        each
-        for each in status.get("Events", ())
-        if not each.get("Description", "").startswith(_OVER)
+        event
+        for event in status.get("Events", ())
+        if not event.get("Description", "").startswith(_EVENT_IS_OVER)
     ]
     return (
         *_failed_checks(status, started_at),
-        *sorted(map(_announcement, events), key=lambda symptom: symptom.evidence["id"]),
+        *sorted(map(_scheduled_event, events), key=lambda symptom: symptom.evidence["id"]),
         *_eviction_notice(spot_status),
     )
 
@@ -69,7 +198,7 @@ def _failed_checks(status: Json, started_at: float) -> Iterator[Symptom]:
             yield Symptom(code, message, evidence)
 
 
-def _announcement(event: Json) -> Symptom:
+def _scheduled_event(event: Json) -> Symptom:
     kind, begins = plain(event.get("Code", "an event")), event.get("NotBefore")
     when = f"on or after {begins.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if begins else "soon"
     evidence = {
@@ -100,111 +229,26 @@ def _stamp(at: datetime | None) -> str | None:
     return f"{at.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if at else None
 
 
-# PART ec2.controllers
-# Controllers that own their instances, and the tags that they put on them.
-#
-# Each would take a stop or a reboot of ours for a failure, and may terminate the instance.
-
-Tags = Mapping[str, str]
-
-_ANY = "*"
-# Wherever one of these has another value, the instance may be its cluster's head.
-_WORKER_ROLES = {
-    "parallelcluster:node-type": "Compute",
-    "aws-parallelcluster-node-type": "Compute",
-    "sigs.k8s.io/cluster-api-provider-aws/role": "node",
-    "ray-node-type": "worker",
-    "aws:elasticmapreduce:instance-group-role": "TASK",
-}
-_HEAD_KEYS = ("k8s.io/role/master", "k8s.io/role/control-plane")
-
-
-@dataclass(frozen=True, slots=True)
-class _Manager:
-    name: str
-    keys: tuple[str, ...]  # of the tags that show it, any one being enough
-    value: str = _ANY
-    # Tags of the instances that it is documented to make up for, once they are terminated.
-    replaces: tuple[str, ...] = ()
-
-    def owns(self, tags: Tags) -> bool:
-        return any(key in tags and self.value in (_ANY, tags[key]) for key in self.keys)
-
-    def replaces_terminated(self, tags: Tags) -> bool:
-        return any(key in tags for key in self.replaces)
-
-
-# Not karpenter.sh/discovery, which people put on all of a cluster's resources.
-_KARPENTER = ("karpenter.sh/nodepool", "karpenter.sh/nodeclaim", "karpenter.sh/provisioner-name")
-_PARALLELCLUSTER = ("parallelcluster:node-type", "aws-parallelcluster-node-type")
-
-# One that is built on another comes before it.
-_MANAGERS = (
-    _Manager("Karpenter", _KARPENTER, replaces=_KARPENTER),
-    _Manager(
-        "ParallelCluster",
-        (*_PARALLELCLUSTER, "parallelcluster:cluster-name"),
-        replaces=_PARALLELCLUSTER,
-    ),
-    _Manager("AWS PCS", ("aws:pcs:cluster-id", "aws:pcs:compute-node-group-id")),
-    _Manager("AWS Batch", ("AWSBatchServiceTag",)),
-    _Manager(
-        "EMR", ("aws:elasticmapreduce:job-flow-id", "aws:elasticmapreduce:instance-group-role")
-    ),
-    _Manager("Databricks", ("Vendor",), "Databricks"),
-    _Manager("SkyPilot", ("skypilot-cluster-name", "skypilot-head-node")),
-    _Manager("Ray", ("ray-cluster-name", "ray-node-type")),
-    _Manager("Cluster API", ("sigs.k8s.io/cluster-api-provider-aws/role",)),
-    _Manager("EKS", ("eks:nodegroup-name",)),
-    _Manager("kOps", ("kops.k8s.io/instancegroup",)),
-    _Manager("Cluster Autoscaler", ("k8s.io/cluster-autoscaler/enabled",)),
-    _Manager("ECS", ("AmazonECSManaged",)),
-    _Manager("Elastic Beanstalk", ("elasticbeanstalk:environment-id",)),
-    _Manager("Spot Elastigroup", ("spotinst:aws:ec2:group:id",)),
-)
-
-
-def _manager_of(tags: Tags) -> _Manager | None:
-    return next((manager for manager in _MANAGERS if manager.owns(tags)), None)
-
-
-def _may_be_head(tags: Tags) -> bool:
-    has_other_role = any(tags.get(key, role) != role for key, role in _WORKER_ROLES.items())
-    return has_other_role or any(key in tags for key in _HEAD_KEYS)
-
-
-# PART ec2.abilities
-# What may be done to each kind of instance, and which service looks after it.
-
-GROUP_TAG = "aws:autoscaling:groupName"
-
-_FLEET_TAGS = {"aws:ec2:fleet-id": "EC2 Fleet", "aws:ec2spot:fleet-request-id": "Spot Fleet"}
-_LIVE_REQUEST = ("open", "active", "disabled")
-_TIME_TO_START_AGAIN = timedelta(hours=1)
-
-_REPLACE = frozenset({Action.REPLACE})
-_REBOOT_ONLY = frozenset({Action.REBOOT})
-_NO_STOP = _REBOOT_ONLY | {Action.START}
-_EVERYTHING = _NO_STOP | {Action.STOP}
-
-
 def _with_abilities(machine: Machine, instance: Json, request: Json | None) -> Machine:
-    """`request` is the instance's spot request, if it has one that could be read."""
+    """The machine, with the actions that are safe on it and the service that manages it.
+
+    `request` is the instance's spot request, if it has one that could be read.
+    """
     if (operator := instance.get("Operator", {})).get("Managed"):
         service = plain(operator.get("Principal") or "another AWS service")
         return replace(machine, why_not=f"{service} manages it", owner=service)
     if manager := _manager_of(machine.tags):
-        return _owned_by(machine, manager, request)
+        return _managed_by(machine, manager, request)
     can, why_not = _abilities(machine, instance, request)
     owner = _owner(machine, request)
     replaceable = machine.power is not Power.GONE and (
         GROUP_TAG in machine.tags or (not owner and _ends_cleanly(machine, instance, request))
     )
-    at_a_loss = _REPLACE if replaceable else frozenset()
-    return replace(machine, can=can, why_not=why_not, owner=owner, can_at_a_loss=at_a_loss)
+    loses_disk = _REPLACE if replaceable else frozenset()
+    return replace(machine, can=can, why_not=why_not, owner=owner, can_at_a_loss=loses_disk)
 
 
-def _owned_by(machine: Machine, manager: _Manager, request: Json | None) -> Machine:
+def _managed_by(machine: Machine, manager: _Manager, request: Json | None) -> Machine:
     """It can only be handed back: through its Auto Scaling group, or else by termination."""
     machine = replace(machine, why_not=f"{manager.name} manages it", owner=manager.name)
     if machine.power is Power.GONE or _may_be_head(machine.tags):
@@ -278,112 +322,65 @@ def _is_lone_request(request: Json | None) -> bool:
 
 
 def _awaits_ec2(machine: Machine, request: Json | None) -> bool:
-    """EC2 restarts what it evicted, but an experiment's victim stays off until it is started."""
+    """EC2 restarts what it evicted, but not what a fault injection experiment stopped."""
     evicted = machine.stop is not None and machine.stop.cause is StopCause.EVICTED
     return evicted and (request or {}).get("Status", {}).get("Code") != STOPPED_BY_EXPERIMENT
 
 
-# PART ec2.machines
-
-REQUEST_ID = "SpotInstanceRequestId"
-
-_POWER = {
-    "pending": Power.STARTING,
-    "running": Power.RUNNING,
-    "stopping": Power.STOPPING,
-    "stopped": Power.STOPPED,
-    "shutting-down": Power.GONE,
-    "terminated": Power.GONE,
-}
-_OFF = (Power.STOPPING, Power.STOPPED, Power.GONE)
-_NVIDIA_TYPE = re.compile(r"(?!g4ad)(p|g|gr)\d")
-
-
 @dataclass(frozen=True, slots=True)
-class DescribedInstance:
-    """An instance, and whatever else could be read about it."""
+class _Manager:
+    """A service that manages its instances, known by the tags that it puts on them.
 
-    instance: Json
-    outline: Machine  # enough to select it by; it can do nothing
-    request: Json | None = None
-    status: Json = field(default_factory=dict)
-    activity: Json = field(default_factory=dict)  # its group's note of its termination
+    It would take a stop or a reboot of ours for a failure, and may terminate the instance.
+    """
 
-    @property
-    def request_id(self) -> str:
-        return str(self.instance.get(REQUEST_ID, ""))
+    name: str
+    keys: tuple[str, ...]  # of the tags that show it, any one being enough
+    value: str = _ANY
+    # Tags of the instances that it is documented to make up for, once they are terminated.
+    replaces: tuple[str, ...] = ()
 
-    @property
-    def spot_status(self) -> Json:
-        """A persistent request moves on to another instance, and then says nothing of this one."""
-        if self.request and self.request.get("InstanceId") in (None, "", self.outline.id):
-            return dict(self.request.get("Status", {}))
-        return {}
+    def owns(self, tags: Tags) -> bool:
+        return any(key in tags and self.value in (_ANY, tags[key]) for key in self.keys)
 
-    @property
-    def suspected_group(self) -> str | None:
-        """The Auto Scaling group that may be the caller who terminated it."""
-        reason = by_state_reason(self.instance) if self.outline.power is Power.GONE else None
-        return self.outline.tags.get(GROUP_TAG) if reason and reason.actor is Actor.CALLER else None
-
-    def machine(self) -> Machine:
-        machine, code = self.outline, self.spot_status.get("Code", "")
-        if machine.power in _OFF:
-            gone = machine.power is Power.GONE
-            stop = by_group(self.activity) or stop_record(self.instance, code, gone=gone)
-            machine = replace(machine, stop=stop)
-        if machine.power is Power.STOPPED and code in MARKED_FOR_STOP:
-            machine = replace(machine, power=Power.STOPPING)  # EC2 would refuse a start as yet
-        if machine.power is Power.RUNNING:
-            started_at, updated = machine.started_at or 0, self.spot_status.get("UpdateTime")
-            code = "" if updated and updated.timestamp() < started_at else code
-            machine = replace(
-                machine,
-                symptoms=_symptoms(self.status, code, started_at),
-                initializing=self.status.get("InstanceStatus", {}).get("Status") == "initializing",
-            )
-        return _with_abilities(machine, self.instance, self.request)
+    def replaces_terminated(self, tags: Tags) -> bool:
+        return any(key in tags for key in self.replaces)
 
 
-def parse_instances(page: Json, region: str) -> dict[str, DescribedInstance]:
-    return {
-        instance["InstanceId"]: DescribedInstance(instance, _parse_instance(instance, region))
-        for reservation in page["Reservations"]
-        for instance in reservation["Instances"]
-    }
+# Not karpenter.sh/discovery, which people put on all of a cluster's resources.
+_KARPENTER = ("karpenter.sh/nodepool", "karpenter.sh/nodeclaim", "karpenter.sh/provisioner-name")
+_PARALLELCLUSTER = ("parallelcluster:node-type", "aws-parallelcluster-node-type")
+
+# One that is built on another comes before it.
+_MANAGERS = (
+    _Manager("Karpenter", _KARPENTER, replaces=_KARPENTER),
+    _Manager(
+        "ParallelCluster",
+        (*_PARALLELCLUSTER, "parallelcluster:cluster-name"),
+        replaces=_PARALLELCLUSTER,
+    ),
+    _Manager("AWS PCS", ("aws:pcs:cluster-id", "aws:pcs:compute-node-group-id")),
+    _Manager("AWS Batch", ("AWSBatchServiceTag",)),
+    _Manager(
+        "EMR", ("aws:elasticmapreduce:job-flow-id", "aws:elasticmapreduce:instance-group-role")
+    ),
+    _Manager("Databricks", ("Vendor",), "Databricks"),
+    _Manager("SkyPilot", ("skypilot-cluster-name", "skypilot-head-node")),
+    _Manager("Ray", ("ray-cluster-name", "ray-node-type")),
+    _Manager("Cluster API", ("sigs.k8s.io/cluster-api-provider-aws/role",)),
+    _Manager("EKS", ("eks:nodegroup-name",)),
+    _Manager("kOps", ("kops.k8s.io/instancegroup",)),
+    _Manager("Cluster Autoscaler", ("k8s.io/cluster-autoscaler/enabled",)),
+    _Manager("ECS", ("AmazonECSManaged",)),
+    _Manager("Elastic Beanstalk", ("elasticbeanstalk:environment-id",)),
+    _Manager("Spot Elastigroup", ("spotinst:aws:ec2:group:id",)),
+)
 
 
-def root_volume(instance: Json) -> Json:
-    for mapping in instance.get("BlockDeviceMappings", ()):
-        if mapping.get("DeviceName") == instance.get("RootDeviceName"):
-            return dict(mapping.get("Ebs", {}))
-    return {}
+def _manager_of(tags: Tags) -> _Manager | None:
+    return next((manager for manager in _MANAGERS if manager.owns(tags)), None)
 
 
-def has_nvidia_gpu(instance_type: str) -> bool:
-    return bool(_NVIDIA_TYPE.match(instance_type))
-
-
-def _parse_instance(instance: Json, region: str) -> Machine:
-    tags = {tag["Key"]: tag.get("Value", "") for tag in instance.get("Tags", ())}
-    power = _POWER.get(instance["State"]["Name"], Power.UNKNOWN)
-    size = instance.get("InstanceType", "")
-    launched = instance.get("LaunchTime")  # the latest start, not the first
-    return Machine(
-        id=instance["InstanceId"],
-        name=tags.get("Name") or instance["InstanceId"],
-        cloud="ec2",
-        ref=instance["InstanceId"],
-        power=power,
-        scope=region,
-        size=size,
-        spot=instance.get("InstanceLifecycle") == "spot",
-        has_gpu=has_nvidia_gpu(size),
-        tags=tags,
-        private_address=instance.get("PrivateIpAddress") or None,
-        public_address=instance.get("PublicIpAddress") or None,
-        started_at=launched.timestamp() if launched and power not in _OFF else None,
-        disk=root_volume(instance).get("VolumeId", ""),
-        launch_token=instance.get("ClientToken", ""),
-        is_windows=instance.get("Platform", "").lower() == "windows",
-    )
+def _may_be_head(tags: Tags) -> bool:
+    has_other_role = any(tags.get(key, role) != role for key, role in _WORKER_ROLES.items())
+    return has_other_role or any(key in tags for key in _HEAD_KEYS)

@@ -3,9 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from fleetwatch.clouds import provider
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.clouds.protocol import Cloud, CloudError, silence_sdk
+from fleetwatch.clouds.protocol import Cloud, silence_sdk
 from fleetwatch.clouds.provider import (
     AskUser,
     CredentialSource,
@@ -18,15 +17,17 @@ from fleetwatch.clouds.provider import (
     Place,
     Provider,
     Right,
+    by_exact_names,
     first_set_variable,
+    is_worker,
+    name_stem,
+    selectors_for,
+    shared_tags,
+    split_by,
     text_if_readable,
     trial_fleet,
 )
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.names import describe_machines
-
-# PART ec2.credentials
-# Where AWS's SDK will find credentials.
 
 _CREDENTIAL_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
@@ -34,37 +35,6 @@ _CREDENTIAL_VARIABLES = (
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
-
-
-def _find_credentials(profile: str | None = None) -> CredentialSource | None:
-    if not profile and (variable := first_set_variable(_CREDENTIAL_VARIABLES)):
-        expires = "AWS_SESSION_TOKEN" in os.environ
-        return CredentialSource("the AWS_* variables", variable, expires)
-    named = profile or os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE")
-    name = named or "default"
-    settings = _profile_keys(os.environ.get("AWS_CONFIG_FILE") or "~/.aws/config", name)
-    keys = _profile_keys(
-        os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials", name
-    )
-    if any(key.startswith(("sso_", "login_session")) for key in settings):
-        return CredentialSource(f"your SSO session for the AWS profile {name}", expires=True)
-    if named or (keys | settings) & {"aws_access_key_id", "credential_process", "role_arn"}:
-        return CredentialSource(f"your AWS profile {name}")
-    return None
-
-
-def _profile_keys(file: str, profile: str) -> set[str]:
-    """The keys that a profile sets. A file that the SDK would refuse is left for it to report."""
-    keys, inside = set(), False
-    for line in map(str.strip, text_if_readable(file).splitlines()):
-        if line.startswith("["):
-            inside = line[1:].partition("]")[0].removeprefix("profile ").strip(" \"'") == profile
-        elif inside:
-            keys.add(line.partition("=")[0].strip().lower())
-    return keys
-
-
-# PART ec2.provider
 
 
 class Ec2Discovery(Discovery):
@@ -111,31 +81,33 @@ class Ec2Discovery(Discovery):
         from fleetwatch.clouds.ec2.machines import GROUP_TAG
 
         scaled = [instance for instance in place.found if instance.group]
-        for members in provider.split_by(scaled, lambda instance: instance.group):
+        for members in split_by(scaled, lambda instance: instance.group):
             yield MachineGroup(members[0].group, members, [{"tags": {GROUP_TAG: members[0].group}}])
 
         left = {instance.machine.id: instance for instance in place.found if not instance.group}
-        for (key, value), members in provider.shared_tags(place.found):
+        for (key, value), members in shared_tags(place.found):
             if all(member.machine.id in left for member in members):
                 yield MachineGroup(value or key, members, [{"tags": {key: value}}])
                 for member in members:
                     del left[member.machine.id]
 
         singles: list[DiscoveredMachine] = []
-        for members in provider.split_by(left.values(), lambda i: provider.name_stem(i.machine)):
-            stem = provider.name_stem(members[0].machine)
+        for members in split_by(left.values(), lambda found: name_stem(found.machine)):
+            stem = name_stem(members[0].machine)
             if stem and len(members) > 1:
-                yield MachineGroup(stem, members, provider.selectors_for(members))
+                yield MachineGroup(stem, members, selectors_for(members))
             else:
                 singles += members
-        for members in provider.split_by(singles, lambda i: provider.is_worker(i.machine)):
+        for members in split_by(singles, lambda found: is_worker(found.machine)):
             first = members[0].machine
-            kind = "workers" if provider.is_worker(first) else "others"
+            kind = "workers" if is_worker(first) else "others"
             name = first.name if len(members) == 1 else kind
-            yield MachineGroup(name, members, [provider.by_exact_names(members)])
+            yield MachineGroup(name, members, [by_exact_names(members)])
 
 
 class Ec2Provider(Provider[Ec2Fleet]):
+    """EC2 instances."""
+
     name = "ec2"
     title = "EC2"
     fleet_class = Ec2Fleet
@@ -160,29 +132,38 @@ class Ec2Provider(Provider[Ec2Fleet]):
         return await check_rights(fleet, machines, actions)
 
     async def move_cost(self, fleet: Ec2Fleet, machines: Sequence[Machine]) -> str:
-        from fleetwatch.clouds.ec2.setup import elastic_addresses, instance_stores
+        from fleetwatch.clouds.ec2.setup import move_cost
 
-        try:
-            sizes = await instance_stores(fleet, machines)
-        except CloudError:
-            disks = "any instance store"
-        else:
-            stores = ", ".join(f"{gb:,} GB on {size}" for size, gb in sorted(sizes.items()) if gb)
-            disks = (
-                f"the instance store ({stores})" if stores else "no instance store (none has one)"
-            )
-        try:
-            kept = {None, *await elastic_addresses(fleet)}
-        except CloudError:
-            addresses = ", and changes a public address that is not an Elastic IP"
-        else:
-            changed = [machine for machine in machines if machine.public_address not in kept]
-            addresses = (
-                f", and changes the public address of {describe_machines(changed)}"
-                if changed
-                else ""
-            )
-        return f"wipes {disks}{addresses}. The machine may then wait long for capacity"
+        return await move_cost(fleet, machines)
+
+
+def _find_credentials(profile: str | None = None) -> CredentialSource | None:
+    """Where AWS's SDK will find credentials."""
+    if not profile and (variable := first_set_variable(_CREDENTIAL_VARIABLES)):
+        expires = "AWS_SESSION_TOKEN" in os.environ
+        return CredentialSource("the AWS_* variables", variable, expires)
+    named = profile or os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE")
+    name = named or "default"
+    settings = _profile_keys(os.environ.get("AWS_CONFIG_FILE") or "~/.aws/config", name)
+    keys = _profile_keys(
+        os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials", name
+    )
+    if any(key.startswith(("sso_", "login_session")) for key in settings):
+        return CredentialSource(f"your SSO session for the AWS profile {name}", expires=True)
+    if named or (keys | settings) & {"aws_access_key_id", "credential_process", "role_arn"}:
+        return CredentialSource(f"your AWS profile {name}")
+    return None
+
+
+def _profile_keys(file: str, profile: str) -> set[str]:
+    """The keys that a profile sets. A file that the SDK would refuse is left for it to report."""
+    keys, inside = set(), False
+    for line in map(str.strip, text_if_readable(file).splitlines()):
+        if line.startswith("["):
+            inside = line[1:].partition("]")[0].removeprefix("profile ").strip(" \"'") == profile
+        elif inside:
+            keys.add(line.partition("=")[0].strip().lower())
+    return keys
 
 
 EC2 = Ec2Provider()

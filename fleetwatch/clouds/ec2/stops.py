@@ -1,4 +1,8 @@
-"""Why an instance is off, by its state reason, its spot request and its Auto Scaling group."""
+"""Why an EC2 instance is off: evicted, stopped by someone, or failed. `stop_record` decides.
+
+EC2 says so in three places, which can disagree: the instance's state reason, the status of its spot
+request, and the activities of its Auto Scaling group.
+"""
 
 import re
 from datetime import UTC, datetime
@@ -46,14 +50,20 @@ _TERMINATED_BY_STATUS = {
     "instance-terminated-by-schedule": (StopCause.REQUESTED, Actor.PLATFORM),
     "instance-terminated-by-service": (StopCause.REQUESTED, Actor.PLATFORM),
 }
-_MESSAGE_LIMIT = 200  # so that a cure survives beside it
+_MESSAGE_LIMIT = 200  # so that a hint survives beside it
 _TRANSITION_TIME = re.compile(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) (?:GMT|UTC)\)")
 _GROUPS_REASON = re.compile(r"taken out of service in response to ([^.,]+)")
 _NOT_THE_GROUPS_DOING = ("terminated or stopped", "a user request")
 
 
-def stop_record(instance: Json, status: str, *, gone: bool) -> StopRecord | None:
-    """`status` is the code of its spot request, if any."""
+def stop_record(instance: Json, status: str, activity: Json, *, gone: bool) -> StopRecord | None:
+    """Why the instance is off, or None if nothing says.
+
+    `status` is the code of its spot request, and `activity` is its group's activity that terminated
+    it. Either may be empty.
+    """
+    if by_group := _by_group(activity):
+        return by_group
     reason, by_request = by_state_reason(instance), by_spot_status(status, gone=gone)
     if gone and _code(instance) == "Server.SpotInstanceShutdown":
         return by_request  # that reason is left over from a stop, and says nothing of its end
@@ -65,7 +75,7 @@ def stop_record(instance: Json, status: str, *, gone: bool) -> StopRecord | None
     # A failed start, or a reason that is new to us, does not undo an eviction.
     if not gone and _code(instance) not in _BY_REASON and by_request.cause is StopCause.EVICTED:
         return by_request
-    # If either record says that its owner ended it, nothing should be launched in its place.
+    # If either source says that its owner ended it, nothing should be launched in its place.
     if gone and reason.cause is StopCause.EVICTED and by_request.cause is StopCause.REQUESTED:
         return by_request
     return reason
@@ -83,7 +93,8 @@ def by_state_reason(instance: Json) -> StopRecord | None:
         detail += f"; {KMS_HINT}"
     elif code == "Client.InternalError":
         detail += f"; if a volume is encrypted, {KMS_HINT}"
-    return StopRecord(meaning[0], detail, actor=meaning[1])
+    cause, actor = meaning
+    return StopRecord(cause, detail, actor=actor)
 
 
 def _code(instance: Json) -> str:
@@ -91,7 +102,10 @@ def _code(instance: Json) -> str:
 
 
 def _new_reason(instance: Json, message: str) -> tuple[StopCause, Actor] | None:
-    """Most are starts that failed. But a termination is made up for only if surely EC2's own."""
+    """Guess at a reason that is not in the table. Most are starts that failed.
+
+    A termination is put down to EC2 only when that is sure, since it leads to a replacement.
+    """
     code = _code(instance)
     if code.startswith("Client.UserInitiated"):
         return _CALLED
@@ -106,8 +120,8 @@ def by_spot_status(status: str, *, gone: bool) -> StopRecord | None:
     return StopRecord(known[0], status, actor=known[1]) if known else None
 
 
-def by_group(activity: Json) -> StopRecord | None:
-    """To EC2, a group is just another caller. Its own log tells when the deed was its own."""
+def _by_group(activity: Json) -> StopRecord | None:
+    """To EC2, a group is just another caller. Only its activities show when it chose to act."""
     found = _GROUPS_REASON.search(activity.get("Cause", ""))
     if found is None or any(sign in found[1] for sign in _NOT_THE_GROUPS_DOING):
         return None
