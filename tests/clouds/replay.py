@@ -26,16 +26,18 @@ class Reply:
 
 
 @dataclass
-class Seen:
+class Request:
     method: str
     name: str  # EC2's Action, or the end of Azure's path
     parameters: dict
 
 
 class Replay:
+    """A scripted cloud: `on` sets its replies, and `requests` holds what it was asked."""
+
     def __init__(self, folder):
         self.ca_file = _certificate(folder / "replay.pem")
-        self.seen = []
+        self.requests = []
         self.logins = []
         self.login = Reply({"access_token": TOKEN, "expires_in": 3600, "token_type": "Bearer"})
         self._replies = {}
@@ -47,7 +49,7 @@ class Replay:
         ]
 
     def calls(self, name):
-        return [call for call in self.seen if call.name == name]
+        return [call for call in self.requests if call.name == name]
 
     async def __aenter__(self):
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -70,7 +72,7 @@ class Replay:
             reply = self.login
         else:
             name = "statusOnly" if "statusOnly" in parameters else name
-            self.seen.append(Seen(request.method, name, parameters))
+            self.requests.append(Request(request.method, name, parameters))
             replies = self._replies.get(name, [Reply(status=404)])
             reply = replies.pop(0) if len(replies) > 1 else replies[0]
 
