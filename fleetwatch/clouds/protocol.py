@@ -17,7 +17,6 @@ from fleetwatch.util.text import plain
 
 Listing = Sequence[Machine] | CloudFailure  # all of one fleet's machines, or why not
 
-
 _MESSAGE_LIMIT = 500
 
 

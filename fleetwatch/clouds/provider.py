@@ -24,11 +24,9 @@ from fleetwatch.util.text import decode
 if TYPE_CHECKING:
     from fleetwatch.shell.runner import CommandRunner
 
-
 FleetT = TypeVar("FleetT", bound=Fleet)
 FleetKeys = dict[str, Any]  # of a [[fleet]] table
 AskUser = Callable[[str], str | None]  # puts a question to the user; None if it gets no answer
-
 
 _Tag = tuple[str, str]
 

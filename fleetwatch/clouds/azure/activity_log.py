@@ -30,7 +30,6 @@ _AZURE_KEEPS_SECONDS = 90 * 86400 - 3600  # it refuses a query that reaches past
 _LATE_ENTRY_SECONDS = 45 * 60  # usually 3 to 20 minutes
 _CLOCK_SKEW_SECONDS = 300
 
-
 _REFRESH_SECONDS = 30
 _FRESH_SECONDS = 5  # for a caller who is waiting for an entry
 _WAIT_SECONDS = 5  # a slower query carries on, and serves the next listing

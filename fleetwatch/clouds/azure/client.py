@@ -29,7 +29,6 @@ from fleetwatch.model.machine import Action
 
 Json = dict[str, Any]
 
-
 ACTION_VERBS = {
     Action.START: "start",
     Action.STOP: "deallocate",
@@ -50,7 +49,6 @@ _SET_NETWORK = re.compile(
 )
 _SET_NETWORK_VERSION = "2018-10-01"
 _LOG_PAGE_SECONDS = 75  # that Azure lets a page of the Activity Log take
-
 
 # Each action of ours carries an id with this prefix, so we know it in the Activity Log with nothing
 # stored. The log shows it as `httpRequest.clientRequestId` on the entries that the request wrote,
@@ -103,7 +101,6 @@ _OVERRULED = {
     "readonlydisabledsubscription": "enable the subscription again",
 }
 _ANY_DENIAL = f"check for a proxy or a condition on the role; otherwise {ASSIGN_ROLE}"
-
 
 # Azure's documented rate limits. Resource Manager's own stand in front of each provider's.
 # Compute counts by region. We count all regions as one, which errs on the safe side.

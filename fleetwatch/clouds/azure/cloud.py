@@ -63,7 +63,6 @@ _LOCATION_SUFFIX = "#location"
 # These say that the poll failed, and nothing about the operation.
 _POLL_ERRORS = (ErrorKind.UNCERTAIN, ErrorKind.THROTTLED, ErrorKind.CREDENTIALS)
 
-
 _VmListing = Sequence[KnownVm] | CloudFailure
 _OFF = (Power.STOPPED, Power.HALTED)
 

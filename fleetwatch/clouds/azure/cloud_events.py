@@ -32,9 +32,7 @@ from fleetwatch.util.text import plain
 _STAGES = {"started": 0, "accepted": 1}  # any other status ends a request
 _FAILED = {"failed", "canceled", "cancelled"}
 
-
 NOTE_SECONDS = 120  # how far outside a request Resource Health may date its note of it
-
 
 _REMEMBERED_SECONDS = 86400  # after a machine was last listed
 _STILL_THERE_SECONDS = 900  # a machine is taken to exist this long after it was last listed

@@ -46,10 +46,8 @@ from fleetwatch.util.aio import collect_yielding, gather_or_cancel
 _PARALLEL_READS = 8
 _LIST_LAG_SECONDS = 600  # more than a list should ever trail a direct read
 
-
 _NICS = "Microsoft.Network/networkInterfaces"
 _PUBLIC_IPS = "Microsoft.Network/publicIPAddresses"
-
 
 _TRANSIENT = (ErrorKind.UNCERTAIN, ErrorKind.THROTTLED)
 # A fleet waits this long for the status list, plus the time that reading each VM would take.

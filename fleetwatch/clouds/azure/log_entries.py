@@ -99,7 +99,6 @@ _BY_CAUSE = {
     "vminitiated": _CUSTOMER,
 }
 
-
 _OPERATION = re.compile(
     r"(?:microsoft\.compute/(?:virtualmachines|virtualmachinescalesets(?:/virtualmachines)?)"
     r"|microsoft\.resources/subscriptions/resourcegroups)/(\w+)(/action)?"

@@ -27,9 +27,7 @@ _VM_REF = re.compile(
     rf".*/providers/({VMS}|{SCALE_SETS}/[^/]+/virtualMachines)/[^/]+", re.IGNORECASE
 )
 
-
 _DURATION = TypeAdapter(timedelta)
-
 
 _POWER = {
     "creating": Power.STARTING,
@@ -54,7 +52,6 @@ _AMD_GPU_SIZE = re.compile(r"_nv\d+[a-z]*_v4|_mi\d|_v710", re.IGNORECASE)
 _STILL_BILLED = Symptom(
     "cloud.still_billed", "it is stopped but not deallocated, so Azure still bills it"
 )
-
 
 # The services that manage VMs, by the tags that each puts on a VM or on its scale set.
 # A tag that anyone might set, such as `ClusterName` or `Vendor`, never counts alone.

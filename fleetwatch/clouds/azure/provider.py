@@ -35,7 +35,6 @@ _CREDENTIAL_VARIABLES = (
     "AZURE_FEDERATED_TOKEN_FILE",
 )
 
-
 AUTHORITY = InitOption(
     "--authority", "authority", "URL", "Where to sign in to Azure.", is_shared=True
 )

@@ -44,7 +44,6 @@ from fleetwatch.util.text import plural
 
 _USABLE_STATES = ("enabled", "warned", "pastdue")
 
-
 _AUTHORIZATION = "providers/Microsoft.Authorization"
 _VERSIONS = {"permissions": "2022-04-01", "denyAssignments": "2022-04-01", "locks": "2016-09-01"}
 _MEMBERS = f"{SCALE_SETS}/virtualMachines"

@@ -52,7 +52,6 @@ _HINTS = {
     ErrorKind.NOT_FOUND: "check the fleet's account_url",
 }
 
-
 _SOVEREIGN_AUDIENCES = {
     ".batch.chinacloudapi.cn": ("batch.chinacloudapi.cn", AzureAuthorityHosts.AZURE_CHINA),
     ".batch.usgovcloudapi.net": (

@@ -45,7 +45,6 @@ _TASK_FIELDS = (
 )
 _SUBTASK_FIELDS = "id,nodeInfo,startTime,endTime,exitCode,result,failureInfo"
 
-
 # A first boot comes minutes after the allocation, so a later time alone shows no restart.
 _LATEST_FIRST_BOOT_SECONDS = 3600
 _EVENT_BY_STATE = {
@@ -58,7 +57,6 @@ _EVENT_BY_STATE = {
     "deallocated": (CloudEventKind.STOPPED, Actor.CALLER, "deallocated through Batch"),
     "leavingpool": (CloudEventKind.DELETED, Actor.UNKNOWN, "removed from its pool"),
 }
-
 
 _CLOCK_SKEW_SECONDS = 900  # by how much our clock may be ahead of Batch's
 

@@ -41,7 +41,6 @@ _STATES = {
 _POWER = {state: power for power, states in _STATES.items() for state in states.split()}
 _UNDERGOING = {"rebooting": CloudEventKind.REBOOTED, "reimaging": CloudEventKind.REIMAGED}
 
-
 _MOST_NAMES = 50_000  # those not seen for the longest are forgotten
 
 

@@ -48,9 +48,7 @@ from fleetwatch.util.redaction import remember_secrets
 
 Json = dict[str, Any]
 
-
 Service = Literal["ec2", "autoscaling", "sts"]
-
 
 T = TypeVar("T")
 
@@ -73,7 +71,6 @@ _API_MODELS = create_loader()  # EC2's is megabytes of JSON, so every session sh
 _SILENCE_SECONDS = 10.0
 _SILENCE_IN_AN_OUTAGE_SECONDS = 1.0
 
-
 # EC2's documented rate limits, as (burst, per second). Each kind of call has a bucket in each
 # region of an account. The buckets that count instances are no tighter, at one instance a call.
 _ACTION_RATES = {
@@ -91,7 +88,6 @@ _READ_RATES = {
 _NARROW_READ_RATE = (100, 20)  # every other read of ours names an id or a page size
 
 _limiters: WeakValueDictionary[Hashable, RateLimiter] = WeakValueDictionary()
-
 
 _SIGN_IN = (
     "run `aws configure` or `aws sso login`, use an instance role, "

@@ -29,7 +29,6 @@ from fleetwatch.util.aio import gather_or_cancel
 _TEMPLATE_ID = re.compile(r"lt-[0-9a-f]{8,17}")
 _TOKEN_IS_SPENT = ("IdempotentParameterMismatch", "IdempotentInstanceTerminated")
 
-
 ACTION_METHODS = {
     Action.START: "start_instances",
     Action.STOP: "stop_instances",

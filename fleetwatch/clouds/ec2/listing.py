@@ -31,14 +31,12 @@ _SPECIAL = re.compile(r"[*?\\\[]")  # to EC2's filters, or to our name patterns
 _ID_PREFIX = "i-"
 _MOST_VALUES = 200  # in one call
 
-
 _RETRY_PAUSES = (0.5, 1.5)  # before we believe that an instance is not there
 # What is lost when each optional read fails.
 _WITHOUT_REQUESTS = "No spot instance is stopped or replaced while its request cannot be read"
 _WITHOUT_STATUSES = "EC2's status checks and scheduled events cannot be read"
 _WITHOUT_ACTIVITIES = "Auto Scaling's terminations cannot be told from a person's"
 _TERMINATING = "Terminating EC2 instance: "
-
 
 _OUTAGE_CHECK_SECONDS = 0.25
 

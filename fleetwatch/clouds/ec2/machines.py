@@ -23,9 +23,7 @@ from fleetwatch.util.text import plain
 
 Tags = Mapping[str, str]
 
-
 GROUP_TAG = "aws:autoscaling:groupName"
-
 
 REQUEST_ID = "SpotInstanceRequestId"
 

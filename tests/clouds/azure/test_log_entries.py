@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from fleetwatch.clouds.azure.cloud_events import ActivityHistory, meaning_of_note, parse_entry
+from fleetwatch.clouds.azure.cloud_events import ActivityHistory
+from fleetwatch.clouds.azure.log_entries import meaning_of_note, parse_entry
 from fleetwatch.lab.azure import activity
 from fleetwatch.model.cloud_events import CloudEventKind
 from tests.clouds.azure.bodies import log_entry
