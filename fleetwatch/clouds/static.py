@@ -2,6 +2,8 @@
 
 They always count as running, so none is ever seen to stop or to be evicted. Only the user's own
 `reboot` and `move` commands act on them.
+
+Every command loads this module, so `shell`, which brings asyncio, is imported inside methods.
 """
 
 from __future__ import annotations
@@ -10,9 +12,8 @@ import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from fleetwatch import shell
 from fleetwatch.clouds.protocol import Cloud, CloudError, Listing
 from fleetwatch.clouds.provider import (
     AskUser,
@@ -32,14 +33,11 @@ from fleetwatch.config.values import Hosts, Text, parse_host
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
 from fleetwatch.model.cloud_events import CloudEvent
 from fleetwatch.model.machine import Action, Machine, Power
-from fleetwatch.shell.runner import (
-    COMMAND_ACTIONS,
-    SUPERVISOR_GRACE,
-    CommandRunner,
-    command_failure,
-)
 
-_COMMAND_KEYS = {action: key for key, action in COMMAND_ACTIONS.items()}
+if TYPE_CHECKING:
+    from fleetwatch.shell.runner import CommandRunner
+
+_COMMAND_KEYS = {Action.REBOOT: "reboot", Action.REDEPLOY: "move"}
 _WAIT_SECONDS = 1.0  # a command that takes longer is polled, by this process or the next
 _RESULT_UNKNOWN = CloudFailure(
     ErrorKind.UNCERTAIN, "Unheard", "how its command ended is not known on this host"
@@ -92,6 +90,9 @@ class StaticCloud:
         return self._machine(machine.id, machine.name)
 
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
+        from fleetwatch.shell import hook_variables
+        from fleetwatch.shell.runner import SUPERVISOR_GRACE, command_failure
+
         if action not in self._commands:
             raise CloudError(CloudFailure(ErrorKind.UNSUPPORTED, "StaticHost", machine.why_not))
         key = _COMMAND_KEYS[action]
@@ -101,7 +102,7 @@ class StaticCloud:
                 key,
                 self._commands[action],
                 self._fleet,
-                shell.hook_variables(key, self._fleet, target, {"action": action}),
+                hook_variables(key, self._fleet, target, {"action": action}),
                 machine=machine.name,
                 machine_id=machine.id,
                 wait_timeout=_WAIT_SECONDS,
@@ -118,6 +119,8 @@ class StaticCloud:
         raise CloudError(replace(failure, kind=ErrorKind.UNSUPPORTED) if never_ran else failure)
 
     async def poll(self, token: str) -> Operation:
+        from fleetwatch.shell.runner import command_failure
+
         run_id, deadline = token.split()
         run = await self._runner.collect(run_id)
         if run is None:  # another replica began it, so only its deadline shows that it is over
@@ -190,6 +193,8 @@ class StaticProvider(Provider[StaticFleet]):
     discovery = StaticDiscovery()
 
     def connect(self, fleet: StaticFleet, runner: CommandRunner | None = None) -> Cloud:
+        from fleetwatch.shell.runner import CommandRunner
+
         return StaticCloud(fleet, runner or CommandRunner())
 
     async def rights(

@@ -109,7 +109,7 @@ def test_the_registry_loads_no_sdk():
     script = "import sys; from fleetwatch import clouds; clouds.providers(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "fleetwatch.clouds.ec2.provider" in loaded
-    assert {"aiohttp", "asyncssh", "azure", "boto3", "botocore"} & set(loaded) == set()
+    assert {"aiohttp", "asyncio", "asyncssh", "azure", "boto3", "botocore"} & set(loaded) == set()
 
 
 def clouds_named_in(code):

@@ -73,7 +73,6 @@ _OWNER_TAGS: tuple[tuple[str, Mapping[str, str | None]], ...] = (
     ("Ray", {"ray-cluster-name": None}),
 )
 
-
 _START, _STOP, _REDEPLOY = Action.START, Action.STOP, Action.REDEPLOY
 
 
