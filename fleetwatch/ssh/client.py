@@ -133,7 +133,7 @@ class SshClient:
             is_new, shell = pooled.connection is None, None
             with pooled.in_use():
                 connection = await self._pool.connect(
-                    pooled, machine_id, endpoint, settings, is_retry=is_retry
+                    pooled, machine_id, endpoint, settings, jitter=is_retry
                 )
                 try:
                     shell = await RemoteShell.start(connection, settings.connect_timeout)
@@ -179,7 +179,7 @@ class SshClient:
             raise StreamUnavailable
         with pooled.in_use():
             connection = await self._pool.connect(
-                pooled, machine_id, endpoint, settings, is_retry=True
+                pooled, machine_id, endpoint, settings, jitter=True
             )
             try:
                 shell = await RemoteShell.start(

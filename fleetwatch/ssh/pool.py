@@ -117,11 +117,8 @@ class ConnectionPool:
     ) -> PooledConnection | None:
         """It may not be connected yet. None: the pool is full."""
         pooled = self._by_machine.get(machine_id)
-        if (
-            pooled
-            and not pooled.is_retired
-            and pooled.made_with == (endpoint, _connection_settings(settings))
-        ):
+        wanted = endpoint, _connection_settings(settings)
+        if pooled and not pooled.is_retired and pooled.made_with == wanted:
             return pooled
         self.forget(machine_id)
         if len(self._by_machine) >= self._capacity:
@@ -137,7 +134,7 @@ class ConnectionPool:
         endpoint: Endpoint,
         settings: SshSettings,
         *,
-        is_retry: bool = False,
+        jitter: bool = False,
     ) -> asyncssh.SSHClientConnection:
         """Call it within `in_use`. Those who wait for one attempt share its failure."""
         async with pooled.connecting:
@@ -146,7 +143,7 @@ class ConnectionPool:
             if pooled.connection:
                 return pooled.connection
             try:
-                if is_retry:  # connections that were lost together must not return together
+                if jitter:  # connections that were lost together must not return together
                     await asyncio.sleep(random.uniform(0, FIRST_PAUSE))
                 self.tidy_later()
                 pooled.connection, checker = await self._dialer.connect(
@@ -156,10 +153,8 @@ class ConnectionPool:
                 pooled.failure = error
                 self._drop(machine_id, pooled)
                 raise
-            pooled.host_key, checker.on_lost = (
-                checker.offered,
-                lambda: self._drop(machine_id, pooled),
-            )
+            pooled.host_key = checker.offered
+            checker.on_lost = lambda: self._drop(machine_id, pooled)
             self._open.add(pooled)
             if pooled.connection.is_closed():
                 self._drop(machine_id, pooled)
@@ -191,10 +186,8 @@ class ConnectionPool:
     async def _tidy(self) -> None:
         """Drop what nobody uses, and what another process has unpinned."""
         for machine_id, pooled in list(self._by_machine.items()):
-            if (
-                not (pooled.commands or pooled.streams)
-                and time.monotonic() > pooled.used_at + self._idle
-            ):
+            is_busy = pooled.commands or pooled.streams
+            if not is_busy and time.monotonic() > pooled.used_at + self._idle:
                 self._drop(machine_id, pooled, lost=False)
             elif pooled.host_key:
                 with suppress(StoreError, SshError):

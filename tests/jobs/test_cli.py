@@ -74,6 +74,7 @@ async def test_a_job_can_be_stopped_only_while_its_fleet_is_in_the_config(lab, f
 async def test_a_name_that_is_no_job_is_refused(lab, fleetwatch):
     await lab.add("a", "ec2")
     fleetwatch.configure(lab.config())
+    await fleetwatch("sweep")
     unknown = await fleetwatch("job", "start", "lm")
     assert "no job is named lm" in unknown.err
     assert unknown.code == 2

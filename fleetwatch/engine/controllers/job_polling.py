@@ -100,6 +100,13 @@ class MemberPoller:
         self.unreadable.discard(machine_id)
         self.checked[machine_id] = began
 
+    def forget_old_checks(self) -> None:
+        """Forget those of machines that are no longer in the fleet."""
+        records = self._fleet_state.records
+        self.unreadable &= records.keys()
+        for machine_id in self.checked.keys() - records.keys():
+            del self.checked[machine_id]
+
     async def poll_member(self, poll: MemberPoll) -> None:
         """Call again and again. Only a reply that differs from the last one is passed on."""
         last, since = None, monotonic()

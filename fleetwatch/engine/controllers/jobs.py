@@ -39,8 +39,8 @@ from fleetwatch.policy.situation import Situation
 from fleetwatch.util.aio import wait_for_event
 
 _RECHECK = 0.25  # seconds between decisions while answers are awaited
-_REST_PER_MACHINE = 0.0005  # a decision reads every record, so a large fleet's news is gathered
-_WORTH_A_WAIT = 90  # a sweep leaves a longer back-off to the next one
+_PAUSE_PER_MACHINE = 0.0005  # a decision reads every record, so a large fleet's are batched
+_LONGEST_SWEEP_WAIT = 90  # a sweep leaves a longer back-off to the next one
 
 
 class JobController(Controller):
@@ -51,7 +51,7 @@ class JobController(Controller):
     def __init__(self, context: ControllerContext) -> None:
         super().__init__(context)
         self._specs = {spec.name: spec for spec in self.fleet.supervised}
-        self._records = JobRecords(context)
+        self._job_store = JobStore(context)
         self._poller = MemberPoller(context, self._on_news)
         self._searcher = LaunchSearcher(context)
         self._foreign: dict[str, set[str]] = {}  # by job: where another config's of its name runs
@@ -68,14 +68,14 @@ class JobController(Controller):
     @property
     def is_under_way(self) -> bool:
         pause = self._pause()
-        return pause is not None and pause <= _WORTH_A_WAIT
+        return pause is not None and pause <= _LONGEST_SWEEP_WAIT
 
     @property
     def problems(self) -> list[str]:
-        jobs = self._records.jobs
+        jobs = self._job_store.jobs
         statuses = [job_status(job, self._specs.get(name)) for name, job in jobs.items()]
         notes = {status.job.name: status.note for status in statuses if status.needs_attention}
-        return [f"job {name}: {note}" for name, note in (notes | self._records.elsewhere).items()]
+        return [f"job {name}: {note}" for name, note in (notes | self._job_store.elsewhere).items()]
 
     async def run_once(self) -> float | None:
         try:
@@ -87,7 +87,7 @@ class JobController(Controller):
         except BaseException:
             # With the store or the lease in doubt, no call goes on, and memory is not trusted.
             self._poller.cancel_all()
-            self._records.is_loaded, self._polls, self._decisions = False, {}, []
+            self._job_store.is_loaded, self._polls, self._decisions = False, {}, []
             self._current.clear()
             self._searcher = LaunchSearcher(self.context)
             raise
@@ -113,22 +113,21 @@ class JobController(Controller):
         )
 
     async def _decide(self) -> None:
-        records = self._records
-        await records.load()
-        if not records.jobs:
+        job_store = self._job_store
+        await job_store.load()
+        if not job_store.jobs:
             return
-        await asyncio.sleep(len(self.fleet_state.records) * _REST_PER_MACHINE)
+        await asyncio.sleep(len(self.fleet_state.records) * _PAUSE_PER_MACHINE)
         await self.fleet_state.take_orders()  # so that a hold that was just placed is obeyed
         orders = await self.deps.store.documents(self.fleet.name, JOB_ORDERS)
         self._has_news.clear()
         searches = await self._search()
-        if (
-            not self._searcher.has_first_round
-        ):  # the store may be out of date, so nothing is done yet
+        # The store may be out of date, so nothing is done before the machines have been searched.
+        if not self._searcher.has_first_round:
             self._poller.run_only(searches)
             return
         decisions = []
-        for name, job in list(records.jobs.items()):
+        for name, job in list(job_store.jobs.items()):
             polls, spec = self._polls.get(name, {}), self._specs.get(name)
             replies = {key: poll.replies.pop(0) for key, poll in polls.items() if poll.replies}
             running = {key for key, reply in replies.items() if reply.state is LaunchState.RUNNING}
@@ -140,23 +139,23 @@ class JobController(Controller):
             decision = decide.decide_job(
                 job, spec, self._job_situation(job), replies, orders.get(name), token
             )
-            await records.save(decision.job, decision.events, decision.ended)
+            await job_store.save(decision.job, decision.events, decision.ended)
             decisions.append(decision)
         self._decisions = decisions
         self._searcher.forget_all_but(decision.job.generation for decision in decisions)
         self._run_tasks(decisions, searches)
-        await records.obey_on_done()
+        await job_store.obey_on_done()
 
     async def _search(self) -> dict[Hashable, TaskFactory]:
         """Adopt what has been found. Returns the searches that should be going on."""
-        searcher, jobs = self._searcher, self._records.jobs
+        searcher, jobs = self._searcher, self._job_store.jobs
         is_needed = self._specs or any(job.may_be_running for job in jobs.values())
         names = list(jobs) if is_needed else []
         searches = searcher.plan(names)
         if (fresh := searcher.take()) is not None:
             launches = (found for on_machine in fresh.values() for found in on_machine)
-            for name in adoption.former_names(launches, self._records.fleet_situation()):
-                await self._records.add(name)
+            for name in adoption.former_names(launches, self._job_store.fleet_situation()):
+                await self._job_store.add(name)
             if names and len(jobs) > len(names):  # a job was added
                 # The search left out its members that have no process, so it begins again.
                 self._poller.cancel_all()
@@ -171,7 +170,7 @@ class JobController(Controller):
     async def _adopt(self, job: JobRecord, fresh: Collection[str]) -> None:
         situation, launches = self._job_situation(job), self._searcher.found
         update = adoption.adopt(job, self._specs.get(job.name), situation, launches, fresh)
-        await self._records.save(update.job, update.events, update.ended)
+        await self._job_store.save(update.job, update.events, update.ended)
         if (update.job.generation, update.job.strays) != (job.generation, job.strays):
             self._current.discard(job.name)
             self._polls.pop(job.name, None)
@@ -185,10 +184,10 @@ class JobController(Controller):
         }
 
     def _job_situation(self, job: JobRecord) -> JobSituation:
-        fleet_situation, poller = self._records.fleet_situation(), self._poller
+        fleet_situation, poller = self._job_store.fleet_situation(), self._poller
         records = {**poller.departed, **self.fleet_state.records}
         blocks = {machine_id: self._block_on(record) for machine_id, record in records.items()}
-        spec, jobs = self._specs.get(job.name), self._records.jobs.values()
+        spec, jobs = self._specs.get(job.name), self._job_store.jobs.values()
         return JobSituation(
             fleet_situation,
             self.deps.clock(),
@@ -220,30 +219,22 @@ class JobController(Controller):
         for decision in decisions:
             polls = self._polls[decision.job.name] = self._polls_for(decision)
             wanted |= {poll: partial(poller.poll_member, poll) for poll in polls.values()}
-            wanted |= {
-                ("check", machine_id): partial(poller.check, machine_id)
-                for machine_id in decision.to_check
-            }
+            wanted |= self._checks_of(decision.to_check)
             generation = decision.job.generation
             for member in generation.members if generation and decision.job.is_live else ():
                 wanted |= self._reads_of(member)
             for stray in decision.job.strays:
                 wanted |= self._reads_of(stray.members[0])
-        poller.unreadable &= self.fleet_state.records.keys()
-        poller.checked = {
-            machine_id: at
-            for machine_id, at in poller.checked.items()
-            if machine_id in self.fleet_state.records
-        }
-        wanted |= {
-            ("check", machine_id): partial(poller.check, machine_id)
-            for machine_id in poller.unreadable
-        }
-        for machine_id in [
-            machine_id for machine_id in poller.departed if ("departed", machine_id) not in wanted
-        ]:
-            del poller.departed[machine_id]
+        poller.forget_old_checks()
+        wanted |= self._checks_of(poller.unreadable)
+        for machine_id in list(poller.departed):
+            if ("departed", machine_id) not in wanted:
+                del poller.departed[machine_id]
         poller.run_only(wanted)
+
+    def _checks_of(self, machine_ids: Collection[str]) -> dict[Hashable, TaskFactory]:
+        check = self._poller.check
+        return {("check", machine_id): partial(check, machine_id) for machine_id in machine_ids}
 
     def _reads_of(self, member: Member) -> dict[Hashable, TaskFactory]:
         """The cloud reads that would show a member's end sooner than the next listing."""
@@ -277,7 +268,7 @@ def _poll_kind(call: MemberCall, generation: Generation) -> Hashable:
     return call, generation.on == "head" and generation.members[0].is_live
 
 
-class JobRecords:
+class JobStore:
     """A fleet's job records: which are its own, and the writes that change them."""
 
     def __init__(self, context: ControllerContext) -> None:
@@ -307,7 +298,7 @@ class JobRecords:
                 await self._claim(spec.name)
 
     async def add(self, name: str) -> None:
-        """Keep a record of a job that runs here and is not in the config, unless a fleet has it."""
+        """Take on a job that runs here and is not in the config, unless a live fleet has it."""
         if name in self.jobs:
             return
         home = (await self._deps.store.documents(ALL_FLEETS, JOB_HOMES, name)).get(name)
@@ -322,9 +313,8 @@ class JobRecords:
         home = (await store.documents(ALL_FLEETS, JOB_HOMES, name)).get(name, ours)
         job = (await store.documents(home, JOBS, name)).get(name) or JobRecord(name, ours)
         members = job.generation.members if job.generation and job.is_live else ()
-        if members and not any(
-            member.machine_id in self._fleet_state.records for member in members
-        ):
+        is_here = any(member.machine_id in self._fleet_state.records for member in members)
+        if members and not is_here:
             self.elsewhere[name] = f"it still runs in fleet {home}; `fleetwatch job stop` ends that"
             return
         job = replace(job, fleet=ours, owes_down=False)

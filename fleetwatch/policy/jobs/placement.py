@@ -23,7 +23,7 @@ from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import and_more, duration, plain, plural
 
 _UNSEARCHED_WAIT = 300  # with a sign that the store is out of date, there is no limit
-_SEARCH_TAKES = 0.25
+_SEARCH_TAKES = 0.25  # so a launch that waits for one looks again after this
 _ASSUME_DEAD_HINT = "`fleetwatch job {} {} --assume-dead` says that it does not"
 _FRESH_FOR = 60  # a launch relies on no older read and probe
 _GATHER_FOR = 60  # the longest wait for booting machines
@@ -51,9 +51,8 @@ def start_generation(update: JobUpdate, token: str) -> None:
         return None
     if len(chosen) < wanted and spec.restart == "all" and _waits_for_more(update):
         return None
-    if not (
-        update.has_reached(update.job.retry_at) and are_fresh(update, chosen, update.job.retry_at)
-    ):
+    retry_at = update.job.retry_at
+    if not (update.has_reached(retry_at) and are_fresh(update, chosen, retry_at)):
         return None
 
     update.members = [
@@ -154,6 +153,7 @@ def count_machines(update: JobUpdate) -> int:
 
 
 def new_member(update: JobUpdate, record: MachineRecord, rank: int, launch: int) -> Member:
+    """A member that is about to be launched, on a machine that is fit for work."""
     if update.job.is_live:  # a number that a search has found is not used again
         launch = max(launch, update.generation.highest_launch + 1)
     member = member_on(update, record, rank, launch)
@@ -163,6 +163,7 @@ def new_member(update: JobUpdate, record: MachineRecord, rank: int, launch: int)
 
 
 def member_on(update: JobUpdate, record: MachineRecord, rank: int, launch: int) -> Member:
+    """Also for an adopted launch, whose machine may lack an address or a boot id."""
     machine, host = record.machine, host_of(record, update.spec.slots) or HostfileEntry("")
     return Member(
         machine.id,
@@ -231,7 +232,8 @@ def _waits_for_more(update: JobUpdate) -> bool:
 
 def _report_foreign(update: JobUpdate) -> None:
     """With no generation of our own, that job could be ours from before a rename and an edit."""
-    name = min(update.situation.records[key].machine.name for key in update.situation.foreign)
+    records = update.situation.records
+    name = min(records[machine_id].machine.name for machine_id in update.situation.foreign)
     block = Block(
         BlockCode.FOREIGN,
         f"{plain(name)} runs a job of this name for another fleet, with another command; "

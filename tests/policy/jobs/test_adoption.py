@@ -70,6 +70,9 @@ RUNS = running_job(RUNNING, RUNNING)
 STOPPED = a_job(
     a_generation(DEAD, DEAD, number=9, ended=1, cause=EndCause.STOPPED), phase=JobPhase.STOPPED
 )
+STORED_WORKERS = running_job(RUNNING, RUNNING, restart="member")
+WORKER_0, WORKER_1 = found(0, 1, **WORKERS), found(1, 1, **WORKERS)
+MOVED_WORKER_1 = found(1, 1, launch=3, **WORKERS)
 LARGER = {f"vm{rank + 2}": found(rank, 2, size=3) for rank in range(3)}
 
 
@@ -110,6 +113,37 @@ LARGER = {f"vm{rank + 2}": found(rank, 2, size=3) for rank in range(3)}
     case("what is older than a person's stop", ["vm2", "vm3"], launches=WHOLE, job=STOPPED),
     case("none of another config's job", [], launches={"vm2": found(0, **FOREIGN)}),
     case("none of another job", [], launches={"vm2": found(0, job="other")}),
+    case(
+        "a stored worker, if its rank has a later launch",
+        ["vm1"],
+        launches={"vm0": WORKER_0, "vm1": WORKER_1, "vm2": MOVED_WORKER_1},
+        job=STORED_WORKERS,
+    ),
+    case(
+        "none, if a worker has moved since the store was saved",
+        [],
+        launches={"vm0": WORKER_0, "vm2": MOVED_WORKER_1},
+        job=STORED_WORKERS,
+    ),
+    case(
+        "fewer workers beside the stored ones",
+        ["vm2"],
+        launches={"vm0": WORKER_0, "vm1": WORKER_1, "vm2": found(0, **WORKERS)},
+        job=STORED_WORKERS,
+    ),
+    case(
+        "none of an earlier release's generation",
+        [],
+        launches={"vm2": found(0, spec=None), "vm3": found(1, spec=None)},
+    ),
+    case(
+        "none of one where only the head runs the command",
+        [],
+        launches={
+            "vm2": found(0, spec=None),
+            "vm3": found(1, spec=None, is_runner=False, is_live=False),
+        },
+    ),
 )
 def test_which_launches_are_stopped(given, expected):
     assert stopped(search(**given)) == expected
@@ -135,6 +169,12 @@ def test_which_launches_are_stopped(given, expected):
     ),
     case("nothing beside a whole generation", [], launches=WHOLE),
     case("nothing until a part has been stopped", [], launches={"vm2": found(0)}),
+    case(
+        "not a worker that has moved",
+        [],
+        launches={"vm0": WORKER_0, "vm2": MOVED_WORKER_1},
+        job=STORED_WORKERS,
+    ),
 )
 def test_what_is_launched_after_a_search(given, expected):
     assert launched(search(**given)) == expected
@@ -174,6 +214,21 @@ def test_whether_a_launch_is_another_configs(given, expected):
 def test_which_launches_are_of_a_renamed_job(given, expected):
     situation = a_job_situation(specs=[a_spec()]).fleet_situation
     assert adoption.former_names([found(0, **given)], situation) == expected
+
+
+@table(
+    case("a job that runs it, and has left the config", "old", job=replace(RUNS, name="old")),
+    case("not one that has ended", None, job=replace(STOPPED, name="old")),
+    case(
+        "not one with another command",
+        None,
+        job=replace(running_job(RUNNING, command="other"), name="old"),
+    ),
+    case("not the job itself", None, job=RUNS),
+)
+def test_under_which_former_name_a_command_still_runs(given, expected):
+    situation = a_job_situation(specs=[a_spec()]).fleet_situation
+    assert adoption.former_name(a_spec(), [given["job"]], situation) == expected
 
 
 STRAY = replace(RUNS, strays=(a_stray(0, "vm2"),))

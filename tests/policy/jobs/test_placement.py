@@ -105,6 +105,13 @@ SHORT = {"size": 3, "min_size": 2}
     case("none on an old read and probe", 0, checked=dict.fromkeys(ids("vm0", "vm1"), NOW - 300)),
     case("none while a second copy runs", 0, job=a_job(strays=(a_stray(0, "vm2"),))),
     case("none while a search is under way", 0, search=SearchProgress(pending=ids("vm2"))),
+    case(
+        "a failover does not wait for the machine that it lost",
+        2,
+        job=ended_job(DEAD, DEAD, LOST, retry_at=NOW),
+        spec=SHORT,
+        machines=[GOOD, GOOD, BOOTING],
+    ),
 )
 def test_how_many_members_are_launched(given, expected):
     assert len(launched(decide(**given))) == expected

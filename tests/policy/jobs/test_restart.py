@@ -96,6 +96,7 @@ def test_restart_all_relaunches(given, expected):
     case("not if a peer has rebooted", 0, machines=[a_record(boot_id="boot-2"), GOOD]),
     case("not if a peer has stopped answering", 0, machines=[UNREACHABLE, GOOD]),
     case("not if a start has come since", 0, order=a_job_order("start")),
+    case("not while the cloud cannot be read", 0, checked={}, unreadable=ids("vm0")),
 )
 def test_when_a_retry_is_spent(given, expected):
     assert decide(running_job(DEAD, FAILED), **given).job.failures == expected
@@ -207,6 +208,13 @@ def test_restart_member_stops(given, expected):
     case("not before a read and a probe", [], job=workers(RUNNING, LOST), checked={}),
     case("not in observe mode", [], job=workers(RUNNING, LOST), fleet=OBSERVE),
     case("not once it has left the config", [], job=workers(RUNNING, LOST), is_removed=True),
+    case(
+        "a rank on its last retry, after a start",
+        ["vm1"],
+        job=workers(RUNNING, FAILED | {"failures": 3}),
+        order=a_job_order("start"),
+    ),
+    case("not once they are stopped", [], job=workers(DEAD, LOST), order=a_job_order("stop")),
 )
 def test_restart_member_launches(given, expected):
     assert launched(decide_for_workers(**given)) == expected
@@ -233,6 +241,11 @@ def test_restart_member_launches(given, expected):
     case("workers are done once each is", JobPhase.DONE, job=workers(FINISHED, FINISHED)),
     case("workers have failed once none is left", JobPhase.FAILED, job=workers(FINISHED, SPENT)),
     case("one worker's failure ends no other", JobPhase.RUNNING, job=workers(RUNNING, SPENT)),
+    case(
+        "workers are stopped once all are dead",
+        JobPhase.STOPPED,
+        job=workers(DEAD, DEAD, cause=EndCause.STOPPED),
+    ),
 )
 def test_how_a_job_ends(given, expected):
     assert decide(**given).job.phase is expected
