@@ -11,7 +11,7 @@ from tests.support.fake_world import BAD, GOOD, HOUR
 KINDS = [{"on": "each"}, {"on": "head"}, {"restart": "member"}]
 
 
-async def mishaps(world, random):
+async def random_interruptions(world, random):
     while True:
         await asyncio.sleep(random.expovariate(1 / 25))
         name = random.choice(list(world.vms))
@@ -48,9 +48,9 @@ async def crashing(world, fleet, random):
     """Each process dies at a random moment, or just after a write that it never hears of."""
     commit, died = world.store.commit, asyncio.Event()
 
-    async def last_commit(*arguments):
-        entries = await commit(*arguments)
-        if arguments[7] and random.random() < 0.15:
+    async def last_commit(*arguments, **changes):
+        entries = await commit(*arguments, **changes)
+        if changes["writes"] and random.random() < 0.15:
             died.set()
             await asyncio.Event().wait()
         return entries
@@ -82,7 +82,7 @@ async def test_crashes_and_losses_never_make_it_run_twice(world, seed, loses_sta
         if loses_state
         else crashing(world, fleet, random)
     )
-    tasks = [asyncio.create_task(work) for work in (mishaps(world, random), lives)]
+    tasks = [asyncio.create_task(work) for work in (random_interruptions(world, random), lives)]
     await asyncio.sleep(HOUR / 3)
     for task in tasks:
         task.cancel()
