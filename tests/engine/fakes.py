@@ -46,7 +46,7 @@ class FakeEc2(FakeWorld):
         spans = {name: self._listed_during.get(name, (0, now())) for name in self.vms}
         shown = [self.vms[name].machine for name, (a, b) in spans.items() if a <= now() <= b]
         await sleep(0.5)
-        return {each.name: [*filter(each.selects, shown)] for each in fleets}
+        return {fleet.name: [*filter(fleet.selects, shown)] for fleet in fleets}
 
     async def begin(self, action, machine, *, force=False):
         if action is not Action.REPLACE:
@@ -82,7 +82,7 @@ def ec2_fleet(**keys):
 
 
 class Lagging:
-    """Each listing is as old as the next of `ages`."""
+    """A mixin. Each listing is as old as the next of `ages`."""
 
     ages = (0,)
 
@@ -138,13 +138,15 @@ class Lagging:
 
 
 class LaggingWorld(Lagging, FakeWorld):
+    """Its `replace` hook makes a machine anew under the old name."""
+
     async def run_hook(self, hook, fleet, machine, facts):
         if hook is Hook.REPLACE:
             self.add(**DELETED_ON_EVICTION).set(name=facts["machine"])
         return await super().run_hook(hook, fleet, machine, facts)
 
     def _named(self, machine):
-        """A successor has its predecessor's name, and the sky goes by names."""
+        """A successor has its predecessor's name, and the fake cloud goes by names."""
         return replace(machine, name=machine.id.removeprefix("id-"))
 
     async def get(self, machine):
@@ -154,6 +156,6 @@ class LaggingWorld(Lagging, FakeWorld):
         return await super().probe(replace(record, machine=self._named(record.machine)), fleet)
 
 
-class LaggingMarket(Lagging, FakeEc2):
+class LaggingEc2(Lagging, FakeEc2):
     def as_listed(self, vm):
         return vm.machine

@@ -1,19 +1,26 @@
-"""Is the evidence this machine's own?"""
+"""Whether a finding is this machine's own, and enough to act on."""
 
 from asyncio import sleep
 from dataclasses import replace
 
 import pytest
 
-from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.model.health import EccCounts, Symptom, Verdict
-from fleetwatch.model.machine import Action
-from tests.support.fake_world import BAD, BROKEN, GOOD, HOUR, IN_USE, MINUTE, in_fake_world
+from tests.support.fake_world import (
+    BAD,
+    BROKEN,
+    GOOD,
+    HOUR,
+    IN_USE,
+    MINUTE,
+    in_fake_world,
+)
 
 WORKING = replace(GOOD, **IN_USE)
 NO_COUNTERS = replace(WORKING, ecc_enabled=None, volatile=EccCounts(), lifetime=EccCounts())
 HOST_FAILED = Symptom("cloud.host_failed", "its host fails a check")
-IMPAIRED = Symptom("cloud.impaired", "it fails a check")
+MOVE = [("stop", "vm0"), ("start", "vm0")]
+XID = Symptom("xid.79", "fell off the bus")
 
 
 def logged(line="CUDA error: uncorrectable ECC error encountered", code="job.ecc", **evidence):
@@ -34,6 +41,33 @@ async def log_for_a_while(world, names, make_line):
 
 def last_verdict(world, name):
     return [event for event in world.named("machine.verdict") if event["machine"] == name][-1]
+
+
+async def codes(world, **keys):
+    outcome = await world.sweep(mode="observe", **keys)
+    return [finding.code for finding in outcome.machines[-1].record.findings]
+
+
+@pytest.mark.parametrize(
+    ("code", "silent", "peers", "first_call"),
+    [
+        ("cloud.host_failed", False, 0, None),
+        ("cloud.host_failed", True, 3, "stop"),
+        ("cloud.impaired", True, 3, "reboot"),
+        ("cloud.impaired", True, 0, None),
+        ("cloud.impaired", False, 3, None),
+        ("cloud.retirement", True, 3, None),
+    ],
+)
+@in_fake_world
+async def test_the_clouds_own_findings(world, code, silent, peers, first_call):
+    world.add(1 + peers)
+    async with world.running_engine():
+        world.vms["vm0"].set(symptoms=(Symptom(code, "so says the cloud"),))
+        world.vms["vm0"].silent = silent
+        await sleep(3 * MINUTE)
+    assert world.calls[:1] == ([(first_call, "vm0")] if first_call else [])
+    assert code in str(world.named("machine.verdict"))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +142,7 @@ async def test_a_shared_log_moves_no_machine(world, code, gpu, local):
         await sleep(HOUR)
     assert world.calls == []
     assert "move now" not in [
-        f"{e['verdict']} {e.get('urgency')}" for e in world.named("machine.verdict")
+        f"{event['verdict']} {event.get('urgency')}" for event in world.named("machine.verdict")
     ]
 
 
@@ -151,73 +185,6 @@ async def test_a_sweep_waits_for_a_slow_nvidia_smi(world):
     assert world.called("stop") == ["vm0"]
 
 
-@pytest.mark.slow
-@in_fake_world
-async def test_a_boot_that_never_offers_ssh_gets_one_reboot_and_no_move(world):
-    world.add().silent_boots = 99
-    world.add(4)
-    async with world.running_engine(interval="2m"):
-        for _ in range(3):
-            world.evict("vm0")
-            await sleep(8 * HOUR)
-    assert [call for call, _ in world.calls] == ["start", "reboot", "start", "start"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fields", "minutes"),
-    [
-        ({"size": "g4dn.metal"}, 20),
-        ({"size": "p5.48xlarge"}, 10),
-        ({"initializing": True}, 30),
-    ],
-)
-@in_fake_world
-async def test_a_boot_is_allowed_the_time_that_its_kind_takes(world, fields, minutes):
-    fleet = Ec2Fleet(name="tiles", cloud="ec2", region="us-east-1", all=True, mode="repair", gpus=1)
-    world.add(cloud="ec2", scope="us-east-1", **fields)
-    world.add(4, cloud="ec2", scope="us-east-1")
-    async with world.running_engine(fleet):
-        world.boot_takes = minutes * MINUTE
-        world.evict("vm0")
-        await sleep(2 * HOUR)
-    assert world.calls == [("start", "vm0")]
-
-
-@in_fake_world
-async def test_a_boot_is_allowed_the_time_that_the_last_one_took(world):
-    world.add(5)
-    async with world.running_engine():
-        world.boot_takes = 10 * MINUTE
-        for _ in range(2):
-            world.evict("vm0")
-            await sleep(HOUR)
-    assert [call for call, _ in world.calls] == ["start", "reboot", "start"]
-
-
-@in_fake_world
-async def test_the_users_boot_grace_is_taken_as_it_is(world):
-    world.add(size="Standard_NV72ads_A10_v5", initializing=True).silent_boots = 1
-    world.add(4)
-    async with world.running_engine(gpus=1, boot_grace="2m"):
-        world.evict("vm0")
-        await sleep(5 * MINUTE)
-    assert world.called("reboot") == ["vm0"]
-
-
-@in_fake_world
-async def test_old_answers_of_its_peers_do_not_speak_against_a_silent_machine(world):
-    world.add(10)
-    async with world.running_engine(interval="30m"):
-        world.evict("vm0")
-        while not world.named("action.succeeded"):
-            await sleep(1)
-        for vm in world.vms.values():  # the controller has lost its network
-            vm.silent = True
-        await sleep(2 * HOUR)
-    assert world.calls == [("start", "vm0")]
-
-
 @in_fake_world
 async def test_windows_is_watched_by_api_alone(world):
     world.add(is_windows=True).silent_boots = 99
@@ -243,18 +210,6 @@ async def test_a_failed_host_check_must_last_and_then_waits_for_idle(world):
         vm.gpu = GOOD
         await sleep(MINUTE)
     assert world.called("stop") == ["vm0"]
-
-
-@pytest.mark.parametrize(
-    ("symptoms", "stopped"), [((HOST_FAILED,), []), ((HOST_FAILED, IMPAIRED), ["vm0"])]
-)
-@in_fake_world
-async def test_silence_says_nothing_of_a_machine_that_has_never_answered(world, symptoms, stopped):
-    world.add(symptoms=symptoms).silent = True
-    world.add(4)
-    async with world.running_engine():
-        await sleep(2 * MINUTE)
-    assert world.called(Action.STOP) == stopped
 
 
 @in_fake_world
@@ -307,16 +262,6 @@ async def test_our_own_lost_network_does_not_make_a_failed_host_check_urgent(wor
 
 
 @in_fake_world
-async def test_one_that_has_never_answered_gets_one_reboot_even_if_it_is_impaired(world):
-    vm = world.add(symptoms=(IMPAIRED,))
-    vm.silent, vm.silent_boots = True, 99
-    world.add(4)
-    async with world.running_engine(interval="2m"):
-        await sleep(12 * HOUR)
-    assert world.calls == [("reboot", "vm0")]
-
-
-@in_fake_world
 async def test_a_failed_host_marks_no_card(world):
     world.add(symptoms=(HOST_FAILED,))
     async with world.running_engine():
@@ -346,3 +291,32 @@ async def test_windows_is_no_new_boot_for_want_of_a_ready_hook(world):
     )
     await world.sweep(ready="x")
     assert (world.calls, world.block_codes("vm0")) == ([], ["busy"])
+
+
+@in_fake_world
+async def test_a_line_read_once_counts_against_its_boot_and_no_other(world):
+    world.add().log.append(XID)
+    assert await codes(world) == await codes(world) == ["xid.79"]
+    assert (await world.sweep()).exit_code == 0
+    assert world.calls == MOVE
+
+
+@in_fake_world
+async def test_a_rule_can_be_overridden(world):
+    world.add().log.append(XID)
+    assert (await world.sweep(rules={"xid": {"79": "warn"}})).exit_code == 0
+    assert world.calls == []
+
+
+@in_fake_world
+async def test_an_override_never_turns_a_check_that_timed_out_into_an_action(world):
+    world.add().symptoms = (Symptom("check.dcgm", "timed out", verdict=Verdict.WARN),)
+    await world.sweep(rules={"check.dcgm": "move"})
+    assert world.calls == []
+
+
+@in_fake_world
+async def test_gpus_are_counted_against_the_size(world):
+    world.add(size="Standard_NV72ads_A10_v5")
+    assert await codes(world) == ["gpu.missing"]
+    assert await codes(world, gpus=1) == []

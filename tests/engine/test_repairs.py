@@ -1,3 +1,5 @@
+"""One repair from fault to end, and the start that it owes."""
+
 from asyncio import sleep
 from dataclasses import replace
 
@@ -6,11 +8,48 @@ import pytest
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.health import EccCounts
 from fleetwatch.model.machine import Action, Power
-from tests.support.fake_world import BAD, BROKEN, GOOD, HOUR, MINUTE, PENDING, fleet, in_fake_world
+from tests.support.fake_world import (
+    BAD,
+    BROKEN,
+    GOOD,
+    HOUR,
+    MINUTE,
+    PENDING,
+    fleet,
+    in_fake_world,
+)
 
+EPHEMERAL = {
+    "can": frozenset({Action.REBOOT}),
+    "can_at_a_loss": frozenset({Action.REDEPLOY}),
+    "ephemeral": True,
+    "why_not": "it has an ephemeral OS disk",
+}
 MOVE = [("stop", "vm0"), ("start", "vm0")]
-DENIED = CloudFailure(ErrorKind.DENIED, "AuthorizationFailed", "no right")
 TIMEOUT = CloudFailure(ErrorKind.UNCERTAIN, "Timeout", "no answer")
+DENIED = CloudFailure(ErrorKind.DENIED, "AuthorizationFailed", "no right")
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+@in_fake_world
+async def test_an_ephemeral_disk_is_redeployed_only_with_consent(world, allowed):
+    world.add(gpu=BAD, **EPHEMERAL)
+    await world.store.pin_host_key("id-vm0", "1")
+    outcome = await world.sweep(allow_replace=allowed)
+    assert world.calls == ([("redeploy", "vm0")] if allowed else [])
+    assert outcome.exit_code == (0 if allowed else 1)
+    assert ("allow_replace" in outcome.machines[0].note) != allowed
+
+
+@in_fake_world
+async def test_a_machine_that_left_in_mid_move_is_started_and_no_more(world):
+    vm = world.add(gpu=BROKEN, tags={"a": "b"})
+    vm.next_gpus = [BROKEN]
+    async with world.running_engine(tags={"a": "b"}):
+        await sleep(10)
+        vm.set(tags={})
+        await sleep(HOUR)
+    assert (world.calls, world.story("vm0")[-1]) == (MOVE, "machine.left")
 
 
 @in_fake_world
@@ -39,18 +78,6 @@ async def test_observing_changes_nothing_and_says_its_plan_once(world):
     assert world.calls == []
     assert world.story("vm0") == ["machine.verdict move", "action.planned stop"]
     assert outcome.exit_code == 1
-
-
-@in_fake_world
-async def test_a_fifth_of_the_fleet_at_most_is_under_repair(world):
-    world.add(5, gpu=BAD)
-    world.add(9)
-    outcome = await world.sweep()
-    under_way = most = 0
-    for event in world.events:
-        under_way += {"action.planned": 1, "repair.succeeded": -1}.get(event["event"], 0)
-        most = max(most, under_way)
-    assert (most, len(world.calls), outcome.exit_code) == (2, 10, 0)
 
 
 @in_fake_world
@@ -103,7 +130,7 @@ async def test_no_repair_starts_before_the_first_round_has_had_its_time(world):
     world.add(gpu=BAD)
     world.add().silent = True
     await world.sweep()
-    order = [(each["event"], each["machine"]) for each in world.events]
+    order = [(event["event"], event["machine"]) for event in world.events]
     assert order.index(("machine.verdict", "vm1")) < order.index(("action.planned", "vm0"))
 
 
@@ -117,7 +144,7 @@ async def test_a_failed_listing_changes_nothing_and_is_logged_once(world):
         await sleep(8 * MINUTE)
         assert world.calls == []
         await sleep(10 * MINUTE)
-    fleet_events = [each["event"] for each in world.events if "machine" not in each]
+    fleet_events = [event["event"] for event in world.events if "machine" not in event]
     assert fleet_events == ["fleet.unreachable", "fleet.reachable"]
     assert world.calls == MOVE
 
@@ -130,38 +157,6 @@ async def test_a_slow_listing_does_not_undo_what_a_repair_has_seen(world):
         await sleep(HOUR)
     assert world.calls == MOVE
     assert not {"machine.stopped", "machine.evicted", "machine.started"} & set(world.story("vm0"))
-
-
-@pytest.mark.parametrize("action", [Action.STOP, Action.START])
-@in_fake_world
-async def test_a_call_whose_answer_is_lost_is_not_repeated(world, action):
-    world.add(gpu=BAD)
-    world.lost_answers = {action}
-    assert (await world.sweep()).exit_code == 0
-    assert world.calls == MOVE
-
-
-@pytest.mark.parametrize("action", [Action.STOP, Action.START])
-@pytest.mark.parametrize(
-    "failure", [TIMEOUT, CloudFailure(ErrorKind.THROTTLED, "429", "slow down", 90)]
-)
-@in_fake_world
-async def test_a_call_that_never_arrived_is_made_again(world, action, failure):
-    world.add(gpu=BAD)
-    world.failures[action] = [failure]
-    assert (await world.sweep()).exit_code == 0
-    assert world.calls == MOVE
-
-
-@in_fake_world
-async def test_a_refused_stop_spends_no_budget_and_owes_no_start(world):
-    world.add(gpu=BAD)
-    world.failures[Action.STOP] = [DENIED] * 5
-    for _ in range(5):
-        outcome = await world.sweep()
-        assert "no right" in outcome.machines[0].note
-        assert outcome.machines[0].record.repair is None
-    assert (await world.sweep()).exit_code == 0
 
 
 @pytest.mark.parametrize("after", [0.05, 0.2, 1, 10, 39, 41, 45, 71, 80, 95])
@@ -186,7 +181,7 @@ async def test_a_start_that_we_owe_is_paid_whatever_the_config_becomes(world, la
 
 @pytest.mark.parametrize("later", [{"mode": "observe"}, {"name": "other", "names": "other"}])
 @in_fake_world
-async def test_a_debt_that_cannot_be_paid_needs_attention(world, later):
+async def test_an_owed_start_that_cannot_be_made_needs_attention(world, later):
     world.add(gpu=BROKEN)
     await world.sweep(wait=False)
     outcome = await world.sweep(**later)
@@ -196,31 +191,12 @@ async def test_a_debt_that_cannot_be_paid_needs_attention(world, later):
 
 
 @in_fake_world
-async def test_a_debt_is_paid_even_when_listings_fail(world):
+async def test_an_owed_start_is_made_even_when_listings_fail(world):
     world.add(gpu=BROKEN)
     await world.sweep(wait=False)
     world.failures["list"] = [DENIED] * 100
     assert (await world.sweep()).exit_code == 3
     assert world.calls == MOVE
-
-
-@in_fake_world
-async def test_a_machine_that_spoils_work_is_moved_while_another_waits_for_capacity(world):
-    world.add(2, gpu=BROKEN)
-    world.capacity = False
-    outcome = await world.sweep()
-    assert all("waiting for capacity" in each.note for each in outcome.machines)
-    world.capacity = True
-    assert (await world.sweep()).exit_code == 0
-
-
-@in_fake_world
-async def test_a_start_that_is_denied_keeps_the_slot(world):
-    world.add(2, gpu=BAD)
-    world.failures[Action.START] = [DENIED] * 100
-    async with world.running_engine():
-        await sleep(HOUR)
-    assert len(world.calls) == 1
 
 
 @in_fake_world

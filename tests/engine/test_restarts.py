@@ -1,3 +1,5 @@
+"""Which machines that went off are started again."""
+
 from asyncio import sleep
 
 import pytest

@@ -9,11 +9,11 @@ from tests.support.fake_world import HOUR, MINUTE, in_world
 from tests.support.invariants import CheckedWorld
 from tests.support.simulated_guest import OLD_ERRORS, PENDING_REMAP, UNCONTAINED
 
-virtual = in_world(partial(CheckedWorld, drain="drain", ready="ready", interval="2m"))
+in_checked_world = in_world(partial(CheckedWorld, drain="drain", ready="ready", interval="2m"))
 
 
 def broken_checks(world):
-    """But for the intent, which a call made by hand never has."""
+    """Leaving out the check for a stored intent, which a call made by hand never has."""
     return {check for check, _ in world.broken} - {"intent"}
 
 
@@ -28,7 +28,7 @@ def test_random_histories_do_no_harm_and_heal(seeds):
     assert sum(len(history.calls) for history in histories.values()) > len(histories)
 
 
-@virtual
+@in_checked_world
 async def test_a_machine_that_a_failed_down_left_drained_waits_for_the_limit(world):
     first, second = world.add(), world.add()
     world.add(3)
@@ -55,20 +55,20 @@ async def test_a_machine_that_a_failed_down_left_drained_waits_for_the_limit(wor
     assert world.broken == []
 
 
-@virtual
+@in_checked_world
 async def test_the_checks_catch_a_job_ended_for_old_errors(world):
     vm = world.add(faults=[OLD_ERRORS])
     await world.begin(Action.STOP, vm.machine)
     assert broken_checks(world) == {"job"}
 
 
-@virtual
+@in_checked_world
 async def test_the_checks_catch_the_stop_of_a_healthy_machine(world):
     await world.begin(Action.STOP, world.add().machine)
     assert broken_checks(world) == {"healthy", "job"}
 
 
-@virtual
+@in_checked_world
 async def test_the_checks_catch_one_machine_too_many(world):
     spoilt, worn = world.add(faults=[UNCONTAINED]), world.add(faults=[OLD_ERRORS])
     worn.guest.close()
@@ -78,7 +78,7 @@ async def test_the_checks_catch_one_machine_too_many(world):
     assert broken_checks(world) == {"limit"}
 
 
-@virtual
+@in_checked_world
 async def test_the_checks_catch_starts_without_end(world):
     vm = world.add()
     vm.halting_boots = 1000

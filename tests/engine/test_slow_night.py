@@ -1,4 +1,4 @@
-"""The night of 43 spot workers in the slow world. `pytest -s` prints the figures."""
+"""The night of 43 spot workers in the simulated world. `pytest -s` prints the figures."""
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
@@ -14,7 +14,7 @@ from tests.support.simulated_world import SWEEP_EVERY
 
 pytestmark = pytest.mark.slow
 
-virtual = in_world(partial(CheckedWorld, drain="drain", ready="ready"))
+in_checked_world = in_world(partial(CheckedWorld, drain="drain", ready="ready"))
 either_way = pytest.mark.parametrize("by", ["daemon", "cron"])
 
 
@@ -35,7 +35,7 @@ async def until(condition):
             await asyncio.sleep(1)
 
 
-def evict_with_no_room(world, count):
+def evict_with_no_capacity(world, count):
     vms = world.ours[:count]
     for vm in vms:
         vm.has_room = False
@@ -52,12 +52,12 @@ def stops(world):
 
 
 @either_way
-@virtual
+@in_checked_world
 async def test_a_machine_that_comes_back_on_the_bad_card_is_moved_before_it_takes_a_job(world, by):
     vm = world.add(43)
     async with fleetwatch(world, by):
         await asyncio.sleep(MINUTE)
-        waiting = evict_with_no_room(world, 5)
+        waiting = evict_with_no_capacity(world, 5)
         await until(lambda: (Action.START, waiting[0].name) in world.calls)
         vm.next_faults, evicted_at = [FAILING], now()
         world.evict(vm.name)
@@ -81,14 +81,14 @@ async def test_a_machine_that_comes_back_on_the_bad_card_is_moved_before_it_take
 
 @either_way
 @pytest.mark.parametrize("waiting", [0, 5])
-@virtual
+@in_checked_world
 async def test_a_bad_card_adopted_while_it_fails_jobs_is_moved_in_ten_minutes(world, by, waiting):
     world.add(42)
     vm = world.add(faults=[FAILING], uptime=20 * MINUTE)
     adopted_at = now()
     async with fleetwatch(world, by):
         await asyncio.sleep(MINUTE)
-        evict_with_no_room(world, waiting)
+        evict_with_no_capacity(world, waiting)
         await until(lambda: vm.hosts == 2 and vm.guest and vm.guest.job)
 
     took = first_stop_at(world) - adopted_at

@@ -10,13 +10,13 @@ from fleetwatch.model.health import Symptom
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.policy.listings import READS_PER_LISTING
-from tests.engine.fakes import DELETED_ON_EVICTION, LaggingMarket, LaggingWorld, ec2_fleet
+from tests.engine.fakes import DELETED_ON_EVICTION, LaggingEc2, LaggingWorld, ec2_fleet
 from tests.support.fake_world import BAD, HOUR, MINUTE, in_world, now
 
 START, STOP = ("start", "vm0"), ("stop", "vm0")
 
 
-virtual = in_world(LaggingWorld)
+with_lagging_listings = in_world(LaggingWorld)
 AGES = {"old": (2 * MINUTE,), "very old": (6 * MINUTE,), "flipping": (0, 3 * MINUTE, 45, 0, 100)}
 
 
@@ -26,7 +26,7 @@ def however_stale(test):
 
 
 @however_stale
-@virtual
+@with_lagging_listings
 async def test_down_is_not_undone(world, runner, ages):
     vm, world.ages = world.add(), ages
     async with world.run_by(runner, restart="always") as wait:
@@ -37,7 +37,7 @@ async def test_down_is_not_undone(world, runner, ages):
 
 
 @however_stale
-@virtual
+@with_lagging_listings
 async def test_an_eviction_is_logged_once_and_started_once(world, runner, ages):
     vm, world.ages = world.add(), ages
     async with world.run_by(runner) as wait:
@@ -48,7 +48,7 @@ async def test_an_eviction_is_logged_once_and_started_once(world, runner, ages):
 
 
 @however_stale
-@virtual
+@with_lagging_listings
 async def test_a_move_leaves_no_false_interruption(world, runner, ages):
     world.add(gpu=BAD)
     world.ages = ages
@@ -60,7 +60,7 @@ async def test_a_move_leaves_no_false_interruption(world, runner, ages):
 
 @pytest.mark.slow
 @however_stale
-@virtual
+@with_lagging_listings
 async def test_a_parked_machine_is_still_owed_its_start(world, runner, ages):
     vm, world.ages = world.add(gpu=BAD), ages
     vm.next_gpus = [BAD] * 3
@@ -73,7 +73,7 @@ async def test_a_parked_machine_is_still_owed_its_start(world, runner, ages):
 
 
 @however_stale
-@virtual
+@with_lagging_listings
 async def test_a_persons_stop_is_one_stop_and_stands(world, runner, ages):
     vm, world.ages = world.add(spot=False), ages
     async with world.run_by(runner) as wait:
@@ -83,7 +83,7 @@ async def test_a_persons_stop_is_one_stop_and_stands(world, runner, ages):
 
 
 @pytest.mark.parametrize("runner", ["daemon", "sweeps"])
-@virtual
+@with_lagging_listings
 async def test_a_short_run_that_is_listed_only_after_its_end_is_no_eviction(world, runner):
     world.add()
     world.record_lag = 0
@@ -99,7 +99,7 @@ async def test_a_short_run_that_is_listed_only_after_its_end_is_no_eviction(worl
 
 
 @pytest.mark.parametrize("runner", ["daemon", "sweeps"])
-@virtual
+@with_lagging_listings
 async def test_up_starts_a_machine_that_is_still_listed_as_running(world, runner):
     vm, world.ages = world.add(spot=False), (5 * MINUTE,)
     async with world.run_by(runner) as wait:
@@ -110,7 +110,7 @@ async def test_up_starts_a_machine_that_is_still_listed_as_running(world, runner
 
 
 @pytest.mark.parametrize("runner", ["daemon", "sweeps"])
-@virtual
+@with_lagging_listings
 async def test_down_stops_a_machine_that_is_still_listed_as_off(world, runner):
     vm, world.ages = world.add(), (5 * MINUTE,)
     world.switch_off("vm0")
@@ -130,7 +130,7 @@ async def test_down_stops_a_machine_that_is_still_listed_as_off(world, runner):
     ],
 )
 @pytest.mark.parametrize("runner", ["daemon", "sweeps"])
-@virtual
+@with_lagging_listings
 async def test_a_listing_does_not_undo_what_a_direct_read_has_shown(
     world, runner, name, before, after
 ):
@@ -147,7 +147,7 @@ async def test_a_listing_does_not_undo_what_a_direct_read_has_shown(
 
 
 @however_stale
-@virtual
+@with_lagging_listings
 async def test_a_machine_that_has_left_the_fleet_leaves_once_and_is_not_touched(
     world, runner, ages
 ):
@@ -160,7 +160,7 @@ async def test_a_machine_that_has_left_the_fleet_leaves_once_and_is_not_touched(
 
 
 @however_stale
-@virtual
+@with_lagging_listings
 async def test_replace_runs_once_for_a_deleted_machine(world, runner, ages):
     world.add(2, **DELETED_ON_EVICTION)
     world.ages, world.record_lag = ages, 0
@@ -171,7 +171,7 @@ async def test_replace_runs_once_for_a_deleted_machine(world, runner, ages):
     assert len(world.named("machine.gone")) == 1
 
 
-@virtual
+@with_lagging_listings
 async def test_one_stale_running_after_a_deletion_does_not_run_replace_again(world):
     world.add(2, **DELETED_ON_EVICTION)
     world.record_lag = 0
@@ -186,7 +186,7 @@ async def test_one_stale_running_after_a_deletion_does_not_run_replace_again(wor
 
 
 @however_stale
-@virtual
+@with_lagging_listings
 async def test_a_replace_that_failed_after_making_its_machine_is_not_run_again(world, runner, ages):
     world.add(2, **DELETED_ON_EVICTION)
     world.ages, world.record_lag, world.hook_statuses[Hook.REPLACE] = ages, 0, 1
@@ -197,7 +197,7 @@ async def test_a_replace_that_failed_after_making_its_machine_is_not_run_again(w
 
 
 @however_stale
-@in_world(LaggingMarket)
+@in_world(LaggingEc2)
 async def test_a_terminated_machine_gets_one_successor(world, runner, ages):
     world.rent(3)
     world.ages = ages
@@ -209,7 +209,7 @@ async def test_a_terminated_machine_gets_one_successor(world, runner, ages):
     assert world.interruptions("vm3") == []
 
 
-@in_world(LaggingMarket)
+@in_world(LaggingEc2)
 async def test_a_machine_that_was_terminated_before_we_watched_is_not_adopted(world):
     world.rent(2)
     await world.list([])
@@ -223,7 +223,7 @@ async def test_a_machine_that_was_terminated_before_we_watched_is_not_adopted(wo
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ages", [(0,), (0, 3 * MINUTE)])
-@virtual
+@with_lagging_listings
 async def test_a_mass_eviction_costs_no_direct_read_per_machine(world, ages):
     world.add(4 * READS_PER_LISTING)
     world.ages, world.record_lag = ages, 0
@@ -242,7 +242,7 @@ async def test_a_mass_eviction_costs_no_direct_read_per_machine(world, ages):
 
 
 @pytest.mark.parametrize("since_last_start", [3 * MINUTE, HOUR])
-@virtual
+@with_lagging_listings
 async def test_an_evicted_machine_is_started_at_the_first_listing_that_shows_it(
     world, since_last_start
 ):
@@ -259,7 +259,7 @@ async def test_an_evicted_machine_is_started_at_the_first_listing_that_shows_it(
         assert vm.power is Power.STARTING
 
 
-@virtual
+@with_lagging_listings
 async def test_a_person_who_stops_a_fleet_just_after_up_is_waited_for(world):
     world.add(6)
     async with world.running_engine():
@@ -273,7 +273,7 @@ async def test_a_person_who_stops_a_fleet_just_after_up_is_waited_for(world):
     assert world.calls == []
 
 
-@virtual
+@with_lagging_listings
 async def test_an_earlier_start_time_is_not_followed_by_a_second_reboot(world):
     vm = world.add(started_at=now() - HOUR, can=frozenset({Action.REBOOT}))
     vm.silent, world.ages = True, (0, 2 * MINUTE)
@@ -284,7 +284,7 @@ async def test_an_earlier_start_time_is_not_followed_by_a_second_reboot(world):
     assert world.interruptions() == ["machine.rebooted"]
 
 
-@virtual
+@with_lagging_listings
 async def test_a_group_that_the_config_drops_leaves_though_it_cannot_be_read(world):
     world.add()
     world.add(scope="closed")

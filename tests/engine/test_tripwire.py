@@ -1,3 +1,5 @@
+"""A tripwire hastens a probe or a read, and changes no decision."""
+
 from asyncio import sleep
 from collections import Counter
 
@@ -36,10 +38,10 @@ class WorldWithTripwire(FakeWorld):
         return await super().probe(record, fleet)
 
 
-virtual = in_world(WorldWithTripwire)
+with_tripwire = in_world(WorldWithTripwire)
 
 
-@virtual
+@with_tripwire
 async def test_a_line_is_acted_on_at_once_in_every_boot(world):
     vm = world.add()
     async with world.running_engine(interval="10m"):
@@ -50,7 +52,7 @@ async def test_a_line_is_acted_on_at_once_in_every_boot(world):
             assert world.calls.count(("stop", "vm0")) == moves
 
 
-@virtual
+@with_tripwire
 async def test_a_dropped_connection_finds_an_eviction_before_the_next_listing(world):
     vm = world.add()
     async with world.running_engine(interval="10m"):
@@ -62,8 +64,8 @@ async def test_a_dropped_connection_finds_an_eviction_before_the_next_listing(wo
         assert world.calls == [("start", "vm0")]
 
 
-@virtual
-async def test_drops_do_not_get_round_the_wait_for_a_crowds_records(world):
+@with_tripwire
+async def test_drops_do_not_get_round_the_wait_for_the_audit_log(world):
     world.add(6)
     async with world.running_engine(interval="10m"):
         await sleep(5)
@@ -73,7 +75,7 @@ async def test_drops_do_not_get_round_the_wait_for_a_crowds_records(world):
     assert world.calls == []
 
 
-@virtual
+@with_tripwire
 async def test_polling_finds_the_fault_where_nothing_can_be_followed(world):
     vm = world.add()
     world.can_follow = False
@@ -85,7 +87,7 @@ async def test_polling_finds_the_fault_where_nothing_can_be_followed(world):
         assert world.calls == [("stop", "vm0")]
 
 
-@virtual
+@with_tripwire
 async def test_the_first_round_goes_at_once_and_later_ones_are_spread(world):
     world.add(60)
     world.can_follow, began = False, now()
@@ -106,7 +108,7 @@ def evict_as_ec2_does(world, name):
     world.vms[name].set(stop=stop, owner="EC2", can=frozenset({Action.REBOOT}))
 
 
-@virtual
+@with_tripwire
 async def test_a_machine_that_its_cloud_starts_again_is_met_before_the_next_listing(world):
     vm = world.add()
     as_before = {"stop": None, "owner": "", "can": vm.machine.can}
@@ -121,7 +123,7 @@ async def test_a_machine_that_its_cloud_starts_again_is_met_before_the_next_list
         assert world.calls == [("stop", "vm0")]
 
 
-@virtual
+@with_tripwire
 async def test_reads_of_machines_that_await_their_cloud_do_not_grow_with_their_number(world):
     world.add(100)
     for name in world.vms:

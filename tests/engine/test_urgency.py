@@ -1,4 +1,4 @@
-"""How urgent is it?"""
+"""Whether a repair may end running work, or must wait until the machine is idle."""
 
 from asyncio import sleep
 from dataclasses import replace

@@ -16,13 +16,13 @@ from fleetwatch.model.machine import StopCause
 from tests.engine.fakes import DELETED_ON_EVICTION, GROUP, FakeEc2, ec2_fleet
 from tests.support.fake_world import BAD, GOOD, HOUR, MINUTE, FakeVm, FakeWorld, in_world, now
 
-virtual = in_world(FakeEc2)
+on_ec2 = in_world(FakeEc2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shows_after", [0, 10 * MINUTE])
 @pytest.mark.parametrize("answer_lost", [False, True])
-@virtual
+@on_ec2
 async def test_each_loss_is_replaced_exactly_once(world, shows_after, answer_lost):
     world.rent(3)
     world.shows_after, world.loses_launch_answers = shows_after, answer_lost
@@ -34,20 +34,20 @@ async def test_each_loss_is_replaced_exactly_once(world, shows_after, answer_los
     assert world.launches[0].tags == {"Name": "vm1", "role": "gpu"}
 
 
-@virtual
+@on_ec2
 async def test_a_sweep_sees_the_successor_probed(world):
     world.rent(3)
     await world.sweep(ec2_fleet())
     world.terminate("vm1")
     outcome = await world.sweep(ec2_fleet())
-    verdicts = {each.record.machine.name: each.record.verdict for each in outcome.machines}
+    verdicts = {status.record.machine.name: status.record.verdict for status in outcome.machines}
     assert (verdicts["vm3"], outcome.exit_code) == ("healthy", 0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cause", [StopCause.REQUESTED, None])
 @pytest.mark.parametrize("watched_before", [True, False])
-@virtual
+@on_ec2
 async def test_what_a_person_may_have_terminated_waits_for_up(world, cause, watched_before):
     world.rent(3)
     if watched_before:
@@ -72,7 +72,7 @@ async def test_what_a_person_may_have_terminated_waits_for_up(world, cause, watc
         ({"restart_if": "false"}, "action.blocked launch"),
     ],
 )
-@virtual
+@on_ec2
 async def test_nothing_is_launched_without_consent(world, keys, said):
     world.rent(3)
     world.hook_statuses[Hook.RESTART_IF] = 1
@@ -84,7 +84,7 @@ async def test_nothing_is_launched_without_consent(world, keys, said):
 
 
 @pytest.mark.parametrize("word", ["hold", "down"])
-@virtual
+@on_ec2
 async def test_a_persons_word_on_the_fleet_stops_launches(world, word):
     world.rent(3)
     async with world.running_engine(ec2_fleet()):
@@ -98,7 +98,7 @@ async def test_a_persons_word_on_the_fleet_stops_launches(world, word):
     assert len(world.live) == 3
 
 
-@virtual
+@on_ec2
 async def test_a_fleet_below_its_size_is_filled_and_one_above_it_is_not(world):
     await world.sweep(ec2_fleet(size=2))
     assert len(world.live) == 2
@@ -107,7 +107,7 @@ async def test_a_fleet_below_its_size_is_filled_and_one_above_it_is_not(world):
     assert (len(world.live), len(world.launches)) == (1, 2)
 
 
-@virtual
+@on_ec2
 async def test_other_subnets_and_types_are_tried_when_capacity_is_out(world):
     world.rent(3)
     choices = [(size, net) for size in ("g5.a", "g6.a") for net in ("subnet-1", "subnet-2")]
@@ -116,7 +116,7 @@ async def test_other_subnets_and_types_are_tried_when_capacity_is_out(world):
     async with world.running_engine(fleet) as engine:
         world.terminate("vm1")
         await sleep(35)
-        assert [(each.size, each.subnet) for each in world.launches] == choices
+        assert [(launch.size, launch.subnet) for launch in world.launches] == choices
         await sleep(HOUR)
         assert len(world.launches) < 100
         assert "no capacity" in str(engine.problems())
@@ -125,7 +125,7 @@ async def test_other_subnets_and_types_are_tried_when_capacity_is_out(world):
     assert (len(world.live), len(world.named("action.failed"))) == (3, 1)
 
 
-@virtual
+@on_ec2
 async def test_a_launch_that_dies_at_once_is_retried_slowly(world):
     world.rent(3)
     async with world.running_engine(ec2_fleet()):
@@ -140,7 +140,7 @@ async def test_a_launch_that_dies_at_once_is_retried_slowly(world):
 
 
 @pytest.mark.slow
-@virtual
+@on_ec2
 async def test_a_launch_that_never_shows_is_not_made_twice(world):
     world.rent(3)
     world.shows_after = 100 * HOUR
@@ -152,7 +152,7 @@ async def test_a_launch_that_never_shows_is_not_made_twice(world):
 
 
 @pytest.mark.parametrize("owner", ["", GROUP])
-@virtual
+@on_ec2
 async def test_faulty_machines_are_replaced_within_the_limit(world, owner):
     world.rent(2, gpu=BAD, owner=owner)
     world.rent(6, owner=owner)
@@ -165,7 +165,7 @@ async def test_faulty_machines_are_replaced_within_the_limit(world, owner):
 
 
 @pytest.mark.parametrize("keys", [{"allow_replace": False}, {"launch_template": None}])
-@virtual
+@on_ec2
 async def test_nothing_is_terminated_without_consent_and_a_successor(world, keys):
     world.rent(3, gpu=BAD)
     outcome = await world.sweep(ec2_fleet(**keys))
@@ -175,7 +175,7 @@ async def test_nothing_is_terminated_without_consent_and_a_successor(world, keys
 
 @pytest.mark.slow
 @pytest.mark.parametrize("machines", [1, 10])
-@virtual
+@on_ec2
 async def test_a_bad_image_is_not_replaced_without_end(world, machines):
     world.image = BAD
     world.rent(machines)
@@ -188,7 +188,7 @@ async def test_a_bad_image_is_not_replaced_without_end(world, machines):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
-@virtual
+@on_ec2
 async def test_the_size_is_kept_and_never_passed_through_crashes(world, seed, caplog):
     random, wanted = Random(seed), 6
     world.rent(wanted)
@@ -204,15 +204,15 @@ async def test_the_size_is_kept_and_never_passed_through_crashes(world, seed, ca
     for _ in range(30):
         await sleep(random.choice([0.5, 2, 70, 600]) * random.random())
         assert len(world.live) <= 6
-        name, mishap = random.choice(world.live or [None]), random.randrange(8)
-        if mishap < 2 and name:
+        name, choice = random.choice(world.live or [None]), random.randrange(8)
+        if choice < 2 and name:
             world.terminate(name)
-        elif mishap == 2 and name and world.vms[name].gpu is GOOD and name in ("vm0", "vm1"):
+        elif choice == 2 and name and world.vms[name].gpu is GOOD and name in ("vm0", "vm1"):
             world.terminate(name, StopCause.REQUESTED)
             wanted -= 1
-        elif mishap == 3 and name not in (None, "vm0", "vm1"):
+        elif choice == 3 and name not in (None, "vm0", "vm1"):
             world.vms[name].gpu = BAD
-        elif mishap == 4:
+        elif choice == 4:
             world.capacity, world.loses_launch_answers = (random.random() < 0.6 for _ in range(2))
             world.shows_after = random.choice([0, 100])
         else:
@@ -268,7 +268,7 @@ async def test_the_replace_command_waits_for_the_records(world, what, actor, res
         await sleep(4 * MINUTE)
         assert world.calls == []
         await sleep(2 * HOUR)
-    assert world.calls == [("replace", "vm0")] * runs
+    assert world.calls == ([("replace", "vm0")] if runs else [])
     assert not world.named("machine.reprovisioned")
 
 
@@ -320,7 +320,7 @@ async def test_an_evicted_machine_that_a_person_then_deletes_is_not_made_again(w
     async with world.running_engine(**keys):
         await sleep(HOUR)
     assert world.calls == []
-    assert [each["code"] for each in world.named("machine.explained")] == ["requested"]
+    assert [event["code"] for event in world.named("machine.explained")] == ["requested"]
 
 
 @in_world(WorldWithReplaceHook)
@@ -337,7 +337,7 @@ async def test_the_replace_command_is_not_run_for_a_name_that_is_taken_already(w
 @pytest.mark.slow
 @pytest.mark.parametrize("watched_before", [True, False])
 @pytest.mark.parametrize("owner_fills", [True, False])
-@virtual
+@on_ec2
 async def test_a_place_that_a_service_fills_is_left_to_it(world, watched_before, owner_fills):
     world.rent(3, owner=GROUP)
     if watched_before:
@@ -345,9 +345,11 @@ async def test_a_place_that_a_service_fills_is_left_to_it(world, watched_before,
     world.terminate("vm0")
     async with world.running_engine(ec2_fleet()) as engine:
         await sleep(10 * MINUTE)
-        world.rent(owner_fills, owner=GROUP)
+        if owner_fills:
+            world.rent(owner=GROUP)
         await sleep(2 * HOUR)
-        assert (world.launches, bool(engine.problems())) == ([], not owner_fills)
+        assert world.launches == []
+        assert bool(engine.problems()) != owner_fills
         await world.order("up")
         await sleep(10 * MINUTE)
     assert len(world.live) == 3
@@ -355,7 +357,7 @@ async def test_a_place_that_a_service_fills_is_left_to_it(world, watched_before,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("why", ["above its size", "ordered the fleet down"])
-@virtual
+@on_ec2
 async def test_a_machine_that_would_get_no_successor_is_not_terminated(world, why):
     world.rent(10)
     async with world.running_engine(ec2_fleet(size=3 if "size" in why else 10)) as engine:
@@ -369,7 +371,7 @@ async def test_a_machine_that_would_get_no_successor_is_not_terminated(world, wh
         assert why in engine.machine_statuses()[0].note
 
 
-@virtual
+@on_ec2
 async def test_an_ordered_replacement_gets_its_successor_in_observe_mode(world):
     world.rent(3)
     async with world.running_engine(ec2_fleet(mode="observe")):
@@ -380,7 +382,7 @@ async def test_an_ordered_replacement_gets_its_successor_in_observe_mode(world):
     assert world.live == ["vm2", "vm3"]
 
 
-@virtual
+@on_ec2
 async def test_a_termination_hours_after_ours_came_to_nothing_is_a_persons(world):
     world.rent(2)
     vm = world.rent(gpu=BAD)
@@ -394,7 +396,7 @@ async def test_a_termination_hours_after_ours_came_to_nothing_is_a_persons(world
     assert (world.calls, world.launches) == ([("replace", "vm2")], [])
 
 
-@virtual
+@on_ec2
 async def test_a_sweep_that_cannot_list_does_not_wait_to_fill_a_vacancy(world):
     world.capacity = False
     await world.sweep(ec2_fleet())
@@ -409,7 +411,7 @@ async def test_a_sweep_that_cannot_list_does_not_wait_to_fill_a_vacancy(world):
 
 
 @pytest.mark.parametrize("kind", [ErrorKind.UNSUPPORTED, ErrorKind.QUOTA])
-@virtual
+@on_ec2
 async def test_a_choice_that_can_never_work_does_not_hide_the_others(world, kind):
     world.rent(2)
     launch = world.launch

@@ -12,13 +12,14 @@ import psycopg
 from tests.support.command import Fleetwatch
 from tests.support.waiting import until
 
-# PART crew
-
+HOSTS = ("a", "b", "c")
 STOPS = ("deallocate", "StopInstances")
 STARTS = ("start", "StartInstances")
 
 
 class ReplicaCluster:
+    """Hosts that share a database and a lab, and queries about what they have done."""
+
     def __init__(self, folder, lab, url, lease):
         self.folder, self.lab, self.url, self.lease = folder, lab, url, lease
         self.keys = {}  # for every fleet
@@ -40,7 +41,7 @@ class ReplicaCluster:
             name = vm.name.partition("-")[0]
             keys = {"name": name, "names": [name, f"{name}-*"], "all": None, **self.keys}
             top, *kinds = self.lab.config(interval=self.interval, **keys).split("[[fleet]]")
-            tables[name] = next(each for each in kinds if f'cloud = "{vm.cloud}"' in each)
+            tables[name] = next(table for table in kinds if f'cloud = "{vm.cloud}"' in table)
         return "[[fleet]]".join([top, *tables.values()])
 
     def host(self, name, edit=str):
@@ -70,8 +71,10 @@ class ReplicaCluster:
         return {name: json.loads(record) for name, record in found}
 
     def events(self, name=None):
-        found = [json.loads(e) for (e,) in self.ask("SELECT entry FROM events ORDER BY seq")]
-        return [each for each in found if name in (None, each["event"])]
+        found = [
+            json.loads(entry) for (entry,) in self.ask("SELECT entry FROM events ORDER BY seq")
+        ]
+        return [event for event in found if name in (None, event["event"])]
 
     def calls(self, names):
         return Counter(call.machine for call in self.lab.actions if call.name in names)
@@ -82,11 +85,13 @@ class ReplicaCluster:
         unwell = """SELECT 1 FROM machines WHERE departed = 0
             AND (record NOT LIKE '%"findings":[]%' OR record NOT LIKE '%"repair":null%') LIMIT 1"""
         records = [] if self.ask(unwell) else self.records().values()
-        return len(records) == len(self.lab.vms) and not any(each["unready"] for each in records)
+        return len(records) == len(self.lab.vms) and not any(
+            record["unready"] for record in records
+        )
 
     def logs_are_whole(self, *hosts):
         events = self.events()
-        assert [each["seq"] for each in events] == list(range(1, len(events) + 1))
+        assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
         return all(self.hosts[name].events == events for name in hosts)
 
 
@@ -98,7 +103,7 @@ async def replica_cluster(folder, lab, url, lease=None):
     finally:
         if cluster.connection:
             cluster.connection.close()
-        processes = [each for host in cluster.hosts.values() for each in host.processes]
+        processes = [process for host in cluster.hosts.values() for process in host.processes]
         results = [await process.end(signal.SIGKILL) for process in processes]
         said = "\n".join(result.out + result.err for result in results)
         (folder / "said").write_text(said)
@@ -106,14 +111,11 @@ async def replica_cluster(folder, lab, url, lease=None):
     assert "hunter2" not in said
 
 
-# PART kills
-# Kill replicas at random while they repair. The benchmark runs this at length.
-
-HOSTS = ("a", "b", "c")
-
-
 async def kill_at_random(cluster, kills, chance, faults_per_kill=2):
-    """Each machine has one fault at most. Returns those that had one, and the steps cut short."""
+    """Kill replicas while they repair. The benchmark runs this at length.
+
+    Each machine has one fault at most. Returns those that had one, and the steps cut short.
+    """
     lab, spare, spoiled, caught = cluster.lab, list(cluster.lab.vms), [], []
     chance.shuffle(spare)
     replicas = {name: await cluster.host(name).start("run") for name in HOSTS}
@@ -135,7 +137,11 @@ async def kill_at_random(cluster, kills, chance, faults_per_kill=2):
         await asyncio.sleep(1.5 * chance.random() ** 2)
 
         holders, records = cluster.holders(), cluster.records().values()
-        busy = [(holders.get(r["fleet"]), r["repair"]["step"]) for r in records if r["repair"]]
+        busy = [
+            (holders.get(record["fleet"]), record["repair"]["step"])
+            for record in records
+            if record["repair"]
+        ]
         victim = chance.choice(sorted({pid for pid, _ in busy if pid in living}) or sorted(living))
         result = await replicas[living[victim]].end(signal.SIGKILL)
         assert result.code == -signal.SIGKILL, result.err

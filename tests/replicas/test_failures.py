@@ -36,13 +36,13 @@ async def test_a_holder_killed_between_stop_and_start_leaves_the_start_to_anothe
     assert len(killed) == 1
     assert lab.vms["tiles"].healthy
     assert cluster.calls(STOPS) == cluster.calls(STARTS) == {"tiles": 1}
-    takeovers = [each["reason"] for each in cluster.events("fleet.taken_over")]
-    assert any(f"from fleetwatch run, process {killed[0]} " in each for each in takeovers)
+    takeovers = [event["reason"] for event in cluster.events("fleet.taken_over")]
+    assert any(f"from fleetwatch run, process {killed[0]} " in reason for reason in takeovers)
     assert len(cluster.records()["tiles"]["attempts"]) == 1
 
 
-class SlowRoad:
-    """One replica's way to EC2. Its calls to change a machine arrive only when they are let go."""
+class DelayingProxy:
+    """Stands between one replica and EC2. A call that changes a machine waits for `let_go`."""
 
     def __init__(self, lab):
         self._port, self.held = urlsplit(lab.ec2_url).port, []
@@ -67,43 +67,45 @@ class SlowRoad:
         return answer
 
     async def let_go(self, vm):
-        await self.deliver(next(each for each in self.held if vm.id.encode() in each))
+        await self.deliver(next(request for request in self.held if vm.id.encode() in request))
 
 
 async def test_a_holder_that_wakes_begins_nothing_and_its_late_calls_do_no_harm(cluster, lab):
     soon, late, _ = [
         await lab.add(name, "ec2", spot=False) for name in ("soon", "late", "draining")
     ]
-    home, road = lab.sysroot("draining") / "home", SlowRoad(lab)
+    home, proxy = lab.sysroot("draining") / "home", DelayingProxy(lab)
     (home / "slow").touch()
     cluster.keys["drain"] = "cd; touch began; while [ -e slow ]; do sleep 0.1; done"
-    async with await asyncio.start_server(road.relay, "127.0.0.1", 0) as server:
-        detour = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        sleeper = await cluster.host("a", lambda text: text.replace(lab.ec2_url, detour)).daemon()
+    async with await asyncio.start_server(proxy.relay, "127.0.0.1", 0) as server:
+        proxy_url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        sleeper = await cluster.host(
+            "a", lambda text: text.replace(lab.ec2_url, proxy_url)
+        ).daemon()
         for name in lab.vms:
             lab.break_gpu(name)
-        await until(lambda: len(road.held) >= 2 and (home / "began").exists(), within=60)
+        await until(lambda: len(proxy.held) >= 2 and (home / "began").exists(), within=60)
         sleeper.send(signal.SIGSTOP)
         (home / "slow").unlink()  # so the end of its drain awaits it, and next would be a stop
         (home / "slower").touch()  # so it is still faulty, and the stop still has its grounds
 
-        heir = await cluster.host("b", lambda text: text.replace("-e slow", "-e slower")).start(
-            "run"
-        )
-        await until(lambda: [*cluster.holders().values()] == [heir.pid] * 3, within=60)
-        sent, since = len(road.held), len(cluster.events())
+        successor = await cluster.host(
+            "b", lambda text: text.replace("-e slow", "-e slower")
+        ).start("run")
+        await until(lambda: [*cluster.holders().values()] == [successor.pid] * 3, within=60)
+        sent, since = len(proxy.held), len(cluster.events())
         sleeper.send(signal.SIGCONT)
         await sleeper.says("fleet draining: its lease has ended")
         assert (await sleeper.end(signal.SIGTERM)).code == 0
         # On a slow machine it may have lived long enough to be handed a fleet, in good order.
         anew = f"fleetwatch run, process {sleeper.pid} "
-        was_given_one = any(each["reason"].startswith(anew) for each in cluster.events()[since:])
-        assert len(road.held) == sent or was_given_one
+        was_given_one = any(event["reason"].startswith(anew) for event in cluster.events()[since:])
+        assert len(proxy.held) == sent or was_given_one
 
         (home / "slower").unlink()
-        await road.let_go(soon)
+        await proxy.let_go(soon)
         await until(cluster.all_is_well, within=90)
-        await road.let_go(late)  # after its repeat, and the whole repair
+        await proxy.let_go(late)  # after its repeat, and the whole repair
         assert late.power is not Power.RUNNING
         await until(cluster.all_is_well, within=60)
     assert cluster.calls(STOPS) == cluster.calls(STARTS) == {"soon": 1, "late": 2, "draining": 1}
@@ -138,15 +140,15 @@ async def test_a_database_that_restarts_in_mid_repair_loses_nothing(
 
     assert cluster.calls(STOPS) == cluster.calls(STARTS) == {"during": 1, "meanwhile": 1}
     for name, times in (("action.started", 2), ("repair.succeeded", 1)):
-        assert Counter(each["machine"] for each in cluster.events(name)) == dict.fromkeys(
+        assert Counter(event["machine"] for event in cluster.events(name)) == dict.fromkeys(
             lab.vms, times
         )
     await until(
         lambda: len(cluster.events("hook.succeeded")) >= 4 and cluster.logs_are_whole("a", "b")
     )
     told = {json.loads(line)["seq"] for line in (tmp_path / "told").read_text().splitlines()}
-    handed = sorted(each["evidence"]["for_seq"] for each in cluster.events("hook.succeeded"))
-    assert sorted(told) == handed == [each["seq"] for each in cluster.events("action.started")]
+    handed = sorted(event["evidence"]["for_seq"] for event in cluster.events("hook.succeeded"))
+    assert sorted(told) == handed == [event["seq"] for event in cluster.events("action.started")]
     assert "hunter2" not in json.dumps(cluster.events())
 
 
@@ -159,7 +161,7 @@ async def test_random_kills_leave_no_machine_off(cluster, lab):
     await until(lambda: cluster.logs_are_whole(*HOSTS))
 
 
-async def test_an_heir_adopts_a_running_job_and_relaunches_it_when_it_fails(cluster, lab):
+async def test_the_next_holder_adopts_a_running_job_and_relaunches_it_when_it_fails(cluster, lab):
     await lab.add("train")
     job = toml_table("[[job]]", {"name": "llm", "fleet": "train", "command": WORKER, "size": 1})
     holder = await cluster.host("a", lambda text: text + job).daemon()
@@ -167,7 +169,8 @@ async def test_an_heir_adopts_a_running_job_and_relaunches_it_when_it_fails(clus
     await holder.end(signal.SIGKILL)
     await cluster.host("b", lambda text: text + job).start("run")
     await until(lambda: cluster.events("fleet.taken_over"), within=60)
-    assert (pids(lab, "train"), is_alive(worker)) == ([worker], True)
+    assert pids(lab, "train") == [worker]
+    assert is_alive(worker)
 
     os.kill(worker, signal.SIGKILL)
     await until(lambda: len(pids(lab, "train")) == 2, within=60)

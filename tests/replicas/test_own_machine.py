@@ -66,5 +66,5 @@ async def test_two_replicas_on_bad_machines_repair_each_other_in_turn(cluster, l
     assert cluster.calls(STOPS) == {"gpu-a": 1, "gpu-b": 1}
     (takeover,) = cluster.events("fleet.taken_over")
     assert takeover["reason"] == "gpu-b took it from gpu-a, which handed it over"
-    planned = [each for each in cluster.events("action.planned") if each["machine"] == "gpu-a"]
+    planned = [event for event in cluster.events("action.planned") if event["machine"] == "gpu-a"]
     assert takeover["seq"] < planned[0]["seq"]

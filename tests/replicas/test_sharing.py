@@ -29,6 +29,8 @@ async def test_from_one_sqlite_daemon_to_replicas_and_back_to_one(cluster, lab, 
     cluster.lease = "6s"  # nobody is killed, so nothing waits for it but a newcomer
     for name in ("one", "two", "three", "four"):
         await lab.add(f"{name}-0")
+
+    # A state that began on SQLite is copied, with its hold and its host keys.
     first = cluster.host("a")
     shared = first.config.read_text()
     first.configure(cluster.fleets())
@@ -38,24 +40,27 @@ async def test_from_one_sqlite_daemon_to_replicas_and_back_to_one(cluster, lab, 
     copied = await first("store", "copy", "--json")
     assert (copied.json["rows"]["machines"], copied.json["rows"]["host_keys"]) == (4, 4)
 
+    # Two daemons share the fleets, and keep to the hold.
     second = cluster.host("b", lambda text: f'listen = "{listen}"\n{text}{notify}')
     daemons = await asyncio.gather(first.daemon(), second.daemon())
     await until(lambda: cluster.loads() == [2, 2], within=60)
     lab.break_gpu("one-0")
     await first.logs("action.blocked", code="hold")
 
+    # Commands on other hosts work beside them.
     laptop = cluster.host("laptop", lambda text: f'state_dir = "/proc/none"\n{text}')
     cron = cluster.host("cron")
     dry, sweep, status = await asyncio.gather(
         laptop("sweep", "--dry-run", "--json"), cron("sweep"), laptop("status")
     )
-    assert [status.out.count(f"process {each.pid} ") for each in daemons] == [2, 2]
+    assert [status.out.count(f"process {daemon.pid} ") for daemon in daemons] == [2, 2]
     async with aiohttp.request("GET", f"http://{listen}/api/v1/workers/one-0") as answer:
         assert (await answer.json())["machine"]["verdict"] == "move"
     assert (dry.machines["one-0"]["verdict"], sweep.code) == ("move", 4)
     assert (await laptop("release", "one-0")).code == 0
     await first.logs("repair.succeeded", machine="one-0")
 
+    # One daemon leaves, and the other takes all, with no event lost or told twice.
     assert (await daemons[0].end(signal.SIGTERM)).code == 0
     still_named = (
         "SELECT 1 FROM replicas WHERE offer LIKE %s AND expires > extract(epoch FROM now())"

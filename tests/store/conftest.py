@@ -37,5 +37,6 @@ def store_at(database_at):
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
-def either(request):
+def store_url(request):
+    """Runs a test on both databases. None means SQLite."""
     return request.getfixturevalue("postgres_url") if request.param == "postgres" else None

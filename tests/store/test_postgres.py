@@ -40,7 +40,9 @@ async def taken(store, name, fleet="tiles"):
     return await until(attempt)
 
 
-async def test_a_holder_that_is_cut_off_stops_before_its_heir_starts(store_at, postgres_url, wire):
+async def test_a_holder_that_is_cut_off_stops_before_the_next_one_starts(
+    store_at, postgres_url, wire
+):
     first = await store_at(wire.carrying(postgres_url), lease="2s")
     second = await store_at(postgres_url)
     stale = await taken(first, "the first")
@@ -70,7 +72,8 @@ async def test_a_commit_whose_answer_is_lost_ends_the_lease(store_at, postgres_u
     wire.cut_after = b"INSERT INTO events"
     with pytest.raises(LeaseLost):
         await store.commit(lease, AT, events=[EVENT])
-    assert (lease.is_valid, await store.last_seq()) == (False, 2)
+    assert not lease.is_valid
+    assert await store.last_seq() == 2
     await store.release(lease)
     assert (await store.acquire("tiles", "me")).token == lease.token + 1
 
@@ -108,19 +111,19 @@ async def test_renewals_go_on_through_a_busy_loop_and_a_long_write(database_at, 
 
 
 async def test_a_fleet_between_daemons_is_not_for_others(store_at, postgres_url):
-    giver, heir, sweep = [await store_at(postgres_url) for _ in range(3)]
+    giver, taker, sweep = [await store_at(postgres_url) for _ in range(3)]
     await giver.leases.join(ReplicaOffer("giver", frozenset({"tiles"})))
     lease = await giver.acquire("tiles", "giver")
     await giver.commit(lease, AT, [MachineRecord("tiles", MACHINE)])
-    roster = await heir.leases.join(ReplicaOffer("heir", frozenset({"tiles"})))
+    membership = await taker.leases.join(ReplicaOffer("taker", frozenset({"tiles"})))
     await giver.leases.leave()
 
-    with pytest.raises(LeaseHeld, match="heir"):
+    with pytest.raises(LeaseHeld, match="taker"):
         await sweep.acquire("tiles", "sweep")
     other = await sweep.acquire("other", "sweep")
     assert await sweep.claim(other, [MachineRecord("other", MACHINE)], AT) == []
-    assert len(roster.replicas) == 2
-    assert (await heir.acquire("tiles", "heir")).takeover_reason is None
+    assert len(membership.replicas) == 2
+    assert (await taker.acquire("tiles", "taker")).takeover_reason is None
 
 
 @pytest.mark.parametrize("remedy", [Remedy.MOVE, Remedy.DOWN])
@@ -140,7 +143,7 @@ async def test_two_replicas_cannot_stop_each_others_machines(store_at, postgres_
         )
 
     ends = await asyncio.gather(stop("a", "b"), stop("b", "a"), return_exceptions=True)
-    (refusal,) = [each for each in ends if isinstance(each, StoreError)]
+    (refusal,) = [end for end in ends if isinstance(end, StoreError)]
     assert "another replica runs on it" in str(refusal)
     loser, winner = "ab" if ends[0] is refusal else "ba"
     await stop(loser, "a bystander")
@@ -162,7 +165,7 @@ def test_no_two_readings_of_the_clock_are_the_same_even_after_it_is_set_back():
     assert first < clock().steady < clock().steady
 
 
-async def test_all_controllers_read_one_clock_which_never_goes_back(database_at, postgres_url):
+async def test_all_hosts_read_one_clock_which_never_goes_back(database_at, postgres_url):
     await database_at(postgres_url)
     query(postgres_url, "UPDATE clocks SET origin = 1e6")
     first = await database_at(postgres_url, lease="2s")
@@ -193,7 +196,7 @@ async def test_a_newer_database_is_refused(store_at, postgres_url):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "kind", "cure"),
+    ("old", "new", "kind", "hint"),
     [
         (WRITTEN, "hunter2-wrong", StoreError, "PGPASSWORD"),
         ("/fleets", "/missing", StoreError, "Create it"),
@@ -204,8 +207,8 @@ async def test_a_newer_database_is_refused(store_at, postgres_url):
         ("", "?connect_timeout=soon", StoreError, "Correct `store`"),
     ],
 )
-async def test_an_error_gives_a_cure_and_no_password(store_at, postgres_url, old, new, kind, cure):
-    with pytest.raises(StoreError, match=cure) as raised:
+async def test_an_error_gives_a_hint_and_no_password(store_at, postgres_url, old, new, kind, hint):
+    with pytest.raises(StoreError, match=hint) as raised:
         await store_at(postgres_url.replace(old, new) if old else postgres_url + new)
     assert raised.type is kind
     assert "hunter2" not in str(raised.value)
@@ -226,7 +229,7 @@ async def test_an_error_gives_a_cure_and_no_password(store_at, postgres_url, old
         'stor = "postgresql://u:hunter2@db/f"',
     ],
 )
-def test_a_complaint_never_quotes_the_password(tmp_path, line):
+def test_a_config_error_never_quotes_the_password(tmp_path, line):
     path = tmp_path / "fleetwatch.toml"
     path.write_text(f'{line}\n[[fleet]]\nname = "a"\ncloud = "static"\nhosts = "127.0.0.1"\n')
     with pytest.raises(ConfigError, match=r"fleetwatch\.toml:1: ") as raised:
@@ -234,7 +237,7 @@ def test_a_complaint_never_quotes_the_password(tmp_path, line):
     assert "hunter2" not in str(raised.value)
 
 
-async def test_a_missing_driver_gives_the_cure(store_at, monkeypatch):
+async def test_a_missing_driver_gives_a_hint(store_at, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     for name in [name for name in sys.modules if name.startswith("fleetwatch.store.postgres")]:
         monkeypatch.delitem(sys.modules, name)

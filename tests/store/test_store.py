@@ -20,8 +20,8 @@ AT = Moment(0, 0)
 DAY = 86400
 
 
-async def test_one_holder_per_fleet(store_at, either):
-    first, second = await store_at(either), await store_at(either)
+async def test_one_holder_per_fleet(store_at, store_url):
+    first, second = await store_at(store_url), await store_at(store_url)
     lease = await first.acquire("tiles", "the first")
     await second.acquire("train", "the second")
     with pytest.raises(LeaseHeld, match="the first"):
@@ -34,12 +34,15 @@ async def test_one_holder_per_fleet(store_at, either):
     assert (await second.acquire("tiles", "the second")).token == lease.token + 1
 
 
-async def test_a_race_for_a_fleet_or_for_a_machine_has_one_winner(store_at, either):
-    stores = await asyncio.gather(*(store_at(either) for _ in range(5)))  # they migrate together
+async def test_a_race_for_a_fleet_has_one_winner(store_at, store_url):
+    stores = await asyncio.gather(*(store_at(store_url) for _ in range(5)))  # they migrate together
     tries = (store.acquire("tiles", f"number {n}") for n, store in enumerate(stores))
     ends = await asyncio.gather(*tries, return_exceptions=True)
     assert sorted(type(end).__name__ for end in ends) == ["Lease", *["LeaseHeld"] * 4]
 
+
+async def test_a_race_for_a_machine_has_one_winner(store_at, store_url):
+    stores = [await store_at(store_url) for _ in range(5)]
     leases = [await store.acquire(f"fleet {n}", f"number {n}") for n, store in enumerate(stores)]
     claims = (
         store.claim(lease, [MachineRecord(lease.fleet, MACHINE)], AT)
@@ -48,8 +51,8 @@ async def test_a_race_for_a_fleet_or_for_a_machine_has_one_winner(store_at, eith
     assert sorted(map(len, await asyncio.gather(*claims))) == [0, 0, 0, 0, 1]
 
 
-async def test_a_failed_transaction_leaves_no_record_and_no_gap(store_at, either):
-    store = await store_at(either)
+async def test_a_failed_transaction_leaves_no_record_and_no_gap(store_at, store_url):
+    store = await store_at(store_url)
     lease = await store.acquire("tiles", "me")
     unstorable = Event("x", "tiles", evidence={"not json": object()})
     with pytest.raises(TypeError):
@@ -60,8 +63,8 @@ async def test_a_failed_transaction_leaves_no_record_and_no_gap(store_at, either
     ]
 
 
-async def test_a_machine_passes_to_another_fleet_only_when_its_own_has_let_go(store_at, either):
-    first, second = await store_at(either), await store_at(either)
+async def test_a_machine_passes_to_another_fleet_only_when_its_own_has_let_go(store_at, store_url):
+    first, second = await store_at(store_url), await store_at(store_url)
     old, new = await first.acquire("old", "me"), await second.acquire("new", "you")
     parked = MachineRecord("old", MACHINE, boot_id="kept", parking=Parking(0, off=True))
     await first.commit(old, AT, [parked])
@@ -72,14 +75,14 @@ async def test_a_machine_passes_to_another_fleet_only_when_its_own_has_let_go(st
     assert await second.claim(new, [MachineRecord("new", MACHINE)], AT) == [parked]
 
 
-async def test_a_follower_misses_nothing_while_others_write(store_at, either):
+async def test_a_follower_misses_nothing_while_others_write(store_at, store_url):
     async def write(fleet):
-        store = await store_at(either)
+        store = await store_at(store_url)
         lease = await store.acquire(fleet, fleet)
         for _ in range(25):
             await store.commit(lease, AT, events=[Event("x", fleet)] * 2)
 
-    follower, seen = await store_at(either), [0]
+    follower, seen = await store_at(store_url), [0]
     writers = asyncio.gather(*map(write, "abcd"))
     while seen[-1] < 200 and not (writers.done() and writers.exception()):
         seen += [entry["seq"] for entry in await follower.events_after(seen[-1])]
@@ -87,8 +90,8 @@ async def test_a_follower_misses_nothing_while_others_write(store_at, either):
     assert seen == list(range(201))
 
 
-async def test_half_a_character_from_a_cloud_halts_nothing(store_at, either):
-    store, odd = await store_at(either), json.loads('"a\\ud83d"')
+async def test_half_a_character_from_a_cloud_halts_nothing(store_at, store_url):
+    store, odd = await store_at(store_url), json.loads('"a\\ud83d"')
     lease = await store.acquire("tiles", "me")
     record = MachineRecord("tiles", replace(MACHINE, name=odd, tags={"note": odd}))
     await store.claim(lease, [record], AT)
@@ -98,40 +101,38 @@ async def test_half_a_character_from_a_cloud_halts_nothing(store_at, either):
     assert len(await store.events_after(0)) == 1
 
 
-async def test_awkward_text_and_many_machines_come_back_whole(store_at, either):
-    store, text = await store_at(either), "100% '; --?\\ %s \u00e9\U0001f600"
+async def test_awkward_text_and_many_machines_come_back_whole(store_at, store_url):
+    store, text = await store_at(store_url), "100% '; --?\\ %s \u00e9\U0001f600"
     lease = await store.acquire("tiles", text)
     machines = [replace(MACHINE, id=f"{text}{n}", name=f"{text}\0") for n in range(450)]
     records = [MachineRecord("tiles", machine) for machine in machines]
-    folder = DocumentKind("notes", str)
+    notes = DocumentKind("notes", str)
     assert await store.claim(lease, records, AT) == records
-    await store.commit(lease, AT, bad_cards=[text], writes=[folder.put(text, text)])
+    await store.commit(lease, AT, bad_cards=[text], writes=[notes.put(text, text)])
     for key in (text, "the first pin stays"):
         await store.pin_host_key(text, key)
 
-    assert {each.machine.id: each for each in (await store.load("tiles"))[1]} == {
-        each.machine.id: each for each in records
+    assert {record.machine.id: record for record in (await store.load("tiles"))[1]} == {
+        record.machine.id: record for record in records
     }
-    assert await store.documents("tiles", folder) == {text: text}
+    assert await store.documents("tiles", notes) == {text: text}
     assert await store.bad_cards([text, "other"], -1) == {text}
     assert await store.host_key(text) == text
 
 
-async def test_people_reach_a_fleet_from_other_processes(store_at, either):
-    daemon, *people = [await store_at(either) for _ in range(4)]
+async def test_people_reach_a_fleet_from_other_processes(store_at, store_url):
+    daemon, *people = [await store_at(store_url) for _ in range(4)]
     hold, order = Hold("tiles", "id", "ann", "", None), Order(OrderKind.UP, "bob", 0)
-    await asyncio.gather(*(each.inbox.hold([hold], [], AT) for each in people))
+    await asyncio.gather(*(person.inbox.hold([hold], [], AT) for person in people))
     await people[0].inbox.give(order, [("tiles", None), ("train", None)], [], AT)
     await daemon.inbox.wait_for_change()
     snapshot = await daemon.inbox.snapshot("tiles")
-    assert (snapshot.holds, [pending.order for pending in snapshot.pending_orders]) == (
-        (hold,),
-        [order],
-    )
+    assert snapshot.holds == (hold,)
+    assert [pending.order for pending in snapshot.pending_orders] == [order]
 
 
-async def test_pruning_waits_for_every_log_but_a_retired_one(store_at, either, tmp_path):
-    store = await store_at(either)
+async def test_pruning_waits_for_every_log_but_a_retired_one(store_at, store_url, tmp_path):
+    store = await store_at(store_url)
     lease = await store.acquire("tiles", "me")
     prompt, slow = (EventLog(tmp_path / name, store, name) for name in ("prompt", "slow"))
 

@@ -19,27 +19,29 @@ TABLES = "SELECT count(*) FROM pg_tables WHERE schemaname = 'public'"
 
 
 @pytest.fixture
-def lay_down(tmp_path):
-    def lay(number=NEWEST):
+def write_old_state(tmp_path):
+    def write(number=NEWEST):
         (tmp_path / "state").mkdir()
         with closing(sqlite3.connect(tmp_path / "state/state.db")) as db:
             db.executescript(Path(__file__).with_name(f"format-{number}.sql").read_text())
 
-    return lay
+    return write
 
 
 @pytest.mark.parametrize("number", range(1, NEWEST + 1))
-async def test_each_format_opens_whole(lay_down, number, either, settings, store_at):
-    lay_down(number)
-    if either:
-        counts = await opening.copy_to_postgres(settings(either))
+async def test_each_format_opens_whole(write_old_state, number, store_url, settings, store_at):
+    write_old_state(number)
+    if store_url:
+        counts = await opening.copy_to_postgres(settings(store_url))
         assert (counts["machines"], counts["events"]) == (3, 18)
-    store = await store_at(either)
+    store = await store_at(store_url)
 
     _, records = await store.load("tiles")
-    moving_now, held, down = sorted(records, key=lambda record: record.machine.name)
+    moving, held, down = sorted(records, key=lambda record: record.machine.name)
     snapshot = await store.inbox.snapshot("tiles")
-    assert (moving_now.owed_start, len(moving_now.attempts), down.down) == (True, 1, True)
+    assert moving.owed_start
+    assert len(moving.attempts) == 1
+    assert down.down
     assert held.noted[0].symptom.code == "xid.94"
     assert (snapshot.holds[0].machine_id, snapshot.pending_orders[0].order.kind) == ("id-vm1", "up")
     assert await store.host_key("id-vm1") == "ssh-ed25519 AAAA"
@@ -47,13 +49,13 @@ async def test_each_format_opens_whole(lay_down, number, either, settings, store
     assert len(await store.events_after(0)) == await store.last_seq() == 18
     if number > 1:
         assert await store.documents("tiles", OBSERVED_PERIODS) == {"1": ObservedPeriod(1, 2)}
-        assert await store.logged_up_to(tables.event_log_name(settings(either))) == 11
+        assert await store.logged_up_to(tables.event_log_name(settings(store_url))) == 11
 
 
 async def test_the_clock_goes_on_across_a_copy(
-    lay_down, settings, postgres_url, database_at, tmp_path
+    write_old_state, settings, postgres_url, database_at, tmp_path
 ):
-    lay_down()
+    write_old_state()
     with closing(sqlite3.connect(tmp_path / "state/state.db")) as db, db:
         db.execute("UPDATE machines SET saved_at = 5e9")  # far from any wall clock
     old = await (await database_at()).clock()
@@ -63,15 +65,22 @@ async def test_the_clock_goes_on_across_a_copy(
     assert new().steady == pytest.approx(old().steady, abs=5)
 
 
-async def test_a_copy_is_all_or_nothing(lay_down, settings, postgres_url, store_at, database_at):
-    await database_at(postgres_url)
-    lay_down()
-    config, daemon = settings(postgres_url), await store_at()
+async def test_a_state_that_is_in_use_is_not_copied(
+    write_old_state, settings, postgres_url, store_at
+):
+    write_old_state()
+    daemon = await store_at()
     lease = await daemon.acquire("tiles", "a daemon")
     with pytest.raises(LeaseHeld, match="a daemon"):
-        await opening.copy_to_postgres(config)
+        await opening.copy_to_postgres(settings(postgres_url))
     await daemon.release(lease)
+    assert (await opening.copy_to_postgres(settings(postgres_url)))["machines"] == 3
 
+
+async def test_a_copy_is_all_or_nothing(write_old_state, settings, postgres_url, database_at):
+    await database_at(postgres_url)
+    write_old_state()
+    config = settings(postgres_url)
     query(
         postgres_url,
         """CREATE FUNCTION lose() RETURNS trigger AS 'BEGIN RETURN NULL; END' LANGUAGE plpgsql;
@@ -83,24 +92,33 @@ async def test_a_copy_is_all_or_nothing(lay_down, settings, postgres_url, store_
     assert query(postgres_url, "SELECT count(*) FROM machines") == [(0,)]
 
     query(postgres_url, "DROP TRIGGER lossy ON events")
-    await opening.copy_to_postgres(config)
+    assert (await opening.copy_to_postgres(config))["events"] == 18
+
+
+async def test_nothing_is_copied_over_a_state(write_old_state, settings, postgres_url):
+    write_old_state()
+    await opening.copy_to_postgres(settings(postgres_url))
     with pytest.raises(opening.TargetInUse):
-        await opening.copy_to_postgres(config)
+        await opening.copy_to_postgres(settings(postgres_url))
 
 
-async def test_a_state_is_not_left_behind_by_mistake(lay_down, postgres_url, store_at):
-    lay_down()
+async def test_a_state_is_not_left_behind_by_mistake(write_old_state, postgres_url, store_at):
+    write_old_state()
     with pytest.raises(StoreError, match="fleetwatch store copy"):
         await store_at(postgres_url)
     assert query(postgres_url, TABLES) == [(0,)]
 
 
-async def test_a_scratch_copy_leaves_the_database_alone(lay_down, settings, postgres_url):
-    config = settings(postgres_url)
-    (await opening.scratch_copy(config))[0].close()
+async def test_a_scratch_copy_of_an_empty_database_makes_no_table(settings, postgres_url):
+    (await opening.scratch_copy(settings(postgres_url)))[0].close()
     assert query(postgres_url, TABLES) == [(0,)]
 
-    lay_down()
+
+async def test_a_write_to_a_scratch_copy_leaves_the_database_alone(
+    write_old_state, settings, postgres_url
+):
+    config = settings(postgres_url)
+    write_old_state()
     await opening.copy_to_postgres(config)
     with closing(Store((await opening.scratch_copy(config))[0])) as scratch:
         assert len((await scratch.load("tiles"))[1]) == 3
@@ -109,8 +127,8 @@ async def test_a_scratch_copy_leaves_the_database_alone(lay_down, settings, post
     assert query(postgres_url, stored) == [("me",), ("GPU-vm0-1",)]
 
 
-async def test_a_daemon_of_the_first_format_keeps_its_counters(lay_down, store_at, tmp_path):
-    lay_down(1)
+async def test_a_daemon_of_the_first_format_keeps_its_counters(write_old_state, store_at, tmp_path):
+    write_old_state(1)
     await store_at(None)
     with closing(sqlite3.connect(tmp_path / "state/state.db")) as db:
         names = {name for (name,) in db.execute("SELECT name FROM counters")}

@@ -36,7 +36,7 @@ class BuggyWorld(FakeWorld):
 
 @pytest.mark.parametrize("bug", [KeyError("x"), asyncio.CancelledError()])
 @in_world(BuggyWorld)
-async def test_a_lister_is_started_again(world, bug, caplog):
+async def test_the_listing_task_is_started_again(world, bug, caplog):
     world.add()
     async with world.running_engine() as engine:
         world.bugs["list"] = bug

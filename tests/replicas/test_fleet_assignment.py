@@ -1,3 +1,5 @@
+"""Which replica holds which fleet, and how a replica knows the machine that it runs on."""
+
 from collections import Counter
 from dataclasses import replace
 
@@ -35,17 +37,17 @@ def replica(name, fleets=FLEETS, **flags):
 
 
 def settle(replicas, holders):
-    """Each round, all act at once on the same roster. Returns how many fleets were handed over."""
+    """Each round, all act at once on the same view. Returns how many rounds changed a holder."""
     for moves in range(100):
-        rosters, before = (
-            [Membership(r.id, replicas, dict(holders)) for r in replicas],
+        memberships, before = (
+            [Membership(member.id, replicas, dict(holders)) for member in replicas],
             dict(holders),
         )
-        for roster in rosters:
-            ours = fleets_to_hold(roster)
-            holders |= dict.fromkeys(ours - before.keys(), roster.me)
+        for membership in memberships:
+            ours = fleets_to_hold(membership)
+            holders |= dict.fromkeys(ours - before.keys(), membership.me)
             for name in sorted(ours) if ours <= before.keys() else ():
-                if taker := less_loaded_replica(roster, name, []):
+                if taker := less_loaded_replica(membership, name, []):
                     holders[name] = taker.id
                     break
         if holders == before:
@@ -74,17 +76,19 @@ def test_a_newcomer_gets_its_share_and_nothing_else_moves():
 
 
 def test_a_replica_that_has_gone_quiet_is_given_nothing():
-    roster = Membership("b", (replica("a", is_prompt=False), replica("b")), {})
-    assert fleets_to_hold(roster) == set(FLEETS)
+    membership = Membership("b", (replica("a", is_prompt=False), replica("b")), {})
+    assert fleets_to_hold(membership) == set(FLEETS)
 
 
 def test_a_fleet_is_not_handed_to_a_replica_that_would_hand_it_back():
-    roster = Membership("a", (replica("a"), replica("b")), dict.fromkeys(FLEETS, "a"))
+    membership = Membership("a", (replica("a"), replica("b")), dict.fromkeys(FLEETS, "a"))
     theirs = MachineRecord("fleet0", MACHINE, boot_id="boot of b", findings=())
-    assert replica_to_take_over(roster, "fleet0", [theirs]).id == "b"
-    assert replica_to_take_over(roster, "fleet0", [replace(theirs, findings=BAD)]) is None
-    assert replica_to_take_over(roster, "fleet0", [replace(theirs, undone_stop="by ann")]) is None
-    assert less_loaded_replica(roster, "fleet0", [theirs]) is None
+    assert replica_to_take_over(membership, "fleet0", [theirs]).id == "b"
+    assert replica_to_take_over(membership, "fleet0", [replace(theirs, findings=BAD)]) is None
+    assert (
+        replica_to_take_over(membership, "fleet0", [replace(theirs, undone_stop="by ann")]) is None
+    )
+    assert less_loaded_replica(membership, "fleet0", [theirs]) is None
 
 
 @pytest.mark.parametrize(
@@ -133,10 +137,10 @@ def test_no_remedy_takes_our_own_machine_away(remedy):
     [("ec2", "127.0.0.9", False), ("ec2", "192.0.2.7", True), ("static", "127.0.0.9", True)],
 )
 def test_an_emulators_guests_are_not_all_our_own_machine(cloud, address, are_ours):
-    seat, machine = (
+    own_host, machine = (
         OwnHost(HostIdentity("ours")),
         replace(MACHINE, cloud=cloud, private_address=address),
     )
     first, second = (MachineRecord("f", replace(machine, id=key), boot_id="ours") for key in "ab")
-    assert seat.is_on(first)
-    assert seat.is_on(second) is seat.is_on(first) is are_ours
+    assert own_host.is_on(first)
+    assert own_host.is_on(second) is own_host.is_on(first) is are_ours

@@ -1,4 +1,4 @@
-"""A person's stops whose records come late, and halts that turn out to be evictions."""
+"""Telling a person's stop from an eviction, however late the audit log shows it."""
 
 from asyncio import create_task, sleep
 from dataclasses import replace
@@ -6,9 +6,18 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.model.cloud_events import Actor, CloudEventKind
-from fleetwatch.model.machine import Power, StopCause, StopRecord
+from fleetwatch.model.machine import Action, Power, StopCause, StopRecord
 from tests.engine.fakes import LaggingWorld
-from tests.support.fake_world import HOUR, MINUTE, in_world, now
+from tests.support.fake_world import (
+    BAD,
+    BROKEN,
+    GOOD,
+    HOUR,
+    MINUTE,
+    in_fake_world,
+    in_world,
+    now,
+)
 
 START, STOP = ("start", "vm0"), ("stop", "vm0")
 HALT = StopRecord(StopCause.REQUESTED, "shut down from inside, or powered off")
@@ -38,8 +47,127 @@ class LateLogWorld(LaggingWorld):
         self._record(self.vms[name], StopCause.REQUESTED, Actor.CALLER)
 
 
-virtual = in_world(LateLogWorld)
+with_late_log = in_world(LateLogWorld)
+
+
 either_runner = pytest.mark.parametrize("runner", ["daemon", "sweeps"])
+
+
+async def two_stops_are_shown(world, wait, apart=5 * MINUTE, stop=None):
+    for name, pause in (("vm1", apart), ("vm2", world.record_lag + 2 * MINUTE)):
+        (stop or world.switch_off)(name)
+        await wait(pause)
+
+
+@pytest.mark.parametrize("lag", [35, 50, 5 * MINUTE, 19 * MINUTE])
+@in_fake_world
+async def test_a_persons_stop_that_we_undid_is_made_again(world, lag):
+    vm = world.add()
+    world.record_lag = lag
+    async with world.running_engine() as engine:
+        world.switch_off("vm0")
+        await sleep(3 * HOUR)
+        assert (await engine.outcome()).exit_code == 0
+    assert (world.calls, vm.power) == ([START, STOP], Power.STOPPED)
+    assert world.named("action.started")[-1]["code"] == "undone_stop"
+
+
+@pytest.mark.parametrize("word", ["up", "start", "hold"])
+@in_fake_world
+async def test_it_is_not_stopped_again_if_a_person_has_since_spoken(world, word):
+    vm = world.add()
+    async with world.running_engine():
+        world.switch_off("vm0")
+        await sleep(2 * MINUTE)
+        if word == "start":
+            world.record_lag = MINUTE
+            world.trace(vm, CloudEventKind.STARTED, Actor.PERSON)
+        else:
+            await (world.order("up", "vm0") if word == "up" else world.hold("vm0"))
+        await sleep(HOUR)
+    assert (world.calls, vm.power) == ([START], Power.RUNNING)
+
+
+@in_fake_world
+async def test_a_persons_stop_during_a_move_that_waits_for_capacity_cancels_the_owed_start(world):
+    vm = world.add(gpu=BAD)
+    world.capacity = False
+    async with world.running_engine():
+        await sleep(3 * MINUTE)
+        world.switch_off("vm0")
+        await sleep(12 * MINUTE)
+        world.capacity = True
+        await sleep(HOUR)
+    assert vm.power is Power.STOPPED
+    assert world.named("repair.cancelled")
+
+
+@in_fake_world
+async def test_our_own_stop_never_cancels_the_start_that_we_owe(world):
+    vm = world.add(gpu=BAD)
+    world.capacity, world.cloud_skew = False, 2 * HOUR
+    async with world.running_engine():
+        await sleep(HOUR)
+        world.capacity = True
+        await sleep(HOUR)
+    assert (vm.power, vm.gpu) == (Power.RUNNING, GOOD)
+
+
+@in_fake_world
+async def test_restart_always_does_not_stop_what_it_started(world):
+    vm = world.add()
+    async with world.running_engine(restart="always"):
+        world.switch_off("vm0")
+        await sleep(HOUR)
+    assert (world.calls, vm.power) == ([START], Power.RUNNING)
+
+
+@in_fake_world
+async def test_our_own_late_stop_is_not_taken_for_a_persons(world):
+    vm = world.add(gpu=BROKEN)
+    world.lost_answers, world.failing_stops = {Action.STOP}, True
+    async with world.running_engine():
+        await sleep(5)
+        vm.gpu = GOOD
+        await sleep(5 * MINUTE)
+        assert world.named("repair.failed")
+        vm.set(power=Power.STOPPED)
+        world.trace(vm, CloudEventKind.STOPPED, Actor.CALLER)
+        world.lost_answers, world.failing_stops = set(), False
+        await sleep(HOUR)
+    assert (vm.power, vm.gpu) == (Power.RUNNING, GOOD)
+
+
+@in_fake_world
+async def test_a_start_that_we_saw_a_person_make_outranks_their_earlier_stop(world):
+    vm = world.add()
+    world.record_lag = 15 * MINUTE
+    async with world.running_engine():
+        world.switch_off("vm0")
+        await sleep(5 * MINUTE)
+        world.record_lag = 0
+        world.switch_off("vm0")
+        await sleep(2 * MINUTE)
+        world.record_lag = 20 * MINUTE
+        world.switch_on("vm0")
+        await sleep(HOUR)
+    assert (world.calls, vm.power) == ([START], Power.RUNNING)
+
+
+@in_fake_world
+async def test_a_stop_that_we_undid_is_not_made_again_days_later(world):
+    vm = world.add()
+    async with world.running_engine(interval="5m") as engine:
+        world.switch_off("vm0")
+        world.audit_log = [(shows + 5 * MINUTE, event) for shows, event in world.audit_log]
+        vm.records.clear()
+        await sleep(7 * MINUTE)
+        await world.hold("vm0")
+        await sleep(25 * HOUR)
+        await world.release("vm0")
+        await sleep(HOUR)
+        assert (await engine.outcome()).exit_code == 0
+    assert (world.calls, vm.power) == ([START], Power.RUNNING)
 
 
 @pytest.mark.slow
@@ -52,7 +180,7 @@ either_runner = pytest.mark.parametrize("runner", ["daemon", "sweeps"])
         ("sweeps", 30 * MINUTE, 0, 2 * MINUTE, 18),
     ],
 )
-@virtual
+@with_late_log
 async def test_an_owner_who_stops_a_fleet_one_by_one_ends_with_it_off(
     world, runner, lag, age, pace, most_started
 ):
@@ -71,17 +199,11 @@ async def test_an_owner_who_stops_a_fleet_one_by_one_ends_with_it_off(
     assert 2 <= len(world.started()) <= most_started
 
 
-async def two_stops_are_shown(world, wait, apart=5 * MINUTE, stop=None):
-    for name, pause in (("vm1", apart), ("vm2", world.record_lag + 2 * MINUTE)):
-        (stop or world.switch_off)(name)
-        await wait(pause)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("record_lag", [0, 5 * MINUTE])
 @pytest.mark.parametrize("named", [True, False])
 @either_runner
-@virtual
+@with_late_log
 async def test_an_eviction_after_two_stops_is_started_when_its_record_shows(
     world, runner, named, record_lag
 ):
@@ -97,7 +219,7 @@ async def test_an_eviction_after_two_stops_is_started_when_its_record_shows(
     assert START in world.calls
 
 
-@virtual
+@with_late_log
 async def test_a_stop_with_no_record_is_started_when_the_wait_ends(world):
     world.add(12)
     async with world.running_engine():
@@ -110,7 +232,7 @@ async def test_a_stop_with_no_record_is_started_when_the_wait_ends(world):
 
 
 @pytest.mark.parametrize(("apart", "later"), [(22 * MINUTE, 0), (5 * MINUTE, 30 * MINUTE)])
-@virtual
+@with_late_log
 async def test_stops_far_apart_or_long_ago_delay_no_restart(world, apart, later):
     world.add(12)
     async with world.running_engine():
@@ -121,7 +243,7 @@ async def test_stops_far_apart_or_long_ago_delay_no_restart(world, apart, later)
     assert START in world.calls
 
 
-@virtual
+@with_late_log
 async def test_our_own_stops_delay_no_restart_though_the_records_name_nobody(world):
     world.add(12)
     world.our_actor, world.record_lag = Actor.CALLER, MINUTE
@@ -135,7 +257,7 @@ async def test_our_own_stops_delay_no_restart_though_the_records_name_nobody(wor
     assert START in world.calls
 
 
-@virtual
+@with_late_log
 async def test_stops_from_before_we_watched_delay_no_restart(world):
     world.add(12)
     world.switch_off("vm1")
@@ -147,7 +269,7 @@ async def test_stops_from_before_we_watched_delay_no_restart(world):
     assert world.calls == [START]
 
 
-@virtual
+@with_late_log
 async def test_a_start_that_has_begun_goes_on(world):
     world.add(12)
     world.capacity = False
@@ -164,7 +286,7 @@ async def test_a_start_that_has_begun_goes_on(world):
 @pytest.mark.slow
 @pytest.mark.parametrize("lag", [27 * MINUTE, 3 * HOUR])
 @either_runner
-@virtual
+@with_late_log
 async def test_a_guess_is_undone_however_late_the_record(world, runner, lag):
     vm = world.add()
     world.record_lag = lag
@@ -177,7 +299,7 @@ async def test_a_guess_is_undone_however_late_the_record(world, runner, lag):
 
 @pytest.mark.slow
 @either_runner
-@virtual
+@with_late_log
 async def test_an_open_guess_costs_few_reads_and_ends_after_a_day(world, runner):
     world.add()
     async with world.run_by(runner, interval="2m") as wait:
@@ -193,19 +315,19 @@ async def test_an_open_guess_costs_few_reads_and_ends_after_a_day(world, runner)
     assert len(world.named("machine.explained")) == 1
 
 
-@pytest.mark.parametrize("deed", ["up", "start", "start between our tries"])
-@virtual
-async def test_an_old_stop_is_not_made_again_once_a_person_wants_the_machine_on(world, deed):
+@pytest.mark.parametrize("action", ["up", "start", "start between our tries"])
+@with_late_log
+async def test_an_old_stop_is_not_made_again_once_a_person_wants_the_machine_on(world, action):
     vm = world.add()
     world.record_lag = 5 * HOUR
     async with world.running_engine(interval="2m"):
         world.switch_off("vm0")
         await sleep(2 * HOUR)
-        if deed == "up":
+        if action == "up":
             await world.order("up", "vm0")
         else:
             world.record_lag, world.capacity = 0, False
-            world.switch_off("vm0", StopCause.REQUESTED if deed == "start" else StopCause.EVICTED)
+            world.switch_off("vm0", StopCause.REQUESTED if action == "start" else StopCause.EVICTED)
             await sleep(20 * MINUTE)
             while vm.power is not Power.STOPPED:
                 await sleep(MINUTE)
@@ -216,7 +338,7 @@ async def test_an_old_stop_is_not_made_again_once_a_person_wants_the_machine_on(
     assert vm.power is Power.RUNNING
 
 
-@virtual
+@with_late_log
 async def test_a_deletion_whose_record_is_half_an_hour_late_is_not_replaced(world):
     world.add(2)
     world.record_lag = 30 * MINUTE
@@ -227,7 +349,7 @@ async def test_a_deletion_whose_record_is_half_an_hour_late_is_not_replaced(worl
 
 
 @either_runner
-@virtual
+@with_late_log
 async def test_a_halt_that_turns_into_a_deallocation_is_started_at_once(world, runner):
     vm = world.add()
     async with world.run_by(runner) as wait:
@@ -246,7 +368,7 @@ async def test_a_halt_that_turns_into_a_deallocation_is_started_at_once(world, r
 
 @pytest.mark.parametrize(("restart", "halted_for"), [("evicted", MINUTE), ("spot", 2 * HOUR)])
 @pytest.mark.parametrize("cause", [StopCause.EVICTED, StopCause.REQUESTED])
-@virtual
+@with_late_log
 async def test_the_record_decides_on_a_halted_machine(world, restart, halted_for, cause):
     vm = world.add()
     async with world.running_engine(restart=restart):
@@ -257,7 +379,7 @@ async def test_the_record_decides_on_a_halted_machine(world, restart, halted_for
     assert world.calls == ([START] if cause is StopCause.EVICTED else [])
 
 
-@virtual
+@with_late_log
 async def test_a_persons_deallocation_of_a_halted_machine_is_made_again(world):
     vm = world.add()
     async with world.running_engine():
@@ -269,7 +391,7 @@ async def test_a_persons_deallocation_of_a_halted_machine_is_made_again(world):
     assert (world.calls, vm.power) == ([START, STOP], Power.STOPPED)
 
 
-@virtual
+@with_late_log
 async def test_an_eviction_that_leaves_a_machine_halted_is_started(world):
     vm = world.add()
     async with world.running_engine():
@@ -286,7 +408,7 @@ async def test_an_eviction_that_leaves_a_machine_halted_is_started(world):
 
 @pytest.mark.parametrize("record_lag", [6 * MINUTE, 27 * MINUTE])
 @pytest.mark.parametrize("last_cause", [StopCause.REQUESTED, StopCause.EVICTED])
-@virtual
+@with_late_log
 async def test_an_eviction_does_not_hide_a_later_stop_by_a_person(world, record_lag, last_cause):
     vm = world.add()
     world.record_lag = record_lag
@@ -306,7 +428,7 @@ async def test_an_eviction_does_not_hide_a_later_stop_by_a_person(world, record_
 
 
 @either_runner
-@virtual
+@with_late_log
 async def test_a_caller_who_is_named_later_is_logged_once(world, runner):
     vm = world.add()
     world.record_lag = 0
@@ -316,3 +438,38 @@ async def test_a_caller_who_is_named_later_is_logged_once(world, runner):
             world._record(vm, StopCause.REQUESTED, actor)
             await wait(3 * MINUTE)
     assert [event["evidence"]["by"] for event in world.named("machine.explained")] == ["person"]
+
+
+@in_fake_world
+async def test_an_owner_can_stop_a_fleet_one_by_one(world):
+    world.add(10)
+    async with world.running_engine():
+        for name in world.vms:
+            world.switch_off(name)
+            await sleep(40)
+        await sleep(HOUR)
+    # Three went off before there were enough to wait for, or any cloud event.
+    assert [call for call, _ in world.calls] == ["start"] * 3 + ["stop"] * 3
+
+
+@pytest.mark.parametrize("skew", [-48 * HOUR, 48 * HOUR])
+@in_fake_world
+async def test_the_clouds_records_are_read_rightly_after_the_wall_clock_jumps(world, skew):
+    world.add()
+    world.record_lag, world.wall_skew = 0, skew
+    async with world.running_engine():
+        await sleep(MINUTE)
+        world.switch_off("vm0")
+        await sleep(HOUR)
+    assert world.calls == []
+
+
+@in_fake_world
+async def test_our_own_stop_is_not_taken_for_a_persons_when_the_clouds_clock_is_ahead(world):
+    vm = world.add(gpu=BAD)
+    world.cloud_skew, world.capacity = 15 * MINUTE, False
+    async with world.running_engine():
+        await sleep(HOUR)
+        world.capacity = True
+        await sleep(10 * MINUTE)
+    assert vm.power is Power.RUNNING

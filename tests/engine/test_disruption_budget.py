@@ -1,4 +1,4 @@
-"""Can the fleet afford it?"""
+"""How many machines may be out of work at once, and which faults may go beyond that."""
 
 from asyncio import sleep
 from dataclasses import replace
@@ -6,38 +6,25 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
-from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.health import Symptom, Verdict
 from fleetwatch.model.hooks import Hook
-from fleetwatch.model.machine import Action, Power, StopCause, StopRecord
-from tests.support.fake_world import BAD, BROKEN, GOOD, HOUR, IN_USE, MINUTE, PENDING, in_fake_world
+from fleetwatch.model.machine import Action
+from tests.support.fake_world import (
+    BAD,
+    BROKEN,
+    GOOD,
+    HOUR,
+    IN_USE,
+    MINUTE,
+    PENDING,
+    in_fake_world,
+)
 
 HOOKS = {"drain": "x", "ready": "x"}
-WORKING = replace(GOOD, **IN_USE)
 XID = Symptom("xid.79", "fell off the bus")
 CHECK = Symptom("check.mine", "fails", verdict=Verdict.MOVE)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("gpu", [BAD, BROKEN])
-@pytest.mark.parametrize("hooks", [{}, HOOKS])
-@in_fake_world
-async def test_a_storm_with_no_capacity_stops_one_machine(world, gpu, hooks):
-    world.add(10, gpu=gpu)
-    world.capacity = False
-    async with world.running_engine(interval="2m", **hooks):
-        await sleep(6 * HOUR)
-    assert len(world.called("stop")) == 1
-
-
-@in_fake_world
-async def test_a_storm_with_no_capacity_stops_one_machine_from_cron(world):
-    world.add(10, gpu=BAD)
-    world.capacity = False
-    for _ in range(6):
-        await world.sweep()
-        await sleep(30 * MINUTE)
-    assert len(world.called("stop")) == 1
+WORKING = replace(GOOD, **IN_USE)
+DENIED = CloudFailure(ErrorKind.DENIED, "AuthorizationFailed", "no right")
 
 
 @pytest.mark.slow
@@ -123,24 +110,6 @@ async def test_a_limit_that_has_passed_during_a_drain_is_no_longer_shown(world):
     assert notes[waiting.machine.id].endswith("yet to move it")
 
 
-@pytest.mark.parametrize(
-    ("fields", "keys", "drained"),
-    [
-        ({"can": frozenset()}, {}, ["vm0"]),
-        ({"can": frozenset(), "owner": "Karpenter"}, {}, []),
-        ({"tags": {"fleetwatch": "hold"}}, {}, []),
-        ({}, {"mode": "observe"}, []),
-    ],
-)
-@in_fake_world
-async def test_one_that_is_not_repaired_is_drained_only_if_it_is_ours_to_drain(
-    world, fields, keys, drained
-):
-    world.add(gpu=BROKEN, **fields)
-    await world.sweep(**HOOKS, **keys)
-    assert [name for _, name in world.calls] == drained
-
-
 @in_fake_world
 async def test_drains_for_the_users_own_check_stay_within_the_limit(world):
     world.add(10)
@@ -164,89 +133,6 @@ async def test_one_left_drained_by_a_failed_down_is_not_repaired_beyond_the_limi
         world.vms["vm0"].gpu = PENDING
         await sleep(5 * MINUTE)
     assert (world.called("reboot"), world.block_codes("vm0")) == ([], ["limit"])
-
-
-@in_fake_world
-async def test_a_trial_for_a_log_line_is_not_cured_by_its_new_boot_alone(world):
-    world.add(10, gpu=WORKING)
-    async with world.running_engine():
-        for _ in range(3):  # the image logs it five minutes into any boot's work
-            for vm in world.vms.values():
-                vm.log.append(XID)
-                vm.next_gpus = [WORKING]
-            await sleep(5 * MINUTE)
-    assert len(world.called("stop")) == 1
-    assert len(world.named("fleet.trial_failed")) == 1
-
-
-@in_fake_world
-async def test_a_trial_for_a_log_line_is_cured_by_ten_minutes_of_work(world):
-    world.add(10, gpu=WORKING)
-    async with world.running_engine():
-        for vm in world.vms.values():
-            vm.log, vm.next_gpus = [XID], [WORKING]
-        await sleep(11 * MINUTE)
-        assert len(world.called("stop")) == 1
-        await sleep(3 * MINUTE)
-    assert len(world.called("stop")) == 3
-
-
-async def halt_every_boot(world, vm, power, lasting):
-    stop = StopRecord(StopCause.REQUESTED, "shut down from inside", actor=Actor.GUEST)
-    world._listed = lambda vm: vm.machine
-    for _ in range(int(lasting // 5)):
-        if vm.power is Power.RUNNING:
-            vm.set(**{"power": power, "stop": stop} if vm.boots > 1 else {})
-        await sleep(5)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("power", [Power.HALTED, Power.STOPPED])
-@pytest.mark.parametrize("restart", ["spot", "always"])
-@in_fake_world
-async def test_a_guest_that_halts_itself_after_a_move_is_parked_and_still_owed(
-    world, power, restart
-):
-    vm = world.add(gpu=BROKEN)
-    async with world.running_engine(restart=restart) as engine:
-        await halt_every_boot(world, vm, power, 6 * HOUR)
-        assert len(world.called("start")) == 5  # three, and one after each rest
-        assert "owes it a start" in engine.machine_statuses()[0].note
-        await sleep(6 * HOUR)
-    assert (vm.power, world.story("vm0")[-1]) == (Power.RUNNING, "machine.unparked")
-
-
-@in_fake_world
-async def test_restart_always_has_a_budget(world):
-    vm = world.add()
-    vm.boots = 2
-    async with world.running_engine(restart="always") as engine:
-        await halt_every_boot(world, vm, Power.HALTED, 5 * HOUR)
-        assert (await engine.outcome()).exit_code == 1
-    assert 3 <= len(world.called("start")) <= 9  # a start whose boot we miss is tried again
-
-
-@in_fake_world
-async def test_evictions_spend_no_budget(world):
-    world.add()
-    async with world.running_engine(restart="always"):
-        for _ in range(10):
-            world.evict("vm0")
-            await sleep(10 * MINUTE)
-    assert len(world.called("start")) == 10
-
-
-@pytest.mark.slow
-@in_fake_world
-async def test_a_machine_that_is_stuck_stopping_is_forced_ever_more_seldom(world):
-    vm = world.add(gpu=BROKEN)
-    world.stop_takes = 100 * HOUR
-    async with world.running_engine():
-        await sleep(6 * HOUR)
-        assert len(world.called("stop")) == 8
-        world.stop_takes = 40
-        await sleep(HOUR)
-    assert vm.power is Power.RUNNING
 
 
 @pytest.mark.parametrize("hooks", [{}, HOOKS])
@@ -299,22 +185,31 @@ async def test_an_order_does_not_delay_a_machine_that_spoils_work(world):
 
 
 @in_fake_world
-async def test_a_failed_drain_of_one_that_spoils_work_is_run_once_more(world):
-    world.add(gpu=BROKEN, can=frozenset())
-    world.hook_statuses[Hook.DRAIN] = 255
-    async with world.running_engine(**HOOKS):
-        await sleep(HOUR)
-    assert world.calls == [("drain", "vm0")] * 2
+async def test_a_fifth_of_the_fleet_at_most_is_under_repair(world):
+    world.add(5, gpu=BAD)
+    world.add(9)
+    outcome = await world.sweep()
+    under_way = most = 0
+    for event in world.events:
+        under_way += {"action.planned": 1, "repair.succeeded": -1}.get(event["event"], 0)
+        most = max(most, under_way)
+    assert (most, len(world.calls), outcome.exit_code) == (2, 10, 0)
 
 
 @in_fake_world
-async def test_a_trial_that_can_no_longer_be_judged_does_not_hold_up_its_storm(world):
-    world.add(10, gpu=WORKING)
-    async with world.running_engine(interval="2m"):
-        for vm in world.vms.values():
-            vm.log = [XID]
-        while not world.named("repair.succeeded"):
-            await sleep(5)
-        world.vms[world.called("stop")[0]].silent = True
-        await sleep(35 * MINUTE)
-    assert len(world.called("stop")) == 2
+async def test_a_machine_that_spoils_work_is_moved_while_another_waits_for_capacity(world):
+    world.add(2, gpu=BROKEN)
+    world.capacity = False
+    outcome = await world.sweep()
+    assert all("waiting for capacity" in status.note for status in outcome.machines)
+    world.capacity = True
+    assert (await world.sweep()).exit_code == 0
+
+
+@in_fake_world
+async def test_a_start_that_is_denied_keeps_the_slot(world):
+    world.add(2, gpu=BAD)
+    world.failures[Action.START] = [DENIED] * 100
+    async with world.running_engine():
+        await sleep(HOUR)
+    assert len(world.calls) == 1

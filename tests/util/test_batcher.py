@@ -3,24 +3,24 @@ import asyncio
 from fleetwatch.util.aio import Batcher
 
 
-async def waiting_at_a_lock(asks):
-    lock, parties = asyncio.Lock(), []
+async def waiting_at_a_lock(numbers):
+    lock, batches = asyncio.Lock(), []
 
     async def invert(numbers):
-        parties.append(list(numbers))
-        return [1 / each for each in numbers]
+        batches.append(list(numbers))
+        return [1 / number for number in numbers]
 
-    convoy = Batcher(invert, lock)
+    batcher = Batcher(invert, lock)
     async with lock:
-        tasks = [asyncio.create_task(convoy.join(each)) for each in asks]
+        tasks = [asyncio.create_task(batcher.join(number)) for number in numbers]
         await asyncio.sleep(0)
-    return tasks, parties
+    return tasks, batches
 
 
 async def test_those_that_wait_go_together_and_each_gets_its_own_answer():
-    tasks, parties = await waiting_at_a_lock([1, 2, 4])
+    tasks, batches = await waiting_at_a_lock([1, 2, 4])
     assert await asyncio.gather(*tasks) == [1, 0.5, 0.25]
-    assert parties == [[1, 2, 4]]
+    assert batches == [[1, 2, 4]]
 
 
 async def test_an_error_reaches_only_the_one_that_caused_it():

@@ -18,7 +18,7 @@ from tests.support.waiting import until
 
 
 @pytest.fixture
-async def deps(lab, fleetwatch):
+async def deps_and_fleet(lab, fleetwatch):
     await lab.add("a")
     fleetwatch.configure(lab.config(drain="touch ~/drained", restart_if="true"))
     config = app.read_config(fleetwatch.config)
@@ -27,8 +27,10 @@ async def deps(lab, fleetwatch):
 
 
 @pytest.mark.parametrize("in_a_child_task", [False, True])
-async def test_a_call_in_the_pacing_queue_is_dropped(deps, lab, in_a_child_task):
-    deps, fleet = deps
+async def test_a_call_that_waits_for_the_rate_limit_is_dropped(
+    deps_and_fleet, lab, in_a_child_task
+):
+    deps, fleet = deps_and_fleet
     cloud, lease = FencedCloud(deps.connect(fleet)), Lease(fleet.name, 1)
     (machine,) = (await cloud.list([fleet]))[fleet.name]
     lab.fail("deallocate", status=429, code="TooManyRequests", retry_after=2)
@@ -51,7 +53,7 @@ async def test_a_call_in_the_pacing_queue_is_dropped(deps, lab, in_a_child_task)
 
 
 @pytest.mark.parametrize("lease_ends", [False, True])
-async def test_a_launch_goes_out_only_while_the_lease_stands(lab, fleetwatch, lease_ends):
+async def test_a_launch_goes_out_only_while_the_lease_is_valid(lab, fleetwatch, lease_ends):
     await lab.add("a", "ec2")
     lab.ec2.add_template("workers")
     fleetwatch.configure(lab.config())
@@ -66,10 +68,10 @@ async def test_a_launch_goes_out_only_while_the_lease_stands(lab, fleetwatch, le
 
 @pytest.mark.parametrize("lease_ends", [False, True])
 @pytest.mark.parametrize("kind", ["guest's hook", "controller's hook", "probe", "job"])
-async def test_a_command_runs_only_while_the_lease_stands(deps, lab, kind, lease_ends):
-    deps, fleet = deps
+async def test_a_command_runs_only_while_the_lease_is_valid(deps_and_fleet, lab, kind, lease_ends):
+    deps, fleet = deps_and_fleet
     (machine,) = await clouds.list_once(fleet)
-    task = await in_a_child_of_a_fenced_task(reach(deps, fleet, machine, kind), lease_ends)
+    task = await in_a_child_of_a_fenced_task(command_of(deps, fleet, machine, kind), lease_ends)
     await deps.prober.close()
     assert task.cancelled() == lease_ends
     if kind == "guest's hook":
@@ -90,7 +92,7 @@ async def in_a_child_of_a_fenced_task(call, lease_ends):
     return children[0]
 
 
-def reach(deps, fleet, machine, kind):
+def command_of(deps, fleet, machine, kind):
     commands = deps.commands
     if kind == "guest's hook":
         return commands.run_hook(Hook.DRAIN, fleet, machine, {})
