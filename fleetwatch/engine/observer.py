@@ -34,15 +34,8 @@ _BAD_CARDS_CACHED_FOR = 6 * 3600
 _TRIPWIRE_FIRST_PAUSE, _TRIPWIRE_LONGEST_PAUSE = 1.0, 15 * 60
 _TRIPWIRE_STABLE_AFTER = 60  # a tripwire that held this long was no failure
 _NEW_BOOT_CHECKED_EVERY = 10
-_PAUSES_AFTER_A_DROP = (
-    0,
-    1,
-    1,
-    2,
-    4,
-    8,
-    15,
-)  # between reads: a guest dies before its cloud says so
+# Between reads of the cloud, since a guest dies before its cloud says so.
+_PAUSES_AFTER_A_DROP = (0, 1, 1, 2, 4, 8, 15)
 _RESTART_POLLED_EVERY = 5  # for a machine that its cloud will start: less than any boot takes
 _RESTART_POLLS_AT_ONCE = 8  # in one account; the next listing finds the others
 

@@ -13,9 +13,9 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.store import tables
 from fleetwatch.store.database import Database, Transaction
 
-_CONTAINS = "replace(entry, ?, '') <> entry"
-
 _T = TypeVar("_T")
+
+_CONTAINS = "replace(entry, ?, '') <> entry"
 _PAGE = 500
 
 

@@ -17,11 +17,10 @@ from fleetwatch.store.postgres import clock
 from fleetwatch.store.postgres.connection import Transactor
 from fleetwatch.store.postgres.leases import LeaseRenewer, TimedLeases
 
-_ENCODINGS_FOR_ANY_TEXT = ("UTF8", "SQL_ASCII")
-_MIGRATION_LOCK = 0x666C_6565_7477  # any number will do, if every release takes the same lock
-
 _T = TypeVar("_T")
 
+_ENCODINGS_FOR_ANY_TEXT = ("UTF8", "SQL_ASCII")
+_MIGRATION_LOCK = 0x666C_6565_7477  # any number will do, if every release takes the same lock
 _TIMEOUT = 30
 _SLOW_LEASE, _SLOW_TIMEOUT = 60, 3600  # for migrations and copies
 

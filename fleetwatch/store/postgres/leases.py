@@ -39,10 +39,8 @@ _MARGIN = 0.2  # of a lease: we stop this long before another may start
 _RETRY_SECONDS = 0.5
 _HUNG_LEASES = 6  # an event loop that has not run for so long is not merely busy
 
-_STEPS_TO_OFF = (
-    RepairStep.STOP,
-    RepairStep.REPLACE,
-)  # from a reboot a replica comes back by itself
+# Not a reboot, from which a replica comes back by itself.
+_STEPS_TO_OFF = (RepairStep.STOP, RepairStep.REPLACE)
 
 _ALIVE = f"replicas.id = leases.replica AND replicas.expires > {NOW}"
 _HELD = f"leases JOIN replicas ON {_ALIVE}"
