@@ -1,3 +1,3 @@
-"""Keeps a fleet of spot and GPU VMs working. Every module in this package is internal."""
+"""Keeps a fleet of spot and GPU VMs working. Every module but `lab` is internal."""
 
 __version__ = "0.1.0"

@@ -40,6 +40,17 @@ def test_the_tests_that_a_page_names_exist(name):
     assert [name for name in named if f"def {name}(" not in tests] == []
 
 
+def test_the_files_and_names_in_the_architecture_exist():
+    text = page("architecture.md")
+    for path in re.findall(r"`([\w/]+\.(?:py|txt))`", text):
+        assert (ROOT / "fleetwatch" / path).exists() or (ROOT / path).exists(), path
+    named = re.findall(r"`(\w+)`\s+in\s+`([\w/]+\.py)`", text)
+    assert len(named) >= 10
+    for name, path in named:
+        source = (ROOT / "fleetwatch" / path).read_text()
+        assert re.search(rf"(def |class |^){name}\b", source, re.MULTILINE), f"{name} in {path}"
+
+
 def test_links_lead_somewhere():
     for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\(([^)#:]+)[#)]", path.read_text()):

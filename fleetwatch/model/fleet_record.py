@@ -26,7 +26,7 @@ OBSERVED_PERIODS = DocumentKind(
 
 @dataclass(frozen=True, slots=True)
 class Storm:
-    """One fault on much of a fleet. Its image is the likelier cause, so a trial repair goes first."""
+    """One fault on much of a fleet. Its image may be the cause, so one trial repair goes first."""
 
     batch: int = 1  # how many of its machines may be under repair at once
     failures: int = 0  # trials in a row that cured nothing

@@ -1,3 +1,5 @@
+"""A time, by both of the clocks that fleetwatch keeps."""
+
 from dataclasses import dataclass
 
 
