@@ -38,8 +38,8 @@ async def measure(samples):
     """The card's counters stay clean, so only the line can lead to a repair."""
     async with open_rig(Timings(), seed=0) as rig:
         lab, jitter, plan = rig.lab, random.Random(0), {}
-        kinds = itertools.cycle(itertools.product(FAULTS, CLOUDS))
-        for number, (log, cloud) in zip(range(samples * len(FAULTS)), kinds, strict=False):
+        kinds = itertools.cycle(itertools.product(CLOUDS, FAULTS))
+        for number, (cloud, log) in zip(range(samples * len(FAULTS)), kinds, strict=False):
             vm = await lab.add(f"vm{number}", cloud)
             job_log(lab, vm.name).touch()
             plan[vm.name] = log
