@@ -19,7 +19,7 @@ from fleetwatch.guest import logs, nvidia, saved
 from fleetwatch.guest.saved import NotText
 from fleetwatch.model.health import ProbeResult, worst_verdict
 from fleetwatch.policy.diagnose import diagnose_alone
-from tests.guest.test_lines import JOB, KERNEL
+from tests.guest.test_logs import JOB, KERNEL
 from tests.guest.test_saved import HEADER, SAMPLES
 
 Parser = Callable[[bytes], ProbeResult]

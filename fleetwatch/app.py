@@ -12,11 +12,12 @@ from random import Random
 
 from fleetwatch import clouds
 from fleetwatch.config import source
-from fleetwatch.config.settings import Config
-from fleetwatch.engine import notifications
+from fleetwatch.config.settings import Config, SshSettings
+from fleetwatch.config.values import Endpoint
+from fleetwatch.engine import fence, notifications
 from fleetwatch.engine.dependencies import Dependencies
 from fleetwatch.engine.engine import Engine, EngineOutcome
-from fleetwatch.engine.fence import FencedCommands, FencedSshClient
+from fleetwatch.engine.fence import FencedCommands
 from fleetwatch.engine.notifications import NotificationDispatcher
 from fleetwatch.engine.supervisor import TaskSupervisor
 from fleetwatch.guest.prober import SshProber
@@ -31,6 +32,7 @@ from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.policy import gpus
 from fleetwatch.policy.status import Problem
 from fleetwatch.shell.runner import CommandRunner
+from fleetwatch.ssh.client import SshClient, SshOutput
 from fleetwatch.ssh.client_keys import check_key, forget_keys
 from fleetwatch.store import opening, tables
 from fleetwatch.store.database import LeaseLost, StoreError
@@ -166,7 +168,7 @@ def build_dependencies(
         resources.event_log.nudge()
         on_events(entries)
 
-    client = FencedSshClient(resources.store)
+    client = _FencedSshClient(resources.store)
     prober, runner = SshProber(client), resources.runner
     return Dependencies(
         store=resources.store,
@@ -227,3 +229,12 @@ async def _prune_history(config: Config, resources: Resources) -> None:
             oldest_kept = timestamp(max(at.wall - config.keep_history, 0))
             await resources.event_log.rotate_before(oldest_kept)
         await asyncio.sleep(_PRUNE_EVERY)
+
+
+class _FencedSshClient(SshClient):
+    """An SSH client whose scripts check the lease. It is here so that the engine loads no SSH."""
+
+    async def run(
+        self, machine_id: str, endpoint: Endpoint, settings: SshSettings, script: str
+    ) -> SshOutput:
+        return await fence.checked(super().run(machine_id, endpoint, settings, script))

@@ -13,8 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from fleetwatch.clouds import protocol
 from fleetwatch.clouds.protocol import Cloud, Listing, SupportsRecall, SupportsTasks
-from fleetwatch.config.settings import Fleet, QueueSettings, SshSettings
-from fleetwatch.config.values import Endpoint
+from fleetwatch.config.settings import Fleet, QueueSettings
 from fleetwatch.engine.dependencies import Commands
 from fleetwatch.guest.jobs import JobLauncher, LaunchTarget
 from fleetwatch.model.cloud_calls import LaunchRequest, Operation
@@ -23,7 +22,6 @@ from fleetwatch.model.events import Entry
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.jobs import FoundLaunch, MemberCall, MemberReply
 from fleetwatch.model.machine import Action, Machine
-from fleetwatch.ssh.client import SshClient, SshOutput
 from fleetwatch.store.database import Lease
 
 _T = TypeVar("_T")
@@ -149,12 +147,3 @@ class _FencedLauncher:
         self, fleet: Fleet, machine: Machine, jobs: Collection[str]
     ) -> Sequence[FoundLaunch] | None:
         return await self._launcher.search(fleet, machine, jobs)
-
-
-class FencedSshClient(SshClient):
-    """An SSH client whose scripts check the lease."""
-
-    async def run(
-        self, machine_id: str, endpoint: Endpoint, settings: SshSettings, script: str
-    ) -> SshOutput:
-        return await checked(super().run(machine_id, endpoint, settings, script))

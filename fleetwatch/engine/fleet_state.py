@@ -438,7 +438,7 @@ class FleetState:
         self.fleet_record, self.counts = fleet_record, +counts  # `+` drops the zeros
         _apply_writes(writes, UNEXPLAINED_INTERRUPTIONS, self.unexplained)
         _apply_writes(writes, VACANCIES, self.vacancies)
-        if any(write.folder is JOBS for write in writes):
+        if any(write.kind is JOBS for write in writes):
             _apply_writes(writes, JOBS, self._jobs)
             self._update_job_members()
         if entries:
@@ -465,7 +465,7 @@ class FleetState:
             if before:
                 counts.subtract(fleet_counts.categories_of(before))
             entered += fleet_counts.categories_of(after)
-        vacancies = {write.key: write.value for write in writes if write.folder is VACANCIES}
+        vacancies = {write.key: write.value for write in writes if write.kind is VACANCIES}
         for key, vacancy in vacancies.items():
             if key in self.vacancies:
                 counts.subtract(fleet_counts.categories_of_vacancy(self.vacancies[key]))
@@ -490,7 +490,7 @@ def _apply_writes(
     writes: Sequence[DocumentWrite], kind: DocumentKind[Any], documents: dict[str, Any]
 ) -> None:
     for write in writes:
-        if write.folder is not kind:
+        if write.kind is not kind:
             continue
         if write.value is None:
             documents.pop(write.key, None)

@@ -11,7 +11,7 @@ class DocumentKind(Generic[_T]):
     """One kind of document: frozen values of one type, each stored as JSON under a key."""
 
     name: str  # stored, so it must never change
-    holds: type[_T]
+    value_type: type[_T]
     is_history: bool = False  # pruned once it has not changed for `keep_history`
 
     def put(self, key: str, value: _T) -> "DocumentWrite":
@@ -25,6 +25,6 @@ class DocumentKind(Generic[_T]):
 class DocumentWrite:
     """A document to store, or to delete, in the same transaction as other changes."""
 
-    folder: DocumentKind[Any]
+    kind: DocumentKind[Any]
     key: str
     value: object | None  # None deletes it

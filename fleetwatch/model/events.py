@@ -78,13 +78,13 @@ class Change:
                 return replace(self, record=replace(self.record, **fields))
         return self
 
-    def ask(self, sign: InterruptionSign) -> Self:
+    def look_for_cause(self, sign: InterruptionSign) -> Self:
         return replace(self, sign=sign)
 
     def unpinned(self) -> Self:
         return replace(self, unpin=True)
 
-    def file(self, write: DocumentWrite) -> Self:
+    def with_write(self, write: DocumentWrite) -> Self:
         return replace(self, writes=(*self.writes, write))
 
     def log(self, name: str, reason: str, **fields: Any) -> Self:

@@ -120,7 +120,9 @@ def notice_new_host_key(change: Change, result: ProbeResult, now: float) -> Chan
 
 def log_reboot(change: Change, reason: str, **evidence: object) -> Change:
     change = change.set(may_have_moved=True)
-    return change.log("machine.rebooted", reason, evidence=evidence).ask(InterruptionSign.BOOT)
+    return change.log("machine.rebooted", reason, evidence=evidence).look_for_cause(
+        InterruptionSign.BOOT
+    )
 
 
 def _log_undergoing(change: Change, machine: Machine) -> Change:
@@ -139,7 +141,9 @@ def _log_undergoing(change: Change, machine: Machine) -> Change:
 def _log_reprovisioned(
     change: Change, reason: str, sign: InterruptionSign, evidence: dict[str, str]
 ) -> Change:
-    return change.log("machine.reprovisioned", reason, code=sign, evidence=evidence).ask(sign)
+    return change.log("machine.reprovisioned", reason, code=sign, evidence=evidence).look_for_cause(
+        sign
+    )
 
 
 # Dating an interruption, and storing it until it has a cause
@@ -222,7 +226,7 @@ def _open_interruption(
         outlives_eviction=Action.STOP in machine.can,
         was_halted=sign is InterruptionSign.OFF and before.outage is not None,
     )
-    return change.file(UNEXPLAINED_INTERRUPTIONS.put(interruption.key, interruption))
+    return change.with_write(UNEXPLAINED_INTERRUPTIONS.put(interruption.key, interruption))
 
 
 def _follow_outage(
@@ -239,12 +243,14 @@ def _follow_outage(
     interruption = unexplained.get(key)
     if change.record.outage:
         is_explained = interruption and change.record.outage.stop
-        return change.file(UNEXPLAINED_INTERRUPTIONS.drop(key)) if is_explained else change
+        return change.with_write(UNEXPLAINED_INTERRUPTIONS.drop(key)) if is_explained else change
     if not (repair and evictions.we_started(before)) or repair.need.code == RESTART_ALWAYS:
         return change
     after = None
     if interruption:
-        change = change.file(UNEXPLAINED_INTERRUPTIONS.put(key, replace(interruption, undone=True)))
+        change = change.with_write(
+            UNEXPLAINED_INTERRUPTIONS.put(key, replace(interruption, undone=True))
+        )
         after = interruption.after
     if outage.stop and outage.stop.cause is StopCause.EVICTED and outage.stop.logged_at:
         after = at.to_wall(outage.stop.logged_at)
@@ -267,7 +273,7 @@ def _open_recheck(change: Change, before: MachineRecord, after: float, at: Momen
         overdue=True,
         is_recheck=True,
     )
-    return change.file(UNEXPLAINED_INTERRUPTIONS.put(interruption.key, interruption))
+    return change.with_write(UNEXPLAINED_INTERRUPTIONS.put(interruption.key, interruption))
 
 
 # Finding the cause

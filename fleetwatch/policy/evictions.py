@@ -48,7 +48,7 @@ def log_stop(change: Change, outage: Outage) -> Change:
         return change  # we never knew it running
     if stop:
         return change.log("machine.stopped", stop.detail, code=stop.cause, evidence=evidence)
-    change = change.ask(InterruptionSign.OFF)
+    change = change.look_for_cause(InterruptionSign.OFF)
     if outage.wait_until:
         reason = "it went off, perhaps on purpose, and the cloud has not said why"
     elif machine.spot and outage.witnessed:

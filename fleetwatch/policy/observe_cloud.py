@@ -239,8 +239,8 @@ def _log_changes(change: Change, before: MachineRecord, fleet: Fleet, now: float
     """Log what the new reading shows that we did not do ourselves."""
     after = change.record
     if after.machine.power is Power.GONE:
-        change = _log_gone(change, before, now).file(listings.free_name(before.machine))
-        change = change.file(listings.GONE_AT.put(before.machine.id, now))
+        change = _log_gone(change, before, now).with_write(listings.free_name(before.machine))
+        change = change.with_write(listings.GONE_AT.put(before.machine.id, now))
         return vacancies.open_vacancy(change, before, fleet, now)
     stop = after.outage and after.outage.stop
     if stop and before.outage and stop != before.outage.stop:
@@ -295,7 +295,7 @@ def _log_gone(change: Change, before: MachineRecord, now: float) -> Change:
     if stop and stop.cause is StopCause.EVICTED and not before.outage:
         change = change.log("machine.evicted", stop.detail, evidence=evidence)
     if not stop:
-        change = change.ask(InterruptionSign.GONE)
+        change = change.look_for_cause(InterruptionSign.GONE)
     change = change.log(
         "machine.gone",
         stop.detail if stop else "the cloud no longer has it",

@@ -152,7 +152,7 @@ def _count_failures(change: Change, result: ProbeResult, now: float) -> Change:
         return change
     failures = add_failures(change.record.failures, more, now)
     key = failures.key(change.record.machine.id)
-    return change.set(failures=failures).file(JOB_FAILURES.put(key, failures))
+    return change.set(failures=failures).with_write(JOB_FAILURES.put(key, failures))
 
 
 def _unmoved_cards(record: MachineRecord, result: ProbeResult) -> list[Symptom]:

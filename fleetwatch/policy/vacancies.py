@@ -95,7 +95,7 @@ def open_vacancy(change: Change, before: MachineRecord, fleet: Fleet, now: float
         attempts=attempts,
         holds_slot=ours,
     )
-    return change.file(VACANCIES.put(vacancy.key, vacancy))
+    return change.with_write(VACANCIES.put(vacancy.key, vacancy))
 
 
 def is_replaced_by_us(record: MachineRecord, now: float) -> bool:

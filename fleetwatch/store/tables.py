@@ -201,7 +201,7 @@ def write_documents(
     db: Transaction, fleet: str, writes: Iterable[DocumentWrite], at: Moment
 ) -> None:
     for write in writes:
-        kind = write.folder
+        kind = write.kind
         place = (fleet, kind.name, write.key)
         if write.value is None:
             db.execute("DELETE FROM papers WHERE fleet = ? AND folder = ? AND key = ?", place)
@@ -220,7 +220,7 @@ def write_documents(
 
 @cache
 def _adapter(kind: DocumentKind[Any]) -> TypeAdapter[Any]:
-    return TypeAdapter(kind.holds)
+    return TypeAdapter(kind.value_type)
 
 
 # Holds

@@ -75,7 +75,7 @@ def places():
 
 def _folders():
     return {
-        f"{'history' if folder.is_history else 'folder'}/{folder.name}": folder.holds
+        f"{'history' if folder.is_history else 'folder'}/{folder.name}": folder.value_type
         for folder in module_values(DocumentKind)
     }
 

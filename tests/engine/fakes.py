@@ -134,7 +134,7 @@ class Lagging:
 
     def interruptions(self, name="vm0"):
         kinds = ("evicted", "stopped", "started", "rebooted", "gone", "left")
-        return [step for step in self.story(name) if step.removeprefix("machine.") in kinds]
+        return [step for step in self.timeline(name) if step.removeprefix("machine.") in kinds]
 
 
 class LaggingWorld(Lagging, FakeWorld):

@@ -43,7 +43,7 @@ async def test_a_card_that_we_left_is_known_on_any_machine_for_30_days(world, ca
 async def test_a_move_records_whether_the_hardware_changed(world, gpu, hardware):
     world.add(gpu=gpu).next_gpus = [replace(GOOD, virtual=gpu.virtual)]
     await world.sweep()
-    assert world.named("repair.succeeded")[0]["evidence"] == {"hardware": hardware}
+    assert world.events_named("repair.succeeded")[0]["evidence"] == {"hardware": hardware}
 
 
 @in_fake_world
@@ -52,4 +52,4 @@ async def test_the_same_card_after_a_move_is_redeployed_even_if_it_looks_clean(w
     vm.log, vm.next_gpus = [XID], [CARD]
     await world.sweep()
     assert world.calls == [*MOVE, ("redeploy", "vm0")]
-    assert world.named("repair.failed")[0]["evidence"] == {"hardware": "same"}
+    assert world.events_named("repair.failed")[0]["evidence"] == {"hardware": "same"}

@@ -39,13 +39,13 @@ async def test_a_reboot_between_polls_is_logged_at_once_and_explained_later(worl
         await sleep(5 * MINUTE + 5)
         rebooted_at = now()
         world.reboot("vm0")
-        world.trace(vm, CloudEventKind.HOST_FAILED, Actor.PLATFORM)
+        world.add_cloud_event(vm, CloudEventKind.HOST_FAILED, Actor.PLATFORM)
         await sleep(MINUTE)
-        (rebooted,) = world.named("machine.rebooted")
+        (rebooted,) = world.events_named("machine.rebooted")
         assert 0 < rebooted_at - seconds(rebooted["evidence"]["last_seen_well"]) <= 30
-        assert not world.named("machine.explained")
+        assert not world.events_named("machine.explained")
         await sleep(HOUR)
-    (explained,) = world.named("machine.explained")
+    (explained,) = world.events_named("machine.explained")
     assert (explained["code"], explained["evidence"]["by"]) == ("host_failed", "platform")
     assert seconds(explained["evidence"]["at"]) == pytest.approx(rebooted_at, abs=0.01)
     assert world.calls == []
@@ -55,13 +55,15 @@ async def test_a_reboot_between_polls_is_logged_at_once_and_explained_later(worl
 async def test_an_older_cloud_event_is_not_taken_for_the_cause(world):
     vm = world.add()
     async with world.running_engine():
-        world.trace(vm, CloudEventKind.REBOOTED, Actor.PERSON)
+        world.add_cloud_event(vm, CloudEventKind.REBOOTED, Actor.PERSON)
         await sleep(10 * MINUTE)
         world.reboot("vm0")
         await sleep(20 * MINUTE)
-        assert not world.named("machine.explained")
+        assert not world.events_named("machine.explained")
         await sleep(HOUR)
-    assert [event["reason"] for event in world.named("machine.explained")] == ["cause unknown"]
+    assert [event["reason"] for event in world.events_named("machine.explained")] == [
+        "cause unknown"
+    ]
 
 
 @in_fake_world
@@ -72,12 +74,12 @@ async def test_the_search_for_a_cause_outlives_its_sweep_and_a_failed_read(world
     world.delete("vm0", CloudEventKind.EVICTED, Actor.PLATFORM)
     await world.sweep()
     await sleep(2 * HOUR)
-    world.failures["traces"].append(CloudFailure(ErrorKind.THROTTLED, "429", "later"))
+    world.failures["cloud_events"].append(CloudFailure(ErrorKind.THROTTLED, "429", "later"))
     await world.sweep()
-    assert world.story("vm0") == ["machine.gone"]
+    assert world.timeline("vm0") == ["machine.gone"]
     await world.sweep()
     await world.sweep()
-    assert [event["code"] for event in world.named("machine.explained")] == ["evicted"]
+    assert [event["code"] for event in world.events_named("machine.explained")] == ["evicted"]
 
 
 @pytest.mark.parametrize("lag", [0, 40, 5 * MINUTE])
@@ -88,7 +90,7 @@ async def test_an_eviction_is_explained_once_however_late_its_record(world, lag)
     async with world.running_engine():
         world.evict("vm0")
         await sleep(HOUR)
-    assert [event["code"] for event in world.named("machine.explained")] == (
+    assert [event["code"] for event in world.events_named("machine.explained")] == (
         ["evicted"] if lag else []
     )
     assert world.calls == [START]
@@ -100,11 +102,13 @@ async def test_other_cards_after_a_reboot_show_a_new_host(world):
     async with world.running_engine():
         world.reboot("vm0")
         await sleep(5 * MINUTE)
-        assert not world.named("machine.reprovisioned")
+        assert not world.events_named("machine.reprovisioned")
         world.reboot("vm0", new_host=True)
         await sleep(5 * MINUTE)
-    assert [event["code"] for event in world.named("machine.reprovisioned")] == ["host_changed"]
-    assert len(world.named("machine.rebooted")) == 2
+    assert [event["code"] for event in world.events_named("machine.reprovisioned")] == [
+        "host_changed"
+    ]
+    assert len(world.events_named("machine.rebooted")) == 2
 
 
 @pytest.mark.parametrize("silent", [False, True])
@@ -121,7 +125,7 @@ async def test_a_new_start_time_is_one_restart_whoever_sees_it_first(world, sile
         await sleep(5 * MINUTE)
         world.wall_skew = -HOUR
         await sleep(5 * MINUTE)
-    assert len(world.named("machine.rebooted")) == 1
+    assert len(world.events_named("machine.rebooted")) == 1
 
 
 @in_fake_world
@@ -134,7 +138,7 @@ async def test_a_machine_shut_down_from_inside_is_left_with_a_warning(world):
     outcome = await world.sweep()
     assert (world.calls, outcome.exit_code) == ([], 0)
     assert [finding.code for finding in outcome.machines[0].findings] == ["cloud.still_billed"]
-    assert "still billed" in world.named("machine.stopped")[0]["reason"]
+    assert "still billed" in world.events_named("machine.stopped")[0]["reason"]
 
 
 @in_fake_world
@@ -153,7 +157,7 @@ async def test_the_stop_of_a_move_is_not_the_cause_of_the_next_outage(world):
     vm = world.add(gpu=BAD)
     world.our_actor, world.start_takes, world.boot_takes = Actor.CALLER, 10, 5
     async with world.running_engine():
-        while not world.named("repair.succeeded"):
+        while not world.events_named("repair.succeeded"):
             await sleep(1)
         world.audit_log = [
             entry for entry in world.audit_log if entry[1].what is not CloudEventKind.STARTED
@@ -161,7 +165,7 @@ async def test_the_stop_of_a_move_is_not_the_cause_of_the_next_outage(world):
         world.record_lag = 10 * MINUTE
         world.evict("vm0")
         await sleep(HOUR)
-    assert [event["code"] for event in world.named("machine.explained")] == ["evicted"]
+    assert [event["code"] for event in world.events_named("machine.explained")] == ["evicted"]
     assert vm.power is Power.RUNNING
 
 
@@ -177,7 +181,7 @@ async def test_a_restart_that_no_listing_saw_off_is_logged(world, first_seen):
         await sleep(2 * MINUTE)
         world.reboot("vm0")
         await sleep(10 * MINUTE)
-    assert len(world.named("machine.rebooted")) == 1
+    assert len(world.events_named("machine.rebooted")) == 1
 
 
 @in_fake_world
@@ -187,7 +191,7 @@ async def test_a_machine_that_went_off_during_a_long_absence_is_logged_and_left(
     vm.set(power=Power.STOPPED)
     await sleep(48 * HOUR)
     await world.sweep()
-    assert (world.story("vm0"), world.calls) == (["machine.stopped"], [])
+    assert (world.timeline("vm0"), world.calls) == (["machine.stopped"], [])
 
 
 @in_fake_world
@@ -201,7 +205,9 @@ async def test_who_halted_a_machine_is_told_once_the_records_say(world):
         vm.set(stop=stop)
         world._listed = lambda vm: vm.machine
         await world.sweep()
-    assert [event["reason"] for event in world.named("machine.explained")] == ["powered off by ann"]
+    assert [event["reason"] for event in world.events_named("machine.explained")] == [
+        "powered off by ann"
+    ]
 
 
 @in_fake_world
@@ -210,11 +216,11 @@ async def test_a_node_that_is_unusable_after_a_restart_was_not_restarted_by_that
     await world.sweep()
     await sleep(MINUTE)
     world.reboot("vm0")
-    world.trace(vm, CloudEventKind.REBOOTED, Actor.UNKNOWN)
-    world.trace(vm, CloudEventKind.HOST_FAILED, Actor.UNKNOWN)
+    world.add_cloud_event(vm, CloudEventKind.REBOOTED, Actor.UNKNOWN)
+    world.add_cloud_event(vm, CloudEventKind.HOST_FAILED, Actor.UNKNOWN)
     await sleep(10 * MINUTE)
     await world.sweep()
-    assert [event["code"] for event in world.named("machine.explained")] == ["rebooted"]
+    assert [event["code"] for event in world.events_named("machine.explained")] == ["rebooted"]
 
 
 @in_fake_world
@@ -224,7 +230,7 @@ async def test_an_eviction_is_explained_while_its_start_waits_for_capacity(world
     async with world.running_engine():
         world.evict("vm0")
         await sleep(HOUR)
-    assert [event["code"] for event in world.named("machine.explained")] == ["evicted"]
+    assert [event["code"] for event in world.events_named("machine.explained")] == ["evicted"]
 
 
 @in_fake_world
@@ -234,5 +240,5 @@ async def test_a_fault_is_logged_with_the_last_good_probe(world):
         await sleep(100)
         vm.gpu, broke_at = BAD, now()
         await sleep(MINUTE)
-    (verdict,) = world.named("machine.verdict")
+    (verdict,) = world.events_named("machine.verdict")
     assert 0 < broke_at - seconds(verdict["evidence"]["last_seen_well"]) <= 30

@@ -37,7 +37,7 @@ async def test_a_machine_that_is_stuck_stopping_is_forced_ever_more_seldom(world
 async def test_a_stop_that_hangs_is_forced(world):
     world.add(gpu=BAD).stop_hangs = True
     assert (await world.sweep()).exit_code == 0
-    forced = [event["evidence"].get("forced") for event in world.named("action.started")]
+    forced = [event["evidence"].get("forced") for event in world.events_named("action.started")]
     assert forced == [None, True, None]
 
 
@@ -46,7 +46,7 @@ async def test_a_stop_that_lands_after_we_gave_up_is_still_owed_a_start(world):
     vm = world.add(gpu=BAD, spot=False)
     world.failures[Action.STOP] = [CloudFailure(ErrorKind.UNCERTAIN, "Timeout", "no answer")] * 9
     async with world.running_engine():
-        while not world.named("repair.failed"):
+        while not world.events_named("repair.failed"):
             await sleep(1)
         await world.hold("vm0")
         await sleep(HOUR)
@@ -60,7 +60,7 @@ async def test_a_stop_that_lands_after_we_gave_up_is_still_owed_a_start(world):
 async def test_a_start_that_shows_running_and_then_fails_is_made_again(world):
     vm = world.add(gpu=BAD, spot=False)
     async with world.running_engine():
-        while "action.succeeded start" not in world.story("vm0"):
+        while "action.succeeded start" not in world.timeline("vm0"):
             await sleep(1)
         vm.set(power=Power.STOPPED)
         await sleep(HOUR)
@@ -75,7 +75,7 @@ async def test_a_lasting_refusal_is_one_event_and_recovers_by_itself(world, kind
     world.failures[Action.STOP] = [CloudFailure(kind, "No", "refused")] * 8
     async with world.running_engine():
         await sleep(10 * HOUR)
-    assert (world.calls, len(world.named("action.failed"))) == (MOVE, 1)
+    assert (world.calls, len(world.events_named("action.failed"))) == (MOVE, 1)
 
 
 @in_fake_world
@@ -150,7 +150,7 @@ async def test_a_stop_is_ours_only_for_a_while_or_by_name(world, minutes, actor,
     world.record_lag = lag * MINUTE
     async with world.running_engine():
         await sleep(minutes * MINUTE)
-        assert world.named("repair.succeeded")
+        assert world.events_named("repair.succeeded")
         vm.set(power=Power.STOPPED)
         world._record(vm, StopCause.REQUESTED, actor)
         await sleep(HOUR)

@@ -40,7 +40,9 @@ async def log_for_a_while(world, names, make_line):
 
 
 def last_verdict(world, name):
-    return [event for event in world.named("machine.verdict") if event["machine"] == name][-1]
+    return [event for event in world.events_named("machine.verdict") if event["machine"] == name][
+        -1
+    ]
 
 
 async def codes(world, **keys):
@@ -67,7 +69,7 @@ async def test_the_clouds_own_findings(world, code, silent, peers, first_call):
         world.vms["vm0"].silent = silent
         await sleep(3 * MINUTE)
     assert world.calls[:1] == ([(first_call, "vm0")] if first_call else [])
-    assert code in str(world.named("machine.verdict"))
+    assert code in str(world.events_named("machine.verdict"))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,8 @@ async def test_a_shared_log_moves_no_machine(world, code, gpu, local):
         await sleep(HOUR)
     assert world.calls == []
     assert "move now" not in [
-        f"{event['verdict']} {event.get('urgency')}" for event in world.named("machine.verdict")
+        f"{event['verdict']} {event.get('urgency')}"
+        for event in world.events_named("machine.verdict")
     ]
 
 
@@ -196,7 +199,7 @@ async def test_windows_is_watched_by_api_alone(world):
         await sleep(HOUR)
         outcome = await engine.outcome()
     assert [call for call, _ in world.calls] == ["start", "stop", "start"]
-    assert (outcome.exit_code, len(world.named("order.done"))) == (0, 1)
+    assert (outcome.exit_code, len(world.events_named("order.done"))) == (0, 1)
 
 
 @in_fake_world
@@ -224,7 +227,7 @@ async def test_a_machine_is_probed_again_if_its_address_was_another_machines(wor
     async with world.running_engine():
         vm.gpu, world.get = replace(BROKEN, uuid="GPU-clone"), get_new_address
         await sleep(HOUR)
-    assert world.story("vm0") == ["machine.verdict move", "machine.verdict healthy"]
+    assert world.timeline("vm0") == ["machine.verdict move", "machine.verdict healthy"]
 
 
 @in_fake_world

@@ -69,7 +69,7 @@ async def test_a_failing_ready_is_retried_and_holds_back_more_repairs(world):
     world.hook_statuses[Hook.READY] = 1
     async with world.running_engine(**HOOKS) as engine:
         await sleep(HOUR)
-        assert (calls_made(world).count("stop"), len(world.named("hook.failed"))) == (1, 1)
+        assert (calls_made(world).count("stop"), len(world.events_named("hook.failed"))) == (1, 1)
         assert "not ready for work" in str(engine.machine_statuses())
         world.hook_statuses.clear()
         await sleep(HOUR)
@@ -108,7 +108,7 @@ async def test_restart_if_vetoes_a_restart_but_not_an_owed_start(world):
         world.evict("vm0")
         await sleep(HOUR)
         assert (evicted.power, moved.power) == (Power.STOPPED, Power.RUNNING)
-        assert len(world.named("hook.failed")) == 1
+        assert len(world.events_named("hook.failed")) == 1
         world.hook_statuses.clear()
         await sleep(2 * MINUTE)
     assert evicted.power is Power.RUNNING

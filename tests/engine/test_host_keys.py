@@ -40,7 +40,7 @@ async def test_a_new_host_key_is_accepted_only_when_the_cloud_shows_a_reimage(wo
         await sleep(MINUTE)
         vm.host_key = 2
         world.reboot("vm0")
-        world.trace(
+        world.add_cloud_event(
             vm,
             CloudEventKind.REIMAGED if shown_by == "the log" else CloudEventKind.REBOOTED,
             Actor.PERSON,
@@ -51,7 +51,7 @@ async def test_a_new_host_key_is_accepted_only_when_the_cloud_shows_a_reimage(wo
         (status,) = engine.machine_statuses()
     assert status.record.verdict == ("healthy" if shown_by else "unknown")
     assert await world.store.host_key("id-vm0") == ("2" if shown_by else "1")
-    assert len(world.named("machine.reprovisioned")) == 1
+    assert len(world.events_named("machine.reprovisioned")) == 1
     assert world.calls == []
 
 
@@ -62,7 +62,7 @@ async def test_an_old_reimage_does_not_vouch_for_a_new_host_key(world, upgraded)
     await world.store.pin_host_key("id-vm0", "1")
     if not upgraded:
         await world.sweep(mode="observe")
-    world.trace(vm, CloudEventKind.REIMAGED, Actor.PERSON)
+    world.add_cloud_event(vm, CloudEventKind.REIMAGED, Actor.PERSON)
     await sleep(10 * MINUTE)
     world.reboot("vm0")
     await sleep(HOUR)
@@ -80,7 +80,7 @@ async def test_our_own_redeploy_vouches_for_a_key_that_is_first_met_hours_later(
     vm = world.add(gpu=BAD, **EPHEMERAL)
     await world.store.pin_host_key("id-vm0", "1")
     await world.sweep(allow_replace=True, wait=False)
-    world.trace(vm, CloudEventKind.MOVED, Actor.FLEETWATCH)
+    world.add_cloud_event(vm, CloudEventKind.MOVED, Actor.FLEETWATCH)
     await sleep(2 * HOUR)
     async with world.running_engine(allow_replace=True):
         await sleep(10 * MINUTE)

@@ -69,7 +69,7 @@ async def test_a_persons_stop_that_we_undid_is_made_again(world, lag):
         await sleep(3 * HOUR)
         assert (await engine.outcome()).exit_code == 0
     assert (world.calls, vm.power) == ([START, STOP], Power.STOPPED)
-    assert world.named("action.started")[-1]["code"] == "undone_stop"
+    assert world.events_named("action.started")[-1]["code"] == "undone_stop"
 
 
 @pytest.mark.parametrize("word", ["up", "start", "hold"])
@@ -81,7 +81,7 @@ async def test_it_is_not_stopped_again_if_a_person_has_since_spoken(world, word)
         await sleep(2 * MINUTE)
         if word == "start":
             world.record_lag = MINUTE
-            world.trace(vm, CloudEventKind.STARTED, Actor.PERSON)
+            world.add_cloud_event(vm, CloudEventKind.STARTED, Actor.PERSON)
         else:
             await (world.order("up", "vm0") if word == "up" else world.hold("vm0"))
         await sleep(HOUR)
@@ -99,7 +99,7 @@ async def test_a_persons_stop_during_a_move_that_waits_for_capacity_cancels_the_
         world.capacity = True
         await sleep(HOUR)
     assert vm.power is Power.STOPPED
-    assert world.named("repair.cancelled")
+    assert world.events_named("repair.cancelled")
 
 
 @in_fake_world
@@ -130,9 +130,9 @@ async def test_our_own_late_stop_is_not_taken_for_a_persons(world):
         await sleep(5)
         vm.gpu = GOOD
         await sleep(5 * MINUTE)
-        assert world.named("repair.failed")
+        assert world.events_named("repair.failed")
         vm.set(power=Power.STOPPED)
-        world.trace(vm, CloudEventKind.STOPPED, Actor.CALLER)
+        world.add_cloud_event(vm, CloudEventKind.STOPPED, Actor.CALLER)
         world.lost_answers, world.failing_stops = set(), False
         await sleep(HOUR)
     assert (vm.power, vm.gpu) == (Power.RUNNING, GOOD)
@@ -294,7 +294,7 @@ async def test_a_guess_is_undone_however_late_the_record(world, runner, lag):
         world.switch_off("vm0")
         await wait(lag * 1.2)
     assert (world.calls, vm.power) == ([START, STOP], Power.STOPPED)
-    assert world.named("machine.explained")[-1]["code"] == "requested"
+    assert world.events_named("machine.explained")[-1]["code"] == "requested"
 
 
 @pytest.mark.slow
@@ -305,14 +305,16 @@ async def test_an_open_guess_costs_few_reads_and_ends_after_a_day(world, runner)
     async with world.run_by(runner, interval="2m") as wait:
         world.switch_off("vm0", None)
         await wait(36 * MINUTE)
-        assert [event["reason"] for event in world.named("machine.explained")] == ["cause unknown"]
+        assert [event["reason"] for event in world.events_named("machine.explained")] == [
+            "cause unknown"
+        ]
         world.log_reads = 0
         await wait(24 * HOUR)
         assert 40 <= world.log_reads <= 65
         world.log_reads = 0
         await wait(HOUR)
     assert world.log_reads == 0
-    assert len(world.named("machine.explained")) == 1
+    assert len(world.events_named("machine.explained")) == 1
 
 
 @pytest.mark.parametrize("action", ["up", "start", "start between our tries"])
@@ -354,7 +356,7 @@ async def test_a_halt_that_turns_into_a_deallocation_is_started_at_once(world, r
     vm = world.add()
     async with world.run_by(runner) as wait:
         vm.set(power=Power.HALTED)
-        world.trace(vm, CloudEventKind.STOPPED, Actor.GUEST)
+        world.add_cloud_event(vm, CloudEventKind.STOPPED, Actor.GUEST)
         await wait(6 * MINUTE)
         vm.set(power=Power.STOPPING)
         await wait(MINUTE)
@@ -363,7 +365,7 @@ async def test_a_halt_that_turns_into_a_deallocation_is_started_at_once(world, r
         await wait(2 * MINUTE)
         assert world.calls == [START]
         await wait(10 * MINUTE)
-    assert [event["code"] for event in world.named("machine.explained")] == ["evicted"]
+    assert [event["code"] for event in world.events_named("machine.explained")] == ["evicted"]
 
 
 @pytest.mark.parametrize(("restart", "halted_for"), [("evicted", MINUTE), ("spot", 2 * HOUR)])
@@ -384,7 +386,7 @@ async def test_a_persons_deallocation_of_a_halted_machine_is_made_again(world):
     vm = world.add()
     async with world.running_engine():
         vm.set(power=Power.HALTED)
-        world.trace(vm, CloudEventKind.STOPPED, Actor.GUEST)
+        world.add_cloud_event(vm, CloudEventKind.STOPPED, Actor.GUEST)
         await sleep(3 * MINUTE)
         world.switch_off("vm0")
         await sleep(HOUR)
@@ -403,7 +405,7 @@ async def test_an_eviction_that_leaves_a_machine_halted_is_started(world):
         )
         await sleep(3 * MINUTE)
     assert (world.calls, vm.power) == ([START], Power.RUNNING)
-    assert [event["code"] for event in world.named("machine.explained")] == ["evicted"]
+    assert [event["code"] for event in world.events_named("machine.explained")] == ["evicted"]
 
 
 @pytest.mark.parametrize("record_lag", [6 * MINUTE, 27 * MINUTE])
@@ -437,7 +439,9 @@ async def test_a_caller_who_is_named_later_is_logged_once(world, runner):
             vm.set(power=Power.STOPPED)
             world._record(vm, StopCause.REQUESTED, actor)
             await wait(3 * MINUTE)
-    assert [event["evidence"]["by"] for event in world.named("machine.explained")] == ["person"]
+    assert [event["evidence"]["by"] for event in world.events_named("machine.explained")] == [
+        "person"
+    ]
 
 
 @in_fake_world

@@ -89,4 +89,4 @@ async def test_a_hold_outranks_an_order(world):
     world.add(tags={"fleetwatch": "hold"})
     await world.order("down")
     await world.sweep()
-    assert (calls_made(world), len(world.named("order.failed"))) == ("", 1)
+    assert (calls_made(world), len(world.events_named("order.failed"))) == ("", 1)

@@ -35,7 +35,7 @@ async def test_a_guest_that_halts_itself_after_a_move_is_parked_and_still_owed(
         assert len(world.called("start")) == 5  # three, and one after each rest
         assert "owes it a start" in engine.machine_statuses()[0].note
         await sleep(6 * HOUR)
-    assert (vm.power, world.story("vm0")[-1]) == (Power.RUNNING, "machine.unparked")
+    assert (vm.power, world.timeline("vm0")[-1]) == (Power.RUNNING, "machine.unparked")
 
 
 @in_fake_world
@@ -69,9 +69,9 @@ async def test_a_machine_that_is_never_repaired_rests_off_for_ever_longer(world)
     assert (outcome.exit_code, vm.power) == (1, Power.STOPPED)
     async with world.running_engine(interval="5m"):
         await sleep(82 * HOUR)
-    rests = [event["evidence"]["rest_s"] / HOUR for event in world.named("machine.parked")]
+    rests = [event["evidence"]["rest_s"] / HOUR for event in world.events_named("machine.parked")]
     assert rests == [1, 2, 4, 8, 16, 24, 24]
-    assert (vm.power, len(world.named("machine.unparked"))) == (Power.RUNNING, 1)
+    assert (vm.power, len(world.events_named("machine.unparked"))) == (Power.RUNNING, 1)
 
 
 @in_fake_world
@@ -83,7 +83,7 @@ async def test_a_fault_on_the_disk_is_never_moved_nor_switched_off(world):
             vm.symptoms = mismatch
             await sleep(1)
     assert world.calls == [("reboot", "vm0")] * 3
-    assert len(world.named("machine.parked")) == 1
+    assert len(world.events_named("machine.parked")) == 1
 
 
 @in_fake_world

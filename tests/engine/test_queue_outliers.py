@@ -18,7 +18,7 @@ async def fail_at(world, rates, minutes, counts="failed", **keys):
             for (name, vm), rate in zip(world.vms.items(), rates, strict=True):
                 world.counts[name] += rate if vm.boots == 1 else 0
             await sleep(MINUTE)
-    verdicts = world.named("machine.verdict")
+    verdicts = world.events_named("machine.verdict")
     return {event["machine"] for event in verdicts if event.get("code") == "work.fails_fast"}
 
 
@@ -42,7 +42,7 @@ async def test_only_a_worker_far_out_of_line_is_blamed(world, rates, blamed):
 @in_fake_world
 async def test_when_all_fail_alike_the_job_is_at_fault(world):
     await fail_at(world, [3, 4, 3, 2], 30, rules={"work.fails_fast": "move"})
-    assert (world.calls, len(world.named("fleet.job_failing"))) == ([], 1)
+    assert (world.calls, len(world.events_named("fleet.job_failing"))) == ([], 1)
 
 
 @pytest.mark.parametrize("counts", ["failed", "in_flight"])

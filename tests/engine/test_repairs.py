@@ -49,7 +49,7 @@ async def test_a_machine_that_left_in_mid_move_is_started_and_no_more(world):
         await sleep(10)
         vm.set(tags={})
         await sleep(HOUR)
-    assert (world.calls, world.story("vm0")[-1]) == (MOVE, "machine.left")
+    assert (world.calls, world.timeline("vm0")[-1]) == (MOVE, "machine.left")
 
 
 @in_fake_world
@@ -67,7 +67,7 @@ async def test_a_fault_under_a_running_machine_moves_it(world):
         vm.gpu = replace(GOOD, volatile=EccCounts(1))
         await sleep(10 * MINUTE)
     assert world.calls == MOVE
-    assert world.story("vm0")[-2:] == ["machine.verdict healthy", "repair.succeeded healthy"]
+    assert world.timeline("vm0")[-2:] == ["machine.verdict healthy", "repair.succeeded healthy"]
 
 
 @in_fake_world
@@ -76,7 +76,7 @@ async def test_observing_changes_nothing_and_says_its_plan_once(world):
     for _ in range(3):
         outcome = await world.sweep(mode="observe")
     assert world.calls == []
-    assert world.story("vm0") == ["machine.verdict move", "action.planned stop"]
+    assert world.timeline("vm0") == ["machine.verdict move", "action.planned stop"]
     assert outcome.exit_code == 1
 
 
@@ -97,7 +97,7 @@ async def test_a_pending_remap_is_rebooted_only_once_the_gpu_is_idle(world):
         vm.gpu = PENDING
         await sleep(5 * MINUTE)
     assert world.calls == [("reboot", "vm0")]
-    assert world.story("vm0")[-1] == "repair.succeeded healthy"
+    assert world.timeline("vm0")[-1] == "repair.succeeded healthy"
 
 
 @in_fake_world
@@ -156,7 +156,9 @@ async def test_a_slow_listing_does_not_undo_what_a_repair_has_seen(world):
     async with world.running_engine():
         await sleep(HOUR)
     assert world.calls == MOVE
-    assert not {"machine.stopped", "machine.evicted", "machine.started"} & set(world.story("vm0"))
+    assert not {"machine.stopped", "machine.evicted", "machine.started"} & set(
+        world.timeline("vm0")
+    )
 
 
 @pytest.mark.parametrize("after", [0.05, 0.2, 1, 10, 39, 41, 45, 71, 80, 95])
@@ -206,7 +208,7 @@ async def test_a_machine_deleted_in_mid_repair_ends_the_repair(world):
         await sleep(10)
         del world.vms["vm0"]
         await sleep(10 * MINUTE)
-    assert world.story("vm0")[-2:] == ["machine.gone", "repair.cancelled"]
+    assert world.timeline("vm0")[-2:] == ["machine.gone", "repair.cancelled"]
 
 
 @in_fake_world
@@ -215,7 +217,7 @@ async def test_a_reboot_that_is_not_ours_is_noticed(world):
     async with world.running_engine():
         vm.boots += 1
         await sleep(MINUTE)
-    assert world.story("vm0")[0] == "machine.rebooted"
+    assert world.timeline("vm0")[0] == "machine.rebooted"
 
 
 @in_fake_world

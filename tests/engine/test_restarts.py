@@ -102,7 +102,7 @@ async def test_no_capacity_is_retried_without_end_and_logged_once(world):
         world.capacity = True
         await sleep(7 * MINUTE)
     assert vm.power is Power.RUNNING
-    assert [step for step in world.story("vm0") if step.startswith("action")] == [
+    assert [step for step in world.timeline("vm0") if step.startswith("action")] == [
         f"action.{step} start" for step in ("planned", "started", "failed", "succeeded")
     ]
 
@@ -119,7 +119,7 @@ async def test_a_persons_stop_cancels_the_retries(world):
         world.capacity = True
         await sleep(HOUR)
     assert vm.power is Power.STOPPED
-    assert world.story("vm0")[-1] == "repair.cancelled"
+    assert world.timeline("vm0")[-1] == "repair.cancelled"
 
 
 @in_fake_world

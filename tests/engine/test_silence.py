@@ -72,7 +72,7 @@ async def test_old_answers_of_its_peers_do_not_speak_against_a_silent_machine(wo
     world.add(10)
     async with world.running_engine(interval="30m"):
         world.evict("vm0")
-        while not world.named("action.succeeded"):
+        while not world.events_named("action.succeeded"):
             await sleep(1)
         for vm in world.vms.values():  # the controller has lost its network
             vm.silent = True
@@ -121,7 +121,7 @@ async def test_when_most_are_silent_we_suspect_ourselves(world):
         world.evict("vm4")
         await sleep(HOUR)
     assert world.calls == [("start", "vm4")]
-    assert len(world.named("fleet.silent")) == 1
+    assert len(world.events_named("fleet.silent")) == 1
 
 
 @in_fake_world
@@ -131,7 +131,7 @@ async def test_a_move_that_ends_in_silence_frees_its_slot(world):
     async with world.running_engine():
         world.vms["vm1"].gpu = BAD
         await sleep(HOUR)
-    assert "repair.succeeded healthy" in world.story("vm1")
+    assert "repair.succeeded healthy" in world.timeline("vm1")
 
 
 @in_fake_world
@@ -147,4 +147,7 @@ async def test_silent_machines_that_boot_anew_are_not_said_to_answer(world):
             world.switch_on(name)
             await sleep(MINUTE)
         await sleep(20 * MINUTE)
-    assert (len(world.named("fleet.silent")), world.named("fleet.answering")) == (1, [])
+    assert (len(world.events_named("fleet.silent")), world.events_named("fleet.answering")) == (
+        1,
+        [],
+    )

@@ -43,7 +43,7 @@ async def test_a_machine_that_a_failed_down_left_drained_waits_for_the_limit(wor
         await world.order("down", second.name)
         world.inject_fault(second.name, PENDING_REMAP)
         await sleep(5 * MINUTE)
-        assert world.named("order.failed")
+        assert world.events_named("order.failed")
         assert world.broken == []
         assert second.drained
 

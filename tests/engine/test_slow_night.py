@@ -38,7 +38,7 @@ async def until(condition):
 def evict_with_no_capacity(world, count):
     vms = world.ours[:count]
     for vm in vms:
-        vm.has_room = False
+        vm.has_capacity = False
         world.evict(vm.name)
     return vms
 
@@ -65,7 +65,7 @@ async def test_a_machine_that_comes_back_on_the_bad_card_is_moved_before_it_take
         bad_boot = vm.guest
         await until(lambda: vm.hosts == 3 and vm.guest and vm.guest.job)
 
-    first_probe, stopped_at = bad_boot.looks[0].at, first_stop_at(world)
+    first_probe, stopped_at = bad_boot.probed_states[0].at, first_stop_at(world)
     print(
         f"\nBy {by}: probed {first_probe - bad_boot.up_at:.0f} s after SSH came up, stopped "
         f"{stopped_at - first_probe:.0f} s later, with {sum(job.fails for job in vm.jobs)} failed "

@@ -66,7 +66,7 @@ async def test_a_parked_machine_is_still_owed_its_start(world, runner, ages):
     vm.next_gpus = [BAD] * 3
     async with world.run_by(runner) as wait:
         await wait(40 * MINUTE)
-        assert (len(world.named("machine.parked")), vm.power) == (1, Power.STOPPED)
+        assert (len(world.events_named("machine.parked")), vm.power) == (1, Power.STOPPED)
         await wait(45 * MINUTE)
     assert (world.calls, vm.power) == ([STOP, START] * 4, Power.RUNNING)
     assert world.interruptions() == []
@@ -168,7 +168,7 @@ async def test_replace_runs_once_for_a_deleted_machine(world, runner, ages):
         world.delete("vm0", CloudEventKind.EVICTED, Actor.PLATFORM)
         await wait(45 * MINUTE)
     assert world.calls == [("replace", None)]
-    assert len(world.named("machine.gone")) == 1
+    assert len(world.events_named("machine.gone")) == 1
 
 
 @with_lagging_listings
@@ -182,7 +182,7 @@ async def test_one_stale_running_after_a_deletion_does_not_run_replace_again(wor
         world.ages = (age,)
         await world.sweep(replace="make")
     assert world.calls == [("replace", None)]
-    assert len(world.named("machine.gone")) == 1
+    assert len(world.events_named("machine.gone")) == 1
 
 
 @however_stale
@@ -218,7 +218,7 @@ async def test_a_machine_that_was_terminated_before_we_watched_is_not_adopted(wo
     await world.sweep(ec2_fleet(size=None, launch_template=None))
     world.ages = (MINUTE,)
     await world.sweep(ec2_fleet(size=None, launch_template=None))
-    assert world.story("vm1") == []
+    assert world.timeline("vm1") == []
 
 
 @pytest.mark.slow
@@ -238,7 +238,7 @@ async def test_a_mass_eviction_costs_no_direct_read_per_machine(world, ages):
         world.reads = 0
         await world.sweep(mode="observe")
         assert world.reads <= READS_PER_LISTING * (len(ages) - 1)
-    assert len(world.named("machine.evicted")) == len(world.vms)
+    assert len(world.events_named("machine.evicted")) == len(world.vms)
 
 
 @pytest.mark.parametrize("since_last_start", [3 * MINUTE, HOUR])
@@ -292,4 +292,4 @@ async def test_a_group_that_the_config_drops_leaves_though_it_cannot_be_read(wor
     world.failures["get"] = [CloudFailure(ErrorKind.DENIED, "AuthorizationFailed", "no role")] * 100
     await world.sweep()
     await world.sweep()
-    assert [event["machine"] for event in world.named("machine.left")] == ["vm1"]
+    assert [event["machine"] for event in world.events_named("machine.left")] == ["vm1"]

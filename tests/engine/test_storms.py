@@ -46,7 +46,7 @@ async def test_a_trial_for_a_log_line_is_not_cured_by_its_new_boot_alone(world):
                 vm.next_gpus = [WORKING]
             await sleep(5 * MINUTE)
     assert len(world.called("stop")) == 1
-    assert len(world.named("fleet.trial_failed")) == 1
+    assert len(world.events_named("fleet.trial_failed")) == 1
 
 
 @in_fake_world
@@ -67,7 +67,7 @@ async def test_a_trial_that_can_no_longer_be_judged_does_not_hold_up_its_storm(w
     async with world.running_engine(interval="2m"):
         for vm in world.vms.values():
             vm.log = [XID]
-        while not world.named("repair.succeeded"):
+        while not world.events_named("repair.succeeded"):
             await sleep(5)
         world.vms[world.called("stop")[0]].silent = True
         await sleep(35 * MINUTE)
@@ -109,7 +109,7 @@ async def test_a_failed_trial_passes_to_another_after_ever_longer_pauses(world, 
         assert len(world.called("stop")) == 1
         await sleep(40 * MINUTE)
     assert len(world.called("stop")) == len(set(world.called("stop"))) == 3
-    assert len(world.named("fleet.storm")) == 1
+    assert len(world.events_named("fleet.storm")) == 1
 
 
 @pytest.mark.parametrize("case", ["storm", "owner stops all"])

@@ -39,7 +39,7 @@ def with_errors(count):
 
 
 def urgencies(world):
-    return [event.get("urgency") for event in world.named("machine.verdict")]
+    return [event.get("urgency") for event in world.events_named("machine.verdict")]
 
 
 @pytest.mark.slow
@@ -69,7 +69,7 @@ async def test_work_that_survives_a_fault_is_not_ended_for_it(world, gpu, log):
         vm.gpu = replace(gpu, busy=False)
         await sleep(10 * MINUTE)
     assert world.calls[0] == ("drain", "vm0")
-    assert len(world.named("repair.succeeded")) == 1
+    assert len(world.events_named("repair.succeeded")) == 1
 
 
 @pytest.mark.slow
@@ -79,7 +79,7 @@ async def test_adopting_a_busy_fleet_with_many_old_counts_is_no_storm(world):
     world.add(23, gpu=WORKING)
     async with world.running_engine(**HOOKS):
         await sleep(HOUR)
-    assert (world.calls, world.named("fleet.storm")) == ([], [])
+    assert (world.calls, world.events_named("fleet.storm")) == ([], [])
 
 
 @pytest.mark.slow
@@ -165,7 +165,7 @@ async def test_a_line_is_forgotten_once_the_driver_has_reset_the_card(world):
         await sleep(MINUTE)
         vm.gpu = GOOD
         await sleep(HOUR)
-    assert (world.calls, world.story("vm0")[-1]) == ([], "machine.verdict healthy")
+    assert (world.calls, world.timeline("vm0")[-1]) == ([], "machine.verdict healthy")
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ async def test_max_wait_ends_the_wait(world):
         assert world.calls == []
         await sleep(2 * MINUTE)
     assert world.called("stop") == ["vm0"]
-    assert world.named("action.planned")[0]["reason"].endswith("has waited for max_wait")
+    assert world.events_named("action.planned")[0]["reason"].endswith("has waited for max_wait")
 
 
 @in_fake_world
@@ -277,7 +277,7 @@ async def test_a_worse_fault_cuts_a_drain_short_and_chooses_the_remedy(world, fi
         vm.log.append(xid(79))
         await sleep(35)
     assert [call for call, _ in world.calls] == ["drain", "stop"]
-    assert world.named("action.started")[0]["code"] == "xid.79"
+    assert world.events_named("action.started")[0]["code"] == "xid.79"
 
 
 @in_fake_world
@@ -289,7 +289,7 @@ async def test_a_worse_fault_cuts_an_orders_drain_short_and_keeps_the_order(worl
         await sleep(MINUTE)
         vm.log.append(xid(79))
         await sleep(5 * MINUTE)
-    assert len(world.named("order.done")) == 1
+    assert len(world.events_named("order.done")) == 1
 
 
 @in_fake_world

@@ -80,7 +80,7 @@ async def test_nothing_is_launched_without_consent(world, keys, said):
         world.terminate("vm1")
         await sleep(HOUR)
     assert world.launches == []
-    assert world.story("vm1") == ["machine.evicted", "machine.gone", said]
+    assert world.timeline("vm1") == ["machine.evicted", "machine.gone", said]
 
 
 @pytest.mark.parametrize("word", ["hold", "down"])
@@ -122,7 +122,7 @@ async def test_other_subnets_and_types_are_tried_when_capacity_is_out(world):
         assert "no capacity" in str(engine.problems())
         world.sold_out.remove(choices[3])
         await sleep(6 * MINUTE)
-    assert (len(world.live), len(world.named("action.failed"))) == (3, 1)
+    assert (len(world.live), len(world.events_named("action.failed"))) == (3, 1)
 
 
 @on_ec2
@@ -182,7 +182,7 @@ async def test_a_bad_image_is_not_replaced_without_end(world, machines):
     async with world.running_engine(ec2_fleet(size=machines)):
         await sleep(HOUR - MINUTE)
     assert len(world.calls) == 3
-    assert world.named("machine.parked" if machines == 1 else "fleet.trial_failed")
+    assert world.events_named("machine.parked" if machines == 1 else "fleet.trial_failed")
     assert len(world.live) == machines
 
 
@@ -269,7 +269,7 @@ async def test_the_replace_command_waits_for_the_records(world, what, actor, res
         assert world.calls == []
         await sleep(2 * HOUR)
     assert world.calls == ([("replace", "vm0")] if runs else [])
-    assert not world.named("machine.reprovisioned")
+    assert not world.events_named("machine.reprovisioned")
 
 
 @in_world(WorldWithReplaceHook)
@@ -302,7 +302,7 @@ async def test_a_replacement_under_the_same_name_is_noticed(world, pause):
     world.vms["vm0"] = FakeVm(replace(old, id="another"))
     await world.sweep()
     await world.sweep()
-    (event,) = world.named("machine.reprovisioned")
+    (event,) = world.events_named("machine.reprovisioned")
     assert (event["machine_id"], event["evidence"]["was"]) == ("another", old.id)
 
 
@@ -320,7 +320,7 @@ async def test_an_evicted_machine_that_a_person_then_deletes_is_not_made_again(w
     async with world.running_engine(**keys):
         await sleep(HOUR)
     assert world.calls == []
-    assert [event["code"] for event in world.named("machine.explained")] == ["requested"]
+    assert [event["code"] for event in world.events_named("machine.explained")] == ["requested"]
 
 
 @in_world(WorldWithReplaceHook)
@@ -427,4 +427,4 @@ async def test_a_choice_that_can_never_work_does_not_hide_the_others(world, kind
         world.capacity = True
         await sleep(15 * MINUTE)
     assert len(world.live) == 3
-    assert len(world.named("action.failed")) == 2
+    assert len(world.events_named("action.failed")) == 2

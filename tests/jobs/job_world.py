@@ -74,7 +74,7 @@ class FakeJobWorld(FakeWorld):
         self._boot(self.vms[name], new_host=False)
 
     def codes(self, event):
-        return [entry.get("code") for entry in self.named(event)]
+        return [entry.get("code") for entry in self.events_named(event)]
 
     async def record(self, name="llm", of="tiles"):
         return (await self.store.documents(of, JOBS))[name]

@@ -62,7 +62,7 @@ async def test_what_runs_is_adopted_and_then_fails_over(world, kind, restored, t
         await sleep(20)
     assert world.where()[0] == "vm0"
     assert world.runs[-1].generation == (1 if "restart" in kind else 3)
-    assert len(world.named("job.adopted")) == 1
+    assert len(world.events_named("job.adopted")) == 1
 
 
 @KINDS
@@ -92,7 +92,7 @@ async def test_a_machine_that_could_not_be_chosen_is_searched_too(world, unusabl
     else:
         world.vms["vm1"].gpu = BAD
     await world.sweep(with_jobs(job(size=1)))
-    assert world.named("job.adopted")[0]["evidence"]["head"] == "vm1"
+    assert world.events_named("job.adopted")[0]["evidence"]["head"] == "vm1"
 
 
 @in_job_world
@@ -286,14 +286,14 @@ async def test_a_silent_spare_delays_the_first_launch_once_and_no_failover(world
     world.add(3).silent = True
     fleet = with_jobs(job(size=1, restart=restart))
     await world.sweep(fleet)
-    assert "no answer from vm2" in world.named("job.waiting")[0]["reason"]
+    assert "no answer from vm2" in world.events_named("job.waiting")[0]["reason"]
     await sleep(5 * MINUTE)
     await world.sweep(fleet)
     assert world.where() == ["vm0"]
     world.delete("vm0")
     await world.sweep(fleet, wait=False)
     assert world.where() == ["vm1"]
-    assert world.named("job.attention") == []
+    assert world.events_named("job.attention") == []
 
 
 @RESTARTS

@@ -60,7 +60,7 @@ async def test_down_is_no_failure_and_up_resumes_the_job(world, restart):
         await world.order("up")
         await sleep(5 * MINUTE)
         assert len(world.where()) == 2
-    assert world.named("job.attention") == world.named("job.failed") == []
+    assert world.events_named("job.attention") == world.events_named("job.failed") == []
 
 
 @in_job_world

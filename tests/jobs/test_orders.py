@@ -68,7 +68,7 @@ async def test_assume_dead_means_those_that_are_silent_now(world):
     world.vms["vm0"].silent, world.vms["vm1"].silent = False, True
     await world.give_order("stop", assume_dead=True)
     await world.sweep(fleet)
-    assert [event["machine"] for event in world.named("job.member_lost")] == ["vm1"]
+    assert [event["machine"] for event in world.events_named("job.member_lost")] == ["vm1"]
     assert (world.where(), (await world.record()).phase) == (["vm1"], JobPhase.STOPPED)
 
 

@@ -38,13 +38,18 @@ async def test_a_spare_takes_an_evicted_heads_place_within_seconds(world, on):
         await sleep(5 * MINUTE)
     assert world.where() == ["vm3", "vm1", "vm2"][: 3 if on == "each" else 1]
     assert world.runs[-1].began - lost_at < 10
-    (ended,) = world.named("job.ended")
+    (ended,) = world.events_named("job.ended")
     assert (ended["code"], ended["evidence"]["head"]) == ("lost", "vm0")
     assert [member["machine"] for member in ended["evidence"]["members"] if member["loss"]] == [
         "vm0"
     ]
-    assert [event["evidence"]["head"] for event in world.named("job.started")] == ["vm0", "vm3"]
-    assert world.named("job.done") == []  # the others exited 0, but only because they were told to
+    assert [event["evidence"]["head"] for event in world.events_named("job.started")] == [
+        "vm0",
+        "vm3",
+    ]
+    assert (
+        world.events_named("job.done") == []
+    )  # the others exited 0, but only because they were told to
 
 
 @in_job_world
@@ -159,7 +164,7 @@ async def test_its_own_failures_spend_a_budget_with_back_off(world):
         await sleep(5)
         assert (world.where(), engine.problems()) == (["vm0", "vm1"], [])
     assert world.codes("job.ended") == ["failed"] * 3
-    assert len(world.named("job.failed")) == 1
+    assert len(world.events_named("job.failed")) == 1
 
 
 @in_job_world
@@ -180,7 +185,7 @@ async def test_no_retry_is_spent_while_the_cloud_cannot_be_read(world):
         world.failures["get"] = [CloudFailure(ErrorKind.UNCERTAIN, "Timeout", "no answer")] * 10_000
         world.exit(1)
         await sleep(10 * MINUTE)
-        assert (world.named("job.ended"), world.codes("job.waiting")) == ([], ["cloud"])
+        assert (world.events_named("job.ended"), world.codes("job.waiting")) == ([], ["cloud"])
         world.failures.clear()
         await sleep(2 * MINUTE)
     assert (await world.record()).phase is JobPhase.FAILED

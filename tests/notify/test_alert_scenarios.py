@@ -97,8 +97,8 @@ async def test_a_routine_night_wakes_nobody(world):
         await sleep(8 * MINUTE)
         world.vms["vm2"].silent = False
         await sleep(25 * MINUTE)
-    assert world.named("repair.succeeded")
-    assert world.named("fleet.unreachable")
+    assert world.events_named("repair.succeeded")
+    assert world.events_named("fleet.unreachable")
     assert pager.got == []
     assert "vm1" in [message["events"][0]["machine"] for message in wide.got]
 
@@ -251,7 +251,7 @@ async def test_flapping_is_told_once_or_at_a_bounded_rate_and_its_end_only_if_as
     assert pager.told == [{"attention.unrepaired": 1}]
     assert channels[1].told == [{"resolved.unrepaired": 1}]
     counted = sum(counts.get("machine.verdict", 0) for counts in channels[2].told)
-    assert counted == len(world.named("machine.verdict"))
+    assert counted == len(world.events_named("machine.verdict"))
 
 
 @pytest.mark.slow

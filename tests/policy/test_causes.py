@@ -381,7 +381,9 @@ def test_whether_a_name_is_worth_waiting_for(interruption, cause, waits):
 )
 def test_how_far_back_a_cause_may_lie(sign, running_at, earliest):
     before = a_record(adopted_at=NOW - 3 * HOUR, booted_at=NOW - 2 * HOUR, up_since=NOW - HOUR)
-    change = causes.track_interruptions(Change(before).ask(sign), before, None, running_at, {}, AT)
+    change = causes.track_interruptions(
+        Change(before).look_for_cause(sign), before, None, running_at, {}, AT
+    )
     assert change.writes[0].value.not_before == pytest.approx(earliest, abs=10)
 
 

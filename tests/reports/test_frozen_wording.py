@@ -63,7 +63,7 @@ async def test_a_move_is_billed_throughout_only_if_its_stop_left_it_halted(world
         halt_instead_of_stopping(world)
     async with world.running_engine():
         await sleep(HOUR)
-    assert "stop" in [event["action"] for event in world.named("action.succeeded")]
+    assert "stop" in [event["action"] for event in world.events_named("action.succeeded")]
     await rewrite(world, "action.succeeded", edit)
     [machine] = (await fleet_usage(world)).machines
     billed = {span.billed for span in machine.timeline.spans if span.state == "repairing"}
@@ -87,7 +87,7 @@ async def test_a_bad_card_is_listed_with_its_fault_and_without_the_remedy(world,
     world.add(gpu=BAD)
     async with world.running_engine(mode="observe"):
         await sleep(HOUR)
-    [verdict] = world.named("machine.verdict")
+    [verdict] = world.events_named("machine.verdict")
     await rewrite(world, "machine.verdict", edit)
     [card] = (await fleet_usage(world)).bad_cards
     assert card.message == verdict["reason"]

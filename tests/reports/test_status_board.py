@@ -26,7 +26,9 @@ async def test_status_and_events_say_whether_a_fault_can_wait(world):
     assert urgencies == {"vm0": "idle", "vm1": "now", "vm2": None}
     text = terminal.render(status_board.lines(shown, in_full=False))
     assert text.index("(now)") < text.index("move (idle)")
-    verdicts = {entry["machine"]: sentence(entry) for entry in world.named("machine.verdict")}
+    verdicts = {
+        entry["machine"]: sentence(entry) for entry in world.events_named("machine.verdict")
+    }
     assert verdicts["vm0"].startswith("vm0 needs new hardware once it is idle: ")
     assert verdicts["vm0"].count("once it is idle") == 1
     assert "idle" not in verdicts["vm1"]

@@ -122,7 +122,7 @@ async def test_a_run_of_failed_calls_does_not_hide_the_eviction_before_it(world)
         world.evict("vm0")
         await sleep(4 * HOUR)
         found = await timelines_by_name(world, EPOCH + 3 * HOUR)
-    assert len(world.named("action.failed")) > 40
+    assert len(world.events_named("action.failed")) > 40
     assert states(found["vm0"]) == ["evicted"]
 
 

@@ -102,7 +102,7 @@ async def test_each_eviction_counts_once_however_it_shows(world):
         await sleep(HOUR + 7)
         world.evict("vm0")
         world.delete("vm1", CloudEventKind.EVICTED, Actor.PLATFORM)
-        world.trace(world.vms["vm2"], CloudEventKind.EVICTED, Actor.PLATFORM)
+        world.add_cloud_event(world.vms["vm2"], CloudEventKind.EVICTED, Actor.PLATFORM)
         world.reboot("vm2", new_host=True)
         world.reboot("vm3")
         world.delete("vm4")

@@ -192,7 +192,7 @@ async def test_a_call_that_was_refused_interrupted_nothing(world):
         world.failures[Action.STOP] += [CloudFailure(ErrorKind.DENIED, "Denied", "no right")] * 50
         await world.order("down", "vm0")
         await sleep(5 * MINUTE)
-        assert world.named("action.failed")
+        assert world.events_named("action.failed")
         assert (await ask(world, "vm0"))["causes"] == []
 
 
@@ -255,7 +255,7 @@ async def test_watching_a_fleet_vouches_only_for_the_machines_that_were_in_it(wo
         set_audit_log(world, cloud_event("stranger", now(), CloudEventKind.STARTED))
         world.vms["vm1"].set(scope="elsewhere")
         await sleep(HOUR)
-        assert world.named("machine.left")
+        assert world.events_named("machine.left")
         joined = now()
         world.add()
         await sleep(HOUR)

@@ -28,7 +28,7 @@ async def test_it_names_the_machine_that_the_job_lost_and_the_cause(world, phras
         answer = await ask(world, "llm")
     assert f"vm1 {phrase}" in answer["answer"]
     assert [cause["machine"] for cause in answer["causes"]] == ["vm1"]
-    assert answer["failure"]["at"] == world.named("job.member_lost")[0]["ts"]
+    assert answer["failure"]["at"] == world.events_named("job.member_lost")[0]["ts"]
     nodes = 3 if restart == "all" else 1
     assert answer["failure"]["node_hours_lost"] == pytest.approx(nodes, rel=0.03)
 
@@ -73,4 +73,4 @@ async def test_a_loss_is_dated_no_later_than_the_supervisor_found_it(world):
         world.evict("vm1")
         await sleep(15 * MINUTE)
         answer = await ask(world, "llm")
-    assert answer["causes"][0]["latest"] <= world.named("job.member_lost")[0]["ts"]
+    assert answer["causes"][0]["latest"] <= world.events_named("job.member_lost")[0]["ts"]

@@ -187,11 +187,11 @@ class FakeWorld:
 
     # What a test looks at
 
-    def named(self, event):
+    def events_named(self, event):
         """The events of this kind that fleetwatch logged."""
         return [logged for logged in self.events if logged["event"] == event]
 
-    def story(self, name):
+    def timeline(self, name):
         """A few words for each event of one machine, in order."""
         return [
             " ".join(filter(None, [event["event"], event.get("action") or event.get("verdict")]))
@@ -230,9 +230,9 @@ class FakeWorld:
     def delete(self, name, what=CloudEventKind.DELETED, actor=Actor.PERSON):
         vm = self.vms.pop(name)
         if what:
-            self.trace(vm, what, actor)
+            self.add_cloud_event(vm, what, actor)
 
-    def trace(self, vm, what, actor):
+    def add_cloud_event(self, vm, what, actor):
         """Add an entry to the cloud's audit log."""
         at, machine = self.clock().wall + self.cloud_skew, vm.machine
         event = CloudEvent(
@@ -245,7 +245,9 @@ class FakeWorld:
         stop = cause and StopRecord(cause, f"recorded as {cause}", at, actor)
         if cause:
             evicted = cause is StopCause.EVICTED
-            self.trace(vm, CloudEventKind.EVICTED if evicted else CloudEventKind.STOPPED, actor)
+            self.add_cloud_event(
+                vm, CloudEventKind.EVICTED if evicted else CloudEventKind.STOPPED, actor
+            )
         vm.records.append((now() + self.record_lag, stop))
 
     def _boot(self, vm, new_host, actor=Actor.FLEETWATCH):
@@ -254,7 +256,7 @@ class FakeWorld:
             vm.gpu = vm.next_gpus.pop(0) if vm.next_gpus else GOOD
             self._record(vm, None, actor)
             if actor:
-                self.trace(vm, CloudEventKind.STARTED, actor)
+                self.add_cloud_event(vm, CloudEventKind.STARTED, actor)
         elif vm.gpu == PENDING and not vm.next_gpus:
             vm.gpu = GOOD
         vm.boots, vm.booted_at, vm.symptoms, vm.log = vm.boots + 1, now(), (), []
@@ -338,7 +340,7 @@ class FakeWorld:
         )
 
     async def cloud_events(self, fleet, since):
-        self._fail("traces")
+        self._fail("cloud_events")
         return [event for shows, event in self.audit_log if shows <= now() and event.at >= since]
 
     async def close(self):

@@ -171,8 +171,8 @@ class CheckedWorld(SimulatedWorld):
             tracked.is_first_probe_due = is_new or not guest.takes_work
             tracked.boot_id, tracked.new_boot_faults = guest.id, ()
         if tracked.is_first_probe_due:
-            tracked.new_boot_faults = guest.looks[-1].faults
-            tracked.is_first_probe_due = self.is_disk_full or not guest.looks[-1].is_whole
+            tracked.new_boot_faults = guest.probed_states[-1].faults
+            tracked.is_first_probe_due = self.is_disk_full or not guest.probed_states[-1].is_whole
         tracked.answered_at, tracked.silent_reboots = now(), 0
         tracked.is_unheard_since, tracked.unheard_boot_began = False, None
 
@@ -302,7 +302,7 @@ class CheckedWorld(SimulatedWorld):
         if simulated_guest.FAILED_HOST in guest.faults:
             return tracked.last_probe_failed
         # A line from before our first probe can wait only on a card that is in use.
-        first_probe = next((probe for probe in guest.looks if probe.is_whole), None)
+        first_probe = next((probe for probe in guest.probed_states if probe.is_whole), None)
         has_old_line = simulated_guest.OLD_XID in guest.faults
         return has_old_line and first_probe is not None and first_probe.job is None
 
@@ -340,7 +340,7 @@ class CheckedWorld(SimulatedWorld):
         guest = vm.guest
         if guest is None or now() < guest.up_at:
             return False
-        is_unreached = not guest.takes_work and not guest.looks and not guest.answers
+        is_unreached = not guest.takes_work and not guest.probed_states and not guest.answers
         return is_unreached or self._cannot_wait(vm)
 
     def _check_budget(self, vm, what):
@@ -363,7 +363,7 @@ def _count_recent(times, window):
 
 
 def _was_idle(guest):
-    probes = guest.looks[-2:]
+    probes = guest.probed_states[-2:]
     is_fresh = len(probes) == 2 and now() <= probes[-1].at + _FRESH
     return is_fresh and not any(probe.job for probe in probes)
 
@@ -378,7 +378,7 @@ def _was_hardly_used(guest):
     if not any(fault in _OLD_COUNTS for fault in guest.faults):
         return False
     uses = []
-    for probe in reversed(guest.looks):
+    for probe in reversed(guest.probed_states):
         uses += [] if probe.use is None else [probe.use]
         if now() - probe.at >= _LOW_USE_FOR - _FRESH and (not uses or mean(uses) < _LOW_USE):
             return True

@@ -121,7 +121,7 @@ class SimulatedGuest:
         self.is_cut_off = False  # it works, but offers no SSH for now
         self.takes_work = False
         self.job = None
-        self.looks = []
+        self.probed_states = []
         self.log = []  # a symptom for each line, the kernel's or a job's
         self._timer = None
         self._smi_run = self._smi_saved = None
@@ -216,7 +216,7 @@ class SimulatedGuest:
         elif cards is None:
             symptoms.append(Symptom("driver.mismatch", "the driver and its libraries differ"))
         use = cards[0].utilization if cards else None
-        self.looks.append(ProbedState(now(), self.job, use, is_whole, tuple(self.faults)))
+        self.probed_states.append(ProbedState(now(), self.job, use, is_whole, tuple(self.faults)))
         logged = self._lines_after(bookmarks, fleet)
         is_recovered = bool(logged) and self.faults == [CLEARED_XID]
         if is_recovered:  # its parser withdraws the line

@@ -92,7 +92,7 @@ class SimulatedVm:
     hosts: int = 1
     dead_boots: int = 0  # how many of its coming boots will never finish
     halting_boots: int = 0  # and how many will power themselves off
-    has_room: bool = True
+    has_capacity: bool = True
     stop_hangs: bool = False
     drained: bool = False
     jobs: list = field(default_factory=list)  # all that it has taken
@@ -354,7 +354,7 @@ class SimulatedWorld(FakeWorld):
             await self._start(vm, Actor.PLATFORM)
 
     def _has_capacity(self, vm):
-        return self.capacity and vm.has_room
+        return self.capacity and vm.has_capacity
 
     async def _start(self, vm, actor):
         has_host = vm.power is Power.HALTED
@@ -380,7 +380,7 @@ class SimulatedWorld(FakeWorld):
             del vm.next_faults[:1]
             self._record(vm, None, actor)
             if actor:
-                self.trace(vm, CloudEventKind.STARTED, self._as_logged(actor))
+                self.add_cloud_event(vm, CloudEventKind.STARTED, self._as_logged(actor))
         guest = vm.guest = SimulatedGuest(vm, now(), vm.host_faults, is_dead=vm.dead_boots > 0)
         vm.dead_boots = max(vm.dead_boots - 1, 0)
         loop = asyncio.get_running_loop()
