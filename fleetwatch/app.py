@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from random import Random
 
@@ -95,6 +96,9 @@ async def run_engine(
     config: Config, on_events: OnEvents, *, daemon: bool = False
 ) -> AsyncIterator[Engine]:
     """The engine of `run` or `sweep`, with the process's other background tasks."""
+    if daemon:
+        # For notifications. Later it would stall the loop, or fail for lack of file descriptors.
+        import_module("aiohttp")
     async with open_resources(config) as resources, AsyncExitStack() as stack:
         if config.store:
             await stack.enter_async_context(_writing_event_log(resources))

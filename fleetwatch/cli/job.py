@@ -163,8 +163,9 @@ def _order(
             deps = app.build_dependencies(resources, lambda _: None, f"job {kind}")
             order = JobStartOrStop(kind, name, settings, deps, assume_dead=assume_dead)
             on_event = partial(progress.print_event, as_json=as_json)
+            listen_for_stop = partial(process.stop_event, ExitCode.ATTENTION)
             with process.acting():
-                result = await order.run(seconds, process.stop_event(ExitCode.ATTENTION), on_event)
+                result = await order.run(seconds, listen_for_stop, on_event)
             say(json.dumps(result.as_json(), indent=2) if as_json else str(result))
             return result.exit_code
 

@@ -81,5 +81,8 @@ def _print(result: "SweepResult", quiet: bool) -> None:
     if table := result.table(brief=quiet):
         say(f"\n{table}\n" if result.events else f"{table}\n")
     for problem in result.outcome.problems:
-        say_error(str(problem))
+        if problem.exit_code is ExitCode.OK:
+            say(str(problem))
+        else:
+            say_error(str(problem))
     say(result.summary())

@@ -18,6 +18,7 @@ Each cloud's package uses the same file name for the same job, where it needs th
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import entry_points
@@ -43,8 +44,20 @@ _BUILT_IN: tuple[Provider[Any], ...] = (AZURE, EC2, STATIC, BATCH)
 @cache
 def providers() -> Mapping[str, Provider[Any]]:
     """By the name that a fleet gives as its `cloud`."""
-    installed = [entry.load() for entry in entry_points(group="fleetwatch.providers")]
-    return {provider.name: provider for provider in (*_BUILT_IN, *installed)}
+    found = {provider.name: provider for provider in _BUILT_IN}
+    for entry in entry_points(group="fleetwatch.providers"):
+        try:
+            provider = entry.load()
+            if provider.name in found:
+                raise ValueError(f'there is already a cloud named "{provider.name}"')
+            found[provider.name] = provider
+        except Exception as error:  # another package's fault must not stop the other fleets
+            logging.getLogger("fleetwatch").warning(
+                "the provider %s is left out: %s. Mend or uninstall its package.",
+                entry.value,
+                error,
+            )
+    return found
 
 
 def provider_of(fleet: Fleet) -> Provider[Any]:

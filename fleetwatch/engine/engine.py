@@ -267,7 +267,10 @@ class Engine:
         if not fleet_state.is_listed and not controller.cloud_failures and not alarms:
             message = "the cloud did not list it in time"
             yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
-        yield from status.fleet_problems(fleet_state.fleet, fleet_state.fleet_record)
+        for problem in status.fleet_problems(fleet_state.fleet, fleet_state.fleet_record):
+            # An empty listing from before may have been for another selector.
+            if fleet_state.is_listed or problem.code is not status.ProblemCode.EMPTY:
+                yield problem
         failing_channels = self._dispatcher.problems(fleet) if self._dispatcher else []
         for message in (*controller.problems, *failing_channels):
             yield Problem(fleet, message, ExitCode.ATTENTION)

@@ -31,7 +31,7 @@ class Remedy(StrEnum):
 
     @property
     def is_limited(self) -> bool:
-        """Whether it takes a running machine away on our own judgement."""
+        """Whether it takes a running machine out of work, and so counts against the limit."""
         return self in (Remedy.REBOOT, Remedy.MOVE, Remedy.REDEPLOY, Remedy.REPLACE, Remedy.PARK)
 
     @property
@@ -219,6 +219,13 @@ class BlockCode(StrEnum):
     RENAMED = "renamed"  # its command still runs under its old name
     REMOVED = "removed"  # from the config
     RETRIES = "retries"  # none is left
+
+    OTHER = "other"  # a later release has stored a code that this one does not know
+
+    @classmethod
+    def _missing_(cls, value: object) -> "BlockCode":
+        """Replicas of two releases may share a store, and each must load the other's records."""
+        return cls.OTHER
 
     @property
     def is_queued(self) -> bool:

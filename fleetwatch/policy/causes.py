@@ -25,7 +25,7 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.vacancies import VacancyCause
 from fleetwatch.policy import evictions, gpus, plan
-from fleetwatch.policy.plan import RESTART_ALWAYS
+from fleetwatch.policy.plan import OFF_WITH_RESTART_ALWAYS
 
 CLOUD_EVENT_SLACK = 60  # a cloud event can be dated a little before its effect, and clocks differ
 NEW_HOST_KEY_WINDOW = 3600  # for how long after a reimage a new host key is expected
@@ -244,7 +244,7 @@ def _follow_outage(
     if change.record.outage:
         is_explained = interruption and change.record.outage.stop
         return change.with_write(UNEXPLAINED_INTERRUPTIONS.drop(key)) if is_explained else change
-    if not (repair and evictions.we_started(before)) or repair.need.code == RESTART_ALWAYS:
+    if not (repair and evictions.we_started(before)) or repair.need.code == OFF_WITH_RESTART_ALWAYS:
         return change
     after = None
     if interruption:

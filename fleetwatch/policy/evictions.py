@@ -36,7 +36,7 @@ _MANUAL_STOPS_KEPT = 20
 _UNWITNESSED_WITHIN = 3600  # older stops are only the past of a fleet that we have just adopted
 
 
-def log_stop(change: Change, outage: Outage) -> Change:
+def classify_and_log_stop(change: Change, outage: Outage) -> Change:
     """Log a new outage as an eviction, a probable eviction or a plain stop."""
     machine, stop = change.record.machine, outage.stop
     evidence = {"power": machine.power, "spot": machine.spot, **stop_evidence(stop, machine)}

@@ -36,7 +36,7 @@ def check_before_repair(record: MachineRecord, need: Need, situation: Situation)
     return (
         check_forbidden(record, need, situation)
         or _parked(record, need, situation.now)
-        or _mass_stop(record, need, situation.now)
+        or _awaiting_audit_log(record, need, situation.now)
         or _restart_limit(record, need, situation.now)
         or _running_work(record, need)
         or _awaiting_peers(record, need)
@@ -67,7 +67,7 @@ def check_before_step(
         or _handover(action, situation)
         or (None if record.repair.has_touched else _successor(record, need, situation))
         or _cloud_unreadable(situation)
-        or _mass_stop(record, need, situation.now)
+        or _awaiting_audit_log(record, need, situation.now)
         or (None if has_left_work else _awaiting_peers(record, need))
         or (None if has_left_work else _running_work(record, need))
         or (None if has_left_work else disruption_budget.check_capacity(record, need, situation))
@@ -180,7 +180,7 @@ def _parked(record: MachineRecord, need: Need, now: float) -> Block | None:
     )
 
 
-def _mass_stop(record: MachineRecord, need: Need, now: float) -> Block | None:
+def _awaiting_audit_log(record: MachineRecord, need: Need, now: float) -> Block | None:
     """Do not restart on a guess while the audit log may yet show that a person stopped it."""
     outage = record.outage
     if need.code != plan.PROBABLY_EVICTED or not outage or outage.stop or now >= outage.wait_until:

@@ -253,7 +253,7 @@ def _log_changes(change: Change, before: MachineRecord, fleet: Fleet, now: float
         change = change.set(vouched_at=now)  # someone wants it running, whoever stopped it before
         return change.log("machine.started", "it is running again; fleetwatch did not start it")
     if after.outage and (not before.outage or before.outage.since != after.outage.since):
-        return evictions.log_stop(change, after.outage)
+        return evictions.classify_and_log_stop(change, after.outage)
     return change
 
 

@@ -31,7 +31,7 @@ OFF = (Power.STOPPED, Power.HALTED)
 # Codes of needs that no finding gives rise to.
 UNDONE_STOP = "undone_stop"  # we started what a person had stopped
 PROBABLY_EVICTED = "probably_evicted"
-RESTART_ALWAYS = "off"
+OFF_WITH_RESTART_ALWAYS = "off"
 
 _WAYS_OFF_HOST = {  # cheapest first
     Action.STOP: Remedy.MOVE,
@@ -131,7 +131,7 @@ def need_to_restart(record: MachineRecord, fleet: Fleet) -> Need | None:
     if outage.cause is StopCause.EVICTED:
         return Need(Remedy.START, "evicted", "it was evicted")
     if fleet.restart == "always":
-        return Need(Remedy.START, RESTART_ALWAYS, 'it is off, and restart = "always"')
+        return Need(Remedy.START, OFF_WITH_RESTART_ALWAYS, 'it is off, and restart = "always"')
     if fleet.restart == "spot" and record.machine.spot and outage.witnessed and not outage.stop:
         return Need(Remedy.START, PROBABLY_EVICTED, "it was probably evicted")
     return None

@@ -242,6 +242,9 @@ class _Reader:
             return False
         if last.by is Actor.FLEETWATCH and seen.cause == StopCause.EVICTED:
             return False  # no call of ours evicts a machine
+        are_reboots = last.what is seen.what is CloudEventKind.REBOOTED
+        if are_reboots and last.happened and seen.happened:
+            return abs(seen.happened - last.happened) <= CLOUD_EVENT_SLACK
         return self._is_off or not went_off
 
     def _not_before(self, noticed: float) -> float:

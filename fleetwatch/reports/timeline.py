@@ -81,6 +81,9 @@ class DowntimeKind(StrEnum):
     REBOOT = "reboot"  # not by fleetwatch
 
 
+_WENT_OFF = (DowntimeKind.STOP, DowntimeKind.EVICTION)
+
+
 @dataclass(slots=True)
 class Downtime:
     """An interruption that nobody asked for, and the machine's way back from it."""
@@ -94,11 +97,7 @@ class Downtime:
     is_final: bool = False  # the machine was deleted before it recovered
     # A fault's, over all of its boots: when, and the findings.
     verdicts: list[tuple[float, list[Evidence]]] = field(default_factory=list)
-
-    @property
-    def is_probable(self) -> bool:
-        """Whether it is an eviction that the cloud has not confirmed."""
-        return self.kind is DowntimeKind.EVICTION and not self.interruption.is_explained
+    is_probable: bool = False  # it is an eviction that the cloud has not confirmed
 
 
 class RepairOutcome(StrEnum):
@@ -303,6 +302,9 @@ class _Replay:
             state = TimelineState.OFF
         elif was_on:
             self._begin_downtime(event, at, DowntimeKind.STOP)
+        elif cause == StopCause.EVICTED and self._open and self._open[-1].kind in _WENT_OFF:
+            # It was off already, and only its deletion says why.
+            self._open[-1].kind, self._open[-1].is_probable = DowntimeKind.EVICTION, False
         self.switch(state, event.get("reason", ""), billed=evidence.get("power") == Power.HALTED)
         if event["event"] == "machine.gone":
             for downtime in self._open:
@@ -318,6 +320,7 @@ class _Replay:
         kind = DowntimeKind.EVICTION if interruption.what is CloudEventKind.EVICTED else kind
         up_until = at if self.state is TimelineState.UP else self._up_until
         downtime = Downtime(interruption, kind, at, interruption.well_at, up_until)
+        downtime.is_probable = kind is DowntimeKind.EVICTION and not interruption.is_explained
         self.downtimes.append(downtime)
         self._open.append(downtime)
         return downtime

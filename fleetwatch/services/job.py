@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -88,12 +88,13 @@ class JobStartOrStop:
         self._failure: str | None = None  # of the listing that the order waits for
 
     async def run(
-        self, timeout: float, interrupted: asyncio.Event, on_event: OnEvent
+        self, timeout: float, listen_for_stop: Callable[[], asyncio.Event], on_event: OnEvent
     ) -> OrderResult:
         job = job_named(self._name, await read_job_statuses(self._store, self._config)).job
         fleet = self._fleet_of(job)
         follower = await OrderFollower.start(self._store, self._is_relevant, on_event)
         order = await self._give(job, fleet)
+        interrupted = listen_for_stop()  # only now, so that an earlier Ctrl-C gives no order
         async with engine_for_orders(self._config.fleet, self._deps, [fleet]):
             following = follower.until(partial(self._is_over, fleet, order))
             await run_for(timeout, following, interrupted)

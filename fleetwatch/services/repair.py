@@ -1,7 +1,7 @@
 """`repair`, `down` and `up`: an order for machines or whole fleets."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from fleetwatch.config.settings import Fleet
@@ -59,7 +59,7 @@ class MachineOrder:
         self._latest = _OrderState({})
 
     async def run(
-        self, timeout: float, interrupted: asyncio.Event, on_event: OnEvent
+        self, timeout: float, listen_for_stop: Callable[[], asyncio.Event], on_event: OnEvent
     ) -> OrderResult:
         def tell(entry: Entry) -> None:
             if (entry["event"], entry.get("hook")) != ("hook.succeeded", Hook.ON_EVENT):
@@ -67,6 +67,7 @@ class MachineOrder:
 
         follower = await OrderFollower.start(self._deps.store, self._is_relevant, tell)
         await self._give()
+        interrupted = listen_for_stop()  # only now, so that an earlier Ctrl-C gives no order
         async with engine_for_orders(self._fleets, self._deps, self._machine_ids) as engine:
             await run_for(timeout, self._follow(follower, engine), interrupted)
         self._latest = await self._read()

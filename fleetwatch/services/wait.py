@@ -313,6 +313,7 @@ class _Takeover(AsyncExitStack):
             for configured in self._configured
         ]
         engine = Engine(fleets, self._deps, wait_for_leases=True, only=[fleet.name])
+        # Another task closes it. Its task group allows that, as a supervised task never fails.
         self._engine = await self.enter_async_context(engine)
         timeout = _FIRST_LISTING_TIMEOUT + fleet.ssh.connect_timeout + fleet.ssh.probe_timeout
         if self.holds_lease:

@@ -19,11 +19,8 @@ if TYPE_CHECKING:  # a command's supervisor must start quickly
 
 KEPT_BYTES = 4 << 20
 _DRAIN_WAIT = 0.2  # seconds to wait for output once the shell has ended
-_SYSTEMD_VARIABLES = (
-    "NOTIFY_SOCKET",
-    "WATCHDOG_USEC",
-    "WATCHDOG_PID",
-)  # only we may speak to systemd
+# Kept from commands, since only fleetwatch may speak to systemd.
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
 @dataclass(frozen=True, slots=True)

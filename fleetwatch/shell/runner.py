@@ -145,9 +145,8 @@ class CommandRunner:
             return run
         if not is_alive:
             return replace(run, result=_VANISHED)
-        if (
-            run.group and since_boot() > run.began + run.limit + SUPERVISOR_GRACE
-        ):  # it has lost its supervisor
+        # Only a command that has lost its supervisor runs for this long.
+        if run.group and since_boot() > run.began + run.limit + SUPERVISOR_GRACE:
             with suppress(OSError):
                 os.killpg(run.group, signal.SIGKILL)
             return replace(run, result=HookResult(None, f"was ended after {duration(run.limit)}"))

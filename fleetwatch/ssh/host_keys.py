@@ -1,7 +1,8 @@
-"""Which host keys are accepted: the first that a machine offers, and from then on only that one.
+"""Which host keys are accepted: the first that a machine offers is pinned, and others are refused.
 
 Keys are pinned by machine id, since addresses are reused and identify nothing. The store keeps
-them, and `fleetwatch repin` removes one. A command that has no store uses `KnownHosts`.
+them; a command that has no store uses `KnownHosts`. Two things remove a pin: `fleetwatch repin`,
+and a reimage that the cloud confirms (`notice_new_host_key` in `policy/causes.py`).
 """
 
 import asyncio
@@ -21,7 +22,6 @@ from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import parse_host
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.ssh.route import read_ssh_config
-from fleetwatch.util.text import decode
 
 # Plain keys only: a host certificate would hide the key that we pin.
 _ALGORITHMS = [
@@ -196,7 +196,7 @@ def _state_home() -> Path:
 def _load(path: Path) -> asyncssh.SSHKnownHosts:
     hosts = asyncssh.SSHKnownHosts()
     with suppress(OSError):
-        for line in decode(path.read_bytes()).splitlines():
+        for line in path.read_text("utf-8", errors="replace").splitlines():
             with suppress(ValueError):  # like ssh, lose only the broken line
                 hosts.load(line)
     return hosts

@@ -63,10 +63,6 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*ending, return_exceptions=True)
 
 
-class _BlockEnded(Exception):
-    """A TaskGroup cancels its tasks only for an error, so the end of the block raises one."""
-
-
 @asynccontextmanager
 async def background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
     """A TaskGroup whose tasks are cancelled, and waited for, when the block ends.
@@ -76,16 +72,22 @@ async def background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
     """
     task = asyncio.current_task()
     assert task
-    errors: list[BaseException] = []
+    errors: Sequence[BaseException] = []
+    # A TaskGroup cancels its tasks only when its block raises. Any other error would make
+    # Python 3.13 cancel a caller again that is already cleaning up after a cancellation.
+    block_ended = asyncio.CancelledError()
     try:
         async with asyncio.TaskGroup() as group:
             try:
                 yield group
             finally:
                 cancellations = task.cancelling()
-            raise _BlockEnded
+            raise block_ended
     except BaseExceptionGroup as raised:
-        errors = [error for error in raised.exceptions if not isinstance(error, _BlockEnded)]
+        errors = raised.exceptions
+    except asyncio.CancelledError as error:
+        if error is not block_ended:
+            raise
     if task.cancelling() > cancellations:  # the group drops one that comes as its tasks are ending
         raise asyncio.CancelledError
     if errors:

@@ -20,10 +20,11 @@ _REMEMBERED = 256  # bounded, since tokens are renewed for ever
 _PATTERNS = tuple(
     re.compile(pattern)
     for pattern in (
-        r"(eyJ[\w.-]{3,})",  # a JSON web token
+        r"(eyJ[\w.-]{8,})",  # a JSON web token
+        r"(?<![\w-])(eyJ[\w-]+\.[\w.-]+)",  # a very short one
         r"\b((?:AKIA|ASIA)[A-Z\d]{8,})",  # an AWS key id
         r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z))",
-        r"""\?([^\s"'<]+)""",  # a query
+        r"""\?(\w[^\s"'<]*)""",  # a query, but not a shell's `$?` or `??.log`
         # A header, as a client would send it, and as a server may quote it.
         r"(?i)(?:(?<=Bearer )|(?<=Authorization: Basic ))([\w.~+/=-]{8,})",
         r"""\b(?:Bearer|(?i:authorization)\W{1,4}Basic)(?: |%20)([^\s"'&,<]{3,})""",
@@ -37,6 +38,15 @@ _PATTERNS = tuple(
     )
 )
 _URL = re.compile(r"""://(?:(?P<login>[^\s/]*)@)?(?P<host>[^\s/?#'"]*)[/?#]?(?P<path>[^\s'"]*)""")
+
+# The clouds' errors link to their help pages, and the path is what a person needs.
+_HELP_HOSTS = {
+    "aka.ms",
+    "aws.amazon.com",
+    "docs.aws.amazon.com",
+    "docs.microsoft.com",
+    "learn.microsoft.com",
+}
 
 _remembered: deque[str] = deque(maxlen=_REMEMBERED)
 
@@ -100,5 +110,5 @@ def _url_parts(text: str) -> Iterator[_Span]:
         if ":" in url["host"] and "@" in url["path"]:
             # No host, perhaps, but the start of a password with a slash in it.
             yield url.start("host"), url.end()
-        elif url["path"]:
+        elif url["path"] and url["host"] not in _HELP_HOSTS:
             yield url.span("path")

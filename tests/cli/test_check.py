@@ -105,7 +105,8 @@ async def test_known_hosts_is_honoured_and_never_written(check, sshd, dot_ssh, h
     )
     if hashed:
         subprocess.run(["ssh-keygen", "-H", "-f", known], check=True)
-    known.write_text(before := f"broken\n{known.read_text()}")
+    torn = "\0" * 90  # as a crash during an append leaves it
+    known.write_text(before := f"{torn}\nbroken\n{known.read_text()}")
     refused = refused_keys(await check("127.0.0.[1-4]", "--json"))
     assert list(refused) == ["127.0.0.2", "127.0.0.4"]
     assert str(known) in refused["127.0.0.2"]

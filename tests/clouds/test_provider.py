@@ -57,6 +57,23 @@ async def test_init_writes_a_fleet_of_a_new_provider(lab, fleetwatch, site):
     ]
 
 
+@pytest.mark.parametrize(
+    ("provider", "says"),
+    [("ABSENT", "has no attribute"), ("IMPOSTOR", 'already a cloud named "ec2"')],
+)
+async def test_a_faulty_provider_is_left_out_and_stops_no_other_fleet(
+    lab, fleetwatch, install, tmp_path, provider, says
+):
+    install(provider)
+    with (tmp_path / "packages/tiny_cloud.py").open("a") as module:
+        module.write('IMPOSTOR = type(TINY)()\nIMPOSTOR.name = "ec2"\n')
+    await lab.add("a", "ec2")
+    fleetwatch.configure(lab.config())
+    result = await fleetwatch("sweep")
+    assert result.code == 0, result.err
+    assert says in result.err
+
+
 async def test_doctor_logs_in_and_says_what_a_new_provider_cannot_check(fleetwatch, site):
     result = await fleetwatch("doctor", "--for-repair", "--json")
     checks = {

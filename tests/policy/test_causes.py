@@ -13,7 +13,7 @@ from fleetwatch.model.moment import Moment
 from fleetwatch.model.repair import CallState, Remedy
 from fleetwatch.model.vacancies import VacancyCause
 from fleetwatch.policy import causes, gpus
-from fleetwatch.policy.plan import PROBABLY_EVICTED, RESTART_ALWAYS
+from fleetwatch.policy.plan import OFF_WITH_RESTART_ALWAYS, PROBABLY_EVICTED
 from tests.policy.builders import (
     HOUR,
     MINUTE,
@@ -337,7 +337,7 @@ def outcome(write):
             a_record(),
             ["undone", "recheck"],
         ),
-        "not under restart = always": (started_by_us(RESTART_ALWAYS), a_record(), []),
+        "not under restart = always": (started_by_us(OFF_WITH_RESTART_ALWAYS), a_record(), []),
         "not someone else's start": (SPOT_OFF, a_record(), []),
     },
 )

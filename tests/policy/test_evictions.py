@@ -63,17 +63,17 @@ def our_start(code=PROBABLY_EVICTED, call=CallState.SENT, order=None):
     },
 )
 def test_whether_a_stop_is_logged_as_an_eviction(machine, outage, events):
-    assert events_of(evictions.log_stop(Change(off(machine)), outage)) == events
+    assert events_of(evictions.classify_and_log_stop(Change(off(machine)), outage)) == events
 
 
 def test_a_probable_eviction_is_marked_as_unrecorded_and_its_cause_is_looked_for():
-    change = evictions.log_stop(Change(off()), SEEN)
+    change = evictions.classify_and_log_stop(Change(off()), SEEN)
     assert change.events[0].evidence["recorded"] is False
     assert change.sign is InterruptionSign.OFF
 
 
 def test_a_machine_that_was_never_seen_running_logs_no_stop():
-    assert events_of(evictions.log_stop(Change(off(up_since=None)), SEEN)) == []
+    assert events_of(evictions.classify_and_log_stop(Change(off(up_since=None)), SEEN)) == []
 
 
 @table(

@@ -104,6 +104,10 @@ CASES = {
         [probably_evicted(1), event(21, "machine.gone"), explained(29, "gone", 21, "deleted", 20)],
         ["was probably evicted"],
     ),
+    "two reboots that the cloud has dated are two": (
+        [event(minute, "machine.rebooted", {"at": ts(minute)}) for minute in (1, 21)],
+        ["rebooted", "rebooted"],
+    ),
     "a reimage is first seen as a reboot": (
         [
             new_boot(1),

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.events import Event
 from fleetwatch.model.machine import Power
 from fleetwatch.reports.timeline import timelines
 from tests.support.fake_world import BAD, BROKEN, EPOCH, HOUR, IN_USE, MINUTE, fleet, in_fake_world
@@ -137,3 +138,19 @@ async def test_a_machine_that_works_on_while_it_waits_for_idle_is_up(world):
     assert states(timeline) == ["up", *["repairing"] * 3, "up"]
     (fault,) = timeline.downtimes
     assert fault.recovered > EPOCH + HOUR
+
+
+@pytest.mark.parametrize("first", ["machine.stopped", "machine.evicted"])
+@in_fake_world
+async def test_a_deletion_confirms_that_going_off_was_an_eviction(world, first):
+    vm = world.add()
+    await world.sweep()
+    lease = await world.store.acquire("tiles", "a test")
+    for name, code in ((first, None), ("machine.gone", "evicted")):
+        await sleep(MINUTE)
+        event = Event(name, "tiles", "vm0", vm.machine.id, code=code, evidence={"recorded": code})
+        await world.store.commit(lease, world.clock(), events=[event])
+    await sleep(MINUTE)
+    (downtime,) = (await timelines_by_name(world))["vm0"].downtimes
+    assert downtime.kind == "eviction"
+    assert not downtime.is_probable

@@ -3,6 +3,8 @@
 import asyncio
 from random import Random
 
+import pytest
+
 from fleetwatch.engine.dependencies import Dependencies
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.exit_code import ExitCode
@@ -13,13 +15,13 @@ from fleetwatch.services.repair import MachineOrder
 from tests.support.fake_world import HOUR, fleet, in_fake_world
 
 
-async def order(world, kind, name, *, timeout=HOUR, on_event=lambda _: None):
+async def order(world, kind, name, *, timeout=HOUR, on_event=lambda _: None, listen=asyncio.Event):
     _, records = await world.store.load("tiles")
     deps = Dependencies(
         world.store, lambda _: world, world, world, world.clock, Random(0), kind, lambda _: None
     )
     given = MachineOrder(kind, arguments.targets_among([name], {"tiles": records}), [fleet()], deps)
-    return await given.run(timeout, asyncio.Event(), on_event)
+    return await given.run(timeout, listen, on_event)
 
 
 @in_fake_world
@@ -74,3 +76,17 @@ async def test_the_result_names_a_hold_as_status_does(world):
     result = await order(world, OrderKind.MOVE, "vm0")
     (machine,) = result.subjects["machines"]
     assert machine["note"].endswith("holds it")
+
+
+@in_fake_world
+async def test_ctrl_c_is_caught_only_once_the_order_is_stored(world):
+    """Until then it must end the command, and leave no order behind."""
+    world.add(1)
+    await world.sweep()
+
+    def listen():
+        raise LookupError  # so that nothing is stored afterwards
+
+    with pytest.raises(LookupError):
+        await order(world, OrderKind.DOWN, "vm0", listen=listen)
+    assert (await world.store.events_after(0))[-1]["event"] == "order.given"

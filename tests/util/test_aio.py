@@ -1,6 +1,7 @@
 """Tasks that last as long as a block."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -60,3 +61,23 @@ async def test_a_cancellation_while_the_tasks_are_ending_is_not_lost():
     may_end.set()
     await asyncio.wait([parent])
     assert parent.cancelled()
+
+
+async def test_a_cancelled_caller_can_still_clean_up_after_the_block():
+    cleaned_up = asyncio.Event()
+
+    async def holder():
+        stack = AsyncExitStack()
+        await stack.enter_async_context(background_tasks())
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await stack.aclose()
+            await asyncio.sleep(0)
+            cleaned_up.set()
+
+    task = asyncio.create_task(holder())
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    assert cleaned_up.is_set()

@@ -10,6 +10,8 @@ from fleetwatch.util.redaction import known_secrets, redact, redact_with, rememb
     [
         ("'https://h:8/a/b?c=d' failed", "'https://h:8/***' failed"),
         ("https://h?c=d", "https://h?***"),
+        ("https://aka.ms/quota?sig=abc", "https://aka.ms/quota?***"),
+        ("https://aka.ms.example/hook", "https://aka.ms.example/***"),
         ("at https://ada:p@ss@proxy:8080/x", "at https://***@proxy:8080/***"),
         ("redis://:p@ss@[::1]:6379", "redis://***@[::1]:6379"),
         ("redis://me:12/ss@host/0", "redis://***"),
@@ -40,6 +42,9 @@ def test_a_secret_is_known_by_its_shape(text, shown):
     [
         "sudo: a password is required",
         "tokens=512 key=7",
+        "surveyJob-01 wrote keyJSON",
+        "no job-??.log; status=$?; exit",
+        "Read more at https://aka.ms/allocation-guidance",
         "EnvironmentCredential: no Basic SKU? Retry.",
         'Could not connect to "https://ec2.example.com/"',
     ],

@@ -281,12 +281,16 @@ def _why_unusable(record: MachineRecord, is_taken: bool, is_unreadable: bool) ->
         return "runs another job"
     if is_unreadable:
         return "cannot be read from the cloud"
-    if readiness.is_fit_for(record, readiness.Use.JOB):
+    if not (objection := readiness.why_unfit(record, readiness.Use.JOB)):
         return None
     if record.verdict is None:
         return f"is {record.machine.power}"
     if not record.is_fit:
         return f"is not fit ({record.findings[0].code})" if record.findings else "is not probed yet"
+    if record.down or record.undone_stop:
+        return "is to be stopped"
+    if objection.code is readiness.Unfit.UNJUDGED:  # an SSH failure that the config lets pass
+        return f"cannot be logged in to ({objection.reason})"
     return "is not ready for work"
 
 
