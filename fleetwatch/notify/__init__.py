@@ -1,1 +1,1 @@
-"""Deliver what happens to those who read it: notifications, the heartbeat and the event log."""
+"""Deliver events to their readers: notifications, the heartbeat and the event log."""

@@ -1,7 +1,7 @@
 """Send notifications to channels: to a webhook over HTTP, or to any other service through Apprise.
 
 When to send is decided in `policy/alerts.py` and `policy/notifications.py`. A channel's URL is a
-secret, and libraries quote it in their errors, so none of their text is kept.
+secret, and libraries quote it in their errors, so their error text is never kept.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ _HTTP_TIMEOUT = 10.0
 _APPRISE_TIMEOUT = 20.0
 _LONGEST_RETRY_AFTER = 3600
 _LONGEST_URL_FILE = 1 << 14
-# https URLs that want their own service's body, by host.
+# The hosts of services that take an https URL, but need a body in their own format.
 _SERVICE_HOSTS = {
     "slack": re.compile(r"hooks\.slack(-gov)?\.com"),
     "teams": re.compile(r".+\.(logic\.azure\.\w+|(power|apps)platform(\.[\w-]+){1,3})"),
@@ -69,13 +69,13 @@ class NoUrl(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Channel:
-    """One [[notify]] table, under a name that gives no secret away."""
+    """One [[notify]] table, with a name that reveals no secret."""
 
     name: str
     settings: NotifySettings
 
     def url(self) -> str:
-        """Read anew each time, so that a rotated secret needs no restart."""
+        """The URL, read again each time, so that a rotated secret needs no restart."""
         settings = self.settings
         if settings.url_file:
             place = f"the file {settings.url_file}"
@@ -98,7 +98,7 @@ class Channel:
 
     @property
     def is_pager(self) -> bool:
-        """Whether any message opens an incident."""
+        """Whether this is a paging service, where every message opens an incident."""
         try:
             return service_of(self.url()) in _PAGERS
         except NoUrl:
@@ -108,7 +108,7 @@ class Channel:
         return not self.settings.fleets or fleet in self.settings.fleets
 
     def flaw(self) -> str | None:
-        """What can be seen to be wrong without sending."""
+        """A problem with the channel that can be found without sending anything."""
         try:
             lacks_apprise = service_of(self.url()) != "webhook" and not _has_apprise()
         except NoUrl as error:
@@ -135,11 +135,11 @@ class ChannelSender:
     write: Callable[[Sequence[DocumentWrite]], Awaitable[object]]  # under the fleet's lease
     clock: Callable[[], Moment]
     is_sending: bool = False
-    _logged: set[str] = field(default_factory=set)  # since the last delivery
+    _logged: set[str] = field(default_factory=set)  # the lines logged since the last delivery
 
     @property
     def failure_message(self) -> str | None:
-        """What to tell a person, if the channel is dead."""
+        """The message to show a person if the channel keeps failing."""
         return notifications.dead_channel_message(
             self.mailbox, self.channel.name, self.channel.settings
         )
@@ -155,12 +155,13 @@ class ChannelSender:
         self.mailbox = mailbox
 
     async def deliver(self, seconds: float | None = None, *, is_final: bool = False) -> None:
-        """Send all that is due, giving each message so many seconds."""
+        """Send every message that is due, allowing `seconds` for each."""
         while self.has_work(is_final=is_final):
             mailbox, at = self.mailbox, self.clock()
             if mailbox.outgoing is None:
                 mailbox = notifications.seal_message(mailbox, str(uuid4()), self.fleet, at)
-            # Stored first: a repeat then has the same id, and one without the lease stops here.
+            # Store before sending, so that a resend has the same id, and so that a process that has
+            # lost the lease stops here.
             await self.save(replace(mailbox, tried_at=at.steady))
             self.is_sending = True
             try:
@@ -210,7 +211,7 @@ def configured_channels(config: Config) -> list[Channel]:
 
 
 async def send_test(config: Config) -> list[tuple[str, str | None]]:
-    """Each channel's name, and its problem if it has one."""
+    """Send a test message. Returns each channel's name, and its problem if it has one."""
     now = timestamp(time.time())
     event = {"event": "test", "ts": now, "text": "This is a test. Nothing needs attention."}
     message = Message(str(uuid4()), now, None, Digest({"test": 1}, (event,)))
@@ -223,7 +224,7 @@ async def send_test(config: Config) -> list[tuple[str, str | None]]:
 
 
 def service_of(url: str) -> str:
-    """ "webhook" for our own JSON. Anything else is a service that Apprise speaks to."""
+    """The URL's service: "webhook" for our own JSON, or else one that Apprise sends to."""
     scheme = url.partition(":")[0].lower()
     if scheme not in ("http", "https"):
         return scheme
@@ -234,7 +235,7 @@ def service_of(url: str) -> str:
 
 
 def _channel_name(settings: NotifySettings) -> str:
-    """Its own, or else one made from the parts of its settings that are not secret."""
+    """The configured name, or else one made from the settings that are not secret."""
     if settings.name:
         return settings.name
     if settings.url is None:
@@ -254,7 +255,8 @@ async def http_request(
     url: str, body: dict[str, Any] | None = None, seconds: float = _HTTP_TIMEOUT
 ) -> Undelivered | None:
     """POST the body, or GET if there is none. No redirect is followed, and no reply is read."""
-    import aiohttp  # here, since it is a tenth of the start-up of a sweep with nothing to send
+    # Imported late: it would be a tenth of the start-up time of a sweep that sends nothing.
+    import aiohttp
 
     headers = {"User-Agent": f"fleetwatch/{__version__}"}
     if body:
@@ -312,7 +314,7 @@ def _has_apprise() -> bool:
 async def _send_by_apprise(
     url: str, message: Message, seconds: float = _APPRISE_TIMEOUT
 ) -> Undelivered | None:
-    """Apprise blocks, so it gets a thread that nothing has to wait for."""
+    """Apprise blocks, so it runs on a daemon thread, which can be abandoned at a timeout."""
     try:
         async with asyncio.timeout(seconds):
             problem = await DaemonThreads("apprise", 1).run(lambda: _call_apprise(url, message))
@@ -326,7 +328,7 @@ def apprise_plugin(url: str) -> Any:
     with _APPRISE_LOADING:
         import apprise
 
-        # Its log quotes URLs and payloads.
+        # Apprise's log quotes URLs and payloads.
         logging.getLogger("apprise").propagate = False
         asset = apprise.AppriseAsset(async_mode=False, image_url_mask="", image_url_logo="")
         asset.app_id = asset.app_desc = "fleetwatch"
@@ -347,7 +349,7 @@ def _call_apprise(url: str, message: Message) -> str | None:
         import apprise
 
         if getattr(plugin, "dedup", True) is None:
-            plugin.dedup = message.id  # a repeat then opens no second incident
+            plugin.dedup = message.id  # so that a resend opens no second incident
         title, room = messages.message_title(message), plugin.body_maxlen
         kinds = apprise.NotifyType
         sent = apprise.Apprise(plugin, asset=plugin.asset).notify(
@@ -359,7 +361,7 @@ def _call_apprise(url: str, message: Message) -> str | None:
         )
     except ImportError:
         return APPRISE_MISSING
-    except Exception as error:  # of any of a hundred plugins, and its text may hold the URL
+    except Exception as error:  # plugins can raise anything, and the text may hold the URL
         return f"Apprise failed with {type(error).__name__}"
     if sent:
         return None

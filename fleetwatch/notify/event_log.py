@@ -24,7 +24,7 @@ from fleetwatch.util.log import log
 _T = TypeVar("_T")
 
 _DISK_TIMEOUT = 20
-_READER_TIMEOUT_MS = 1000  # for a full pipe to take more
+_READER_TIMEOUT_MS = 1000  # how long to wait for room in a full pipe
 _BATCH_TIMEOUT = 10  # seconds for one batch, after which the rest is left for the next try
 _RETRY_SECONDS = 5
 _POLL_SECONDS = 0.5
@@ -39,11 +39,11 @@ class EventLog:
 
     def __init__(self, path: Path, store: Store, name: str = SQLITE_LOG_NAME) -> None:
         self._path, self._store, self._name = path, store, name
-        self.problem: str | None = None  # why it cannot be written just now
+        self.problem: str | None = None  # why the log cannot be written just now
         self._nudged, self._writing = asyncio.Event(), asyncio.Lock()
         # A disk that hangs holds up only this thread.
         self._file, self._thread = _LogFile(path), ThreadPoolExecutor(1, "log")
-        self._overdue: Future[None] | None = None  # done once a call that timed out has ended
+        self._overdue: Future[None] | None = None  # completes when a call that timed out has ended
 
     def close(self) -> None:
         self._thread.submit(self._file.close)
@@ -97,7 +97,10 @@ class EventLog:
             ) from error
 
     async def rotate_before(self, ts: str) -> None:
-        """Keep one older file, so that the log is bounded even where logrotate is not set up."""
+        """Rotate the log if it begins before `ts`, so that it is bounded even without logrotate.
+
+        One older file is kept.
+        """
         with suppress(OSError):
             await self._on_thread(partial(self._file.rotate_before, ts))
 
@@ -146,10 +149,10 @@ class _LogFile:
         self._path = path
         self._descriptor: int | None = None
         self._is_file = True
-        self._rest = b""  # of a line that a pipe took only part of
+        self._rest = b""  # the unwritten end of a line that only partly fitted in a pipe
 
     def acquire(self) -> None:
-        """Open and lock it, since processes that watch different fleets may share the file."""
+        """Open and lock the log, since processes that watch different fleets may share it."""
         if self._descriptor is None or not self._is_at_path(self._descriptor):
             self.close()
             self._descriptor = self._open()
@@ -161,7 +164,7 @@ class _LogFile:
         raise BlockingIOError(0, "another process keeps it locked")
 
     def release(self) -> None:
-        """A file is opened anew each time, for logrotate. A pipe's reader would see its end."""
+        """Unlock the log. Close a file, for logrotate, but not a pipe: its reader would see EOF."""
         if self._is_file:
             self.close()
         elif self._descriptor is not None:
@@ -173,7 +176,7 @@ class _LogFile:
             os.close(descriptor)
 
     def resume(self) -> Entry | None:
-        """The last event in the file. A line that a crash tore is dropped, to be written again."""
+        """The last event in the file. A line cut off by a crash is removed, to be rewritten."""
         assert self._descriptor is not None
         if not self._is_file:
             return None
@@ -193,7 +196,7 @@ class _LogFile:
         return None
 
     def write(self, entries: Sequence[Entry]) -> bool:
-        """Returns False if a reader has stopped taking them. Go on from `written`."""
+        """Returns False if the reader has stopped reading. Then resume after `written`."""
         assert self._descriptor is not None
         writable, give_up_at = select.poll(), time.monotonic() + _BATCH_TIMEOUT
         writable.register(self._descriptor, select.POLLOUT)

@@ -1,4 +1,4 @@
-"""Ping an outside service, which tells a person when the pings stop."""
+"""Ping an outside service, which notifies a person when the pings stop."""
 
 import os
 

@@ -11,8 +11,8 @@ from fleetwatch.util.text import plain, plural
 
 _MOST_LINES = 10
 _LONGEST_TEXT = 3000
-# What makes a tag, a mention or a link in Slack, Teams, Markdown or HTML. An escape would suit
-# one of them and show in the others, so each gets a harmless look-alike.
+# These characters make a tag, a mention or a link in Slack, Teams, Markdown or HTML. No one way of
+# escaping works in all of them, so each is replaced by a harmless look-alike.
 _LOOK_ALIKES = str.maketrans({"<": "\u2039", ">": "\u203a", "@": "\uff20"})
 _MARKUP_JOINTS = re.compile(r"&(?=#?\w+;)|\](?=[(\[:])")
 _LINKS = re.compile(r":(?=//)|(?<=\bwww)\.|(?<=\bmailto):", re.IGNORECASE)
@@ -68,7 +68,7 @@ def _fill_template(entry: Entry) -> str:
     is_observed = entry.get("evidence", {}).get("mode") == "observe"
     if is_observed:
         template = "would be {remedied} in repair mode: {reason}"
-    # Not of a repair that has been planned in earnest, since its wait is over.
+    # Do not add "once it is idle" to a repair that is really planned, since its wait is over.
     looks_ahead = entry["event"] == "machine.verdict" or is_observed
     if looks_ahead and entry.get("urgency") == Urgency.IDLE:
         template = template.replace(": {reason}", " once it is idle: {reason}")
@@ -105,7 +105,7 @@ def message_title(message: Message) -> str:
 
 
 def message_text(message: Message, limit: int = _LONGEST_TEXT) -> str:
-    """A count of all that there is, and then as many events as fit."""
+    """A summary of the counts, and then as many events as fit."""
     counts, limit = message.news.counts, min(limit, _LONGEST_TEXT)
     total = sum(counts.values())
     lines = []
@@ -146,7 +146,7 @@ def needs_attention(message: Message) -> bool:
 
 
 def _without_markup(text: str) -> str:
-    """So that a guest's words make no mention, tag or link."""
+    """Disable markup, so that text from a guest cannot make a mention, a tag or a link."""
     return _LINKS.sub(r"[\g<0>]", _MARKUP_JOINTS.sub(r"\g<0> ", text.translate(_LOOK_ALIKES)))
 
 

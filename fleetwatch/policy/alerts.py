@@ -1,8 +1,9 @@
 """Which states are alerts, and when an alert is sent.
 
 An alert is a state that needs a person. `alerts_to_send` passes it to a channel once, when it has
-lasted the wait that its kind has in `model/notifications.py`. The channel then gathers and paces
-its messages, which is decided in `notifications.py`, beside this file.
+lasted the wait that `model/notifications.py` sets for its kind. When one alert is due, others of
+the same kind that are at least halfway through their wait are sent with it. The channel then
+gathers and paces its messages, as `policy/notifications.py` decides.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -36,9 +37,9 @@ def alerts_to_send(
     *,
     whole: bool,
 ) -> tuple[Mailbox, list[Entry]]:
-    """Time the alerts for one channel, and return those that are due or have been resolved.
+    """Track each alert's age for one channel. Returns entries for those now due or resolved.
 
-    `whole` says that these are all of the fleet's alerts, so that any other has ended.
+    `whole` means that `alerts` is all of the fleet's alerts, so any that is missing has ended.
     """
     now, states, entries = at.steady, dict(mailbox.cases), []
     present = {alert.key: alert for alert in alerts}
@@ -56,9 +57,9 @@ def alerts_to_send(
         cleared_at = now if state.cleared_at is None else state.cleared_at
         kind = key.partition("/")[0]
         if now < cleared_at + settings.patience:
-            # It is remembered for a while, so that one which comes and goes is not sent again.
+            # Remember an ended alert for a while, so that one that flaps is not sent again.
             states[key] = replace(state, cleared_at=cleared_at)
-        elif kind in ALERT_RULES:  # a newer replica may have stored another
+        elif kind in ALERT_RULES:  # a newer replica may have stored a kind that we do not know
             entries.append(_resolved_entry(AlertKind(kind), state, fleet, at.to_wall(cleared_at)))
     return replace(mailbox, cases=states), entries
 
@@ -66,7 +67,7 @@ def alerts_to_send(
 def _due(
     alerts: Iterable[Alert], states: Mapping[str, AlertState], settings: NotifySettings, now: float
 ) -> list[Alert]:
-    """Those that have lasted their wait, and others of their kind that are halfway there."""
+    """Unsent alerts that have lasted their wait, and any of the same kind that are halfway."""
     unsent = [
         (alert, now - states[alert.key].since, ALERT_RULES[alert.kind].wait * settings.patience)
         for alert in alerts
@@ -125,7 +126,7 @@ def machine_alert(record: MachineRecord, situation: Situation) -> Alert | None:
 
 
 def _machine_alert_kind(record: MachineRecord, situation: Situation) -> AlertKind | None:
-    """The first that applies. None is for what a person need not, or cannot, mend."""
+    """The first kind that applies. None if a person need not, or cannot, fix the problem."""
     block = record.block.code if record.block else None
     repair = record.repair
     if record.parking and not record.is_fit:
@@ -134,7 +135,7 @@ def _machine_alert_kind(record: MachineRecord, situation: Situation) -> AlertKin
         is_suspended = block in (BlockCode.HOLD, BlockCode.OBSERVE, BlockCode.OVERLAP)
         return AlertKind.SUSPENDED if is_suspended else AlertKind.OWED
     if situation.hold or block is BlockCode.HOLD:
-        return None  # a person has it in hand
+        return None  # a person is dealing with it
     if block is BlockCode.BUSY and not repair:
         since = record.idle_wait.since if record.idle_wait else situation.now
         return AlertKind.WAITING if situation.now >= since + idle.ALERT_AFTER else None
@@ -143,7 +144,7 @@ def _machine_alert_kind(record: MachineRecord, situation: Situation) -> AlertKin
             return AlertKind.LEFT_OFF
         return AlertKind.UNREPAIRED if block is BlockCode.OBSERVE else AlertKind.UNREPAIRABLE
     if repair and repair.need.remedy is Remedy.START and awaits_capacity(record):
-        return None  # normal for spot machines, and nothing that a person can mend
+        return None  # normal for spot machines, and a person cannot fix it
     if block is BlockCode.REFUSED or (repair and repair.failure):
         return AlertKind.REFUSED
     if record.unready and record.is_fit and not repair:
@@ -178,14 +179,17 @@ def vacancy_alert(vacancy: Vacancy, situation: Situation) -> Alert | None:
 
 
 def is_loss(entry: Entry) -> bool:
-    """Whether the event shows a deletion that is not the owner's own. That needs a cause."""
+    """Whether the event shows a deletion with a known cause, and the owner did not ask for it."""
     if entry["event"] == "machine.explained" and entry.get("evidence", {}).get("sign") == "gone":
         return entry.get("code") not in ("requested", "replaced")
     return entry["event"] == "machine.gone" and entry.get("code") in ("evicted", "platform")
 
 
 def loss_alert(entry: Entry, record: MachineRecord | None, situation: Situation) -> Alert | None:
-    """For a loss that nothing would make up. It leaves no vacancy, so its event is the alert."""
+    """An alert for a lost machine that nothing will replace.
+
+    Such a loss leaves no vacancy, so the alert is made from its event.
+    """
     fleet = situation.fleet
     if fleet.fills_vacancies or fleet.by_api_alone or (record and record.machine.owner):
         return None
@@ -193,7 +197,7 @@ def loss_alert(entry: Entry, record: MachineRecord | None, situation: Situation)
     return Alert(AlertKind.LOST, entry["machine_id"], entry["machine"], reason, entry["machine_id"])
 
 
-# A job's and a fleet's
+# A job's alerts, and a fleet's
 
 
 def job_alert(job_status: JobStatus) -> Alert | None:
@@ -222,7 +226,7 @@ def fleet_alerts(situation: Situation) -> list[Alert]:
 
 
 def _problem_alert(problem: Problem, situation: Situation) -> Alert:
-    """An alert is read with no table of machines beside it, so some have wording of their own."""
+    """An alert is read without the status table, so some problems are worded differently here."""
     match problem.code:
         case ProblemCode.STORM:
             return _storm_alert(problem.finding, situation)

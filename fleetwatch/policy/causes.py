@@ -1,8 +1,8 @@
 """Notice an interruption, date it, and find its cause in the cloud's audit log.
 
 An interruption with no cause is stored until a cloud event explains it, or until its time is up:
-"cause unknown" is better than a guess. `engine/controllers/causes.py` reads the log. What a stop is
-taken for in the meantime, an eviction or not, is decided in `evictions.py`.
+"cause unknown" is better than a guess. `engine/controllers/causes.py` reads the log. Until the
+cause is known, `evictions.py` decides whether to treat a stop as an eviction.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -30,9 +30,10 @@ from fleetwatch.policy.plan import OFF_WITH_RESTART_ALWAYS
 CLOUD_EVENT_SLACK = 60  # a cloud event can be dated a little before its effect, and clocks differ
 NEW_HOST_KEY_WINDOW = 3600  # for how long after a reimage a new host key is expected
 
-_CLOCKS_DIFFER = 5  # by how much ours and the cloud's may date one boot differently
-_STOP_SHOWS_WITHIN = 5 * 60  # a direct read no longer shows a stopped machine as running
-_GIVE_UP = 24 * 3600  # on an audit log that cannot be read, and on checking a guess
+_CLOCKS_DIFFER = 5  # how far our time for a boot may differ from the cloud's
+# After this long, a direct read no longer shows a stopped machine as running.
+_STOP_SHOWS_WITHIN = 5 * 60
+_GIVE_UP = 24 * 3600  # when to stop waiting for an unreadable audit log, or checking a guess
 _LONGEST_PAUSE = 30 * 60  # between reads of the audit log that only check a guess
 
 _NEW_HOST = (CloudEventKind.MOVED, CloudEventKind.HOST_FAILED)
@@ -55,12 +56,12 @@ _EXPLAINS: Mapping[InterruptionSign, tuple[CloudEventKind, ...]] = {
 
 
 def notice_from_cloud(change: Change, before: MachineRecord, now: float) -> Change:
-    """Log a new OS disk or a reboot that a reading shows, with no outage that we saw."""
+    """Log a new OS disk or a reboot that a cloud reading shows, when we saw no outage."""
     was, machine = before.machine, change.record.machine
     if was.disk and machine.disk and was.disk != machine.disk:
         change = change.set(new_key_until=now + NEW_HOST_KEY_WINDOW, boot_id=None)
         if before.doubts_key:
-            return change  # it was logged when its host key changed
+            return change  # the reimage was already logged when the host key changed
         evidence = {"disk": machine.disk, "was": was.disk}
         return _log_reprovisioned(change, "it has a new OS disk", InterruptionSign.DISK, evidence)
     if machine.undergoing and machine.undergoing is not was.undergoing:
@@ -76,18 +77,19 @@ def notice_from_cloud(change: Change, before: MachineRecord, now: float) -> Chan
 
 
 def was_restarted(record: MachineRecord, machine: Machine) -> bool:
-    """Whether the cloud dates a later start than it did, and no probe has seen that boot."""
+    """Whether the cloud now gives a later start time, and no probe has seen that boot."""
     before, after = record.machine.started_at, machine.started_at
     if before is None or after is None or record.outage:
         return False
-    # By both clocks: ours may have been set, and the first release did not store the skew.
+    # Compare by both clocks: ours may have been set, and records from the first release have no
+    # skew.
     is_later = after + machine.skew > before + record.machine.skew + 1 and after > before + 1
     is_known = record.boot_id and (record.booted_at or 0) > after - _CLOCKS_DIFFER
     return is_later and not is_known
 
 
 def notice_other_gpus(change: Change, result: ProbeResult) -> Change:
-    """After a reboot that was not ours, other GPUs show that the machine has changed hosts."""
+    """After a reboot that was not ours, different GPUs show that the machine has changed hosts."""
     record = change.record
     if not record.may_have_moved or result.gpus is None:
         return change
@@ -104,7 +106,7 @@ def notice_other_gpus(change: Change, result: ProbeResult) -> Change:
 
 
 def notice_new_host_key(change: Change, result: ProbeResult, now: float) -> Change:
-    """Accept a changed host key only if the cloud has lately shown a new OS disk."""
+    """Accept a changed host key only if the cloud has recently shown a new OS disk."""
     record = change.record
     if not any(symptom.code == "ssh.host_key_changed" for symptom in result.symptoms):
         return change.set(doubts_key=False) if result.boot_id else change
@@ -126,7 +128,7 @@ def log_reboot(change: Change, reason: str, **evidence: object) -> Change:
 
 
 def _log_undergoing(change: Change, machine: Machine) -> Change:
-    """The cloud tells what it is doing and since when, but not who asked for it."""
+    """Log a reimage or reboot in progress. The cloud gives its start time, but not who asked."""
     since, source = machine.undergoing_since, machine.owner or "the cloud"
     evidence: dict[str, object] = {"recorded": True}
     if since:
@@ -159,7 +161,8 @@ def track_interruptions(
 ) -> Change:
     """Date the change's interruptions, and store each that has no cause yet.
 
-    `well_at` is the machine's last good probe, and `running_at` its last direct read as running.
+    `well_at` is the time of the machine's last good probe. `running_at` is the time of the last
+    direct read that showed it running.
     """
     well_at = well_at or before.well_until
     if before.is_fit and not change.record.is_fit:
@@ -200,18 +203,20 @@ def _open_interruption(
     running_at: float,
     at: Moment,
 ) -> Change:
-    """Store the window of time in which its cause must lie."""
+    """Store the interruption, with the window of time in which its cause must lie."""
     machine, outage = change.record.machine, change.record.outage
     adopted_at = before.adopted_at or before.power_since  # the first release did not store it
     if sign in (InterruptionSign.DISK, InterruptionSign.HOST_KEY):
-        # A disk can be swapped while it is off, so go back to the last boot that we logged in to.
+        # A disk can be swapped while the machine is off, so go back to the last boot that we logged
+        # in to.
         up_since, booted_at = adopted_at, before.booted_at or 0
     else:
         up_since = before.up_since or adopted_at
         came_up_at = up_since if up_since > adopted_at else 0  # even if that boot never answered
         booted_at = max(before.booted_at or 0, before.booting_since or 0, came_up_at)
     if sign is InterruptionSign.OFF:
-        # It ran after any earlier stop, so a start that we did not see has undone that.
+        # The machine was seen running after any earlier stop, so a start that we missed undid that
+        # stop, and it cannot be the cause.
         booted_at = max(booted_at, running_at - _STOP_SHOWS_WITHIN)
     interruption = UnexplainedInterruption(
         machine.id,
@@ -235,7 +240,7 @@ def _follow_outage(
     unexplained: Mapping[str, UnexplainedInterruption],
     at: Moment,
 ) -> Change:
-    """Close an outage's interruption once it has a cause, or note that our start has ended it."""
+    """Close an outage's interruption once it has a cause, or note that we restarted the machine."""
     outage, repair = before.outage, before.repair
     if outage is None:
         return change
@@ -258,7 +263,10 @@ def _follow_outage(
 
 
 def _open_recheck(change: Change, before: MachineRecord, after: float, at: Moment) -> Change:
-    """Read on after a restart: a person may have started and stopped it since its eviction."""
+    """Keep reading the audit log after we restart a machine.
+
+    A person may have started the machine and stopped it again since its eviction.
+    """
     machine = before.machine
     interruption = UnexplainedInterruption(
         machine.id,
@@ -284,7 +292,7 @@ def find_cause(
     cloud_events: Sequence[CloudEvent],
     record: MachineRecord | None,
 ) -> CloudEvent | None:
-    """The cloud event that explains it. `cloud_events` are the machine's own, oldest first."""
+    """The event that explains the interruption. `cloud_events` are its machine's, oldest first."""
     if interruption.is_recheck:
         return _stop_after_unseen_start(interruption, cloud_events)
     after, noticed = interruption.after, interruption.noticed
@@ -311,13 +319,14 @@ def _explains(
 ) -> bool:
     sign, what = interruption.sign, event.what
     if what is CloudEventKind.HOST_FAILED and event.actor is Actor.UNKNOWN:
-        return False  # a cloud says that for many reasons, and often after the restart
+        return False  # a cloud reports this for many reasons, and often after the restart
     if sign is InterruptionSign.HOST_KEY:
-        # Even a redeploy of our own, if no process was there to meet the new key in time.
+        # Our own redeploy counts too, since no process may have been running to accept the new key
+        # in time.
         loses_disk = record is not None and record.machine.ephemeral and what in _NEW_HOST
         return loses_disk or what in _EXPLAINS[sign]
     if interruption.was_halted and event.actor is Actor.GUEST:
-        return False  # that explains the halt, and not who released the host afterwards
+        return False  # the guest caused the halt, but not the deallocation that followed
     only_stopped_it = what is CloudEventKind.EVICTED and interruption.outlives_eviction
     if sign is InterruptionSign.GONE and only_stopped_it:
         return False
@@ -356,7 +365,7 @@ def is_persons_stop(interruption: UnexplainedInterruption, cause: CloudEvent) ->
 
 
 def may_yet_name_caller(interruption: UnexplainedInterruption, cause: CloudEvent) -> bool:
-    """Whether a nameless caller may be us, so that an entry with a name is worth waiting for."""
+    """Whether an unnamed caller may be us, so it is worth waiting for an entry that names it."""
     return (
         interruption.sign is InterruptionSign.OFF
         and interruption.may_be_ours
@@ -367,7 +376,7 @@ def may_yet_name_caller(interruption: UnexplainedInterruption, cause: CloudEvent
 def is_overdue(
     interruption: UnexplainedInterruption, now: float, *, readable: bool, timeout: float
 ) -> bool:
-    """Whether it is time to say "cause unknown". `readable` is of the audit log."""
+    """Whether it is time to report "cause unknown". `readable`: the audit log can be read."""
     return now >= interruption.opened + (timeout if readable else _GIVE_UP)
 
 
@@ -396,11 +405,14 @@ def guesses_are_due(
 
 
 def _is_vouched_for(interruption: UnexplainedInterruption, record: MachineRecord) -> bool:
-    """Whether a person has wanted it running since. A new record cannot tell, so it counts."""
+    """Whether a person has wanted the machine running since the interruption.
+
+    A record created after the interruption cannot show this, so the answer is then yes.
+    """
     return record.vouched_at >= interruption.opened or record.adopted_at > interruption.opened
 
 
-# What follows from it
+# What follows from the cause
 
 
 def explained_event(

@@ -1,4 +1,4 @@
-"""Keep what a cloud's own scheduler says of its tasks, since it forgets them with their job."""
+"""Keep what a cloud's scheduler reports of its tasks, which it forgets once their job is gone."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ def merge_task(stored: CloudTask | None, task: CloudTask) -> CloudTask:
 
 
 def failure_events(stored: CloudTask | None, task: CloudTask, fleet: str) -> list[Event]:
-    """One for each run that has failed, however often the task is read."""
+    """One event for each run that has failed, however often the task is read."""
     if not task.failure or (stored and stored.failure and stored.ended == task.ended):
         return []
     evidence = {

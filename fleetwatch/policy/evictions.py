@@ -1,13 +1,14 @@
 """Whether a stop was an eviction, or may have been a person's.
 
-1. If the cloud gives a cause, that stands (`choose_stop_record`). Each adapter reads the cause
+1. If the cloud gives a cause, that is used (`choose_stop_record`). Each adapter reads the cause
    from its own cloud: see `clouds/*/stops.py`.
-2. With no cause, a spot machine that we saw running was probably evicted (`log_stop`).
+2. With no cause, a spot machine that we saw running was probably evicted
+   (`classify_and_log_stop`).
 3. That guess waits for the audit log while many machines go off together, or a person is known to
    be stopping machines (`await_audit_log`).
 
-`plan.need_to_restart` decides whether to start it again. `causes.py` finds a cause that comes late,
-and with it a guess that was wrong.
+`plan.need_to_restart` decides whether to start the machine again. `causes.py` finds a cause that
+arrives late, which may show that the guess was wrong.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,13 +28,14 @@ from fleetwatch.policy.plan import OFF, PROBABLY_EVICTED
 STILL_BILLED = "shut down but not deallocated, so it is still billed; `fleetwatch down` ends that"
 
 _GOING_OFF = (*OFF, Power.STOPPING)
-# After a longer absence of ours, having seen a machine running says nothing of why it is off.
+# If we were not watching for longer than this, having seen a machine running before says nothing
+# about why it is off now.
 _MEMORY_OF_RUNNING = 24 * 3600
-_AT_ONCE = 60  # stops that are first seen within this time were not made one by one
+_AT_ONCE = 60  # stops first seen within this time of each other count as simultaneous
 _MANUAL_STOPS_WITHIN = 20 * 60  # two this close show that a person is stopping machines
 _MANUAL_STOPS_PERIOD = 30 * 60  # for this long after that, no stop is guessed to be an eviction
 _MANUAL_STOPS_KEPT = 20
-_UNWITNESSED_WITHIN = 3600  # older stops are only the past of a fleet that we have just adopted
+_UNWITNESSED_WITHIN = 3600  # older stops are just the history of a newly adopted fleet
 
 
 def classify_and_log_stop(change: Change, outage: Outage) -> Change:
@@ -45,7 +47,7 @@ def classify_and_log_stop(change: Change, outage: Outage) -> Change:
     if machine.power is Power.HALTED:
         return change.log("machine.stopped", STILL_BILLED, code=outage.cause, evidence=evidence)
     if change.record.up_since is None:
-        return change  # we never knew it running
+        return change  # we never saw the machine running
     if stop:
         return change.log("machine.stopped", stop.detail, code=stop.cause, evidence=evidence)
     change = change.look_for_cause(InterruptionSign.OFF)
@@ -75,7 +77,7 @@ def outage_after(
     outage, stop = record.outage or Outage(now, witnessed), choose_stop_record(record, machine)
     if stop is None and _was_deallocated_after_halt(record, machine):
         halted_for = now - outage.since
-        # After a long halt, it is as likely that a person has ended the bill.
+        # After a long halt, it is just as likely that a person deallocated it to stop the bill.
         wait_until = now + lags.audit_log if halted_for > lags.audit_log_usually else 0
         witnessed = outage.witnessed and halted_for < _MEMORY_OF_RUNNING
         return Outage(now, witnessed, wait_until=wait_until)
@@ -83,22 +85,22 @@ def outage_after(
 
 
 def choose_stop_record(record: MachineRecord, machine: Machine) -> StopRecord | None:
-    """The best that is known of why it is off: the reading's record, or the one that we had."""
+    """The best record of why the machine is off: the one in this reading, or the stored one."""
     stop, outage = machine.stop, record.outage
     known = outage.stop if outage and not _was_deallocated_after_halt(record, machine) else None
     if stop is None or (stop.logged_at is not None and stop.logged_at < (record.up_since or 0)):
         return known
     if known and known.actor is Actor.PERSON and stop.actor is Actor.CALLER:
         return known  # a new process may have read only a source that names no caller
-    # While the audit log cannot be read, a halt is given with no name.
+    # While the audit log cannot be read, a halt is reported without who made it.
     is_nameless = stop.actor is Actor.UNKNOWN and stop.cause is StopCause.REQUESTED
     return known if known and is_nameless and machine.power is Power.HALTED else stop
 
 
 def _was_deallocated_after_halt(record: MachineRecord, machine: Machine) -> bool:
-    """Whether a spot machine's halt, whose cause was a guess, has turned out to be something else.
+    """Whether a halted spot machine is now deallocated, so our guess at the cause may be wrong.
 
-    An eviction can show as a halt first, and so does a guest that powers off at its notice.
+    An eviction can show as a halt at first, as does a guest that powers off on an eviction notice.
     """
     outage = record.outage
     if not (outage and outage.stop and machine.spot and machine.power is Power.STOPPED):
@@ -115,12 +117,12 @@ def _was_deallocated_after_halt(record: MachineRecord, machine: Machine) -> bool
 def await_audit_log(
     change: Change, before: MachineRecord, state: FleetRecord, for_mass_stop: float, lags: Lags
 ) -> Change:
-    """Where a person may have made the stop, set how long to wait before a guess."""
+    """If a person may have made the stop, set how long to wait before guessing at an eviction."""
     outage = change.record.outage
     if outage is None or outage.stop or not outage.witnessed:
         return change
     wait = for_mass_stop
-    if before.repair and before.outage:  # a start that has begun gives way only to a mass stop
+    if before.repair and before.outage:  # once a start has begun, only a mass stop delays it
         wait = min(wait, lags.audit_log_usually)
     elif outage.since <= state.manual_stops_until and change.record.machine.spot:
         wait = lags.audit_log
@@ -133,7 +135,7 @@ def mass_stop_wait(
 ) -> float:
     """How long to wait for the audit log, which is 0 unless many have gone off together.
 
-    Machines that go off one after another look like a person's loop, so they wait longest.
+    Stops that come one after another look like a person's script, so they get the longest wait.
     """
     if not _is_mass_stop(readings, now, lags):
         return 0
@@ -147,7 +149,7 @@ def mass_stop_wait(
 
 
 def may_be_mass_stop(listing: Sequence[ListedMachine], now: float, lags: Lags) -> bool:
-    """Whether it is a mass stop if the direct reads confirm the stops that are in doubt."""
+    """Whether this will be a mass stop, if direct reads confirm the stops that are in doubt."""
     if not any(item.doubt for item in listing):
         return False
     readings = [
@@ -166,9 +168,10 @@ def _is_mass_stop(
 
 
 def _may_be_manual_stop(record: MachineRecord, machine: Machine, now: float, lags: Lags) -> bool:
-    """Whether it has lately gone off, and neither we nor the cloud are known to have done that."""
+    """Whether the machine went off recently, and neither we nor the cloud is known to be why."""
     if machine.power not in _GOING_OFF or record.up_since is None:
-        # Those that we have restarted still count, or an owner could never stop them one by one.
+        # Machines that we restarted on a guess still count. Otherwise an owner who stops them one
+        # by one would never be noticed.
         return now - last_guess_at(record) < lags.audit_log_usually
     is_going_down = record.repair and record.repair.need.remedy is Remedy.DOWN
     if record.down or record.owed_start or is_going_down or _is_long_off(record, now, lags):
@@ -187,7 +190,7 @@ def _is_long_off(record: MachineRecord, now: float, lags: Lags) -> bool:
 def new_manual_stops(
     changes: Iterable[Change], before: Mapping[str, MachineRecord], now: float
 ) -> list[float]:
-    """The times of the stops that these changes first show to be a person's."""
+    """The times of the stops that these changes newly attribute to a person."""
     times = []
     for record in (change.record for change in changes):
         outage, earlier = record.outage, before.get(record.machine.id)
@@ -202,7 +205,7 @@ def new_manual_stops(
 
 
 def note_manual_stops(state: FleetRecord, times: Sequence[float], now: float) -> FleetRecord:
-    """Two stops close together begin the wait, and each further one extends it."""
+    """Record manual stops. Two close together suspend guessing, and each further one extends it."""
     if not times:
         return state
     times = sorted(times)[-_MANUAL_STOPS_KEPT:]
@@ -224,10 +227,10 @@ def is_by_person(actor: Actor, *, may_be_ours: bool) -> bool:
 
 
 def may_be_ours(record: MachineRecord) -> bool:
-    """Whether a stop by a caller with no name could be a call of ours."""
+    """Whether a stop by an unnamed caller could have been our own call."""
     repair = record.repair
     if repair and (repair.need.remedy is not Remedy.START or repair.need.order):
-        return True  # `up` may follow our own `down` before that is on record
+        return True  # an `up` may follow our own `down` before the cloud has recorded that stop
     return record.owed_start or record.down
 
 
@@ -235,16 +238,16 @@ def may_be_ours(record: MachineRecord) -> bool:
 
 
 def last_guess_at(record: MachineRecord) -> float:
-    """When the latest outage began that we have ended, or are ending, on a guess."""
+    """The start time of the latest outage that we ended, or are ending, on a guess."""
     outage = record.outage
     is_guess = record.repair and record.repair.need.code == PROBABLY_EVICTED
     return outage.since if is_guess and outage and not outage.stop else record.guessed_at
 
 
 def find_undone_stop(record: MachineRecord) -> str | None:
-    """Of a machine that has come up: the person's stop that our start has undone, if any.
+    """For a machine that has just come up: the person's stop that our start undid, if any.
 
-    That happens when the stop's record comes while the start is already on its way.
+    That happens when the stop's record arrives after the start call has been made.
     """
     repair, stop = record.repair, record.outage and record.outage.stop
     if not repair or not we_started(record):
@@ -261,7 +264,7 @@ def find_undone_stop(record: MachineRecord) -> str | None:
 
 
 def we_started(before: MachineRecord) -> bool:
-    """Whether a machine that has just come up did so on a call of ours that nobody ordered."""
+    """Whether the machine came up because of our own start call, made without a person's order."""
     repair = before.repair
     if repair is None or repair.step is not RepairStep.START:
         return False

@@ -1,8 +1,8 @@
 """How much of a listing to believe, since it may be minutes old, and what it says of the fleet.
 
-A record notes when each part of its machine last changed. A listing that would change such a part
-again within `LISTING_LAG` may show the past, so the record stays as it is and asks for a direct
-read. A listing that shows something new, such as an eviction after a long run, is taken at once.
+A record notes when each field of its machine last changed. A listing that would change a field
+again within `LISTING_LAG` may be stale, so the record keeps its value and asks for a direct read. A
+listing that shows something new, such as an eviction after a long run, is believed at once.
 """
 
 from collections import Counter
@@ -20,8 +20,8 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import CallState
 from fleetwatch.model.vacancies import Vacancy
 
-LISTING_LAG = 10 * 60  # the oldest that a listing is taken to be
-READS_PER_LISTING = 100  # the rest wait for another listing, or for the lag to pass
+LISTING_LAG = 10 * 60  # the greatest age that a listing is assumed to have
+READS_PER_LISTING = 100  # direct reads; the rest wait for another listing, or for the lag to pass
 NO_MACHINE_MATCHES = (
     "no machine matches; check its selector, and that the credentials may read the machines"
 )
@@ -29,9 +29,9 @@ NO_MACHINE_MATCHES = (
 GONE_AT = DocumentKind("gone_at", float, is_history=True)  # by machine id
 FREED_NAMES = DocumentKind("freed_name", str, is_history=True)  # the id that last had each name
 
-# A machine that is listed for longer than this was not deleted, but moved within its cloud.
+# A "deleted" machine that is still listed after this long was only moved within its cloud.
 _STAYS_GONE = 3600
-_LISTING_MAY_BE_LATE = 30  # and still continue a period of watching
+_LISTING_MAY_BE_LATE = 30  # a listing this late still extends the observed period
 _CYCLE = (Power.STARTING, Power.RUNNING, Power.STOPPING, Power.HALTED, Power.STOPPED)
 _GOING_OFF = (Power.STOPPING, Power.HALTED, Power.STOPPED)
 # A stop record and a start time carry their own dates.
@@ -45,9 +45,9 @@ _DETAILS = tuple(
 class Doubt(Enum):
     """Why a direct read must confirm what a listing says of a machine."""
 
-    STALE = auto()  # it shows what has changed of late
-    DECISIVE = auto()  # it would end an order, a repair or an owed start
-    UNCONFIRMED = auto()  # it is news, but may be over already
+    STALE = auto()  # the listing differs in something that changed recently
+    DECISIVE = auto()  # believing the listing would end an order, a repair or an owed start
+    UNCONFIRMED = auto()  # the listing shows a new power state, which may already be over
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ class ListedMachine:
 
     record: MachineRecord  # from before this listing
     listed: Machine
-    believed: Machine  # as listed, but for the parts that are in doubt
+    believed: Machine  # as listed, except for the fields that are in doubt
     doubt: Doubt | None = None
 
 
@@ -93,7 +93,8 @@ def _doubt_of_power(
     was_up = record.machine.power is Power.UNKNOWN and not record.outage
     if power is Power.UNKNOWN or (power is Power.RUNNING and was_up):
         return None
-    # We may not have seen the start of a young boot, nor the states before it.
+    # If the boot is recent, we may have missed its start and the states before it, so the listing
+    # may be showing one of those.
     booted_at = max(record.booted_at or 0, record.machine.started_at or 0)
     is_young = record.machine.power is Power.STARTING or now < booted_at + LISTING_LAG
     return None if power in _GOING_OFF and not is_young else Doubt.UNCONFIRMED
@@ -122,7 +123,7 @@ def choose_direct_reads(listing: Sequence[ListedMachine]) -> list[ListedMachine]
 
 
 def superseded_after(record: MachineRecord, machine: Machine, now: float) -> Mapping[str, float]:
-    """When each part of the machine last changed, once the record has taken this reading."""
+    """When each field of the machine last changed, once this reading is applied to the record."""
     known = record.machine
     if machine == known:
         return record.superseded
@@ -142,7 +143,7 @@ def has_just_changed(record: MachineRecord, now: float) -> bool:
 def without_deleted(
     machines: Iterable[Machine], gone_at: Mapping[str, float], now: float
 ) -> list[Machine]:
-    """Leave out those that are known to be deleted, and that an old listing shows alive."""
+    """Leave out the machines that are known to be deleted, but that a stale listing still shows."""
     gone = {machine_id for machine_id, at in gone_at.items() if now < at + _STAYS_GONE}
     return [
         machine for machine in machines if machine.power is Power.GONE or machine.id not in gone
@@ -150,7 +151,7 @@ def without_deleted(
 
 
 def on_our_clock(machine: Machine, skew: float) -> Machine:
-    """The cloud dates things by the wall clock, which is `skew` ahead of our steady one."""
+    """Convert the cloud's wall-clock times to our steady clock, which is `skew` behind."""
     if not skew:
         return machine
     stop = machine.stop
@@ -165,7 +166,7 @@ def _recent(changed_at: Mapping[str, float], now: float) -> dict[str, float]:
 
 
 def _powers_passed(record: MachineRecord, power: Power) -> Iterator[str]:
-    """The state that it has left, and those that it may have gone through unseen."""
+    """The power state that the machine has left, and any that it may have passed through unseen."""
     was = record.machine.power
     if was is power or power is Power.GONE:
         return
@@ -181,7 +182,7 @@ def _powers_passed(record: MachineRecord, power: Power) -> Iterator[str]:
 def _is_earlier_boot(machine: Machine, other: Machine) -> bool:
     if machine.started_at is None or other.started_at is None:
         return False
-    # By both clocks, since ours may have been set in between.
+    # Compare by both clocks, since ours may have been set in between.
     earlier_by = other.started_at - machine.started_at
     return min(earlier_by, earlier_by + other.skew - machine.skew) > 1
 
@@ -234,7 +235,7 @@ def note_failure(
 def extend_observed_period(
     state: FleetRecord, fleet: Fleet, wall: float, *, unbroken: bool
 ) -> tuple[FleetRecord, list[DocumentWrite]]:
-    """Note a listing that worked. `unbroken` says that this process made the one before."""
+    """Note a successful listing. `unbroken` means that this process also made the previous one."""
     last = state.watch
     longest_gap = 2 * fleet.interval + (_LISTING_MAY_BE_LATE if unbroken else 0)
     if last and 0 <= wall - last.ended <= longest_gap:
@@ -278,10 +279,10 @@ def notice_reused_names(
         name = _scoped_name(machine)
         old_id = vanished.get(name) or freed_names.get(name)
         if old_id is None or name_counts[name] > 1:
-            continue  # a name that many share says nothing of who replaced whom
+            continue  # a shared name does not show which machine replaced which
         writes.append(FREED_NAMES.drop(name))
         if old_id in vacancies and vacancies[old_id].call is not CallState.NONE:
-            continue  # we asked for it
+            continue  # we asked for this replacement
         events.append(
             Event(
                 "machine.reprovisioned",

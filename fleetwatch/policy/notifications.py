@@ -21,7 +21,7 @@ from fleetwatch.util.text import plain
 _MOST_EVENTS = 50  # that one message holds; the rest are only counted
 _BURST = 3  # messages that may go at once, before `per_hour` paces them
 _LONGEST_EVENT = 4000  # as JSON; a longer one loses its evidence
-_LONGEST_GATHER = 4  # times `gather`, however steadily news comes
+_LONGEST_GATHER = 4  # in multiples of `gather`, even if events keep arriving
 _LONGEST_BACK_OFF = 300
 _RANKS = {name: rank for rank, name in enumerate(ALERT_EVENTS) if name.startswith("attention.")}
 _BAD_NEWS = (
@@ -36,14 +36,14 @@ def is_subscribed(settings: NotifySettings, name: str) -> bool:
 
 
 def is_bad_news(entry: Entry) -> bool:
-    """Whether a pager may have it, where each message opens an incident."""
+    """Whether the entry may be sent to a pager, where each message opens an incident."""
     if entry["event"] == "machine.verdict":
         return entry.get("verdict") in ("move", "reboot", "unknown")
     return any(fnmatchcase(entry["event"], pattern) for pattern in _BAD_NEWS)
 
 
 def add_to_digest(mailbox: Mailbox, news: Sequence[Entry], now: float) -> Mailbox:
-    """Count all of the news, and keep the most pressing, so that no alert is crowded out."""
+    """Count every new entry, but keep only the most important, so that no alert is crowded out."""
     if not news:
         return mailbox
     waiting = mailbox.waiting
@@ -61,7 +61,7 @@ def add_to_digest(mailbox: Mailbox, news: Sequence[Entry], now: float) -> Mailbo
 def is_digest_due(
     mailbox: Mailbox, settings: NotifySettings, now: float, *, is_final: bool
 ) -> bool:
-    """Whether the digest should become a message. A sweep's final one gathers no more."""
+    """Whether the digest should become a message. At a sweep's end (`is_final`), skip `gather`."""
     waiting, gather = mailbox.waiting, settings.gather
     is_over_rate = mailbox.paid_until > now + (_BURST - 1) * _seconds_per_message(settings)
     if mailbox.outgoing or not waiting.counts or is_over_rate:
@@ -71,7 +71,7 @@ def is_digest_due(
 
 
 def seal_message(mailbox: Mailbox, message_id: str, fleet: str, at: Moment) -> Mailbox:
-    """Turn the digest into the next message, which no later news can change."""
+    """Turn the digest into the next message, which later events cannot change."""
     message = Message(message_id, timestamp(at.wall), fleet, mailbox.waiting)
     return replace(mailbox, waiting=Digest(), outgoing=message)
 
@@ -90,7 +90,7 @@ def note_undelivered(mailbox: Mailbox, problem: str, retry_after: float, now: fl
 
 
 def dead_channel_message(mailbox: Mailbox, name: str, settings: NotifySettings) -> str | None:
-    """What to say of a channel whose tries have failed for as long as its `patience`."""
+    """The warning for a channel that has kept failing for as long as its `patience`."""
     if mailbox.setback is None or mailbox.tried_at < mailbox.setback.since + settings.patience:
         return None
     return f"notifications to {name} keep failing, and are kept for it: {mailbox.setback.problem}"

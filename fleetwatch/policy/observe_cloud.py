@@ -29,8 +29,8 @@ from fleetwatch.policy import (
 from fleetwatch.policy.listings import Doubt, ListedMachine
 from fleetwatch.policy.plan import OFF
 
-_UNDONE_STOP_EXPIRES = 24 * 3600  # after that, someone may well have put it to work
-_YOUNG_BOOT = 3600  # an older one may have been given work, whatever we can see of it
+_UNDONE_STOP_EXPIRES = 24 * 3600  # after this long, someone may well be using the machine
+_YOUNG_BOOT = 3600  # an older boot may have been given work, even if we see no sign of it
 
 
 def adopt(
@@ -40,7 +40,7 @@ def adopt(
     if record and not record.departed:
         return replace(record, fleet=fleet.name)
     if record and listings.has_just_changed(record, now) and not fleet.selects(record.machine):
-        # It has just left the fleet, and this listing may be from before that.
+        # The machine has just left the fleet, and this listing may be from before it left.
         blank = adopt(None, record.machine, fleet, now)
         return replace(blank, in_doubt=True, superseded=record.superseded, attempts=record.attempts)
     running, started_at = machine.power is Power.RUNNING, machine.started_at
@@ -61,7 +61,7 @@ def adopt(
 def apply_listing(
     listing: Sequence[ListedMachine], fleet: Fleet, state: FleetRecord, now: float
 ) -> Iterator[Change]:
-    """Take in a fleet's listing whole, since who else went off bears on each machine."""
+    """Apply a fleet's listing as a whole: how a stop is judged depends on what else went off."""
     lags = fleet.lags
     unwatched_for = now - state.listed_at if state.listed_at else math.inf
     readings = [(item.record, item.believed) for item in listing]
@@ -73,7 +73,7 @@ def apply_listing(
         if item.doubt is Doubt.UNCONFIRMED:
             yield Change(record)
         elif awaits_reads and just_off and not evictions.choose_stop_record(record, machine):
-            # The next listing will tell if it went off alone.
+            # The next listing will show whether this machine went off alone.
             yield _store_reading(record, machine, now)
         else:
             change = _note_power(record, machine, now, unwatched_for, lags)
@@ -84,9 +84,9 @@ def apply_listing(
 def off_if_confirmed(
     listing: Sequence[ListedMachine], fleet: Fleet, now: float
 ) -> dict[str, Machine]:
-    """Those listed as off but in doubt, for which one direct read may open an outage.
+    """The machines listed as off but in doubt, for which one direct read may open an outage.
 
-    In what may be a mass stop, that is only those whose cause is known.
+    During a possible mass stop, only the machines whose stop has a known cause are included.
     """
     doubted = [item for item in listing if item.doubt and item.listed.power in OFF]
     if evictions.may_be_mass_stop(listing, now, fleet.lags):
@@ -104,7 +104,7 @@ def apply_direct_read(
     state: FleetRecord,
     now: float,
 ) -> Change:
-    """Take in a direct read of one machine. `listed_off` is from `off_if_confirmed`."""
+    """Apply a direct read of one machine. `listed_off` is from `off_if_confirmed`."""
     had_left = record.in_doubt and not fleet.selects(record.machine)
     record = replace(record, in_doubt=False) if record.in_doubt else record
     machine = machine or replace(record.machine, power=Power.GONE, stop=None)
@@ -112,7 +112,7 @@ def apply_direct_read(
         return _leave(_store_reading(record, machine, now), is_news=not had_left)
     if machine.power in OFF and not record.outage and not (record.repair or record.order):
         if listed_off is None or listed_off.power is not machine.power:
-            # One read cannot tell whether it went off alone. The next listing will.
+            # One read cannot show whether the machine went off alone. The next listing will.
             return _store_reading(record, machine, now)
         if machine.stop is None and listed_off.stop and listed_off.stop.logged_at:
             machine = replace(machine, stop=listed_off.stop)
@@ -124,7 +124,10 @@ def apply_direct_read(
 def release_unlisted(
     records: Iterable[MachineRecord], fleet: Fleet, now: float
 ) -> Iterator[Change]:
-    """Let go of those that the config has dropped, with no direct read: it may be denied us."""
+    """Release machines that the config no longer selects, without a direct read.
+
+    We may no longer have the right to read them.
+    """
     for record in records:
         if record.departed or record.in_doubt:
             continue
@@ -133,7 +136,7 @@ def release_unlisted(
 
 
 def _may_leave(record: MachineRecord, machine: Machine, fleet: Fleet, now: float) -> bool:
-    """One that the fleet no longer selects stays while we owe it anything."""
+    """A machine that the fleet no longer selects stays in it while we owe the machine anything."""
     owed_ready = record.is_drained and fleet.ready
     is_owed = record.repair or record.owed_start or now < record.ours_until or owed_ready
     return not (is_owed or fleet.selects(machine))
@@ -155,7 +158,7 @@ def _store_reading(record: MachineRecord, machine: Machine, now: float) -> Chang
 def _note_power(
     record: MachineRecord, machine: Machine, now: float, unwatched_for: float, lags: Lags
 ) -> Change:
-    """Bring the record's outage and boot into line with the power state."""
+    """Update the record's outage and boot to match the power state."""
     change = _store_reading(record, machine, now)
     if machine.power is not record.machine.power:
         change = change.set(power_since=now)
@@ -174,7 +177,7 @@ def _note_power(
             return _expire_undone_stop(change.set(up_since=record.up_since or now), now)
         case Power.STARTING:
             return _end_boot(change)
-        case Power.STOPPING:  # the stop may fail, or be over and undone by our next reading
+        case Power.STOPPING:  # the stop may fail, or the machine may be back by our next reading
             return _end_boot(change).set(boot_id=record.boot_id)
     outage = evictions.outage_after(record, machine, now, unwatched_for, lags)
     change = change.set(ours_until=_ours_until(record, outage))
@@ -182,7 +185,7 @@ def _note_power(
 
 
 def _begin_boot(change: Change, now: float, lags: Lags, *, is_dated: bool) -> Change:
-    """`is_dated` says that we were watching, so the boot cannot be much older than it looks."""
+    """`is_dated` means that we were watching, so the boot cannot have begun long before now."""
     record = change.record
     parking, outage, repair = record.parking, record.outage, record.repair
     change = change.set(
@@ -192,11 +195,11 @@ def _begin_boot(change: Change, now: float, lags: Lags, *, is_dated: bool) -> Ch
         change = change.set(vouched_at=now)  # someone started it between our tries
     if outage and record.new_key_until > outage.since:
         change = change.set(new_key_until=now + causes.NEW_HOST_KEY_WINDOW)
-    if parking and parking.off:  # whoever started it has ended its rest
+    if parking and parking.off:  # someone has started the parked machine, which ends its parking
         parking = replace(parking, off=False, until=min(parking.until, now))
     ours_until: float = 0
     if repair and repair.need.remedy is Remedy.MOVE:
-        # It was off for one stop of the move. Another, which got no answer, may be on its way.
+        # One of the move's stop calls took effect. Another that got no answer may still arrive.
         ours_until = min(record.ours_until, now + repair_conditions.late_stop_window(lags))
     return change.set(
         outage=None,
@@ -216,7 +219,10 @@ def _end_boot(change: Change) -> Change:
 
 
 def _ours_until(record: MachineRecord, outage: Outage) -> float:
-    """While a stop of ours is unaccounted for, a name in the audit log outweighs the time."""
+    """Until when a stop is assumed to be ours, while one of our calls is unaccounted for.
+
+    If the audit log names who made the stop, that overrides the timing.
+    """
     stop = outage.stop
     if not record.ours_until or record.repair or not (stop and stop.logged_at):
         return record.ours_until
@@ -226,7 +232,7 @@ def _ours_until(record: MachineRecord, outage: Outage) -> float:
 
 
 def _expire_undone_stop(change: Change, now: float) -> Change:
-    """Forget a stop that we undid and could not make again, so that it is not made days later."""
+    """Forget a person's stop that we undid and could not redo, so it is not redone days later."""
     record = change.record
     is_stale = now > (record.up_since or now) + _UNDONE_STOP_EXPIRES
     return change.set(undone_stop=None) if is_stale and not record.repair else change
@@ -260,11 +266,12 @@ def _log_changes(change: Change, before: MachineRecord, fleet: Fleet, now: float
 def _note_new_stop_record(
     change: Change, before: MachineRecord, outage: Outage, stop: StopRecord
 ) -> Change:
-    """The cloud has something new to say of an outage that we knew of."""
+    """Handle a new or changed stop record for an outage that we already knew of."""
     machine, known, logged_at = change.record.machine, outage.stop, stop.logged_at or 0
     are_evictions = outage.cause is stop.cause is StopCause.EVICTED
     if are_evictions and known and known.logged_at and logged_at > known.logged_at:
-        change = change.set(undone_stop=None)  # to be evicted again, it was started, and not by us
+        # A second eviction means that someone else started the machine in between.
+        change = change.set(undone_stop=None)
     if before.owed_start:
         by_person_since = stop.actor is Actor.PERSON and logged_at > outage.since
         if before.repair or not by_person_since:

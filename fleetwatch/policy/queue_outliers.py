@@ -1,4 +1,4 @@
-"""Find the worker that fails fast: far out of line with its peers, by the queue's own counts."""
+"""Find a worker that fails fast: one whose count in the queue is far above its peers'."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ def apply_counts(
     fleet: str,
     now: float,
 ) -> tuple[list[Change], QueueCounts, list[Event]]:
-    """Score each worker by a reading of the queue, and mark those that are far out of line."""
+    """Score each worker from a reading of the queue, and mark the outliers."""
     named = _counts_by_machine(counts, records)
     if counts and not named and any(record.verdict for record in records):
         example = next(iter(counts))
@@ -36,7 +36,7 @@ def apply_counts(
             count = named.get(record.machine.id, 0)
             workers[record.machine.id] = _count_worker(record, count, previous, queue, now)
     scores = sorted(worker.score for worker in workers.values())
-    # An idle worker says nothing of how many jobs a busy one should hold.
+    # An idle worker says nothing about how many jobs a busy one should hold.
     peers = [score for score in scores[:-1] if score > 0 or queue.counts == "failed"]
     comparable = len(peers) >= _FEWEST_PEERS
     usual = peers[len(peers) * 3 // 4] if comparable else 0  # the upper quartile
@@ -48,7 +48,8 @@ def apply_counts(
     events = []
     if previous.problem:
         events.append(Event("fleet.queue_readable", fleet, reason="its counts were read"))
-    threshold = queue.at_least / 2 if previous.all_failing else queue.at_least  # or it would flap
+    # The threshold for clearing is lower, so that the state does not flap.
+    threshold = queue.at_least / 2 if previous.all_failing else queue.at_least
     all_failing = queue.counts == "failed" and usual >= threshold
     if all_failing and not previous.all_failing:
         reason = "many workers fail alike, so the job is at fault, and no machine is blamed"
@@ -68,7 +69,7 @@ def note_unreadable(
 def _counts_by_machine(
     counts: Mapping[str, float], records: Sequence[MachineRecord]
 ) -> dict[str, float]:
-    """A worker may go by its machine's name, id or address. A shared name counts for none."""
+    """Match workers to machines by name, id or address. A name that machines share is ignored."""
     owners: dict[str, set[str]] = {}
     for machine in (record.machine for record in records):
         for name in (machine.name, machine.id, machine.private_address, machine.public_address):
@@ -88,7 +89,10 @@ def _counts_by_machine(
 def _count_worker(
     record: MachineRecord, count: float, previous: QueueCounts, queue: QueueSettings, now: float
 ) -> WorkerCounts:
-    """What was counted before we looked, or before this boot, is not held against it."""
+    """Score one worker, leaving out what was counted before our first reading or this boot.
+
+    The exception is jobs in flight at the fleet's very first reading, which all count.
+    """
     last = previous.tallies.get(record.machine.id)
     if last is None or last.boot_id != record.boot_id:
         from_the_start = queue.counts == "in_flight" and not previous.read_at
@@ -115,7 +119,7 @@ def _outlier(
         return record.outlier
     last = previous.tallies.get(record.machine.id)
     if last is None or worker.count <= last.count:
-        return None  # it must be seen to get worse
+        return None  # a new outlier's count must have risen since the last reading
     what = "recent failures" if queue.counts == "failed" else "jobs in flight"
     return Symptom(
         "work.fails_fast",

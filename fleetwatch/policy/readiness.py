@@ -1,7 +1,7 @@
 """Whether a machine is fit for work, and if not, why.
 
-There is one list of objections. `wait`, a job and a queue each overlook the few that do not bear
-on their kind of work. A hold is no objection: it stops fleetwatch, not the machine's work.
+There is one list of objections. `wait`, a job and a queue each ignore the few that do not matter to
+their kind of work. A hold is not an objection: it stops fleetwatch, not the machine's work.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from fleetwatch.model.machine_record import MachineRecord
 
 
 class Unfit(StrEnum):
-    """Why a machine is not fit. Those that bear on a queue are public, in docs/web.md."""
+    """Why a machine is not fit. The codes that apply to a queue are public, in docs/web.md."""
 
     GONE = "gone"
     REPAIRING = "repairing"
@@ -46,9 +46,9 @@ class Use(Enum):
 
 
 _OVERLOOKED: Mapping[Use, set[Unfit]] = {
-    # The worker comes to the queue, so nobody needs to reach it.
+    # The worker connects to the queue, so nothing needs to reach the machine.
     Use.QUEUE: {Unfit.WINDOWS, Unfit.NO_ADDRESS, Unfit.NO_BOOT_ID},
-    # A queue's counts speak of that queue's work alone, and only a job's member is tied to a boot.
+    # A queue's counts apply only to that queue's work, and only a job needs a boot id.
     Use.HOST_FILE: {Unfit.FAILS_FAST, Unfit.NO_BOOT_ID},
     Use.JOB: {Unfit.FAILS_FAST},
 }
@@ -66,7 +66,7 @@ def why_unfit(record: MachineRecord, use: Use) -> Objection | None:
 
 
 def _objections(record: MachineRecord) -> Iterator[Objection]:
-    """The most informative first."""
+    """Every objection to the machine, the most informative first."""
     machine, repair = record.machine, record.repair
     if record.departed:
         yield Objection(Unfit.GONE, "it is no longer in its fleet")

@@ -1,7 +1,7 @@
 """Which replica takes which fleet. Each works it out for itself, from the same membership.
 
-A fleet stays where it is, unless a move narrows the gap between two replicas or takes it off a
-machine that needs repair. Neither move is ever undone by the other, so fleets come to rest.
+A fleet stays with its replica, unless moving it evens out the load between two replicas, or takes
+it off a machine that needs repair. Neither kind of move undoes the other, so fleets settle.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ from fleetwatch.model.replicas import HostIdentity, Membership, Replica
 
 
 def fleets_to_hold(membership: Membership) -> set[str]:
-    """The fleets that we should hold: those that are ours, and our part of those with no holder."""
+    """The fleets that we should hold: those we hold now, and our share of those with no holder."""
     return {
         fleet for fleet, holder in _assign_unheld(membership).items() if holder == membership.me
     }
@@ -25,7 +25,7 @@ def fleets_to_hold(membership: Membership) -> set[str]:
 def less_loaded_replica(
     membership: Membership, fleet: str, records: Collection[MachineRecord]
 ) -> Replica | None:
-    """A replica with at least two fleets fewer than we have, to which this one may go."""
+    """A replica that could take this fleet, and holds at least two fleets fewer than we do."""
     load = Counter(_assign_unheld(membership).values())
     candidates = (
         replica
@@ -50,7 +50,7 @@ def replica_to_take_over(
 def runs_on(host: HostIdentity, record: MachineRecord) -> bool:
     """Whether the host is this machine.
 
-    A probe's boot id settles it. Addresses repeat across networks, so they come second.
+    A probe's boot id decides. Addresses repeat across networks, so they are only a fallback.
     """
     machine = record.machine
     if machine.power is not Power.RUNNING:
@@ -67,14 +67,17 @@ def runs_on(host: HostIdentity, record: MachineRecord) -> bool:
 
 
 def may_be_container_on(host: HostIdentity, record: MachineRecord) -> bool:
-    """A cloud emulator's guests are containers on loopback, and all have their host's boot id."""
+    """Whether the machine may only seem to be the host, because it is a container on the host.
+
+    A cloud emulator's guests are containers on loopback, and all have their host's boot id.
+    """
     machine = record.machine
     is_local = (machine.private_address or "").startswith("127.")
     return is_local and record.boot_id == host.boot_id and runs_on(host, record)
 
 
 def _may_be_an_earlier_boot(host: HostIdentity, record: MachineRecord) -> bool:
-    """Whether the boot on record could be the one that the host had before this."""
+    """Whether the recorded boot id could be from the host's previous boot."""
     if record.booted_at and host.booted_at and record.booted_at > host.booted_at:
         return False
     is_unprobed = record.order is not None and record.order.kind is OrderKind.DOWN
@@ -92,7 +95,7 @@ def _assign_unheld(membership: Membership) -> dict[str, str]:
     """The holder of each fleet, once those with none have been shared out."""
     holders, load = dict(membership.holders), Counter(membership.holders.values())
     offers = Counter(fleet for replica in membership.replicas for fleet in replica.offer.fleets)
-    # Those with the least choice go first, so that the rest can even the load out.
+    # Assign the fleets with the fewest candidates first, so that the rest can even out the load.
     for fleet in sorted(offers.keys() - holders.keys(), key=lambda name: (offers[name], name)):
         if candidates := _candidates(membership, fleet, load):
             holders[fleet] = candidates[0].id

@@ -1,4 +1,4 @@
-"""What a person is told of a machine or a fleet, and whether it is worth waiting for."""
+"""The status that a person sees for a machine or a fleet, and whether waiting will change it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ def machine_status(record: MachineRecord, situation: Situation) -> MachineStatus
         plan.need_for_order(order, record, fleet) if order else plan.find_need(record, fleet, now)
     )
     if need:
-        # A start that the owner has put off is no fault, unless it is one that we owe.
+        # A start that the owner has put off needs no attention, unless it is an owed start.
         is_put_off = _block_code(record) in (BlockCode.HOLD, BlockCode.RESTART_IF)
         chosen = need.remedy is Remedy.START and is_put_off
         return MachineStatus(record, not chosen, _need_note(record, need))
@@ -78,7 +78,7 @@ def machine_status(record: MachineRecord, situation: Situation) -> MachineStatus
 
 
 def abandoned_status(record: MachineRecord) -> MachineStatus:
-    """Of a machine that we left off or drained, in a fleet that is no longer in the config."""
+    """For a machine that we left off or drained, in a fleet that is no longer in the config."""
     owed = "stopped by fleetwatch and owed a start"
     if not record.owed_start and record.machine.power is Power.RUNNING:
         owed = "drained by fleetwatch and not returned to work"
@@ -87,7 +87,7 @@ def abandoned_status(record: MachineRecord) -> MachineStatus:
 
 
 def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
-    """Of a machine that needs no remedy: whether it needs attention, and its note."""
+    """For a machine that needs no remedy: whether it needs attention, and its note."""
     power, outage, unready = record.machine.power, record.outage, record.unready
     if record.is_fit and unready and not record.faces_eviction:
         if unready.failure:
@@ -159,26 +159,26 @@ class ProblemCode(StrEnum):
     QUEUE = "queue"
     VACANCY = "vacancy"
     COMMAND = "command"  # a `move` or `reboot` command was cut short
-    DAEMON = "daemon"  # any other that the process which acts on the fleet has met
+    DAEMON = "daemon"  # any other problem in the process that acts on the fleet
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
     """Something wrong with a fleet as a whole."""
 
-    fleet: str | None  # None: it is of no fleet in the config
+    fleet: str | None  # None: the problem belongs to no fleet in the config
     message: str
     exit_code: ExitCode = ExitCode.ATTENTION
     code: ProblemCode = ProblemCode.DAEMON
     urgent: bool = False  # no event reports it, so even a quiet sweep must
-    finding: str = ""  # of a storm: the code that its machines share
+    finding: str = ""  # for a storm: the code that its machines share
 
     def __str__(self) -> str:
         return f"fleet {self.fleet}: {self.message}" if self.fleet else self.message
 
 
 def fleet_problems(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
-    """What its listings, probes and queue show. Status, sweeps and alerts share this list."""
+    """Problems found by the fleet's listings, probes and queue, for status, sweeps and alerts."""
     name = fleet.name
     if state.size == 0 and not fleet.by_api_alone:
         yield Problem(name, listings.NO_MACHINE_MATCHES, code=ProblemCode.EMPTY)
@@ -245,7 +245,7 @@ def is_blocked_by_cloud(record: MachineRecord) -> bool:
 
 
 def job_has_taken(job: JobRecord, order: JobOrder) -> bool:
-    """Its record holds this order, or a later one."""
+    """Whether the job's record holds this order, or a later one."""
     return job.order is not None and job.order.at >= order.at
 
 
@@ -259,14 +259,14 @@ def job_has_obeyed(job: JobRecord, order: JobOrder) -> bool:
 
 
 def job_has_settled(job: JobRecord, order: JobOrder) -> bool:
-    """The order that it took is obeyed, replaced by another, or stuck."""
+    """Whether an order that the job took is now obeyed, replaced by another, or stuck."""
     is_hindered = job.concern or (job.block and job.block.code is not BlockCode.UNCONFIRMED)
     is_stuck = bool(is_hindered) and not _is_launching_or_stopping(job)
     return job_has_obeyed(job, order) or job.order != order or is_stuck
 
 
 def job_is_out_of_reach(job: JobRecord, fleet: str, records: Sequence[MachineRecord]) -> bool:
-    """It runs in a fleet that has left the config, on none of this one's machines."""
+    """Whether the job runs under a fleet that has left the config, on no machine of `fleet`."""
     members = job.generation.members if job.generation and job.is_live else ()
     ours = {record.machine.id for record in records if not record.departed}
     runs_on_ours = any(member.machine_id in ours for member in members)

@@ -31,7 +31,7 @@ from fleetwatch.policy.listings import LISTING_LAG
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
 
-_SUCCESSOR_TIMEOUT = 30 * 60  # for one to be listed, and then again for it to be judged
+_SUCCESSOR_TIMEOUT = 30 * 60  # for a successor to be listed, and then again for it to be judged
 _REASONS = {
     VacancyCause.EVICTED: "it was evicted and deleted",
     VacancyCause.PLATFORM: "the cloud deleted it",
@@ -51,11 +51,11 @@ _WithEvents = tuple[Vacancy, list[Event]]
 
 @dataclass(slots=True)
 class VacancyUpdate:
-    """A fleet's vacancies as they are to be, and what follows for its machines and its storms."""
+    """A fleet's next set of vacancies, and the effects on its machines and its storms."""
 
     open: dict[str, Vacancy]
     changes: list[Change] = field(default_factory=list)
-    # Those whose successor has been judged, which shows whether the replacement cured the fault.
+    # Vacancies whose successor has been judged, which shows whether replacing cured the fault.
     trials: list[tuple[Vacancy, RepairEnding]] = field(default_factory=list)
 
     def set(self, vacancy: Vacancy, **fields: object) -> Vacancy:
@@ -67,7 +67,7 @@ class VacancyUpdate:
 
 
 def open_vacancy(change: Change, before: MachineRecord, fleet: Fleet, now: float) -> Change:
-    """Open a vacancy for a machine that has just gone, if there is any use for one."""
+    """Open a vacancy for a machine that has just gone, if we replaced it or the fleet refills."""
     machine, repair = before.machine, before.repair
     ours = is_replaced_by_us(before, now)
     if not (ours or fleet.fills_vacancies):
@@ -89,7 +89,7 @@ def open_vacancy(change: Change, before: MachineRecord, fleet: Fleet, now: float
         ref=machine.ref.lower(),
         ordered=bool(ours and repair and repair.need.order),
         spot=machine.spot and before.up_since is not None,
-        # A cloud owns an evicted machine only for as long as its spot request stands.
+        # The cloud replaces an evicted machine only while its spot request is still open.
         owner=change.record.machine.owner or ("" if before.outage else machine.owner),
         codes=repair.codes if ours and repair else (),
         attempts=attempts,
@@ -99,14 +99,14 @@ def open_vacancy(change: Change, before: MachineRecord, fleet: Fleet, now: float
 
 
 def is_replaced_by_us(record: MachineRecord, now: float) -> bool:
-    """Whether its deletion is our doing. A call that we had given up on may land late."""
+    """Whether we deleted the machine. A call that we gave up on may still take effect late."""
     repair, attempts = record.repair, plan.recent_attempts(record, now)
     if repair and repair.step is RepairStep.REPLACE and repair.has_touched:
         return True
     last = attempts[-1] if attempts else None
     if last is None or last.remedy is not Remedy.REPLACE or last.began < record.adopted_at:
-        return False  # an attempt from before its adoption was its predecessor's
-    # A group takes its time over an unhealthy member. A termination does not.
+        return False  # an attempt from before the adoption was inherited from its predecessor
+    # A group can take a long time to remove an unhealthy member. A termination is quick.
     return bool(record.machine.owner) or now < last.began + _SUCCESSOR_TIMEOUT
 
 
@@ -117,9 +117,9 @@ def review_vacancies(
     fleet: Fleet,
     now: float,
 ) -> VacancyUpdate:
-    """Match vacancies with their successors, close those that are done with, and keep to `size`.
+    """Match vacancies with their successors, close the finished ones, and keep to `size`.
 
-    `unwatched` were listed, but are not ours to watch: already gone, or another fleet's.
+    `unwatched` are listed machines that we do not watch: already gone, or another fleet's.
     """
     update = VacancyUpdate(dict(vacancies))
     present = {record.machine.id: record for record in records}
@@ -147,7 +147,8 @@ def review_vacancies(
         elif vacancy.successor in update.open or (launched and launched.power is Power.GONE):
             _reopen(update, vacancy, launched, now)
         elif vacancy.owner and fleet.launches:
-            # To forget it would leave the fleet short, and a launch would fight its owner.
+            # Dropping the vacancy would leave the fleet short, and a launch would compete with the
+            # service that owns the machine.
             if not vacancy.holds_slot and now > vacancy.since + _SUCCESSOR_TIMEOUT:
                 update.set(vacancy, owner="", loss=VacancyCause.FORSAKEN)
         elif not (vacancy.holds_slot or _is_ours_to_fill(vacancy, fleet)):
@@ -165,7 +166,7 @@ def review_vacancies(
 def _guess_successor(
     vacancy: Vacancy, newcomers: Sequence[MachineRecord], fleet: Fleet
 ) -> MachineRecord | None:
-    """Only our own launches carry a token. Any other successor is known by its name or its age."""
+    """Only our own launches carry a token. Any other successor is matched by name or by age."""
     if fleet.launches and not vacancy.owner:
         return None
     young = [record for record in newcomers if record.adopted_at >= vacancy.since]
@@ -177,12 +178,12 @@ def _guess_successor(
 def _follow_successor(
     update: VacancyUpdate, vacancy: Vacancy, record: MachineRecord, now: float
 ) -> None:
-    """Hand the successor its predecessor's repairs, and close the vacancy once it is judged."""
+    """Pass the repair history on to the successor, and close the vacancy once it is judged."""
     if not record.replaces:
         attempts = (*vacancy.attempts, *record.attempts)
         change = Change(record).set(replaces=vacancy.key, attempts=attempts)
         if record.machine.power is Power.RUNNING and record.boot_id is None:
-            # It is new, though its cloud may not date its boot.
+            # The successor is newly booted, though its cloud may not report a start time.
             change = change.set(booting_since=record.adopted_at, unanswered_since=record.adopted_at)
         update.changes.append(change)
         record = change.record
@@ -201,7 +202,7 @@ def _follow_successor(
 
 
 def _reopen(update: VacancyUpdate, vacancy: Vacancy, machine: Machine | None, now: float) -> None:
-    """The successor went before it was judged. That leaves one vacancy, and not two."""
+    """The successor was lost before it was judged. Keep one vacancy for the two losses."""
     again = {"choice": vacancy.choice + 1, "retry_at": now + retries.retry_delay(vacancy.tries)}
     if own := update.open.get(vacancy.successor or ""):
         del update.open[vacancy.key]
@@ -229,7 +230,10 @@ def _fit_size(
 def _new_vacancies(
     counted: Collection[str | None], unwatched: Sequence[Machine], fleet: Fleet, now: float
 ) -> Iterator[Vacancy]:
-    """As many as are wanted. First come listed losses that are not ours to fill."""
+    """An endless supply of vacancies. First come listed losses that we may not fill ourselves.
+
+    Those are machines that a person may have deleted, or that another service owns.
+    """
     keys = (
         sha256(f"{fleet.name}/{now!r}/{number}".encode()).hexdigest()[:12] for number in count()
     )
@@ -256,7 +260,7 @@ def is_launch_due(vacancy: Vacancy, situation: Situation) -> bool:
     if _is_successor_overdue(vacancy, situation):
         return _is_ordered(vacancy.called_at, situation)
     if fleet.launches:
-        return vacancy.call is not CallState.ACCEPTED  # its token makes a repeat harmless
+        return vacancy.call is not CallState.ACCEPTED  # the launch token makes a repeat harmless
     # A command that failed may still have made a machine, so wait for a listing that shows it.
     lag = LISTING_LAG if vacancy.failure and not _is_ordered(vacancy.called_at, situation) else 0
     return vacancy.call is CallState.NONE and (state.listed_at or 0) > vacancy.called_at + lag
@@ -285,7 +289,7 @@ def launch_block(vacancy: Vacancy, situation: Situation) -> Block | None:
 
 
 def vacancy_problem(vacancy: Vacancy, situation: Situation) -> str | None:
-    """What to tell a person of it, unless it is being filled or they chose to leave it."""
+    """The problem to report, unless the vacancy is being filled or a person chose to leave it."""
     if not _is_ours_to_fill(vacancy, situation.fleet):
         return None
     if _is_successor_overdue(vacancy, situation):
@@ -318,12 +322,12 @@ def is_being_filled(vacancy: Vacancy, situation: Situation) -> bool:
 def _is_ours_to_fill(vacancy: Vacancy, fleet: Fleet) -> bool:
     if vacancy.owner or not fleet.fills_vacancies:
         return False
-    # With no size to keep, a place that a person has emptied is no place at all.
+    # If the fleet has no `size`, a machine that a person deleted is not replaced.
     return vacancy.loss is not VacancyCause.REQUESTED or fleet.size is not None
 
 
 def _is_wanted(vacancy: Vacancy, fleet: Fleet) -> bool:
-    """Whether it may be filled with no order, since no person can have meant the loss."""
+    """Whether the vacancy may be filled without an order: the loss does not seem deliberate."""
     if vacancy.loss is VacancyCause.UNRECORDED and not fleet.launches:
         return fleet.restart == "always" or (fleet.restart == "spot" and vacancy.spot)
     return not vacancy.loss.may_be_intended
@@ -336,7 +340,10 @@ def _is_ordered(since: float, situation: Situation) -> bool:
 
 
 def _is_successor_overdue(vacancy: Vacancy, situation: Situation) -> bool:
-    """A machine may have been made, and none has shown. To make another could make two."""
+    """Whether a machine may have been created, but none is listed in time.
+
+    Launching again could then create two.
+    """
     unsure = vacancy.call is CallState.SENT and not situation.fleet.launches
     timeout = situation.fleet.command_timeout if unsure else _SUCCESSOR_TIMEOUT
     overdue = (situation.state.listed_at or 0) > vacancy.called_at + timeout
@@ -347,12 +354,12 @@ def _is_successor_overdue(vacancy: Vacancy, situation: Situation) -> bool:
 
 
 def launch_token(vacancy: Vacancy) -> str:
-    """The same after any crash, so that the cloud can tell a repeat."""
+    """A token that stays the same after a crash, so that the cloud can recognise a repeat."""
     return sha256(f"fleetwatch/{vacancy.key}/{vacancy.choice}".encode()).hexdigest()[:32]
 
 
 def launch_choices(vacancy: Vacancy, fleet: Fleet) -> Sequence[LaunchRequest]:
-    is_nameless = vacancy.name == vacancy.machine_id  # the cloud showed its id for want of a name
+    is_nameless = vacancy.name == vacancy.machine_id  # the cloud showed the id, as it had no name
     return fleet.launch_choices(launch_token(vacancy), None if is_nameless else vacancy.name)
 
 
@@ -380,11 +387,11 @@ def note_blocked(vacancy: Vacancy, block: Block, fleet: Fleet) -> _WithEvents:
 
 
 def begin_launch(vacancy: Vacancy, situation: Situation) -> _WithEvents:
-    """The intent, which is stored before the call."""
+    """Record the intent to launch, which is stored before the call."""
     fleet, events = situation.fleet, []
     if _is_successor_overdue(vacancy, situation):
         vacancy = replace(vacancy, choice=vacancy.choice + 1, successor=None)
-    # A launch can be tried for hours. The log gets its changes of state, not each try.
+    # A launch can be retried for hours, so log its changes of state, and not each try.
     if not vacancy.failure and vacancy.call is not CallState.SENT:
         events = [
             _event(vacancy, fleet, "action.planned", evidence={"mode": "repair"}),
@@ -416,7 +423,7 @@ def note_failed(
     event = _event(vacancy, fleet, "action.failed", failure.message, failure.kind, evidence)
     wait = retries.delay_after_failure(failure, vacancy.tries, jitter)
     if _rules_out_choice(failure, vacancy) and fleet.launches:
-        # Only now is it sure that the last token made nothing, so that another may be used.
+        # Only now is it certain that the last token created nothing, so a new one may be used.
         rounds, rest = divmod(vacancy.choice + 1, len(launch_choices(vacancy, fleet)))
         wait = 0 if rest else retries.delay_after_failure(failure, rounds, jitter)
         vacancy = replace(vacancy, choice=vacancy.choice + 1, call=CallState.NONE)
@@ -429,7 +436,11 @@ def note_failed(
 
 
 def _rules_out_choice(failure: CloudFailure, vacancy: Vacancy) -> bool:
-    """A launch whose answer was lost may itself have used up the quota, so that must recur."""
+    """Whether to give up on this launch choice.
+
+    A quota or "unsupported" error must occur twice, since an earlier launch whose answer was lost
+    may itself have used up the quota.
+    """
     recurs = vacancy.failure is not None and vacancy.failure.code == failure.code
     lasting = failure.kind in (ErrorKind.QUOTA, ErrorKind.UNSUPPORTED)
     return failure.kind is ErrorKind.CAPACITY or (lasting and recurs)

@@ -1,8 +1,8 @@
 """For `wait` and `hosts`: which machines are fit, what the others lack, and stragglers' repairs.
 
-A straggler runs, but has not offered SSH in this boot. The engine leaves one alone in observe mode,
-or if its boot is of unknown age and so may have been given work. A person who waits for the fleet
-has told us that it has none yet.
+A straggler is running, but has not answered SSH since it booted. The engine leaves one alone in
+observe mode, or if its boot is of unknown age and so may have been given work. But when a person
+waits for the fleet, we can assume that it has no work yet.
 """
 
 from collections import Counter
@@ -46,7 +46,7 @@ class WaitContext:
     now: float
     records: Sequence[MachineRecord]
     holds: Sequence[Hold] = ()
-    fleets: Sequence[Fleet] = ()  # all that the config has
+    fleets: Sequence[Fleet] = ()  # every fleet in the config
     waiting_since: float | None = None  # None: nobody waits, so nothing is done
     may_repair: bool = False
     answered: Collection[tuple[str, float | None]] = ()  # each boot seen to answer, by `boot_of`
@@ -63,7 +63,7 @@ class FleetReadiness:
     needed: int
     fit: Sequence[MachineRecord]  # in the order of the host file
     unfit: Sequence[tuple[MachineRecord, str]]  # each with what it lacks
-    orders: Mapping[str, Order]  # that are due, by machine id
+    orders: Mapping[str, Order]  # the orders that are due, by machine id
 
     @property
     def is_enough(self) -> bool:
@@ -81,7 +81,7 @@ def assess_fleet(context: WaitContext, at_least: int | None = None) -> FleetRead
     counts = Counter(
         category for record in records for category in fleet_counts.categories_of(record)
     )
-    # An order that had to queue might be carried out long after its grounds had gone.
+    # Order no more than can start now: a queued order might run long after its reason has gone.
     taken = sum(is_out_of_work(record) or bool(record.order) for record in records)
     free_slots = repair_limit(counts) - taken + counts[SET_ASIDE]
     fit, unfit = [], []
@@ -103,7 +103,7 @@ def assess_fleet(context: WaitContext, at_least: int | None = None) -> FleetRead
 
 
 def is_mid_repair(context: WaitContext) -> bool:
-    """Whether a machine that we have put out of work would soon be back at it."""
+    """Whether a machine that we stopped or drained is about to return to work."""
     return any(
         is_under_way(record)
         or hooks.outside_repairs(Change(record), context.situation(record)).hook is Hook.READY
@@ -113,7 +113,7 @@ def is_mid_repair(context: WaitContext) -> bool:
 
 
 def has_answered(record: MachineRecord) -> bool:
-    """A refused login is an answer."""
+    """Whether the machine has answered SSH. A refused login counts as an answer."""
     return record.findings is not None and not any(map(record.has, _UNANSWERED))
 
 
@@ -124,7 +124,7 @@ def boot_of(record: MachineRecord) -> tuple[str, float | None]:
 def with_pending_work(
     seen: MachineRecord, stored: MachineRecord | None, fleet: Fleet, state: FleetRecord
 ) -> MachineRecord:
-    """Add to a record from a read-only pass what the acting process has yet to do to it."""
+    """Add to a record from a read-only pass any work that the acting process has yet to do."""
     if stored and (stored.repair or stored.order or (stored.unready and fleet.ready)):
         return stored
     is_new_boot = seen.boot_id != (stored.boot_id if stored else None)
@@ -165,7 +165,7 @@ def _straggler_order(
     fleet, situation = context.fleet, context.situation(record)
     tried = _failed_remedies(record, context.now)
     kind = OrderKind.MOVE if tried else OrderKind.REBOOT
-    # The same from any process, so that the orders of two waits are one order.
+    # Every process builds the same order, so that two `wait` commands do not order it twice.
     order = Order(kind, _ORDERED_BY, record.up_since or 0, for_silence=True)
     booted_at = record.unanswered_since
     if tried - {Remedy.REBOOT} or (tried and record.replaces):
@@ -175,7 +175,7 @@ def _straggler_order(
     since = booted_at or max(context.waiting_since, record.up_since or 0)
     grace = evidence.allowed_boot_time(record, fleet)
     is_due = context.now > since + grace
-    # The engine gives silence one reboot. A move rests on the word of the person who waits.
+    # The engine reboots a silent machine once. Only the person who waits can authorise a move.
     engine_reboots = booted_at is not None and not record.rebooted_for_silence
     left_to_engine = fleet.mode == "repair" and (engine_reboots or bool(record.faults))
     outlook = "a reboot has not helped, so it is to be moved"
@@ -213,7 +213,7 @@ def _why_left_alone(
 
 
 def _failed_remedies(record: MachineRecord, now: float) -> set[Remedy]:
-    """What has failed to end this silence, whoever asked for it."""
+    """The remedies that have failed to end this silence, whoever ordered them."""
     tried: set[Remedy] = set()
     for attempt in plan.recent_attempts(record, now):
         if attempt.ending is RepairEnding.SUCCEEDED:

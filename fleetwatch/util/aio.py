@@ -1,4 +1,4 @@
-"""What asyncio lacks: timeouts that return, task groups for a block, daemon threads, batching."""
+"""Additions to asyncio: timeouts that do not raise, background tasks, daemon threads, batching."""
 
 import asyncio
 import math
@@ -25,7 +25,7 @@ def monotonic() -> float:
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
-    """Wait until the event is set, but for no longer than that."""
+    """Wait until the event is set, or until `seconds` have passed."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -43,7 +43,7 @@ async def gather_or_cancel(calls: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def collect_yielding(items: Iterable[T]) -> list[T]:
-    """Like `list`, but other tasks get their turns while a whole fleet is worked through."""
+    """Like `list`, but lets other tasks run during a long iteration, such as over a fleet."""
     done, began = [], time.monotonic()
     for item in items:
         done.append(item)
@@ -73,8 +73,8 @@ async def background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
     task = asyncio.current_task()
     assert task
     errors: Sequence[BaseException] = []
-    # A TaskGroup cancels its tasks only when its block raises. Any other error would make
-    # Python 3.13 cancel a caller again that is already cleaning up after a cancellation.
+    # A TaskGroup cancels its tasks only when its block raises, so raise CancelledError. With any
+    # other error, Python 3.13 would cancel a caller again while it cleans up after a cancellation.
     block_ended = asyncio.CancelledError()
     try:
         async with asyncio.TaskGroup() as group:
@@ -88,7 +88,8 @@ async def background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
     except asyncio.CancelledError as error:
         if error is not block_ended:
             raise
-    if task.cancelling() > cancellations:  # the group drops one that comes as its tasks are ending
+    # TaskGroup swallows a cancellation that arrives while its tasks are ending.
+    if task.cancelling() > cancellations:
         raise asyncio.CancelledError
     if errors:
         raise errors[0]
@@ -98,7 +99,7 @@ class DaemonThreads:
     """At most `size` calls at once, each on a daemon thread.
 
     Python waits for a ThreadPoolExecutor at exit, so one hung call would hold up a shutdown.
-    On the loop's own executor it would hold up DNS too.
+    On the event loop's default executor, a hung call would hold up DNS lookups too.
     """
 
     def __init__(self, name: str, size: int) -> None:
@@ -106,7 +107,7 @@ class DaemonThreads:
         self._slots = asyncio.Semaphore(size)
 
     async def run(self, call: Callable[[], T]) -> T:
-        """Cancelling returns at once. A call that has begun runs on, and keeps its slot."""
+        """Cancelling returns at once, but a call that has begun runs on and keeps its slot."""
         loop = asyncio.get_running_loop()
         outcome: Future[T] = Future()
 
@@ -139,7 +140,7 @@ async def run_for(
     meanwhile: Callable[[], Awaitable[None]] | None = None,
     every: float = math.inf,
 ) -> T | Cutoff:
-    """The work's result, or why it has none. `meanwhile` is called every so many seconds."""
+    """The work's result, or why it was cut off. `meanwhile` is called each `every` seconds."""
     now = asyncio.get_running_loop().time
     deadline = now() + timeout
     working, interruption = asyncio.create_task(work), asyncio.create_task(interrupted.wait())
@@ -170,11 +171,11 @@ class _Batch(Generic[_Request, _Answer]):
 
 
 class Batcher(Generic[_Request, _Answer]):
-    """Calls that wait for one lock go through it together, in one call of `work`.
+    """Combines the requests that are waiting for a lock into one call of `work`.
 
-    One by one, each would cost a change of thread and a sync of the disk, which are slowest just
-    when thousands are waiting. If a batch fails or is cancelled, each caller tries again alone,
-    and so meets its own error.
+    Run separately, each request would cost a thread switch and a disk sync, which are slowest just
+    when thousands are waiting. If a batch fails or is cancelled, each caller tries again alone, and
+    so gets its own error.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 
 
 def backoff(doublings: int, *, first: float, longest: float) -> float:
-    """Seconds to wait: `first`, doubled so many times, and never more than `longest`."""
+    """Seconds to wait: `first`, doubled `doublings` times, and never more than `longest`."""
     return min(first * 2.0 ** min(doublings, 64), longest)  # a stored count may overflow a float
 
 

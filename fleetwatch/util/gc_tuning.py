@@ -1,7 +1,8 @@
-"""Python's full garbage collection, only when there may be something to gain from it.
+"""Run Python's full garbage collection only when memory use has grown.
 
-It stops the process for over a second at 10,000 machines. By default it runs whenever enough
-objects have lived a while, as every probe's timers do, even though they have all been freed since.
+A full collection pauses the process for over a second at 10,000 machines. By default Python runs
+one whenever enough objects have survived for a while, as every probe's timers do, even if they have
+all been freed since.
 """
 
 import asyncio
@@ -22,7 +23,7 @@ class GcTuner:
         self._collect_if_grown()
 
     def accept_size(self) -> None:
-        """Take the memory now allocated to be in use, and measure growth from here."""
+        """Treat the memory now allocated as in use, and measure growth from here."""
         self._baseline = sys.getallocatedblocks()
 
     def _collect_if_grown(self) -> None:

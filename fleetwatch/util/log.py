@@ -1,6 +1,6 @@
-"""The daemon's diagnostics. Each carries the fleet and the machine that its task has bound.
+"""The daemon's diagnostic log. Each record carries the fleet and machine that its task has bound.
 
-They leave as standard records, so nothing here is configured: `cli/diagnostics.py` words them.
+The output is standard `logging` records, which `cli/diagnostics.py` formats.
 The store, SSH and the clouds serve all fleets at once, and log to the standard logger directly.
 """
 

@@ -15,7 +15,7 @@ _SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSW|WEBHOOK|_KEY$|^AWS_ACCESS_KEY
 _SHORTEST_SECRET = 8  # blanking a dummy such as "test" would only garble the text
 _REMEMBERED = 256  # bounded, since tokens are renewed for ever
 
-# For secrets that we never see, such as a guest's, and those that an echo has cut short.
+# For secrets that we do not know, such as a guest's, and for known ones that are quoted in part.
 # Group 1 is hidden. The text may be hostile, so each pattern must run in linear time.
 _PATTERNS = tuple(
     re.compile(pattern)
@@ -52,24 +52,25 @@ _remembered: deque[str] = deque(maxlen=_REMEMBERED)
 
 
 def remember_secrets(*secrets: str | None) -> None:
-    """Note credentials that came from elsewhere than a variable: a file, a role, a sign-in."""
+    """Register credentials that are not in the environment: from a file, a role or a sign-in."""
     _remembered.extend(secret for secret in secrets if secret and secret not in _remembered)
 
 
 def known_secrets() -> frozenset[str]:
-    """This process's own: those in its environment, and those that it was told to remember."""
+    """This process's secrets: those in its environment, and those given to `remember_secrets`."""
     variables = (os.environ[name] for name in os.environ if _SECRET_VARIABLE.search(name))
     return frozenset((*_remembered, *variables))
 
 
 def redact(text: str) -> str:
-    """Put `***` for this process's secrets, and for whatever looks like one."""
+    """Replace this process's secrets, and whatever looks like a secret, with `***`."""
     return redact_with(known_secrets(), text)
 
 
 def redact_with(secrets: Iterable[str], text: str) -> str:
     """Like `redact`, but pure."""
-    # All are found before any is replaced, or hiding one could take the label from another.
+    # Find every secret before replacing any, or hiding one could remove the label that identifies
+    # another.
     spans = [
         *_occurrences(secrets, text),
         *_url_parts(text),
@@ -103,12 +104,13 @@ def _spellings(secret: str) -> set[str]:
 
 
 def _url_parts(text: str) -> Iterator[_Span]:
-    """All but the scheme and the host: a webhook's secret is its path."""
+    """The parts of each URL to hide: all but the scheme and host. A webhook's path is a secret."""
     for url in _URL.finditer(text):
         if url["login"]:
             yield url.span("login")
         if ":" in url["host"] and "@" in url["path"]:
-            # No host, perhaps, but the start of a password with a slash in it.
+            # What looks like a host may be a user name and the start of a password with a slash in
+            # it.
             yield url.start("host"), url.end()
         elif url["path"] and url["host"] not in _HELP_HOSTS:
             yield url.span("path")

@@ -1,4 +1,4 @@
-"""systemd's protocols: notifications, which are silent outside systemd, and the journal's."""
+"""systemd's protocols: notifications, which do nothing outside systemd, and journal output."""
 
 import os
 import socket
@@ -26,7 +26,10 @@ def watchdog_seconds() -> float | None:
 
 
 def is_journal(stream: TextIO | None) -> bool:
-    """The variable alone does not say so: a child inherits it, wherever its output goes."""
+    """Whether the stream goes to the journal.
+
+    JOURNAL_STREAM being set is not enough: a child inherits it, wherever its output goes.
+    """
     journal = os.environ.get("JOURNAL_STREAM")
     if not (journal and stream):
         return False
@@ -35,5 +38,5 @@ def is_journal(stream: TextIO | None) -> bool:
 
 
 def with_priority(priority: int, text: str) -> str:
-    """The journal makes an entry of each line, so each needs its own."""
+    """Prefix every line with the priority, since the journal makes an entry of each line."""
     return "\n".join(f"<{priority}>{line}" for line in text.split("\n"))

@@ -10,7 +10,7 @@ _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def plain(text: str, limit: int = 400) -> str:
-    """Make text from a guest or a cloud one short line that no terminal will obey."""
+    """Make text from a guest or a cloud into one short line, with no control characters."""
     line = " ".join(text[: limit * 4].split())
     line = "".join("?" if unicodedata.category(char)[0] == "C" else char for char in line)
     return line if len(line) <= limit else line[: limit - 3] + "..."
@@ -58,5 +58,5 @@ def precise_duration(seconds: float) -> str:
 
 def decode(raw: bytes, errors: str = "replace") -> str:
     """A user's file as text, whether it was saved as UTF-8, UTF-16 or UTF-32, with a BOM or not."""
-    # Statistical detectors take some ASCII tokens for UTF-16, and give up on one stray byte.
+    # Statistical detectors mistake some ASCII tokens for UTF-16, and give up on one stray byte.
     return raw.decode(json.detect_encoding(raw), errors)

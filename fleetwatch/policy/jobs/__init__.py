@@ -1,10 +1,10 @@
 """Every decision on a job. Like all policy, it does no I/O and reads no clock.
 
 decide     the entry point: one pass over a job; a person's orders; `on_done`
-situation  what a decision knows, and the update that it builds
+situation  the inputs of a decision, and the update that it builds
 placement  which machines run a job, which of them is its head, and when it may be launched
 members    one member: its replies, the loss of its machine, and the next call to it
 restart    what a loss or an exit relaunches, and when a generation ends
-adoption   launches that the store did not know: which is kept, and which are stopped
+adoption   launches found running that the store lacked: which is kept, and which are stopped
 status     what `job status` says
 """

@@ -1,7 +1,8 @@
-"""Bring a job's record into line with the launches that a search has found.
+"""Update a job's record to match the launches that a search of its machines has found.
 
-The store may be older than the machines, or new. What runs is adopted as the live generation.
-Any other live launch, a second copy or a remnant of an older one, is a stray and is stopped.
+The store may be out of date, or empty, so a launch found running is adopted as the live generation.
+Any other live launch (a second copy, or what is left of an older generation) is a stray, and is
+stopped.
 """
 
 from collections import defaultdict
@@ -40,7 +41,7 @@ _Located = tuple[MachineRecord, FoundLaunch]  # a launch, and the machine that i
 
 class _Wholeness(IntEnum):
     BROKEN = 0
-    MAYBE_WHOLE = 1  # the rest of it may be on machines that do not answer
+    MAYBE_WHOLE = 1  # its other members may be on machines that do not answer
     WHOLE = 2
 
 
@@ -59,7 +60,10 @@ def adopt(
     launches: Mapping[str, Sequence[FoundLaunch]],
     fresh: Collection[str],
 ) -> JobUpdate:
-    """`launches` is by machine id. Only the `fresh` machines have just been searched."""
+    """Adopt the best running generation, and mark the other live launches as strays.
+
+    `launches` is by machine id. Only the machines in `fresh` have just been searched.
+    """
     update = JobUpdate(job, spec, situation)
     by_origin = _group_by_origin(job, situation, launches, fresh)
     just_found = [
@@ -101,7 +105,10 @@ def _group_by_origin(
     launches: Mapping[str, Sequence[FoundLaunch]],
     fresh: Collection[str],
 ) -> dict[tuple[int, str], list[_Located]]:
-    """This job's launches, by generation. What an earlier search found may have ended since."""
+    """This job's launches, by generation. Only those on `fresh` machines count as live.
+
+    A launch that an earlier search found may have ended since.
+    """
     groups: dict[tuple[int, str], list[_Located]] = defaultdict(list)
     for machine_id, on_machine in launches.items():
         for found in on_machine:
@@ -120,7 +127,7 @@ def _is_unknown(found: FoundLaunch, job: JobRecord) -> bool:
 
 
 def _is_eligible(group: Sequence[_Located], job: JobRecord) -> bool:
-    """Whether it may be adopted. What is older than the end of a job does not bring it back."""
+    """Whether the group may be adopted. An older generation or a stray revives no ended job."""
     stored, (_, found) = job.generation, group[0]
     if stored is None or not (job.phase in FINAL_PHASES or stored.cause is EndCause.STOPPED):
         return True
@@ -156,7 +163,7 @@ def _score_of_stored(update: JobUpdate) -> _Score:
         is_whole, may_be_whole = len(running) == len(due), len(running + unknown) == len(due)
     if generation.cause or not (is_whole or may_be_whole):
         return _Score(_Wholeness.BROKEN, 0, generation.number)
-    # Under on = "head", a head that runs stands for every member.
+    # Under on = "head", if the head runs then every member counts as live.
     live = len(update.members) if generation.on == "head" and running else len(running)
     return _Score(_Wholeness.WHOLE if is_whole else _Wholeness.MAYBE_WHOLE, live, generation.number)
 
@@ -191,14 +198,14 @@ def _take_over(update: JobUpdate, group: Sequence[_Located]) -> None:
 
 
 def _merge(update: JobUpdate, group: Sequence[_Located]) -> None:
-    """Take in launches of the stored generation, some of which may be later than the store."""
+    """Merge in the stored generation's own launches, which may be newer than the store's."""
     for member in _assign_ranks(update, group):
         reason = f"rank {member.rank} already runs on {member.machine}"
         update.log(JobEvent.ADOPTED, reason, member)
 
 
 def _assign_ranks(update: JobUpdate, group: Sequence[_Located]) -> list[Member]:
-    """Give each rank its latest launch, a live one first. Returns the live ones that are new."""
+    """Give each rank its latest launch, preferring a live one. Returns the new live members."""
     generation, placed = update.generation, []
     for rank, (record, found) in _by_rank(group).items() if update.job.is_live else ():
         if generation.restart == "member":
@@ -234,7 +241,7 @@ def _displaces(update: JobUpdate, found: FoundLaunch, member: Member) -> bool:
 
 
 def await_missing(update: JobUpdate) -> None:
-    """A missing rank of restart = "all" is lost, unless a machine that is silent may have it."""
+    """Under restart = "all", mark missing ranks as lost, unless they may be on a silent machine."""
     missing = [member for member in update.members if member.is_missing and not member.loss]
     if not missing:
         return
@@ -247,11 +254,14 @@ def await_missing(update: JobUpdate) -> None:
         update.set_member(member.rank, loss=MemberLoss.GONE, retry_at=update.now)
 
 
-# Whose a launch is.
+# Which job a launch belongs to.
 
 
 def is_foreign(found: FoundLaunch, job: JobRecord, situation: JobSituation) -> bool:
-    """Another config's job may have this name. Ours has our fleet's name, or our command."""
+    """Whether the launch belongs to another config's job of the same name.
+
+    A launch is ours if it has our fleet's name or our command.
+    """
     fleet = situation.fleet
     if job.generation and job.generation.origin == found.origin:
         return False
@@ -263,7 +273,7 @@ def is_foreign(found: FoundLaunch, job: JobRecord, situation: JobSituation) -> b
 
 
 def _known_commands(job: JobRecord, situation: JobSituation) -> list[str]:
-    """The commands that this job's launches may have. If it was renamed, any of the config's."""
+    """The commands that this job's launches may have. For a renamed job, any in the config."""
     specs = situation.fleet.supervised
     own = [spec for spec in specs if spec.name == job.name]
     stored = [job.generation.command] if job.generation else []
@@ -273,7 +283,7 @@ def _known_commands(job: JobRecord, situation: JobSituation) -> list[str]:
 def former_name(
     spec: JobSettings | None, jobs: Collection[JobRecord], situation: Situation
 ) -> str | None:
-    """The name under which this job's command still runs, if that has left the config."""
+    """The name of a job that has left the config, but still runs this job's command."""
     configured = {other.name for other in situation.fleet.supervised}
     commands = {
         job.generation.command: job.name
@@ -284,7 +294,7 @@ def former_name(
 
 
 def former_names(launches: Iterable[FoundLaunch], situation: Situation) -> set[str]:
-    """The names that are not in the config, under which one of its commands is running."""
+    """The names of running jobs that are not in the config, but run one of its commands."""
     specs = situation.fleet.supervised
     return {
         found.job
@@ -297,7 +307,7 @@ def former_names(launches: Iterable[FoundLaunch], situation: Situation) -> set[s
 
 
 def _generation_of(update: JobUpdate, group: Sequence[_Located]) -> Generation:
-    """With no members yet. Where the launches kept no spec, the config's settings are taken."""
+    """The group's generation, without members. If the launches saved no spec, use the config."""
     launches = [found for _, found in group if found.size]
     first = next(found for found in launches if found.is_live)
     commands = _known_commands(update.job, update.situation)
@@ -325,7 +335,7 @@ def _generation_of(update: JobUpdate, group: Sequence[_Located]) -> Generation:
 
 
 def _member_of(update: JobUpdate, record: MachineRecord, found: FoundLaunch) -> Member:
-    """One that has exited is taken as running, so that a watch reads its end as any other's."""
+    """An exited launch is recorded as running, so that the next watch handles its exit as usual."""
     wall = update.situation.at.wall
     member = placement.member_on(update, record, found.rank, found.launch)
     began, boot_id = wall - found.age, found.boot_id
@@ -343,7 +353,7 @@ def _missing_member(update: JobUpdate, rank: int) -> Member:
 
 
 def _by_rank(group: Sequence[_Located]) -> dict[int, _Located]:
-    """A launch with no size is one that a stop barred, and has no rank."""
+    """Each rank's best launch. One with no size was stopped before it began, and has no rank."""
     in_order = sorted(group, key=lambda pair: (pair[1].rank, pair[1].is_live, pair[1].launch))
     return {found.rank: (record, found) for record, found in in_order if found.size}
 
@@ -355,7 +365,7 @@ def _rank_count(generation: Generation, group: Sequence[_Located]) -> int:
 
 
 def _is_cut_short(found: FoundLaunch) -> bool:
-    """Whether it was signalled, or its machine went down under it."""
+    """Whether the launch was signalled, or vanished with no exit status, as in a shutdown."""
     vanished = found.is_runner and not found.is_live and found.status is None
     return found.signalled or vanished
 
@@ -364,7 +374,7 @@ def _is_cut_short(found: FoundLaunch) -> bool:
 
 
 def stop_strays(update: JobUpdate) -> list[tuple[Generation, MemberCall]]:
-    """Returns the call that is due to each: a stop, or a watch if it may not be stopped yet."""
+    """Return the next call for each stray: a stop, or a watch if it may not be stopped yet."""
     heads = {stray.origin for stray in update.job.strays if stray.members[0].rank == 0}
     calls = []
     for stray in update.job.strays:
@@ -379,7 +389,7 @@ def stop_strays(update: JobUpdate) -> list[tuple[Generation, MemberCall]]:
             stray = replace(stray, members=(member,))
             evidence = {"generation": stray.number, **member.as_json()}
             update.log(JobEvent.STOPPING, where, code="duplicate", evidence=evidence)
-        # While its head lives, that can start more processes here.
+        # A live head can start more processes on this machine, so the head is stopped first.
         awaits_head = stray.on == "head" and member.rank and stray.origin in heads
         calls.append((stray, MemberCall.WATCH if block or awaits_head else MemberCall.STOP))
     update.set(strays=tuple(stray for stray, _ in calls))
@@ -419,7 +429,7 @@ def assume_silent_strays_dead(update: JobUpdate) -> None:
 
 def _make_stray_unless_dead(update: JobUpdate, member: Member, searched: Collection[str]) -> None:
     record = update.situation.records.get(member.machine_id)
-    # A search as another SSH user would not have seen its processes.
+    # A search made as a different SSH user would not have seen the member's processes.
     was_seen = member.machine_id in searched and member.user == update.situation.fleet.ssh.user
     is_dead = record and (was_seen or members.is_seen_off(record))
     if not is_dead or update.has_seen_running(member):

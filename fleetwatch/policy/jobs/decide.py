@@ -27,7 +27,7 @@ from fleetwatch.util.text import duration
 
 @dataclass(frozen=True, slots=True)
 class JobDecision:
-    """What follows for a job. Its record and events are stored as one, before any call is made."""
+    """The result of a decision. Its record and events are stored together, before any call."""
 
     job: JobRecord
     events: Sequence[Event]
@@ -35,7 +35,7 @@ class JobDecision:
     calls: Mapping[int, MemberCall]  # by rank
     stray_calls: Sequence[tuple[Generation, MemberCall]]
     to_check: set[str]  # machines to read and probe afresh
-    wake_at: float | None  # when to decide again, even with no news
+    wake_at: float | None  # when to decide again, even if nothing changes
     stop_timeout: float
 
 
@@ -88,7 +88,10 @@ def decide_job(
 
 
 def _is_order_due(order: JobOrder, update: JobUpdate) -> bool:
-    """A start or --assume-dead waits until the members have been asked. A plain stop does not."""
+    """Whether to apply the order now.
+
+    A start or --assume-dead waits until the members' state has been checked. A plain stop does not.
+    """
     last = update.job.order
     is_plain_stop = order.kind == "stop" and not order.assume_dead
     may_be_running = update.job.strays or any(member.is_live for member in update.members)
@@ -159,7 +162,7 @@ def _log_blocks(update: JobUpdate) -> None:
 
 
 def may_go_down(done: JobRecord, jobs: Collection[JobRecord], situation: Situation) -> bool:
-    """Whether `on_done` may stop the fleet: not while a job runs or waits, nor under a hold."""
+    """Whether `on_done` may stop the fleet: not while a job runs or waits, or a hold is set."""
     configured = {spec.name for spec in situation.fleet.supervised}
     busy = any(
         job.may_be_running or (job.name in configured and _is_waiting(job, done)) for job in jobs
@@ -168,20 +171,20 @@ def may_go_down(done: JobRecord, jobs: Collection[JobRecord], situation: Situati
 
 
 def _is_waiting(job: JobRecord, done: JobRecord) -> bool:
-    """One that a person has stopped since counts too, as `job start` often follows."""
+    """A job stopped after `done` finished also counts as waiting: `job start` often follows."""
     is_paused = job.phase is JobPhase.STOPPED and job.order and job.order.at > done.done_at
     return bool(is_paused) or job.phase not in FINAL_PHASES
 
 
 def cancel_owed_down(job: JobRecord, situation: Situation) -> tuple[JobRecord, list[Event]] | None:
-    """The record without its owed `down`, if that is not to be given. None: it is still owed.
+    """Cancel the `down` that a finished job owes, or return None if the `down` is still owed.
 
     Observe mode cancels it, or a later change of mode would stop the fleet by surprise.
     """
     is_wanted = any(
         spec.name == job.name and spec.on_done == "down" for spec in situation.fleet.supervised
     )
-    # A person's `up` wins, and our own `down` is not given again after a crash.
+    # A person's later `up` wins, and our own `down` is not repeated after a crash.
     last_order = situation.state.order
     is_wanted = is_wanted and not (last_order and last_order.at >= job.done_at)
     block = guards.check_observe_mode(situation)

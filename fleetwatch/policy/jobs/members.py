@@ -23,10 +23,10 @@ from fleetwatch.policy import plan, retries
 from fleetwatch.policy.jobs.situation import JobUpdate
 from fleetwatch.util.text import and_more, duration, plain
 
-# Losses in which the machine may still run, so that its work would go on unless we ended it.
+# Losses in which the machine may still be running, so the member keeps working until we stop it.
 _FORESEEN = (MemberLoss.NOTICE, MemberLoss.CONDEMNED, MemberLoss.GONE, MemberLoss.DOWN)
 _LOSS_LAG = 10  # a peer's exit can come this long before the cloud shows the loss that caused it
-_LONG_SILENCE = 30  # then the job needs attention
+_LONG_SILENCE = 30  # seconds of silence after which the job needs attention
 _GOOD_RUN = 3600  # a run this long restores the retry budget
 
 
@@ -70,7 +70,7 @@ def _apply_reply(update: JobUpdate, member: Member, reply: MemberReply) -> None:
 
 
 def _apply_exit_status(update: JobUpdate, member: Member, reply: MemberReply) -> Member:
-    """A command that our stop or a shutdown signalled did not exit by itself."""
+    """Record the exit status. A command killed by our stop or a reboot did not exit by itself."""
     ended = max(update.situation.at.wall - reply.age, member.began)
     member = update.set_member(
         member.rank, status=reply.status, signalled=reply.signalled, ended=ended
@@ -85,7 +85,8 @@ def _apply_exit_status(update: JobUpdate, member: Member, reply: MemberReply) ->
 def note_losses(update: JobUpdate, among: Sequence[Member]) -> list[tuple[Member, Loss]]:
     """Mark the members whose machines are lost.
 
-    A loss that is only foreseen is returned instead, since to act on it is to end running work.
+    A loss whose machine still runs (a "foreseen" loss) is returned instead of marked, because
+    acting on it would end running work.
     """
     foreseen = []
     for member in among:
@@ -96,7 +97,7 @@ def note_losses(update: JobUpdate, among: Sequence[Member]) -> list[tuple[Member
         if is_off and member.is_live and not _is_surely_off(update, member, record):
             continue
         if not loss and not member.is_live and record.boot_id not in (None, member.boot_id):
-            loss = _REBOOTED  # a live one is asked first: it may have finished before that
+            loss = _REBOOTED  # a live member is asked first: it may have finished before the reboot
         if loss and loss.kind in _FORESEEN and member.is_live and not is_off:
             if not (member.loss or member.exited or member.machine_id in update.situation.blocked):
                 foreseen.append((member, loss))
@@ -138,9 +139,9 @@ def _answers(record: MachineRecord | None) -> bool:
 
 
 def next_try(failures: int, ran_for: float, now: float) -> tuple[int, float]:
-    """The failures in a row, with one more, and when to try again."""
+    """Count one more failure in a row. Returns the new count, and when to try again."""
     failures = 1 if ran_for >= _GOOD_RUN else failures + 1
-    # The wait for a sign of a loss has already passed, and counts towards the delay.
+    # We have already waited _LOSS_LAG for a sign of a loss, and that counts towards the delay.
     return failures, now + retries.retry_delay(failures, _LOSS_LAG) - _LOSS_LAG
 
 
@@ -152,7 +153,7 @@ def next_call(update: JobUpdate, member: Member) -> MemberCall:
         return MemberCall.LAUNCH if may_launch else MemberCall.WATCH
     if member.stage is not MemberStage.STOPPING or not _may_call(update, member, MemberCall.STOP):
         return MemberCall.WATCH
-    # While the head lives it can start more processes on the others, so they are cleared after it.
+    # A live head can start more processes on the other machines, so the head is stopped first.
     awaits_head = generation.on == "head" and member.rank and update.members[0].is_live
     return MemberCall.WATCH if awaits_head else MemberCall.STOP
 
@@ -169,7 +170,7 @@ def _may_call(update: JobUpdate, member: Member, call: MemberCall) -> bool:
 
 
 def report_silence(update: JobUpdate, among: Sequence[Member]) -> None:
-    """Say which members cannot be shown to be dead: they do not answer, or do not stop."""
+    """Report the members that may still be running: they do not answer, or do not stop."""
     live = [member for member in among if member.is_live]
     if silent := [member for member in live if member.silent_since is not None]:
         stopping = [member for member in silent if member.stage is MemberStage.STOPPING]
@@ -232,7 +233,7 @@ def mark_dead(update: JobUpdate, member: Member) -> None:
 
 
 def _loss_of(record: MachineRecord) -> Loss | None:
-    """A new boot is not judged here, since that needs the boot of the launch."""
+    """How the machine was lost, if it was. Callers detect a reboot, from the member's boot id."""
     machine = record.machine
     if _stop_cause(record) is StopCause.EVICTED:
         return Loss(MemberLoss.EVICTED, "was evicted")
@@ -255,7 +256,7 @@ def _loss_of(record: MachineRecord) -> Loss | None:
 
 
 def _urgent_fault(record: MachineRecord) -> str | None:
-    """A fault that work survives is no loss until its repair begins."""
+    """A fault that running work survives does not count as a loss until its repair begins."""
     return next((fault.message for fault in record.faults if fault.urgency is Urgency.NOW), None)
 
 
@@ -273,12 +274,12 @@ def is_on_its_way(record: MachineRecord) -> bool:
 
 
 def is_seen_off(record: MachineRecord) -> bool:
-    """One that is only stopping may still be writing. One in an outage has been seen off."""
+    """A stopping machine may still be writing, so it is not off. One with an outage counts."""
     return record.machine.power in (*plan.OFF, Power.GONE) or record.outage is not None
 
 
 def is_put_down(record: MachineRecord) -> bool:
-    """Whether a person stopped it, through fleetwatch or through its cloud."""
+    """Whether a person stopped the machine, through fleetwatch or through its cloud."""
     order, repair = record.order, record.repair
     if record.down or (order and order.kind is OrderKind.DOWN):
         return True

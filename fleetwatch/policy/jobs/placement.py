@@ -22,12 +22,15 @@ from fleetwatch.policy.jobs.situation import JobSituation, JobUpdate
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import and_more, duration, plain, plural
 
-_UNSEARCHED_WAIT = 300  # with a sign that the store is out of date, there is no limit
-_SEARCH_TAKES = 0.25  # so a launch that waits for one looks again after this
+# The longest wait for a silent machine, unless the store has proved to be out of date.
+_UNSEARCHED_WAIT = 300
+_SEARCH_TAKES = 0.25  # a launch that waits for a search checks again after this long
 _ASSUME_DEAD_HINT = "`fleetwatch job {} {} --assume-dead` says that it does not"
-_FRESH_FOR = 60  # a launch relies on no older read and probe
+_FRESH_FOR = 60  # a launch needs a cloud read and a probe about this recent
 _GATHER_FOR = 60  # the longest wait for booting machines
-_KEPT_FOR = 60  # between generations, so that a job that waits cannot take a failover's machines
+# A job keeps its machines this long between generations, so that another job that is waiting cannot
+# take them during a failover.
+_KEPT_FOR = 60
 
 
 def start_generation(update: JobUpdate, token: str) -> None:
@@ -97,9 +100,10 @@ def choose_head_and_ranks(update: JobUpdate, wanted: int) -> list[MachineRecord]
 def choose_for_vacant_ranks(
     update: JobUpdate, vacant: Sequence[Member], new_ranks: range
 ) -> dict[int, MachineRecord]:
-    """Under restart = "member": a machine for each of these ranks, as far as there are any.
+    """Under restart = "member": choose a machine for each of these ranks, while any are free.
 
-    A rank stays on its machine unless that was lost. One where a worker has finished comes last.
+    A rank stays on its machine unless the machine was lost. Machines on which a member has already
+    finished are used last.
     """
     free, vacant_ranks = _free_machines(update), [member.rank for member in vacant]
     refilled = set(vacant_ranks)
@@ -116,7 +120,7 @@ def choose_for_vacant_ranks(
 
 
 def _free_machines(update: JobUpdate) -> dict[str, MachineRecord]:
-    """The machines that the job could use, by id: by name, but those with a warning last."""
+    """The machines that the job could use, keyed by id. In name order, with warnings last."""
     situation = update.situation
     excluded = {*situation.blocked, *situation.unreadable, *situation.taken, *situation.foreign}
     unclaimed = (
@@ -130,7 +134,10 @@ def _free_machines(update: JobUpdate) -> dict[str, MachineRecord]:
 def taken_by_others(
     spec: JobSettings | None, jobs: Collection[JobRecord], situation: Situation
 ) -> set[str]:
-    """A job with a size has its machines to itself. One without runs everywhere, beside any."""
+    """The machines that other jobs hold.
+
+    Jobs with a size never share a machine. A job with no size runs everywhere, beside any other.
+    """
     if spec is None or spec.size is None:
         return set()
     unsized = {other.name for other in situation.fleet.supervised if other.size is None}
@@ -154,7 +161,7 @@ def count_machines(update: JobUpdate) -> int:
 
 def new_member(update: JobUpdate, record: MachineRecord, rank: int, launch: int) -> Member:
     """A member that is about to be launched, on a machine that is fit for work."""
-    if update.job.is_live:  # a number that a search has found is not used again
+    if update.job.is_live:  # never reuse a launch number that a search has found
         launch = max(launch, update.generation.highest_launch + 1)
     member = member_on(update, record, rank, launch)
     assert member.address
@@ -163,7 +170,7 @@ def new_member(update: JobUpdate, record: MachineRecord, rank: int, launch: int)
 
 
 def member_on(update: JobUpdate, record: MachineRecord, rank: int, launch: int) -> Member:
-    """Also for an adopted launch, whose machine may lack an address or a boot id."""
+    """A member on this machine. For an adopted launch, the address or boot id may be missing."""
     machine, host = record.machine, host_of(record, update.spec.slots) or HostfileEntry("")
     return Member(
         machine.id,
@@ -180,11 +187,11 @@ def member_on(update: JobUpdate, record: MachineRecord, rank: int, launch: int) 
     )
 
 
-# When a launch must wait, and what the job says meanwhile.
+# When a launch must wait, and what the job reports meanwhile.
 
 
 def may_launch(update: JobUpdate, where: str) -> bool:
-    """If not, the job waits. `where` completes "it would be launched ..."."""
+    """Whether to launch now. If not, the job waits. `where` ends "it would be launched ..."."""
     failure = update.situation.fleet_situation.cloud_failure
     if block := update.check_may_act():
         update.wait(Block(block.code, f"it would be launched {where}, but {block.reason}"))
@@ -206,7 +213,7 @@ def _adds_rank(update: JobUpdate) -> bool:
 
 
 def are_fresh(update: JobUpdate, records: Collection[MachineRecord], since: float) -> bool:
-    """Whether they were read and probed lately, and after `since`. It asks for the others."""
+    """Whether all were read and probed recently, and after `since`. Requests any missing check."""
     max_age = _FRESH_FOR + len(records) / 2  # a cloud's rate limit spreads many reads out
     return update.are_checked(
         [record.machine.id for record in records], max(since, update.now - max_age)
@@ -214,7 +221,7 @@ def are_fresh(update: JobUpdate, records: Collection[MachineRecord], since: floa
 
 
 def _waits_for_more(update: JobUpdate) -> bool:
-    """A restart = "all" generation never grows, so it waits a little for machines that boot.
+    """Whether to wait briefly for booting machines: a restart = "all" generation cannot grow.
 
     A failover does not wait for the machine that it has just lost.
     """
@@ -231,7 +238,10 @@ def _waits_for_more(update: JobUpdate) -> bool:
 
 
 def _report_foreign(update: JobUpdate) -> None:
-    """With no generation of our own, that job could be ours from before a rename and an edit."""
+    """Report another fleet's job of this name, which blocks our first launch.
+
+    It could be our own job, from before the fleet was renamed and the command was edited.
+    """
     records = update.situation.records
     name = min(records[machine_id].machine.name for machine_id in update.situation.foreign)
     block = Block(
@@ -289,7 +299,7 @@ def _why_unusable(record: MachineRecord, is_taken: bool, is_unreadable: bool) ->
         return f"is not fit ({record.findings[0].code})" if record.findings else "is not probed yet"
     if record.down or record.undone_stop:
         return "is to be stopped"
-    if objection.code is readiness.Unfit.UNJUDGED:  # an SSH failure that the config lets pass
+    if objection.code is readiness.Unfit.UNJUDGED:  # an SSH failure that the config tolerates
         return f"cannot be logged in to ({objection.reason})"
     return "is not ready for work"
 
@@ -301,7 +311,8 @@ def _waits_for_search(update: JobUpdate, *, adds_rank: bool) -> bool:
     if update.situation.search.pending:
         update.wake_by(update.now + _SEARCH_TAKES)
         return True
-    # A member's machine runs no other launch of the job, and `members` reports its silence.
+    # A live member's machine runs no other launch of the job, and `members.report_silence` reports
+    # it if it is silent.
     own = {member.machine_id for member in update.members if member.is_live}
     machine_ids = [machine_id for machine_id in awaited_machines(update) if machine_id not in own]
     if not machine_ids or (update.job.is_live and not (adds_rank or _has_vacancy_in_doubt(update))):
@@ -339,7 +350,7 @@ def stop_awaiting_unsearched(update: JobUpdate) -> None:
 
 
 def stop_awaiting_if_accounted_for(update: JobUpdate) -> None:
-    """End the wait if what we have seen running leaves no room for a later launch."""
+    """Stop waiting for unsearched machines if the running members rule out a newer launch."""
     generation = update.job.generation
     if generation is None or not update.job.unsearched:
         return
@@ -363,7 +374,7 @@ def set_owed_stops(update: JobUpdate, *, stops: bool) -> None:
 
 
 def report_unconfirmed_stop(update: JobUpdate) -> None:
-    """A stop is not done while a machine may run a launch that the store never had."""
+    """Report a stop as unfinished while a silent machine may run a launch unknown to the store."""
     job, machine_ids = update.job, []
     for machine_id in awaited_machines(update):
         wait = job.unsearched[machine_id]
@@ -399,6 +410,9 @@ def _has_rank_in_doubt(update: JobUpdate) -> bool:
 
 
 def _has_vacancy_in_doubt(update: JobUpdate) -> bool:
-    """A rank that this process has seen running cannot have moved without its knowledge."""
+    """Whether a vacant rank may be running on a machine that has not been searched.
+
+    A rank that this process has seen running cannot have moved without its knowledge.
+    """
     vacant = (member for member in update.members if not (member.is_live or member.is_finished))
     return not all(map(update.has_seen_running, vacant))

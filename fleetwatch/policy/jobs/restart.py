@@ -1,6 +1,6 @@
 """What a loss or an exit relaunches, and when a generation ends.
 
-Under restart = "all" the members end as one, and `placement` starts the next generation.
+Under restart = "all" the members end together, and `placement` starts the next generation.
 Under restart = "member" each rank is relaunched by itself, within one long generation.
 """
 
@@ -20,10 +20,11 @@ def advance_restart_all(update: JobUpdate) -> None:
     _lose_members_together(update)
     ending = _end_cause(update)
     if ending is None:
-        update.set(ordered=False)  # it runs, which is all that a start asks
+        update.set(ordered=False)  # the job runs, so any `job start` has been carried out
         for member in update.members:
             if member.exited:
-                members.mark_stopping(update, member)  # whatever its command left behind
+                # End any processes that its command left behind.
+                members.mark_stopping(update, member)
         return
 
     cause, reason = ending
@@ -48,7 +49,7 @@ def _lose_members_together(update: JobUpdate) -> None:
     foreseen = members.note_losses(update, update.members)
     if not foreseen:
         return
-    # If any member may not be stopped, to stop the rest would end the work and gain nothing.
+    # If any member may not be stopped, stopping the others would end the work and gain nothing.
     live = (member for member in update.members if member.is_live)
     blocks = (update.situation.blocked.get(member.machine_id) for member in live)
     block = update.check_may_end_work() or next(filter(None, blocks), None)
@@ -62,7 +63,7 @@ def _lose_members_together(update: JobUpdate) -> None:
 
 
 def _end_cause(update: JobUpdate) -> tuple[EndCause, str] | None:
-    """None while it should go on. A loss comes before a failure, since it may have caused it."""
+    """Why the generation must end, or None. A loss outranks a failure, which it may have caused."""
     generation = update.generation
     if generation.cause is EndCause.STOPPED:
         return EndCause.STOPPED, generation.reason
@@ -90,7 +91,7 @@ def _judge_generation_failure(update: JobUpdate, reason: str) -> None:
         return
     end_generation(update, EndCause.FAILED, f"{reason}, and no machine was lost")
     if update.job.ordered:
-        return  # a start has come since, with a new budget
+        return  # a `job start` has since reset the retries
     generation = update.generation
     ran_for = (generation.ended or 0) - generation.began
     failures, retry_at = members.next_try(update.job.failures, ran_for, update.now)
@@ -124,7 +125,8 @@ def advance_restart_member(update: JobUpdate) -> None:
         if spent:
             _give_up(update)
         return
-    if not (update.to_check or update.wake_at):  # no launch is pending, so a start is carried out
+    # If no launch is pending, any `job start` has been carried out.
+    if not (update.to_check or update.wake_at):
         update.set(ordered=False)
     if spent:
         where = members.machine_names(spent)
@@ -165,7 +167,7 @@ def _judge_member_failure(update: JobUpdate, member: Member, seen_at: float) -> 
     if members.failed_by_itself(update, [member], seen_at):
         ran_for = (member.ended or 0) - member.began
         failures, retry_at = members.next_try(member.failures, ran_for, update.now)
-        if update.job.ordered:  # a start has come since, with a new budget
+        if update.job.ordered:  # a `job start` has since reset the retries
             failures, retry_at = 0, update.now
         update.set_member(member.rank, exit_seen_at=None, failures=failures, retry_at=retry_at)
 
@@ -183,7 +185,8 @@ def _is_vacant(update: JobUpdate, member: Member) -> bool:
 def _fill_ranks(update: JobUpdate) -> None:
     size, known = update.generation.size, len(update.members)
     vacant = [member for member in update.members if _is_vacant(update, member)]
-    # With no size it takes in every new machine, until an exit of 0 shows the work running out.
+    # A job with no size grows onto every new machine, until a member exits 0, which shows that the
+    # work is running out.
     is_running_out = any(member.is_finished for member in update.members)
     ranks = size or (known if is_running_out else placement.count_machines(update))
     if not vacant and ranks <= known:
@@ -208,7 +211,7 @@ def _launch_ranks(update: JobUpdate, chosen: dict[int, MachineRecord]) -> None:
         if rank < known:
             member = placement.new_member(update, record, rank, launch)
             member = update.members[rank] = replace(member, failures=update.members[rank].failures)
-        else:  # the next rank, so that a machine that is not yet checked leaves no gap
+        else:  # take the next free rank, so that a machine that is not yet checked leaves no gap
             member = placement.new_member(update, record, len(update.members), launch)
             update.members.append(member)
         update.log(JobEvent.MEMBER_STARTED, f"rank {member.rank} on {member.machine}", member)

@@ -1,4 +1,4 @@
-"""What a decision on a job knows, and the update that it builds."""
+"""The inputs of a decision on a job, and the update that the decision builds."""
 
 from collections.abc import Collection, Mapping
 from collections.abc import Set as AbstractSet
@@ -30,18 +30,18 @@ class SearchProgress:
 
 @dataclass(frozen=True, slots=True)
 class JobSituation:
-    """All that a decision on a job knows besides its record. Machines are given by their ids."""
+    """The inputs of a decision on a job, besides its record. Machines are given by id."""
 
     fleet_situation: Situation
     at: Moment
-    records: Mapping[str, MachineRecord]  # with members' machines that have left the fleet
+    records: Mapping[str, MachineRecord]  # includes members' machines that have left the fleet
     blocked: Mapping[str, Block] = field(default_factory=dict)  # by a hold or an overlapping fleet
     # When the latest direct read and probe of each machine began.
     checked: Mapping[str, float] = field(default_factory=dict)
     unreadable: Collection[str] = ()  # their latest direct read failed
     taken: Collection[str] = ()  # by other jobs
     former_name: str | None = None  # a job that has left the config, and still runs this command
-    is_current: bool = True  # False: what is stored of its members may be from long ago
+    is_current: bool = True  # False: the stored state of the members may be long out of date
     search: SearchProgress = SearchProgress()
     foreign: Collection[str] = ()  # where another config runs a job of this name
 
@@ -56,16 +56,17 @@ class JobUpdate:
     def __init__(self, job: JobRecord, spec: JobSettings | None, situation: JobSituation) -> None:
         self.job, self.situation, self.now = job, situation, situation.at.steady
         self.is_configured = spec is not None
-        # A job that has left the config goes by the defaults.
+        # A job that has left the config uses the default settings.
         self.spec = spec or JobSettings.model_construct(name=job.name, fleet=job.fleet)
         self.members = list(job.generation.members) if job.generation else []
         self.events: list[Event] = []
         self.ended: list[Generation] = []
         self.to_check: set[str] = set()  # machines to read and probe afresh
-        self.wake_at: float | None = None  # when a wait that a sweep should sit out will end
-        self.block: Block | None = None  # what it waits for
-        self.attention: Block | None = None  # why it needs a person
-        self.is_short = False  # of machines
+        # When a short wait will end. A sweep keeps running until then.
+        self.wake_at: float | None = None
+        self.block: Block | None = None  # what the job waits for
+        self.attention: Block | None = None  # why the job needs a person
+        self.is_short = False  # the job has too few machines
 
     @property
     def generation(self) -> Generation:
@@ -87,7 +88,7 @@ class JobUpdate:
         return self.job.generation.key_of(member) in self.situation.search.seen_running
 
     def wait(self, block: Block) -> None:
-        """The first reason that is given is the one that is shown."""
+        """Record what the job waits for. If several reasons are given, the first is shown."""
         self.block = self.block or block
 
     def need_attention(self, block: Block) -> None:
@@ -98,13 +99,13 @@ class JobUpdate:
         self.wake_at = min(self.wake_at or moment, moment)
 
     def has_reached(self, moment: float) -> bool:
-        """Whether that time has come. If not, it asks for another decision then."""
+        """Whether that time has come. If not, ask for another decision at that time."""
         if self.now < moment:
             self.wake_by(moment)
         return self.now >= moment
 
     def are_checked(self, machine_ids: Collection[str], since: float) -> bool:
-        """Whether all were read and probed since then. It asks for a check of the others."""
+        """Whether all were read and probed since then. Requests a check of those that were not."""
         checked = self.situation.checked
         stale = {machine_id for machine_id in machine_ids if checked.get(machine_id, -1) < since}
         self.to_check |= stale - set(self.situation.unreadable)
@@ -115,7 +116,7 @@ class JobUpdate:
         return self._check(ordered or self.job.ordered)
 
     def check_may_end_work(self) -> Block | None:
-        """Why work that still runs may not be ended. An order to start does not permit that."""
+        """Why running work may not be ended. A `job start` order does not lift this block."""
         return self._check(ordered=False)
 
     def _check(self, ordered: bool) -> Block | None:
