@@ -1,4 +1,4 @@
-"""What `lab` and `demo` let a person choose. Kept out of the lab, which --help must not load."""
+"""The choices for `lab` and `demo`. They are here so that --help need not import the lab."""
 
 from enum import StrEnum
 

@@ -132,9 +132,9 @@ _Table = TypeVar("_Table", bound=BaseModel)
 
 
 def load(path: Path, fleet_classes: FleetClasses, check_key: Callable[[Path], None]) -> Config:
-    """`clouds.load_config` calls this with every provider's fleet class.
+    """Read and validate a config. `clouds.load_config` passes every provider's fleet class.
 
-    `check_key` raises ValueError for a file that is no use as an SSH key.
+    `check_key` raises ValueError for a file that cannot be used as an SSH key.
     """
     text = source.read(path)
     try:
@@ -180,10 +180,11 @@ class _Reader:
         state_dir = document.get("state_dir", str(default_state_dir(self._path)))
         defaults = {"state_dir": state_dir, "event_log": f"{state_dir}/events.jsonl"}
         top = self._validate(Config, defaults | document | {"fleet": (), "job": ()}, at=())
-        # Fleets inherit only from a sound top, or each would repeat its mistakes.
+        # Fleets inherit the top-level keys only if those are valid, or each would repeat the
+        # errors.
         inherited = {key: document[key] for key in Inherited.model_fields if key in document}
         fleets = self._fleets(document.get("fleet"), inherited if top else {})
-        if top and not self.mistakes:  # or a fleet may only seem to be missing
+        if top and not self.mistakes:  # a fleet with a mistake would look missing
             self._check_channels(top, [fleet.name for fleet in fleets])
         jobs = self._jobs(document.get("job", []), fleets)
         fleets = [fleet.with_jobs(jobs) for fleet in fleets]
@@ -200,7 +201,7 @@ class _Reader:
             self.mistakes.append(Mistake(("job",), "must be headed [[job]], not [job]"))
             return []
         by_name = {fleet.name: fleet for fleet in fleets}
-        all_read = not self.mistakes  # or a job's fleet may only seem to be missing
+        all_read = not self.mistakes  # a fleet with a mistake would look missing
         jobs: dict[str, JobSettings] = {}
         for index, table in enumerate(tables):
             if not (job := self._validate(JobSettings, table, at=("job", index))):

@@ -48,7 +48,7 @@ _Pattern = Annotated[
 
 
 def _matches_an_event(pattern: str) -> str:
-    """A typo here would leave its owner waiting for messages that never come."""
+    """A typo here would leave the user waiting for messages that never come."""
     events = [*notifications.ALERT_EVENTS, *SENTENCES]
     if not any(fnmatchcase(event, pattern) for event in events):
         families = {f"{event.partition('.')[0]}.*" for event in events}
@@ -64,7 +64,7 @@ _Events = Annotated[tuple[Annotated[_Pattern, AfterValidator(_matches_an_event)]
 
 
 def _no_url(value: object) -> object:
-    if ":/" in str(value):  # a path has had its double slash folded
+    if ":/" in str(value):  # Path has collapsed "://" to ":/"
         raise ValueError("must be the path of a file that holds the URL; a URL itself goes in url")
     return value
 
@@ -73,7 +73,7 @@ class NotifySettings(Table):
     """A [[notify]] table."""
 
     url: Annotated[Text, AfterValidator(check_url)] | None = Field(None, repr=False)
-    # Read only to send, so that `status` works for someone who may not read the secret.
+    # Read only when sending, so that `status` works for a user who may not read the secret.
     url_file: Annotated[LocalPath, AfterValidator(_no_url)] | None = None
     url_env: _Variable | None = None
     name: _Name | None = None

@@ -18,11 +18,11 @@ def _period(value: object) -> float | Literal["boot"]:
 
 
 def _extended_regex(text: str) -> str:
-    """grep has the last word. This catches what it would accept and misread."""
+    """Catch patterns that grep would accept but misread. Only grep can check one fully."""
     if re.search(r"\\[dD]|\(\?|[\0\n]", text.replace("\\\\", "")):
         raise ValueError(r"is not for grep -E; write one line, with [0-9] for \d and no (?...)")
     try:
-        with warnings.catch_warnings(action="ignore"):  # of POSIX classes, which are grep's
+        with warnings.catch_warnings(action="ignore"):  # Python warns of grep's POSIX classes
             matches_anything = re.search(text, "")
     except re.error as error:
         raise ValueError(f"is not a regular expression: {error.msg}") from None
@@ -102,5 +102,5 @@ class ProbeSettings(Table):
 
     @property
     def restart_delay(self) -> float:
-        """How long the cloud may hold a restart back, once a guest reads its notices."""
+        """How long the cloud may delay a restart of a guest that reads its notices."""
         return 15 * 60 if self.notices == "azure" else 0

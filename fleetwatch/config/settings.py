@@ -44,7 +44,7 @@ from fleetwatch.util.text import did_you_mean
 class Limits(Table):
     """The [fleet.limits] table."""
 
-    max_wait: Duration | None = None  # for idle, with a fault that running work survives
+    max_wait: Duration | None = None  # the longest that a repair waits for the machine to be idle
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class Lags:
     audit_log_usually: float = 20 * 60
     stale_reads: float = 60  # a direct read may go on showing a state that has passed
     late_request: float = 15 * 60  # a request that got no answer may still be carried out
-    between_reads: float = 10  # of one machine, at a pace that its rate limit allows for ever
+    between_reads: float = 10  # of one machine; a pace that the rate limit can sustain
 
 
 def _flattened(table: object) -> object:
@@ -110,7 +110,7 @@ class QueueSettings(Table):
         return self
 
 
-# It names a folder on each guest.
+# A job's name is also the name of a folder on each guest.
 JobName = Annotated[
     Text,
     matching(r"(?a:\w[\w.-]{0,62})", "must be up to 63 letters, digits or . _ - with no spaces"),
@@ -138,7 +138,7 @@ class JobSettings(Table):
 
     @property
     def is_unattended(self) -> bool:
-        """Whether this process only watches it, and carries out what a person orders."""
+        """Whether this process only watches the job, and acts on it only when a person orders."""
         return self._unattended
 
     def unattended(self) -> Self:
@@ -190,11 +190,12 @@ class Inherited(Table):
 class Fleet(Inherited, ProbeSettings):
     """A [[fleet]] table. A provider's subclass adds its keys, and the facts that policy reads."""
 
-    has_cloud: ClassVar[bool] = True  # else its machines are addresses that the user has typed
+    has_cloud: ClassVar[bool] = True  # False: its machines are addresses that the user has typed
     by_api_alone: ClassVar[bool] = False  # its machines are never probed, and come and go
-    has_audit_log: ClassVar[bool] = True  # its cloud says, in time, what happened to a machine
+    has_audit_log: ClassVar[bool] = True  # its cloud eventually reports what happened to a machine
     lags: ClassVar[Lags] = Lags()
-    # Patterns of sizes in lower case. Only those with several GPUs, of which one is easy to miss.
+    # By GPU count, a pattern of lower-case sizes. Only sizes with several GPUs are listed, since
+    # there a missing GPU is easy to overlook.
     sizes_by_gpus: ClassVar[Mapping[int, str]] = {}
 
     name: FleetName
@@ -233,7 +234,7 @@ class Fleet(Inherited, ProbeSettings):
 
     @property
     def launches(self) -> bool:
-        """Whether its cloud has been told how to make a new machine."""
+        """Whether the config says how to launch a new machine."""
         return False
 
     def launch_choices(self, token: str, name: str | None) -> Sequence[LaunchRequest]:
@@ -253,7 +254,7 @@ class Fleet(Inherited, ProbeSettings):
 
     @property
     def supervised(self) -> tuple[JobSettings, ...]:
-        """The [[job]] tables that name it."""
+        """The [[job]] tables that name this fleet."""
         return self._supervised
 
     def with_jobs(self, jobs: Iterable[JobSettings]) -> Self:

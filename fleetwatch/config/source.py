@@ -1,4 +1,4 @@
-"""Find a config file, read it however it was saved, and say where a key stands in it."""
+"""Find a config file, decode it however it was saved, and find the line that sets a key."""
 
 import os
 import re

@@ -20,12 +20,12 @@ _LEASES = (1, 600)
 
 
 def without_password(url: str) -> str:
-    """Its hosts and its database, and nothing else."""
+    """The URL with only its hosts and its database."""
     return f"postgresql://{_parts(url)['place']}"
 
 
 def passwords_in(url: str) -> list[str]:
-    """Each as it was written, and as it is sent."""
+    """Each password in the URL, both as written and percent-decoded."""
     parts = _parts(url)
     written = [parts["password"], *re.findall(r"password=([^&]*)", parts["options"] or "")]
     return [form for password in written if password for form in (password, unquote(password))]

@@ -37,7 +37,8 @@ _HOST = re.compile(
 class Table(BaseModel):
     """A TOML table, validated and frozen. An unknown key is a mistake."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)  # most go unused
+    # most tables go unused
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 def parse_duration(value: object) -> float:
@@ -171,7 +172,7 @@ def expand_hosts(text: str) -> list[str]:
 def read_host_file(content: bytes) -> list[str]:
     """A host, range or comma list on each line. Comments and MPI's `slots=8` are ignored."""
     hosts: dict[str, None] = {}
-    text = decode(content).replace("\ufeff", "")  # files that were joined each bring a mark
+    text = decode(content).replace("\ufeff", "")  # concatenated files may each have a BOM
     for number, line in enumerate(text.splitlines(), 1):
         words = " ".join(line.partition("#")[0].split())
         if entry := _MPI_SETTING.sub("", words):
@@ -187,7 +188,8 @@ def read_host_file(content: bytes) -> list[str]:
 
 
 def _expand_line(entry: str) -> list[str]:
-    if re.search(r"[^,] [^,]", entry):  # a title, or a table: its words must not be dialled
+    # a title or a table, whose words must not be taken for hosts
+    if re.search(r"[^,] [^,]", entry):
         raise ValueError("is several words; put one host on each line, and # before a comment")
     return expand_hosts(entry)
 

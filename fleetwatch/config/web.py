@@ -33,7 +33,7 @@ class ListenAddress:
 
 
 def parse_listen(value: object) -> ListenAddress:
-    """A port alone is on loopback."""
+    """Parse "host:port". A port alone means loopback."""
     match = _LISTEN.fullmatch(str(value).strip()) if isinstance(value, str | int) else None
     host = (match["bracketed"] or match["host"] or "localhost").lower() if match else ""
     if match is None or int(match["port"]) > 65535 or not _is_host(host):
@@ -42,7 +42,7 @@ def parse_listen(value: object) -> ListenAddress:
 
 
 def is_loopback(host: str) -> bool:
-    """No other name counts, since DNS may point it anywhere."""
+    """True for a loopback address or "localhost". DNS could point any other name anywhere."""
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -50,7 +50,10 @@ def is_loopback(host: str) -> bool:
 
 
 def token_for(listen: str, token_file: Path | None) -> str | None:
-    """Only the daemon asks: a shell that lacks the service's variables must still place a hold."""
+    """The token, or None if none is set and `listen` is on loopback.
+
+    Only the daemon calls this, so that `hold` works in a shell without the service's variables.
+    """
     if token_file:
         source, token = f"the token in {token_file}", read(token_file).strip()
     else:

@@ -11,8 +11,8 @@ class AlarmCause(StrEnum):
     """What has gone wrong inside fleetwatch."""
 
     BUG = "bug"  # a task has failed, and is being tried again
-    STORE = "store"  # it cannot be written, as on a full disk
-    STORE_AWAY = "store_away"  # the database does not answer, which no restart would mend
+    STORE = "store"  # the store cannot be written, as on a full disk
+    STORE_AWAY = "store_away"  # the database does not answer, and a restart would not help
     LOG = "log"  # the event log is behind; repairs go on
     COMMAND = "command"  # a `move` or `reboot` command was cut short
 
@@ -21,7 +21,7 @@ class AlarmCause(StrEnum):
 class Alarm:
     """A failure of fleetwatch itself, which `status`, the page and the notifications all show."""
 
-    fleet: str | None  # None: all that the process holds
+    fleet: str | None  # None: every fleet that the process holds
     cause: AlarmCause
     message: str
     machine_ids: frozenset[str] = frozenset()  # the machines that go unwatched meanwhile
@@ -38,4 +38,4 @@ class Alarm:
 
 # The alarms of the process that holds a fleet's lease, so that `status` on other hosts sees them.
 HOLDERS_ALARMS = DocumentKind("alarm", Alarm)
-CUT_SHORT = DocumentKind("cut_short", Alarm)  # by machine id, until it is healthy
+CUT_SHORT = DocumentKind("cut_short", Alarm)  # by machine id, until the machine is healthy

@@ -12,7 +12,7 @@ class ErrorKind(StrEnum):
     QUOTA = "quota"
     THROTTLED = "throttled"
     CREDENTIALS = "credentials"  # missing, wrong or expired
-    DENIED = "denied"  # a right is missing
+    DENIED = "denied"  # a permission is missing
     PROTECTED = "protected"  # a resource lock, or stop protection
     UNSUPPORTED = "unsupported"  # will never work as asked
     WRONG_STATE = "wrong_state"  # not now: look again
@@ -42,7 +42,7 @@ class CloudFailure:
 
     @property
     def is_own_rate_limit(self) -> bool:
-        """The call waited too long for its turn here, and the cloud never heard of it."""
+        """Whether our own rate limiter timed the call out, so that it never reached the cloud."""
         return self.code == "Paced"
 
 
@@ -68,7 +68,7 @@ class Operation:
 class LaunchRequest:
     """A request for one new machine."""
 
-    token: str  # however often it is sent, the cloud makes one machine of it
+    token: str  # an idempotency token: repeating the request makes no second machine
     region: str
     template: str  # an id or a name, with ":VERSION" if the config gives one
     tags: Mapping[str, str]

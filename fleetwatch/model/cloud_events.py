@@ -1,4 +1,4 @@
-"""What a cloud's audit log says happened to a machine, and the interruptions that wait for it."""
+"""Events from a cloud's audit log, and the interruptions that wait for one to explain them."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -27,7 +27,7 @@ class Actor(StrEnum):
     PERSON = "person"  # or their script: an API caller known not to be fleetwatch
     CALLER = "caller"  # some API caller, who may have been fleetwatch
     FLEETWATCH = "fleetwatch"
-    GUEST = "guest"  # from inside
+    GUEST = "guest"  # the machine's own operating system
     UNKNOWN = "unknown"
 
 
@@ -67,13 +67,14 @@ class UnexplainedInterruption:
     # It happened between these two, by the wall clock.
     after: float
     noticed: float
-    not_before: float = 0  # its boot began then, and no earlier event can have ended that boot
+    not_before: float = 0  # when the interrupted boot began; an earlier event cannot be the cause
     undone: bool = False  # we have started the machine since, not knowing who stopped it
-    may_be_ours: bool = False  # a call of ours was still unaccounted for
-    outlives_eviction: bool = False  # an eviction only stops such a machine
-    was_halted: bool = False  # so what we need to learn is who deallocated it
+    may_be_ours: bool = False  # one of our own calls may have caused it
+    outlives_eviction: bool = False  # an eviction stops this machine, and does not delete it
+    was_halted: bool = False  # it was already halted, so the question is who deallocated it
     overdue: bool = False  # logged as "cause unknown", and kept only to check our guess
-    is_recheck: bool = False  # asks only whether someone started and stopped it unseen while off
+    # Only checks whether someone started and stopped the machine while we thought it was off.
+    is_recheck: bool = False
 
     @property
     def key(self) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class TaskPlacement:
     """One node's part in a task. Times are by the cloud's wall clock."""
 
-    machine_id: str  # only the start of it, if the node had gone before this process saw it
+    machine_id: str  # only a prefix, if the node was gone before this process saw it
     machine: str  # its name
     subtask: int  # 0 is the primary
     began: float | None = None
@@ -18,12 +18,12 @@ class TaskPlacement:
 
 @dataclass(frozen=True, slots=True)
 class CloudTask:
-    """Stored because the scheduler forgets a task with its job, and `why` is asked later."""
+    """A task. We store it for `why`, because the scheduler deletes a task along with its job."""
 
     job: str
     id: str
     pool: str
-    state: str  # Batch's own word
+    state: str  # as Batch names it
     began: float | None = None  # its latest run
     ended: float | None = None
     exit_code: int | None = None

@@ -14,7 +14,7 @@ from fleetwatch.model.repair import Remedy
 
 Entry = dict[str, Any]  # an event as stored and logged, with its `seq` and `ts`
 
-# What happens to a machine that we did not do.
+# Events that interrupt a machine, and that fleetwatch did not cause.
 INTERRUPTIONS = frozenset(
     {
         "machine.evicted",

@@ -1,4 +1,4 @@
-"""All that is stored of a fleet, apart from its machines and documents."""
+"""Everything that is stored about a fleet, apart from its machines and documents."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from fleetwatch.model.orders import Order
 class ObservedPeriod:
     """An unbroken run of listings that worked, by the wall clock. A sweep makes a short one.
 
-    Reports say "nothing happened" only of these times.
+    Reports say "nothing happened" only for these periods.
     """
 
     began: float
@@ -31,7 +31,7 @@ class Storm:
     batch: int = 1  # how many of its machines may be under repair at once
     failures: int = 0  # trials in a row that cured nothing
     retry_at: float = 0
-    tried: tuple[str, ...] = ()  # ids of the machines whose trial came to nothing
+    tried: tuple[str, ...] = ()  # ids of the machines whose trial failed
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +65,13 @@ class FleetRecord:
     repairing_since: float | None = None  # when it was first listed in repair mode
     storms: Mapping[str, Storm] = field(default_factory=dict)  # by finding code
     failed_starts: Mapping[str, float] = field(default_factory=dict)  # the latest, by size
-    manual_stops: tuple[float, ...] = ()  # when a person made the latest few
-    manual_stops_until: float = 0  # a stop that is first seen by then waits for the audit log
+    manual_stops: tuple[float, ...] = ()  # the times of the latest few stops by a person
+    # people are stopping machines: until then, a new stop waits for the audit log
+    manual_stops_until: float = 0
     guesses_checked_at: float = 0  # when the audit log was last read to check our guesses
     silent: bool = False  # most of its running machines do not answer
     work: QueueCounts = QueueCounts()
     watch: ObservedPeriod | None = None  # the latest
     order: Order | None = None  # the latest `up` or `down` for all of it
     tasks_read_at: float | None = None  # by the wall clock
-    delivered: int | None = None  # the last `seq` that `on_event` has had
+    delivered: int | None = None  # the last `seq` that was passed to `on_event`

@@ -35,10 +35,10 @@ class Verdict(StrEnum):
 
 
 class Urgency(StrEnum):
-    """A verdict says what would mend a fault. This says when."""
+    """A verdict says what would fix a fault. The urgency says when to do it."""
 
-    NOW = "now"  # the machine cannot work, or spoils work, or has none to lose
-    IDLE = "idle"  # running work survives it
+    NOW = "now"  # the machine cannot work, corrupts its work, or has no work to lose
+    IDLE = "idle"  # running work survives the fault
 
 
 _CONSEQUENCES = {
@@ -57,7 +57,7 @@ class Symptom:
     code: str
     message: str
     evidence: Evidence = field(default_factory=dict)
-    verdict: Verdict | None = None  # for the user's own checks and patterns, which bring theirs
+    verdict: Verdict | None = None  # set by the user's checks and patterns, which have their own
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ def worst_verdict(findings: Iterable[Finding]) -> Verdict:
 
 @dataclass(frozen=True, slots=True)
 class EccCounts:
-    """None means that the card did not say, which is not zero."""
+    """A card's ECC error counts. None means "not reported", which is not the same as zero."""
 
     dram_uncorrectable: int | None = None
     sram_uncorrectable: int | None = None
@@ -141,7 +141,7 @@ class Gpu:
     slowdowns: tuple[str, ...] = ()
     licence_fault: str = ""
     fabric_fault: str = ""
-    unreadable: str = ""  # the error that stands where a health field should be
+    unreadable: str = ""  # the error that nvidia-smi printed in place of a health field
     busy: bool | None = None  # a compute process holds it
     utilization: int | None = None  # percent
     persistent: bool | None = None  # persistence mode, without which nvidia-smi can be slow
@@ -149,7 +149,7 @@ class Gpu:
 
     @property
     def identity(self) -> str | None:
-        """What names the physical card on any machine."""
+        """An id of the physical card that is the same on any machine. A vGPU has none."""
         return None if self.virtual else self.uuid or None
 
 
@@ -160,7 +160,7 @@ def short_bus_id(address: str) -> str:
 
 
 def recovery_code(action: str) -> str:
-    """The finding code for a recovery action, as nvidia-smi or Xid 154 words it."""
+    """The finding code for a recovery action, as nvidia-smi or Xid 154 names it."""
     words = set(action.lower().split())
     if not words & {"reset", "reboot"}:
         return "driver.recovery"
@@ -175,7 +175,7 @@ class LogLocation:
     path: str
     file_system: str
     local: bool
-    identity: str  # the same on two machines only for one and the same file; may be empty
+    identity: str  # equal on two machines only if both see the same file; may be empty
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,18 +185,18 @@ class ProbeResult:
     answered: bool = True  # a refused login is an answer
     boot_id: str | None = None
     uptime: float | None = None
-    gpus: tuple[Gpu, ...] | None = None  # None: nvidia-smi gave no whole report
+    gpus: tuple[Gpu, ...] | None = None  # None: nvidia-smi gave no complete report
     gpus_age: float = 0  # of that report, if a slow nvidia-smi finished it in the background
     smi_took: int = field(default=0, compare=False)  # whole seconds
     has_smi: bool = True
     pci_gpus: int = 0
     cuda_in_use: bool | None = None  # by the kernel's count, which needs no working nvidia-smi
     provisioning: bool = False  # cloud-init is still running
-    symptoms: tuple[Symptom, ...] = ()  # true now
+    symptoms: tuple[Symptom, ...] = ()  # conditions that hold at the time of the probe
     logged: tuple[Symptom, ...] = ()  # from log lines of this boot, which no probe will read again
     recovered: tuple[str, ...] = ()  # bus ids of the cards whose driver now asks for no action
     log_places: tuple[LogLocation, ...] = ()  # only when `doctor` asks
-    # Where each probe left off. Those given replace the stored ones, together with `logged`.
+    # Where each probe left off. These replace the stored ones in the same write as `logged`.
     bookmarks: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -204,5 +204,5 @@ class TripwireEnd(StrEnum):
     """Why the tripwire has stopped following a machine's logs."""
 
     DROPPED = "dropped"  # the connection was lost, or the machine does not answer
-    ENDED = "ended"  # for a cause that says nothing of its power; another try may well work
-    UNAVAILABLE = "unavailable"  # no log can be followed there, or there is no room for a channel
+    ENDED = "ended"  # for a reason unrelated to the machine's power; a retry may well work
+    UNAVAILABLE = "unavailable"  # the machine has no log to follow, or no SSH channel is free

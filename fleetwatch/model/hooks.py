@@ -39,6 +39,6 @@ class HookResult:
 
 
 def hook_result(status: int | None, output: str, limit: float) -> HookResult:
-    """No status means that it ran out of time. Redact `output` first: only its end is kept."""
+    """A `status` of None means a time-out. Redact `output` first: only its end is kept."""
     summary = f"was ended after {duration(limit)}" if status is None else f"exited {status}"
     return HookResult(status, summary, plain(output[-_KEPT_OUTPUT:], _KEPT_OUTPUT))

@@ -1,4 +1,4 @@
-"""What a command is told of its peers: `{rank}` and the like, and each launcher's host file."""
+"""A command's placeholders, such as `{rank}`, and the host file for each launcher."""
 
 import re
 import shlex
@@ -26,7 +26,7 @@ _TOKEN = re.compile(
 class Placeholders:
     """One machine's place among its peers, for a command's placeholders and variables.
 
-    Raises ValueError for a head that is no address, since that comes from a cloud.
+    Raises ValueError if `head` is not an address. It comes from a cloud, so it is checked.
     """
 
     head: str
@@ -46,7 +46,10 @@ class Placeholders:
         return {_variable(name): str(value) for name, value in values.items() if value is not None}
 
     def expand(self, command: str) -> str:
-        """For a shell that has `variables` too: a value that is no plain word is read from them."""
+        """Fill in the placeholders, for a shell that has `variables` in its environment.
+
+        A value that would need quoting becomes a reference to its variable.
+        """
         quote = ""
 
         def replace(token: re.Match[str]) -> str:
@@ -68,7 +71,7 @@ def named_in(command: str) -> set[str]:
 
 
 def private_address(machine: Machine) -> str | None:
-    """As its peers reach it: without the user and port that a static host may be typed with."""
+    """The address that peers use, without any user or port written with a static host."""
     typed = _TYPED_HOST.fullmatch(machine.private_address or "")
     address = typed and (typed[1] or typed[2] or typed[3])
     return address if address and _ADDRESS.fullmatch(address) else None
@@ -110,13 +113,13 @@ class HostfileEntry:
 
     address: str
     slots: int | None = None  # None: the launcher's own default
-    # Of our own SSH login, which only Ansible's inventory can hold.
+    # fleetwatch's own SSH user and port. Only Ansible's inventory can hold them.
     user: str | None = None
     port: int | None = None
 
 
 def host_of(record: MachineRecord, slots: int | None = None) -> HostfileEntry | None:
-    """With a slot for each GPU seen, unless told otherwise. None: it has no private address."""
+    """The machine's entry, or None if it has no private address. `slots` defaults to its GPUs."""
     address = private_address(record.machine)
     gpus = len(record.cards) or record.most_gpus
     return HostfileEntry(address, slots or gpus or None) if address else None
@@ -127,7 +130,7 @@ def render(
     form: HostfileFormat = HostfileFormat.PLAIN,
     group: str = "fleet",
 ) -> str:
-    """In the order given: a launcher takes the first for its head. `group` is for Ansible."""
+    """The host file, in the order given: the first host is the head. `group` is for Ansible."""
     lines = (
         _inventory(hosts, group)
         if form is HostfileFormat.ANSIBLE
@@ -137,7 +140,7 @@ def render(
 
 
 def in_order(records: Iterable[MachineRecord]) -> list[MachineRecord]:
-    """By name as people count, so node2 comes before node10, and the same every time."""
+    """Sort by name in natural order (node2 before node10), and then by id."""
     return sorted(records, key=lambda record: (natural_key(record.machine.name), record.machine.id))
 
 
@@ -147,7 +150,8 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 
 
 def _line(host: HostfileEntry, form: HostfileFormat) -> str:
-    slots = host.slots or (1 if form is HostfileFormat.DEEPSPEED else None)  # it has no default
+    # DeepSpeed has no default
+    slots = host.slots or (1 if form is HostfileFormat.DEEPSPEED else None)
     return host.address + (_SLOTS[form].format(slots) if slots and form in _SLOTS else "")
 
 

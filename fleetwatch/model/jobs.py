@@ -32,9 +32,9 @@ class JobEvent(StrEnum):
     STARTED = "job.started"  # evidence: Generation.as_json()
     MEMBER_STARTED = "job.member_started"  # a later launch under restart = "member"
     MEMBER_EXITED = "job.member_exited"  # by itself; evidence: Member.as_json()
-    MEMBER_LOST = "job.member_lost"  # code: a Loss; evidence: Member.as_json()
-    STOPPING = "job.stopping"  # code: lost, stopped, duplicate, or exited with the cause open
-    ENDED = "job.ended"  # every member is dead; code: a Cause; evidence: Generation.as_json()
+    MEMBER_LOST = "job.member_lost"  # code: a MemberLoss; evidence: Member.as_json()
+    STOPPING = "job.stopping"  # code: lost, stopped, duplicate, or exited (cause not yet known)
+    ENDED = "job.ended"  # every member is dead; code: an EndCause; evidence: Generation.as_json()
     DONE = "job.done"
     FAILED = "job.failed"  # its retries are spent
 
@@ -47,7 +47,7 @@ class MemberLoss(StrEnum):
     GONE = "gone"  # deleted, or no longer in the fleet
     REBOOTED = "rebooted"
     NOTICE = "notice"  # about to be evicted
-    CONDEMNED = "condemned"  # by its probe, or under repair
+    CONDEMNED = "condemned"  # a probe found a fault, or the machine is under repair
     DOWN = "down"  # by a person
     SILENT = "silent"  # it stopped answering, and its part in the job is known to be over
 
@@ -67,7 +67,7 @@ class MemberStage(StrEnum):
     LAUNCHING = "launching"  # stored before the launch goes out, so it may or may not have arrived
     RUNNING = "running"
     STOPPING = "stopping"  # stored before the signal goes out
-    DEAD = "dead"  # known: by SSH, a new boot id or the cloud's power state
+    DEAD = "dead"  # confirmed by SSH, a new boot id or the cloud's power state
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,14 +89,15 @@ class Member:
     detail: str = ""  # of the loss or the exit; completes "the machine ..."
     stop_since: float | None = None
     silent_since: float | None = None
-    exit_seen_at: float | None = None  # set until we know whether the exit was its own fault
+    # set until we know whether the job or its machine caused the exit
+    exit_seen_at: float | None = None
     failures: int = 0  # of this rank, in a row
     retry_at: float = 0
     signalled: bool = False  # it was signalled to end, so even a status of 0 is not "done"
     ordered: bool = False  # by a person, so observe mode does not hold its launch back
     slots: int | None = None  # for the host file
-    user: str | None = None  # of SSH at its launch: another could not see its processes
-    seen: Machine | None = None  # so that it can be found after it has left the fleet
+    user: str | None = None  # the SSH user that launched it; another could not see its processes
+    seen: Machine | None = None  # its machine, so that we can reach it after it leaves the fleet
 
     @property
     def is_live(self) -> bool:
@@ -129,7 +130,7 @@ class Member:
 
 
 class LaunchKey(NamedTuple):
-    """Tells one launch of a job from any other, whichever store made it."""
+    """Identifies one launch of a job, even across stores."""
 
     generation: int
     token: str
@@ -148,18 +149,18 @@ class Generation:
     restart: Literal["all", "member"]
     began: float
     members: tuple[Member, ...]  # by rank, so the head is first
-    token: str = ""  # random: another store's generation of this number is not this one
+    token: str = ""  # random, to distinguish it from another store's generation of this number
     ended: float | None = None
     cause: EndCause | None = None
     reason: str = ""
     size: int | None = None  # under restart = "member": the ranks to fill. None: every machine
     hostfile: HostfileFormat = HostfileFormat.PLAIN
     fleet: str = ""  # as it was named then
-    last_launch: int = 0  # the highest number that a search has found, if no member has it
+    last_launch: int = 0  # the highest launch number that a search found, if no member has it
 
     @property
     def origin(self) -> tuple[int, str]:
-        """Tells this generation from any other, whichever store made it."""
+        """Identifies this generation, even across stores."""
         return self.number, self.token
 
     @property
@@ -168,7 +169,7 @@ class Generation:
 
     @property
     def runners(self) -> tuple[Member, ...]:
-        """Those that run the command."""
+        """The members that run the command."""
         return self.members[:1] if self.on == "head" else self.members
 
     @property
@@ -216,24 +217,26 @@ class JobOrder:
 class UnsearchedMachine:
     """A machine that may be running the job, and does not answer."""
 
-    until: float | None  # launches wait for it. None: with no limit. 0: it is known to run none
+    # Launches wait for the machine until then. None: with no limit.
+    # 0: the machine is known not to be running the job.
+    until: float | None
     owes_stop: bool = False  # a person has stopped the job since it fell silent
 
 
 @dataclass(frozen=True, slots=True)
 class JobRecord:
-    """All that is stored of a job."""
+    """Everything that is stored about a job."""
 
     name: str
     fleet: str
     phase: JobPhase = JobPhase.WAITING
     generation: Generation | None = None  # the latest, which may have ended
-    failures: int = 0  # of its own, in a row
+    failures: int = 0  # in a row, counting only those that the job itself caused
     retry_at: float = 0
     short_since: float | None = None  # it has had too few machines since
     block: Block | None = None  # what it waits for; kept so that it is logged once
-    concern: Block | None = None  # why it needs attention; likewise
-    order: JobOrder | None = None  # the last one taken
+    concern: Block | None = None  # why it needs attention; also kept so that it is logged once
+    order: JobOrder | None = None  # the latest order that was accepted
     ordered: bool = False  # a person's start has yet to be carried out
     enough_since: float | None = None  # it could start, but more machines are on their way
     owes_down: bool = False  # it is done, and `on_done` has yet to be obeyed
@@ -256,7 +259,7 @@ class JobRecord:
 
     @property
     def done_at(self) -> float:
-        """Of a job that is done: when we learned that."""
+        """When we learned that the job was done. A done job keeps this in `retry_at`."""
         return self.retry_at
 
 
@@ -273,7 +276,7 @@ class MemberCall(StrEnum):
 
     LAUNCH = "launch"
     WATCH = "watch"  # changes nothing
-    STOP = "stop"  # also bars a launch that has yet to arrive
+    STOP = "stop"  # also blocks a launch that has yet to arrive
 
 
 class LaunchState(StrEnum):
@@ -291,8 +294,8 @@ class MemberReply:
     """What came of a call to a member."""
 
     state: LaunchState
-    status: int | None = None  # the command's; while RUNNING, it has left processes behind
-    signalled: bool = False  # it was signalled to end before it did
+    status: int | None = None  # the command's exit status; with RUNNING, it left processes behind
+    signalled: bool = False  # it was sent a stop signal before it ended
     age: float = 0  # of that status
     detail: str = ""  # why it was silent, or could not be launched
 
@@ -319,7 +322,7 @@ class FoundLaunch:
     launch: int
     rank: int
     size: int  # as its command was given it; 0 if a stop came before the launch
-    head: str  # likewise
+    head: str  # as its command was given it, like `size`
     boot_id: str  # the machine's, now
     is_live: bool  # it has a process there
     is_runner: bool = True  # False: under on = "head", it only hosts what the head starts

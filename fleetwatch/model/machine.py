@@ -69,23 +69,26 @@ class Machine:
     tags: Mapping[str, str] = field(default_factory=dict)
     private_address: str | None = None
     public_address: str | None = None
-    # What is safe for this kind of machine, whatever its power. STOP promises a later START.
+    # The actions that are safe for this kind of machine, in any power state. STOP is listed only if
+    # a later START is possible.
     can: frozenset[Action] = frozenset()
     why_not: str = ""  # a clause that explains what `can` lacks: "it has an ephemeral OS disk"
     stop: StopRecord | None = None
-    # When the cloud last started it, if it says: Azure does not. Only on Batch does a reboot count.
+    # When the cloud last started it, if reported (Azure does not).
+    # A reboot changes this only on Batch.
     started_at: float | None = None
-    # What would work too, at the cost of its OS disk. These need `allow_replace`.
+    # Further actions that would work, but lose the OS disk. These need `allow_replace`.
     can_at_a_loss: frozenset[Action] = frozenset()
     owner: str = ""  # the service that restarts or replaces it: "the Auto Scaling group web"
-    symptoms: tuple[Symptom, ...] = ()  # the cloud's own findings, worded alike in every read
+    symptoms: tuple[Symptom, ...] = ()  # the cloud's own findings, with the same text in every read
     undergoing: CloudEventKind | None = (
         None  # the cloud shows it being rebooted or reimaged just now
     )
-    undergoing_since: float | None = None  # a wall time, only ever logged: no skew is taken off
+    # by the wall clock; only logged, so `skew` is not applied
+    undergoing_since: float | None = None
     disk: str = ""  # the identity of its OS disk, where the cloud gives one
-    skew: float = 0  # what has been taken off the cloud's times, to put them on our clock
-    ephemeral: bool = False  # that disk lives on the host, so a move brings a new one
+    skew: float = 0  # subtracted from the cloud's times to put them on our steady clock
+    ephemeral: bool = False  # the OS disk is on the host, so a move brings a new one
     launch_token: str = ""  # of the LaunchRequest that made it
     is_windows: bool = False  # so it is watched by API alone
     initializing: bool = False  # the cloud says that this boot is still coming up

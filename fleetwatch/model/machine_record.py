@@ -1,4 +1,4 @@
-"""All that is stored of a machine."""
+"""Everything that is stored about a machine."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,29 +20,31 @@ from fleetwatch.model.repair import Attempt, Block, Card, Refusal, Repair
 
 @dataclass(frozen=True, slots=True)
 class LoggedSymptom:
-    """A symptom that was read once, from a log, and so must be remembered."""
+    """A symptom from a log. It is stored because a probe reads each line only once."""
 
     symptom: Symptom
     boot_id: str
-    at: float  # its latest reading
+    at: float  # when a probe last found it
     first_at: float = 0
-    readings: int = 1  # probes that found it
-    old: bool = False  # from before our first look at that log
-    survived: bool = False  # it is old, and its cards may have been in use since
-    lines: tuple[str, ...] = ()  # digests of a job log's latest few, to compare with the peers'
-    compared: bool = False  # the peers have been probed since its first reading
+    # How many probes have found it. Reset to 0 while a peer's job log shows the same code, so 0
+    # also means "other machines fail in the same way".
+    readings: int = 1
+    old: bool = False  # it was already in the log when we first read this boot's logs
+    survived: bool = False  # it is old, and the GPUs may have been in use since
+    lines: tuple[str, ...] = ()  # hashes of its latest few job log lines, to compare with peers'
+    compared: bool = False  # the peers have been probed since it was first found
     shared: bool = False  # a peer has shown the same line
-    accounts_for: int = 0  # of an Xid 94: its card's count of errors, as it rose with the line
+    accounts_for: int = 0  # for an Xid 94: the ECC error total that it explains
     accounted_at: float = 0
 
 
 @dataclass(frozen=True, slots=True)
 class NewBoot:
-    """A boot that had no work to lose when we first looked."""
+    """A boot so new, when we first probed it, that a repair would lose no work."""
 
     seen_at: float
-    judged_at: float | None = None  # when a probe first read all of it
-    codes: tuple[str, ...] = ()  # of the faults that it showed then
+    judged_at: float | None = None  # when a probe first gave no `unknown` finding
+    codes: tuple[str, ...] = ()  # the faults that it showed up to then
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,18 +57,18 @@ class UsageSample:
 
 @dataclass(frozen=True, slots=True)
 class IdleWait:
-    """How a machine is used while it has a fault that running work survives."""
+    """Tracks a machine's use while its repair waits for it to be idle."""
 
     since: float
-    idle_since: float | None = None  # no probe has found a compute process from then on
+    idle_since: float | None = None  # every probe since then has found the machine idle
     samples: tuple[UsageSample, ...] = ()
-    due_since: float | None = None  # the wait is over, for as long as this is set
-    has_worker: bool = False  # a `member` job's, which is to be ended first
+    due_since: float | None = None  # when the repair became due; None while it must wait
+    has_worker: bool = False  # it runs a worker of a restart = "member" job, to be ended first
 
 
 @dataclass(frozen=True, slots=True)
 class Probation:
-    """A repaired machine has yet to work for a while without a fault that any boot erases."""
+    """A reboot hides these faults, so the repair is trusted only after a period of work."""
 
     codes: tuple[str, ...]
     since: float
@@ -100,12 +102,12 @@ JOB_FAILURES = DocumentKind("failures", JobFailures, is_history=True)
 
 @dataclass(frozen=True, slots=True)
 class Outage:
-    """A period in which a machine is off, from when we saw it so."""
+    """A period in which a machine is off. It begins when we first see the machine off."""
 
     since: float
     witnessed: bool  # we saw it running shortly before
     stop: StopRecord | None = None
-    wait_until: float = 0  # for the audit log, where a person's stop is likely
+    wait_until: float = 0  # a person probably stopped it, so wait for the audit log until then
     halted: bool = False  # it has been seen off but still on its host
 
     @property
@@ -115,21 +117,21 @@ class Outage:
 
 @dataclass(frozen=True, slots=True)
 class Parking:
-    """Repairs have not mended the machine, so it is left alone until a set time."""
+    """Repairs have not fixed the machine, so it is left alone until a set time."""
 
     until: float
     off: bool = False  # we stopped it, and owe it a start
-    stays_on: bool = False  # it would not stop
-    tried: bool = False  # it has had its one more try
+    stays_on: bool = False  # our attempt to stop it failed
+    tried: bool = False  # it has had the one further repair that follows the rest
 
 
 @dataclass(frozen=True, slots=True)
 class PendingReady:
-    """The machine's `ready` hook has yet to succeed, and it may be drained meanwhile."""
+    """Present until the machine's `ready` hook succeeds. Also records any drain before that."""
 
     drained: bool = False
     drained_boot: str | None = None
-    drains_left: int = 0  # further tries, while no drain of that boot has succeeded
+    drains_left: int = 0  # tries left for the drain hook in that boot; 0 once it succeeds
     for_notice: bool = False  # drained ahead of an eviction, not for a repair
     ordered: bool = False  # by a person, so observe mode does not hold it back
     tries: int = 0
@@ -139,7 +141,7 @@ class PendingReady:
 
 @dataclass(frozen=True, slots=True)
 class RestartCheck:
-    """What `restart_if` last said."""
+    """The latest answer of the `restart_if` hook. `given` is True if it allowed the start."""
 
     given: bool
     at: float
@@ -151,27 +153,37 @@ class MachineRecord:
 
     fleet: str
     machine: Machine  # as last seen
-    # When each of its fields last changed, and when it left each power state.
+    # When each field of `machine` last changed, and when it left each power state. Used to
+    # recognise a stale listing.
     superseded: Mapping[str, float] = field(default_factory=dict)
-    in_doubt: bool = False  # a listing says otherwise, and a direct read is to decide
+    in_doubt: bool = False  # a listing disagrees with this record; a direct read will decide
     departed: bool = False  # deleted, or no longer selected
     adopted_at: float = 0  # when the fleet began to watch it
     replaces: str | None = None  # the vacancy that it has filled
 
     up_since: float | None = None  # when we last saw it come up, or first saw it running
-    booting_since: float | None = None  # until a probe has judged that boot
-    unanswered_since: float | None = None  # a boot of known age that has never offered SSH
+    booting_since: float | None = None  # when this boot began; None once a probe has judged it
+    # When we began to wait for a new boot to answer SSH. None once it answers, or if we do not know
+    # when the boot began.
+    unanswered_since: float | None = None
     power_since: float = 0
     outage: Outage | None = None
-    guessed_at: float = 0  # the last outage that ended with its cause unknown
-    undone_stop: str | None = None  # we undid a person's stop, so it is to be stopped again
-    vouched_at: float = 0  # when a person last ordered it up
-    ours_until: float = 0  # a call of ours is unaccounted for: if it goes off by then, we did that
+    # The start of the latest outage that we ended on the guess that it was an eviction.
+    guessed_at: float = 0
+    # Set if we started a machine that a person had stopped, so it must be stopped again. Holds the
+    # cloud's description of that stop.
+    undone_stop: str | None = None
+    # When someone last ordered it up or started it. This overrides any earlier stop by a person.
+    vouched_at: float = 0
+    # A call of ours may still take effect: if the machine goes off by then, we owe it a start.
+    ours_until: float = 0
 
     boot_id: str | None = None
-    booted_at: float | None = None  # by its own uptime
-    well_until: float | None = None  # its last good probe, noted when it ceases to be fit
-    may_have_moved: bool = False  # it rebooted without us, and its cards are yet to be read
+    booted_at: float | None = None  # calculated from the machine's uptime
+    # the time of its last good probe, stored when it stops being fit
+    well_until: float | None = None
+    # It rebooted without us, and we have not yet checked whether its GPUs changed.
+    may_have_moved: bool = False
     doubts_key: bool = False  # it offers another host key, and that has been logged
     new_key_until: float = 0  # the cloud has shown a reimage, so a new key is expected
 
@@ -180,29 +192,30 @@ class MachineRecord:
     noted: tuple[LoggedSymptom, ...] = ()  # what this boot's logs have shown
     bookmarks: Mapping[str, str] = field(default_factory=dict)  # where each probe left off
     failures: JobFailures | None = None  # of the latest hour that had any
-    outlier: Symptom | None = None  # by the queue's counts
-    busy: bool | None = None  # noted only while it has a fault
+    # set if the queue's counts show it failing far more than its peers
+    outlier: Symptom | None = None
+    busy: bool | None = None  # whether work runs on its GPUs; stored only while it has a fault
     new_boot: NewBoot | None = None
     idle_wait: IdleWait | None = None
-    awaits_peers: bool = False  # what it shows counts only once its peers have been probed
-    boot_took: float = 0  # the longest that a boot of it was seen to need before it answered
+    awaits_peers: bool = False  # its evidence counts only after its peers have been probed
+    boot_took: float = 0  # the longest that any of its boots was seen to take to answer SSH
     host_failing_since: float | None = None  # by the cloud's check
     kernel_log_read: str | None = None  # the boot whose kernel log a probe has read
     cards: tuple[Card, ...] = ()  # as last read
-    most_gpus: int = 0  # that it has shown at this size
+    most_gpus: int = 0  # the most GPUs that it has shown at its current size
 
     repair: Repair | None = None
     attempts: tuple[Attempt, ...] = ()
-    restarts: tuple[float, ...] = ()  # when we started it of late, other than after an eviction
+    restarts: tuple[float, ...] = ()  # when we recently started it, other than after an eviction
     rebooted_for_silence: bool = False  # and it has not answered since
     probation: Probation | None = None
-    refusal: Refusal | None = None  # of its latest repair, by the cloud
+    refusal: Refusal | None = None  # set if the cloud refused its latest repair
     parking: Parking | None = None
     times_parked: int = 0  # in a row
     unready: PendingReady | None = None
     consent: RestartCheck | None = None  # what `restart_if` last said
     order: Order | None = None
-    down: bool = False  # by order, until someone starts it
+    down: bool = False  # it was ordered down, and stays off until someone starts it
     block: Block | None = None  # the last one logged, so that it is logged once
 
     @property

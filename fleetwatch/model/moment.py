@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Moment:
-    """Deadlines and budgets go by the steady clock, which never jumps. People read the wall's."""
+    """Deadlines and budgets go by the steady clock, which never jumps. People see wall time."""
 
     steady: float
     wall: float

@@ -1,4 +1,4 @@
-"""Many machines' names in few words, as ranges that a host list would accept."""
+"""Shorten lists of machine names, using the ranges that a host list accepts."""
 
 import re
 from collections import Counter
@@ -10,7 +10,7 @@ from fleetwatch.util.text import and_more, plain
 
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)")
 _LONGEST_NAME, _HEAD, _TAIL = 25, 14, 8
-_MOST_IN_RANGES = 5000  # more seldom fit, and are slow to try
+_MOST_IN_RANGES = 5000  # ranges of more names than this rarely fit, and are slow to build
 GAP = "..."
 
 
@@ -54,7 +54,7 @@ def _spans(numbers: Sequence[str]) -> str:
 
 
 def short_names(full: Iterable[str]) -> dict[str, str]:
-    """Long ones lose their middle, unless two would then look the same."""
+    """Cut the middle out of long names, unless two would then look the same."""
     cut = {
         name: name if len(name) <= _LONGEST_NAME else f"{name[:_HEAD]}{GAP}{name[-_TAIL:]}"
         for name in full
@@ -64,7 +64,7 @@ def short_names(full: Iterable[str]) -> dict[str, str]:
 
 
 def fit_names(full: Sequence[str], width: int) -> str:
-    """As ranges if those fit, or else the first few."""
+    """The names as ranges if those fit in `width`, or else the first few names."""
     if len(full) <= _MOST_IN_RANGES and len(said := as_ranges(full)) <= width:
         return plain(said, width)
     first = list(short_names(full[:8]).values())

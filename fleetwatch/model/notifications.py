@@ -36,7 +36,7 @@ class AlertRule:
     """When an alert of one kind is sent, and what it is called."""
 
     wait: int  # how long it must last, in multiples of a channel's `patience`
-    label: str  # as a message counts it
+    label: str  # follows a count in a message: "3 parked"
 
 
 ALERT_RULES = {
@@ -70,7 +70,7 @@ class Alert:
     """A state that needs a person. It is worked out afresh each time, and never stored."""
 
     kind: AlertKind
-    about: str  # which of its kind: a machine's id, a job's name, a finding's code
+    about: str  # what it concerns: a machine's id, a job's name, a finding's code
     subject: str  # as a sentence names it
     reason: str
     machine_id: str | None = None
@@ -84,17 +84,17 @@ class Alert:
 
 @dataclass(frozen=True, slots=True)
 class AlertState:
-    """How long an alert has stood, and whether one channel has had it."""
+    """How long an alert has been active, and whether one channel has been sent it."""
 
     subject: str
     since: float
     told: bool = False  # it has been sent
-    cleared_at: float | None = None  # when it ended, while it may yet come back
+    cleared_at: float | None = None  # when it ended; kept for a while in case it comes back
 
 
 @dataclass(frozen=True, slots=True)
 class Digest:
-    """What waits to be sent, in bounded space: all of it is counted, and some is kept."""
+    """Events waiting to be sent. All are counted, but only some are kept, to bound the size."""
 
     counts: Mapping[str, int] = field(default_factory=dict)  # by event
     events: tuple[Entry, ...] = ()  # each with its `text`
@@ -104,7 +104,7 @@ class Digest:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """A digest on its way. It never changes, so that a repeat is known by its id."""
+    """A digest being sent. It never changes, so a receiver can recognise a repeat by its id."""
 
     id: str
     ts: str
@@ -123,7 +123,7 @@ class DeliveryFailure:
 
 @dataclass(frozen=True, slots=True)
 class Mailbox:
-    """What one channel has had of one fleet, and has yet to get. It never holds the URL."""
+    """What one channel has been sent about one fleet, and what is pending. Never holds the URL."""
 
     read: int  # the last `seq` that has been considered
     cases: Mapping[str, AlertState] = field(default_factory=dict)  # by the alert's key
@@ -132,7 +132,7 @@ class Mailbox:
     tried_at: float = 0
     retry_at: float = 0
     setback: DeliveryFailure | None = None  # of `outgoing`
-    paid_until: float = 0  # the rate limit: each message moves it on by its share of the hour
+    paid_until: float = 0  # for the rate limit: each message adds an hour / `per_hour` to this time
 
 
 MAILBOXES = DocumentKind("mailbox", Mailbox)  # by the channel's name

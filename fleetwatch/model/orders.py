@@ -34,4 +34,4 @@ class Order:
     kind: OrderKind
     by: str
     at: float
-    for_silence: bool = False  # given because it offers no SSH, and void once it does
+    for_silence: bool = False  # given because SSH does not answer; dropped once it does

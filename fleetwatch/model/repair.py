@@ -1,4 +1,4 @@
-"""A repair as it is stored, and the blocks that delay one. `policy/repair.py` moves it on."""
+"""A repair as it is stored, and the blocks that delay one. `policy/repair.py` advances it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Remedy(StrEnum):
 
     @property
     def is_repair_attempt(self) -> bool:
-        """Whether it tries to mend a fault, and so counts towards parking the machine."""
+        """Whether it tries to fix a fault, and so counts towards parking the machine."""
         return RepairStep.VERIFY in STEPS[self] or self is Remedy.REPLACE
 
     @property
@@ -60,7 +60,7 @@ STEPS: Mapping[Remedy, tuple[RepairStep, ...]] = {
     Remedy.REBOOT: (RepairStep.DRAIN, RepairStep.REBOOT, RepairStep.VERIFY),
     Remedy.MOVE: (RepairStep.DRAIN, RepairStep.STOP, RepairStep.START, RepairStep.VERIFY),
     Remedy.REDEPLOY: (RepairStep.DRAIN, RepairStep.REDEPLOY, RepairStep.VERIFY),
-    Remedy.REPLACE: (RepairStep.DRAIN, RepairStep.REPLACE),  # its vacancy follows up the successor
+    Remedy.REPLACE: (RepairStep.DRAIN, RepairStep.REPLACE),  # a vacancy then tracks the successor
     Remedy.PARK: (RepairStep.DRAIN, RepairStep.STOP),
     Remedy.RESUME: (RepairStep.START, RepairStep.VERIFY),
     Remedy.DOWN: (RepairStep.DRAIN, RepairStep.STOP),
@@ -92,12 +92,12 @@ class Need:
     reason: str
     evidence: Evidence = field(default_factory=dict)
     order: Order | None = None  # set if a person asked for it
-    urgency: Urgency | None = None  # of the fault that it is to mend
+    urgency: Urgency | None = None  # of the fault to be repaired
 
 
 @dataclass(frozen=True, slots=True)
 class Card:
-    """What we keep of a GPU, to tell later if it is the same card, and if it has got worse."""
+    """What we store about a GPU, to check later whether it is the same card or has got worse."""
 
     uuid: str
     bus_id: str
@@ -116,7 +116,7 @@ class Repair:
     cards: tuple[Card, ...]  # and its cards, to tell whether the hardware changes
     step: RepairStep
     step_began: float
-    codes: tuple[str, ...] = ()  # of every fault that it is to mend
+    codes: tuple[str, ...] = ()  # of every fault to be repaired
     suspects: tuple[str, ...] = ()  # identities of the cards at fault
     call: CallState = CallState.NONE
     called_at: float = 0
@@ -124,10 +124,10 @@ class Repair:
     tries: int = 0
     failure: CloudFailure | None = None  # this step's latest
     retry_at: float = 0
-    started_at: float | None = None  # of the boot at fault, if its cloud says
+    started_at: float | None = None  # when the faulty boot began, if the cloud reports that
     spoiled_work: bool = False  # when it began, the machine had a first-hand `now` fault
-    restarts: int = 0  # starts after which the machine went off again, unverified
-    unannounced: bool = False  # it repeats a refused call, and is logged only if that goes through
+    restarts: int = 0  # how many starts ended with the machine off again before it was verified
+    unannounced: bool = False  # it retries a refused call, and is logged only if not refused again
 
     @property
     def is_overdue(self) -> bool:
@@ -165,7 +165,7 @@ class Attempt:
     ending: RepairEnding
     same_hardware: bool = False
     ended: float = 0
-    could_work: bool = False  # for all we knew, when it began
+    could_work: bool = False  # as far as we knew, the machine could still work when this began
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,18 +191,18 @@ class BlockCode(StrEnum):
 
     # Of a repair
     OWN_MACHINE = "own_machine"  # fleetwatch runs on it
-    HANDOVER = "handover"  # likewise, but the engine can pass the fleet to another replica
+    HANDOVER = "handover"  # fleetwatch runs on it, but can pass the fleet to another replica
     PARKED = "parked"
     MASS_STOP = "mass_stop"  # perhaps stopped on purpose, so the audit log is awaited
     RESTARTS = "restarts"  # it keeps going off after each start
     BUSY = "busy"  # running work survives the fault
-    CONFIRMING = "confirming"  # it ends within moments, so it is neither stored nor logged
+    CONFIRMING = "confirming"  # waits briefly for another probe, so is not stored or logged
     REFUSED = "refused"  # by the cloud
     COMES_BACK = "comes_back"  # the cloud will start it again by itself
     STORM = "storm"
     CAPACITY = "capacity"  # it can still work, and starts of its size are failing
-    LIMIT = "limit"  # the disruption budget is spent
-    BUDGET = "budget"  # no longer given; the first release stored it for a machine we now park
+    LIMIT = "limit"  # the repair limit is reached
+    BUDGET = "budget"  # unused; the first release stored it for a machine that we now park
 
     # Of a launch that would fill a vacancy
     DELETED = "deleted"  # by a person
@@ -229,7 +229,7 @@ class BlockCode(StrEnum):
 
     @property
     def is_queued(self) -> bool:
-        """Whether it ends when another machine's repair does."""
+        """Whether this block ends when another machine's repair does."""
         return self in (BlockCode.LIMIT, BlockCode.STORM, BlockCode.CAPACITY)
 
 

@@ -9,13 +9,13 @@ class HostIdentity:
     """The computer that a process runs on, so that we can tell if it is one of a fleet's."""
 
     boot_id: str | None = None
-    addresses: tuple[str, ...] = ()  # and its name; none on loopback, which every computer has
+    addresses: tuple[str, ...] = ()  # includes its host name, but no loopback address
     booted_at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class ReplicaOffer:
-    """What a process says of itself. Only a daemon offers to take fleets."""
+    """What a process publishes about itself. Only a daemon offers to take fleets."""
 
     name: str
     fleets: frozenset[str] = frozenset()
@@ -28,7 +28,7 @@ class Replica:
 
     id: str  # lasts until its lease runs out; after that, the process is a new replica
     offer: ReplicaOffer
-    is_prompt: bool = True  # it has renewed lately, so it is not about to be found dead
+    is_prompt: bool = True  # it renewed its lease recently, so it is not about to be declared dead
     is_settled: bool = True  # it has outlived a lease, so it is not crashing over and over
 
 

@@ -13,7 +13,7 @@ class EvidenceSource(StrEnum):
     """Whose evidence a finding rests on."""
 
     FIRST_HAND = "first-hand"  # its cards, its kernel, its cloud, or the user's check on it
-    SECOND_HAND = "second-hand"  # a job's log or a queue's counts, which may tell of others
+    SECOND_HAND = "second-hand"  # a job's log or a queue's counts, which may be about others
     ABSENCE = "absence"  # silence, or a time-out
 
 
@@ -23,11 +23,11 @@ class Rule:
 
     verdict: Verdict
     why: str  # one sentence, for docs/verdicts.md
-    urgency: Urgency = Urgency.NOW  # before the machine's history is taken into account
+    urgency: Urgency = Urgency.NOW  # the default; the machine's history can change it
     source: EvidenceSource = EvidenceSource.FIRST_HAND
-    on_disk: bool = False  # it follows the machine to any host, so no move can mend it
-    reset_cures: bool = False  # so a reboot is worth a try where no move is allowed
-    boot_erases: bool = False  # so a clean new boot does not show that it is mended
+    on_disk: bool = False  # the fault follows the machine to any host, so a move cannot fix it
+    reset_cures: bool = False  # a GPU reset may fix it, so try a reboot if no move is allowed
+    boot_erases: bool = False  # any reboot hides it, so a clean new boot does not prove a repair
 
 
 # What nvidia-smi shows.

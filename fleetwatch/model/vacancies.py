@@ -17,7 +17,7 @@ class VacancyCause(StrEnum):
     REQUESTED = "requested"  # a person deleted it
     UNKNOWN = "unknown"
     UNRECORDED = "unrecorded"  # the audit log has had time to catch up, and names nobody
-    FORSAKEN = "forsaken"  # the service that owned it has sent no other
+    FORSAKEN = "forsaken"  # the service that owned the machine has not replaced it
     SHORT = "short"  # no machine was lost, but the fleet is below its size
 
     @property
@@ -40,17 +40,19 @@ class Vacancy:
     loss: VacancyCause
     since: float
     machine_id: str | None = None
-    ref: str = ""  # in lower case; on Azure a machine made anew has the same
-    ordered: bool = False  # a person had it given up, so observe mode does not hold it back
-    spot: bool = False  # and we had seen it running
+    ref: str = ""  # in lower case; on Azure, a recreated machine has the same ref
+    ordered: bool = False  # a person ordered the replacement, so observe mode does not block it
+    spot: bool = False  # it was a spot machine, and we had seen it running
     owner: str = ""  # the service that fills it, if we do not
-    codes: tuple[str, ...] = ()  # of the faults that it was given up for
+    codes: tuple[str, ...] = ()  # of the faults that the machine was replaced for
     attempts: tuple[Attempt, ...] = ()  # its successor carries on with the same count of repairs
 
     call: CallState = CallState.NONE
     called_at: float = 0
     tries: int = 0
-    choice: int = 0  # grows once the last launch is known to have left no machine
+    # Selects the launch request and its token. It grows only once the last launch is known to have
+    # left no machine.
+    choice: int = 0
     failure: CloudFailure | None = None
     failures_told: tuple[str, ...] = ()  # the cloud's codes, so that each is logged once
     retry_at: float = 0

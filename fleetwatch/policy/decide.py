@@ -1,4 +1,4 @@
-"""The one entry point for "what now?" about a machine.
+"""The one entry point for deciding what to do next with a machine.
 
 `plan` says what it needs, `guards` whether that may be done, and `repair` which step is next. The
 result is a `Change`. The engine stores it, and only then makes its call or runs its hook.
@@ -64,7 +64,7 @@ def _obey(change: Change, order: Order, situation: Situation) -> Change:
 
 def _begin(change: Change, need: Need, situation: Situation) -> Change:
     record, now = change.record, situation.now
-    # Until every machine has been probed once, the counts cannot show a storm or a spent limit.
+    # Until every machine has been probed once, the counts cannot show a storm or a full limit.
     is_too_early = need.remedy.is_limited and not need.order and situation.first_round_at is None
     block = guards.check_before_repair(record, need, situation)
     if is_too_early and (block is None or block.code.is_queued):
@@ -76,7 +76,8 @@ def _begin(change: Change, need: Need, situation: Situation) -> Change:
     drains = hooks.can_drain(record, situation.fleet) and not hooks.is_drained_now(record)
     change = repairs.begin(change, need, now, drains=drains)
     if record.idle_wait and record.idle_wait.has_worker and not record.is_drained:
-        # Ending its worker takes it out of work, even if other work then keeps the repair off.
+        # Ending the worker takes the machine out of work, even if other work then delays the
+        # repair.
         change = change.set(unready=PendingReady(drained=True))
     if need.order:
         change = change.set(down=False)
@@ -120,7 +121,7 @@ def _blocked(change: Change, need: Need, block: Block) -> Change:
     if block.code is BlockCode.OBSERVE and not repair:
         return repair_effects.log_planned(change, need, "observe")
     if block.code in (BlockCode.REFUSED, BlockCode.PARKED):
-        return change  # action.failed or machine.parked has said it
+        return change  # action.failed or machine.parked has already reported it
     return change.log(
         "action.blocked",
         block.reason,
@@ -151,7 +152,7 @@ def _intend(change: Change, situation: Situation) -> Change:
 
 
 def clear_retry_delays(record: MachineRecord) -> Change:
-    """A new run tries once without delay, since its owner may just have mended the cause."""
+    """On a new run, retry once without delay: the user may have just fixed the cause."""
     change, refusal = repairs.retry_now(Change(record)), record.refusal
     if refusal and not refusal.failure.retry_after:
         change = change.set(refusal=replace(refusal, retry_at=0))

@@ -32,7 +32,7 @@ def with_diagnosis(
     situation: Situation,
     known_bad: Collection[str] = (),
 ) -> MachineRecord:
-    """The record with this probe's findings. It must already have the probe's log lines."""
+    """The record with this probe's findings. `record.noted` must already hold its log lines."""
     fleet, now = situation.fleet, situation.now
     symptoms = (
         *result.symptoms,
@@ -58,7 +58,7 @@ def with_diagnosis(
 
 
 def diagnose_alone(result: ProbeResult) -> tuple[Finding, ...]:
-    """One reading, with no history and no config. With no peers, a job's log is taken as it is."""
+    """Diagnose one result with no history, config or peers, so a job's log is taken as it is."""
     situation = Situation(Fleet(name="alone", cloud=""), 1)
     record = MachineRecord("", Machine("", "", "", "", Power.RUNNING))
     if result.boot_id:
@@ -71,7 +71,7 @@ def diagnose_alone(result: ProbeResult) -> tuple[Finding, ...]:
 
 
 def _remembered_symptoms(result: ProbeResult, record: MachineRecord) -> Iterator[Symptom]:
-    # With no boot id there is no telling whose lines the remembered ones are.
+    # Without a boot id, we cannot know whether the remembered lines belong to this boot.
     logged = [line.symptom for line in record.noted if line.boot_id == result.boot_id]
     yield from logged or {fault_key(symptom): symptom for symptom in result.logged}.values()
     if record.outlier and result.boot_id:

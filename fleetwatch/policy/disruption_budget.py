@@ -1,7 +1,10 @@
-"""The repair limit: at most 20% of a fleet, and at least one machine, is out of work for repairs.
+"""The repair limit: 20% of a fleet's machines in use, and at least one.
 
-This is the third question before any repair: can the fleet afford it? `check_limit` answers it
-from counts of the fleet's machines, and `budget_categories` says where each machine is counted.
+A repair is blocked once that many machines count against it. An ordinary repair counts every
+machine that is out of work for repairs. One that risks less work counts fewer (`_count_against`),
+so the total that is out can pass 20%. docs/safety.md has the table.
+
+`check_limit` is the guard, and `budget_categories` says where each machine is counted.
 `check_capacity` adds that a machine which can still work is not stopped while starts are failing.
 """
 
@@ -27,23 +30,25 @@ LIMIT_PERCENT = 20
 _PAUSE_AFTER_FAILED_START = 15 * 60
 
 # The categories that the budget counts. A machine may be in several.
-IN_USE = "in use"  # the 20% is of these: machines that are off and staying off would dilute it
+IN_USE = "in use"  # the base of the 20%; leaves out machines that are off and staying off
 OUT_OF_WORK = "out of work"  # we took it out and have not returned it, whatever it waits for
-SET_ASIDE = "set aside"  # out of work, but it could not work before and may never come back
+# Out of work, and unable to work anyway. It is parked, beyond our repair or `unknown`, so it may
+# never come back.
+SET_ASIDE = "set aside"
 REPAIRING = "repairing"  # out of work, with a repair under way
 REPAIRING_IDLE = "repairing an idle fault"
-REPAIRING_URGENT = "repairing an urgent fault"  # and waiting neither for capacity nor for a person
+REPAIRING_URGENT = "repairing an urgent fault"  # and not waiting for capacity, nor on hold
 AWAITING_CAPACITY = "awaiting capacity"
 START_FAILS = "start fails:"  # followed by a size, or by nothing if that is not known
 
 
 def repair_limit(counts: Counter[str]) -> int:
-    """How many machines may be out of work for repairs at once."""
+    """How many machines may count against a repair before it is blocked."""
     return max(1, counts[IN_USE] * LIMIT_PERCENT // 100)
 
 
 def check_limit(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
-    """Block a repair that would take the fleet past its limit."""
+    """Block a repair if the machines that count against it have reached the limit."""
     limit = repair_limit(situation.counts)
     if not need.remedy.is_limited or _count_against(record, need, situation.counts) < limit:
         return None
@@ -53,12 +58,12 @@ def check_limit(record: MachineRecord, need: Need, situation: Situation) -> Bloc
 
 
 def _count_against(record: MachineRecord, need: Need, counts: Counter[str]) -> int:
-    """How many machines hold up this repair. The less work it risks, the fewer do."""
+    """How many machines count against this repair. The less work it risks, the fewer count."""
     if has_work_spoiling_fault(record):
-        return counts[REPAIRING_URGENT]  # it does no work, so there is none to protect
+        return counts[REPAIRING_URGENT]  # the machine does no useful work, so none is at risk
     if is_out_of_work(record):
-        return counts[REPAIRING]  # or two that are out would wait for each other
-    # What is set aside may never come back, so it holds up only repairs that can wait for ever.
+        return counts[REPAIRING]  # otherwise two that are out would wait for each other
+    # A SET_ASIDE machine may never come back, so it blocks only repairs that can wait for ever.
     coming_back = counts[OUT_OF_WORK] - counts[SET_ASIDE]
     if (
         need.order
@@ -90,7 +95,7 @@ def check_capacity(record: MachineRecord, need: Need, situation: Situation) -> B
 
 
 def with_failed_starts(state: FleetRecord, categories: Iterable[str], now: float) -> FleetRecord:
-    """Note when each size last failed to start, from the categories of what has just changed."""
+    """Record when each size last failed to start. `categories` are those of changed records."""
     failed = {
         category.removeprefix(START_FAILS): now
         for category in categories
@@ -125,7 +130,7 @@ def budget_categories(record: MachineRecord) -> set[str]:
 
 
 def vacancy_budget_categories(vacancy: Vacancy) -> set[str]:
-    """A machine that we gave up counts as under repair until its successor has been judged."""
+    """A machine that we replaced counts as under repair until its successor has been judged."""
     categories = set()
     if _is_lasting(vacancy.failure) and not vacancy.block:
         categories.add(START_FAILS)
@@ -137,7 +142,7 @@ def vacancy_budget_categories(vacancy: Vacancy) -> set[str]:
 
 
 def is_out_of_work(record: MachineRecord) -> bool:
-    """Whether we have taken it out of work, and it is not back."""
+    """Whether we took the machine out of work, and it is not back yet."""
     remedy = record.repair.need.remedy if record.repair else None
     is_under_repair = remedy is not None and (remedy.is_limited or remedy is Remedy.RESUME)
     if is_under_repair or record.owed_start or _is_parked_without_work(record):
@@ -157,7 +162,10 @@ def _is_parked_without_work(record: MachineRecord) -> bool:
 
 
 def _is_lost_since_last_repair(record: MachineRecord) -> bool:
-    """With no drain to hold it back, a machine is back as soon as a probe can judge it."""
+    """Whether an undrained machine is still out after a repair that did not succeed.
+
+    It counts as back once a probe can judge it, unless an order for it is pending.
+    """
     last = record.attempts[-1] if record.attempts else None
     if last is None or last.ending is RepairEnding.SUCCEEDED:
         return False
@@ -172,7 +180,8 @@ def _is_lost_since_last_repair(record: MachineRecord) -> bool:
 def _is_set_aside(record: MachineRecord) -> bool:
     """Whether a machine that is out was doing no work anyway, and may never come back.
 
-    One that could work until we touched it is not, or we might lose one after another.
+    A parked or `unknown` machine is not set aside if it could work before our repair. Otherwise bad
+    repairs could break one machine after another without reaching the limit.
     """
     is_beyond_our_repair = record.block is not None and record.block.code is BlockCode.CANNOT
     if is_beyond_our_repair:
@@ -216,5 +225,5 @@ def _start_fails(record: MachineRecord) -> bool:
 
 
 def _is_lasting(failure: CloudFailure | None) -> bool:
-    """For want of capacity, quota, rights or keys, so that a like machine's would fail too."""
+    """Whether a similar machine's start would fail too, as with capacity, quota or credentials."""
     return failure is not None and failure.kind not in (ErrorKind.THROTTLED, ErrorKind.WRONG_STATE)

@@ -1,4 +1,4 @@
-"""The first question before any repair: is the evidence this machine's own?
+"""Decide whether the evidence of a fault is really about this machine.
 
 First-hand evidence is enough. A line in a job's log may be another machine's, and silence may be
 our own fault, so both count only after a round of probes of its peers: the fleet's other machines.
@@ -55,7 +55,7 @@ def _doubt_about_line(
     *,
     has_own_fault: bool,
 ) -> str | None:
-    """Why this log line is too little to act on, if it is: a clause for the finding."""
+    """Why this log line is not enough to act on, as a clause for the finding. None if it is."""
     code, evidence = logged.symptom.code, logged.symptom.evidence
     if rule_of(code).source is not EvidenceSource.SECOND_HAND:
         return None
@@ -85,19 +85,19 @@ def _is_fault_of_its_cards(finding: Finding) -> bool:
 def _shows_no_counters(result: ProbeResult) -> bool:
     """Whether the cards have no ECC counters that could confirm or deny a job's error."""
     if result.gpus is None:
-        return not result.symptoms or not result.has_smi  # or nvidia-smi is merely late
+        return not result.symptoms or not result.has_smi  # otherwise nvidia-smi may only be late
     return any(gpu.volatile.uncorrectable is None for gpu in result.gpus)
 
 
 def is_own_line(logged: LoggedSymptom) -> bool:
-    """Whether a line of a job's log has been shown to tell of this machine, and no other."""
+    """Whether a line of a job's log is known to be about this machine and no other."""
     return logged.compared and not (logged.shared or logged.symptom.evidence.get("relayed"))
 
 
 def _doubt_about_host_check(
     finding: Finding, result: ProbeResult, record: MachineRecord, situation: Situation
 ) -> str | None:
-    """Why the cloud's failed check of the host is too little to act on so far, if it is."""
+    """Why the cloud's failed host check is not yet enough to act on. None if it is."""
     machine, since = record.machine, record.host_failing_since or situation.now
     if dated := finding.evidence.get("since"):
         since = min(since, datetime.fromisoformat(dated).timestamp() - machine.skew)
@@ -113,9 +113,10 @@ def _doubt_about_host_check(
 def symptoms_of_silence(
     result: ProbeResult, record: MachineRecord, situation: Situation
 ) -> Iterator[Symptom]:
-    """The faults that silence amounts to, once its peers have just answered.
+    """The symptoms for a machine that does not answer SSH, if its peers have just answered.
 
-    One that was found before stays, but `awaits_peers` keeps it from being acted on.
+    A symptom that was already found is kept even without a fresh answer from the peers.
+    `awaits_peers` then blocks its repair if their answers are stale.
     """
     for symptom in _unconfirmed_silence(result, record, situation):
         if record.has(symptom.code) or _peers_answered_just_now(situation):
@@ -123,18 +124,18 @@ def symptoms_of_silence(
 
 
 def awaits_peers(result: ProbeResult, record: MachineRecord, situation: Situation) -> bool:
-    """Whether a round of probes of its peers could settle what this machine shows."""
+    """Whether this machine's evidence needs a round of probes of its peers before it counts."""
     if log_symptoms.awaits_peers(record, situation) and result.boot_id:
         return True
     codes = [symptom.code for symptom in _unconfirmed_silence(result, record, situation)]
     if not codes or _peers_answered_just_now(situation):
         return False
-    # What a round has confirmed stays so for as long as the peers go on answering.
+    # Silence that a round has confirmed stays confirmed while the peers keep answering.
     return not (all(map(record.has, codes)) and _peers_answered_lately(situation))
 
 
 def has_fallen_silent(result: ProbeResult, record: MachineRecord, situation: Situation) -> bool:
-    """Whether it has not answered at two probes running, and that is not our own doing."""
+    """Whether the machine missed two probes in a row, and the cause is not on our side."""
     if not _is_silent_again(result, record):
         return False
     if record.booted_at is None and not is_impaired(record):
@@ -151,7 +152,7 @@ def is_impaired(record: MachineRecord) -> bool:
 def _unconfirmed_silence(
     result: ProbeResult, record: MachineRecord, situation: Situation
 ) -> Iterator[Symptom]:
-    """The faults that its silence is, if a fresh round of probes finds its peers answering."""
+    """The symptoms that the machine's silence will mean, if its peers answer a fresh round."""
     if not _is_silent(result) or not fleet_counts.most_machines_answer(situation.counts):
         return
     may_reboot = record.booted_at is not None or not record.rebooted_for_silence
@@ -174,7 +175,7 @@ def _is_silent_again(result: ProbeResult, record: MachineRecord) -> bool:
 
 
 def _peers_answered_lately(situation: Situation) -> bool:
-    """A controller that has slept, or lost its network, still has their old answers."""
+    """Whether a peer answered recently. Counts go stale if we sleep or lose our network."""
     stale_after = situation.fleet.interval + _round_timeout(situation)
     return situation.now < situation.peers.answered_at + stale_after
 
@@ -191,7 +192,7 @@ def _round_timeout(situation: Situation) -> float:
 
 
 def allowed_boot_time(record: MachineRecord, fleet: Fleet) -> float:
-    """How long its boot may be silent. A `boot_grace` that the user sets is taken as it is."""
+    """How long a boot may take to answer SSH. A `boot_grace` set by the user is used unchanged."""
     machine = record.machine
     if "boot_grace" in fleet.model_fields_set:
         return fleet.boot_grace
@@ -207,6 +208,6 @@ def allowed_boot_time(record: MachineRecord, fleet: Fleet) -> float:
 
 
 def slowest_boot(before: MachineRecord, result: ProbeResult) -> float:
-    """Its slowest boot, now that a new one has answered. Only a silence that we saw counts."""
+    """The new value of `boot_took`. A boot counts only if we saw it unreachable first."""
     was_silent = before.is_unreachable and (result.uptime or 0) < _LONGEST_BOOT
     return max(before.boot_took, result.uptime or 0) if was_silent else before.boot_took

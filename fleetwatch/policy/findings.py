@@ -28,7 +28,7 @@ def is_first_hand(code: str) -> bool:
 
 
 def spoils_work(fault: Finding) -> bool:
-    """Whether our own rules show, first-hand, that its machine does no useful work."""
+    """Whether the fault stops useful work: first-hand, `now`, and a fault by a built-in rule."""
     is_ours = rule_of(fault.code).verdict.is_fault and is_first_hand(fault.code)
     return is_ours and fault.urgency is Urgency.NOW
 

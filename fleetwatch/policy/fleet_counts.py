@@ -20,7 +20,7 @@ SILENT_SINCE_BOOT = "silent since a boot that is still young"
 
 # Each of these is followed by a fault's code.
 SHOWS = "shows:"
-REPAIR_DUE = "fault:"  # it shows, and its repair is due or under way
+REPAIR_DUE = "fault:"  # the fault shows, and its repair is due or under way
 UNDER_REPAIR = "under repair:"
 ON_PROBATION = "on probation:"
 
@@ -46,7 +46,7 @@ def categories_of(record: MachineRecord) -> set[str]:
 
 
 def categories_of_vacancy(vacancy: Vacancy) -> set[str]:
-    """A machine that we gave up is under repair until its successor has been judged."""
+    """A machine that we replaced is under repair until its successor has been judged."""
     categories = disruption_budget.vacancy_budget_categories(vacancy)
     if vacancy.holds_slot:
         categories |= _for_codes(vacancy.codes, SHOWS, REPAIR_DUE, UNDER_REPAIR)
@@ -67,7 +67,7 @@ def most_machines_answer(counts: Counter[str]) -> bool:
 def _fault_categories(record: MachineRecord) -> set[str]:
     codes = {fault.code for fault in record.faults}
     categories = {SHOWS + code for code in codes}
-    # One that is about to be due counts too, or a storm would show only after its first repairs.
+    # Count a repair that is nearly due, or a storm would show only after its first repairs.
     if codes and (idle.is_due(record) or idle.awaits_second_probe(record)):
         categories |= _for_codes(codes, REPAIR_DUE)
     repair = record.repair

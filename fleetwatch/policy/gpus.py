@@ -21,7 +21,7 @@ _Condition = tuple[str, str]  # a symptom's code, and a clause that follows the 
 
 
 class Hardware(StrEnum):
-    """Whether a machine has other cards than it had before."""
+    """Whether a machine's cards have changed."""
 
     CHANGED = "changed"
     SAME = "same"
@@ -154,7 +154,7 @@ def _missing_gpus(result: ProbeResult, record: MachineRecord, fleet: Fleet) -> I
 
 def read_cards(gpus: Sequence[Gpu], before: Sequence[Card]) -> tuple[Card, ...]:
     """What the record keeps of these GPUs."""
-    # The first count stays, so that growth since then is a fault for as long as the card is here.
+    # Keep the first count, so that any growth stays a fault while the machine has this card.
     at_first = {card.uuid: card.errors_at_first for card in before}
     cards = []
     for gpu in (gpu for gpu in gpus if gpu.uuid):
@@ -198,7 +198,7 @@ def compare_cards(before: Sequence[Card], after: Sequence[Card]) -> Hardware:
 
 
 def look_like_same_cards(before: Sequence[Card], after: Sequence[Card]) -> bool:
-    """A vGPU has no identity, but two cards seldom have the very same errors."""
+    """Compare by identity, or for vGPUs by error counts, which two cards rarely share."""
     hardware = compare_cards(before, after)
     if hardware is not Hardware.UNKNOWN:
         return hardware is Hardware.SAME

@@ -20,9 +20,9 @@ _WOULD_BE = {Action.STOP: "moved", Action.REDEPLOY: "redeployed", Action.REPLACE
 
 
 def check_before_repair(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
-    """May this repair begin? A person's order passes fewer guards.
+    """May this repair begin? Fewer guards apply to a person's order.
 
-    Observe mode comes late, so that the log says only what really would have been done.
+    Observe mode is checked late, so that the log shows only what would really have been done.
     """
     if need.order:
         return (
@@ -97,7 +97,7 @@ def check_own_machine(action: Action | None, situation: Situation) -> Block | No
 
 
 def _handover(action: Action | None, situation: Situation) -> Block | None:
-    """Leave the machine that this process runs on to the replica that will take the fleet."""
+    """If this process runs on the machine, leave the action to the replica that takes over."""
     if not situation.is_own_machine or action is Action.START:
         return None
     return Block(
@@ -158,7 +158,7 @@ def _cloud_allows(record: MachineRecord, actions: list[Action], fleet: Fleet) ->
 
 
 def _successor(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
-    """A machine is given up only for a new one."""
+    """Block a replacement if no new machine would be launched in its place."""
     if need.remedy is not Remedy.REPLACE or record.machine.owner:
         return None
     order, listed, size = situation.state.order, situation.state.size or 0, situation.fleet.size

@@ -14,7 +14,7 @@ from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.findings import has_work_spoiling_fault
 from fleetwatch.policy.situation import Situation
 
-_YES_LASTS = 15  # of `restart_if`; a no lasts for the fleet's interval
+_YES_LASTS = 15  # seconds that a yes from `restart_if` is valid; a no lasts one `interval`
 
 
 def outside_repairs(change: Change, situation: Situation) -> Change:
@@ -37,7 +37,7 @@ def outside_repairs(change: Change, situation: Situation) -> Change:
 
 
 def drain_if_spoiling(change: Change, situation: Situation) -> Change:
-    """A machine that spoils work is taken out of it at once, whatever its repair waits for."""
+    """Drain a machine that can do no useful work at once, even while its repair is blocked."""
     record, fleet = change.record, situation.fleet
     waits = record.block and not (record.repair or change.hook or situation.orders_only)
     if not (waits and has_work_spoiling_fault(record) and can_drain(record, fleet)):
@@ -77,7 +77,7 @@ def can_drain(record: MachineRecord, fleet: Fleet) -> bool:
 
 
 def is_drained_now(record: MachineRecord) -> bool:
-    """Whether its present boot has been drained."""
+    """Whether the machine's current boot has been drained."""
     unready = record.unready
     return bool(unready and unready.drained and unready.drained_boot == record.boot_id)
 
@@ -85,7 +85,7 @@ def is_drained_now(record: MachineRecord) -> bool:
 def check_restart_if(
     record: MachineRecord, need: Need, situation: Situation
 ) -> Hook | Block | None:
-    """The hook if it must be asked first, a block if it said no, and None to go ahead."""
+    """Return the hook if it must run first, a block if it said no, or None to go ahead."""
     if need.remedy is not Remedy.START or need.order or not situation.fleet.restart_if:
         return None
     consent = record.consent
@@ -96,9 +96,9 @@ def check_restart_if(
 
 
 def while_running(record: MachineRecord, hook: Hook, situation: Situation) -> Change:
-    """Take in a probe that was made while a hook runs on the guest."""
+    """Update the record after a probe that was made while a hook runs on the guest."""
     if record.unready and _ends_ready(record, hook):
-        # It may be half way back to work, so it needs another drain.
+        # The interrupted `ready` may have partly undone the drain, so another drain is needed.
         return Change(record).set(unready=replace(record.unready, drained_boot=None))
     need = None if record.repair else plan.find_need(record, situation.fleet, situation.now)
     if need and guards.check_before_repair(record, need, situation) is None:
@@ -118,7 +118,7 @@ def _ends_ready(record: MachineRecord, hook: Hook) -> bool:
 
 
 def hook_context(record: MachineRecord) -> Entry:
-    """What a hook is told of its machine, beyond the machine's own description."""
+    """The health and repair details that a hook gets, besides the machine's description."""
     need = record.repair.need if record.repair else None
     fault = plan.first_fault(record)
     worst = fault or (record.findings[0] if record.findings else None)
@@ -136,7 +136,7 @@ def hook_context(record: MachineRecord) -> Entry:
 def after_hook(
     record: MachineRecord, hook: Hook, result: HookResult, situation: Situation
 ) -> Change:
-    """Take in a hook's result. One that only repeats the last is not logged again."""
+    """Apply a hook's result. A repeat of the last `restart_if` or failed `ready` is not logged."""
     change, unready = Change(record), record.unready
     if hook is Hook.RESTART_IF:
         change = change.set(consent=RestartCheck(result.succeeded, situation.now))
@@ -147,7 +147,7 @@ def after_hook(
             change = change.set(unready=replace(unready, drains_left=0))
         if record.repair and record.repair.step is RepairStep.DRAIN:
             change = repairs.fire(change, repairs.Trigger.ANSWERED, situation)
-    elif result.succeeded:  # of `ready`, as is what follows
+    elif result.succeeded:  # this branch and the next are for `ready`
         change = change.set(unready=None)
     elif unready:
         tries = unready.tries + 1

@@ -23,7 +23,7 @@ _LONGEST_GAP = 65 * 60  # between samples, so that hourly sweeps still add up
 
 def is_busy(result: ProbeResult) -> bool | None:
     """Whether work runs on its GPUs. None if the probe cannot tell."""
-    # In a container, or without the right, nvidia-smi lists no processes. The kernel still knows.
+    # In a container, or without permission, nvidia-smi lists no processes. The kernel still knows.
     if result.provisioning or result.cuda_in_use or any(gpu.busy for gpu in result.gpus or ()):
         return True
     listed_idle = result.gpus and all(gpu.busy is False for gpu in result.gpus)
@@ -31,19 +31,19 @@ def is_busy(result: ProbeResult) -> bool | None:
 
 
 def is_due(record: MachineRecord) -> bool:
-    """Whether running work no longer stands in the way of its repair."""
+    """Whether running work no longer delays the machine's repair."""
     wait = record.idle_wait
     return record.urgency is Urgency.NOW or (wait is not None and wait.due_since is not None)
 
 
 def awaits_second_probe(record: MachineRecord) -> bool:
-    """Whether one probe has found it idle, so that the next may end its wait."""
+    """Whether one probe has found the machine idle, so that the next may end the wait."""
     wait = record.idle_wait
     return bool(record.faults and wait and wait.idle_since is not None and not is_due(record))
 
 
 def computes_nothing(record: MachineRecord) -> bool:
-    """Whether a process holds a card with old counts, and is seen to get no work done on it."""
+    """Whether a process holds a GPU with old ECC errors, but its measured use stays near zero."""
     wait = record.idle_wait
     return bool(wait and record.busy and _spans_long_enough(wait) and _shows_low_use(wait))
 
@@ -67,7 +67,7 @@ def second_probe_delay(fleet: Fleet) -> float:
 def after_probe(
     record: MachineRecord, result: ProbeResult, situation: Situation
 ) -> IdleWait | None:
-    """The wait after this probe, whose findings `record` has. An unknown verdict ends no wait."""
+    """The wait after this probe. `record` has the new findings; `unknown` does not end a wait."""
     wait, now = record.idle_wait, situation.now
     if (record.is_fit and not record.repair) or not (wait or record.faults):
         return None
@@ -88,7 +88,7 @@ def after_probe(
         samples=_with_sample(wait.samples, record, result, now),
         has_worker=job == "member",
     )
-    # A drain, or the end of its worker, can hide the signs that ended its wait.
+    # Draining the machine or ending its worker can hide the signs that ended the wait.
     stays_due = wait.due_since is not None and not busy and record.repair is not None
     is_over = stays_due or wait.has_worker or _is_wait_over(wait, situation)
     return replace(wait, due_since=(wait.due_since or now) if is_over else None)
@@ -122,7 +122,7 @@ def _shows_low_use(wait: IdleWait) -> bool:
 def _with_sample(
     samples: tuple[UsageSample, ...], record: MachineRecord, result: ProbeResult, now: float
 ) -> tuple[UsageSample, ...]:
-    """The last 10 minutes of use, which is followed only on a card with old error counts."""
+    """The last 10 minutes of GPU use. It is tracked only for a machine with `ecc.unrepaired`."""
     if result.gpus is None:
         return samples
     if not record.has("ecc.unrepaired") or result.provisioning:

@@ -16,7 +16,7 @@ from fleetwatch.policy import gpus, idle
 from fleetwatch.policy.findings import fault_key, is_users_own, judge, rule_of
 from fleetwatch.policy.situation import Situation
 
-JOB_FAILURES = ("job.ecc", "job.launch_failed")  # those that may be the card's doing
+JOB_FAILURES = ("job.ecc", "job.launch_failed")  # failures that the GPU may have caused
 
 _WARNINGS_KEPT_FOR = 24 * 3600  # a line that calls for a remedy is kept until the boot ends
 _MOST_SYMPTOMS = 100
@@ -68,7 +68,7 @@ def remember(
 
 
 def categories_of(record: MachineRecord) -> Iterator[str]:
-    """Where the fleet's counts list its job log lines, so that its peers can compare theirs."""
+    """The fleet count categories for this machine's job log lines, so that peers can compare."""
     for logged in record.noted:
         symptom = logged.symptom
         if not logged.lines or logged.boot_id != record.boot_id:
@@ -79,7 +79,7 @@ def categories_of(record: MachineRecord) -> Iterator[str]:
 
 
 def awaits_peers(record: MachineRecord, situation: Situation) -> bool:
-    """Whether it has a new line that its peers have yet to be probed for."""
+    """Whether the machine has a new job log line, and its peers have not been probed since."""
     return any(
         not (logged.compared or logged.shared) and _may_lead_to_repair(logged.symptom, situation)
         for logged in record.noted
@@ -100,7 +100,7 @@ def _upgraded(logged: LoggedSymptom, now: float) -> LoggedSymptom:
 
 
 def _may_lead_to_repair(symptom: Symptom, situation: Situation) -> bool:
-    """Whether it is from a job's log, and could lead to a repair or hasten one."""
+    """Whether the symptom is from a job's log, and could cause a repair or make one urgent."""
     if rule_of(symptom.code).source is not EvidenceSource.SECOND_HAND:
         return False
     if is_users_own(symptom.code, situation.fleet):
@@ -118,7 +118,7 @@ def _is_cleared(symptom: Symptom, result: ProbeResult) -> bool:
 def _relayed_if_naming_a_peer(
     symptom: Symptom, record: MachineRecord, situation: Situation
 ) -> Symptom:
-    """A line that names a peer is relayed, whatever its form."""
+    """Mark a line that names a peer as relayed: it may report that peer's error."""
     words = {word.strip(".").lower() for word in _WORD.findall(symptom.evidence.get("line", ""))}
     words |= {word.partition(".")[0] for word in words if not word[:1].isdigit()}
     words -= _names(record)
@@ -153,7 +153,10 @@ def _with_reading(
 def _compared_with_peers(
     logged: LoggedSymptom, own: set[str], situation: Situation, peers_answer: bool
 ) -> LoggedSymptom:
-    """`shared` is never unset, or the last machine to reboot would seem alone with the line."""
+    """Update `compared`, `shared` and `readings` from what the peers' logs show.
+
+    `shared` is never unset, or the last machine to reboot would seem to be the only one affected.
+    """
     if not logged.lines:
         return logged
 

@@ -1,4 +1,4 @@
-"""Take a probe's result into the machine's record, and log its verdict if that has changed."""
+"""Apply a probe's result to the machine's record, and log the verdict if it has changed."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -51,7 +51,7 @@ def apply_probe(
         change.record, situation.fleet
     )
     if verdict is Verdict.UNKNOWN and is_young:
-        return change  # keys and drivers arrive late in a boot, so this is not news yet
+        return change  # keys and drivers arrive late in a boot, so do not log this yet
     change = change.set(booting_since=None)
     if not booting_since and _identities(findings) == _identities(record.findings or ()):
         return change
@@ -71,7 +71,7 @@ def apply_probe(
 
 
 def result_without_probe(record: MachineRecord) -> ProbeResult:
-    """What stands in for a probe where the cloud's word is all that we go by."""
+    """A stand-in probe result for a machine that is watched only through its cloud's API."""
     machine = record.machine
     windows = Symptom("cloud.not_probed", "it runs Windows, so it is watched by API alone")
     return ProbeResult(boot_id=machine.id, symptoms=(windows,) if machine.is_windows else ())
@@ -86,7 +86,7 @@ def _note_answer(change: Change, result: ProbeResult, now: float) -> Change:
     repair = change.record.repair
     if not result.answered:
         return change
-    # The old boot may answer for a while after a reboot is asked for. The next one is still due.
+    # The old boot may answer for a while after a reboot is asked for. Keep waiting for the new one.
     awaited = repair and repair.step is RepairStep.VERIFY and result.boot_id == repair.boot_id
     if awaited and result.boot_id:
         return change.set(unanswered_since=now)
@@ -94,7 +94,7 @@ def _note_answer(change: Change, result: ProbeResult, now: float) -> Change:
 
 
 def _note_boot(change: Change, result: ProbeResult, situation: Situation) -> Change:
-    """Take in a new boot: it may be owed its `ready`, or be a reboot that we did not cause."""
+    """Record a new boot. It may need its `ready` hook, or be a reboot that we did not cause."""
     record, fleet = change.record, situation.fleet
     if result.boot_id is None or result.boot_id == record.boot_id:
         return change
@@ -156,7 +156,7 @@ def _count_failures(change: Change, result: ProbeResult, now: float) -> Change:
 
 
 def _unmoved_cards(record: MachineRecord, result: ProbeResult) -> list[Symptom]:
-    """A move that gave the same bad card back has not been a move, whatever the card now shows."""
+    """Report a move that returned the same bad card, even if the card now looks healthy."""
     repair = record.repair
     if not repair or repair.need.remedy is not Remedy.MOVE or result.boot_id == repair.boot_id:
         return []

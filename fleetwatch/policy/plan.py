@@ -1,6 +1,6 @@
 """What a machine needs, before the guards are asked whether it may be done.
 
-`find_need` chooses the remedy for a fault or an outage. A machine that repairs do not mend is
+`find_need` chooses the remedy for a fault or an outage. A machine that repairs do not fix is
 parked, and tried again after ever longer rests. A person's order is a need too: it acts in any
 mode, and outranks parking and storms.
 """
@@ -20,7 +20,7 @@ from fleetwatch.policy.findings import is_first_hand, rule_of
 from fleetwatch.util.backoff import backoff
 from fleetwatch.util.text import duration
 
-# So many repairs within the window park a machine. Restarts have the same limit.
+# This many repairs within the window park a machine. Restarts have the same limit.
 MAX_ATTEMPTS = 3
 ATTEMPT_WINDOW = 6 * 3600
 _FIRST_REST = 3600
@@ -47,7 +47,7 @@ _ORDERED_REMEDIES = {
 
 
 def find_need(record: MachineRecord, fleet: Fleet, now: float) -> Need | None:
-    """What it needs by our own judgement. For a person's order, see `need_for_order`."""
+    """What the machine needs by our own judgement. For a person's order, see `need_for_order`."""
     if fleet.by_api_alone:
         return None
     if record.undone_stop and record.machine.power is Power.RUNNING:
@@ -70,7 +70,7 @@ def find_need(record: MachineRecord, fleet: Fleet, now: float) -> Need | None:
 
 
 def first_fault(record: MachineRecord) -> Finding | None:
-    """The one that a repair goes by: the most urgent, and of those the worst."""
+    """The fault that decides the repair: the most urgent, and of those the worst."""
     return min(record.faults, key=lambda fault: fault.urgency is not Urgency.NOW, default=None)
 
 
@@ -86,7 +86,7 @@ def _choose_remedy(record: MachineRecord, fault: Finding, fleet: Fleet, now: flo
         if not recurs or rule.on_disk or way is None or stays:
             return Remedy.REBOOT
     if way is None:
-        # A move that is not allowed is still the need, so that a guard reports why.
+        # Unless a reboot may help, ask for the forbidden move anyway, so that a guard reports why.
         may_reboot = Action.REBOOT in can and RepairEnding.FAILED not in tried
         return Remedy.REBOOT if may_reboot and _reboot_would_help(record, fault) else Remedy.MOVE
     last = attempts[-1] if attempts else None
@@ -105,13 +105,13 @@ def _reboot_would_help(record: MachineRecord, first: Finding) -> bool:
 
 
 def remedy_to_leave_host(machine: Machine, fleet: Fleet) -> Remedy | None:
-    """The one that costs least, of those that this machine allows."""
+    """The cheapest remedy that gets this machine off its host, of those that are allowed."""
     can = allowed_actions(machine, fleet)
     return next((remedy for action, remedy in _WAYS_OFF_HOST.items() if action in can), None)
 
 
 def allowed_actions(machine: Machine, fleet: Fleet) -> frozenset[Action]:
-    """What may be done to it. Actions that lose its OS disk need `allow_replace`."""
+    """What may be done to the machine. Actions that lose its OS disk need `allow_replace`."""
     if not fleet.allow_replace:
         return machine.can
     if machine.owner or fleet.fills_vacancies:  # so it would get a successor
@@ -216,7 +216,7 @@ def settle_order(change: Change, order: Order, fleet: Fleet) -> Change:
     if order.for_silence and power is Power.RUNNING and not record.is_unreachable:
         return fail_order(change, order, "it is no longer known to be silent")
     if order.kind is OrderKind.UP and power is Power.RUNNING:
-        # Someone vouches for it: try `ready` again at once or, with no such hook, stop waiting.
+        # A person wants it in service: retry `ready` now or, with no such hook, stop waiting.
         unready = record.unready and replace(record.unready, ordered=True, retry_at=0)
         change = change.set(unready=unready if fleet.ready else None, down=False)
         return complete_order(change, order, "it is running")
@@ -228,7 +228,10 @@ def settle_order(change: Change, order: Order, fleet: Fleet) -> Change:
 
 
 def _comes_back(record: MachineRecord) -> bool:
-    """EC2 restarts what it evicted, and cannot be told not to without losing the disk."""
+    """Whether the cloud will restart it.
+
+    EC2 does after an eviction, unless the disk is given up.
+    """
     evicted = record.outage is not None and record.outage.cause is StopCause.EVICTED
     return evicted and Action.START not in record.machine.can
 

@@ -41,7 +41,7 @@ class Trigger(StrEnum):
     """What has just happened to a repair."""
 
     OBSERVED = "observed"  # the machine has been read or probed
-    DRAINING = "draining"  # likewise, while its drain hook runs
+    DRAINING = "draining"  # the same, but while its drain hook runs
     ALLOWED = "allowed"  # no guard blocks the step's call or hook
     ANSWERED = "answered"  # the cloud has taken the call, or the hook has ended
     REJECTED = "rejected"  # the call has failed, or got no answer
@@ -142,7 +142,7 @@ def abandon(change: Change) -> Change:
 
 
 def note_boot(change: Change, booted_at: float) -> Change:
-    """Learn the id of a faulty boot that answers only now, or it would pass for the new boot."""
+    """Store the faulty boot's id if it first answers now, or it would be taken for the new boot."""
     repair = change.record.repair
     if repair and repair.boot_id is None and booted_at < repair.began and not repair.has_moved:
         return _set(change, boot_id=change.record.boot_id)
@@ -190,12 +190,12 @@ def _move(
 
 def _enter(change: Change, step: RepairStep, now: float) -> Change:
     change = _set(change, step=step, step_began=now, token=None, failure=None, retry_at=0)
-    # Verifying keeps the last call's state: it tells whether a start that we owe was accepted.
+    # VERIFY keeps the last call's state, which shows whether a start that we owe was accepted.
     return change if step is RepairStep.VERIFY else _set(change, call=CallState.NONE, tries=0)
 
 
 def _announce(change: Change) -> Change:
-    """Log a retry of a refused call, now that it has turned out otherwise."""
+    """Log the start of a repair that retried a refused call, now that it was not refused again."""
     repair = change.record.repair
     if repair is None or not repair.unannounced:
         return change
@@ -221,7 +221,7 @@ def _accepted(change: Change, facts: RepairFacts) -> Change:
 
 
 def _unanswered(change: Change, facts: RepairFacts) -> Change:
-    """The power state will show whether it arrived."""
+    """The call got no answer. The power state will show whether it arrived."""
     assert facts.answer.failure
     change = repair_effects.log_failure(_announce(change), facts.repair, facts.answer.failure)
     return _set(change, failure=facts.answer.failure, called_at=facts.now)
@@ -301,7 +301,7 @@ TRANSITIONS: tuple[Transition, ...] = (
         when=[RepairFacts.is_overruled],
         to=RepairEnding.CANCELLED, reason="{0.record.order.by} has ordered otherwise"),
 
-    # Until its first call, a repair is given up as soon as its grounds are gone.
+    # Until its first call, a repair is cancelled as soon as the reason for it is gone.
     Transition(
         steps=_OPENING_STEPS,
         when=[RepairFacts.is_untouched, RepairFacts.runs_fleetwatch],
@@ -509,7 +509,7 @@ TRANSITIONS: tuple[Transition, ...] = (
         when=[RepairFacts.is_out_of_tries, RepairFacts.is_past_waiting],
         to=RepairStep.VERIFY, effect=repair_effects.boot_awaited),
 
-    # Replace. It ends well when the machine is gone, and its vacancy follows up the successor.
+    # Replace. It succeeds when the machine is gone, and a vacancy then tracks the successor.
     Transition(
         steps=[RepairStep.REPLACE],
         when=[RepairFacts.is_touched, RepairFacts.step_is_overdue],

@@ -22,8 +22,8 @@ _CALL_TIMEOUT = 30 * 60
 _SHOWS_WITHIN = 20  # how long a call may take to show in the power state
 _GROUNDS_LAST = 60  # how long a repair goes on after a drain, which may itself hide the fault
 _WORKER_ENDS_WITHIN = 10 * 60
-_MOST_CLOCK_SKEW = 30 * 60  # more than ours and the cloud's ever should
-_SLOW_SMI = 6 * 60  # by then it has finished, or counts as hung
+_MOST_CLOCK_SKEW = 30 * 60  # more than our clock and the cloud's should ever differ
+_SLOW_SMI = 6 * 60  # by then nvidia-smi has finished, or counts as hung
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ class RepairFacts:
         return bool(self.own_machine)
 
     def is_wanted_on(self) -> bool:
-        """It was to be stopped again for a person, who has since ordered it up."""
+        """The repair was to restore a person's stop, but the machine has since been ordered up."""
         return self.repair.need.code == plan.UNDONE_STOP and not self.record.undone_stop
 
     def has_no_order(self) -> bool:
@@ -96,7 +96,7 @@ class RepairFacts:
         """There is still a reason for the repair."""
         record, repair = self.record, self.repair
         just_drained = not repair.has_touched and self.now < repair.step_began + _GROUNDS_LAST
-        # A drain may hide a fault. One that still shows, as a mere warning, has been withdrawn.
+        # A drain may hide a fault. But a code that still shows as a warning is no longer a fault.
         may_be_hidden = just_drained and not record.has(repair.need.code)
         return bool(repair.need.order or record.faults or record.undone_stop or may_be_hidden)
 
@@ -107,7 +107,7 @@ class RepairFacts:
         return not self.situation.fleet.drain
 
     def worker_has_ended(self) -> bool:
-        """A `member` worker gets time to end, and its machine is then seen to be idle."""
+        """A `member` job's worker has ended, or has had its time to. True if there is none."""
         wait, repair = self.record.idle_wait, self.repair
         is_mild = repair.need.urgency is Urgency.IDLE and not repair.has_touched
         is_ending = is_mild and wait is not None and wait.has_worker
@@ -153,7 +153,7 @@ class RepairFacts:
     # A stop.
 
     def was_started_by_another(self) -> bool:
-        """To stop it again would end a second boot."""
+        """Someone else has started the machine, so another stop would end a new boot."""
         return self.has_finished() and self.record.has_new_boot and self.repair.boot_id is not None
 
     def stop_is_needless(self) -> bool:
@@ -177,7 +177,7 @@ class RepairFacts:
         return not self.is_owed()
 
     def cloud_shows_new_start(self) -> bool:
-        """So a start that got no answer did arrive."""
+        """The cloud's start time has advanced, so a start that got no answer did arrive."""
         was, latest = self.repair.started_at, self.record.machine.started_at
         return bool(was and latest and latest > was + 1)
 
@@ -199,7 +199,7 @@ class RepairFacts:
         return by_guest or self.record.machine.power is Power.HALTED
 
     def keeps_going_off(self) -> bool:
-        """A parked machine's one more try is one start."""
+        """The machine has used up its starts. A parked machine gets only one."""
         starts = self.repair.restarts + max(self.repair.tries, 1)
         return starts >= (1 if self.record.parking else RETRY_LIMITS[RepairStep.VERIFY].tries)
 
@@ -219,7 +219,7 @@ class RepairFacts:
         return self.repair.need.remedy is Remedy.REDEPLOY and self._nobody_stopped_it()
 
     def was_stopped_by_another(self) -> bool:
-        """At first, a requested stop may be our own, read late."""
+        """Someone else stopped it. Early on, a requested stop may be a stale read of our own."""
         is_requested = self.stop is not None and self.stop.cause is StopCause.REQUESTED
         stale_until = self.repair.step_began + self.situation.fleet.lags.stale_reads
         return not is_requested or self.now >= stale_until
@@ -258,7 +258,7 @@ class RepairFacts:
 
     @property
     def worse_fault(self) -> Finding | None:
-        """One that is more urgent than the repair began for, or that needs more than a reboot."""
+        """A fault more urgent than the one under repair, or one that its reboot cannot fix."""
         repair, need = self.repair, self.repair.need
         for fault in (fault for fault in self.record.faults if fault.urgency is Urgency.NOW):
             spoils_now = spoils_work(fault) and not repair.spoiled_work
@@ -317,5 +317,5 @@ def is_stop_by_person(stop: StopRecord, repair: Repair) -> bool:
         return False
     if stop.actor in (Actor.PERSON, Actor.FLEETWATCH):
         return stop.actor is Actor.PERSON and stop.logged_at > repair.began
-    # Our own stop is in the audit log too. With no name to go by, only a much later one counts.
+    # Our own stop is in the audit log too. With no caller named, only a much later stop counts.
     return stop.logged_at > repair.step_began + _MOST_CLOCK_SKEW

@@ -57,7 +57,7 @@ def step_done(change: Change, facts: RepairFacts, reason: str) -> Change:
 
 
 def finished(change: Change, facts: RepairFacts, reason: str) -> Change:
-    """The end of a remedy that has nothing to verify."""
+    """Finish a remedy that has no verify step."""
     need = facts.repair.need
     if need.remedy is Remedy.PARK:
         change = change.set(parking=replace(change.record.parking or Parking(facts.now), off=True))
@@ -81,7 +81,7 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
         verdict=record.verdict,
         evidence={"hardware": hardware} if moved else None,
     )
-    # A machine that is to go down and went off by itself leaves its order to be settled anew.
+    # A `down` order whose repair was cancelled is kept, so that the next decision settles it.
     if need.order and (need.remedy is not Remedy.DOWN or ending is RepairEnding.FAILED):
         conclude = plan.complete_order if ending is RepairEnding.SUCCEEDED else plan.fail_order
         change = conclude(change, need.order, reason)
@@ -130,7 +130,7 @@ def refused(change: Change, facts: RepairFacts) -> Change:
 
 
 def call_given_up(change: Change, facts: RepairFacts) -> Change:
-    """A stop that got no answer may land even after its repeat."""
+    """A stop that got no answer may still take effect, even after its retry has."""
     repair = facts.repair
     if (
         repair.step is RepairStep.STOP
@@ -175,7 +175,7 @@ def stays_off(change: Change, facts: RepairFacts) -> Change:
 def boot_awaited(change: Change, facts: RepairFacts) -> Change:
     """After a reboot or redeploy, begin to time the new boot."""
     record = facts.record
-    # Whoever asked for it, this is the one reboot of a machine that has never answered.
+    # A machine that has never answered gets only one reboot, and this is it, whoever asked.
     is_silent = record.booted_at is None and record.is_unreachable
     for_silence = is_silent or rule_of(facts.repair.need.code).source is EvidenceSource.ABSENCE
     return _owes_ready(change, facts).set(

@@ -9,7 +9,7 @@ from fleetwatch.util.backoff import backoff
 
 _FIRST_WAIT = 15
 _LONGEST_WAIT = 5 * 60
-_SHORT_FIRST_WAIT = 2  # for a state that is about to pass
+_SHORT_FIRST_WAIT = 2  # for throttling or a wrong state, which pass quickly
 
 _TRANSIENT_TRIES = 6  # after so many, a transient error is taken to be lasting
 
@@ -19,7 +19,7 @@ class RetryLimit:
     """How often one step of a repair is tried."""
 
     tries: int
-    # Where to give up could leave the machine off, it is tried at this interval from then on.
+    # If giving up could leave the machine off, keep trying at this interval after `tries`.
     then_every: float | None = None
 
 
@@ -48,5 +48,5 @@ def delay_after_failure(failure: CloudFailure, tries: int, jitter: float) -> flo
 
 
 def may_pass_soon(failure: CloudFailure, tries: int) -> bool:
-    """Whether the failure is likely to end by itself, so that nobody need be told yet."""
+    """Whether the failure is likely to end by itself, so that it need not be reported yet."""
     return failure.is_own_rate_limit or (failure.kind.is_transient and tries < _TRANSIENT_TRIES)

@@ -19,16 +19,16 @@ class Peers:
     records: Mapping[str, MachineRecord] = field(default_factory=dict)
     jobs: Mapping[str, str] = field(default_factory=dict)  # by machine id: its job's `restart`
     probed_at: float = 0  # when the latest finished round of probes began
-    answered_at: float = 0  # when any machine last answered one
+    answered_at: float = 0  # when any machine last answered a probe
     watched_since: float = 0  # when this process began to watch the fleet
-    listed_before: float | None = None  # the last listing of the process before
+    listed_before: float | None = None  # when the previous process last listed the fleet
 
 
 class Restrictions:
     """What may forbid a fleet to act on a machine: holds, and other fleets that select it too."""
 
     def __init__(self, fleet: Fleet, fleets: Iterable[Fleet], holds: Iterable[Hold]) -> None:
-        """`fleets` and `holds` may be all that there are."""
+        """`fleets` and `holds` need not be filtered: only those that apply are kept."""
         self._others = [
             other for other in fleets if other.name != fleet.name and fleet.may_overlap(other)
         ]
@@ -64,7 +64,7 @@ class Situation:
     dry_run: bool = False  # not even a person's order is carried out
     orders_only: bool = False  # this process serves a person's order, and begins nothing else
     is_own_machine: bool = False  # this process runs on the machine
-    next_replica: str | None = None  # one that could take the fleet, and repair that machine
+    next_replica: str | None = None  # a replica that could take the fleet and repair this machine
     peers: Peers = field(default_factory=Peers)
 
     @property

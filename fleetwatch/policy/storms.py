@@ -1,7 +1,7 @@
 """Storms: when much of a fleet shows one fault, the cause is more likely in its image, or in us.
 
-So one machine is repaired as a trial. Each success admits one more at a time, which doubles the
-batch each round, and a failure pauses them all. `review` finds storms; `check_storm` is the guard.
+So one machine is repaired as a trial. Each success allows one more repair at once, so the batch
+doubles each round. A failure pauses them all. `review` finds storms; `check_storm` is the guard.
 """
 
 from collections import Counter
@@ -23,7 +23,7 @@ from fleetwatch.util.text import duration, plural
 
 _FIRST_PAUSE = 15 * 60
 _LONGEST_PAUSE = 4 * 3600
-_PROBATION_WORK = 10 * 60  # so long a machine must work without the fault
+_PROBATION_WORK = 10 * 60  # how long a machine must work without the fault
 _LONGEST_PROBATION = 30 * 60  # work may never come
 
 
@@ -47,7 +47,7 @@ def review(state: FleetRecord, fleet: str, counts: Counter[str]) -> tuple[FleetR
         and fleet_counts.is_widespread(machines, counts[IN_USE])
     }
     for code in storms:
-        # Machines that become busy again do not end it while any repair for it is due.
+        # A storm goes on while any of its repairs is due, even if other machines are busy again.
         if counts[fleet_counts.REPAIR_DUE + code] and fleet_counts.is_widespread(
             counts[fleet_counts.SHOWS + code], counts[IN_USE]
         ):
@@ -64,7 +64,7 @@ def review(state: FleetRecord, fleet: str, counts: Counter[str]) -> tuple[FleetR
 def _review_silence(
     state: FleetRecord, fleet: str, counts: Counter[str]
 ) -> tuple[FleetRecord, list[Event]]:
-    """When most machines are silent, suspect ourselves."""
+    """When most machines are silent, suspect our own network or SSH settings."""
     silent, running = counts[fleet_counts.SILENT], counts[fleet_counts.RUNNING]
     none_answers_yet = (
         state.silent
@@ -87,8 +87,8 @@ def _review_silence(
 def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
     """Block a repair whose fault is in a storm, unless it is this machine's turn to be tried."""
     counts, storms = situation.counts, situation.state.storms
-    # Whichever of its faults it is repaired for, a machine in a storm is part of that storm, as is
-    # a failed trial whose fault has another code now. An urgent fault waits for no milder one.
+    # A machine joins the storm of any of its faults that is as urgent as this repair. It also stays
+    # in a storm whose trial it failed, even if its fault now has another code.
     codes = {fault.code for fault in record.faults if fault.urgency is need.urgency}
     last = record.attempts[-1] if record.attempts else None
     if last and last.ending is RepairEnding.FAILED and not record.busy:
@@ -99,7 +99,7 @@ def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Bloc
         in_trial = _count_on_trial(counts, code)
         if situation.now < storm.retry_at:
             return Block(BlockCode.STORM, f"{shared}, and a trial repair did not cure it")
-        # Others go first, but they may all be held or busy, so not for ever.
+        # Untried machines go first, but only for a while, since they may all be held or busy.
         others_first = situation.now < storm.retry_at + _FIRST_PAUSE
         had_its_turn = record.machine.id in storm.tried and others_first
         if in_trial >= storm.batch or had_its_turn:
@@ -108,7 +108,7 @@ def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Bloc
 
 
 def _await_round_of_probes(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
-    """A storm shows only once every machine has been probed, so a second case waits a round."""
+    """Delay a second repair for the same fault by a round of probes, which may reveal a storm."""
     fleet, since, wait = situation.fleet, record.faulty_since or 0, record.idle_wait
     if wait and wait.due_since:
         since = min(wait.idle_since or wait.due_since, wait.due_since)
@@ -146,7 +146,7 @@ def after_replacements(
     judged: Iterable[tuple[Vacancy, RepairEnding]],
     now: float,
 ) -> tuple[FleetRecord, list[Event]]:
-    """To replace a machine is a trial too, and its successor's first verdict is the result."""
+    """A replacement is a trial too, and its successor's first verdict is the result."""
     trials = [
         _Trial(vacancy.key, vacancy.name, vacancy.codes, ending) for vacancy, ending in judged
     ]
@@ -199,14 +199,14 @@ def _after_trial(storm: Storm, trial: _Trial, affected: int, now: float) -> Stor
 
 
 def probation(repair: Repair, situation: Situation) -> Probation | None:
-    """For a repair that has succeeded. A new boot proves nothing of a fault that boots erase."""
+    """The probation after a successful repair, for faults in a storm that any reboot hides."""
     storms = situation.state.storms
     codes = tuple(code for code in repair.codes if code in storms and rule_of(code).boot_erases)
     return Probation(codes, situation.now) if codes else None
 
 
 def probation_after_probe(record: MachineRecord, busy: bool | None, now: float) -> Probation | None:
-    """It ends when a fault shows, or once the machine has worked for a while without one."""
+    """Probation ends when a fault shows, or once the machine has worked for a while without one."""
     probation = record.probation
     if probation is None or record.faults or any(map(record.has, probation.codes)):
         return None

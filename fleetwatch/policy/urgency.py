@@ -1,4 +1,4 @@
-"""The second question before any repair: how urgent is it?
+"""Decide how urgent each fault is: repair now, or once the machine is idle.
 
 A rule gives a fault's usual urgency, and `assign` applies the machine's history. Failing jobs, or a
 new boot with no work to lose, raise it. A contained error, or an old log line, lowers it.
@@ -16,11 +16,11 @@ from fleetwatch.policy.situation import Situation
 _NEW_ERRORS = ("ecc.uncorrectable", "ecc.grew")
 _CONTAINED = "xid.94"  # the driver kept a memory error to one application
 _COUNTS_FOLLOW_WITHIN = 5 * 60  # how long after an Xid the ECC counts may rise
-_FAILED_LATELY = 10 * 60  # a job's failure from longer before the fault had another cause
+_FAILED_LATELY = 10 * 60  # a job failure more than this before the fault had another cause
 
 _SEEN_LATELY = 30 * 60
-_SAME_BOOT_WITHIN = 60  # two readings of one boot's uptime date it within this
-_FIRST_PROBE_LASTS = 10 * 60  # while nvidia-smi or a check of the boot has yet to answer
+_SAME_BOOT_WITHIN = 60  # two boot times that differ by less than this are the same boot
+_FIRST_PROBE_LASTS = 10 * 60  # how long to wait for nvidia-smi or a boot check to answer
 _WORK_WORTH_KEEPING_AFTER = 5 * 60
 
 
@@ -50,21 +50,21 @@ def assign(
 
 
 def _jobs_fail(findings: Sequence[Finding], record: MachineRecord, situation: Situation) -> bool:
-    """Whether its own jobs fail, so that its work does not survive the fault after all."""
+    """Whether the machine's own jobs are failing, so its work does not survive the fault."""
     codes = {finding.code for finding in findings if finding.verdict is not Verdict.HEALTHY}
     since = record.idle_wait.since if record.idle_wait else situation.now
     return "work.fails_fast" in codes or any(
         logged.symptom.code in codes
         and logged.symptom.code in log_symptoms.JOB_FAILURES
         and evidence.is_own_line(logged)
-        and (logged.symptom.code == "job.ecc" or logged.readings)  # or its peers fail alike
+        and (logged.symptom.code == "job.ecc" or logged.readings)  # 0: peers fail too
         and logged.at >= since - _FAILED_LATELY
         for logged in record.noted
     )
 
 
 def _is_down(result: ProbeResult, record: MachineRecord, situation: Situation) -> bool:
-    """The cloud cannot reach it either, or it is silent while we can reach others."""
+    """Whether neither we nor the cloud can reach the machine, or only its peers answer us."""
     is_unreached = evidence.is_impaired(record) and (
         record.machine.is_windows or not result.answered
     )
@@ -72,7 +72,7 @@ def _is_down(result: ProbeResult, record: MachineRecord, situation: Situation) -
 
 
 def _is_old_line(fault: Finding, findings: Sequence[Finding], record: MachineRecord) -> bool:
-    """Whether it was logged before our first probe, and the cards have worked since.
+    """Whether the fault was logged before our first probe, and the GPUs may have worked since.
 
     If the cards do show a fault, that finding has its own urgency.
     """
@@ -99,7 +99,11 @@ def _is_contained(fault: Finding, result: ProbeResult, record: MachineRecord) ->
 def with_contained_errors(
     logged: LoggedSymptom, findings: Sequence[Finding], result: ProbeResult, now: float
 ) -> LoggedSymptom:
-    """An Xid 94 accounts for one rise in its card's count: that read with it, or else the next."""
+    """Record on an Xid 94 the ECC error total that it explains.
+
+    Each Xid 94 explains one rise in its card's count: the rise that the same probe read, or else
+    the next one within `_COUNTS_FOLLOW_WITHIN`.
+    """
     gpu = next((gpu for gpu in result.gpus or () if _is_xid_94_of(logged.symptom, gpu)), None)
     if gpu is None or logged.accounted_at >= logged.at:
         return logged
@@ -111,9 +115,9 @@ def with_contained_errors(
 
 
 def needs_second_look(record: MachineRecord, result: ProbeResult) -> bool:
-    """Whether a count has risen under running work, and its Xid may be about to be logged.
+    """Whether an ECC count rose on a busy machine, and its Xid may not have been read yet.
 
-    The kernel's log is read beside nvidia-smi, so an error can fall between the two.
+    The kernel log and nvidia-smi are read in parallel, so an error can show in only one of them.
     """
     if record.urgency is Urgency.NOW or not idle.is_busy(result):
         return False
@@ -147,9 +151,9 @@ def _are_new_errors_of(gpu: Gpu, finding: Finding) -> bool:
 def detect_new_boot(
     before: MachineRecord, result: ProbeResult, situation: Situation, *, owes_ready: bool
 ) -> NewBoot | None:
-    """At the first answer of a boot: is it so new that it has no work to lose?"""
+    """On a boot's first answer, return a `NewBoot` if it is too new to have work to lose."""
     is_young = result.uptime is not None and result.uptime < situation.fleet.boot_grace
-    # One that is at work has not waited for its `ready`.
+    # A busy machine has work to lose, even if its `ready` has not run.
     awaits_ready = owes_ready and not idle.is_busy(result)
     is_new = is_young or awaits_ready or _saw_it_before_this_boot(before, result, situation)
     return NewBoot(situation.now) if is_new else None
@@ -158,7 +162,7 @@ def detect_new_boot(
 def update_new_boot(
     record: MachineRecord, findings: Sequence[Finding], busy: bool | None, now: float
 ) -> NewBoot | None:
-    """Keep the faults of a new boot's first probe, for as long as it has no work to lose."""
+    """Record the faults of a new boot's first probe, and drop them once it has work to lose."""
     boot = record.new_boot
     if boot is None:
         return None
@@ -185,7 +189,7 @@ def _saw_it_before_this_boot(
         saw_it_before = (before.up_since or 0) > before.adopted_at
     else:
         saw_it_before = booted_at > before.booted_at + _SAME_BOOT_WITHIN
-    # If it booted while no fleetwatch ran, we last saw it when the one before us did.
+    # If it booted while no fleetwatch ran, we last saw it when the previous process did.
     was_watched = booted_at >= peers.watched_since
     last_seen = booted_at if was_watched else min(peers.listed_before or 0, booted_at)
     return saw_it_before and situation.now < last_seen + _SEEN_LATELY
