@@ -1,6 +1,6 @@
 """Shell completion. Each shell's script hands over the words typed so far, and shows the reply.
 
-Typer's own scripts would have the shell evaluate the reply, which holds names from a cloud.
+Typer's own scripts are not used: the shell would evaluate the reply, which has names from a cloud.
 """
 
 import re
@@ -116,7 +116,7 @@ def _commands(command: Any) -> dict[str, Any]:
 
 
 def _options(command: Any) -> dict[str, Any]:
-    """By each of their flags."""
+    """The command's visible options, keyed by each of their flags."""
     return {
         flag: parameter
         for parameter in command.params
@@ -146,7 +146,7 @@ def _values(parameter: Any, path: Sequence[str], config: str | None) -> list[str
 
 
 def _names(given: str | None, kinds: Sequence[str]) -> list[str]:
-    """From local files alone: a key press must not wait for a network."""
+    """Read the names from local files only: a key press must not wait for the network."""
     from fleetwatch.clouds import load_config
     from fleetwatch.config import source
     from fleetwatch.store import sqlite

@@ -1,4 +1,4 @@
-"""How a log record, ours or a library's, reads on a terminal and in the journal."""
+"""Formats log records, ours and libraries', for a terminal or for the journal."""
 
 import logging
 import syslog
@@ -28,7 +28,7 @@ def formatter(*, for_journal: bool) -> logging.Formatter:
 
 
 def _make_safe(_: object, __: str, fields: EventDict) -> EventDict:
-    """Our own messages are made safe where they are worded. The rest may quote anything."""
+    """Sanitize tracebacks and libraries' messages. Our own are sanitized where they are built."""
     if (source := fields["_record"].name) != "fleetwatch":
         fields["event"] = _safe(f"{source}: {fields['event']}")
     if "exception" in fields:
@@ -48,7 +48,7 @@ def _for_terminal(_: object, __: str, fields: EventDict) -> str:
 
 
 def _for_journal(_: object, level: str, fields: EventDict) -> str:
-    """With every name, so that one search finds all of a fleet's or a machine's lines."""
+    """Always append the fleet and machine, so that one search finds all of their lines."""
     return systemd.with_priority(
         _PRIORITIES.get(level, syslog.LOG_ERR), _text(fields, [*_BOUND_FIELDS])
     )

@@ -1,4 +1,4 @@
-"""`fleetwatch events`. It only reads, so it works beside a daemon or with none."""
+"""`fleetwatch events`. It only reads, so it works whether or not a daemon runs."""
 
 import sys
 import time

@@ -17,7 +17,7 @@ _TIME_TO_STOP = 15
 
 
 class ExecCommandParser(TyperCommand):
-    """Keeps what follows `--` apart from the names, which the parser would run together."""
+    """Splits off the command after `--`, which the parser would otherwise add to the names."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         at = args.index("--") if "--" in args else len(args)

@@ -38,7 +38,7 @@ class Address(StrEnum):
 
 
 class InitCommand(TyperCommand):
-    """Builds its options on first use. The providers that give them are too slow for --help."""
+    """Builds `init`'s options on first use: loading the providers would slow the main --help."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -55,7 +55,7 @@ class InitCommand(TyperCommand):
 
 
 def _with_provider_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --cloud and each provider's options to the signature from which Typer builds it."""
+    """Add --cloud and each provider's options to the signature that Typer reads."""
     from fleetwatch.clouds.provider import InitOption
     from fleetwatch.services.init_options import cloud_names, provider_options
 
@@ -156,7 +156,7 @@ async def _init(request: "InitRequest", output: str, *, may_ask: bool) -> ExitCo
 
 
 class _Terminal:
-    """Talks on standard error. Without a terminal, each question takes its default."""
+    """Prints and prompts on standard error. Without a terminal, each question takes its default."""
 
     def __init__(self, may_ask: bool) -> None:
         self._asks = may_ask and bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()

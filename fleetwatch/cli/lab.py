@@ -1,4 +1,4 @@
-"""`fleetwatch lab`: the pretend cloud left running, and orders to it from another terminal.
+"""`fleetwatch lab`: run the pretend cloud, and control it from another terminal.
 
 The lab is imported only once a command runs, so that `--help` stays quick.
 """
@@ -148,5 +148,5 @@ def _say(text: str) -> None:
     try:
         typer.echo(text)
     except BrokenPipeError:
-        # Nobody is reading, but the machines must go on.
+        # The reader has closed the pipe, but the lab must keep running.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

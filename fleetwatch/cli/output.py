@@ -1,7 +1,7 @@
 """Standard output and error.
 
-A process that acts on machines must never wait for them, so its text is queued. A terminal after
-Ctrl-S, or a full pipe, then holds up only a thread.
+A process that acts on machines must never block on output, so its text is queued. A terminal paused
+by Ctrl-S, or a full pipe, then blocks only the thread that writes.
 """
 
 import os
@@ -18,7 +18,7 @@ _MOST_QUEUED = 4 << 20  # bytes
 
 
 class _Queue:
-    """Text on its way to one file."""
+    """Text that waits to be written to one file, and the thread that writes it."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -79,7 +79,7 @@ class Output:
 
     @contextmanager
     def unblocked(self) -> Iterator[None]:
-        """Inside, no write waits, and what a stalled reader leaves no room for is dropped."""
+        """In this context no write blocks. Text is dropped while the queue is full."""
         self._is_unblocked = True
         try:
             yield
@@ -87,7 +87,7 @@ class Output:
             self._is_unblocked = False
 
     def write(self, text: str, stream: TextIO | None) -> None:
-        if stream is None:  # it was closed when the process began
+        if stream is None:  # the stream was already closed when the process started
             return
         with suppress(OSError):
             if self._is_unblocked or self._queues:

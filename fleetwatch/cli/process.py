@@ -25,7 +25,7 @@ from fleetwatch.store.database import StoreError
 from fleetwatch.util import systemd
 
 _STOP_TIMEOUT = 4.5
-_OUTPUT_TIMEOUT = 0.5  # seconds that a process which was told to stop waits for its reader
+_OUTPUT_TIMEOUT = 0.5  # seconds to wait for queued output after a stop signal
 
 _stop_signals: list[int] = []
 
@@ -46,12 +46,12 @@ def run_and_exit(command: Coroutine[None, None, ExitCode], *, as_json: bool = Fa
         code = ExitCode.ATTENTION
     finally:
         _await_output()
-    # All is stored and printed. A normal exit would wait for threads stuck in a cloud call.
+    # Everything is stored and printed. A normal exit would wait for threads stuck in a cloud call.
     os._exit(code)
 
 
 def say_news(text: str, stream: TextIO | None = None) -> None:
-    """With the time, except in the journal, which has its own."""
+    """Print a line with a timestamp, except in the journal, which adds its own."""
     if systemd.is_journal(stream or sys.stdout):
         say(systemd.with_priority(syslog.LOG_INFO, text), stream)
     else:
@@ -67,9 +67,9 @@ def say_error(text: str) -> None:
 
 @contextmanager
 def acting() -> Iterator[None]:
-    """Inside, a stalled or closed terminal cannot leave a machine between stop and start."""
+    """Survive a stalled or closed terminal, so that no machine is left between stop and start."""
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, lambda *_: None)  # children would inherit SIG_IGN
+        signal.signal(signal.SIGHUP, lambda *_: None)  # not SIG_IGN, which children would inherit
     # Import it now: the first error to be logged may be that no more files can be opened.
     import_module("fleetwatch.cli.diagnostics")
     with output.unblocked():
@@ -79,11 +79,11 @@ def acting() -> Iterator[None]:
 def on_stop_signal(
     stop: Callable[[], object], code_if_stuck: ExitCode, within: float = _STOP_TIMEOUT
 ) -> None:
-    """Call `stop` on SIGTERM or SIGINT, and exit anyway if the process outlasts `within`."""
+    """Call `stop` on SIGTERM or SIGINT, and force an exit `within` seconds later."""
 
     def start_deadline(number: int, _: object) -> None:
         _stop_signals.append(number)
-        # The store survives a death at any line, so this loses nothing.
+        # The store is safe against a crash at any point, so a forced exit loses nothing.
         deadline = threading.Timer(within, os._exit, [code_if_stuck])
         deadline.daemon = True
         deadline.start()
@@ -120,7 +120,7 @@ def log_only_errors() -> None:
 
 
 class _LogHandler(logging.Handler):
-    """Writes our records. The journal gets libraries' errors too; elsewhere they are noise."""
+    """Prints our log records. Libraries' errors go only to the journal, to keep terminals quiet."""
 
     def emit(self, record: logging.LogRecord) -> None:
         for_journal = systemd.is_journal(sys.stderr)

@@ -1,4 +1,4 @@
-"""What a long command prints while it runs. It is apart from `output`, which `--help` loads."""
+"""What a long command prints while it runs. Kept out of `output`, which `--help` has to load."""
 
 import os
 import sys
@@ -12,12 +12,12 @@ _WIPE = "\r\x1b[K"
 
 
 def print_event(entry: Entry, *, as_json: bool = False) -> None:
-    """With --json, standard output is kept for the one document."""
+    """With --json, print to standard error: standard output is reserved for the JSON."""
     say(with_time(sentence(entry)), sys.stderr if as_json else sys.stdout)
 
 
 class StderrProgress:
-    """Progress on standard error. Only a terminal gets the line that is drawn again and again."""
+    """Progress on standard error. On a terminal, the status line is redrawn in place."""
 
     def __init__(self) -> None:
         self._is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"

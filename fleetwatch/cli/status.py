@@ -39,7 +39,7 @@ def status(
 
     Example: fleetwatch status tiles --watch
     """
-    gc.set_threshold(200_000 if watch else 0)  # a big fleet's records hold no cycles to look for
+    gc.set_threshold(200_000 if watch else 0)  # records have no reference cycles to collect
 
     from fleetwatch.cli import process
     from fleetwatch.reports.status_board import board_text
@@ -65,7 +65,7 @@ def status(
 async def _keep_showing(
     readings: AsyncIterator[tuple["StatusBoard", str]], in_full: bool, as_json: bool
 ) -> None:
-    """A terminal is drawn over. A pipe gets a reading only when something has changed."""
+    """On a terminal, redraw the screen. In a pipe, print only when something has changed."""
     from rich.console import Console
 
     from fleetwatch.notify.messages import with_time

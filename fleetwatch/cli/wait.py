@@ -1,4 +1,4 @@
-"""`fleetwatch wait` and `hosts`, which hand over hosts in the same way."""
+"""`fleetwatch wait` and `hosts`, which both print or write a list of hosts."""
 
 import json
 import signal
@@ -29,7 +29,7 @@ Slots = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="For each host. Default: its GPUs.")
 ]
 
-_TIME_TO_STOP = 15  # longer than usual, to report any machine that it leaves stopped
+_TIME_TO_STOP = 15  # longer than usual, so that `wait` can report machines left stopped
 
 
 def wait(

@@ -1,4 +1,4 @@
-"""`fleetwatch why`. It only reads, so it works beside a daemon or with none."""
+"""`fleetwatch why`. It only reads, so it works whether or not a daemon runs."""
 
 import json
 import sys

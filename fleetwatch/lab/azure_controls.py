@@ -67,7 +67,7 @@ class AzureControls(LabBase):
         return vm
 
     async def act_on_set(self, name: str, action: str, members: Sequence[str] = ()) -> None:
-        """A person's one call on some members, or on all. `action` is Azure's verb."""
+        """A person makes one call on some members, or on all. `action` is Azure's name for it."""
         chosen = [self._existing(member) for member in members]
         try:
             await self._settle(self.azure.act_on_set(self._scale_set(name), action, chosen))
@@ -93,7 +93,7 @@ class AzureControls(LabBase):
         await self._as_person(name, "reimage")
 
     async def recreate(self, name: str) -> Vm:
-        """A person deletes the VM, unless it is gone already, and makes another of its name."""
+        """A person deletes the VM, if it still exists, and creates one with the same name."""
         old = self._on_azure(self.vms.get(name) or self._existing(name))
         if old.scale_set:
             raise LabError(f"{name} is in a scale set, which never reuses a name; add a member")
@@ -118,7 +118,7 @@ class AzureControls(LabBase):
         await self._platform_event(name, activity.MAINTENANCE_REBOOT)
 
     async def platform_redeploy(self, name: str) -> None:
-        """Azure heals the machine onto another host."""
+        """Azure moves the machine to another host after a host failure."""
         await self._platform_event(name, activity.HEALED)
 
     async def crash_host(self, name: str) -> None:
@@ -135,12 +135,12 @@ class AzureControls(LabBase):
         await self._change(vm, partial(self.azure.evict, halts=True))
 
     async def hibernate(self, name: str) -> None:
-        """A person hibernates it. The log calls that a deallocation."""
+        """A person hibernates the VM. The Activity Log shows that as a deallocation."""
         self.azure.hibernated.add(self._on_azure(self._running(name)))
         await self._as_person(name, "deallocate")
 
     def install_windows(self, name: str) -> None:
-        """It never answers SSH again."""
+        """Make the VM a Windows machine, which never answers SSH again."""
         vm = self._on_azure(self._existing(name))
         self.azure.windows.add(vm)
         vm.silent_boots = sys.maxsize
@@ -162,7 +162,7 @@ class AzureControls(LabBase):
     def set_unavailable(
         self, name: str, unavailable: bool = True, *, title: str = "Unavailable", summary: str = ""
     ) -> None:
-        """Resource Health's opinion, until it leaves its host. The guest is not touched."""
+        """Set the VM's Resource Health status until it leaves its host. The guest is unchanged."""
         vm = self._on_azure(self._running(name))
         vm.unavailable_since = time.time() if unavailable else None
         self.azure.outages[vm] = activity.Annotation(title, summary=summary)
@@ -174,19 +174,19 @@ class AzureControls(LabBase):
         )
 
     def deny(self, *fragments: str) -> None:
-        """Withhold the Azure permissions whose names hold any of these, and grant the rest."""
+        """Withhold the Azure permissions whose names contain any fragment, and grant the rest."""
         self._azure_api.rights = replace(self._azure_api.rights, withheld=fragments)
 
     def assign_roles(
         self, *roles: Mapping[str, Sequence[str]], overruled: Sequence[str] = ()
     ) -> None:
-        """Each has `actions` and perhaps `notActions`. A deny assignment takes `overruled` away."""
+        """Each role has `actions` and maybe `notActions`. A deny assignment blocks `overruled`."""
         self._azure_api.rights = replace(
             self._azure_api.rights, roles=roles, overruled=tuple(overruled)
         )
 
     def lock(self, name: str, machine: str | None = None, level: str = "ReadOnly") -> None:
-        """On a machine, or else on the lab's resource group."""
+        """Put a management lock on a machine or, by default, on the lab's resource group."""
         scope = bodies.group_id(self.subscription, self.resource_group)
         if machine:
             scope = bodies.resource_id(self._on_azure(self._existing(machine)))
@@ -194,7 +194,7 @@ class AzureControls(LabBase):
         self._azure_api.rights = replace(self._azure_api.rights, locks=locks)
 
     def forget_operations(self) -> None:
-        """Polls of Azure's operations so far answer 404. The work itself goes on."""
+        """Make polls of all existing operations return 404. The operations still complete."""
         self.azure.operations.clear()
 
     async def _as_person(self, name: str, action: str) -> None:

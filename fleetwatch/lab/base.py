@@ -35,13 +35,13 @@ class LabBase:
     location = "uksouth"  # Azure's
     region = "us-east-1"  # EC2's
     ssh_user = SSH_USER
-    guests_kind = Guests  # a benchmark may want lighter ones
+    guests_kind = Guests  # a benchmark can substitute a class of cheaper guests
 
     def __init__(self, folder: Path, timings: Timings | None = None, seed: int = 0) -> None:
         self.folder = Path(folder).absolute()
         self.timings = dataclasses.replace(timings or Timings())
         self.vms: dict[str, Vm] = {}
-        # These two stay behind, so that a config which names them still loads.
+        # These two files remain after the lab ends, so that a config that names them still loads.
         self.ca_file = private_folder(self.folder) / "ca.pem"
         self.ssh_key = private_folder(self.folder) / "id_ed25519"
         self._seed = seed
@@ -69,7 +69,8 @@ class LabBase:
             self.batch = BatchControls(self.timings)
             batch = BatchApi(self.batch, self._gateway)
             self.batch_url = await stack.enter_async_context(serve(batch.handle, tls))
-            stack.callback(self._gateway.clear_faults)  # lets go of hanging requests
+            # Releases the requests that a fault has left hanging.
+            stack.callback(self._gateway.clear_faults)
             self._closing = stack.pop_all()
         return self
 
@@ -149,7 +150,7 @@ class LabBase:
         instance_store: bool = False,
         stop_protected: bool = False,
     ) -> Vm:
-        """An Azure VM whose name is taken elsewhere is known to the lab as GROUP/NAME."""
+        """Add a machine. An Azure VM whose name another group uses is keyed as GROUP/NAME."""
         group, subscription = (
             resource_group or self.resource_group,
             subscription or self.subscription,
@@ -219,7 +220,7 @@ class LabBase:
         return [fleet for fleet in (azure, ec2, batch) if fleet["cloud"] in in_use]
 
     def _claim_folder(self, stack: AsyncExitStack) -> Path:
-        """Lock the folder, and return a new one inside it: all that the lab ever deletes."""
+        """Lock the folder, and return a temporary subfolder. The lab deletes no other folder."""
         private = private_folder(self.folder)
         private.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = stack.enter_context((private / "lock").open("a"))

@@ -161,7 +161,7 @@ class Task(Entity):
         )
 
     def subtasks(self) -> list[Json]:
-        """The primary is not among them."""
+        """The subtasks as the API lists them, which excludes the primary."""
         parts = self.parts[1:] if self.state != "active" else []
         return [
             {"id": number, "state": self.state, "nodeInfo": part.place(), **part.run()}
@@ -193,7 +193,7 @@ class Job(Entity):
 class _PoolControls:
     """The controls for pools and nodes.
 
-    A coroutine returns once its change has settled. To stay in a state, use `set_state`.
+    A coroutine returns once its change has settled. To hold a node in a state, use `set_state`.
     """
 
     def __init__(self, timings: Timings) -> None:
@@ -203,7 +203,7 @@ class _PoolControls:
         self._addresses = (str(IPv4Address("127.200.0.4") + step) for step in itertools.count())
 
     def add_pool(self, name: str, nodes: int = 1, *, spot: bool = False, age: float = _DAY) -> Pool:
-        """Its nodes were allocated `age` seconds ago, and are idle."""
+        """Add a pool of idle nodes, which were allocated `age` seconds ago."""
         if name.lower() in self.pools:
             raise LabError(f"the pool {name} already exists; delete it, or choose another name")
         created = time.time() - age
@@ -214,7 +214,7 @@ class _PoolControls:
         return pool
 
     def add_node(self, pool: Pool, *, spot: bool = False, age: float = 0) -> Node:
-        """It takes the first free id, which may be that of a node that was removed."""
+        """Add a node with the first free id, which may have belonged to a removed node."""
         seeds = (f"{pool.id}/{number}".encode() for number in itertools.count())
         ids = (f"tvmps_{hashlib.sha256(seed).hexdigest()}_{'p' if spot else 'd'}" for seed in seeds)
         taken = {node.id for node in pool.nodes}
@@ -234,7 +234,7 @@ class _PoolControls:
         return node
 
     def set_state(self, node: Node, state: str) -> None:
-        """Any of Batch's states, until the next change."""
+        """Put the node in any Batch state, where it stays until the next change."""
         node.errors, node.start_task = [], None
         node.enter(state)
 
@@ -252,7 +252,7 @@ class _PoolControls:
         }
 
     async def preempt(self, node: Node) -> None:
-        """It stays preempted until `restore`."""
+        """Preempt a spot node. It stays preempted until `restore`."""
         if not node.spot:
             raise LabError(f"{node.id} is a dedicated node, so it cannot be preempted")
         self.make_unusable(node)
@@ -260,7 +260,7 @@ class _PoolControls:
         self.set_state(node, "preempted")
 
     async def restore(self, node: Node) -> None:
-        """Bring it back from any state, with a new boot but the same id and allocation time."""
+        """Boot the node again from any state. It keeps its id and allocation time."""
         if node.state == "preempted":
             self.set_state(node, "creating")
         await asyncio.sleep(self._timings.start)
@@ -306,7 +306,7 @@ class BatchControls(_PoolControls):
         spot: bool = False,
         age: float = _DAY,
     ) -> Job:
-        """Without a pool it gets an auto pool of so many nodes, which goes when the job ends."""
+        """Without `pool`, the job gets an auto pool of `nodes`, deleted when the job ends."""
         if name.lower() in self.jobs:
             raise LabError(f"the job {name} already exists; delete it, or choose another name")
         auto = pool is None
@@ -323,7 +323,7 @@ class BatchControls(_PoolControls):
         return self.pools[job.pool.lower()]
 
     def add_task(self, job: Job, name: str, on: Sequence[Node] = (), *, age: float = 0) -> Task:
-        """It has run on these nodes for `age` seconds or, with none, waits in the queue."""
+        """Add a task that has run for `age` seconds on the nodes `on`. With none, it is queued."""
         task = Task(id=name, state="active", since=time.time() - age, job=job.id, instances=1)
         if on:
             self.run(task, on, age=age)
@@ -347,14 +347,14 @@ class BatchControls(_PoolControls):
             part.ended, part.exit_code = task.since, 0
 
     def fail(self, task: Task, exit_code: int = 1, *, on: Node | None = None) -> None:
-        """The primary fails, and so does the subtask on that node."""
+        """Fail the task's primary, and also its subtask on the node `on`."""
         self.finish(task)
         for part in task.parts:
             if part is task.parts[0] or part.node is on:
                 part.exit_code, part.failure = exit_code, _BAD_EXIT
 
     def requeue(self, task: Task, *, retry: bool = False) -> None:
-        """As after a preemption, which no count records, or else for a retry."""
+        """Queue the task again. A retry is counted; a requeue after a preemption is not."""
         self._end(task, "active", time.time())
         if retry:
             task.retries += 1

@@ -35,7 +35,7 @@ class Call:
     machine: str | None = None
     mutating: bool = False
     page: int = 1
-    throttled: bool = False  # by a token bucket, and not by a fault
+    throttled: bool = False  # refused by a rate limit; an injected fault does not set this
     at: float = field(default_factory=time.time)
 
 
@@ -144,7 +144,7 @@ class Gateway:
 class Cursor:
     """A place in a listing. The second page is always empty, as both clouds allow.
 
-    It names the last item sent, so a deletion between two pages hides no other item.
+    The cursor names the last item sent, so a deletion between two pages hides no other item.
     """
 
     page: int = 1

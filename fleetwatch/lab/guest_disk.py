@@ -61,7 +61,7 @@ class Sysroot:
         self.log_kernel("Linux version 6.8.0-lab")
 
     def show_id(self, cloud: str, machine_id: str) -> None:
-        """As Nitro's firmware does, or cloud-init on an Azure machine of the first generation."""
+        """Expose the machine's id as EC2's Nitro firmware does, or cloud-init on Azure Gen 1."""
         if cloud == "ec2":
             self.write("sys/class/dmi/id/board_asset_tag", f"{machine_id}\n")
             return
@@ -73,13 +73,13 @@ class Sysroot:
         self.write("proc/uptime", f"{seconds:.2f} {seconds:.2f}\n")
 
     def mount(self, path: Path | str, file_system: str) -> None:
-        """Only the table of mounts changes."""
+        """Add a line to the guest's /proc/mounts. Nothing is really mounted."""
         escaped = str(path).replace(" ", r"\040")
         with (self.root / "proc/mounts").open("a") as table:
             table.write(f"server:/export {escaped} {file_system} rw 0 0\n")
 
     def share_memory(self) -> None:
-        """Under logind's defaults, a service of an ordinary SSH user has a file in /dev/shm."""
+        """Simulate a non-root SSH user's service that uses /dev/shm, under logind's defaults."""
         self.write("run/systemd/sessions/4", "")
         self.write("etc/systemd/logind.conf", "[Login]\n#RemoveIPC=yes\n")
         self.write("proc/77/cgroup", "0::/system.slice/worker.service\n")
@@ -96,7 +96,7 @@ class Sysroot:
         self.write(f"bin/{program}", f"#!/bin/sh\n{script}\n", mode=0o755)
 
     def write(self, name: str, content: str | bytes, mode: int = 0o644) -> Path:
-        # By renaming, because a command may be reading the file.
+        # Write a draft and rename it, because a command may be reading the file.
         path, draft = self.root / name, self.root / ".draft"
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -50,7 +50,7 @@ class Guests:
         self._disks: dict[Vm, Disk] = {}
         self._servers: dict[Vm, _Sshd] = {}
         self._tasks = Tasks()
-        # Guests listen on other addresses. Holding the port on this one keeps other labs off it.
+        # Guests listen on other addresses. Binding the port here stops other labs from using it.
         self._reservation = socket.socket()
         self._reservation.bind(("127.0.0.1", 0))
         self.port: int = self._reservation.getsockname()[1]
@@ -192,7 +192,7 @@ class _Sshd:
         )
         assert process.stdin and process.stdout and process.stderr  # noqa: PT018
         self._process_groups.add(process.pid)
-        if self._killed:  # while the process was being made
+        if self._killed:  # the machine lost power while the process was starting
             _signal_group(process.pid, signal.SIGKILL)
 
         feeding = self._tasks.spawn(_feed(session.stdin, process.stdin))
@@ -246,7 +246,7 @@ async def _relay(output: asyncio.StreamReader, sink: asyncssh.SSHWriter[bytes], 
 
 
 def _kill_marked(mark: bytes) -> None:
-    """Stop them all first, so that none can fork, or see another die and log that."""
+    """Kill the marked processes. Freeze all first, so that none forks or logs another's death."""
     frozen: set[int] = set()
     while found := _marked_processes(mark) - frozen:
         for pid in found:

@@ -1,4 +1,4 @@
-"""The lab's controls: add machines, make things happen to them, and see what was asked."""
+"""The lab's controls: add machines, make things happen to them, and see the calls made."""
 
 import time
 from collections.abc import Callable
@@ -65,7 +65,7 @@ class Lab(AzureControls):
         self._guests.show_cards(vm)
 
     def set_work(self, name: str, utilization: int | None = 90) -> None:
-        """A job holds its GPUs and uses that percentage of them, until None or the boot's end."""
+        """Simulate a job at this GPU utilization, until it is set to None or the boot ends."""
         vm = self._running(name)
         if not vm.gpus:
             raise LabError(f"{name} has no GPU to work on")
@@ -74,7 +74,7 @@ class Lab(AzureControls):
         self._guests.set_work(vm, utilization)
 
     def set_uptime(self, name: str, seconds: float) -> None:
-        """The guest's uptime counts on from this, in the same boot."""
+        """Set the guest's uptime, which keeps counting from there. The boot id stays the same."""
         if seconds < 0:
             raise LabError("an uptime cannot be negative; give 0 or more seconds")
         self._guests.disk(self._running(name)).booted_at = time.time() - seconds
@@ -86,7 +86,7 @@ class Lab(AzureControls):
         vm.bad_landings = times
 
     def keep_host(self, name: str, times: int = 1) -> None:
-        """Its next starts find the host that it left. A redeploy never does."""
+        """Put the machine back on the same host for its next starts. A redeploy still moves it."""
         self._existing(name).same_host_landings = times
 
     def boot_without_ssh(self, name: str, times: int = 1) -> None:
@@ -97,7 +97,7 @@ class Lab(AzureControls):
         self._guests.disk(self._existing(name)).override_smi(output, status, delay)
 
     def log_kernel(self, name: str, line: str) -> None:
-        """Add a line to this boot's kernel log, which stamps it."""
+        """Add a line to this boot's kernel log. A timestamp is added."""
         self._guests.disk(self._running(name)).system.log_kernel(line)
 
     def mount(self, name: str, folder: Path, file_system: str = "nfs4") -> None:
@@ -130,9 +130,9 @@ class Lab(AzureControls):
     ) -> None:
         """Fail the next calls of that name or, with `times=None`, all until `clear_faults`.
 
-        `machine` and `page` narrow which calls. The answer is an error in the cloud's format, or
-        else `body`; or a dropped connection; or none until the faults are cleared. With
-        `after_effect` the call is carried out first.
+        `machine` and `page` narrow which calls. The reply is an error in the cloud's format, or
+        `body` if given. `drop` closes the connection instead, and `hang` does so only once the
+        faults are cleared. With `after_effect` the call is carried out first.
         """
         fault = Fault(
             call_name=call_name,

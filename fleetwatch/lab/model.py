@@ -41,7 +41,7 @@ class Timings:
     spot_request_lag: float = 1  # from "stopped" to the spot request allowing a start
     ec2_restart: float = 3  # before EC2 acts by itself on a stopped instance
     activity_log_lag: float = 3
-    listing_lag: float = 0  # how far a listing trails a direct read of the same machine
+    listing_lag: float = 0  # how far a listing lags behind a direct read of the same machine
     smi: float = 0  # for nvidia-smi to print its report
 
     @classmethod
@@ -80,7 +80,7 @@ class Host:
     def with_cards(cls, count: int, *, bad: bool) -> Self:
         host = cls([Card() for _ in range(count)])
         if bad:
-            # The last one, so that a probe that reads only the first GPU is caught out.
+            # The last one, so that a probe that reads only the first GPU fails its test.
             host.cards[-1].lifetime_errors = ERRORS_ON_A_BAD_CARD
         return host
 
@@ -111,7 +111,7 @@ class Cause(StrEnum):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class ScaleSet:
-    """An Azure scale set. Its last four fields are the pattern for its members."""
+    """An Azure scale set. Its last four fields are the template for its members."""
 
     name: str
     resource_group: str
@@ -138,7 +138,7 @@ class Vm:
     resource_group: str
     tags: dict[str, str]
     private_address: str
-    host: Host  # the latest, even while stopped
+    host: Host  # its current host or, while it is stopped, its last one
 
     spot: bool
     ephemeral: bool
@@ -148,7 +148,7 @@ class Vm:
     instance_store: bool
     stop_protected: bool
 
-    # Azure alone.
+    # Azure only.
     subscription: str = ""
     scale_set: ScaleSet | None = None
     instance_id: str = ""  # in a uniform scale set
@@ -168,7 +168,7 @@ class Vm:
     ssh_up_at: float | None = None
     work: int | None = None  # the percentage of its GPUs that a job uses, if one runs
 
-    # Faults that a test has arranged. A number counts the starts or boots that will have one.
+    # Faults that a test has arranged. Each number is how many starts or boots are affected.
     bad_landings: int = 0
     same_host_landings: int = 0
     silent_boots: int = 0

@@ -1,6 +1,6 @@
 """`fleetwatch lab`: a lab left running for a person, with a config and an environment for it.
 
-It takes orders from other terminals as a line of JSON each way, on a Unix socket.
+Other terminals send orders over a Unix socket: one line of JSON for a request, and one for a reply.
 """
 
 import asyncio
@@ -144,7 +144,7 @@ async def give_order(folder: Path, *words: str) -> str:
 
 @contextmanager
 def _socket_path(folder: Path) -> Iterator[str]:
-    """A socket's path may have only 107 bytes, so reach it through its open folder."""
+    """A socket's path is limited to 107 bytes, so reach it through its folder's descriptor."""
     descriptor = os.open(private_folder(folder), os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{descriptor}/control"

@@ -26,7 +26,7 @@ class World:
     """The machines of both clouds, and the changes that are under way on them."""
 
     def __init__(self, guests: Guests, timings: Timings, by_name: dict[str, Vm]) -> None:
-        self.by_name = by_name  # the latest of each name
+        self.by_name = by_name  # the newest machine with each name
         self.timings = timings
         self.capacity = True
         self.machines: list[Vm] = []  # deleted ones too
@@ -96,7 +96,7 @@ class World:
     def reimage(self, vm: Vm) -> Change:
         self._cut_power(vm)
         self._guests.install(vm)
-        if not vm.ephemeral:  # which is written anew in place, and keeps its name
+        if not vm.ephemeral:  # an ephemeral disk is rewritten in place, and keeps its name
             vm.disk_serial += 1
         self.tell(vm, "is being reimaged")
         return self._begin(vm, self._finish_reboot(vm))

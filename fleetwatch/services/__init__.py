@@ -16,10 +16,10 @@ class Unreachable(Exception):
 
 
 class Progress(Protocol):
-    """How a long command tells a person what is going on."""
+    """How a long command reports its progress to the user."""
 
     def tell(self, news: str) -> None:
-        """Something has happened."""
+        """Print a line about something that has happened."""
 
     def show(self, state: str, waited: float, *, in_pipes: bool = True) -> None:
-        """How things stand now. It replaces the last state, where it can."""
+        """Show the current state. On a terminal, it replaces the previous one."""

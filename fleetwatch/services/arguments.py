@@ -85,7 +85,7 @@ def targets_among(
     fleets: Mapping[str, Sequence[MachineRecord]],
     hint: str = "; a machine is known once a sweep has listed it",
 ) -> list[Target]:
-    """Every name must mean exactly one thing, or nothing is done."""
+    """Resolve the names. Raises UsageError unless each matches exactly one machine or fleet."""
     known: dict[str, list[Target]] = {}
     for fleet, records in fleets.items():
         whole = Target(fleet, tuple(records), is_fleet=True)

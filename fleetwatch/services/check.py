@@ -77,7 +77,7 @@ async def probe_hosts(hosts: Sequence[str], settings: SshSettings) -> dict[str, 
     def with_our_hint(symptom: Symptom, host: str) -> Symptom:
         if symptom.code != "ssh.host_key_changed":
             return symptom
-        cause, _ = split_hint(symptom.message)  # its hint is `repin`, which needs a store
+        cause, _ = split_hint(symptom.message)  # drop the `repin` hint: `check` has no store
         return replace(symptom, message=f"{cause}; {known.hint(host)}")
 
     async def judge(host: str) -> Sequence[Finding]:

@@ -69,7 +69,7 @@ async def follow_events(
 ) -> AsyncIterator[list[Entry]]:
     """New events, a page at a time. An idle poll yields an empty page, so the caller can stop."""
     tail = EventTail(store, after)
-    selection = replace(selection, machine_ids=None)  # a new machine may take a wanted name
+    selection = replace(selection, machine_ids=None)  # match by name, to include new machines
 
     def is_wanted(entry: Entry) -> bool:
         machine = entry.get("machine", ""), entry.get("machine_id", "")
@@ -84,7 +84,7 @@ async def follow_events(
 
 
 def _kind_patterns(pattern: str, names: Collection[str]) -> list[str]:
-    """Either half of a name will do: "machine", or "evicted"."""
+    """Also match either half of an event's name: "machine" or "evicted" for machine.evicted."""
     forms = [form.format(pattern.lower()) for form in ("{}", "{}.*", "*.{}")]
     is_known = any(map(EventFilter(kinds=forms).matches_kind, names))
     _require_known(

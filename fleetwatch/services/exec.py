@@ -1,7 +1,7 @@
 """`exec`: run one command on many machines at once.
 
 `ExecRequest` checks what was typed before any machine is touched, `choose_targets` finds the
-machines, `Execution` runs the command, and `ExecReport` says what came of it.
+machines, `Execution` runs the command, and `ExecReport` reports the results.
 """
 
 import asyncio
@@ -74,13 +74,13 @@ class ExecRequest:
 
     line: str  # for the shell or, with a script, its arguments
     script: str | None
-    title: str  # for the log, which must not get a secret among the arguments
+    title: str  # for the event log; it omits the arguments, which may hold a secret
 
     @classmethod
     def read(cls, words: Sequence[str], script: Path | None, copies: bool) -> Self:
         if script:
             return cls(shlex.join(words), _read_script(script), plain(script.name, 60))
-        # One argument is a line for the shell. Several are the very words that were typed.
+        # One argument is a line for the shell. Several are quoted, and so passed unchanged.
         line = words[0] if len(words) == 1 else shlex.join(words)
         if not (line.strip() or copies):
             raise UsageError("there is nothing to run; put the command after --, or give --script")
@@ -93,11 +93,11 @@ class ExecRequest:
         placeholders = replace(placeholders, hostfile=f"{folder}/hosts")
         line, files = placeholders.expand(self.line), {"hosts": hosts}
         if self.script is not None:
-            # Its interpreter is called by name, since /tmp may not allow programs.
+            # Run the script through its interpreter, since /tmp may be mounted noexec.
             first = self.script.partition("\n")[0]
             named = first[2:].strip() if first.startswith("#!") else ""
             interpreter = shlex.join(named.split(maxsplit=1)) or '"$0"'
-            # In another language, `{rank}` may well be that language's own.
+            # Expand placeholders only in shell scripts: elsewhere `{rank}` may be real syntax.
             is_shell = not named or _SHELL.search(named)
             files["script"] = placeholders.expand(self.script) if is_shell else self.script
             line = f"exec {interpreter} {folder}/script {line}"
@@ -152,7 +152,7 @@ class ExecTarget:
 
     machine: Machine
     fleet: Fleet
-    reach: Endpoint | str  # or why it is left out
+    reach: Endpoint | str  # a string says why the machine is skipped
 
 
 async def choose_targets(
@@ -227,7 +227,7 @@ async def _list_account(fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
 
 @dataclass(frozen=True, slots=True)
 class MachineResult:
-    """What came of the command on one machine."""
+    """The command's result on one machine."""
 
     target: ExecTarget
     result: ExecResult
@@ -252,7 +252,7 @@ class MachineResult:
 
 
 class ExecReport:
-    """What came of the command on every machine. Equal results are shown once."""
+    """The command's results on all machines. Identical results are shown once."""
 
     def __init__(self, machines: Sequence[MachineResult], seconds: float) -> None:
         self._machines, self._seconds = machines, seconds
@@ -299,13 +299,13 @@ class ExecReport:
 
 
 def _output_lines(text: str, margin: str) -> list[str]:
-    """The margin keeps a guest's line from passing for one of our headings."""
+    """The margin keeps a guest's line from being mistaken for one of our headings."""
     lines = _COLOURS.sub("", text).removesuffix("\n").split("\n") if text else []
     return [margin + printable_line(line) for line in lines]
 
 
 class Execution:
-    """One run of a command on its targets. Once it may have begun on one, it is never retried."""
+    """One run of a command on its targets. A command that may have started is never retried."""
 
     def __init__(
         self,
@@ -313,14 +313,14 @@ class Execution:
         targets: Sequence[ExecTarget],
         *,
         archive: IO[bytes] | None,  # to be unpacked first
-        folder: str | None,  # where
+        folder: str | None,  # where to unpack the archive
         timeout: float | None,
     ) -> None:
         self._request, self._targets = request, targets
         self._archive, self._folder, self._timeout = archive, folder, timeout
         self._stop = asyncio.Event()
         self._tasks: dict[str, asyncio.Task[MachineResult]] = {}  # by machine id
-        self._begun: set[str] = set()  # the ids of those on which the command may be running
+        self._begun: set[str] = set()  # ids of the machines where the command may be running
 
     async def log(self, store: Store, at: Moment) -> None:
         """Store an event for each fleet, to say who runs what."""
@@ -361,7 +361,7 @@ class Execution:
         return ExecReport(results, monotonic() - began)
 
     def interrupt(self) -> None:
-        """End the command where it runs, and begin it nowhere else."""
+        """Stop the command where it is running, and do not start it on the other machines."""
         self._stop.set()
         for machine_id in self._tasks.keys() - self._begun:
             self._tasks[machine_id].cancel()

@@ -20,7 +20,7 @@ from fleetwatch.util.text import duration, plain
 _LONGEST_HOLD = 3650 * 86400
 _LONGEST_REASON = 200
 
-_Key = tuple[str, str | None]  # a fleet, and a machine's id or None for all of it
+_Key = tuple[str, str | None]  # a fleet, and a machine's id or None for the whole fleet
 
 
 def parse_hold_duration(typed: str | None) -> float | None:

@@ -1,6 +1,6 @@
 """`hosts`: list the machines that are fit for work just now, and write their host file.
 
-`wait` reads a fleet and hands it over in the same way, so it builds on this module.
+`wait` reads a fleet and writes its hosts in the same way, so it builds on this module.
 """
 
 import os
@@ -40,9 +40,9 @@ DryRunner = Callable[[Fleet], AbstractAsyncContextManager[Engine]]
 class ViewSource(Enum):
     """Where a view comes from."""
 
-    STORE = auto()  # of any age
+    STORE = auto()  # the stored records, which may be old
     OWN_ROUND = auto()  # this process has just listed and probed every machine
-    FAILED_ROUND = auto()  # it has just tried to, and failed
+    FAILED_ROUND = auto()  # this process has just tried to list and probe, and failed
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class FleetView:
     records: tuple[MachineRecord, ...] = ()
     fleet_record: FleetRecord = field(default_factory=FleetRecord)
     holds: tuple[Hold, ...] = ()
-    error: str | None = None  # why it cannot be relied on
+    error: str | None = None  # why this view cannot be relied on
     source: ViewSource = ViewSource.STORE
 
 
@@ -98,7 +98,7 @@ class HostList:
 class HostFile:
     """Where and how the hosts are to be written."""
 
-    path: Path | None  # None: they are printed
+    path: Path | None  # None: print the hosts instead
     form: HostfileFormat
     slots: int | None
 
@@ -194,7 +194,7 @@ def engine_error(engine: Engine) -> str | None:
 
 
 def describe_lacks(readiness: FleetReadiness, *, in_detail: bool = False) -> list[str]:
-    """A line for each thing that is lacking, with the machines that lack it."""
+    """One line for each reason why machines are unfit, with the names of those machines."""
     unfit = [record for record, _ in readiness.unfit]
     label = names.display_names([record.machine for record in (*readiness.fit, *unfit)])
     lacking: dict[str, list[MachineRecord]] = {}
@@ -226,7 +226,7 @@ def _write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def _temporary_file_beside(path: Path) -> Iterator[tuple[Path, Path]]:
-    """A new file that can be renamed over the one meant, so that no reader sees half of it."""
+    """Yield a temporary file and the target to rename it to, so no reader sees a partial file."""
     try:
         if path.exists() and not path.is_file():
             raise UsageError(plain(f"--hostfile {path} is not a plain file; name one"))

@@ -59,7 +59,7 @@ class Dialogue(Protocol):
         """Show a paragraph, with `lead` in its margin."""
 
     def ask(self, question: str, default: str, read: Callable[[str], _T]) -> _T:
-        """`read` gets "" for the default, and raises UsageError to have it asked again."""
+        """`read` parses the answer ("" means the default), and raises UsageError to ask again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,10 @@ class Proposal:
 
     @property
     def is_suggested(self) -> bool:
-        """Some services, such as AKS, look after their own workers and let nobody else act."""
+        """Whether this proposal is picked by default.
+
+        Workers do not count if a service such as AKS manages them and lets nobody else act.
+        """
         return self.discovery.suggests_all or any(
             is_worker(machine) and (machine.can or not machine.owner) for machine in self.machines
         )
@@ -189,7 +192,7 @@ async def _places_in(keys: FleetKeys, ask: AskUser) -> list[Place]:
 def propose(places: Sequence[Place]) -> tuple[list[Proposal], list[Machine]]:
     """The fleets to offer, likeliest first, and the machines that no selector can single out.
 
-    Each proposal's selector takes its own machines, and no others.
+    Each proposal's selector matches exactly that proposal's machines.
     """
     proposals: list[Proposal] = []
     unselectable: list[Machine] = []
@@ -218,14 +221,14 @@ def _groups(place: Place) -> Iterable[MachineGroup]:
 def _takes_only(keys: FleetKeys, group: MachineGroup, place: Place) -> bool:
     try:
         fleet = fleet_of(keys)
-    except UsageError:  # a name that no config can hold
+    except UsageError:  # the selector has a value that is invalid in a config
         return False
     taken = {found.machine.id for found in place.found if fleet.selects(found.machine)}
     return taken == {found.machine.id for found in group.found}
 
 
 def _with_distinct_names(proposals: Iterable[Proposal]) -> Iterator[Proposal]:
-    """Names that are safe to type in a shell, and that `--pick` cannot take for a number."""
+    """Names that are safe to type in a shell, and that `--pick` cannot mistake for a number."""
     taken = {"all"}
     for proposal in proposals:
         stem = re.sub(r"[^A-Za-z0-9_.]+", "-", proposal.name)[:40].strip("-._")
@@ -249,7 +252,7 @@ def _show_proposals(proposals: Sequence[Proposal], dialogue: Dialogue) -> None:
 
 
 def _pick_proposals(words: Sequence[str], proposals: Sequence[Proposal]) -> list[Proposal]:
-    """By number, by name or as "all". With no word, those that are suggested."""
+    """Pick by number, by name or with "all". The default is the suggested ones, or else all."""
     known = {proposal.name: [proposal] for proposal in proposals} | {"all": list(proposals)}
     known |= {str(number): [proposal] for number, proposal in enumerate(proposals, start=1)}
     names: set[str] = set()
@@ -276,7 +279,7 @@ def _ask_for_ssh(chosen: Sequence[Proposal], given: FleetKeys, dialogue: Dialogu
 
 
 def _guess_ssh_keys(proposal: Proposal, given: FleetKeys) -> FleetKeys:
-    """The [ssh] keys that were given, over what the cloud's answers suggest."""
+    """Guess [ssh] keys from the cloud's answers. Keys that the user gave take priority."""
     guesses: FleetKeys = {"user": proposal.user} if proposal.user else {}
     running = [machine for machine in proposal.machines if machine.power is Power.RUNNING]
     all_public = running and all(machine.public_address for machine in running)
@@ -287,7 +290,10 @@ def _guess_ssh_keys(proposal: Proposal, given: FleetKeys) -> FleetKeys:
 
 
 def _is_near(address: str) -> bool:
-    """Whether our route there starts in its own /16. Connecting a UDP socket sends nothing."""
+    """Whether our source address for this destination is loopback or in the same /16.
+
+    Connecting a UDP socket finds the source address, and sends nothing.
+    """
     with suppress(OSError, ValueError), socket.socket(type=socket.SOCK_DGRAM) as route:
         route.connect((str(ipaddress.IPv4Address(address)), 22))
         ours = ipaddress.IPv4Address(route.getsockname()[0])
@@ -296,7 +302,7 @@ def _is_near(address: str) -> bool:
 
 
 def config_text(fleets: Sequence[tuple[Proposal, FleetKeys]]) -> str:
-    """Each fleet comes with its SSH keys. Those that all share go in one [ssh] table."""
+    """Each fleet comes with its SSH settings. Settings common to all go in one [ssh] table."""
     logins = [ssh for proposal, ssh in fleets if proposal.uses_ssh]
     shared: FleetKeys = {}
     tables = []

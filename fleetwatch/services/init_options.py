@@ -1,6 +1,6 @@
-"""The options of `init`, checked as the config's own keys are, and the clouds that they mean.
+"""The options of `init`, validated like config keys, and the clouds that they select.
 
-It is apart from `init` because `init --help` loads it, to list each provider's options.
+This module is separate from `init` because `init --help` loads it, to list each provider's options.
 """
 
 import os
@@ -19,7 +19,7 @@ from fleetwatch.util.text import plain
 
 
 def discoveries() -> dict[str, Discovery]:
-    """By cloud, of those that `init` can look at. Hosts in no cloud come last."""
+    """The `Discovery` of each provider that has one, by name. Hosts in no cloud come last."""
     providers = sorted(
         clouds.providers().values(), key=lambda provider: not provider.fleet_class.has_cloud
     )
@@ -27,12 +27,12 @@ def discoveries() -> dict[str, Discovery]:
 
 
 def cloud_names() -> list[str]:
-    """What --cloud takes. One with no discovery is among them, to be told that it has none."""
+    """The choices for --cloud. A cloud with no discovery is included, to get a helpful error."""
     return list(dict.fromkeys([*discoveries(), *clouds.providers()]))
 
 
 def provider_options() -> list[InitOption]:
-    """Each once, though several providers may take it."""
+    """Every provider's options. An option that several providers share is listed once."""
     options = (option for discovery in discoveries().values() for option in discovery.options)
     return list({option.key: option for option in options}.values())
 
@@ -82,7 +82,7 @@ def fleet_of(keys: FleetKeys) -> Fleet:
 
 @contextmanager
 def blaming_options() -> Iterator[None]:
-    """Report a fault in a config key as a fault in the option that set it."""
+    """Report an invalid config key as an error in the command-line option that set it."""
     try:
         yield
     except OptionError as error:
@@ -100,7 +100,7 @@ def nothing_found_hint() -> str:
 
 
 def _given(typed: Mapping[str, Any]) -> FleetKeys:
-    """A config's paths start from its own folder, so those that were typed are made absolute."""
+    """Drop unset options. Make paths absolute, as a config's paths are relative to its folder."""
     given = {key: value for key, value in typed.items() if value not in (None, [])}
     for key in given.keys() & {"key", "ca_file"}:
         if not given[key].startswith("~"):

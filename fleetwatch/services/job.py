@@ -45,7 +45,7 @@ class StoredJobs:
     """How jobs stood when fleetwatch last looked."""
 
     jobs: Sequence[JobStatus]
-    warnings: Sequence[str]  # that what is known of a job may be out of date
+    warnings: Sequence[str]  # one for each unwatched fleet, whose jobs may be out of date
 
     @property
     def exit_code(self) -> ExitCode:
@@ -57,7 +57,7 @@ class StoredJobs:
 
 
 async def read_jobs(name: str | None, config: Config, store: Store, now: float) -> StoredJobs:
-    """Of the named job, or else of all."""
+    """Read the status of the named job, or of all jobs."""
     jobs = await read_job_statuses(store, config)
     if name is not None:
         jobs = [job_named(name, jobs)]
@@ -85,7 +85,7 @@ class JobStartOrStop:
     ) -> None:
         self._kind, self._name, self._assume_dead = kind, name, assume_dead
         self._config, self._deps, self._store = config, deps, deps.store
-        self._failure: str | None = None  # of the listing that the order waits for
+        self._failure: str | None = None  # why the listing that the order waits for failed
 
     async def run(
         self, timeout: float, listen_for_stop: Callable[[], asyncio.Event], on_event: OnEvent
@@ -94,7 +94,7 @@ class JobStartOrStop:
         fleet = self._fleet_of(job)
         follower = await OrderFollower.start(self._store, self._is_relevant, on_event)
         order = await self._give(job, fleet)
-        interrupted = listen_for_stop()  # only now, so that an earlier Ctrl-C gives no order
+        interrupted = listen_for_stop()  # not earlier: until now, Ctrl-C must abort the order
         async with engine_for_orders(self._config.fleet, self._deps, [fleet]):
             following = follower.until(partial(self._is_over, fleet, order))
             await run_for(timeout, following, interrupted)
@@ -119,7 +119,7 @@ class JobStartOrStop:
 
     async def _give(self, job: JobRecord, fleet: str) -> JobOrder:
         at, by = self._deps.clock(), user_name()
-        # After the last order, even if that was dated by a clock that is ahead of ours.
+        # Date this order after the previous one, even if that came from a clock ahead of ours.
         given_at = max(at.steady, job.order.at + 0.001 if job.order else 0)
         order = JobOrder(self._kind, by, given_at, self._assume_dead)
         reason = f"{by} ordered a {self._kind}"
@@ -183,7 +183,7 @@ class MemberLog:
 
     @property
     def lines(self) -> list[str]:
-        """Safe to print."""
+        """The log's lines, without colours or control characters."""
         lines = self.text.removesuffix("\n").split("\n") if self.text else []
         return [printable_line(_COLOUR.sub("", line)) for line in lines]
 
@@ -215,7 +215,7 @@ class JobLogs:
 async def fetch_logs(
     name: str, machine: str | None, number: int | None, lines: int, config: Config, store: Store
 ) -> JobLogs:
-    """By default, from every member of the latest generation."""
+    """Fetch the end of the job's output: by default, from the whole latest generation."""
     job = job_named(name, await read_job_statuses(store, config, also=name)).job
     fleet = next((fleet for fleet in config.fleet if fleet.name == job.fleet), None)
     if fleet is None:

@@ -1,4 +1,4 @@
-"""Give an order through the store, and follow it there to its end.
+"""Give an order through the store, and poll the store until the order is finished.
 
 Whoever holds the fleet's lease carries it out: a daemon, a sweep, or else this process.
 """
@@ -21,7 +21,7 @@ OnEvent = Callable[[Entry], None]
 
 
 class OrderFollower:
-    """Collects the events that bear on an order, and passes each on as it comes."""
+    """Collects the events that concern an order, and passes each to `on_event` as it arrives."""
 
     def __init__(
         self, tail: EventTail, is_relevant: Callable[[Entry], bool], on_event: OnEvent
@@ -43,7 +43,7 @@ class OrderFollower:
                 self._on_event(entry)
 
     async def until(self, is_over: Callable[[], Awaitable[bool]]) -> None:
-        """Poll until nothing more will come of the order soon."""
+        """Poll, collecting events, until `is_over` says that there is no more to wait for."""
         over = False
         while not over:
             await asyncio.sleep(_POLL_SECONDS)
@@ -74,5 +74,5 @@ class OrderResult:
 
 
 def engine_for_orders(fleets: Sequence[Fleet], deps: Dependencies, only: Collection[str]) -> Engine:
-    """An engine that only carries out orders, in those of these fleets that no daemon holds."""
+    """An engine that only carries out orders, for the fleets in `only` whose lease is free."""
     return Engine(fleets, replace(deps, orders_only=True), wait_for_leases=True, only=only)

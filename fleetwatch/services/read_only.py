@@ -21,7 +21,7 @@ async def open_store(config: Config) -> Store:
 
 
 async def open_store_or_empty(config: Config) -> Store:
-    """Where there is none yet, an empty one in memory. One that cannot be read is an error."""
+    """Open the store, or an empty one in memory if none exists. An unreadable one is an error."""
     folder = config.state_dir
     exists = sqlite.state_exists(folder) or _is_unreadable(folder)
     if config.store is not None and not exists:
@@ -31,6 +31,6 @@ async def open_store_or_empty(config: Config) -> Store:
 
 
 def _is_unreadable(folder: Path) -> bool:
-    """A folder that we may not enter could hold a store, so it must not pass for empty."""
+    """A folder that we may not enter could hold a store, so it must not count as empty."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     return not os.access(nearest, os.X_OK)

@@ -35,7 +35,7 @@ class _OrderState:
 
     records: dict[str, MachineRecord]  # by machine id
     is_in_inbox: bool = True  # some fleet has yet to take the order
-    failure: str | None = None  # of the listing that a whole fleet's order waits for
+    failure: str | None = None  # why the listing that a whole fleet's order waits for failed
     restrictions: dict[str, Restrictions] = field(default_factory=dict)  # by fleet
 
 
@@ -51,7 +51,7 @@ class MachineOrder:
     ) -> None:
         self._kind, self._targets, self._fleets, self._deps = kind, targets, fleets, deps
         self._fleet_named = {fleet.name: fleet for fleet in fleets}
-        self._machine_ids: dict[str, set[str | None]] = {}  # by fleet; None is all of it
+        self._machine_ids: dict[str, set[str | None]] = {}  # by fleet; None means the whole fleet
         for target in targets:
             self._machine_ids.setdefault(target.fleet, set()).add(target.machine_id)
         self._named = {target.machine_id for target in targets}
@@ -67,7 +67,7 @@ class MachineOrder:
 
         follower = await OrderFollower.start(self._deps.store, self._is_relevant, tell)
         await self._give()
-        interrupted = listen_for_stop()  # only now, so that an earlier Ctrl-C gives no order
+        interrupted = listen_for_stop()  # not earlier: until now, Ctrl-C must abort the order
         async with engine_for_orders(self._fleets, self._deps, self._machine_ids) as engine:
             await run_for(timeout, self._follow(follower, engine), interrupted)
         self._latest = await self._read()

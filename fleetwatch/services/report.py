@@ -19,7 +19,7 @@ _WEEK = 7 * 86400
 async def read_usage(
     names: Sequence[str], since: str | None, until: str | None, config: Config
 ) -> Usage:
-    """Of the named fleets, or else of all."""
+    """Read the usage of the named fleets, or of all fleets."""
     named = {fleet.name: fleet for fleet in (arguments.fleet_named(name, config) for name in names)}
     with closing(await read_only.open_store(config)) as store:
         at = (await store.clock())()

@@ -33,7 +33,7 @@ _RECONNECT_EVERY = 1.0
 
 
 class Daemon:
-    """Runs until it is told to stop. It outlasts a lost database and a bad new config."""
+    """Runs until it is told to stop. It survives a lost database and a bad config on reload."""
 
     def __init__(self, config_file: Path, tell: Callable[[str], None]) -> None:
         self._config_file, self._tell = config_file, tell
@@ -70,7 +70,7 @@ class Daemon:
                         config, ended = await self._watch(engine, current), True
             except StoreError as error:
                 if ended:
-                    log.error("%s", error)  # only the log file is behind; the next run mends that
+                    log.error("%s", error)  # only the log file is behind; the next run updates it
                 elif isinstance(error, StoreUnreachable):
                     config = await self._await_store(error, current)
                 else:
@@ -81,7 +81,7 @@ class Daemon:
         if not self._awaits_store:
             log.error("%s Waiting for it.", error)
         self._awaits_store = True
-        # Ready, or systemd would give up on a daemon that is doing all that it can.
+        # Report READY anyway, or systemd would kill the daemon while it waits for the database.
         systemd.notify("READY=1", "WATCHDOG=1", "STATUS=Waiting for the database")
         await wait_for_event(self._signalled, _RECONNECT_EVERY)
         return self._take_reload(config) or config
@@ -152,7 +152,7 @@ class Daemon:
 
 
 def _watchdog_interval() -> float:
-    """Three times within systemd's limit, so that one late message does not end the daemon."""
+    """At most a third of systemd's limit, so that one late ping does not end the daemon."""
     limit = systemd.watchdog_seconds() or math.inf
     return min(limit / 3, _LONGEST_WATCHDOG_INTERVAL)
 

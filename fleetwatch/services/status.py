@@ -27,7 +27,7 @@ class StatusReader:
         self._config, self._store, self._clock = config, store, clock
 
     async def read(self, names: Sequence[str] = ()) -> StatusBoard:
-        """Of these fleets and machines, or else of all."""
+        """Read the status of the named fleets and machines, or of all."""
         whole = await take_snapshot(self._config.fleet, self._store, self._clock())
         board = StatusBoard(whole, await read_job_statuses(self._store, self._config))
         return board.narrowed(*_fleets_and_machines_named(names, whole)) if names else board
@@ -35,7 +35,7 @@ class StatusReader:
     async def watch(
         self, first: StatusBoard, stop: asyncio.Event
     ) -> AsyncIterator[tuple[StatusBoard, str]]:
-        """Each reading from the first on, and why it is out of date, if it is."""
+        """Yield `first` and then new readings, each with why it is stale, or "" if it is not."""
         now = asyncio.get_running_loop().time
         latest, stale_reason, took = first, "", 0.0
         while not stop.is_set():
@@ -47,7 +47,7 @@ class StatusReader:
                 latest, stale_reason = await self.read(), ""
             except StoreError as error:
                 stale_reason = f"The store cannot be read, so this is out of date: {error}"
-            if first.choice:  # by id, so that a machine's end is not an error
+            if first.choice:  # narrow by id, so that a machine that disappears is not an error
                 latest = latest.narrowed(*first.choice)
             took = now() - began
 
@@ -55,13 +55,14 @@ class StatusReader:
 def _fleets_and_machines_named(
     names: Sequence[str], whole: StatusSnapshot
 ) -> tuple[set[str], set[str]]:
-    """The fleets that are meant whole, and the ids of machines."""
+    """Resolve the names to the names of whole fleets, and the ids of single machines."""
     records = {fleet.name: [machine.record for machine in fleet.machines] for fleet in whole.fleets}
     for abandoned in whole.abandoned:
         records.setdefault(abandoned.record.fleet, []).append(abandoned.record)
     machines, exact = set(), []
     for name in names:
-        # Reading harms nothing, so a name may be shared, a pattern, or as the table shortens it.
+        # `status` only reads, so accept an ambiguous name, a pattern, or a name that the table
+        # has shortened.
         pattern = name.replace(GAP, "*").replace("[", "[[]")
         matches = {
             machine.record.machine.id

@@ -32,7 +32,7 @@ class SweepResult:
         self._machines = terminal.worst_first(machines, self._in_events)
 
     def table(self, *, brief: bool) -> str:
-        """A brief or a long one leaves out the machines of which there is nothing to say."""
+        """If `brief` is set or the table is long, omit machines with no note and no event."""
         shown = self._machines
         if brief or len(shown) > _MOST_PLAIN_ROWS:
             shown = [
@@ -75,7 +75,7 @@ class SweepResult:
         return ". ".join(parts) + "."
 
     def _with_notes(self, machines: Sequence[MachineStatus]) -> list[MachineStatus]:
-        """A machine that is well again says what was done to it."""
+        """Give each machine that this sweep started or repaired a note, unless it has one."""
         done = {
             entry["machine_id"]: "started" if entry["remedy"] == "start" else "repaired"
             for entry in self.events
@@ -141,8 +141,8 @@ class Sweep:
 
     async def _settle(self, engine: Engine) -> None:
         await engine.settled(follow_through=self.follow_through)
-        # Wait for the user's move and reboot commands. If our container or unit ended with us, it
-        # would kill them, and leave their machines off.
+        # Wait for the user's move and reboot commands. Our exit may end the container or systemd
+        # unit, which would kill those commands and leave their machines off.
         while any(map(_runs_a_command, engine.records())):
             await asyncio.sleep(0.1)
 

@@ -38,7 +38,7 @@ _FIRST_LISTING_TIMEOUT = 30
 _MOST_LACKS_SHOWN = 3
 
 _POLL_SECONDS = 0.5
-_LONGEST_UNPROBED = 60  # however long the fleet's interval is
+_LONGEST_UNPROBED = 60  # seconds between probes, however long the fleet's interval is
 _TIME_TO_CONFIRM = 60
 _PERMANENT_ERRORS = (
     ErrorKind.DENIED,
@@ -82,10 +82,10 @@ class Wait:
         self._at_least, self._may_repair = at_least, repair or fleet.mode == "repair"
         self._began, self._timeout = deps.now(), timeout
         self._takeover = _Takeover(fleet, configured, deps, progress.tell)
-        self._view: FleetView | None = None  # the latest, once the first round is over
+        self._view: FleetView | None = None  # the latest view; None until the first round ends
         self._dry_runs, self._dry_run_at = 0, -math.inf  # how many, and when the last ended
         self._answered: set[tuple[str, float | None]] = set()  # boots seen to offer SSH
-        self._given: set[tuple[str, Order]] = set()  # with the machine's id
+        self._given: set[tuple[str, Order]] = set()  # the orders given so far, by machine id
 
     async def run(self, interrupted: asyncio.Event) -> HostList:
         try:
@@ -177,7 +177,7 @@ class Wait:
         return is_overdue and not self._must_stay(stored) and await self._confirm_ready()
 
     async def _confirm_ready(self) -> bool:
-        """List and probe by a dry run. It is False if the last one was too recent to repeat."""
+        """List and probe by a dry run. Returns False at once if the last dry run is too recent."""
         pause = backoff(self._dry_runs, first=1, longest=_LONGEST_UNPROBED)
         if self._deps.now() < self._dry_run_at + pause:
             return False
@@ -187,7 +187,10 @@ class Wait:
         return not self._view.error and self._readiness(self._view).is_enough
 
     def _must_stay(self, view: FleetView) -> bool:
-        """With us gone, nobody would start a machine that we stopped, or ready a drained one."""
+        """Whether to stay for a repair that this process is making.
+
+        If we exited, nobody would start a machine that we stopped, or run `ready` on a drained one.
+        """
         is_mid_repair = wait.is_mid_repair(self._context(view))
         return (
             is_mid_repair
@@ -284,7 +287,10 @@ class _Takeover(AsyncExitStack):
         return view
 
     def is_current(self, view: FleetView) -> bool:
-        """A holder that is stopped, stuck or cut off keeps its lease, but lists nothing."""
+        """Whether the listing is recent, and has no error.
+
+        A process that is stopped, stuck or cut off can keep its lease without listing anything.
+        """
         age = self._deps.now() - (view.fleet_record.listed_at or -math.inf)
         current = not view.error and age <= 2 * self._fleet.interval + _LISTING_SLACK
         if self._was_current and not current and not self.holds_lease:
@@ -307,13 +313,14 @@ class _Takeover(AsyncExitStack):
         if self._holder:
             self._tell("The other fleetwatch has ended, so this one watches the fleet.")
         fleet = self._fleet
-        # Act on a job only by order: its machines may not be set up yet, and we will soon be gone.
+        # Act on a job only by order: its machines may not be set up yet, and `wait` exits soon.
         fleets = [
             configured.with_jobs(job.unattended() for job in configured.supervised)
             for configured in self._configured
         ]
         engine = Engine(fleets, self._deps, wait_for_leases=True, only=[fleet.name])
-        # Another task closes it. Its task group allows that, as a supervised task never fails.
+        # A different task closes the engine. That is safe for the engine's task group only
+        # because a supervised task never fails.
         self._engine = await self.enter_async_context(engine)
         timeout = _FIRST_LISTING_TIMEOUT + fleet.ssh.connect_timeout + fleet.ssh.probe_timeout
         if self.holds_lease:

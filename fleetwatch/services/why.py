@@ -1,4 +1,4 @@
-"""`why`: ask the store, and the clouds where it does not know."""
+"""`why`: answer from the store, and ask the clouds for whatever the store lacks."""
 
 import time
 from collections.abc import Callable
@@ -25,7 +25,7 @@ async def explain(
     config_file: Path | None,
     *,
     offline: bool,
-    on_asking: Callable[[str], None],  # told each fleet whose cloud is about to be asked
+    on_asking: Callable[[str], None],  # called with a fleet's name before its cloud is asked
 ) -> Answer:
     def connect(fleet: Fleet) -> Cloud:
         on_asking(fleet.name)
@@ -50,5 +50,5 @@ async def explain(
                 for fleet, history in sources.cloud_histories.items()
                 if history.problem
             ]
-            error_type = StoreError if problems else UsageError  # what cannot be reached exits 3
+            error_type = StoreError if problems else UsageError  # StoreError exits 3: unreachable
             raise error_type("\n".join([str(error), *problems])) from None

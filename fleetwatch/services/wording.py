@@ -20,7 +20,7 @@ def count_machines(machines: Sequence[Machine]) -> str:
 def printable_line(line: str) -> str:
     """A line of a guest's output, with no control character for a terminal to obey.
 
-    Of a progress bar that was drawn over and over, only the last state is kept.
+    If a progress bar redrew the line, only its last state is kept.
     """
     line = line.rstrip("\r").rpartition("\r")[2]
     if line.isprintable():
@@ -31,7 +31,7 @@ def printable_line(line: str) -> str:
 
 
 def split_hint(message: str, fallback: str = "", *, in_sentences: bool = False) -> tuple[str, str]:
-    """The cause and the hint of a message that has no field for either.
+    """Split a plain-text message into its cause and its hint.
 
     Findings, log lines and delivery failures read "cause; hint". The errors of the store and the
     config are in sentences: "Cause. Hint." Where an error has these fields, use them instead.

@@ -40,7 +40,7 @@ class JsonApi:
 
     def __init__(self, views: ViewCache, liveness: Liveness) -> None:
         self._views, self._liveness = views, liveness
-        self._one_timeline = asyncio.Lock()  # or many at once would delay the answers to queues
+        self._one_timeline = asyncio.Lock()  # many at once would delay the `worker` route
 
     async def fleets(self, _: web.Request) -> web.Response:
         view = await self._views.view()
@@ -98,7 +98,7 @@ class JsonApi:
 def _not_stored(problems: Sequence[Problem], view: StoreView) -> Iterator[Problem]:
     """Those of the engine's problems that the store does not show already."""
     shown = {(problem.fleet, problem.message) for problem in view.snapshot.problems}
-    # The engine gives a failed listing in the cloud's words alone; `status` adds its own.
+    # The engine reports a failed listing with only the cloud's message, while `status` adds to it.
     shown |= {
         (fleet.name, fleet.state.failure.message)
         for fleet in view.snapshot.fleets
@@ -143,7 +143,7 @@ async def _judge_worker(
             "reason": f"{len(rows)} machines go by that; give an id, or add ?fleet=NAME",
             "candidates": [_identity(row.record) for row in rows[:_MOST_CANDIDATES]],
         }
-    # The view only finds it. It is judged as it is stored now, so a fault counts at once.
+    # The cached view only finds the machine. Judge its current record, so a fault counts at once.
     stored = await views.store.history.records([row.record.machine.id for row in rows])
     record = next(iter(stored.values()), None)
     if record is None or worker_aliases(record.machine).isdisjoint(worker_spellings(worker)):

@@ -1,4 +1,4 @@
-"""How the engine's loop is doing. It is written on that loop, and read from the server's thread."""
+"""The health of the engine's loop. That loop writes it, and the server's thread reads it."""
 
 import asyncio
 import itertools
@@ -15,17 +15,17 @@ from fleetwatch.policy.status import Problem, ProblemCode
 from fleetwatch.util.text import duration
 
 _TICK_INTERVAL = 0.25
-_TICKS_PER_LOOK = 8  # at the engine's problems, which costs a visit to every machine
+_TICKS_PER_LOOK = 8  # between reads of the engine's problems, which visit every machine
 _STUCK_AFTER = 10.0
-_LASTING = 30.0  # before a problem is shown, since every engine begins with one: no listing yet
+_LASTING = 30.0  # seconds before a problem is shown; every engine starts with one (no listing yet)
 
 
 class Liveness:
     """Ticks on the engine's loop, and keeps what /healthz and the metrics say of the engine."""
 
     def __init__(self, stuck_after: float = _STUCK_AFTER, lasting: float = _LASTING) -> None:
-        self.engine: Engine | None = None  # None while it reloads, or waits for its database
-        self.problems: Sequence[Problem] = ()  # that only the engine may know of
+        self.engine: Engine | None = None  # None during a reload or a wait for the database
+        self.problems: Sequence[Problem] = ()  # lasting problems, which the store may not show
         self.alarms: Sequence[Alarm] = ()
         self._supervisor = TaskSupervisor(None)
         self.lag = Histogram(
@@ -57,7 +57,7 @@ class Liveness:
         ours = [
             problem
             for problem in problems
-            # The store has the others. To a replica, a fleet that another holds is no trouble.
+            # The store shows the other kinds. BUSY is normal: another replica holds the fleet.
             if problem.code is ProblemCode.DAEMON and problem.exit_code is not ExitCode.BUSY
         ]
         since = {problem.fleet: self._troubled_since.get(problem.fleet, now) for problem in ours}
@@ -66,7 +66,7 @@ class Liveness:
 
     @property
     def why_failing(self) -> str | None:
-        """A database that is away does not count, since a restart would not bring it back."""
+        """The first bug or store alarm. An unreachable database is not one: no restart fixes it."""
         failures = (
             alarm for alarm in self.alarms if alarm.cause in (AlarmCause.BUG, AlarmCause.STORE)
         )

@@ -52,10 +52,10 @@ class Metrics(Collector):
         self._seq: int | None = None
 
     async def scrape(self, request: web.Request) -> web.Response:
-        """It answers even when the store does not, with `store_up` at 0."""
+        """Serve the metrics even if the store cannot be read; `store_up` is then 0."""
         try:
             view = await self._views.view()
-            with suppress(TimeoutError):  # the next scrape carries on from there
+            with suppress(TimeoutError):  # the next scrape counts the remaining events
                 async with asyncio.timeout(STORE_TIMEOUT / 2), self._counting:
                     await self._count_events()
         except StoreError:
@@ -82,7 +82,7 @@ class Metrics(Collector):
             yield from _of_jobs(view)
 
     async def _count_events(self) -> None:
-        """From the store, so that every replica counts every fleet, and a reload loses nothing."""
+        """Count from the store, so every replica counts every fleet and a reload loses nothing."""
         store = self._views.store
         if self._seq is None:
             last = await store.last_seq()
@@ -118,7 +118,7 @@ def _counted_as(entry: Entry) -> Iterator[tuple[str, ...]]:
 
 
 def _of_machines(view: StoreView) -> Iterator[Metric]:
-    # A fleet that has left the config is here for as long as it owes a start.
+    # A fleet that was removed from the config is included while a machine of it is owed a start.
     fleets = sorted({*view.fleets, *(machine.record.fleet for machine in view.snapshot.abandoned)})
     states = {(name, state): view.states[name][state] for name, state in product(fleets, STATES)}
     yield _gauge("machines", "By verdict, or by why there is none.", ["fleet", "state"], states)
@@ -155,7 +155,7 @@ def _of_fleets(view: StoreView, troubled: set[str | None]) -> Iterator[Metric]:
 
 
 def _of_jobs(view: StoreView) -> Iterator[Metric]:
-    # Prometheus keeps the label `job` for itself.
+    # The label is `name`, because Prometheus reserves `job`.
     states = {
         (status.job.fleet, status.job.name, phase.value): status.job.phase is phase
         for status, phase in product(view.jobs, JobPhase)

@@ -1,4 +1,4 @@
-"""What the handlers answer with: errors that a program can tell apart, and bodies encoded once."""
+"""HTTP responses: errors with machine-readable codes, and bodies that are encoded only once."""
 
 import gzip
 import hashlib

@@ -36,7 +36,7 @@ from fleetwatch.web.metrics import Metrics
 from fleetwatch.web.replies import EncodedBody, HttpError
 from fleetwatch.web.view import ViewCache
 
-_SHUTDOWN_TIMEOUT = 0.25  # for the last requests to end in
+_SHUTDOWN_TIMEOUT = 0.25  # seconds for requests in progress to finish
 _BIND_HINTS = {
     errno.EADDRINUSE: "Stop the program that has that port, perhaps a fleetwatch, or pick another",
     errno.EACCES: "Pick a port above 1023",
@@ -90,7 +90,7 @@ class WebServer:
 
 @asynccontextmanager
 async def serving(config: Config, liveness: Liveness | None = None) -> AsyncIterator[WebServer]:
-    """Enter it on the engine's loop. It needs no store to begin, and outlasts any engine."""
+    """Run the server. Enter this on the engine's loop. It needs no store, and survives reloads."""
     assert config.listen
     liveness, address = liveness or Liveness(), parse_listen(config.listen)
     routes = _Routes(config, token_for(config.listen, config.token_file), liveness)
@@ -120,7 +120,7 @@ async def _serve(routes: "_Routes", listener: socket.socket, stop: Future[None])
 
 
 async def _listen(routes: "_Routes", listener: socket.socket, stop: Future[None]) -> None:
-    # It logs each malformed request as an error, so any client could fill the journal.
+    # aiohttp logs each malformed request as an error, so any client could fill the journal.
     logging.getLogger("aiohttp.server").disabled = True
     runner = web.AppRunner(
         routes.application(),
@@ -175,7 +175,7 @@ class _Routes:
             "/api/v1/timeline": api.timeline,
             "/api/v1/workers/{worker:.+}": api.worker,
         }
-        # Read now, so that no request names a file, and an upgrade cannot mix two versions.
+        # Read the files now, so that no request opens a path, and an upgrade cannot mix versions.
         for file in (files(__package__) / "static").iterdir():
             if kind := _CONTENT_TYPES.get(file.name.rpartition(".")[2]):
                 path = "/" if file.name == "index.html" else f"/static/{file.name}"
@@ -216,7 +216,7 @@ async def _send(file: EncodedBody, request: web.Request) -> web.Response:
 
 
 def _authorize(request: web.Request, token: str | None) -> None:
-    """With a token, a request must carry it. With none, it must ask for a loopback name."""
+    """If a token is set, the request must carry it. If not, its Host must be a loopback name."""
     if token is None:
         _check_host(request.headers.get(hdrs.HOST, ""))
     elif not hmac.compare_digest(_digest(_offered_token(request)), _digest(token.encode())):
@@ -229,7 +229,7 @@ def _authorize(request: web.Request, token: str | None) -> None:
 
 
 def _check_host(header: str) -> None:
-    """Any web site can point its own name at 127.0.0.1, but cannot hide that name."""
+    """Block DNS rebinding: a site can point its name at 127.0.0.1, but Host still shows it."""
     match = _HOST_HEADER.fullmatch(header.lower())
     if not (match and is_loopback(match[1] or match[2])):
         raise HttpError(
@@ -250,5 +250,5 @@ def _offered_token(request: web.Request) -> bytes:
 
 
 def _digest(secret: bytes) -> bytes:
-    """So that the time of a comparison does not tell the token's length either."""
+    """Hash before comparing, so that timing does not reveal the token's length."""
     return hashlib.sha256(secret).digest()

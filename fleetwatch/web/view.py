@@ -40,7 +40,7 @@ _TOTALS = ("machines", "fit_for_work", "needs_attention", "owed_start", "parked"
 
 STORE_TIMEOUT = 5.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
-_PAUSE_PER_WORK = 10  # times as long as a read took, which slows the engine's thread too
+_PAUSE_PER_WORK = 10  # pause this many times as long as a read took: reads slow the engine
 _USABLE_FOR = 15.0
 
 
@@ -61,7 +61,7 @@ class MachineRow:
 
     facts: MachineFacts
     state: str
-    counts_as: tuple[str, ...]  # of _TOTALS
+    counts_as: tuple[str, ...]  # the names in _TOTALS that this machine counts towards
     aliases: tuple[str, ...]
     json: bytes
 
@@ -100,7 +100,7 @@ class StoreView:
         jobs: Sequence[JobStatus],
         last: "StoreView | None",
     ) -> None:
-        """Only the machines that have changed since the `last` are described anew."""
+        """Reuse the rows of the `last` view for machines that have not changed."""
         self.config, self.snapshot, self.jobs = config, snapshot, jobs
         self.fleets = {fleet.name: fleet for fleet in snapshot.fleets}
         self.rows: dict[str, MachineRow] = {}
@@ -120,7 +120,7 @@ class StoreView:
                 totals[total] += 1
         self.index: MachineIndex = MachineIndex(self.rows)
         if last and not changed and len(known) == len(self.rows):
-            self.index = last.index  # with all that it has built
+            self.index = last.index  # reuse its cached document and aliases
 
     def overview(self) -> dict[str, Any]:
         bare = [replace(fleet, machines=()) for fleet in self.snapshot.fleets]
@@ -149,7 +149,7 @@ class ViewCache:
 
     @property
     def store(self) -> CachingStore:
-        """There is one once there has been a view."""
+        """The open store. Use this only after `view` has succeeded once."""
         assert self._opened
         return self._opened[0]
 
@@ -158,7 +158,7 @@ class ViewCache:
         return self._opened[1]()
 
     async def view(self, *, hurried: bool = False) -> StoreView:
-        """`hurried` takes a recent one rather than wait for the next. Raises StoreError."""
+        """With `hurried`, return a recent view without waiting for a read. Raises StoreError."""
         reloaded = self._view and self._view.config is not self.config and not self._error
         if self._reading is None and (reloaded or time.monotonic() >= self._due):
             self._reading = asyncio.create_task(self._read())
@@ -210,7 +210,7 @@ async def _open(config: Config) -> tuple[CachingStore, Callable[[], Moment]]:
 
 
 def jobs_in_flight(fleet: FleetStatus) -> dict[str, float]:
-    """By machine id. A queue that counts failures, or that cannot be read, tells nothing."""
+    """Job counts by machine id. Empty if the queue counts failures, or cannot be read."""
     queue, work = fleet.fleet.queue, fleet.state.work
     if queue is None or queue.counts != "in_flight" or work.problem:
         return {}
@@ -224,7 +224,7 @@ def worker_aliases(machine: Machine) -> set[str]:
 
 
 def worker_spellings(worker: str) -> list[str]:
-    """The aliases to try, best first. A worker often gives its host name with the domain on."""
+    """The aliases to try, best first. A worker's host name often includes the domain."""
     whole = worker.strip().lower()
     host = whole.partition(".")[0]
     return [whole] if host.isdigit() else [whole, host]

@@ -33,7 +33,7 @@ _HEALTH_VERBS = {"Active": "Activated", "Updated": "Updated", "Resolved": "Resol
 class Annotation:
     """What Resource Health says happened. Only some annotations give their name."""
 
-    title: str  # a few words, or a whole description
+    title: str  # a short phrase, or a full description
     cause: str = "PlatformInitiated"
     name: str | None = None
     summary: str = ""
@@ -69,7 +69,7 @@ HOST_CRASHED = Annotation(
 )
 GUEST_RESTART = Annotation("Reboot initiated from inside the machine", "UserInitiated")
 GUEST_STOP = Annotation("Stopped by user or process", "UserInitiated")
-# A call through the API is noted as well, with no word of who made it.
+# Resource Health also notes each API call, but does not say who made it.
 OF_ACTION = {
     "start": Annotation("Started by user", "UserInitiated"),
     "deallocate": Annotation("Stopping and deallocating", "UserInitiated"),
@@ -84,7 +84,7 @@ _UNAVAILABLE = Annotation("Unavailable")
 
 
 def availability(vm: Vm, outage: Annotation | None, note: Note | None) -> Json:
-    """A machine's status in Resource Health, which has caught up as far as `note`."""
+    """A machine's status in Resource Health. `note` is the latest one that it has published."""
     state, since = "Unavailable", vm.changed_at
     if vm.unavailable_since:
         shown, since = outage or _UNAVAILABLE, vm.unavailable_since
@@ -156,13 +156,13 @@ class Log:
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
-        self.losing = False  # what happens meanwhile is never published
-        self.shows_request_bodies = True  # which name the members in a call on a scale set
-        self.page_seconds = 0.0  # that each page of a query takes
+        self.losing = False  # while this is set, new entries are dropped and never published
+        self.shows_request_bodies = True  # in a call on a scale set, the body names the members
+        self.page_seconds = 0.0  # how long each page of a query takes
         self.notes: dict[Vm, list[Note]] = {}
 
     def backdate(self, seconds: float) -> None:
-        """Make all that has been logged so far that much older."""
+        """Move every existing entry and note `seconds` into the past."""
         self.entries = [replace(entry, at=entry.at - seconds) for entry in self.entries]
         for notes in self.notes.values():
             notes[:] = [replace(note, at=note.at - seconds) for note in notes]
@@ -170,7 +170,7 @@ class Log:
     def call(
         self, resource: str, operation: str, status: str, origin: Origin, body: Json | None = None
     ) -> None:
-        """One stage of a call. Only those that the request itself wrote describe the request."""
+        """Log one stage of a call. Only Started and Accepted include details of the request."""
         fields: Json = {
             "correlationId": origin.correlation_id,
             "operationId": new_id(),

@@ -27,7 +27,7 @@ from fleetwatch.lab.gateway import Bucket, Call, Cursor, Gateway
 from fleetwatch.lab.model import ApiError, Cause, Power, ScaleSet, Vm
 from fleetwatch.lab.world import World
 
-# Resource Manager's own limits stand in front of each provider's.
+# Resource Manager applies its own rate limits before those of each provider.
 _READS = Bucket("azure reads", 250, 25)
 _WRITES = Bucket("azure writes", 200, 10)
 
@@ -231,7 +231,8 @@ class AzureApi:
 
     async def _sign_in(self, http: web.Request) -> web.Response:
         form = await http.post()
-        call = Call("azure", "token", permission="")  # it can be failed, but is not recorded
+        # A fault can apply to it; it is not in `calls`.
+        call = Call("azure", "token", permission="")
         return await self._gateway.serve(
             http, call, lambda: identity.issue_token(form), identity.render_sign_in_error
         )
@@ -319,7 +320,7 @@ class AzureApi:
 
 
 class _Lists:
-    """Answers the calls that list, and leaves out what Azure would."""
+    """Answers the list calls, and omits whatever Azure would omit."""
 
     def __init__(self, world: World, compute: Compute, gateway: Gateway) -> None:
         self._world = world
@@ -367,7 +368,7 @@ class _Lists:
         return self._lagging(request, machines, partial(bodies.model, upper_group=group is None))
 
     def _members(self, request: _Request, owner: ScaleSet) -> web.Response:
-        """A flexible set's members show here too, and in the lists of VMs."""
+        """List a scale set's members. Those of a flexible set also appear in the lists of VMs."""
 
         def member(snapshot: Snapshot) -> Json:
             body = bodies.model(snapshot)

@@ -51,7 +51,7 @@ class Snapshot:
     """A machine, and what only Resource Manager knows of it."""
 
     vm: Vm
-    busy: bool  # with a call
+    busy: bool  # a call on the machine is in progress
     called_at: float  # when its last call ended
     windows: bool
     hibernated: bool
@@ -65,7 +65,7 @@ class Snapshots:
         self._taken: defaultdict[Vm, deque[tuple[float, Snapshot]]] = defaultdict(deque)
 
     def keep(self, live: Snapshot) -> None:
-        """A machine's first snapshot stands for all earlier times."""
+        """Save a snapshot. A machine's oldest snapshot is also used for any earlier time."""
         now, taken = time.time(), self._taken[live.vm]
         copy = replace(live.vm, tags=dict(live.vm.tags))
         taken.append((now if taken else -math.inf, replace(live, vm=copy)))
@@ -78,7 +78,7 @@ class Snapshots:
 
 
 def timestamp(at: float) -> str:
-    """With seven decimals, one more than Python writes."""
+    """Azure's timestamps have seven decimals, one more than Python writes."""
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S.%f}0Z"
 
 
@@ -148,7 +148,7 @@ def model(snapshot: Snapshot, *, upper_group: bool = False) -> Json:
         "provisioningState": _provisioning_state(vm, snapshot.busy),
     }
     body = _resource(vm, VIRTUAL_MACHINES, properties, upper_group=upper_group)
-    if vm.instance_id:  # whose priority, too, may show only on its set
+    if vm.instance_id:  # a uniform set's member: its spot priority shows only on the set
         size = properties["hardwareProfile"].pop("vmSize")
         body |= {"type": MEMBERS, "instanceId": vm.instance_id, "sku": {"name": size}}
     elif vm.spot:
@@ -223,7 +223,7 @@ def render_error(error: ApiError) -> web.Response:
 
 
 def render_log_error(error: ApiError) -> web.Response:
-    """The Activity Log's own refusals have capitals, and no envelope."""
+    """The Activity Log's 400 errors have capitalized keys, and no "error" wrapper."""
     if error.status != 400:
         return render_error(error)
     return web.json_response({"Code": error.code, "Message": error.message}, status=error.status)

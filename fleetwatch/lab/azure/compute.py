@@ -26,12 +26,12 @@ _PREEMPTED = {
 }
 
 _DELETE_GROUP = "Microsoft.Resources/subscriptions/resourceGroups/delete"
-_EVICTIONS = ("evict", "preempt")  # the second leaves the machine on its host
+_EVICTIONS = ("evict", "preempt")  # "preempt" leaves the machine on its host
 
 
 @dataclass(slots=True, eq=False)
 class Operation:
-    """A change to one machine, as a poll of it sees it."""
+    """A change to one machine, which a client can poll for its status."""
 
     vm: Vm
     action: str
@@ -68,12 +68,12 @@ class Compute:
         self.operations: dict[str, Operation] = {}
         self.sets: dict[str, ScaleSet] = {}
         self.log = Log()
-        self.person = "owner@example.com"  # the caller behind the lab's controls
+        self.person = "owner@example.com"  # the caller that is logged for the lab's controls
         self.echoes_ids = True  # whether the log shows the ids that a client put on its request
-        self.nic_lag = 0.0  # for lists of NICs and public IPs, if they trail the other lists
-        self.health_lag: float | None = None  # of Resource Health's list; unset, the log's
-        self.health_registered = True  # its provider, in the subscription
-        self.notes_evictions = True  # whether Resource Health notes one on the machine itself
+        self.nic_lag = 0.0  # the lag of NIC and public IP lists, if more than `listing_lag`
+        self.health_lag: float | None = None  # Resource Health's lag; None means the Activity Log's
+        self.health_registered = True  # whether the subscription has registered Resource Health
+        self.notes_evictions = True  # whether an eviction adds a Resource Health note to the VM
         self.failures_hide_power = False  # a start that finds no host leaves no power state
         self.windows: set[Vm] = set()
         self.hibernated: set[Vm] = set()
@@ -94,7 +94,7 @@ class Compute:
         )
 
     def snapshot(self, vm: Vm) -> Snapshot:
-        """As a direct read finds it."""
+        """The machine as a direct read shows it, with no lag."""
         return Snapshot(
             vm,
             busy=self.busy(vm),
@@ -105,12 +105,12 @@ class Compute:
         )
 
     def keep_snapshot(self, vm: Vm) -> None:
-        """Called on both sides of a change, so that a list can go on showing the state before."""
+        """Called before and after a change, so that a lagging list can show the old state."""
         if vm.cloud == "azure":
             self._snapshots.keep(self.snapshot(vm))
 
     def listed(self, machines: Iterable[Vm], *, network: bool) -> list[Snapshot]:
-        """As a list finds them."""
+        """The machines as a list call shows them: perhaps lagging, and without deleted ones."""
         lag = max(self._world.timings.listing_lag, self.nic_lag if network else 0)
         then, found = time.time() - lag, []
         for vm in machines:

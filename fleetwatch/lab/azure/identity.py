@@ -45,10 +45,10 @@ class Rights:
     """The principal's roles and scope, and the deny assignments and locks that limit it."""
 
     only_group: str | None = None
-    refuse_wide_lists: bool = False  # otherwise they leave out what may not be read
+    refuse_wide_lists: bool = False  # deny subscription-wide lists, instead of filtering them
     withheld: tuple[str, ...] = ()  # fragments of permissions' names
     roles: tuple[Mapping[str, Sequence[str]], ...] = ({"actions": ["*"]},)
-    overruled: tuple[str, ...] = ()  # the actions of a deny assignment that binds everyone
+    overruled: tuple[str, ...] = ()  # the actions blocked by a deny assignment for all principals
     locks: tuple[tuple[str, str, str], ...] = ()  # each one's name, scope and level
 
     @property

@@ -83,7 +83,7 @@ async def _run_with_page(demo: Demo, interrupted: asyncio.Event) -> bool:
 async def _run_until_interrupted(
     work: Coroutine[None, None, None], interrupted: asyncio.Event, seconds: float | None
 ) -> str | None:
-    """Returns what cut it short, if anything did."""
+    """Returns a message that says why the work ended early, or None if it finished."""
     working, waiting = asyncio.create_task(work), asyncio.create_task(interrupted.wait())
     await asyncio.wait([working, waiting], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
     for task in (working, waiting):

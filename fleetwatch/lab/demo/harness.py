@@ -33,7 +33,7 @@ class DemoFailed(Exception):
 
 
 def python_environment() -> dict[str, str]:
-    """What this interpreter needs to find its libraries from another home."""
+    """The variables that this interpreter needs to find its libraries when HOME is changed."""
     inherited = {key: os.environ[key] for key in ("PYTHONPATH",) if key in os.environ}
     return inherited | {"PYTHONUSERBASE": site.getuserbase()}
 
@@ -74,7 +74,7 @@ class Harness:
         self.say(f"{time.time() - self._began:5.1f} s  {who:<10}  {what}")
 
     async def pause(self) -> None:
-        """Time to look at the page."""
+        """With --web, give the viewer time to look at the page."""
         if self.web:
             await asyncio.sleep(_PAUSE)
 
@@ -88,7 +88,7 @@ class Harness:
         await self.until(lambda: any(words in line for line in self._daemon_output))
 
     async def until_logged(self, event: str) -> None:
-        """Wait for an event. This only times the next step: no claim rests on it."""
+        """Wait for an event. This only paces the demo: no claim depends on the event log."""
         log = self.folder / "fleetwatch.state" / "events.jsonl"
         await self.until(lambda: log.exists() and f'"{event}"'.encode() in log.read_bytes())
 
@@ -106,7 +106,7 @@ class Harness:
         return self._daemon.returncode if self._daemon else None
 
     async def command(self, *arguments: str) -> str:
-        """Show it as typed, and what it prints, which is also returned."""
+        """Run a fleetwatch command, echo the command line and its output, and return the output."""
         self.say(f"\n$ fleetwatch {shlex.join(arguments)}")
         process = await self._fleetwatch(*arguments, stderr=STDOUT)
         assert process.stdout
@@ -206,7 +206,7 @@ class Demo(ABC):
             if healthy := [vm for vm in lab.vms.values() if vm.healthy]:
                 vm = random.choice(healthy)
                 faults[vm] += 1
-                with suppress(LabError):  # fleetwatch got to it first
+                with suppress(LabError):  # fleetwatch is already acting on the machine
                     await self._cause_fault(vm, worn_out=faults[vm] > _FAULTS_PER_MACHINE)
 
     async def wait_between_faults(self) -> None:

@@ -14,7 +14,7 @@ import asyncssh
 
 
 async def _run_rank(options: argparse.Namespace, host: str, rank: int, size: int) -> None:
-    mark = f"FLEETWATCH_RUN={os.environ['FLEETWATCH_RUN']}"  # Open MPI hands this on too
+    mark = f"FLEETWATCH_RUN={os.environ['FLEETWATCH_RUN']}"  # Open MPI also passes this on
     place = (str(rank), str(size), os.environ["FLEETWATCH_GENERATION"])
     try:
         async with asyncssh.connect(

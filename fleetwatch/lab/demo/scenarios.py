@@ -21,12 +21,12 @@ _STOP_CALLS = {"azure": "deallocate", "ec2": "StopInstances"}
 
 _JOB_SIZE = 3
 _STEPS = 20
-_STEP_OF_LOSS = 7  # two after a checkpoint
+_STEP_OF_LOSS = 7  # two steps after a checkpoint
 _PACE, _WEB_PACE = 0.25, 1.5
 
 _REBOOT_CALLS = {"azure": "restart", "ec2": "RebootInstances"}
 _SET_UP_COMMAND = "echo {rank} > rank && echo set up as one of {size}"
-# This one computer answers for every guest, and may be busy with much else.
+# One computer serves SSH for every guest, and may be under other load too.
 _LONG_SSH_TIMEOUTS = {"connect_timeout": "2m", "probe_timeout": "2m"}
 
 _BATCH_NODES = 20
@@ -153,7 +153,7 @@ class FailoverDemo(Demo):
         return [Progress(int(run), int(rank), name, int(step)) for run, rank, name, step in lines]
 
     def launch(self, generation: int) -> dict[int, Progress]:
-        """Each rank's first note."""
+        """Each rank's first journal line in this generation."""
         return {
             note.rank: note for note in reversed(self.journal()) if note.generation == generation
         }
@@ -197,7 +197,7 @@ class FailoverDemo(Demo):
         )
 
     async def _run_undisturbed(self) -> None:
-        """The same program, with no lab and no fleetwatch, for its result."""
+        """Run the same job without the lab or fleetwatch, to get the expected result."""
         home = self.harness.folder / "undisturbed"
         _install_job(home / "shared", pace=0)
         (home / "hostname").write_text("localhost\n")
@@ -234,7 +234,7 @@ class LostHeadDemo(FailoverDemo):
 
 
 class LostNodeDemo(FailoverDemo):
-    """A job that its head spreads over a host file, as mpirun does, loses another node."""
+    """A job launched from its head by a host file, as with mpirun, loses a non-head node."""
 
     answer = ""
 
@@ -280,7 +280,7 @@ class StragglerDemo(Demo):
         await self.set_up()
         if harness.web:
             await harness.start_daemon()
-        harness.relaying = False  # `wait` prints the same
+        harness.relaying = False  # `wait` prints the same events as the daemon
         await harness.command("wait", "train", "--hostfile", "hosts")
         hosts = self._hosts()
         self.harness.say(

@@ -1,1 +1,1 @@
-"""A pretend EC2, with the little of Auto Scaling and STS that fleetwatch meets."""
+"""A pretend EC2, with the few parts of Auto Scaling and STS that fleetwatch uses."""

@@ -54,7 +54,7 @@ _OUTAGE_CHECK_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True)
 class _Scope:
-    """One endpoint serves every region and service, so the signature has to tell."""
+    """The key, region and service from a request's signature: one endpoint serves them all."""
 
     key: str = ""
     region: str = ""
@@ -229,7 +229,7 @@ class _Reads:
 
     def requests(self, form: _Form, machines: list[Vm]) -> Fields:
         matches = _parse_filters(form, _REQUEST_FILTERS)
-        # A request that was fulfilled again tells of its latest instance.
+        # A request that was fulfilled more than once reports its latest instance.
         by_id = {bodies.spot_request_id(vm, self._records[vm]): vm for vm in machines if vm.spot}
         ids = _numbered(form, "SpotInstanceRequestId")
         if unknown := [request_id for request_id in ids if request_id not in by_id]:
@@ -328,7 +328,7 @@ def _parse_filters(form: _Form, known: Collection[str]) -> Callable[[_Attributes
 
 
 def _to_regex(value: str) -> str:
-    """Only * and ? are special, and a backslash makes them plain."""
+    """Only * and ? are special, and a backslash escapes them."""
     pieces = re.findall(r"\\.|.", value, re.DOTALL)
     return "".join(_WILDCARDS.get(piece) or re.escape(piece[-1]) for piece in pieces)
 
@@ -378,7 +378,7 @@ def _describe_types(form: _Form) -> Fields:
 
 
 def _describe_addresses() -> Fields:
-    """The lab's public addresses are all automatic."""
+    """The lab has no Elastic IPs: its public addresses are all assigned automatically."""
     return {"addressesSet": []}
 
 

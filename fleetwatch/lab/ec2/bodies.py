@@ -112,7 +112,7 @@ def template_version(template: Template) -> Fields:
 
 
 def render_query(action: str, fields: Fields) -> web.Response:
-    """As Auto Scaling and STS answer."""
+    """Render a response in the format of Auto Scaling and STS."""
     metadata = {"RequestId": uuid.uuid4()}
     root = element(f"{action}Response", {f"{action}Result": fields, "ResponseMetadata": metadata})
     for item in list(root.iter("item")):
@@ -143,7 +143,7 @@ def timestamp(at: float) -> str:
 
 
 def instance_status(vm: Vm, record: InstanceRecord, lag: float) -> Fields:
-    """For `lag` seconds after a start, it still shows the checks that failed before."""
+    """For `lag` seconds after a start, checks that failed before it still show as failed."""
     age = time.time() - vm.launched_at
     failing = {
         check: timestamp(since)

@@ -31,15 +31,15 @@ class Ec2Controls(Lifecycle):
         super().__init__(world)
         self.accounts = Accounts()
         self.denied: set[str] = set()  # rights that no caller has: "ec2:DescribeInstanceStatus"
-        self.dead_regions: set[str] = set()  # their calls hang
+        self.dead_regions: set[str] = set()  # calls to these regions hang
         self.image = "fleetwatch-lab"  # the name of every instance's image
-        self.ignores_dry_run: set[str] = set()  # in these calls, as an emulator may
+        self.ignores_dry_run: set[str] = set()  # calls that ignore DryRun, as an emulator might
         self.status_lag = 0.0  # how long failed checks outlive a stop and start
         self.terminated_listed_seconds = 3600.0
 
     @property
     def launched(self) -> list[Vm]:
-        """By RunInstances, in order."""
+        """The instances that RunInstances has launched, oldest first."""
         return self.launches.made
 
     def add_template(
@@ -83,7 +83,7 @@ class Ec2Controls(Lifecycle):
         self.launches.shortages.clear()
 
     def doom_launches(self, times: int = 1) -> None:
-        """The next ones are accepted, and then terminated for lack of capacity."""
+        """The next launches are accepted, and then terminated for lack of capacity."""
         self.launches.dying = times
 
     def fail_starts(
@@ -92,7 +92,7 @@ class Ec2Controls(Lifecycle):
         code: str = "Client.InvalidKMSKey.InvalidState",
         text: str = "The KMS key provided is in an incorrect state",
     ) -> None:
-        """Until `allow_starts`, each is accepted, and falls back to stopped with that reason."""
+        """Until `allow_starts`, each start is accepted, but ends in stopped with this reason."""
         self.records[self._named(name)].start_failure = code, text
 
     def allow_starts(self, name: str) -> None:
@@ -102,19 +102,19 @@ class Ec2Controls(Lifecycle):
         self.launches.on_bad_cards = times
 
     def hide_launches(self, seconds: float) -> None:
-        """Reads know nothing of a new instance for this long."""
+        """Leave each new instance out of Describe calls for this long."""
         self.launches.read_lag = seconds
 
     def miss(self, name: str, reads: int = 1) -> None:
-        """Its next reads are stale, and leave it out."""
+        """Leave the instance out of the next DescribeInstances calls, as a stale read would."""
         self.records[self._named(name)].missed_reads = reads
 
     def withhold_reason(self, name: str) -> None:
-        """Only its spot request will say why it is off."""
+        """Omit the instance's state reason, so that only its spot request says why it is off."""
         self.records[self._named(name)].hides_reason = True
 
     def impair(self, name: str, check: Check = "system", *, seconds_ago: float = 0) -> None:
-        """Until a stop and start or, for the instance's check, a reboot through the API."""
+        """Fail a status check until a stop and start. An API reboot also clears "instance"."""
         vm = self._running(name)
         self.records[vm].impaired_since[check] = max(time.time() - seconds_ago, vm.launched_at)
         self._world.tell(vm, f"fails its {check} status check")
@@ -134,7 +134,7 @@ class Ec2Controls(Lifecycle):
         return events[-1]
 
     def give_notice(self, name: str) -> None:
-        """Begin the two minutes before an eviction. `Lab.evict` ends them."""
+        """Give the two-minute eviction notice. Only `Lab.evict` then evicts the instance."""
         vm = self._running(name)
         if not vm.spot:
             raise LabError(f"{name} is not a spot machine, so it cannot be evicted")
@@ -142,21 +142,21 @@ class Ec2Controls(Lifecycle):
         self._world.tell(vm, "is given notice of its eviction")
 
     def experiment_on(self, name: str) -> None:
-        """Its next eviction is a drill by Fault Injection Service, which EC2 does not undo."""
+        """Make the next eviction a Fault Injection Service drill, so EC2 does no restart."""
         self.records[self._running(name)].in_experiment = True
 
     def manage(self, name: str, service: str = "eks.amazonaws.com") -> None:
         self.records[self._named(name)].operator = service
 
     def run_windows(self, name: str) -> None:
-        """EC2 gives its platform as Windows, and no boot of it offers SSH."""
+        """Make EC2 report the instance as Windows. It reboots, and never offers SSH again."""
         vm = self._running(name)
         self.records[vm].is_windows = True
         vm.silent_boots = sys.maxsize
         self._world.reboot(vm)
 
     def put_in_capacity_block(self, name: str) -> None:
-        """The lab's one block grows by a place, which this instance takes."""
+        """Add a slot to the lab's only Capacity Block, and put this instance in it."""
         vm = self._named(name)
         if vm.spot:
             raise LabError(f"{name} is a spot machine; add it with spot=False")

@@ -37,7 +37,7 @@ class Template:
     gpus: int
     tags: dict[str, str]
     subnet: str
-    with_interface: bool  # the subnet is then the interface's, and cannot be given beside it
+    with_interface: bool  # its network interface sets the subnet, so SubnetId is refused
     in_capacity_block: bool = False
 
 
@@ -48,7 +48,7 @@ class Event:
     id: str
     code: str
     not_before: float
-    host: Host  # leaving it completes the event
+    host: Host  # the event completes when the instance leaves this host
     outcome: Literal["", "Completed", "Canceled"] = ""
 
 
@@ -84,16 +84,16 @@ class InstanceRecord:
     request_cancelled: bool = False
     operator: str = ""  # the service that manages it
     in_experiment: bool = False  # its next eviction is a drill by Fault Injection Service
-    noticed_at: float | None = None  # of an eviction that is still to come
+    noticed_at: float | None = None  # when notice of a coming eviction was given
     impaired_since: dict[Check, float] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     unknown_until: float = 0
     missed_reads: int = 0
-    hides_reason: bool = False  # it gives no state reason
+    hides_reason: bool = False  # the API omits its state reason
     is_windows: bool = False
     in_capacity_block: bool = False
-    booted_at: float = 0  # when the guest of its latest start is up, whether or not sshd is
-    start_failure: StateReason | None = None  # of each start, for as long as this is set
+    booted_at: float = 0  # when the latest start finishes booting, whether or not sshd runs
+    start_failure: StateReason | None = None  # while set, every start fails with this reason
     failed_starts: dict[float, StateReason] = field(default_factory=dict)  # by launch time
 
 
@@ -112,24 +112,24 @@ class _History:
         self._states: dict[Vm, list[Vm]] = {}
 
     def begin(self, vm: Vm) -> None:
-        """It has just been launched, and has no earlier state."""
+        """Start the history of a new instance, which has no earlier state."""
         self._states[vm] = [copy(vm)]
 
     def note(self, vm: Vm) -> None:
-        """Call it at least once in each state. The state carries its own time."""
+        """Save the current state, dated by `changed_at`. Call this at least once per state."""
         states = self._states.setdefault(vm, [])
         if not states or states[-1].changed_at != vm.changed_at:
             states.append(copy(vm))
 
     def as_of(self, vm: Vm, at: float) -> Vm | None:
-        """None if it had not been launched by then."""
+        """The instance as it was at that time, or None if it had not been launched yet."""
         states = (vm, *reversed(self._states.get(vm, ())))
         return next((state for state in states if state.changed_at <= at), None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LaunchRequest:
-    """The arguments of RunInstances. A repeat of its client token must have the same."""
+    """The arguments of RunInstances. A call that reuses a client token must repeat them exactly."""
 
     account: str
     region: str
@@ -140,15 +140,15 @@ class LaunchRequest:
 
 
 class Launches:
-    """Makes new instances: from a template, or like one that was lost."""
+    """Makes new instances: from a template, or as a copy of a lost instance."""
 
     def __init__(self, world: World, records: _Records, history: _History) -> None:
         self.templates: list[Template] = []
         self.shortages: dict[tuple[str | None, str | None], ApiError] = {}
         self.dying = 0  # how many of the next launches are accepted, and then terminated
-        self.on_bad_cards = 0  # and how many land on a bad card
+        self.on_bad_cards = 0  # how many of the next launches land on a bad card
         self.read_lag = 0.0
-        self.block_size = 0  # of the lab's one Capacity Block
+        self.block_size = 0  # how many instances the lab's only Capacity Block can hold
         self.made: list[Vm] = []
         self._history = history
         self._world = world
@@ -252,12 +252,12 @@ class Launches:
         self._world.tell(vm, "is launched")
         self._world.start(vm)
         self._history.begin(vm)
-        record.attached_at = vm.launched_at  # never before it, or a launch would read as a restart
+        record.attached_at = vm.launched_at  # if earlier, a launch would look like a restart
         self._world.tasks.spawn(self._end_if_unplaced(vm))
         return vm
 
     async def _end_if_unplaced(self, vm: Vm) -> None:
-        """A start that finds no host falls back to stopped. A launch has nothing to fall to."""
+        """Terminate a launch that finds no host. Only a failed start returns to stopped."""
         await self._world.settle(vm)
         if (vm.power, vm.cause) == (Power.STOPPED, Cause.NO_CAPACITY):
             self._world.stop(vm, Cause.NO_CAPACITY, to=Power.DELETED)
@@ -271,7 +271,7 @@ def shortage(code: str) -> ApiError:
 
 
 class Lifecycle:
-    """Who may stop and start what, and what EC2 does of its own accord."""
+    """When an instance may be stopped and started, and what EC2 does automatically."""
 
     def __init__(self, world: World) -> None:
         self.records = _Records()
@@ -366,7 +366,7 @@ class Lifecycle:
             self._end(vm, Cause.REQUEST)
 
     def delete(self, vm: Vm) -> None:
-        """As a careful person does it: a persistent request is cancelled first."""
+        """Cancel any persistent spot request, so that nothing relaunches, and then terminate."""
         self.records[vm].request_cancelled = not vm.one_time
         self._end(vm, Cause.REQUEST)
 
@@ -439,7 +439,7 @@ class Lifecycle:
         self.launches.replace_instance(vm, {"Name": vm.name, **vm.tags})
 
     async def _fulfil_again(self, vm: Vm) -> None:
-        """The new instance has none of the tags of the old."""
+        """Launch a new instance for a persistent spot request. It inherits no tags."""
         await self._wait_as_ec2_does(vm)
         await self._until_capacity()
         successor = self.launches.replace_instance(vm, {})
@@ -463,7 +463,7 @@ class Lifecycle:
             if due and self._world.capacity and vm.cause is Cause.EVICTION:
                 self._world.tell(vm, "is started again by EC2")
                 await self._start(vm)
-                if vm.power is Power.STOPPED:  # capacity went again, so it is still evicted
+                if vm.power is Power.STOPPED:  # capacity ran out again, so it is still evicted
                     vm.cause = Cause.EVICTION
 
 

@@ -26,9 +26,9 @@ from fleetwatch.store.store import Store
 class Doctor:
     """Tests a set-up, and changes nothing."""
 
-    every_machine: bool  # log in to all that run, and not to a sample
+    every_machine: bool  # log in to every running machine, not just a sample
     for_repair: bool  # as if every fleet were in repair mode
-    send_test: bool  # to each notification channel
+    send_test: bool  # send a test to each notification channel
 
     async def run(
         self, config: Config, config_file: Path, fleets: Sequence[Fleet]
@@ -49,7 +49,7 @@ class Doctor:
     async def _check_fleets(
         self, config: Config, fleets: Sequence[Fleet], client: SshClient
     ) -> list[Section]:
-        # Also those that were not asked for, if they could select the same machines.
+        # Also list the fleets that were not asked for, if they could select the same machines.
         to_list = [
             fleet
             for fleet in config.fleet

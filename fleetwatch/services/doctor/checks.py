@@ -45,7 +45,7 @@ class Check:
     status: Status
     message: str
     hint: str = ""
-    code: ExitCode = ExitCode.ATTENTION  # if it fails
+    code: ExitCode = ExitCode.ATTENTION  # the exit code if this check fails
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,14 +33,14 @@ _ACTION_FOR_REMEDY = {
 
 @dataclass(frozen=True, slots=True)
 class ListingResult:
-    """A fleet's listing, and what its adapter warned of while it made it."""
+    """A fleet's listing, and the warnings that the cloud adapter logged while listing."""
 
     listing: Listing
     warnings: Sequence[str]
 
 
 async def list_fleet(fleet: Fleet) -> ListingResult:
-    """Call it in a task of its own, which keeps its warnings apart from another fleet's."""
+    """Run this in its own task, so that each fleet's warnings are collected separately."""
     logging.getLogger("fleetwatch").addFilter(_keep_for_report)
     _warnings.set([])
     try:
@@ -99,7 +99,7 @@ async def check_rights(
     except CloudError as error:
         tested = [Right("any right", None, error.failure.message)]
     checks = list(_summarize_rights(fleet, tested))
-    if all(right.granted is not False for right in tested):  # or the warnings only repeat a denial
+    if all(right.granted is not False for right in tested):  # warnings would only repeat a denial
         for warning in warnings:
             checks.append(Check("rights", Status.WARN, *split_hint(warning, _CHECK_THE_NETWORK)))
     return checks
@@ -118,7 +118,7 @@ def _actions_needed(fleet: Fleet, machines: Sequence[Machine]) -> MachinesByActi
 
 
 def _summarize_rights(fleet: Fleet, tested: Sequence[Right]) -> Iterator[Check]:
-    """One check for the rights that are held, and one for each way in which others are not."""
+    """One check for all granted rights, and one for each distinct denial or untested result."""
     in_doubt = [right for right in dict.fromkeys(tested) if not right.granted]
     if held := {right.name for right in tested} - {right.name for right in in_doubt}:
         need = "repairing" if fleet.mode == "repair" and not fleet.by_api_alone else "observing"
@@ -150,7 +150,7 @@ async def check_repairs(fleet: Fleet, machines: Sequence[Machine]) -> list[Check
     movable = [machine for machine in machines if machine.id in moves]
     unmovable = [machine for machine in machines if machine.id not in moves]
     checks = [await _move_cost(fleet, movable)] if movable else []
-    # A move by an action that the machine does not list is allowed only by allow_replace.
+    # If the move's action is not in `machine.can`, only allow_replace can have permitted it.
     at_risk = [
         machine for machine in movable if _ACTION_FOR_REMEDY[moves[machine.id]] not in machine.can
     ]

@@ -83,7 +83,7 @@ def _file_system(path: Path) -> str:
 
 
 async def check_store(config: Config) -> tuple[Check, Database]:
-    """Also returns a copy in memory, which knows the pinned host keys and forgets any new ones."""
+    """Also returns an in-memory copy, so that SSH sees the pinned host keys but saves none."""
     try:
         message = await (_describe_postgres(config) if config.store else _describe_sqlite(config))
         copy, _ = await opening.scratch_copy(config)
@@ -150,7 +150,10 @@ async def check_notifications(config: Config, *, send: bool) -> list[Check]:
 
 
 def _check_owed_alerts(config: Config) -> Iterator[Check]:
-    """Setting `events` replaces the default, which is easily taken for adding to it."""
+    """Warn if no channel reports owed starts.
+
+    It is easy to miss that setting `events` replaces the default list rather than adding to it.
+    """
     subscribed = [
         channel
         for channel in channels.configured_channels(config)
@@ -173,7 +176,7 @@ def _channel_failure(name: str, problem: str) -> Check:
 
 
 def check_listen(config: Config) -> Iterator[Check]:
-    """Only `run` reads the token, so no other command would find fault with it."""
+    """Only `run` reads the token, so no other command would report a bad one."""
     if not config.listen:
         return
     try:

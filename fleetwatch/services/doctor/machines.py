@@ -71,7 +71,8 @@ async def check_machines(
     running = [machine for machine in machines if machine.power is Power.RUNNING]
     if not running:
         return [Check("ssh", Status.UNCHECKED, "no machine is running", "start one")]
-    # A user's check may do anything, and the first read of a cloud's notices can switch them on.
+    # Doctor must change nothing. A user's check may do anything, and the first read of a cloud's
+    # maintenance notices can switch that service on.
     harmless = fleet.model_copy(update={"check": (), "notices": "off"})
     prober = SshProber(client)
 
@@ -95,7 +96,7 @@ async def check_machines(
 
 
 def _sample(machines: Sequence[Machine]) -> list[Machine]:
-    """One of each kind before a second of any, and GPU machines first."""
+    """Pick one machine of each scope and size before a second of any, GPU machines first."""
     kinds: dict[tuple[str, str], list[Machine]] = {}
     for machine in sorted(machines, key=lambda machine: (not machine.has_gpu, machine.name)):
         kinds.setdefault((machine.scope, machine.size), []).append(machine)
@@ -148,7 +149,7 @@ def _slow_smi(probes: Sequence[_MachineProbe]) -> Iterator[Check]:
 
 
 def _what_fails(probes: Sequence[_MachineProbe]) -> Iterator[Check]:
-    """One check for each finding code, in the words of the first machine that has it."""
+    """One check for each finding code, with the message from the first machine that has it."""
     kinds: dict[str, tuple[Finding, dict[str, Machine]]] = {}
     for probe in probes:
         for finding in probe.findings:
@@ -162,7 +163,7 @@ def _what_fails(probes: Sequence[_MachineProbe]) -> Iterator[Check]:
         cause, hint = finding.message, fallback
         if is_set_up:
             cause, hint = split_hint(finding.message, fallback)
-        # A sick machine is what fleetwatch is for. Only being blind to it fails the set-up.
+        # A faulty machine only warns. The set-up fails only if a machine's health cannot be read.
         status = Status.FAIL if finding.verdict is Verdict.UNKNOWN else Status.WARN
         topic = _TOPICS[family] if is_set_up else "health"
         yield Check(topic, status, f"{describe_machines(list(machines.values()))}: {cause}", hint)
@@ -171,7 +172,7 @@ def _what_fails(probes: Sequence[_MachineProbe]) -> Iterator[Check]:
 async def _check_shared_logs(
     fleet: Fleet, machines: Sequence[Machine], prober: SshProber
 ) -> list[Check]:
-    """Whether the fleet's `logs` are each machine's own."""
+    """Warn if the fleet's `logs` match files that several machines may share."""
     if not fleet.logs:
         return []
     part = job_logs.log_locations_probe(fleet)
