@@ -43,7 +43,7 @@ _BUILT_IN: tuple[Provider[Any], ...] = (AZURE, EC2, STATIC, BATCH)
 
 @cache
 def providers() -> Mapping[str, Provider[Any]]:
-    """By the name that a fleet gives as its `cloud`."""
+    """All providers, keyed by the name that a fleet gives as its `cloud`."""
     found = {provider.name: provider for provider in _BUILT_IN}
     for entry in entry_points(group="fleetwatch.providers"):
         try:

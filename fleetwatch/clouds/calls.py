@@ -45,7 +45,7 @@ async def cloud_timeout(seconds: float, cloud: str) -> AsyncIterator[None]:
 
 
 async def listing_or_failure(machines: Awaitable[Sequence[Machine]], cloud: str) -> Listing:
-    """All of one fleet's machines, or why not."""
+    """Await one fleet's machines with a timeout. A failure is returned, not raised."""
     try:
         async with cloud_timeout(LISTING_SECONDS, cloud):
             return await machines
@@ -83,8 +83,8 @@ class SharedReads:
         if key not in self._tasks:
             self._tasks[key] = asyncio.ensure_future(read())
         task: asyncio.Future[T] = self._tasks[key]
-        # One fleet giving up must not take the answer from the others. Unlike `shield`, `wait`
-        # logs nothing if the read then fails with nobody waiting.
+        # Cancelling one fleet's wait must not cancel the read for the others. Unlike `shield`,
+        # `wait` logs nothing if the read then fails with nobody waiting.
         await asyncio.wait([task])
         return task.result()
 

@@ -15,7 +15,7 @@ from fleetwatch.model.machine import Action, Machine
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import plain
 
-Listing = Sequence[Machine] | CloudFailure  # all of one fleet's machines, or why not
+Listing = Sequence[Machine] | CloudFailure  # all of one fleet's machines, or the failure
 
 _MESSAGE_LIMIT = 500
 
@@ -24,13 +24,13 @@ class Cloud(Protocol):
     """One account. Every method has a timeout, and raises only CloudError."""
 
     async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
-        """By fleet name: all the machines that the fleet selects, or why not. Never a part."""
+        """By fleet name: all the machines that it selects, or a failure. Never a partial list."""
 
     async def get(self, machine: Machine) -> Machine | None:
         """Read one machine afresh, addresses included. None if it no longer exists."""
 
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
-        """Act at most once. Returns a token for `poll`, if the cloud has such things.
+        """Send the action at most once. Returns a token for `poll`, if the cloud gives one.
 
         `force` makes a STOP cut the power, even of a machine that is stuck stopping.
         """
@@ -39,10 +39,10 @@ class Cloud(Protocol):
         """Ask once how an accepted call is going. The token may come from another process."""
 
     async def cloud_events(self, fleet: Fleet, since: float) -> Sequence[CloudEvent]:
-        """What the cloud says happened since that wall time: each thing once, oldest first.
+        """The cloud's events since that wall time, without duplicates, oldest first.
 
-        The events cover the fleet's machines, deleted ones too, and may cover others. It needs no
-        earlier listing. It raises if it cannot read who stopped or deleted a machine.
+        The events cover the fleet's machines, including deleted ones, and may cover others. No
+        earlier listing is needed. Raises if it cannot read who stopped or deleted a machine.
         """
 
     async def close(self) -> None: ...
@@ -53,15 +53,15 @@ class SupportsLaunch(Protocol):
     """A cloud that can make new machines."""
 
     async def launch(self, launch: LaunchRequest) -> str:
-        """Returns the new machine's id. Sent again, it returns the same id and makes no other."""
+        """Returns the new machine's id. A repeat returns the same id and launches nothing."""
 
 
 @runtime_checkable
 class SupportsRecall(Protocol):
-    """A cloud that lists better for knowing the stored machines."""
+    """A cloud whose listings are more accurate if it is given the stored machines."""
 
     def recall(self, machines: Iterable[Machine]) -> None:
-        """Take in what an earlier process listed, to tell a deleted group from a mistyped one."""
+        """Note what an earlier process listed, to tell a deleted group from a mistyped one."""
 
 
 @runtime_checkable
@@ -96,7 +96,7 @@ def bad_answer(cause: str) -> CloudError:
 
 
 def refuse_if_unsafe(action: Action, machine: Machine) -> None:
-    """The last check on the calls that can lose a machine. The cloud itself may not refuse."""
+    """The final check before a call that can destroy a machine. The cloud might not refuse it."""
     risky = action in (Action.STOP, Action.REDEPLOY, Action.REPLACE)
     if risky and action not in machine.can | machine.can_at_a_loss:
         reason = machine.why_not or "its cloud offers no safe way to"

@@ -25,32 +25,33 @@ if TYPE_CHECKING:
     from fleetwatch.shell.runner import CommandRunner
 
 FleetT = TypeVar("FleetT", bound=Fleet)
-FleetKeys = dict[str, Any]  # of a [[fleet]] table
+FleetKeys = dict[str, Any]  # the keys and values of a [[fleet]] table
 AskUser = Callable[[str], str | None]  # puts a question to the user; None if it gets no answer
 
 _Tag = tuple[str, str]
 
-# Tag keys that are likely to mark out a fleet, and those that never do.
+# Tag keys that are likely to identify a fleet, and keys that never do.
 _GROUPING_KEY = re.compile(r"role|fleet|cluster|pool|project|app|service|stack-name", re.IGNORECASE)
 _USELESS_KEY = re.compile(r"Name|fleetwatch|aws:(?!cloudformation:stack-name|ec2:fleet-id).*")
 
-MachinesByAction = Mapping[Action, Sequence[Machine]]  # those that each action may be used on
+MachinesByAction = Mapping[Action, Sequence[Machine]]  # the machines that each action applies to
 
 
 class Provider(ABC, Generic[FleetT]):
-    """One kind of cloud. To watch and repair takes a name, a fleet class and `connect`.
+    """One kind of cloud. Watching and repairing need only a name, a fleet class and `connect`.
 
-    The rest serves `init` and `doctor`, which say so where a provider leaves a part out.
+    The rest is for `init` and `doctor`, which report any part that a provider leaves out.
     """
 
     name: str  # a fleet's `cloud`
-    title: str  # in a sentence
-    # Its config keys, and all that policy knows of the cloud: lags, sizes and launch choices.
+    title: str  # the cloud's name as written in messages
+    # The fleet's config keys, and all that policy knows of the cloud: lags, sizes, launch choices.
     fleet_class: type[FleetT]
     discovery: Discovery | None = None
     extra: SdkExtra | None = None
-    variables: tuple[str, ...] = ()  # what its SDK reads from the environment, credentials aside
-    replacement_keys = "a size and a replace command"  # with which a fleet gets new machines
+    variables: tuple[str, ...] = ()  # environment variables that the SDK reads, except credentials
+    # For hints: the config that lets a fleet get new machines.
+    replacement_keys = "a size and a replace command"
 
     @abstractmethod
     def connect(self, fleet: FleetT, runner: CommandRunner | None = None) -> Cloud:
@@ -60,7 +61,7 @@ class Provider(ABC, Generic[FleetT]):
         """
 
     async def list_once(self, fleet: FleetT) -> Sequence[Machine]:
-        """With a client of its own. Raises CloudError."""
+        """List the fleet's machines with a temporary client. Raises CloudError."""
         cloud = self.connect(fleet)
         try:
             listing = (await cloud.list([fleet]))[fleet.name]
@@ -71,13 +72,13 @@ class Provider(ABC, Generic[FleetT]):
         return listing
 
     def credential_source(self, fleet: FleetT) -> CredentialSource | None:
-        """Where its SDK will find credentials, if variables and files tell. Nothing is sent."""
+        """Where the SDK will find credentials, judged from variables and files. Sends nothing."""
         return None
 
     async def rights(
         self, fleet: FleetT, machines: Sequence[Machine], actions: MachinesByAction
     ) -> list[Right]:
-        """Test what watching and these actions need, and change nothing. Raises CloudError."""
+        """Test the rights needed to watch and to act. Changes nothing. Raises CloudError."""
         return [Right("any right", None, f"fleetwatch cannot test rights on {self.title}")]
 
     async def move_cost(self, fleet: FleetT, machines: Sequence[Machine]) -> str | None:
@@ -103,7 +104,7 @@ class Right:
     granted: bool | None  # None: it cannot be known without acting
     detail: str = ""  # where it is missing, or why it is not known
     hint: str = ""
-    otherwise: str = ""  # what is lost without it, if fleetwatch can do without
+    otherwise: str = ""  # for an optional right: what is lost without it
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,8 +120,8 @@ class SdkExtra:
 class CredentialSource:
     """Where an SDK will find credentials, judged by variables and files alone."""
 
-    name: str  # in a sentence: "the AZURE_* variables"
-    variable: str | None = None  # the one that a service would need; None for a person's files
+    name: str  # as written in messages: "the AZURE_* variables"
+    variable: str | None = None  # the variable a service needs; None if from a user's files
     expires: bool = False
 
 
@@ -141,19 +142,19 @@ class Discovery(ABC):
     login_commands: tuple[str, ...] = ()  # suggested to someone who is signed in nowhere
     first_keys: tuple[str, ...] = ()  # written straight after `cloud`
     selector_keys: tuple[str, ...] = ("names", "tags", "all")  # shown with each proposal
-    suggests_all = False  # else only groups with spot or GPU machines are taken by default
+    suggests_all = False  # if False, only groups with spot or GPU machines are preselected
 
     def is_signed_in(self) -> bool:
-        """Judged by variables and files, since an SDK would wait for a metadata service."""
+        """Checks only variables and files, since an SDK would wait for a metadata service."""
         return False
 
     @abstractmethod
     async def places(self, keys: FleetKeys, ask: AskUser) -> list[Place]:
-        """Where to look, given the keys that were typed. Raises CloudError or OptionError."""
+        """The places to search, given the user's options. Raises CloudError or OptionError."""
 
     @abstractmethod
     async def find(self, keys: FleetKeys) -> list[DiscoveredMachine]:
-        """Every machine that a place's keys allow. Raises CloudError."""
+        """Every machine in the place that these keys describe. Raises CloudError."""
 
     async def read(self, place: Place, *, is_only_place: bool) -> list[Place]:
         """The place with its machines, or with the reason that it could not be read."""
@@ -177,20 +178,20 @@ class InitOption:
     help: str
     repeats: bool = False
     is_required: bool = False
-    is_shared: bool = False  # other providers take it too, so it does not say which is meant
-    picks_place: bool = False  # it is suggested when no machine is found
+    is_shared: bool = False  # several providers accept it, so it does not imply a cloud
+    picks_place: bool = False  # suggested as a way to look elsewhere if no machine is found
 
 
 class OptionError(Exception):
-    """An option of `init` names what the account lacks. The message ends in a hint."""
+    """An option of `init` names something that the account lacks. The message ends in a hint."""
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """A part of an account that no fleet reaches beyond: a subscription, a region, a host list."""
+    """One area that `init` searches: a subscription, a region or a host list."""
 
     title: str
-    keys: FleetKeys  # that every fleet in it begins with
+    keys: FleetKeys  # the config keys shared by every fleet proposed for this place
     found: Sequence[DiscoveredMachine] = ()
     problem: str | None = None
 
@@ -201,12 +202,12 @@ class DiscoveredMachine:
 
     machine: Machine
     group: str = ""  # its scale set or Auto Scaling group
-    user: str | None = None  # its SSH user, as far as the cloud tells
+    user: str | None = None  # its SSH user, if the cloud's data suggests one
 
 
 @dataclass(frozen=True, slots=True)
 class MachineGroup:
-    """Machines that would make one fleet. It gets the first selector that takes just these."""
+    """A proposed fleet. It gets the first selector that matches exactly these machines."""
 
     name: str
     found: Sequence[DiscoveredMachine]
@@ -214,7 +215,7 @@ class MachineGroup:
 
 
 def trial_fleet(fleet_class: type[FleetT], keys: FleetKeys) -> FleetT:
-    """A fleet to look with. `init` reports a ValidationError against the option at fault."""
+    """A temporary fleet to search with. `init` reports a ValidationError against the bad option."""
     return fleet_class.model_validate({"name": "init", **keys})
 
 
@@ -249,7 +250,7 @@ def shared_tags(found: Sequence[DiscoveredMachine]) -> list[tuple[_Tag, list[Dis
 
 
 def selectors_for(members: Sequence[DiscoveredMachine]) -> Iterator[FleetKeys]:
-    """Selectors that take in all of these, beginning with those that would take a newcomer too."""
+    """Selectors that match all these machines. Those that could match new machines come first."""
     stems = sorted({name_stem(member.machine) for member in members})
     if all(stems) and len(stems) < len(members):
         yield {"names": [f"{glob.escape(stem)}*" for stem in stems]}
@@ -264,7 +265,7 @@ def by_exact_names(members: Sequence[DiscoveredMachine]) -> FleetKeys:
 
 
 def name_stem(machine: Machine) -> str:
-    """Its name without the final number; nothing if the cloud shows its id for want of a name."""
+    """The machine's name without its trailing number, or "" if its name is only its id."""
     return "" if machine.name == machine.id else machine.name.rstrip("0123456789")
 
 

@@ -11,10 +11,10 @@ from fleetwatch.clouds.protocol import CloudError, cloud_error
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.util.text import duration
 
-SHORT_WAIT_SECONDS = 3  # a throttle this short is waited for, and not reported
+SHORT_WAIT_SECONDS = 3  # we wait out a throttle this short, and do not report it
 _OUR_SHARE = 0.5
-_LONGEST_WAIT_SECONDS = 25  # any longer, and the decision to call should be made afresh
-_REQUEUE_SECONDS = 5  # the least retry_after of a call that we hold back
+_LONGEST_WAIT_SECONDS = 25  # after a longer wait, the decision to call may be out of date
+_REQUEUE_SECONDS = 5  # the minimum retry_after for a call that we hold back
 _FORGET_EVERY_SECONDS = 60
 
 
@@ -29,11 +29,12 @@ class TokenBucket:
 
 @dataclass(frozen=True, slots=True)
 class CallCost:
-    """What one kind of call draws on."""
+    """The rate limits that one kind of call counts against."""
 
-    buckets: tuple[TokenBucket, ...]  # narrowest first, so that a shared token is spent once drawn
-    lane: str  # lanes take turns, so that a crowd in one cannot starve another
-    api: Hashable  # when the cloud throttles a call, all that name this API stay away
+    # Narrowest first, so that a call does not hold a shared token while it waits for another.
+    buckets: tuple[TokenBucket, ...]
+    lane: str  # lanes take turns, so that a busy lane cannot starve another
+    api: Hashable  # if the cloud throttles one call, all calls with the same `api` pause
 
 
 class RateLimiter:
@@ -47,7 +48,7 @@ class RateLimiter:
 
     @asynccontextmanager
     async def permit(self, cost: CallCost) -> AsyncIterator[None]:
-        """Enter when one request may go. A failure to enter is THROTTLED, and has sent nothing."""
+        """Wait until one request may be sent. If the wait is too long, raise THROTTLED instead."""
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         self._forget_idle()
         await self._until_open(cost.api)
@@ -78,7 +79,7 @@ class RateLimiter:
             await asyncio.sleep(wait)
 
     def _forget_idle(self) -> None:
-        """Machines and operations come and go, and each has buckets of its own."""
+        """Drop idle buckets, which would pile up: each machine and operation has its own."""
         now = time.monotonic()
         if now - self._forgot_at > _FORGET_EVERY_SECONDS:
             self._forgot_at = now
@@ -95,12 +96,13 @@ class _Share:
         self.full_at = 0.0  # when the share will have refilled
         self._gap = 1 / (bucket.per_second * _OUR_SHARE)  # seconds for each token
         self._burst_seconds = (bucket.size * _OUR_SHARE - 1) * self._gap
-        # Locks are fair, and only the first of each lane queues for the front.
+        # Locks are first come, first served, and only one call per lane waits for `_front`, so
+        # lanes take turns.
         self._lanes: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._front = asyncio.Lock()
 
     async def draw(self, lane: str, deadline: float) -> float:
-        """Take a token and return 0. If none comes by the deadline, return the wait for it."""
+        """Take a token and return 0. If none is due by the deadline, return the seconds to wait."""
         async with self._lanes[lane], self._front:
             due = self.full_at - self._burst_seconds
             if (wait := due - time.monotonic()) > 0:

@@ -3,7 +3,7 @@
 They always count as running, so none is ever seen to stop or to be evicted. Only the user's own
 `reboot` and `move` commands act on them.
 
-Every command loads this module, so `shell`, which brings asyncio, is imported inside methods.
+Every command loads this module, so `shell`, which loads asyncio, is imported inside methods.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class StaticFleet(Fleet):
 
     @property
     def account(self) -> Hashable:
-        return (self.cloud, self.name)  # its commands are its own
+        return (self.cloud, self.name)  # each static fleet has its own commands
 
     @property
     def acts_by_command(self) -> bool:
@@ -123,7 +123,7 @@ class StaticCloud:
 
         run_id, deadline = token.split()
         run = await self._runner.collect(run_id)
-        if run is None:  # another replica began it, so only its deadline shows that it is over
+        if run is None:  # another replica started the command, so we know only its deadline
             if time.time() > float(deadline):
                 return Operation(OperationProgress.FAILED, _RESULT_UNKNOWN)
             return Operation(OperationProgress.RUNNING)

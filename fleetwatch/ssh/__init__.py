@@ -1,13 +1,13 @@
 """SSH to machines. Other packages use `client`.
 
 client       run a script on a machine
-pool         the connections that stay open, and the making of new ones
+pool         opening connections, and keeping them open
 route        where a connection goes, by our settings and ~/.ssh/config
 login        the handshake, with its retries
 host_keys    which host keys are accepted
 client_keys  our own keys and certificates
-bastion      a way in through `ssh.bastion` or a ProxyJump
-proxy        a way in through a ProxyCommand
+bastion      connecting through `ssh.bastion` or a ProxyJump
+proxy        connecting through a ProxyCommand
 errors       why there is no connection, and whose fault that is
 """
 
@@ -15,7 +15,7 @@ import warnings
 
 from cryptography.utils import CryptographyDeprecationWarning
 
-# asyncssh touches old ciphers as it loads. Importing it here first keeps that off the terminal.
+# Importing asyncssh warns about deprecated ciphers, so import it here first with that silenced.
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", CryptographyDeprecationWarning)
     import asyncssh  # noqa: F401

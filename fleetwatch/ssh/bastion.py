@@ -1,6 +1,6 @@
 """One connection to a bastion, shared by all the machines behind it.
 
-A machine is called unreachable only if its bastion says so, and is then shown to be alive.
+A failed connection counts as an unreachable machine only if the bastion still answers afterwards.
 """
 
 import asyncio
@@ -22,13 +22,13 @@ from fleetwatch.ssh.proxy import ProxyDialer
 from fleetwatch.ssh.route import Route, allowed_addresses, plan_bastion_route, plan_route
 from fleetwatch.util.backoff import backoff
 
-_MAX_DIALS = 256  # each is an open file in one process of the bastion's
+_MAX_DIALS = 256  # each dial uses a file descriptor in one process on the bastion
 _MAX_HANDSHAKES = 32
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30  # a bastion may ban those who keep failing
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30  # a bastion may ban clients that keep failing
 
 
 def sharing_key(route: Route, settings: SshSettings) -> Hashable:
-    """Routes with equal keys share a connection. None: there is no bastion."""
+    """Routes with equal keys share one bastion connection. None if the route has no bastion."""
     if not settings.bastion:
         return route.jump
     keys = settings.bastion_key or (settings.key, settings.certificate)
@@ -37,7 +37,7 @@ def sharing_key(route: Route, settings: SshSettings) -> Hashable:
 
 
 class Bastion:
-    """`ssh.bastion`, or else a ProxyJump, which logs in by ~/.ssh/config and known_hosts alone."""
+    """`ssh.bastion`, or else a ProxyJump. A ProxyJump uses only ~/.ssh/config and known_hosts."""
 
     def __init__(self, route: Route, settings: SshSettings, host_keys: HostKeyStore) -> None:
         self._name = settings.bastion or route.jump or ""
@@ -164,7 +164,7 @@ class Bastion:
 
 
 async def _checked_host(route: Route, settings: SshSettings) -> str:
-    """A name is the bastion's to resolve, unless we must know the address that it will dial."""
+    """The host for the bastion to dial. With `allowed_networks`, we resolve and check it first."""
     if not settings.allowed_networks:
         return route.host
     try:
@@ -177,10 +177,11 @@ async def _checked_host(route: Route, settings: SshSettings) -> str:
 async def _answers(connection: asyncssh.SSHClientConnection, timeout: float) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
-            # Not public, so asyncssh's version is capped. Its own keep-alives report no answer,
-            # and a channel or a forward would run, dial or log something on the bastion.
+            # This API is private, so asyncssh's version is capped. Its own keep-alives return no
+            # result, and opening a channel or a forward would run, dial or log something on the
+            # bastion.
             await connection._make_global_request(b"keepalive@openssh.com")
-            await asyncio.sleep(0)  # on a connection that is closing, that returns too
+            await asyncio.sleep(0)  # the request also returns if the connection is closing
             return not connection.is_closed()
     return False
 
@@ -188,7 +189,7 @@ async def _answers(connection: asyncssh.SSHClientConnection, timeout: float) -> 
 class _Tunnel(asyncssh.SSHTCPSession[bytes]):
     """A channel to a machine through a bastion, opened ahead of the handshake like a socket.
 
-    It holds the machine's greeting until asyncssh.connect, given this as `tunnel`, asks for it.
+    It buffers the machine's SSH banner until asyncssh.connect takes over, given this as `tunnel`.
     """
 
     def __init__(self) -> None:

@@ -15,30 +15,30 @@ from fleetwatch.ssh.host_keys import HostKeyStore
 from fleetwatch.ssh.login import hang_up
 from fleetwatch.ssh.pool import ConnectionPool, Dialer, PooledConnection
 
-_MAX_OUTPUT = 2 << 20  # eight B200s print about a sixth of this
+_MAX_OUTPUT = 2 << 20  # a machine with eight B200s prints about a sixth of this
 _EXIT_WAIT = 1
 _MAX_UNPOOLED = 512
-_IDLE = 900  # then a pooled connection is closed
+_IDLE = 900  # seconds before an unused pooled connection is closed
 _STREAM_WINDOW = 4096
 
 
 @dataclass(frozen=True, slots=True)
 class SshOutput:
-    """Whatever arrived, even if the command never ended."""
+    """The output that arrived, even if the command never finished."""
 
     text: str
     timed_out: bool = False
 
 
 class StreamUnavailable(Exception):
-    """We have no open file to spare for a stream, or the machine has no session."""
+    """No stream can be opened: we are short of file descriptors, or sshd is short of sessions."""
 
 
 class RemoteShell(asyncssh.SSHClientSession[bytes]):
-    """One `sh` on a connection. It reads its script from stdin, so no login shell parses that."""
+    """One `sh` on a connection. The script goes to its stdin, so no login shell parses it."""
 
     def __init__(self) -> None:
-        self.has_ended = False  # until then it takes up one of sshd's MaxSessions
+        self.has_ended = False  # until it ends, the shell uses one of sshd's MaxSessions
         self._received = bytearray()
         self._at_eof = self._is_streaming = False
         self._changed = asyncio.Event()
@@ -77,7 +77,7 @@ class RemoteShell(asyncssh.SSHClientSession[bytes]):
                 self._channel.write_eof()
 
     async def read(self) -> bytes:
-        """Both streams; empty at the end. What is not read waits on the guest."""
+        """The next stdout and stderr data, or b"" at the end. Unread data waits on the machine."""
         self._is_streaming = True
         self._channel.resume_reading()
         while not (self._received or self._at_eof):
@@ -112,22 +112,22 @@ class RemoteShell(asyncssh.SSHClientSession[bytes]):
 
 
 class SshClient:
-    """Runs scripts on machines, on one pooled connection to each where open files allow."""
+    """Runs scripts on machines, with one pooled connection each if the open-file limit allows."""
 
     def __init__(self, host_keys: HostKeyStore, *, idle: float = _IDLE) -> None:
         open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        unpooled = min(
-            _MAX_UNPOOLED, open_files // 4
-        )  # and as many for the store, clouds and hooks
+        # Reserve this many files for unpooled connections, and as many again for the store,
+        # clouds and hooks. The pool gets the rest.
+        unpooled = min(_MAX_UNPOOLED, open_files // 4)
         self._dialer = Dialer(host_keys)
         self._pool = ConnectionPool(self._dialer, open_files - 2 * unpooled, idle)
         self._unpooled = asyncio.Semaphore(unpooled)
-        self._crowded: set[str] = set()  # machines where a stream took a command's session
+        self._crowded: set[str] = set()  # machines where a stream left no session for a command
 
     async def run(
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings, script: str
     ) -> SshOutput:
-        """On the pooled connection. The script is sent once at most. Raises SshError."""
+        """Run a script at most once, on the pooled connection if there is one. Raises SshError."""
         is_retry = False
         while pooled := self._pool.get(machine_id, endpoint, settings):
             is_new, shell = pooled.connection is None, None
@@ -147,7 +147,7 @@ class SshClient:
                         return SshOutput("", isinstance(error, TimeoutError))
                 finally:
                     if not (shell and shell.has_ended):
-                        pooled.retire()  # only the connection's end frees a hung command's session
+                        pooled.retire()  # only disconnecting frees a hung command's session
             is_retry = True
         async with self.connection(machine_id, endpoint, settings) as connection:
             try:
@@ -173,7 +173,7 @@ class SshClient:
     async def stream(
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings
     ) -> AsyncIterator[tuple[RemoteShell, PooledConnection]]:
-        """A lasting shell on the pooled connection. Raises SshError or StreamUnavailable."""
+        """A long-lived shell on the pooled connection. Raises SshError or StreamUnavailable."""
         pooled = self._pool.get(machine_id, endpoint, settings)
         if pooled is None or machine_id in self._crowded:
             raise StreamUnavailable
@@ -201,7 +201,7 @@ class SshClient:
             shell.close()
 
     def forget(self, machine_id: str) -> None:
-        """Close its pooled connection, once the commands on it have ended."""
+        """Close the machine's pooled connection once its running commands have finished."""
         self._pool.forget(machine_id)
         self._crowded.discard(machine_id)
 

@@ -12,25 +12,26 @@ from typing import Any, TypeVar, cast
 
 import asyncssh
 
-# Not public, so asyncssh's version is capped. Its SSHCertificate tells neither key nor validity.
+# These are private, so asyncssh's version is capped. Its public SSHCertificate exposes neither the
+# key nor the validity period.
 from asyncssh.public_key import CERT_TYPE_USER, SSHOpenSSHCertificate, decode_ssh_certificate
 
 _DEFAULT_FILES = [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")]
 _UNUSABLE = (asyncssh.KeyImportError, asyncssh.KeyEncryptionError, OSError)
-_parsing = threading.Lock()  # or a hundred first connections would each parse the same file
+_parsing = threading.Lock()  # stops concurrent first connections from each parsing the same file
 _Parsed = TypeVar("_Parsed")
 
 
 @dataclass(frozen=True, slots=True)
 class ClientKeys:
-    """What one login offers. asyncssh alters a pair as it uses it, so none is shared."""
+    """The keys for one login. asyncssh modifies a key pair as it uses it, so none is shared."""
 
     pairs: list[asyncssh.SSHKeyPair]
     certificates: dict[str, SSHOpenSSHCertificate]  # by file
-    agent: str  # its socket, if it may be asked
+    agent: str  # the SSH agent's socket, or "" if no agent is to be used
 
     async def certificate_problem(self) -> str | None:
-        """Why a certificate is of no use now."""
+        """Why one of the certificates cannot be used now, or None if all can."""
         for file, certificate in [*self.certificates.items(), *await self._in_the_agent()]:
             try:
                 certificate.validate(CERT_TYPE_USER, None)
@@ -64,7 +65,7 @@ class ClientKeys:
 
     @asynccontextmanager
     async def offered(self) -> AsyncIterator[list[asyncssh.SSHKeyPair]]:
-        """The pairs, after those whose certificate is in a file and whose key is in the agent."""
+        """The key pairs to offer. Agent keys that match a certificate file come first."""
         wanted = {cert.key.public_data: cert for cert in self.certificates.values()}
         for pair in self.pairs:
             wanted.pop(pair.key_public_data, None)
@@ -97,7 +98,7 @@ def forget_keys() -> None:
 def load_client_keys(
     key: Path | None, certificate: Path | None, ssh_config: asyncssh.SSHClientConnectionOptions
 ) -> ClientKeys:
-    """A file that our settings name must be usable. One that only ssh would try need not be."""
+    """A file named in our settings must be usable. Other unusable files are skipped."""
 
     def listed(option: str) -> list[str]:
         return [
@@ -144,7 +145,7 @@ def _parse(parse: Callable[[str], Any], file: str, *version: int) -> Any:
 
 
 def _private_key(file: str) -> asyncssh.SSHKey:
-    # The key is our own, and proving its primes takes as long as twenty handshakes.
+    # The key is our own, and validating its primes takes as long as twenty handshakes.
     return asyncssh.read_private_key(file, unsafe_skip_rsa_key_validation=True)
 
 

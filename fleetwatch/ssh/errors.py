@@ -10,9 +10,10 @@ import asyncssh
 from fleetwatch.util.text import duration, plain
 
 CONNECT_ERRORS = (OSError, asyncssh.Error, asyncssh.ChannelOpenError, ValueError)
-# How a bastion or a proxy words a host's failure to answer.
+# What a bastion or a proxy says when a host does not answer.
 NO_ANSWER = re.compile("connection refused|no route to host|timed out|host is unreachable")
-# Any other error comes from the controller: its limits, its routes or its firewall.
+# The errors that count against the machine. Any other comes from the controller: its limits, its
+# routes or its firewall.
 _OF_THE_MACHINE = (
     errno.ECONNREFUSED,
     errno.ECONNRESET,
@@ -36,7 +37,7 @@ class SshError(Exception):
 
 
 class ProxyHungUp(asyncssh.ConnectionLost):
-    """It is worth another try, since a busy sshd looks the same from behind a proxy."""
+    """The proxy closed the connection. A busy sshd looks the same, so a retry is worthwhile."""
 
 
 def as_ssh_error(
@@ -48,7 +49,11 @@ def as_ssh_error(
     login_hint: str = "",
     new_key: str = "",
 ) -> SshError:
-    """`user` and `login_hint` word a refused login. `new_key` is the offered key's fingerprint."""
+    """Turn a connection error into an SshError.
+
+    `user` and `login_hint` go in the message for a refused login. `new_key` is the fingerprint of
+    the host key that was offered.
+    """
     match error:
         case asyncssh.HostKeyNotVerifiable() if new_key:
             return SshError(

@@ -34,7 +34,7 @@ _ALGORITHMS = [
     "ssh-rsa",
 ]
 _REVOKED = "@revoked "
-BASTION_PREFIX = "bastion "  # before its host and port, in place of a machine id
+BASTION_PREFIX = "bastion "  # plus host and port: a bastion's stand-in for a machine id
 _SSH_FILES = {
     "UserKnownHostsFile": ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
     "GlobalKnownHostsFile": ["/etc/ssh/ssh_known_hosts"],
@@ -45,13 +45,13 @@ class HostKeyStore(Protocol):
     """Where pinned keys are kept."""
 
     async def host_key(self, machine_id: str) -> str | None:
-        """The keys that it may offer, one a line. "@revoked" marks one that it may not."""
+        """The machine's known host keys, one per line. "@revoked" marks a key to refuse."""
 
     async def pin_host_key(self, machine_id: str, public_key: str) -> None: ...
 
 
 def is_host_key_accepted(offered: str, known: Sequence[str]) -> bool:
-    """A revoked key never is. Any other is if it is pinned, or if no key is pinned yet."""
+    """Accept a key that is pinned, or any key if none is pinned yet, but never a revoked key."""
     pinned = _pinned(known)
     return _REVOKED + offered not in known and (not pinned or offered in pinned)
 
@@ -68,7 +68,7 @@ class HostKeyChecker(asyncssh.SSHClient):
 
     @property
     def algorithms(self) -> list[str]:
-        """The pinned kinds first, so that a server which gains a key is still recognised."""
+        """Pinned key types come first, so that a server which gains a key is still recognised."""
         kinds = [key.split()[0].replace("ssh-rsa", "rsa") for key in self.pinned]
         return sorted(_ALGORITHMS, key=lambda name: not any(kind in name for kind in kinds))
 
@@ -102,10 +102,10 @@ def _public_text(key: asyncssh.SSHKey) -> str:
 class _KnownHost:
     """What the known_hosts files say of one host."""
 
-    name: str  # as ssh files it: "host", or "[host]:port"
+    name: str  # as written in known_hosts: "host", or "[host]:port"
     keys: list[str]
     revoked: list[str]
-    source: Path | None  # the first file that has a key for it
+    source: Path | None  # the first file that has a key for the host
 
     @property
     def lines(self) -> list[str]:
@@ -113,7 +113,7 @@ class _KnownHost:
 
 
 class KnownHosts:
-    """A `HostKeyStore` in known_hosts files, whose machine ids are hosts as typed.
+    """A `HostKeyStore` in known_hosts files. A machine id is the host as the user typed it.
 
     The user's files are only read. Ours has the same format, so that ssh-keygen can edit it.
     """
@@ -133,7 +133,7 @@ class KnownHosts:
         return "\n".join(found.lines) or None
 
     async def prefer_ssh_files(self, machine_id: str, pinned: str | None) -> str:
-        """The keys in ssh's own files, and only for want of any, those that are pinned."""
+        """The host's keys from ssh's own files, or the pinned keys if those files have none."""
         found = await asyncio.to_thread(self._look_up, machine_id, ours=False)
         return "\n".join([*found.lines, *([pinned] if pinned and not found.keys else [])])
 
@@ -163,7 +163,8 @@ class KnownHosts:
         revoked: list[str] = []
         source = None
         for path in (*files, self._own_file) if ours else files:
-            # Given the port apart, asyncssh would fall back on the keys of port 22.
+            # The port is part of `name`. If it were passed separately, asyncssh would fall back on
+            # the keys of port 22.
             trusted, _, withdrawn, *_ = self._load(path).match(name, "", None)
             revoked += map(_public_text, withdrawn)
             if trusted and not (keys and path is self._own_file):  # ssh's files come first
@@ -172,7 +173,7 @@ class KnownHosts:
         return _KnownHost(name, keys, revoked, source)
 
     def _name_and_files(self, host: str) -> tuple[str, list[Path]]:
-        """The name to look for, and the files to look in, once ~/.ssh/config has had its say."""
+        """The name to look for and the files to look in, after applying ~/.ssh/config."""
         endpoint = parse_host(host.removeprefix(BASTION_PREFIX))
         found = read_ssh_config(
             endpoint.host,
@@ -197,7 +198,7 @@ def _load(path: Path) -> asyncssh.SSHKnownHosts:
     hosts = asyncssh.SSHKnownHosts()
     with suppress(OSError):
         for line in path.read_text("utf-8", errors="replace").splitlines():
-            with suppress(ValueError):  # like ssh, lose only the broken line
+            with suppress(ValueError):  # like ssh, skip only the broken line
                 hosts.load(line)
     return hosts
 

@@ -15,12 +15,12 @@ from fleetwatch.ssh.host_keys import HostKeyChecker
 from fleetwatch.ssh.route import Route, allowed_addresses, open_socket
 from fleetwatch.util.backoff import backoff
 
-# Waits until the host speaks, and gives the arguments with which asyncssh.connect takes over.
+# Waits for the host's first bytes, then yields the arguments for asyncssh.connect.
 Dial = Callable[[Route, SshSettings], AbstractAsyncContextManager[dict[str, Any]]]
 
 FIRST_PAUSE = 0.2
 CONNECT_OPTIONS: dict[str, Any] = {
-    "keepalive_interval": 32,  # just over the usual time between probes, which then need none
+    "keepalive_interval": 32,  # just over the usual probe interval, so none is normally sent
     "keepalive_count_max": 1,  # so a silent peer is dropped after a minute
     "agent_forwarding": False,
     "x11_forwarding": False,
@@ -37,7 +37,7 @@ async def dial_directly(route: Route, settings: SshSettings) -> AsyncIterator[di
     try:
         async with asyncio.timeout(settings.connect_timeout):
             sock = await open_socket(addresses, route.port, settings.connect_timeout)
-            await _readable(sock)  # a silent machine must not hold a handshake's place
+            await _readable(sock)  # a silent machine must not occupy a handshake slot
         yield {"sock": sock}
     except BaseException:
         if sock:
@@ -63,7 +63,7 @@ async def log_in(
         except CONNECT_ERRORS as error:
             if isinstance(error, TimeoutError) and checker.offered:
                 await _check_agent(route)
-            # A busy sshd drops newcomers at random (MaxStartups).
+            # A busy sshd drops new connections at random (MaxStartups).
             dropped = isinstance(
                 error, ConnectionResetError | BrokenPipeError | asyncssh.ConnectionLost
             )
@@ -116,4 +116,4 @@ async def _readable(sock: socket.socket) -> None:
 
 def hang_up(connection: asyncssh.SSHClientConnection) -> None:
     connection.close()
-    connection.abort()  # a hung command would keep a polite close waiting
+    connection.abort()  # a graceful close would wait for a hung command

@@ -1,4 +1,4 @@
-"""The connections that stay open between commands, one to a machine, and the making of new ones."""
+"""Opens SSH connections, and keeps one open to each machine between commands."""
 
 import asyncio
 import logging
@@ -20,8 +20,8 @@ from fleetwatch.ssh.proxy import ProxyDialer
 from fleetwatch.ssh.route import plan_route
 from fleetwatch.store.database import StoreError
 
-_MAX_DIALS = 1024  # so that few wait for a handshake, and none for sshd's LoginGraceTime
-_MAX_HANDSHAKES = 64  # they share one core, and too many at once all time out
+_MAX_DIALS = 1024  # keeps the handshake queue short enough for sshd's LoginGraceTime
+_MAX_HANDSHAKES = 64  # handshakes share one core, so too many at once would all time out
 # A change to any of these needs a new connection.
 _connection_settings = attrgetter(
     *(name for name in SshSettings.model_fields if not name.endswith("_timeout"))
@@ -29,7 +29,7 @@ _connection_settings = attrgetter(
 
 
 class Dialer:
-    """Makes a connection to a machine: its route, its bastion and its host key."""
+    """Connects to a machine: plans the route, uses any bastion, and checks the host key."""
 
     def __init__(self, host_keys: HostKeyStore) -> None:
         self.host_keys = host_keys
@@ -65,7 +65,7 @@ class Dialer:
 
 
 class PooledConnection:
-    """A connection, from before it is made. Once retired, it ends with its last command."""
+    """A pool entry, perhaps not connected yet. Once retired, it closes after its last command."""
 
     def __init__(self, endpoint: Endpoint, settings: SshSettings) -> None:
         self.made_with = endpoint, _connection_settings(settings)
@@ -74,7 +74,7 @@ class PooledConnection:
         self.commands = self.streams = 0
         self.used_at = time.monotonic()
         self.is_retired = False
-        self.was_lost = False  # it ended, and not by our choice
+        self.was_lost = False  # the connection ended without our closing it
         self.connecting = asyncio.Lock()
         self.failure: SshError | None = None
 
@@ -102,12 +102,12 @@ class PooledConnection:
 
 
 class ConnectionPool:
-    """One connection to each machine, up to `capacity`. One that is long unused is closed."""
+    """One connection to each machine, up to `capacity`. Idle connections are closed."""
 
     def __init__(self, dialer: Dialer, capacity: int, idle: float) -> None:
         self._dialer, self._capacity, self._idle = dialer, capacity, idle
         self._by_machine: dict[str, PooledConnection] = {}
-        self._open: set[PooledConnection] = set()  # with those that are retired, but still in use
+        self._open: set[PooledConnection] = set()  # includes retired ones that are still in use
         self._timer: asyncio.TimerHandle | None = None
         self._tidying: asyncio.Task[None] | None = None
         self._warned = False
@@ -115,7 +115,7 @@ class ConnectionPool:
     def get(
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings
     ) -> PooledConnection | None:
-        """It may not be connected yet. None: the pool is full."""
+        """The machine's pool entry, which may not be connected yet. None if the pool is full."""
         pooled = self._by_machine.get(machine_id)
         wanted = endpoint, _connection_settings(settings)
         if pooled and not pooled.is_retired and pooled.made_with == wanted:
@@ -136,14 +136,14 @@ class ConnectionPool:
         *,
         jitter: bool = False,
     ) -> asyncssh.SSHClientConnection:
-        """Call it within `in_use`. Those who wait for one attempt share its failure."""
+        """Call this inside `in_use`. If an attempt fails, all its waiters get the same error."""
         async with pooled.connecting:
             if pooled.failure:
                 raise pooled.failure
             if pooled.connection:
                 return pooled.connection
             try:
-                if jitter:  # connections that were lost together must not return together
+                if jitter:  # so that connections lost together do not all reconnect at once
                     await asyncio.sleep(random.uniform(0, FIRST_PAUSE))
                 self.tidy_later()
                 pooled.connection, checker = await self._dialer.connect(
@@ -184,7 +184,7 @@ class ConnectionPool:
         self._timer = self._timer or asyncio.get_running_loop().call_later(self._idle / 3, begin)
 
     async def _tidy(self) -> None:
-        """Drop what nobody uses, and what another process has unpinned."""
+        """Close idle connections, and those whose host key another process has unpinned."""
         for machine_id, pooled in list(self._by_machine.items()):
             is_busy = pooled.commands or pooled.streams
             if not is_busy and time.monotonic() > pooled.used_at + self._idle:

@@ -19,7 +19,7 @@ from fleetwatch.ssh.route import Route, unenforceable_error
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import duration, plain
 
-_MAX_STARTS = 64  # each is a process, and too many at once all time out
+_MAX_STARTS = 64  # each start is a process, and too many at once would all time out
 _KEPT_BYTES = 4096
 _QUOTED = 250  # characters
 _EXIT_WAIT = 1
@@ -57,7 +57,7 @@ class ProxyDialer:
 
 
 class _Proxy(asyncio.SubprocessProtocol):
-    """To asyncssh.connect it is a `tunnel`, and then the transport of its connection."""
+    """A running ProxyCommand: the `tunnel` for asyncssh.connect, then its transport."""
 
     def __init__(self) -> None:
         self.errors = b""
@@ -75,7 +75,7 @@ class _Proxy(asyncio.SubprocessProtocol):
     async def until_greeted(self) -> None:
         await self._greeted.wait()
         if self._is_closed:
-            with suppress(TimeoutError):  # its errors may still be on their way
+            with suppress(TimeoutError):  # the proxy's stderr may still be arriving
                 async with asyncio.timeout(_EXIT_WAIT):
                     await self.has_ended.wait()
             raise asyncssh.ConnectionLost("it hung up")
@@ -100,11 +100,11 @@ class _Proxy(asyncio.SubprocessProtocol):
             stdin.write(data)
 
     def close(self) -> None:
-        """The shell is killed, and what it started gets SIGHUP and the end of its input."""
+        """Kill the shell. Its children get SIGHUP, and EOF on their input."""
         if self._process.is_closing():
             return
         self._process.close()
-        if not self.has_ended.is_set():  # or its id may be another process's by now
+        if not self.has_ended.is_set():  # after the shell ends, its pid may be reused
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.get_pid(), signal.SIGHUP)
 
@@ -171,7 +171,7 @@ def _assign_blame(error: Exception, proxy: _Proxy, route: Route, timeout: float)
 
 
 def _is_about_machine(line: str, route: Route) -> bool:
-    """A refusal may as well come from the proxy's own server, which the line then names."""
+    """Whether the line says that the machine did not answer, rather than the proxy's own server."""
     if not NO_ANSWER.search(line):
         return False
     if _BY_BASTION.match(line) or _NAMES_NOBODY.fullmatch(line):

@@ -20,7 +20,7 @@ from fleetwatch.util.text import plain
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _SPECIAL_TO_A_SHELL = re.compile(r"^-|[^\w.@+=:,-]")
-# The cheapest sound choices go first, unless ~/.ssh/config has its own list.
+# Prefer the cheapest secure algorithms, unless ~/.ssh/config has its own list.
 _PREFERRED = (
     ("KexAlgorithms", "kex_algs", "^curve25519-sha256,curve25519-sha256@libssh.org"),
     ("Ciphers", "encryption_algs", "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"),
@@ -42,7 +42,7 @@ class Route:
 
     @property
     def proxied(self) -> bool:
-        """A proxy chooses the address itself."""
+        """Whether a proxy is used, in which case the proxy chooses the address to dial."""
         return bool(self.jump or self.proxy_command)
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ class Route:
 
 
 def plan_route(endpoint: Endpoint, settings: SshSettings) -> Route:
-    """Our settings first, then ~/.ssh/config. It reads files, so call it off the event loop."""
+    """Our settings override ~/.ssh/config. This reads files, so call it off the event loop."""
     options: dict[str, Any] = {
         "host": endpoint.host,
         "port": endpoint.port or settings.port or (),
@@ -64,7 +64,7 @@ def plan_route(endpoint: Endpoint, settings: SshSettings) -> Route:
     options |= {ours: first for name, ours, first in _PREFERRED if found.config.get(name) is None}
     options |= {"agent_path": keys.agent, "client_certs": []}
     proxied = bool(found.tunnel or found.proxy_command) and not settings.bastion
-    if not proxied:  # connect() reads the file again, and must not find a proxy that we did not
+    if not proxied:  # connect() rereads ~/.ssh/config, and must not pick up a proxy from it
         options |= {"tunnel": None, "proxy_command": None}
     jump = str(found.tunnel) if proxied and found.tunnel else None
     command = _proxy_command(found) if proxied else None
@@ -72,11 +72,11 @@ def plan_route(endpoint: Endpoint, settings: SshSettings) -> Route:
 
 
 def _proxy_command(found: asyncssh.SSHClientConnectionOptions) -> str | None:
-    """As written, with its tokens expanded: asyncssh's own is split into words."""
+    """The ProxyCommand as one string, with its tokens expanded. asyncssh's copy is split up."""
     command = None if found.tunnel else found.config.get("ProxyCommand")
     if not command:
         return None
-    # A host is a plain word already, but a host file may give any text as its user.
+    # The host name is already known to be shell-safe, but a host file may give any user name.
     if found.username in str(command) and _SPECIAL_TO_A_SHELL.search(found.username):
         message = f"a ProxyCommand's shell would interpret the user name {plain(found.username)}"
         raise SshError("ssh.config", message, "correct it, or take %r out of that command")
@@ -84,7 +84,7 @@ def _proxy_command(found: asyncssh.SSHClientConnectionOptions) -> str | None:
 
 
 def plan_bastion_route(settings: SshSettings) -> Route:
-    """The machines' port is never the bastion's, and their user only for want of another."""
+    """The bastion never uses the machines' port, and uses their user only if it has none."""
     endpoint = parse_host(settings.bastion or "")
     own: dict[str, object] = {"bastion": None, "port": None}
     if settings.bastion_key:
@@ -96,7 +96,8 @@ def plan_bastion_route(settings: SshSettings) -> Route:
 
 def read_ssh_config(host: str, **given: Any) -> asyncssh.SSHClientConnectionOptions:
     """The options that ssh itself would use for this host."""
-    # Unlike connect(), this reads ~/.ssh/config only if asked, and makes no final pass.
+    # Unlike connect(), this class reads ~/.ssh/config only if given `config=()`, and skips the
+    # second pass that `Match final` needs.
     found = asyncssh.SSHClientConnectionOptions(
         host=host, **given, config=(), client_keys=None, x509_trusted_certs=None
     )
@@ -131,7 +132,7 @@ async def allowed_addresses(route: Route, settings: SshSettings) -> list[Address
 
 
 async def open_socket(addresses: list[Address], port: int, timeout: float) -> socket.socket:
-    """Connect to the very addresses that were checked, leaving out those with no route."""
+    """Try the addresses that were checked, without resolving again. Skips any with no route."""
     routed = [address for address in addresses if _has_route(address, port)]
     if not routed:
         raise OSError(errno.ENETUNREACH, "no route")
@@ -143,7 +144,7 @@ async def open_socket(addresses: list[Address], port: int, timeout: float) -> so
 
 
 def _has_route(address: Address, port: int) -> bool:
-    """TCP reports some missing routes just as it does a dead host. This sends nothing."""
+    """TCP can report a missing route like a dead host, so check with UDP, which sends nothing."""
     try:
         with socket.socket(_family(address), socket.SOCK_DGRAM) as sock:
             sock.connect((str(address), port))

@@ -25,8 +25,8 @@ _KEPT_SECONDS = 3 * 86400
 _KEPT_ENTRIES = 20_000
 _FIRST_QUERY_SECONDS = 3600
 _LEAST_SLICE_SECONDS = 600
-_SLICE_GROWTH = 8  # after a slice that was read; after one that failed, it shrinks as much
-_AZURE_KEEPS_SECONDS = 90 * 86400 - 3600  # it refuses a query that reaches past 90 days
+_SLICE_GROWTH = 8  # a slice grows by this factor after a success, and shrinks after a failure
+_AZURE_KEEPS_SECONDS = 90 * 86400 - 3600  # Azure refuses to look back over 90 days
 _LATE_ENTRY_SECONDS = 45 * 60  # usually 3 to 20 minutes
 _CLOCK_SKEW_SECONDS = 300
 
@@ -45,7 +45,7 @@ class ActivityLog:
         self._logs: dict[str | None, _GroupLog] = {}
         self._asked_about: set[str] = set()
         self._slots = asyncio.Semaphore(_PARALLEL_QUERIES)
-        self._backfill_slots = asyncio.Semaphore(_PARALLEL_QUERIES)  # so new entries never wait
+        self._backfill_slots = asyncio.Semaphore(_PARALLEL_QUERIES)  # never delays new entries
 
     async def refresh(self, vms: Iterable[Vm]) -> None:
         """Read the new entries for the groups of VMs that are off, if that is due. Never fails."""
@@ -96,7 +96,7 @@ class ActivityLog:
 class _GroupLog:
     """The log of one resource group, or of the subscription, as far as we have read it.
 
-    The last hour is read first. The days before it follow in slices, each kept once read.
+    The last hour is read first. Earlier days are then read in slices, and each slice is cached.
     """
 
     def __init__(
@@ -109,16 +109,17 @@ class _GroupLog:
         self.history = ActivityHistory()
         self.failure: CloudFailure | None = None  # of the latest query for new entries
         self.query: asyncio.Task[None] | None = None
-        self.pinned: Collection[str] = ()  # resources whose entries are kept beyond their time
+        self.pinned: Collection[str] = ()  # resources whose entries do not expire with age
         self._arm = arm
         self._group = group
         self._slots, self._backfill_slots = slots, backfill_slots
         self._backfill: asyncio.Task[None] | None = None
         self._entries: set[LogEntry] = set()
         self._interpreted: set[LogEntry] = set()
-        self._complete_from = math.inf  # from then on, no entry is missing
+        self._complete_from = math.inf  # no entry after this time is missing
         self._kept_from = 0.0  # older entries have been dropped
-        # The period that was read before a gap in our reading, until the gap is filled.
+        # If our reading has a gap: the period that was read before it. Cleared once the gap is
+        # filled.
         self._read_earlier: tuple[float, float] | None = None
         self._read_until = 0.0
         self._slice_seconds: float = _FIRST_QUERY_SECONDS * _SLICE_GROWTH
@@ -130,7 +131,7 @@ class _GroupLog:
         return [task for task in (self.query, self._backfill) if task and not task.done()]
 
     def refresh(self, if_older_than: float) -> list[asyncio.Task[None]]:
-        """The queries that this begins, unless one is under way or recent. They never raise."""
+        """Start and return the queries, unless one is running or recent. They never raise."""
         if self.query in self.tasks or time.monotonic() - self._asked_at < if_older_than:
             return []
         self._asked_at = time.monotonic()
@@ -141,7 +142,7 @@ class _GroupLog:
         return self.tasks
 
     async def reaching_back(self, since: float) -> ActivityHistory:
-        """Entries older than those that we keep are read for this call alone."""
+        """The history back to `since`. Entries too old for the cache are read but not kept."""
         start = max(since - _LATE_ENTRY_SECONDS, time.time() - _AZURE_KEEPS_SECONDS)
         await self._extend(start)
         if start >= self._complete_from:
@@ -188,7 +189,7 @@ class _GroupLog:
             self._slice_seconds = max((until - since) / _SLICE_GROWTH, _LEAST_SLICE_SECONDS)
             raise
         self._slice_seconds = min(self._slice_seconds * _SLICE_GROWTH, _KEPT_SECONDS)
-        if until == self._complete_from:  # or a new gap has opened meanwhile
+        if until == self._complete_from:  # otherwise a new gap opened during the read
             self._complete_from = since
             if earlier and since <= earlier[1]:
                 self._complete_from, self._read_earlier = min(since, earlier[0]), None
@@ -209,7 +210,7 @@ class _GroupLog:
         async with self._keeping:
             entries = self._entries
             if self._read_earlier and self._complete_from > self._kept_from:
-                # An entry from before the gap could pass for a machine's latest.
+                # Leave out entries from before the gap: one could be mistaken for a VM's latest.
                 entries = {entry for entry in entries if entry.at >= self._complete_from}
             if entries != self._interpreted:
                 self.history, self._interpreted = await self._interpret(entries), entries
@@ -219,7 +220,7 @@ class _GroupLog:
             return await asyncio.to_thread(ActivityHistory, entries, await self._arm.identities())
 
     async def _read(self, since: float, until: float, slots: asyncio.Semaphore) -> set[LogEntry]:
-        """A whole query or none of it. Entries may be late, repeated, and in any order."""
+        """Read a whole period, or raise. Entries may be late, repeated, and in any order."""
         wanted = f"eventTimestamp ge '{_stamp(since)}' and eventTimestamp le '{_stamp(until)}'"
         if self._group:
             wanted += f" and resourceGroupName eq '{self._group}'"

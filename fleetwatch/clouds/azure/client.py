@@ -48,15 +48,15 @@ _SET_NETWORK = re.compile(
     r"/virtualmachinescalesets/[^/]+/(virtualmachines/[^/]+/)?(networkinterfaces|publicipaddresses)"
 )
 _SET_NETWORK_VERSION = "2018-10-01"
-_LOG_PAGE_SECONDS = 75  # that Azure lets a page of the Activity Log take
+_LOG_PAGE_SECONDS = 75  # how long Azure may take over one page of the Activity Log
 
-# Each action of ours carries an id with this prefix, so we know it in the Activity Log with nothing
-# stored. The log shows it as `httpRequest.clientRequestId` on the entries that the request wrote,
-# and as `correlationId` on all of them.
+# Each of our actions carries an id with this prefix, so we can recognise it in the Activity Log
+# without storing anything. The log shows the id as `httpRequest.clientRequestId` on the entries
+# that the request itself wrote, and as `correlationId` on all of the action's entries.
 _REQUEST_ID_PREFIX = "f1ee7a7c-4000-"  # 48 bits, which no random id shares by chance
 _IDENTITY_CLAIMS = ("oid", "appid", "upn", "unique_name", "email")
 
-_FOREIGN_LINK = "ForeignLink"  # our own refusal to follow a list to its next page
+_FOREIGN_LINK = "ForeignLink"  # our error code for a link that leads off the endpoint
 NO_GROUP = "ResourceGroupNotFound"
 UNREGISTERED = "MissingSubscriptionRegistration"
 ASSIGN_ROLE = "assign the role in docs/azure-role.json on the resource group"
@@ -86,7 +86,7 @@ _BY_CODE = {
 }
 _DELETED = ("ResourceNotFound", "NotFound", "ParentResourceNotFound", NO_GROUP)
 _BY_STATUS = {401: ErrorKind.CREDENTIALS, 403: ErrorKind.DENIED, 404: ErrorKind.NOT_FOUND}
-_NOT_SERVED = (400, 405, 501)  # as an older or simpler endpoint answers a read that it lacks
+_NOT_SERVED = (400, 405, 501)  # how an older or simpler endpoint refuses an unsupported read
 _HINTS = {
     ErrorKind.CREDENTIALS: SIGN_IN,
     ErrorKind.DENIED: ASSIGN_ROLE,
@@ -94,7 +94,7 @@ _HINTS = {
     ErrorKind.PROTECTED: "remove the resource lock, or hold the machine",
     ErrorKind.QUOTA: "ask Azure for more quota",
 }
-# Refusals that no role overcomes, by words in their code or message.
+# Hints for denials that no role can fix, keyed by text in the error's code or message.
 _OVERRULED = {
     "denyassignment": "no role overrules a deny assignment; have its owner exempt fleetwatch",
     "disallowedbypolicy": "have the policy's owner exempt these machines; no role overrules it",
@@ -102,8 +102,8 @@ _OVERRULED = {
 }
 _ANY_DENIAL = f"check for a proxy or a condition on the role; otherwise {ASSIGN_ROLE}"
 
-# Azure's documented rate limits. Resource Manager's own stand in front of each provider's.
-# Compute counts by region. We count all regions as one, which errs on the safe side.
+# Azure's documented rate limits. Resource Manager's apply in addition to each provider's. Compute
+# counts by region. We count all regions as one, which errs on the safe side.
 _READS = TokenBucket("reads", 250, 25)
 _WRITES = TokenBucket("writes", 200, 10)
 _LISTS = TokenBucket("list", 900, 300 / 60)
@@ -137,7 +137,7 @@ class ArmClient:
         return f"/subscriptions/{self._subscription}{within}/providers/{kind}"
 
     def owns(self, url: str) -> bool:
-        """Whether the token may be sent there."""
+        """Whether the URL is on our endpoint, so that the access token may be sent to it."""
         try:
             return _origin(url) == _origin(self._endpoint)
         except ValueError:
@@ -159,7 +159,7 @@ class ArmClient:
         return await with_retries(attempt)
 
     async def items(self, url: str, cost: CallCost) -> AsyncIterator[Json]:
-        """Every item of a list. It ends without an error only if every page was whole."""
+        """Every item of a list. Raises if any page is missing or malformed."""
         visited = set()
         while url:
             if url in visited:
@@ -181,7 +181,7 @@ class ArmClient:
             cause = f"Azure linked to {url.partition('?')[0]}, which is not at {self._endpoint}"
             raise cloud_error(ErrorKind.UNSUPPORTED, _FOREIGN_LINK, cause, "check endpoint_url")
 
-        await self._login.token()  # first, or permits would pile up behind a slow sign-in
+        await self._login.token()  # sign in first, or permits would pile up behind a slow sign-in
         async with self._limiter.permit(cost):
             return await self._request(method, url, is_read)
 
@@ -257,7 +257,7 @@ def parse_error(
     if kind is ErrorKind.THROTTLED and not retry_after:
         retry_after = _THROTTLE_SECONDS
     hint = _hint_for(kind, code, message)
-    if (provider, status) == ("microsoft.resourcehealth", 409):  # whose code varies
+    if (provider, status) == ("microsoft.resourcehealth", 409):  # the error code varies
         kind, code, hint = ErrorKind.UNSUPPORTED, UNREGISTERED, REGISTER_HEALTH
     return cloud_error(kind, code, f"{code}: {message}", hint, retry_after)
 
@@ -276,7 +276,7 @@ def is_deleted(error: CloudError) -> bool:
 
 
 def is_out_of_reach(error: CloudError) -> bool:
-    """Whether a read is closed to us or not served at all, so that to wait would not help."""
+    """Whether a read is denied, not found or unsupported, so that retrying would not help."""
     lasting = (ErrorKind.DENIED, ErrorKind.NOT_FOUND, ErrorKind.UNSUPPORTED)
     return error.failure.kind in lasting and error.failure.code != _FOREIGN_LINK
 
@@ -301,7 +301,7 @@ def _classify(status: int, codes: list[str], message: str) -> ErrorKind:
 
 
 def _object(value: Any) -> dict[str, Any]:
-    """With its keys in lower case: the Activity Log writes `Code` and `Message`."""
+    """The dict with lower-case keys, since the Activity Log writes `Code` and `Message`."""
     return {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
 
 
@@ -310,7 +310,7 @@ def _vm_read_buckets(ref: str) -> tuple[TokenBucket, ...]:
 
 
 def list_cost(kind: str) -> CallCost:
-    """Of any list but those of VMs and scale sets."""
+    """The cost of reading any list other than VMs or scale sets."""
     return CallCost((_READS,), _LISTINGS, api=kind)
 
 
@@ -327,7 +327,8 @@ def address_cost(kind: str) -> CallCost:
 
 
 def poll_cost(url: str) -> CallCost:
-    # Azure counts by VM, which a token does not name. A VM has one operation at a time.
+    # Azure limits polls per VM, but a token does not name its VM. Counting per operation is
+    # equivalent, since a VM has one operation at a time.
     buckets = _per_minute(("poll", url), 45, 15), _per_minute("poll", 15_000, 5_000), _READS
     return CallCost(buckets, "polls", api=url)
 

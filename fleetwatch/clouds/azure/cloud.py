@@ -50,7 +50,7 @@ from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.util.aio import collect_yielding, gather_or_cancel
 
 _FORCE = {"forceDeallocate": "true", "api-version": "2025-11-01"}  # the first version to have it
-# How a cloud without that version, or that feature, turns the request away before acting on it.
+# The codes with which a cloud that lacks that version or feature rejects the request, unexecuted.
 _CANNOT_FORCE = (
     "NoRegisteredProviderFound",
     "InvalidApiVersionParameter",
@@ -58,7 +58,7 @@ _CANNOT_FORCE = (
     "InvalidParameter",
     "BadRequest",
 )
-# Marks a token from the Location header, which answers by HTTP status and not by a body.
+# Marks a token from the Location header. That URL reports progress by HTTP status, not in a body.
 _LOCATION_SUFFIX = "#location"
 # These say that the poll failed, and nothing about the operation.
 _POLL_ERRORS = (ErrorKind.UNCERTAIN, ErrorKind.THROTTLED, ErrorKind.CREDENTIALS)
@@ -206,7 +206,7 @@ class AzureCloud:
         except CloudError as error:
             if fleet.resource_group or error.failure.kind is not ErrorKind.DENIED:
                 raise
-            await self._learn_machines(fleet)  # our rights may be on their groups alone
+            await self._learn_machines(fleet)  # we may have rights only on the VMs' groups
             if not self._known_vms.groups:
                 raise
         return await read(sorted(self._known_vms.groups))
@@ -230,7 +230,7 @@ class AzureCloud:
         )
 
     def _complete(self, known: KnownVm) -> Machine:
-        """Add symptoms, the stop record and abilities, alike for a listing and a direct read."""
+        """Add symptoms, the stop record and abilities. Listings and direct reads both use this."""
         vm = known.vm
         if vm.machine.power not in (Power.RUNNING, Power.UNKNOWN):
             self._health.note_down(vm.machine)
@@ -244,7 +244,7 @@ class AzureCloud:
 
 
 def _needs_machines(history: ActivityHistory) -> bool:
-    """Whether its events can be named only by listing the VMs of a set or a group."""
+    """Whether we must list the VMs of a set or group to know which VMs the events concern."""
     return bool(history.unclaimed_stops) or not all(map(is_vm_ref, history.activities))
 
 
@@ -256,7 +256,7 @@ async def _begin_action(
 
 
 async def _begin_forced_stop(arm: ArmClient, machine: Machine) -> str | None:
-    if uniform_set_of(machine.ref):  # whose members cannot be forced
+    if uniform_set_of(machine.ref):  # a uniform set's members cannot be force-stopped
         return await _begin_action(arm, Action.STOP, machine)
     try:
         return await _begin_action(arm, Action.STOP, machine, _FORCE)

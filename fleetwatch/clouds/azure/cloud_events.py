@@ -1,8 +1,9 @@
 """Turns Activity Log entries into cloud events: one for each thing that happened to a VM.
 
-It takes three steps. The entries of one call are joined into a `_Request`. `ActivityHistory` turns
-the requests that took effect, and the notes that repeat none of them, into activities. `KnownVms`
-then spreads an activity on a whole scale set or group over its VMs.
+An entry is either a stage of a call or a "note" from Resource Health (see log_entries.py). First,
+the entries of one call are joined into a `_Request`. Then `ActivityHistory` makes an `Activity` of
+each request that took effect, and of each note that duplicates no request. Last, `KnownVms` expands
+an activity on a whole scale set or group into an event for each of its VMs.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from fleetwatch.util.text import plain
 _STAGES = {"started": 0, "accepted": 1}  # any other status ends a request
 _FAILED = {"failed", "canceled", "cancelled"}
 
-NOTE_SECONDS = 120  # how far outside a request Resource Health may date its note of it
+NOTE_SECONDS = 120  # how long before or after a request its Resource Health note may be dated
 
 _REMEMBERED_SECONDS = 86400  # after a machine was last listed
 _STILL_THERE_SECONDS = 900  # a machine is taken to exist this long after it was last listed
@@ -40,9 +41,9 @@ _OFF = (Power.STOPPING, Power.STOPPED, Power.HALTED)
 
 
 class ActivityHistory:
-    """The activities that some log entries add up to, by resource.
+    """The activities derived from a set of log entries, by resource.
 
-    A request claims the note that tells of the same thing, so that nothing is counted twice.
+    A request claims (removes) the note about the same event, so that nothing is counted twice.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class ActivityHistory:
         for request in requests:
             for activity in self._activities_of(request, attribution.actor(request)):
                 self.activities.setdefault(activity.event.ref, []).append(activity)
-        # Notes of a stop that match no request: its entries may be late, or logged on its set.
+        # Stop notes that match no request. The request may be logged late, or on the scale set.
         self.unclaimed_stops: dict[str, list[Activity]] = {}
         for ref, notes in self._notes.items():
             own = self.activities.setdefault(ref, [])
@@ -69,7 +70,7 @@ class ActivityHistory:
         self.unclaimed_evictions = self._unclaimed_evictions()  # by set
 
     def _unclaimed_evictions(self) -> dict[str, list[Activity]]:
-        """Evictions logged on a set, where they outnumber those of its known members."""
+        """Evictions logged on a set, where they outnumber its members' own at about that time."""
         on_sets: defaultdict[str, list[Activity]] = defaultdict(list)
         on_members: defaultdict[str | None, list[float]] = defaultdict(list)
         everything = chain(*self.activities.values())
@@ -115,11 +116,12 @@ class ActivityHistory:
             yield from self._noted_members(activity)
             yield replace(activity, names_no_member=True)
         elif request.was_accepted and first.meaning.what is CloudEventKind.STOPPED:
-            yield from self._noted_members(activity)  # it fails as a whole if one member fails
+            yield from self._noted_members(activity)  # the whole request fails if one member does
 
     def _noted_members(self, activity: Activity) -> Iterator[Activity]:
-        """Resource Health shows which members a request on their set reached."""
-        # Only the time links the two, so the note might be of a call of ours that is yet to show.
+        """Use Resource Health's notes to find which members a request on their set affected."""
+        # Only timing links the note to this request, so do not blame a person: the note might be
+        # about a call of ours that is not in the log yet.
         actor = Actor.CALLER if activity.event.actor is Actor.PERSON else activity.event.actor
         for ref in self._notes:
             if not ref.startswith(f"{activity.event.ref}/"):
@@ -129,7 +131,7 @@ class ActivityHistory:
                 yield replace(activity, event=event, ended=max(note.at, activity.ended))
 
     def _claim_note(self, activity: Activity) -> LogEntry | None:
-        """Take away the note that tells of the same activity."""
+        """Remove and return the note that describes the same activity, if there is one."""
         notes = self._notes.get(activity.event.ref, [])
         alike = (
             note
@@ -146,7 +148,7 @@ class ActivityHistory:
 
 @dataclass(frozen=True, slots=True)
 class Activity:
-    """A cloud event, with what else it takes to match it to notes and to VMs."""
+    """A cloud event, with the extra fields needed to match it to notes and to VMs."""
 
     event: CloudEvent  # of a machine, a scale set or a group
     ended: float
@@ -184,7 +186,7 @@ def _count_near(moments: Sequence[float], activity: Activity) -> int:
 
 
 def _notes_by_machine(entries: Iterable[LogEntry]) -> dict[str, list[LogEntry]]:
-    """By machine. A health event is logged again at each update, and when it is resolved."""
+    """Notes by machine, without repeats: Azure logs a health event again at each update and end."""
     events: defaultdict[str, dict[object, LogEntry]] = defaultdict(dict)
     for entry in sorted(entries, key=lambda entry: entry.at):
         key = entry.correlation_id or entry.at, entry.meaning.what
@@ -194,7 +196,7 @@ def _notes_by_machine(entries: Iterable[LogEntry]) -> dict[str, list[LogEntry]]:
 
 @dataclass(frozen=True, slots=True)
 class _Request:
-    """One call to Azure, as the entries that it wrote."""
+    """One call to Azure, represented by the log entries that it wrote."""
 
     entries: list[LogEntry]  # oldest first
 
@@ -219,7 +221,7 @@ class _Request:
         status, what = self.entries[-1].status, self.first.meaning.what
         if what is CloudEventKind.CREATED:
             return status == "succeeded" and any(entry.created for entry in self.entries)
-        if what is CloudEventKind.EVICTED:  # which nothing refuses
+        if what is CloudEventKind.EVICTED:  # an eviction cannot be refused
             return status not in _FAILED
         # A request is "started" even if it is then refused, and an accepted start often fails.
         return status == "succeeded" or (
@@ -234,7 +236,8 @@ def _requests_in(entries: Iterable[LogEntry]) -> list[_Request]:
     for entry in sorted(entries, key=lambda entry: (entry.at, _STAGES.get(entry.status, 2))):
         key = entry.resource.lower(), entry.verb, entry.correlation_id
         earlier = unfinished.get(key)
-        # Azure may log an ending twice, and a tool may use one id for all of its calls.
+        # Decide whether this entry begins a new request. Azure may log a request's end twice, and a
+        # tool may use one correlation id for all of its calls.
         if (
             earlier is None
             or entry.status == "started"
@@ -249,12 +252,12 @@ def _requests_in(entries: Iterable[LogEntry]) -> list[_Request]:
 class _Attribution:
     """Decides who made a request.
 
-    PERSON takes proof: to call our own stop a person's would leave a machine off for good.
+    PERSON needs proof: mistaking our own stop for a person's would leave the machine off for good.
     """
 
     def __init__(self, entries: Iterable[LogEntry], our_identities: frozenset[str]) -> None:
         self._ours = our_identities
-        # From then on the log shows our request ids, so a request without one is not ours.
+        # After this time the log is known to show our ids, so a request without one is not ours.
         self._ids_logged_since = min(
             (entry.at for entry in entries if is_our_request_id(entry.request_id)),
             default=math.inf,
@@ -288,7 +291,7 @@ def _is_service(caller: str) -> bool:
 
 
 class KnownVms:
-    """The VMs that this process has listed, by which a set or group is resolved to its VMs."""
+    """The VMs that this process has listed, used to find the VMs in a scale set or group."""
 
     def __init__(self) -> None:
         self._known: dict[str, KnownVm] = {}
@@ -320,7 +323,7 @@ class KnownVms:
     def cloud_events(
         self, history: ActivityHistory, unlogged: Sequence[Activity], since: float
     ) -> Iterator[CloudEvent]:
-        """The events of a history, and of the stops that it lacks, each named for its VM."""
+        """The events in `history` and the `unlogged` stops, each with its VM's name."""
         activities = dict(history.activities)
         for activity in unlogged:
             activities[activity.event.ref] = [*activities.get(activity.event.ref, ()), activity]
@@ -331,7 +334,7 @@ class KnownVms:
     def _spread(
         self, activity: Activity, activities: Mapping[str, Sequence[Activity]]
     ) -> list[CloudEvent]:
-        """One event for each VM. A set or group keeps its own if its VMs cannot all be named."""
+        """One event per VM. The set's or group's own event is kept if some VMs may be unknown."""
         event = activity.event
         if is_vm_ref(event.ref):
             return [event]
@@ -377,17 +380,17 @@ class KnownVms:
 
 @dataclass(frozen=True, slots=True)
 class KnownVm:
-    """A machine's latest reading, and when this process last saw each state of it."""
+    """A VM's latest reading, and when this process last saw it in each state."""
 
     vm: Vm
     at: float
     running_at: float = -math.inf
-    went_off: tuple[float, float] | None = None  # between these two readings
-    failed_at: float = -math.inf  # with its last call failed
+    went_off: tuple[float, float] | None = None  # last seen running, first seen off
+    failed_at: float = -math.inf  # last seen with a failed provisioning state
 
 
 def _is_logged_apart(activity: Activity, own: Iterable[Activity]) -> bool:
-    """Azure may log a set's or group's activity again for each VM."""
+    """Whether Azure also logged this set's or group's activity on the VM itself."""
     return any(
         other.event.what is activity.event.what and activity.overlaps(other) for other in own
     )

@@ -26,7 +26,7 @@ class AzureFleet(CloudFleet):
     selectors = ("resource_group", "names", "tags")
     sizes_by_gpus = _SIZES_BY_GPUS
     lags = Lags(
-        audit_log=32 * 60,  # the Activity Log can be 30 minutes late, and is then yet to be read
+        audit_log=32 * 60,  # the Activity Log can be 30 minutes late, plus our time to read it
         audit_log_usually=20 * 60,
         between_reads=10,  # our half of the limit per VM: a burst of 18 reads, then one every 10 s
     )

@@ -1,7 +1,7 @@
 """Signing in to Azure, and sending requests to Resource Manager or Batch.
 
-Requests go through the SDK's client, but not its models or default policies. The models cost far
-more CPU than the few fields we need are worth, and the pagers take a page without `value` for the
+Requests go through the SDK's client, but not its models, pagers or default policies. The models
+cost too much CPU for the few fields we need, and the pagers mistake a page without `value` for the
 end of a list. The policies repeat a POST, and sleep through a throttle of any length.
 """
 
@@ -63,7 +63,7 @@ class AzureHttp:
     async def send(
         self, method: str, url: str, headers: Mapping[str, str], timeout: float = REQUEST_SECONDS
     ) -> AzureResponse:
-        """Exactly one request, and its answer of whatever status. The caller vouches for `url`."""
+        """Send one request and return the answer, whatever its status. The caller checks `url`."""
         token = await self._login.token()
         headers = {"Authorization": f"Bearer {token}", "Accept": "application/json", **headers}
         async with cloud_timeout(timeout, self._service):
@@ -72,7 +72,7 @@ class AzureHttp:
                 return _parse_response(await self._open().send_request(request))
             except (AzureError, aiohttp.ClientError) as cause:
                 if isinstance(cause, HttpResponseError) and (cause.status_code or 0) >= 300:
-                    return _parse_response(cause.response)  # Batch's client raises such an answer
+                    return _parse_response(cause.response)  # Batch's client raises on errors
                 # The SDK raises the same class whether or not the request had gone out.
                 detail = f"no answer from {self._endpoint}: {cause}"
                 raise cloud_error(ErrorKind.UNCERTAIN, "Unreachable", detail) from None
@@ -94,7 +94,7 @@ class AzureHttp:
                 auto_decompress=False,
             )
             self._client = self._new_client(
-                credential=self._login,  # required, but no policy of ours asks it
+                credential=self._login,  # required by the SDK, but our policies never use it
                 transport=AioHttpTransport(session=session),
                 policies=[UserAgentPolicy(f"fleetwatch/{__version__}")],
             )
@@ -138,15 +138,15 @@ def _parse_response(response: Any) -> AzureResponse:
 
 
 def _without_braces(url: str) -> str:
-    """The SDKs take a URL for a format string, and a link to a next page may hold JSON."""
+    """The SDKs treat a URL as a format string, and a link to the next page may contain JSON."""
     return url.replace("{", "%7B").replace("}", "%7D")
 
 
 class AzureLogin:
     """A token for one audience, from the SDK's standard chain, renewed as it expires.
 
-    It is fetched apart from the request that carries it, so that a sign-in that fails or hangs is
-    known to have sent nothing to a machine.
+    The token is fetched separately from the request that uses it, so that a sign-in that fails or
+    hangs is known to have sent nothing to a machine.
     """
 
     def __init__(self, audience: Audience, ca_file: Path | None, authority: str | None) -> None:
@@ -183,10 +183,10 @@ class AzureLogin:
 
 
 class Audience(NamedTuple):
-    """Whom a token is for. Each service is its own, in each of Azure's clouds."""
+    """The service that a token is for. It differs for each service and each of Azure's clouds."""
 
     scope: str
-    authority: str | None  # who issues it; None is the SDK's default, the public cloud's
+    authority: str | None  # the token's issuer; None is the SDK's default, the public cloud
 
 
 def arm_audience(endpoint: str) -> Audience:
@@ -201,7 +201,10 @@ def arm_audience(endpoint: str) -> Audience:
 
 
 def _why_sign_in_failed(cause: Exception) -> str:
-    """The chain reports on every source it tried, and stops at one that is set up but broken."""
+    """Pick the cause from the SDK's report, which lists every credential source that it tried.
+
+    The SDK stops at a source that is set up but broken, so the last one is the one that matters.
+    """
     if isinstance(cause, TimeoutError):
         return f"no token within {LOGIN_SECONDS} s"
     attempts = str(cause).partition("\nTo mitigate this issue")[0].split("\n\t")

@@ -78,7 +78,7 @@ class AzureListing:
         self._groups = groups
         self._addresses = AddressReader(arm, reads, read_warnings, direct_reads)
         self._slots = asyncio.Semaphore(_PARALLEL_READS)
-        self._listed: dict[str, VmStatus | None] = {}  # by the status list, as far as it has come
+        self._listed: dict[str, VmStatus | None] = {}  # the status list, as far as it has been read
 
     async def vms(self, fleet: AzureFleet) -> list[Vm]:
         """The fleet's VMs, with their power and addresses."""
@@ -120,7 +120,7 @@ class AzureListing:
                 if set_ref := set_ref_of(model):
                     in_sets.append((model, set_ref))
                 else:
-                    vms.append(parse_vm(model, None))  # at once, since models are large
+                    vms.append(parse_vm(model, None))  # parse now, since models are large
         except CloudError as error:
             if error.failure.code == NO_GROUP or error.failure.kind is ErrorKind.DENIED:
                 return error.failure
@@ -129,7 +129,7 @@ class AzureListing:
         vms += await collect_yielding(
             parse_vm(model, sets.get(set_ref)) for model, set_ref in in_sets
         )
-        members = await gather_or_cancel(  # a flexible set's are among the VMs
+        members = await gather_or_cancel(  # a flexible set's members are already in `vms`
             self._reads.once((SCALE_SETS, ref), partial(self._members, scale_set))
             for ref, scale_set in sets.items()
             if scale_set.uniform
@@ -148,11 +148,11 @@ class AzureListing:
     async def _with_power(self, vms: Sequence[Vm]) -> list[Vm]:
         if plain_vms := sum(not uniform_set_of(vm.machine.ref) for vm in vms):
             timeout = min(_STATUS_SECONDS + plain_vms * _VIEW_SECONDS, LISTING_SECONDS / 2)
-            # It covers the whole subscription, and may be closed to us, failing or slow.
+            # The status list covers the whole subscription, and may be denied, failing or slow.
             with suppress(CloudError):
                 async with cloud_timeout(timeout, "Azure"):
                     await self._reads.once("statuses", self._list_statuses)
-        # A uniform set's members came with theirs.
+        # A uniform set's members were listed with their power state.
         unknown = (vm.machine.ref for vm in vms if vm.machine.power is Power.UNKNOWN)
         statuses = {ref: self._listed.get(ref.lower()) for ref in unknown}
         missing = [ref for ref, status in statuses.items() if status is None]
@@ -191,24 +191,24 @@ class AzureListing:
 
 
 def groups_of(fleet: AzureFleet) -> Sequence[str | None]:
-    """Where its lists are read. None is the whole subscription."""
+    """The resource groups to list for the fleet. None stands for the whole subscription."""
     return list(dict.fromkeys(group.lower() for group in fleet.resource_group)) or [None]
 
 
 class ResourceGroups:
-    """Decides which of a fleet's resource groups a listing may go on without.
+    """Decides which of a fleet's resource groups a listing may skip when they cannot be read.
 
-    Azure answers 404 for a deleted group, or 403 if our role on it went with it. A mistyped name
-    and a missing role get the same answers, and those must fail the listing.
+    Azure answers 404 for a deleted group, or 403 if our role was deleted with the group. A mistyped
+    name and a missing role get the same answers, and those must fail the listing.
     """
 
     def __init__(self, read_warnings: ReadWarnings) -> None:
-        self.known: set[str | None] = set()  # to have been readable
-        self.denied: set[str | None] = set()  # at their latest listing
+        self.known: set[str | None] = set()  # groups that were readable at some time
+        self.denied: set[str | None] = set()  # groups whose latest listing was denied
         self._read_warnings = read_warnings
 
     def present(self, failures: Mapping[str | None, CloudFailure | None]) -> list[str | None]:
-        """Those of one fleet that answered. Raises unless the rest can be done without."""
+        """The fleet's groups that could be read. Raises unless the others can be skipped."""
         present = [group for group, failure in failures.items() if failure is None]
         self.known.update(present)
         self.denied.difference_update(present)
@@ -232,8 +232,8 @@ class ResourceGroups:
 class ScaleSets:
     """Reads scale sets, and the members of uniform ones.
 
-    These reads are optional until they have shown us a set. From then on a failure fails the
-    listing, or the members would seem to have vanished.
+    These reads are optional until one has returned a set. From then on a failure fails the listing,
+    since otherwise the members would seem to have vanished.
     """
 
     def __init__(self, arm: ArmClient, read_warnings: ReadWarnings) -> None:
@@ -253,13 +253,13 @@ class ScaleSets:
             self._do_without(error, were_seen=bool(found or self._latest.get(group)))
         if any(scale_set.restores_for for scale_set in found.values()):
             for ref in found.keys() & await self._autoscaled(group):
-                found[ref] = replace(found[ref], restores_for=0)  # Azure turns that off there
+                found[ref] = replace(found[ref], restores_for=0)  # autoscale turns restoring off
         self._with_members -= self._latest.get(group, {}).keys() - found.keys()
         self._latest[group] = found
         return found
 
     async def of(self, set_ref: str) -> ScaleSet | None:
-        """As the latest listing had it."""
+        """The scale set from the latest listing. If its group has not been listed, list it now."""
         group = group_of(set_ref)
         listed = self._latest.get(group, self._latest.get(None))
         return (await self.list(group) if listed is None else listed).get(set_ref)
@@ -303,9 +303,9 @@ class ScaleSets:
 
 
 class AddressReader:
-    """Finds each VM's addresses: by way of its NIC, and from there its public IP.
+    """Finds each VM's addresses: first its NIC, and from the NIC its public IP.
 
-    Addresses change across a start, so a reader serves one listing and keeps none for later.
+    Addresses can change when a VM starts, so a reader serves one listing and caches nothing longer.
     """
 
     def __init__(
@@ -324,7 +324,7 @@ class AddressReader:
     async def add(
         self, vms: Sequence[Vm], groups: Sequence[str | None], *, public: bool
     ) -> list[Vm]:
-        """The machines, with addresses for those that run. `groups` are read as whole lists."""
+        """Add addresses to the running VMs. Addresses in `groups` are listed, not read singly."""
         running = {vm.machine.id: vm.nic for vm in vms if vm.machine.power is Power.RUNNING}
         nics = await self._look_up(_NICS, running, groups)
         wanted = {vm_id: nic.public_ip_id for vm_id, nic in nics.items()} if public else {}
@@ -341,7 +341,7 @@ class AddressReader:
     async def _look_up(
         self, kind: str, ids: dict[str, str | None], groups: Sequence[str | None]
     ) -> dict[str, _Address]:
-        """From resource ids to their addresses, both by machine id."""
+        """Given the id of each machine's NIC or public IP, return its address, by machine id."""
         wanted = {vm_id: ref for vm_id, ref in ids.items() if ref}
         if not wanted:
             return {}
@@ -355,7 +355,8 @@ class AddressReader:
             self._reads.once(path, partial(read, kind, path)) for path, read in reads
         ):
             known |= listed
-        # A member that its set's list leaves out has no address. To check would cost a call each.
+        # Assume that a member missing from its set's list has no address: checking costs a call
+        # each.
         known = {
             ref.lower(): _Address() for ref in wanted.values() if in_sets and uniform_set_of(ref)
         } | known
@@ -392,7 +393,7 @@ class AddressReader:
         return address
 
     def _do_without(self, error: CloudError) -> None:
-        # One NIC out of reach must not keep a whole fleet from being watched.
+        # One unreadable NIC must not keep a whole fleet from being watched.
         if not is_out_of_reach(error):
             raise error
         if error.failure.kind is not ErrorKind.NOT_FOUND:

@@ -17,7 +17,7 @@ from fleetwatch.util.text import plain
 
 @dataclass(frozen=True, slots=True)
 class EntryMeaning:
-    """What happened, and who did it as far as the entry alone tells."""
+    """What happened, and who did it, judging by this entry alone."""
 
     what: CloudEventKind
     wording: str  # completes "it was ..."
@@ -38,9 +38,10 @@ _UNPLANNED = "(fail|repair|unplanned)"
 _PLANNED = r"(?!.*unplanned).*(planned|maintenance)"
 _ADVICE = re.compile(r"\b(you (may|can)|we strongly advise)\b[^.]*")  # "You may try to redeploy"
 
-# The rules for a note, by who Azure says caused it. The first match decides.
-# In the Activity Log a note's title is a few words or its annotation's whole description, and its
-# details are empty or the annotation's name. So each rule matches the words that all three share.
+# The rules for a note, grouped by who Azure says caused it. The first match decides. In the
+# Activity Log, a note's title is either a few words or the annotation's whole description, and its
+# details are empty or the annotation's name. So each rule matches words that occur in all three
+# forms: short title, description and name.
 _ANY_CAUSE = (
     ("preempt", _EVICTED),
     ("live ?migration|freeze|degraded|scheduledfor", None),  # a pause or a forecast, not a boot
@@ -82,14 +83,14 @@ _CUSTOMER = (
         "stoppedinternally|guest activity|stopped by user or process",
         _by_guest(CloudEventKind.STOPPED, "shut down from inside"),
     ),
-    # We never resize, and the log shows it only as an update.
+    # fleetwatch never resizes, so a person did. The call itself is logged only as an update.
     ("resiz", EntryMeaning(CloudEventKind.REBOOTED, "resized by a user or process", Actor.PERSON)),
     # These notes only repeat a call, which may be ours, and which has entries of its own.
     ("deallocat", EntryMeaning(CloudEventKind.STOPPED, "deallocated by a user or process")),
     ("stop", EntryMeaning(CloudEventKind.STOPPED, "stopped by a user or process")),
     ("reboot|restart", EntryMeaning(CloudEventKind.REBOOTED, "")),
     (_MOVE, EntryMeaning(CloudEventKind.MOVED, "")),
-    # A scale set restores a member with no call, and that too must end the stop before it.
+    # A scale set restores a member without a call, so only this note shows that the stop ended.
     ("start|allocated", EntryMeaning(CloudEventKind.STARTED, "started", Actor.UNKNOWN)),
 )
 _BY_CAUSE = {
@@ -131,18 +132,18 @@ class LogEntry:
     resource: str  # a machine, a scale set or a group, as the entry spells it
     at: float
     meaning: EntryMeaning
-    correlation_id: str  # the several entries of one call share it, but so may several calls
-    verb: str = ""  # none for a note from Resource Health
+    correlation_id: str  # shared by one call's entries, and sometimes by several calls
+    verb: str = ""  # empty for a note from Resource Health
     status: str = ""
     caller: str = ""
     caller_id: str = ""
     request_id: str = ""
     created: bool = False  # a write that was not an update
-    members: tuple[str, ...] = ()  # of a scale set, if the entry says which
+    members: tuple[str, ...] = ()  # the scale set members affected, if the entry names them
 
 
 def parse_entry(event: Json) -> LogEntry | None:
-    """None for an entry that says nothing of a start, a stop or the like."""
+    """Parse an entry. None if it is not about a start, a stop or a similar event."""
     resource = event.get("resourceId")
     operation = _value(event, "operationName")
     properties = event.get("properties") or {}
@@ -174,7 +175,7 @@ def parse_entry(event: Json) -> LogEntry | None:
 
 
 def meaning_of_note(words: str, cause: str) -> EntryMeaning | None:
-    """From a note's title and details, and who Azure says caused it."""
+    """What a note means, given its title and details and who Azure says caused it."""
     words = _ADVICE.sub("", " ".join(words[:2000].lower().split()))
     for pattern, found in (*_ANY_CAUSE, *_BY_CAUSE.get(cause.lower().replace(" ", ""), ())):
         if re.search(pattern, words):

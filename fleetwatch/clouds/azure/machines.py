@@ -38,7 +38,8 @@ _POWER = {
     "deallocating": Power.STOPPING,
     "deallocated": Power.STOPPED,
 }
-# A creation, a start and a deletion pass through these. None is a stop to report, or to undo.
+# A VM briefly looks off while it is being created, started or deleted. With these provisioning
+# states, that is not a stop to report or to undo.
 _IN_TRANSITION = {
     Power.HALTED: tuple(
         f"provisioningstate/{state}" for state in ("creating", "updating", "deleting")
@@ -78,7 +79,7 @@ _START, _STOP, _REDEPLOY = Action.START, Action.STOP, Action.REDEPLOY
 
 @dataclass(frozen=True, slots=True)
 class Vm:
-    """A machine, and what else it takes to find its addresses and abilities."""
+    """A machine, with the extra fields needed to find its addresses and abilities."""
 
     machine: Machine
     nic: str | None
@@ -115,7 +116,7 @@ class VmStatus:
     """What an instance view says."""
 
     power: Power
-    last_call_ended_at: float = 0  # known only if it is off
+    last_call_ended_at: float = 0  # 0 if the VM is running
     hibernated: bool = False
 
 
@@ -127,14 +128,14 @@ class ScaleSet:
     name: str
     uniform: bool
     tags: Mapping[str, str]
-    profile: Json  # of its members, not all of which a uniform one repeats
-    restores_for: float  # seconds for which it tries to start an evicted member
-    repairs: bool  # it replaces members that fail their health check
+    profile: Json  # the members' settings; a uniform member's own model omits some of them
+    restores_for: float  # for how many seconds the set tries to restart an evicted member
+    repairs: bool  # the set replaces members that fail their health check
 
 
 def parse_vm(model: Json, scale_set: ScaleSet | None) -> Vm:
-    """From a VM's model. Its power is unknown until `Vm.powered`."""
-    # A flexible set can mix spot and regular members, so only a uniform one speaks for them.
+    """Parse a VM's model. Its power is unknown until `Vm.powered` is called."""
+    # A flexible set can mix spot and regular members, so only a uniform set's members inherit.
     inherited = scale_set.profile if scale_set and scale_set.uniform else {}
     properties = {key: inherited.get(key) for key in _INHERITED} | model["properties"]
     hardware = properties.get("hardwareProfile", {})
@@ -175,7 +176,7 @@ def set_ref_of(model: Json) -> str | None:
 
 
 def primary(candidates: list[Json] | None) -> Json:
-    """The NIC or IP configuration marked primary. An only one need not be marked."""
+    """The primary NIC or IP configuration, or else the first: a lone one may not be marked."""
     for candidate in candidates or ():
         if candidate.get("properties", {}).get("primary"):
             return candidate
@@ -183,7 +184,7 @@ def primary(candidates: list[Json] | None) -> Json:
 
 
 def _is_windows(*profiles: Json) -> bool:
-    """By the first that says: a uniform member may leave it to its set."""
+    """The first profile that names an OS decides: a uniform member may leave that to its set."""
     for profile in profiles:
         if os_type := ((profile.get("storageProfile") or {}).get("osDisk") or {}).get("osType"):
             return str(os_type).lower() == "windows"
@@ -252,7 +253,7 @@ def parse_scale_set(model: Json) -> ScaleSet:
 def with_abilities(vm: Vm, set_evicted_at: float | None = None) -> Machine:
     """The machine, with the actions that are safe on it and the service that manages it.
 
-    It must already have its stop record. `set_evicted_at` is the time of an eviction in its scale
+    `vm` must already have its stop record. `set_evicted_at` is the time of an eviction in its scale
     set that may have been of this VM.
     """
     rules = list(_restrictions(vm, set_evicted_at))
@@ -268,7 +269,7 @@ def with_abilities(vm: Vm, set_evicted_at: float | None = None) -> Machine:
 
 
 def is_managed_by_its_set(machine: Machine) -> bool:
-    """Whether the owner that `with_abilities` gave it is its scale set, and not a service."""
+    """Whether the owner set by `with_abilities` is the VM's scale set, and not a service."""
     return bool(machine.owner) and not _service_of(machine.tags)
 
 
@@ -291,7 +292,8 @@ def _restrictions(vm: Vm, set_evicted_at: float | None) -> Iterator[_Restriction
             "it has an ephemeral OS disk", frozenset({_START, _STOP}), frozenset({_REDEPLOY})
         )
     elif vm.deleted_on_eviction:
-        # Nothing documents that such a VM survives giving up its host and finding no other.
+        # Azure does not document whether such a VM survives if it leaves its host and finds no
+        # other.
         why = "its eviction policy is Delete, so leaving its host may cost it its disks"
         yield _Restriction(why, loses_disk=frozenset({_STOP, _REDEPLOY}))
     if vm.scale_set is None:
@@ -301,7 +303,8 @@ def _restrictions(vm: Vm, set_evicted_at: float | None) -> Iterator[_Restriction
         why = f"{owner} repairs a member that fails its health check, as a stopped one does"
         yield _Restriction(why, frozenset({_STOP}), owner=owner)
     if vm.scale_set.restores_for and vm.machine.spot:
-        # Until the log caught up, our own stop would look like an eviction, and not be ours to end.
+        # Never stop it: until the log caught up, our stop would look like an eviction, and we would
+        # leave the restart to the set.
         awaits = _awaits_restoring(vm, vm.scale_set.restores_for, set_evicted_at)
         never = {_STOP, _START} if awaits else {_STOP}
         yield _Restriction(
@@ -310,10 +313,10 @@ def _restrictions(vm: Vm, set_evicted_at: float | None) -> Iterator[_Restriction
 
 
 def _awaits_restoring(vm: Vm, timeout: float, set_evicted_at: float | None) -> bool:
-    """Whether its scale set is still trying to start it after an eviction."""
+    """Whether the VM's scale set is still trying to start it after an eviction."""
     stop = vm.machine.stop
     if vm.machine.power not in (Power.STOPPING, Power.STOPPED) or vm.last_call_failed:
-        return False  # an eviction fails no call, whereas a redeploy of ours may
+        return False  # an eviction leaves no failed call, but our own redeploy may
     if stop is None or stop.logged_at is None:
         return set_evicted_at is None or time.time() < set_evicted_at + timeout
     return stop.cause is StopCause.EVICTED and time.time() < stop.logged_at + timeout
@@ -342,7 +345,7 @@ def group_of(ref: str) -> str:
 
 
 def uniform_set_of(ref: str) -> str | None:
-    """The set, in lower case, of a uniform member or of one of its NICs or addresses."""
+    """The lower-case id of the uniform set that a VM, NIC or address belongs to, if any."""
     match = _IN_UNIFORM_SET.match(ref)
     return match[1].lower() if match else None
 

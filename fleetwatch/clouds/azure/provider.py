@@ -97,7 +97,7 @@ class AzureDiscovery(Discovery):
         return await discover(trial_fleet(AzureFleet, everything))
 
     async def read(self, place: Place, *, is_only_place: bool) -> list[Place]:
-        """Each resource group is read by itself, since most subscriptions will not have it."""
+        """Read each named resource group separately, since most subscriptions will not have it."""
         groups = dict.fromkeys(map(str.lower, place.keys.get("resource_group", ())))
         found: list[DiscoveredMachine] = []
         unread: list[Place] = []

@@ -1,6 +1,7 @@
 """Reads Azure's Resource Health: which running VMs are impaired, and why others went off.
 
-It never fails a listing, which waits for it only briefly, when a VM has just gone off.
+These reads never fail a listing. A listing waits for them only when a VM has just gone off, and
+then only briefly.
 """
 
 import asyncio
@@ -24,18 +25,19 @@ from fleetwatch.util.aio import cancel_all
 
 HEALTH_STATUSES = "Microsoft.ResourceHealth/availabilityStatuses"
 _REFRESH_SECONDS = 60
-_STALE_SECONDS = 300  # after which a reading that cannot be renewed is ignored
-_LAG_SECONDS = 600  # for which it may still describe a machine that has booted since
+_STALE_SECONDS = 300  # an older reading is ignored
+_LAG_SECONDS = 600  # for this long after a boot, a status may describe the previous boot
 _WAIT_SECONDS = 5
-_STOPS_KEPT_SECONDS = 86400  # after the list has gone on to the VM's next state
-# Azure is bringing it back by itself, unless it also says that it cannot.
+_STOPS_KEPT_SECONDS = 86400  # how long a stop is kept after the list no longer shows it
+# These phrases mean that Azure is recovering the VM itself, unless `_GIVEN_UP` also matches.
 _RECOVERING = re.compile(
     r"reboot|redeploy|migration|maintenance|host failure|remote disk|resources allocated"
     r"|auto-?recovery|no (additional|further) action"
 )
 _GIVEN_UP = re.compile(r"preventing us|(couldn.t|could not|unable to) automatically")
-_EXPECTED = ("customer", "user", "preempt")  # it also calls a stopped or evicted VM unavailable
-# The right to read it is optional, and the listing itself reports the other two.
+_EXPECTED = ("customer", "user", "preempt")  # a stopped or evicted VM is "unavailable" too
+# No warning for these: the right to read Resource Health is optional, and the listing itself
+# reports the other two.
 _UNREPORTED = (ErrorKind.DENIED, ErrorKind.CREDENTIALS, ErrorKind.NOT_FOUND)
 _IMPAIRED = Symptom("cloud.impaired", "Azure's Resource Health calls it unavailable")
 
@@ -58,7 +60,7 @@ class ResourceHealth:
         self._read_warnings = read_warnings
         self._readings: dict[str | None, _Reading] = {}
         self._down_at: dict[str, float] = {}
-        # By resource id: each stop that it has shown, and when it last did.
+        # By resource id: each stop that Resource Health has shown, and when it was last shown.
         self._stops: dict[str, dict[LogEntry, float]] = {}
         self._asked_about: set[str] = set()
 
@@ -69,7 +71,7 @@ class ResourceHealth:
         self._down_at = {ref: at for ref, at in self._down_at.items() if at > recent}
 
     async def catch_up(self, off: Iterable[Machine], listing_began: float) -> None:
-        """Wait for a reading from this listing, if a machine has gone off since the last."""
+        """If a machine has gone off since the last listing, wait briefly for a fresh reading."""
         scopes = {machine.id: machine.scope for machine in off}
         newly_off = {
             scope for machine_id, scope in scopes.items() if machine_id not in self._asked_about
@@ -87,7 +89,7 @@ class ResourceHealth:
         return self._stops.get(machine.ref.lower(), ())
 
     def note_down(self, machine: Machine) -> None:
-        """It is off or being acted on, so an "unavailable" from before now is of an old boot."""
+        """The VM is off or being acted on, so an earlier "unavailable" is about an old boot."""
         self._down_at[machine.ref.lower()] = time.time()
 
     def symptoms(self, machine: Machine) -> tuple[Symptom, ...]:
@@ -144,7 +146,10 @@ def _is_impaired(status: Json) -> bool:
 
 
 def _stop(ref: str, status: Json) -> LogEntry | None:
-    """An eviction, or a call to stop it. A guest's shutdown may be either's first sign."""
+    """The eviction or stop call that a status shows, if any.
+
+    A guest's shutdown is ignored, since it may be only the first sign of either.
+    """
     if status.get("availabilityState") == "Available" or not (since := _since(status)):
         return None
     cause = str(status.get("context") or status.get("reasonType"))

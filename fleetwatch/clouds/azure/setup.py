@@ -59,7 +59,7 @@ _HINT_TO_CHECK = "to have it checked, also allow Microsoft.Authorization/*/read"
 
 
 async def list_subscriptions(account: AzureFleet) -> dict[str, str]:
-    """Their names, by id. The fleet's own subscription plays no part."""
+    """The names of the usable subscriptions, by id. `account.subscription` is ignored."""
     async with _temporary_client(account) as arm:
         found = await _read_list(arm, account, "/subscriptions", "2020-01-01")
         return {
@@ -88,7 +88,7 @@ async def discover(fleet: AzureFleet) -> list[DiscoveredMachine]:
 
 
 async def _ssh_users(arm: ArmClient, fleet: AzureFleet, vms: Sequence[Vm]) -> dict[str, str | None]:
-    """By the id of a VM or of a uniform set, in lower case."""
+    """Admin user names, by the lower-case id of a VM or a uniform set."""
     users: dict[str, str | None] = {}
 
     async def read(kind: str, group: str | None) -> None:
@@ -105,7 +105,7 @@ async def _ssh_users(arm: ArmClient, fleet: AzureFleet, vms: Sequence[Vm]) -> di
 async def check_rights(
     fleet: AzureFleet, machines: Sequence[Machine], actions: MachinesByAction
 ) -> list[Right]:
-    """Whether Azure would let a fleet's calls through: by its roles, deny assignments and locks."""
+    """Check whether Azure's roles, deny assignments and locks would allow the fleet's calls."""
     groups = sorted(
         {*map(str.lower, fleet.resource_group), *(machine.scope for machine in machines)}
     )
@@ -211,7 +211,7 @@ def _allows(permission: Json, action: str) -> bool:
 
 
 async def _check_health(arm: ArmClient, group: str | None) -> list[Right]:
-    """No role opens Resource Health until its provider is registered."""
+    """Resource Health cannot be read with any role until its provider is registered."""
     try:
         await arm.read(arm.url(arm.collection(HEALTH_STATUSES, group)), list_cost(HEALTH_STATUSES))
     except CloudError as error:
@@ -264,6 +264,6 @@ async def _temporary_client(fleet: AzureFleet) -> AsyncIterator[ArmClient]:
 
 
 async def _read_list(arm: ArmClient, fleet: AzureFleet, path: str, version: str) -> list[Json]:
-    """One of Resource Manager's own lists, which watching never reads."""
+    """Read one of Resource Manager's own lists. Only `init` and `doctor` need these."""
     url = f"{fleet.endpoint_url or PUBLIC_CLOUD}{quote(path)}?api-version={version}"
     return [item async for item in arm.items(url, list_cost(path.rpartition("/")[2]))]

@@ -3,7 +3,7 @@
 The VM itself does not say, so the latest stop or start in three sources decides:
 
 - the Activity Log, which names the caller, but is minutes late;
-- Resource Health, which is sooner, but names nobody;
+- Resource Health, which is faster, but does not name the caller;
 - an eviction that the log shows on the VM's scale set, from the time when this VM went off.
 
 log_entries.py says which entries mean an eviction.
@@ -35,7 +35,7 @@ _IN_ITS_SET = "probably evicted by Azure, which logged an eviction in its scale 
 class StopEvidence:
     """All that is known of one VM's stops.
 
-    `health_stops` are those that Resource Health's list has shown for it.
+    `health_stops` are the stops that Resource Health's status list has shown for the VM.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class StopEvidence:
             for resource in (self._ref, known_vm.vm.set_ref or "")
             for activity in history.activities.get(resource, ())
             if activity.event.what in (*_STOPS, *_FRESH_STARTS)
-            # In doubt, a member stays off: a stop that names no member counts for it.
+            # A stop on the set that names no member counts for this VM: if in doubt, leave it off.
             and (not activity.names_no_member or activity.event.what is CloudEventKind.STOPPED)
         ]
         self._noted = self._unlogged_notes(health_stops)
@@ -79,7 +79,7 @@ class StopEvidence:
         activity = self._last_change(self._noted)
         if activity is None:
             return _HALTED
-        # After a later call, the eviction is of an earlier boot, whose end the log has yet to show.
+        # If a call ended after the eviction, the VM has booted since, and the log is behind.
         is_current = self._vm.last_call_ended_at <= activity.ended
         if activity.event.what is CloudEventKind.EVICTED and self._vm.machine.spot and is_current:
             return _record_of(activity)
@@ -88,12 +88,12 @@ class StopEvidence:
         return _HALTED
 
     def _last_change(self, unlogged: Sequence[Activity]) -> Activity | None:
-        """Its latest stop or start."""
+        """The VM's latest stop or start."""
         changes = [*self._logged, *unlogged]
         last = max(changes, key=lambda activity: activity.ended, default=None)
         if last is None or last.event.actor is not Actor.GUEST:
             return last
-        # An eviction may shut the guest down, which is then not the reason.
+        # An eviction may shut the guest down. The reason is then the eviction, not the shutdown.
         starts = (activity.ended for activity in changes if activity.event.what in _FRESH_STARTS)
         started = max(starts, default=0)
         for activity in changes:
@@ -103,7 +103,7 @@ class StopEvidence:
         return last
 
     def _unlogged_notes(self, health_stops: Iterable[LogEntry]) -> list[Activity]:
-        """Resource Health's word on stops for which the log has no call or eviction yet."""
+        """Stops that Resource Health reports, and for which the log has no call or eviction yet."""
         in_log = self._history.unclaimed_stops.get(self._ref, [])
         listed = (
             activity
@@ -123,7 +123,7 @@ class StopEvidence:
         ]
 
     def _is_logged(self, noted_at: float) -> bool:
-        """Whether a note of that time tells again of a stop that the log has."""
+        """Whether a note at that time duplicates a stop that is already in the log."""
         earlier, later = self._around(noted_at)
         if earlier and _is_outside_stop(earlier):
             return not earlier.keeps_host or earlier.is_near(noted_at)
@@ -142,7 +142,7 @@ class StopEvidence:
 
     @property
     def _went_off(self) -> tuple[float, float] | None:
-        """Between which times. The first is -inf if the VM was never seen running."""
+        """The VM went off between these times. The first is -inf if it was never seen running."""
         if self._known_vm.went_off is None:
             return None
         after, before = self._known_vm.went_off
@@ -153,14 +153,15 @@ class StopEvidence:
 
     @property
     def _is_dated(self) -> bool:
-        """Whether we know when it went off.
+        """Whether we know when the VM went off.
 
-        If not, only the engine, which may know when it last ran, can match a cloud event to it.
+        If we do not, matching a cloud event to this stop is left to the engine, which may know when
+        the VM last ran.
         """
         return self._went_off is not None and self._went_off[0] > -math.inf
 
     def _eviction_in_set(self) -> Activity | None:
-        """An eviction in its set that names no member, and that best explains why it is off."""
+        """The eviction on the VM's set that names no member and best explains why it is off."""
         vm, went_off = self._vm, self._went_off
         survives = vm.machine.spot and not vm.deleted_on_eviction
         if went_off is None or not survives or vm.machine.power is Power.HALTED:

@@ -27,7 +27,7 @@ Json = dict[str, Any]
 SERVICE = "Azure Batch"
 _API_VERSION = "2024-07-01.20.0"  # older than the SDK's, as sovereign clouds get new ones late
 _READS = TokenBucket("reads", 200, 40)  # our own choice: we know of no published limit
-# In each lane, so that a thousand jobs queue here and do not time out in the rate limiter.
+# Per lane, so that reads for a thousand jobs queue here and do not time out in the rate limiter.
 _PARALLEL_READS = 8
 
 # The codes by which Batch says that a thing, or its parent, has been deleted.
@@ -74,13 +74,13 @@ class BatchApi:
         self._lanes = {lane: asyncio.Semaphore(_PARALLEL_READS) for lane in ("pools", "jobs")}
 
     async def one(self, *path: str, select: str, gone: Collection[str] = ()) -> Json | None:
-        """None if Batch answers with one of the codes in `gone`."""
+        """Read one object. None if Batch answers with one of the codes in `gone`."""
         return await self._read(self._link(path, select), path[0], gone)
 
     async def all(
         self, *path: str, select: str, where: str = "", gone: Collection[str] = ()
     ) -> list[Json]:
-        """A whole list. It is empty if its parent has gone, even between two pages."""
+        """Read a whole list. It is empty if its parent was deleted, even between two pages."""
         items: list[Json] = []
         visited = set()
         link = self._link(path, select, where)
@@ -122,7 +122,7 @@ class BatchApi:
 
     async def _attempt(self, link: str, lane: str) -> Json:
         _client_class()  # a missing package is reported before any sign-in
-        await self._login.token()  # first, or permits would pile up behind a slow sign-in
+        await self._login.token()  # sign in first, or permits would pile up behind a slow sign-in
         async with self._limiter.permit(CallCost((_READS,), lane, api=SERVICE)):
             answer = await self._http.send("GET", link, {})
             if answer.status >= 300:
@@ -146,13 +146,13 @@ def changed_since(at: float) -> str:
 
 
 def batch_audience(account_url: str) -> Audience:
-    """Batch is an audience of its own, in each of Azure's clouds."""
+    """The token audience for Batch, which differs in each of Azure's clouds."""
     host = urlsplit(account_url).hostname or ""
     resource, authority = next(
         (cloud for suffix, cloud in _SOVEREIGN_AUDIENCES.items() if host.endswith(suffix)),
         ("batch.core.windows.net", None),
     )
-    return Audience(f"https://{resource}//.default", authority)  # its name ends in a slash
+    return Audience(f"https://{resource}//.default", authority)  # the resource name ends in "/"
 
 
 def _client_class() -> Callable[..., SdkClient]:

@@ -45,7 +45,7 @@ _TASK_FIELDS = (
 )
 _SUBTASK_FIELDS = "id,nodeInfo,startTime,endTime,exitCode,result,failureInfo"
 
-# A first boot comes minutes after the allocation, so a later time alone shows no restart.
+# A first boot comes minutes after allocation, so only a boot this much later implies a restart.
 _LATEST_FIRST_BOOT_SECONDS = 3600
 _EVENT_BY_STATE = {
     "preempted": (CloudEventKind.EVICTED, Actor.PLATFORM, "preempted by Azure"),
@@ -82,7 +82,7 @@ class BatchCloud:
             listings = await gather_or_cancel(
                 listing_or_failure(machines(fleet), SERVICE) for fleet in ours.values()
             )
-        # Tagged again, so that each fleet sees the jobs for which another selects the same node.
+        # Tag the nodes again: another fleet's listing may have added jobs to a shared node.
         return {
             name: [*map(self._known_nodes.tagged, listed)]
             if isinstance(listed, Sequence)
@@ -131,7 +131,7 @@ class BatchCloud:
 async def _read_cloud_events(
     listing: BatchListing, fleet: BatchFleet, since: float
 ) -> list[CloudEvent]:
-    """What each node's latest state and boot tell of its past. Batch keeps no audit log."""
+    """Infer events from each node's latest state and boot time. Batch keeps no audit log."""
     nodes = await listing.selected(fleet)
     boots = {
         node.machine.id: (node, booted)
@@ -183,7 +183,7 @@ async def _tasks_of(listing: BatchListing, job: BatchJob, since: float) -> list[
     where = f"(state eq 'running') or ({changed_since(since)})"
     path = ("jobs", job.id, "tasks")
     bodies = await listing.api.all(*path, select=_TASK_FIELDS, where=where, gone=JOB_GONE)
-    # One that has only ever waited in the queue has nothing to record yet.
+    # A task that has only ever waited in the queue has nothing to record yet.
     bodies = [body for body in bodies if body["state"] != "active" or body.get("previousState")]
     multi_node = [body for body in bodies if _instances(body) > 1]
     answers = await gather_or_cancel(
@@ -200,7 +200,7 @@ async def _parse_task(
     run = body.get("executionInfo") or {}
     primary = {**run, "id": 0, "nodeInfo": body.get("nodeInfo")}
     if body["state"] == "active" and body.get("previousState") == "running":
-        # Back in the queue. Only its changes of state still date the run that was cut short.
+        # The task was requeued, so only its state changes give the times of the interrupted run.
         primary["startTime"] = body.get("previousStateTransitionTime")
         primary["endTime"] = body.get("stateTransitionTime")
     parts = {part["id"]: part for part in (*subtasks, primary)}
@@ -232,7 +232,7 @@ async def _placement(listing: BatchListing, job: BatchJob, part: Json) -> TaskPl
     at = began or ended or math.inf
     known = listing.known_nodes.named_at(prefix, at)
     if known is None or known.seen_at < at:
-        await listing.nodes(pool)  # the name may have passed to a node that we have not met
+        await listing.nodes(pool)  # a node that we have not seen may now have this name
         known = listing.known_nodes.named_at(prefix, at)
     machine_id = known.id if known else prefix
     return TaskPlacement(
@@ -245,7 +245,7 @@ def _instances(task: Json) -> int:
 
 
 def _pool(job: BatchJob, part: Json) -> str:
-    """A job can be moved to another pool, so the node's own comes first."""
+    """A job can be moved to another pool, so prefer the pool of the node that ran the task."""
     return str((part.get("nodeInfo") or {}).get("poolId") or job.pool).lower()
 
 

@@ -41,7 +41,7 @@ _STATES = {
 _POWER = {state: power for power, states in _STATES.items() for state in states.split()}
 _UNDERGOING = {"rebooting": CloudEventKind.REBOOTED, "reimaging": CloudEventKind.REIMAGED}
 
-_MOST_NAMES = 50_000  # those not seen for the longest are forgotten
+_MOST_NAMES = 50_000  # node names to remember; the least recently used are forgotten
 
 
 class BatchListing(SharedReads):
@@ -70,7 +70,7 @@ class BatchListing(SharedReads):
         return [node for node in found if fleet.selects(node.machine)]
 
     async def jobs(self, fleet: BatchFleet, since: float) -> list[BatchJob]:
-        """The fleet's jobs, but for those that had ended by then."""
+        """The fleet's jobs, except those that ended before `since`."""
         jobs = await self.once(("jobs", since), lambda: self._read_jobs(since))
         return [job for job in jobs if fleet.allows_job(job.id) and fleet.allows_pool(job.pool)]
 
@@ -79,7 +79,7 @@ class BatchListing(SharedReads):
 
     def _tagged(self, node: BatchNode, fleet: BatchFleet, jobs: list[BatchJob]) -> BatchNode:
         """Tag a node with the fleet's jobs that it may have served."""
-        # One job for each pattern will do, or a busy pool's tags would grow for ever.
+        # Keep only one job for each pattern, or a busy pool's tags would grow without limit.
         known = self.known_nodes.recall(node.machine).jobs
         for pattern in fleet.jobs:
             if not any(matches(job, [pattern]) for job in known):
@@ -120,7 +120,7 @@ class BatchJob:
 
 @dataclass(frozen=True, slots=True)
 class BatchNode:
-    """A compute node: its Machine, and what else its cloud events are made from."""
+    """A compute node: its Machine, and the other fields needed to build its cloud events."""
 
     machine: Machine
     state: str
@@ -208,7 +208,7 @@ class KnownNodes:
         self.recall(machine).seen_at = time.time()
 
     def tagged(self, machine: Machine) -> Machine:
-        """With the jobs that have ever selected it."""
+        """The machine, tagged with every job that has selected it."""
         jobs = self.recall(machine).jobs
         if not jobs:
             return machine

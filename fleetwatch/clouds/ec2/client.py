@@ -54,7 +54,7 @@ T = TypeVar("T")
 
 _AUTO_SCALING = ("set_instance_health", "describe_scaling_activities")
 _PAGE_SIZE = 1000
-# Each has its own threads and its own place in a queue, so that slow listings hold up nothing else.
+# Each lane has its own threads and rate-limit queue, so that slow listings delay nothing else.
 _LANES = ("listings", "machines", "actions")
 _THREADS = 4  # for each lane
 
@@ -65,14 +65,15 @@ _CONFIG = Config(
     max_pool_connections=12,  # one for each of a region's threads
     user_agent_extra=f"fleetwatch/{__version__}",
 )
-_API_MODELS = create_loader()  # EC2's is megabytes of JSON, so every session shares one copy
+_API_MODELS = create_loader()  # EC2's API model is megabytes of JSON, so sessions share one copy
 
 # How long a listing may go unanswered before its region counts as silent.
 _SILENCE_SECONDS = 10.0
 _SILENCE_IN_AN_OUTAGE_SECONDS = 1.0
 
 # EC2's documented rate limits, as (burst, per second). Each kind of call has a bucket in each
-# region of an account. The buckets that count instances are no tighter, at one instance a call.
+# region of an account. EC2 also limits instances per second, but with one instance per call those
+# limits are no tighter.
 _ACTION_RATES = {
     "start_instances": (5, 2),
     "run_instances": (5, 2),
@@ -85,7 +86,7 @@ _READ_RATES = {
     "describe_scaling_activities": (20, 4),
     "describe_launch_template_versions": (50, 10),
 }
-_NARROW_READ_RATE = (100, 20)  # every other read of ours names an id or a page size
+_NARROW_READ_RATE = (100, 20)  # for all our other reads, which give an id or a page size
 
 _limiters: WeakValueDictionary[Hashable, RateLimiter] = WeakValueDictionary()
 
@@ -99,7 +100,7 @@ KMS_HINT = (
 )
 _THROTTLE_SECONDS = (1, 2)  # EC2 seldom says how long; its buckets refill every second
 
-# By code alone: a lack of capacity is an HTTP 500, and throttling a 503.
+# The error code decides before the status: no capacity is an HTTP 500, and throttling a 503.
 _BY_CODE = {
     "RequestLimitExceeded": ErrorKind.THROTTLED,
     "Throttling": ErrorKind.THROTTLED,
@@ -116,7 +117,7 @@ _BY_CODE = {
     "InstanceLimitExceeded": ErrorKind.QUOTA,
     "MaxSpotInstanceCountExceeded": ErrorKind.QUOTA,
     "VolumeLimitExceeded": ErrorKind.QUOTA,
-    "ValidationError": ErrorKind.WRONG_STATE,  # Auto Scaling: it is no longer a member
+    "ValidationError": ErrorKind.WRONG_STATE,  # Auto Scaling: the instance left its group
     "IdempotentInstanceTerminated": ErrorKind.NOT_FOUND,
     "IncorrectSpotRequestState": ErrorKind.WRONG_STATE,
     "IncorrectInstanceState": ErrorKind.WRONG_STATE,
@@ -154,7 +155,7 @@ class RegionClient:
 
     def __init__(self, name: str, fleet: Ec2Fleet) -> None:
         self.name = name
-        self.outage_detector = _OutageDetector()  # of its listings
+        self.outage_detector = _OutageDetector()  # watches listing calls only
         self._fleet = fleet
         self._login = _AwsLogin(fleet, name)
         self._limiter = _limiter_for(name, fleet)
@@ -164,7 +165,7 @@ class RegionClient:
         return await with_retries(partial(self._call, "machines", method, parameters))
 
     async def pages(self, method: str, **parameters: Any) -> AsyncIterator[Json]:
-        """One call a page, where boto3's paginator could be neither retried nor cancelled."""
+        """Yield each page. boto3's paginator is not used, as it cannot be retried or cancelled."""
         visited = set()
         parameters["MaxResults"] = _PAGE_SIZE
         while True:
@@ -215,7 +216,7 @@ class RegionClient:
             raise cloud_error(ErrorKind.UNCERTAIN, code, f"EC2 in {self.name}: {cause}") from None
 
     async def _client(self, threads: DaemonThreads, service: Service) -> BaseClient:
-        """A failure here is known to have sent nothing."""
+        """Sign in separately from the request, so that a failure is known to have sent nothing."""
         try:
             async with asyncio.timeout(LOGIN_SECONDS):
                 return await threads.run(partial(self._login.client, service))
@@ -224,11 +225,11 @@ class RegionClient:
             raise sign_in_failure(cause, self._fleet) from None
 
     def _sign_out(self) -> None:
-        self._login = _AwsLogin(self._fleet, self.name)  # which reads the credentials afresh
+        self._login = _AwsLogin(self._fleet, self.name)  # a new login rereads the credentials
 
 
 def _limiter_for(region: str, fleet: Ec2Fleet) -> RateLimiter:
-    """Two roles in one account have different clients, but the same buckets."""
+    """Two roles in one account have separate clients, but share the account's rate limits."""
     key = (asyncio.get_running_loop(), region, fleet.endpoint_url, fleet.identity)
     return _limiters.setdefault(key, RateLimiter("EC2"))
 
@@ -252,7 +253,7 @@ class _OutageDetector:
         return any(time.monotonic() - since > self._timeout for since in self._waiting_since)
 
     def note_outage(self) -> None:
-        """Give up on it sooner, until it answers again."""
+        """Use a shorter timeout until the region answers again."""
         self._timeout = _SILENCE_IN_AN_OUTAGE_SECONDS
 
     @contextmanager
@@ -265,7 +266,7 @@ class _OutageDetector:
             self._waiting_since.remove(since)
 
     def timed(self, request: Callable[[], T]) -> T:
-        """Runs on the request's thread, so that an answer counts even if we gave up on it."""
+        """Time a request on its own thread, so that an answer counts even after we stop waiting."""
         began = time.monotonic()
         answer = request()
         usual = max(_SILENCE_SECONDS, self._timeout)
@@ -276,9 +277,9 @@ class _OutageDetector:
 class _AwsLogin:
     """Credentials, and the boto3 clients that use them. Every method blocks.
 
-    Each region signs in by itself, so that an outage of STS in one affects no other. The botocore
-    session beneath boto3's is used for what boto3 has no argument for: a role that is renewed,
-    shared API models, and settings for the sign-in itself.
+    Each region signs in separately, so that an STS outage in one affects no other. The underlying
+    botocore session is used for what boto3 has no argument for: renewing a role, sharing API
+    models, and configuring the sign-in itself.
     """
 
     def __init__(self, fleet: Ec2Fleet, region: str) -> None:
@@ -289,7 +290,7 @@ class _AwsLogin:
         self._clients: dict[str, BaseClient] = {}
 
     def client(self, service: Service) -> BaseClient:
-        """Its credentials are fresh."""
+        """The service's client, after renewing its credentials if they are about to expire."""
         with self._lock:
             session = self._session = self._session or self._sign_in()
             if service not in self._clients:
@@ -311,7 +312,7 @@ class _AwsLogin:
             _remember_keys(source)
             return self._connect(own, service, **keys)
 
-        # boto3 renews a role only if a profile names it. These are the parts that it then uses.
+        # boto3 renews a role only if a profile names it, so build the same mechanism by hand.
         name = {"RoleSessionName": "fleetwatch"}  # as CloudTrail will show it
         fetcher = AssumeRoleCredentialFetcher(sts, source, self._fleet.role_arn, name)
         role = DeferredRefreshableCredentials(fetcher.fetch_credentials, "assume-role")
@@ -322,7 +323,7 @@ class _AwsLogin:
         session = boto3.Session(
             botocore_session=core, profile_name=self._fleet.profile, region_name=self._region
         )
-        # Only now, since each boto3.Session lengthens the search path of the loader that it finds.
+        # Do this after creating the boto3.Session, which appends to its loader's search path.
         core.register_component("data_loader", _API_MODELS)
         # A client's own arguments would not reach the STS and SSO clients that a profile makes.
         core.set_config_variable("sts_regional_endpoints", "regional")
@@ -363,13 +364,13 @@ def _credentials(session: boto3.Session) -> Credentials:
 
 
 def _remember_keys(credentials: Credentials) -> None:
-    """So that they are hidden wherever a server quotes them."""
+    """Register the keys for redaction, in case a server's answer quotes them."""
     keys = credentials.get_frozen_credentials()  # renews them if they are about to expire
     remember_secrets(keys.access_key, keys.secret_key, keys.token)
 
 
 def _serves_ec2_alone(url: str) -> bool:
-    """AWS names such an endpoint for its service. A gateway or an emulator serves them all."""
+    """An EC2-only endpoint has "ec2" in its host name. A gateway or emulator serves all APIs."""
     return not {"ec2", "ec2-fips"}.isdisjoint((urlsplit(url).hostname or "").split("."))
 
 

@@ -75,7 +75,8 @@ class Ec2Cloud:
         region = self._reader(machine.scope).region
         async with cloud_timeout(STEP_SECONDS, "EC2"):
             if action is Action.REPLACE and GROUP_TAG in machine.tags:
-                # We have evidence of our own, which the group's grace period would discard.
+                # We know that the instance is faulty, so skip the group's grace period, during
+                # which it would ignore this call.
                 await region.act(
                     "set_instance_health",
                     InstanceId=machine.ref,
@@ -83,7 +84,7 @@ class Ec2Cloud:
                     ShouldRespectGracePeriod=False,
                 )
                 return None
-            parameters: Json = {"InstanceIds": [machine.ref]}  # a bad id would fail any others
+            parameters: Json = {"InstanceIds": [machine.ref]}  # one bad id would fail a whole batch
             if action is Action.STOP:
                 self._stopped.note(machine.ref)
                 if force:
@@ -132,7 +133,7 @@ class Ec2Cloud:
         return Ec2Listing(ours, self._reader, self._read_warnings)
 
     def _without_our_stop(self, machine: Machine) -> Machine:
-        """Drop the eviction notice that our own stop seems to be.
+        """Drop an eviction notice that was really caused by our own stop.
 
         A stop marks the spot request as an eviction does, and a stale read may still say "running".
         """
@@ -143,7 +144,7 @@ class Ec2Cloud:
 
 
 class _RecentCalls:
-    """When we last did one thing to each instance, if that was lately."""
+    """When we last made one kind of call on each instance. Forgotten after `seconds`."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -161,7 +162,7 @@ class _RecentCalls:
 
 async def launch_once(reader: RegionReader, launch: LaunchRequest) -> str:
     """Launch one instance from a template, however often the same token is sent."""
-    # EC2 may honour a token only within one zone, so it alone cannot keep a second try harmless.
+    # EC2 may deduplicate a token only within one zone, so look for an earlier launch first.
     if earlier := await _launched_with(reader, launch.token):
         return earlier
     parameters = await _launch_parameters(reader.region, launch)
@@ -207,13 +208,17 @@ async def _launch_parameters(region: RegionClient, launch: LaunchRequest) -> Jso
             "describe_launch_template_versions", **template, Versions=[version]
         )
         [described] = page["LaunchTemplateVersions"]
-        version = str(described["VersionNumber"])  # the one that was read, should another appear
+        version = str(described["VersionNumber"])  # pinned, in case a newer version appears
         parameters |= _in_subnet(described["LaunchTemplateData"], launch)
     return parameters | {"LaunchTemplate": template | {"Version": version}}
 
 
 def _in_subnet(template: Json, launch: LaunchRequest) -> Json:
-    """EC2 refuses a subnet beside network interfaces, and any given replace the template's."""
+    """The parameters that put a launch in its subnet.
+
+    EC2 refuses a SubnetId if the template has network interfaces. Interfaces in the request replace
+    the template's, so they are copied with the subnet changed.
+    """
     interfaces = template.get("NetworkInterfaces")
     if not interfaces:
         return {"SubnetId": launch.subnet}

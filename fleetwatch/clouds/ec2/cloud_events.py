@@ -20,7 +20,7 @@ from fleetwatch.model.cloud_events import Actor, CloudEvent, CloudEventKind
 from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
 from fleetwatch.util.text import plain
 
-_ATTACHING_SECONDS = 120  # a root volume that came later than this is not the launch's
+_ATTACHING_SECONDS = 120  # a root volume attached this long after launch is a replacement
 _BY = {Actor.CALLER: " through the API", Actor.GUEST: " from inside", Actor.PLATFORM: " by EC2"}
 
 

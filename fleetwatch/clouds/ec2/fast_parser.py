@@ -13,7 +13,7 @@ from botocore.client import BaseClient
 from botocore.model import ListShape, OperationModel, Shape, StructureShape
 from botocore.utils import parse_timestamp
 
-# By shape. Any other shape is read whole. A field that is not named here is never seen.
+# The fields to read from each shape; its other fields are dropped. Other shapes are read whole.
 FIELDS = {
     "Reservation": {"Instances"},
     "Instance": {

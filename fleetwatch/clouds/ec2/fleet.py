@@ -44,7 +44,7 @@ class Ec2Fleet(CloudFleet):
     """A [[fleet]] with cloud = "ec2"."""
 
     sizes_by_gpus = _SIZES_BY_GPUS
-    lags = Lags(stale_reads=60, late_request=15 * 60)  # AWS refuses a request that is older
+    lags = Lags(stale_reads=60, late_request=15 * 60)  # AWS refuses an older request
 
     cloud: Literal["ec2"]
     region: Annotated[tuple[Region, ...], OneOrMore]
@@ -75,7 +75,7 @@ class Ec2Fleet(CloudFleet):
 
     @model_validator(mode="after")
     def _role_is_in_the_partition(self) -> Self:
-        """No credentials cross between GovCloud, China and the rest."""
+        """Credentials do not work across partitions: GovCloud, China and the rest of AWS."""
         partition = self.role_arn and self.role_arn.split(":")[1]
         for region in self.region if partition else ():
             for prefix, needed in _PARTITIONS.items():
@@ -88,7 +88,7 @@ class Ec2Fleet(CloudFleet):
 
     @property
     def identity(self) -> Hashable:
-        """Whose account it is, as far as the config tells."""
+        """Identifies the AWS account, as far as the config shows it."""
         if self.role_arn:
             _, partition, _, _, account, _ = self.role_arn.split(":", 5)
             return ("account", partition, account)
@@ -122,7 +122,7 @@ class Ec2Fleet(CloudFleet):
         return (self.cloud, self.endpoint_url, self.ca_file, self.profile, self.role_arn)
 
     def may_overlap(self, other: Fleet) -> bool:
-        """Two routes may yet lead to one account. The store's claim on each id covers that."""
+        """Two identities may still be one account. The store's claim on each id covers that."""
         same_account = isinstance(other, Ec2Fleet) and self.identity == other.identity
         return same_account and super().may_overlap(other)
 

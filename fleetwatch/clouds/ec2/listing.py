@@ -29,7 +29,7 @@ Filters = tuple[tuple[str, tuple[str, ...]], ...]
 
 _SPECIAL = re.compile(r"[*?\\\[]")  # to EC2's filters, or to our name patterns
 _ID_PREFIX = "i-"
-_MOST_VALUES = 200  # in one call
+_MOST_VALUES = 200  # filter values in one call
 
 _RETRY_PAUSES = (0.5, 1.5)  # before we believe that an instance is not there
 # What is lost when each optional read fails.
@@ -56,7 +56,7 @@ class Ec2Listing:
         self._reads = SharedReads()
 
     async def by_fleet(self) -> Mapping[str, Listing]:
-        """Once any fleet has its listing, it is not kept waiting for a region that is silent."""
+        """List every fleet. Once one succeeds, stop waiting for any that are in a silent region."""
         tasks = {
             asyncio.ensure_future(listing_or_failure(self._machines(fleet), "EC2")): fleet
             for fleet in self._fleets
@@ -148,7 +148,7 @@ class Ec2Listing:
 
 
 class RegionReader:
-    """The reads of one region. All but that of the instances can be done without."""
+    """The reads of one region. Only the read of instances is required; the rest may fail."""
 
     def __init__(self, region: RegionClient, read_warnings: ReadWarnings) -> None:
         self.region = region
@@ -174,7 +174,7 @@ class RegionReader:
         return {}
 
     async def statuses(self) -> Mapping[str, Json]:
-        """Of the whole region: this call cannot filter by tag, and takes just 100 ids."""
+        """All of the region's statuses: this call cannot filter by tag, and takes only 100 ids."""
         try:
             async with self._optional(_WITHOUT_STATUSES, LISTING_SECONDS / 2):
                 self._statuses = {
@@ -190,7 +190,7 @@ class RegionReader:
         return self._statuses
 
     async def terminations(self, group: str) -> Mapping[str, Json]:
-        """Among the group's latest 100 activities, by instance."""
+        """The terminations among the group's latest 100 activities, by instance id."""
         with suppress(CloudError):
             async with self._optional(_WITHOUT_ACTIVITIES):
                 page = await self.region.read(
@@ -254,14 +254,14 @@ class RegionReader:
         except CloudError as error:
             is_impaired = any(symptom.code != "cloud.eviction" for symptom in machine.symptoms)
             if (is_impaired or machine.initializing) and error.failure.kind.is_transient:
-                raise  # an empty answer would pass for a recovery, or for the end of a boot
+                raise  # an empty answer would look like a recovery, or a finished boot
             return {}
 
     @asynccontextmanager
     async def _optional(
         self, consequence: str, seconds: float = REQUEST_SECONDS
     ) -> AsyncIterator[None]:
-        """Warn once of a failure, of whatever kind, and raise it as a CloudError."""
+        """Raise any failure as a CloudError, and warn once about it unless it is NOT_FOUND."""
         try:
             async with cloud_timeout(seconds, "EC2"):
                 yield
@@ -272,9 +272,10 @@ class RegionReader:
 
 
 def _shared_filters(fleets: Sequence[Ec2Fleet]) -> Filters:
-    """Filters for one read that serves all these fleets: the names they share, with all values.
+    """Filters for one read that serves all these fleets.
 
-    A filter may match too much, since `Fleet.selects` has the last word, but never too little.
+    Only filter names that every fleet uses are kept, each with all the fleets' values. A filter may
+    match too much, since `Fleet.selects` is applied afterwards, but never too little.
     """
     by_fleet = [_filters_of(fleet) for fleet in fleets]
     common = sorted(name for name in by_fleet[0] if all(name in filters for filters in by_fleet))

@@ -49,10 +49,10 @@ _CHECKS = {
 }
 _EVENT_IS_OVER = (COMPLETED, "[Canceled]", "[Cancelled]")
 _RETIREMENTS = {"instance-retirement": "retire", "instance-stop": "stop"}
-_SETTLING_SECONDS = 300  # checks run every minute, so by then none is left from before a start
+_SETTLING_SECONDS = 300  # checks run every minute, so this long after a start none is stale
 
 _ANY = "*"
-# Wherever one of these has another value, the instance may be its cluster's head.
+# If one of these tags has any other value, the instance may be its cluster's head.
 _WORKER_ROLES = {
     "parallelcluster:node-type": "Compute",
     "aws-parallelcluster-node-type": "Compute",
@@ -77,10 +77,10 @@ class DescribedInstance:
     """An instance as EC2 describes it, and whatever else could be read about it."""
 
     instance: Json
-    outline: Machine  # enough to select it by, but with no stop record, symptoms or abilities
+    outline: Machine  # enough for `Fleet.selects`; has no stop record, symptoms or abilities
     request: Json | None = None  # its spot request
     status: Json = field(default_factory=dict)  # its status checks and scheduled events
-    activity: Json = field(default_factory=dict)  # its group's activity that terminated it
+    activity: Json = field(default_factory=dict)  # the Auto Scaling activity that ended it
 
     @property
     def request_id(self) -> str:
@@ -88,14 +88,14 @@ class DescribedInstance:
 
     @property
     def spot_status(self) -> Json:
-        """A persistent request moves on to another instance, and then says nothing of this one."""
+        """The spot request's status, or {} if the request has moved on to another instance."""
         if self.request and self.request.get("InstanceId") in (None, "", self.outline.id):
             return dict(self.request.get("Status", {}))
         return {}
 
     @property
     def suspected_group(self) -> str | None:
-        """The Auto Scaling group that may be the caller who terminated it."""
+        """The instance's Auto Scaling group, if the group may have been what terminated it."""
         reason = by_state_reason(self.instance) if self.outline.power is Power.GONE else None
         return self.outline.tags.get(GROUP_TAG) if reason and reason.actor is Actor.CALLER else None
 
@@ -107,7 +107,7 @@ class DescribedInstance:
             stop = stop_record(self.instance, code, self.activity, gone=gone)
             machine = replace(machine, stop=stop)
         if machine.power is Power.STOPPED and code in MARKED_FOR_STOP:
-            machine = replace(machine, power=Power.STOPPING)  # EC2 would refuse a start as yet
+            machine = replace(machine, power=Power.STOPPING)  # EC2 would still refuse a start
         if machine.power is Power.RUNNING:
             started_at, updated = machine.started_at or 0, self.spot_status.get("UpdateTime")
             code = "" if updated and updated.timestamp() < started_at else code
@@ -188,7 +188,7 @@ def _failed_checks(status: Json, started_at: float) -> Iterator[Symptom]:
         if check.get("Status") != "impaired":
             continue
         since = impaired_since(check)
-        # What failed before its latest start, failed on another host.
+        # Skip a failure from before the latest start: it happened on another host.
         if (since.timestamp() if since else time.time() - _SETTLING_SECONDS) >= started_at:
             evidence = {"check": name, "since": _stamp(since)}
             if remedy := check.get("Remediation"):
@@ -247,7 +247,7 @@ def _with_abilities(machine: Machine, instance: Json, request: Json | None) -> M
 
 
 def _managed_by(machine: Machine, manager: _Manager, request: Json | None) -> Machine:
-    """It can only be handed back: through its Auto Scaling group, or else by termination."""
+    """A managed instance can at most be replaced: by its Auto Scaling group, or by termination."""
     machine = replace(machine, why_not=f"{manager.name} manages it", owner=manager.name)
     if machine.power is Power.GONE or _may_be_head(machine.tags):
         return machine
@@ -307,11 +307,14 @@ def _owner(machine: Machine, request: Json | None) -> str:
 
 
 def _ends_cleanly(machine: Machine, instance: Json, request: Json | None) -> bool:
-    """It cannot be stopped, and to terminate it would launch nothing and end nothing else."""
+    """Whether the instance cannot be stopped, but can be terminated with no side effects.
+
+    That is, terminating it would neither launch nor terminate any other instance.
+    """
     if machine.spot:
         return _is_lone_request(request)
     if lifecycle := instance.get("InstanceLifecycle"):
-        return bool(lifecycle == "capacity-block")  # its place in the block can be filled again
+        return bool(lifecycle == "capacity-block")  # the freed slot in the block can be reused
     return instance.get("RootDeviceType") == "instance-store"
 
 
@@ -329,13 +332,13 @@ def _awaits_ec2(machine: Machine, request: Json | None) -> bool:
 class _Manager:
     """A service that manages its instances, known by the tags that it puts on them.
 
-    It would take a stop or a reboot of ours for a failure, and may terminate the instance.
+    The service would treat our stop or reboot as a failure, and may terminate the instance.
     """
 
     name: str
-    keys: tuple[str, ...]  # of the tags that show it, any one being enough
+    keys: tuple[str, ...]  # tag keys; any one of them identifies the service
     value: str = _ANY
-    # Tags of the instances that it is documented to make up for, once they are terminated.
+    # Tag keys of the instances that the service is documented to replace after a termination.
     replaces: tuple[str, ...] = ()
 
     def owns(self, tags: Tags) -> bool:
@@ -349,7 +352,7 @@ class _Manager:
 _KARPENTER = ("karpenter.sh/nodepool", "karpenter.sh/nodeclaim", "karpenter.sh/provisioner-name")
 _PARALLELCLUSTER = ("parallelcluster:node-type", "aws-parallelcluster-node-type")
 
-# One that is built on another comes before it.
+# The first match wins, so a service comes before any service that it is built on.
 _MANAGERS = (
     _Manager("Karpenter", _KARPENTER, replaces=_KARPENTER),
     _Manager(

@@ -156,7 +156,7 @@ def _find_credentials(profile: str | None = None) -> CredentialSource | None:
 
 
 def _profile_keys(file: str, profile: str) -> set[str]:
-    """The keys that a profile sets. A file that the SDK would refuse is left for it to report."""
+    """The keys that a profile sets. Syntax errors are ignored here, and left to the SDK."""
     keys, inside = set(), False
     for line in map(str.strip, text_if_readable(file).splitlines()):
         if line.startswith("["):

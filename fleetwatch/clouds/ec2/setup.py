@@ -23,7 +23,7 @@ from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.names import describe_machines
 from fleetwatch.util.aio import gather_or_cancel
 
-# By a word in the image's name. The first that matches wins.
+# The default SSH user, by a word in the image's name. The first match wins.
 _SSH_USERS = {
     "bitnami": "bitnami",
     "ubuntu": "ubuntu",
@@ -50,7 +50,7 @@ _KMS = Right(
 
 
 def default_region(account: Ec2Fleet) -> str | None:
-    """The profile's. It is read from files and variables, and nothing is sent."""
+    """The default region, from environment variables or the profile. Nothing is sent."""
     if region := os.environ.get("AWS_REGION"):  # the CLI's first choice, which boto3 ignores
         return region
     try:
@@ -87,7 +87,7 @@ async def _ssh_users(fleet: Ec2Fleet, name: str) -> dict[str, str]:
 
 
 async def move_cost(fleet: Ec2Fleet, machines: Sequence[Machine]) -> str:
-    """As `Provider.move_cost`. It is vaguer where a read is refused."""
+    """See `Provider.move_cost`. The text is less specific if a read fails."""
     try:
         sizes = await _instance_stores(fleet, machines)
     except CloudError:
@@ -148,14 +148,14 @@ class _DryRunClient(RegionClient):
 
     async def act(self, method: str, **parameters: Any) -> Json:
         answer = await super().act(method, **parameters, DryRun=True)
-        self.ignores_dry_run = True  # or it would have raised DryRunOperation
+        self.ignores_dry_run = True  # a real dry run would have raised DryRunOperation
         return answer
 
 
 async def check_rights(
     fleet: Ec2Fleet, machines: Sequence[Machine], actions: MachinesByAction
 ) -> list[Right]:
-    """Whether EC2 would let a fleet's calls through, asked by DryRun. LAUNCH needs no machines."""
+    """Check with DryRun whether EC2 would allow the fleet's calls. LAUNCH needs no machines."""
 
     async def within(name: str) -> list[Right]:
         here = [machine for machine in machines if machine.scope == name]
@@ -174,7 +174,7 @@ async def check_rights(
 
 
 async def _check_reads(region: _DryRunClient, machines: Sequence[Machine]) -> list[Right]:
-    """They are sent as dry runs too, to learn harmlessly whether the endpoint honours the flag."""
+    """Check the reads as dry runs too, to learn safely whether the endpoint honours DryRun."""
     methods = ["describe_instances", "describe_instance_status"]
     if any(machine.spot for machine in machines):
         methods.append("describe_spot_instance_requests")

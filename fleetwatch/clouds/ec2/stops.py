@@ -46,7 +46,7 @@ _TERMINATED_BY_STATUS = {
     "instance-terminated-launch-group-constraint": _EVICTED,
     "instance-terminated-by-user": (StopCause.REQUESTED, Actor.UNKNOWN),
     "spot-instance-terminated-by-user": (StopCause.REQUESTED, Actor.UNKNOWN),
-    # The end that its owner set: its time was up, or its request was cancelled while it was off.
+    # The owner caused these: the request expired, or was cancelled while the instance was off.
     "instance-terminated-by-schedule": (StopCause.REQUESTED, Actor.PLATFORM),
     "instance-terminated-by-service": (StopCause.REQUESTED, Actor.PLATFORM),
 }
@@ -57,16 +57,16 @@ _NOT_THE_GROUPS_DOING = ("terminated or stopped", "a user request")
 
 
 def stop_record(instance: Json, status: str, activity: Json, *, gone: bool) -> StopRecord | None:
-    """Why the instance is off, or None if nothing says.
+    """Why the instance is off, or None if no source says.
 
-    `status` is the code of its spot request, and `activity` is its group's activity that terminated
-    it. Either may be empty.
+    `status` is the status code of its spot request, and `activity` is the Auto Scaling activity
+    that terminated it. Either may be empty.
     """
     if by_group := _by_group(activity):
         return by_group
     reason, by_request = by_state_reason(instance), by_spot_status(status, gone=gone)
     if gone and _code(instance) == "Server.SpotInstanceShutdown":
-        return by_request  # that reason is left over from a stop, and says nothing of its end
+        return by_request  # that reason is from an earlier stop, not from the termination
     if reason is None or by_request is None:
         return reason or by_request
     # A guest that shuts down on its eviction notice was evicted all the same.
@@ -104,7 +104,7 @@ def _code(instance: Json) -> str:
 def _new_reason(instance: Json, message: str) -> tuple[StopCause, Actor] | None:
     """Guess at a reason that is not in the table. Most are starts that failed.
 
-    A termination is put down to EC2 only when that is sure, since it leads to a replacement.
+    A termination is blamed on EC2 only when that is certain, since it leads to a replacement.
     """
     code = _code(instance)
     if code.startswith("Client.UserInitiated"):
@@ -121,7 +121,7 @@ def by_spot_status(status: str, *, gone: bool) -> StopRecord | None:
 
 
 def _by_group(activity: Json) -> StopRecord | None:
-    """To EC2, a group is just another caller. Only its activities show when it chose to act."""
+    """EC2 shows a group as an ordinary caller. Only its activities show that it chose to act."""
     found = _GROUPS_REASON.search(activity.get("Cause", ""))
     if found is None or any(sign in found[1] for sign in _NOT_THE_GROUPS_DOING):
         return None
