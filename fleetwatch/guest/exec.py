@@ -23,14 +23,14 @@ from fleetwatch.model.machine import Machine
 from fleetwatch.util.aio import background_tasks
 from fleetwatch.util.text import plain
 
-_KEPT_BYTES = 64_000  # of each end of each stream
+_KEPT_BYTES = 64_000  # kept from both the start and the end of each stream
 
-_END_TIMEOUT = 10  # for the guest to end the command and say so
+_END_TIMEOUT = 10  # seconds for the guest to end the command and confirm it
 _LONGEST_MARK = 100
 
-# The command gets a session of its own, and a variable that marks any process which leaves that
-# session. The guest keeps the time, so the timeout holds even if the connection is lost. Any
-# further line on standard input ends the command too.
+# The command runs in its own session, with an environment variable that identifies any process
+# which leaves that session. The guest enforces the timeout, so it applies even if the connection is
+# lost. Any further line on standard input also ends the command.
 _SCRIPT = """\
 members() {{
   {{ grep -lsE "[)] [^Z] [0-9]+ [0-9]+ $pid " /proc/[0-9]*/stat
@@ -91,7 +91,7 @@ class ExecOutcome(StrEnum):
     FAILED = "failed"
     TIMEOUT = "timeout"
     INTERRUPTED = "interrupted"
-    LOST = "lost"  # it may have run, and may still be running
+    LOST = "lost"  # the command may have run, and may still be running
     UNREACHABLE = "unreachable"
     SKIPPED = "skipped"
 
@@ -114,9 +114,9 @@ class ExecCommand:
 
     line: str
     variables: Mapping[str, str]
-    folder: str  # made for it on the guest, and removed after it
-    files: Mapping[str, str]  # in that folder, by name
-    needs_files: bool  # if not, a full disk must not keep it from running
+    folder: str  # created on the guest before the command, and removed afterwards
+    files: Mapping[str, str]  # the contents of the files to write in that folder, by name
+    needs_files: bool  # if False, the command runs even when a full disk prevents writing them
 
 
 async def run_command(
@@ -125,13 +125,13 @@ async def run_command(
     seconds: float | None,
     stop: asyncio.Event,
 ) -> ExecResult:
-    """Run it until it exits, `seconds` pass or `stop` is set. The last two end it on the guest."""
+    """Run the command until it exits. If `seconds` pass or `stop` is set, end it on the guest."""
     nonce = secrets.token_hex(8)
     out, err = _CapturedOutput(nonce), _CapturedOutput(nonce)
 
     async def run_script() -> None:
         with suppress(OSError, asyncssh.Error):
-            # On standard input, the script never meets the login shell's own syntax.
+            # Sending the script on standard input keeps the login shell from parsing it.
             process = await connection.create_process("sh -s", encoding=None)
             process.stdin.write(_script(command, seconds, nonce).encode(errors="surrogateescape"))
             ending = asyncio.create_task(_end_when_stopped(process.stdin, out.begun, stop))
@@ -157,7 +157,7 @@ async def run_command(
 async def check_identity(
     connection: asyncssh.SSHClientConnection, machine: Machine, seconds: float
 ) -> str | None:
-    """Why this is the wrong machine, if it is. A guest that shows no id passes."""
+    """An error message if another machine answers. A guest that shows no id passes."""
     if identity.shell_function(machine) == identity.NO_ID:
         return None
     script = identity.lookup_script(machine) + r'printf "\nanother machine: %s\n" "$another"'
@@ -178,10 +178,10 @@ def new_temp_folder() -> str:
 
 
 def pack_archive(paths: Sequence[Path], archive: IO[bytes]) -> None:
-    """Done once, so that every machine gets the same bytes. Raises OSError."""
+    """Write the tar archive once, so that every machine gets the same bytes. Raises OSError."""
     with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
         for path in paths:
-            # A link that is named is followed. Links within a folder stay links.
+            # A symlink given in `paths` is followed. Symlinks inside a folder stay symlinks.
             tar.add(os.path.realpath(path), name_in_archive(path), filter=_without_devices)
     archive.flush()
 
@@ -193,7 +193,7 @@ def name_in_archive(path: Path) -> str:
 async def upload_archive(
     connection: asyncssh.SSHClientConnection, archive: IO[bytes], folder: str
 ) -> str | None:
-    """Unpack it in a folder, which may be relative to the home. Returns why not, if it failed."""
+    """Unpack the archive in `folder`, which may be relative to home. Returns any error message."""
     folder = "." if folder == "~" else folder.removeprefix("~/") or "."
     errors = b""
     try:
@@ -236,7 +236,7 @@ async def _end_when_stopped(
     stdin: asyncssh.SSHWriter[bytes], begun: asyncio.Event, stop: asyncio.Event
 ) -> None:
     await stop.wait()
-    await begun.wait()  # any sooner, the shell would take it for more of the script
+    await begun.wait()  # any earlier, the shell would read the line as part of the script
     with suppress(OSError, asyncssh.Error):
         stdin.write(b"end\n")
 
@@ -256,9 +256,9 @@ def _outcome_of(ending: str | None) -> tuple[ExecOutcome, str, int | None]:
 
 
 class _CapturedOutput:
-    """The start and the end of what a stream held between our two marks.
+    """The start and the end of a stream's output between the script's two marker lines.
 
-    The marks leave out what a login prints first, and what a background worker prints later.
+    The markers exclude what the login prints before, and what a background worker prints after.
     """
 
     def __init__(self, nonce: str) -> None:

@@ -23,8 +23,8 @@ from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import plain
 
 _KILL_AFTER = 2
-_TIMED_OUT = (124, 137)  # as `timeout` exits, but so can a hook
-_TAIL_BYTES = 32_000  # far more than is logged, since a secret that is cut cannot be recognised
+_TIMED_OUT = (124, 137)  # the exit statuses of `timeout`, though a hook can also exit with them
+_TAIL_BYTES = 32_000  # far more than is logged, since a truncated secret cannot be redacted
 
 # The output goes to a file, not the channel: a worker that the hook leaves running would keep
 # the channel open. The file is unlinked at once, so nothing stays behind.
@@ -111,7 +111,7 @@ async def run_on_guest(
 
 
 def sudo_calls_in(hook: str) -> tuple[list[SudoCall], bool]:
-    """A hook's uses of sudo, and whether it has others that cannot be known without running it."""
+    """The sudo calls in a hook, and whether it has others that only running it would reveal."""
     lexer = shlex.shlex(_REDIRECTION.sub("", hook), posix=True, punctuation_chars=_SEPARATORS)
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     try:
@@ -126,7 +126,7 @@ def sudo_calls_in(hook: str) -> tuple[list[SudoCall], bool]:
 async def sudo_needs_no_password(
     client: SshClient, machine: Machine, fleet: Fleet, call: SudoCall
 ) -> tuple[bool | None, str]:
-    """The answer, or None if sudo does not say; and the reason, unless the answer is yes."""
+    """Whether sudo allows the call without a password (None if unclear), and if not, the reason."""
     nonce = secrets.token_hex(8)
     user = f"-u {shlex.quote(call.user)}" if call.user else ""
     script = _SUDO_SCRIPT.format(nonce=nonce, user=user, command=call)
@@ -145,9 +145,9 @@ async def sudo_needs_no_password(
 
 
 def judge_sudo_rules(answer: str, listing: str, user: str) -> tuple[bool | None, str]:
-    """`sudo -l COMMAND` succeeds even if the command needs a password, so the rules must tell."""
+    """Check sudo's listed rules, since `sudo -l COMMAND` succeeds even if it needs a password."""
     for_all = re.search(r"Defaults entries.*\n.*(?<![\w!])!authenticate", listing)
-    if "Sudoers entry" in answer:  # from sudo 1.9.15 on, the rule that matched
+    if "Sudoers entry" in answer:  # sudo 1.9.15 and later print the rule that matched
         if "!authenticate" in answer or (for_all and "authenticate" not in answer):
             return True, ""
         return False, "sudo would ask for a password"

@@ -1,6 +1,6 @@
-"""Whether the guest is surely another machine than the one that we dialled.
+"""Detect that the guest which answered is not the machine that we meant to connect to.
 
-Clones share a host key, and a cloud can give one the address that it still lists for the other.
+Clones share a host key, and a cloud can give one clone an address that it still lists for another.
 """
 
 import re
@@ -13,9 +13,10 @@ _EC2_ID = re.compile(r"i-[0-9a-f]{8,17}")
 # The firmware may give the first three groups of a vmId with their bytes swapped.
 _AZURE_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){2}(-[0-9a-f]{4}-[0-9a-f]{12})")
 
-# On EC2, Nitro's firmware shows the id to any user. Otherwise cloud-init's copy under /run is used.
-# That is made in each boot, but under `manual-clean` from a cache, which may hold the image's id.
-# On Azure it is the firmware's UUID, so what the metadata service told cloud-init overrules it.
+# On EC2, Nitro's firmware shows the instance id to any user. Otherwise cloud-init's copy under /run
+# is used. That copy is written at each boot, but with `manual-clean` it comes from a cache, which
+# may hold the image's id. On Azure the copy is the firmware's UUID, so the id that cloud-init got
+# from the metadata service takes precedence.
 _FUNCTION = r"""
 is_another() {
     read -r shown <"$root/sys/class/dmi/id/board_asset_tag"
@@ -36,7 +37,7 @@ NO_ID = "is_another() { false; }\n"
 
 
 def shell_function(machine: Machine) -> str:
-    """Defines `is_another` in sh, which leaves the other's id in `$shown`. It needs `$root`."""
+    """Shell code that defines `is_another`, which needs `$root` and puts the id in `$shown`."""
     if machine.cloud == "ec2" and _EC2_ID.fullmatch(machine.id):
         cloud, ending = "aws", machine.id
     elif machine.cloud == "azure" and (found := _AZURE_ID.fullmatch(machine.id.lower())):
@@ -47,7 +48,7 @@ def shell_function(machine: Machine) -> str:
 
 
 def lookup_script(machine: Machine) -> str:
-    """Sets `$another` in sh to the other's id, or to nothing."""
+    """Shell code that sets `$another` to the guest's id if it is the wrong machine, else to ''."""
     root = "root=${FLEETWATCH_SYSROOT:-}"
     return f'another=$({root}; {shell_function(machine)}is_another && echo "$shown")\n'
 

@@ -1,7 +1,7 @@
 """Find faults in the kernel's log and in jobs' logs.
 
-The parsers are pure. They take a line at a time, and their memory is bounded. `KernelLog` reads
-the kernel's log, `JobLog` a job's, and `is_relayed` says whether a job's line is another machine's.
+The parsers are pure. They take a line at a time, and their memory is bounded. `KernelLog` reads the
+kernel's log and `JobLog` reads a job's. `is_relayed` detects job lines from another machine.
 """
 
 import re
@@ -17,7 +17,7 @@ from fleetwatch.model.rules import XIDS, rule_for
 from fleetwatch.util.text import plain
 
 LONGEST_LINE = 4096
-# Two limits, so that a flood of mild faults leaves room for a grave one.
+# Two limits, so that a flood of mild faults leaves room for a serious one.
 _MOST_MILD_SYMPTOMS, _MOST_SYMPTOMS = 128, 256
 
 
@@ -88,7 +88,7 @@ _PREFIX = re.compile(
     re.VERBOSE,
 )
 
-# Every line about a fault holds one of these. None has a character that is special to grep.
+# Every line about a fault contains one of these. None has a character that is special to grep.
 KERNEL_KEYWORDS = (
     "NVRM: ",
     "SXid ",
@@ -102,8 +102,8 @@ KERNEL_KEYWORDS = (
     "ut of memory: Kill",
 )
 KERNEL_PREFILTER = "|".join(KERNEL_KEYWORDS)
-# For the tripwire. It leaves out the driver's other lines, which a faulty card logs whenever
-# nvidia-smi opens it: each probe would set off the next.
+# For the tripwire. It omits the driver's other lines, because a faulty card logs those whenever
+# nvidia-smi opens it, and each probe would then trigger the next.
 URGENT_PREFILTER = KERNEL_PREFILTER.replace("NVRM: ", "NVRM: Xid|fallen off the bus")
 
 _BUS = r"(?P<bus>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}(?::[0-9a-fA-F]{2})?)"
@@ -150,14 +150,15 @@ class LogLine(NamedTuple):
     """A line of the kernel's log, without its prefix."""
 
     message: str
-    stamped: bool  # its prefix is one that only kernel logs have
+    stamped: bool  # the line had a prefix that only kernel logs have
     uptime: float | None
 
 
 def split_prefix(line: str) -> LogLine:
-    """Take off what dmesg, the journal and syslog put before a kernel message.
+    """Remove the prefix that dmesg, the journal or syslog puts before a kernel message.
 
-    Any other prefix stays, so that a program which quotes the kernel is not taken for it.
+    Any other prefix stays, so that a program which quotes the kernel is not mistaken for the
+    kernel.
     """
     prefix = _PREFIX.match(line)
     assert prefix  # every part is optional
@@ -168,14 +169,14 @@ def split_prefix(line: str) -> LogLine:
 class KernelLog:
     """The faults in one boot's kernel log.
 
-    Every pattern is matched from the start of the message. Further along stand process names and
-    paths, which any user of the machine can choose.
+    Every pattern is matched from the start of the message, because the rest can contain process
+    names and paths, which any user of the machine can choose.
     """
 
     def __init__(self) -> None:
         self._counter = _SymptomCounter()
-        self.recovered: set[str] = set()  # bus ids of the cards that a reset has cured
-        self._pending_bus_id = ""  # the GPU in the first line of a message that spans three
+        self.recovered: set[str] = set()  # bus ids of the cards that a reset has fixed
+        self._pending_bus_id = ""  # the GPU named in the first line of a three-line message
 
     def read(self, message: str) -> None:
         if xid := _XID.match(message):
@@ -250,7 +251,7 @@ def read_kernel_log(lines: Iterable[str]) -> KernelLog:
 
 
 def kernel_symptoms(lines: Iterable[str]) -> list[Symptom]:
-    """What the lines of one boot show: one symptom for each code and GPU."""
+    """The symptoms in one boot's log lines: one for each code and GPU."""
     return read_kernel_log(lines).symptoms()
 
 
@@ -265,7 +266,8 @@ def is_cut_off_in_a_fault(message: str) -> bool:
 
 # A job's log.
 
-# Code, what was seen, and how CUDA's runtime, its driver API and the frameworks spell it.
+# Each entry: the code, our description, and the spellings that CUDA's runtime, its driver API and
+# the frameworks use.
 _CUDA_ERRORS = (
     (
         "job.ecc",
@@ -346,14 +348,15 @@ def job_symptoms(lines: Iterable[str]) -> list[Symptom]:
 
 
 def _is_mention(line: str, at: int) -> bool:
-    """Whether the error's name there is only quoted or negated, as in a setting or a self-test."""
+    """Whether the error name at `at` is only quoted or negated, as in a setting or a self-test."""
     before = line[max(0, at - 40) : at]
     return bool(
         _NEGATED.search(before) or (_AFTER_A_QUOTE.search(before) and not _REPORTED.search(before))
     )
 
 
-# Whose line it is. Launchers such as mpirun and Ray copy other machines' errors into one log.
+# Which machine wrote a line. Launchers such as mpirun and Ray merge several machines' errors into
+# one log.
 
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b)\[[0-9;]{0,20}[A-Za-z]")
 _STAMP = re.compile(
@@ -394,7 +397,7 @@ _HOST_ANYWHERE = [
         rf"(?<![\w./-])({_ADDRESS}|ip(?:-\d{{1,3}}){{4}}|i-[0-9a-f]{{17}})(?![\w-]|\.\d)",
     )
 ]
-# What stands where a host could, and is none: a level, a program, a local rank, a time.
+# Words that can be mistaken for a host name: a level, a program, a local rank, a time.
 _NOT_A_HOST = re.compile(
     r"[A-Z][A-Za-z]*|(?:rank|default|local|cuda|python|step|epoch|pid)[\d.-]*"
     r"|.*\.(?:py|sh|c|cc|cpp|cu|cuh|h|hpp|rs|go|jl)|.*(?:Error|Exception)"
@@ -402,7 +405,7 @@ _NOT_A_HOST = re.compile(
     rf"|null|none|(?!{_ADDRESS}$)[\d.-]+"
 )
 _THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0")
-# mpirun's and Horovod's, after whatever else they print; srun's; MPICH's.
+# Rank prefixes: that of mpirun and Horovod, which may follow other text, then srun's and MPICH's.
 _RANK_TAG = re.compile(r".{0,200}?<std(?:out|err)>|(?:P\d+ +)?\d{1,6}: |\[\d{1,6}\]")
 _RETRY = re.compile(
     r"(?<![a-z])(?:(?:re-?tr(?:y|ies|ied|ying)|attempts?)(?-i:(?![a-z]))|requeue|resubmit)",
@@ -421,9 +424,9 @@ _QUOTED_LINE = re.compile(
     r"|\d+:\d{4}-)"
 )
 
-# A rough test for the guest's awk, which thins these lines separately, so that a flood of them
-# hides no own line. It sees a line in lower case, less its time, torch's own rank and the error's
-# class.
+# A rough version of `is_relayed` for the guest's awk. Matching lines get a separate quota, so that
+# a flood of them cannot hide the machine's own lines. It is matched against the line in lower case,
+# without its time, torch's local rank prefix and the error's class.
 MAYBE_RELAYED = (
     "^ *([^ ]*:|[[(<>]|[^ ]+ +[|] )|[0-9][])]?: |[0-9][.][0-9]+[.][0-9]+[.][0-9]"
     "|ip[=-]|host|node|machine|instance|server|peer|retr|attempt|requeue|resubmit|prev|prior"
@@ -433,7 +436,7 @@ MAYBE_RELAYED = (
 
 @dataclass(frozen=True, slots=True)
 class MachineNames:
-    """What one machine is called, in lower case."""
+    """All the names and addresses of one machine, in lower case."""
 
     all: frozenset[str]
 
@@ -455,7 +458,7 @@ class MachineNames:
         return host in self.all or (host[:1].isalpha() and host.partition(".")[0] in self.all)
 
     def resemble(self, word: str) -> bool:
-        """Whether it is one of them with other digits, as the names in one fleet often are."""
+        """Whether `word` matches a name apart from its digits, as names in one fleet often do."""
         shape = _shape(word)
         return word[0].isalpha() and "#" in shape and any(_shape(own) == shape for own in self.all)
 
@@ -463,8 +466,8 @@ class MachineNames:
 def is_relayed(line: str, names: MachineNames, heading_host: str = "") -> bool:
     """Whether a line in a job's log is another machine's, or a quotation.
 
-    A doubtful line counts as relayed: that only warns, while an own line can move a machine.
-    `heading_host` is named by the heading of the error report that holds the line.
+    A doubtful line counts as relayed, because a relayed line only warns, while the machine's own
+    line can cause a move. `heading_host` is the host in the heading of the line's error report.
     """
     body = _without_own_prefix(_COLOUR.sub("", line).strip(), names)
     hosts = [*filter(None, [heading_host]), *_hosts_named(body, names)]
@@ -478,7 +481,7 @@ def is_relayed(line: str, names: MachineNames, heading_host: str = "") -> bool:
 
 
 def _without_own_prefix(line: str, names: MachineNames) -> str:
-    """Take off the time, level and name that this machine's logger puts before any line."""
+    """Remove the time, level and name that this machine's logger puts before every line."""
     if not (stamp := _STAMP.match(line)):
         return line
     line = line[stamp.end() :]
@@ -500,7 +503,7 @@ def _hosts_named(line: str, names: MachineNames) -> Iterator[str]:
                 yield found[1]
     for pattern in _HOST_ANYWHERE:
         yield from (host for host in pattern.findall(line) if _is_host(host, names))
-    # A path says nothing of who wrote the line.
+    # Skip words inside paths, since a path does not show who wrote the line.
     words = re.findall(r"(?<![\w/.-])[a-z][a-z0-9-]*(?![\w/-])", line.lower())
     yield from filter(names.resemble, words)
 

@@ -1,4 +1,4 @@
-"""What a probe is, a shell fragment and a pure parser, and the helpers for writing one.
+"""The `Probe` type, which is a shell fragment with a pure parser, and helpers for writing one.
 
 All of a machine's probes run as the parts of one script, and add to one `ProbeResult`.
 """
@@ -15,11 +15,11 @@ from fleetwatch.model.health import ProbeResult, Symptom
 
 END_MARK = "."  # a part's last line, unless `max_bytes` cut it off
 
-# `limit NAME SECONDS SCRIPT` runs the script in a session of its own, and returns 137 once it has
-# had to kill it. A process in state D survives that, so a small process then carries NAME in the
-# process table for as long as the session has a member. Every user's next probe sees the name in
-# `$taken`, and a reboot clears it. Names are read from /proc/*/comm, since reading a stuck
-# process's command line can hang too.
+# `limit NAME SECONDS SCRIPT` runs the script in its own session, and returns 137 if it had to kill
+# it. A process in state D survives the kill, so a small marker process named NAME then stays in the
+# process table until the session is empty. The next probe, by any user, sees that name in `$taken`,
+# and a reboot clears it. Names are read from /proc/*/comm, because reading a stuck process's
+# command line can hang too.
 LIMIT_FUNCTION = r"""
 lingers() { grep -qs ") [^Z] [0-9]* [0-9]* $job " /proc/[0-9]*/stat; }
 limit() {
@@ -49,10 +49,10 @@ class NoAnswer(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Gauges:
-    """The few values in a long text that change at every probe."""
+    """The few values in a probe's long output that change on every run."""
 
-    pattern: re.Pattern[str]  # the text without these is what `Probe.parse` is given
-    parse: Callable[[str, ProbeResult], ProbeResult]  # runs after it, on the whole text
+    pattern: re.Pattern[str]  # matches the values; they are removed before `Probe.parse` runs
+    parse: Callable[[str, ProbeResult], ProbeResult]  # runs after `Probe.parse`, on the whole text
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,8 @@ class Probe:
     """One part of the script, and the parser of what it prints.
 
     `script` is POSIX sh. It may use `$boot`, `$uptime`, and `$root` before a system path. It must
-    put a prefix on any text that it did not write, so that no such line can pass for its own.
+    prefix any text that it copies from elsewhere, so that the parser cannot mistake such a line for
+    the script's own output.
     """
 
     name: str
@@ -68,17 +69,18 @@ class Probe:
     parse: Callable[[str, ProbeResult], ProbeResult]  # adds what the script printed to the result
     # Called in place of the usual warning, if the part gives no answer.
     on_no_answer: Callable[[NoAnswer, ProbeResult], ProbeResult] | None = None
-    share: float = 2 / 3  # of probe_timeout
+    share: float = 2 / 3  # the part's time limit, as a fraction of probe_timeout
     max_bytes: int = 16_000
-    instant: bool = False  # only builtins on files that cannot block, so it needs no process
-    when: str = ""  # an instant shell condition, to save the processes of a needless part
-    then: "Probe | None" = None  # runs once this has answered; its `when` sees the answer in $out
-    # Set if its text seldom changes but for these, and `parse` reads nothing from the result.
+    instant: bool = False  # uses only builtins, on files that cannot block, so it needs no process
+    when: str = ""  # a builtins-only shell condition, to skip a needless part and its processes
+    then: "Probe | None" = None  # runs after this part answers; its `when` sees that answer in $out
+    # Lets the result of `parse` be cached. Set it only if the rest of the output seldom changes,
+    # and `parse` reads nothing from the result that it is given.
     gauges: Gauges | None = None
 
     @property
     def label(self) -> str:
-        """Its name in the script and in the guest's process table, which allows 15 characters."""
+        """A short id for the script and the guest's process table, which allows 15 characters."""
         return digest(self.name)
 
 
@@ -96,7 +98,7 @@ def with_no_answer(result: ProbeResult, name: str, why: NoAnswer) -> ProbeResult
 
 
 def with_bookmark(result: ProbeResult, key: str, *fields: object) -> ProbeResult:
-    """Keep some words for the next probe. The boot id comes first, to compare with `$boot`."""
+    """Save `fields` for the next probe. The boot id comes first, to compare with `$boot`."""
     words = " ".join(map(str, (result.boot_id, *fields)))
     return replace(result, bookmarks={**result.bookmarks, key: words})
 
@@ -112,7 +114,7 @@ def assign(**values: object) -> str:
 
 
 def quote_path(path: str, *, glob: bool = False) -> str:
-    """One shell word in which only a leading ~/ is special, and wildcards if asked."""
+    """Quote a path as one shell word. Only a leading ~/ expands, and wildcards if `glob` is set."""
     if path.startswith("~/"):
         start, path = '"$HOME"/', path.removeprefix("~/")
     else:

@@ -1,8 +1,8 @@
 """Probe a machine in one SSH round trip. Every failure comes back as a symptom in the result.
 
 `build_script` joins the probes into one script, and `read_output` splits what comes back. The parts
-run side by side, each under its own limits. They are joined by pipes that carry nothing: a part
-prints when the one before it has ended, so no file is needed to keep their output apart.
+run in parallel, each under its own limits. Pipes between them carry no data and only set the order:
+a part prints once the previous one has ended, so no file is needed to separate their output.
 """
 
 import asyncio
@@ -44,7 +44,8 @@ _SMI_POLL_INTERVAL = 0.2
 
 _EMPTY_RESULT = ProbeResult()
 
-# The shell must have read all of this before any command can eat its standard input.
+# All of this is inside functions, so that the shell has read the whole script before any command
+# can consume its standard input.
 _FRAME = r"""
 part() { # label seconds bytes script
     out=
@@ -73,7 +74,7 @@ _INSTANT = r"""printf '\n%s\n' "$nonce begin {label}"
 {script}
 printf '\n%s\n' {whole} "$nonce end {label} 0"
 """
-_HALT = '[ -z "$halt" ] || exit\n'  # an instant part sets it to keep all others from running
+_HALT = '[ -z "$halt" ] || exit\n'  # an instant part sets $halt to skip all non-instant parts
 _NO_ANSWER_BY_STATUS = {
     "stuck": NoAnswer.STUCK,
     "137": NoAnswer.TIMED_OUT,
@@ -82,7 +83,7 @@ _NO_ANSWER_BY_STATUS = {
 
 
 class ParseCache:
-    """For one machine: parses a part that has `gauges` again only when the rest of it changes."""
+    """One machine's parse results. A part with `gauges` is reparsed only if the rest changes."""
 
     __slots__ = ("_parts",)
 
@@ -122,8 +123,8 @@ class SshProber:
         machine = record.machine
         had_gpus = machine.id in self._showed_gpus
         result = await self._run(machine, fleet, probes.probes_for(record, fleet))
-        # A slow nvidia-smi saves its report on the guest, but after a long interval that is too
-        # old. Wait for the next, or a machine that was judged last time would turn unknown.
+        # A slow nvidia-smi saves its report on the guest, but after a long interval that report is
+        # too old. Wait for the next one, or a machine that had a verdict would become unknown.
         deadline = time.monotonic() + HUNG_AFTER  # by our clock, which the guest cannot stall
         while had_gpus and gpus.is_smi_due_soon(result) and not _is_urgent(result):
             await asyncio.sleep(_SMI_POLL_INTERVAL)
@@ -138,7 +139,7 @@ class SshProber:
         return result
 
     async def probe_only(self, machine: Machine, fleet: Fleet, part: Probe) -> ProbeResult:
-        """Run one part, and the boot's, without which no output counts."""
+        """Run one part, together with the boot probe, since output with no boot id is ignored."""
         first = boot.boot_probes(MachineRecord(fleet.name, machine), fleet)
         return await self._run(machine, fleet, [*first, part])
 
@@ -164,7 +165,7 @@ class SshProber:
         on_trip: Callable[[], object],
         on_armed: Callable[[], object] = lambda: None,
     ) -> TripwireEnd:
-        """Call `on_trip` for each new line that a probe would look at, from `on_armed` on."""
+        """Call `on_armed` once the logs are followed, then `on_trip` when a line needs a probe."""
         machine = record.machine
         try:
             endpoint = parse_host(fleet.ssh.address_of(machine) or "")
@@ -174,7 +175,7 @@ class SshProber:
             return await tripwire.follow(
                 self._client, machine.id, endpoint, fleet, on_trip, on_armed
             )
-        except StoreError:  # its host key could not be checked; the next probe reports that
+        except StoreError:  # the host key could not be checked; the next probe reports that
             return TripwireEnd.ENDED
 
     def forget(self, machine_id: str) -> None:
@@ -187,7 +188,7 @@ class SshProber:
 
 
 def _is_urgent(result: ProbeResult) -> bool:
-    """Whether it shows an eviction or a fault, which must not wait for nvidia-smi."""
+    """Whether the result shows an eviction or a fault, which must not wait for nvidia-smi."""
     return any(
         symptom.code == "notice.eviction"
         or (symptom.verdict.is_fault if symptom.verdict else not is_mild(symptom.code))
@@ -231,7 +232,7 @@ def read_output(
     timeout: float,
     cache: ParseCache | None = None,
 ) -> ProbeResult:
-    """A section counts only between its markers, so login chatter and cut-off text never do."""
+    """Parse each section between its markers, ignoring login banners and truncated sections."""
     result, cache = ProbeResult(), cache or ParseCache()
     is_over = f"\n{nonce} over\n" in output.text
     for probe in _flattened(probes):
@@ -244,7 +245,7 @@ def read_output(
             if result.boot_id is None:
                 return with_symptom(result, *_why_unfinished(output, nonce, timeout))
             is_over = False
-            # Our own timeout says nothing of the part, so it never counts as a hang.
+            # The whole script's timeout says nothing about this part, so it is not a hang.
             if probe.on_no_answer:
                 result = probe.on_no_answer(NoAnswer.CUT_OFF, result)
             continue
@@ -258,7 +259,7 @@ def read_output(
             else:
                 result = with_no_answer(result, probe.name, why)
         if result.boot_id is None:
-            return result  # nothing can be tied to this boot
+            return result  # without a boot id, no other part's output can be used
     if is_over:
         return result
     return with_symptom(result, *_why_unfinished(output, nonce, timeout))

@@ -1,6 +1,6 @@
 """For `fleetwatch inspect`: read a saved or pasted file with the probes' own parsers.
 
-Every parser sees the file, since one paste often holds nvidia-smi's report and a log.
+Every parser sees the file, since one paste often contains both nvidia-smi's report and a log.
 """
 
 import codecs
@@ -26,7 +26,7 @@ _KEYWORDS = (*logs.KERNEL_KEYWORDS, *logs.JOB_KEYWORDS, _BANNER, *_JOURNAL_MARKS
 
 _DISORDER = 60  # seconds by which the lines of one boot may be out of order
 _LINES_BEFORE_BANNER = 5  # microcode and the like
-_PLAINLY_A_LOG = 20  # lines
+_PLAINLY_A_LOG = 20  # this many lines with a kernel prefix identify a kernel log
 _DENIALS = (
     "dmesg: read kernel buffer failed",
     "Hint: You are currently not seeing messages",
@@ -42,7 +42,7 @@ _SAMPLE = 8192
 _COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
 # A log that was truncated while it was being written begins with a run of NULs.
 _HOLE = re.compile(rb"\A\0{4,}")
-# A crash leaves one long run of NULs in a log, which is text all the same.
+# A crash leaves a long run of NULs in a text log, so a whole run counts as one control character.
 _CONTROL = re.compile(r"\x00+|[\x01-\x06\x0e-\x19\x1c-\x1f]")
 _ESCAPE = re.compile(
     r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\)|\(?[0-Z\\])"
@@ -61,10 +61,10 @@ class NotText(Exception):
 
 
 def read_saved_file(file: BinaryIO, columns: Sequence[str] = ()) -> ProbeResult:
-    """`columns` name those of a CSV with no header. Raises NotText."""
+    """Parse a file. `columns` names the columns of a CSV with no header. Raises NotText."""
     head, size, log = "", 0, _SavedLog()
     for block in _text_blocks(file):
-        # The start tells what kind of log it is. After that, only faults matter.
+        # The start shows what kind of log this is. After that, only faults matter.
         lines = block.split("\n") if size < BLOCK // 2 else _lines_with(_KEYWORDS, block)
         for line in lines:
             log.read(line)
@@ -99,7 +99,8 @@ class _SavedLog:
         self._is_job = self._denied = False
         self._last = ""
         self._uptime = 0.0
-        self._earlier: set[str] | None = None  # the grave faults of earlier boots, if there are any
+        # The codes of earlier boots' serious faults; None if the log has shown only one boot.
+        self._earlier: set[str] | None = None
         self._start_boot()
 
     def read(self, text: str) -> None:
@@ -153,7 +154,7 @@ class _SavedLog:
         if line.message.startswith(_JOURNAL_MARKS):
             return bool(self._in_boot or self._found())
         if line.message.startswith(_BANNER):
-            # With no stamp, it may be a job that prints /proc/version.
+            # A banner with no kernel prefix may come from a job that prints /proc/version.
             long_up = self._in_boot > _LINES_BEFORE_BANNER or self._uptime > 1
             return bool(self._kernel.symptoms() or (line.stamped and (long_up or self._found())))
         return line.uptime is not None and line.uptime < self._uptime - _DISORDER
@@ -162,7 +163,7 @@ class _SavedLog:
 def _text_blocks(file: BinaryIO) -> Iterator[str]:
     """The file as clean text, however it was saved or pasted.
 
-    A block ends with a line, unless the file ends otherwise or the line outgrows a block.
+    Each block ends at a line break, except at the end of the file or in a line longer than a block.
     """
     pending = ""
     for text in _decoded(file):
@@ -173,7 +174,8 @@ def _text_blocks(file: BinaryIO) -> Iterator[str]:
             pending = pending[end:]
         elif len(pending) > BLOCK:
             yield _clean(pending)
-            pending = "..." + pending[-_OVERLAP:]  # the dots keep it from passing for a new line
+            # The dots stop this from being matched as the start of a line.
+            pending = "..." + pending[-_OVERLAP:]
     if pending:
         yield _clean(pending)
 
@@ -194,7 +196,7 @@ def _decoded(file: BinaryIO) -> Iterator[str]:
     data = file.read(BLOCK)
     if data.startswith(_COMPRESSED):
         raise NotText("is compressed, or a workbook; unpack it, or save it as CSV")
-    encoding = json.detect_encoding(_HOLE.sub(b"", data))  # it takes NULs for a sign of UTF-32
+    encoding = json.detect_encoding(_HOLE.sub(b"", data))  # leading NULs would make it guess UTF-32
     if _is_binary(data[:_SAMPLE], encoding):
         raise NotText("is binary, not text")
     decoder = codecs.getincrementaldecoder(encoding)("replace")

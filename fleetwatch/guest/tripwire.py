@@ -1,4 +1,4 @@
-"""The tripwire: follow a guest's logs over one quiet channel, and say when they call for a probe.
+"""The tripwire: follow a guest's logs over one quiet channel, and report when a probe is needed.
 
 Its script says only that a line has matched; a probe then reads the line. All of the script runs
 in one process group, which is killed when our heartbeats on standard input end.
@@ -26,8 +26,8 @@ _HEARTBEAT_INTERVAL, _HEARTBEAT_TIMEOUT = 60, 200
 _BETWEEN_READS = 0.1
 _FIRST_PAUSE = 1.0
 
-# grep ends at its first match, so nothing depends on how it buffers. A flood is then taken a
-# second at a time. The limit on memory is for a log that never ends its line.
+# The first grep exits at its first match, so its buffering does not matter. A flood of matches is
+# then reported once a second. The memory limit guards against a log with an endless line.
 _BEGIN = r"""
 trap 'kill -KILL 0' EXIT HUP PIPE TERM
 watch() {
@@ -41,7 +41,8 @@ watch() {
 journal() { journalctl -b -q -a --no-pager -o cat "$@"; }
 sources=
 """
-# Root's dmesg could not be killed, so sudo is not tried. BusyBox's cannot follow, and is polled.
+# sudo is not tried, because a dmesg run as root could not be killed afterwards. BusyBox's dmesg
+# cannot follow the log, so it is polled.
 _KERNEL = r"""
 latest() { dmesg | grep -aE -e "$kernel" | tail -n 1; }
 ring() {
@@ -78,8 +79,9 @@ if [ "$(journal --system -n 1)" ]; then
     sources=yes
 fi
 """
-# One tail follows the newest files by name, through rotations. When other names match, the next
-# tail starts before the last one ends, and files that have just been made are read whole.
+# One tail follows the newest files by name, across rotations. When the set of matching files
+# changes, a new tail starts before the old one ends, and newly created files are read from their
+# start (their last 4 MB at most).
 _FILES = r"""
 newest() {
     for file do
@@ -136,7 +138,7 @@ async def follow(
     on_trip: Callable[[], object],
     on_armed: Callable[[], object],
 ) -> TripwireEnd:
-    """Call `on_armed` once the logs are followed, then `on_trip` for matches, until it ends."""
+    """Call `on_armed` once the logs are followed, then `on_trip` whenever lines match."""
     if not (fleet.kernel_log or fleet.logs or fleet.log_units):
         return TripwireEnd.UNAVAILABLE
     try:
@@ -183,7 +185,7 @@ async def _send_heartbeats(shell: RemoteShell) -> None:
 
 
 def tripwire_script(fleet: Fleet, timeout: int) -> str:
-    """It ends by itself after `timeout` seconds without a line on its standard input."""
+    """The script, which exits after `timeout` seconds without a line on its standard input."""
     script = assign(armed=ARMED, tripped=TRIPPED, patience=timeout) + _BEGIN
     if fleet.kernel_log:
         script += assign(kernel=logs.URGENT_PREFILTER) + _KERNEL
@@ -196,14 +198,16 @@ def tripwire_script(fleet: Fleet, timeout: int) -> str:
     if fleet.logs:
         globs = " ".join(quote_path(glob, glob=True) for glob in fleet.logs)
         script += f"globs() {{ look {globs}; }}{_FILES}"
-    # Not the shell's last command, or setsid could be a group's leader, and would not wait.
+    # `exit` keeps setsid from being the shell's last command. Otherwise setsid could be a process
+    # group leader, and would then fork and return without waiting.
     return f"{{ LC_ALL=C setsid sh -c {shlex.quote(script + _END)}; exit; }} 2>/dev/null\n"
 
 
 class Debouncer:
-    """Passes a trip on at once. While they keep coming, it joins them over ever longer pauses.
+    """Reports the first trip at once, and merges repeated trips over increasingly long pauses.
 
-    A trip within `echo` seconds of the last one passed on may come from the probe that it caused.
+    A trip within `echo` seconds of the last reported one counts as a repeat, because the probe that
+    followed that report may have caused it.
     """
 
     def __init__(self, on_trip: Callable[[], object], longest: float, echo: float) -> None:

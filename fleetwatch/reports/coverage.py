@@ -11,18 +11,18 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.model.fleet_record import ObservedPeriod
 from fleetwatch.reports.times import Period
 
-_SWEEPS_APART = 15 * 60  # any schedule this tight counts as watching
-_LONGEST_SCHEDULE = 2 * 3600  # a looser one counts if it is regular, up to this
-_DRIFT_RATIO = 1.25  # by which two intervals of a regular schedule may differ
+_SWEEPS_APART = 15 * 60  # sweeps at most this far apart always count as continuous watching
+_LONGEST_SCHEDULE = 2 * 3600  # sweeps further apart count if they are regular, up to this interval
+_DRIFT_RATIO = 1.25  # the most by which two intervals of a regular schedule may differ
 
 
 def daemon_stale_after(fleet: Fleet) -> float:
-    """The oldest that a working daemon's latest listing gets."""
+    """The age at which a daemon's latest listing counts as stale."""
     return 3 * fleet.interval + 60
 
 
 def sweep_stale_after(starts: Sequence[float]) -> float:
-    """The same for sweeps that began at these times. One of a regular schedule may be missed."""
+    """The age at which a sweep's listing is stale. A regular schedule may miss one sweep."""
     intervals = [later - earlier for earlier, later in pairwise(starts[-3:])]
     if len(intervals) == 2 and _are_regular(*intervals):
         return max(_SWEEPS_APART, 2 * max(intervals) + 60)
@@ -38,8 +38,8 @@ class Coverage:
     """The times in which a fleet was watched, by the wall clock.
 
     Nothing is seen between two scheduled sweeps, so `gaps` includes that time: a machine may have
-    been interrupted in it. Hours can still be estimated across it, so `split` counts it as known,
-    and `is_sampled` says when it did.
+    been interrupted during it. Hours can still be estimated across it, so `split` counts it as
+    known, and `is_sampled` reports whether a range includes such time.
     """
 
     fleet: Fleet
@@ -53,7 +53,7 @@ class Coverage:
 
     @property
     def is_current(self) -> bool:
-        """Whether the next look is not yet overdue."""
+        """Whether the fleet is being watched now: the next observation is not overdue."""
         overdue_after = min(self.lag, daemon_stale_after(self.fleet))
         return bool(self.periods) and self.now - self.periods[-1].ended <= overdue_after
 
@@ -74,7 +74,10 @@ class Coverage:
         return [*found, Period(start, end)] if start < end else found
 
     def look_before(self, noticed: float) -> float | None:
-        """A time at which what was noticed then had not yet happened, if we were there to see."""
+        """The earliest that something noticed at `noticed` can have happened.
+
+        None if fleetwatch had not been watching before then.
+        """
         index = bisect_left(self.periods, noticed - self.lag, key=lambda period: period.began)
         if index == 0:
             return None
@@ -86,7 +89,7 @@ class Coverage:
         return next(later, None)
 
     def split(self, start: float, end: float) -> Iterator[tuple[float, float, bool]]:
-        """That time in pieces, each with whether the machines' states are known for it."""
+        """Split the range into (start, end, whether the machines' states are known) pieces."""
         first = bisect_right(self._stretches, start, key=lambda stretch: stretch.ended)
         for index in range(first, len(self._stretches)):
             stretch = self._stretches[index]
@@ -101,11 +104,11 @@ class Coverage:
             yield start, end, False
 
     def is_sampled(self, start: float, end: float) -> bool:
-        """Whether some of that time is known only from the sweeps on either side of it."""
+        """Whether part of the range is known only from the sweeps on either side of it."""
         return any(pause.start < end and pause.end > start for pause in self._pauses.values())
 
     def last_return(self, before: float, absence: float) -> float:
-        """When watching last resumed after so long an absence, or 0."""
+        """When watching last resumed, up to `before`, after a gap of `absence` or more; else 0."""
         returns = (
             later.began
             for earlier, later in pairwise(self._stretches)
@@ -115,14 +118,14 @@ class Coverage:
 
     @cached_property
     def _pauses(self) -> dict[int, Period]:
-        """The waits for the next sweep of a schedule, by the index of the period before each."""
+        """The waits between scheduled sweeps, keyed by the index of the period before each."""
         starts = [period.began for period in self.periods]
         intervals = [later - earlier for earlier, later in pairwise(starts)]
         pauses: dict[int, Period] = {}
         for index, period in enumerate(self.periods):
             lasted = period.ended - period.began
             if lasted > _SWEEPS_APART:
-                continue  # a daemon's
+                continue  # too long for a sweep, so a daemon was running
             if index < len(intervals):
                 beside = [
                     intervals[near] for near in (index - 1, index + 1) if 0 <= near < len(intervals)
@@ -130,7 +133,7 @@ class Coverage:
                 is_regular = any(_are_regular(intervals[index], interval) for interval in beside)
                 if is_regular or starts[index + 1] - period.ended <= _SWEEPS_APART:
                     pauses[index] = Period(period.ended, starts[index + 1])
-            # One that outlasts the schedule's interval is a daemon that was tried after a sweep.
+            # A last period longer than the schedule's interval is a daemon's run, and not a sweep.
             elif (
                 index - 1 in pauses
                 and lasted <= intervals[-1]
@@ -141,7 +144,7 @@ class Coverage:
 
     @cached_property
     def _stretches(self) -> list[ObservedPeriod]:
-        """The observed periods, joined across those pauses."""
+        """The observed periods, joined across the waits between scheduled sweeps."""
         stretches: list[ObservedPeriod] = []
         for index, period in enumerate(self.periods):
             ended = period.ended

@@ -1,7 +1,7 @@
-"""From events to interruptions, for `why`, `report` and the timeline alike.
+"""Turn events into interruptions, for `why`, `report` and the timeline.
 
 `with_causes` puts each cause that was found later into the event that it explains. `from_events`
-then joins the events that tell of one interruption. `with_cloud_events` adds a cloud's audit log.
+then merges the events that describe one interruption. `with_cloud_events` adds a cloud's audit log.
 """
 
 from collections import defaultdict
@@ -17,11 +17,11 @@ from fleetwatch.policy.causes import CLOUD_EVENT_SLACK
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.times import seconds_of
 
-EPISODE = 30 * 60  # events of one machine this close together may tell of one interruption
+EPISODE = 30 * 60  # events of one machine this close together may describe one interruption
 _LONGEST_BOOT = 600
 
 WENT_OFF = ("machine.evicted", "machine.stopped", "machine.gone")
-# Events that are interruptions only if they have one of these fields and values.
+# Events that are interruptions only if they have one of the field values in `CONDITIONS`.
 CONDITIONAL_KINDS = {"machine.verdict", "action.started", "hook.succeeded"}
 _CALLS = {
     "stop": (CloudEventKind.STOPPED, "stopped"),
@@ -47,7 +47,7 @@ _EVENTS_BY_SIGN = {
     InterruptionSign.DISK: ("machine.reprovisioned",),
     InterruptionSign.HOST_KEY: ("machine.reprovisioned",),
 }
-_WORDING = {  # what it is, its verb if the cloud has logged it, and its phrase if not
+_WORDING = {  # by event: the kind, the verb to use if the cloud logged it, and the phrase if not
     "machine.evicted": (CloudEventKind.EVICTED, "evicted", "was probably evicted"),
     "machine.stopped": (CloudEventKind.STOPPED, "stopped", "went off"),
     "machine.rebooted": (CloudEventKind.REBOOTED, "rebooted", "rebooted"),
@@ -62,7 +62,7 @@ _BY = {
     Actor.FLEETWATCH: " by fleetwatch",
     Actor.GUEST: " from inside",
 }
-_BARE_BOOT = (CloudEventKind.REBOOTED, Actor.UNKNOWN)  # the least that a cloud event can say
+_BARE_BOOT = (CloudEventKind.REBOOTED, Actor.UNKNOWN)  # the least informative cloud event
 
 
 class Unlogged(StrEnum):
@@ -70,12 +70,12 @@ class Unlogged(StrEnum):
 
     FAULT = "fault"
     DRAINED = "drained"
-    LOST = "lost"  # to a job, which is all that is known
+    LOST = "lost"  # a job lost the machine, and nothing more is known
 
 
 @dataclass(frozen=True, slots=True)
 class Interruption:
-    """One thing that cut a machine's work short, however many events tell of it."""
+    """One thing that cut a machine's work short, however many events describe it."""
 
     machine: str
     machine_id: str
@@ -89,10 +89,10 @@ class Interruption:
     source: str = "fleetwatch"
     is_explained: bool = True
     cause: str | None = None  # its event's code; a StopCause if the machine went off
-    happened: float | None = None  # when, if the cloud says
+    happened: float | None = None  # the exact time, if the cloud gives one
     well_at: float | None = None  # the last good probe before it
     up_since: float | None = None
-    # Of the first event that tells of it. None: only the cloud's audit log has it.
+    # The time and sequence number of its first event. None if only the cloud's audit log has it.
     noticed: float | None = None
     seq: int | None = None
     cloud_event: CloudEvent | None = None  # if it was read from the cloud just now
@@ -102,7 +102,7 @@ class Interruption:
     ) -> Self:
         earliest = at
         if (what, by) == _BARE_BOOT:
-            # Such a cloud event may date the new boot, and the old one ended before that.
+            # Such a cloud event may give the time of the new boot, and the old boot ended earlier.
             earliest = self.earliest if self.earliest < at else at - _LONGEST_BOOT
         return replace(
             self,
@@ -151,7 +151,7 @@ def with_causes(events: Iterable[Entry]) -> list[Entry]:
 
 
 def _explained_by(explanation: Entry, events: Sequence[Entry]) -> int | None:
-    """Only the very event that it names. A nearby one may have had another cause."""
+    """The index of the event that `explanation` names. A nearby one may have had another cause."""
     evidence = explanation.get("evidence", {})
     kinds = _EVENTS_BY_SIGN.get(evidence.get("sign", InterruptionSign.OFF), ())
     noticed = evidence.get("noticed")
@@ -159,7 +159,8 @@ def _explained_by(explanation: Entry, events: Sequence[Entry]) -> int | None:
         event = events[index]
         if event["event"] in kinds and noticed in (None, event["ts"]):
             return index
-        # One with no date is about the outage that still lasts, which may have no event.
+        # An explanation with no `noticed` time is about the current outage, which may have no
+        # event.
         is_too_early = event["ts"] < noticed if noticed else event["event"] == "machine.verdict"
         if is_too_early:
             break
@@ -176,14 +177,14 @@ def from_events(events: Iterable[Entry], coverage: Coverage) -> list[Interruptio
 
 
 class _Reader:
-    """Goes through one machine's events in order, and remembers which interruption still lasts."""
+    """Reads one machine's events in order, and tracks whether the last interruption is ongoing."""
 
     def __init__(self, coverage: Coverage) -> None:
         self.found: list[Interruption] = []
         self._coverage = coverage
-        self._lasts = False  # the machine has been neither started nor judged since the last one
-        self._is_off = False  # and that one switched it off
-        self._boot_logged = False  # an event of that one has told of a new boot
+        self._lasts = False  # the last interruption is ongoing: no start or verdict has followed it
+        self._is_off = False  # the last interruption switched the machine off
+        self._boot_logged = False  # an event of the last interruption has reported a new boot
         self._fault: str | None = None  # the code of the fault that this boot is known to have
 
     def take(self, event: Entry) -> None:
@@ -241,7 +242,7 @@ class _Reader:
         if not self._lasts or (has_new_boot and self._boot_logged):
             return False
         if last.by is Actor.FLEETWATCH and seen.cause == StopCause.EVICTED:
-            return False  # no call of ours evicts a machine
+            return False  # fleetwatch's own calls never cause an eviction
         are_reboots = last.what is seen.what is CloudEventKind.REBOOTED
         if are_reboots and last.happened and seen.happened:
             return abs(seen.happened - last.happened) <= CLOUD_EVENT_SLACK
@@ -259,7 +260,7 @@ def _at_event(
     by: Actor,
     earliest: float | None = None,
 ) -> Interruption:
-    """One that had happened when the event was logged, or just then if no `earliest` is given."""
+    """An interruption between `earliest`, if that is given, and the event's time."""
     noticed = seconds_of(event["ts"])
     return Interruption(
         event["machine"],
@@ -284,13 +285,13 @@ def _by_fleetwatch(
 
 
 def _observed(event: Entry, not_before: float) -> Interruption:
-    """What one event says of something that fleetwatch did not do."""
+    """The interruption that one event describes, when fleetwatch did not cause it."""
     name, code, evidence = event["event"], event.get("code"), event.get("evidence", {})
     is_recorded, by = bool(evidence.get("recorded")), _actor(event)
     if code == StopCause.EVICTED:
         name = "machine.evicted"
     elif name == "machine.evicted" and is_recorded:
-        name = "machine.stopped"  # the guess was wrong
+        name = "machine.stopped"  # the eviction was a guess, and the cloud's record says otherwise
     what, verb, phrase = _WORDING[name]
     if code == "host_changed":
         what, phrase = CloudEventKind.MOVED, "was moved to another host"
@@ -315,7 +316,7 @@ def _observed(event: Entry, not_before: float) -> Interruption:
 
 
 def _joined(first: Interruption, later: Interruption) -> Interruption:
-    """It began with the first event, but a later one may say better what it was."""
+    """Merge two views of one interruption. The later one may describe it better than the first."""
     if first.by is Actor.FLEETWATCH:
         return first
     whole = replace(later, well_at=first.well_at, noticed=first.noticed, seq=first.seq)
@@ -348,9 +349,9 @@ def _time(ts: str | None) -> float | None:
 def with_cloud_events(
     seen: Iterable[Interruption], cloud_events: Iterable[tuple[str, CloudEvent]]
 ) -> list[Interruption]:
-    """Date and explain those that we saw, and add those that we missed.
+    """Add times and causes to the interruptions that we saw, and add those that we missed.
 
-    `cloud_events` pairs each with its machine's id.
+    `cloud_events` holds (machine id, event) pairs.
     """
     by_machine = defaultdict(list)
     for interruption in seen:

@@ -1,7 +1,7 @@
-"""How the fleets stand, from the config and the store alone. It needs no engine and no lease.
+"""The fleets' current status, from the config and the store alone. It needs no engine or lease.
 
-A record is stored only when it changes, so a machine's is as old as its fleet's latest listing.
-The fields of the `*_json` functions are public: add to them, and never change one.
+A machine's record is stored only when it changes, so its age is taken from the fleet's latest
+listing. The fields of the `*_json` functions are public: add to them, and never change one.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,11 +41,11 @@ class FleetStatus:
     fleet: Fleet
     state: FleetRecord
     holder: LeaseHolder | None
-    age: float | None  # of its latest listing that worked; None if there was none
+    age: float | None  # seconds since the latest successful listing; None if there was none
     stale_after: float
     machines: Sequence[MachineStatus]
     vacancies: Sequence[Vacancy]
-    holds: Sequence[Hold]  # that stand, on it or on its machines
+    holds: Sequence[Hold]  # those in force on the fleet or on its machines
     alarms: Sequence[Alarm] = ()
     problems: Sequence[Problem] = ()
     is_catching_up: bool = False  # listed again after a long absence, but perhaps not yet probed
@@ -60,7 +60,7 @@ class FleetStatus:
 
     @property
     def has_other_mode(self) -> bool:
-        """Whether the daemon that holds it last listed it in another mode than the config's."""
+        """Whether the fleet's daemon last listed it in a mode other than the config's."""
         is_daemon = self.holder is not None and self.holder.is_daemon
         repairs = self.state.repairing_since is not None
         return self.is_live and is_daemon and repairs != (self.fleet.mode == "repair")
@@ -71,7 +71,7 @@ class FleetStatus:
         return self.holder is not None and self.holder.alive and not self.is_out_of_date()
 
     def is_out_of_date(self, machine_id: str | None = None) -> bool:
-        """Whether what is stored of the fleet, or of this machine, may no longer be so."""
+        """Whether the stored state of the fleet, or of this machine, may be out of date."""
         return self.is_stale or any(
             alarm.cause is AlarmCause.STORE or machine_id in alarm.machine_ids
             for alarm in self.alarms
@@ -102,7 +102,7 @@ class StatusSnapshot:
 
 
 async def take_snapshot(fleets: Sequence[Fleet], store: Store, at: Moment) -> StatusSnapshot:
-    """`fleets` are all that the config has."""
+    """Read every fleet's status. `fleets` must be all the fleets in the config."""
     holders = await store.holders()
     holds = [hold for hold in (await store.inbox.snapshot("")).holds if hold.stands(at.steady)]
     for hold, successors in (await successors_by_hold(holds, fleets, store)).items():
@@ -117,7 +117,7 @@ async def take_snapshot(fleets: Sequence[Fleet], store: Store, at: Moment) -> St
 
 
 def state_since(record: MachineRecord) -> float | None:
-    """When it came to stand as it does, by the steady clock, if that is known."""
+    """When the machine entered its current state, by the steady clock, if that is known."""
     if record.repair and (record.repair.owes_start or not record.outage):
         return record.repair.began
     if record.outage:
@@ -176,7 +176,7 @@ async def _fleet_status(
 
 
 async def _has_just_resumed(fleet: Fleet, state: FleetRecord, store: Store, at: Moment) -> bool:
-    """Until a round of probes has had its time, a verdict may date from before the absence."""
+    """Whether watching resumed after a gap so recently that verdicts may predate the gap."""
     latest, probe_round = state.watch, fleet.ssh.connect_timeout + fleet.ssh.probe_timeout
     if latest is None or at.wall - latest.began > probe_round:
         return False
@@ -222,16 +222,16 @@ def _staleness(status: FleetStatus, now: float) -> str:
 async def successors_by_hold(
     holds: Iterable[Hold], fleets: Sequence[Fleet], store: Store
 ) -> dict[Hold, set[str]]:
-    """For each hold on a fleet that has left the config: the fleets that it may be renamed to.
+    """For each hold on a fleet that has left the config, the possible new names of that fleet.
 
-    Those are the ones that select its machines or, if it had none, any that is new.
+    Those are the fleets that select its machines or, if it had none, any fleet never yet listed.
     """
     names, found = {fleet.name for fleet in fleets}, {}
     for hold in holds:
         if hold.machine_id is not None or hold.fleet in names:
             continue
         if (holder := (await store.holders()).get(hold.fleet)) and holder.alive:
-            continue  # it is another config's
+            continue  # a process with another config is running that fleet
         if machines := [record.machine for record in (await store.load(hold.fleet))[1]]:
             found[hold] = {fleet.name for fleet in fleets if any(map(fleet.selects, machines))}
         else:

@@ -46,7 +46,7 @@ class StatusBoard:
         kept = [fleet for fleet in self.snapshot.fleets if fleet.name in fleets]
         for fleet in self.snapshot.fleets:
             if fleet.name not in fleets and (some := chosen(fleet.machines)):
-                # Of its fleet's problems, only those that put what is known of it in doubt.
+                # Keep only the fleet's problems that make these machines' status unreliable.
                 doubts = [problem for problem in fleet.problems if problem.code in _DOUBTFUL_CODES]
                 kept.append(replace(fleet, machines=some, problems=doubts))
         snapshot = replace(self.snapshot, fleets=kept, abandoned=chosen(self.snapshot.abandoned))
@@ -60,7 +60,7 @@ class StatusBoard:
 
     @property
     def fingerprint(self) -> object:
-        """Changes when something worth showing again does, and not when things merely age."""
+        """A value that changes when the board is worth showing again, but not as time passes."""
         snapshot = self.snapshot
         return (
             [
@@ -90,7 +90,7 @@ def board_text(board: StatusBoard, *, in_full: bool) -> str:
 
 
 def board_screen(board: StatusBoard, trouble: str, *, in_full: bool) -> str:
-    """As much as fits the terminal, to be drawn over the last reading."""
+    """As much of the board as fits the terminal, to be drawn over the previous screen."""
     shown = [Text(with_time("Ctrl-C ends this."), "dim")]
     shown += terminal.paragraph(plain(trouble, 1000), _LOUD) if trouble else []
     shown += lines(board, in_full=in_full)
@@ -100,7 +100,7 @@ def board_screen(board: StatusBoard, trouble: str, *, in_full: bool) -> str:
         shown[height - 1 :] = [Text(f"... {hidden}; name a fleet or machines", "dim")]
     for line in shown:
         line.truncate(columns - 1)
-    # Home, and overwrite: clearing the screen first would flicker.
+    # Move the cursor home and overwrite, since clearing the screen first would flicker.
     return "\x1b[H" + terminal.render(shown).replace("\n", "\x1b[K\n") + "\x1b[J"
 
 
@@ -209,7 +209,7 @@ def _age(fleet: FleetStatus) -> terminal.Cell:
 
 
 def _with_progress(machine: MachineStatus, snapshot: StatusSnapshot) -> MachineStatus:
-    """Its note gains the repair that is running, and how long this has lasted."""
+    """Add to the machine's note any repair in progress, and how long its state has lasted."""
     record, note = machine.record, machine.note
     if record.repair:
         need = record.repair.need

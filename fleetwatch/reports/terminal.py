@@ -39,7 +39,8 @@ VERDICT_STYLES = {
 _MOST_UNFOLDED = 30
 _RANKS = {None: Verdict.UNKNOWN.rank} | {verdict: verdict.rank for verdict in Verdict}
 _NAMES_WIDTH = 72
-_MOST_BY_NUMBER = 1000  # putting gpu9 before gpu10 is slow, and more than this are folded anyway
+# Natural sorting (gpu9 before gpu10) is slow, and a longer list is folded anyway.
+_MOST_BY_NUMBER = 1000
 _FEWEST_FOLDED = 4
 _MOST_ROWS = 40
 _NUMBERS = re.compile(r"\d+")
@@ -57,7 +58,7 @@ def paragraph(text: str, style: str = "", indent: str = "") -> list[Text]:
 
 
 def wrap_prose(text: str, first: str = "", indent: int | None = None) -> str:
-    """`first` leads the first line. Paths and `commands` stay whole, so that they can be pasted."""
+    """Wrap text, with `first` as a prefix. Paths and `commands` stay whole, for pasting."""
     glued = re.sub(r"`[^`]{1,60}`", lambda match: match[0].replace(" ", "\0"), plain(text, 2000))
     return textwrap.fill(
         glued,
@@ -76,7 +77,7 @@ def columns(
     heading: bool = True,
     wrap: bool = True,
 ) -> Iterator[Text]:
-    """The last column is a note. Unless it is to be pasted, it wraps."""
+    """Lay out a table. The last column is a note, which wraps unless `wrap` is False."""
     cells = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
     widths = [max(cell_len(row[at][0]) for row in cells) for at in range(len(cells[0]) - 1)]
     taken = sum(widths) + 2 * len(widths)
@@ -121,7 +122,10 @@ def render(lines: Iterable[Text]) -> str:
 def worst_first(
     machines: Sequence[MachineStatus], news: Collection[str] = ()
 ) -> list[MachineStatus]:
-    """`news` holds the ids of machines that have just had an event, which go before their like."""
+    """Sort machines: those that need attention, then those in `news`, then by severity.
+
+    `news` holds the ids of machines that have just had an event.
+    """
     is_short = len(machines) <= _MOST_BY_NUMBER
 
     def key(machine: MachineStatus) -> tuple[object, ...]:
@@ -148,7 +152,7 @@ def machine_rows(
     in_full: bool = False,
     age: Callable[[MachineStatus], Cell] | None = None,
 ) -> Iterator[Text]:
-    """Unless `in_full`, long names are shortened, and in a long table like rows are folded."""
+    """Unless `in_full`, long names are shortened, and a long table merges similar rows."""
     folds = not in_full and len(machines) > _MOST_UNFOLDED
     groups = _folded(machines) if folds else [[machine] for machine in machines]
     named = [group[0].record.machine.name for group in groups]
@@ -210,7 +214,7 @@ def verdict_summary(records: Sequence[MachineRecord]) -> str:
 
 
 def _folded(machines: Sequence[MachineStatus]) -> list[list[MachineStatus]]:
-    """Thousands of machines in a few rows, in the order given: those that are alike share one."""
+    """Group similar machines, in the order given, so that thousands fit in a few rows."""
     alike = _grouped(
         machines,
         lambda machine: (_state_key(machine), machine.note and _NUMBERS.sub("", machine.note)),

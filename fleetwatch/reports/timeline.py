@@ -1,4 +1,4 @@
-"""Each machine's states over a time, from its events and the times that its fleet was watched.
+"""Each machine's states over a time range, from its events and from when its fleet was watched.
 
 All times are by the wall clock.
 """
@@ -32,22 +32,23 @@ _KINDS = (
 )
 _REPAIRS = frozenset(remedy for remedy in Remedy if remedy.is_repair_attempt)
 _ON_PURPOSE = (StopCause.REQUESTED, "replaced")  # causes of going off
-_LEAD_IN = 24  # events before the range: enough to reach back across a whole repair
+_LEAD_IN = 24  # how many events before the range to read: enough to cover a whole repair
 _ADOPTION_TAKES = 60
-_SILENT_AFTER = 24 * 3600  # an absence after which a machine that is found off gets no event
+# After a gap in watching this long, a machine that is found off gets no event.
+_SILENT_AFTER = 24 * 3600
 
 
 class TimelineState(StrEnum):
     """What a machine was doing. The values are public, in the API and in `report`."""
 
-    UP = "up"  # running, and found healthy or only warned of
-    STARTING = "starting"  # running, and this boot is yet to be judged
+    UP = "up"  # running, with a verdict of healthy or warn
+    STARTING = "starting"  # running, with no verdict yet in this boot
     UNKNOWN = "unknown"  # running, and the probe could not tell
     FAULTY = "faulty"
     REPAIRING = "repairing"
     EVICTED = "evicted"
-    DOWN = "down"  # off, and nobody is known to have wanted that; or parked
-    OFF = "off"  # by a person, or since before it was watched
+    DOWN = "down"  # off, and not known to be on purpose; or parked
+    OFF = "off"  # switched off by a person, or off since before it was watched
     UNWATCHED = "unwatched"
 
 
@@ -68,7 +69,7 @@ class Span:
     state: TimelineState
     began: float
     ended: float
-    billed: bool = False  # it was on its host, running or halted
+    billed: bool = False  # the machine was still allocated to a host, whether running or halted
     reason: str = ""
 
 
@@ -77,7 +78,7 @@ class DowntimeKind(StrEnum):
 
     EVICTION = "eviction"
     FAULT = "fault"
-    STOP = "stop"  # it went off or was deleted, not by an eviction and not at a person's wish
+    STOP = "stop"  # the machine went off or was deleted, but not by an eviction or on request
     REBOOT = "reboot"  # not by fleetwatch
 
 
@@ -86,16 +87,16 @@ _WENT_OFF = (DowntimeKind.STOP, DowntimeKind.EVICTION)
 
 @dataclass(slots=True)
 class Downtime:
-    """An interruption that nobody asked for, and the machine's way back from it."""
+    """An interruption that nobody asked for, and the machine's recovery from it."""
 
     interruption: Interruption
     kind: DowntimeKind
     noticed: float
-    well_at: float | None  # it happened no earlier
+    well_at: float | None  # when the machine was last known to be fine
     up_until: float | None  # when the machine ceased to count as up, if it ever was
     recovered: float | None = None  # when it was next found fit
     is_final: bool = False  # the machine was deleted before it recovered
-    # A fault's, over all of its boots: when, and the findings.
+    # For a fault: the time and the findings of each verdict, across all the boots that it lasted.
     verdicts: list[tuple[float, list[Evidence]]] = field(default_factory=list)
     is_probable: bool = False  # it is an eviction that the cloud has not confirmed
 
@@ -113,7 +114,7 @@ class RepairOutcome(StrEnum):
 
 @dataclass(slots=True)
 class PastRepair:
-    """One repair, as its events tell of it. A start after an eviction is none."""
+    """One repair, as its events describe it. A start after an eviction is not a repair."""
 
     remedy: str
     began: float
@@ -127,9 +128,9 @@ class Timeline:
     fleet: str
     id: str
     name: str
-    spans: Sequence[Span]  # in order; there are none for when it was not in the fleet
+    spans: Sequence[Span]  # in order; there are none for when the machine was not in the fleet
     downtimes: Sequence[Downtime]  # noticed in the range
-    repairs: Sequence[PastRepair]  # begun in it
+    repairs: Sequence[PastRepair]  # begun in the range
 
     def as_json(self) -> dict[str, Any]:
         spans = [
@@ -152,7 +153,7 @@ async def timelines(
     until: float | None = None,
     machine_ids: Collection[str] | None = None,
 ) -> list[Timeline]:
-    """By name, of the machines that the fleet had in that range."""
+    """The timelines of the machines that the fleet had in that range, sorted by name."""
     until = at.wall if until is None else min(until, at.wall)
     coverage = Coverage(fleet, await store.history.observed_periods(fleet.name), at.wall)
     records = await store.history.fleet_records(fleet.name, machine_ids)
@@ -185,7 +186,8 @@ async def timelines(
 async def _lead_in(store: Store, earlier: EventFilter) -> list[Entry]:
     """The events before the range that show in what state each machine entered it."""
     events = await store.history.recent_events(earlier, _LEAD_IN)
-    # Calls that failed over and over can hide the event that says what they were for.
+    # Repeated failed calls can fill the lead-in and hide the event that caused them, so read such a
+    # machine's whole history.
     calls = Counter(event["machine_id"] for event in events if event["event"].startswith("action."))
     hidden = {machine_id for machine_id, number in calls.items() if number == _LEAD_IN}
     further = await store.history.events(replace(earlier, machine_ids=hidden))
@@ -194,7 +196,7 @@ async def _lead_in(store: Store, earlier: EventFilter) -> list[Entry]:
 
 class _StateChange(NamedTuple):
     at: float
-    state: TimelineState | None  # None: it is not in the fleet
+    state: TimelineState | None  # None if the machine is not in the fleet
     billed: bool
     reason: str
 
@@ -210,7 +212,8 @@ class _Replay:
         *,
         billed: bool,
     ) -> None:
-        self.state: TimelineState | None = state  # but for a repair; None once it has departed
+        # Ignores any repair in progress; None once the machine has left.
+        self.state: TimelineState | None = state
         self.changes = [_StateChange(began, state, billed, "")]
         self.downtimes: list[Downtime] = []
         self.repairs: list[PastRepair] = []
@@ -219,15 +222,15 @@ class _Replay:
         self._open: list[Downtime] = []  # not yet recovered from
         self._repair: PastRepair | None = None
         self._up_until: float | None = None
-        self._booted = False  # its next verdict is the first of a boot
-        self._works_on = False  # with a fault that its work survives, and that is still open
+        self._booted = False  # the next verdict is the first of a boot
+        self._works_on = False  # the machine has an unrepaired fault that its work survives
 
     def take(self, event: Entry) -> None:
         at, name = seconds_of(event["ts"]), event["event"]
         if name == "machine.verdict":
             self._take_verdict(event, at)
         elif self.state is None:
-            return  # the events of its vacancy bear its id
+            return  # the machine has left, but its vacancy's events still carry its id
         elif name in WENT_OFF:
             at = self._went_off(event, at)
         elif name == "machine.left":
@@ -248,10 +251,10 @@ class _Replay:
     def switch(self, state: TimelineState, reason: str, *, billed: bool) -> None:
         self.state, self._reason, self._billed = state, reason, billed
         if state is TimelineState.OFF:
-            self._open = []  # how long a person leaves it off is no time to recover
+            self._open = []  # time that a person leaves the machine off is not recovery time
 
     def mark(self, at: float) -> None:
-        """Note that the state holds from then on, if it is a new one."""
+        """Record any change of state at `at`, and close open downtimes if the machine is up."""
         state, reason, last = self.state, self._reason, self.changes[-1]
         if self._repair and state not in (None, TimelineState.OFF):
             state, reason = TimelineState.REPAIRING, self._repair.remedy
@@ -292,7 +295,7 @@ class _Replay:
             fault.verdicts.append((at, evidence.get("findings", [])))
 
     def _went_off(self, event: Entry, at: float) -> float:
-        """Returns when it did, which the cloud may put before we noticed."""
+        """Returns when the machine went off. The cloud's record may put that before `at`."""
         cause, evidence = event.get("code"), event.get("evidence", {})
         is_guess = cause is None and event["event"] == "machine.evicted"
         evicted = is_guess or cause == StopCause.EVICTED
@@ -303,7 +306,7 @@ class _Replay:
         elif was_on:
             self._begin_downtime(event, at, DowntimeKind.STOP)
         elif cause == StopCause.EVICTED and self._open and self._open[-1].kind in _WENT_OFF:
-            # It was off already, and only its deletion says why.
+            # The machine was already off, and only its deletion shows that it was evicted.
             self._open[-1].kind, self._open[-1].is_probable = DowntimeKind.EVICTION, False
         self.switch(state, event.get("reason", ""), billed=evidence.get("power") == Power.HALTED)
         if event["event"] == "machine.gone":
@@ -340,7 +343,7 @@ class _Replay:
             if is_first and event.get("code") != "uncertain":
                 self._end_repair(RepairOutcome.REFUSED)
         elif name != "action.planned" and remedy in _REPAIRS and self._repair is None:
-            # If the last repair looked refused, its call only failed late, and it goes on.
+            # A repair that looked refused is in fact continuing: its call only failed late.
             if not (self.repairs and self.repairs[-1].outcome is RepairOutcome.REFUSED):
                 self.repairs.append(PastRepair(remedy, at))
             self._repair = self.repairs[-1]
@@ -396,16 +399,16 @@ def _replay(
 
 
 def _date_by_looks(replay: _Replay, coverage: Coverage) -> None:
-    """Where no event says when it was last seen well, that was the look before."""
+    """Where no event says when the machine was last seen well, use the previous observation."""
     for downtime in replay.downtimes:
         if downtime.well_at is None and downtime.up_until is not None:
             looked = coverage.look_before(downtime.up_until)
-            # One that was adopted with its fault was never seen well.
+            # A machine that already had the fault when it was adopted was never seen well.
             downtime.well_at = looked if looked and looked >= replay.changes[0].at - 1 else None
 
 
 def _first_state(record: MachineRecord, events: Sequence[Entry], adopted: float) -> TimelineState:
-    """A machine that is adopted in good health, or switched off, gets no event."""
+    """Infer the initial state, since a machine that is adopted healthy or off gets no event."""
     if not events:
         if record.verdict is None:
             return TimelineState.UP if record.up_since else TimelineState.OFF
@@ -437,7 +440,7 @@ def _spans(
     changes: Sequence[_StateChange], coverage: Coverage, since: float, until: float
 ) -> Iterator[Span]:
     ends = [*(change.at for change in changes[1:]), until]
-    unwatched: Span | None = None  # held back, so that it is one span whatever went on in it
+    unwatched: Span | None = None  # held back, so that consecutive unwatched pieces become one span
     for (began, state, billed, reason), ended in zip(changes, ends, strict=True):
         if state is None:
             continue

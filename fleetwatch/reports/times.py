@@ -35,7 +35,7 @@ _YEAR_2000, _YEAR_2200 = 946_684_800, 7_258_118_400
 
 
 class BadTime(ValueError):
-    """A typed time that is refused. The message completes a sentence that begins with it."""
+    """A typed time that is refused. The message is written to follow the text that was typed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,7 @@ def local_timestamp(moment: float) -> str:
 
 
 class TimeFormatter:
-    """Words the times of one text, giving the date only where it changes."""
+    """Formats the times in one text, giving the date only where it changes."""
 
     def __init__(self, now: float) -> None:
         self._today = self._day = time.localtime(now)[:3]
@@ -76,7 +76,7 @@ class TimeFormatter:
 
 
 def parse_period(typed: str, now: float) -> Period:
-    """With no zone it is local, and with no date it is the latest that has begun."""
+    """Parse a typed time. With no zone it is local. With no date it is the most recent match."""
     text = " ".join(typed.split())
     try:
         moment = _instant(text.lower(), now)
@@ -129,7 +129,7 @@ def _on_calendar(typed: str, now: float) -> Period:
 
 
 def _zone(place: str | None, offset: str | None, words: list[str], now: float) -> tzinfo | None:
-    """None is the local one. Takes the zone's name out of `words`."""
+    """The zone that was named, or None for the local one. Removes the zone's name from `words`."""
     named: dict[str, tzinfo] = {"utc": UTC, "gmt": UTC, "z": UTC}
     for days in range(360, -1, -30):  # the local zone's names, in summer and in winter
         local = time.localtime(now - days * 86400)
@@ -153,7 +153,7 @@ def _zone(place: str | None, offset: str | None, words: list[str], now: float) -
 
 
 def _days(words: list[str], today: date) -> list[date]:
-    """What the words may mean, latest first."""
+    """The dates that the words may mean, latest first."""
 
     def back(*days: int) -> list[date]:
         return [today - timedelta(ago) for ago in days]

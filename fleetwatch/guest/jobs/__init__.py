@@ -1,4 +1,4 @@
-"""The guest side of jobs, as the engine sees it. It imports no SSH: `launcher` has that."""
+"""The engine's interface to jobs on guests. The SSH implementation is in `launcher`."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -23,12 +23,13 @@ class JobLauncher(Protocol):
     """Launches, watches and stops members, and searches machines for launches."""
 
     async def call(self, call: MemberCall, target: LaunchTarget, seconds: float) -> MemberReply:
-        """A watch returns at the command's exit, or within `seconds`. A stop kills after them.
+        """Launch, watch or stop a member. Never raises: any failure gives a `SILENT` reply.
 
-        It never raises: any failure is silence.
+        A watch returns when the command exits, or within `seconds`. A stop sends SIGKILL after
+        `seconds`.
         """
 
     async def search(
         self, fleet: Fleet, machine: Machine, jobs: Collection[str]
     ) -> Sequence[FoundLaunch] | None:
-        """These jobs' launches, and any other's that run. None: the machine did not answer."""
+        """All launches of `jobs`, and other jobs' running ones. None if there is no answer."""

@@ -15,8 +15,10 @@ from fleetwatch.model.machine import Machine
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.errors import SshError
 
-_MOST_LONG_WATCHES = 128  # each holds a connection; the members beyond them are polled
-_QUIET = 5  # a script writes every second, and a machine that is switched off sends no reset
+_MOST_LONG_WATCHES = 128  # each holds a connection open; any further members are polled
+# Seconds of silence after which a waiting script counts as lost. It writes every second, and a
+# machine that is switched off sends no TCP reset.
+_QUIET = 5
 _LOG_BYTES = 1 << 20
 _KEPT_BYTES = _LOG_BYTES + 4096
 
@@ -39,7 +41,7 @@ class SshLauncher:
     async def search(
         self, fleet: Fleet, machine: Machine, jobs: Collection[str]
     ) -> Sequence[FoundLaunch] | None:
-        """On the probes' connection, so that it costs no login."""
+        """Uses the probes' connection, so that no extra login is needed."""
         nonce = secrets.token_hex(8)
         script = scripts.search_script(machine, jobs, nonce)
         try:
@@ -50,7 +52,7 @@ class SshLauncher:
         return scripts.parse_search(output.text, nonce)
 
     async def log(self, target: LaunchTarget, lines: int) -> tuple[str, str | None]:
-        """The end of a launch's output, as it came, and why that could not be had."""
+        """The raw end of a launch's output, and an error message if it could not be read."""
         nonce = secrets.token_hex(8)
         script = scripts.log_script(target, lines, _LOG_BYTES, nonce)
         reply, text = await self._run(target, script, nonce, 0)
@@ -84,10 +86,11 @@ class SshLauncher:
 async def _listen(
     connection: asyncssh.SSHClientConnection, script: str, seconds: float, slack: float
 ) -> str:
-    """The end of a script's output. It may take `seconds`, and `slack` more."""
+    """Run a script for at most `seconds` plus `slack`, and return the end of its output."""
     received, loop = bytearray(), asyncio.get_running_loop()
     deadline = loop.time() + seconds + slack
-    with suppress(OSError, asyncssh.Error):  # what arrived then lacks its answer
+    # After an error the output has no answer line, which the parser reports.
+    with suppress(OSError, asyncssh.Error):
         async with asyncio.timeout(slack) as timeout:
             process = await connection.create_process(
                 "sh -s", input=script.encode(), stderr=asyncssh.DEVNULL, encoding=None

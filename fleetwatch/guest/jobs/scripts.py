@@ -1,11 +1,11 @@
 """The shell scripts that run a job on a guest, and their parsers. They need no root.
 
-A launch has a folder. Whoever first creates `claim` in it decides: a keeper, which is the process
-that runs the command and saves its log, or a stop, after which the command never runs. So any call
-may be repeated, or arrive late.
+Each launch has a folder, and whoever first creates the file `claim` in it wins. That is either the
+keeper (the process that runs the command and saves its log) or a stop, in which case the command
+never runs. So any call may safely be repeated, or arrive late.
 
-A launch's processes are those with its mark in their environment, and those in its session.
-The names and contents of its files must stay readable, as launches outlive an upgrade.
+A launch's processes are those with its mark (FLEETWATCH_RUN) in their environment, and those in its
+session. Launches outlive an upgrade, so their files' names and formats must stay compatible.
 """
 
 import hashlib
@@ -36,10 +36,10 @@ from fleetwatch.model.jobs import (
 from fleetwatch.model.machine import Machine
 from fleetwatch.util.text import plain
 
-LOG_BYTES = 16 << 20  # then the log becomes log.1
+LOG_BYTES = 16 << 20  # at this size, the log is rotated to log.1
 _KEPT_LAUNCHES = 5
-KILL_SECONDS = 5  # that a stop waits after SIGKILL
-_FILE_BYTES = 32 << 10  # of each file that a search reads
+KILL_SECONDS = 5  # how long a stop waits after SIGKILL
+_FILE_BYTES = 32 << 10  # the most that a search reads of each file
 _MOST_MEMBERS = 50_000
 _LAUNCH_SPEC = TypeAdapter(LaunchSpec)
 
@@ -71,9 +71,9 @@ trap : TERM HUP
 }
 """
 
-# A session's id can be reused, so it counts only while the keeper lives and has not seen it empty.
-# grep finds its own command line last, which proves that the scan ran: a failed one is not empty.
-# It takes no -F, with which BusyBox stops at the first NUL.
+# A session id can be reused, so it is trusted only while the keeper is alive and has not seen the
+# session empty. grep also matches its own command line, last, which proves that the scan ran: a
+# failed scan must not look empty. grep gets no -F, because BusyBox's then stops at the first NUL.
 _COMMON = r"""
 d=$home/$run
 is_kept() { # folder mark
@@ -189,8 +189,8 @@ _BODIES = {
     MemberCall.STOP: _BAR + _STOP,
 }
 
-# cat's own environment comes last, which proves that the processes could be listed.
-# Launches of other jobs than those named are listed only while they run.
+# cat reads its own environment last, which proves that the processes could be listed. Launches of
+# jobs that were not named are listed only while they run.
 _SEARCH = r"""
 [ -z "$another" ] || exit
 read -r boot <"${FLEETWATCH_SYSROOT:-}/proc/sys/kernel/random/boot_id" || exit
@@ -237,7 +237,7 @@ _EXPORTS = re.compile(
 
 def call_script(call: MemberCall, target: LaunchTarget, seconds: float, nonce: str) -> str:
     generation, member = target.generation, target.member
-    head = generation.members[0]  # a stray has no other member than itself
+    head = generation.members[0]  # a stray launch's generation has only that one member
     values: dict[str, object] = {
         "launched_in": member.boot_id,
         "runs": "1" if generation.on == "each" or member.rank == 0 else "",
@@ -249,7 +249,8 @@ def call_script(call: MemberCall, target: LaunchTarget, seconds: float, nonce: s
     body = identity.lookup_script(target.machine) + _SAME_BOOT + _BODIES[call]
     if call is MemberCall.LAUNCH:
         values |= _launch_values(target)
-        # Only the guest knows the path. If it is a plain word, it fits whatever quotes surround it.
+        # Only the guest knows the host file's path. The script substitutes it only if it has no
+        # special characters, so it is safe inside any quotes in the command.
         script = '"$d/hosts"'.join(map(shlex.quote, _split_at_hostfile(target)))
         body = f"name_hostfile() {{ script={script}; }}\n{body}"
     return _assemble(target, nonce, values, body)
@@ -266,13 +267,13 @@ def parse_reply(text: str, nonce: str) -> tuple[MemberReply, str]:
     if match is None:
         return MemberReply(LaunchState.SILENT, detail="the connection ended before it answered"), ""
     status = None if match[2] == "-" else int(match[2])
-    age = max(int(match[4]) - 1, 0)  # in whole seconds, so it may be up to one too high
+    age = max(int(match[4]) - 1, 0)  # the guest counts whole seconds, so it may be up to 1 too high
     reply = MemberReply(LaunchState(match[1]), status, match[3] == "1", age, plain(match[5]))
     return reply, text[: match.start()]
 
 
 def search_script(machine: Machine, jobs: Collection[str], nonce: str) -> str:
-    """Lists the launches on a machine, and changes nothing."""
+    """A script that lists the launches on a machine, and changes nothing."""
     values = {
         "nonce": nonce,
         "machine": _folder_of(machine.id),
@@ -285,7 +286,7 @@ def search_script(machine: Machine, jobs: Collection[str], nonce: str) -> str:
 
 
 def parse_search(text: str, nonce: str) -> list[FoundLaunch] | None:
-    """None if the answer is not whole."""
+    """The launches found, or None if the output is incomplete."""
     end = re.search(rf"\n{nonce} end ([\w-]{{1,64}})\n", text)
     if end is None:
         return None
@@ -300,7 +301,7 @@ def _parse_launch(text: str, nonce: str, boot_id: str) -> FoundLaunch | None:
         return None
     target = (launch["job"], int(launch["number"]), launch["token"], int(launch["launch"]))
     exports = _EXPORTS.fullmatch(command)
-    if exports is None:  # a stop came before the launch. Its number is used all the same
+    if exports is None:  # a stop arrived before the launch, but the launch's number is still taken
         return FoundLaunch(*target, rank=-1, size=0, head="0", boot_id=boot_id, is_live=False)
     rank, size = int(exports["rank"]), int(exports["size"])
     try:
@@ -337,7 +338,7 @@ def _parse_spec(text: str) -> LaunchSpec | None:
 def _assemble(target: LaunchTarget, nonce: str, values: dict[str, object], body: str) -> str:
     """One script: the values as shell variables, the common functions, and then `body`."""
     generation, member = target.generation, target.member
-    # Under on = "head", what the head starts on the other machines carries the head's mark.
+    # With on = "head", the processes that the head starts on other machines carry the head's mark.
     starter = 1 if generation.on == "head" else member.launch
     values = {
         "nonce": nonce,
@@ -348,12 +349,13 @@ def _assemble(target: LaunchTarget, nonce: str, values: dict[str, object], body:
     }
     settings = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())
     home = f'home="$HOME/.fleetwatch/jobs/$job/{_folder_of(member.machine_id)}"\n'
-    # The shell must have read all of this before any command can eat its standard input.
+    # Wrapped in a function, so that the shell has read the whole script before any command can
+    # consume its standard input.
     return f"main() {{\nset +aefu\n{settings}{home}{_COMMON}{body}}}\nmain </dev/null 2>/dev/null\n"
 
 
 def _folder_of(machine_id: str) -> str:
-    """Each machine has its own, since homes can be shared."""
+    """A folder name for this machine alone, since machines can share a home directory."""
     return hashlib.sha256(machine_id.encode()).hexdigest()[:12]
 
 
@@ -388,7 +390,7 @@ def _split_at_hostfile(target: LaunchTarget) -> list[str]:
 
 
 def _hosts_file(generation: Generation) -> str:
-    """The head comes first."""
+    """The host file's contents, with the head first."""
     present = [
         HostfileEntry(member.address, member.slots) for member in _listed_members(generation)
     ]
@@ -402,7 +404,7 @@ def _spec_file(target: LaunchTarget) -> str:
 
 
 def _listed_members(generation: Generation) -> list[Member]:
-    """Under restart = "member", a rank that is dead is in no host file."""
+    """The members to put in the host file. With restart = "member", dead ranks are left out."""
     return [
         member for member in generation.members if generation.restart == "all" or member.is_live
     ]

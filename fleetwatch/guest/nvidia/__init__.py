@@ -10,7 +10,7 @@ from fleetwatch.model.health import ProbeResult, Symptom
 from fleetwatch.util.text import plain
 
 _FAILED_CALL = r"(?:Unable to (?:determine|get)|Failed to initialize NVML)"
-# Code, the exit status that means the same, its wording, and ours.
+# Each entry: the code, the equivalent exit status, nvidia-smi's wording, and our message.
 _KNOWN_ERRORS = (
     (
         "gpu.lost",
@@ -40,7 +40,7 @@ _OTHER_ERROR = re.compile(
     r"|.{0,60}(?:nvidia-smi: (?:command )?not found|Command 'nvidia-smi' not found)"
 )
 
-_TIMED_OUT = (124, 137)  # as `timeout` exits
+_TIMED_OUT = (124, 137)  # the exit statuses of `timeout`
 
 
 def read(output: str, status: int | None, result: ProbeResult) -> ProbeResult:
@@ -50,7 +50,7 @@ def read(output: str, status: int | None, result: ProbeResult) -> ProbeResult:
     if status is None:
         found = read_saved(output, result)
     else:
-        # The probe asks for XML. Part of a report would pass for missing GPUs.
+        # The probe asks for XML. A partial report is discarded, as it would look like missing GPUs.
         reading = smi_xml.read_xml(output) if smi_xml.is_xml(output) else None
         if reading and reading.flaw:
             reading = SmiReading(flaw=reading.flaw)
@@ -59,7 +59,7 @@ def read(output: str, status: int | None, result: ProbeResult) -> ProbeResult:
 
 
 def read_saved(output: str, result: ProbeResult, columns: Sequence[str] = ()) -> ProbeResult | None:
-    """None if this is nothing of nvidia-smi's. `columns` name those of a CSV with no header."""
+    """None if this is not nvidia-smi's output. `columns` names a headerless CSV's columns."""
     reading: SmiReading | None
     if smi_xml.is_xml(output):
         reading = smi_xml.read_xml(output)
@@ -83,7 +83,7 @@ def _combine(
 
 
 def _error_symptoms(lines: Sequence[str], status: int | None) -> Iterator[Symptom]:
-    """A message counts only at the start of a line, so that a banner which cites one does not."""
+    """Messages match only at the start of a line, so that a banner which quotes one is ignored."""
     explained, recognised = not status, set()
     for code, its_status, wording, seen in _KNOWN_ERRORS:
         matching = list(filter(re.compile(wording).match, lines))

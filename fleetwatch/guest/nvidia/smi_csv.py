@@ -54,7 +54,7 @@ _WORDS = {
 
 
 def read(output: str, columns: Sequence[str] = ()) -> SmiReading | None:
-    """None if it has no header, and no `columns` are given in place of one."""
+    """None if the output has no header, and no `columns` are given in place of one."""
     lines = [line for line in output.splitlines() if not _NOT_A_ROW.match(line)]
     for at, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
@@ -62,7 +62,8 @@ def read(output: str, columns: Sequence[str] = ()) -> SmiReading | None:
             if _is_header(names):
                 rows = [_cells(row, delimiter) for row in lines[at + 1 : at + _MAX_ROWS + 2]]
                 if rows and output.rstrip(" ").endswith(delimiter):
-                    del rows[-1][-1:]  # no cell has begun, so the row is short
+                    # The output was cut right after a delimiter, so the last cell is missing.
+                    del rows[-1][-1:]
                 return _table(names, rows)
     if not columns or not lines:
         return None
@@ -84,7 +85,7 @@ def _name(cell: str) -> str:
 
 
 def _is_header(names: Sequence[str]) -> bool:
-    # A prompt's line has a list of fields too, but its first cell holds the command.
+    # A pasted command line also lists fields, but its first cell contains the command.
     return (
         any(map(_KNOWN_FIELD.fullmatch, names))
         and not any("--" in name for name in names)
@@ -98,7 +99,7 @@ def _table(names: list[str], rows: list[list[str]]) -> SmiReading:
     for number, row in enumerate(rows[:_MAX_ROWS], 1):
         header = [_name(cell) for cell in row]
         if header == names:
-            continue  # a loop repeats the header
+            continue  # `--loop` repeats the header
         if _is_header(header):
             flaw = "holds a second table with other columns, and only the first was read"
             break
@@ -155,7 +156,8 @@ def _gpu(place: int, fields: Mapping[str, str]) -> Gpu:
         if path := _path(name, fields):
             _put(element, path, value)
     for period in ("volatile", "aggregate"):
-        _put(element, f"ecc_errors/{period}/double_bit", "")  # marks the layout
+        # Makes `read_card` use the oldest layout.
+        _put(element, f"ecc_errors/{period}/double_bit", "")
     gpu = read_card(_integer(fields.get("index", ""), place), element)
     return replace(gpu, lost=True) if "GPU is lost" in fields.values() else gpu
 
@@ -168,7 +170,7 @@ def _path(name: str, fields: Mapping[str, str]) -> str | None:
     counter = _COUNTER.fullmatch(name)
     if counter is None:
         return None
-    # The columns are those of the oldest XML layout, and some repeat others.
+    # The columns follow the oldest XML layout. Some duplicate others, and are skipped.
     kind, period, memory = counter.groups()
     stem = name.removesuffix(memory)
     if memory.startswith("sram."):

@@ -1,4 +1,4 @@
-"""Read `nvidia-smi -q`, whole or with `-d`, by turning its outline into the XML's elements."""
+"""Read `nvidia-smi -q`, with or without `-d`, by turning its indented text into XML elements."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ _LOOKS_LIKE_A_REPORT = re.compile(
 )
 # A paste may have lost the indent of its first line, so these are placed by name.
 _SECTIONS = ("ecc_mode", "ecc_errors", "retired_pages", "remapped_rows")
-# Where the XML's name is not the label's: by parent and label, or by label alone.
+# XML names that differ from the text's labels, keyed by "parent/label" or by the label alone.
 _TAGS = {
     "gpu/gpu_uuid": "uuid",
     "gpu/mig_device": "mig_devices/mig_device",
@@ -34,7 +34,7 @@ _TAGS = {
     "processes/process_id": "process_info",
     "sram_uncorrectable_sec_ded": "sram_uncorrectable_secded",
 }
-# The text has no closing mark. But where the first of these is printed, the second follows.
+# The text has no end marker. In a complete report, the first of each pair implies the second.
 _FOLLOWS = (
     ("product_name", "processes"),
     ("platform_info", "capabilities"),
@@ -46,7 +46,8 @@ _FOLLOWS = (
     ("retired_pages/*", "retired_pages/pending_retirement"),
     ("remapped_rows/*", "remapped_rows/remapped_row_failure"),
 )
-# A paste may lack the final newline. Then the last value must be one that no cut could leave.
+# A paste may lack the final newline. The last value is then trusted only if it is one of these,
+# which cannot be the truncated form of another value.
 _WHOLE_VALUE = re.compile(r"0|N/A|None|Yes|No|(?:dis|en)abled|\d+ (?:MiB|bank\(s\))", re.IGNORECASE)
 
 
@@ -60,7 +61,7 @@ class _Outline:
 
 
 def read(output: str) -> SmiReading | None:
-    """None if it is not this format."""
+    """None if the output is not in this format."""
     if not _LOOKS_LIKE_A_REPORT.search(output):
         return None
     outline = _outline(output)
@@ -69,7 +70,7 @@ def read(output: str) -> SmiReading | None:
     gpus = _cards(outline.gpus)
     if _is_cut_off(outline, output):
         if outline.gpus[-1].find("remapped_rows/remapped_row_failure") is None:
-            # The repair that excuses old errors may stand after the cut.
+            # The truncated part may show a row remap that accounts for the old errors.
             lifetime = replace(gpus[-1].lifetime, dram_uncorrectable=None)
             gpus[-1] = replace(gpus[-1], lifetime=lifetime)
         return SmiReading(tuple(gpus), f"is cut off in GPU {gpus[-1].index}")
@@ -81,7 +82,7 @@ def _cards(elements: list[Element]) -> list[Gpu]:
     gpus = []
     for element in elements:
         gpu = read_card(places.setdefault(element.get("id"), len(places)), element)
-        # The report's flaw says this once, for all cards.
+        # Missing ECC counters are reported once, in the report's `flaw`, and not for each card.
         gpus.append(replace(gpu, unreadable="") if element.find("ecc_errors") is None else gpu)
     return gpus
 
@@ -127,7 +128,7 @@ def _is_cut_off(outline: _Outline, output: str) -> bool:
     processes = last.findall("processes/*")
     return (
         not outline.last_value
-        or last.findtext("processes") == "No"  # what a cut left of "None"
+        or last.findtext("processes") == "No"  # a truncated "None"
         or (ends_in_a_value and not _WHOLE_VALUE.fullmatch(outline.last_value))
         or (first is not last and bool(len(first)) and last.find(first[-1].tag) is None)
         or (bool(processes) and processes[-1].find("used_gpu_memory") is None)

@@ -51,10 +51,10 @@ _SLOWDOWNS = {
 
 @dataclass(frozen=True, slots=True)
 class SmiReading:
-    """What one of nvidia-smi's formats gave."""
+    """The GPUs parsed from nvidia-smi's output, in any format."""
 
     gpus: tuple[Gpu, ...] = ()
-    flaw: str = ""  # why it is incomplete; completes "the report ..."
+    flaw: str = ""  # why the report is incomplete; completes "the report ..."
 
 
 def is_xml(output: str) -> bool:
@@ -70,7 +70,7 @@ def text_around(output: str) -> list[str]:
 
 
 def read_xml(output: str) -> SmiReading:
-    """Under `--loop` there are many documents, and each counts."""
+    """Read every XML document in the output, since `--loop` prints many."""
     gpus: list[Gpu] = []
     for document in _PROCESS_NAME.sub("", output).split(_OPEN)[1:] or [""]:
         reading = _read_document(document)
@@ -89,7 +89,8 @@ def _read_document(text: str) -> SmiReading:
     except (ParseError, ValueError):
         return SmiReading(flaw="is not well-formed XML")
     elements = root.findall("gpu")
-    # `attached_gpus` is not compared: `-i` leaves it higher. The PCI probe finds a missing card.
+    # `attached_gpus` is not checked, because with `-i` it exceeds the number of GPUs shown. The PCI
+    # probe detects a missing card.
     if not 0 < len(elements) <= _MAX_GPUS:
         return SmiReading(flaw=f"describes {len(elements)} GPUs")
     return SmiReading(tuple(read_card(index, element) for index, element in enumerate(elements)))
@@ -144,7 +145,7 @@ def _counts(gpu: Element, period: str) -> EccCounts:
         dram, sram = _by_memory(gpu, f"ecc_errors/{period}/double_bit")
         return EccCounts(dram, sram, *_by_memory(gpu, f"ecc_errors/{period}/single_bit"))
     sram = total("sram_uncorrectable", "sram_uncorrectable_parity", "sram_uncorrectable_secded")
-    if period == "volatile" and not sram:  # under MIG, only the slices may count
+    if period == "volatile" and not sram:  # with MIG, errors may be counted only for each slice
         slices = gpu.iterfind("mig_devices/mig_device/ecc_error_count/volatile_count")
         sram = _sum([sram, *(_number(counts, "sram_uncorrectable") for counts in slices)])
     return EccCounts(
@@ -153,7 +154,7 @@ def _counts(gpu: Element, period: str) -> EccCounts:
 
 
 def _by_memory(gpu: Element, path: str) -> tuple[int | None, int | None]:
-    """Errors in DRAM and on the chip. `total` repeats its siblings."""
+    """The error counts in DRAM and on the chip. `total` is the sum of its sibling elements."""
     numbers = {leaf.tag: _number(leaf, ".") for leaf in gpu.iterfind(f"{path}/*")}
     total, dram = numbers.pop("total", None), numbers.pop("device_memory", None)
     sram = _sum(list(numbers.values()))
@@ -163,7 +164,7 @@ def _by_memory(gpu: Element, path: str) -> tuple[int | None, int | None]:
 
 
 def _unreadable(gpu: Element) -> str:
-    """The first error message among its health fields, if any; "nothing" if it has no counters."""
+    """The first error message in the GPU's health fields, or "nothing" if it has no counters."""
     if gpu.find("ecc_errors") is None:
         return "nothing"
     texts = (_text(leaf, ".") for path in _HEALTH_FIELDS for leaf in gpu.iterfind(path))
@@ -201,7 +202,7 @@ def _fabric_fault(gpu: Element) -> str:
 
 
 def _has_work(processes: Element) -> bool:
-    # A display server (type G) is always there, and is nobody's job.
+    # A display server (type G) is always running, so it does not count as work.
     return any(_text(process, "type") != "G" for process in processes.iterfind("process_info"))
 
 

@@ -1,4 +1,4 @@
-"""Which machine and boot this is, how old, and whether cloud-init is done with it."""
+"""The machine's identity, boot id and uptime, and whether cloud-init has finished."""
 
 import re
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
 """The user's own checks, with Nagios's exit codes.
 
-A check may outlast a probe, so it runs detached. Its folder in /tmp is both its lock and where it
-leaves its result; a later probe takes the result into a bookmark and removes the folder.
+A check may outlast a probe, so it runs detached. Its folder in /tmp is its lock, and also holds its
+result. A later probe copies the result into a bookmark and removes the folder.
 """
 
 import math
@@ -27,13 +27,13 @@ from fleetwatch.model.health import ProbeResult, Symptom, Verdict
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.util.text import duration, plain
 
-_LATEST_BOOT_CHECK = 3600  # of uptime. A machine that has been up longer is presumed at work
+_LATEST_BOOT_CHECK = 3600  # seconds of uptime; after that, the machine is assumed to be working
 _SHORT_WAIT = 1
-# A run's outcome, where it is no exit status. These words are stored in bookmarks.
+# The outcomes of a run other than an exit status. These strings are stored in bookmarks.
 _PENDING, _SKIPPED, _TIMED_OUT, _NOT_RUN = "owed", "skipped", "timeout", "failed"
 
-# The runner bears the check's name, which keeps other users' probes from starting it too.
-# Its standard output is open until it is done, so that a probe can wait without polling.
+# The runner process takes the check's name, so that other users' probes do not start the check too.
+# Its standard output stays open until it finishes, so that a probe can wait without polling.
 _RUNNER = r"""
 printf %s "$name" >/proc/self/comm
 limit "$name" "$seconds" '
@@ -80,10 +80,10 @@ class _LastRun:
     """The bookmark: the latest run's result."""
 
     boot: str = "-"
-    version: str = ""  # of the command
+    version: str = ""  # a digest of the command
     uptime: str = "0"
     outcome: str = _SKIPPED
-    said: str = ""
+    said: str = ""  # the start of the check's output, if it failed
 
 
 def check_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
@@ -98,7 +98,8 @@ def check_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
             command=check.command,
             seconds=seconds,
             wait=seconds + 2 if is_quick else _SHORT_WAIT,
-            once="yes" if check.every == "boot" else "",  # kept until it is known to be stored
+            # Keeps the folder until the result is known to be stored.
+            once="yes" if check.every == "boot" else "",
             runner=LIMIT_FUNCTION + _RUNNER,
         )
         script += f"is_due() {{ {_due_condition(check, last, record, fleet)}; }}\n"
@@ -108,7 +109,10 @@ def check_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
 
 
 def _due_condition(check: UserCheck, last: _LastRun, record: MachineRecord, fleet: Fleet) -> str:
-    """In sh. A boot check runs early in a boot only, so that it never disturbs a job."""
+    """A shell test of whether the check is due.
+
+    A boot check runs only early in a boot, so that it never disturbs a job.
+    """
     same_boot = f'[ "$boot" = {shlex.quote(last.boot)} ]'
     if check.every != "boot":
         return f'! {same_boot} || [ "$uptime" -ge {int(last.uptime) + int(check.every or 0)} ]'
@@ -131,7 +135,7 @@ def _parse(check: UserCheck, last: _LastRun, text: str, result: ProbeResult) -> 
     if ended := find_lines(rf"ended (\d{{1,3}}|{_TIMED_OUT}|{_NOT_RUN})", text):
         outcome = ended[0][1]
         said = " ".join(line[1] for line in find_lines(r"\| (.*)", text)).partition("|")[0]
-        # One that is due at every probe needs no date, and so its bookmark stays as it is.
+        # A check that runs at every probe needs no time, so its bookmark does not keep changing.
         is_dated = isinstance(check.every, float | int)
         uptime = str(int(result.uptime or 0) if is_dated else 0)
         last = _LastRun(

@@ -26,7 +26,7 @@ from fleetwatch.util.text import duration, plural
 # The PCI bus: what the kernel knows of the GPUs, even when nvidia-smi cannot say.
 
 # Class 03 is a display or 3D controller. NVSwitches and audio functions have other classes.
-# A card that another driver holds, such as vfio-pci, is not nvidia-smi's to show.
+# nvidia-smi does not show a card that is bound to another driver, such as vfio-pci, so skip those.
 _PCI_SCRIPT = """
 for device in "$root"/sys/bus/pci/devices/*; do
     read -r vendor <"$device/vendor" && [ "$vendor" = 0x10de ] || continue
@@ -56,15 +56,15 @@ def _parse_pci(text: str, result: ProbeResult) -> ProbeResult:
     )
 
 
-# nvidia-smi, which can take minutes, and so is run only once at a time.
+# nvidia-smi can take minutes, so only one copy runs at a time.
 #
-# The runner has a session of its own, so it outlives a probe that gives up on it. It bears a name
-# in the process table, by which every other probe knows of it. If nobody waits for its report, it
-# saves that in a private folder. While the folder exists, probes start the runner in the background
-# and read from there; a quick run removes it. A quick nvidia-smi therefore writes no file.
+# The runner has its own session, so it outlives a probe that stops waiting for it. Other probes
+# find it by its name in the process table. If no probe is waiting when it finishes, it saves the
+# report in a private folder. While that folder exists, probes start the runner in the background
+# and read the saved report. A quick run removes the folder, so a quick nvidia-smi writes no file.
 #
-# The runner kills a hung nvidia-smi itself, since no other probe may come. One that survives the
-# kill holds the runner's pipe open, so the name stays and no second one is started.
+# The runner kills a hung nvidia-smi itself, since there may be no further probe. An nvidia-smi that
+# survives the kill holds the runner's pipe open, so the name stays and no second copy starts.
 #
 # The script prints one of:
 # - `absent`;
@@ -73,10 +73,11 @@ def _parse_pci(text: str, result: ProbeResult) -> ProbeResult:
 
 HUNG_AFTER = 300
 _FRESH_FOR = 180  # how long a saved report is used
-_HUNG_FOR = 2 * 3600  # how long a hang is remembered, unless a run finishes: over an hourly sweep
+# How long a hang is remembered, unless a run finishes. Long enough to span hourly sweeps.
+_HUNG_FOR = 2 * 3600
 _SHORT_WAIT = 2  # how long a new run is waited for while the last report is still fresh
 
-# No parser reads these. Without them, a report is the same until the card's health or work changes.
+# No parser reads these. With them removed, a report changes only with the card's health or work.
 _MEASURES = "MiB|MHz|KB/s|mV|us|[%CW]"
 _EVER_CHANGING = (
     "(latest_)?timestamp|(performance|power)_state|(device_)?current_link_(gen|width)|pid"
@@ -93,7 +94,7 @@ s/^[[:space:]]+//
 \,^<[a-z0-9_]+>-?[0-9.]+ ({_MEASURES})</[a-z0-9_]+>$,d
 \,^<({_EVER_CHANGING})>[^<]*</[a-z_]+>$,d
 """
-# The folder's name cannot be guessed, and one that another user made is passed over.
+# The folder's name cannot be guessed, and a folder that another user created is ignored.
 _COMMON = r"""
 clock() { read -r now _ </proc/uptime; now=${now%.*}${now#*.}; now=${now#0}; }
 folders=$root/tmp/fleetwatch-smi-
@@ -121,8 +122,8 @@ printf '%s\n' "$((began + took)) $took" "$report" >"$folder/draft" &&
     mv -f "$folder/draft" "$folder/report"
 rm -f "$folder/hung" "$folder/draft"
 """
-# The runner leads its session; its subshells bear its name too. Another user's does not tell when
-# it began, so it is timed from our first sight of it.
+# The runner is the session leader; its subshells have the same name. The start time of another
+# user's runner cannot be read, so that runner is timed from when we first saw it.
 _HELPERS = r"""
 tick() { clock; waited=$((now - start)); present=$((uptime + waited / 100)); }
 is_running() { [ "$run" ] && read -r _ _ state _ <"/proc/$run/stat" && [ "$state" != Z ]; }
@@ -205,7 +206,7 @@ def smi_probe(fleet: Fleet) -> Probe:
 
 
 def is_smi_due_soon(result: ProbeResult) -> bool:
-    """Whether the result lacks the GPUs only because nvidia-smi is as slow as it was last time."""
+    """Whether nvidia-smi is still running, and has taken less than twice as long as last time."""
     return any(
         symptom.evidence.get("running_s", math.inf)
         < min(2 * symptom.evidence.get("usual_s", 0), HUNG_AFTER)
@@ -227,8 +228,9 @@ def with_later_smi(result: ProbeResult, later: ProbeResult) -> ProbeResult:
 
 @lru_cache(maxsize=8)
 def _smi_script(seconds: int) -> str:
-    """For a part that is killed after that long."""
-    wait = 85 * seconds  # in hundredths, as the clock counts
+    """The script for a part that is killed after `seconds`."""
+    # 85% of that time, in hundredths of a second, the unit of the script's clock.
+    wait = 85 * seconds
     values = assign(
         label=digest("the GPUs"),
         runner=_COMMON + _RUNNER,
@@ -283,13 +285,15 @@ def _still_running(seconds: int, result: ProbeResult, **evidence: int) -> ProbeR
     return with_symptom(result, "smi.timeout", message, running_s=seconds, **evidence)
 
 
-# NVLinks that are down. A card may have links that were never wired, so its peers decide.
+# NVLinks that are down. A card may have links that were never wired, so it is compared with the
+# other cards of the same model.
 
 _NVLINK_SCRIPT = "nvidia-smi nvlink -s | grep -E '^GPU|Link [0-9]|all links' | sed 's/^/| /'"
-# A saved report, which has an age, comes from an nvidia-smi that is too slow to be run twice.
+# Skipped for a saved report (one with an age), because that nvidia-smi is too slow to run twice.
 _SEVERAL_GPUS = "case $out in *'\nage '*) false ;; *'</gpu>'*'</gpu>'*) ;; *) false ;; esac"
 _NVLINK_LINE = r"\| (?:GPU (?P<gpu>\d{1,3}): (?P<name>[^(\n]*).*|\s*Link \d+: (?P<state>.*))"
-# Cards in slots are linked by bridges, which may join only some of them.
+# Only on a baseboard is a card with no links at all a fault. Cards in PCIe slots are linked by
+# bridges, which may join only some of them.
 _ON_A_BASEBOARD = re.compile(r"SXM|HBM3|\bG?B[23]00\b|\bH20{1,2}\b(?! NVL)")
 
 

@@ -13,7 +13,7 @@ from fleetwatch.util.text import duration, plain, plural
 _MOST_NAMED = 8
 
 # In mountinfo, $5 is the mount point and $6 its options; after "-" come the type and the file
-# system's own options. The kernel's answer to errors makes only the latter read-only.
+# system's own options. After errors, the kernel marks only the latter as read-only.
 _READ_MOUNTINFO = r"""
 {
     for (dash = 7; dash < NF && $dash != "-"; dash++) ;
@@ -40,7 +40,7 @@ done
     printf 'inodes %s\n' $(df -Pi "$@")
 }
 """
-# Looking inside wakes an automount, and hangs on a dead server.
+# `stat` inside the mount triggers an automount, and hangs if the server is dead.
 _REQUIRED_MOUNT = r"""
 stat -f "$root$mount/." >/dev/null || echo unreachable
 real=$(readlink -f "$root$mount")
@@ -155,12 +155,12 @@ def _parse_units(fleet: Fleet, text: str, result: ProbeResult) -> ProbeResult:
     return result
 
 
-# With RemoveIPC, logind deletes an ordinary user's files in /dev/shm when their last session is
-# gone, unless they linger. So our logout could delete a job's shared memory. A session stays for as
-# long as it has a process, so where there is that risk we warn, and leave one in ours: the keeper.
+# With RemoveIPC, logind deletes an ordinary user's files in /dev/shm when their last session ends,
+# unless lingering is enabled. So our logout could delete a job's shared memory. Where there is that
+# risk, we warn, and leave a process (the keeper) running to hold our session open.
 
-# Builtins only. An outsider is a process of this user that belongs to no login. Those under the
-# user's own service manager come and go with the logins, this one too.
+# Builtins only. An outsider is a process of this user that belongs to no login session. Processes
+# under the user's own service manager do not count: they start and end with logins, including ours.
 _EXPOSED = r"""
 is_outsider() {
     [ -O "$1" ] && [ -r "$1/cgroup" ] || return 1
@@ -176,7 +176,7 @@ is_exposed() {
     return 1
 }
 """
-# The keeper's end is a logout too, so it waits out the pause between one job and the next.
+# The keeper's exit is also a logout, so it waits long enough to cover a pause between two jobs.
 _KEEPER = r"""
 printf %s "$name" >/proc/self/comm
 cd /
@@ -185,8 +185,8 @@ while [ "$idle" -lt 2 ] && sleep 60; do
     if is_exposed; then idle=0; else idle=$((idle + 1)); fi
 done
 """
-# If logind cannot be asked, its files tell: a commented line gives the distribution's default,
-# and drop-ins count in the order of their names.
+# If logind cannot be queried, its config files are read: a commented line gives the distribution's
+# default, and drop-ins apply in the order of their names.
 _SHARED_MEMORY = r"""
 configured() {
     for file in "$root"/usr/lib/systemd/logind.conf "$root"/etc/systemd/logind.conf; do
@@ -255,7 +255,7 @@ _SHARED_MEMORY_PROBE = Probe(
 
 
 def heartbeat_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    """A file that the job keeps touching. Only the guest's clock is used, as ours may differ."""
+    """Check a file that the job keeps touching. Uses the guest's clock, as ours may differ."""
     if fleet.heartbeat:
         script = f"stat -L -c %Y {quote_path(fleet.heartbeat)} && date +%s"
         yield Probe("the heartbeat", script, partial(_parse_heartbeat, fleet), share=1 / 3)

@@ -1,6 +1,7 @@
 """Search the new lines of jobs' logs, in files and in the journal, for CUDA's errors and patterns.
 
-The user's patterns run only on the guest, so they have one dialect and cannot stall us.
+The user's patterns run only on the guest, so they are always in grep's dialect, and a slow one
+cannot stall fleetwatch.
 """
 
 import shlex
@@ -26,13 +27,13 @@ from fleetwatch.model.health import LogLocation, ProbeResult, Symptom, Verdict
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.util.text import plain
 
-# Any other type may be shared: there are more of those than can be listed.
+# Any other type is treated as possibly shared, since there are too many shared types to list.
 _LOCAL_TYPES = (
     "ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|jfs|tmpfs|ramfs|rootfs|overlay|vfat|exfat|ntfs3"
 )
 
-# Tells a local disk from a shared one.
-# The path must hold no link. The deepest mount above it counts, and the latest of those.
+# Distinguishes a local disk from a shared one. The path must contain no symlink. The deepest mount
+# above the path decides, and the latest one if there are several.
 _FILE_SYSTEM_AWK = rf"""
 function is_under(path, mount) {{ return mount == "/" || index(path "/", mount "/") == 1 }}
 function file_system(path,    root, table, row, field, inside, deepest, type) {{
@@ -54,8 +55,8 @@ _MAX_BYTES = 400_000
 # torchrun's summary and Ray's tracebacks name the host once, some lines above the error.
 _HEADINGS = "  host +: |ray::.*ip="
 
-# A few lines for each kind of error and of origin, so that a flood of one never hides another.
-# The rest are counted with the printed line that they are most like.
+# Prints only a few lines for each kind of error and each origin, so that a flood of one never hides
+# another. Each remaining line adds to the count of the most similar printed line.
 _SIEVE = r"""
 function names_us(text,    words, count) {
     count = split(text, words, /[^a-z0-9.-]+/)
@@ -124,8 +125,8 @@ search() {
 _FILES_BOOKMARK, _FILES_NAME = "logs", "the job's logs"
 _MAX_FILES = 32  # the newest
 
-# A mark is ID,SIZE,MODIFIED,OFFSET,SUM: the file as last seen, how far it was read, and a
-# checksum of its first bytes. `since` is when the marks last changed. Times are nanoseconds.
+# A mark is ID,SIZE,MODIFIED,OFFSET,SUM: the file as last seen, how far it was read, and a checksum
+# of its first bytes. `since` is when the marks last changed. Times are in nanoseconds.
 _FILE_HELPERS = r"""
 nanoseconds() {
     case $1 in
@@ -227,7 +228,7 @@ done
 _MARK = r"mark ([\w:?%]{1,70},\d{1,18},\d{1,19},\d{1,18},\w{8})"
 
 _UNITS_BOOKMARK, _UNITS_NAME = "log_units", "the job's journal"
-_FROM_NOW = "now"  # in place of a cursor, as "-" stands for the start of the boot
+_FROM_NOW = "now"  # a special cursor that skips the backlog; "-" means the start of the boot
 
 _FOLLOW_UNITS = r"""
 [ "$was" = "$boot" ] || [ "$was" = - ] || cursor=-
@@ -247,8 +248,9 @@ case $newest in
 esac
 """
 
-# A glob that matches nothing yet is judged by the deepest of its folders that exists. Machines
-# made from one image have twin files, so only a time in this boot identifies a file.
+# A glob that matches nothing yet is judged by its deepest existing folder. Machines made from one
+# image have identical files, so a file gets an identity only if it was created or modified in this
+# boot.
 _LOCATE = r"""
 booted=$(($(date +%s) - uptime))
 look() {
@@ -279,9 +281,9 @@ _DESCRIBE_LOCATION = r"""
 def log_file_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     """Follow the `logs` globs.
 
-    A line in a file has no date that we can trust, so whatever is there at our first look in a boot
-    is passed over. After that, a file is read from:
-    - where we left it, if it begins as one that we follow did: it grew, was renamed or was copied;
+    A line in a file has no date that we can trust, so whatever is there at the first probe of a
+    boot is skipped. After that, a file is read from:
+    - the saved offset, if it starts like a file that we follow: it grew, was renamed or was copied;
     - its start, if it was truncated or is newly made;
     - its end otherwise, since it may be old.
     """
@@ -311,12 +313,13 @@ def _parse_files(
 
 
 def log_unit_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    """Follow the `log_units` in the journal, which knows the boot of each line."""
+    """Follow the `log_units` in the journal, which records the boot of each line."""
     if not fleet.log_units:
         return
     units = shlex.join(f"--unit={unit}" for unit in fleet.log_units)
     was, followed, cursor = record.bookmarks.get(_UNITS_BOOKMARK, "- - -").split()
-    if followed != digest(units):  # their lines so far are from before we first saw them
+    # If this set of units is new to us, skip the lines that they already logged.
+    if followed != digest(units):
         was, cursor = "-", _FROM_NOW
     script = assign(was=was, cursor=cursor)
     script += f'journal() {{ journalctl -b -q -a --no-pager -o cat {units} "$@"; }}\n'
@@ -342,7 +345,7 @@ def _units_unanswered(units: str, why: NoAnswer, result: ProbeResult) -> ProbeRe
 
 
 def log_locations_probe(fleet: Fleet) -> Probe:
-    """Where the `logs` globs lead, and on what kind of file system. Only `doctor` asks."""
+    """Where the `logs` globs lead, and on what kind of file system. Only `doctor` uses this."""
     looks = "".join(
         f"look {number} {quote_path(glob, glob=True)}\n" for number, glob in enumerate(fleet.logs)
     )
@@ -362,10 +365,10 @@ def _parse_locations(fleet: Fleet, text: str, result: ProbeResult) -> ProbeResul
 
 @dataclass(frozen=True, slots=True)
 class _Match:
-    """A line that the guest sent, which stands for `count` like it."""
+    """A line that the guest sent, which represents `count` similar lines."""
 
     text: str
-    pattern: str  # the name of the one that it matches, or "-" for CUDA's errors
+    pattern: str  # the name of the user's pattern that it matches, or "-" for CUDA's errors
     count: int
     relayed: bool
     local: bool
@@ -373,9 +376,10 @@ class _Match:
 
 
 def _search_script(fleet: Fleet, names: MachineNames, follow: str) -> str:
-    """`follow` defines `lines`, which prints the new ones, and calls `search` when it has any.
+    """Build the search around `follow`, a script that defines `lines` to print the new lines.
 
-    That is `search journal`, or `search "file PATH"` after printing "> " and the file's real path.
+    When there are new lines, `follow` calls `search journal`, or prints "> " and the file's real
+    path and then calls `search "file PATH"`.
     """
     patterns = "".join(
         f"pattern {pattern.name} {shlex.quote(pattern.match)}\n" for pattern in fleet.pattern
@@ -401,7 +405,7 @@ def _parse_matches(
         message = f"the SSH user may not read {plain(denied[1], 200)}; give it the right"
         result = with_symptom(result, "joblog.unreadable", message)
     found: dict[tuple[str, bool], Symptom] = {}
-    # A line on a local disk is the better evidence, so it stands for its kind.
+    # A line on a local disk is better evidence, so it goes first and represents its kind.
     for line in sorted(_matches(text, names), key=lambda line: not line.local):
         for symptom in _symptoms(fleet, line):
             origin = {"local": line.local, "relayed": line.relayed, "count": 0}

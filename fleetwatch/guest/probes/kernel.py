@@ -1,8 +1,8 @@
 """Follow this boot's kernel log.
 
-The journal and dmesg both stamp a line with the uptime, so one bookmark serves either, and holds
-when the ring wraps: the latest stamp read, and how many lines were read from it on. The journal's
-cursor only saves reading it all again.
+The journal and dmesg both stamp a line with the uptime, so one bookmark works for either, even
+after the ring buffer wraps. It holds the latest stamp read, and how many lines were read starting
+at that stamp. The journal's cursor is only an optimisation, to avoid rereading the whole log.
 """
 
 from collections.abc import Iterator
@@ -28,8 +28,8 @@ KERNEL_LOG_PROBE = "the kernel log"  # in the evidence of a `probe.part_lost`
 _BOOKMARK_KEY = "kernel"
 _NO_CURSOR, _TOO_LONG = "-", "newest"
 
-# A flood is thinned to a few lines of each kind. If even that is too much, the rest waits.
-# An Xid 154 may withdraw what came before it, so the thinning begins anew there.
+# A flood is reduced to a few lines of each kind. Anything beyond 400 lines waits for the next
+# probe. An Xid 154 may cancel earlier faults, so the limits for each kind are reset there.
 _SIEVE = r"""
 BEGIN { latest = stamp += 0; count = skip = seen + 0 }
 { source = "" }
@@ -57,7 +57,8 @@ sent >= 400 { more = 1; next }
 END { printf "read %.6f %d %d %s\n", latest, count, more, source }
 """
 
-# To a user without the right, the journal looks empty, so only a line shows it to be readable.
+# The journal looks empty to a user who may not read it, so it counts as readable only if it has a
+# line.
 _SCRIPT = r"""
 [ "$was" = "$boot" ] || { stamp=0 seen=0 cursor=- sudo=untried; }
 journal() { journalctl -k -b -q --no-pager -o short-monotonic "$@"; }
@@ -91,11 +92,11 @@ _UNREADABLE = (
 class _Bookmark:
     """How far the log has been read, and what is known to work. The fields are stored in order."""
 
-    was: str = "-"  # the boot
+    was: str = "-"  # the id of the boot that this bookmark is from
     stamp: str = "0"
     seen: str = "0"
     cursor: str = _NO_CURSOR
-    sudo: str = "untried"  # a refusal may mail root, so it is risked once in a boot
+    sudo: str = "untried"  # a refused sudo may send mail to root, so it is not retried in that boot
 
     def saved_in(self, result: ProbeResult) -> ProbeResult:
         return with_bookmark(result, _BOOKMARK_KEY, self.stamp, self.seen, self.cursor, self.sudo)
@@ -140,6 +141,7 @@ def _parse(bookmark: _Bookmark, text: str, result: ProbeResult) -> ProbeResult:
 
 
 def _unanswered(bookmark: _Bookmark, why: NoAnswer, result: ProbeResult) -> ProbeResult:
-    if why is NoAnswer.TIMED_OUT:  # a journal too long to read in time would never be read
+    # If the journal is too long to read in time, read only its end next time.
+    if why is NoAnswer.TIMED_OUT:
         result = replace(bookmark.in_boot(result), cursor=_TOO_LONG).saved_in(result)
     return with_no_answer(result, KERNEL_LOG_PROBE, why)

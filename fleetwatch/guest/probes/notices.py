@@ -48,7 +48,8 @@ def notice_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     if fleet.notices == "ec2":
         yield Probe("notices", script + _FETCH + _EC2, _parse_ec2, _unanswered, max_bytes=80_000)
         return
-    name = record.machine.name if fleet.has_cloud else None  # a host is only an address
+    # A static host's name is only an address, so ask the metadata service.
+    name = record.machine.name if fleet.has_cloud else None
     script += _FETCH + _AZURE + ("" if name else _AZURE_NAME)
     yield Probe("notices", script, partial(_parse_azure, name), _unanswered, max_bytes=80_000)
 
@@ -73,7 +74,7 @@ def _parse_azure(name: str | None, text: str, result: ProbeResult) -> ProbeResul
 
 
 def _names_machine(event: object, name: str) -> bool:
-    """Events also reach the other machines of an availability set or a placement group."""
+    """Whether the event is for this VM, not another in its availability set or placement group."""
     resources = event.get("Resources") if isinstance(event, dict) else None
     return isinstance(resources, list) and any(
         str(resource).lower() in (name.lower(), f"_{name.lower()}") for resource in resources

@@ -1,6 +1,6 @@
 """The `report` command's figures, from the store: of each machine, each fleet, and all together.
 
-`text` words them, `page` draws them as HTML, and `export` gives them as JSON or CSV.
+`text` prints them, `page` draws them as HTML, and `export` gives them as JSON or CSV.
 """
 
 from collections import Counter, defaultdict
@@ -45,7 +45,7 @@ class Delay:
 
     median: float
     worst: float
-    is_bound: bool = False  # it took no longer than this
+    is_bound: bool = False  # the figures are upper bounds, since an exact time is not known
 
 
 @dataclass(slots=True)
@@ -53,8 +53,8 @@ class Figures:
     """Times, costs and counts, of one machine or of any number of them together."""
 
     seconds: dict[TimelineState, float] = field(default_factory=lambda: defaultdict(float))
-    broken: float = 0  # seconds that were billed while it could not work
-    halted: float = 0  # seconds that were billed while a person had it shut down
+    broken: float = 0  # seconds that were billed while the machine could not work
+    halted: float = 0  # seconds that were billed while a person had the machine shut down
     cost: float | None = None  # of `broken`, where there is a price
     halted_cost: float | None = None
     failed_jobs: float = 0
@@ -67,7 +67,7 @@ class Figures:
 
     @property
     def availability(self) -> float | None:
-        """Of the watched time in which it was wanted on."""
+        """The share of time up, out of the watched time in which the machine was meant to be on."""
         wanted = self.seconds[TimelineState.UP] + self.unavailable
         return self.seconds[TimelineState.UP] / wanted if wanted else None
 
@@ -134,10 +134,10 @@ class FleetUsage:
     figures: Figures
     machines: Sequence[MachineUsage]  # worst first
     bad_cards: Sequence[BadCard]
-    generations_lost: int  # of jobs, to the loss of a machine
-    generations_failed: int  # by themselves
+    generations_lost: int  # job generations that ended because a machine was lost
+    generations_failed: int  # job generations that failed with no machine lost
     failed_tasks: int  # of Azure Batch
-    is_sampled: bool  # by sweeps, so its times are estimates
+    is_sampled: bool  # the fleet was watched by sweeps, so its times are estimates
 
     @property
     def counts_jobs(self) -> bool:
@@ -153,7 +153,7 @@ class Usage:
     currency: str
     fleets: Sequence[FleetUsage]
     figures: Figures
-    is_cut: bool = False  # more was asked for than keep_history keeps
+    is_cut: bool = False  # the range was shortened, because keep_history keeps less than was asked
 
     @property
     def is_sampled(self) -> bool:
@@ -238,7 +238,7 @@ def _harm(figures: Figures) -> float:
 
 
 def _failures_within(failures: JobFailures, at: Moment, since: float, until: float) -> float:
-    """An hour's count that the range cuts through is shared out evenly."""
+    """The failures in the range. An hour's count that is only partly in the range is prorated."""
     first, last = at.to_wall(failures.first), at.to_wall(failures.last)
     if since <= first and last <= until:
         return failures.count
@@ -251,7 +251,7 @@ def _bad_cards(timeline: Timeline) -> Iterator[BadCard]:
     for downtime in timeline.downtimes:
         for found, findings in downtime.verdicts:
             for card in _cards_named(timeline, found, findings):
-                # A slot holds another card after a move, but a UUID is one card.
+                # A slot holds a different card after a move, but a UUID always means the same card.
                 key = card.card if card.has_uuid else (card.card, downtime.noticed)
                 if key not in seen:
                     seen.add(key)
@@ -271,6 +271,6 @@ def _cards_named(timeline: Timeline, found: float, findings: Sequence[Evidence])
         for finding in findings
         if finding["verdict"] == Verdict.MOVE and finding["code"].startswith(_CARD_CODES)
     ]
-    # nvidia-smi, the kernel and a job each tell of the same card in their own terms.
+    # nvidia-smi, the kernel and a job each name the same card differently, so use the most precise.
     by_uuid = [card for card in cards if card.has_uuid]
     return by_uuid or [card for card in cards if card.card] or cards

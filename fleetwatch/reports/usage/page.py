@@ -26,10 +26,10 @@ DOCTYPE = "<!doctype html>"
 _DAY = 24 * HOUR
 _STEPS = (1, 10, 60, 300, 900, 1800, HOUR, 2 * HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, _DAY, 2 * _DAY)
 _MOST_BARS, _MOST_TICKS = 64, 8
-_THINNEST = 0.25  # percent: two minutes in a week must still show
+_THINNEST = 0.25  # the least width of a span, in percent: two minutes in a week must still show
 _TOP, _FLOOR = 8, 148
 _BACKDROP = (TimelineState.UP, TimelineState.OFF, TimelineState.UNWATCHED)
-# So that no state is told by its colour alone.
+# Textures, so that no state is identified by its colour alone.
 _TEXTURES = {
     TimelineState.REPAIRING: "M0 6L6 0M-1 1L1 -1M5 7L7 5",
     TimelineState.DOWN: "M0 3H6",
@@ -62,7 +62,7 @@ def usage_html(usage: Usage, *, in_full: bool = False) -> str:
 
 
 def _tag(name: str, content: str, kind: str = "", title: str = "") -> str:
-    """The one way by which text gets into the page."""
+    """An HTML element, with its text cleaned and escaped."""
     attributes = f' class="{kind}"' if kind else ""
     attributes += f' title="{escape(plain(title))}"' if title else ""
     return f"<{name}{attributes}>{escape(plain(content, 1000))}</{name}>"
@@ -184,7 +184,7 @@ class _Scale:
         return round(min(max(share, 0), 1) * 100, 3)
 
     def steps(self, most: int) -> tuple[int, list[float]]:
-        """A round length, and the round local times inside the range that are that far apart."""
+        """A round step that gives about `most` intervals, and the local times on that step."""
         lasted = self.until - self.since
         weeks = math.ceil(lasted / most / (7 * _DAY)) * 7 * _DAY
         step = next((seconds for seconds in _STEPS if lasted / seconds <= most), weeks)
@@ -231,7 +231,7 @@ def _axis(scale: _Scale) -> str:
 
 
 def _timeline_strip(timeline: Timeline, scale: _Scale) -> str:
-    """One machine's course. Trouble is drawn last, and the gravest on top."""
+    """One machine's timeline. Trouble is drawn last, with the most serious state on top."""
     order = [*_BACKDROP, *reversed(UNAVAILABLE)]
     boxes = "".join(
         _box(
@@ -255,7 +255,7 @@ def _tooltip(span: Span) -> str:
 
 
 def _lost_time_chart(timelines: Sequence[Timeline], scale: _Scale) -> tuple[str, str, int]:
-    """Stacked bars of lost machine time: their scale, the bars, and each one's span."""
+    """Stacked bars of lost machine time. Returns the y axis, the bars, and the seconds per bar."""
     step, inner = scale.steps(_MOST_BARS)
     edges = [scale.since, *inner, scale.until]
     lost = _by_bar(timelines, edges)
@@ -296,7 +296,7 @@ def _by_bar(
 
 
 def _ceiling(seconds: float) -> tuple[int, str, float]:
-    """The top of a scale that holds so long: a unit in seconds, its name, and a round number."""
+    """The top of an axis that fits `seconds`: a unit in seconds, its name, and a round number."""
     if seconds > HOUR:
         unit, name = HOUR, "h"
     else:

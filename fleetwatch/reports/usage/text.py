@@ -137,7 +137,7 @@ def headline(usage: Usage) -> str:
 
 
 def late_start(usage: Usage) -> Iterator[str]:
-    """Say if the history begins late, or an hour's figures would pass for a week's."""
+    """A note if the history starts late, so that an hour's figures are not taken for a week's."""
     timelines = (machine.timeline for fleet in usage.fleets for machine in fleet.machines)
     first = min(
         (timeline.spans[0].began for timeline in timelines if timeline.spans), default=usage.since
@@ -238,7 +238,7 @@ def cells(machine: MachineUsage, fleet: FleetUsage) -> list[str]:
 
 
 def worst_machines(fleet: FleetUsage, most: int | None) -> tuple[list[MachineUsage], str]:
-    """The machines to list, and a sentence on the rest."""
+    """The machines to list, and a sentence about the rest."""
     if most is None:
         return [*fleet.machines], ""
     eventful = [machine for machine in fleet.machines if machine.figures.is_eventful]

@@ -1,8 +1,8 @@
 """Why something failed: from a name and a time to an answer.
 
-`evidence` finds what the name means, and gathers its interruptions. For a job or a task, `failures`
-finds the run that failed and `job_cause` weighs the interruptions; for a machine or a fleet,
-`machine_history` does. `answer` puts the result in words.
+`evidence` resolves the name, and gathers its interruptions. For a job or a task, `failures` finds
+the run that failed and `job_cause` decides which interruptions caused it. For a machine or a fleet,
+`machine_history` finds the latest interruption. `answer` puts the result in words.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _CANDIDATES = 200
 
 
 async def why(typed: str, at: Period | None, sources: Sources) -> Answer:
-    """Raises BadName."""
+    """Explain the failure or interruption of whatever `typed` names. Raises BadName."""
     since = at.start - 86400 if at else sources.now - LOOK_BACK
     subject = await evidence.find_subject(typed, sources, since)
     fleet = next(fleet for fleet in sources.fleets if fleet.name == subject.fleet)
@@ -105,7 +105,7 @@ def _task_failures(known: Sequence[CloudTask]) -> list[FailedRun]:
 
 
 def _around(event_filter: EventFilter, at: Period | None) -> list[EventFilter]:
-    """Filters whose last events are those near that time. An event is logged a little late."""
+    """Filters whose last matches are near `at`, allowing for events being logged a little late."""
     if at is None:
         return [event_filter]
     return [*(replace(event_filter, until=at.end + late) for late in (0, _NEAR)), event_filter]
@@ -125,7 +125,7 @@ async def _job_failures(subject: Subject, at: Period | None, sources: Sources) -
 
 
 async def _tasks(subject: Subject, at: Period | None, sources: Sources) -> list[CloudTask]:
-    """Those that the subject may mean: as stored, and as the cloud has told if it was asked."""
+    """The tasks that the subject may mean, from the store and from the cloud if it was asked."""
 
     def is_meant(key: str) -> bool:
         return subject.kind == "fleet" or subject.name in (key, key.partition("/")[0])

@@ -31,7 +31,8 @@ class Conclusion(StrEnum):
     """The answer in a word. The values are public, in `why --json`."""
 
     INTERRUPTED = "interrupted"
-    POSSIBLY = "possibly"  # a machine was interrupted, but its order or its bearing is in doubt
+    # A machine was interrupted, but perhaps after the failure, or long before it.
+    POSSIBLY = "possibly"
     APPLICATION = "application"  # we watched throughout, and no machine was interrupted
     UNKNOWN = "unknown"
     NO_FAILURE = "no_failure"
@@ -113,7 +114,7 @@ def _fitted(text: str, indent: int = 0) -> str:
 
 
 def in_groups(interruptions: Sequence[Interruption]) -> list[list[Interruption]]:
-    """Alike in phrase, and in reason too while the reasons are few."""
+    """Group interruptions by phrase, and also by reason if there are only a few reasons."""
     reasons = {(interruption.phrase, interruption.detail) for interruption in interruptions}
     has_few = len(reasons) <= _MOST_GROUPS
     groups = defaultdict(list)
@@ -140,7 +141,7 @@ def clause(group: Sequence[Interruption], when: TimeFormatter) -> str:
 def describe(
     interruptions: Sequence[Interruption], when: TimeFormatter, relation: str = ""
 ) -> Iterator[str]:
-    """`relation` ties the first of them to a failure."""
+    """A sentence for each group. `relation` is a phrase that links the first group to a failure."""
     groups = in_groups(interruptions)
     for group in groups[:_MOST_GROUPS]:
         details = {interruption.detail.rstrip(".") for interruption in group}
@@ -181,7 +182,7 @@ def _rounded(hours: float) -> str:
 
 
 def doubts(causes: Sequence[Interruption], facts: MachineEvidence) -> Iterator[str]:
-    """What is not known of the first cause."""
+    """Sentences about what is still unknown about the first cause."""
     first = causes[0]
     if first.is_explained:
         has_an_actor = first.what in (
@@ -198,7 +199,7 @@ def doubts(causes: Sequence[Interruption], facts: MachineEvidence) -> Iterator[s
 
 
 def unwatched(facts: MachineEvidence, when: TimeFormatter, *, found: bool) -> Iterator[str]:
-    """When we were not watching, and what the cloud had to say of that time."""
+    """Sentences about when fleetwatch was not watching, and what the cloud recorded then."""
     gaps, periods = facts.gaps, facts.coverage.periods
     if gaps and not periods:
         yield "fleetwatch was not watching then, or has no record that it was."
@@ -235,7 +236,7 @@ def _cloud_history(facts: MachineEvidence, when: TimeFormatter, *, found: bool) 
 
 
 def unjudged(unseen: Mapping[str, str]) -> Iterator[str]:
-    """A sentence on the machines that could not be probed, given the reason by name."""
+    """A sentence about the machines that could not be probed. `unseen` maps names to reasons."""
     if unseen:
         names = sorted(unseen)
         reason = plain(unseen[names[0]], 200).rstrip(".")

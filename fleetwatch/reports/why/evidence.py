@@ -1,4 +1,4 @@
-"""What a typed name means, and all that bears on its machines over some time.
+"""Resolve a typed name, and gather the evidence about its machines over a time range.
 
 The store is asked first, and a cloud only for what the store does not know.
 """
@@ -37,7 +37,7 @@ from fleetwatch.store.queries import EventFilter, KnownMachine
 from fleetwatch.store.store import Store
 from fleetwatch.util.text import did_you_mean, name_list, plain, precise_duration
 
-LOOK_BACK = 7 * 86400  # where nothing says how far
+LOOK_BACK = 7 * 86400  # how far back to search when no time is given
 _CLOSE_TIMEOUT = 2
 _CAUSES_COME_WITHIN = 25 * 3600
 STATE_KINDS = (
@@ -62,7 +62,7 @@ class Subject:
     kind: SubjectKind
     fleet: str
     name: str  # a task's is JOB/TASK
-    ids: tuple[str, ...] = ()  # of a machine, and of those that bore its name before
+    ids: tuple[str, ...] = ()  # of a machine, and of earlier machines that had the same name
 
     @property
     def in_full(self) -> str:
@@ -80,7 +80,7 @@ class Subject:
 
 @dataclass(slots=True)
 class CloudHistory:
-    """What a cloud said of a fleet. With a `problem`, it is only a part."""
+    """What a cloud reported about a fleet. It is incomplete if `problem` is set."""
 
     since: float
     machines: Sequence[Machine] = ()
@@ -94,7 +94,7 @@ class Sources:
     """Where answers come from: the store, and the clouds when that is not enough."""
 
     fleets: Sequence[Fleet]
-    store: Store  # an empty one, where there is none
+    store: Store  # an empty store, if none exists
     now: float
     keep_history: float
     connect: Callable[[Fleet], Cloud] | None  # None: no cloud is to be asked
@@ -107,7 +107,7 @@ class Sources:
         return Coverage(fleet, observed_periods, self.now).after(self.now - self.keep_history)
 
     async def first_seen(self, machine_ids: Collection[str]) -> list[float]:
-        """When we first saw each of those that we have seen."""
+        """When each of these machines was first seen, leaving out those never seen."""
         records = await self.store.history.records(machine_ids)
         return [record.adopted_at + record.machine.skew for record in records.values()]
 
@@ -130,13 +130,13 @@ class MachineEvidence:
     window: Period
     coverage: Coverage
     gaps: Sequence[Period]
-    interruptions: Sequence[Interruption]  # those near the window too
+    interruptions: Sequence[Interruption]  # includes those just outside the window
     awaited: Collection[str]  # ids of machines whose cause the audit log may yet show
     cloud_history: CloudHistory | None = None
 
 
 async def find_subject(typed: str, sources: Sources, since: float) -> Subject:
-    """Raises BadName."""
+    """The one fleet, machine, job or task that `typed` names. Raises BadName."""
     history = sources.store.history
     others = [
         subject for fleet in sources.fleets for subject in await _stored(fleet, typed, sources)
@@ -184,7 +184,7 @@ def _oldest_first(machine: KnownMachine) -> tuple[bool, str]:
 
 
 def _machine_subjects(machines: Iterable[KnownMachine]) -> Iterator[Subject]:
-    """One for a name, with the deleted machines that had it. But two live machines are two."""
+    """One subject per name, covering deleted machines too. If live ones share it, one per id."""
     by_name = defaultdict(list)
     for machine in machines:
         by_name[machine.fleet, machine.name].append(machine)
@@ -199,7 +199,7 @@ def _machine_subjects(machines: Iterable[KnownMachine]) -> Iterator[Subject]:
 async def _stored(fleet: Fleet, typed: str, sources: Sources) -> list[Subject]:
     history = sources.store.history
     jobs = {*await history.keys(fleet.name, JOBS), *(job.name for job in fleet.supervised)}
-    # There may be a great many tasks. Those of a job that is near the name are enough.
+    # There may be very many tasks, so take one of each Batch job, and those that end like the name.
     ending = typed.rpartition("/")[2].rpartition(":")[2].lower()
     keys = await history.keys(fleet.name, CLOUD_TASKS)
     near = {key.partition("/")[0]: key for key in keys}.values()
@@ -219,7 +219,7 @@ def _tasks(fleet: Fleet, keys: Iterable[str]) -> Iterator[Subject]:
 def _known_to_cloud(
     fleet: Fleet, cloud_history: CloudHistory, known: list[KnownMachine]
 ) -> list[KnownMachine]:
-    """A machine that only the audit log names has no id, so its ref stands in."""
+    """The machines that only the cloud knows. One found only in the audit log has its ref as id."""
     listed = [
         KnownMachine(machine.id, fleet.name, machine.name, False)
         for machine in cloud_history.machines
@@ -263,10 +263,11 @@ async def gather_evidence(
     sources: Sources, fleet: Fleet, ids: Collection[str] | None, window: Period, coverage: Coverage
 ) -> MachineEvidence:
     history = sources.store.history
-    # What happens while nobody looks is logged at the next look.
+    # What happens while nobody is watching is logged at the next observation.
     until = (coverage.next_look(window.end) or window.end) + EPISODE
     wanted = EventFilter(window.start - EPISODE, until, [fleet.name], ids, KINDS)
-    # Most of a large fleet's events bear on no interruption, and only the database need read them.
+    # Most of a large fleet's events are not about interruptions, so first let the database find the
+    # machines that were interrupted.
     interrupted = {
         entry.get("machine_id", "")
         for part in (
@@ -348,7 +349,7 @@ def _of_our_machines(
 
 
 def _would_select(fleet: Fleet, event: CloudEvent) -> bool:
-    """Of a deleted machine that we never saw, only the name is known."""
+    """Whether the fleet would select a deleted machine of which only the name is known."""
     if not isinstance(fleet, CloudFleet) or fleet.tags:
         return False
     return not fleet.names or any(
@@ -357,7 +358,7 @@ def _would_select(fleet: Fleet, event: CloudEvent) -> bool:
 
 
 async def unjudged_machines(facts: MachineEvidence, sources: Sources) -> dict[str, str]:
-    """By name: why a machine could have rebooted or hung, unseen, as the window ended."""
+    """Machines that could have rebooted or hung unseen at the window's end, as {name: reason}."""
     history, end, lag = sources.store.history, facts.window.end, facts.coverage.lag
     fleet = [facts.fleet.name]
     doubted = EventFilter(None, end + lag, fleet, facts.ids, ["machine.verdict"])

@@ -18,11 +18,11 @@ JOB_KINDS = (JobEvent.ENDED, *_MEMBER_KINDS)
 
 @dataclass(frozen=True, slots=True)
 class RunPart:
-    """One machine's share in a run."""
+    """One machine's part in a run."""
 
     machine: str
     began: float
-    loss: str = ""  # how the job's supervisor saw it go; follows the machine's name
+    loss: str = ""  # how the job's supervisor saw the machine lost; a phrase to follow its name
     off_by: float | None = None  # when the supervisor found it off, if it did
 
 
@@ -37,7 +37,8 @@ class FailedRun:
     how: str = ""
     verb: str = "failed"
     has_exited: bool = False  # its command ended with a status
-    is_checked: bool = False  # a listing and a probe after it showed no loss
+    # A listing and a probe after the failure showed that no machine was lost.
+    is_checked: bool = False
 
     @property
     def began(self) -> float:
@@ -49,7 +50,7 @@ class FailedRun:
 
 
 def of_task(task: CloudTask) -> list[FailedRun]:
-    """Each of its runs that failed or was cut short. Batch queues such a task again."""
+    """The task's runs that failed or were cut short. Batch requeues a task that is cut short."""
     title = f"Task {task.key}"
     primaries = [
         placement for placement in task.placements if placement.subtask == 0 and placement.began
@@ -88,7 +89,7 @@ def is_failure(entry: Entry) -> bool:
 
 
 async def of_job(entry: Entry, store: Store) -> FailedRun:
-    """The failure that one of a job's events tells of."""
+    """The failure that one of a job's events describes."""
     fleet, job, evidence = entry["fleet"], entry["job"], entry["evidence"]
     key, logged = f"{job}/{evidence.get('generation')}", seconds_of(entry["ts"])
     generation = (await store.documents(fleet, GENERATIONS, key)).get(key)
@@ -101,7 +102,7 @@ async def of_job(entry: Entry, store: Store) -> FailedRun:
         return _of_members(title, [evidence], logged, entry["reason"], is_checked=False)
     if generation:
         evidence = generation.as_json()
-    # The rest are stopped after the first is lost, and that may take minutes.
+    # Date the failure by the first member that failed, since stopping the rest may take minutes.
     during = EventFilter(
         seconds_of(evidence["began"]), logged, [fleet], None, _MEMBER_KINDS, [("job", job)]
     )

@@ -34,7 +34,7 @@ async def explain(subject: Subject, fleet: Fleet, failure: FailedRun, sources: S
     facts = await _gather(fleet, failure, sources)
     conclusion, causes = _weigh(facts, failure)
     is_settled = conclusion is Conclusion.INTERRUPTED and causes[0].is_explained
-    # The audit log may put in order what we saw happen at about the same time.
+    # The audit log may show whether the interruption or the failure came first.
     is_unordered = conclusion is Conclusion.POSSIBLY and causes[0].latest > failure.at
     unknown = _missed_gaps(facts) if failure.is_checked else facts.gaps
     if (unknown and not is_settled) or (is_unordered and causes[0].what is not Unlogged.FAULT):
@@ -71,14 +71,14 @@ async def explain(subject: Subject, fleet: Fleet, failure: FailedRun, sources: S
 
 
 def _missed_gaps(facts: MachineEvidence) -> list[Period]:
-    """The gaps, less the time until a next look that is merely not yet due."""
+    """The gaps, except the time since the last observation if the next one is not yet due."""
     coverage = facts.coverage
     last_look = coverage.periods[-1].ended if coverage.is_current else math.inf
     return [gap for gap in facts.gaps if gap.start < last_look]
 
 
 async def _with_whole_ids(failure: FailedRun, sources: Sources) -> FailedRun:
-    """Of a Batch node that had gone when its task was read, only the start of the id is known."""
+    """Complete the partial ids of Batch nodes that were already gone when their task was read."""
     parts = {}
     for key, part in failure.parts.items():
         if key.endswith("@"):
@@ -93,7 +93,7 @@ async def _with_whole_ids(failure: FailedRun, sources: Sources) -> FailedRun:
 async def _gather(fleet: Fleet, failure: FailedRun, sources: Sources) -> MachineEvidence:
     coverage, window = await sources.coverage(fleet), Period(failure.began, failure.at)
     facts = await gather_evidence(sources, fleet, failure.parts.keys(), window, coverage)
-    if failure.noun == "job":  # it is launched only on machines that are being watched
+    if failure.noun == "job":  # a job is launched only on machines that are being watched
         probed_after = 0 if failure.is_checked else fleet.interval
         end = min(failure.at + probed_after, sources.now)
         return replace(facts, gaps=coverage.gaps(window.start, end))
@@ -105,7 +105,7 @@ async def _gather(fleet: Fleet, failure: FailedRun, sources: Sources) -> Machine
 
 
 def _weigh(facts: MachineEvidence, failure: FailedRun) -> tuple[Conclusion, list[Interruption]]:
-    """The interruptions that bear on the failure, the first cause first."""
+    """The conclusion, and the interruptions that may have caused the failure, main one first."""
     during = sorted(
         (
             interruption
@@ -115,7 +115,7 @@ def _weigh(facts: MachineEvidence, failure: FailedRun) -> tuple[Conclusion, list
         key=lambda interruption: interruption.latest,
     )
     lost = {key: part for key, part in failure.parts.items() if part.loss}
-    if lost:  # its supervisor saw which machines it lost, and the interruptions say more of how
+    if lost:  # the supervisor saw which machines were lost, and the interruptions add how
         named = [
             _narrowed(interruption, lost[interruption.machine_id].off_by)
             for interruption in during
@@ -151,7 +151,7 @@ def _may_precede(interruption: Interruption, failure: FailedRun) -> bool:
         and failure.has_exited
         and interruption.latest > failure.at
     ):
-        return False  # a task whose node is deleted leaves no exit code: its pool ended with it
+        return False  # a task whose node is deleted gets no exit code, so this one ended first
     # A cloud event can be dated a little after the loss that a supervisor has seen.
     slack = _SHORTLY if part.loss else _CLOCKS_DIFFER
     return part.began <= interruption.latest and interruption.earliest <= failure.at + slack

@@ -32,7 +32,7 @@ from fleetwatch.reports.why.evidence import (
 from fleetwatch.store.queries import EventFilter
 from fleetwatch.util.text import plain, precise_duration
 
-_TOGETHER = 120  # interruptions this close are told as one
+_TOGETHER = 120  # interruptions this close together are reported as one
 _MOST_TRIES = 10
 _SHORTLY = 10 * 60
 
@@ -40,7 +40,7 @@ _SHORTLY = 10 * 60
 async def gather_history(
     subject: Subject, fleet: Fleet, at: Period | None, sources: Sources
 ) -> MachineEvidence:
-    """The evidence around that time or, with none given, since the last interruption."""
+    """The evidence around `at` or, if that is None, since the last interruption."""
     ids, coverage = subject.ids or None, await sources.coverage(fleet)
     present = coverage.periods[-1].ended if coverage.is_current else sources.now
     earliest = sources.now - LOOK_BACK
@@ -59,7 +59,8 @@ async def gather_history(
             fleet, ids, Period(earliest, present), coverage, sources
         )
     causes = latest_interruptions(facts, at)
-    if causes:  # only a later interruption could change the answer, or a cloud event of this one
+    # Only a later interruption, or the cloud's record of this one, could change the answer.
+    if causes:
         if causes[0].is_explained:
             since = max(interruption.latest for interruption in causes)
         else:
@@ -105,7 +106,7 @@ async def explain(
 
 
 def latest_interruptions(facts: MachineEvidence, at: Period | None) -> list[Interruption]:
-    """The last interruption in the window, and those that came with it."""
+    """The last interruption in the window, and other machines' at about the same time."""
     window = facts.window
     start = window.start - (0 if at else EPISODE)
     inside = [
@@ -114,7 +115,8 @@ def latest_interruptions(facts: MachineEvidence, at: Period | None) -> list[Inte
         if max(interruption.latest, 0 if at else interruption.noticed or 0) >= start
         and (not at or interruption.earliest <= window.end)
     ]
-    if facts.fleet.by_api_alone:  # its nodes come and go
+    # Such a fleet's nodes are deleted routinely, so prefer other interruptions.
+    if facts.fleet.by_api_alone:
         inside = [
             interruption
             for interruption in inside
@@ -137,7 +139,8 @@ async def _since_last_interruption(
     sources: Sources,
 ) -> MachineEvidence:
     present, until = otherwise.end, None
-    # An event may turn out to be no interruption: a call that was refused, or a name taken over.
+    # An event may turn out not to be an interruption: a refused call, or a new machine that took
+    # over a name.
     for _ in range(_MOST_TRIES):
         if (logged := await _last_logged(fleet, ids, until, sources)) is None:
             break
@@ -166,7 +169,7 @@ async def _last_logged(
 
 
 async def _down_since(subject: Subject, start: float, sources: Sources) -> float:
-    """A machine may have been off or faulty since long before."""
+    """Move `start` back to before the outage, if the machine was already off or faulty then."""
     wanted = EventFilter(None, start, [subject.fleet], subject.ids, STATE_KINDS)
     for entry in await sources.store.history.events(wanted, last=1):
         is_off = entry["event"] in WENT_OFF
@@ -176,7 +179,10 @@ async def _down_since(subject: Subject, start: float, sources: Sources) -> float
 
 
 async def _found_off(subject: Subject, facts: MachineEvidence, sources: Sources) -> float | None:
-    """A machine that was off when first seen has no event, and runs no application to blame."""
+    """When the machine was found already off, if it was.
+
+    Such a machine has no event, and must not lead to blaming the application.
+    """
     if len(subject.ids or ()) != 1:
         return None
     for record in (await sources.store.history.records(subject.ids)).values():
