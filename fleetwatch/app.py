@@ -47,7 +47,7 @@ OnEvents = Callable[[Sequence[Entry]], None]
 
 _PRUNE_EVERY = 60
 _PUBLISH_EVERY = 0.5
-_CLOCK_JUMP = 60  # seconds by which the wall clock may move against the steady one unremarked
+_CLOCK_JUMP = 60  # warn if the wall clock moves more seconds than this against the steady clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +75,10 @@ def read_config(given: Path | None) -> Config:
 async def open_resources(
     config: Config, *, create: bool = True, check: bool = True
 ) -> AsyncIterator[Resources]:
-    """Open the store. With SQLite, its event log is kept up to date too.
+    """Open the store. With SQLite, also keep the event log file up to date.
 
-    With PostgreSQL only `run` and `sweep` keep one, so no other command needs a folder to write in.
+    With PostgreSQL only `run` and `sweep` write an event log, so no other command needs a writable
+    folder.
     """
     database = await opening.open_database(config, create=create, check=check)
     with (
@@ -97,7 +98,8 @@ async def run_engine(
 ) -> AsyncIterator[Engine]:
     """The engine of `run` or `sweep`, with the process's other background tasks."""
     if daemon:
-        # For notifications. Later it would stall the loop, or fail for lack of file descriptors.
+        # Notifications need aiohttp. A later import would stall the event loop, or fail for lack of
+        # file descriptors.
         import_module("aiohttp")
     async with open_resources(config) as resources, AsyncExitStack() as stack:
         if config.store:
@@ -198,9 +200,9 @@ def _holder_name(command: str) -> str:
 
 @asynccontextmanager
 async def _writing_event_log(resources: Resources) -> AsyncIterator[None]:
-    """Keep the event log up with the store. Only at the end is a stuck log an error."""
+    """Copy new events to the log file. A stuck log raises an error only when the block ends."""
     event_log = resources.event_log
-    with suppress(StoreError):  # it raises an alarm, and must not hold up an owed start
+    with suppress(StoreError):  # a failure shows as an alarm, and must not delay an owed start
         await event_log.catch_up()
     async with background_tasks() as tasks:
         tasks.create_task(resources.supervisor.supervise("writing the event log", event_log.follow))
@@ -236,7 +238,7 @@ async def _prune_history(config: Config, resources: Resources) -> None:
 
 
 class _FencedSshClient(SshClient):
-    """An SSH client whose scripts check the lease. It is here so that the engine loads no SSH."""
+    """An SSH client that checks the lease. Defined here so that `engine` need not import SSH."""
 
     async def run(
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings, script: str

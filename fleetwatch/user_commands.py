@@ -64,7 +64,7 @@ class UserCommands:
 
 
 class _Unreadable(Exception):
-    """A queue's counts could not be had. The message says why."""
+    """A queue's counts could not be read. The message says why."""
 
 
 async def read_counts(queue: QueueSettings) -> Mapping[str, float] | str:
@@ -124,7 +124,7 @@ async def _run_counts_command(queue: QueueSettings) -> str:
 
 
 async def _fetch_counts(url: str, timeout: float) -> str:
-    import aiohttp  # only fleets with a queue URL pay for it
+    import aiohttp  # slow to import, and needed here only for a queue URL
 
     body = bytearray()
     try:
@@ -143,7 +143,7 @@ async def _fetch_counts(url: str, timeout: float) -> str:
     except TimeoutError:
         raise
     except (aiohttp.ClientError, ValueError) as error:
-        # Some of these quote the URL, which may hold a token.
+        # Some of these errors quote the URL, which may hold a token.
         is_safe = isinstance(error, aiohttp.ClientConnectorError)
         cause = str(error) if is_safe else type(error).__name__
         raise _Unreadable(f"its URL could not be read: {cause}") from None

@@ -49,7 +49,7 @@ class Tripwire(Protocol):
         on_trip: Callable[[], object],
         on_armed: Callable[[], object],
     ) -> TripwireEnd:
-        """Call `on_trip` for each line in the guest's logs that calls for a probe, once armed."""
+        """Call `on_armed` once following starts, then `on_trip` for each line worth a probe."""
 
 
 class Commands(Protocol):
@@ -63,7 +63,7 @@ class Commands(Protocol):
     ) -> HookResult: ...
 
     async def read_queue(self, queue: QueueSettings) -> Mapping[str, float] | str:
-        """Counts by worker, or why not."""
+        """The queue's counts by worker, or the reason why they could not be read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,14 +74,14 @@ class Dependencies:
     connect: Callable[[Fleet], Cloud]
     prober: Prober
     commands: Commands
-    clock: Callable[[], Moment]  # dates what is stored; waits use the event loop's clock
+    clock: Callable[[], Moment]  # timestamps stored data; sleeps use the event loop's clock
     random: Random
     holder: str  # how this process is named to others that want its fleets
     on_events: Callable[[Sequence[Entry]], None]
     tripwire: Tripwire | None = None  # only a daemon has one
-    runner: CommandRunner | None = None  # has the user's `move`, `reboot` and `replace` commands
+    runner: CommandRunner | None = None  # runs the user's `move`, `reboot` and `replace`
     dry_run: bool = False  # not even a person's order is carried out
-    orders_only: bool = False  # it serves a person's order, and begins nothing else
+    orders_only: bool = False  # this process only carries out a person's order
 
     def now(self) -> float:
         return self.clock().steady
@@ -93,7 +93,8 @@ class OwnHost:
 
     identity: HostIdentity
     membership: Membership | None = None  # the latest; only a daemon on PostgreSQL has one
-    _suspected_hosts: set[str] = field(default_factory=set)  # of a container that we may be in
+    # Ids of the machines that this process may be running on, inside a container.
+    _suspected_hosts: set[str] = field(default_factory=set)
 
     def is_on(self, record: MachineRecord) -> bool:
         machine = record.machine
@@ -110,7 +111,7 @@ class OwnHost:
 
 
 def this_host() -> HostIdentity:
-    """From the kernel alone. A container shares its machine's boot id."""
+    """This host's identity, read from the kernel. A container has its host's boot id."""
     v4 = re.findall(r"(\S+)\n\s+/32 host LOCAL", _read("/proc/net/fib_trie"))
     v6 = [bytes.fromhex(line[:32]) for line in _read("/proc/net/if_inet6").splitlines()]
     addresses = map(ipaddress.ip_address, [*v4, *v6])

@@ -1,7 +1,7 @@
 """The engine, which `run` keeps going and `sweep` runs until it settles.
 
-It lists each cloud account on schedule, hands the listings to the fleets that it holds, and reports
-how they stand.
+It lists each cloud account on schedule, passes the listings to the fleets whose leases it holds,
+and reports their status.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ _LISTING_TIMEOUT = 15 * 60  # longer than any cloud's own time limit
 
 @dataclass(frozen=True, slots=True)
 class EngineOutcome:
-    """How the fleets stand, for the command that ran the engine."""
+    """The status of the fleets, for the command that ran the engine."""
 
     machines: list[MachineStatus]
     problems: list[Problem]
@@ -63,9 +63,9 @@ class Engine:
         *,
         wait_for_leases: bool,
         only: Collection[str] | None = None,
-        is_replica: bool = False,  # it takes only its share of the fleets
+        is_replica: bool = False,  # a replica takes only its share of the fleets
         host: HostIdentity | None = None,
-        other_alarms: Callable[[], Sequence[Alarm]] = tuple,  # of the process's other tasks
+        other_alarms: Callable[[], Sequence[Alarm]] = tuple,  # from the process's other tasks
         dispatcher: NotificationDispatcher | None = None,  # only `run` and `sweep` notify
     ) -> None:
         fleets = [fleet for fleet in configured if only is None or fleet.name in only]
@@ -103,7 +103,8 @@ class Engine:
             account: FencedCloud(self._deps.connect(fleets[0]))
             for account, fleets in self._accounts.items()
         }
-        # Every lease first: a fleet without one would seem to have left its machines to others.
+        # Take all leases before any listing, or a fleet not yet leased would look unwatched and
+        # another fleet could claim its machines.
         await self._leases.review([fleet.name for fleet in self._fleets])
         supervise = self._supervisor.supervise
         work = [supervise("keeping leases", self._leases.run)]
@@ -111,7 +112,8 @@ class Engine:
             supervise(f"listing {fleets[0].name}", partial(self._keep_listing, account))
             for account, fleets in self._accounts.items()
         )
-        # Undone from the last to the first: notifications need the leases, and so do the listers.
+        # The stack unwinds in reverse, so leases are released last: notifications and listers both
+        # need them.
         self._exit_stack.push_async_callback(self._close)
         group = await self._exit_stack.enter_async_context(background_tasks())
         self._tasks = [group.create_task(supervised) for supervised in work]
@@ -154,7 +156,7 @@ class Engine:
         ]
 
     def records(self) -> list[MachineRecord]:
-        """The machines of `machine_statuses`, at a small part of the cost."""
+        """The records of the machines in `machine_statuses`, which are far cheaper to get."""
         controllers = self._controllers.values()
         return [record for controller in controllers for record in controller.records]
 
@@ -175,7 +177,7 @@ class Engine:
         ]
 
     def alarms(self) -> list[Alarm]:
-        """What keeps it from watching or acting. A process-wide alarm is given for each fleet."""
+        """What keeps the engine from working. A process-wide alarm is repeated for each fleet."""
         return [alarm for fleet in self._fleets for alarm in self._alarms_of(fleet.name)]
 
     async def store_alarms(self) -> None:
@@ -205,13 +207,13 @@ class Engine:
         controller = await FleetController.open(
             fleet, others, cloud, self._deps, self._own_host, supervisor, self._progress.set
         )
-        if self._dispatcher:  # before any listing: it must report a fleet that cannot be listed
+        if self._dispatcher:  # before any listing, so that a failed listing is notified
             self._dispatcher.add_fleet(controller.fleet_state, self._deps)
         return controller
 
     def _on_leases_changed(self, taken: Collection[Fleet]) -> None:
         for account in {fleet.account for fleet in taken}:
-            # All of the account's fleets, so that they go on sharing their listings.
+            # Make all of the account's fleets due together, so that they keep sharing listings.
             self._listing_due |= {fleet.name: monotonic() for fleet in self._accounts[account]}
             self._list_now[account].set()
         self._progress.set()
@@ -268,7 +270,7 @@ class Engine:
             message = "the cloud did not list it in time"
             yield Problem(fleet, message, ExitCode.UNREACHABLE, urgent=True)
         for problem in status.fleet_problems(fleet_state.fleet, fleet_state.fleet_record):
-            # An empty listing from before may have been for another selector.
+            # An empty listing stored by an earlier process may have used another selector.
             if fleet_state.is_listed or problem.code is not status.ProblemCode.EMPTY:
                 yield problem
         failing_channels = self._dispatcher.problems(fleet) if self._dispatcher else []

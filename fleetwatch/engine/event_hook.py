@@ -12,7 +12,7 @@ from fleetwatch.store.store import EventTail
 
 
 class EventHookRunner:
-    """Hands a fleet's events to `on_event`, in order. After a crash, one may be handed twice."""
+    """Runs `on_event` for a fleet's events, in order. After a crash, an event may be repeated."""
 
     def __init__(self, fleet_state: FleetState, deps: Dependencies) -> None:
         self._fleet_state, self._deps = fleet_state, deps
@@ -26,7 +26,7 @@ class EventHookRunner:
             await self._store_position(await self._deps.store.last_seq())
 
     async def deliver(self) -> None:
-        """Run the hook for each new event that it wants."""
+        """Run the hook for each new event that matches `on_event_for`."""
         fleet = self._fleet_state.fleet
         self._read_up_to = self._read_up_to or self._fleet_state.fleet_record.delivered or 0
         async for entries in EventTail(self._deps.store, self._read_up_to):

@@ -1,8 +1,8 @@
 """No step of a fleet's task runs once its lease has ended.
 
-A call may wait long after its intent was stored: for its turn at the cloud's rate limit, for a
-login, or in a process that was paused. So the lease is checked each time that the task resumes.
-The `Fenced…` classes wrap the ways out of the process, for tasks that are not fenced as a whole.
+A call may be delayed long after its intent was stored: by the cloud's rate limit, by a login, or
+because the process was paused. So the lease is checked each time the task resumes. The `Fenced…`
+classes add that check to outgoing calls, for tasks that are not fenced as a whole.
 """
 
 import asyncio
@@ -39,14 +39,14 @@ def spawn(
         return await _Fenced(lease, work)
 
     task = group.create_task(run()) if group else asyncio.create_task(run())
-    task.add_done_callback(lambda _: work.close())  # it may never have begun
+    task.add_done_callback(lambda _: work.close())  # the coroutine may never have started
     return task
 
 
 async def checked(call: Coroutine[Any, Any, _T]) -> _T:
-    """Make a call under the lease of the fenced task that started the current one, if any did.
+    """Make a call, fenced by the lease that the current task inherited from `spawn`, if any.
 
-    Such tasks are not fenced as a whole, since some of them go on to serve every fleet.
+    A fenced task's child tasks are not fenced as a whole, since some go on to serve every fleet.
     """
     lease = _lease.get()
     return await (_Fenced(lease, call) if lease else call)
@@ -66,7 +66,7 @@ class _Fenced(Generic[_T]):
             if not self.lease.is_valid:
                 resume, value = self.work.throw, asyncio.CancelledError()
                 if task := asyncio.current_task():
-                    task.cancel()  # or an `asyncio.timeout` might take this for its own
+                    task.cancel()  # or an `asyncio.timeout` might report this as a timeout
             try:
                 awaited = resume(value)
             except StopIteration as end:
@@ -82,9 +82,9 @@ class _Fenced(Generic[_T]):
 
 
 class FencedCloud:
-    """A cloud as the engine holds it: the calls that change something check the lease.
+    """Wraps a cloud so that the calls that change something check the lease.
 
-    An `isinstance` test would not see through it, so it answers for the optional protocols itself.
+    An `isinstance` test cannot see the wrapped cloud, so this class handles the optional protocols.
     """
 
     def __init__(self, cloud: Cloud) -> None:

@@ -27,8 +27,10 @@ from fleetwatch.store.database import StoreError
 from fleetwatch.util.aio import background_tasks, monotonic, wait_for_event
 
 _RELIST_AFTER = 1.0  # a new machine takes a moment to be listed, and evictions come in bursts
-_RELIST_BACKOFF = 4  # times as long as a listing takes, or a large fleet would do little else
-_HANDSHAKES_A_SECOND = 100  # at the least
+# Before a relist, wait this many times as long as a listing takes, or a large fleet would do little
+# else.
+_RELIST_BACKOFF = 4
+_HANDSHAKES_A_SECOND = 100  # a low estimate, for the first round's timeout
 _DEBOUNCE = 0.05  # so that thousands of changes cost a controller one pass
 
 
@@ -78,7 +80,7 @@ class FleetController:
         supervisor: TaskSupervisor,
         on_progress: Callable[[], None],
     ) -> "FleetController":
-        """Take the fleet's lease, and load its state. Raises `LeaseHeld` if another has it."""
+        """Take the fleet's lease and load its state. Raises `LeaseHeld` if the lease is taken."""
         lease = await deps.store.acquire(fleet.name, deps.holder)
         try:
             stored = await deps.store.load(fleet.name)
@@ -135,7 +137,7 @@ class FleetController:
 
     @property
     def cloud_failures(self) -> list[CloudFailure]:
-        """Of the latest listing by this process, and of each machine's latest direct read."""
+        """The failures of this process's latest listing, and of each machine's latest read."""
         failures = [] if "listing" in self._unfinished else [self.fleet_state.fleet_record.failure]
         failures += (
             reconciler.observer.cloud_failure for reconciler in self._pool.reconcilers.values()
@@ -155,7 +157,8 @@ class FleetController:
             self._wake_event_hook()
             self._supervise("following events", self._follow_events)
         for machine_id, record in self.fleet_state.records.items():
-            if record.repair or record.owed_start or record.order:  # these wait for no listing
+            # These do not wait for a listing.
+            if record.repair or record.owed_start or record.order:
                 self._pool.ensure_reconciler(machine_id)
 
     async def _on_listing_failed(self, failure: CloudFailure) -> None:
@@ -180,11 +183,11 @@ class FleetController:
         for machine_id, reconciler in self._pool.reconcilers.items():
             is_missing = machine_id not in listed
             if is_missing:
-                reconciler.observer.needs_read = True  # one listing cannot prove that it is gone
+                reconciler.observer.needs_read = True  # one listing cannot prove it is gone
             if is_missing or machine_id in changed or (has_recovered and reconciler.record.block):
                 reconciler.wake()
         fleet_state.on_changes()
-        await fleet_state.take_orders()  # one for the whole fleet may have waited for this listing
+        await fleet_state.take_orders()  # a fleet-wide order may have waited for this listing
 
     def _relist(self) -> None:
         """Have the fleet listed soon, ahead of its interval."""
@@ -211,7 +214,7 @@ class FleetController:
             await asyncio.sleep(self._fleet.interval)
         for reconciler in self._pool.reconcilers.values():
             if reconciler.record.is_unreachable and reconciler.record.unanswered_since:
-                # Only now can its silence be compared with its peers' answers.
+                # Only now can the machine's silence be compared with its peers' answers.
                 reconciler.observer.expire_probe()
             if reconciler.record.findings:
                 reconciler.wake()
@@ -286,12 +289,12 @@ class FleetController:
 
     def _spawn(self, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         async def run() -> None:
-            # It inherits the log fields of whichever task started it, which may be a machine's.
+            # A task inherits the log fields of the task that started it, which may name a machine.
             bind_contextvars(fleet=self._fleet.name, machine=None)
             try:
                 await work()
-            except Exception as error:  # kept from the task group: the fleet must close in order
+            except Exception as error:  # not raised into the task group, so shutdown is orderly
                 self._supervisor.report("an unsupervised task", error)
-                self.lease.has_ended = True  # only opening the fleet anew starts that task again
+                self.lease.has_ended = True  # only reopening the fleet restarts that task
 
         return fence.spawn(self.lease, run(), self._tasks)

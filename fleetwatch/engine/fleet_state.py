@@ -1,7 +1,7 @@
 """The only writer of a fleet's records.
 
-Policy is asked, and its answer stored, under one lock. So a place in the disruption budget is taken
-in the same transaction as the intent to act, and two machines cannot both take the last one.
+Policy decides, and its decision is stored, under one lock. So a slot in the disruption budget is
+taken in the same transaction as the intent to act, and two machines cannot both take the last slot.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ class FleetUpdate:
 
 
 class FleetState:
-    """A fleet's records in memory, and the one way in which they and the store change together."""
+    """A fleet's records in memory. Every change goes through here, to keep the store in step."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class FleetState:
         self._jobs: dict[str, JobRecord] = {}
         self._inbox = InboxSnapshot()
 
-        # What is derived from those.
+        # Derived from those copies.
         listed_at = self.fleet_record.listed_at
         self.counts = Counter(
             category for record in records for category in fleet_counts.categories_of(record)
@@ -94,12 +94,14 @@ class FleetState:
         self.is_listed = False
         self.first_round_at: float | None = None  # when each machine had been probed once
         self.unclaimed: list[Machine] = []  # selected, but watched by another fleet
-        self.unwatched: list[Machine] = []  # those, and the ones that are listed as gone
-        # A record that was stored as fit is as old as the last listing.
+        self.unwatched: list[Machine] = []  # the unclaimed, plus those listed as gone
+        # A machine stored as fit is taken to have been fit as of the last listing.
         self._fit_at = {record.machine.id: listed_at for record in records if record.is_fit}
         self._running_at: dict[str, float] = {}
-        self._read_at: dict[str, float] = {}  # answers to earlier requests are out of date
-        self._listed_off: dict[str, Machine] = {}  # by the latest listing; a read must confirm it
+        # By machine: the cloud's answer to any request made before this time is out of date.
+        self._read_at: dict[str, float] = {}
+        # Machines that the latest listing showed as off, until a direct read confirms it.
+        self._listed_off: dict[str, Machine] = {}
 
         # Called after a commit. The fleet's controller sets them.
         self.on_events: Callable[[], None] = lambda: None
@@ -132,8 +134,8 @@ class FleetState:
         self, record: MachineRecord, fresh: bool = False, failure: CloudFailure | None = None
     ) -> Situation:
         """What policy needs to know, besides its record, to decide about one machine."""
-        # What is under way or owed goes by direct reads, so a failed listing cannot strand it.
-        # But only an owed start goes ahead of an order that waits for that listing.
+        # A repair, order or owed start relies on direct reads, so a failed listing cannot strand
+        # it. But while an order in the inbox waits for a listing, only an owed start may go ahead.
         is_under_way = bool(record.repair or record.order) and not self._inbox.pending_orders
         by_direct_reads = is_under_way or record.owed_start
         is_own_machine = self._own_host.is_on(record)
@@ -158,10 +160,10 @@ class FleetState:
         )
 
     async def commit_decision(self, machine_id: str, decide: _Decide) -> Change:
-        """Decide about a machine, and store the result. The caller makes any call that it names."""
+        """Decide about a machine and store the change. The caller then makes any call or hook."""
         async with self._lock:
             change = self._decide(machine_id, decide)
-            # A person wins: nothing goes out without a last look for holds and orders.
+            # A person's hold or order comes first, so check for new ones before any call or hook.
             if (change.call or change.hook) and await self._take_orders():
                 change = self._decide(machine_id, decide)
             if change.events or change.record is not self.records[machine_id]:
@@ -169,7 +171,7 @@ class FleetState:
             return change
 
     async def commit_observation(self, machine_id: str, decide: _Decide) -> Change:
-        """The same for a change that reserves and calls nothing. Many can share a commit."""
+        """Like `commit_decision` but batched, for a change that needs no budget and no call."""
         return await self._observations.join((machine_id, decide))
 
     async def commit_update(
@@ -192,7 +194,7 @@ class FleetState:
             await self._take_orders()
 
     async def end_first_round(self) -> None:
-        """Repairs may begin from here, so any storm must be stored first."""
+        """Mark the first round of probes as over, and store any storm before repairs can begin."""
         async with self._lock:
             self.first_round_at = self._deps.now()
             try:
@@ -202,7 +204,7 @@ class FleetState:
                 raise
 
     async def apply_read(self, machine_id: str, machine: Machine | None, asked_at: float) -> None:
-        """Store what a direct read of the cloud showed. None: it has no such machine."""
+        """Store the result of a direct read. `machine` is None if the cloud no longer has it."""
         async with self._lock:
             record, at = self.records[machine_id], self._deps.clock()
             if record.departed or self._is_outdated(machine_id, asked_at):
@@ -263,15 +265,15 @@ class FleetState:
             return changed
 
     def expire_reads(self, machine_id: str) -> None:
-        """A call has been made, so no answer to an earlier read or listing can be trusted."""
+        """After a cloud call: ignore the answers to reads and listings that began before now."""
         self._read_at[machine_id] = monotonic()
 
     def note_fit(self, machine_id: str, at: float) -> None:
-        """A probe showed it fit. The cause of an interruption is looked for after this."""
+        """Note that a probe found the machine fit. Any interruption's cause must come later."""
         self._fit_at[machine_id] = at
 
     def note_running(self, machine_id: str, at: float) -> None:
-        """A direct read showed it running. A listing would not do: it may be minutes old."""
+        """Note that a direct read found the machine running. A listing may be minutes old."""
         self._running_at[machine_id] = at
 
     def forget(self, machine_id: str) -> None:
@@ -307,7 +309,8 @@ class FleetState:
         self._inbox = inbox
         if has_changed:
             self._restrictions = Restrictions(self.fleet, self._others, inbox.holds)
-        # An order for the whole fleet, and all after it, wait until a listing names its machines.
+        # An order for the whole fleet needs a listing to name its machines. Until then it waits,
+        # and so do all later orders.
         taken = list(
             takewhile(lambda pending: pending.machine_id or self.is_listed, inbox.pending_orders)
         )
@@ -335,7 +338,7 @@ class FleetState:
         return FleetUpdate([*changes.values()], fleet_record)
 
     async def _adopt(self, machines: Sequence[Machine]) -> dict[str, MachineRecord]:
-        """Claim new machines for this fleet. Returns the records of those that it got, by id."""
+        """Claim new machines for this fleet. Returns the claimed machines' records, by id."""
         at, fleet = self._deps.clock(), self.fleet
         by_id = {machine.id: machine for machine in machines}
         blank = await collect_yielding(
@@ -380,7 +383,8 @@ class FleetState:
         )
         fleet_record = self._with_manual_stops(changes, now)
         if fleet_record.manual_stops_until != self.fleet_record.manual_stops_until:
-            # It shows that people are stopping machines, which bears on its other stops too.
+            # This listing shows that people are stopping machines, which changes how its other
+            # stops are judged. So apply it again.
             changes = await collect_yielding(
                 observe_cloud.apply_listing(listed, self.fleet, fleet_record, now)
             )
@@ -391,13 +395,13 @@ class FleetState:
         return evictions.note_manual_stops(self.fleet_record, stops, now)
 
     def _is_outdated(self, machine_id: str, asked_at: float) -> bool:
-        """Whether the answer to a later request has come first, or a call has been made since."""
+        """Whether a later request was answered first, or a call was made, since `asked_at`."""
         return asked_at < self._read_at.get(machine_id, asked_at)
 
     async def _commit(self, update: FleetUpdate, orders_taken: Sequence[int] = ()) -> set[str]:
         """Store an update, with what it does to the counts and storms. Returns the changed ids.
 
-        Memory follows the store: if the write fails, nothing has changed.
+        Memory is updated only after the store, so if the write fails, nothing has changed.
         """
         at, name = self._deps.clock(), self.fleet.name
         changes = [self._track_interruptions(change, at) for change in update.changes]
@@ -476,7 +480,7 @@ class FleetState:
 
     def _update_job_members(self) -> None:
         generations = [job.generation for job in self._jobs.values() if job.generation]
-        # For a machine in both kinds of job, the one that restarts all its members counts.
+        # If a machine is in several jobs, one with `restart = "all"` sorts last, and so wins.
         generations.sort(key=lambda generation: generation.restart == "all")
         self.peers.jobs = {
             member.machine_id: generation.restart

@@ -20,11 +20,12 @@ from fleetwatch.store.database import LeaseHeld, StoreError, StoreUnreachable
 from fleetwatch.util.aio import monotonic, wait_for_event
 from fleetwatch.util.log import log
 
-_LEFT_TO_OTHERS = 30  # seconds for which a replica does not offer to take a fleet it could not open
+# After failing to open a fleet, a replica stops offering to take it for this many seconds.
+_LEFT_TO_OTHERS = 30
 
 
 class LeasedFleet:
-    """Runs one fleet's controller, from taking its lease until that is lost or given up."""
+    """Runs one fleet's controller for as long as this process holds the fleet's lease."""
 
     def __init__(
         self,
@@ -73,7 +74,7 @@ class LeasedFleet:
                 self.was_lost = not self._ending.is_set()
                 self.end()
                 async with self._listing_lock:
-                    pass  # a listing that was being received has now started its reconcilers
+                    pass  # wait for any listing in progress to finish starting reconcilers
         finally:
             on_end(self)
 
@@ -96,14 +97,15 @@ class LeaseManager:
         deps: Dependencies,
         own_host: OwnHost,
         open_fleet: Callable[[Fleet, TaskSupervisor], Awaitable[FleetController]],
-        on_change: Callable[[Collection[Fleet]], None],  # given those that were just taken
+        on_change: Callable[[Collection[Fleet]], None],  # called with the newly taken fleets
         *,
         wait_for_leases: bool,
         is_replica: bool,
     ) -> None:
         self.held: dict[str, LeasedFleet] = {}
         self.held_by_others: dict[str, str] = {}  # the holder's name, by fleet
-        self.lost: set[str] = set()  # and not known to have passed to another
+        # Fleets whose lease ended, or could not be taken in a store outage, with no known holder.
+        self.lost: set[str] = set()
         self.supervisors = {fleet.name: TaskSupervisor(fleet.name) for fleet in fleets}
         self.store_outage: str | None = None
         self._fleets = {fleet.name: fleet for fleet in fleets}
@@ -122,7 +124,7 @@ class LeaseManager:
             await self.review(self._fleets if self._wait_for_leases else self.lost)
 
     async def review(self, wanted: Collection[str]) -> None:
-        """Try to take these fleets. Among replicas, take our share instead, or shed an excess."""
+        """Try to take these fleets. A replica instead takes its share, or hands over an excess."""
         taken = []
         try:
             membership = await self._read_membership()
@@ -147,7 +149,7 @@ class LeaseManager:
         self._on_change(taken)
 
     async def close(self) -> None:
-        """Each fleet is asked to end, since a cancelled one would not release its lease."""
+        """Ask each fleet to end. Cancelling its task instead would not release its lease."""
         leased_fleets = list(self.held.values())
         for leased in leased_fleets:
             leased.end()
@@ -167,7 +169,8 @@ class LeaseManager:
 
     async def _take(self, fleet: Fleet) -> bool:
         name, supervisor = fleet.name, self.supervisors[fleet.name]
-        unreachable = None  # is no error of this fleet's, so it must get past the supervisor
+        # A store outage is not this fleet's error, so it is raised outside the supervisor.
+        unreachable = None
         with supervisor.contained("lease"):
             try:
                 controller = await self._open_fleet(fleet, supervisor)
@@ -207,7 +210,7 @@ class LeaseManager:
         self.lost.discard(name)
 
     def _rebalance(self, membership: Membership) -> None:
-        """Hand a fleet to a less loaded replica: one at a time, and the quietest first."""
+        """Hand one fleet to a less loaded replica, choosing the one that is cheapest to move."""
         if not all(leased.is_held for leased in self.held.values()):
             return
         for leased in sorted(self.held.values(), key=_handover_cost):
@@ -231,6 +234,6 @@ class LeaseManager:
 
 
 def _handover_cost(leased: LeasedFleet) -> tuple[int, int]:
-    """Repairs under way, then machines."""
+    """A sort key: the number of repairs under way, then the number of machines."""
     records = leased.controller.fleet_state.records.values()
     return sum(record.repair is not None for record in records), len(records)

@@ -1,8 +1,8 @@
-"""Sending notifications. The holder of a fleet's lease tells each channel about that fleet.
+"""Sending notifications. The holder of a fleet's lease notifies each channel about that fleet.
 
-Each fleet and channel has a task of its own, so that a failing channel holds up nothing else. It
-fills the channel's mailbox with the fleet's events and alerts, and sends what is due. What is an
-alert is decided in `policy.alerts`, and what is due in `policy.notifications`.
+Each pair of a fleet and a channel has its own task, so that a failing channel delays nothing else.
+The task fills the channel's mailbox with the fleet's events and alerts, and sends what is due.
+`policy.alerts` decides what is an alert, and `policy.notifications` decides what is due.
 """
 
 import asyncio
@@ -36,15 +36,19 @@ from fleetwatch.util.aio import gather_or_cancel, monotonic
 from fleetwatch.util.log import log
 from fleetwatch.util.redaction import known_secrets, redact
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0  # between passes, which is otherwise half of `gather`
-_SWEEP_HOLDS_BACK = 60  # so that a short sweep says all in one message, at its end
+# Bounds on the pause between passes, which is half of the channel's `gather` setting.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
+_SWEEP_HOLDS_BACK = 60  # seconds, so that a short sweep sends one message, at its end
 _SEND_GRACE = 0.5  # at shutdown, for a message in flight, which would otherwise be sent again
 _FINAL_COLLECTION_TIMEOUT = 2.0
 _FINAL_SEND_TIMEOUT = 10.0  # for one message
 _FINAL_CHANNEL_TIMEOUT = 15.0  # for all of a channel's messages
-_LATE_LISTING = 60  # beyond two intervals; then the heartbeat stops
-_FIRST_LISTING_TIMEOUT = 60  # until then, what is stored may be left over from long ago
-_MOST_UNSAVED_EVENTS = 1000  # of other fleets, which are cheaper to skip again than to note
+_LATE_LISTING = 60  # the heartbeat stops if a listing is older than two intervals plus this
+# How long alerts wait for the fleet to be listed and probed, since stored records may be very old.
+_FIRST_LISTING_TIMEOUT = 60
+# An unchanged mailbox is saved only when its position is this many events behind, since skipping
+# other fleets' events again is cheaper than a write.
+_MOST_UNSAVED_EVENTS = 1000
 
 
 class NotificationDispatcher:
@@ -53,13 +57,14 @@ class NotificationDispatcher:
     def __init__(
         self, channels: Sequence[Channel], fleets: Sequence[str], since: int, *, is_daemon: bool
     ) -> None:
-        """A channel that is new is told only of the events after the one numbered `since`."""
+        """A new channel gets only the events whose sequence number is above `since`."""
         self.engine_alarms: Callable[[], Sequence[Alarm]] = tuple  # the engine sets it
         self._channels = channels
         self._fleets = fleets
         self._since = since
         self._is_daemon = is_daemon
-        # Not a TaskGroup: each ends with its own lease, and has a grace period for a last message.
+        # Not a TaskGroup: each notifier ends with its own lease, and gets a grace period for its
+        # last message.
         self._notifiers: dict[str, _FleetNotifier] = {}
         flaws = {channel.name: flaw for channel in channels if (flaw := channel.flaw())}
         for name, flaw in flaws.items():
@@ -70,7 +75,7 @@ class NotificationDispatcher:
         name = fleet_state.fleet.name
         if earlier := self._notifiers.get(name):
             earlier.task.cancel()
-        is_first = name == self._fleets[0]  # it also speaks for fleets that have left the config
+        is_first = name == self._fleets[0]  # this one also reports fleets removed from the config
         self._notifiers[name] = _FleetNotifier(
             fleet_state,
             deps,
@@ -82,7 +87,7 @@ class NotificationDispatcher:
         )
 
     def alarms(self) -> list[Alarm]:
-        """Of its own tasks."""
+        """The alarms of the notification tasks themselves."""
         return [alarm for notifier in self._active for alarm in notifier.supervisor.alarms()]
 
     def problems(self, fleet: str) -> list[str]:
@@ -92,7 +97,7 @@ class NotificationDispatcher:
     async def run_heartbeat(
         self, heartbeat: Heartbeat, deps: Dependencies, is_responsive: Callable[[], bool]
     ) -> None:
-        """Ping for each round of listings, while all of our fleets are listed and well."""
+        """Ping once per round of listings, while every fleet is listed and no alarm stops work."""
         pinged_for: dict[str, float | None] = {}
         while heartbeat.url:
             pause = 1.0
@@ -107,7 +112,7 @@ class NotificationDispatcher:
             await asyncio.sleep(pause)
 
     async def close(self) -> None:
-        """Call it while the leases are still held."""
+        """Stop notifying. Call this while the leases are still held."""
         notifiers = self._notifiers.values()
         await asyncio.gather(
             *(notifier.close(collect=not self._is_daemon) for notifier in notifiers)
@@ -167,7 +172,7 @@ class _FleetNotifier:
         for sender in self.senders:
             with self.supervisor.contained("mail"), suppress(TimeoutError, StoreError):
                 async with asyncio.timeout(_FINAL_COLLECTION_TIMEOUT):
-                    # A write that was cancelled may have landed all the same.
+                    # A cancelled write may still have been committed.
                     stored = await self._deps.store.documents(sender.fleet, MAILBOXES)
                     sender.mailbox = stored.get(sender.channel.name, sender.mailbox)
                     await self._collector.collect(
@@ -213,7 +218,7 @@ class _FleetNotifier:
             await asyncio.sleep(pause)
 
     def _channel_alerts(self, recipient: ChannelSender) -> list[Alert]:
-        """Each channel is told of the others that are failing."""
+        """Alerts for `recipient` about the other channels that are failing."""
         return [
             Alert(AlertKind.CHANNEL, sender.channel.name, f"Fleet {sender.fleet}", message)
             for sender in self.senders
@@ -222,12 +227,12 @@ class _FleetNotifier:
 
 
 class _AlertCollector:
-    """Fills one fleet's mailboxes: with its events, and with the alerts that have lasted."""
+    """Fills one fleet's mailboxes with its events, and with alerts that have lasted long enough."""
 
     def __init__(
         self, fleet_state: FleetState, deps: Dependencies, configured: Collection[str]
     ) -> None:
-        """Given the `configured` fleets, it also speaks for those that have left the config."""
+        """If `configured` is not empty, also alert about fleets that are not in it."""
         self._fleet_state = fleet_state
         self._deps = deps
         self._configured = configured
@@ -332,9 +337,9 @@ async def send_final_notifications(
     *,
     ping: bool,
 ) -> list[Problem]:
-    """Send what a sweep has collected, and its heartbeat. Returns the failing channels.
+    """Send a sweep's collected notifications and its heartbeat. Returns any channel failures.
 
-    Its engine has stopped by now, so that no repair begins while it waits for a slow endpoint.
+    The sweep's engine has already stopped, so no repair can begin while a slow endpoint is awaited.
     """
     channels = configured_channels(config)
     sending = asyncio.gather(*(_flush(fleet, channels, store, clock, holder) for fleet in fleets))
@@ -378,7 +383,7 @@ async def _flush(
             return []
         try:
             senders = await load_senders()  # another process may have sent some meanwhile
-            await gather_or_cancel(map(deliver, senders))  # none may outlast the lease
+            await gather_or_cancel(map(deliver, senders))  # no send may outlast the lease
         finally:
             await store.release(lease)
     return _failure_messages(senders)

@@ -1,7 +1,8 @@
 """Gathering one machine's evidence: direct reads of its cloud, probes of its guest, and when.
 
-A machine is asked eagerly while something is happening to it, within the clouds' rate limits, and
-otherwise once an interval. Its tripwire only hastens a probe or a read: polling finds the same.
+A machine is polled often while something is happening to it, within the clouds' rate limits, and
+otherwise once per interval. Its tripwire only brings a probe or a read forward: polling would find
+the same faults.
 """
 
 import asyncio
@@ -32,25 +33,25 @@ _FRESH_SECONDS = 5  # the age past which evidence is gathered again before a cal
 _BAD_CARDS_CACHED_FOR = 6 * 3600
 
 _TRIPWIRE_FIRST_PAUSE, _TRIPWIRE_LONGEST_PAUSE = 1.0, 15 * 60
-_TRIPWIRE_STABLE_AFTER = 60  # a tripwire that held this long was no failure
+_TRIPWIRE_STABLE_AFTER = 60  # a tripwire that stayed up this long resets the back-off
 _NEW_BOOT_CHECKED_EVERY = 10
-# Between reads of the cloud, since a guest dies before its cloud says so.
+# Pauses between cloud reads after a dropped connection. A guest dies before its cloud reports it.
 _PAUSES_AFTER_A_DROP = (0, 1, 1, 2, 4, 8, 15)
-_RESTART_POLLED_EVERY = 5  # for a machine that its cloud will start: less than any boot takes
-_RESTART_POLLS_AT_ONCE = 8  # in one account; the next listing finds the others
+_RESTART_POLLED_EVERY = 5  # for a machine that its cloud will restart; shorter than any boot
+_RESTART_POLLS_AT_ONCE = 8  # per account; the next listing covers the other machines
 
 _restart_polls: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
 
 class MachineObserver:
-    """Reads and probes one machine, commits what it finds, and knows how old that is."""
+    """Reads and probes one machine, commits the results, and tracks how old they are."""
 
     def __init__(
         self, machine_id: str, fleet_state: FleetState, cloud: Cloud, deps: Dependencies
     ) -> None:
         self.cloud_failure: CloudFailure | None = None  # of the latest direct read
-        self.needs_read = False  # a listing has left it out, or a controller wants it read
-        self.logged_in = asyncio.Event()  # set while its last probe got as far as a boot id
+        self.needs_read = False  # a listing omitted the machine, or a controller wants a read
+        self.logged_in = asyncio.Event()  # set while the latest probe logged in and read a boot id
         self._id = machine_id
         self._fleet_state = fleet_state
         self._fleet = fleet_state.fleet
@@ -79,7 +80,7 @@ class MachineObserver:
     @property
     def is_fresh(self) -> bool:
         """Whether both the read and the probe are recent enough to act on."""
-        # Each was renewed just now, but may have had to wait for the other.
+        # Both were just renewed, but one may have aged while the other was running.
         limit = _FRESH_SECONDS + self._fleet.ssh.connect_timeout + self._fleet.ssh.probe_timeout
         probed_at = self._probed_at if can_probe(self.record) else math.inf
         return monotonic() - min(self._read_at, probed_at) <= limit
@@ -93,12 +94,12 @@ class MachineObserver:
         if needs_read or _is_changing(record, self._fleet) or (is_under_way and is_read_old):
             await self.read_cloud()
         elif not is_under_way and monotonic() >= self._no_read_before:
-            self.cloud_failure = None  # if it still matters, `renew_evidence` will meet it again
+            self.cloud_failure = None  # if it matters, `renew_evidence` will hit it again
         if self.record.findings is None or self._until_probe() <= 0 or self._is_probe_outdated:
             await self._probe_guest()
 
     async def renew_evidence(self) -> None:
-        """Probe and read afresh, since something is about to be done."""
+        """Before an action: repeat the probe and the read, unless they are recent."""
         if monotonic() - self._probed_at > _FRESH_SECONDS:
             await self._probe_guest()
         if monotonic() - self._read_at > _FRESH_SECONDS or self.cloud_failure:
@@ -155,7 +156,7 @@ class MachineObserver:
         await self._poll_call(power_changed=self.record.machine.power is not power_before)
 
     async def _poll_call(self, *, power_changed: bool) -> None:
-        """Ask after the call when the cloud said to, or sooner if the machine shows its end."""
+        """Poll the call when the cloud said to, or sooner if the power state suggests it ended."""
         repair = self.record.repair
         if repair is None or repair.token is None:
             return
@@ -166,7 +167,7 @@ class MachineObserver:
         try:
             operation = await self._cloud.poll(repair.token)
         except CloudError as error:
-            # The power state still shows how it goes, so this is no reason to halt.
+            # The power state still shows the call's progress, so carry on.
             self._poll_due = monotonic() + (error.failure.retry_after or 0)
             return
         self._poll_due = monotonic() + (operation.retry_after or 0)
@@ -200,7 +201,7 @@ class MachineObserver:
             self._id, lambda record: apply_probe(record, result, situation(record), bad_cards)
         )
         self._symptoms_when_probed = change.record.machine.symptoms
-        # A Windows machine is fit only by its listing, which may be old.
+        # A Windows machine's fitness comes only from a listing, which may be old.
         if change.record.is_fit and not change.record.machine.is_windows:
             self._fleet_state.note_fit(self._id, began)
         self._guest_answered, self._probed_at = result.answered, monotonic()
@@ -222,7 +223,11 @@ class MachineObserver:
             went_off.cancel()
 
     async def _bad_cards_in(self, result: ProbeResult) -> set[str]:
-        """A card is marked bad only as a machine leaves it, so one boot need seldom ask again."""
+        """The probed GPUs that are known to be bad.
+
+        A card is marked bad only when a machine is moved off it, so the answer is cached within a
+        boot.
+        """
         identities = [gpu.identity for gpu in result.gpus or () if gpu.identity]
         now = self._deps.now()
         key = (result.boot_id, identities, now // _BAD_CARDS_CACHED_FOR)
@@ -254,7 +259,7 @@ class MachineObserver:
 
 
 class TripwireMonitor:
-    """Keeps one machine's tripwire armed, and wakes its reconciler when that trips or drops."""
+    """Keeps one machine's tripwire armed, and wakes the reconciler on a trip or a disconnect."""
 
     def __init__(
         self,
@@ -283,7 +288,7 @@ class TripwireMonitor:
             if observer.record.boot_id != boot_id:
                 doublings, boot_id = 0, observer.record.boot_id
             began = monotonic()
-            # Arming it calls for a probe too, which finds the lines that came before.
+            # Arming the tripwire also triggers a probe, which finds any lines logged before that.
             end = await tripwire.follow(
                 observer.record, self._fleet, self._probe_now, self._probe_now
             )
@@ -302,7 +307,7 @@ class TripwireMonitor:
         self._wake()
 
     async def _wait_for_login(self) -> None:
-        """Meanwhile, poll a machine that its cloud will start at a time of its own choosing."""
+        """Wait for a probe to log in. Meanwhile, poll the machine if its cloud may restart it."""
         observer = self._observer
         while not observer.logged_in.is_set():
             if self._restart_polls.locked() or not _awaits_restart_by_cloud(observer.record):
@@ -323,7 +328,7 @@ class TripwireMonitor:
             if observer.logged_in.is_set() or observer.record.repair or observer.record.outage:
                 return
             if self._drop_reads.locked():
-                self._relist()  # one listing is cheaper than a read of each of many
+                self._relist()  # one listing is cheaper than reading many machines
                 continue
             async with self._drop_reads:
                 await observer.read_cloud()
@@ -331,7 +336,7 @@ class TripwireMonitor:
             if power is not Power.RUNNING:
                 self._wake()
             if power not in (Power.RUNNING, Power.STOPPING):
-                self._relist()  # only a listing tells whether it went off alone
+                self._relist()  # only a listing shows whether other machines went off too
                 return
 
 
@@ -352,7 +357,7 @@ def _is_off_or_ordered_off(record: MachineRecord) -> bool:
 
 
 def _is_changing(record: MachineRecord, fleet: Fleet) -> bool:
-    """Whether the cloud's view is about to change, so that the next listing is too far off."""
+    """Whether the machine's cloud state is about to change, too soon to wait for a listing."""
     machine, repair = record.machine, record.repair
     if fleet.by_api_alone:
         return False  # there is nothing to be quick about
@@ -367,7 +372,7 @@ def _is_changing(record: MachineRecord, fleet: Fleet) -> bool:
 
 
 def _awaits_restart_by_cloud(record: MachineRecord) -> bool:
-    """Whether it was evicted, and only its cloud can start it."""
+    """Whether the machine was evicted, and only its cloud can start it."""
     machine = record.machine
     is_evicted = machine.stop is not None and machine.stop.cause is StopCause.EVICTED
     is_off = machine.power in (Power.STOPPING, Power.STOPPED) and not record.departed
@@ -384,7 +389,7 @@ def _probe_interval(record: MachineRecord, fleet: Fleet, answered: bool) -> floa
     if not (verifying or awaits_worker) and record.booting_since is None:
         is_unsettled = idle.awaits_second_probe(record) or awaits_smi(record)
         return idle.second_probe_delay(fleet) if is_unsettled else fleet.interval
-    # A try costs a silent machine nothing, but sshd penalises a run of refused logins.
+    # Probing a silent machine is harmless, but sshd penalises a run of refused logins.
     return min(_eager_interval(fleet) * (3 if answered else 1), fleet.interval)
 
 
@@ -393,6 +398,6 @@ def _eager_interval(fleet: Fleet) -> float:
 
 
 def _spread(due: float, interval: float, phase: float) -> float:
-    """Bring a probe forward to its machine's own place in the interval. `phase` is from 0 to 1."""
+    """Move a probe earlier, to its machine's offset in the interval. `phase` is from 0 to 1."""
     early = (due - phase * interval) % interval
     return due - early if early < 0.9 * interval else due

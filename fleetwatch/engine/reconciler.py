@@ -1,9 +1,9 @@
 """Each machine's task: observe it, let policy decide, store the intent, and make the call.
 
-A fault takes this way. `MachineReconciler.run` has the `MachineObserver` probe the guest and commit
-what it found. `policy.decide` is asked what it would do, and if it would act, the evidence is
+A fault is handled like this. `MachineReconciler.run` has the `MachineObserver` probe the guest and
+commit the result. `policy.decide` is asked what it would do. If it would act, the evidence is
 renewed and it is asked again, inside `FleetState.commit_decision`. Only once that intent is stored
-does `_call_cloud` make the call, whose answer is committed in its turn.
+does `_call_cloud` make the call, and the cloud's answer is then committed too.
 """
 
 import asyncio
@@ -60,7 +60,7 @@ class MachineReconciler:
     ) -> None:
         self.id = machine_id
         self.observer = MachineObserver(machine_id, fleet_state, cloud, deps)
-        self.has_work = True  # it was woken or is acting, and that pass has not ended
+        self.has_work = True  # woken or acting, and the pass has not ended yet
         self.has_observed = asyncio.Event()
         self.acting: asyncio.Task[Change] | None = None  # the latest commit and call
         self._fleet_state = fleet_state
@@ -99,7 +99,7 @@ class MachineReconciler:
         _resolve(self._refresh_waiters, True)
 
     def wake(self) -> None:
-        """Have it make a pass now."""
+        """Start the next pass now."""
         self.has_work = True
         self._woken.set()
         self.observer.cancel_probe_if_off()
@@ -195,7 +195,10 @@ class MachineReconciler:
         )
 
     async def _observe_during(self, hook: Hook, running: asyncio.Task[HookResult]) -> bool:
-        """A drain can take hours. Returns False as soon as it is no longer worth waiting for."""
+        """Keep observing the machine while a hook runs, since a drain can take hours.
+
+        Returns True when the hook ends, or False as soon as its result is no longer wanted.
+        """
         fleet_state, before = self._fleet_state, self.record
         running.add_done_callback(lambda _: self._woken.set())
         while True:
@@ -242,7 +245,8 @@ class ReconcilerPool:
         self._on_progress = on_progress
         self._departed: deque[MachineRecord] = deque(maxlen=1000)
         self._queued: set[str] = set()  # machines that wait for another's repair to end
-        self._budget_when_full: object = None  # as it was when none of those could go ahead
+        # The budget as it was the last time that no queued machine could go ahead.
+        self._budget_when_full: object = None
         self._awaiting_peers: set[str] = set()  # machines that wait for their peers' probes
         self._peer_rounds: asyncio.Task[None] | None = None
         self._throttle = _Throttle(_PASSES_AT_ONCE)
@@ -250,7 +254,7 @@ class ReconcilerPool:
 
     @property
     def records(self) -> list[MachineRecord]:
-        """Of the machines that this process has watched. Other stored ones may be out of date."""
+        """The records of machines that this process has watched. Others may be out of date."""
         watched = (reconciler.record for reconciler in self.reconcilers.values())
         return [
             record
@@ -259,7 +263,7 @@ class ReconcilerPool:
         ]
 
     def is_settled(self, *, follow_through: bool) -> bool:
-        # From the end, since they begin in order, and so the last are the likeliest to have work.
+        # In reverse: reconcilers start in order, so the last are the likeliest to have work.
         return not self._awaiting_peers and not any(
             reconciler.has_work
             or self._awaits_second_probe(reconciler)
@@ -294,13 +298,13 @@ class ReconcilerPool:
         return {machine_id for machine_id, was_read in zip(known, read, strict=True) if was_read}
 
     def reprobe(self, machine_ids: Collection[str]) -> None:
-        """Have machines probed and decided anew, without waiting for that."""
+        """Schedule a new probe and decision for these machines, without waiting for either."""
         for reconciler in filter(None, map(self.reconcilers.get, machine_ids)):
             reconciler.observer.expire_probe()
             reconciler.wake()
 
     async def finish_calls(self) -> None:
-        """Give calls in flight a moment. They are in no task group, so they outlast reconcilers."""
+        """Wait briefly for calls in flight, which are in no task group and outlive reconcilers."""
         calls = [reconciler.acting for reconciler in self.reconcilers.values() if reconciler.acting]
         if calls:
             await asyncio.wait(calls, timeout=_CALL_GRACE)
@@ -375,14 +379,14 @@ class ReconcilerPool:
         self._budget_when_full = budget
 
     def _compare_with_peers(self, reconciler: MachineReconciler) -> None:
-        """Whether a finding is this machine's own depends on what its peers show right now."""
+        """Have the peers probed, to learn whether a finding is this machine's own or shared."""
         if can_probe(reconciler.record) and not reconciler.is_failing:
             self._awaiting_peers.add(reconciler.id)
             if self._peer_rounds is None or self._peer_rounds.done():
                 self._peer_rounds = self._spawn(self._run_peer_rounds)
 
     async def _run_peer_rounds(self) -> None:
-        """Probe some peers now, and then once more the machines that waited for that."""
+        """Probe some peers now, and then probe again the machines that were waiting for them."""
         while self._awaiting_peers:
             waiting, began = set(self._awaiting_peers), self._deps.now()
             try:
@@ -409,20 +413,22 @@ class ReconcilerPool:
                 await asyncio.gather(*probes)
 
     def _awaits_second_probe(self, reconciler: MachineReconciler) -> bool:
-        """Whether its first verdict needs another probe, which is moments away."""
+        """Whether the machine's first verdict needs another probe, which is due shortly."""
         record, wait = reconciler.record, reconciler.record.idle_wait
         if not record.findings or reconciler.is_failing or not can_probe(record):
             return False
-        # Only if it was idle from the first: in a large fleet, some machine is always between jobs.
+        # Only if the machine was idle when first seen. In a large fleet some machine is always
+        # between jobs, so a sweep might never settle.
         first_seen = max(self._fleet_state.first_round_at or 0, wait.since) if wait else 0
         was_idle = wait and (wait.idle_since or math.inf) <= first_seen
         return bool(was_idle and idle.awaits_second_probe(record)) or status.awaits_smi(record)
 
 
 class _Throttle:
-    """Lets so many tasks through in one iteration of the event loop.
+    """Lets at most `at_once` tasks through in each iteration of the event loop.
 
-    Thousands woken together would hold the loop up, until our own timeouts blamed the machines.
+    Thousands woken together would stall the loop, and the resulting timeouts would look like faults
+    of the machines.
     """
 
     def __init__(self, at_once: int) -> None:
@@ -444,7 +450,7 @@ def _until_retry(record: MachineRecord, now: float) -> float:
 
 
 def _is_under_way(reconciler: MachineReconciler) -> bool:
-    """Whether it has a repair or an order that can get further, so that a sweep should wait."""
+    """Whether the machine has a repair or order that can progress, so a sweep should wait."""
     failure = reconciler.observer.cloud_failure
     if reconciler.is_failing or (failure and not failure.kind.is_transient):
         return False
@@ -458,5 +464,5 @@ def _resolve(waiters: list[asyncio.Future[bool]], was_read: bool) -> None:
 
 
 def _name_in_logs(reconciler: MachineReconciler) -> None:
-    """Name its machine in whatever the current task logs."""
+    """Add the machine's name to everything that the current task logs."""
     bind_contextvars(machine=reconciler.record.machine.name)

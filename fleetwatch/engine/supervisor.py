@@ -1,4 +1,4 @@
-"""Contain an error to the task that met it, show it as an alarm, and start that task again."""
+"""Confine an error to the task that raised it, show it as an alarm, and restart the task."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterator
@@ -13,8 +13,11 @@ from fleetwatch.util.log import log
 from fleetwatch.util.text import plain
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
-_SHOWN_FOR = 10  # seconds after a bug, or a task that keeps failing would seem well in between
-_RECOVERED_AFTER = 30  # seconds without another error, for work that never ends
+# A bug's alarm stays for this many seconds after it clears, or a task that keeps failing would look
+# healthy between failures.
+_SHOWN_FOR = 10
+# An error is cleared after this many seconds without another, since some work never returns.
+_RECOVERED_AFTER = 30
 
 
 class _TaskError(NamedTuple):
@@ -23,7 +26,7 @@ class _TaskError(NamedTuple):
 
 
 class TaskSupervisor:
-    """Keeps the current error of each named task. It is logged once, however many meet it."""
+    """Keeps each named task's current error. An error that many tasks share is logged once."""
 
     def __init__(self, fleet: str | None) -> None:
         """With no fleet, it supervises tasks that serve the whole process."""
@@ -58,7 +61,7 @@ class TaskSupervisor:
             current = asyncio.current_task()
             if current is None or current.cancelling():
                 raise
-            self.report(task, error)  # it only awaited something that was cancelled
+            self.report(task, error)  # this task was not cancelled, but something it awaited was
         except Exception as error:
             self.report(task, error)
         else:
@@ -74,7 +77,7 @@ class TaskSupervisor:
             fleet_log = log.bind(fleet=self._fleet)
             if error.cause is AlarmCause.BUG:
                 fleet_log.error("%s: %s", subject, error.message, exc_info=exception)
-            else:  # which machine's task was first to meet it is chance
+            else:  # name no machine: which one hit the error first is chance
                 fleet_log.error("%s: %s", subject, error.message, machine=None)
         self._errors[task] = error
 
@@ -82,7 +85,10 @@ class TaskSupervisor:
         return task in self._errors
 
     def alarms(self, machine_ids: Container[str] = ()) -> list[Alarm]:
-        """One for each distinct error. A task that is named by a machine's id is that machine's."""
+        """One alarm per distinct error. A bug's alarm lists the machines whose tasks hit it.
+
+        A machine's task is one whose name is in `machine_ids`.
+        """
         unwatched: dict[_TaskError, set[str]] = {}
         for task, error in self._shown().items():
             machines = unwatched.setdefault(error, set())

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from fleetwatch.util.text import plain
 
-if TYPE_CHECKING:  # a command's supervisor must start quickly
+if TYPE_CHECKING:  # `shell.supervisor` imports this package, and must start quickly
     from fleetwatch.config.settings import Fleet
     from fleetwatch.model.events import Entry
     from fleetwatch.model.machine import Machine
 
 KEPT_BYTES = 4 << 20
 _DRAIN_WAIT = 0.2  # seconds to wait for output once the shell has ended
-# Kept from commands, since only fleetwatch may speak to systemd.
+# Removed from commands' environment, since only fleetwatch itself may notify systemd.
 _SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
@@ -33,7 +33,7 @@ class ShellResult:
 
 
 class _Listener(asyncio.SubprocessProtocol):
-    """Tells the shell's end from its pipes' end, which a child left running can put off."""
+    """Reports the shell's exit and its pipes' closing separately: a child can keep them open."""
 
     def __init__(self) -> None:
         self.output = {1: bytearray(), 2: bytearray()}
@@ -60,7 +60,10 @@ def environment(variables: Mapping[str, str]) -> dict[str, str]:
 async def run(
     command: str, timeout: float, variables: Mapping[str, str], stdin_text: str = ""
 ) -> ShellResult:
-    """It is killed at its timeout, or if this is cancelled. To outlive us, use `runner`."""
+    """Run a command, and kill it on timeout or cancellation.
+
+    For a command that must outlive this process, use `runner`.
+    """
     transport, listener = await asyncio.get_running_loop().subprocess_exec(
         _Listener,
         "/bin/sh",
@@ -90,7 +93,7 @@ async def run(
 def hook_variables(
     hook: str, fleet: Fleet, machine: Machine | None, facts: Entry
 ) -> dict[str, str]:
-    """Facts reach a hook this way or as JSON, and never as part of its command."""
+    """A hook's environment variables. Facts go here or in JSON, never into the command's text."""
     values = {
         "hook": hook,
         "fleet": fleet.name,

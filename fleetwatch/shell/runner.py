@@ -1,6 +1,6 @@
 """Run the user's `move`, `reboot` and `replace` commands so that they outlive this process.
 
-One that is killed halfway can leave a machine off, and only the user knows how to switch it on.
+A command that is killed halfway can leave a machine off, and only the user knows how to start it.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from fleetwatch.shell.supervisor import CommandRun
 from fleetwatch.store.clock import since_boot
 from fleetwatch.util.text import duration
 
-SUPERVISOR_GRACE = 30  # seconds beyond its limit, by when a supervisor has saved the result
+SUPERVISOR_GRACE = 30  # seconds past a command's timeout for its supervisor to save the result
 _VANISHED = HookResult(None, "was killed before it could say how it went")
 _MAIN = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -38,10 +38,10 @@ COMMAND_ACTIONS = {"reboot": Action.REBOOT, "move": Action.REDEPLOY}  # by the c
 
 
 class CommandRunner:
-    """Starts each command under a `supervisor`, and reads the results that those save."""
+    """Starts each command under a `supervisor`, and reads the result that the supervisor saves."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        """Without a folder that it can write in, no other process learns of its commands."""
+        """Without a writable `folder`, other processes cannot see this runner's commands."""
         self._folder = folder
         self._awaited: set[str] = set()
 
@@ -58,7 +58,8 @@ class CommandRunner:
     ) -> CommandRun:
         """Returns when the command ends, or after `wait_timeout`. Cancelling leaves it running.
 
-        Raises OSError if it cannot begin, as when the machine's last command has not ended.
+        Raises OSError if the command cannot start, as when the machine's last command is still
+        running.
         """
         timeout, began = fleet.command_timeout, since_boot()
         run = CommandRun(secrets.token_hex(8), key, fleet.name, machine, machine_id, timeout, began)
@@ -74,7 +75,10 @@ class CommandRunner:
             self._awaited.discard(run.id)
 
     async def collect(self, run_id: str) -> CommandRun | None:
-        """None if this host knows nothing of it. The caller is to report any result."""
+        """Read a run, or None if it is unknown here. The caller must report any result.
+
+        A run that has a result is marked as reported.
+        """
 
         def work() -> CommandRun | None:
             run = self._read(run_id)
@@ -86,7 +90,7 @@ class CommandRunner:
         return await asyncio.to_thread(work) if self._folder else None
 
     async def unawaited(self) -> list[CommandRun]:
-        """Those that no call of `run` in this process is waiting for, oldest first."""
+        """The runs that no call of `run` in this process is waiting for, oldest first."""
         awaited = set(self._awaited)
         runs = await asyncio.to_thread(self._read_all)
         return [run for run in runs if run.id not in awaited and run.id not in self._awaited]
@@ -136,7 +140,8 @@ class CommandRunner:
         return sorted(runs, key=lambda run: run.began)
 
     def _read(self, run_id: str) -> CommandRun | None:
-        is_alive = self._is_alive(run_id)  # first, since the result is saved before the lock goes
+        # Check the lock first, since the result is saved before the lock is freed.
+        is_alive = self._is_alive(run_id)
         try:
             run = CommandRun.read(self._path(run_id))
         except (OSError, ValueError):
@@ -171,9 +176,9 @@ class CommandRunner:
 
 
 def command_failure(run: CommandRun) -> CloudFailure:
-    """A failed `move` or `reboot` command, as a cloud's call would have failed.
+    """Describe a failed `move` or `reboot` command as a failed cloud call.
 
-    It may have done half its work, so the host is probed before it is run again.
+    The command may have done half its work, so the host is probed before the command is run again.
     """
     assert run.result
     return CloudFailure(ErrorKind.UNCERTAIN, f"Exit{run.result.status}", run.describe())

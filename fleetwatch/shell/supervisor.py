@@ -1,4 +1,4 @@
-"""The small program that stays with one command: it keeps its timeout and saves its result.
+"""A small program that runs one command, enforces its timeout and saves its result.
 
 It starts for every command, so it must import little.
 """
@@ -21,7 +21,7 @@ _KEPT_BYTES = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class CommandRun:
-    """One run of a command, as a file. A lock beside it is held for as long as the command lives.
+    """One run of a command, stored as a file. A lock file next to it is held while it runs.
 
     A later release may read the file, so add fields with defaults, and rename none.
     """
@@ -32,8 +32,8 @@ class CommandRun:
     machine: str
     machine_id: str
     limit: float  # its timeout
-    began: float  # by the time since boot, since no command outlives that
-    group: int | None = None  # of its processes
+    began: float  # seconds since the host booted; no command survives a reboot
+    group: int | None = None  # the command's process group
     result: HookResult | None = None
     is_reported: bool = False  # its result has been handed to a fleet
 
@@ -60,7 +60,7 @@ class CommandRun:
 
 
 def supervise(file: str, lock: str, command: str) -> None:
-    """It leads its own process group, and has inherited the descriptor `lock`."""
+    """The supervisor's entry point. It leads its own process group, and inherits the fd `lock`."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # a handler, since the command would inherit SIG_IGN
     path = Path(file)
@@ -75,7 +75,8 @@ def supervise(file: str, lock: str, command: str) -> None:
 
 
 def _execute(command: str, timeout: float, lock: int) -> HookResult:
-    # Not a pipe, whose end would kill the command, nor a file on disk, since it may hold secrets.
+    # Output goes to a file in memory. A pipe would kill the command if its reader died, and a file
+    # on disk could expose secrets.
     output = os.open(f"/proc/self/fd/{os.memfd_create('output')}", os.O_RDWR | os.O_APPEND)
     shell = subprocess.Popen(
         ["/bin/sh", "-c", command], stdout=output, stderr=output, pass_fds=[lock]

@@ -1,4 +1,4 @@
 """All that fleetwatch remembers: records, documents, leases, holds, orders, host keys and events.
 
-`Store` is the way in. It runs portable SQL on a `Database`, which is SQLite or PostgreSQL.
+`Store` is the entry point. It runs portable SQL on a `Database`, which is SQLite or PostgreSQL.
 """

@@ -1,7 +1,7 @@
 """The steady clock: nobody can set it, and all processes on a host agree on it.
 
 It is the time since the host booted, plus an origin that is stored once per boot. PostgreSQL has
-its own, which all hosts agree on.
+its own steady clock, which all hosts agree on.
 """
 
 import time

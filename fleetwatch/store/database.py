@@ -21,7 +21,7 @@ class StoreError(Exception):
 
 
 class StoreUnreachable(StoreError):
-    """The database does not answer, or is too busy to. That may pass by itself."""
+    """The database does not answer, or is too busy. The problem may be temporary."""
 
 
 class CommitInDoubt(StoreUnreachable):
@@ -61,16 +61,15 @@ class Lease:
     fleet: str
     token: int  # grows with each new holder, and so fences off the last one
     is_unexpired: Callable[[], bool] = lambda: True
-    takeover_reason: str | None = (
-        None  # how it came from another process, if that is worth an event
-    )
+    # How the lease passed here from another process, if that is worth an event.
+    takeover_reason: str | None = None
     replica: str | None = None  # our id among the replicas, on PostgreSQL
     next_holder: str | None = None  # the replica that gets it when it is released
     has_ended: bool = False
 
     @property
     def is_valid(self) -> bool:
-        """Whether its holder may act at this instant. It asks no database, and never revives."""
+        """Whether the holder may act right now. Makes no query, and once False stays False."""
         if not self.is_unexpired():
             self.has_ended = True
         return not self.has_ended
@@ -81,7 +80,7 @@ class LeaseHolder:
     """The process that holds a fleet, or held it last."""
 
     name: str  # such as "fleetwatch run, process 412 on ctl-1"
-    alive: bool  # False: it was the last to hold the fleet, and has let go or died
+    alive: bool  # False: this was the last holder, and it has released the lease or died
 
     @property
     def is_daemon(self) -> bool:
@@ -100,27 +99,27 @@ class Leases(Protocol):
     async def holders(self) -> dict[str, LeaseHolder]: ...
 
     async def join(self, offer: ReplicaOffer) -> Membership | None:
-        """Offer to take fleets, and see who else does. None: first come, first served."""
+        """Offer to take fleets, and return the replicas. None if the database has no replicas."""
 
     async def leave(self) -> None:
-        """Give up all that is still held, and the offer."""
+        """Release every lease that is still held, and withdraw the offer."""
 
     def publish(self, alarms: Sequence[Alarm]) -> None:
         """Show alarms to other processes on this host, without writing to the store."""
 
     async def alarms(self) -> list[Alarm]:
-        """Those that this store's holders publish."""
+        """The alarms that this store's lease holders have published."""
 
     def is_current(self, db: Transaction, lease: Lease) -> bool:
-        """Whether it is still ours. If so, nobody can take it until this transaction has ended."""
+        """Whether the lease is still ours. If so, nobody can take it during this transaction."""
 
     def is_watched(self, db: Transaction, fleet: str) -> bool:
-        """Whether it has a holder. If not, it gets none until this write transaction has ended."""
+        """Whether the fleet has a holder. If not, it gets none during this write transaction."""
 
     def ensure_a_survivor(
         self, db: Transaction, lease: Lease, records: Sequence[MachineRecord]
     ) -> None:
-        """Refuse an intent that, with those already stored, might leave no replica running."""
+        """Refuse to store a stop that, with those under way, might leave no replica running."""
 
 
 class Database(Protocol):
@@ -131,16 +130,16 @@ class Database(Protocol):
 
     @property
     def is_shared(self) -> bool:
-        """Whether another process can write to it."""
+        """Whether another process can write to this database."""
 
     @property
     def problem(self) -> str | None:
-        """Why what is written now will be lost when this process ends."""
+        """Why new writes will be lost when this process ends. None if they are safe."""
 
     async def run(self, work: Callable[[Transaction], _T], *, write: bool = True) -> _T:
         """One transaction, which may be rolled back and run again. A read sees one snapshot."""
 
     async def clock(self) -> Callable[[], Moment]:
-        """The steady clock that all who use this database agree on."""
+        """The steady clock that all users of this database agree on."""
 
     def close(self) -> None: ...

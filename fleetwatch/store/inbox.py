@@ -19,7 +19,7 @@ from fleetwatch.store.tables import HOLD, lift_hold, pass_on_fleet_hold, put_hol
 
 _ORDER = TypeAdapter(Order)
 _POLL_SECONDS = 0.25
-_MOST_POLLS = 8  # then a wait ends anyway, so that a read that failed is made again
+_MOST_POLLS = 8  # after this many polls a wait ends anyway, so that a failed read is retried
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ class OrderInbox:
         await self._write(work, events, at)
 
     async def pass_on_hold(self, old: str, names: Collection[str], now: float) -> None:
-        """Hold the fleets that have taken the place of one that is held."""
+        """Copy the hold on the fleet `old` to the fleets that have replaced it."""
         await self._database.run(
             lambda db: pass_on_fleet_hold(db, old, [(new, None) for new in names], now)
         )
@@ -95,11 +95,11 @@ class OrderInbox:
     async def write_documents(
         self, fleet: str, writes: Sequence[DocumentWrite], events: Sequence[Event], at: Moment
     ) -> None:
-        """Write documents that the fleet only reads, such as a job's order, and wake it."""
+        """Write documents that the fleet only reads, such as a job's order, and wake the fleet."""
         await self._write(lambda db: tables.write_documents(db, fleet, writes, at), events, at)
 
     async def snapshot(self, fleet: str, known: InboxSnapshot | None = None) -> InboxSnapshot:
-        """This fleet's orders, and every fleet's holds, since a machine's follows it about."""
+        """This fleet's orders, and all holds, since a machine's hold follows it across fleets."""
 
         def work(db: Transaction) -> InboxSnapshot:
             version = tables.read_counter(db, "orders")
@@ -133,7 +133,7 @@ class OrderInbox:
         self, change: Callable[[Transaction], None], events: Sequence[Event], at: Moment
     ) -> None:
         def work(db: Transaction) -> None:
-            tables.increment_counter(db, "orders")  # first, so that people's writes take turns
+            tables.increment_counter(db, "orders")  # first, so its row lock serialises these writes
             change(db)
             tables.append_events(db, events, at)
 
@@ -141,10 +141,10 @@ class OrderInbox:
         self._wake_waiters()
 
     async def _poll(self) -> None:
-        """One read serves every fleet that waits."""
+        """Check whether the inbox has changed. One read serves every waiting fleet."""
         if time.monotonic() >= self._polled_at + _POLL_SECONDS:
             self._polled_at, seen = time.monotonic(), self._version
-            with suppress(StoreError):  # the next snapshot will meet it
+            with suppress(StoreError):  # the next snapshot will hit the same error
                 read = partial(tables.read_counter, name="orders")
                 self._version = await self._database.run(read, write=False)
             if self._version != seen:

@@ -9,9 +9,9 @@ from fleetwatch.store.store import Store
 
 
 async def read_job_statuses(store: Store, config: Config, also: str = "") -> list[JobStatus]:
-    """Every job in the config, and then those that have left it and may still be running.
+    """Every job in the config, and then any removed jobs that may still be running.
 
-    `also` names one that is wanted even if it has left the config and ended.
+    `also` names a job to include even if it was removed from the config and has ended.
     """
     specs = {spec.name: spec for spec in config.job}
     homes = await store.documents(ALL_FLEETS, JOB_HOMES)
@@ -30,7 +30,7 @@ async def read_job_statuses(store: Store, config: Config, also: str = "") -> lis
 
 
 async def read_stranded_jobs(store: Store, fleets: Collection[str]) -> list[JobStatus]:
-    """The jobs that may still run in a fleet that is none of these, and that nobody watches."""
+    """The jobs that may still be running in a fleet that is not in `fleets` and has no holder."""
     statuses, fleets = [], {*fleets, *await _leased_fleets(store)}
     for name, fleet in (await store.documents(ALL_FLEETS, JOB_HOMES)).items():
         job = None if fleet in fleets else (await store.documents(fleet, JOBS, name)).get(name)
@@ -40,7 +40,7 @@ async def read_stranded_jobs(store: Store, fleets: Collection[str]) -> list[JobS
 
 
 async def _leased_fleets(store: Store) -> set[str]:
-    """Another replica may have a fleet that our config lacks."""
+    """The fleets with a live holder. Another replica may hold one that our config lacks."""
     return {fleet for fleet, holder in (await store.holders()).items() if holder.alive}
 
 

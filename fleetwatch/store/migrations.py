@@ -22,7 +22,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX machines_by_fleet ON machines (fleet)",
         "CREATE TABLE host_keys (machine_id TEXT PRIMARY KEY, public_key TEXT NOT NULL)",
         "CREATE TABLE bad_cards (identity TEXT PRIMARY KEY, left_at DOUBLE PRECISION NOT NULL)",
-        # In these two, the machine id is empty for a whole fleet.
+        # In `holds` and `orders`, an empty machine id means the whole fleet.
         """CREATE TABLE holds (
             fleet TEXT NOT NULL, machine_id TEXT NOT NULL, record TEXT NOT NULL,
             PRIMARY KEY (fleet, machine_id)
@@ -43,7 +43,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
     ),
     (
-        # Documents: `folder` is the name of their kind.
+        # `papers` holds the documents, and `folder` is the name of a document's kind.
         """CREATE TABLE papers (
             fleet TEXT NOT NULL,
             folder TEXT NOT NULL,

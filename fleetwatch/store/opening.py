@@ -106,7 +106,7 @@ def connect_postgres(config: Config) -> "Postgres":
 
 
 def _refuse_to_abandon_sqlite(config: Config, where: str) -> None:
-    """The old state may owe a machine its start."""
+    """Refuse a new, empty database while a SQLite state exists, which may hold owed starts."""
     if sqlite.state_exists(config.state_dir):
         raise StoreError(
             f"{where} is empty, but there is a state in {config.state_dir}. Bring it along with "

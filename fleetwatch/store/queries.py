@@ -28,7 +28,8 @@ class EventFilter:
     fleets: Collection[str] | None = None
     machine_ids: Collection[str] | None = None
     kinds: Collection[str] | None = None  # names, or patterns such as "machine.*"
-    having: Collection[tuple[str, str]] = ()  # any of these (field, value), in evidence or not
+    # Any one of these (field, value) pairs, whether in the event itself or in its evidence.
+    having: Collection[tuple[str, str]] = ()
 
     def matches(self, entry: Entry) -> bool:
         return (
@@ -61,14 +62,17 @@ class HistoryQueries:
         self._database = database
 
     async def events(self, wanted: EventFilter, *, last: int | None = None) -> list[Entry]:
-        """In the log's order: all that are selected, or the latest so many."""
+        """The matching events in the log's order: all of them, or only the `last` latest."""
         found = await self._read(lambda db: _find_events(db, wanted, "entry", last))
         return [json.loads(text) for text in found]
 
     async def pages(
         self, wanted: EventFilter, *, last: int | None = None, up_to: int | None = None
     ) -> AsyncIterator[list[Entry]]:
-        """The same, up to that `seq`, for more than fit in memory. A slow reader blocks nobody."""
+        """Like `events`, but a page at a time and only up to the sequence number `up_to`.
+
+        This is for results that do not fit in memory. A slow reader blocks nobody.
+        """
         numbers = await self._read(lambda db: _find_events(db, wanted, "seq", last))
         numbers = [seq for seq in numbers if up_to is None or seq <= up_to]
         for start in range(0, len(numbers), _PAGE):
@@ -84,7 +88,7 @@ class HistoryQueries:
         return {entry["machine_id"]: entry for entry in map(json.loads, found)}
 
     async def recent_events(self, wanted: EventFilter, most: int) -> list[Entry]:
-        """So many events of each of `wanted.machine_ids`, in the log's order."""
+        """The `most` latest events of each of `wanted.machine_ids`, in the log's order."""
         found = await self._read(
             lambda db: _find_events(db, wanted, "entry", most, per_machine=True)
         )
@@ -93,7 +97,7 @@ class HistoryQueries:
     async def fleet_records(
         self, fleet: str, machine_ids: Collection[str] | None
     ) -> list[MachineRecord]:
-        """Of the fleet's machines, or of those among them. Departed ones too, until pruned."""
+        """The fleet's records, or only those in `machine_ids`. Includes unpruned departed ones."""
 
         def work(db: Transaction) -> list[MachineRecord]:
             found = db.execute("SELECT id, record FROM machines WHERE fleet = ?", (fleet,))
@@ -110,7 +114,7 @@ class HistoryQueries:
         return await self._read(_kinds_by_fleet)
 
     async def machines(self, name: str | None = None) -> list[KnownMachine]:
-        """All of them, or those with that name or id. Departed ones too, until they are pruned."""
+        """All machines, or those with that name or id. Includes departed ones, until pruned."""
         query = "SELECT id, fleet, name, departed FROM machines"
         found = await (
             self._rows(query)
@@ -122,7 +126,7 @@ class HistoryQueries:
         ]
 
     async def records(self, machine_ids: Collection[str]) -> dict[str, MachineRecord]:
-        """By id, departed or not."""
+        """These machines' records by id, including departed machines."""
         ids, records = list(machine_ids), {}
         for start in range(0, len(ids), _PAGE):
             page = ids[start : start + _PAGE]
@@ -161,7 +165,7 @@ def _find_events(
     *,
     per_machine: bool = False,
 ) -> list[Any]:
-    """That column of the selected events, or of the `last` so many by time, in the log's order."""
+    """One column of the matching events, or of the `last` latest, in the log's order."""
     tail = "" if last is None else f" ORDER BY ts DESC, seq DESC LIMIT {int(last)}"
     found = [
         row
@@ -174,7 +178,7 @@ def _find_events(
 
 
 def _index_ranges(db: Transaction, wanted: EventFilter) -> Iterator[tuple[str, list[str]]]:
-    """SQL conditions, with their values, that are each one stretch of one index."""
+    """SQL conditions and their values. Each condition scans a single range of one index."""
     where = "ts >= ? AND ts <= ?"
     values = [_ts(wanted.since or 0), "9" if wanted.until is None else _ts(wanted.until)]
     if pairs := _json_pairs(wanted):
@@ -193,7 +197,7 @@ def _index_ranges(db: Transaction, wanted: EventFilter) -> Iterator[tuple[str, l
             return
         for place, column in enumerate(("fleet", "event")):
             names = {pair[place] for pair in logged}
-            # As an expression, so that the planner keeps to the machine's index.
+            # `|| ''` makes the column an expression, so that the planner uses the machine index.
             where += f" AND {column} || '' IN ({tables.placeholders(names)})"
             values += names
     if wanted.machine_ids is None:
@@ -204,7 +208,7 @@ def _index_ranges(db: Transaction, wanted: EventFilter) -> Iterator[tuple[str, l
 
 
 def _kinds_by_fleet(db: Transaction) -> list[tuple[str, str]]:
-    """Hops along the index, where DISTINCT would read all of it."""
+    """Each logged (fleet, kind) pair. Skips through the index, where DISTINCT would scan it all."""
     return [
         (fleet, kind)
         for fleet in _distinct(db, "fleet", "")

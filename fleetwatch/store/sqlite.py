@@ -1,7 +1,7 @@
 """SQLite as a store: its files, its thread, and the rescue of a state that is deleted in use.
 
-A process that has the state open is then the only one to know which machines are owed a start and
-which are on hold, so it writes the state back.
+After such a deletion, only a process that still has the state open knows which machines are owed a
+start and which are on hold. So that process writes the state back.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ _WRITTEN_BACK_AS = "written_back_as"  # a counter in the old state: the new file
 _BUSY_SECONDS = 10
 _RESCUE_SECONDS = 10  # to wait for the process that has a deleted state open
 _RESCUE_PAUSE = 2
-_DELETING_TAKES = 0.1  # `rm -r` is left to finish
+_DELETING_TAKES = 0.1  # seconds to wait before writing back, so that an `rm -r` can finish
 
 
 class Sqlite:
@@ -43,7 +43,7 @@ class Sqlite:
     def __init__(self, connection: sqlite3.Connection, folder: Path | None) -> None:
         self._connection = connection
         self._folder = folder
-        # Memory never waits, and without a thread it also works on a virtual clock.
+        # An in-memory database never blocks, and without a thread it also works on a virtual clock.
         self._thread = ThreadPoolExecutor(1, "store") if folder else None
         self.leases = FileLeases(self, folder)
         self.problem: str | None = None
@@ -108,7 +108,7 @@ class Sqlite:
         self.leases.close()
 
     def _recover(self, folder: Path) -> None:
-        """The files that are open here are no longer the ones in the folder."""
+        """Reopen the state, or write it back, once the open files are not those in the folder."""
         if not self.leases.has_asked_for_a_lease:
             _await_rescue(folder)
             if not state_exists(folder):
@@ -138,7 +138,7 @@ class Sqlite:
         # The write lock makes processes that share the old files take turns.
         with _transaction(self._connection, write=True):
             if _was_written_back(self._connection, folder):
-                self.leases.relock()  # a lease that another was first to take is fenced off
+                self.leases.relock()  # if another process took a lease first, ours is fenced off
                 return
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self.leases.relock():
@@ -161,7 +161,7 @@ def state_exists(folder: Path) -> bool:
 
 
 def machine_names(folder: Path) -> list[str]:
-    """For completion: it answers at once or not at all, and migrates nothing."""
+    """Machine names for shell completion. Gives up quickly if busy, and migrates nothing."""
     uri = f"{(folder / STATE_FILE).as_uri()}?mode=ro"
     with suppress(sqlite3.Error), closing(sqlite3.connect(uri, timeout=0.2, uri=True)) as db:
         return [name for (name,) in db.execute("SELECT name FROM machines WHERE departed = 0")]
@@ -173,7 +173,7 @@ def is_intact(db: Transaction) -> bool:
 
 
 def _open(folder: Path, *, check: bool) -> sqlite3.Connection:
-    # Switching to WAL does not wait its turn, so first runs must not race.
+    # Switching to WAL ignores the busy timeout, so the lock keeps two first runs from racing.
     with _folder_lock(folder):
         connection = _connect(folder / STATE_FILE)
         try:
@@ -253,7 +253,10 @@ def _hint(error: sqlite3.Error) -> str:
 
 
 def _await_rescue(folder: Path) -> None:
-    """A new state beside a deleted one that is still in use would give a fleet two holders."""
+    """Wait for any process that is using a deleted state to write it back.
+
+    Creating a new state meanwhile would give a fleet two holders.
+    """
     give_up_at = time.monotonic() + _RESCUE_SECONDS
     while not state_exists(folder) and (users := sqlite_leases.processes_using(folder)):
         if time.monotonic() > give_up_at:
@@ -269,13 +272,16 @@ def _file_identity(folder: Path) -> tuple[int | None, ...]:
 
 
 def _was_written_back(old: Transaction, folder: Path) -> bool:
-    """By another process that had the same files open."""
+    """Whether another process with the same files open has already written the state back."""
     row = old.execute("SELECT value FROM counters WHERE name = ?", (_WRITTEN_BACK_AS,)).fetchone()
     return row is not None and row[0] == _inode(folder / STATE_FILE)
 
 
 def _write_back_state(old: Transaction, folder: Path) -> Path | None:
-    """In a write transaction. Returns where the state that was found in its place has gone."""
+    """Copy the open state into the folder. `old` must be a write transaction.
+
+    If another state was in the folder, it is set aside and its new path is returned.
+    """
     file, draft = folder / STATE_FILE, folder / f"{STATE_FILE}.new"
     draft.unlink(missing_ok=True)
     draft.touch(mode=0o600)
@@ -297,7 +303,7 @@ def _write_back_state(old: Transaction, folder: Path) -> Path | None:
 
 
 def _set_aside(file: Path) -> Path | None:
-    """With its write-ahead log, which SQLite would otherwise apply to the new file."""
+    """Rename a database, with its write-ahead log, which SQLite would apply to the new file."""
     aside = file.with_name(f"{file.name}.replaced-{time.time_ns()}") if file.exists() else None
     for suffix in _SUFFIXES:
         with suppress(FileNotFoundError):
@@ -309,7 +315,7 @@ def _set_aside(file: Path) -> Path | None:
 
 
 def _keep_holds(aside: Path, new: Transaction) -> None:
-    """A person may have placed a hold in the new state, before we noticed it."""
+    """Copy the holds from the set-aside state, where a person may just have placed one."""
     uri = f"{aside.as_uri()}?mode=ro"
     with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as other:
         holds = other.execute("SELECT * FROM holds").fetchall()

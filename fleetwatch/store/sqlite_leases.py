@@ -1,6 +1,7 @@
 """Leases on SQLite: a file lock, which the kernel frees the moment that its holder dies.
 
-Locks are tried only in write transactions, so that checking one never gets in a taker's way.
+Locks are tried only inside write transactions, so a process that is just testing a lock never
+blocks one that wants to take it.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ from fleetwatch.store import tables
 from fleetwatch.store.database import Database, Lease, LeaseHeld, LeaseHolder, Transaction
 
 _ALARMS: TypeAdapter[Sequence[Alarm]] = TypeAdapter(Sequence[Alarm])
-_MOST_PROCESSES = 16  # on one state; more of them work, but are not found
+_MOST_PROCESSES = 16  # per state; further processes work, but others cannot find them
 _SOCKET_TIMEOUT = 1.0
 _LONGEST_ANSWER = 16 << 20
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
@@ -39,7 +40,7 @@ class FileLeases:
         self._database, self._folder = database, folder
         self._locks: dict[str, int | None] = {}  # file descriptors, by fleet
         self._presence = _PresenceSocket(folder) if folder else None
-        self.has_asked_for_a_lease = False  # if so, it rescues a state that is deleted
+        self.has_asked_for_a_lease = False  # if so, this process writes back a deleted state
 
     @property
     def holds_any(self) -> bool:
@@ -77,7 +78,7 @@ class FileLeases:
         return None
 
     async def leave(self) -> None:
-        """The locks go with the process."""
+        """Nothing to do: the locks are freed when the process ends."""
 
     def publish(self, alarms: Sequence[Alarm]) -> None:
         if self._presence:
@@ -87,7 +88,7 @@ class FileLeases:
         return await asyncio.to_thread(_published_alarms, self._folder) if self._folder else []
 
     def relock(self) -> bool:
-        """Lock anew any file that was deleted or replaced. Returns False if another was first."""
+        """Retake locks whose files were deleted or replaced. False if another process has one."""
         for fleet, descriptor in list(self._locks.items()):
             assert descriptor is not None
             with suppress(FileNotFoundError):
@@ -111,7 +112,7 @@ class FileLeases:
     def ensure_a_survivor(
         self, db: Transaction, lease: Lease, records: Sequence[MachineRecord]
     ) -> None:
-        """All who share the file share a machine, which none of them stops."""
+        """Nothing to check: all users of the file run on one machine, which none of them stops."""
 
     def close(self) -> None:
         for fleet in list(self._locks):
@@ -167,7 +168,7 @@ class _PresenceSocket:
             return
         listener = socket.socket(socket.AF_UNIX)
         for address in _addresses(self._folder):
-            with suppress(OSError):  # it is taken
+            with suppress(OSError):  # the address is in use
                 listener.bind(address)
                 listener.listen()
                 self._listener = listener
@@ -190,7 +191,7 @@ class _PresenceSocket:
                         client.sendall(tables.encode(_ALARMS, self.alarms).encode())
             except OSError:
                 if self._listener is listener:
-                    time.sleep(0.01)  # it may be out of descriptors
+                    time.sleep(0.01)  # the process may be out of file descriptors
 
 
 def processes_using(folder: Path) -> list[int]:
@@ -221,7 +222,7 @@ def _addresses(folder: Path) -> list[str]:
 
 
 def _is_trusted(connection: socket.socket) -> bool:
-    """Any user may take or dial such an address. A state is used by its owner, and by root."""
+    """Whether the peer is our user, or either side is root. Any user can use these addresses."""
     ours, theirs = os.geteuid(), _peer(connection)[1]
     return theirs in (0, ours) or ours == 0
 

@@ -43,11 +43,11 @@ class Store:
 
     @property
     def problem(self) -> str | None:
-        """Why what is written now will be lost when this process ends."""
+        """Why new writes will be lost when this process ends. None if they are safe."""
         return self._database.problem
 
     async def clock(self) -> Callable[[], Moment]:
-        """The steady clock that all who use this store agree on."""
+        """The steady clock that all users of this store agree on."""
         return await self._database.clock()
 
     def close(self) -> None:
@@ -137,7 +137,7 @@ class Store:
         )
 
     async def abandoned_records(self, fleets: Collection[str]) -> list[MachineRecord]:
-        """Machines that are owed a start or left drained by some other fleet, which nobody runs."""
+        """Machines owed a start or left drained, in fleets not in `fleets` that have no holder."""
 
         def work(db: Transaction) -> list[MachineRecord]:
             owners = db.execute("SELECT DISTINCT fleet FROM machines").fetchall()
@@ -161,7 +161,7 @@ class Store:
         return await self._database.run(lambda db: tables.read_counter(db, "seq"), write=False)
 
     async def bad_cards(self, among: Collection[str], left_after: float) -> set[str]:
-        """Those of these GPUs that a machine has left as bad since then."""
+        """The GPUs in `among` that a machine was moved off as faulty, after `left_after`."""
 
         def work(db: Transaction) -> set[str]:
             query = "SELECT 1 FROM bad_cards WHERE identity = ? AND left_at > ?"
@@ -170,7 +170,10 @@ class Store:
         return await self._database.run(work, write=False) if among else set()
 
     async def prune(self, before: float, cards_before: float) -> None:
-        """Forget old events, but none that a log file lacks, and machines long departed."""
+        """Delete old events, departed machines, history documents and bad cards.
+
+        An event is kept until every log file has it.
+        """
 
         def work(db: Transaction) -> None:
             tables.lock_machines(db)
@@ -185,7 +188,7 @@ class Store:
         return await self._database.run(lambda db: tables.logged_seq(db, log), write=False)
 
     async def mark_logged(self, seq: int, log: str = tables.SQLITE_LOG_NAME) -> bool:
-        """Note that a log file holds `seq`. Returns False if it cannot be this state's."""
+        """Note that a log file has reached `seq`. False if the file must be another state's."""
         return await self._database.run(lambda db: tables.set_logged_seq(db, log, seq))
 
     async def host_key(self, machine_id: str) -> str | None:
@@ -210,7 +213,8 @@ class Store:
         try:
             return await self._database.run(checked)
         except (LeaseLost, CommitInDoubt):
-            # In doubt, memory and the store may differ. Only a new lease and a reload mend that.
+            # After a commit in doubt, memory and the store may differ. Only a new lease and a
+            # reload can correct that.
             lease.has_ended = True
             raise LeaseLost(lease.fleet) from None
 
@@ -223,7 +227,7 @@ class CachingStore(Store):
         self._cache: dict[str, _Cached] = {}
 
     async def load(self, fleet: str) -> tuple[FleetRecord, list[MachineRecord]]:
-        """A record that has not changed is the very object that the last call gave."""
+        """A record that has not changed is the same object that the last call returned."""
         known = self._cache.get(fleet, {})
 
         def work(db: Transaction) -> tuple[FleetRecord, _Cached]:
@@ -234,7 +238,7 @@ class CachingStore(Store):
 
 
 def _refreshed(db: Transaction, fleet: str, known: _Cached) -> _Cached:
-    # Every row's time, not just the late ones: commits need not land in the order of their times.
+    # Compare every row's `saved_at`, not just the newest: commits can land out of time order.
     query = "SELECT id, saved_at FROM machines WHERE fleet = ? AND departed = 0"
     saved = dict(db.execute(query, (fleet,)).fetchall())
     cached = {key: entry for key, entry in known.items() if saved.get(key) == entry[0]}

@@ -29,10 +29,13 @@ MACHINE_RECORD = TypeAdapter(MachineRecord)
 _FLEET_RECORD = TypeAdapter(FleetRecord)
 
 _CLAIMED_AT_ONCE = 200
-_JUST_LEFT = 3600  # one fleet may let a machine go a little before another takes it
+# A fleet's hold follows a machine that another fleet claims within this many seconds of leaving.
+_JUST_LEFT = 3600
 
 SQLITE_LOG_NAME = ""  # the name of a SQLite state's one log
-_LOG_AWAITED_FOR = 30 * 86400  # beyond keep_history; a replica that stays away so long has retired
+# How long beyond `keep_history` events are kept for a replica's log file. A replica that is away
+# for longer is taken to be retired.
+_LOG_AWAITED_FOR = 30 * 86400
 _PRUNED_AT_ONCE = 100_000
 
 _NEVER_COPIED = ("clocks", "replicas")  # these tables mean nothing in another database
@@ -42,7 +45,7 @@ _COPIED_AT_ONCE = 200
 def encode(adapter: TypeAdapter[_T], value: _T) -> str:
     try:
         return adapter.dump_json(value).decode()
-    except ValueError:  # half a character, which a cloud's JSON can spell
+    except ValueError:  # a lone surrogate, which a cloud's JSON can contain
         return _without_surrogates(
             json.dumps(adapter.dump_python(value, mode="json"), ensure_ascii=False)
         )
@@ -127,7 +130,8 @@ def claim_machines(
     for start in range(0, len(records), _CLAIMED_AT_ONCE):
         page = {record.machine.id: record for record in records[start : start + _CLAIMED_AT_ONCE]}
         among = f"FROM machines WHERE id IN ({placeholders(page)})"
-        # Owners first: one that proves dead can write no more, so the records read next are final.
+        # Check the owners first. A dead owner can write no more, so the records read next are
+        # final.
         owners = db.execute(f"SELECT DISTINCT fleet {among} AND departed = 0", [*page]).fetchall()
         rivals = {owner for (owner,) in owners if owner != fleet and is_watched(owner)}
         found = db.execute(f"SELECT id, fleet, departed, saved_at, record {among}", [*page])
@@ -161,7 +165,7 @@ def intends_a_call(db: Transaction, records: Iterable[MachineRecord]) -> bool:
 
 
 def owed_or_drained(db: Transaction, fleet: str) -> list[MachineRecord]:
-    # LIKE only spares decoding the records that cannot match.
+    # The LIKE is only an optimisation: it avoids decoding records that cannot match.
     query = """SELECT record FROM machines WHERE fleet = ?
         AND (owed_start = 1 OR (departed = 0 AND record LIKE ?))"""
     records = (
@@ -178,7 +182,7 @@ def prune_machines(db: Transaction, before: float) -> None:
 
 
 def lock_machines(db: Transaction) -> None:
-    """Claims and prunes go one at a time, since both decide whether a machine is anybody's."""
+    """Serialise claims and prunes, since both decide whether a machine belongs to a fleet."""
     db.execute("UPDATE counters SET value = value WHERE name = 'schema'")
 
 
@@ -242,14 +246,16 @@ def lift_hold(db: Transaction, hold: Hold) -> None:
 def pass_on_fleet_hold(
     db: Transaction, old: str, to: Collection[tuple[str, str | None]], now: float
 ) -> None:
-    """Have a fleet's hold follow its machines into other fleets. A machine's own goes by its id.
+    """Copy a fleet's hold to the fleets that took its machines.
 
-    `to` pairs a fleet with a machine's id, or with None if it is the old fleet renamed.
+    `to` pairs a new fleet with a machine's id, or with None if it is the old fleet renamed. A hold
+    on a single machine needs no copying, since it is found by the machine's id.
     """
     query = "SELECT record FROM holds WHERE fleet = ? AND machine_id = ''"
     if not db.execute(query, (old,)).fetchone():
         return
-    increment_counter(db, "orders")  # so that holders read the holds again, and no release slips in
+    # This makes lease holders read the holds again, and blocks any release until the commit.
+    increment_counter(db, "orders")
     found = [decode(HOLD, text) for (text,) in db.execute("SELECT record FROM holds")]
     on_fleets = {hold.fleet: hold for hold in found if hold.machine_id is None}
     on_machines = {hold.machine_id: hold for hold in found if hold.machine_id}
@@ -262,7 +268,8 @@ def pass_on_fleet_hold(
     remains = "SELECT 1 FROM machines WHERE fleet = ? AND departed = 0 LIMIT 1"
     is_renamed = any(machine_id is None for _, machine_id in to)
     if is_renamed and not db.execute(remains, (old,)).fetchone():
-        lift_hold(db, hold)  # or it would return with the old name, after a release under the new
+        # Otherwise the hold would come back with the old name, even if released under the new one.
+        lift_hold(db, hold)
 
 
 def _outlasts(hold: Hold, other: Hold) -> bool:
@@ -282,9 +289,9 @@ async def read_host_keys(database: Database, machine_ids: Sequence[str]) -> list
 
 
 async def pin_host_keys(database: Database, pins: Sequence[tuple[str, str]]) -> list[None]:
-    """A machine's first key stays."""
+    """Pin host keys. A machine that already has a pinned key keeps it."""
     query = "INSERT INTO host_keys VALUES (?, ?) ON CONFLICT (machine_id) DO NOTHING"
-    in_order = sorted(pins, key=itemgetter(0))  # or two processes could each wait for the other
+    in_order = sorted(pins, key=itemgetter(0))  # or two processes could deadlock
     await database.run(lambda db: db.executemany(query, in_order))
     return [None] * len(pins)
 
@@ -293,7 +300,7 @@ async def pin_host_keys(database: Database, pins: Sequence[tuple[str, str]]) -> 
 
 
 def append_events(db: Transaction, events: Sequence[Event], at: Moment) -> list[Entry]:
-    """Call it last, since every other writer of events waits from here to the commit."""
+    """Call this last in a transaction: other writers of events are blocked until the commit."""
     first = increment_counter(db, "seq", len(events)) - len(events) + 1 if events else 0
     entries = [event.entry(seq, at.wall) for seq, event in enumerate(events, first)]
     for event, entry in zip(events, entries, strict=True):
@@ -316,9 +323,10 @@ def logged_seq(db: Transaction, name: str) -> int:
 
 
 def set_logged_seq(db: Transaction, name: str, seq: int) -> bool:
-    """Note how far a log file has got. Returns False if it cannot be this state's.
+    """Note how far a log file has got. Returns False if the file must be another state's.
 
-    A file older than the store keeps its numbering, unless that would leave a gap in others.
+    If the file is ahead of the store, the store continues from the file's numbering. On PostgreSQL
+    that is allowed only before the first event, or other log files would have a gap.
     """
     if read_counter(db, "seq") < seq:
         below = seq if name == SQLITE_LOG_NAME else 1
@@ -363,7 +371,7 @@ def are_tables_empty(db: Transaction, names: Collection[str]) -> bool:
 
 
 def copy_tables(source: Transaction, target: Transaction, names: Collection[str]) -> dict[str, int]:
-    """Returns the number of rows in each table, which both sides have counted."""
+    """Copy these tables. Returns each one's row count, checked to match on both sides."""
     counts = {}
     target.execute("DELETE FROM counters")
     for name in names:

@@ -1,4 +1,4 @@
-"""A fleet's background controllers. A new one is a file here, and its line below."""
+"""A fleet's background controllers. To add one, write a module here and list it below."""
 
 from fleetwatch.engine.controllers.base import Controller
 from fleetwatch.engine.controllers.causes import CauseController

@@ -11,21 +11,22 @@ from fleetwatch.engine.fleet_state import FleetState
 
 @dataclass(frozen=True, slots=True)
 class ControllerContext:
-    """What a controller may use of its fleet."""
+    """The parts of a fleet that a controller may use."""
 
     fleet_state: FleetState
     cloud: FencedCloud
     deps: Dependencies
     # Read and probe these machines now. Returns the ids of those whose cloud could be read.
     refresh: Callable[[Collection[str]], Awaitable[set[str]]]
-    reprobe: Callable[[Collection[str]], None]  # have them probed and decided anew, soon
+    reprobe: Callable[[Collection[str]], None]  # schedule a new probe and decision for each
     relist: Callable[[], None]  # have the fleet listed soon
 
 
 class Controller:
     """A fleet's background task. It begins after the first round of probes and delays no repair."""
 
-    runs_on_changes: ClassVar[bool] = False  # not only each interval, but on each change or order
+    # Also run on each change or order, not only each interval.
+    runs_on_changes: ClassVar[bool] = False
 
     def __init__(self, context: ControllerContext) -> None:
         self.context = context
@@ -35,12 +36,12 @@ class Controller:
 
     @property
     def is_wanted(self) -> bool:
-        """Whether this fleet, in this process, has any use for it."""
+        """Whether this fleet needs this controller in this process."""
         return not self.deps.orders_only
 
     @property
     def is_under_way(self) -> bool:
-        """Whether a sweep that sees things through should wait for more passes."""
+        """Whether a sweep that waits for repairs to finish should wait for more passes."""
         return False
 
     @property
@@ -53,4 +54,4 @@ class Controller:
         raise NotImplementedError
 
     async def close(self) -> None:
-        """End any tasks of its own. Its last pass is over, and the lease is still held."""
+        """End the controller's own tasks. Called after its last pass, while the lease is held."""

@@ -50,7 +50,7 @@ class CauseController(Controller):
         return None
 
     def _due_interruptions(self) -> dict[str, UnexplainedInterruption]:
-        """Overdue ones, whose causes have been guessed, are looked for less often."""
+        """The interruptions to look up now. Overdue ones have a guessed cause, and wait longer."""
         unexplained = self.fleet_state.unexplained
         checked_at = self.fleet_state.fleet_record.guesses_checked_at
         overdue = [interruption for interruption in unexplained.values() if interruption.overdue]
@@ -62,7 +62,7 @@ class CauseController(Controller):
         }
 
     async def _read_audit_log(self, since: float) -> Mapping[str, Sequence[CloudEvent]] | None:
-        """Its events by machine, or None if it cannot be read."""
+        """The audit log's events by machine, or None if the log cannot be read."""
         try:
             cloud_events = await self.context.cloud.cloud_events(self.fleet, since)
         except CloudError:

@@ -11,8 +11,8 @@ from fleetwatch.model.events import Event
 from fleetwatch.policy import cloud_tasks
 
 _FIRST_LOOK_BACK = 24 * 3600
-_MOST_READ_SINGLY = 5000  # for more, reading all of the fleet's is cheaper
-_OVERLAP = 120  # the cloud's clock is not ours
+_MOST_READ_SINGLY = 5000  # above this, reading all of the fleet's stored tasks is cheaper
+_OVERLAP = 120  # seconds read twice, since the cloud's clock may differ from ours
 
 
 class CloudTaskController(Controller):

@@ -69,7 +69,8 @@ class CommandController(Controller):
 
     def _is_unwell(self, run: CommandRun) -> bool:
         record = self.fleet_state.records.get(run.machine_id)
-        if record is None or record.departed or run.key == Hook.REPLACE:  # a vacancy says so itself
+        # A vacancy reports its own failure.
+        if record is None or record.departed or run.key == Hook.REPLACE:
             return False
         return record.repair is not None or not record.is_fit
 

@@ -24,7 +24,7 @@ from fleetwatch.policy.jobs.situation import SearchProgress
 from fleetwatch.util.aio import monotonic
 
 _READS_AT_ONCE = 8  # if a whole fleet falls silent, its cloud must not be flooded
-_READ_SILENT_FOR = 300  # then the listing is soon enough
+_READ_SILENT_FOR = 300  # seconds of direct reads; after that, regular listings are enough
 _SEARCHES_AT_ONCE = 64
 _RUNS_NOTHING = (Power.STOPPED, Power.HALTED, Power.GONE, Power.STARTING)
 
@@ -34,7 +34,7 @@ TaskFactory = Callable[[], Coroutine[None, None, None]]
 
 @dataclass(slots=True, eq=False)
 class MemberPoll:
-    """A call that is repeated to one member, and the replies that no decision has taken yet."""
+    """A repeated call to one job member, and its replies that policy has not yet seen."""
 
     call: MemberCall
     generation: Generation
@@ -59,13 +59,13 @@ class MemberPoller:
         self._context, self._on_news = context, on_news
         self._fleet_state, self._deps = context.fleet_state, context.deps
         self._fleet = context.fleet_state.fleet
-        # Not a TaskGroup: each is started and cancelled by its key, and fails alone.
+        # Not a TaskGroup: each task is started and cancelled by its key, and fails alone.
         self._tasks: dict[Hashable, asyncio.Task[None]] = {}
-        self._unended: set[asyncio.Task[None]] = set()  # with those that are being cancelled
+        self._unended: set[asyncio.Task[None]] = set()  # includes tasks that are being cancelled
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
 
     def run_only(self, wanted: Mapping[Hashable, TaskFactory]) -> None:
-        """Have just these tasks going. One that has failed raises here, and is then begun anew."""
+        """Run exactly these tasks. A failed task raises here, and the next call restarts it."""
         for key, task in list(self._tasks.items()):
             if task.done():
                 self._tasks.pop(key).result()
@@ -90,7 +90,7 @@ class MemberPoller:
             self._on_news()
 
     async def check(self, machine_id: str) -> None:
-        """Read and probe a machine, until that works."""
+        """Read and probe a machine, retrying until the cloud read succeeds."""
         began = self._deps.now()
         while not await self._context.refresh([machine_id]):
             self.unreadable.add(machine_id)
@@ -101,14 +101,14 @@ class MemberPoller:
         self.checked[machine_id] = began
 
     def forget_old_checks(self) -> None:
-        """Forget those of machines that are no longer in the fleet."""
+        """Forget the checks of machines that are no longer in the fleet."""
         records = self._fleet_state.records
         self.unreadable &= records.keys()
         for machine_id in self.checked.keys() - records.keys():
             del self.checked[machine_id]
 
     async def poll_member(self, poll: MemberPoll) -> None:
-        """Call again and again. Only a reply that differs from the last one is passed on."""
+        """Call the member repeatedly. Only a reply that differs from the last is passed on."""
         last, since = None, monotonic()
         while True:
             began = monotonic()
@@ -156,11 +156,11 @@ class MemberPoller:
             async with self._reads:
                 record, asked_at = self._fleet_state.records.get(machine_id), monotonic()
                 with suppress(CloudError):
-                    if record and not record.repair:  # or its reconciler is reading it
+                    if record and not record.repair:  # during a repair, the reconciler reads it
                         machine = await self._context.cloud.get(record.machine)
                         await self._apply_read(record, machine, asked_at)
                 await asyncio.sleep(_between_reads(waited))
-        await asyncio.Event().wait()  # a task that ended would be begun anew
+        await asyncio.Event().wait()  # block, since `run_only` would restart a task that ended
 
     async def _apply_read(
         self, record: MachineRecord, machine: Machine | None, asked_at: float
@@ -172,7 +172,7 @@ class MemberPoller:
             self._context.reprobe([machine_id])
 
     async def read_departed(self, machine: Machine) -> None:
-        """One that has left the fleet may still run the job, so it is read until it is off."""
+        """Keep reading a machine that has left the fleet, since it may still be running the job."""
         while True:
             with suppress(CloudError):
                 read = await self._context.cloud.get(machine)
@@ -183,24 +183,27 @@ class MemberPoller:
 
 
 def _between_reads(waited: float) -> float:
-    """A machine can take a minute to go off. This leaves its restart some of Azure's reads."""
+    """The pause between reads of a silent machine, which can take a minute to go off.
+
+    The pause grows, so that some of Azure's read quota is left for the machine's restart.
+    """
     return min(max(waited / 3, 1.5), 6) if waited < 100 else 10
 
 
 class LaunchSearcher:
     """Searches each machine of a fleet for launches of its jobs.
 
-    Once is enough for as long as this process holds the fleet, since nothing else then launches.
+    One search is enough while this process holds the fleet, since no other can then launch a job.
     """
 
     def __init__(self, context: ControllerContext) -> None:
         self.found: dict[str, Sequence[FoundLaunch]] = {}  # by machine
         self.seen_running: set[LaunchKey] = set()
         self.has_first_round = False
-        self._fresh: dict[str, Sequence[FoundLaunch]] = {}  # answers that have yet to be taken
-        self._pending: set[str] = set()  # a first answer is expected soon
-        self._silent: set[str] = set()  # may be running something, and cannot be searched
-        self._failed: set[str] = set()  # a search got no answer
+        self._fresh: dict[str, Sequence[FoundLaunch]] = {}  # answers not yet returned by `take`
+        self._pending: set[str] = set()  # machines whose first answer is expected soon
+        self._silent: set[str] = set()  # machines that may be running a job but cannot be searched
+        self._failed: set[str] = set()  # machines that did not answer a search
         self._seen_off: set[str] = set()
         self._again: set[str] = set()  # see `repeat`
         self._slots = asyncio.Semaphore(_SEARCHES_AT_ONCE)
@@ -247,7 +250,7 @@ class LaunchSearcher:
         }
 
     def take(self) -> Mapping[str, Sequence[FoundLaunch]] | None:
-        """The new answers, once no more are expected: half a round would show half a job."""
+        """The new answers, or None while more are expected: a partial round may show half a job."""
         if self._pending or (self.has_first_round and not self._fresh):
             return None
         fresh, self._fresh, self.has_first_round = self._fresh, {}, True
@@ -261,7 +264,7 @@ class LaunchSearcher:
         return fresh
 
     def forget_all_but(self, generations: Iterable[Generation | None]) -> None:
-        """Of what has been seen running, keep only the members of these."""
+        """Remove from `seen_running` all but the members of these generations."""
         self.seen_running &= {
             generation.key_of(member)
             for generation in filter(None, generations)
@@ -269,7 +272,7 @@ class LaunchSearcher:
         }
 
     def repeat(self, machine_ids: Collection[str]) -> None:
-        """Search these once per interval, in place of those that were named before."""
+        """Search these machines again each interval. Replaces the set from the previous call."""
         self._again = set(machine_ids)
 
     async def _search(self, machine_id: str, jobs: Collection[str]) -> None:
@@ -286,7 +289,7 @@ class LaunchSearcher:
 
 
 def _may_answer(record: MachineRecord) -> bool:
-    """Probes go on trying a silent machine, so no search need wait for its timeout."""
+    """Whether a search is worth trying. A silent machine is left to the probes to retry."""
     is_unprobed_boot = record.booting_since is not None and record.findings is None
     if record.machine.power is Power.STOPPING or is_unprobed_boot:
         return False

@@ -39,8 +39,8 @@ from fleetwatch.policy.situation import Situation
 from fleetwatch.util.aio import wait_for_event
 
 _RECHECK = 0.25  # seconds between decisions while answers are awaited
-_PAUSE_PER_MACHINE = 0.0005  # a decision reads every record, so a large fleet's are batched
-_LONGEST_SWEEP_WAIT = 90  # a sweep leaves a longer back-off to the next one
+_PAUSE_PER_MACHINE = 0.0005  # seconds; a decision reads every record, so large fleets batch them
+_LONGEST_SWEEP_WAIT = 90  # seconds; a longer back-off is left to the next sweep
 
 
 class JobController(Controller):
@@ -54,15 +54,17 @@ class JobController(Controller):
         self._job_store = JobStore(context)
         self._poller = MemberPoller(context, self._on_news)
         self._searcher = LaunchSearcher(context)
-        self._foreign: dict[str, set[str]] = {}  # by job: where another config's of its name runs
+        # By job name: the machines on which another config runs a job of the same name.
+        self._foreign: dict[str, set[str]] = {}
         self._polls: dict[str, dict[LaunchKey, MemberPoll]] = {}  # by job
         self._decisions: list[JobDecision] = []
-        self._current: set[str] = set()  # jobs whose members this process has all asked
+        # Jobs whose state is up to date: every member has replied to this process, or none runs.
+        self._current: set[str] = set()
         self._has_news = asyncio.Event()
 
     @property
     def is_wanted(self) -> bool:
-        """Even with no job in the config, since one that has left it may still be running."""
+        """Wanted even with no job in the config, since a removed job may still be running."""
         return not self.fleet.by_api_alone
 
     @property
@@ -85,7 +87,7 @@ class JobController(Controller):
                     break
                 await wait_for_event(self._has_news, _RECHECK)
         except BaseException:
-            # With the store or the lease in doubt, no call goes on, and memory is not trusted.
+            # The store or the lease may have failed, so cancel all calls and drop the cached state.
             self._poller.cancel_all()
             self._job_store.is_loaded, self._polls, self._decisions = False, {}, []
             self._current.clear()
@@ -147,7 +149,7 @@ class JobController(Controller):
         await job_store.obey_on_done()
 
     async def _search(self) -> dict[Hashable, TaskFactory]:
-        """Adopt what has been found. Returns the searches that should be going on."""
+        """Adopt the launches found so far. Returns the searches that should be running."""
         searcher, jobs = self._searcher, self._job_store.jobs
         is_needed = self._specs or any(job.may_be_running for job in jobs.values())
         names = list(jobs) if is_needed else []
@@ -157,7 +159,7 @@ class JobController(Controller):
             for name in adoption.former_names(launches, self._job_store.fleet_situation()):
                 await self._job_store.add(name)
             if names and len(jobs) > len(names):  # a job was added
-                # The search left out its members that have no process, so it begins again.
+                # The search skipped the new job's members that have no process, so start over.
                 self._poller.cancel_all()
                 self._searcher = LaunchSearcher(self.context)
                 return self._searcher.plan(list(jobs))
@@ -214,7 +216,7 @@ class JobController(Controller):
     def _run_tasks(
         self, decisions: Sequence[JobDecision], searches: dict[Hashable, TaskFactory]
     ) -> None:
-        """Have the polls, reads and searches going that these decisions need, and no others."""
+        """Run the polls, reads and searches that these decisions need, and cancel all others."""
         poller, wanted = self._poller, dict(searches)
         for decision in decisions:
             polls = self._polls[decision.job.name] = self._polls_for(decision)
@@ -264,12 +266,12 @@ class JobController(Controller):
 
 
 def _poll_kind(call: MemberCall, generation: Generation) -> Hashable:
-    """A call that is in flight is broken off when this changes."""
+    """A poll's identity. When this changes, the call in flight is cancelled."""
     return call, generation.on == "head" and generation.members[0].is_live
 
 
 class JobStore:
-    """A fleet's job records: which are its own, and the writes that change them."""
+    """The records of the jobs that belong to a fleet, and the writes that change them."""
 
     def __init__(self, context: ControllerContext) -> None:
         self.jobs: dict[str, JobRecord] = {}
@@ -308,7 +310,7 @@ class JobStore:
             self.elsewhere.pop(name, None)
 
     async def _claim(self, name: str) -> None:
-        """Take a job's record from the fleet that had it, unless it runs on that one's machines."""
+        """Move a job's record to this fleet, unless the job still runs only in its old fleet."""
         store, ours = self._deps.store, self._fleet.name
         home = (await store.documents(ALL_FLEETS, JOB_HOMES, name)).get(name, ours)
         job = (await store.documents(home, JOBS, name)).get(name) or JobRecord(name, ours)
@@ -345,7 +347,7 @@ class JobStore:
                 await self._order_down(job)
 
     async def _order_down(self, job: JobRecord) -> None:
-        # The inbox does not check the lease, so a write that does comes first.
+        # The inbox does not check the lease, so first make a write that does.
         await self._fleet_state.write_documents([JOBS.put(job.name, job)])
         at, kind, by = self._deps.clock(), OrderKind.DOWN, f"job {job.name}"
         reason = f'{by} is done, and has on_done = "down"'

@@ -10,7 +10,7 @@ from fleetwatch.policy import queue_outliers
 
 
 class QueueController(Controller):
-    """Runs the user's queue command each interval, and has `policy.queue_outliers` judge it."""
+    """Reads the queue's counts each interval, and has `policy.queue_outliers` judge them."""
 
     @property
     def is_wanted(self) -> bool:

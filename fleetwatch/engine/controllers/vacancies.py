@@ -33,7 +33,7 @@ class VacancyController(Controller):
 
     @property
     def is_wanted(self) -> bool:
-        # Even a process that serves an order: `repair` can give a machine up.
+        # Wanted even when only carrying out an order, since `repair` can replace a machine.
         return bool(
             self.fleet.allow_replace or self.fleet.fills_vacancies or self.fleet_state.vacancies
         )
@@ -67,12 +67,12 @@ class VacancyController(Controller):
             for vacancy in due
             if not vacancies.launch_block(vacancy, self._situation(vacancy))
         ]
-        # `restart_if` is not asked about a machine that a repair gave up.
+        # `restart_if` is not asked about a machine that a repair chose to replace.
         needs_consent = any(vacancy.loss is not VacancyCause.REPLACED for vacancy in unblocked)
         vetoed = needs_consent and await self._is_vetoed()
         begun: list[Vacancy] = []
         if due:
-            await self.fleet_state.take_orders()  # a person wins: a last look for holds
+            await self.fleet_state.take_orders()  # a last check for holds, which come first
             await self.fleet_state.commit_update(lambda *_: self._begin_launches(vetoed, begun))
         await asyncio.gather(*map(self._fill, begun))
         now = self.deps.now()
@@ -85,7 +85,7 @@ class VacancyController(Controller):
 
     @property
     def _to_fill(self) -> list[Vacancy]:
-        """Those that are still empty, and that this process may fill."""
+        """The vacancies that are still empty, and that this process may fill."""
         return [
             vacancy
             for vacancy in self.fleet_state.vacancies.values()
@@ -125,7 +125,7 @@ class VacancyController(Controller):
         return not result.succeeded
 
     def _begin_launches(self, vetoed: bool, begun: list[Vacancy]) -> FleetUpdate:
-        """The intent to fill each vacancy that is due and not blocked. Adds those to `begun`."""
+        """Record the intent to fill each due, unblocked vacancy, and append those to `begun`."""
         events: list[Event] = []
         writes = []
         for before in self._to_fill:
@@ -178,6 +178,6 @@ class VacancyController(Controller):
         result = await self.deps.commands.run_hook(Hook.REPLACE, self.fleet, None, facts)
         if result.succeeded:
             return None
-        # One that was cut short may have made a machine.
+        # A command that was cut short may still have created a machine.
         kind = ErrorKind.UNCERTAIN if result.status is None else ErrorKind.REFUSED
         return CloudFailure(kind, f"Exit{result.status}", result.describe("the replace command"))

@@ -1,6 +1,6 @@
 """One steady clock for every host: the database's, plus an origin that is stored in it.
 
-A reading costs no round trip. It is the time since this host booted, plus an offset that
+Reading the clock needs no round trip. It is the time since this host booted, plus an offset that
 each renewal of the lease corrects.
 """
 
@@ -25,12 +25,12 @@ class SharedClock:
         self._offset = self._latest = -math.inf  # until it is first corrected
 
     def __call__(self) -> Moment:
-        # Never the same twice, since a `CachingStore` knows a changed record by when it was saved.
+        # Never return the same time twice: `CachingStore` detects changes by a record's `saved_at`.
         self._latest = max(self._latest + _TICK, self._offset + since_boot())
         return Moment(self._latest, time.time())
 
     def correct(self, reading: float, asked_at: float) -> None:
-        """The database read its clock at some time since `asked_at`. Move only as far as needed."""
+        """Adjust the offset as little as possible to fit a reading taken since `asked_at`."""
         least, most = reading - since_boot(), reading - asked_at
         self._offset = min(max(self._offset, least), most)
 
@@ -44,7 +44,10 @@ def set_to(db: Transaction, steady: float) -> None:
 
 
 def keep_from_going_back(db: Transaction, steady: float) -> None:
-    """After the server's clock was set back, or a standby with a slow one took over."""
+    """Move the database's steady clock forward to `steady`, if it has fallen behind.
+
+    That happens when the server's clock is set back, or a standby with a slow clock takes over.
+    """
     db.execute(
         f"UPDATE clocks SET origin = ? - {NOW} WHERE {_OURS} AND origin + {NOW} < ?",
         (steady, steady - SLACK),

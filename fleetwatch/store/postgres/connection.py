@@ -29,15 +29,17 @@ NOW = "extract(epoch FROM clock_timestamp())::float8"
 _DEFAULTS = {
     "application_name": ("PGAPPNAME", "fleetwatch"),
     "connect_timeout": ("PGCONNECT_TIMEOUT", "3"),  # for each host
-    "target_session_attrs": ("PGTARGETSESSIONATTRS", "read-write"),  # of several, the primary
+    # Of several hosts, use the primary.
+    "target_session_attrs": ("PGTARGETSESSIONATTRS", "read-write"),
     "keepalives_idle": ("", "10"),
     "keepalives_interval": ("", "2"),
     "tcp_user_timeout": ("", "15000"),
 }
-_RECONNECT_AFTER = 0.5  # until then a failure is repeated, so queued work fails at once
+# For this many seconds a connection failure is raised again, so that queued work fails at once.
+_RECONNECT_AFTER = 0.5
 _TIMEOUT_CHECKED_EVERY = 0.2
 
-# libpq gives a failed login no code, so only its words tell these from an outage.
+# libpq has no error code for a failed login, so only the message separates these from an outage.
 _HINTS = {
     r"authentication failed|no password supplied|role .* does not exist": (
         "Check the user in `store`, and its password: in the URL, PGPASSWORD or ~/.pgpass."
@@ -58,11 +60,11 @@ _READER_IDLE_SECONDS = 60  # a reader holds no lock that a write waits for
 
 
 class Transactor:
-    """Runs whole transactions on one connection. Each sets its own limits, for poolers."""
+    """Runs transactions on one connection. Each sets its own timeouts, to work behind a pooler."""
 
     def __init__(self, url: str, lease: float, timeout: float) -> None:
         self.connection, self._url = Connection(url, timeout), url
-        # A frozen writer is thrown out well before those behind it give up, or its lease ends.
+        # The server drops a frozen writer well before its lease ends or blocked writers time out.
         limits = {"lock_timeout": lease, "statement_timeout": timeout * 0.9}
         idle = "idle_in_transaction_session_timeout"
         self._begin = {
@@ -103,7 +105,7 @@ class Transactor:
 
 
 class BufferedTransaction:
-    """A transaction whose writes wait, to travel with its next query or with its commit."""
+    """A transaction that buffers its writes, and sends them with its next query or its commit."""
 
     def __init__(self, connection: "Connection", begin: str) -> None:
         self.has_begun = self.is_committing = False
@@ -119,7 +121,7 @@ class BufferedTransaction:
             self.execute(statement, row)
 
     def execute_and_commit(self, query: str, values: Sequence[Any] = ()) -> "FetchedRows":
-        """A last query, which travels with the commit. So no lock is held for a round trip."""
+        """Send a last query together with the commit, so that no lock is held for a round trip."""
         self._add(_translated(query)[0], values)
         return FetchedRows(self.commit())
 
@@ -164,15 +166,15 @@ class Connection:
     def __init__(self, url: str, timeout: float) -> None:
         self._url, self.timeout = url, timeout
         self._connection: _PsycopgConnection | None = None
-        self._socket: socket.socket | None = None  # the connection's, in a copy that is ours
+        self._socket: socket.socket | None = None  # our own duplicate of the connection's socket
         self._failure: tuple[float, psycopg.Error] | None = None
         self._give_up_at = math.inf
         self._lock = threading.Lock()
 
     def open(self) -> None:
-        """Make sure of a connection that, as far as can be told, is alive."""
+        """Connect, unless there is already a connection that appears to be alive."""
         if self._socket and _is_readable(self._socket):
-            self.close()  # between transactions, a server sends only the reason why it hangs up
+            self.close()  # between transactions, a server writes only when it is hanging up
         if self._connection:
             return
         if self._failure and time.monotonic() < self._failure[0] + _RECONNECT_AFTER:
@@ -231,7 +233,11 @@ class Connection:
             self._connection = self._socket = None
 
     def _enforce_timeout(self, connection: _PsycopgConnection) -> None:
-        """TCP's own timeouts miss a frozen server, and a proxy that has lost its far side."""
+        """Shut down the socket when a query is overdue.
+
+        TCP's own timeouts miss a frozen server, and a proxy that has lost its connection to the
+        server.
+        """
         while self._connection is connection:
             with self._lock, suppress(OSError):
                 if self._socket and time.monotonic() >= self._give_up_at:
@@ -240,7 +246,7 @@ class Connection:
 
 
 class _NumberLoader(Loader):
-    """Sums and averages come as they do from SQLite."""
+    """Loads `numeric` values, such as sums and averages, as int or float, like SQLite."""
 
     def load(self, data: Any) -> float:
         text = bytes(data)
@@ -287,7 +293,7 @@ def _password_in_environment() -> list[str]:
 
 
 def _reasons_in(message: str) -> str:
-    """Each host's own reason, once, without libpq's preambles and hints."""
+    """The distinct reasons why each host failed, without libpq's preambles and hints."""
     lines = (line for line in message.splitlines() if not line.startswith(("\t", "Multiple conn")))
     reasons = (re.split(r"failed: (?!.*failed: )(?:FATAL: +)?", line)[-1] for line in lines)
     return "; ".join(dict.fromkeys(reason.strip(" .") for reason in reasons if reason.strip()))
@@ -305,5 +311,5 @@ def _translated(statement: str) -> tuple[str, bool]:
 
 def _storable(value: Any) -> Any:
     if isinstance(value, str):
-        return value.replace("\0", "\ufffd")  # PostgreSQL's text cannot hold it
+        return value.replace("\0", "\ufffd")  # PostgreSQL's text cannot hold a NUL
     return int(value) if isinstance(value, bool) else value

@@ -88,7 +88,7 @@ class Postgres:
             thread.shutdown(wait=False)
 
     def _interrupt(self) -> None:
-        """If renewals got no answer for a whole lease, neither will these."""
+        """Abort queries in flight. If renewals went unanswered for a whole lease, so will these."""
         for transactor, _ in self._workers.values():
             transactor.connection.interrupt()
 
@@ -107,7 +107,8 @@ def migrate_schema(db: Transaction, where: str) -> None:
     db.execute("SELECT pg_advisory_xact_lock(?)", (_MIGRATION_LOCK,))
     done = schema_version(db, where)
     (encoding,) = db.execute("SELECT current_setting('server_encoding')").fetchone()
-    if encoding not in _ENCODINGS_FOR_ANY_TEXT:  # one odd letter from a guest would halt its fleet
+    # One character from a guest that the encoding cannot hold would halt the guest's fleet.
+    if encoding not in _ENCODINGS_FOR_ANY_TEXT:
         raise StoreError(
             f"{where} is in {encoding}, which cannot hold all text. "
             "Make it anew, with `createdb --encoding UTF8 --template template0`."

@@ -1,7 +1,7 @@
-"""Leases on PostgreSQL. A fleet's row names a replica, and is held for as long as that one lives.
+"""Leases on PostgreSQL. A fleet's row names a replica, which holds the fleet while it lives.
 
-Every write for a fleet locks its row to share, and a takeover locks it alone. So a write is
-either wholly before the takeover, where the next holder reads it, or refused.
+Every write for a fleet takes a shared lock on that row, and a takeover takes an exclusive lock. So
+a write either commits before the takeover, and the next holder reads it, or is refused.
 """
 
 import asyncio
@@ -35,11 +35,11 @@ from fleetwatch.util.text import plain
 _OFFER = TypeAdapter(ReplicaOffer)
 
 _RENEWALS_PER_LEASE = 5
-_MARGIN = 0.2  # of a lease: we stop this long before another may start
+_MARGIN = 0.2  # a fraction of the lease: we stop acting this long before another may start
 _RETRY_SECONDS = 0.5
-_HUNG_LEASES = 6  # an event loop that has not run for so long is not merely busy
+_HUNG_LEASES = 6  # stop renewing if the event loop has not run for this many leases: it is hung
 
-# Not a reboot, from which a replica comes back by itself.
+# The steps that turn a machine off. A reboot is left out, since a replica comes back by itself.
 _STEPS_TO_OFF = (RepairStep.STOP, RepairStep.REPLACE)
 
 _ALIVE = f"replicas.id = leases.replica AND replicas.expires > {NOW}"
@@ -47,7 +47,7 @@ _HELD = f"leases JOIN replicas ON {_ALIVE}"
 
 
 class TimedLeases:
-    """Leases that run out unless their replica's `LeaseRenewer` keeps it alive."""
+    """Leases that expire unless the `LeaseRenewer` keeps their replica's row alive."""
 
     def __init__(
         self, database: Database, new_renewer: Callable[[], "LeaseRenewer"], length: float
@@ -89,7 +89,7 @@ class TimedLeases:
         return await self._database.run(work)
 
     async def release(self, lease: Lease) -> None:
-        if lease.is_unexpired():  # or else the database is away, and it will run out by itself
+        if lease.is_unexpired():  # otherwise the database is unreachable; the row will expire
             query = "UPDATE leases SET replica = ? WHERE fleet = ? AND token = ? AND replica = ?"
             values = (lease.next_holder, lease.fleet, lease.token, lease.replica)
             await self._database.run(lambda db: db.execute(query, values))
@@ -135,7 +135,7 @@ class TimedLeases:
         self._renewer.stop()
 
     def publish(self, alarms: Sequence[Alarm]) -> None:
-        """A holder that cannot write loses its lease, and all can see that."""
+        """Nothing to do: a holder that cannot write loses its lease, which everyone can see."""
 
     async def alarms(self) -> list[Alarm]:
         return []
@@ -146,7 +146,10 @@ class TimedLeases:
         return bool(db.execute(f"{query} FOR SHARE OF leases", values).fetchone())
 
     def is_watched(self, db: Transaction, fleet: str) -> bool:
-        """One that a daemon is about to take counts, or a takeover would free its machines."""
+        """Whether the fleet has a holder, or a daemon that offers to take it.
+
+        The offer counts, or other fleets could claim the fleet's machines during a takeover.
+        """
         if _living_holder(db, fleet) or _willing_daemon(db, fleet):
             return True
         _lock_lease(db, fleet)
@@ -200,7 +203,7 @@ class LeaseRenewer:
         return self._term
 
     async def term(self, offer: ReplicaOffer) -> RenewalTerm:
-        """The running term, once the database has this offer. Or else, why there is none."""
+        """Wait for a running term in which this offer is stored. Raises if renewals are failing."""
         if offer != self._offer:
             self._offer = offer
             self._due.set()
@@ -232,7 +235,7 @@ class LeaseRenewer:
                 if began < self._loop_ran_at + _HUNG_LEASES * self._lease:
                     self._renew()
                     self._failure = None
-            except Exception as error:  # if this thread died, all would wait for it in silence
+            except Exception as error:  # if this thread died, callers would wait for ever
                 failure = error if isinstance(error, StoreError) else StoreError(repr(error))
                 self._failure, pause = failure, min(pause, _RETRY_SECONDS)
             self._due.wait(max(began + pause - since_boot(), 0.05))
@@ -293,7 +296,10 @@ class LeaseRenewer:
 
 
 def _lock_lease(db: Transaction, fleet: str) -> tuple[str, str | None]:
-    """Wait out the fleet's writes, and delete its holder if expired. Returns that holder."""
+    """Wait for the fleet's writes, and delete its holder's row if that has expired.
+
+    Returns the last holder's name and replica id.
+    """
     query = "SELECT holder, replica FROM leases WHERE fleet = ? FOR UPDATE"
     name, replica = db.execute(query, (fleet,)).fetchone() or ("", None)
     # A last-moment renewal locks the same row, so only one of the two can succeed.
@@ -304,7 +310,11 @@ def _lock_lease(db: Transaction, fleet: str) -> tuple[str, str | None]:
 def _living_holder(
     db: Transaction, fleet: str, besides: str = "", *, is_locked: bool = False
 ) -> str | None:
-    """Its name. After `_lock_lease`, only a replica with no row is sure to stay dead."""
+    """The name of the fleet's live holder, if there is one other than `besides`.
+
+    Pass `is_locked` after `_lock_lease`. Any replica that still has a row then counts as alive,
+    since only one with no row is sure to stay dead.
+    """
     held = "leases JOIN replicas ON replicas.id = leases.replica" if is_locked else _HELD
     query = f"SELECT offer FROM {held} WHERE fleet = ? AND replica <> ?"
     row = db.execute(query, (fleet, besides)).fetchone()
@@ -330,8 +340,9 @@ def _ensure_a_survivor(
 ) -> None:
     """Two replicas must not stop each other's machines, or neither would be left to start them.
 
-    Each may run in a fleet that the other holds. So such intents take turns, and one is refused if
-    its own replica's machine is already being stopped. The last to get through always survives.
+    Each may run in a fleet that the other holds. So such stops are serialised, and a replica's stop
+    is refused if its own machine is already being stopped. The last replica whose stop is accepted
+    therefore always survives.
     """
     stopping = [
         record
