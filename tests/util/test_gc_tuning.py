@@ -14,7 +14,7 @@ class Knot:
         self.itself = self
 
 async def main():
-    gc_tuning._LOOK_EVERY = 0
+    gc_tuning._CHECK_EVERY = 0
     gc_tuning.GcTuner()
     full = gc.get_stats()[2]["collections"]
     for _ in range(30):
