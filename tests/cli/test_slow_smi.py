@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.support.processes import processes_with
 from tests.support.waiting import until
 
 
@@ -19,6 +20,8 @@ async def slow(lab, fleetwatch):
 @pytest.mark.usefixtures("slow")
 async def test_each_sweep_waits_for_a_verdict_of_its_own(lab, fleetwatch):
     assert (await fleetwatch("sweep", "--json")).machines["a"]["verdict"] == "healthy"
+    # A run that is still going would seem to have hung for all the hours that the uptime jumps.
+    await until(lambda: not processes_with(f"FLEETWATCH_SYSROOT={lab.sysroot('a')}"))
     lab.set_uptime("a", 3 * 3600)
     lab.break_gpu("a")
     assert (await fleetwatch("sweep", "--json")).machines["a"]["verdict"] == "move"
