@@ -88,6 +88,7 @@ class FleetState:
             category for record in records for category in fleet_counts.categories_of(record)
         )
         self.peers = Peers(self.records, watched_since=deps.now(), listed_before=listed_at)
+        self.peers.are_jobs_known = not fleet.supervised
         self._restrictions = Restrictions(fleet, others, holds=())
 
         # What this process has seen. It is not stored, or every probe would be a write.

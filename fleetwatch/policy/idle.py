@@ -90,7 +90,9 @@ def after_probe(
     )
     # Draining the machine or ending its worker can hide the signs that ended the wait.
     stays_due = wait.due_since is not None and not busy and record.repair is not None
-    is_over = stays_due or wait.has_worker or _is_wait_over(wait, situation)
+    # With the state lost, a job that must not be ended is known only once the search has found it.
+    may_end = peers.are_jobs_known or wait.due_since is not None
+    is_over = stays_due or wait.has_worker or (may_end and _is_wait_over(wait, situation))
     return replace(wait, due_since=(wait.due_since or now) if is_over else None)
 
 

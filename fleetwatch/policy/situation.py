@@ -18,6 +18,7 @@ class Peers:
 
     records: Mapping[str, MachineRecord] = field(default_factory=dict)
     jobs: Mapping[str, str] = field(default_factory=dict)  # by machine id: its job's `restart`
+    are_jobs_known: bool = True  # False until the machines have been searched for running jobs
     probed_at: float = 0  # when the latest finished round of probes began
     answered_at: float = 0  # when any machine last answered a probe
     watched_since: float = 0  # when this process began to watch the fleet

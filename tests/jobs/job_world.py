@@ -58,6 +58,7 @@ class FakeJobWorld(FakeWorld):
         self.member_calls, self.searches = [], []
         self.broken_promises = []
         self.stopping_takes = 1
+        self.search_takes = 0.1
 
     def alive(self, name="llm"):
         return [run for run in self.runs if run.job == name and self._is_alive(run)]
@@ -116,7 +117,7 @@ class FakeJobWorld(FakeWorld):
 
     async def search(self, fleet, machine, jobs):
         self.searches.append(machine.name)
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(self.search_takes)
         if not self._answers(machine.name):
             await asyncio.sleep(5)
             return None

@@ -379,3 +379,18 @@ async def test_a_job_does_not_take_the_machines_of_one_that_is_yet_to_be_adopted
     world.recover()
     await world.sweep(with_jobs(job(name="b", size=1, command="other"), job(size=1)))
     assert (world.where(), world.where("b")) == (["vm0"], ["vm1"])
+
+
+@in_job_world
+async def test_a_job_is_not_ended_for_an_idle_fault_before_a_slow_search_has_found_it(world):
+    world.add(2)
+    fleet = with_jobs(job(on="head"))  # so that the GPUs of vm1 look idle
+    await world.sweep(fleet)
+    await sleep(HOUR)
+    world.recover()
+    world.vms["vm1"].gpu = BAD
+    world.search_takes = 25
+    async with world.running_engine(fleet):
+        await sleep(10 * MINUTE)
+    assert world.events_named("job.adopted")
+    assert world.calls == []

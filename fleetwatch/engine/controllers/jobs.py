@@ -118,6 +118,7 @@ class JobController(Controller):
         job_store = self._job_store
         await job_store.load()
         if not job_store.jobs:
+            self.fleet_state.peers.are_jobs_known = True
             return
         await asyncio.sleep(len(self.fleet_state.records) * _PAUSE_PER_MACHINE)
         await self.fleet_state.take_orders()  # so that a hold that was just placed is obeyed
@@ -144,6 +145,7 @@ class JobController(Controller):
             await job_store.save(decision.job, decision.events, decision.ended)
             decisions.append(decision)
         self._decisions = decisions
+        self.fleet_state.peers.are_jobs_known = True
         self._searcher.forget_all_but(decision.job.generation for decision in decisions)
         self._run_tasks(decisions, searches)
         await job_store.obey_on_done()
