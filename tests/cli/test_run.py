@@ -1,6 +1,7 @@
 """`run`: the daemon."""
 
 import signal
+from itertools import dropwhile
 
 import pytest
 
@@ -32,7 +33,7 @@ async def test_an_evicted_machine_that_lands_on_a_bad_card_is_moved(lab, fleetwa
         await lab.add(f"a10-{number}", cloud)
     lab.timings.spot_request_lag = 0
     lab.capacity = cloud == "azure"  # EC2 must not bring it back before the eviction is seen
-    fleetwatch.configure(lab.config(interval="3s"))
+    fleetwatch.configure(lab.config(interval="10s"))
     daemon = await fleetwatch.daemon()
 
     await lab.evict("a10-17", onto_bad_card=True)
@@ -43,6 +44,8 @@ async def test_an_evicted_machine_that_lands_on_a_bad_card_is_moved(lab, fleetwa
 
     calls, restart_events = NIGHTS[cloud]
     events = [event for event in fleetwatch.events if event["event"] != "machine.explained"]
+    # The eviction may cut a probe short before the cloud shows it.
+    events = list(dropwhile(lambda event: event.get("verdict") == "unknown", events))
     assert result.code == 0, result.out + result.err
     assert result.err == ""
     assert all(vm.healthy for vm in lab.vms.values())

@@ -78,6 +78,7 @@ class FakeEc2(FakeWorld):
 def ec2_fleet(**keys):
     table = {"name": "tiles", "cloud": "ec2", "region": "us-east-1", "tags": {"role": "gpu"}}
     table |= {"mode": "repair", "size": 3, "launch_template": "train", "allow_replace": True}
+    table["interval"] = "2m"  # hours of probes are most of a test's time
     return Ec2Fleet.model_validate({k: v for k, v in (table | keys).items() if v is not None})
 
 

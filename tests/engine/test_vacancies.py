@@ -112,7 +112,9 @@ async def test_other_subnets_and_types_are_tried_when_capacity_is_out(world):
     world.rent(3)
     choices = [(size, net) for size in ("g5.a", "g6.a") for net in ("subnet-1", "subnet-2")]
     world.sold_out = set(choices)
-    fleet = ec2_fleet(subnets=["subnet-1", "subnet-2"], instance_types=["g5.a", "g6.a"])
+    fleet = ec2_fleet(
+        interval="30s", subnets=["subnet-1", "subnet-2"], instance_types=["g5.a", "g6.a"]
+    )
     async with world.running_engine(fleet) as engine:
         world.terminate("vm1")
         await sleep(35)

@@ -37,15 +37,21 @@ async def test_a_sweep_notifies_and_pings_and_a_dry_run_does_neither(lab, fleetw
     assert message["counts"] == {"attention.unrepaired": 1}
     assert message["events"][0]["machine"] == "a10-0"
 
-    second = await fleetwatch("sweep", "--quiet")
-    assert "notifications to down keep failing" in second.err
+    sweeps = [first]
+
+    async def has_tried_again():  # which no sweep does until the back-off has passed
+        sweeps.append(await fleetwatch("sweep", "--quiet"))
+        return len(receiver.got("down")) > 1
+
+    await until(has_tried_again)
+    assert "notifications to down keep failing" in sweeps[-1].err
     assert len(receiver.got("up")) == 1
-    assert len(receiver.got("beat")) == 2
+    assert len(receiver.got("beat")) == len(sweeps)
     assert receiver.got("down")[0] == receiver.got("down")[1]
 
     deny_listings(lab)
     assert (await fleetwatch("sweep")).code == 3
-    assert len(receiver.got("beat")) == 2
+    assert len(receiver.got("beat")) == len(sweeps)
 
 
 async def test_a_message_outlives_a_dead_endpoint_and_kill_9(lab, fleetwatch, receiver):

@@ -59,7 +59,7 @@ async def test_two_replicas_on_bad_machines_repair_each_other_in_turn(cluster, l
             await until(lambda: cluster.calls(STOPS), within=60)
         await until(lambda: lab.vms["gpu-b"].healthy and cluster.events("repair.succeeded"))
         assert cluster.calls(STOPS) == {"gpu-b": 1}
-        assert cluster.records()["gpu-a"]["block"]["code"] == "own_machine"
+        await until(lambda: cluster.records()["gpu-a"]["block"]["code"] == "own_machine")
         async with replica_on(cluster, "gpu-b"):
             await until(cluster.all_is_well, within=60)
 
