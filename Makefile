@@ -29,7 +29,7 @@ quick: $(VENV)/.dev
 
 # More workers than cores, since the slow tests mostly wait.
 test: $(VENV)/.dev
-	$(PYTEST) -n 5 $(ARGS)
+	$(PYTEST) -n 4 $(ARGS)
 
 bench: $(VENV)/.bench
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from fleetwatch.model.repair import STEPS, CallState, RepairEnding, RepairStep
-from fleetwatch.policy.repair import TRANSITIONS, Target, Transition
+from fleetwatch.policy.repair import TRANSITIONS, Destination, Transition
 from fleetwatch.policy.retries import RETRY_LIMITS
 from fleetwatch.util.text import duration
 
 
 def edges(row: Transition, step: RepairStep) -> Iterator[str]:
     limit = RETRY_LIMITS[step]
-    if row.to is Target.NEXT:
+    if row.to is Destination.NEXT:
         for steps in (steps for steps in STEPS.values() if step in steps):
             yield f"{step} --> {(*steps, 'done')[steps.index(step) + 1]}"
     elif row.to is CallState.NONE and limit.tries > 1:

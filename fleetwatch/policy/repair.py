@@ -49,7 +49,7 @@ class Trigger(StrEnum):
     OPERATION_FAILED = "operation failed"
 
 
-class Target(Enum):
+class Destination(Enum):
     """Where a transition leads, if not to a named step, call state or ending."""
 
     NEXT = "next"  # to the remedy's next step; after its last, the repair is over
@@ -69,7 +69,7 @@ class Transition:
     calls: Collection[CallState] = tuple(CallState)
     powers: Collection[Power] = tuple(Power)
     when: Collection[Condition] = ()  # all must hold
-    to: RepairStep | CallState | Target | RepairEnding
+    to: RepairStep | CallState | Destination | RepairEnding
     reason: str = ""  # for the log; {0} is the `RepairFacts`
     effect: Effect | None = None
 
@@ -168,7 +168,7 @@ def _find(trigger: Trigger, facts: RepairFacts) -> Transition | None:
 
 def _move(
     change: Change,
-    to: RepairStep | CallState | Target | RepairEnding,
+    to: RepairStep | CallState | Destination | RepairEnding,
     reason: str,
     facts: RepairFacts,
 ) -> Change:
@@ -179,7 +179,7 @@ def _move(
             return _enter(change, to, facts.now)
         case RepairEnding():
             return repair_effects.ended(change.set(repair=None), facts, to, reason)
-        case Target.DROP:
+        case Destination.DROP:
             return change.set(repair=None)
     step, steps = facts.repair.step, STEPS[facts.repair.need.remedy]
     change = repair_effects.step_done(_announce(change) if step.action else change, facts, reason)
@@ -357,24 +357,24 @@ TRANSITIONS: tuple[Transition, ...] = (
         on=Trigger.DRAINING, steps=[RepairStep.DRAIN], calls=[CallState.SENT],
         powers=[Power.RUNNING],
         when=[RepairFacts.is_ordered, RepairFacts.has_worse_fault],
-        to=Target.NEXT),
+        to=Destination.NEXT),
     Transition(
         on=Trigger.ANSWERED, steps=[RepairStep.DRAIN],
         to=CallState.ACCEPTED),
     Transition(
         steps=[RepairStep.DRAIN], calls=[CallState.ACCEPTED],
-        to=Target.NEXT),
+        to=Destination.NEXT),
     Transition(
         steps=[RepairStep.DRAIN],
         when=[RepairFacts.is_out_of_tries],
-        to=Target.NEXT),
+        to=Destination.NEXT),
     Transition(
         steps=[RepairStep.DRAIN],
         when=[RepairFacts.has_no_drain],
-        to=Target.NEXT),
+        to=Destination.NEXT),
     Transition(
         steps=[RepairStep.DRAIN], powers=[Power.HALTED],
-        to=Target.NEXT),
+        to=Destination.NEXT),
 
     # A call is stored as sent before it goes out.
     Transition(
@@ -413,7 +413,7 @@ TRANSITIONS: tuple[Transition, ...] = (
         to=CallState.NONE, effect=_failed),
     Transition(
         on=Trigger.REJECTED, steps=_STEPS_WITH_A_CALL,
-        to=Target.DROP, effect=repair_effects.refused),
+        to=Destination.DROP, effect=repair_effects.refused),
     Transition(
         on=Trigger.OPERATION_DONE, steps=_STEPS_WITH_A_CALL, calls=[CallState.ACCEPTED],
         to=CallState.ACCEPTED, effect=_finished),
@@ -425,11 +425,11 @@ TRANSITIONS: tuple[Transition, ...] = (
     Transition(
         steps=[RepairStep.STOP], powers=[Power.STOPPED],
         when=[RepairFacts.has_finished],
-        to=Target.NEXT, reason="it is off"),
+        to=Destination.NEXT, reason="it is off"),
     Transition(
         steps=[RepairStep.STOP], powers=[Power.STOPPED],
         when=[RepairFacts.step_is_overdue],
-        to=Target.NEXT, reason="it is off"),
+        to=Destination.NEXT, reason="it is off"),
     Transition(
         steps=[RepairStep.STOP], powers=[Power.RUNNING],
         when=[RepairFacts.was_started_by_another],
@@ -446,11 +446,11 @@ TRANSITIONS: tuple[Transition, ...] = (
     Transition(
         steps=[RepairStep.STOP], calls=[CallState.NONE], powers=[Power.HALTED],
         when=[RepairFacts.is_out_of_tries, RepairFacts.is_to_start_again],
-        to=Target.NEXT, reason=_ON_ITS_HOST),
+        to=Destination.NEXT, reason=_ON_ITS_HOST),
     Transition(
         steps=[RepairStep.STOP], calls=[CallState.NONE], powers=[Power.HALTED],
         when=[RepairFacts.is_touched, RepairFacts.stop_is_needless, RepairFacts.is_to_start_again],
-        to=Target.NEXT, reason=_ON_ITS_HOST),
+        to=Destination.NEXT, reason=_ON_ITS_HOST),
     Transition(
         steps=[RepairStep.STOP], calls=[CallState.NONE], powers=_ON_HOST,
         when=[RepairFacts.is_out_of_tries, RepairFacts.may_retry],
@@ -471,7 +471,7 @@ TRANSITIONS: tuple[Transition, ...] = (
         to=CallState.ACCEPTED),
     Transition(
         steps=[RepairStep.START], powers=[Power.RUNNING],
-        to=Target.NEXT, reason="it is running"),
+        to=Destination.NEXT, reason="it is running"),
     Transition(
         steps=[RepairStep.START], calls=[CallState.ACCEPTED], powers=OFF,
         when=[RepairFacts.had_no_effect, RepairFacts.halted_itself, RepairFacts.keeps_going_off],
@@ -502,7 +502,7 @@ TRANSITIONS: tuple[Transition, ...] = (
     Transition(
         steps=_REBOOT_OR_REDEPLOY, calls=[CallState.ACCEPTED],
         when=[RepairFacts.has_finished],
-        to=Target.NEXT, reason="the cloud has taken the request",
+        to=Destination.NEXT, reason="the cloud has taken the request",
         effect=repair_effects.boot_awaited),
     Transition(
         steps=_REBOOT_OR_REDEPLOY,

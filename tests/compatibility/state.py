@@ -129,7 +129,7 @@ def _launch(night, name):
     return {
         "folder": str(folder.relative_to(home)),
         "files": {
-            file.name: file.read_text()
+            file.name: file.read_text().replace(str(home), "/home/lab")
             for file in sorted(folder.iterdir())
             if file.name not in written_by_keeper
         },

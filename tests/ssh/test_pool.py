@@ -61,7 +61,9 @@ async def test_no_command_uses_up_the_sessions(run, sshd):
         await run(script, probe_timeout="500ms")
         assert await run("echo ok") == SshOutput("ok\n")
     assert "no more sessions" not in sshd.log.partition("Disconnected")[0]
-    await until(lambda: closed(sshd) >= 3)
+    # Not by the log: a connection that is closed in mid-flood may be reset, with no goodbye.
+    assert sshd.connections >= 4
+    await until(lambda: sshd.open_connections <= 1)
 
 
 async def test_a_connection_that_is_unused_or_unpinned_closes_by_itself(run, sshd):

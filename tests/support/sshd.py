@@ -98,6 +98,12 @@ class Sshd:
         """How many it has accepted since it last started."""
         return self.log.count("Connection from ")
 
+    @property
+    def open_connections(self):
+        """The server has a child for each."""
+        pid = self._process.pid
+        return len(Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+
     def signal_connections(self, number=signal.SIGKILL):
         """Cut every connection, or with SIGSTOP make it fall silent. Commands are left alone."""
         family = [self._process.pid]
