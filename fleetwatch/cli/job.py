@@ -2,7 +2,6 @@
 
 import json
 import sys
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -162,12 +161,7 @@ def _order(
         async with app.open_resources(settings, create=is_configured) as resources:
             deps = app.build_dependencies(resources, lambda _: None, f"job {kind}")
             order = JobStartOrStop(kind, name, settings, deps, assume_dead=assume_dead)
-            on_event = partial(progress.print_event, as_json=as_json)
-            listen_for_stop = partial(process.stop_event, ExitCode.ATTENTION)
-            with process.acting():
-                result = await order.run(seconds, listen_for_stop, on_event)
-            say(json.dumps(result.as_json(), indent=2) if as_json else str(result))
-            return result.exit_code
+            return await progress.follow_order(order, seconds, as_json=as_json)
 
     process.run_and_exit(work(), as_json=as_json)
 

@@ -1,12 +1,21 @@
 """What a long command prints while it runs. Kept out of `output`, which `--help` has to load."""
 
+import json
 import os
 import sys
 from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
+from fleetwatch.cli import process
 from fleetwatch.cli.output import output, say
 from fleetwatch.model.events import Entry
+from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.notify.messages import sentence, with_time
+
+if TYPE_CHECKING:
+    from fleetwatch.services.job import JobStartOrStop
+    from fleetwatch.services.repair import MachineOrder
 
 _WIPE = "\r\x1b[K"
 
@@ -43,3 +52,14 @@ class StderrProgress:
 
     def _draw(self, line: str) -> None:
         output.write(_WIPE + line, sys.stderr)
+
+
+async def follow_order(
+    order: "MachineOrder | JobStartOrStop", timeout: float, *, as_json: bool
+) -> ExitCode:
+    """Give an order, print its events as they come, and then print its result."""
+    listen_for_stop = partial(process.stop_event, ExitCode.ATTENTION)
+    with process.acting():
+        result = await order.run(timeout, listen_for_stop, partial(print_event, as_json=as_json))
+    say(json.dumps(result.as_json(), indent=2) if as_json else str(result))
+    return result.exit_code

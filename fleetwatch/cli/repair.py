@@ -1,14 +1,11 @@
 """`fleetwatch repair`, `down` and `up`. They work whether or not a daemon runs."""
 
-import json
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fleetwatch.cli.options import AsJson, ConfigFile, Names, OrderTimeout, Yes, confirm
-from fleetwatch.cli.output import say
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.orders import OrderKind
 
@@ -77,11 +74,6 @@ def _order(
                 confirm(VERBS[kind], chosen)
             deps = app.build_dependencies(resources, lambda _: None, kind)
             order = MachineOrder(kind, chosen, settings.fleet, deps)
-            on_event = partial(progress.print_event, as_json=as_json)
-            listen_for_stop = partial(process.stop_event, ExitCode.ATTENTION)
-            with process.acting():
-                result = await order.run(seconds, listen_for_stop, on_event)
-            say(json.dumps(result.as_json(), indent=2) if as_json else str(result))
-            return result.exit_code
+            return await progress.follow_order(order, seconds, as_json=as_json)
 
     process.run_and_exit(work(), as_json=as_json)
