@@ -26,6 +26,7 @@ from fleetwatch.model import frozen_wording
 from fleetwatch.model.alarms import Alarm, AlarmCause
 from fleetwatch.model.events import Entry, timestamp
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.modes import Mode
 from fleetwatch.model.moment import Moment
 from fleetwatch.notify import channels
 from fleetwatch.notify.event_log import EventLog
@@ -153,7 +154,7 @@ async def notify_after_sweep(config: Config, outcome: EngineOutcome) -> list[Pro
 async def dry_run_engine(config: Config, on_events: OnEvents) -> AsyncIterator[Engine]:
     """A dry run: the real engine, observing only, on a copy of the store that is thrown away."""
     fleets = [
-        fleet.model_copy(update={"mode": "observe", "on_event": None}) for fleet in config.fleet
+        fleet.model_copy(update={"mode": Mode.OBSERVE, "on_event": None}) for fleet in config.fleet
     ]
     database, clock = await opening.scratch_copy(config)
     with closing(Store(database)) as store:

@@ -71,7 +71,7 @@ def value_mistake(
             return Mistake(key, "is missing; add it")
         case "extra_forbidden":
             problem = _unknown_key(str(key[-1]), _table_at(table, error["loc"][:-1]), fleet_classes)
-        case "literal_error":
+        case "literal_error" | "enum":
             problem = not_one_of(value, re.findall(r"'([^']*)'", context["expected"]))
         case "value_error":
             problem = str(context["error"])

@@ -37,6 +37,7 @@ from fleetwatch.config.web import Listen
 from fleetwatch.model.cloud_calls import LaunchRequest
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Machine
+from fleetwatch.model.modes import Mode
 from fleetwatch.model.rules import RULES, rule_for
 from fleetwatch.util.text import did_you_mean
 
@@ -203,7 +204,7 @@ class Fleet(Inherited, ProbeSettings):
     size: Annotated[StrictInt, Field(ge=1)] | None = None
     hourly_price: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None = None
     allow_replace: StrictBool = False
-    mode: Literal["observe", "repair"] = "observe"
+    mode: Mode = Mode.OBSERVE
     restart: Literal["spot", "evicted", "always", "never"] = "spot"
     ecc: Literal["default", "strict"] = "default"
     limits: Limits = Limits()

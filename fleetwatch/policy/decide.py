@@ -36,7 +36,9 @@ def decide(record: MachineRecord, situation: Situation) -> Change:
 
 def _act_on_need(change: Change, situation: Situation) -> Change:
     fleet, machine = situation.fleet, change.record.machine
-    if fleet.mode == "repair" and not guards.check_hold(change.record, situation):
+    # Restart mode parks nothing, but may have to unpark what a higher mode has parked.
+    reviews_parking = fleet.mode.may_repair or (fleet.mode.acts and change.record.is_fit)
+    if reviews_parking and not guards.check_hold(change.record, situation):
         change = plan.review_parking(change, situation.now)
     need = plan.find_need(change.record, fleet, situation.now)
     # A machine that the fleet no longer selects stays with us only for a start that we owe it.

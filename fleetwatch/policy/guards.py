@@ -22,7 +22,7 @@ _WOULD_BE = {Action.STOP: "moved", Action.REDEPLOY: "redeployed", Action.REPLACE
 def check_before_repair(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
     """May this repair begin? Fewer guards apply to a person's order.
 
-    Observe mode is checked late, so that the log shows only what would really have been done.
+    The mode is checked late, so that the log shows only what would really have been done.
     """
     if need.order:
         return (
@@ -40,7 +40,7 @@ def check_before_repair(record: MachineRecord, need: Need, situation: Situation)
         or _restart_limit(record, need, situation.now)
         or _running_work(record, need)
         or _awaiting_peers(record, need)
-        or check_observe_mode(situation)
+        or check_mode(need, situation)
         or _handover(need.remedy.actions[0], situation)
         or _cloud_unreadable(situation)
         or _recent_refusal(record, need, situation.now)
@@ -60,6 +60,8 @@ def check_before_step(
     has_left_work = action is Action.START or record.machine.power is not Power.RUNNING
     return (
         check_observe_mode(situation, ordered=need.order is not None)
+        # Any mode that acts brings back a machine that is on its way off.
+        or (None if has_left_work else check_mode(need, situation))
         or check_hold(record, situation)
         or (None if owed else check_overlap(situation.overlapping_fleets))
         or _cloud_allows(record, [action] if action else [], situation.fleet)
@@ -134,10 +136,30 @@ def has_hold_tag(machine: Machine) -> bool:
     return tags.get("fleetwatch") == "hold"
 
 
+def check_mode(need: Need, situation: Situation) -> Block | None:
+    """Whether the fleet's mode allows this remedy. Only some take a running machine out of work."""
+    if need.order or not need.remedy.is_limited:
+        return check_observe_mode(situation, ordered=need.order is not None)
+    if block := check_may_repair(situation):
+        return block
+    if situation.fleet.mode.repairs_unasked:
+        return None
+    return Block(BlockCode.OBSERVE, "the fleet is in ask mode")
+
+
+def check_may_repair(situation: Situation) -> Block | None:
+    """Block what takes a faulty machine out of work, such as a drain, below ask mode."""
+    mode = situation.fleet.mode
+    if mode.may_repair or situation.dry_run:
+        return check_observe_mode(situation)
+    return Block(BlockCode.OBSERVE, f"the fleet is in {mode} mode")
+
+
 def check_observe_mode(situation: Situation, ordered: bool = False) -> Block | None:
+    """Block any automatic change to a cloud or a guest in observe mode, and all in a dry run."""
     if situation.dry_run:
         return Block(BlockCode.OBSERVE, "this is a dry run")
-    if ordered or situation.fleet.mode == "repair":
+    if ordered or situation.fleet.mode.acts:
         return None
     return Block(BlockCode.OBSERVE, "the fleet is in observe mode")
 

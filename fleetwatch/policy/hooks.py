@@ -49,7 +49,7 @@ def drain_if_spoiling(change: Change, situation: Situation) -> Change:
     )
     withheld = (
         guards.check_hold(record, situation)
-        or guards.check_observe_mode(situation)
+        or guards.check_may_repair(situation)
         or situation.overlapping_fleets
     )
     return change if withheld or is_another_controllers else drain(change)

@@ -210,7 +210,7 @@ def note_success(
         events.append(Event("fleet.reachable", fleet.name, reason="the listing worked"))
     if size == 0 and state.size != 0 and not fleet.by_api_alone:
         events.append(Event("fleet.empty", fleet.name, reason=NO_MACHINE_MATCHES))
-    repairing_since = (state.repairing_since or now) if fleet.mode == "repair" else None
+    repairing_since = (state.repairing_since or now) if fleet.mode.acts else None
     state = replace(state, listed_at=now, size=size, failure=None, repairing_since=repairing_since)
     return state, events
 

@@ -104,7 +104,7 @@ def _note_boot(change: Change, result: ProbeResult, situation: Situation) -> Cha
 
     repairing_since = situation.state.repairing_since
     watched = record.boot_id or record.booting_since or booted_at > (repairing_since or booted_at)
-    has_ready = fleet.ready and fleet.mode == "repair" and not record.machine.is_windows
+    has_ready = fleet.ready and fleet.mode.acts and not record.machine.is_windows
     owes_ready = bool(watched and has_ready)
     if owes_ready:
         unready = replace(record.unready or PendingReady(), tries=0, retry_at=0, failure=None)

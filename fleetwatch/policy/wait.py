@@ -1,8 +1,8 @@
 """For `wait` and `hosts`: which machines are fit, what the others lack, and stragglers' repairs.
 
-A straggler is running, but has not answered SSH since it booted. The engine leaves one alone in
-observe mode, or if its boot is of unknown age and so may have been given work. But when a person
-waits for the fleet, we can assume that it has no work yet.
+A straggler is running, but has not answered SSH since it booted. The engine leaves one alone
+below repair mode, or if its boot is of unknown age and so may have been given work. But when a
+person waits for the fleet, we can assume that it has no work yet.
 """
 
 from collections import Counter
@@ -128,7 +128,7 @@ def with_pending_work(
     if stored and (stored.repair or stored.order or (stored.unready and fleet.ready)):
         return stored
     is_new_boot = seen.boot_id != (stored.boot_id if stored else None)
-    if is_new_boot and fleet.ready and fleet.mode == "repair" and state.repairing_since:
+    if is_new_boot and fleet.ready and fleet.mode.acts and state.repairing_since:
         return replace(seen, unready=seen.unready or PendingReady())
     return seen
 
@@ -177,7 +177,7 @@ def _straggler_order(
     is_due = context.now > since + grace
     # The engine reboots a silent machine once. Only the person who waits can authorise a move.
     engine_reboots = booted_at is not None and not record.rebooted_for_silence
-    left_to_engine = fleet.mode == "repair" and (engine_reboots or bool(record.faults))
+    left_to_engine = fleet.mode.repairs_unasked and (engine_reboots or bool(record.faults))
     outlook = "a reboot has not helped, so it is to be moved"
     if not tried:
         outlook = f"is to be rebooted once silent for {duration(grace)}"
@@ -192,7 +192,7 @@ def _why_left_alone(
     counts: Counter[str],
 ) -> str | None:
     if not context.may_repair:
-        return "the fleet is in observe mode, and --repair was not given"
+        return f"the fleet is in {context.fleet.mode} mode, and --repair was not given"
     if (record.boot_id and not record.unanswered_since) or boot_of(record) in context.answered:
         return "it has answered in this boot, and may be working"
     need = plan.need_for_order(order, record, context.fleet)

@@ -63,7 +63,7 @@ class FleetStatus:
         """Whether the fleet's daemon last listed it in a mode other than the config's."""
         is_daemon = self.holder is not None and self.holder.is_daemon
         repairs = self.state.repairing_since is not None
-        return self.is_live and is_daemon and repairs != (self.fleet.mode == "repair")
+        return self.is_live and is_daemon and repairs != self.fleet.mode.acts
 
     @property
     def is_live(self) -> bool:

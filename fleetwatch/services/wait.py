@@ -79,7 +79,7 @@ class Wait:
         self._fleet, self._configured = fleet, configured
         self._deps, self._store, self._dry_run = deps, deps.store, dry_run
         self._progress = progress
-        self._at_least, self._may_repair = at_least, repair or fleet.mode == "repair"
+        self._at_least, self._may_repair = at_least, repair or fleet.mode.repairs_unasked
         self._began, self._timeout = deps.now(), timeout
         self._takeover = _Takeover(fleet, configured, deps, progress.tell)
         self._view: FleetView | None = None  # the latest view; None until the first round ends
@@ -136,7 +136,7 @@ class Wait:
         """Returns True once the fleet is ready, or False if no waiting will help."""
         # Try a dry run first. An engine would begin to repair machines that --min does not need,
         # and might leave one stopped.
-        if self._at_least and self._fleet.mode == "repair" and await self._confirm_ready():
+        if self._at_least and self._fleet.mode.acts and await self._confirm_ready():
             return True
         while True:
             stored = await self._takeover.view()
@@ -335,7 +335,7 @@ class _Takeover(AsyncExitStack):
 def _opening_advice(fleet: Fleet, may_repair: bool, seconds: float) -> str | None:
     if not may_repair:
         return (
-            f"Fleet {fleet.name} is in observe mode, so wait may not reboot a machine "
+            f"Fleet {fleet.name} is in {fleet.mode} mode, so wait may not reboot a machine "
             "that offers no SSH; --repair allows that."
         )
     if seconds <= fleet.boot_grace:

@@ -15,6 +15,7 @@ from fleetwatch.clouds.provider import SdkExtra
 from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.modes import Mode
 from fleetwatch.services.doctor import cloud, host
 from fleetwatch.services.doctor.checks import Check, Section, Status
 from fleetwatch.services.doctor.machines import check_machines
@@ -60,8 +61,8 @@ class Doctor:
 
         async def section(fleet: Fleet) -> Section:
             mode = f"{fleet.mode} mode"
-            if self.for_repair and fleet.mode != "repair":
-                fleet, mode = fleet.model_copy(update={"mode": "repair"}), "as if in repair mode"
+            if self.for_repair and not fleet.mode.may_repair:
+                fleet, mode = fleet.model_copy(update={"mode": Mode.REPAIR}), "as if in repair mode"
             title = f"Fleet {fleet.name} ({fleet.cloud}, {mode})"
             return Section(title, await self._check_fleet(fleet, listings, client), fleet.name)
 

@@ -24,6 +24,8 @@ _CHECK_THE_NETWORK = "check the network, any proxy, endpoint_url and ca_file"
 
 _warnings: ContextVar[list[str]] = ContextVar("warnings")
 
+# A stop undoes a start that was made on a wrong guess, and ends a job with on_done = "down".
+_ACTIONS_OF_RESTART_MODE = (Action.START, Action.STOP)
 _ACTION_FOR_REMEDY = {
     Remedy.MOVE: Action.STOP,
     Remedy.REDEPLOY: Action.REDEPLOY,
@@ -108,10 +110,11 @@ async def check_rights(
 def _actions_needed(fleet: Fleet, machines: Sequence[Machine]) -> MachinesByAction:
     """What the fleet may do, and to which machines."""
     actions: dict[Action, list[Machine]] = {}
-    if fleet.mode == "repair":
+    if fleet.mode.acts:
         for machine in machines:
             for action in allowed_actions(machine, fleet):
-                actions.setdefault(action, []).append(machine)
+                if fleet.mode.may_repair or action in _ACTIONS_OF_RESTART_MODE:
+                    actions.setdefault(action, []).append(machine)
         if fleet.launches and fleet.allow_replace:
             actions[Action.LAUNCH] = []
     return actions
@@ -121,7 +124,9 @@ def _summarize_rights(fleet: Fleet, tested: Sequence[Right]) -> Iterator[Check]:
     """One check for all granted rights, and one for each distinct denial or untested result."""
     in_doubt = [right for right in dict.fromkeys(tested) if not right.granted]
     if held := {right.name for right in tested} - {right.name for right in in_doubt}:
-        need = "repairing" if fleet.mode == "repair" and not fleet.by_api_alone else "observing"
+        need = "repairing" if fleet.mode.may_repair else "restarting"
+        if fleet.by_api_alone or not fleet.mode.acts:
+            need = "observing"
         yield Check("rights", Status.OK, f"has {plural(len(held), 'right')} that {need} needs")
     names_by_outcome: dict[Right, list[str]] = {}
     for right in in_doubt:
@@ -177,7 +182,7 @@ def _unmovable(fleet: Fleet, machines: Sequence[Machine]) -> Iterator[Check]:
         hint = clouds.provider_of(fleet).hint_to_allow_move(fleet, machine)
         reboots = Action.REBOOT in allowed_actions(machine, fleet)
         alike.setdefault((machine.why_not, hint, reboots), []).append(machine)
-    status = Status.WARN if fleet.mode == "repair" else Status.NOTE
+    status = Status.WARN if fleet.mode.may_repair else Status.NOTE
     for (why, hint, reboots), members in alike.items():
         limit = "can be rebooted, but not moved off a bad GPU" if reboots else "cannot be repaired"
         yield Check("repairs", status, f"{describe_machines(members)} {limit}: {why}", hint)

@@ -245,6 +245,6 @@ def _sudo_check(
     path = program if program.startswith("/") else f"/FULL/PATH/{program}"
     rule = f"{fleet.ssh.user or 'USER'} ALL=({call.user or 'root'}) NOPASSWD: {path}"
     hint = f"put this in /etc/sudoers.d/zz-fleetwatch there: {' '.join([rule, *arguments])}"
-    refused = Status.FAIL if fleet.mode == "repair" else Status.WARN
+    refused = Status.FAIL if fleet.mode.acts else Status.WARN
     status = Status.UNCHECKED if may is None else refused
     return Check("sudo", status, f"{what} on {describe_machines(on)}: {why}", hint)
