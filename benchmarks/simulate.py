@@ -17,10 +17,10 @@ from tests.support.simulation import run
 
 # What `--break` replaces to take one safeguard away: its owner, its name, and the new value.
 SABOTAGE = {
-    "observe": ("fleetwatch.policy.guards", "check_observe_mode", lambda *_, **__: None),
+    "observe": ("fleetwatch.policy.guards", "check_mode", lambda *_: None),
     "hold": ("fleetwatch.policy.guards", "check_hold", lambda *_: None),
-    "limit": ("fleetwatch.policy.disruption_budget", "LIMIT_PERCENT", 100),
-    "budget": ("fleetwatch.policy.plan", "MAX_ATTEMPTS", 100),
+    "limit": ("fleetwatch.policy.disruption_budget", "repair_limit", lambda *_: 10_000),
+    "budget": ("fleetwatch.policy.plan", "counted_attempts", lambda *_: ()),
     "owed": ("fleetwatch.model.repair:Repair", "owes_start", False),
 }
 _SHOWN = 10  # histories, for each check

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from fleetwatch.config import source
-from fleetwatch.config.settings import Config, Fleet, Inherited, JobSettings, Limits, SshSettings
+from fleetwatch.config.limits import Limits
+from fleetwatch.config.settings import Config, Fleet, Inherited, JobSettings, SshSettings
 from fleetwatch.config.source import ConfigError, KeyPath
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import did_you_mean, plain

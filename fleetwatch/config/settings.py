@@ -1,13 +1,11 @@
 """Every setting, with its type and default. config.example.toml explains each one."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
     Field,
     PrivateAttr,
     StrictBool,
@@ -16,8 +14,10 @@ from pydantic import (
     model_validator,
 )
 
+from fleetwatch.config.limits import Limits
 from fleetwatch.config.notify import NotifySettings
 from fleetwatch.config.probes import ProbeSettings
+from fleetwatch.config.rules import Overrides
 from fleetwatch.config.store import LeaseLength, StoreUrl
 from fleetwatch.config.values import (
     BaseUrl,
@@ -38,14 +38,6 @@ from fleetwatch.model.cloud_calls import LaunchRequest
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.modes import Mode
-from fleetwatch.model.rules import RULES, rule_for
-from fleetwatch.util.text import did_you_mean
-
-
-class Limits(Table):
-    """The [fleet.limits] table."""
-
-    max_wait: Duration | None = None  # the longest that a repair waits for the machine to be idle
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,36 +53,6 @@ class Lags:
     stale_reads: float = 60  # a direct read may go on showing a state that has passed
     late_request: float = 15 * 60  # a request that got no answer may still be carried out
     between_reads: float = 10  # of one machine; a pace that the rate limit can sustain
-
-
-def _flattened(table: object) -> object:
-    # TOML reads xid.79 = "warn" as a table in a table, and "xid.79" = "warn" as one key.
-    return dict(_leaves(table, "")) if isinstance(table, dict) else table
-
-
-def _leaves(table: dict[str, object], prefix: str) -> Iterator[tuple[str, object]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _known(code: str) -> str:
-    if rule_for(code) is None:
-        hint = did_you_mean(code, RULES) or "; docs/verdicts.md lists them"
-        raise ValueError(f"is not a finding code{hint}")
-    return code
-
-
-# The [rules] table: a verdict for any finding code.
-Overrides = Annotated[
-    dict[
-        Annotated[str, AfterValidator(_known)],
-        Literal["move", "reboot", "unknown", "warn", "healthy"],
-    ],
-    BeforeValidator(_flattened),
-]
 
 
 class QueueSettings(Table):
@@ -194,6 +156,7 @@ class Fleet(Inherited, ProbeSettings):
     has_cloud: ClassVar[bool] = True  # False: its machines are addresses that the user has typed
     by_api_alone: ClassVar[bool] = False  # its machines are never probed, and come and go
     has_audit_log: ClassVar[bool] = True  # its cloud eventually reports what happened to a machine
+    has_unique_names: ClassVar[bool] = True  # False: a command that we suggest names it by its id
     lags: ClassVar[Lags] = Lags()
     # By GPU count, a pattern of lower-case sizes. Only sizes with several GPUs are listed, since
     # there a missing GPU is easy to overlook.

@@ -25,7 +25,9 @@ from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.vacancies import VACANCIES, Vacancy
 from fleetwatch.policy import (
+    approvals,
     causes,
+    daily_limit,
     disruption_budget,
     evictions,
     fleet_counts,
@@ -323,13 +325,21 @@ class FleetState:
         return has_changed or bool(taken)
 
     def _accept_orders(self, taken: Sequence[PendingOrder]) -> FleetUpdate:
-        """A machine's last order replaces its earlier ones."""
+        """A machine's last order replaces its earlier ones. An approval replaces no order."""
         changes = {
             machine_id: plan.accept_order(self.records[machine_id], pending.order)
             for pending in taken
+            if pending.order.approval is None
             for machine_id in ([pending.machine_id] if pending.machine_id else self.records)
             if machine_id in self.records and not self.records[machine_id].departed
         }
+        for pending in taken:
+            record, approval = self.records.get(pending.machine_id or ""), pending.order.approval
+            if approval and record and not record.departed:
+                change = changes.get(record.machine.id, Change(record))
+                changes[record.machine.id] = approvals.accept(
+                    change, approval, self.fleet, self._deps.now()
+                )
         for_fleet = [
             pending.order
             for pending in taken
@@ -418,6 +428,7 @@ class FleetState:
         counts, entered = self._counts_after(pairs, writes)
         fleet_record = update.fleet_record or self.fleet_record
         fleet_record = disruption_budget.with_failed_starts(fleet_record, entered, at.steady)
+        fleet_record = daily_limit.with_repairs_begun(fleet_record, self.fleet, pairs, at.steady)
         fleet_record, trial_events = storms.after_trials(
             fleet_record, name, counts, pairs, at.steady
         )

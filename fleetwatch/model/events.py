@@ -137,6 +137,8 @@ SENTENCES = {
     "order.given": "has an order: {reason}",
     "order.done": "is as ordered: {reason}",
     "order.failed": "could not obey its order: {reason}",
+    "approval.given": "may be {remedied}: {reason}",
+    "approval.lapsed": "is no longer approved to be {remedied}: {reason}",
     "fleet.storm": "has a storm, so one repair is tried first: {reason}",
     "fleet.trial_failed": "is still in its storm: {reason}",
     "fleet.storm_over": "is out of its storm: {reason}",

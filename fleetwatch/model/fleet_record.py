@@ -62,7 +62,9 @@ class FleetRecord:
     tried_at: float = 0  # the latest listing that failed
     size: int | None = None
     failure: CloudFailure | None = None  # of the latest listing
-    repairing_since: float | None = None  # when it was first listed in repair mode
+    mode: str | None = None  # in which it was last listed; the first releases did not store it
+    repairing_since: float | None = None  # when it was first listed in a mode that acts
+    repairs_begun: tuple[float, ...] = ()  # when, for `per_day`; kept only while that is set
     storms: Mapping[str, Storm] = field(default_factory=dict)  # by finding code
     failed_starts: Mapping[str, float] = field(default_factory=dict)  # the latest, by size
     manual_stops: tuple[float, ...] = ()  # the times of the latest few stops by a person

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fleetwatch.model.approvals import Approval
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.health import (
     UNREACHABLE,
@@ -215,6 +216,7 @@ class MachineRecord:
     unready: PendingReady | None = None
     consent: RestartCheck | None = None  # what `restart_if` last said
     order: Order | None = None
+    approval: Approval | None = None  # in ask mode, until its repair ends or it lapses
     down: bool = False  # it was ordered down, and stays off until someone starts it
     block: Block | None = None  # the last one logged, so that it is logged once
 

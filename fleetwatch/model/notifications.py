@@ -19,6 +19,7 @@ class AlertKind(StrEnum):
     JOB = "job"
     PARKED = "parked"
     UNREPAIRABLE = "unrepairable"
+    APPROVAL = "approval"
     UNREPAIRED = "unrepaired"
     LEFT_OFF = "left_off"
     REFUSED = "refused"
@@ -48,7 +49,8 @@ ALERT_RULES = {
     AlertKind.JOB: AlertRule(0, "job in trouble"),
     AlertKind.PARKED: AlertRule(0, "parked"),
     AlertKind.UNREPAIRABLE: AlertRule(0, "cannot be repaired"),
-    AlertKind.UNREPAIRED: AlertRule(0, "faulty in observe mode"),
+    AlertKind.APPROVAL: AlertRule(0, "waiting for approval"),
+    AlertKind.UNREPAIRED: AlertRule(0, "faulty in a mode that does not repair"),
     AlertKind.LEFT_OFF: AlertRule(1, "left off"),
     AlertKind.REFUSED: AlertRule(1, "refused by the cloud"),
     AlertKind.LOST: AlertRule(2, "lost with no successor"),

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from fleetwatch.model.approvals import Approval
+
 
 @dataclass(frozen=True, slots=True)
 class Hold:
@@ -19,12 +21,13 @@ class Hold:
 
 
 class OrderKind(StrEnum):
-    """What `repair`, `down` or `up` asks for."""
+    """What `repair`, `down`, `up` or `approve` asks for."""
 
     MOVE = "move"
     REBOOT = "reboot"
     DOWN = "down"
     UP = "up"
+    APPROVE = "approve"  # only in the inbox: a machine's record keeps just its `approval`
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,3 +38,4 @@ class Order:
     by: str
     at: float
     for_silence: bool = False  # given because SSH does not answer; dropped once it does
+    approval: Approval | None = None

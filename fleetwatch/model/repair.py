@@ -183,7 +183,7 @@ class BlockCode(StrEnum):
     # Of any action
     HOLD = "hold"
     OVERLAP = "overlap"  # another fleet selects the machine too
-    OBSERVE = "observe"  # observe mode, or a dry run
+    OBSERVE = "observe"  # the mode does not allow it, or this is a dry run
     CANNOT = "cannot"  # the cloud or the config does not allow it
     CLOUD = "cloud"  # the cloud cannot be read
     RESTART_IF = "restart_if"  # that hook said no
@@ -197,6 +197,8 @@ class BlockCode(StrEnum):
     RESTARTS = "restarts"  # it keeps going off after each start
     BUSY = "busy"  # running work survives the fault
     CONFIRMING = "confirming"  # waits briefly for another probe, so is not stored or logged
+    APPROVAL = "approval"  # ask mode: nobody has approved it yet
+    PER_DAY = "per_day"  # the fleet has had its repairs for the day
     REFUSED = "refused"  # by the cloud
     COMES_BACK = "comes_back"  # the cloud will start it again by itself
     STORM = "storm"

@@ -120,6 +120,11 @@ def machine_alert(record: MachineRecord, situation: Situation) -> Alert | None:
     machine, note = record.machine, current.note
     if kind is AlertKind.PARKED:
         note = f"parked, since repairs did not cure it ({note})"
+    if kind is AlertKind.APPROVAL and (request := current.request):
+        # Another fault or boot needs another approval, so it is a new alert. No storm's alert
+        # stands in for it, since that would not say what to approve.
+        about = f"{machine.id}/{record.boot_id}/{request.code}/{request.remedy}"
+        return Alert(kind, about, machine.name, note, machine.id)
     return Alert(
         kind, machine.id, machine.name, note, machine.id, None, _covering_alert(record, situation)
     )
@@ -129,6 +134,8 @@ def _machine_alert_kind(record: MachineRecord, situation: Situation) -> AlertKin
     """The first kind that applies. None if a person need not, or cannot, fix the problem."""
     block = record.block.code if record.block else None
     repair = record.repair
+    if block is BlockCode.APPROVAL and not situation.hold:
+        return AlertKind.APPROVAL
     if record.parking and not record.is_fit:
         return AlertKind.PARKED
     if record.owed_start:
@@ -139,6 +146,8 @@ def _machine_alert_kind(record: MachineRecord, situation: Situation) -> AlertKin
     if block is BlockCode.BUSY and not repair:
         since = record.idle_wait.since if record.idle_wait else situation.now
         return AlertKind.WAITING if situation.now >= since + idle.ALERT_AFTER else None
+    if block is BlockCode.PER_DAY:
+        return AlertKind.UNREPAIRABLE
     if block in (BlockCode.RESTARTS, BlockCode.CANNOT, BlockCode.OWN_MACHINE, BlockCode.OBSERVE):
         if not record.faults or record.verdict is None:
             return AlertKind.LEFT_OFF
@@ -242,7 +251,7 @@ def _problem_alert(problem: Problem, situation: Situation) -> Alert:
 
 def _storm_alert(finding: str, situation: Situation) -> Alert:
     mode, counts = situation.fleet.mode, situation.counts
-    plan = "one repair is tried first" if mode == "repair" else "none will be repaired"
+    plan = "one repair is tried first" if mode.may_repair else "none will be repaired"
     shown = f"{counts[fleet_counts.REPAIR_DUE + finding]:,} of {counts[IN_USE]:,}"
     reason = f"a storm: {shown} machines show {finding}; {plan} in {mode} mode"
     return _fleet_alert(situation, AlertKind.STORM, finding, reason)

@@ -12,7 +12,7 @@ from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import Block, BlockCode, Need, Remedy, Repair
-from fleetwatch.policy import causes, guards, hooks, plan, repair_effects
+from fleetwatch.policy import approvals, causes, guards, hooks, plan, repair_effects
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.situation import Situation
 
@@ -27,7 +27,8 @@ def decide(record: MachineRecord, situation: Situation) -> Change:
     if record.order:
         return hooks.drain_if_spoiling(_obey(change, record.order, situation), situation)
 
-    if not situation.orders_only:
+    change = approvals.review(change, situation)
+    if change.record.approval or not situation.orders_only:
         change = _act_on_need(change, situation)
     if change.record.repair or change.hook:
         return change
@@ -39,7 +40,7 @@ def _act_on_need(change: Change, situation: Situation) -> Change:
     # Restart mode parks nothing, but may have to unpark what a higher mode has parked.
     reviews_parking = fleet.mode.may_repair or (fleet.mode.acts and change.record.is_fit)
     if reviews_parking and not guards.check_hold(change.record, situation):
-        change = plan.review_parking(change, situation.now)
+        change = plan.review_parking(change, fleet, situation.now)
     need = plan.find_need(change.record, fleet, situation.now)
     # A machine that the fleet no longer selects stays with us only for a start that we owe it.
     if need is None or not (need.remedy is Remedy.RESUME or fleet.selects(machine)):
@@ -86,8 +87,7 @@ def _begin(change: Change, need: Need, situation: Situation) -> Change:
     elif need.remedy is Remedy.START and not plan.may_be_evicted(record):
         change = change.set(restarts=(*plan.recent_restarts(record, now), now))
     if need.order or record.refusal is None:
-        mode = "order" if need.order else situation.fleet.mode
-        change = repair_effects.log_planned(change, need, mode)
+        change = repair_effects.log_planned(change, need, "order" if need.order else "repair")
     return _intend(change, situation) if repairs.is_due(change.record, situation) else change
 
 

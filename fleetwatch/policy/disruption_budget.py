@@ -1,8 +1,8 @@
-"""The repair limit: 20% of a fleet's machines in use, and at least one.
+"""The repair limit, `at_once`: by default 20% of a fleet's machines in use, and at least one.
 
 A repair is blocked once that many machines count against it. An ordinary repair counts every
 machine that is out of work for repairs. One that risks less work counts fewer (`_count_against`),
-so the total that is out can pass 20%. docs/safety.md has the table.
+so the total that is out can pass the limit. docs/safety.md has the table.
 
 `check_limit` is the guard, and `budget_categories` says where each machine is counted.
 `check_capacity` adds that a machine which can still work is not stopped while starts are failing.
@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
 
+from fleetwatch.config.settings import Fleet
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.health import Urgency, Verdict
@@ -26,11 +27,10 @@ from fleetwatch.policy.findings import has_work_spoiling_fault, is_first_hand, r
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration, plural
 
-LIMIT_PERCENT = 20
 _PAUSE_AFTER_FAILED_START = 15 * 60
 
 # The categories that the budget counts. A machine may be in several.
-IN_USE = "in use"  # the base of the 20%; leaves out machines that are off and staying off
+IN_USE = "in use"  # the base of a share; leaves out machines that are off and staying off
 OUT_OF_WORK = "out of work"  # we took it out and have not returned it, whatever it waits for
 # Out of work, and unable to work anyway. It is parked, beyond our repair or `unknown`, so it may
 # never come back.
@@ -42,14 +42,14 @@ AWAITING_CAPACITY = "awaiting capacity"
 START_FAILS = "start fails:"  # followed by a size, or by nothing if that is not known
 
 
-def repair_limit(counts: Counter[str]) -> int:
+def repair_limit(counts: Counter[str], fleet: Fleet) -> int:
     """How many machines may count against a repair before it is blocked."""
-    return max(1, counts[IN_USE] * LIMIT_PERCENT // 100)
+    return fleet.limits.at_once.of(counts[IN_USE])
 
 
 def check_limit(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
     """Block a repair if the machines that count against it have reached the limit."""
-    limit = repair_limit(situation.counts)
+    limit = repair_limit(situation.counts, situation.fleet)
     if not need.remedy.is_limited or _count_against(record, need, situation.counts) < limit:
         return None
     return Block(

@@ -1,9 +1,11 @@
 """From a symptom to a finding, by the table of rules and the user's overrides."""
 
+from fleetwatch.config.rules import override_for
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.health import Finding, Symptom, Urgency, Verdict
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.rules import RULES, EvidenceSource, Rule, rule_for
+from fleetwatch.model.repair import Need
+from fleetwatch.model.rules import EvidenceSource, Rule, rule_for
 
 _NO_RULE = Rule(Verdict.WARN, "")
 # The keys of a symptom's evidence that say what it is about.
@@ -12,7 +14,7 @@ _SUBJECTS = ("gpu", "bus_id", "path", "unit", "part", "id", "relayed")
 
 def judge(symptom: Symptom, fleet: Fleet) -> Finding:
     """Give a symptom the verdict of its rule, or of the user's override."""
-    override = _override(symptom.code, fleet)
+    override = override_for(symptom.code, fleet.rules)
     verdict = override or symptom.verdict or rule_of(symptom.code).verdict
     if symptom.verdict and verdict.rank < symptom.verdict.rank:
         verdict = symptom.verdict  # a check that merely timed out must never become an action
@@ -39,16 +41,9 @@ def has_work_spoiling_fault(record: MachineRecord) -> bool:
 
 def is_users_own(code: str, fleet: Fleet) -> bool:
     """Whether the user's own rule, pattern or check gives this code its verdict."""
-    return code.startswith(("pattern.", "check.")) or _override(code, fleet) is not None
+    return code.startswith(("pattern.", "check.")) or override_for(code, fleet.rules) is not None
 
 
-def fault_key(symptom: Symptom | Finding) -> tuple[object, ...]:
+def fault_key(symptom: Symptom | Finding | Need) -> tuple[object, ...]:
     """What makes two symptoms or findings the same fault: the code, and what it is about."""
     return symptom.code, *(symptom.evidence.get(subject) for subject in _SUBJECTS)
-
-
-def _override(code: str, fleet: Fleet) -> Verdict | None:
-    # An override of a whole family, such as "xid.*", covers only codes with no rule of their own.
-    family = f"{code.partition('.')[0]}.*" if code not in RULES else code
-    override = fleet.rules.get(code) or fleet.rules.get(family)
-    return Verdict(override) if override else None

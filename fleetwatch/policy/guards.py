@@ -1,7 +1,7 @@
 """The guards: everything that can block an action. Each returns a `Block`, or None to allow it.
 
 `check_before_repair` and `check_before_step` ask them in order, and the first block is the one that
-is reported. The 20% repair limit is in `disruption_budget`, and the guard for storms in `storms`.
+is reported. The repair limit is in `disruption_budget`, and the guard for storms in `storms`.
 """
 
 from fleetwatch.config.settings import Fleet
@@ -11,7 +11,7 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.repair import Block, BlockCode, Need, Remedy
 from fleetwatch.model.rules import EvidenceSource
-from fleetwatch.policy import disruption_budget, idle, plan, storms
+from fleetwatch.policy import approvals, daily_limit, disruption_budget, idle, plan, storms
 from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
@@ -40,10 +40,11 @@ def check_before_repair(record: MachineRecord, need: Need, situation: Situation)
         or _restart_limit(record, need, situation.now)
         or _running_work(record, need)
         or _awaiting_peers(record, need)
-        or check_mode(need, situation)
+        or check_mode(record, need, situation)
         or _handover(need.remedy.actions[0], situation)
         or _cloud_unreadable(situation)
         or _recent_refusal(record, need, situation.now)
+        or daily_limit.check_daily_limit(need, situation)
         or (storms.check_storm(record, need, situation) if need.remedy.is_limited else None)
         or disruption_budget.check_capacity(record, need, situation)
         or disruption_budget.check_limit(record, need, situation)
@@ -61,7 +62,7 @@ def check_before_step(
     return (
         check_observe_mode(situation, ordered=need.order is not None)
         # Any mode that acts brings back a machine that is on its way off.
-        or (None if has_left_work else check_mode(need, situation))
+        or (None if has_left_work else check_mode(record, need, situation))
         or check_hold(record, situation)
         or (None if owed else check_overlap(situation.overlapping_fleets))
         or _cloud_allows(record, [action] if action else [], situation.fleet)
@@ -136,15 +137,17 @@ def has_hold_tag(machine: Machine) -> bool:
     return tags.get("fleetwatch") == "hold"
 
 
-def check_mode(need: Need, situation: Situation) -> Block | None:
+def check_mode(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
     """Whether the fleet's mode allows this remedy. Only some take a running machine out of work."""
     if need.order or not need.remedy.is_limited:
         return check_observe_mode(situation, ordered=need.order is not None)
     if block := check_may_repair(situation):
         return block
-    if situation.fleet.mode.repairs_unasked:
+    fleet = situation.fleet
+    if fleet.mode.repairs_unasked or approvals.is_approved(record, need):
         return None
-    return Block(BlockCode.OBSERVE, "the fleet is in ask mode")
+    command = approvals.command(record.machine, fleet)
+    return Block(BlockCode.APPROVAL, f"it waits for approval, which `{command}` gives")
 
 
 def check_may_repair(situation: Situation) -> Block | None:
@@ -232,11 +235,11 @@ def _awaiting_peers(record: MachineRecord, need: Need) -> Block | None:
 
 def _restart_limit(record: MachineRecord, need: Need, now: float) -> Block | None:
     restarts = plan.recent_restarts(record, now)
-    if need.remedy is not Remedy.START or len(restarts) < plan.MAX_ATTEMPTS:
+    if need.remedy is not Remedy.START or len(restarts) < plan.MAX_RESTARTS:
         return None
     if plan.may_be_evicted(record):
         return None
-    next_at = restarts[-plan.MAX_ATTEMPTS] + plan.ATTEMPT_WINDOW
+    next_at = restarts[-plan.MAX_RESTARTS] + plan.RESTART_WINDOW
     return Block(
         BlockCode.RESTARTS,
         f"it has gone off again after each of {len(restarts)} starts; the next is in "

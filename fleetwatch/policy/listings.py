@@ -211,8 +211,8 @@ def note_success(
     if size == 0 and state.size != 0 and not fleet.by_api_alone:
         events.append(Event("fleet.empty", fleet.name, reason=NO_MACHINE_MATCHES))
     repairing_since = (state.repairing_since or now) if fleet.mode.acts else None
-    state = replace(state, listed_at=now, size=size, failure=None, repairing_since=repairing_since)
-    return state, events
+    state = replace(state, mode=fleet.mode.value, repairing_since=repairing_since)
+    return replace(state, listed_at=now, size=size, failure=None), events
 
 
 def note_failure(

@@ -18,11 +18,12 @@ from fleetwatch.policy import idle
 from fleetwatch.policy.evidence import NEVER_UP
 from fleetwatch.policy.findings import is_first_hand, rule_of
 from fleetwatch.util.backoff import backoff
-from fleetwatch.util.text import duration
+from fleetwatch.util.text import duration, plural
 
-# This many repairs within the window park a machine. Restarts have the same limit.
-MAX_ATTEMPTS = 3
-ATTEMPT_WINDOW = 6 * 3600
+# A machine that keeps going off, and not by eviction, gets this many starts within the window.
+MAX_RESTARTS = 3
+RESTART_WINDOW = 6 * 3600
+_RECENT = 6 * 3600  # how long a repair bears on the choice of the next remedy
 _FIRST_REST = 3600
 _LONGEST_REST = 24 * 3600
 
@@ -120,7 +121,16 @@ def allowed_actions(machine: Machine, fleet: Fleet) -> frozenset[Action]:
 
 
 def recent_attempts(record: MachineRecord, now: float) -> tuple[Attempt, ...]:
-    return tuple(attempt for attempt in record.attempts if now - attempt.began < ATTEMPT_WINDOW)
+    return tuple(attempt for attempt in record.attempts if now - attempt.began < _RECENT)
+
+
+def counted_attempts(record: MachineRecord, fleet: Fleet, now: float) -> tuple[Attempt, ...]:
+    """The repairs that count against `per_machine`."""
+    return tuple(attempt for attempt in record.attempts if now - attempt.began < fleet.limits.per)
+
+
+def attempts_to_keep(record: MachineRecord, fleet: Fleet, now: float) -> tuple[Attempt, ...]:
+    return max(recent_attempts(record, now), counted_attempts(record, fleet, now), key=len)
 
 
 def need_to_restart(record: MachineRecord, fleet: Fleet) -> Need | None:
@@ -143,24 +153,24 @@ def may_be_evicted(record: MachineRecord) -> bool:
 
 
 def recent_restarts(record: MachineRecord, now: float) -> tuple[float, ...]:
-    return tuple(at for at in record.restarts if now - at < ATTEMPT_WINDOW)
+    return tuple(at for at in record.restarts if now - at < RESTART_WINDOW)
 
 
-def review_parking(change: Change, now: float) -> Change:
+def review_parking(change: Change, fleet: Fleet, now: float) -> Change:
     """Park a machine that has used up its repairs, and unpark one that is fit for work."""
     record, parking = change.record, change.record.parking
-    attempts = recent_attempts(record, now)
+    attempts, limits = counted_attempts(record, fleet, now), fleet.limits
     if record.is_fit:
         if parking:
             change = change.set(parking=None).log("machine.unparked", f"it is {record.verdict}")
         return change if attempts else change.set(times_parked=0)
-    is_out_of_tries = parking.tried if parking else len(attempts) >= MAX_ATTEMPTS
+    is_out_of_tries = parking.tried if parking else len(attempts) >= limits.per_machine
     if not (record.faults and is_out_of_tries and idle.is_due(record)):
         return change
     why = (
         "one more try did not cure it"
         if parking
-        else f"it has had {len(attempts)} repairs in {duration(ATTEMPT_WINDOW)}"
+        else f"it has had {plural(len(attempts), 'repair')} in {duration(limits.per)}"
     )
     return _park(change, why, record.faults[0].code, record.faults[0].message, now, off=False)
 

@@ -287,6 +287,7 @@ _NOT_OFF = tuple(power for power in Power if power not in OFF)
 _WENT_OFF = "it went off by itself"
 _REBOOTED = "it has rebooted by itself"
 _WORSE = "a worse fault has shown: {0.worse_fault.message}"
+_MODE_LOWERED = "{0.mode_block.reason}"
 _STAYS_OFF = "it goes off again whenever it is started"
 _NOT_STOPPED = "the stop never took effect"
 _NOT_TAKEN = "{0.owner} has not taken it away"
@@ -334,6 +335,21 @@ TRANSITIONS: tuple[Transition, ...] = (
         steps=_OPENING_STEPS, powers=[Power.RUNNING],
         when=[RepairFacts.is_untouched, RepairFacts.fault_is_gone],
         to=RepairEnding.CANCELLED, reason="the fault no longer shows"),
+
+    # So is one that the mode no longer allows, unless a call is out or the machine is going off.
+    Transition(
+        steps=_OPENING_STEPS, powers=[Power.RUNNING],
+        when=[RepairFacts.is_untouched, RepairFacts.mode_forbids_it],
+        to=RepairEnding.CANCELLED, reason=_MODE_LOWERED),
+    Transition(
+        steps=[RepairStep.STOP], calls=[CallState.NONE], powers=[Power.RUNNING],
+        when=[RepairFacts.mode_forbids_it],
+        to=RepairEnding.CANCELLED, reason=_MODE_LOWERED, effect=repair_effects.stop_given_up),
+    Transition(
+        steps=(*_REBOOT_OR_REDEPLOY, RepairStep.REPLACE), calls=[CallState.NONE],
+        powers=[Power.RUNNING],
+        when=[RepairFacts.mode_forbids_it],
+        to=RepairEnding.CANCELLED, reason=_MODE_LOWERED),
 
     # Drain. Whether the hook fails or not, the repair goes on.
     Transition(

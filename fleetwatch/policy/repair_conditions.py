@@ -9,7 +9,7 @@ from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Power, StopCause, StopRecord
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
-from fleetwatch.model.repair import STEPS, CallState, Remedy, Repair, RepairStep
+from fleetwatch.model.repair import STEPS, Block, CallState, Remedy, Repair, RepairStep
 from fleetwatch.policy import evidence, guards, plan
 from fleetwatch.policy.findings import spoils_work
 from fleetwatch.policy.retries import RETRY_LIMITS
@@ -70,6 +70,10 @@ class RepairFacts:
     def runs_fleetwatch(self) -> bool:
         """Another process began the repair, and this one runs on the machine."""
         return bool(self.own_machine)
+
+    def mode_forbids_it(self) -> bool:
+        """The mode has since been lowered to restart or ask. Observe mode only pauses a repair."""
+        return self.situation.fleet.mode.acts and bool(self.mode_block)
 
     def is_wanted_on(self) -> bool:
         """The repair was to restore a person's stop, but the machine has since been ordered up."""
@@ -255,6 +259,10 @@ class RepairFacts:
     def own_machine(self) -> str:
         block = guards.check_own_machine(self.repair.step.action, self.situation)
         return block.reason if block else ""
+
+    @property
+    def mode_block(self) -> Block | None:
+        return guards.check_mode(self.record, self.repair.need, self.situation)
 
     @property
     def worse_fault(self) -> Finding | None:

@@ -58,7 +58,7 @@ def step_done(change: Change, facts: RepairFacts, reason: str) -> Change:
 
 def finished(change: Change, facts: RepairFacts, reason: str) -> Change:
     """Finish a remedy that has no verify step."""
-    need = facts.repair.need
+    need, change = facts.repair.need, change.set(approval=None)
     if need.remedy is Remedy.PARK:
         change = change.set(parking=replace(change.record.parking or Parking(facts.now), off=True))
     if need.remedy is Remedy.DOWN:
@@ -81,6 +81,8 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
         verdict=record.verdict,
         evidence={"hardware": hardware} if moved else None,
     )
+    if repair.has_touched:
+        change = change.set(approval=None)  # an approval is for one repair
     # A `down` order whose repair was cancelled is kept, so that the next decision settles it.
     if need.order and (need.remedy is not Remedy.DOWN or ending is RepairEnding.FAILED):
         conclude = plan.complete_order if ending is RepairEnding.SUCCEEDED else plan.fail_order
@@ -105,7 +107,8 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
     )
     could_work = not repair.spoiled_work and rule_of(need.code).source is not EvidenceSource.ABSENCE
     attempt = Attempt(need.remedy, need.code, repair.began, ending, same, facts.now, could_work)
-    return change.set(attempts=(*plan.recent_attempts(record, facts.now), attempt))
+    kept = plan.attempts_to_keep(record, facts.situation.fleet, facts.now)
+    return change.set(attempts=(*kept, attempt))
 
 
 def refused(change: Change, facts: RepairFacts) -> Change:
@@ -168,7 +171,7 @@ def start_no_longer_owed(change: Change, facts: RepairFacts) -> Change:
 def stays_off(change: Change, facts: RepairFacts) -> Change:
     """If we stopped it, park it with its start still owed. Otherwise its restarts are used up."""
     if facts.repair.need.remedy is Remedy.START:
-        return change.set(restarts=(facts.now,) * plan.MAX_ATTEMPTS)
+        return change.set(restarts=(facts.now,) * plan.MAX_RESTARTS)
     return plan.park_off(change, facts.now)
 
 
@@ -189,10 +192,14 @@ def _owes_ready(change: Change, facts: RepairFacts) -> Change:
     if not facts.situation.fleet.ready or record.machine.is_windows:
         return change
     unready = record.unready or PendingReady()
-    return change.set(unready=replace(unready, ordered=unready.ordered or facts.is_ordered()))
+    ordered = unready.ordered or facts.is_ordered() or record.approval is not None
+    return change.set(unready=replace(unready, ordered=ordered))
 
 
 def log_planned(change: Change, need: Need, mode: str) -> Change:
+    """`mode` is "order", "repair" for what we do by ourselves, or "observe" if nothing follows."""
+    approval = change.record.approval if mode == "repair" else None
+    approved = {"approved_by": approval.by} if approval else {}
     return change.log(
         "action.planned",
         need.reason,
@@ -200,7 +207,7 @@ def log_planned(change: Change, need: Need, mode: str) -> Change:
         remedy=need.remedy,
         urgency=need.urgency,
         code=need.code,
-        evidence={**need.evidence, "mode": mode},
+        evidence={**need.evidence, "mode": mode, **approved},
     )
 
 

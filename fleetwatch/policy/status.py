@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.alarms import Alarm, AlarmCause
+from fleetwatch.model.approvals import ApprovalRequest
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.health import Finding, Verdict
@@ -13,13 +14,14 @@ from fleetwatch.model.jobs import JobOrder, JobRecord, MemberStage
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import BlockCode, CallState, Need, Remedy, Repair, RepairStep
-from fleetwatch.policy import guards, listings, plan, retries
+from fleetwatch.policy import approvals, guards, listings, plan, retries
 from fleetwatch.policy.disruption_budget import awaits_capacity
 from fleetwatch.policy.evictions import STILL_BILLED
 from fleetwatch.policy.situation import Situation
-from fleetwatch.util.text import duration
+from fleetwatch.util.text import duration, plain
 
 _STUCK_AFTER = 30 * 60  # of starting or stopping
+_LONGEST_SEEN = 300  # so that a notification never cuts off the command that follows
 _QUEUED = (BlockCode.LIMIT, BlockCode.HANDOVER)
 _VERBS = {Remedy.DOWN: "stop", Remedy.RESUME: "start"}
 _STEP_NOTES = {
@@ -43,6 +45,7 @@ class MachineStatus:
     record: MachineRecord
     needs_attention: bool
     note: str
+    request: ApprovalRequest | None = None  # set if its repair waits for approval
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -64,6 +67,8 @@ def machine_status(record: MachineRecord, situation: Situation) -> MachineStatus
     need = (
         plan.need_for_order(order, record, fleet) if order else plan.find_need(record, fleet, now)
     )
+    if need and (request := approvals.request(record, need, fleet)):
+        return MachineStatus(record, True, _request_note(record, request), request)
     if need:
         # A start that the owner has put off needs no attention, unless it is an owed start.
         is_put_off = _block_code(record) in (BlockCode.HOLD, BlockCode.RESTART_IF)
@@ -126,6 +131,14 @@ def _need_note(record: MachineRecord, need: Need) -> str:
         return f"{need.reason}; will {verb} it once it is idle: {record.block.reason}"
     will = "would" if record.block.code is BlockCode.OBSERVE else "will not"
     return f"{need.reason}; {will} {verb} it: {record.block.reason}"
+
+
+def _request_note(record: MachineRecord, request: ApprovalRequest) -> str:
+    seen = plain(request.seen, _LONGEST_SEEN)
+    if _block_code(record) is BlockCode.BUSY:
+        return f"{seen}; to allow a {request.remedy} once it is idle, run `{request.command}`"
+    cost = f"a {request.remedy} would lose {request.would_lose}"
+    return f"{seen}; {cost}; to allow it, run `{request.command}`"
 
 
 def _repair_note(record: MachineRecord, repair: Repair) -> str:
@@ -234,7 +247,7 @@ def is_order_in_progress(record: MachineRecord) -> bool:
     """The machine is being worked on, waits its turn, or is about to run its `ready` hook."""
     if is_under_way(record):
         return True
-    if record.order:
+    if record.order or (record.approval and record.faults):
         return record.repair is None and (record.block is None or record.block.code in _QUEUED)
     unready = record.unready
     return record.is_fit and unready is not None and unready.ordered and not unready.retry_at

@@ -75,7 +75,7 @@ def open_vacancy(change: Change, before: MachineRecord, fleet: Fleet, now: float
     loss = VacancyCause.REPLACED if ours else _cause_of(change.record.machine)
     if before.down or before.undone_stop:
         loss = VacancyCause.REQUESTED  # its owner wanted it off
-    attempts = plan.recent_attempts(before, now) if ours else ()
+    attempts = plan.attempts_to_keep(before, fleet, now) if ours else ()
     if ours and repair:
         attempts += (
             Attempt(Remedy.REPLACE, repair.need.code, repair.began, RepairEnding.SUCCEEDED),

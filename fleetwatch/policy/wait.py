@@ -83,7 +83,7 @@ def assess_fleet(context: WaitContext, at_least: int | None = None) -> FleetRead
     )
     # Order no more than can start now: a queued order might run long after its reason has gone.
     taken = sum(is_out_of_work(record) or bool(record.order) for record in records)
-    free_slots = repair_limit(counts) - taken + counts[SET_ASIDE]
+    free_slots = repair_limit(counts, context.fleet) - taken + counts[SET_ASIDE]
     fit, unfit = [], []
     due: dict[str, Order] = {}
     for record in records:
@@ -205,7 +205,8 @@ def _why_left_alone(
     if record.refusal and context.now < record.refusal.retry_at:
         return f"the cloud refused: {record.refusal.failure.message}"
     parked = record.parking is not None and context.now < record.parking.until
-    if parked or len(plan.recent_attempts(record, context.now)) >= plan.MAX_ATTEMPTS:
+    attempts = plan.counted_attempts(record, context.fleet, context.now)
+    if parked or len(attempts) >= context.fleet.limits.per_machine:
         return "it has had too many repairs of late"
     if order.kind is OrderKind.MOVE and counts[AWAITING_CAPACITY]:
         return "others are waiting for capacity"

@@ -5,7 +5,7 @@ listing. The fields of the `*_json` functions are public: add to them, and never
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from fleetwatch.config.settings import Fleet
@@ -14,6 +14,7 @@ from fleetwatch.model.events import timestamp
 from fleetwatch.model.exit_code import ExitCode, worst
 from fleetwatch.model.fleet_record import OBSERVED_PERIODS, FleetRecord
 from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.modes import Mode
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold
 from fleetwatch.model.vacancies import VACANCIES, Vacancy
@@ -62,8 +63,8 @@ class FleetStatus:
     def has_other_mode(self) -> bool:
         """Whether the fleet's daemon last listed it in a mode other than the config's."""
         is_daemon = self.holder is not None and self.holder.is_daemon
-        repairs = self.state.repairing_since is not None
-        return self.is_live and is_daemon and repairs != self.fleet.mode.acts
+        mode = self.state.mode or (Mode.REPAIR if self.state.repairing_since else Mode.OBSERVE)
+        return self.is_live and is_daemon and mode != self.fleet.mode
 
     @property
     def is_live(self) -> bool:
@@ -273,6 +274,8 @@ def machine_json(status: MachineStatus) -> dict[str, Any]:
         "down": record.down,
         "drained": record.is_drained,
         "repair": repair and {"remedy": repair.need.remedy, "step": repair.step},
+        "awaits_approval": status.request and asdict(status.request),
+        "approved_by": record.approval and record.approval.by,
     }
 
 

@@ -17,6 +17,7 @@ from tests.policy.builders import (
     NOW,
     a_failure,
     a_finding,
+    a_fleet,
     a_machine,
     a_need,
     a_record,
@@ -54,7 +55,7 @@ def starting(need=URGENT, failure=None, **fields):
     },
 )
 def test_the_limit(machines, limit):
-    assert disruption_budget.repair_limit(counts_of(healthy=machines)) == limit
+    assert disruption_budget.repair_limit(counts_of(healthy=machines), a_fleet()) == limit
 
 
 @cases(
@@ -67,7 +68,7 @@ def test_the_limit(machines, limit):
     },
 )
 def test_which_machines_the_share_is_of(other, limit):
-    assert disruption_budget.repair_limit(counts_of(other, healthy=9)) == limit
+    assert disruption_budget.repair_limit(counts_of(other, healthy=9), a_fleet()) == limit
 
 
 @cases(

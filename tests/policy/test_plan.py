@@ -159,7 +159,7 @@ TRIED = Parking(NOW, tried=True)
     },
 )
 def test_when_a_machine_is_parked(record, rest):
-    parking = plan.review_parking(Change(record), NOW).record.parking
+    parking = plan.review_parking(Change(record), a_fleet(), NOW).record.parking
     assert (parking and parking.until - NOW) == rest
 
 

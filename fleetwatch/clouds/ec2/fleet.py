@@ -44,6 +44,7 @@ class Ec2Fleet(CloudFleet):
     """A [[fleet]] with cloud = "ec2"."""
 
     sizes_by_gpus = _SIZES_BY_GPUS
+    has_unique_names = False  # a name is only a tag
     lags = Lags(stale_reads=60, late_request=15 * 60)  # AWS refuses an older request
 
     cloud: Literal["ec2"]

@@ -148,7 +148,7 @@ def _lose_members_singly(update: JobUpdate) -> None:
         machine_id not in working and bool(record.faults or is_out_of_work(record))
         for machine_id, record in records.items()
     )
-    budget = repair_limit(fleet_situation.counts) - out_of_work
+    budget = repair_limit(fleet_situation.counts, fleet_situation.fleet) - out_of_work
     for member, loss in foreseen:
         record = records[member.machine_id]
         if block := update.check_may_end_work():
