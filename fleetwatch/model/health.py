@@ -191,6 +191,8 @@ class ProbeResult:
     has_smi: bool = True
     pci_gpus: int = 0
     cuda_in_use: bool | None = None  # by the kernel's count, which needs no working nvidia-smi
+    cpu_used: float | None = None  # seconds of work since the boot, summed over its cores
+    load: float = 0  # the load average of the last minute
     provisioning: bool = False  # cloud-init is still running
     symptoms: tuple[Symptom, ...] = ()  # conditions that hold at the time of the probe
     logged: tuple[Symptom, ...] = ()  # from log lines of this boot, which no probe will read again

@@ -8,6 +8,7 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.probe import Probe
 from fleetwatch.guest.probes.boot import boot_probes
 from fleetwatch.guest.probes.checks import check_probes
+from fleetwatch.guest.probes.cpu import cpu_probes
 from fleetwatch.guest.probes.gpus import pci_probes, smi_probes
 from fleetwatch.guest.probes.host import (
     disk_probes,
@@ -25,6 +26,7 @@ from fleetwatch.model.machine_record import MachineRecord
 # Parts print in this order, so the GPUs' report never waits for another. Boot must be first.
 _PROBES = (
     boot_probes,
+    cpu_probes,
     pci_probes,
     smi_probes,
     kernel_log_probes,
