@@ -1,6 +1,7 @@
 """The command line. Each command imports its work when it runs, so that --help stays quick."""
 
 import gc
+import os
 import sys
 from typing import Annotated
 
@@ -88,7 +89,15 @@ app.add_typer(lab.app, name="lab")
 app.command()(completion.completion)
 
 
+def _open_closed_streams() -> None:
+    """Point a closed standard stream at /dev/null, or the next file opened would take its place."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
 def main() -> None:
+    _open_closed_streams()
     gc.set_threshold(100_000)  # start-up is most of a run, and makes little garbage
     if sys.argv[1:] == ["--version"]:  # typer loads pydantic before it runs any callback
         print(_VERSION)

@@ -28,8 +28,9 @@ from fleetwatch.clouds.provider import (
     Right,
     trial_fleet,
 )
+from fleetwatch.config.hosts import Hosts
 from fleetwatch.config.settings import Fleet
-from fleetwatch.config.values import Hosts, Text, parse_host
+from fleetwatch.config.values import Text, parse_host
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
 from fleetwatch.model.cloud_events import CloudEvent
 from fleetwatch.model.machine import Action, Machine, Power

@@ -11,7 +11,7 @@ import tomli
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from fleetwatch.config import source
+from fleetwatch.config import size_limits, source
 from fleetwatch.config.limits import Limits
 from fleetwatch.config.settings import Config, Fleet, Inherited, JobSettings, SshSettings
 from fleetwatch.config.source import ConfigError, KeyPath
@@ -32,6 +32,8 @@ _EXPECTED = {
     "dict_type": 'must be a table, such as { role = "gpu" }',
     "model_type": "must be a table: put its keys under a [heading]",
 }
+
+_MOST_MISTAKES = 100
 
 FleetClasses = Mapping[str, type[Fleet]]  # by the value of `cloud`
 
@@ -145,18 +147,27 @@ def load(path: Path, fleet_classes: FleetClasses, check_key: Callable[[Path], No
         raise ConfigError(f"{path}:{error.lineno}: {problem}") from None
     except RecursionError:
         raise ConfigError(f"{path}: nests too deeply to be a config. Check the path.") from None
+    except ValueError:  # Python refuses to read thousands of digits
+        raise ConfigError(f"{path}: {size_limits.NUMBER_TOO_LONG}") from None
+    if excess := size_limits.exceeded_by(document):
+        raise ConfigError(f"{path}: {excess}")
 
     # Absolute, but with links kept: /etc/fleetwatch/config.toml may point anywhere.
     reader = _Reader(path.absolute().parent.resolve() / path.name, fleet_classes, check_key)
     config = reader.config(document)
     if config is None or reader.mistakes:
-        located = sorted(
-            (source.line_of(text, mistake.key) or 0, str(mistake)) for mistake in reader.mistakes
-        )
-        raise ConfigError(
-            "\n".join(f"{path}{f':{line}' if line else ''}: {said}" for line, said in located)
-        )
+        raise ConfigError(_describe(reader.mistakes, path, text))
     return config
+
+
+def _describe(mistakes: list[Mistake], path: Path, text: str) -> str:
+    shown = mistakes[:_MOST_MISTAKES]
+    numbers = source.lines_of(text, (mistake.key for mistake in shown))
+    located = sorted(zip(numbers, map(str, shown), strict=True))
+    lines = [f"{path}{f':{number}' if number else ''}: {said}" for number, said in located]
+    if len(mistakes) > len(shown):
+        lines.append(f"{path}: has more mistakes than these {len(shown)}. Correct these first.")
+    return "\n".join(lines)
 
 
 def default_state_dir(config_path: Path) -> Path:
@@ -252,8 +263,11 @@ class _Reader:
         try:
             return kind.model_validate(table, context=self._context)
         except ValidationError as error:
+            # Wording a mistake is slow, so stop at one more than will be shown.
+            room = max(_MOST_MISTAKES + 1 - len(self.mistakes), 0)
             self.mistakes += [
-                value_mistake(fault, kind, at, self._fleet_classes) for fault in error.errors()
+                value_mistake(fault, kind, at, self._fleet_classes)
+                for fault in error.errors()[:room]
             ]
             return None
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fleetwatch.util.text import decode
@@ -11,7 +11,8 @@ from fleetwatch.util.text import decode
 KeyPath = tuple[str | int, ...]
 
 _HEADER = re.compile(r"\s*(\[\[?)([^\]]+)\]")
-_ASSIGNMENT = re.compile(r"""\s*([\w"'. -]+?)\s*=""")
+_ASSIGNMENT = re.compile(r"""([\w"'.\s-]+)=""")
+_MOST_BYTES = 2 << 20
 
 
 class ConfigError(Exception):
@@ -39,9 +40,15 @@ def find(given: Path | None) -> Path:
 
 def read(path: Path) -> str:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
+    if len(raw) > _MOST_BYTES:
+        raise ConfigError(
+            f"{path}: is over {_MOST_BYTES >> 20} MB, the limit for a config. Check the path, "
+            "or write hosts as ranges such as gpu[01-16]."
+        )
     try:
         text = decode(raw, "strict")
     except UnicodeDecodeError as error:
@@ -50,10 +57,13 @@ def read(path: Path) -> str:
     return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff")
 
 
-def line_of(text: str, key: KeyPath) -> int | None:
-    """The line that sets `key`, or else the nearest table around it."""
+def lines_of(text: str, keys: Iterable[KeyPath]) -> list[int]:
+    """For each key, the line that sets it, or else the nearest table around it, or else 0."""
     lines = dict(_keys(text))
-    return next((lines[key[:n]] for n in range(len(key), 0, -1) if key[:n] in lines), None)
+    return [
+        next((lines[key[:n]] for n in range(len(key), 0, -1) if key[:n] in lines), 0)
+        for key in keys
+    ]
 
 
 def _keys(text: str) -> Iterator[tuple[KeyPath, int]]:
@@ -74,4 +84,4 @@ def _keys(text: str) -> Iterator[tuple[KeyPath, int]]:
 
 
 def _parts(dotted: str) -> list[str]:
-    return [part.strip(" \"'") for part in dotted.split(".")]
+    return [part.strip(" \t\"'") for part in dotted.split(".")]

@@ -1,10 +1,9 @@
-"""The kinds of value that a config holds: durations, paths, URLs and hosts.
+"""The kinds of value that a config holds: durations, paths, URLs and addresses.
 
 Each ValueError is a clause that follows the value in a message, with the cause and a hint.
 """
 
 import ipaddress
-import itertools
 import math
 import os
 import re
@@ -23,13 +22,11 @@ from pydantic import (
     ValidationInfo,
 )
 
-from fleetwatch.util.text import decode, plain
-
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
 _HOST = re.compile(
     r"(?:(?P<user>[^@\s]+)@)?(?:\[(?P<bracketed>[\da-fA-F:.]+)\]|(?P<host>\w[\w.-]*))"
-    r"(?::(?P<port>\d+))?",
+    r"(?::(?P<port>\d{1,9}))?",
     re.ASCII,
 )
 
@@ -140,92 +137,3 @@ KeyFile = Annotated[ReadableFile, AfterValidator(_key)]
 Network = Annotated[ipaddress.IPv4Network | ipaddress.IPv6Network, PlainValidator(_network)]
 Url = Annotated[Text, AfterValidator(_url)]
 BaseUrl = Annotated[Url, AfterValidator(lambda url: url.rstrip("/"))]
-
-
-# Hosts as people write them: lists, ranges such as gpu[01-16], and host files.
-
-MOST_HOSTS = 10_000
-
-_TOO_MANY = f"names more than {MOST_HOSTS:,} hosts; check its ranges, or split it"
-_NOT_A_RANGE = 'has brackets that hold no range; write one such as "gpu[01-16]" or "n[1-3,7]"'
-_ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")  # a comma within brackets is part of the range
-_RANGE = re.compile(r"\[([^\[\]:]*)\]")  # with a colon, it is an IPv6 address
-_SPAN = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?", re.ASCII)
-_MPI_SETTING = re.compile(r"\s[\w-]{1,32} ?= ?\S+")
-
-
-def expand_hosts(text: str) -> list[str]:
-    """Each host once, in the order written, with its user and port if it has them."""
-    hosts: dict[str, None] = {}
-    for item in _ITEM.findall(text):
-        choices = [
-            _numbers(part) if index % 2 else [part] for index, part in enumerate(_RANGE.split(item))
-        ]
-        if len(hosts) + math.prod(map(len, choices)) > MOST_HOSTS:
-            raise ValueError(_TOO_MANY)
-        hosts |= dict.fromkeys(_checked("".join(parts)) for parts in itertools.product(*choices))
-    if not hosts:
-        raise ValueError('names no host; write one such as "gpu1" or "gpu[01-16]"')
-    return list(hosts)
-
-
-def read_host_file(content: bytes) -> list[str]:
-    """A host, range or comma list on each line. Comments and MPI's `slots=8` are ignored."""
-    hosts: dict[str, None] = {}
-    text = decode(content).replace("\ufeff", "")  # concatenated files may each have a BOM
-    for number, line in enumerate(text.splitlines(), 1):
-        words = " ".join(line.partition("#")[0].split())
-        if entry := _MPI_SETTING.sub("", words):
-            try:
-                hosts |= dict.fromkeys(_expand_line(entry))
-            except ValueError as error:
-                raise ValueError(f'line {number}: "{plain(entry, 60)}" {error}') from None
-        if len(hosts) > MOST_HOSTS:
-            raise ValueError(_TOO_MANY)
-    if not hosts:
-        raise ValueError("names no host; put one on each line")
-    return list(hosts)
-
-
-def _expand_line(entry: str) -> list[str]:
-    # a title or a table, whose words must not be taken for hosts
-    if re.search(r"[^,] [^,]", entry):
-        raise ValueError("is several words; put one host on each line, and # before a comment")
-    return expand_hosts(entry)
-
-
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
-    for span in ranges.split(","):
-        if not (match := _SPAN.fullmatch(span.strip())):
-            raise ValueError(_NOT_A_RANGE)
-        first, last = match[1], match[2] or match[1]
-        if int(first) > int(last):
-            raise ValueError(f"has a range that runs backwards; write [{last}-{first}]")
-        if str(int(last)).zfill(len(first)) != last:
-            raise ValueError("pads a range unevenly; write [1-16] or [01-16]")
-        if len(numbers) + int(last) - int(first) >= MOST_HOSTS:
-            raise ValueError(_TOO_MANY)
-        numbers += (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
-    return numbers
-
-
-def _checked(text: str) -> str:
-    try:
-        host = parse_host(text).host
-        if ":" in host:
-            ipaddress.IPv6Address(host)
-    except ValueError:
-        if "[" in text or "]" in text:
-            raise ValueError(f'{_NOT_A_RANGE}, or an address such as "[::1]:22"') from None
-        raise ValueError('is not a host; write "host", "host:port" or "user@host:port"') from None
-    if host.isdecimal():  # the resolver would take 8 for 0.0.0.8
-        raise ValueError('has a bare number for a host; put ranges in brackets, as in "n[1,2]"')
-    return text
-
-
-Hosts = Annotated[
-    tuple[Annotated[Text, AfterValidator(lambda text: ",".join(expand_hosts(text)))], ...],
-    OneOrMore,
-    AfterValidator(lambda hosts: tuple(expand_hosts(",".join(hosts)))),
-]

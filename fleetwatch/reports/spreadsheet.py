@@ -6,7 +6,8 @@ import json
 import re
 from collections.abc import Iterable
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Also the characters that change the direction of text, with which a cell can read as another.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 # Where the list separator is a semicolon or a tab, a cell also begins after one of those.
 _FORMULA = re.compile('(^|[;\t\n])(?=[\\s"]*[=+\\-@\uff1d\uff0b\uff0d\uff20])')
 

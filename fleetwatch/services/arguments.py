@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fleetwatch.config.hosts import expand_hosts
 from fleetwatch.config.settings import Config, Fleet
-from fleetwatch.config.values import expand_hosts, parse_duration
+from fleetwatch.config.values import parse_duration
 from fleetwatch.model.events import Change, Event
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy.jobs.status import JobStatus

@@ -8,13 +8,11 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+from fleetwatch.config.hosts import MOST_HOSTS, expand_hosts, names_too_many, read_host_file
 from fleetwatch.config.settings import Fleet, SshSettings
 from fleetwatch.config.values import (
-    MOST_HOSTS,
-    expand_hosts,
     parse_duration,
     parse_host,
-    read_host_file,
 )
 from fleetwatch.guest.prober import SshProber
 from fleetwatch.model.health import Finding, Symptom, worst_verdict
@@ -29,9 +27,12 @@ from fleetwatch.ssh.host_keys import KnownHosts
 from fleetwatch.util.text import plain
 
 _LARGEST_HOST_FILE = 4 << 20
+_TOO_MANY = f"that is more than {MOST_HOSTS:,} hosts; check the ranges, or split them"
 
 
 def hosts_given(typed: Sequence[str], hostfile: str | None) -> list[str]:
+    if names_too_many(typed):
+        raise UsageError(_TOO_MANY)
     hosts: list[str] = []
     for text in typed:
         with _as_usage_error(f'"{text}"'):
@@ -43,7 +44,7 @@ def hosts_given(typed: Sequence[str], hostfile: str | None) -> list[str]:
         raise UsageError("no host was given; name some, or a file of them with --hostfile")
     hosts = list(dict.fromkeys(hosts))
     if len(hosts) > MOST_HOSTS:
-        raise UsageError(f"that is more than {MOST_HOSTS:,} hosts; check the ranges, or split them")
+        raise UsageError(_TOO_MANY)
     return hosts
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fleetwatch.config.values import expand_hosts, read_host_file
+from fleetwatch.config.hosts import expand_hosts, read_host_file
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetwatch.config.values import expand_hosts
+from fleetwatch.config.hosts import expand_hosts
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.names import as_ranges, display_names
 
