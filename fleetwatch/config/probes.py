@@ -3,18 +3,22 @@
 import re
 import warnings
 from collections import Counter
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, Field, PlainValidator, StrictBool, StrictInt, StrictStr
 
 from fleetwatch.config.values import Duration, OneOrMore, Table, Text, Url, matching, parse_duration
 
+Occasion = Literal["boot", "idle", "repair"]
 
-def _period(value: object) -> float | Literal["boot"]:
+
+def _period(value: object) -> object:
     try:
-        return "boot" if value == "boot" else parse_duration(value)
+        return value if value in get_args(Occasion) else parse_duration(value)
     except ValueError:
-        raise ValueError('is not a period; write "boot", or a duration such as "5m"') from None
+        raise ValueError(
+            'is not a period; write "boot", "idle", "repair", or a duration such as "5m"'
+        ) from None
 
 
 def _extended_regex(text: str) -> str:
@@ -59,7 +63,7 @@ class UserCheck(Named):
 
     command: Command
     timeout: Duration = 10
-    every: Annotated[float | Literal["boot"], PlainValidator(_period)] | None = None
+    every: Annotated[float | Occasion, PlainValidator(_period)] | None = None
 
 
 _Entry = TypeVar("_Entry", bound=Named)

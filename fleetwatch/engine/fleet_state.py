@@ -17,6 +17,7 @@ from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.cloud_events import UNEXPLAINED_INTERRUPTIONS, UnexplainedInterruption
 from fleetwatch.model.documents import DocumentKind, DocumentWrite
 from fleetwatch.model.events import Change, Event
+from fleetwatch.model.faults import FAULTS, FaultRecord
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.jobs import JOBS, JobRecord
 from fleetwatch.model.machine import Machine, Power
@@ -38,6 +39,7 @@ from fleetwatch.policy import (
 )
 from fleetwatch.policy.listings import GONE_AT, ListedMachine
 from fleetwatch.policy.situation import Peers, Restrictions, Situation
+from fleetwatch.policy.slow_gpus import ClockReading
 from fleetwatch.store.database import Lease
 from fleetwatch.store.inbox import InboxSnapshot, PendingOrder
 from fleetwatch.util.aio import Batcher, collect_yielding, monotonic
@@ -81,6 +83,7 @@ class FleetState:
         self.records = {record.machine.id: record for record in records}
         self.unexplained: dict[str, UnexplainedInterruption] = {}
         self.vacancies: dict[str, Vacancy] = {}
+        self.faults: dict[str, FaultRecord] = {}
         self._jobs: dict[str, JobRecord] = {}
         self._inbox = InboxSnapshot()
 
@@ -101,6 +104,7 @@ class FleetState:
         # A machine stored as fit is taken to have been fit as of the last listing.
         self._fit_at = {record.machine.id: listed_at for record in records if record.is_fit}
         self._running_at: dict[str, float] = {}
+        self.clocks: dict[str, ClockReading] = {}  # by machine
         # By machine: the cloud's answer to any request made before this time is out of date.
         self._read_at: dict[str, float] = {}
         # Machines that the latest listing showed as off, until a direct read confirms it.
@@ -117,6 +121,7 @@ class FleetState:
         self.vacancies = await store.documents(name, VACANCIES)
         for vacancy in self.vacancies.values():
             self.counts.update(fleet_counts.categories_of_vacancy(vacancy))
+        self.faults = await store.documents(name, FAULTS)
         self._jobs = await store.documents(name, JOBS)
         self._update_job_members()
 
@@ -283,6 +288,7 @@ class FleetState:
         del self.records[machine_id]
         self._fit_at.pop(machine_id, None)
         self._running_at.pop(machine_id, None)
+        self.clocks.pop(machine_id, None)
         self._read_at.pop(machine_id, None)
 
     # All that follows runs under the lock.
@@ -454,6 +460,7 @@ class FleetState:
         self.fleet_record, self.counts = fleet_record, +counts  # `+` drops the zeros
         _apply_writes(writes, UNEXPLAINED_INTERRUPTIONS, self.unexplained)
         _apply_writes(writes, VACANCIES, self.vacancies)
+        _apply_writes(writes, FAULTS, self.faults)
         if any(write.kind is JOBS for write in writes):
             _apply_writes(writes, JOBS, self._jobs)
             self._update_job_members()

@@ -272,6 +272,7 @@ class _AlertCollector:
                     if notifications.is_subscribed(channel.settings, entry["event"])
                 ]
                 entries += await self._loss_entries(ours)
+                entries += self._offender_entries(ours)
                 mailbox = self._with_entries(channel, replace(mailbox, read=tail.seq), entries)
         return mailbox, tail.seq
 
@@ -298,6 +299,14 @@ class _AlertCollector:
         fleet, secrets = situation.fleet.name, known_secrets()
         return [
             alerts.alert_entry(alert, fleet, at, at.steady, secrets) for alert in found if alert
+        ]
+
+    def _offender_entries(self, entries: list[Entry]) -> list[Entry]:
+        at, fleet = self._deps.clock(), self._fleet_state.fleet.name
+        return [
+            alerts.alert_entry(alerts.offender_alert(entry), fleet, at, at.steady, known_secrets())
+            for entry in entries
+            if entry["event"] == "machine.repeat_offender"
         ]
 
     async def _current_alerts(self, sees_whole_fleet: bool) -> list[Alert]:

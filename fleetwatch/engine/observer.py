@@ -21,7 +21,7 @@ from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.repair import CallState, RepairStep
-from fleetwatch.policy import gpus, idle, urgency
+from fleetwatch.policy import gpus, idle, slow_gpus, urgency
 from fleetwatch.policy.observe_probe import apply_probe, result_without_probe
 from fleetwatch.policy.repair import after_poll
 from fleetwatch.policy.status import awaits_smi
@@ -201,6 +201,10 @@ class MachineObserver:
             self._id, lambda record: apply_probe(record, result, situation(record), bad_cards)
         )
         self._symptoms_when_probed = change.record.machine.symptoms
+        if clocks := slow_gpus.read_clocks(result, began):
+            self._fleet_state.clocks[self._id] = clocks
+        else:
+            self._fleet_state.clocks.pop(self._id, None)
         # A Windows machine's fitness comes only from a listing, which may be old.
         if change.record.is_fit and not change.record.machine.is_windows:
             self._fleet_state.note_fit(self._id, began)

@@ -114,6 +114,7 @@ SENTENCES = {
     "machine.gone": "is gone: {reason}",
     "machine.left": "has left the fleet: {reason}",
     "machine.repinned": "will have its next host key pinned: {reason}",
+    "machine.repeat_offender": "is a repeat offender: {reason}",
     "machine.parked": "is parked: {reason}",
     "machine.unparked": "is no longer parked: {reason}",
     "task.failed": "has a task that failed: {reason}",

@@ -146,6 +146,10 @@ class Gpu:
     utilization: int | None = None  # percent
     persistent: bool | None = None  # persistence mode, without which nvidia-smi can be slow
     virtual: bool = False  # a vGPU, whose UUID belongs to the machine
+    clock: int | None = None  # of its SMs, in MHz
+    serial: str = ""
+    vbios: str = ""
+    driver: str = ""  # its version
 
     @property
     def identity(self) -> str | None:
@@ -194,6 +198,8 @@ class ProbeResult:
     cpu_used: float | None = None  # seconds of work since the boot, summed over its cores
     load: float = 0  # the load average of the last minute
     provisioning: bool = False  # cloud-init is still running
+    physical_host: str | None = None  # given once in a boot, if the guest can name it
+    passed_checks: tuple[str, ...] = ()  # those with every = "repair" that this boot has passed
     symptoms: tuple[Symptom, ...] = ()  # conditions that hold at the time of the probe
     logged: tuple[Symptom, ...] = ()  # from log lines of this boot, which no probe will read again
     recovered: tuple[str, ...] = ()  # bus ids of the cards whose driver now asks for no action

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fleetwatch.model.approvals import Approval
 from fleetwatch.model.documents import DocumentKind
+from fleetwatch.model.faults import FaultRecord
 from fleetwatch.model.health import (
     UNREACHABLE,
     Finding,
@@ -74,6 +75,15 @@ class Probation:
     codes: tuple[str, ...]
     since: float
     working_since: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SlowCard:
+    """A card that has been far slower than others of its model whenever it was under load."""
+
+    gpu: int
+    since: float
+    symptom: Symptom | None = None  # once that has lasted
 
 
 _HOUR = 3600
@@ -204,6 +214,12 @@ class MachineRecord:
     kernel_log_read: str | None = None  # the boot whose kernel log a probe has read
     cards: tuple[Card, ...] = ()  # as last read
     most_gpus: int = 0  # the most GPUs that it has shown at its current size
+    slow_cards: tuple[SlowCard, ...] = ()
+    physical_host: str | None = None  # in this boot, if the guest names it
+    open_fault: FaultRecord | None = None  # its latest fault, until it is fit again
+    repeat_faults: int = 0  # of the worst repeat offender among itself, its cards and its host
+    # Its repair checks have yet to pass. Holds the id of the boot that was repaired, or "".
+    checks_owed_after: str | None = None
 
     repair: Repair | None = None
     attempts: tuple[Attempt, ...] = ()

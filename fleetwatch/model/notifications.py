@@ -28,6 +28,7 @@ class AlertKind(StrEnum):
     UNKNOWN = "unknown"
     STUCK = "stuck"
     WAITING = "waiting"
+    REPEAT_OFFENDER = "repeat_offender"
     FLEET = "fleet"
     CHANNEL = "channel"
 
@@ -58,6 +59,7 @@ ALERT_RULES = {
     AlertKind.UNKNOWN: AlertRule(2, "cannot be judged"),
     AlertKind.STUCK: AlertRule(6, "stuck"),
     AlertKind.WAITING: AlertRule(0, "waiting for idle"),
+    AlertKind.REPEAT_OFFENDER: AlertRule(0, "failing repeatedly"),
     AlertKind.FLEET: AlertRule(1, "trouble with the fleet"),
     AlertKind.CHANNEL: AlertRule(0, "dead channel"),
 }

@@ -104,6 +104,7 @@ class Card:
     identity: str | None  # None for a vGPU
     errors: int | None  # uncorrectable, in its lifetime
     errors_at_first: int | None  # when first seen on this machine
+    serial: str = ""  # kept for support, since a lost card cannot be asked
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +127,7 @@ class Repair:
     retry_at: float = 0
     started_at: float | None = None  # when the faulty boot began, if the cloud reports that
     spoiled_work: bool = False  # when it began, the machine had a first-hand `now` fault
+    physical_host: str | None = None  # that the faulty boot ran on, if the guest named it
     restarts: int = 0  # how many starts ended with the machine off again before it was verified
     unannounced: bool = False  # it retries a refused call, and is logged only if not refused again
 

@@ -75,6 +75,7 @@ _GPU_RULES: dict[str, Rule] = {
     "ecc.unrepairable": Rule(Verdict.WARN, "The error counts decide whether it does harm."),
     "gpu.repair_pending": Rule(Verdict.WARN, "The driver asks for a reset if it needs one."),
     "gpu.slowdown": Rule(Verdict.WARN, "Heat and power limits pass, and corrupt nothing."),
+    "gpu.slow": Rule(Verdict.WARN, "It slows a job down, but its work or settings may differ."),
     "gpu.unlicensed": Rule(Verdict.WARN, "The licence is set up on the disk.", on_disk=True),
     "gpu.fabric": Rule(Verdict.WARN, "The fabric manager service is the usual cause."),
     "driver.recovery": Rule(Verdict.WARN, "The driver asks for less than a reset."),
@@ -189,7 +190,7 @@ _LOG_RULES: dict[str, Rule] = {
 # What the host, its cloud's notices and the user's own checks show.
 
 _HOST_RULES: dict[str, Rule] = {
-    "probe.check_pending": Rule(Verdict.UNKNOWN, "A check of this boot may yet condemn it."),
+    "probe.check_pending": Rule(Verdict.UNKNOWN, "A check of this boot has yet to pass."),
     "probe.part_lost": Rule(Verdict.WARN, "The GPUs were still judged."),
     "kernel.unreadable": Rule(Verdict.WARN, "Xids go unseen."),
     "nvlink.down": Rule(Verdict.WARN, "Work slows down, but the cause may be software."),

@@ -206,6 +206,14 @@ def loss_alert(entry: Entry, record: MachineRecord | None, situation: Situation)
     return Alert(AlertKind.LOST, entry["machine_id"], entry["machine"], reason, entry["machine_id"])
 
 
+def offender_alert(entry: Entry) -> Alert:
+    """For a `machine.repeat_offender` event: it is news once, and not for all 30 days."""
+    machine_id = entry["machine_id"]
+    return Alert(
+        AlertKind.REPEAT_OFFENDER, machine_id, entry["machine"], entry["reason"], machine_id
+    )
+
+
 # A job's alerts, and a fleet's
 
 

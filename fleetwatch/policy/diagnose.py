@@ -11,7 +11,7 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.model.health import Finding, ProbeResult, Symptom, Urgency
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.policy import evidence, gpus, idle, log_symptoms, urgency
+from fleetwatch.policy import evidence, gpus, idle, log_symptoms, repair_checks, urgency
 from fleetwatch.policy.findings import fault_key, judge
 from fleetwatch.policy.situation import Situation
 
@@ -39,6 +39,7 @@ def with_diagnosis(
         *record.machine.symptoms,
         *gpus.find_symptoms(result, record, fleet, known_bad),
         *_remembered_symptoms(result, record),
+        *repair_checks.find_symptoms(result, record, fleet),
         *evidence.symptoms_of_silence(result, record, situation),
     )
     awaits_peers = evidence.awaits_peers(result, record, situation)
@@ -76,3 +77,5 @@ def _remembered_symptoms(result: ProbeResult, record: MachineRecord) -> Iterator
     yield from logged or {fault_key(symptom): symptom for symptom in result.logged}.values()
     if record.outlier and result.boot_id:
         yield record.outlier
+    if result.boot_id:
+        yield from (card.symptom for card in record.slow_cards if card.symptom)

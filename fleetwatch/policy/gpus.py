@@ -161,7 +161,7 @@ def read_cards(gpus: Sequence[Gpu], before: Sequence[Card]) -> tuple[Card, ...]:
         errors = gpu.lifetime.uncorrectable
         counts = (errors, at_first.get(gpu.uuid))
         first = min((count for count in counts if count is not None), default=None)
-        cards.append(Card(gpu.uuid, gpu.bus_id, gpu.identity, errors, first))
+        cards.append(Card(gpu.uuid, gpu.bus_id, gpu.identity, errors, first, gpu.serial))
     return tuple(cards)
 
 

@@ -11,10 +11,12 @@ from fleetwatch.model.repair import Remedy, RepairStep
 from fleetwatch.policy import (
     causes,
     evidence,
+    faults,
     fleet_counts,
     gpus,
     idle,
     log_symptoms,
+    repair_checks,
     storms,
     urgency,
 )
@@ -39,12 +41,15 @@ def apply_probe(
     change = causes.notice_other_gpus(_note_boot(change, result, situation), result)
     change = _count_failures(_note_lines(change, record, result, situation), result, now)
     change = _note_host_check(change, now)
+    change = repair_checks.note_passes(change, result, situation.fleet)
+    change = change.set(physical_host=result.physical_host or change.record.physical_host)
     change = replace(change, record=with_diagnosis(result, change.record, situation, known_bad))
     findings = change.record.findings or ()
     verdict = worst_verdict(findings)
     faulty_since = record.faulty_since if record.faults else now
     change = _note_use(_note_gpus(change, result), result, situation)
     change = change.set(faulty_since=faulty_since if verdict.is_fault else None)
+    change = faults.note_fault(change, result, now)
 
     booting_since = change.record.booting_since
     is_young = booting_since and now <= booting_since + evidence.allowed_boot_time(
@@ -100,6 +105,7 @@ def _note_boot(change: Change, result: ProbeResult, situation: Situation) -> Cha
         return change
     booted_at = situation.now - (result.uptime or 0)
     change = change.set(boot_id=result.boot_id, booted_at=result.uptime and booted_at, outlier=None)
+    change = change.set(slow_cards=(), physical_host=None)
     change, repair = repairs.note_boot(change, booted_at), record.repair
 
     repairing_since = situation.state.repairing_since

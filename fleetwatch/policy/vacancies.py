@@ -26,7 +26,7 @@ from fleetwatch.model.repair import (
     RepairStep,
 )
 from fleetwatch.model.vacancies import VACANCIES, Vacancy, VacancyCause
-from fleetwatch.policy import guards, plan, retries
+from fleetwatch.policy import guards, plan, repair_checks, retries
 from fleetwatch.policy.listings import LISTING_LAG
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
@@ -143,7 +143,7 @@ def review_vacancies(
         if vacancy.holds_slot and now > max(vacancy.since, vacancy.called_at) + _SUCCESSOR_TIMEOUT:
             vacancy = update.set(vacancy, holds_slot=False)
         if successor := present.get(vacancy.successor or ""):
-            _follow_successor(update, vacancy, successor, now)
+            _follow_successor(update, vacancy, successor, fleet, now)
         elif vacancy.successor in update.open or (launched and launched.power is Power.GONE):
             _reopen(update, vacancy, launched, now)
         elif vacancy.owner and fleet.launches:
@@ -176,12 +176,14 @@ def _guess_successor(
 
 
 def _follow_successor(
-    update: VacancyUpdate, vacancy: Vacancy, record: MachineRecord, now: float
+    update: VacancyUpdate, vacancy: Vacancy, record: MachineRecord, fleet: Fleet, now: float
 ) -> None:
     """Pass the repair history on to the successor, and close the vacancy once it is judged."""
     if not record.replaces:
         attempts = (*vacancy.attempts, *record.attempts)
         change = Change(record).set(replaces=vacancy.key, attempts=attempts)
+        if vacancy.codes:  # it takes the place of a faulty machine
+            change = repair_checks.require(change, None, fleet)
         if record.machine.power is Power.RUNNING and record.boot_id is None:
             # The successor is newly booted, though its cloud may not report a start time.
             change = change.set(booting_since=record.adopted_at, unanswered_since=record.adopted_at)

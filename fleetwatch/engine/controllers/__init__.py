@@ -4,12 +4,14 @@ from fleetwatch.engine.controllers.base import Controller
 from fleetwatch.engine.controllers.causes import CauseController
 from fleetwatch.engine.controllers.cloud_tasks import CloudTaskController
 from fleetwatch.engine.controllers.commands import CommandController
+from fleetwatch.engine.controllers.comparisons import ComparisonController
 from fleetwatch.engine.controllers.jobs import JobController
 from fleetwatch.engine.controllers.queue_outliers import QueueController
 from fleetwatch.engine.controllers.vacancies import VacancyController
 
 CONTROLLERS: tuple[type[Controller], ...] = (
     QueueController,
+    ComparisonController,
     CauseController,
     VacancyController,
     CommandController,

@@ -21,12 +21,14 @@ from fleetwatch.guest.probes.host import (
 from fleetwatch.guest.probes.job_logs import log_file_probes, log_unit_probes
 from fleetwatch.guest.probes.kernel import kernel_log_probes
 from fleetwatch.guest.probes.notices import notice_probes
+from fleetwatch.guest.probes.physical_host import physical_host_probes
 from fleetwatch.model.machine_record import MachineRecord
 
 # Parts print in this order, so the GPUs' report never waits for another. Boot must be first.
 _PROBES = (
     boot_probes,
     cpu_probes,
+    physical_host_probes,
     pci_probes,
     smi_probes,
     kernel_log_probes,

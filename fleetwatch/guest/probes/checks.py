@@ -2,6 +2,9 @@
 
 A check may outlast a probe, so it runs detached. Its folder in /tmp is its lock, and also holds its
 result. A later probe copies the result into a bookmark and removes the folder.
+
+Checks that run when idle or after a repair test the GPUs, so they take turns, and their own use of
+the GPUs is not reported as work.
 """
 
 import math
@@ -13,7 +16,6 @@ from functools import partial
 from fleetwatch.config.probes import UserCheck
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.probe import (
-    LIMIT_FUNCTION,
     NoAnswer,
     Probe,
     assign,
@@ -23,25 +25,26 @@ from fleetwatch.guest.probe import (
     with_no_answer,
 )
 from fleetwatch.guest.probes.boot import PROVISIONING
+from fleetwatch.guest.probes.check_runner import (
+    BLIND,
+    DISTURBED,
+    GAVE_WAY,
+    RUNNER,
+    TIMED_OUT,
+    WATCHING_RUNNER,
+)
 from fleetwatch.model.health import ProbeResult, Symptom, Verdict
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.util.text import duration, plain
 
 _LATEST_BOOT_CHECK = 3600  # seconds of uptime; after that, the machine is assumed to be working
 _SHORT_WAIT = 1
-# The outcomes of a run other than an exit status. These strings are stored in bookmarks.
-_PENDING, _SKIPPED, _TIMED_OUT, _NOT_RUN = "owed", "skipped", "timeout", "failed"
+_RERUN_AFTER = {"idle": 3600, "repair": 600}  # a repair check is rerun only until it passes
+_LONGEST_SETTLE = 60  # so that an idle check does not start in the gap between two jobs
+# Outcomes besides the runner's. These strings are stored in bookmarks.
+_PENDING, _SKIPPED, _NOT_RUN = "owed", "skipped", "failed"
+_ENDED = rf"ended (\d{{1,3}}|{TIMED_OUT}|{_NOT_RUN}|{GAVE_WAY}|{BLIND}|{DISTURBED})"
 
-# The runner process takes the check's name, so that other users' probes do not start the check too.
-# Its standard output stays open until it finishes, so that a probe can wait without polling.
-_RUNNER = r"""
-printf %s "$name" >/proc/self/comm
-limit "$name" "$seconds" '
-    { sh -c "$command"; echo $? >"$folder/status"; } 2>&1 |
-        { head -c 1000 >"$folder/said"; cat >/dev/null; }'
-[ $? != 137 ] || [ -s "$folder/status" ] || echo timeout >"$folder/status"
-: >"$folder/done"
-"""
 _SCRIPT = r"""
 name=$tag$label mine=$root/tmp/fleetwatch-$(id -u)-$label
 folder=$mine-$tag
@@ -57,10 +60,15 @@ if ! is_due; then
 elif [ ! -e "$folder" ] && { is_too_soon || is_taken; }; then
     echo busy
 else
+    was_running=
+    is_running && was_running=yes
     if mkdir -m 700 "$folder"; then
-        export name folder seconds command
+        was_running=yes
+        export name folder seconds command gives_way settle
         { setsid sh -c "$runner" </dev/null & echo $! >"$folder/pid"; } | timeout "$wait" cat
     fi
+    [ "$was_running" ] && is_ours && [ -e "$folder/session" ] && [ ! -e "$folder/work" ] &&
+        echo alone
     if ! is_ours; then echo "ended failed"
     elif [ -e "$folder/done" ] || { ! is_running && sleep 1 && ! is_running; }; then
         read -r status <"$folder/status"
@@ -85,14 +93,18 @@ class _LastRun:
     outcome: str = _SKIPPED
     said: str = ""  # the start of the check's output, if it failed
 
+    @property
+    def has_result(self) -> bool:
+        return self.outcome not in (_PENDING, _SKIPPED)
+
 
 def check_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     for check in fleet.check:
-        last = _LastRun(*record.bookmarks.get(f"check.{check.name}", "").split(" ", 4))
-        if last.version != digest(check.command):
-            last = _LastRun()
+        if check.every == "repair" and record.checks_owed_after is None:
+            continue
+        last, gives_way = _last_run(check, record), check.every == "idle"
         seconds = math.ceil(check.timeout)
-        is_quick = check.timeout <= fleet.ssh.probe_timeout / 3
+        is_quick = check.timeout <= fleet.ssh.probe_timeout / 3 and not gives_way
         script = assign(
             label=digest(f"run {check.name}"),
             command=check.command,
@@ -100,7 +112,9 @@ def check_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
             wait=seconds + 2 if is_quick else _SHORT_WAIT,
             # Keeps the folder until the result is known to be stored.
             once="yes" if check.every == "boot" else "",
-            runner=LIMIT_FUNCTION + _RUNNER,
+            gives_way="yes" if gives_way else "",
+            settle=math.ceil(min(fleet.interval, _LONGEST_SETTLE)) if gives_way else 0,
+            runner=WATCHING_RUNNER if check.every in _RERUN_AFTER else RUNNER,
         )
         script += f"is_due() {{ {_due_condition(check, last, record, fleet)}; }}\n"
         script += f'is_too_soon() {{ {PROVISIONING} && [ "$uptime" -lt {fleet.boot_grace:.0f} ]; }}'
@@ -108,11 +122,48 @@ def check_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
         yield Probe(f"the check {check.name}", script + _SCRIPT, parse, unanswered)
 
 
+def _last_run(check: UserCheck, record: MachineRecord) -> _LastRun:
+    last = _LastRun(*record.bookmarks.get(f"check.{check.name}", "").split(" ", 4))
+    return last if last.version == digest(check.command) else _LastRun()
+
+
+def _next_gpu_check(record: MachineRecord, fleet: Fleet) -> UserCheck | None:
+    """The one idle or repair check that may start: the one that has waited longest."""
+    is_owed = record.checks_owed_after not in (None, record.boot_id)
+    if record.repair and not is_owed:
+        return None
+    ran_at = {}
+    for check in fleet.check:
+        if check.every == ("repair" if is_owed else "idle"):
+            last = _last_run(check, record)
+            last = last if last.boot == record.boot_id else _LastRun()
+            if not (is_owed and last.outcome == "0"):
+                ran_at[check] = int(last.uptime) if last.has_result else -1
+    return min(ran_at, key=ran_at.__getitem__, default=None)
+
+
+def _gpu_check_condition(
+    check: UserCheck, last: _LastRun, record: MachineRecord, fleet: Fleet
+) -> str:
+    """It starts only in a boot that a probe has seen, since the turn is worked out for that one."""
+    if not record.boot_id or check != _next_gpu_check(record, fleet):
+        return "false"
+    conditions = [f'[ "$boot" = {shlex.quote(record.boot_id)} ]']
+    is_rerun = last.boot == record.boot_id and last.has_result
+    if is_rerun:
+        conditions.append(f'[ "$uptime" -ge {int(last.uptime) + _RERUN_AFTER[str(check.every)]} ]')
+    if is_rerun or check.every == "idle":
+        conditions.append(_IS_IDLE)
+    return " && ".join(conditions)
+
+
 def _due_condition(check: UserCheck, last: _LastRun, record: MachineRecord, fleet: Fleet) -> str:
     """A shell test of whether the check is due.
 
     A boot check runs only early in a boot, so that it never disturbs a job.
     """
+    if check.every in _RERUN_AFTER:
+        return f'[ -d "$folder" ] || {{ {_gpu_check_condition(check, last, record, fleet)}; }}'
     same_boot = f'[ "$boot" = {shlex.quote(last.boot)} ]'
     if check.every != "boot":
         return f'! {same_boot} || [ "$uptime" -ge {int(last.uptime) + int(check.every or 0)} ]'
@@ -132,11 +183,16 @@ def _due_condition(check: UserCheck, last: _LastRun, record: MachineRecord, flee
 def _parse(check: UserCheck, last: _LastRun, text: str, result: ProbeResult) -> ProbeResult:
     if last.boot != result.boot_id:
         last = _LastRun()
-    if ended := find_lines(rf"ended (\d{{1,3}}|{_TIMED_OUT}|{_NOT_RUN})", text):
+    if check.every in _RERUN_AFTER and find_lines("alone", text):
+        result = _without_use(result)
+    ended = find_lines(_ENDED, text)
+    if ended and ended[0][1] == GAVE_WAY:
+        last = last if last.has_result else _LastRun()
+    elif ended:
         outcome = ended[0][1]
         said = " ".join(line[1] for line in find_lines(r"\| (.*)", text)).partition("|")[0]
         # A check that runs at every probe needs no time, so its bookmark does not keep changing.
-        is_dated = isinstance(check.every, float | int)
+        is_dated = check.every not in (None, "boot")
         uptime = str(int(result.uptime or 0) if is_dated else 0)
         last = _LastRun(
             uptime=uptime, outcome=outcome, said="" if outcome == "0" else plain(said, 200)
@@ -149,6 +205,12 @@ def _parse(check: UserCheck, last: _LastRun, text: str, result: ProbeResult) -> 
     return _with_outcome(check, last, with_bookmark(result, f"check.{check.name}", *fields))
 
 
+def _without_use(result: ProbeResult) -> ProbeResult:
+    """The check is all that uses the GPUs, so the machine has no work."""
+    gpus = result.gpus and tuple(replace(gpu, busy=False, utilization=0) for gpu in result.gpus)
+    return replace(result, gpus=gpus, cuda_in_use=False)
+
+
 def _unanswered(
     check: UserCheck, last: _LastRun, why: NoAnswer, result: ProbeResult
 ) -> ProbeResult:
@@ -159,6 +221,8 @@ def _unanswered(
 
 
 def _with_outcome(check: UserCheck, last: _LastRun, result: ProbeResult) -> ProbeResult:
+    if last.outcome == "0" and check.every == "repair":
+        return replace(result, passed_checks=(*result.passed_checks, check.name))
     if last.outcome in ("0", _SKIPPED):
         return result
     if last.outcome == _PENDING:
@@ -167,7 +231,9 @@ def _with_outcome(check: UserCheck, last: _LastRun, result: ProbeResult) -> Prob
         symptom = Symptom("probe.check_pending", f"its boot check {check.name} has not finished")
     else:
         what = {
-            _TIMED_OUT: f"did not finish in {duration(check.timeout)}",
+            BLIND: "did not run, because nvidia-smi could not show that the machine is idle",
+            DISTURBED: "failed, but other work was using the GPUs",
+            TIMED_OUT: f"did not finish in {duration(check.timeout)}",
             _NOT_RUN: "could not run to its end; it needs room in /tmp",
         }.get(last.outcome, f"exited with status {last.outcome}")
         said = f": {last.said}" if last.said else ""

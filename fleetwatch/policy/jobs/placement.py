@@ -120,14 +120,19 @@ def choose_for_vacant_ranks(
 
 
 def _free_machines(update: JobUpdate) -> dict[str, MachineRecord]:
-    """The machines that the job could use, keyed by id. In name order, with warnings last."""
+    """The machines that the job could use, keyed by id.
+
+    They are in name order, but those with warnings come later, and repeat offenders last.
+    """
     situation = update.situation
     excluded = {*situation.blocked, *situation.unreadable, *situation.taken, *situation.foreign}
     unclaimed = (
         record for machine_id, record in situation.records.items() if machine_id not in excluded
     )
     fit = (record for record in unclaimed if readiness.is_fit_for(record, readiness.Use.JOB))
-    ranked = sorted(in_order(fit), key=lambda record: record.verdict is Verdict.WARN)
+    ranked = sorted(
+        in_order(fit), key=lambda record: (record.repeat_faults, record.verdict is Verdict.WARN)
+    )
     return {record.machine.id: record for record in ranked}
 
 

@@ -5,15 +5,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model import frozen_wording
+from fleetwatch.model.faults import FaultDetail, FaultRecord, Offender
 from fleetwatch.model.health import Evidence, Verdict
 from fleetwatch.model.jobs import EndCause, JobEvent
 from fleetwatch.model.machine_record import JOB_FAILURES, JobFailures
 from fleetwatch.model.moment import Moment
+from fleetwatch.policy.faults import find_offenders
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.timeline import (
     Downtime,
@@ -23,6 +25,8 @@ from fleetwatch.reports.timeline import (
     TimelineState,
     timelines,
 )
+from fleetwatch.reports.usage.offenders import read_faults
+from fleetwatch.reports.usage.support import Fact, support_facts
 from fleetwatch.store.queries import EventFilter
 from fleetwatch.store.store import Store
 
@@ -120,6 +124,7 @@ class BadCard:
     found: float
     code: str
     message: str
+    support: Sequence[Fact] = ()
 
     @property
     def has_uuid(self) -> bool:
@@ -134,6 +139,7 @@ class FleetUsage:
     figures: Figures
     machines: Sequence[MachineUsage]  # worst first
     bad_cards: Sequence[BadCard]
+    offenders: Sequence[Offender]  # of the 30 days before the report ends, worst first
     generations_lost: int  # job generations that ended because a machine was lost
     generations_failed: int  # job generations that failed with no machine lost
     failed_tasks: int  # of Azure Batch
@@ -184,11 +190,13 @@ async def _fleet_usage(
     causes = [event.get("code") for event in endings if event["event"] == JobEvent.ENDED]
     coverage = Coverage(fleet, await store.history.observed_periods(fleet.name), at.wall)
     cards = (card for machine in machines for card in _bad_cards(machine.timeline))
+    faults = await read_faults(fleet.name, store, at)
     return FleetUsage(
         fleet,
         _summed(machine.figures for machine in machines),
         machines,
-        sorted(cards, key=lambda card: card.found),
+        sorted(_with_support(cards, faults, fleet.cloud), key=lambda card: card.found),
+        find_offenders(faults, until),
         generations_lost=causes.count(EndCause.LOST),
         generations_failed=causes.count(EndCause.FAILED),
         failed_tasks=len(endings) - len(causes),
@@ -256,6 +264,25 @@ def _bad_cards(timeline: Timeline) -> Iterator[BadCard]:
                 if key not in seen:
                     seen.add(key)
                     yield card
+
+
+def _with_support(
+    cards: Iterable[BadCard], faults: Sequence[FaultRecord], cloud: str
+) -> Iterator[BadCard]:
+    by_machine = defaultdict(list)
+    for fault in sorted(faults, key=lambda fault: fault.found):
+        by_machine[fault.machine_id].append(fault)
+    for card in cards:
+        # A verdict is logged a moment after its fault is recorded, by a clock that is read anew.
+        earlier = [fault for fault in by_machine[card.machine_id] if fault.found < card.found + 1]
+        if earlier:
+            fault = earlier[-1]
+        else:  # an older release found it, and kept only the verdict
+            details = (FaultDetail(card.code, card.message),)
+            fault = FaultRecord(
+                card.machine_id, card.machine, "", "", "", "", card.found, 0, details
+            )
+        yield replace(card, support=support_facts(fault, card.card, cloud))
 
 
 def _cards_named(timeline: Timeline, found: float, findings: Sequence[Evidence]) -> list[BadCard]:

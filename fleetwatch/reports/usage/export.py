@@ -7,6 +7,8 @@ from fleetwatch.model.events import timestamp
 from fleetwatch.reports.spreadsheet import as_csv
 from fleetwatch.reports.timeline import DowntimeKind, RepairOutcome, TimelineState
 from fleetwatch.reports.usage import HOUR, Delay, Figures, FleetUsage, MachineUsage, Usage
+from fleetwatch.reports.usage.offenders import offenders_json
+from fleetwatch.reports.usage.support import support_text
 
 Fields = dict[str, Any]
 
@@ -37,9 +39,15 @@ def usage_json(usage: Usage) -> Fields:
                 "found": timestamp(card.found),
                 "code": card.code,
                 "message": card.message,
+                "support": support_text(card.support),
             }
             for fleet in usage.fleets
             for card in fleet.bad_cards
+        ],
+        "repeat_offenders": [
+            offender
+            for fleet in usage.fleets
+            for offender in offenders_json(fleet.fleet.name, fleet.offenders)
         ],
     }
 

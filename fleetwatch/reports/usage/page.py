@@ -18,6 +18,8 @@ from fleetwatch import __version__
 from fleetwatch.model.names import short_names
 from fleetwatch.reports.timeline import DowntimeKind, RepairOutcome, Span, Timeline, TimelineState
 from fleetwatch.reports.usage import HOUR, UNAVAILABLE, FleetUsage, MachineUsage, Usage, text
+from fleetwatch.reports.usage.offenders import OFFENDERS_TITLE, offender_name
+from fleetwatch.reports.usage.support import support_text
 from fleetwatch.util.text import plain, plural, precise_duration
 
 _MOST_MACHINES, _MOST_CARDS = 25, 25
@@ -138,6 +140,16 @@ def _fleet(fleet: FleetUsage, usage: Usage, in_full: bool) -> Iterator[str]:
         if len(cards) < len(fleet.bad_cards):
             title += f", the first {len(cards)}"
         yield from _table(title, ["Found", "Machine", "Card", "Fault"], rows, "cards")
+        for card in cards:
+            summary = f"For support: {labels[card.machine]}, {text.when(card.found)}"
+            yield f"<details>{_tag('summary', summary)}"
+            yield f"<pre>{escape(support_text(card.support))}</pre></details>"
+    if offenders := fleet.offenders[: None if in_full else _MOST_MACHINES]:
+        rows = (
+            [str(offender.faults), offender_name(offender), text.when(offender.last_found)]
+            for offender in offenders
+        )
+        yield from _table(OFFENDERS_TITLE, ["Faults", "Offender", "Last"], rows, "cards")
     yield "</section>"
 
 

@@ -18,6 +18,7 @@ from fleetwatch.reports.usage import (
     MachineUsage,
     Usage,
 )
+from fleetwatch.reports.usage.offenders import OFFENDERS_TITLE, offender_name
 from fleetwatch.util.text import plain, plural, precise_duration
 
 HEADINGS = ("Machine", "Available", "Evictions", "Faults", "Repairs", "Failed jobs", "Broken")
@@ -36,6 +37,8 @@ def _lines(usage: Usage, in_full: bool) -> Iterator[Text]:
     for fleet in usage.fleets:
         yield Text()
         yield from _fleet_lines(fleet, usage.currency, in_full)
+        yield from _offender_lines(fleet, in_full)
+        yield from _support_lines(fleet, in_full)
     yield Text()
     yield from terminal.paragraph(" ".join(notes(usage)), "dim")
 
@@ -69,6 +72,33 @@ def _fleet_lines(fleet: FleetUsage, currency: str, in_full: bool) -> Iterator[Te
         yield from terminal.columns([[*headings, ""], *rows], right=range(1, len(headings)))
         if rest:
             yield from terminal.paragraph(f"{rest} --all lists them.")
+
+
+def _offender_lines(fleet: FleetUsage, in_full: bool) -> Iterator[Text]:
+    shown = fleet.offenders[: None if in_full else _MOST_MACHINES]
+    if not shown:
+        return
+    rows = [
+        (
+            f"  {offender.faults} faults",
+            f"{offender_name(offender)}; last {when(offender.last_found)}",
+        )
+        for offender in shown
+    ]
+    if more := len(fleet.offenders) - len(shown):
+        rows.append(("", f"and {more:,} more, which --all lists"))
+    yield Text()
+    yield Text(OFFENDERS_TITLE, "bold")
+    yield from terminal.columns(rows, heading=False)
+
+
+def _support_lines(fleet: FleetUsage, in_full: bool) -> Iterator[Text]:
+    """These are not wrapped, so that an id is pasted whole."""
+    shown = fleet.bad_cards[: None if in_full else _MOST_CARDS]
+    for number, card in enumerate(shown, 1):
+        yield Text()
+        yield Text(f"For support: bad card {number} of {len(fleet.bad_cards):,}", "bold")
+        yield from (Text(f"  {label}: {value}") for label, value in card.support)
 
 
 def when(moment: float) -> str:
