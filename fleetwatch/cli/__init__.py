@@ -1,5 +1,6 @@
 """The command line. Each command imports its work when it runs, so that --help stays quick."""
 
+import errno
 import gc
 import os
 import sys
@@ -99,8 +100,18 @@ def _open_closed_streams() -> None:
 def main() -> None:
     _open_closed_streams()
     gc.set_threshold(100_000)  # start-up is most of a run, and makes little garbage
+    try:
+        _dispatch()
+    except OSError as error:  # as when the help is sent to a file on a full disk
+        if error.errno != errno.ENOSPC:
+            raise
+        print(f"fleetwatch: cannot write the output: {error.strerror}", file=sys.stderr)
+        os._exit(2)  # a normal exit would try the write again
+
+
+def _dispatch() -> None:
     if sys.argv[1:] == ["--version"]:  # typer loads pydantic before it runs any callback
-        print(_VERSION)
+        print(_VERSION, flush=True)
     elif sys.argv[1:2] == [completion.REQUEST]:
         sys.stdout.writelines(f"{word}\n" for word in completion.candidates(app, sys.argv[2:]))
     else:

@@ -86,9 +86,7 @@ class Output:
         finally:
             self._is_unblocked = False
 
-    def write(self, text: str, stream: TextIO | None) -> None:
-        if stream is None:  # the stream was already closed when the process started
-            return
+    def write(self, text: str, stream: TextIO) -> None:
         with suppress(OSError):
             if self._is_unblocked or self._queues:
                 data = text.encode(stream.encoding, "backslashreplace")

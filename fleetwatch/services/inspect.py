@@ -13,7 +13,7 @@ from fleetwatch.util.text import plain
 
 def judge_file(path: str, columns: Sequence[str]) -> list[Finding]:
     name = "standard input" if path == "-" else plain(path)
-    if path == "-" and sys.stdin is None:
+    if path == "-" and sys.__stdin__ is None:
         raise UsageError("standard input is closed")
     try:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
