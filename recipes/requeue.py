@@ -19,12 +19,15 @@ WHERE state = 'running' AND worker = ? AND claimed_at <= ?
 """
 
 
-def ends_its_jobs(event: dict[str, str]) -> bool:
+def ends_its_jobs(event: dict[str, str], mode: str) -> bool:
     match event:
         case {"event": "machine.evicted" | "machine.stopped" | "machine.gone"}:
             return True
         case {"event": "machine.verdict", "verdict": "move"}:
-            return event.get("urgency") != "idle"  # or its jobs go on, and would run twice
+            # In any other case its jobs may go on, and would run twice.
+            return mode == "repair" and event.get("urgency") != "idle"
+        case {"event": "hook.succeeded", "hook": "drain"}:
+            return mode == "ask"  # its worker has stopped, and approval may take hours
         case {"event": "action.succeeded", "action": "stop" | "reboot" | "redeploy"}:
             return True  # it may have claimed more since its verdict
     return False
@@ -32,7 +35,8 @@ def ends_its_jobs(event: dict[str, str]) -> bool:
 
 def main(queue: str) -> None:
     event = json.load(sys.stdin)
-    if os.environ.get("FLEETWATCH_MODE") != "repair" or not ends_its_jobs(event):
+    mode = os.environ.get("FLEETWATCH_MODE", "observe")
+    if mode not in ("restart", "ask", "repair") or not ends_its_jobs(event, mode):
         return
     at = datetime.fromisoformat(event["ts"]).timestamp()
     existing = f"{Path(queue).resolve().as_uri()}?mode=rw"

@@ -10,6 +10,7 @@ import typer
 
 from fleetwatch import __version__
 from fleetwatch.cli import (
+    approve,
     check,
     completion,
     demo,
@@ -70,6 +71,7 @@ app.command()(check.check)
 app.command()(inspect.inspect)
 app.command()(hold.hold)
 app.command()(hold.release)
+app.command()(approve.approve)
 app.command()(repair.repair)
 app.command()(repair.down)
 app.command()(repair.up)

@@ -17,6 +17,7 @@ _SAFE = re.compile(r"[\w-][\w./-]*", re.ASCII)  # needs no quoting in any shell
 _KINDS_OF_NAME = {  # what an option or argument may name
     "fleet": ("fleet",),
     "machine": ("machine",),
+    "machines": ("machine",),
     "job": ("job",),
     "names": ("fleet", "machine"),
     "name": ("fleet", "machine", "job"),

@@ -196,7 +196,9 @@ def _next_steps(path: Path, draft: "ConfigDraft") -> str:
     return "\n".join(
         [
             wrap_prose(wrote),
-            wrap_prose('No machine is changed until you set mode = "repair" in it. Next:'),
+            wrap_prose(
+                'No machine is changed until you set mode = "restart", "ask" or "repair". Next:'
+            ),
             "",
             *commands,
         ]

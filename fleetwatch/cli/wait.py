@@ -40,7 +40,7 @@ def wait(
     ] = None,
     timeout: Annotated[str, typer.Option(metavar="DURATION", help="Then exit 1.")] = "20m",
     repair: Annotated[
-        bool, typer.Option("--repair", help="Reboot, then move, stragglers in observe mode too.")
+        bool, typer.Option("--repair", help="Reboot, then move, stragglers in any mode.")
     ] = False,
     hostfile: HostFilePath = None,
     form: HostFormat = HostfileFormat.PLAIN,

@@ -24,6 +24,7 @@ from fleetwatch.model.exit_code import ExitCode, worst
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.replicas import HostIdentity
 from fleetwatch.policy import status
+from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.status import MachineStatus, Problem, abandoned_status, machine_status
 from fleetwatch.reports.status import pass_on_holds
 from fleetwatch.store.jobs import read_stranded_jobs
@@ -154,6 +155,15 @@ class Engine:
             for controller in self._controllers.values()
             for record in controller.records
         ]
+
+    def situations(self) -> dict[str, tuple[MachineRecord, Situation]]:
+        """By id, all that policy needs to decide about each machine that is in a fleet."""
+        return {
+            record.machine.id: (record, controller.fleet_state.situation(record))
+            for controller in self._controllers.values()
+            for record in controller.records
+            if not record.departed
+        }
 
     def records(self) -> list[MachineRecord]:
         """The records of the machines in `machine_statuses`, which are far cheaper to get."""

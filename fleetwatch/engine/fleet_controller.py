@@ -158,7 +158,7 @@ class FleetController:
             self._supervise("following events", self._follow_events)
         for machine_id, record in self.fleet_state.records.items():
             # These do not wait for a listing.
-            if record.repair or record.owed_start or record.order:
+            if record.repair or record.owed_start or record.order or record.approval:
                 self._pool.ensure_reconciler(machine_id)
 
     async def _on_listing_failed(self, failure: CloudFailure) -> None:

@@ -44,7 +44,7 @@ _SSH_HINTS = {
     "user": '# user = "ubuntu"  # default: as ~/.ssh/config says',
     "key": '# key = "~/.ssh/id_ed25519"  # default: the agent and ~/.ssh/config',
 }
-_MODE = 'mode = "observe"  # changes nothing; "repair" restarts and repairs machines'
+_MODE = 'mode = "observe"  # changes nothing; the next steps are "restart", "ask", "repair"'
 _HOOKS = """\
 # drain = "sudo -n systemctl stop worker"  # on the machine, before a repair
 # ready = "sudo -n systemctl start worker"  # and once it is well again"""

@@ -68,6 +68,16 @@ async def test_the_checks_catch_the_stop_of_a_healthy_machine(world):
     assert broken_checks(world) == {"healthy", "job"}
 
 
+@pytest.mark.parametrize("mode", ["restart", "ask"])
+@in_checked_world
+async def test_the_checks_catch_a_repair_that_the_mode_does_not_allow(world, mode):
+    world.keys["mode"] = mode
+    vm = world.add(faults=[UNCONTAINED])
+    await sleep(MINUTE)
+    await world.begin(Action.STOP, vm.machine)
+    assert broken_checks(world) == {mode}
+
+
 @in_checked_world
 async def test_the_checks_catch_one_machine_too_many(world):
     spoilt, worn = world.add(faults=[UNCONTAINED]), world.add(faults=[OLD_ERRORS])

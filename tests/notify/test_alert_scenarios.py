@@ -133,6 +133,7 @@ STATES = {  # what happens, the fleet's keys, and between which minutes it is to
     "parked": (parked, {}, 0, 15),
     "unrepairable": (unrepairable, {}, 0, 2),
     "unrepaired": (lambda _, vm: setattr(vm, "gpu", BAD), {"mode": "observe"}, 0, 2),
+    "approval": (lambda _, vm: setattr(vm, "gpu", BAD), {"mode": "ask"}, 0, 2),
     "left_off": (lambda world, _: world.evict("vm0"), {"mode": "observe"}, 10, 17),
     "owed": (owed, {}, 20, 23),
     "refused": (refused, {}, 10, 13),

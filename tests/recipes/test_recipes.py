@@ -49,7 +49,10 @@ async def test_the_worker_starts_only_on_a_boot_that_was_found_fit(lab, fleetwat
     assert journal.read_text().splitlines() == ["start shut", *["stop shut"] * 2, "start open"]
 
 
-@pytest.mark.parametrize(("mode", "requeued"), [("observe", []), ("repair", ["lost"])])
+@pytest.mark.parametrize(
+    ("mode", "requeued"),
+    [("observe", []), ("restart", []), ("ask", ["lost"]), ("repair", ["lost"])],
+)
 async def test_only_a_bad_workers_running_jobs_are_requeued(lab, fleetwatch, mode, requeued):
     await lab.add("bad")
     await lab.add("good")
@@ -57,8 +60,8 @@ async def test_only_a_bad_workers_running_jobs_are_requeued(lab, fleetwatch, mod
     lab.break_gpu("bad")
     lab.set_work("waits", utilization=90)
     hook = shlex.join([sys.executable, str(RECIPES / "requeue.py"), "queue.db"])
-    wanted = ["machine.*", "action.succeeded"]
-    fleetwatch.configure(lab.config(mode, on_event=hook, on_event_for=wanted))
+    wanted = ["machine.*", "action.succeeded", "hook.succeeded"]
+    fleetwatch.configure(lab.config(mode, drain="true", on_event=hook, on_event_for=wanted))
     now = time.time()
     jobs = [
         ("lost", "running", "bad", now),

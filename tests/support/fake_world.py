@@ -20,6 +20,8 @@ from fleetwatch.model.hooks import Hook, hook_result
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Machine, Power, StopCause, StopRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold, Order, OrderKind
+from fleetwatch.policy.approvals import approval_for
+from fleetwatch.policy.plan import find_need
 from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
 
@@ -405,3 +407,14 @@ class FakeWorld:
     async def order(self, kind, name=None):
         order = Order(OrderKind(kind), "ann", now())
         await self.store.inbox.give(order, [("tiles", name and f"id-{name}")], [], self.clock())
+
+    async def awaiting_approval(self):
+        """The stored records of the machines whose repair waits for it."""
+        _, records = await self.store.load("tiles")
+        return [record for record in records if record.block and record.block.code == "approval"]
+
+    async def approve(self, record):
+        """Approve the repair that this record shows, which may be out of date by now."""
+        approval = approval_for(record, find_need(record, fleet(), now()), "ann")
+        order = Order(OrderKind.APPROVE, "ann", now(), approval=approval)
+        await self.store.inbox.give(order, [("tiles", record.machine.id)], [], self.clock())

@@ -26,6 +26,8 @@ INVARIANTS = {
     "heal": "in the end, every fault that can be cured is",
     "person": "in the end, what a person stopped is off",
     "observe": "nothing automatic happens in observe mode",
+    "restart": "no machine is drained or repaired in restart mode, but by an order",
+    "ask": "in ask mode, none is repaired without an approval, nor drained if it can wait",
     "ours": "only what was selected is touched, and only as its kind allows",
     "intent": "every call is stored first",
     "hold": "a hold stops all action",
@@ -50,6 +52,7 @@ class Tracked:
     """What the checks remember of one machine: what fleetwatch saw of it, and did to it."""
 
     orders: set = field(default_factory=set)
+    approved_boots: set = field(default_factory=set)  # by the id that the owner was shown
     is_stopped_by_a_person: bool = False
     may_pass_for_ours: bool = False  # that stop, since EC2 names no caller
     stop_in_doubt_at: float = -math.inf  # when we last sent one that may yet land
@@ -125,6 +128,12 @@ class CheckedWorld(SimulatedWorld):
         self.note(name, f"is ordered: {kind}")
         for vm in [self.vms[name]] if name else self.ours:
             self.tracked[vm].orders.add(kind)
+
+    async def approve(self, record):
+        await super().approve(record)
+        self.note(record.machine.name, "is approved")
+        if vm := self.vms.get(record.machine.name):
+            self.tracked[vm].approved_boots.add(record.boot_id)
 
     def switch_off(self, name):
         super().switch_off(name)
@@ -243,6 +252,7 @@ class CheckedWorld(SimulatedWorld):
             tracked.is_held_off = False
             return
         if not order:
+            self._check_mode(call, vm, what)
             self._check_grounds(call, vm, what)
             if (
                 isinstance(call, Action)
@@ -255,6 +265,15 @@ class CheckedWorld(SimulatedWorld):
         if has_effect:
             tracked.is_held_off = tracked.is_unheard_since = True
             tracked.was_taken_unfit = self._cannot_work(vm)
+
+    def _check_mode(self, call, vm, what):
+        mode, tracked = self.keys["mode"], self.tracked[vm]
+        if now() <= self.mode_since + _IN_FLIGHT:
+            return
+        self.require(mode != "restart", "restart", f"{what} in restart mode")
+        needs_approval = mode == "ask" and not (call is Hook.DRAIN and self._cannot_wait(vm))
+        is_approved = tracked.boot_id in tracked.approved_boots
+        self.require(is_approved or not needs_approval, "ask", f"{what}, which nobody approved")
 
     def _check_grounds(self, call, vm, what):
         guest, tracked = vm.guest, self.tracked[vm]

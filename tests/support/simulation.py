@@ -87,6 +87,12 @@ class History(CheckedWorld):
         self.has_observed = False
         self._has_quoted = set()
         self._process = None
+        # Every fifth history has all four modes. Their draws are apart, and disturb no others.
+        self._degrees = Random(f"{seed}/modes") if seed % 5 == 2 else None
+        self._owner_is_diligent = False
+        if self._degrees:
+            self.keys["mode"] = self._degrees.choice(["restart", "ask", "ask", "repair"])
+            self.note(None, f"mode = {self.keys['mode']}")
 
     def _populate(self, count):
         random, (small, large) = self.random, simulated_world.SIZES[self.cloud]
@@ -115,6 +121,7 @@ class History(CheckedWorld):
         self.add(faults=[simulated_guest.OFF_THE_BUS], scope="not-ours")
 
     async def play(self):
+        owner = asyncio.create_task(self._approve_now_and_then()) if self._degrees else None
         self._start_process()
         for _ in range(self.random.randint(4, 18)):
             pause = self.random.choice([0.1, 3, 20, 60, 200, 600, 600, 1800])
@@ -124,6 +131,9 @@ class History(CheckedWorld):
                 self.note(vm.name, f"MISHAP {disturb.__name__}")
                 with suppress(StoreError):
                     await disturb(self, vm)
+            if self._degrees and self._degrees.random() < 0.15:
+                await asyncio.sleep(self._degrees.uniform(0, 2 * MINUTE))  # perhaps in mid-repair
+                await self.change_mode(None)
         if len(self.ours) < 10 and self.random.random() < 0.2:
             await asyncio.sleep(self.random.uniform(1, 4) * HOUR)  # troubles may last
         await self._end_troubles()
@@ -133,10 +143,25 @@ class History(CheckedWorld):
         while (unhealed := [*self._unhealed()]) and now() < deadline:
             await asyncio.sleep(2 * MINUTE)
         await self._stop_process()
+        if owner:
+            owner.cancel()
+            with suppress(asyncio.CancelledError):
+                await owner
         for check, what in unhealed:
             self.require(False, check, what)
         seqs = [event["seq"] for event in await self.store.events_after(0, limit=10**6)]
         self.require(seqs == list(range(1, len(seqs) + 1)), "log", "seq has a gap or a repeat")
+
+    async def _approve_now_and_then(self):
+        """The owner reads what waits, and approves some of it, by when it may have changed."""
+        while True:
+            await asyncio.sleep(self._degrees.uniform(1, 10) * MINUTE)
+            with suppress(StoreError):
+                waiting = await self.awaiting_approval()
+                await asyncio.sleep(self._degrees.choice([0, 0, 3 * MINUTE]))
+                for record in waiting:
+                    if self._owner_is_diligent or self._degrees.random() < 0.5:
+                        await self.approve(record)
 
     def _unhealed(self):
         for vm in self.ours:
@@ -199,8 +224,9 @@ class History(CheckedWorld):
                     self._open_unless_gated(vm)
         for name in list(self.held_since):
             await self.release(name)
-        if self.keys["mode"] != "repair":
-            await self.change_mode(None)
+        self._owner_is_diligent = True
+        if self.keys["mode"] not in ("ask", "repair"):
+            await self._set_mode("repair")
 
     def _set_disk_full(self, full):
         self.is_disk_full = full
@@ -373,8 +399,13 @@ class History(CheckedWorld):
         self._start_process()
 
     async def change_mode(self, _):
+        modes = ["observe", "restart", "ask", "repair"] if self._degrees else ["observe", "repair"]
+        others = [mode for mode in modes if mode != self.keys["mode"]]
+        await self._set_mode(self._degrees.choice(others) if self._degrees else others[0])
+
+    async def _set_mode(self, mode):
         await self._stop_process()
-        self.keys["mode"] = "observe" if self.keys["mode"] == "repair" else "repair"
+        self.keys["mode"] = mode
         self.mode_since, self.has_observed = now(), True
         self.note(None, f"mode = {self.keys['mode']}")
         self._start_process()
