@@ -15,6 +15,7 @@ from fleetwatch.cli import (
     completion,
     demo,
     doctor,
+    drill,
     events,
     hold,
     init,
@@ -78,6 +79,7 @@ app.command()(repair.up)
 app.command()(hold.repin)
 app.command("init", cls=init.InitCommand, help=init.init.__doc__)(lambda: None)
 app.command()(doctor.doctor)
+app.command()(drill.drill)
 app.command()(status.status)
 app.command()(report.report)
 app.command()(why.why)

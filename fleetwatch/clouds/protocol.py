@@ -57,6 +57,14 @@ class SupportsLaunch(Protocol):
 
 
 @runtime_checkable
+class SupportsEviction(Protocol):
+    """A cloud that will evict a spot machine on request, for a drill."""
+
+    async def evict(self, machine: Machine) -> None:
+        """Send the request at most once. Refuses a machine that an eviction would delete."""
+
+
+@runtime_checkable
 class SupportsRecall(Protocol):
     """A cloud whose listings are more accurate if it is given the stored machines."""
 

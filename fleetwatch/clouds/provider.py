@@ -9,7 +9,7 @@ import glob
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from fleetwatch.clouds.protocol import Cloud, CloudError
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.cloud_calls import CloudFailure
+from fleetwatch.model.drill import DrillCheck
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.util.text import decode
 
@@ -40,7 +41,7 @@ MachinesByAction = Mapping[Action, Sequence[Machine]]  # the machines that each 
 class Provider(ABC, Generic[FleetT]):
     """One kind of cloud. Watching and repairing need only a name, a fleet class and `connect`.
 
-    The rest is for `init` and `doctor`, which report any part that a provider leaves out.
+    The rest is for `init`, `doctor` and `drill`, which report any part that a provider leaves out.
     """
 
     name: str  # a fleet's `cloud`
@@ -52,6 +53,9 @@ class Provider(ABC, Generic[FleetT]):
     variables: tuple[str, ...] = ()  # environment variables that the SDK reads, except credentials
     # For hints: the config that lets a fleet get new machines.
     replacement_keys = "a size and a replace command"
+    # The keys in the cloud's answers whose values are its own words, and say nothing of an account.
+    # `drill --record` replaces the text of every other key.
+    public_keys: frozenset[str] = frozenset()
 
     @abstractmethod
     def connect(self, fleet: FleetT, runner: CommandRunner | None = None) -> Cloud:
@@ -85,6 +89,14 @@ class Provider(ABC, Generic[FleetT]):
         """What a move does to these machines, as the rest of the sentence "A move ..."."""
         return None
 
+    def why_not_evict(self, machine: Machine) -> str:
+        """Why `drill --evict` is refused, or "". A cloud that allows it is `SupportsEviction`."""
+        return f"fleetwatch cannot ask for an eviction on {self.title}"
+
+    def drill_watcher(self, fleet: FleetT, machine: Machine, *, evicts: bool) -> DrillWatcher:
+        """What tests this cloud's own assumptions during a drill. Sends nothing until used."""
+        return DrillWatcher()
+
     def hint_to_allow_move(self, fleet: FleetT, machine: Machine) -> str:
         """What to change so that this machine can be moved, if anything would help."""
         if not machine.can_at_a_loss:
@@ -94,6 +106,27 @@ class Provider(ABC, Generic[FleetT]):
         if machine.can_at_a_loss == {Action.REPLACE} and not has_successor:
             needs.append(self.replacement_keys)
         return f"if its OS disk may be lost, set {', with '.join(needs)}"
+
+
+class DrillWatcher:
+    """Reads a cloud while a drill runs, to test what the provider assumes of it. It never acts.
+
+    This one has no assumptions to test. No method raises: a failed read becomes a failed check.
+    """
+
+    def reads(self) -> Sequence[Callable[[], Awaitable[None]]]:
+        """Each is made once before the machine is touched, and then every few seconds."""
+        return ()
+
+    def awaited(self) -> str:
+        """What the cloud has yet to show of the drill's calls, such as "the audit log", or ""."""
+        return ""
+
+    def checks(self) -> list[DrillCheck]:
+        return []
+
+    async def close(self) -> None:
+        pass
 
 
 @dataclass(frozen=True, slots=True)

@@ -100,6 +100,10 @@ class FencedCloud:
         )
         return await checked(self._cloud.launch(launch))
 
+    async def evict(self, machine: Machine) -> None:
+        assert isinstance(self._cloud, protocol.SupportsEviction), "a drill asks no other cloud"
+        await checked(self._cloud.evict(machine))
+
     async def list(self, fleets: Sequence[Fleet]) -> Mapping[str, Listing]:
         return await self._cloud.list(fleets)
 

@@ -16,7 +16,7 @@ from itertools import islice
 
 from structlog.contextvars import bind_contextvars
 
-from fleetwatch.clouds.protocol import Cloud, CloudError
+from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.engine import fence
 from fleetwatch.engine.dependencies import Dependencies
 from fleetwatch.engine.fleet_state import FleetState
@@ -35,7 +35,7 @@ from fleetwatch.policy.disruption_budget import (
     REPAIRING,
     REPAIRING_URGENT,
 )
-from fleetwatch.policy.repair_conditions import CallAnswer, is_stop_forced
+from fleetwatch.policy.repair_conditions import CallAnswer, is_stop_an_eviction, is_stop_forced
 from fleetwatch.util.aio import collect_yielding, wait_for_event
 
 _SHORTEST_PAUSE = 0.01
@@ -54,7 +54,7 @@ class MachineReconciler:
         self,
         machine_id: str,
         fleet_state: FleetState,
-        cloud: Cloud,
+        cloud: fence.FencedCloud,
         deps: Dependencies,
         supervisor: TaskSupervisor,
     ) -> None:
@@ -168,8 +168,12 @@ class MachineReconciler:
     async def _call_cloud(self, action: Action) -> None:
         record, situation = self.record, self._fleet_state.situation
         try:
-            token = await self._cloud.begin(action, record.machine, force=is_stop_forced(record))
-            answer = CallAnswer(token)
+            if is_stop_an_eviction(record):
+                await self._cloud.evict(record.machine)
+                answer = CallAnswer()
+            else:
+                force = is_stop_forced(record)
+                answer = CallAnswer(await self._cloud.begin(action, record.machine, force=force))
         except CloudError as error:
             answer = CallAnswer(failure=error.failure, jitter=self._deps.random.random())
         self.observer.expire_evidence()
@@ -228,7 +232,7 @@ class ReconcilerPool:
     def __init__(
         self,
         fleet_state: FleetState,
-        cloud: Cloud,
+        cloud: fence.FencedCloud,
         deps: Dependencies,
         supervisor: TaskSupervisor,
         spawn: Callable[[Callable[[], Awaitable[None]]], asyncio.Task[None]],

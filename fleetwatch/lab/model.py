@@ -14,7 +14,7 @@ ERRORS_ON_A_BAD_CARD = 28
 CloudName = Literal["azure", "ec2"]
 
 # Ways in which Azure's answers about one machine can disagree with each other.
-Quirk = Literal["no_power_state", "not_in_list", "not_in_status_list", "get_404"]
+Quirk = Literal["no_power_state", "not_in_list", "not_in_status_list", "not_in_health", "get_404"]
 
 
 class LabError(Exception):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from fleetwatch.model.approvals import Approval
+from fleetwatch.model.drill import Drill
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,3 +40,4 @@ class Order:
     at: float
     for_silence: bool = False  # given because SSH does not answer; dropped once it does
     approval: Approval | None = None
+    drill: Drill | None = None

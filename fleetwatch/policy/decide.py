@@ -49,6 +49,8 @@ def _act_on_need(change: Change, situation: Situation) -> Change:
 
 
 def _obey(change: Change, order: Order, situation: Situation) -> Change:
+    if order.drill and situation.now > order.drill.begin_by:
+        return plan.fail_order(change, order, plan.DRILL_LAPSED)
     settled = plan.settle_order(change, order, situation.fleet)
     if settled.record.order is None and (situation.cloud_failure or not situation.fresh):
         return change  # a listing alone never ends an order

@@ -8,6 +8,7 @@ mode, and outranks parking and storms.
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
+from fleetwatch.model.drill import DRILL
 from fleetwatch.model.events import Change
 from fleetwatch.model.health import Finding, Urgency, Verdict
 from fleetwatch.model.machine import Action, Machine, Power, StopCause
@@ -33,6 +34,8 @@ OFF = (Power.STOPPED, Power.HALTED)
 UNDONE_STOP = "undone_stop"  # we started what a person had stopped
 PROBABLY_EVICTED = "probably_evicted"
 OFF_WITH_RESTART_ALWAYS = "off"
+
+DRILL_LAPSED = "the drill's time ran out before the machine was touched"
 
 _WAYS_OFF_HOST = {  # cheapest first
     Action.STOP: Remedy.MOVE,
@@ -109,6 +112,13 @@ def remedy_to_leave_host(machine: Machine, fleet: Fleet) -> Remedy | None:
     """The cheapest remedy that gets this machine off its host, of those that are allowed."""
     can = allowed_actions(machine, fleet)
     return next((remedy for action, remedy in _WAYS_OFF_HOST.items() if action in can), None)
+
+
+def remedy_to_drill(machine: Machine) -> Remedy:
+    """The fullest remedy that keeps the machine's disks, whatever `allow_replace` permits."""
+    if Action.STOP in machine.can:
+        return Remedy.MOVE
+    return Remedy.REDEPLOY if Action.REDEPLOY in machine.can else Remedy.REBOOT
 
 
 def allowed_actions(machine: Machine, fleet: Fleet) -> frozenset[Action]:
@@ -209,6 +219,9 @@ def accept_order(record: MachineRecord, order: Order) -> Change:
 
 
 def need_for_order(order: Order, record: MachineRecord, fleet: Fleet) -> Need:
+    if order.drill:
+        remedy = Remedy.MOVE if order.drill.evicts else remedy_to_drill(record.machine)
+        return Need(remedy, DRILL, f"{order.by} ordered a drill", order=order)
     remedy = _ORDERED_REMEDIES[order.kind]
     if order.kind is OrderKind.MOVE:
         remedy = remedy_to_leave_host(record.machine, fleet) or remedy

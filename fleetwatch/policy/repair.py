@@ -30,7 +30,7 @@ from fleetwatch.model.repair import (
 )
 from fleetwatch.policy import gpus, repair_effects, retries
 from fleetwatch.policy.findings import has_work_spoiling_fault
-from fleetwatch.policy.plan import OFF
+from fleetwatch.policy.plan import DRILL_LAPSED, OFF
 from fleetwatch.policy.repair_conditions import CallAnswer, RepairFacts
 from fleetwatch.policy.retries import RETRY_LIMITS
 from fleetwatch.policy.situation import Situation
@@ -312,6 +312,10 @@ TRANSITIONS: tuple[Transition, ...] = (
         when=[RepairFacts.is_untouched, RepairFacts.is_wanted_on],
         to=RepairEnding.CANCELLED, reason="it is wanted running after all"),
     Transition(
+        steps=_OPENING_STEPS,
+        when=[RepairFacts.is_untouched, RepairFacts.drill_has_lapsed],
+        to=RepairEnding.CANCELLED, reason=DRILL_LAPSED),
+    Transition(
         steps=_OPENING_STEPS, powers=_STOPPING_OR_STOPPED,
         when=[RepairFacts.is_untouched],
         to=RepairEnding.CANCELLED, reason=_WENT_OFF),
@@ -451,6 +455,11 @@ TRANSITIONS: tuple[Transition, ...] = (
         when=[RepairFacts.was_started_by_another],
         to=RepairEnding.CANCELLED, reason="someone else has started it",
         effect=repair_effects.stop_overtaken),
+    Transition(
+        steps=[RepairStep.STOP], calls=_SENT_OR_ACCEPTED,
+        when=[RepairFacts.awaits_eviction, RepairFacts.call_is_overdue],
+        to=RepairEnding.FAILED, reason="the eviction never took effect",
+        effect=repair_effects.stop_given_up),
     Transition(
         steps=[RepairStep.STOP], calls=_SENT_OR_ACCEPTED,
         when=[RepairFacts.call_is_overdue],

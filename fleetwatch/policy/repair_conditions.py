@@ -79,6 +79,10 @@ class RepairFacts:
         """The repair was to restore a person's stop, but the machine has since been ordered up."""
         return self.repair.need.code == plan.UNDONE_STOP and not self.record.undone_stop
 
+    def drill_has_lapsed(self) -> bool:
+        order = self.repair.need.order
+        return bool(order and order.drill and self.now > order.drill.begin_by)
+
     def has_no_order(self) -> bool:
         return self.record.order is None
 
@@ -149,12 +153,17 @@ class RepairFacts:
         return self.now > self.repair.called_at + self.call_timeout
 
     def had_no_effect(self) -> bool:
-        return self.has_finished() and self.now > self.repair.called_at + _SHOWS_WITHIN
+        is_late = self.now > self.repair.called_at + _SHOWS_WITHIN
+        return self.has_finished() and is_late and not self.awaits_eviction()
 
     def is_past_waiting(self) -> bool:
         return self.has_finished() or self.call_is_overdue()
 
     # A stop.
+
+    def awaits_eviction(self) -> bool:
+        """A drill's eviction shows nothing for minutes, and there is no operation to poll."""
+        return is_stop_an_eviction(self.record)
 
     def was_started_by_another(self) -> bool:
         """Someone else has started the machine, so another stop would end a new boot."""
@@ -317,6 +326,15 @@ def late_stop_window(lags: Lags) -> float:
 def is_stop_forced(record: MachineRecord) -> bool:
     repair = record.repair
     return repair is not None and repair.step is RepairStep.STOP and repair.is_overdue
+
+
+def is_stop_an_eviction(record: MachineRecord) -> bool:
+    """Whether a drill stops the machine by an eviction. One left halted gets a plain stop."""
+    repair = record.repair
+    if repair is None or repair.step is not RepairStep.STOP:
+        return False
+    drill = repair.need.order.drill if repair.need.order else None
+    return bool(drill and drill.evicts) and record.machine.power is Power.RUNNING
 
 
 def is_stop_by_person(stop: StopRecord, repair: Repair) -> bool:

@@ -7,6 +7,7 @@ set: a machine that goes off by then counts as stopped by us, and so is owed a s
 from dataclasses import replace
 
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.drill import DRILL
 from fleetwatch.model.events import Change
 from fleetwatch.model.machine_record import Parking, PendingReady
 from fleetwatch.model.repair import (
@@ -79,6 +80,7 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
         reason,
         remedy=need.remedy,
         verdict=record.verdict,
+        code=DRILL if need.code == DRILL else None,
         evidence={"hardware": hardware} if moved else None,
     )
     if repair.has_touched:
@@ -92,7 +94,7 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
         change = change.set(refusal=Refusal(failure, 1, facts.now + _WAIT_FOR_A_PERSON))
     if record.parking and need.remedy is Remedy.PARK and repair.has_touched:
         change = change.set(parking=replace(record.parking, stays_on=True))
-    if not (need.remedy.is_repair_attempt and repair.has_touched):
+    if need.code == DRILL or not (need.remedy.is_repair_attempt and repair.has_touched):
         return change
 
     # It counts as an attempt: towards parking, and in the choice of the next remedy.

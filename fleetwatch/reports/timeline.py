@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model import frozen_wording
 from fleetwatch.model.cloud_events import CloudEventKind
+from fleetwatch.model.drill import DRILL
 from fleetwatch.model.events import Entry, timestamp
 from fleetwatch.model.health import Evidence, Urgency, Verdict
 from fleetwatch.model.machine import Power, StopCause
@@ -119,6 +120,7 @@ class PastRepair:
     remedy: str
     began: float
     outcome: RepairOutcome = RepairOutcome.UNFINISHED
+    is_drill: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,7 +179,11 @@ async def timelines(
         downtimes = [
             downtime for downtime in replay.downtimes if since <= downtime.noticed <= until
         ]
-        repairs = [repair for repair in replay.repairs if since <= repair.began <= until]
+        repairs = [
+            repair
+            for repair in replay.repairs
+            if since <= repair.began <= until and not repair.is_drill
+        ]
         if spans or downtimes:
             found.append(Timeline(fleet.name, machine.id, machine.name, spans, downtimes, repairs))
     return sorted(found, key=lambda timeline: (timeline.name, timeline.id))
@@ -256,16 +262,19 @@ class _Replay:
     def mark(self, at: float) -> None:
         """Record any change of state at `at`, and close open downtimes if the machine is up."""
         state, reason, last = self.state, self._reason, self.changes[-1]
+        billed = self._billed
         if self._repair and state not in (None, TimelineState.OFF):
             state, reason = TimelineState.REPAIRING, self._repair.remedy
+            if self._repair.is_drill:  # a person took it out on purpose, so nothing was lost
+                state, reason, billed = TimelineState.OFF, DRILL, False
         if state is TimelineState.UP and not self._works_on:
             for downtime in self._open:
                 downtime.recovered = at
             self._open = []
         if last.state is TimelineState.UP:
             self._up_until = at
-        if (state, self._billed) != (last.state, last.billed):
-            self.changes.append(_StateChange(max(at, last.at), state, self._billed, reason))
+        if (state, billed) != (last.state, last.billed):
+            self.changes.append(_StateChange(max(at, last.at), state, billed, reason))
 
     def _came_up(self, event: Entry) -> None:
         self._booted = True
@@ -336,7 +345,7 @@ class _Replay:
         if name == "action.planned" and remedy in _REPAIRS and evidence.get("mode") != "observe":
             if not (self._repair and self._repair.remedy == remedy):
                 self._end_repair(RepairOutcome.CANCELLED)
-                self._repair = PastRepair(remedy, at)
+                self._repair = PastRepair(remedy, at, is_drill=event.get("code") == DRILL)
                 self.repairs.append(self._repair)
         elif name == "action.failed":
             is_first = action != "start" and evidence.get("tries") == 1

@@ -220,14 +220,21 @@ class _GroupLog:
             return await asyncio.to_thread(ActivityHistory, entries, await self._arm.identities())
 
     async def _read(self, since: float, until: float, slots: asyncio.Semaphore) -> set[LogEntry]:
-        """Read a whole period, or raise. Entries may be late, repeated, and in any order."""
-        wanted = f"eventTimestamp ge '{_stamp(since)}' and eventTimestamp le '{_stamp(until)}'"
-        if self._group:
-            wanted += f" and resourceGroupName eq '{self._group}'"
-        url = self._arm.url(self._arm.collection(_EVENTS), {"$filter": wanted})
-        async with slots, cloud_timeout(LISTING_SECONDS, "Azure"):
-            events = self._arm.items(url, list_cost(_EVENTS))
-            return {entry async for event in events if (entry := parse_entry(event))}
+        async with slots:
+            return await read_entries(self._arm, self._group, since, until)
+
+
+async def read_entries(
+    arm: ArmClient, group: str | None, since: float, until: float
+) -> set[LogEntry]:
+    """Read a whole period, or raise. Entries may be late, repeated, and in any order."""
+    wanted = f"eventTimestamp ge '{_stamp(since)}' and eventTimestamp le '{_stamp(until)}'"
+    if group:
+        wanted += f" and resourceGroupName eq '{group}'"
+    url = arm.url(arm.collection(_EVENTS), {"$filter": wanted})
+    async with cloud_timeout(LISTING_SECONDS, "Azure"):
+        events = arm.items(url, list_cost(_EVENTS))
+        return {entry async for event in events if (entry := parse_entry(event))}
 
 
 def _stamp(moment: float) -> str:

@@ -24,6 +24,7 @@ from fleetwatch.clouds.azure.http import (
 from fleetwatch.clouds.calls import REQUEST_SECONDS, with_retries
 from fleetwatch.clouds.protocol import CloudError, bad_answer, cloud_error
 from fleetwatch.clouds.rate_limit import CallCost, RateLimiter, TokenBucket
+from fleetwatch.clouds.recording import note_answer
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action
 
@@ -195,6 +196,7 @@ class ArmClient:
             headers["Prefer"] = f"wait={_LOG_PAGE_SECONDS}"
             timeout += _LOG_PAGE_SECONDS
         answer = await self._http.send(method, url, headers, timeout)
+        note_answer(f"{method} {path}", answer.status, answer.body)
         if answer.status == 401:
             self._login.forget()
         if answer.status >= 300:

@@ -15,7 +15,7 @@ from fleetwatch.clouds.azure.client import (
     vm_read_cost,
 )
 from fleetwatch.clouds.azure.cloud_events import Activity, ActivityHistory, KnownVm, KnownVms
-from fleetwatch.clouds.azure.fleet import AzureFleet
+from fleetwatch.clouds.azure.fleet import AzureFleet, why_not_evict
 from fleetwatch.clouds.azure.http import AzureResponse
 from fleetwatch.clouds.azure.listing import (
     AddressReader,
@@ -41,6 +41,7 @@ from fleetwatch.clouds.protocol import (
     Listing,
     ReadWarnings,
     bad_answer,
+    cloud_error,
     refuse_if_unsafe,
 )
 from fleetwatch.config.settings import Fleet
@@ -136,6 +137,15 @@ class AzureCloud:
             if force and action is Action.STOP:
                 return await _begin_forced_stop(self._arm, machine)
             return await _begin_action(self._arm, action, machine)
+
+    async def evict(self, machine: Machine) -> None:
+        if why := why_not_evict(machine):
+            cause = f"will not evict {machine.name}: {why}"
+            raise cloud_error(ErrorKind.UNSUPPORTED, "Unsafe", cause)
+        self._health.note_down(machine)
+        url = self._arm.url(f"{machine.ref}/simulateEviction")
+        async with cloud_timeout(STEP_SECONDS, "Azure"):
+            await self._arm.send("POST", url, action_cost(Action.STOP, machine.ref))
 
     async def poll(self, token: str) -> Operation:
         async with cloud_timeout(STEP_SECONDS, "Azure"):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from fleetwatch.config.settings import CloudFleet, Lags
 from fleetwatch.config.values import BaseUrl, OneOrMore, Text, matching
-from fleetwatch.model.machine import Machine
+from fleetwatch.model.machine import Action, Machine
 
 Subscription = Annotated[
     Text, matching(r"[\w-]+", "is not a subscription id; `az account show --query id` prints it")
@@ -57,3 +57,14 @@ class AzureFleet(CloudFleet):
             and (not self.names or any(fnmatchcase(name, glob.lower()) for glob in self.names))
             and all(tags.get(key.lower()) == value for key, value in self.tags.items())
         )
+
+
+def why_not_evict(machine: Machine) -> str:
+    """Why a simulated eviction is refused, or "". `allow_replace` makes no difference."""
+    if not machine.spot:
+        return "it is not a spot VM; leave out --evict"
+    if machine.owner:
+        return machine.why_not
+    if Action.STOP not in machine.can:
+        return f"an eviction would delete it ({machine.why_not}); leave out --evict"
+    return ""

@@ -4,13 +4,14 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 
-from fleetwatch.clouds.azure.fleet import AzureFleet
+from fleetwatch.clouds.azure.fleet import AzureFleet, why_not_evict
 from fleetwatch.clouds.protocol import Cloud, CloudError, silence_sdk
 from fleetwatch.clouds.provider import (
     AskUser,
     CredentialSource,
     DiscoveredMachine,
     Discovery,
+    DrillWatcher,
     FleetKeys,
     InitOption,
     MachineGroup,
@@ -139,6 +140,12 @@ class AzureProvider(Provider[AzureFleet]):
     title = "Azure"
     fleet_class = AzureFleet
     discovery = AzureDiscovery()
+    public_keys = frozenset(
+        {"code", "level", "displayStatus", "status", "type", "location", "provisioningState"}
+        | {"vmSize", "priority", "evictionPolicy", "osType", "orchestrationMode", "createOption"}
+        | {"value", "title", "details", "summary", "cause", "context", "reasonType"}
+        | {"availabilityState", "currentHealthStatus", "previousHealthStatus"}
+    )
 
     def connect(self, fleet: AzureFleet, runner: object = None) -> Cloud:
         from fleetwatch.clouds.azure.cloud import AzureCloud
@@ -155,6 +162,14 @@ class AzureProvider(Provider[AzureFleet]):
         from fleetwatch.clouds.azure.setup import check_rights
 
         return await check_rights(fleet, machines, actions)
+
+    def why_not_evict(self, machine: Machine) -> str:
+        return why_not_evict(machine)
+
+    def drill_watcher(self, fleet: AzureFleet, machine: Machine, *, evicts: bool) -> DrillWatcher:
+        from fleetwatch.clouds.azure.drill import AzureDrillWatcher
+
+        return AzureDrillWatcher(fleet, machine, evicts=evicts)
 
     async def move_cost(self, fleet: AzureFleet, machines: Sequence[Machine]) -> str:
         return (

@@ -41,6 +41,7 @@ from fleetwatch.clouds.ec2.fast_parser import install_fast_parser
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.protocol import CloudError, bad_answer, cloud_error
 from fleetwatch.clouds.rate_limit import CallCost, RateLimiter, TokenBucket
+from fleetwatch.clouds.recording import note_answer
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.util.aio import DaemonThreads
 from fleetwatch.util.backoff import parse_retry_after
@@ -194,14 +195,16 @@ class RegionClient:
         async with self._limiter.permit(_cost_of(method, lane)):
             with watched():
                 call = partial(getattr(client, method), **parameters)
-                return await self._request(threads, service, call)
+                return await self._request(threads, service, method, call)
 
     async def _request(
-        self, threads: DaemonThreads, service: Service, call: Callable[[], Json]
+        self, threads: DaemonThreads, service: Service, method: str, call: Callable[[], Json]
     ) -> Json:
         try:
-            return await threads.run(partial(self.outage_detector.timed, call))
+            answer = await threads.run(partial(self.outage_detector.timed, call))
         except ClientError as cause:
+            status = cause.response["ResponseMetadata"]["HTTPStatusCode"]
+            note_answer(method, status, cause.response.get("Error"))
             error = _parse_error(cause, service, self.name)
             if error.failure.kind is ErrorKind.CREDENTIALS:
                 self._sign_out()
@@ -214,6 +217,8 @@ class RegionClient:
         except BotoCoreError as cause:
             code = TIMED_OUT if isinstance(cause, ReadTimeoutError) else "Unreachable"
             raise cloud_error(ErrorKind.UNCERTAIN, code, f"EC2 in {self.name}: {cause}") from None
+        note_answer(method, 200, {key: answer[key] for key in answer if key != "ResponseMetadata"})
+        return answer
 
     async def _client(self, threads: DaemonThreads, service: Service) -> BaseClient:
         """Sign in separately from the request, so that a failure is known to have sent nothing."""

@@ -10,6 +10,7 @@ from fleetwatch.clouds.provider import (
     CredentialSource,
     DiscoveredMachine,
     Discovery,
+    DrillWatcher,
     FleetKeys,
     InitOption,
     MachineGroup,
@@ -114,6 +115,10 @@ class Ec2Provider(Provider[Ec2Fleet]):
     discovery = Ec2Discovery()
     variables = ("AWS_CA_BUNDLE",)
     replacement_keys = "a size and a launch_template"
+    public_keys = frozenset(
+        {"Code", "Name", "State", "Status", "Type", "StateTransitionReason", "AvailabilityZone"}
+        | {"InstanceType", "InstanceLifecycle", "Platform", "RootDeviceType"}
+    )
 
     def connect(self, fleet: Ec2Fleet, runner: object = None) -> Cloud:
         from fleetwatch.clouds.ec2.cloud import Ec2Cloud
@@ -130,6 +135,11 @@ class Ec2Provider(Provider[Ec2Fleet]):
         from fleetwatch.clouds.ec2.setup import check_rights
 
         return await check_rights(fleet, machines, actions)
+
+    def drill_watcher(self, fleet: Ec2Fleet, machine: Machine, *, evicts: bool) -> DrillWatcher:
+        from fleetwatch.clouds.ec2.drill import Ec2DrillWatcher
+
+        return Ec2DrillWatcher(fleet, machine)
 
     async def move_cost(self, fleet: Ec2Fleet, machines: Sequence[Machine]) -> str:
         from fleetwatch.clouds.ec2.setup import move_cost

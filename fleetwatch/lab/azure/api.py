@@ -46,6 +46,8 @@ T = TypeVar("T")
 
 _ADDRESS_WRITERS = {bodies.NICS: bodies.nic, bodies.PUBLIC_IPS: bodies.public_ip}
 
+_HIDDEN_BY = {"list": "not_in_list", "list_status": "not_in_status_list", "health": "not_in_health"}
+
 _FORCE_SINCE = "2025-11-01"  # the first API version that can force a deallocation
 
 
@@ -105,6 +107,7 @@ def _machine_routes(pattern: str, kind: str) -> tuple[_Route, ...]:
         "restart": _UPDATES,
         "redeploy": _UPDATES,
         "deallocate": _DEALLOCATIONS,
+        "simulateEviction": _DEALLOCATIONS,
     }
     return (
         _Route("get", "GET", pattern, f"{kind}/read", limit=_GETS),
@@ -293,6 +296,9 @@ class AzureApi:
             identity.refuse_if_locked(bodies.resource_id(vm), self.rights)
             force = _is_forced(request.http)
             origin = _origin(request.http, echoed=self._compute.echoes_ids)
+            if action == "simulateEviction":
+                self._compute.simulate_eviction(vm, origin)
+                return web.Response(status=204)
             operation = self._compute.perform(
                 vm, action, origin, force=force and not vm.instance_id
             )
@@ -354,7 +360,7 @@ class _Lists:
         if "$expand" in request.http.query:
             message = "$expand needs a $filter that names a virtual machine scale set."
             raise ApiError(400, "BadRequest", message)
-        hidden_by = {"list": "not_in_list", "list_status": "not_in_status_list"}.get(name)
+        hidden_by = _HIDDEN_BY.get(name)
         machines = [
             vm
             for vm in self._world.machines_in("azure")

@@ -56,6 +56,7 @@ class Snapshot:
     windows: bool
     hibernated: bool
     shows_power: bool
+    power_code: str | None  # in place of the usual one
 
 
 class Snapshots:
@@ -176,7 +177,7 @@ def instance_view(snapshot: Snapshot, *, in_list: bool = False) -> Json:
     if snapshot.hibernated:
         statuses.append(_status("HibernationState/Hibernated", "VM hibernated"))
     if snapshot.shows_power and not (in_list and "no_power_state" in vm.quirks):
-        power = _POWER_STATES[vm.power]
+        power = snapshot.power_code or _POWER_STATES[vm.power]
         statuses.append(_status(f"PowerState/{power}", f"VM {power}"))
     if vm.position % 2:  # neither the order nor the number of statuses is promised
         statuses = [*reversed(statuses), _status("OSState/specialized", "VM specialized")]

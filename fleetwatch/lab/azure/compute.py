@@ -75,6 +75,10 @@ class Compute:
         self.health_registered = True  # whether the subscription has registered Resource Health
         self.notes_evictions = True  # whether an eviction adds a Resource Health note to the VM
         self.failures_hide_power = False  # a start that finds no host leaves no power state
+        self.eviction_notice = 0.0  # from a simulated eviction's call to the machine going off
+        self.logs_evictions_as = "simulateEviction"  # the operation in a simulated one's entries
+        self.stop_title: str | None = None  # what Resource Health calls any stop, if not the usual
+        self.power_codes: dict[Power, str] = {}  # what to call a power state, if not the usual
         self.windows: set[Vm] = set()
         self.hibernated: set[Vm] = set()
         self.outages: dict[Vm, activity.Annotation] = {}  # why each is unavailable
@@ -102,6 +106,7 @@ class Compute:
             windows=vm in self.windows,
             hibernated=vm in self.hibernated and vm.power is Power.STOPPED,
             shows_power=not (self.failures_hide_power and vm.cause is Cause.NO_CAPACITY),
+            power_code=self.power_codes.get(vm.power),
         )
 
     def keep_snapshot(self, vm: Vm) -> None:
@@ -124,7 +129,10 @@ class Compute:
     def availability(self, vm: Vm) -> Json:
         lag = self._world.timings.activity_log_lag if self.health_lag is None else self.health_lag
         notes = [note for note in self.log.notes.get(vm, ()) if note.at <= time.time() - lag]
-        return activity.availability(vm, self.outages.get(vm), notes[-1] if notes else None)
+        status = activity.availability(vm, self.outages.get(vm), notes[-1] if notes else None)
+        if self.stop_title and status["properties"]["availabilityState"] == "Unavailable":
+            status["properties"]["title"] = self.stop_title
+        return status
 
     def published_log(self) -> list[Entry]:
         horizon = time.time() - self._world.timings.activity_log_lag
@@ -212,6 +220,25 @@ class Compute:
             self.log.note(vm, activity.PREEMPTED)
         if owner and owner.restores_after is not None and owner not in self.autoscaled:
             self._world.tasks.spawn(self._restore(vm, owner.restores_after))
+
+    def simulate_eviction(self, vm: Vm, origin: Origin) -> None:
+        """Azure answers at once, and evicts the machine only after its notice."""
+        if not vm.spot:
+            message = "Operation 'simulateEviction' is supported only on Azure Spot VMs."
+            raise ApiError(409, "OperationNotAllowed", message)
+        kind = MEMBERS if vm.instance_id else VIRTUAL_MACHINES
+        name = f"{kind}/{self.logs_evictions_as}/action"
+        for status in ("Started", "Succeeded"):
+            self.log.call(bodies.resource_id(vm), name, status, origin)
+        self._world.tell(vm, "is given notice of a simulated eviction")
+        self._world.tasks.spawn(self._evict_after_notice(vm))
+
+    async def _evict_after_notice(self, vm: Vm) -> None:
+        await asyncio.sleep(self.eviction_notice)
+        if vm.power is Power.RUNNING:
+            self._with_snapshots(vm, lambda: self._change(vm, "evict", force=False))
+            if self.notes_evictions:
+                self.log.note(vm, activity.PREEMPTED)
 
     def _with_snapshots(self, vm: Vm, change: Callable[[], object]) -> None:
         self.keep_snapshot(vm)

@@ -205,6 +205,8 @@ def _state_reason(vm: Vm, record: InstanceRecord) -> Fields | None:
         return None
     terminated = vm.cause is Cause.EVICTION and not vm.survives_eviction
     code, text = _TERMINATED_BY_EVICTION if terminated else _REASONS[vm.cause]
+    if vm.cause is Cause.REQUEST and record.stop_reason:
+        code = record.stop_reason
     if vm.cause is Cause.NO_CAPACITY:
         code, text = record.failed_starts.get(vm.launched_at, (code, text))
     return {"code": code, "message": f"{code}: {text}"}

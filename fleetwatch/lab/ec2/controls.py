@@ -113,6 +113,13 @@ class Ec2Controls(Lifecycle):
         """Omit the instance's state reason, so that only its spot request says why it is off."""
         self.records[self._named(name)].hides_reason = True
 
+    def misreport_stops(
+        self, name: str, *, reason: str | None = None, spot_status: str | None = None
+    ) -> None:
+        """After a requested stop, show this state reason, or this status of the spot request."""
+        record = self.records[self._named(name)]
+        record.stop_reason, record.stopped_status = reason, spot_status
+
     def impair(self, name: str, check: Check = "system", *, seconds_ago: float = 0) -> None:
         """Fail a status check until a stop and start. An API reboot also clears "instance"."""
         vm = self._running(name)

@@ -90,6 +90,8 @@ class InstanceRecord:
     unknown_until: float = 0
     missed_reads: int = 0
     hides_reason: bool = False  # the API omits its state reason
+    stop_reason: str | None = None  # the state reason after a requested stop, if not the usual
+    stopped_status: str | None = None  # its spot request's status while stopped, if not the usual
     is_windows: bool = False
     in_capacity_block: bool = False
     booted_at: float = 0  # when the latest start finishes booting, whether or not sshd runs
@@ -302,7 +304,7 @@ class Lifecycle:
             return SpotStatus("active", f"marked-for-stop{drill}")
         if vm.power is Power.STOPPED:
             code = f"instance-stopped-{why}" if evicted else "instance-stopped-by-user"
-            return SpotStatus("disabled", code)
+            return SpotStatus("disabled", record.stopped_status or code)
         return SpotStatus("active", "fulfilled")
 
     def check_start(self, vm: Vm) -> None:
