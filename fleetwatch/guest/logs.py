@@ -5,15 +5,17 @@ kernel's log and `JobLog` reads a job's. `is_relayed` detects job lines from ano
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from fleetwatch.config.values import parse_host
+from fleetwatch.guest import kernel_faults
+from fleetwatch.guest.kernel_faults import BUS
 from fleetwatch.model.health import Symptom, Verdict, recovery_code, short_bus_id
 from fleetwatch.model.machine import Machine
-from fleetwatch.model.rules import XIDS, rule_for
+from fleetwatch.model.rules import NVLINK5_XIDS, RULES, XIDS, rule_for
 from fleetwatch.util.text import plain
 
 LONGEST_LINE = 4096
@@ -27,6 +29,10 @@ def is_mild(code: str) -> bool:
     return rule is None or rule.verdict in (Verdict.WARN, Verdict.HEALTHY)
 
 
+def is_serious(symptom: Symptom) -> bool:
+    return symptom.verdict.is_fault if symptom.verdict else not is_mild(symptom.code)
+
+
 @dataclass(slots=True)
 class _Count:
     first: Symptom
@@ -34,24 +40,41 @@ class _Count:
 
 
 class _SymptomCounter:
-    """Makes one symptom, with a count, of all the lines about one fault on one GPU."""
+    """Makes one symptom, with a count, of all the lines about one fault on one device."""
 
     def __init__(self) -> None:
-        self._counts: dict[tuple[str, str], _Count] = {}
+        self._counts: dict[tuple[str, ...], _Count] = {}
 
-    def add(self, code: str, message: str, line: str, bus_id: str = "") -> None:
-        if (code, bus_id) not in self._counts:
-            if len(self._counts) >= (_MOST_MILD_SYMPTOMS if is_mild(code) else _MOST_SYMPTOMS):
+    def add(
+        self,
+        code: str,
+        message: str,
+        line: str,
+        bus_id: str = "",
+        verdict: Verdict | None = None,
+        **details: str,
+    ) -> None:
+        """`verdict` is for a line that is milder than its code. `details` tell faults apart."""
+        key = (code, bus_id, *details.values())
+        if key not in self._counts:
+            evidence = {"line": plain(line)} | ({"bus_id": bus_id} if bus_id else {}) | details
+            symptom = Symptom(code, message, evidence, verdict)
+            if len(self._counts) >= (
+                _MOST_SYMPTOMS if is_serious(symptom) else _MOST_MILD_SYMPTOMS
+            ):
                 return
-            evidence = {"line": plain(line)} | ({"bus_id": bus_id} if bus_id else {})
-            self._counts[code, bus_id] = _Count(Symptom(code, message, evidence))
-        self._counts[code, bus_id].count += 1
+            self._counts[key] = _Count(symptom)
+        self._counts[key].count += 1
 
     def has(self, code: str, bus_id: str) -> bool:
-        return (code, bus_id) in self._counts
+        return any(key[:2] == (code, bus_id) for key in self._counts)
 
-    def withdraw(self, code: str, bus_id: str) -> None:
-        self._counts.pop((code, bus_id), None)
+    def withdraw(self, codes: Collection[str], bus_id: str) -> None:
+        self._counts = {
+            key: counted
+            for key, counted in self._counts.items()
+            if key[0] not in codes or key[1] != bus_id
+        }
 
     def symptoms(self) -> list[Symptom]:
         return [
@@ -89,61 +112,33 @@ _PREFIX = re.compile(
 )
 
 # Every line about a fault contains one of these. None has a character that is special to grep.
-KERNEL_KEYWORDS = (
-    "NVRM: ",
-    "SXid ",
-    "mce: ",
-    "Hardware Error",
-    "Memory failure: ",
-    "EDAC ",
-    " error, dev ",
-    "I/O error",
-    "-fs error",
-    "ut of memory: Kill",
-)
+KERNEL_KEYWORDS = ("NVRM: ", "SXid ", *kernel_faults.KEYWORDS)
 KERNEL_PREFILTER = "|".join(KERNEL_KEYWORDS)
+_RESET_REQUIRED = "NV_ERR_RESET_REQUIRED"
 # For the tripwire. It omits the driver's other lines, because a faulty card logs those whenever
 # nvidia-smi opens it, and each probe would then trigger the next.
-URGENT_PREFILTER = KERNEL_PREFILTER.replace("NVRM: ", "NVRM: Xid|fallen off the bus")
+URGENT_PREFILTER = KERNEL_PREFILTER.replace(
+    "NVRM: ", f"NVRM: Xid|fallen off the bus|{_RESET_REQUIRED}"
+)
 
-_BUS = r"(?P<bus>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}(?::[0-9a-fA-F]{2})?)"
-# The comma is required, or a line cut off in the middle of 136 would pass for Xid 13.
-_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_BUS}[^()]{{0,40}}\): (?P<number>[0-9]{{1,4}}),")
+_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{BUS}[^()]{{0,40}}\): (?P<number>[0-9]{{1,4}})(?:,|\s*$)")
 _SXID = re.compile(
-    rf"(?:nvidia-nvswitch\d*: )?SXid \((?:PCI:)?{_BUS}[^()]{{0,40}}\): "
+    rf"(?:nvidia-nvswitch\d*: )?SXid \((?:PCI:)?{BUS}[^()]{{0,40}}\): "
     r"(?P<number>[0-9]{1,6}), (?P<severity>Fatal|Non-fatal)?"
 )
-_NAMES_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_BUS}")
+_NAMES_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{BUS}")
 _FAULT_START = re.compile(r"NVRM: (?:X|The NVIDIA GPU|\(PCI ID)|(?:nvidia-nvswitch\d*: )?SXid")
 _NEW_ACTION = re.compile(r"action changed from .{0,60} to 0x\w+ \(([^()]{1,60})\)")
-_RECOVERY_XID = 154
-_CURED_BY_A_RESET = [
-    f"xid.{number}" for number, xid in XIDS.items() if xid.rule.verdict is Verdict.REBOOT
-]
-
-_HOST_FAULTS = (
-    (
-        "kernel.memory_uncorrected",
-        "an uncorrected error in host memory",
-        r"mce: Uncorrected hardware memory error|Memory failure: 0x|EDAC \w+: \d+ UE ",
-    ),
-    ("kernel.memory_corrected", "a corrected error in host memory", r"EDAC \w+: \d+ CE "),
-    ("kernel.machine_check", "a machine check", r"(?:mce: |\{\d+\})?\[Hardware Error\]"),
-    (
-        "kernel.io_error",
-        "a disk or file system error",
-        # Cloud images probe a floppy and an empty DVD drive in every boot.
-        r"(?:(?:\w+_request|print_req_error): )?(?:I/O|critical \w+) error, dev (?!fd|sr|loop)"
-        r"|Buffer I/O error on dev(?:ice)? (?!fd|sr|loop)"
-        r"|EXT\d-fs error|XFS \([\w-]+\): (?:\w+ )?I/O error",
-    ),
-    (
-        "kernel.oom_kill",
-        "that it killed a process for want of memory",
-        r"(?:Memory cgroup o|O)ut of memory: Kill",
-    ),
+_CLEAN_UP_XID, _NVLINK_XID, _RECOVERY_XID = 45, 74, 154
+_EARLIER_XID = re.compile(r"caused by previous Xid ([0-9]{1,4})\s*$")
+# The name of a process comes earlier in the line, and is too short to hold either of these.
+_NVLINK5_SEVERITY = re.compile(r" (Fatal|Nonfatal) +XC ?\d+ +i\d+ +Link")
+_REGISTERS = re.compile(r"link \d+ ?\((0x[0-9a-f]{1,8})(?:, 0x0+){6}\)", re.IGNORECASE)
+_IGNORABLE_BITS = 1 << 0 | 1 << 23 | 1 << 30  # of an Xid 74's first register, by NVIDIA's catalogue
+_RECOVERY_CODES = frozenset(("driver.needs_reset", "driver.needs_drain", "driver.recovery"))
+_FIXED_BY_A_RESET = frozenset(
+    code for code, rule in RULES.items() if rule.verdict is Verdict.REBOOT
 )
-_HOST_FAULT = re.compile("|".join(f"({pattern})" for _, _, pattern in _HOST_FAULTS))
 
 
 class LogLine(NamedTuple):
@@ -175,23 +170,33 @@ class KernelLog:
 
     def __init__(self) -> None:
         self._counter = _SymptomCounter()
-        self.recovered: set[str] = set()  # bus ids of the cards that a reset has fixed
+        self.recovered: set[str] = set()  # bus ids of the devices that a reset has fixed
         self._pending_bus_id = ""  # the GPU named in the first line of a three-line message
+        self._is_pcie_error_fatal = False  # the latest one, whose report takes several lines
 
     def read(self, message: str) -> None:
+        if not has_kernel_keyword(message):
+            return
         if xid := _XID.match(message):
             self._read_xid(int(xid["number"]), short_bus_id(xid["bus"]), message)
         elif sxid := _SXID.match(message):
             self._read_sxid(sxid, message)
-        elif fault := _HOST_FAULT.match(message):
-            code, seen, _ = _HOST_FAULTS[(fault.lastindex or 0) - 1]
-            self._counter.add(code, f"the kernel logged {seen}", message)
+        elif matched := kernel_faults.match(message):
+            self._read_fault(*matched, message)
         elif quoted := _XID.search(message):
             if not is_mild(f"xid.{int(quoted['number'])}"):
                 seen = f"a line quotes Xid {quoted['number']}, but not as the kernel writes it"
                 self._counter.add("kernel.quoted", seen, message)
         elif message.startswith("NVRM: "):
             self._read_driver_line(message)
+        elif recovered := re.match(kernel_faults.RECOVERED, message):
+            self._recover(short_bus_id(recovered["bus"]))
+        elif any(
+            not is_mild(fault.code) and re.search(fault.pattern, message)
+            for fault in kernel_faults.candidates(message)
+        ):
+            seen = "a line quotes a device's fault, but not as the kernel writes it"
+            self._counter.add("kernel.quoted", seen, message)
 
     def symptoms(self) -> list[Symptom]:
         return [
@@ -201,21 +206,64 @@ class KernelLog:
             or not self._counter.has("xid.79", symptom.evidence.get("bus_id", ""))
         ]
 
+    def _read_fault(self, fault: kernel_faults.Fault, found: re.Match[str], message: str) -> None:
+        code, seen, named = fault.code, fault.seen, found.groupdict()
+        bus_id = short_bus_id(named.get("bus") or "")
+        if code.startswith("pcie.") and "Uncorrect" in message:
+            self._is_pcie_error_fatal = "(Fatal)" in message
+        elif self._is_pcie_error_fatal and (
+            gpu := re.match(kernel_faults.GPU_UNRECOVERED, message)
+        ):
+            code, seen = "pcie.gpu_fatal", "a fatal PCIe error on a GPU"
+            bus_id = short_bus_id(gpu["bus"])
+        port = {"port": named["port"]} if code == "network.link_flap" else {}
+        where = port.get("port", bus_id)
+        seen = f"the kernel logged {seen}" + (f" ({where})" if where else "")
+        self._counter.add(code, seen, message, bus_id, None, **port)
+
     def _read_xid(self, number: int, bus_id: str, message: str) -> None:
-        code, meaning = f"xid.{number}", XIDS[number].meaning if number in XIDS else ""
         if number == _RECOVERY_XID and (change := _NEW_ACTION.search(message)):
-            # The latest action replaces the one before: the GPU may have been reset since.
-            for earlier in ("driver.needs_reset", "driver.needs_drain", "driver.recovery"):
-                if earlier != recovery_code(change[1]):
-                    self._counter.withdraw(earlier, bus_id)
-            if change[1] == "None":
-                for cured in _CURED_BY_A_RESET:
-                    self._counter.withdraw(cured, bus_id)
-                self.recovered.add(bus_id)
-                return
-            code, meaning = recovery_code(change[1]), f'its driver asks for "{plain(change[1])}"'
-        seen = f"GPU {bus_id} logged Xid {number}" + (f" ({meaning})" if meaning else "")
-        self._counter.add(code, seen, message, bus_id)
+            self._read_recovery_action(change[1], bus_id, message)
+        elif number == _CLEAN_UP_XID and (earlier := _EARLIER_XID.search(message)):
+            self._read_clean_up(int(earlier[1]), bus_id, message)
+        elif number in NVLINK5_XIDS:
+            marked = _NVLINK5_SEVERITY.search(message)
+            self._add_xid(number, bus_id, message, marked[1].lower() if marked else "unstated")
+        elif number == _NVLINK_XID and _has_only_ignorable_bits(message):
+            self._add_xid(number, bus_id, message, "ignorable")
+        else:
+            self._add_xid(number, bus_id, message)
+
+    def _read_clean_up(self, earlier: int, bus_id: str, message: str) -> None:
+        """An Xid 45 stands for the Xid that it names, whose own line may be gone."""
+        self._add_xid(_CLEAN_UP_XID, bus_id, message)
+        if earlier != _RECOVERY_XID and not self._counter.has(f"xid.{earlier}", bus_id):
+            needs_own_line = earlier in (_NVLINK_XID, *NVLINK5_XIDS)
+            self._add_xid(earlier, bus_id, message, "unstated" if needs_own_line else "")
+
+    def _add_xid(self, number: int, bus_id: str, message: str, severity: str = "") -> None:
+        """An NVLink error may have a `severity`. If so, it only warns unless that is "fatal"."""
+        seen = f"GPU {bus_id} logged Xid {number}"
+        if number in XIDS:
+            seen += f" ({XIDS[number].meaning}{f', severity {severity}' if severity else ''})"
+        verdict = None if severity in ("", "fatal") else Verdict.WARN
+        details = {"severity": severity} if severity else {}
+        self._counter.add(f"xid.{number}", seen, message, bus_id, verdict, **details)
+
+    def _read_recovery_action(self, action: str, bus_id: str, message: str) -> None:
+        # The latest action replaces the one before: the GPU may have been reset since.
+        self._counter.withdraw(_RECOVERY_CODES - {recovery_code(action)}, bus_id)
+        if action == "None":
+            self._recover(bus_id)
+            self._counter.withdraw(["driver.needs_reset"], "")  # from a line that names no GPU
+        else:
+            seen = f'GPU {bus_id} logged Xid 154 (its driver asks for "{plain(action)}")'
+            self._counter.add(recovery_code(action), seen, message, bus_id)
+
+    def _recover(self, bus_id: str) -> None:
+        self._counter.withdraw(_FIXED_BY_A_RESET, bus_id)
+        if len(self.recovered) < _MOST_SYMPTOMS:
+            self.recovered.add(bus_id)
 
     def _read_sxid(self, sxid: re.Match[str], message: str) -> None:
         if not sxid["severity"]:
@@ -237,10 +285,23 @@ class KernelLog:
         elif named and "RmInitAdapter failed" in message:
             seen = f"the driver could not start GPU {bus_id}"
             self._counter.add("kernel.gpu_init_failed", seen, message, bus_id)
+        elif _RESET_REQUIRED in message:
+            seen = f"NVIDIA's driver logged that a GPU needs a reset ({_RESET_REQUIRED})"
+            self._counter.add("driver.needs_reset", seen, message, bus_id)
 
     def _add_off_the_bus(self, bus_id: str, message: str) -> None:
         gpu = f"GPU {bus_id}" if bus_id else "a GPU"
         self._counter.add("kernel.off_the_bus", f"{gpu} has fallen off the bus", message, bus_id)
+
+
+def has_kernel_keyword(text: str) -> bool:
+    return any(keyword in text for keyword in KERNEL_KEYWORDS)
+
+
+def _has_only_ignorable_bits(message: str) -> bool:
+    registers = _REGISTERS.search(message)
+    first = int(registers[1], 16) if registers else 0
+    return first != 0 and not first & ~_IGNORABLE_BITS
 
 
 def read_kernel_log(lines: Iterable[str]) -> KernelLog:
@@ -290,6 +351,11 @@ _CUDA_ERRORS = (
         ("unspecified launch failure", "_ERROR_LAUNCH_FAILED"),
     ),
     (
+        "job.contained",
+        "a bad access to a peer's memory, or a hardware error",
+        ("_ERROR_CONTAINED", "cudaErrorContained", "nvalid access of peer GPU memory"),
+    ),
+    (
         "job.out_of_memory",
         "a full GPU memory",
         ("CUDA out of memory", "error: out of memory", "_ERROR_OUT_OF_MEMORY", "OOM when alloc"),
@@ -301,7 +367,38 @@ _CUDA_ERRORS = (
     ),
     ("job.assert", "its own failed assertion", ("device-side assert triggered",)),
 )
-_BY_SPELLING = {word: (code, seen) for code, seen, words in _CUDA_ERRORS for word in words}
+_NCCL_ERRORS = (
+    (
+        "job.nccl_timeout",
+        "a time-out",
+        (
+            "collective operation timeout",
+            "Heartbeat monitor timed out",
+            "watchdog got stuck for",
+            "NCCL operation timed out",
+            "NCCL timeout in",
+            "NCCL operations have failed or timed out",
+        ),
+    ),
+    (
+        "job.network",
+        "a network error",
+        (
+            "event : port error",
+            "event: port error",
+            "Got async error event",
+            "async fatal event",
+            "Got completion from peer",
+            "Got completion with error",
+        ),
+    ),
+)
+_BY_SPELLING = {
+    word: (code, f"{library} met {seen}")
+    for library, errors in (("CUDA", _CUDA_ERRORS), ("NCCL", _NCCL_ERRORS))
+    for code, seen, words in errors
+    for word in words
+}
 
 JOB_KEYWORDS = tuple(_BY_SPELLING)  # none has a character that is special to grep
 JOB_PREFILTER = "|".join(JOB_KEYWORDS)
@@ -318,7 +415,7 @@ _NEGATED = re.compile(r"\b(?:no|without|for|on|if) \w{0,5}$", re.IGNORECASE)
 
 
 class JobLog:
-    """CUDA's errors in a job's log. An Xid counts only in the kernel's own log."""
+    """CUDA's and NCCL's errors in a job's log. An Xid counts only in the kernel's own log."""
 
     def __init__(self) -> None:
         self._counter = _SymptomCounter()
@@ -334,7 +431,7 @@ class JobLog:
             counted.add(code)
             # Progress bars can put megabytes before the error.
             excerpt = line[max(0, at - _CONTEXT) : at + _CONTEXT]
-            self._counter.add(code, f"a job logged that CUDA met {seen}", excerpt)
+            self._counter.add(code, f"a job logged that {seen}", excerpt)
 
     def symptoms(self) -> list[Symptom]:
         return self._counter.symptoms()

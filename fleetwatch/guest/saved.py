@@ -10,14 +10,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import BinaryIO
 
-from fleetwatch.guest import logs, nvidia
-from fleetwatch.guest.logs import LONGEST_LINE, is_mild
+from fleetwatch.guest import collectors, logs, nvidia
+from fleetwatch.guest.logs import LONGEST_LINE, is_serious
+from fleetwatch.guest.nvidia import smi_table
 from fleetwatch.model.health import ProbeResult, Symptom
 
 BLOCK = 1 << 20
 
 _LONGEST_REPORT = 3 * BLOCK  # eight B200s print 357 KB
-_DEFAULT_TABLE = re.compile(r"\| NVIDIA-SMI \d")
+_REPORT_STARTS = ("<nvidia_smi_log>", "NVSMI LOG", "| NVIDIA-SMI ", "ecc.errors.", "GPU is lost")
+_NO_ROWS = "nvidia-smi's table shows no GPU that can be read (save nvidia-smi -q -x instead)"
 _CSV_ROW = re.compile(r"^[^\n,;]{0,80}[,;] ?(?:\d+|\[N/A\])(?:[,;]|$)|\A\d+$", re.MULTILINE)
 
 _BANNER = "Linux version "
@@ -63,29 +65,35 @@ class NotText(Exception):
 def read_saved_file(file: BinaryIO, columns: Sequence[str] = ()) -> ProbeResult:
     """Parse a file. `columns` names the columns of a CSV with no header. Raises NotText."""
     head, size, log = "", 0, _SavedLog()
+    has_late_report = False
     for block in _text_blocks(file):
         # The start shows what kind of log this is. After that, only faults matter.
         lines = block.split("\n") if size < BLOCK // 2 else _lines_with(_KEYWORDS, block)
-        for line in lines:
-            log.read(line)
-        head += block[: _LONGEST_REPORT - len(head)]
+        logged_lines = {line for line in lines if log.read(line)}
+        if size < _LONGEST_REPORT:
+            # A log's lines would pass for broken rows of a report that they follow.
+            head += "\n".join(line for line in block.split("\n") if line not in logged_lines)
+        else:
+            has_late_report |= any(start in block for start in _REPORT_STARTS)
         size += len(block)
 
     result, logged = nvidia.read_saved(head, ProbeResult(), columns), log.symptoms()
     if result is None and logged is None:
-        return ProbeResult(symptoms=(Symptom("file.unreadable", _why_unknown(head)),))
+        return ProbeResult(symptoms=(Symptom("file.unreadable", _why_unknown(head, log.lines)),))
     result = result or ProbeResult()
-    if result.gpus and size > len(head) and logged is None:
-        too_long = Symptom("smi.incomplete", "only the first 3 MB of nvidia-smi's report were read")
-        result = replace(result, symptoms=(*result.symptoms, too_long))
-    return replace(result, logged=tuple(logged or ()))
+    unread = []
+    if has_late_report or (result.gpus and size > _LONGEST_REPORT + BLOCK and logged is None):
+        unread = [Symptom("smi.incomplete", "nvidia-smi's output is read only in the first 3 MB")]
+    elif not result.gpus and smi_table.has_title(head):
+        unread = [Symptom("file.unreadable", _NO_ROWS)]
+    return replace(result, symptoms=(*result.symptoms, *unread), logged=tuple(logged or ()))
 
 
-def _why_unknown(head: str) -> str:
-    if not head.strip():
+def _why_unknown(head: str, log_lines: int) -> str:
+    if not (head.strip() or log_lines):
         return "the file is empty"
-    if _DEFAULT_TABLE.search(head):
-        return "nvidia-smi's default table says too little (save nvidia-smi -q -x instead)"
+    if smi_table.has_title(head):
+        return _NO_ROWS
     if _CSV_ROW.match(head.lstrip()):
         return "it looks like a CSV with no header (name its fields with --columns)"
     return "it is not recognised as nvidia-smi's output, a kernel log or a job log"
@@ -95,38 +103,42 @@ class _SavedLog:
     """A saved log, which may be the kernel's, a job's or both, and may span boots."""
 
     def __init__(self) -> None:
-        self._lines = self._stamped = 0
+        self.lines = self._stamped = 0
         self._is_job = self._denied = False
-        self._last = ""
+        self._last = self._source = ""
         self._uptime = 0.0
         # The codes of earlier boots' serious faults; None if the log has shown only one boot.
         self._earlier: set[str] | None = None
         self._start_boot()
 
-    def read(self, text: str) -> None:
-        line = logs.split_prefix(text[:LONGEST_LINE])
+    def read(self, text: str) -> bool:
+        """Returns whether the line is plainly a log's."""
         if not text.strip() or text.startswith("```"):
-            return
+            return False
+        line, source = collectors.unwrap(text[:LONGEST_LINE])
+        if line.stamped and source != self._source:
+            self._source, self._uptime = source, 0  # another machine's uptime is not a new boot
         if self._begins_a_boot(line):
-            found = {symptom.code for symptom in self._found() if not is_mild(symptom.code)}
+            found = {symptom.code for symptom in self._found() if is_serious(symptom)}
             self._earlier = (self._earlier or set()) | found
             self._start_boot()
         self._kernel.read(line.message)
         self._job.read(text)
-        self._lines += 1
+        self.lines += 1
         self._stamped += line.stamped
         self._in_boot += line.stamped
         if line.uptime is not None:
             self._uptime = line.uptime
         self._last = line.message
         self._denied |= line.message.startswith(_DENIALS)
-        if not (self._is_job or line.stamped):
-            self._is_job = bool(_JOB_AT_WORK.search(text[:400]))
+        is_job = not line.stamped and bool(_JOB_AT_WORK.search(text[:400]))
+        self._is_job |= is_job
+        return line.stamped or is_job or line.message.startswith("NVRM: ")
 
     def symptoms(self) -> list[Symptom] | None:
         """None if nothing shows that this is a log."""
         found = self._found()
-        is_kernel = self._stamped >= min(_PLAINLY_A_LOG, max(1, self._lines // 2))
+        is_kernel = self._stamped >= min(_PLAINLY_A_LOG, max(1, self.lines // 2))
         is_log = (
             is_kernel or self._is_job or any(symptom.code != "kernel.quoted" for symptom in found)
         )
@@ -177,7 +189,8 @@ def _text_blocks(file: BinaryIO) -> Iterator[str]:
             # The dots stop this from being matched as the start of a line.
             pending = "..." + pending[-_OVERLAP:]
     if pending:
-        yield _clean(pending)
+        # A file that ends inside the number of Xid 136 must not pass for one with Xid 13.
+        yield re.sub(r"(\): \d{1,4})\Z", r"\1...", _clean(pending))
 
 
 def _lines_with(keywords: Iterable[str], block: str) -> list[str]:

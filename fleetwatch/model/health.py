@@ -57,7 +57,8 @@ class Symptom:
     code: str
     message: str
     evidence: Evidence = field(default_factory=dict)
-    verdict: Verdict | None = None  # set by the user's checks and patterns, which have their own
+    # Set by the user's checks and patterns, and for a log line that is milder than its code.
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +137,8 @@ class Gpu:
     unrepairable: bool = False
     remap_failed: bool = False
     sram_threshold_exceeded: bool = False
+    has_sram_threshold: bool = False  # the driver says whether it is exceeded
+    repairs_left_out: bool = False  # a saved query did not ask for remapped rows
     lost: bool = False
     recovery_action: str = ""  # what the driver asks for, in its own words
     slowdowns: tuple[str, ...] = ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from fleetwatch.model.health import Urgency, Verdict
+from fleetwatch.model.health import Symptom, Urgency, Verdict
 
 
 class EvidenceSource(StrEnum):
@@ -28,6 +28,10 @@ class Rule:
     on_disk: bool = False  # the fault follows the machine to any host, so a move cannot fix it
     reset_cures: bool = False  # a GPU reset may fix it, so try a reboot if no move is allowed
     boot_erases: bool = False  # any reboot hides it, so a clean new boot does not prove a repair
+    least_lines: int = 1  # a log must show it this often before it is a finding
+
+    def is_met_by(self, symptom: Symptom) -> bool:
+        return self.least_lines == 1 or symptom.evidence.get("count", 1) >= self.least_lines
 
 
 # What nvidia-smi shows.
@@ -70,6 +74,10 @@ _GPU_RULES: dict[str, Rule] = {
     "smi.timeout": Rule(Verdict.UNKNOWN, "Slow is not hung: it may take minutes."),
     "smi.incomplete": Rule(Verdict.UNKNOWN, "What is missing may hold the fault."),
     "ecc.repaired": Rule(Verdict.WARN, "The bad memory is no longer used."),
+    "ecc.old_sram": Rule(Verdict.WARN, "NVIDIA keeps such a card in service."),
+    "ecc.repair_unknown": Rule(Verdict.WARN, "The card may have repaired that memory."),
+    "smi.no_counters": Rule(Verdict.WARN, "Memory faults would not show in this table."),
+    "smi.field_error": Rule(Verdict.WARN, "A broken sensor and a hung card look alike."),
     "ecc.many_corrected": Rule(Verdict.WARN, "No data was lost, but the card may be wearing out."),
     "ecc.off": Rule(Verdict.WARN, "Memory faults go unseen."),
     "ecc.unrepairable": Rule(Verdict.WARN, "The error counts decide whether it does harm."),
@@ -94,21 +102,23 @@ class Xid(NamedTuple):
 
 
 _APPLICATION = Rule(Verdict.HEALTHY, "The fault is the application's own.")
-_UNPROVEN = Rule(Verdict.WARN, "Alone, it does not show that the card cannot work.")
+_RESET = Rule(Verdict.REBOOT, "NVIDIA's catalogue calls for a reset.")
+_NVLINK5 = Rule(Verdict.REBOOT, "A `Fatal` line calls for a reset. Any other only warns.")
 _FIRMWARE = Rule(Verdict.REBOOT, "The card's firmware needs a reset.")
 _DETAIL = Rule(Verdict.WARN, "It adds detail to an Xid 48, which decides.")
 
+NVLINK5_XIDS = range(144, 151)
 XIDS: Mapping[int, Xid] = {
     13: Xid("a graphics engine exception", _APPLICATION),
     31: Xid("a page fault in GPU memory", _APPLICATION),
     43: Xid("a channel stopped after an application's fault", _APPLICATION),
     45: Xid("clean-up after an earlier event", Rule(Verdict.HEALTHY, "The earlier event decides.")),
-    46: Xid("a time-out", _UNPROVEN),
+    46: Xid("a time-out", _RESET),
     48: Xid(
         "a double-bit ECC error",
         Rule(Verdict.MOVE, "The card has corrupted data.", reset_cures=True),
     ),
-    62: Xid("a halted microcontroller", _UNPROVEN),
+    62: Xid("a halted microcontroller", _RESET),
     63: Xid(
         "memory marked for repair",
         Rule(Verdict.REBOOT, "The repair takes effect at the next reset.", Urgency.IDLE),
@@ -119,7 +129,11 @@ XIDS: Mapping[int, Xid] = {
     ),
     74: Xid(
         "an NVLink error",
-        Rule(Verdict.MOVE, "The link belongs to the physical host.", reset_cures=True),
+        Rule(
+            Verdict.MOVE,
+            "The link belongs to the physical host. Bits that NVIDIA says to ignore only warn.",
+            reset_cures=True,
+        ),
     ),
     79: Xid("fallen off the bus", Rule(Verdict.MOVE, "Only the physical host can bring it back.")),
     92: Xid("many single-bit ECC errors", Rule(Verdict.WARN, "No data was lost.")),
@@ -128,22 +142,25 @@ XIDS: Mapping[int, Xid] = {
         "an uncontained memory error",
         Rule(Verdict.MOVE, "It may have reached any job.", reset_cures=True),
     ),
-    109: Xid("a context switch time-out", _UNPROVEN),
-    110: Xid("a security fault", _UNPROVEN),
+    109: Xid("a context switch time-out", _RESET),
+    110: Xid("a security fault", _RESET),
     119: Xid("a GSP firmware time-out", _FIRMWARE),
     120: Xid("a GSP firmware error", _FIRMWARE),
-    136: Xid("failed link training", _UNPROVEN),
+    136: Xid("failed link training", _RESET),
     140: Xid(
         "an unrecovered ECC error",
         Rule(Verdict.MOVE, "The card could not contain it.", reset_cures=True),
     ),
-    143: Xid("a start-up failure", _UNPROVEN),
-    144: Xid("an NVLink 5 error", _UNPROVEN),
-    145: Xid("an NVLink 5 error", _UNPROVEN),
-    149: Xid("an NVLink 5 error", _UNPROVEN),
+    143: Xid("a start-up failure", _RESET),
+    **dict.fromkeys(NVLINK5_XIDS, Xid("an NVLink 5 error", _NVLINK5)),
+    151: Xid("a failed key rotation", Rule(Verdict.REBOOT, "NVIDIA says to restart the VM.")),
     154: Xid("a new recovery action", Rule(Verdict.WARN, "The line does not name the action.")),
-    156: Xid("a retired resource", _UNPROVEN),
-    158: Xid("a fatal time-out", _UNPROVEN),
+    155: Xid("an NVLink error that the driver found", _RESET),
+    156: Xid(
+        "a retired resource",
+        Rule(Verdict.REBOOT, "The repair takes effect at the next reset.", Urgency.IDLE),
+    ),
+    158: Xid("a fatal time-out", _RESET),
     171: Xid("an uncorrectable DRAM error", _DETAIL),
     172: Xid("an uncorrectable SRAM error", _DETAIL),
 }
@@ -163,6 +180,42 @@ _KERNEL = {
     "kernel.io_error": Rule(Verdict.WARN, "The disk may follow the machine to any host."),
     "kernel.quoted": Rule(Verdict.WARN, "Any program can write those words."),
     "kernel.oom_kill": _APPLICATION,
+    "kernel.disk_failed": Rule(Verdict.WARN, "A move would erase the other local disks too."),
+    "kernel.array_failed": Rule(Verdict.WARN, "A person should save what the array still holds."),
+    "kernel.file_system_down": Rule(Verdict.WARN, "The file system needs a person to check it."),
+    "kernel.nfs_timeout": Rule(Verdict.WARN, "The fault may be in the file server."),
+    "kernel.lockup": Rule(Verdict.WARN, "Heavy load or a slow disk does this too."),
+    "kernel.oops": Rule(Verdict.WARN, "The kernel and its drivers follow the machine to any host."),
+    "kernel.overheated": Rule(Verdict.WARN, "Heat passes, and corrupts nothing."),
+    "pcie.gpu_fatal": Rule(
+        Verdict.MOVE, "The GPU's link belongs to the physical host.", reset_cures=True
+    ),
+    "pcie.error": Rule(Verdict.WARN, "The kernel may recover, or no job may use that device."),
+    "network.adapter_failed": Rule(
+        Verdict.MOVE,
+        "The adapter belongs to the physical host, and the running job may not use it.",
+        Urgency.IDLE,
+        reset_cures=True,
+    ),
+    "network.adapter_hung": Rule(
+        Verdict.REBOOT,
+        "Its firmware needs a reset, and the running job may not use it.",
+        Urgency.IDLE,
+    ),
+    "network.adapter_error": Rule(Verdict.WARN, "Its driver often recovers by itself."),
+    "network.link_flap": Rule(
+        Verdict.WARN, "It dropped 3 times, but the fault may be in the switch.", least_lines=3
+    ),
+    "amd.uncorrectable": Rule(
+        Verdict.MOVE, "The card has corrupted data in this boot.", reset_cures=True
+    ),
+    "amd.reset_failed": Rule(Verdict.REBOOT, "The driver could not bring the card back."),
+    "amd.reset": Rule(Verdict.WARN, "An application that hangs does this too."),
+    "amd.deferred": Rule(Verdict.WARN, "The driver retires that page."),
+    "amd.corrected": Rule(Verdict.HEALTHY, "No data was lost."),
+    "neuron.uncorrectable": Rule(Verdict.MOVE, "AWS says to leave that host."),
+    "neuron.needs_reset": Rule(Verdict.REBOOT, "The runtime says that a reboot repairs it."),
+    "neuron.error": Rule(Verdict.WARN, "Either the application or the device may be at fault."),
 }
 _JOB = {
     "job.ecc": Rule(
@@ -171,6 +224,9 @@ _JOB = {
     "job.nvlink": Rule(Verdict.WARN, "A peer's crash does this too, so the kernel's log decides."),
     "job.no_gpu": Rule(Verdict.WARN, "The job's own settings can hide a GPU."),
     "job.launch_failed": Rule(Verdict.WARN, "Either the application or the card may be at fault."),
+    "job.contained": Rule(Verdict.WARN, "Either the application or a card may be at fault."),
+    "job.nccl_timeout": Rule(Verdict.WARN, "Every rank logs it, whichever one is at fault."),
+    "job.network": Rule(Verdict.WARN, "The fault may be in the switch, or in a peer."),
     "job.out_of_memory": _APPLICATION,
     "job.illegal_address": _APPLICATION,
     "job.assert": _APPLICATION,

@@ -12,7 +12,7 @@ from fleetwatch.model.health import Finding, ProbeResult, Symptom, Urgency
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy import evidence, gpus, idle, log_symptoms, repair_checks, urgency
-from fleetwatch.policy.findings import fault_key, judge
+from fleetwatch.policy.findings import fault_key, judge, rule_of
 from fleetwatch.policy.situation import Situation
 
 
@@ -74,7 +74,8 @@ def diagnose_alone(result: ProbeResult) -> tuple[Finding, ...]:
 def _remembered_symptoms(result: ProbeResult, record: MachineRecord) -> Iterator[Symptom]:
     # Without a boot id, we cannot know whether the remembered lines belong to this boot.
     logged = [line.symptom for line in record.noted if line.boot_id == result.boot_id]
-    yield from logged or {fault_key(symptom): symptom for symptom in result.logged}.values()
+    logged = logged or list({fault_key(symptom): symptom for symptom in result.logged}.values())
+    yield from (symptom for symptom in logged if rule_of(symptom.code).is_met_by(symptom))
     if record.outlier and result.boot_id:
         yield record.outlier
     if result.boot_id:

@@ -78,7 +78,9 @@ def _doubt_about_line(
 
 
 def _is_fault_of_its_cards(finding: Finding) -> bool:
-    is_elsewhere = finding.code == HOST_FAILED or rule_of(finding.code).on_disk
+    is_elsewhere = (
+        finding.code.startswith((HOST_FAILED, "network.")) or rule_of(finding.code).on_disk
+    )
     return finding.verdict.is_fault and is_first_hand(finding.code) and not is_elsewhere
 
 

@@ -9,14 +9,18 @@ from fleetwatch.model.rules import EvidenceSource, Rule, rule_for
 
 _NO_RULE = Rule(Verdict.WARN, "")
 # The keys of a symptom's evidence that say what it is about.
-_SUBJECTS = ("gpu", "bus_id", "path", "unit", "part", "id", "relayed")
+_SUBJECTS = ("gpu", "bus_id", "path", "unit", "part", "id", "relayed", "port", "severity")
 
 
 def judge(symptom: Symptom, fleet: Fleet) -> Finding:
     """Give a symptom the verdict of its rule, or of the user's override."""
     override = override_for(symptom.code, fleet.rules)
     verdict = override or symptom.verdict or rule_of(symptom.code).verdict
-    if symptom.verdict and verdict.rank < symptom.verdict.rank:
+    if (
+        symptom.verdict
+        and not symptom.code.startswith("xid.")
+        and verdict.rank < symptom.verdict.rank
+    ):
         verdict = symptom.verdict  # a check that merely timed out must never become an action
     return Finding(symptom.code, verdict, symptom.message, symptom.evidence)
 

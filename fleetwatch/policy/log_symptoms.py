@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from fleetwatch.model.health import ProbeResult, Symptom, Verdict
 from fleetwatch.model.machine_record import LoggedSymptom, MachineRecord
-from fleetwatch.model.rules import EvidenceSource
+from fleetwatch.model.rules import NVLINK5_XIDS, EvidenceSource
 from fleetwatch.policy import gpus, idle
 from fleetwatch.policy.findings import fault_key, is_users_own, judge, rule_of
 from fleetwatch.policy.situation import Situation
@@ -22,6 +22,7 @@ _WARNINGS_KEPT_FOR = 24 * 3600  # a line that calls for a remedy is kept until t
 _MOST_SYMPTOMS = 100
 _MOST_LINES = 8
 _KERNEL_LOG_UNREAD = ("kernel.unreadable", "probe.timeout", "probe.incomplete")
+_NVLINK5_CODES = [f"xid.{number}" for number in NVLINK5_XIDS]
 _WORD = re.compile(r"[\w.-]+")
 
 
@@ -95,7 +96,9 @@ def has_read_kernel_log(result: ProbeResult) -> bool:
 
 
 def _upgraded(logged: LoggedSymptom, now: float) -> LoggedSymptom:
-    """The first releases did not store when a line was first read."""
+    """Earlier releases did not store an NVLink 5 error's severity, or when a line was read."""
+    if logged.symptom.code in _NVLINK5_CODES and "severity" not in logged.symptom.evidence:
+        logged = replace(logged, symptom=replace(logged.symptom, verdict=Verdict.WARN))
     return logged if logged.first_at else replace(logged, first_at=now, old=True, compared=True)
 
 
@@ -112,6 +115,9 @@ def _is_cleared(symptom: Symptom, result: ProbeResult) -> bool:
     """Whether the driver has reset that card by itself."""
     bus_id = symptom.evidence.get("bus_id")
     wants_reset = rule_of(symptom.code).verdict is Verdict.REBOOT
+    if symptom.code == "driver.needs_reset" and bus_id is None:  # the line named no card
+        cards = result.gpus or ()
+        return any(gpus.is_same_slot(gpu.bus_id, bus) for gpu in cards for bus in result.recovered)
     return wants_reset and any(gpus.is_same_slot(card, bus_id) for card in result.recovered)
 
 
@@ -138,6 +144,9 @@ def _with_reading(
 ) -> LoggedSymptom:
     assert result.boot_id
     logged = LoggedSymptom(symptom, result.boot_id, now, first_at=now, old=is_old)
+    if before and rule_of(symptom.code).least_lines > 1:
+        count = sum(seen.evidence.get("count", 1) for seen in (before.symptom, symptom))
+        symptom = replace(symptom, evidence={**symptom.evidence, "count": count})
     if before:
         readings = before.readings + 1
         logged = replace(

@@ -152,7 +152,11 @@ def _note_lines(
 
 
 def _count_failures(change: Change, result: ProbeResult, now: float) -> Change:
-    errors = (symptom.evidence for symptom in result.logged if symptom.code.startswith("job."))
+    errors = (
+        symptom.evidence
+        for symptom in result.logged
+        if symptom.code.startswith("job.") and symptom.code != "job.network"  # a job may survive it
+    )
     more = sum(error.get("count", 1) for error in errors if not error.get("relayed"))
     if not more or result.boot_id is None:  # with no boot id, the same lines are read again
         return change

@@ -17,6 +17,7 @@ WORKING = Gpu(
     ecc_enabled=True,
     volatile=EccCounts(0, 0, dram_corrected=3, sram_corrected=4),
     lifetime=EccCounts(0, 0, dram_corrected=30, sram_corrected=40),
+    has_sram_threshold=True,
     busy=True,
     utilization=61,
     persistent=True,
@@ -33,6 +34,7 @@ FAILING = Gpu(
     repair_pending=True,
     remap_failed=True,
     sram_threshold_exceeded=True,
+    has_sram_threshold=True,
     slowdowns=("hardware slowdown",),
     fabric_fault="Insufficient Resources",
     busy=False,  # only a display server holds it

@@ -70,7 +70,7 @@ def test_every_capture_gets_its_verdict(captures, way):
     ("content", "expected"),
     [
         (HEADER.replace(", ", ";") + "0;0,0;0\n;;\n", "healthy"),
-        ("My GPUs,,\n" + HEADER + '0,0,"1,234"\n', "move"),
+        ("My GPUs,,\n" + HEADER + '0,"1,234",0\n', "move"),
         (HEADER + "0, 0, 0\n" + HEADER + "0, 0, 0\n", "healthy"),
         (HEADER + "0, 0, 0\n1, 0", "unknown"),
         (HEADER + "0, 0, \n", "unknown"),

@@ -31,7 +31,19 @@ def codes(result, record=None, known_bad=(), **keys):
             ["ecc.repair_pending"],
         ),
         "SRAM cannot be repaired": (
-            replace(REPAIRED, lifetime=EccCounts(0, 1)),
+            replace(REPAIRED, lifetime=EccCounts(0, 5)),
+            ["ecc.unrepaired"],
+        ),
+        "a few SRAM errors, and no flag": (
+            replace(REPAIRED, lifetime=EccCounts(0, 4)),
+            ["ecc.old_sram"],
+        ),
+        "the flag decides, where there is one": (
+            replace(REPAIRED, lifetime=EccCounts(0, 9), has_sram_threshold=True),
+            ["ecc.old_sram"],
+        ),
+        "few SRAM errors do not excuse DRAM": (
+            replace(REPAIRED, lifetime=EccCounts(1, 1), repaired=0),
             ["ecc.unrepaired"],
         ),
         "no page left to retire": (

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fleetwatch.guest.nvidia import smi_csv, smi_text, smi_xml
+from fleetwatch.guest.nvidia import smi_csv, smi_table, smi_text, smi_xml
 from fleetwatch.guest.nvidia.smi_xml import SmiReading
-from fleetwatch.model.health import ProbeResult, Symptom
+from fleetwatch.model.health import ProbeResult, Symptom, short_bus_id
 from fleetwatch.util.text import plain
 
 _FAILED_CALL = r"(?:Unable to (?:determine|get)|Failed to initialize NVML)"
@@ -59,13 +59,43 @@ def read(output: str, status: int | None, result: ProbeResult) -> ProbeResult:
 
 
 def read_saved(output: str, result: ProbeResult, columns: Sequence[str] = ()) -> ProbeResult | None:
-    """None if this is not nvidia-smi's output. `columns` names a headerless CSV's columns."""
-    reading: SmiReading | None
-    if smi_xml.is_xml(output):
-        reading = smi_xml.read_xml(output)
-    else:
-        reading = smi_text.read(output) or smi_csv.read(output, columns)
-    return _combine(output, None, reading, result)
+    """Read every report in a paste. None if it has none.
+
+    `columns` names a headerless CSV's columns.
+    """
+    xml = smi_xml.read_xml(output) if smi_xml.is_xml(output) else None
+    table, symptoms, rest = smi_table.read(smi_xml.without_xml(output))
+    text = smi_text.read(rest)
+    csv = smi_csv.read(smi_text.without_report(rest), () if xml or text or table else columns)
+    readings = [reading for reading in (xml, text, csv, table) if reading]
+    result = _with_symptoms(result, *symptoms)
+    return _combine(output, None, _merged(readings) if readings else None, result)
+
+
+def _merged(readings: Sequence[SmiReading]) -> SmiReading:
+    """What one report leaves out, another in the same paste may show."""
+    cards = [gpu for reading in readings for gpu in reading.gpus]
+    repairs = {short_bus_id(gpu.bus_id): gpu for gpu in cards if not gpu.repairs_left_out}
+    repairs.pop("", None)
+    for at, gpu in enumerate(cards):
+        if gpu.repairs_left_out and (same := repairs.get(short_bus_id(gpu.bus_id))):
+            cards[at] = replace(
+                gpu,
+                repaired=same.repaired,
+                repair_pending=gpu.repair_pending or same.repair_pending,
+                repairs_left_out=False,
+            )
+    most_judged = max((_count(reading) for reading in readings if not reading.flaw), default=0)
+    flaws = (
+        reading.flaw
+        for reading in readings
+        if not (reading.is_excerpt and 0 < _count(reading) <= most_judged)
+    )
+    return SmiReading(tuple(cards), next(filter(None, flaws), ""))
+
+
+def _count(reading: SmiReading) -> int:
+    return len({gpu.index for gpu in reading.gpus})
 
 
 def _combine(

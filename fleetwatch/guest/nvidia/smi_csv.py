@@ -4,19 +4,20 @@ import csv
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from xml.etree.ElementTree import Element, SubElement
 
-from fleetwatch.guest.nvidia.smi_xml import SmiReading, read_card
+from fleetwatch.guest.nvidia.smi_xml import SmiReading, read_queried_card
 from fleetwatch.model.health import Gpu
 
 _MAX_ROWS = 10_000
-_LINES_ABOVE_HEADER = 50
+_MOST_HEADERS_TRIED = 50
 _DELIMITERS = ",;\t|"
 # An empty row, a code fence, a comment or a shell's prompt.
 _NOT_A_ROW = re.compile(r'[,;|"\s]*+$|\s*+(?:```|~~~|#\s|[^,;]{0,120}[$#>](?: |$)|sep=.$)')
 _FIELD = re.compile(r"[a-z][\w.]*")
 _KNOWN_FIELD = re.compile(
-    r"(?:ecc|remapped_rows|retired_pages|pci|memory|utilization|temperature|power|clocks\w*)\..+"
+    r"(?:ecc|remapped_rows|retired_pages|pci|memory|utilization|temperature|power|clocks\w{0,40})\..+"
     r"|gpu_(?:uuid|name|bus_id|recovery_action)|driver_version|pstate"
 )
 _COUNTER = re.compile(r"ecc\.errors\.(corrected|uncorrected)\.(volatile|aggregate)\.(.+)")
@@ -56,7 +57,8 @@ _WORDS = {
 def read(output: str, columns: Sequence[str] = ()) -> SmiReading | None:
     """None if the output has no header, and no `columns` are given in place of one."""
     lines = [line for line in output.splitlines() if not _NOT_A_ROW.match(line)]
-    for at, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
+    headers = ((at, line) for at, line in enumerate(lines) if _KNOWN_FIELD.search(line.lower()))
+    for at, line in islice(headers, _MOST_HEADERS_TRIED):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
             names = [_name(cell) for cell in _cells(line, delimiter)]
             if _is_header(names):
@@ -113,7 +115,7 @@ def _table(names: list[str], rows: list[list[str]]) -> SmiReading:
         flaw = f"has over {_MAX_ROWS:,} rows, and only those were read"
     elif len(gpus) < expected:
         flaw = flaw or f"is cut off: it shows {len(gpus)} GPUs"
-    return SmiReading(tuple(gpus), flaw or _what_is_missing(names, gpus))
+    return SmiReading(tuple(gpus), flaw or _what_is_missing(names, gpus), is_excerpt=not flaw)
 
 
 def _fits(row: Sequence[str], width: int) -> bool:
@@ -158,7 +160,7 @@ def _gpu(place: int, fields: Mapping[str, str]) -> Gpu:
     for period in ("volatile", "aggregate"):
         # Makes `read_card` use the oldest layout.
         _put(element, f"ecc_errors/{period}/double_bit", "")
-    gpu = read_card(_integer(fields.get("index", ""), place), element)
+    gpu = read_queried_card(_integer(fields.get("index", ""), place), element)
     return replace(gpu, lost=True) if "GPU is lost" in fields.values() else gpu
 
 

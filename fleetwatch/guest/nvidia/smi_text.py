@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from xml.etree.ElementTree import Element, SubElement
 
-from fleetwatch.guest.nvidia.smi_xml import SmiReading, read_card
+from fleetwatch.guest.nvidia.smi_xml import SmiReading, read_queried_card
 from fleetwatch.model.health import Gpu
 
 _MAX_GPUS = 1024
@@ -13,6 +13,9 @@ _LOOKS_LIKE_A_REPORT = re.compile(
     r"^[ \t]*+(?:=++NVSMI LOG=|Attached GPUs[ \t]++:|(?:ECC Errors|Remapped Rows|Retired Pages)"
     r"[ \t\r]*+$)",
     re.MULTILINE,
+)
+_REPORT_LINE = re.compile(
+    rf"\s*+(?:=++NVSMI LOG=++|{_HEADING.pattern}|[A-Za-z][\w /().-]{{0,80}}(?:\s:.*+)?)\s*+"
 )
 # A paste may have lost the indent of its first line, so these are placed by name.
 _SECTIONS = ("ecc_mode", "ecc_errors", "retired_pages", "remapped_rows")
@@ -74,14 +77,21 @@ def read(output: str) -> SmiReading | None:
             lifetime = replace(gpus[-1].lifetime, dram_uncorrectable=None)
             gpus[-1] = replace(gpus[-1], lifetime=lifetime)
         return SmiReading(tuple(gpus), f"is cut off in GPU {gpus[-1].index}")
-    return SmiReading(tuple(gpus), _what_is_missing(outline))
+    return SmiReading(tuple(gpus), _what_is_missing(outline), is_excerpt=True)
+
+
+def without_report(output: str) -> str:
+    """The lines that are not part of a report in this format."""
+    if not _LOOKS_LIKE_A_REPORT.search(output):
+        return output
+    return "\n".join(line for line in output.split("\n") if not _REPORT_LINE.fullmatch(line))
 
 
 def _cards(elements: list[Element]) -> list[Gpu]:
     places: dict[str | None, int] = {}
     gpus = []
     for element in elements:
-        gpu = read_card(places.setdefault(element.get("id"), len(places)), element)
+        gpu = read_queried_card(places.setdefault(element.get("id"), len(places)), element)
         # Missing ECC counters are reported once, in the report's `flaw`, and not for each card.
         gpus.append(replace(gpu, unreadable="") if element.find("ecc_errors") is None else gpu)
     return gpus

@@ -5,7 +5,7 @@ for elements, since NVIDIA promises no stable layout.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml.ElementTree import fromstring
@@ -55,6 +55,7 @@ class SmiReading:
 
     gpus: tuple[Gpu, ...] = ()
     flaw: str = ""  # why the report is incomplete; completes "the report ..."
+    is_excerpt: bool = False  # its only flaw is what the query left out
 
 
 def is_xml(output: str) -> bool:
@@ -63,10 +64,14 @@ def is_xml(output: str) -> bool:
 
 def text_around(output: str) -> list[str]:
     """Errors and warnings, which nvidia-smi prints as plain text even when asked for XML."""
-    before, _, rest = output.partition(_OPEN)
-    after = rest.rpartition(_CLOSE)[2] if _CLOSE in rest else ""
-    lines = (line.strip() for line in (*before.splitlines(), *after.splitlines()))
+    lines = (line.strip() for line in without_xml(output).splitlines())
     return [line for line in lines if line and not line.startswith("<")]
+
+
+def without_xml(output: str) -> str:
+    before, *documents = output.split(_OPEN)
+    after = (document.rpartition(_CLOSE)[2] for document in documents if _CLOSE in document)
+    return "\n".join((before, *after))
 
 
 def read_xml(output: str) -> SmiReading:
@@ -119,6 +124,8 @@ def read_card(index: int, gpu: Element) -> Gpu:
         unrepairable=_flag(gpu, ".//unrepairable_memory"),
         remap_failed=_flag(gpu, "remapped_rows/remapped_row_failure"),
         sram_threshold_exceeded=_flag(gpu, "ecc_errors/aggregate/sram_threshold_exceeded"),
+        has_sram_threshold=_text(gpu, "ecc_errors/aggregate/sram_threshold_exceeded")
+        in ("Yes", "No"),
         lost=any(text.strip() == "GPU is lost" for text in gpu.itertext()),
         recovery_action=_recovery_action(gpu),
         slowdowns=_slowdowns(gpu),
@@ -130,6 +137,19 @@ def read_card(index: int, gpu: Element) -> Gpu:
         utilization=percent(_text(gpu, "utilization/gpu_util")),
         persistent=_SWITCH.get(_text(gpu, "persistence_mode")),
     )
+
+
+def read_queried_card(index: int, gpu: Element) -> Gpu:
+    """Read a card from a query that may have chosen its fields."""
+    shows_repairs = (
+        gpu.find("remapped_rows/remapped_row_unc") is not None
+        or _text(gpu, "remapped_rows") == "N/A"
+        or _number(gpu, "retired_pages/double_bit_retirement/retired_count") is not None
+        or (
+            gpu.find("retired_pages") is not None and gpu.find("processes") is not None
+        )  # all of -q
+    )
+    return replace(read_card(index, gpu), repairs_left_out=not shows_repairs)
 
 
 def percent(text: str) -> int | None:

@@ -1,0 +1,105 @@
+"""For `inspect`: find the kernel's line inside what a log collector has made of it.
+
+Collectors are too many to list. So any prefix is taken for one, unless it shows that a person or
+another program is quoting the kernel. A probe reads the kernel's own log, with no collector.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from fleetwatch.guest import kernel_faults, logs
+from fleetwatch.guest.logs import LogLine
+
+_LONGEST_PREFIX = 1000
+_MESSAGE_KEYS = (
+    *("MESSAGE", "message", "Message", "SyslogMessage", "msg", "log", "line", "body"),
+    *("textPayload", "jsonPayload", "_source", "@message", "content", "text"),
+)
+_SENDER_KEYS = ("_TRANSPORT", "SYSLOG_IDENTIFIER", "ident", "appname", "ProcessName")
+
+# The patterns are compiled at first use, since most files need none of them.
+# What only a kernel's log has: its name, or the uptime or dmesg's date in brackets.
+_KERNEL_MARK = (
+    r"(?<![\w/-])kernel(?:\[0?\])?:\s|(?<![\w/-])kernel - - - |(?<![\w/-])kern: *\w+: "
+    r"|\[ *\+?\d{1,10}\.\d{6}\]|\[\w{3} \w{3} +\d\d? [\d:]{8} \d{4}\]"
+)
+_MARKS_TAIL = r"\s*(?:\[\d{4}-[\w:.+ -]{10,40}\]:?\s)?"  # Talos's time
+_NVIDIA_START = r"NVRM: |(?:nvidia-nvswitch\d*: )?SXid "
+_OTHER_SENDER = (
+    r"(?:^|\s)(?!kernel\[|(?:dmesg|kmsg|fluent|vector|promtail|talos|journal)[\w-]*\[)"
+    r"[\w.@/-]+\[\d+\]: |(?:^|\s)(?:user|daemon|auth|local\d) *: ?\w+ *: "
+)
+_PROSE = (
+    r"(?i)(?:^|\s)(?:the|an?|we|i|is|was|it|if|in|on|of|for|and|or|not?|last|like|saw|see|got"
+    r"|found|example|expected|e?grep|echo|print|match(?:ed|ing)?|#|//)[\s:,(]"
+)
+_ENDS_A_FIELD = r"""(?:^|[\s:;,|\])>=]|(?:^|[,;\t]|\b(?i:message|msg|log|line)"?[=:] ?)")$"""
+
+
+class Collected(NamedTuple):
+    """A line of a saved log."""
+
+    line: LogLine
+    source: str  # the collector's prefix without its times; it tells machines apart
+
+
+def unwrap(text: str) -> Collected:
+    """Remove every prefix that dmesg, syslog or a collector added. A quotation keeps its own."""
+    if record := _from_json(text):
+        return record
+    line = logs.split_prefix(text)
+    # The kernel's own prefix ends here, unless its name or a collector's time is still to come.
+    if line.stamped and not re.match(r"(?:[\w.-]{1,255} )?kernel: |\[\d{4}-", line.message):
+        return Collected(line, "")
+    if mark := re.search(_KERNEL_MARK, line.message[:_LONGEST_PREFIX]):
+        if _is_collectors(prefix := line.message[: mark.start()]):
+            return Collected(_from_mark(line.message, mark), _source(prefix))
+    elif logs.has_kernel_keyword(text):
+        start = min(_message_starts(line.message[: 2 * _LONGEST_PREFIX]), default=0)
+        if start and _is_collectors(prefix := line.message[:start]):
+            return Collected(LogLine(line.message[start:].rstrip('"'), True, None), _source(prefix))
+    return Collected(line, "")
+
+
+def _from_mark(text: str, mark: re.Match[str]) -> LogLine:
+    rest = text[mark.start() :]
+    if not mark[0].startswith("["):
+        rest = re.sub(f"^{_MARKS_TAIL}", "", text[mark.end() :])
+    line = logs.split_prefix(rest.rstrip('"'))
+    return line._replace(stamped=True)
+
+
+def _message_starts(text: str) -> Iterator[int]:
+    faults = kernel_faults.candidates(text)
+    for pattern in (_NVIDIA_START, kernel_faults.RECOVERED, *(fault.pattern for fault in faults)):
+        if found := re.search(rf"(?<![\w/.-])(?:{pattern})", text):
+            yield found.start()
+
+
+def _is_collectors(prefix: str) -> bool:
+    is_quotation = re.search(_OTHER_SENDER, prefix) or re.search(_PROSE, prefix)
+    return not is_quotation and bool(re.search(_ENDS_A_FIELD, prefix))
+
+
+def _source(prefix: str) -> str:
+    return re.sub(r"\d{4}-\d\d-\d\d|(?:\w{3} +\d\d? )?\d\d:\d\d:[\d.,]+|\d{9,}|^\d+:", "", prefix)
+
+
+def _from_json(text: str) -> Collected | None:
+    """A line such as those of `journalctl -o json`, Fluent Bit or CloudWatch."""
+    record, sender = None, "kernel"
+    if text.lstrip().startswith("{"):
+        with suppress(ValueError, RecursionError):
+            record = json.loads(text.rstrip(", "))
+    is_named = False
+    while isinstance(record, dict):
+        if key := next((key for key in _SENDER_KEYS if key in record), None):
+            sender, is_named = record[key], True
+        record = next((record[key] for key in _MESSAGE_KEYS if key in record), None)
+    if not isinstance(record, str) or sender != "kernel" or record.lstrip().startswith("{"):
+        return None
+    line, source = unwrap(record.strip())
+    return Collected(line._replace(stamped=line.stamped or is_named), source)
