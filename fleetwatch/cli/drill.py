@@ -58,17 +58,18 @@ def drill(
         recording = Recording() if record else None
         async with app.open_resources(settings) as resources:
             deps = app.build_dependencies(resources, lambda _: None, "drill")
-            with listening(recording.note_answer) if recording else nullcontext():
+            try:
                 plan = await plan_drill(machine, settings, deps, evicts=evict)
-                say(wrap_prose(str(plan)), sys.stderr if as_json else sys.stdout)
-                if not yes:
-                    _confirm()
-                on_event = partial(progress.print_event, as_json=as_json)
-                run = DrillRun(
-                    plan, settings.fleet, deps, recording, progress.StderrProgress(), on_event
-                )
-                with process.acting():
-                    result = await run.run(seconds, process.stop_event(ExitCode.ATTENTION))
+            except Refused as refusal:
+                return _report_refusal(str(refusal), as_json=as_json)
+            say(wrap_prose(str(plan)), sys.stderr if as_json else sys.stdout)
+            if not yes:
+                _confirm()
+            news = progress.StderrProgress()
+            on_event = partial(progress.print_event, as_json=as_json)
+            run = DrillRun(plan, settings.fleet, deps, recording, news, on_event)
+            with process.acting(), listening(recording.note_answer) if recording else nullcontext():
+                result = await run.run(seconds, process.stop_event(ExitCode.ATTENTION))
         say(json.dumps(result.as_json(), indent=2) if as_json else str(result))
         if record and recording:
             try:
@@ -79,16 +80,14 @@ def drill(
             say(f"Wrote {record}. Read it before you share it.", sys.stderr)
         return result.exit_code
 
-    async def work_unless_refused() -> ExitCode:
-        try:
-            return await work()
-        except Refused as refusal:
-            process.say_error(str(refusal))
-            if as_json:
-                say(json.dumps({"checks": [], "error": str(refusal), "exit_code": 1}))
-            return ExitCode.ATTENTION
+    process.run_and_exit(work(), as_json=as_json)
 
-    process.run_and_exit(work_unless_refused(), as_json=as_json)
+
+def _report_refusal(reason: str, *, as_json: bool) -> ExitCode:
+    say(f"fleetwatch: {reason}", sys.stderr)
+    if as_json:
+        say(json.dumps({"checks": [], "error": reason, "exit_code": ExitCode.ATTENTION}))
+    return ExitCode.ATTENTION
 
 
 def _check_writable(path: Path) -> None:

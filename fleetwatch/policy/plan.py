@@ -220,7 +220,9 @@ def accept_order(record: MachineRecord, order: Order) -> Change:
 
 def need_for_order(order: Order, record: MachineRecord, fleet: Fleet) -> Need:
     if order.drill:
-        remedy = Remedy.MOVE if order.drill.evicts else remedy_to_drill(record.machine)
+        if order.drill.evicts:
+            return Need(Remedy.MOVE, DRILL, f"{order.by} ordered a drill by eviction", order=order)
+        remedy = remedy_to_drill(record.machine)
         return Need(remedy, DRILL, f"{order.by} ordered a drill", order=order)
     remedy = _ORDERED_REMEDIES[order.kind]
     if order.kind is OrderKind.MOVE:

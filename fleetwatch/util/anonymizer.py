@@ -26,9 +26,12 @@ _SHAPES = {  # the first that matches wins; where there is a group, only that is
     r"|\b[a-z]{1,8}-(?=[a-z]*\d)[0-9a-z]{8,17}\b",
     "address": r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)|\bip(?:-\d{1,3}){4}[\w.-]*"
     r"|\b(?:[0-9a-fA-F]{2}[:-]){5}[0-9a-fA-F]{2}\b",
+    "host": r"\b(?:[a-z0-9-]{1,63}\.){2,8}[a-z]{2,12}\b(?!/)",
+    "path": r"(?i)(?<![\w<}/.])(?:[\w.-]{1,99}:)?/(?!subscriptions/)[\w.@-][\w./@-]*",
     "ipv6": r"(?<![\w:])[0-9a-fA-F]{0,4}(?::[0-9a-fA-F]{0,4}){2,7}(?![\w:])",
 }
 _ALIAS = r"\{[a-z0-9]+-\d+\}"
+_KEPT = rf"{_ALIAS}|</?\w+>"  # and the tags of XML
 _SHORTEST_IN_PROSE = 3  # a shorter text from the cloud is more likely a word than a name
 
 
@@ -68,16 +71,26 @@ class Anonymizer:
             return value.isoformat()
         if not isinstance(value, str) or not value or _TIME.fullmatch(value):
             return value
-        is_readable = self._is_public(key, value) or _PATH.fullmatch(value)
-        return self.text(value) if is_readable else self._alias(value)
+        if _PATH.fullmatch(value):
+            return self._path(value)
+        if not self._is_public(key, value) or value.lower() in self._names:
+            return self._alias(value)
+        # A code stays whole, even if a part of it happens to be some tag's value.
+        return self.text(value) if " " in value else self.shapes(value)
 
-    def text(self, text: str) -> str:
+    def shapes(self, text: str) -> str:
+        """Replace secrets, and whatever looks like an id, an address or a path."""
         text = redact(_PATH.sub(lambda path: self._path(path[0]), text))
         for kind, shape in _SHAPES.items():
             text = self._replace(kind, shape, text)
+        return text
+
+    def text(self, text: str) -> str:
+        """Replace the shapes, and every name that is known."""
+        text = self.shapes(text)
         if self._known is None:
             names = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
-            self._known = re.compile(rf"{_ALIAS}|(?<![a-z\d])({names or '$^'})(?![a-z\d])", re.I)
+            self._known = re.compile(rf"{_KEPT}|(?<![a-z\d])({names or '$^'})(?![a-z\d])", re.I)
         return self._known.sub(lambda name: self._alias(name[1]) if name[1] else name[0], text)
 
     def _is_public(self, key: str, value: str) -> bool:

@@ -21,8 +21,8 @@ from fleetwatch.clouds.drill import PowerStates, RepeatedRead
 from fleetwatch.clouds.protocol import silence_sdk
 from fleetwatch.clouds.provider import DrillWatcher
 from fleetwatch.model.cloud_events import CloudEventKind
-from fleetwatch.model.drill import REPORT_IT, DrillCheck, failed, not_seen, passed
-from fleetwatch.model.machine import Action, Machine, Power
+from fleetwatch.model.drill import REPORT_IT, DrillCheck, DrillOutcome, failed, not_seen, passed
+from fleetwatch.model.machine import Machine, Power
 from fleetwatch.util.text import duration, plain
 
 _CLOCK_SKEW_SECONDS = 60
@@ -227,7 +227,7 @@ class _Health:
             yield failed(name, message, f"if the VM is over an hour old, {REPORT_IT}")
 
     async def _read(self) -> None:
-        is_settled = self._title and self._title.hint == ""
+        is_settled = self._title and self._title.outcome is DrillOutcome.PASS
         if is_settled or (self._has_vm and not self._power.left_at):
             return
         url = self._arm.url(self._arm.collection(HEALTH_STATUSES, self._machine.scope))
@@ -238,8 +238,7 @@ class _Health:
 
     def _note(self, status: Json) -> None:
         left_at = self._power.left_at
-        is_stopped = left_at and Action.STOP in self._machine.can
-        if not (left_at and is_stopped) or status.get("availabilityState") != "Unavailable":
+        if left_at is None or status.get("availabilityState") != "Unavailable":
             return
         title, late = plain(str(status.get("title")), 120), time.monotonic() - left_at
         cause = str(status.get("context") or status.get("reasonType"))

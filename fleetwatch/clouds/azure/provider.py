@@ -143,7 +143,16 @@ class AzureProvider(Provider[AzureFleet]):
     public_keys = frozenset(
         {"code", "level", "displayStatus", "status", "type", "location", "provisioningState"}
         | {"vmSize", "priority", "evictionPolicy", "osType", "orchestrationMode", "createOption"}
-        | {"value", "title", "details", "summary", "cause", "context", "reasonType"}
+        | {
+            "value",
+            "localizedValue",
+            "title",
+            "details",
+            "summary",
+            "cause",
+            "context",
+            "reasonType",
+        }
         | {"availabilityState", "currentHealthStatus", "previousHealthStatus"}
     )
 

@@ -12,7 +12,7 @@ from fleetwatch.clouds.ec2.stops import MARKED_FOR_STOP, by_spot_status, by_stat
 from fleetwatch.clouds.protocol import ReadWarnings, silence_sdk
 from fleetwatch.clouds.provider import DrillWatcher
 from fleetwatch.model.cloud_events import Actor
-from fleetwatch.model.drill import REPORT_IT, DrillCheck, failed, not_seen, passed
+from fleetwatch.model.drill import REPORT_IT, DrillCheck, DrillOutcome, failed, not_seen, passed
 from fleetwatch.model.machine import Machine, Power, StopCause
 from fleetwatch.util.text import plain
 
@@ -21,7 +21,7 @@ _BEYOND_A_DRILL = (
     "or an owner's answer to a termination"
 )
 _MISREAD = f"hold a machine before you stop it by hand, and {REPORT_IT}"
-_NOT_YET_STOPPED = ("fulfilled", "", *MARKED_FOR_STOP)  # a request trails its instance
+_NOT_YET_STOPPED = ("fulfilled", "")  # a request trails its instance
 
 
 class Ec2DrillWatcher(DrillWatcher):
@@ -78,7 +78,7 @@ class Ec2DrillWatcher(DrillWatcher):
             self._note_request(described, late)
 
     def _note_reason(self, described: DescribedInstance, late: float) -> None:
-        if self._reason.seconds is not None and not self._reason.hint:
+        if self._reason.outcome is DrillOutcome.PASS:
             return  # a start that fails later has a reason of its own
         stop = by_state_reason(described.instance)
         code = plain(described.instance.get("StateReason", {}).get("Code", ""), 80)
@@ -90,10 +90,12 @@ class Ec2DrillWatcher(DrillWatcher):
 
     def _note_request(self, described: DescribedInstance, late: float) -> None:
         code = plain(described.spot_status.get("Code", ""), 80)
-        if not self._machine.spot or self._request.seconds is not None:
+        if not self._machine.spot or self._request.outcome is DrillOutcome.FAIL:
             return
         stop = by_spot_status(code, gone=False)
-        if stop and stop.cause is StopCause.REQUESTED:
+        if code in MARKED_FOR_STOP:  # the start may well follow before we read the next state
+            self._request = passed("spot request", f"{code} is read as still stopping", late)
+        elif stop and stop.cause is StopCause.REQUESTED:
             self._request = passed("spot request", f"{code} is read as a requested stop", late)
         elif code not in _NOT_YET_STOPPED:
             message = f"after our stop it reads {code}, which is not read as a requested stop"

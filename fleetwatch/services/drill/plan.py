@@ -23,7 +23,7 @@ _STEPS = {
 
 
 class Refused(Exception):
-    """The machine may not be drilled now."""
+    """The machine may not be drilled now. As for an order that a guard refuses, the exit is 1."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -75,7 +75,8 @@ class Recording:
             ],
             "answers": [
                 answer
-                | {"call": anonymizer.text(answer["call"]), "body": anonymizer.data(answer["body"])}
+                | {"call": anonymizer.shapes(answer["call"])}
+                | {"body": anonymizer.data(answer["body"])}
                 for answer in self._answers
             ],
             "probes": [anonymizer.text(output).splitlines() for output in self._probes],

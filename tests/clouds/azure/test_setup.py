@@ -53,7 +53,8 @@ async def vm_and_set(lab):
 
 @pytest.mark.usefixtures("vm_and_set")
 async def test_every_right_of_the_documented_role_is_checked_without_acting(lab, fleet):
-    assert await granted_rights(fleet(ssh={"address": "public"})) == dict.fromkeys(ROLE, True)
+    needed = [right for right in ROLE if "simulateEviction" not in right]  # only a drill uses that
+    assert await granted_rights(fleet(ssh={"address": "public"})) == dict.fromkeys(needed, True)
     assert not lab.actions
 
 
