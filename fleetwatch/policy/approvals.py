@@ -71,8 +71,10 @@ def _log_lapse(change: Change, approval: Approval, why: str) -> Change:
 
 def request(record: MachineRecord, need: Need, fleet: Fleet) -> ApprovalRequest | None:
     """The request to show, if the repair waits for approval, or would once the machine is idle."""
-    waits = record.block is not None and record.block.code in (BlockCode.APPROVAL, BlockCode.BUSY)
-    if fleet.mode is not Mode.ASK or not waits or need.order or is_approved(record, need):
+    if fleet.mode is not Mode.ASK or need.order or not need.remedy.is_limited:
+        return None
+    is_blocked = record.block and record.block.code not in (BlockCode.APPROVAL, BlockCode.BUSY)
+    if is_blocked or is_approved(record, need):
         return None
     losses, typed = would_lose(record, need.remedy), command(record.machine, fleet)
     return ApprovalRequest(need.remedy, need.code, need.reason, losses, typed)

@@ -46,7 +46,7 @@ class RepairApproval(MachineOrder):
             approval = approvals.approval_for(target.records[0], need, by)
             event = target.event(
                 "approval.given",
-                f"{by} approved it for: {need.reason}",
+                f"{by} approved it ({need.reason})",
                 remedy=need.remedy,
                 urgency=need.urgency,
                 code=need.code,

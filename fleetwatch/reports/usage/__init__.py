@@ -25,6 +25,7 @@ from fleetwatch.reports.timeline import (
     TimelineState,
     timelines,
 )
+from fleetwatch.reports.usage.modes import WouldHaveDone, higher_modes
 from fleetwatch.reports.usage.offenders import read_faults
 from fleetwatch.reports.usage.support import Fact, support_facts
 from fleetwatch.store.queries import EventFilter
@@ -144,6 +145,7 @@ class FleetUsage:
     generations_failed: int  # job generations that failed with no machine lost
     failed_tasks: int  # of Azure Batch
     is_sampled: bool  # the fleet was watched by sweeps, so its times are estimates
+    higher_modes: Sequence[WouldHaveDone]
 
     @property
     def counts_jobs(self) -> bool:
@@ -201,6 +203,7 @@ async def _fleet_usage(
         generations_failed=causes.count(EndCause.FAILED),
         failed_tasks=len(endings) - len(causes),
         is_sampled=coverage.is_sampled(since, until),
+        higher_modes=await higher_modes(fleet, store, since, until),
     )
 
 

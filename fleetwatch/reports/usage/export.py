@@ -1,6 +1,7 @@
 """A report for programs and spreadsheets. These fields are public: only add to them."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from fleetwatch.model.events import timestamp
@@ -24,6 +25,7 @@ def usage_json(usage: Usage) -> Fields:
                 "name": fleet.fleet.name,
                 **_figures(fleet.figures, fleet.is_sampled),
                 **_extras(fleet),
+                "higher_modes": [asdict(done) for done in fleet.higher_modes],
             }
             for fleet in usage.fleets
         ],

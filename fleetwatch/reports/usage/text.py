@@ -18,6 +18,7 @@ from fleetwatch.reports.usage import (
     MachineUsage,
     Usage,
 )
+from fleetwatch.reports.usage.modes import mode_facts
 from fleetwatch.reports.usage.offenders import OFFENDERS_TITLE, offender_name
 from fleetwatch.util.text import plain, plural, precise_duration
 
@@ -216,6 +217,7 @@ def fleet_facts(fleet: FleetUsage, currency: str) -> Iterator[tuple[str, str]]:
     if figures.halted:
         billed = _billed(figures.halted, figures.halted_cost, is_estimate, currency)
         yield "Halted, billed", f"{billed}; shut down by a person, and not deallocated"
+    yield from mode_facts(fleet.higher_modes)
 
 
 def _billed(seconds: float, cost: float | None, is_estimate: bool, currency: str) -> str:
