@@ -1,97 +1,12 @@
-"""The command line. Each command imports its work when it runs, so that --help stays quick."""
+"""The command line. `commands` lists the commands, and each has a module of its name."""
 
 import errno
 import gc
 import os
 import sys
-from typing import Annotated
-
-import typer
+from importlib import import_module
 
 from fleetwatch import __version__
-from fleetwatch.cli import (
-    approve,
-    check,
-    completion,
-    demo,
-    doctor,
-    drill,
-    events,
-    hold,
-    init,
-    inspect,
-    job,
-    lab,
-    repair,
-    report,
-    run,
-    status,
-    store,
-    sweep,
-    wait,
-    why,
-)
-from fleetwatch.cli import exec as exec_
-
-_VERSION = f"fleetwatch {__version__}"
-
-app = typer.Typer(
-    rich_markup_mode=None,
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,  # they would print local variables, credentials among them
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        typer.echo(_VERSION)
-        raise typer.Exit
-
-
-@app.callback()
-def fleetwatch(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Keep a fleet of spot and GPU machines working.
-
-    New here? `fleetwatch demo` shows a night's work, and needs no cloud account.
-    `fleetwatch init` writes a config for yours.
-
-    Example: fleetwatch sweep --help
-    """
-
-
-# In the order of --help.
-app.command()(sweep.sweep)
-app.command()(run.run)
-app.command()(check.check)
-app.command()(inspect.inspect)
-app.command()(hold.hold)
-app.command()(hold.release)
-app.command()(approve.approve)
-app.command()(repair.repair)
-app.command()(repair.down)
-app.command()(repair.up)
-app.command()(hold.repin)
-app.command("init", cls=init.InitCommand, help=init.init.__doc__)(lambda: None)
-app.command()(doctor.doctor)
-app.command()(drill.drill)
-app.command()(status.status)
-app.command()(report.report)
-app.command()(why.why)
-app.command()(events.events)
-app.command()(wait.wait)
-app.command()(wait.hosts)
-app.command("exec", cls=exec_.ExecCommandParser)(exec_.execute)
-app.add_typer(job.group, name="job")
-app.add_typer(store.group, name="store")
-app.command()(demo.demo)
-app.add_typer(lab.app, name="lab")
-app.command()(completion.completion)
 
 
 def _open_closed_streams() -> None:
@@ -114,9 +29,40 @@ def main() -> None:
 
 
 def _dispatch() -> None:
-    if sys.argv[1:] == ["--version"]:  # typer loads pydantic before it runs any callback
-        print(_VERSION, flush=True)
-    elif sys.argv[1:2] == [completion.REQUEST]:
+    # Typer and the pydantic that it loads take most of a short run, so these two do without them.
+    match sys.argv[1:]:
+        case ["--version"]:
+            print(f"fleetwatch {__version__}", flush=True)
+        case ["inspect", file] if not _is_option(file):
+            _inspect(file, as_json=False)
+        case ["inspect", "--json", file] | ["inspect", file, "--json"] if not _is_option(file):
+            _inspect(file, as_json=True)
+        case _:
+            _run_with_typer()
+
+
+def _is_option(argument: str) -> bool:
+    return argument.startswith("-") and argument != "-"
+
+
+def _inspect(file: str, *, as_json: bool) -> None:
+    from fleetwatch.cli.inspect_output import inspect_and_exit
+
+    inspect_and_exit(file, (), as_json=as_json)
+
+
+def _run_with_typer() -> None:
+    from fleetwatch.cli import completion
+    from fleetwatch.cli.commands import app
+
+    if sys.argv[1:2] == [completion.REQUEST]:
         sys.stdout.writelines(f"{word}\n" for word in completion.candidates(app, sys.argv[2:]))
     else:
         app(prog_name="fleetwatch")
+
+
+def __getattr__(name: str) -> object:
+    """Load `app`, the Typer application, only when it is asked for."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("fleetwatch.cli.commands").app

@@ -1,15 +1,10 @@
 """`fleetwatch inspect`."""
 
-import json
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from fleetwatch.cli.options import AsJson
-from fleetwatch.cli.output import say
-from fleetwatch.model.exit_code import ExitCode
-from fleetwatch.model.health import Finding, worst_verdict
 
 
 def inspect(
@@ -30,27 +25,6 @@ def inspect(
 
     Example: nvidia-smi -q -x | fleetwatch inspect -
     """
-    from fleetwatch.cli import process
-    from fleetwatch.services.inspect import judge_file
+    from fleetwatch.cli.inspect_output import inspect_and_exit
 
-    async def work() -> ExitCode:
-        findings = judge_file(file, columns.split(",") if columns else ())
-        _print(findings, as_json)
-        return ExitCode.OK if worst_verdict(findings).is_fit else ExitCode.ATTENTION
-
-    process.run_and_exit(work(), as_json=as_json)
-
-
-def _print(findings: Sequence[Finding], as_json: bool) -> None:
-    verdict = worst_verdict(findings)
-    if as_json:
-        say(
-            json.dumps(
-                {"verdict": verdict, "findings": [finding.as_json() for finding in findings]}
-            )
-        )
-    else:
-        lines = [
-            f"  {finding.verdict:<8} {finding.code}: {finding.sentence}" for finding in findings
-        ]
-        say("\n".join([verdict, *lines]) if lines else f"{verdict}: nothing wrong was found")
+    inspect_and_exit(file, columns.split(",") if columns else (), as_json=as_json)

@@ -36,18 +36,21 @@ def run_and_exit(command: Coroutine[None, None, ExitCode], *, as_json: bool = Fa
     try:
         code = asyncio.new_event_loop().run_until_complete(command)
     except (ConfigError, UsageError, StoreError, Unreachable) as error:
-        code = (
-            ExitCode.USAGE if isinstance(error, ConfigError | UsageError) else ExitCode.UNREACHABLE
-        )
-        say_error(str(error))
-        if as_json:
-            say(json.dumps({"machines": [], "error": str(error), "exit_code": code}))
+        code = report_failure(error, as_json=as_json)
     except KeyboardInterrupt:
         code = ExitCode.ATTENTION
     finally:
         _await_output()
     # Everything is stored and printed. A normal exit would wait for threads stuck in a cloud call.
     os._exit(code)
+
+
+def report_failure(error: Exception, *, as_json: bool) -> ExitCode:
+    code = ExitCode.USAGE if isinstance(error, ConfigError | UsageError) else ExitCode.UNREACHABLE
+    say_error(str(error))
+    if as_json:
+        say(json.dumps({"machines": [], "error": str(error), "exit_code": code}))
+    return code
 
 
 def say_news(text: str, stream: TextIO | None = None) -> None:

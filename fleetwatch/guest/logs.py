@@ -8,15 +8,16 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from fleetwatch.config.values import parse_host
 from fleetwatch.guest import kernel_faults
 from fleetwatch.guest.kernel_faults import BUS
 from fleetwatch.model.health import Symptom, Verdict, recovery_code, short_bus_id
-from fleetwatch.model.machine import Machine
 from fleetwatch.model.rules import NVLINK5_XIDS, RULES, XIDS, rule_for
 from fleetwatch.util.text import plain
+
+if TYPE_CHECKING:
+    from fleetwatch.model.machine import Machine
 
 LONGEST_LINE = 4096
 # Two limits, so that a flood of mild faults leaves room for a serious one.
@@ -538,7 +539,9 @@ class MachineNames:
     all: frozenset[str]
 
     @classmethod
-    def of(cls, machine: Machine) -> Self:
+    def of(cls, machine: "Machine") -> Self:
+        from fleetwatch.config.values import parse_host  # pydantic would slow `inspect`
+
         names = {machine.name, machine.private_address or "", machine.public_address or ""}
         for name in tuple(names):
             with suppress(ValueError):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fleetwatch.guest import saved
 from fleetwatch.guest.saved import NotText
 from fleetwatch.model.health import Finding
-from fleetwatch.policy.diagnose import diagnose_alone
+from fleetwatch.policy.saved import diagnose_saved
 from fleetwatch.services import UsageError
 from fleetwatch.util.text import plain
 
@@ -24,5 +24,5 @@ def judge_file(path: str, columns: Sequence[str]) -> list[Finding]:
         raise UsageError(f"{name} {error}") from None
     # The output of `nvidia-smi --loop` repeats a finding in every reading.
     return list(
-        {(finding.code, finding.message): finding for finding in diagnose_alone(report)}.values()
+        {(finding.code, finding.message): finding for finding in diagnose_saved(report)}.values()
     )

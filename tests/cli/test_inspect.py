@@ -1,5 +1,6 @@
 """`inspect`: judge a saved file."""
 
+from tests.cli.helpers import run_listing_imports
 from tests.support.smi import card, xml
 
 
@@ -25,3 +26,10 @@ async def test_a_missing_file_is_exit_2(fleetwatch):
     result = await fleetwatch("inspect", "absent.log")
     assert result.code == 2, result.out + result.err
     assert result.err == "fleetwatch: cannot read absent.log: No such file or directory\n"
+
+
+def test_it_loads_nothing_slow(tmp_path):
+    (tmp_path / "smi.xml").write_text(xml(card()))
+    result, loaded = run_listing_imports("inspect", "smi.xml", "--json", cwd=tmp_path)
+    assert result.stdout == '{"verdict": "healthy", "findings": []}\n'
+    assert not loaded & {"typer", "pydantic", "asyncio"}

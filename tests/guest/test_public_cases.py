@@ -1,12 +1,16 @@
 """Public reports, other monitors' test lines and NVIDIA's catalogue, as `inspect` judges them."""
 
 import csv
+import io
 import json
 
 import pytest
 
+from fleetwatch.guest.saved import read_saved_file
+from fleetwatch.policy.diagnose import diagnose_alone
+from fleetwatch.policy.saved import diagnose_saved
 from tests.guest.test_saved import WAYS_TO_SAVE, verdict
-from tests.support.smi import inspected
+from tests.support.smi import card, inspected, xml
 
 
 def rows(path):
@@ -59,3 +63,13 @@ def test_the_long_harmless_boot_log_has_no_finding(captures, prefix):
     lines = (captures / "gpu/kernel/boot-harmless.log").read_text().splitlines(keepends=True)
     findings = inspected("".join(prefix + line for line in lines))
     assert findings == ()
+
+
+def test_inspect_finds_what_the_daemons_diagnosis_does(captures, peer_lines):
+    files = (*captures.glob("gpu/*/*"), *captures.parent.glob("cases/*"))
+    contained = xml(card(volatile=1)) + "\nNVRM: Xid (PCI:0000:00:1e): 94, pid=1\n"
+    one_drop = "[ 9.000000] mlx5_core 0000:ab:00.0 eth1: Link down\n"
+    texts = (contained, one_drop, *(line["text"] for line in peer_lines))
+    for content in (*(file.read_bytes() for file in files), *map(str.encode, texts)):
+        result = read_saved_file(io.BytesIO(content))
+        assert diagnose_saved(result) == diagnose_alone(result)

@@ -14,7 +14,7 @@ import tempfile
 
 _READ_AT_START_UP = ("PYTHON", "LD_", "SSL_CERT_", "TZ", "LANG", "LC_")
 _PRELOADED = [
-    "fleetwatch.cli",
+    "fleetwatch.cli.commands",
     "fleetwatch.cli.diagnostics",
     "fleetwatch.clouds.azure.cloud",
     "fleetwatch.clouds.ec2.cloud",
