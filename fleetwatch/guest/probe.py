@@ -15,11 +15,9 @@ from fleetwatch.model.health import ProbeResult, Symptom
 
 END_MARK = "."  # a part's last line, unless `max_bytes` cut it off
 
-# `limit NAME SECONDS SCRIPT` runs the script in its own session, and returns 137 if it had to kill
-# it. A process in state D survives the kill, so a small marker process named NAME then stays in the
-# process table until the session is empty. The next probe, by any user, sees that name in `$taken`,
-# and a reboot clears it. Names are read from /proc/*/comm, because reading a stuck process's
-# command line can hang too.
+# For a command that outlives the probe. `limit NAME SECONDS SCRIPT` runs the script in its own
+# session, and returns 137 if it had to kill it. If a process survives the kill, a marker process
+# named NAME stays until the session is empty, and later probes see that name in `$taken`.
 LIMIT_FUNCTION = r"""
 lingers() { grep -qs ") [^Z] [0-9]* [0-9]* $job " /proc/[0-9]*/stat; }
 limit() {
@@ -44,7 +42,7 @@ class NoAnswer(StrEnum):
     TIMED_OUT = "did not finish in time"
     STUCK = "is still stuck from an earlier probe"
     CUT_OFF = "is cut off or too long"
-    CANNOT_RUN = "cannot run without setsid, timeout and head"
+    CANNOT_RUN = "cannot run, because the machine lacks one of awk, df, head, setsid and timeout"
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,11 +67,15 @@ class Probe:
     parse: Callable[[str, ProbeResult], ProbeResult]  # adds what the script printed to the result
     # Called in place of the usual warning, if the part gives no answer.
     on_no_answer: Callable[[NoAnswer, ProbeResult], ProbeResult] | None = None
-    share: float = 2 / 3  # the part's time limit, as a fraction of probe_timeout
-    max_bytes: int = 16_000
+    share: float = 2 / 3  # when the part is killed, as a fraction of the whole probe_timeout
+    # None saves two processes, for a script that limits its own output. Such a script must leave
+    # that output in $out, and do all that could block inside `capture CODE`, which sets $out.
+    max_bytes: int | None = 16_000
     instant: bool = False  # uses only builtins, on files that cannot block, so it needs no process
     when: str = ""  # a builtins-only shell condition, to skip a needless part and its processes
-    then: "Probe | None" = None  # runs after this part answers; its `when` sees that answer in $out
+    # Runs after this part has printed, and its `when` sees that answer in $out. Only the first part
+    # that is not instant may have one, since any other may wait long for its turn to print.
+    then: "Probe | None" = None
     # Lets the result of `parse` be cached. Set it only if the rest of the output seldom changes,
     # and `parse` reads nothing from the result that it is given.
     gauges: Gauges | None = None

@@ -1,37 +1,26 @@
 """Probe a machine in one SSH round trip. Every failure comes back as a symptom in the result.
 
-`build_script` joins the probes into one script, and `read_output` splits what comes back. The parts
-run in parallel, each under its own limits. Pipes between them carry no data and only set the order:
-a part prints once the previous one has ended, so no file is needed to separate their output.
+`script.build_script` joins the probes into one script, and `read_output` splits what comes back.
 """
 
 import asyncio
 import hashlib
-import math
 import re
 import secrets
-import shlex
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from functools import lru_cache
 from typing import Any
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
 from fleetwatch.guest import probes, tripwire
 from fleetwatch.guest.logs import is_mild
-from fleetwatch.guest.probe import (
-    END_MARK,
-    LIMIT_FUNCTION,
-    NoAnswer,
-    Probe,
-    with_no_answer,
-    with_symptom,
-)
+from fleetwatch.guest.probe import END_MARK, NoAnswer, Probe, with_no_answer, with_symptom
 from fleetwatch.guest.probes import boot, gpus
 from fleetwatch.guest.probes.gpus import HUNG_AFTER
+from fleetwatch.guest.script import build_script, with_followers
 from fleetwatch.model.health import ProbeResult, Symptom, TripwireEnd
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.machine_record import MachineRecord
@@ -44,37 +33,6 @@ _SMI_POLL_INTERVAL = 0.2
 
 _EMPTY_RESULT = ProbeResult()
 
-# All of this is inside functions, so that the shell has read the whole script before any command
-# can consume its standard input.
-_FRAME = r"""
-part() { # label seconds bytes script
-    out=
-    case $taken in
-    *"$tag$1"*) status=stuck ;;
-    *) out=$(limit "$tag$1" "$2" "$4 | head -c $3"); status=$? ;;
-    esac
-    read -r _
-    printf '\n%s\n' "$nonce begin $1" "$out" "$nonce end $1 $status" >&3
-    [ "$status" = 0 ]
-}
-main() {
-    exec </dev/null 2>/dev/null 3>&1
-    set +aefu
-    root=${FLEETWATCH_SYSROOT:-}
-    read -r boot <"$root/proc/sys/kernel/random/boot_id"
-    IFS=. read -r uptime _ <"$root/proc/uptime"
-    tag=fw${boot%%-*}
-    taken= halt=
-    for named in $(grep -lF "$tag" /proc/[0-9]*/comm); do
-        read -r _ name state _ <"${named%comm}stat" && [ "$state" != Z ] && taken=$taken$name
-    done
-    export LC_ALL=C root boot uptime tag taken
-"""
-_INSTANT = r"""printf '\n%s\n' "$nonce begin {label}"
-{script}
-printf '\n%s\n' {whole} "$nonce end {label} 0"
-"""
-_HALT = '[ -z "$halt" ] || exit\n'  # an instant part sets $halt to skip all non-instant parts
 _NO_ANSWER_BY_STATUS = {
     "stuck": NoAnswer.STUCK,
     "137": NoAnswer.TIMED_OUT,
@@ -197,34 +155,6 @@ def _is_urgent(result: ProbeResult) -> bool:
     )
 
 
-def build_script(probes: Sequence[Probe], nonce: str, timeout: float) -> str:
-    instant = "".join(
-        _INSTANT.format(label=probe.label, script=probe.script.strip(), whole=END_MARK)
-        for probe in probes
-        if probe.instant
-    )
-    stages = " |\n".join(
-        f"{{ {_stage(probe, timeout)}; read -r _; }}" for probe in probes if not probe.instant
-    )
-    ending = 'echo "$nonce over"\nexit\n}\nmain\n'
-    return f"nonce={nonce}{LIMIT_FUNCTION}{_FRAME}{instant}{_HALT}{stages}\n{ending}"
-
-
-def _stage(probe: Probe, timeout: float) -> str:
-    script = _quoted(probe.script)
-    steps = [
-        probe.when and f"{{ {probe.when}; }}",
-        f"part {probe.label} {math.ceil(timeout * probe.share)} {probe.max_bytes} {script}",
-        _stage(probe.then, timeout) if probe.then else "",
-    ]
-    return " && ".join(filter(None, steps))
-
-
-@lru_cache(maxsize=64)  # most parts are the same for a whole fleet
-def _quoted(script: str) -> str:
-    return shlex.quote(f"{{\n{script.strip()}\nprintf '\\n{END_MARK}'\n}}")
-
-
 def read_output(
     output: SshOutput,
     probes: Sequence[Probe],
@@ -235,7 +165,7 @@ def read_output(
     """Parse each section between its markers, ignoring login banners and truncated sections."""
     result, cache = ProbeResult(), cache or ParseCache()
     is_over = f"\n{nonce} over\n" in output.text
-    for probe in _flattened(probes):
+    for probe in with_followers(probes):
         _, began, rest = output.text.partition(f"\n{nonce} begin {probe.label}\n")
         section, ended, rest = rest.partition(f"\n{nonce} end {probe.label} ")
         status = re.match(r"(\w{1,5})\n", rest)
@@ -263,12 +193,6 @@ def read_output(
     if is_over:
         return result
     return with_symptom(result, *_why_unfinished(output, nonce, timeout))
-
-
-def _flattened(probes: Sequence[Probe]) -> Iterator[Probe]:
-    for probe in probes:
-        yield probe
-        yield from _flattened([probe.then] if probe.then else [])
 
 
 def _why_unfinished(output: SshOutput, nonce: str, timeout: float) -> tuple[str, str]:

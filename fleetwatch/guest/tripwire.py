@@ -60,6 +60,9 @@ elif dmesg >/dev/null; then
     old=$(dmesg | wc -l) last=$(latest)
     ring | watch -e "$kernel" &
     sources=yes
+elif [ "$(journal --system -n 1)" ]; then # readable, though it has no line of the kernel's yet
+    journal -k -n 0 -f | watch -e "$kernel" &
+    sources=yes
 fi
 """
 _PATTERNS = r"""

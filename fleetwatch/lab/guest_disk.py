@@ -15,8 +15,11 @@ _FILES = {
     "proc/self/mountinfo": "25 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw\n",
 }
 _PROGRAMS = {
-    "df": "echo 'Filesystem Size Used Available Capacity Mounted on'\n"
-    "echo '/dev/sda1 1000000 250000 750000 25% /'",
+    "df": "case $1 in\n"
+    "--output=*) echo 'Use% IUse% Mounted on'; echo ' 25%   25% /' ;;\n"
+    "*) echo 'Filesystem Size Used Available Capacity Mounted on'\n"
+    "   echo '/dev/sda1 1000000 250000 750000 25% /' ;;\n"
+    "esac",
     "dmesg": '[ "$1" != -w ] || exec tail -n +1 -F {root}/var/dmesg\nexec cat {root}/var/dmesg',
     "journalctl": "echo 'No journal files were found.' >&2",
     "loginctl": "echo 'Failed to connect to bus' >&2; exit 1",
@@ -32,7 +35,7 @@ _NVIDIA_SMI = """\
 case "$*" in
   "-q -x" | "-x -q")
     [ -z "$FLEETWATCH_LAB_SMI" ] || sleep "$FLEETWATCH_LAB_SMI"
-    cat {report} ;;
+    exec cat {report} ;;
   *) echo "The lab's nvidia-smi only knows -q -x."; exit 2 ;;
 esac
 """

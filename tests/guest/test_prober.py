@@ -9,6 +9,7 @@ from fleetwatch.model.health import ProbeResult, Verdict
 from fleetwatch.model.rules import rule_for
 from fleetwatch.ssh.client import SshOutput
 from tests.guest.probes.guest import ECC, NONCE, RECORD, REPORT, XID, codes, fleet
+from tests.support.processes import processes_with
 from tests.support.waiting import until
 
 QUICK = {"probe_timeout": "3s"}
@@ -94,3 +95,13 @@ def test_bookmarks_stand_still_while_nothing_happens(guest):
     guest.log_kernel("eth0: link up")
     assert guest.probe().bookmarks == first
     assert set(first) == {"kernel", "logs", "check.c"}
+
+
+async def test_a_part_that_is_killed_early_leaves_the_others_in_order(guest):
+    guest.install("nvidia-smi", f"[ $1 = nvlink ] || {{ sleep 3; echo '{REPORT}'; }}")
+    guest.install("systemctl", guest.hang)
+    guest.keys = {"units": "a", "heartbeat": "beat", "ssh": {"probe_timeout": "6s"}}
+    guest.log_kernel(XID.format(79))
+    found = set(guest.codes()) - {"smi.timeout"}  # which a busy computer may add
+    assert found == {"probe.part_lost", "heartbeat.stale", "xid.79"}
+    await until(lambda: not processes_with(f"FLEETWATCH_SYSROOT={guest.root}"))

@@ -163,3 +163,13 @@ def test_a_trip_after_a_quiet_spell_is_passed_on_at_once():
         return probes[-1] - tripped_at
 
     assert 0 <= on_the_virtual_clock(scenario) < 0.1
+
+
+async def test_a_readable_journal_with_no_kernel_line_is_followed(guest):
+    guest.install("dmesg", "exit 1")
+    guest.install("journalctl", JOURNAL)
+    guest.write("kernel", "")
+    guest.write("unit", "Started.\n")
+    async with running(guest) as script:
+        await script.follows("kernel")
+        await script.trips_at(lambda: guest.append("kernel", XID.format(79) + "\n"))

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -10,7 +11,6 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.guest import nvidia
 from fleetwatch.guest.nvidia.smi_xml import percent
 from fleetwatch.guest.probe import (
-    END_MARK,
     Gauges,
     NoAnswer,
     Probe,
@@ -59,7 +59,7 @@ def _parse_pci(text: str, result: ProbeResult) -> ProbeResult:
 # nvidia-smi can take minutes, so only one copy runs at a time.
 #
 # The runner has its own session, so it outlives a probe that stops waiting for it. Other probes
-# find it by its name in the process table. If no probe is waiting when it finishes, it saves the
+# find it by its name in the process table. If it finishes too late for its probe, it saves the
 # report in a private folder. While that folder exists, probes start the runner in the background
 # and read the saved report. A quick run removes the folder, so a quick nvidia-smi writes no file.
 #
@@ -78,53 +78,84 @@ _HUNG_FOR = 2 * 3600
 _SHORT_WAIT = 2  # how long a new run is waited for while the last report is still fresh
 
 # No parser reads these. With them removed, a report changes only with the card's health or work.
-_MEASURES = "MiB|MHz|KB/s|mV|us|[%CW]"
+_MEASURES = r"MiB|MHz|KB\/s|mV|us|[%CW]"
 _EVER_CHANGING = (
     "(latest_)?timestamp|(performance|power)_state|(device_)?current_link_(gen|width)|pid"
     "|process_name|session_count|average_(fps|latency)|[a-z_]*_reason_(gpu_idle|sw_power_cap)"
 )
-# The clock tables are over half of the output. The first expression keeps a one-line table
-# from opening a range that would swallow the next GPU. Any element may say that the GPU is lost.
+# The clock tables are over half of the output. A table on one line must not open a range that would
+# swallow the next GPU. Any element may say that the GPU is lost.
 _TRIM = rf"""
-/^[[:space:]]*<supported_clocks>[^<]*<\/supported_clocks>/d
-/^[[:space:]]*<supported_clocks>[[:space:]]*$/,/<\/supported_clocks>/d
-s/^[[:space:]]+//
-200000q
-/GPU is lost|^<gpu_util>/b
-\,^<[a-z0-9_]+>-?[0-9.]+ ({_MEASURES})</[a-z0-9_]+>$,d
-\,^<({_EVER_CHANGING})>[^<]*</[a-z_]+>$,d
+function is_kept() {{
+    sub(/^[ \t\r]+/, "")
+    if (in_clocks) {{ in_clocks = !/<\/supported_clocks>/; return 0 }}
+    if (/^<supported_clocks>[^<]*<\/supported_clocks>/) return 0
+    if (/^<supported_clocks>[ \t\r]*$/) {{ in_clocks = 1; return 0 }}
+    if (index($0, "GPU is lost") || /^<gpu_util>/) return 1
+    if (/^<[a-z0-9_]+>-?[0-9.]+ ({_MEASURES})<\/[a-z0-9_]+>$/) return 0
+    return !/^<({_EVER_CHANGING})>[^<]*<\/[a-z_]+>$/
+}}
 """
 # The folder's name cannot be guessed, and a folder that another user created is ignored.
 _COMMON = r"""
-clock() { read -r now _ </proc/uptime; now=${now%.*}${now#*.}; now=${now#0}; }
 folders=$root/tmp/fleetwatch-smi-
 is_ours() { [ -d "$1" ] && [ -O "$1" ] && [ ! -L "$1" ]; }
 find_folder() { for folder in "$folders$boot"-*; do is_ours "$folder" && return; done; false; }
 make_folder() { find_folder || folder=$(mktemp -d "$folders$boot-XXXXXX"); }
 """
-_RUNNER = rf"""
-printf %s "$name" >/proc/self/comm
-clock; start=$now
-report=$({{
-    timeout -s KILL "$hung_after" nvidia-smi -q -x 2>&1
-    printf '\nexit %s\n' $?
-}} | sed -E '{_TRIM}')
-clock; took=$(((now - start) / 100))
+# The runner is in awk, so that a quick run needs no process to trim it or to hold it. BusyBox's
+# `close` gives the raw status of `wait`, in which signal 15 would pass for "the GPU is lost".
+_RUNNER = r"""
+function hundredths(    uptime, words) {
+    getline uptime <"/proc/uptime"; close("/proc/uptime")
+    split(uptime, words, " ")
+    return words[1] * 100
+}
+function exit_status(closed,    line) {
+    if (!closed) return 0
+    "exit 1" | getline line
+    if (close("exit 1") == 1) return closed > 256 ? 128 + closed % 128 : closed
+    return closed % 256 ? 128 + closed % 128 : closed / 256
+}
+BEGIN {
+    printf "%s", ENVIRON["name"] >"/proc/self/comm"; close("/proc/self/comm")
+    start = hundredths()
+    smi = "exec timeout -s KILL $hung_after nvidia-smi -q -x 2>&1"
+    while (!is_too_long && (smi | getline) > 0) {
+        if (is_kept() && (size += length($0) + 1) <= 1000000) report[++lines] = $0
+        is_too_long = size > 1000000 || ++read > 200000
+    }
+    status = exit_status(close(smi))
+    if (!is_too_long) report[++lines] = "exit " status
+    took = int((hundredths() - start) / 100)
+    if (took < ENVIRON["hung_after"] + 0 && hundredths() < ENVIRON["awaited_until"] + 0) {
+        for (line = 1; line <= lines; line++) print report[line]
+        print "took " took
+        exit
+    }
+    save = "export took=" took "; exec sh -c \"$save\""
+    for (line = 1; line <= lines; line++) print report[line] | save
+    close(save)
+}
+"""
+_SAVE = r"""
+report=$(cat)
 trap '' PIPE
 if [ "$took" -ge "$hung_after" ]; then
     make_folder && echo "$((began + took))" >"$folder/hung"
-    printf 'running %s 0 hung\n{END_MARK}' "$took"
+    echo "running $took 0 hung"
     exit
 fi
-printf '%s\ntook %s\n{END_MARK}' "$report" "$took" && ! find_folder && exit
+printf '%s\n' "$report" "took $took"
 make_folder || exit
 printf '%s\n' "$((began + took)) $took" "$report" >"$folder/draft" &&
     mv -f "$folder/draft" "$folder/report"
 rm -f "$folder/hung" "$folder/draft"
 """
-# The runner is the session leader; its subshells have the same name. The start time of another
+# The runner is the session leader; a new child has the same name. The start time of another
 # user's runner cannot be read, so that runner is timed from when we first saw it.
 _HELPERS = r"""
+clock() { read -r now _ </proc/uptime; now=${now%.*}${now#*.}; now=${now#0}; }
 tick() { clock; waited=$((now - start)); present=$((uptime + waited / 100)); }
 is_running() { [ "$run" ] && read -r _ _ state _ <"/proc/$run/stat" && [ "$state" != Z ]; }
 find_run() {
@@ -151,18 +182,19 @@ has_report() {
 await() {
     while tick; is_running && [ "$waited" -lt "$patience" ]; do sleep 0.1 || sleep 1; done
 }
-run_here() { export began="$present"; exec setsid sh -c "$runner"; }
-run_behind() { run_here </dev/null >/dev/null & run=$! began=$present; }
+start_runner() { export began="$present" awaited_until="$1"; exec setsid awk "$runner"; }
+run_here() { start_runner "$awaited_until"; }
+run_behind() { start_runner 0 >/dev/null & run=$! began=$present; }
 """
 _SMI_SCRIPT = r"""
-export hung_after name="$tag$label"
+export hung_after save name="$tag$label"
 present=$uptime usual=0 hung=
 for old in "$folders"*; do
     case $old in "$folders$boot"-*) ;; *) is_ours "$old" && rm -rf "$old" ;; esac
 done
 if command -v nvidia-smi >/dev/null; then
+    clock; start=$now awaited_until=$((now + patience))
     case $taken in *"$name"*) ;; *) find_folder || run_here ;; esac
-    clock; start=$now
     has_report && patience=$glance
     if find_run; then date_run; else find_folder || run_here; run_behind; fi
     if [ $((present - began)) -lt "$hung_after" ]; then await; fi
@@ -199,7 +231,7 @@ def smi_probe(fleet: Fleet) -> Probe:
         _parse_smi,
         partial(_smi_unanswered, seconds),
         share=_SMI_SHARE,
-        max_bytes=1_000_000,
+        max_bytes=None,
         then=_NVLINK_PROBE,
         gauges=Gauges(_GAUGES, _parse_gauges),
     )
@@ -233,7 +265,8 @@ def _smi_script(seconds: int) -> str:
     wait = 85 * seconds
     values = assign(
         label=digest("the GPUs"),
-        runner=_COMMON + _RUNNER,
+        runner=_TRIM + _RUNNER,
+        save=_COMMON + _SAVE,
         patience=wait,
         glance=min(100 * _SHORT_WAIT, wait),
         quick=math.ceil(seconds / 4),
@@ -241,7 +274,7 @@ def _smi_script(seconds: int) -> str:
         hung_after=HUNG_AFTER,
         hung_for=_HUNG_FOR,
     )
-    return values + _COMMON + _HELPERS + _SMI_SCRIPT
+    return f"capture {shlex.quote(values + _COMMON + _HELPERS + _SMI_SCRIPT)}"
 
 
 def _parse_smi(text: str, result: ProbeResult) -> ProbeResult:
@@ -319,5 +352,5 @@ def _parse_nvlink(text: str, result: ProbeResult) -> ProbeResult:
 
 
 _NVLINK_PROBE = Probe(
-    "NVLink", _NVLINK_SCRIPT, _parse_nvlink, share=1 / 6, max_bytes=64_000, when=_SEVERAL_GPUS
+    "NVLink", _NVLINK_SCRIPT, _parse_nvlink, share=5 / 6, max_bytes=64_000, when=_SEVERAL_GPUS
 )

@@ -20,25 +20,36 @@ _READ_MOUNTINFO = r"""
     type = $(dash + 1); path = $5; gsub(/\\040/, " ", path)
 }
 """
+# Prints the file systems that have gone read-only, and makes the writable ones the arguments.
 _LOCAL_DISKS = r"""
-$6 !~ /^rw/ { next }
-type ~ /^(ext[234]|xfs|btrfs|zfs|f2fs)$/ || path ~ /^\/(tmp|dev\/shm)?$/ {
-    if (type ~ /nfs|fuse/ || seen[$3]++ || ++count > 64) next
-    print ($NF ~ /^ro(,|$)|emergency_ro/ ? "read-only " : "writable ") path
-}
+devices=
+while read -r _ _ device _ path options rest; do
+    case $options in rw*) ;; *) continue ;; esac
+    rest=" $rest"
+    rest=${rest#* - }
+    case ${rest%% *} in
+    *nfs* | *fuse*) continue ;;
+    ext[234] | xfs | btrfs | zfs | f2fs) ;;
+    *) case $path in / | /tmp | /dev/shm) ;; *) continue ;; esac ;;
+    esac
+    case $devices in *" $device "*) continue ;; esac
+    devices="$devices $device "
+    [ $((count += 1)) -le 64 ] || break
+    while [ "${path#*\\040}" != "$path" ]; do path="${path%%\\040*} ${path#*\\040}"; done
+    case ${rest##* } in
+    ro | ro,* | *emergency_ro*) printf 'read-only %s\n' "$path" ;;
+    *) set -- "$@" "$path" ;;
+    esac
+done <"$root/proc/self/mountinfo"
+[ $# != 0 ] || { echo "$heading"; exit; }
 """
+# GNU's df gives space and inodes in one run. BusyBox's needs two.
 _SPACE = r"""
-table=$(awk "$filter" "$root/proc/self/mountinfo")
-set -f
-IFS='
-'
-for entry in $table; do
-    case $entry in writable*) set -- "$@" "${entry#* }" ;; *) printf '%s\n' "$entry" ;; esac
-done
-[ $# = 0 ] || {
-    printf 'space %s\n' $(df -Pk "$@")
-    printf 'inodes %s\n' $(df -Pi "$@")
-}
+capture "$disks"'exec df --output=pcent,ipcent,target "$@"'
+case $out in
+*"$heading"*) ;;
+*) capture "$disks"'echo space; df -Pk "$@"; echo inodes; exec df -Pi "$@"' ;;
+esac
 """
 # `stat` inside the mount triggers an automount, and hangs if the server is dead.
 _REQUIRED_MOUNT = r"""
@@ -50,7 +61,7 @@ awk "$filter" "$root/proc/self/mountinfo"
 _IS_MOUNTED = """
 (path == ENVIRON["mount"] || path == ENVIRON["real"]) && type != "autofs" { print "mounted" }
 """
-_DISKS = assign(filter=_READ_MOUNTINFO + _LOCAL_DISKS) + _SPACE
+_DISKS = assign(disks=_LOCAL_DISKS, count=0, heading="IUse%") + _SPACE
 _USAGE = {
     "space": ("host.disk_full", "{path} is {percent}% full"),
     "inodes": ("host.inodes_full", "{path} has used {percent}% of its inodes"),
@@ -59,7 +70,7 @@ _USAGE = {
 
 def disk_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
     """Local file systems that are full or read-only, and the mounts that the user requires."""
-    yield Probe("the disks", _DISKS, partial(_parse_space, fleet.disk_percent), max_bytes=40_000)
+    yield Probe("the disks", _DISKS, partial(_parse_space, fleet.disk_percent), max_bytes=None)
     for mount in dict.fromkeys(path.rstrip("/") or "/" for path in fleet.mounts):
         script = assign(mount=mount, filter=_READ_MOUNTINFO + _IS_MOUNTED) + _REQUIRED_MOUNT
         yield Probe(f"the mount {mount}", script, partial(_parse_mount, mount), share=1 / 3)
@@ -69,12 +80,23 @@ def _parse_space(limit: int, text: str, result: ProbeResult) -> ProbeResult:
     for line in find_lines("read-only (.*)", text)[:_MOST_NAMED]:
         path = plain(line[1], 200)
         result = with_symptom(result, "host.read_only", f"{path} has gone read-only", path=path)
-    rows = find_lines(r"(space|inodes) \S+(?: +\d+){3} +(\d{1,3})% +(.*)", text)
-    for row in [row for row in rows if int(row[2]) >= limit][:_MOST_NAMED]:
-        (code, wording), path, percent = _USAGE[row[1]], plain(row[3], 200), int(row[2])
+    full = [row for row in _usages(text) if row[2] >= limit]
+    for kind, mount_point, percent in full[:_MOST_NAMED]:
+        (code, wording), path = _USAGE[kind], plain(mount_point, 200)
         message = wording.format(path=path, percent=percent)
         result = with_symptom(result, code, message, path=path, percent=percent)
     return result
+
+
+def _usages(text: str) -> Iterator[tuple[str, str, int]]:
+    """From either kind of df: "space" or "inodes", the mount point, and the percentage in use."""
+    posix_tables = text.partition("\ninodes\n")[::2]
+    for kind, posix_table in zip(_USAGE, posix_tables, strict=True):
+        for row in find_lines(r"\S+(?: +\d+){3} +(\d{1,3})% +(.*)", posix_table):
+            yield kind, row[2], int(row[1])
+        for row in find_lines(r" *(?P<space>\d{1,3}%|-) +(?P<inodes>\d{1,3}%|-) (/.*)", text):
+            if row[kind] != "-":  # btrfs has no count of inodes
+                yield kind, row[3], int(row[kind][:-1])
 
 
 def _parse_mount(mount: str, text: str, result: ProbeResult) -> ProbeResult:

@@ -28,60 +28,73 @@ KERNEL_LOG_PROBE = "the kernel log"  # in the evidence of a `probe.part_lost`
 _BOOKMARK_KEY = "kernel"
 _NO_CURSOR, _TOO_LONG = "-", "newest"
 
+# The sieve runs the command that prints the log, and fails if that does.
+#
 # A flood is reduced to a few lines of each kind. Anything beyond 400 lines waits for the next
 # probe. An Xid 154 may cancel earlier faults, so the limits for each kind are reset there.
 _SIEVE = r"""
-BEGIN { latest = stamp += 0; count = skip = seen + 0 }
-{ source = "" }
-/^@/ { source = $0; next }
-sent >= 400 { more = 1; next }
-{
+function is_wanted(    at) {
+    for (at = keyword_count; at; at--) if (index($0, keywords[at])) return 1
+    return 0
+}
+function sift() {
     if (match($0, /^\[ *[0-9]+\.[0-9]+\]/)) now = substr($0, 2, RLENGTH - 2) + 0
     if (!fresh && now <= stamp && (skip > 0 || (!begun && now < stamp))) {
         if (now == stamp || begun) { begun = 1; skip-- }
-        next
+        return
     }
     fresh = 1
     if (now > latest) { latest = now; count = 0 }
     count++
     group = match($0, /Xid \([^)]*\): [0-9]+(, [A-Za-z-]*atal)?/) ? substr($0, RSTART, RLENGTH) : ""
     if (group ~ /: 154$/) { split("", groups); split("", shapes) }
-    if (group != "" && groups[group] >= 12) next
+    if (group != "" && groups[group] >= 12) return
     shape = substr($0, 1, 500)
     gsub(/[0-9][0-9a-fA-Fx]*| +/, "", shape)
-    if (shapes[group shape]++ >= 8) next
+    if (shapes[group shape]++ >= 8) return
     groups[group]++
     sent++
     print "| " substr($0, 1, 500)
 }
-END { printf "read %.6f %d %d %s\n", latest, count, more, source }
+BEGIN {
+    keyword_count = split(ENVIRON["keywords"], keywords, "|")
+    latest = stamp = ENVIRON["stamp"] + 0; count = skip = ENVIRON["seen"] + 0
+    command = "exec " ENVIRON["command"]
+    while ((command | getline) > 0) if (is_wanted()) { if (sent < 400) sift(); else more = 1 }
+    if (close(command)) exit 1
+    printf "read %.6f %d %d", latest, count, more
+}
 """
 
-# The journal looks empty to a user who may not read it, so it counts as readable only if it has a
-# line.
+# The journal looks empty to a user who may not read it. So one with no line of the kernel's counts
+# as readable only if it has a line of the system's, and only once dmesg has been tried.
 _SCRIPT = r"""
 [ "$was" = "$boot" ] || { stamp=0 seen=0 cursor=- sudo=untried; }
-journal() { journalctl -k -b -q --no-pager -o short-monotonic "$@"; }
+journal='journalctl -k -b -q --no-pager -o short-monotonic'
+sift() { command=$1; capture 'export command keywords stamp seen cursor; exec awk "$sieve"'; }
 from_journal() {
-    newest=$(journal -n 1 --show-cursor)
-    case $newest in \[*) ;; *) return 1 ;; esac
-    case $newest in *'-- cursor: '*) newest=${newest##*-- cursor: } ;; *) newest=- ;; esac
+    capture "exec $journal -n 1 --show-cursor"
+    case $out in \[*) ;; *) return 1 ;; esac
+    case $out in *'-- cursor: '*) newest=${out##*-- cursor: } ;; *) newest=- ;; esac
     case $cursor in
-    -) journal ;;
-    newest) journal -n 50000 ;;
-    "$newest") ;;
-    *) journal --cursor="$cursor" ;;
-    esac && printf '\n@%s\n' "$newest $sudo"
+    -) sift "$journal" ;;
+    newest) sift "$journal -n 50000" ;;
+    "$newest") out="read $stamp $seen 0" ;;
+    *) sift "$journal"' --cursor="$cursor"' ;;
+    esac
 }
-{
-    from_journal ||
-        { dmesg && printf '\n@%s\n' "- $sudo"; } ||
-        { [ "$sudo" != refused ] && sudo -n dmesg && printf '\n@%s\n' "- works"; } ||
-        printf '\n@%s\n' "unreadable"
-} | grep -aE -e "$wanted" -e '^@' | awk -v stamp="$stamp" -v seen="$seen" "$sieve"
+if from_journal; then out="$out @$newest $sudo"
+elif sift dmesg; then out="$out @- $sudo"
+elif [ $? = 127 ]; then status=127
+elif [ "$sudo" != refused ] && sift 'sudo -n dmesg'; then out="$out @- works"
+elif capture "exec $journal -n 1" && [ -z "$out" ] &&
+    capture 'exec journalctl --system -b -q --no-pager -n 1' && [ "$out" ]; then
+    out="read $stamp $seen 0 @- refused"
+else out="read $stamp $seen 0 @unreadable"
+fi
 """
-_CONSTANTS = assign(wanted=logs.KERNEL_PREFILTER, sieve=_SIEVE)
-_SUMMARY = r"read (\d{1,10}\.\d{6}) (\d{1,10}) ([01]) @(?:([\w=;-]{1,300}) (\w{1,9})|unreadable)"
+_CONSTANTS = assign(keywords="|".join(logs.KERNEL_KEYWORDS), sieve=_SIEVE)
+_SUMMARY = r"read ([\d.]{1,17}) (\d{1,10}) ([01]) @(?:([\w=;-]{1,300}) (\w{1,9})|unreadable)"
 _UNREADABLE = (
     "its kernel log cannot be read; add the SSH user to the group systemd-journal, "
     "or set kernel_log = false"
@@ -113,13 +126,8 @@ def kernel_log_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
         was=last.was, stamp=last.stamp, seen=last.seen, cursor=last.cursor, sudo=last.sudo
     )
     script += _CONSTANTS + _SCRIPT
-    yield Probe(
-        KERNEL_LOG_PROBE,
-        script,
-        partial(_parse, last),
-        partial(_unanswered, last),
-        max_bytes=210_000,
-    )
+    parse, unanswered = partial(_parse, last), partial(_unanswered, last)
+    yield Probe(KERNEL_LOG_PROBE, script, parse, unanswered, max_bytes=None)
 
 
 def _parse(bookmark: _Bookmark, text: str, result: ProbeResult) -> ProbeResult:

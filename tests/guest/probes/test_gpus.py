@@ -117,3 +117,17 @@ def test_nvlinks_are_judged_against_the_other_cards(guest, name, links, expected
             guest.append("links", f"\t Link {link}: {'25 GB/s' if link < up else '<inactive>'}\n")
     guest.install("nvidia-smi", f"[ $1 = nvlink ] && cat links || echo '{REPORT}'")
     assert guest.codes() == expected
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"), [("exit 15", "gpu.lost"), ("kill -TERM $$", "smi.failed")]
+)
+def test_a_signal_is_not_taken_for_an_exit_status(guest, ending, code):
+    guest.install("nvidia-smi", ending)
+    assert guest.codes() == [code]
+
+
+def test_a_hung_nvlink_query_does_not_lose_the_report(guest):
+    guest.install("nvidia-smi", f"if [ $1 = nvlink ]; then {guest.hang}; else echo '{REPORT}'; fi")
+    result = guest.probe(ssh={"probe_timeout": "3s"})
+    assert (len(result.gpus), codes(result)) == (2, ["probe.part_lost"])

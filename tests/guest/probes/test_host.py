@@ -63,3 +63,17 @@ def test_a_heartbeat_may_be_stale_only_after_a_boot(guest):
     assert guest.codes() == ["heartbeat.stale"]
     guest.set_uptime(400)
     assert guest.codes() == []
+
+
+def test_one_run_of_gnu_df_gives_space_and_inodes(guest):
+    table = "Use% IUse% Mounted on\n 95%    3% /\n 10%     - /btrfs\n  1%  100% /my scratch\n"
+    guest.install("df", f"echo >>calls; printf %s '{table}'")
+    found = [(symptom.code, symptom.evidence["path"]) for symptom in guest.probe().symptoms]
+    assert found == [("host.disk_full", "/"), ("host.inodes_full", "/my scratch")]
+    assert guest.calls("calls") == 1
+
+
+def test_the_shells_own_df_is_understood(guest):
+    (guest.bin / "df").unlink()
+    found = {symptom.code for symptom in guest.probe(disk_percent=1).symptoms}
+    assert "host.disk_full" in found

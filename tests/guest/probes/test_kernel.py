@@ -109,3 +109,12 @@ def test_the_last_of_many_resets_decides(guest):
 def test_the_kernels_log_loses_no_fault(guest):
     guest.write("var/dmesg", sample("kernel.log"))
     assert set(guest.codes()) == {"xid.48", "sxid.nonfatal", "kernel.off_the_bus"}
+
+
+def test_a_readable_journal_with_no_kernel_line_is_a_clean_log(guest):
+    guest.install("dmesg", DENIED)
+    guest.install("journalctl", '[ "$1" != --system ] || echo "gpu1 systemd[1]: Started."')
+    assert guest.codes() == guest.codes() == []
+    guest.install("journalctl", JOURNAL)
+    guest.log_kernel(XID.format(79))
+    assert guest.codes() == ["xid.79"]
