@@ -12,7 +12,7 @@ CONFIG = '[[fleet]]\nname = "rack"\ncloud = "static"\nhosts = ["127.0.0.1:9"]\n'
 @pytest.mark.parametrize(
     ("command", "code", "said"),
     [
-        ("hold rack >&- && fleetwatch events >&- 2>&-", 0, ""),
+        ("sweep >&-; fleetwatch events >&- 2>&-", 0, ""),
         ("inspect - <&-", 2, "standard input is closed"),
         ("check --hostfile - <&-", 2, "names no host"),
         ("--help >/dev/full", 2, "cannot write the output: No space left on device"),
