@@ -34,21 +34,23 @@ class UserCommands:
     async def run_hook(
         self, hook: Hook, fleet: Fleet, machine: Machine | None, facts: Entry
     ) -> HookResult:
-        command = fleet.command_for(hook)
+        command, timeout = fleet.command_for(hook), fleet.timeout_for(hook)
         assert command
         variables = shell.hook_variables(hook, fleet, machine, facts)
         if hook.runs_on_guest:
             assert machine
-            return await hooks.run_on_guest(self._client, machine, fleet, command, variables)
+            return await hooks.run_on_guest(
+                self._client, machine, fleet, command, variables, timeout
+            )
         stdin = json.dumps(facts) + "\n" if hook is Hook.ON_EVENT else ""
         try:
             async with self._shells:
                 if hook is Hook.REPLACE:
                     return await self._replace(command, fleet, variables, facts)
-                result = await shell.run(command, fleet.hook_timeout, variables, stdin)
+                result = await shell.run(command, timeout, variables, stdin)
         except OSError as error:
             return HookResult(None, f"could not be run: {error.strerror}")
-        return hook_result(result.status, redact(result.out + result.err), fleet.hook_timeout)
+        return hook_result(result.status, redact(result.out + result.err), timeout)
 
     async def read_queue(self, queue: QueueSettings) -> Mapping[str, float] | str:
         return await read_counts(queue)

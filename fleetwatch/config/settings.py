@@ -123,6 +123,17 @@ FleetName = Annotated[
 ]
 
 
+class HookTimeouts(Table):
+    """The [fleet.hook_timeouts] table: the hooks whose time limit is not `hook_timeout`."""
+
+    drain: Duration | None = None
+    ready: Duration | None = None
+    cordon: Duration | None = None
+    uncordon: Duration | None = None
+    restart_if: Duration | None = None
+    on_event: Duration | None = None
+
+
 class SshSettings(Table):
     """The [ssh] or [fleet.ssh] table."""
 
@@ -174,13 +185,22 @@ class Fleet(Inherited, ProbeSettings):
     queue: QueueSettings | None = None
     drain: Text | None = None
     ready: Text | None = None
+    cordon: Text | None = None
+    uncordon: Text | None = None
     restart_if: Text | None = None
     on_event: Text | None = None
     on_event_for: Annotated[tuple[Text, ...], OneOrMore] = ("*",)
     hook_timeout: Duration = 60
+    hook_timeouts: HookTimeouts = HookTimeouts()
     replace: Text | None = None
     command_timeout: Duration = 600
     _supervised: tuple[JobSettings, ...] = PrivateAttr(())
+
+    @model_validator(mode="after")
+    def _can_undo_a_cordon(self) -> Self:
+        if self.cordon and not self.uncordon:
+            raise ValueError("has a cordon and no uncordon; add the command that undoes it")
+        return self
 
     def gpus_of(self, size: str) -> int | None:
         """How many GPUs a size is sold with, if it has several."""
@@ -229,6 +249,18 @@ class Fleet(Inherited, ProbeSettings):
     def command_for(self, hook: Hook) -> str | None:
         command: str | None = getattr(self, hook)
         return command
+
+    def timeout_for(self, hook: Hook) -> float:
+        own: float | None = getattr(self.hook_timeouts, hook, None)
+        return own or self.hook_timeout
+
+    @property
+    def has_cordon(self) -> bool:
+        return self.cordon is not None
+
+    @property
+    def has_uncordon(self) -> bool:
+        return self.uncordon is not None
 
     @property
     def account(self) -> Hashable:

@@ -261,7 +261,7 @@ class FleetController:
 
     def _on_orders(self) -> None:
         for machine_id, record in self.fleet_state.records.items():
-            if record.order or record.approval or record.block or record.unready:
+            if record.order or record.approval or record.block or record.unready or record.cordon:
                 self._pool.ensure_reconciler(machine_id).wake()
         if self._fleet.on_event:
             self._wake_event_hook()

@@ -76,9 +76,14 @@ class SudoCall:
 
 
 async def run_on_guest(
-    client: SshClient, machine: Machine, fleet: Fleet, command: str, variables: Mapping[str, str]
+    client: SshClient,
+    machine: Machine,
+    fleet: Fleet,
+    command: str,
+    variables: Mapping[str, str],
+    timeout: float,
 ) -> HookResult:
-    nonce, seconds = secrets.token_hex(8), math.ceil(fleet.hook_timeout)
+    nonce, seconds = secrets.token_hex(8), math.ceil(timeout)
     script = _HOOK_SCRIPT.format(
         exports="\n".join(f"export {name}={shlex.quote(text)}" for name, text in variables.items()),
         command=shlex.quote(command),
@@ -105,9 +110,7 @@ async def run_on_guest(
     status = int(ended[1]) if ended else None
     if status in _TIMED_OUT and time.monotonic() >= began + seconds:
         status = None
-    return hook_result(
-        status, redact(output.text[ended.end() :]) if ended else "", fleet.hook_timeout
-    )
+    return hook_result(status, redact(output.text[ended.end() :]) if ended else "", timeout)
 
 
 def sudo_calls_in(hook: str) -> tuple[list[SudoCall], bool]:

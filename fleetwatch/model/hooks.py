@@ -13,6 +13,8 @@ class Hook(StrEnum):
 
     DRAIN = "drain"
     READY = "ready"
+    CORDON = "cordon"
+    UNCORDON = "uncordon"
     RESTART_IF = "restart_if"
     ON_EVENT = "on_event"
     REPLACE = "replace"

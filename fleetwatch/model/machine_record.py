@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fleetwatch.model.approvals import Approval
+from fleetwatch.model.cordons import Cordon
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.faults import FaultRecord
 from fleetwatch.model.health import (
@@ -230,6 +231,7 @@ class MachineRecord:
     parking: Parking | None = None
     times_parked: int = 0  # in a row
     unready: PendingReady | None = None
+    cordon: Cordon | None = None  # set while it is owed an uncordon
     consent: RestartCheck | None = None  # what `restart_if` last said
     order: Order | None = None
     approval: Approval | None = None  # in ask mode, until its repair ends or it lapses

@@ -156,7 +156,7 @@ def _machine_alert_kind(record: MachineRecord, situation: Situation) -> AlertKin
         return None  # normal for spot machines, and a person cannot fix it
     if block is BlockCode.REFUSED or (repair and repair.failure):
         return AlertKind.REFUSED
-    if record.unready and record.is_fit and not repair:
+    if (record.unready or record.cordon) and record.is_fit and not repair:
         return AlertKind.UNREADY
     if record.verdict is Verdict.UNKNOWN and not repair:
         return AlertKind.UNKNOWN

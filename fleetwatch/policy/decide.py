@@ -12,7 +12,7 @@ from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import Block, BlockCode, Need, Remedy, Repair
-from fleetwatch.policy import approvals, causes, guards, hooks, plan, repair_effects
+from fleetwatch.policy import approvals, causes, cordons, guards, hooks, plan, repair_effects
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.situation import Situation
 
@@ -24,10 +24,14 @@ def decide(record: MachineRecord, situation: Situation) -> Change:
         change = repairs.advance(change, situation)
         repair = change.record.repair
         return _continue(change, repair, situation) if repair else change
+    if not record.order:
+        change = approvals.review(change, situation)
+    change = cordons.outside_repairs(change, situation)
+    if change.hook:
+        return change
     if record.order:
         return hooks.drain_if_spoiling(_obey(change, record.order, situation), situation)
 
-    change = approvals.review(change, situation)
     if change.record.approval or not situation.orders_only:
         change = _act_on_need(change, situation)
     if change.record.repair or change.hook:
@@ -141,7 +145,10 @@ def _intend(change: Change, situation: Situation) -> Change:
     """Mark the step's call or hook as sent, and ask the engine for it."""
     repair, now = change.record.repair, situation.now
     assert repair
-    change = repairs.fire(change.set(block=None), repairs.Trigger.ALLOWED, situation)
+    change = cordons.before_step(change.set(block=None), situation)
+    if change.hook:
+        return change
+    change = repairs.fire(change, repairs.Trigger.ALLOWED, situation)
     action = repair.step.action
     if action is None:
         return hooks.drain(change, ordered=repair.need.order is not None)
@@ -162,6 +169,8 @@ def clear_retry_delays(record: MachineRecord) -> Change:
         change = change.set(refusal=replace(refusal, retry_at=0))
     if record.unready:
         change = change.set(unready=replace(record.unready, retry_at=0))
+    if record.cordon:
+        change = change.set(cordon=replace(record.cordon, retry_at=0))
     if record.consent:
         change = change.set(consent=replace(record.consent, at=0))
     return change

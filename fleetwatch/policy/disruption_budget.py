@@ -36,7 +36,7 @@ OUT_OF_WORK = "out of work"  # we took it out and have not returned it, whatever
 # never come back.
 SET_ASIDE = "set aside"
 REPAIRING = "repairing"  # out of work, with a repair under way
-REPAIRING_IDLE = "repairing an idle fault"
+REPAIRING_IDLE = "repairing an idle fault"  # or cordoned, and waiting to
 REPAIRING_URGENT = "repairing an urgent fault"  # and not waiting for capacity, nor on hold
 AWAITING_CAPACITY = "awaiting capacity"
 START_FAILS = "start fails:"  # followed by a size, or by nothing if that is not known
@@ -126,6 +126,8 @@ def budget_categories(record: MachineRecord) -> set[str]:
             categories.add(REPAIRING_URGENT)
     elif _is_set_aside(record):
         categories.add(SET_ASIDE)
+    elif record.cordon and record.urgency is Urgency.IDLE:
+        categories.add(REPAIRING_IDLE)
     return categories
 
 
@@ -149,6 +151,8 @@ def is_out_of_work(record: MachineRecord) -> bool:
         return True
     if record.machine.power is not Power.RUNNING or remedy is Remedy.DOWN:
         return False  # it is off, or going off, for some other cause than a repair
+    if record.cordon and (record.cordon.for_repair or record.faults):
+        return True
     if record.unready and record.unready.drained:
         return not record.unready.for_notice  # a drain ahead of an eviction is no repair
     return _is_lost_since_last_repair(record)

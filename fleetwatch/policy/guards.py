@@ -19,7 +19,9 @@ from fleetwatch.util.text import duration
 _WOULD_BE = {Action.STOP: "moved", Action.REDEPLOY: "redeployed", Action.REPLACE: "replaced"}
 
 
-def check_before_repair(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
+def check_before_repair(
+    record: MachineRecord, need: Need, situation: Situation, *, waits_for_work: bool = True
+) -> Block | None:
     """May this repair begin? Fewer guards apply to a person's order.
 
     The mode is checked late, so that the log shows only what would really have been done.
@@ -38,7 +40,7 @@ def check_before_repair(record: MachineRecord, need: Need, situation: Situation)
         or _parked(record, need, situation.now)
         or _awaiting_audit_log(record, need, situation.now)
         or _restart_limit(record, need, situation.now)
-        or _running_work(record, need)
+        or (_running_work(record, need) if waits_for_work else None)
         or _awaiting_peers(record, need)
         or check_mode(record, need, situation)
         or _handover(need.remedy.actions[0], situation)
@@ -221,6 +223,9 @@ def _running_work(record: MachineRecord, need: Need) -> Block | None:
     """Running work is not ended for a fault that it survives."""
     if need.urgency is not Urgency.IDLE or idle.is_due(record):
         return None
+    if (cordon := record.cordon) and cordon.delays_repair:
+        state = f"its cordon hook {cordon.failure}" if cordon.failure else "it is still working"
+        return Block(BlockCode.BUSY, f"running work survives this fault, and {state}")
     if idle.awaits_second_probe(record):
         return Block(BlockCode.CONFIRMING, "a second probe must find it idle")
     state = "it cannot be shown to be idle" if record.busy is None else "it is in use"

@@ -9,7 +9,7 @@ from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady, RestartCheck
 from fleetwatch.model.repair import Block, BlockCode, Need, Remedy, RepairStep
-from fleetwatch.policy import guards, plan, retries
+from fleetwatch.policy import cordons, guards, plan, retries
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.findings import has_work_spoiling_fault
 from fleetwatch.policy.situation import Situation
@@ -117,12 +117,12 @@ def _ends_ready(record: MachineRecord, hook: Hook) -> bool:
     return hook is Hook.READY and record.urgency is Urgency.NOW
 
 
-def hook_context(record: MachineRecord) -> Entry:
+def hook_context(record: MachineRecord, hook: Hook | None = None) -> Entry:
     """The health and repair details that a hook gets, besides the machine's description."""
     need = record.repair.need if record.repair else None
     fault = plan.first_fault(record)
     worst = fault or (record.findings[0] if record.findings else None)
-    return {
+    facts: Entry = {
         "verdict": record.verdict,
         "urgency": record.urgency,
         "fault": fault and fault.code,
@@ -131,12 +131,17 @@ def hook_context(record: MachineRecord) -> Entry:
         "code": need.code if need else worst and worst.code,
         "reason": need.reason if need else worst and worst.message,
     }
+    if (cordon := record.cordon) and hook is Hook.CORDON:
+        facts |= {"urgency": cordon.urgency, "code": cordon.code, "reason": cordon.reason}
+    return facts
 
 
 def after_hook(
     record: MachineRecord, hook: Hook, result: HookResult, situation: Situation
 ) -> Change:
     """Apply a hook's result. A repeat of the last `restart_if` or failed `ready` is not logged."""
+    if hook in (Hook.CORDON, Hook.UNCORDON):
+        return cordons.after_hook(record, hook, result, situation)
     change, unready = Change(record), record.unready
     if hook is Hook.RESTART_IF:
         change = change.set(consent=RestartCheck(result.succeeded, situation.now))

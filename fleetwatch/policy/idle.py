@@ -32,14 +32,24 @@ def is_busy(result: ProbeResult) -> bool | None:
 
 def is_due(record: MachineRecord) -> bool:
     """Whether running work no longer delays the machine's repair."""
-    wait = record.idle_wait
-    return record.urgency is Urgency.NOW or (wait is not None and wait.due_since is not None)
+    if record.urgency is Urgency.NOW:
+        return True
+    wait, cordon = record.idle_wait, record.cordon
+    return bool(wait and wait.due_since is not None and not (cordon and cordon.delays_repair))
+
+
+def has_outlasted_max_wait(record: MachineRecord, situation: Situation) -> bool:
+    wait, max_wait = record.idle_wait, situation.fleet.limits.max_wait
+    if wait is None or wait.due_since is None or max_wait is None:
+        return False
+    return situation.now >= wait.since + max_wait
 
 
 def awaits_second_probe(record: MachineRecord) -> bool:
     """Whether one probe has found the machine idle, so that the next may end the wait."""
     wait = record.idle_wait
-    return bool(record.faults and wait and wait.idle_since is not None and not is_due(record))
+    is_idle = wait is not None and wait.idle_since is not None and wait.due_since is None
+    return is_idle and record.urgency is Urgency.IDLE
 
 
 def computes_nothing(record: MachineRecord) -> bool:

@@ -137,8 +137,8 @@ def release_unlisted(
 
 def _may_leave(record: MachineRecord, machine: Machine, fleet: Fleet, now: float) -> bool:
     """A machine that the fleet no longer selects stays in it while we owe the machine anything."""
-    owed_ready = record.is_drained and fleet.ready
-    is_owed = record.repair or record.owed_start or now < record.ours_until or owed_ready
+    owed_hook = (record.is_drained and fleet.ready) or (record.cordon and fleet.has_uncordon)
+    is_owed = record.repair or record.owed_start or now < record.ours_until or owed_hook
     return not (is_owed or fleet.selects(machine))
 
 

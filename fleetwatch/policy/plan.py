@@ -241,9 +241,12 @@ def settle_order(change: Change, order: Order, fleet: Fleet) -> Change:
     if order.for_silence and power is Power.RUNNING and not record.is_unreachable:
         return fail_order(change, order, "it is no longer known to be silent")
     if order.kind is OrderKind.UP and power is Power.RUNNING:
-        # A person wants it in service: retry `ready` now or, with no such hook, stop waiting.
+        # A person wants it in service: retry `ready` and `uncordon` now or, with no such hook,
+        # stop waiting.
         unready = record.unready and replace(record.unready, ordered=True, retry_at=0)
         change = change.set(unready=unready if fleet.ready else None, down=False)
+        cordon = record.cordon and replace(record.cordon, ordered=True, retry_at=0)
+        change = change.set(cordon=cordon if fleet.has_uncordon else None)
         return complete_order(change, order, "it is running")
     if order.kind is OrderKind.DOWN and power is Power.STOPPED and not _comes_back(record):
         return complete_order(change.set(down=True, parking=None, ours_until=0), order, "it is off")

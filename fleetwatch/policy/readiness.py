@@ -85,6 +85,8 @@ def _objections(record: MachineRecord) -> Iterator[Objection]:
         yield Objection(Unfit.REPAIRING, "it is being started, stopped or repaired")
     if record.unready:
         yield Objection(Unfit.NOT_READY, "it is drained, or is owed its ready hook")
+    if record.cordon:
+        yield Objection(Unfit.NOT_READY, "it is cordoned")
     # These count whatever verdict the config gives them.
     for finding in record.findings or ():
         if finding.code == "work.fails_fast":

@@ -7,6 +7,7 @@ from enum import StrEnum
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.alarms import Alarm, AlarmCause
 from fleetwatch.model.approvals import ApprovalRequest
+from fleetwatch.model.cordons import Cordon, CordonStage
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.health import Finding, Verdict
@@ -14,7 +15,7 @@ from fleetwatch.model.jobs import JobOrder, JobRecord, MemberStage
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import BlockCode, CallState, Need, Remedy, Repair, RepairStep
-from fleetwatch.policy import approvals, guards, listings, plan, retries
+from fleetwatch.policy import approvals, cordons, guards, listings, plan, retries
 from fleetwatch.policy.disruption_budget import awaits_capacity
 from fleetwatch.policy.evictions import STILL_BILLED
 from fleetwatch.policy.situation import Situation
@@ -85,7 +86,9 @@ def machine_status(record: MachineRecord, situation: Situation) -> MachineStatus
 def abandoned_status(record: MachineRecord) -> MachineStatus:
     """For a machine that we left off or drained, in a fleet that is no longer in the config."""
     owed = "stopped by fleetwatch and owed a start"
-    if not record.owed_start and record.machine.power is Power.RUNNING:
+    if not record.owed_start and record.cordon:
+        owed = "cordoned by fleetwatch and owed an uncordon"
+    elif not record.owed_start and record.machine.power is Power.RUNNING:
         owed = "drained by fleetwatch and not returned to work"
     note = f"{owed}, but fleet {record.fleet} is no longer in the config; put it back for one sweep"
     return MachineStatus(record, True, note)
@@ -101,6 +104,8 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
             return True, "drained, with no ready hook; resume it, then run `fleetwatch up` on it"
         if unready.drained:
             return True, "drained, and owed its ready hook"
+    if record.cordon and cordons.is_ready_to_return(record):
+        return True, _uncordon_note(record.cordon, situation)
     if record.verdict:
         if record.findings is None:
             return True, "not probed yet"
@@ -121,6 +126,16 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
         owner = record.machine.owner
         return False, f"{why}; left to {owner}" if owner else f"{why}; left off"
     return False, ""
+
+
+def _uncordon_note(cordon: Cordon, situation: Situation) -> str:
+    if not situation.fleet.has_uncordon:
+        return "cordoned, with no uncordon hook; undo that, then run `fleetwatch up` on it"
+    if cordon.stage is CordonStage.LIFTING and cordon.failure:
+        return f"still cordoned: its uncordon hook {cordon.failure}"
+    if guards.check_observe_mode(situation, cordon.ordered):
+        return "cordoned, and observe mode leaves it so; `fleetwatch up` on it runs its uncordon"
+    return "cordoned, and owed its uncordon"
 
 
 def _need_note(record: MachineRecord, need: Need) -> str:
@@ -244,11 +259,13 @@ def awaits_smi(record: MachineRecord) -> bool:
 
 
 def is_order_in_progress(record: MachineRecord) -> bool:
-    """The machine is being worked on, waits its turn, or is about to run its `ready` hook."""
+    """The machine is being worked on, waits its turn, or is about to run `ready` or `uncordon`."""
     if is_under_way(record):
         return True
     if record.order or (record.approval and record.faults):
         return record.repair is None and (record.block is None or record.block.code in _QUEUED)
+    if (cordon := record.cordon) and cordon.ordered and cordons.is_ready_to_return(record):
+        return cordon.stage is not CordonStage.LIFTING or not (cordon.failure and cordon.retry_at)
     unready = record.unready
     return record.is_fit and unready is not None and unready.ordered and not unready.retry_at
 

@@ -19,7 +19,7 @@ from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady
 from fleetwatch.model.orders import Hold, Order, OrderKind
 from fleetwatch.model.repair import Remedy, RepairEnding
-from fleetwatch.policy import evidence, fleet_counts, guards, hooks, plan, readiness
+from fleetwatch.policy import cordons, evidence, fleet_counts, guards, hooks, plan, readiness
 from fleetwatch.policy.disruption_budget import (
     AWAITING_CAPACITY,
     REPAIRING,
@@ -107,8 +107,9 @@ def is_mid_repair(context: WaitContext) -> bool:
     return any(
         is_under_way(record)
         or hooks.outside_repairs(Change(record), context.situation(record)).hook is Hook.READY
+        or cordons.outside_repairs(Change(record), context.situation(record)).hook is Hook.UNCORDON
         for record in context.records
-        if record.owed_start or record.is_drained
+        if record.owed_start or record.is_drained or record.cordon
     )
 
 
@@ -125,7 +126,8 @@ def with_pending_work(
     seen: MachineRecord, stored: MachineRecord | None, fleet: Fleet, state: FleetRecord
 ) -> MachineRecord:
     """Add to a record from a read-only pass any work that the acting process has yet to do."""
-    if stored and (stored.repair or stored.order or (stored.unready and fleet.ready)):
+    owes_hook = stored and ((stored.unready and fleet.ready) or stored.cordon)
+    if stored and (stored.repair or stored.order or owes_hook):
         return stored
     is_new_boot = seen.boot_id != (stored.boot_id if stored else None)
     if is_new_boot and fleet.ready and fleet.mode.acts and state.repairing_since:

@@ -273,6 +273,7 @@ def machine_json(status: MachineStatus) -> dict[str, Any]:
         "parked": record.parking is not None,
         "down": record.down,
         "drained": record.is_drained,
+        "cordoned": record.cordon is not None,
         "repair": repair and {"remedy": repair.need.remedy, "step": repair.step},
         "awaits_approval": status.request and asdict(status.request),
         "approved_by": record.approval and record.approval.by,

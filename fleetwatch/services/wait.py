@@ -382,5 +382,7 @@ def _unfinished_work(records: Sequence[MachineRecord], is_alone: bool) -> Iterat
             yield f"{name} was stopped by fleetwatch, and is owed a start; {who}."
         elif record.is_drained:
             yield f"{name} was drained by fleetwatch, and takes no work; {who}."
+        elif record.cordon and record.is_fit:
+            yield f"{name} was cordoned by fleetwatch, and is owed an uncordon; {who}."
         elif record.order and not record.repair:
             yield f"{name} has an order that still stands ({record.order.kind}); {who}."

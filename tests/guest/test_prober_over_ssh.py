@@ -127,9 +127,9 @@ async def test_a_hook_runs_only_on_its_own_machine(lab, controller, cloud):
     vm, other = await lab.add("a", cloud), await lab.add("b", cloud)
     ran = lab.sysroot("b") / "home/ran"
     result = await hooks.run_on_guest(
-        controller.client, listed(vm, other), controller.fleet(), ">ran", {}
+        controller.client, listed(vm, other), controller.fleet(), ">ran", {}, 60
     )
     assert "another machine" in str(result)
     assert not ran.exists()
-    await hooks.run_on_guest(controller.client, listed(other), controller.fleet(), ">ran", {})
+    await hooks.run_on_guest(controller.client, listed(other), controller.fleet(), ">ran", {}, 60)
     assert ran.exists()
