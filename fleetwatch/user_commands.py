@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fleetwatch import shell
 from fleetwatch.config.settings import Fleet, QueueSettings
@@ -13,7 +13,11 @@ from fleetwatch.guest.jobs.launcher import SshLauncher
 from fleetwatch.model.events import Entry
 from fleetwatch.model.hooks import Hook, HookResult, hook_result
 from fleetwatch.model.machine import Machine
+from fleetwatch.model.slurm import SlurmNode
 from fleetwatch.shell.runner import CommandRunner
+from fleetwatch.slurm import hooks as slurm_hooks
+from fleetwatch.slurm import via
+from fleetwatch.slurm.client import SlurmError
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import decode, duration, plain
@@ -21,6 +25,7 @@ from fleetwatch.util.text import decode, duration, plain
 _LONGEST_LINE = 500
 _LINE = re.compile(r'"?([^\s,;|"]+?)"?[\s,;|:=]+"?(\d{1,15}(?:\.\d+)?)"?')
 _HOOKS_AT_ONCE = 16  # on the controller: a mass eviction must not fork thousands of shells
+_SLURM_HOOKS_AT_ONCE = 8  # within sshd's default of 10 sessions, on a `via` host
 
 
 class UserCommands:
@@ -30,10 +35,16 @@ class UserCommands:
         self._client, self._runner = client, runner
         self.launcher = SshLauncher(client)
         self._shells = asyncio.Semaphore(_HOOKS_AT_ONCE)
+        self._slurm_hooks = asyncio.Semaphore(_SLURM_HOOKS_AT_ONCE)
 
     async def run_hook(
         self, hook: Hook, fleet: Fleet, machine: Machine | None, facts: Entry
     ) -> HookResult:
+        if fleet.slurm and hook in (Hook.CORDON, Hook.UNCORDON):
+            async with self._slurm_hooks:
+                return await slurm_hooks.run_hook(
+                    via.connect(fleet, self._client), hook, fleet, facts
+                )
         command, timeout = fleet.command_for(hook), fleet.timeout_for(hook)
         assert command
         variables = shell.hook_variables(hook, fleet, machine, facts)
@@ -54,6 +65,12 @@ class UserCommands:
 
     async def read_queue(self, queue: QueueSettings) -> Mapping[str, float] | str:
         return await read_counts(queue)
+
+    async def read_slurm(self, fleet: Fleet) -> Sequence[SlurmNode] | str:
+        try:
+            return await via.connect(fleet, self._client).nodes()
+        except SlurmError as error:
+            return str(error)
 
     async def _replace(
         self, command: str, fleet: Fleet, variables: Mapping[str, str], facts: Entry

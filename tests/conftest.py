@@ -11,6 +11,7 @@ pytest_plugins = [
     "tests.support.lab",
     "tests.support.postgres",
     "tests.support.selection",
+    "tests.support.slurm",
     "tests.support.sshd",
 ]
 

@@ -13,7 +13,10 @@ from fleetwatch.model.exit_code import ExitCode
 
 def why(
     name: Annotated[
-        str, typer.Argument(metavar="NAME", help="A machine, job, fleet, or Batch JOB/TASK.")
+        str,
+        typer.Argument(
+            metavar="NAME", help="A machine, job, fleet, Slurm job id or Batch JOB/TASK."
+        ),
     ],
     at: Annotated[
         str | None,
@@ -22,7 +25,9 @@ def why(
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="How long to wait for a cloud's records.")
     ] = "30s",
-    offline: Annotated[bool, typer.Option("--offline", help="Ask no cloud.")] = False,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Ask neither a cloud nor Slurm.")
+    ] = False,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:

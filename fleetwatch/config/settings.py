@@ -123,6 +123,12 @@ FleetName = Annotated[
 ]
 
 
+class SlurmSettings(Table):
+    """The [fleet.slurm] table, whose presence is enough."""
+
+    via: Host | None = None  # the host on which Slurm's commands run; by default, the controller
+
+
 class HookTimeouts(Table):
     """The [fleet.hook_timeouts] table: the hooks whose time limit is not `hook_timeout`."""
 
@@ -183,6 +189,7 @@ class Fleet(Inherited, ProbeSettings):
     ecc: Literal["default", "strict"] = "default"
     limits: Limits = Limits()
     queue: QueueSettings | None = None
+    slurm: SlurmSettings | None = None
     drain: Text | None = None
     ready: Text | None = None
     cordon: Text | None = None
@@ -198,6 +205,14 @@ class Fleet(Inherited, ProbeSettings):
 
     @model_validator(mode="after")
     def _can_undo_a_cordon(self) -> Self:
+        if self.slurm and (self.cordon or self.uncordon):
+            raise ValueError(
+                "has [fleet.slurm], which is its cordon and uncordon; remove those two"
+            )
+        if self.slurm and self.by_api_alone:
+            raise ValueError(
+                "is never probed or repaired, so it cannot use [fleet.slurm]; remove that"
+            )
         if self.cordon and not self.uncordon:
             raise ValueError("has a cordon and no uncordon; add the command that undoes it")
         return self
@@ -256,11 +271,11 @@ class Fleet(Inherited, ProbeSettings):
 
     @property
     def has_cordon(self) -> bool:
-        return self.cordon is not None
+        return bool(self.cordon or self.slurm)
 
     @property
     def has_uncordon(self) -> bool:
-        return self.uncordon is not None
+        return bool(self.uncordon or self.slurm)
 
     @property
     def account(self) -> Hashable:

@@ -22,6 +22,7 @@ from fleetwatch.model.machine import Machine
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.replicas import HostIdentity, Membership, Replica
+from fleetwatch.model.slurm import SlurmNode
 from fleetwatch.policy import replicas
 from fleetwatch.shell.runner import CommandRunner
 from fleetwatch.store.clock import BOOT_ID, since_boot
@@ -64,6 +65,9 @@ class Commands(Protocol):
 
     async def read_queue(self, queue: QueueSettings) -> Mapping[str, float] | str:
         """The queue's counts by worker, or the reason why they could not be read."""
+
+    async def read_slurm(self, fleet: Fleet) -> Sequence[SlurmNode] | str:
+        """Slurm's nodes, or the reason why they could not be read."""
 
 
 @dataclass(frozen=True, slots=True)

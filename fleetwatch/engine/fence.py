@@ -22,6 +22,7 @@ from fleetwatch.model.events import Entry
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.jobs import FoundLaunch, MemberCall, MemberReply
 from fleetwatch.model.machine import Action, Machine
+from fleetwatch.model.slurm import SlurmNode
 from fleetwatch.store.database import Lease
 
 _T = TypeVar("_T")
@@ -138,6 +139,9 @@ class FencedCommands:
 
     async def read_queue(self, queue: QueueSettings) -> Mapping[str, float] | str:
         return await self._commands.read_queue(queue)
+
+    async def read_slurm(self, fleet: Fleet) -> Sequence[SlurmNode] | str:
+        return await self._commands.read_slurm(fleet)
 
 
 class _FencedLauncher:

@@ -94,6 +94,7 @@ class FleetState:
         )
         self.peers = Peers(self.records, watched_since=deps.now(), listed_before=listed_at)
         self.peers.are_jobs_known = not fleet.supervised
+        self.peers.was_slurm_asked = not fleet.slurm
         self._restrictions = Restrictions(fleet, others, holds=())
 
         # What this process has seen. It is not stored, or every probe would be a write.

@@ -73,6 +73,7 @@ class FleetRecord:
     guesses_checked_at: float = 0  # when the audit log was last read to check our guesses
     silent: bool = False  # most of its running machines do not answer
     work: QueueCounts = QueueCounts()
+    slurm_problem: str | None = None  # why Slurm's nodes could not be read
     watch: ObservedPeriod | None = None  # the latest
     order: Order | None = None  # the latest `up` or `down` for all of it
     tasks_read_at: float | None = None  # by the wall clock

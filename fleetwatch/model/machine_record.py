@@ -19,6 +19,7 @@ from fleetwatch.model.health import (
 from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
 from fleetwatch.model.orders import Order
 from fleetwatch.model.repair import Attempt, Block, Card, Refusal, Repair
+from fleetwatch.model.slurm import NodeMatch
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,6 +233,7 @@ class MachineRecord:
     times_parked: int = 0  # in a row
     unready: PendingReady | None = None
     cordon: Cordon | None = None  # set while it is owed an uncordon
+    slurm: NodeMatch | None = None  # None until Slurm has been read
     consent: RestartCheck | None = None  # what `restart_if` last said
     order: Order | None = None
     approval: Approval | None = None  # in ask mode, until its repair ends or it lapses

@@ -17,7 +17,7 @@ from fleetwatch.model.moment import Moment
 from fleetwatch.model.notifications import ALERT_RULES, Alert, AlertKind, AlertState, Mailbox
 from fleetwatch.model.repair import BlockCode, Remedy
 from fleetwatch.model.vacancies import Vacancy
-from fleetwatch.policy import fleet_counts, idle, status, vacancies
+from fleetwatch.policy import fleet_counts, idle, slurm, status, vacancies
 from fleetwatch.policy.disruption_budget import IN_USE, awaits_capacity
 from fleetwatch.policy.jobs.status import JobStatus
 from fleetwatch.policy.notifications import is_subscribed
@@ -156,7 +156,10 @@ def _machine_alert_kind(record: MachineRecord, situation: Situation) -> AlertKin
         return None  # normal for spot machines, and a person cannot fix it
     if block is BlockCode.REFUSED or (repair and repair.failure):
         return AlertKind.REFUSED
-    if (record.unready or record.cordon) and record.is_fit and not repair:
+    is_kept_from_work = (
+        record.unready or record.cordon or slurm.node_condition(record, situation.fleet)
+    )
+    if is_kept_from_work and record.is_fit and not repair:
         return AlertKind.UNREADY
     if record.verdict is Verdict.UNKNOWN and not repair:
         return AlertKind.UNKNOWN

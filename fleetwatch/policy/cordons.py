@@ -14,7 +14,8 @@ from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import Need
-from fleetwatch.policy import guards, idle, plan, retries
+from fleetwatch.model.slurm import SlurmHookResult
+from fleetwatch.policy import guards, idle, plan, retries, slurm
 from fleetwatch.policy.findings import spoils_work
 from fleetwatch.policy.situation import Situation
 
@@ -34,7 +35,7 @@ def outside_repairs(change: Change, situation: Situation) -> Change:
         return change.set(cordon=replace(cordon, stage=CordonStage.DONE))  # nobody is left to ask
     is_ours = fleet.selects(record.machine) and not situation.overlapping_fleets
     is_asked_for = record.approval or not situation.orders_only
-    if not is_asked_for or not (fleet.has_cordon and is_ours):
+    if not is_asked_for or not (is_ours and _can_cordon(record, situation)):
         return change
     wanted = (
         _for_spoiled_work(record, situation)
@@ -50,7 +51,7 @@ def before_step(change: Change, situation: Situation) -> Change:
     repair, cordon = change.record.repair, change.record.cordon
     assert repair
     need = repair.need
-    if not situation.fleet.has_cordon or repair.has_touched:
+    if repair.has_touched or not _can_cordon(change.record, situation):
         return change
     ordered = bool(need.order or change.record.approval)
     if cordon and ordered:
@@ -67,6 +68,12 @@ def is_ready_to_return(record: MachineRecord) -> bool:
     was_probed = not any(finding.is_ssh_failure for finding in record.findings or ())
     is_leaving = record.faces_eviction or record.order or record.down or record.undone_stop
     return record.is_fit and was_probed and not (is_leaving or record.repair or record.unready)
+
+
+def _can_cordon(record: MachineRecord, situation: Situation) -> bool:
+    fleet = situation.fleet
+    is_slurms = slurm.is_left_to_power_saving(record, fleet)
+    return fleet.has_cordon and not (is_slurms or slurm.awaits_first_reading(record, situation))
 
 
 # The reasons for a cordon. Each returns the one that the machine should have, or None.
@@ -146,6 +153,9 @@ def _is_answer_old(record: MachineRecord, cordon: Cordon, situation: Situation) 
     if cordon.urgency is Urgency.NOW:
         return False
     if cordon.stage is CordonStage.WORKING:
+        if node := slurm.node_of(record, situation.fleet):  # all nodes are read each interval
+            is_unchanged = node.has_jobs and node.is_out_of_service
+            return not is_unchanged and situation.now >= cordon.retry_at
         return situation.now >= cordon.retry_at
     # Someone may have given the machine work again since then.
     return idle.is_due(record) and situation.now >= cordon.answered_at + _DONE_LASTS
@@ -196,12 +206,12 @@ def after_hook(
             before, stage=stage, answered_at=now, tries=0, retry_at=retry_at, failure=None
         )
     change = Change(record).set(cordon=after)
-    if after and (after.stage, after.failure) == (before.stage, before.failure):
-        return change
-    return change.log(
-        "hook.failed" if has_failed else "hook.succeeded",
-        f"{hook} {result.summary}{', so the machine is still working' if is_working else ''}",
-        hook=hook,
-        urgency=before.urgency if hook is Hook.CORDON else None,
-        evidence={"status": result.status, "output": result.output},
-    )
+    if after is None or (after.stage, after.failure) != (before.stage, before.failure):
+        change = change.log(
+            "hook.failed" if has_failed else "hook.succeeded",
+            f"{hook} {result.summary}{'; it is still working' if is_working else ''}",
+            hook=hook,
+            urgency=before.urgency if hook is Hook.CORDON else None,
+            evidence={"status": result.status, "output": result.output},
+        )
+    return slurm.after_hook(change, result) if isinstance(result, SlurmHookResult) else change

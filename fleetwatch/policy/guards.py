@@ -11,7 +11,7 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.repair import Block, BlockCode, Need, Remedy
 from fleetwatch.model.rules import EvidenceSource
-from fleetwatch.policy import approvals, daily_limit, disruption_budget, idle, plan, storms
+from fleetwatch.policy import approvals, daily_limit, disruption_budget, idle, plan, slurm, storms
 from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration
@@ -29,6 +29,7 @@ def check_before_repair(
     if need.order:
         return (
             check_forbidden(record, need, situation)
+            or slurm.check_node(record, need, situation)
             or check_observe_mode(situation, ordered=True)
             or _handover(need.remedy.actions[0], situation)
             or _cloud_unreadable(situation)
@@ -37,6 +38,7 @@ def check_before_repair(
         )
     return (
         check_forbidden(record, need, situation)
+        or slurm.check_node(record, need, situation)
         or _parked(record, need, situation.now)
         or _awaiting_audit_log(record, need, situation.now)
         or _restart_limit(record, need, situation.now)

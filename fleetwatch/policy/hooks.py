@@ -9,7 +9,7 @@ from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady, RestartCheck
 from fleetwatch.model.repair import Block, BlockCode, Need, Remedy, RepairStep
-from fleetwatch.policy import cordons, guards, plan, retries
+from fleetwatch.policy import cordons, guards, plan, retries, slurm
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.findings import has_work_spoiling_fault
 from fleetwatch.policy.situation import Situation
@@ -51,6 +51,7 @@ def drain_if_spoiling(change: Change, situation: Situation) -> Change:
         guards.check_hold(record, situation)
         or guards.check_may_repair(situation)
         or situation.overlapping_fleets
+        or slurm.is_left_to_power_saving(record, fleet)
     )
     return change if withheld or is_another_controllers else drain(change)
 
@@ -133,6 +134,8 @@ def hook_context(record: MachineRecord, hook: Hook | None = None) -> Entry:
     }
     if (cordon := record.cordon) and hook is Hook.CORDON:
         facts |= {"urgency": cordon.urgency, "code": cordon.code, "reason": cordon.reason}
+    if hook in (Hook.CORDON, Hook.UNCORDON):
+        facts |= slurm.hook_facts(record)
     return facts
 
 

@@ -15,7 +15,7 @@ from fleetwatch.model.machine import Action, Machine, Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord, Parking
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import Attempt, Need, Remedy, RepairEnding
-from fleetwatch.policy import idle
+from fleetwatch.policy import idle, slurm
 from fleetwatch.policy.evidence import NEVER_UP
 from fleetwatch.policy.findings import is_first_hand, rule_of
 from fleetwatch.util.backoff import backoff
@@ -147,6 +147,8 @@ def need_to_restart(record: MachineRecord, fleet: Fleet) -> Need | None:
     """Whether the fleet's `restart` setting wants this machine, which is off, started."""
     outage = record.outage
     if outage is None or record.down or record.undone_stop or fleet.restart == "never":
+        return None
+    if slurm.is_left_to_power_saving(record, fleet):
         return None
     if outage.cause is StopCause.EVICTED:
         return Need(Remedy.START, "evicted", "it was evicted")

@@ -19,6 +19,7 @@ class Peers:
     records: Mapping[str, MachineRecord] = field(default_factory=dict)
     jobs: Mapping[str, str] = field(default_factory=dict)  # by machine id: its job's `restart`
     are_jobs_known: bool = True  # False until the machines have been searched for running jobs
+    was_slurm_asked: bool = True  # False until this process has tried to read Slurm's nodes
     probed_at: float = 0  # when the latest finished round of probes began
     answered_at: float = 0  # when any machine last answered a probe
     watched_since: float = 0  # when this process began to watch the fleet

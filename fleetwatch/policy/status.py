@@ -15,7 +15,7 @@ from fleetwatch.model.jobs import JobOrder, JobRecord, MemberStage
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import BlockCode, CallState, Need, Remedy, Repair, RepairStep
-from fleetwatch.policy import approvals, cordons, guards, listings, plan, retries
+from fleetwatch.policy import approvals, cordons, guards, listings, plan, retries, slurm
 from fleetwatch.policy.disruption_budget import awaits_capacity
 from fleetwatch.policy.evictions import STILL_BILLED
 from fleetwatch.policy.situation import Situation
@@ -106,6 +106,9 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
             return True, "drained, and owed its ready hook"
     if record.cordon and cordons.is_ready_to_return(record):
         return True, _uncordon_note(record.cordon, situation)
+    if record.is_fit and (of_node := slurm.node_condition(record, situation.fleet)):
+        warnings = [finding.message for finding in record.findings or ()]
+        return of_node[0], "; ".join([of_node[1], *warnings[:1]])
     if record.verdict:
         if record.findings is None:
             return True, "not probed yet"
@@ -185,6 +188,7 @@ class ProblemCode(StrEnum):
     STORM = "storm"
     JOB_FAILING = "job_failing"
     QUEUE = "queue"
+    SLURM = "slurm"
     VACANCY = "vacancy"
     COMMAND = "command"  # a `move` or `reboot` command was cut short
     DAEMON = "daemon"  # any other problem in the process that acts on the fleet
@@ -216,6 +220,8 @@ def fleet_problems(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
     for finding, storm in state.storms.items():
         message = f"a storm of {finding}: its machines are repaired {storm.batch} at a time"
         yield Problem(name, message, code=ProblemCode.STORM, finding=finding)
+    if fleet.slurm and state.slurm_problem:
+        yield Problem(name, f"Slurm cannot be read: {state.slurm_problem}", code=ProblemCode.SLURM)
     if fleet.queue is None:
         return  # a queue that has left the config is never read again, so nothing would clear these
     if state.work.all_failing:

@@ -254,7 +254,7 @@ async def _never_listed(names: Iterable[str], store: Store) -> set[str]:
 
 def machine_json(status: MachineStatus) -> dict[str, Any]:
     record = status.record
-    repair = record.repair
+    repair, node = record.repair, record.slurm and record.slurm.node
     return {
         "name": record.machine.name,
         "id": record.machine.id,
@@ -274,6 +274,7 @@ def machine_json(status: MachineStatus) -> dict[str, Any]:
         "down": record.down,
         "drained": record.is_drained,
         "cordoned": record.cordon is not None,
+        "slurm": node and {"node": node.name, "state": node.state, "reason": node.reason or None},
         "repair": repair and {"remedy": repair.need.remedy, "step": repair.step},
         "awaits_approval": status.request and asdict(status.request),
         "approved_by": record.approval and record.approval.by,

@@ -289,7 +289,7 @@ async def timeline(
             for gap in facts.gaps
         )
     if failure:
-        source = "Batch" if failure.noun == "task" else "fleetwatch"
+        source = "Batch" if failure.noun == "task" else failure.source
         title = plain(failure.title)
         began = f"{title} began on {plural(len(failure.parts), 'node')}."
         lines = [TimelineLine(failure.began, began, source), *lines] if failure.parts else lines

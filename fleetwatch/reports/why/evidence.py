@@ -48,7 +48,7 @@ STATE_KINDS = (
     *INTERRUPTIONS,
 )
 
-SubjectKind = Literal["fleet", "machine", "job", "task", "batch-job"]
+SubjectKind = Literal["fleet", "machine", "job", "task", "batch-job", "slurm-job"]
 
 
 class BadName(Exception):

@@ -39,6 +39,7 @@ class FailedRun:
     has_exited: bool = False  # its command ended with a status
     # A listing and a probe after the failure showed that no machine was lost.
     is_checked: bool = False
+    source: str = "fleetwatch"  # who says when it began and ended
 
     @property
     def began(self) -> float:

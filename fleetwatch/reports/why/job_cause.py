@@ -93,7 +93,8 @@ async def _with_whole_ids(failure: FailedRun, sources: Sources) -> FailedRun:
 async def _gather(fleet: Fleet, failure: FailedRun, sources: Sources) -> MachineEvidence:
     coverage, window = await sources.coverage(fleet), Period(failure.began, failure.at)
     facts = await gather_evidence(sources, fleet, failure.parts.keys(), window, coverage)
-    if failure.noun == "job":  # a job is launched only on machines that are being watched
+    if failure.noun == "job" and failure.source == "fleetwatch":
+        # Our own job is launched only on machines that are being watched.
         probed_after = 0 if failure.is_checked else fleet.interval
         end = min(failure.at + probed_after, sources.now)
         return replace(facts, gaps=coverage.gaps(window.start, end))

@@ -19,6 +19,7 @@ from fleetwatch.model.modes import Mode
 from fleetwatch.services.doctor import cloud, host
 from fleetwatch.services.doctor.checks import Check, Section, Status
 from fleetwatch.services.doctor.machines import check_machines
+from fleetwatch.services.doctor.slurm import check_slurm
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.store.store import Store
 
@@ -90,6 +91,8 @@ class Doctor:
         slow = [cloud.check_rights(fleet, machines, warnings)]
         if machines and not fleet.by_api_alone:
             slow.append(check_machines(fleet, machines, client, everything=self.every_machine))
+        if fleet.slurm:
+            slow.append(check_slurm(fleet, machines, client))
         slow.append(cloud.check_repairs(fleet, machines))
         return [
             *cloud.check_credentials(fleet),
