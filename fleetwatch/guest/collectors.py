@@ -26,6 +26,8 @@ _KERNEL_MARK = (
     r"(?<![\w/-])kernel(?:\[0?\])?:\s|(?<![\w/-])kernel - - - |(?<![\w/-])kern: *\w+: "
     r"|\[ *\+?\d{1,10}\.\d{6}\]|\[\w{3} \w{3} +\d\d? [\d:]{8} \d{4}\]"
 )
+# What follows a prefix that was a collector's after all: the kernel's name, or a date.
+_MORE_PREFIX = r"(?:[\w.-]{1,255} )?kernel: |(?:\[|1 )\d{4}-|\w{3} +\d\d? \d\d:"
 _MARKS_TAIL = r"\s*(?:\[\d{4}-[\w:.+ -]{10,40}\]:?\s)?"  # Talos's time
 _NVIDIA_START = r"NVRM: |(?:nvidia-nvswitch\d*: )?SXid "
 _OTHER_SENDER = (
@@ -51,8 +53,7 @@ def unwrap(text: str) -> Collected:
     if record := _from_json(text):
         return record
     line = logs.split_prefix(text)
-    # The kernel's own prefix ends here, unless its name or a collector's time is still to come.
-    if line.stamped and not re.match(r"(?:[\w.-]{1,255} )?kernel: |\[\d{4}-", line.message):
+    if line.stamped and not re.match(_MORE_PREFIX, line.message):
         return Collected(line, "")
     if mark := re.search(_KERNEL_MARK, line.message[:_LONGEST_PREFIX]):
         if _is_collectors(prefix := line.message[: mark.start()]):
@@ -99,7 +100,9 @@ def _from_json(text: str) -> Collected | None:
         if key := next((key for key in _SENDER_KEYS if key in record), None):
             sender, is_named = record[key], True
         record = next((record[key] for key in _MESSAGE_KEYS if key in record), None)
-    if not isinstance(record, str) or sender != "kernel" or record.lstrip().startswith("{"):
+    if not isinstance(record, str) or record.lstrip().startswith("{"):
         return None
+    if sender != "kernel":
+        return Collected(LogLine(text, False, None), "")
     line, source = unwrap(record.strip())
     return Collected(line._replace(stamped=line.stamped or is_named), source)

@@ -78,7 +78,7 @@ def read_saved_file(file: BinaryIO, columns: Sequence[str] = ()) -> ProbeResult:
         size += len(block)
 
     result, logged = nvidia.read_saved(head, ProbeResult(), columns), log.symptoms()
-    if result is None and logged is None:
+    if result is None and logged is None and not has_late_report:
         return ProbeResult(symptoms=(Symptom("file.unreadable", _why_unknown(head, log.lines)),))
     result = result or ProbeResult()
     unread = []

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fleetwatch.model.health import Symptom
+from fleetwatch.model.health import Symptom, Verdict
 from fleetwatch.policy import log_symptoms
 from fleetwatch.policy.situation import Peers
 from tests.policy.builders import (
@@ -149,3 +149,31 @@ def test_whether_work_has_survived_a_line(log_read, busy, survived):
     record, result = a_record(kernel_log_read=log_read), a_probe_result(gpus=(a_gpu(busy=busy),))
     [kept] = log_symptoms.remember(record, result, [logged("xid.79")], a_situation())
     assert kept.survived is survived
+
+
+def test_a_links_drops_add_up_over_probes():
+    drop = Symptom("network.link_flap", "", {"port": "eth1", "count": 2})
+    (kept,) = after_reading(drop, record=after_reading(drop)).noted
+    assert kept.symptom.evidence["count"] == 4
+
+
+def test_a_nonfatal_nvlink_error_does_not_replace_a_fatal_one():
+    fatal = logged("xid.149", severity="fatal")
+    nonfatal = replace(logged("xid.149", severity="nonfatal"), verdict=Verdict.WARN)
+    record = after_reading(nonfatal, record=after_reading(fatal))
+    assert [kept.symptom for kept in record.noted] == [fatal, nonfatal]
+
+
+def test_an_nvlink_error_that_a_release_stored_with_no_severity_still_only_warns():
+    (kept,) = after_reading(record=after_reading(logged("xid.149"))).noted
+    assert kept.symptom.verdict is Verdict.WARN
+
+
+@cases(
+    "recovered, is_kept",
+    {"a card's": ("0000:19:00", False), "an adapter's": ("0000:d2:00", True)},
+)
+def test_which_reset_clears_a_line_that_names_no_card(recovered, is_kept):
+    result = a_probe_result(gpus=(a_gpu(bus_id="00000000:19:00.0"),), recovered=(recovered,))
+    record = after_reading(logged("driver.needs_reset"))
+    assert bool(log_symptoms.remember(record, result, (), a_situation())) is is_kept
