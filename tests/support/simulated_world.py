@@ -124,6 +124,8 @@ class SimulatedVm:
 class SimulatedWorld(FakeWorld):
     """A FakeWorld with realistic delays, listings that lag, and guests that run jobs."""
 
+    guest_class = SimulatedGuest
+
     def __init__(self, cloud="azure", seed=0, **keys):
         """`keys` are the fleet's. With a `ready` hook, a boot takes no work until that has run."""
         super().__init__()
@@ -185,7 +187,7 @@ class SimulatedWorld(FakeWorld):
                 workload=Workload(Random(random.random())),
                 on_open=self.on_back_at_work,
             )
-            vm.guest = SimulatedGuest(vm, now() - uptime, ())
+            vm.guest = self.guest_class(vm, now() - uptime, ())
             for fault in faults:
                 self.inject_fault(name, fault)
             if vm.guest.is_up:
@@ -381,7 +383,7 @@ class SimulatedWorld(FakeWorld):
             self._record(vm, None, actor)
             if actor:
                 self.add_cloud_event(vm, CloudEventKind.STARTED, self._as_logged(actor))
-        guest = vm.guest = SimulatedGuest(vm, now(), vm.host_faults, is_dead=vm.dead_boots > 0)
+        guest = vm.guest = self.guest_class(vm, now(), vm.host_faults, is_dead=vm.dead_boots > 0)
         vm.dead_boots = max(vm.dead_boots - 1, 0)
         loop = asyncio.get_running_loop()
         if self.is_ec2 and new_host:

@@ -13,8 +13,10 @@ from tests.support.fake_world import fleet
 RECORD = MachineRecord("tiles", Machine("id", "a", "static", "id", Power.RUNNING))
 
 
-def card(volatile=0, lifetime=0, remapped=0, pending="No", extra=""):
-    return f"""<gpu id="00000000:00:1E.0"><uuid>GPU-1</uuid>
+def card(
+    volatile=0, lifetime=0, remapped=0, pending="No", extra="", uuid="GPU-1", bus="00000000:00:1E.0"
+):
+    return f"""<gpu id="{bus}"><uuid>{uuid}</uuid>
     <ecc_mode><current_ecc>Enabled</current_ecc></ecc_mode>
     <ecc_errors>
         <volatile><dram_uncorrectable>{volatile}</dram_uncorrectable></volatile>
