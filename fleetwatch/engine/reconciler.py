@@ -27,7 +27,7 @@ from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.policy import hooks, idle, repair, status
+from fleetwatch.policy import hooks, idle, repair, status, storms
 from fleetwatch.policy.decide import clear_retry_delays, decide
 from fleetwatch.policy.disruption_budget import (
     AWAITING_CAPACITY,
@@ -41,7 +41,6 @@ from fleetwatch.util.aio import collect_yielding, wait_for_event
 _SHORTEST_PAUSE = 0.01
 _CALL_GRACE = 2.0  # at shutdown, for calls in flight
 _PASSES_AT_ONCE = 64
-_PEERS_PROBED = 64
 _BETWEEN_PEER_ROUNDS = 1.0
 _DROP_READS_AT_ONCE = 8  # direct reads of machines whose connections have dropped
 _BUDGET_CATEGORIES = (OUT_OF_WORK, REPAIRING, REPAIRING_URGENT, AWAITING_CAPACITY)
@@ -352,12 +351,14 @@ class ReconcilerPool:
             await monitor.run(tripwire)
 
     def _after_pass(self, reconciler: MachineReconciler) -> None:
-        block = reconciler.record.block
-        if block and block.code.is_queued:
+        record, fleet_state = reconciler.record, self._fleet_state
+        awaits_peers = record.awaits_peers
+        if record.block and record.block.code.is_queued:
             self._queued.add(reconciler.id)
+            awaits_peers |= storms.awaits_peers(record, fleet_state.fleet_situation())
         else:
             self._queued.discard(reconciler.id)
-        if reconciler.record.awaits_peers and self._fleet_state.first_round_at is not None:
+        if awaits_peers and fleet_state.first_round_at is not None:
             self._compare_with_peers(reconciler)
         self._wake_next_in_queue()
         self._on_progress()
@@ -396,6 +397,8 @@ class ReconcilerPool:
             try:
                 await self._probe_peers_of(waiting)
                 self._fleet_state.peers.probed_at = began
+                # Any that began to wait meanwhile, and needs a later round, will ask again.
+                waiting |= self._awaiting_peers
                 self.reprobe(waiting)
             finally:
                 self._awaiting_peers -= waiting
@@ -410,7 +413,7 @@ class ReconcilerPool:
             and peer.observer.logged_in.is_set()
             and can_probe(peer.record)
         )
-        probes = [peer.refresh(guest_only=True) for peer in islice(peers, _PEERS_PROBED)]
+        probes = [peer.refresh(guest_only=True) for peer in islice(peers, storms.PEERS_IN_A_ROUND)]
         ssh = self._fleet_state.fleet.ssh
         with suppress(TimeoutError):
             async with asyncio.timeout(ssh.connect_timeout + ssh.probe_timeout):

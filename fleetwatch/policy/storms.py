@@ -21,6 +21,10 @@ from fleetwatch.policy.situation import Situation
 from fleetwatch.util.backoff import backoff
 from fleetwatch.util.text import duration, plural
 
+PEERS_IN_A_ROUND = 64
+_REPAIRS_ON_ONE_ROUND = 3  # for one fault, with the first
+_ROUND_COUNTS_FOR = 2  # seconds after it began, so that faults that come together share a round
+
 _FIRST_PAUSE = 15 * 60
 _LONGEST_PAUSE = 4 * 3600
 _PROBATION_WORK = 10 * 60  # how long a machine must work without the fault
@@ -108,17 +112,39 @@ def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Bloc
 
 
 def _await_round_of_probes(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
-    """Delay a second repair for the same fault by a round of probes, which may reveal a storm."""
-    fleet, since, wait = situation.fleet, record.faulty_since or 0, record.idle_wait
+    """Delay a second repair for the same fault until probes have had the chance to show a storm.
+
+    The peers are probed at once, which frees a second and a third repair. A storm may build more
+    slowly than that, or beyond the peers that a round covers, so any more wait for an `interval`.
+    """
+    counts, since = situation.counts, _due_since(record)
+    under_repair = counts[fleet_counts.UNDER_REPAIR + need.code]
+    is_new = since > max(situation.first_round_at or 0, situation.now - situation.fleet.interval)
+    if not (under_repair and is_new) or need.code in situation.state.storms:
+        return None
+    probed = min(counts[IN_USE], PEERS_IN_A_ROUND)
+    is_rare = not fleet_counts.is_widespread(counts[fleet_counts.REPAIR_DUE + need.code], probed)
+    if is_rare and under_repair < _REPAIRS_ON_ONE_ROUND and _were_peers_probed(record, situation):
+        return None
+    return Block(BlockCode.STORM, f"another machine shows {need.code} too, so all are probed first")
+
+
+def awaits_peers(record: MachineRecord, situation: Situation) -> bool:
+    """Whether a round of probes of its peers may show that its fault is no storm."""
+    is_blocked = record.block is not None and record.block.code is BlockCode.STORM
+    is_known = any(fault.code in situation.state.storms for fault in record.faults)
+    return is_blocked and not (is_known or _were_peers_probed(record, situation))
+
+
+def _were_peers_probed(record: MachineRecord, situation: Situation) -> bool:
+    return situation.peers.probed_at >= _due_since(record) - _ROUND_COUNTS_FOR
+
+
+def _due_since(record: MachineRecord) -> float:
+    wait = record.idle_wait
     if wait and wait.due_since:
-        since = min(wait.idle_since or wait.due_since, wait.due_since)
-    is_second = situation.counts[fleet_counts.UNDER_REPAIR + need.code] > 0
-    is_new = since > (situation.first_round_at or 0) and situation.now < since + fleet.interval
-    if is_second and is_new and need.code not in situation.state.storms:
-        return Block(
-            BlockCode.STORM, f"another machine shows {need.code} too, so all are probed first"
-        )
-    return None
+        return min(wait.idle_since or wait.due_since, wait.due_since)
+    return record.faulty_since or 0
 
 
 def _count_on_trial(counts: Counter[str], code: str) -> int:

@@ -1,7 +1,9 @@
 """A tripwire hastens a probe or a read, and changes no decision."""
 
-from asyncio import sleep
+from asyncio import create_task, gather, sleep
 from collections import Counter
+
+import pytest
 
 from fleetwatch.model.health import Symptom, TripwireEnd
 from fleetwatch.model.machine import Action, Power, StopCause, StopRecord
@@ -50,6 +52,39 @@ async def test_a_line_is_acted_on_at_once_in_every_boot(world):
             vm.log.append(XID)
             await sleep(1.5)
             assert world.calls.count(("stop", "vm0")) == moves
+
+
+@pytest.mark.parametrize("apart", [0, 0.7, 1.5, 5])
+@with_tripwire
+async def test_a_second_and_a_third_machine_with_one_fault_are_stopped_within_2_s(world, apart):
+    world.add(43)
+    async with world.running_engine():
+        await sleep(10)
+        checks = []
+        for name in ("vm3", "vm20", "vm42"):
+            world.vms[name].log.append(XID)
+            checks.append(create_task(is_stopped_within(world, name, 2)))
+            await sleep(apart)
+        assert await gather(*checks) == [True] * 3
+
+
+async def is_stopped_within(world, name, seconds):
+    await sleep(seconds)
+    return name in world.called("stop")
+
+
+@pytest.mark.parametrize("machines", [43, 250])
+@with_tripwire
+async def test_probing_the_peers_finds_a_storm_that_trips_only_two_of_them(world, machines):
+    world.add(machines)
+    async with world.running_engine():
+        await sleep(10)
+        for vm in world.vms.values():
+            vm.symptoms = (XID,)
+        for name in ("vm3", "vm20"):
+            world.vms[name].log.append(XID)
+        await sleep(35)
+    assert len(world.called("stop")) == len(world.events_named("fleet.storm")) == 1
 
 
 @with_tripwire

@@ -1,11 +1,14 @@
 """Storms, against "Bounded harm" in docs/safety.md."""
 
+from dataclasses import replace
+
 from fleetwatch.model.fleet_record import FleetRecord, Storm
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.machine_record import Probation
 from fleetwatch.model.repair import BlockCode, RepairEnding
 from fleetwatch.model.vacancies import Vacancy, VacancyCause
 from fleetwatch.policy import storms
+from fleetwatch.policy.situation import Peers
 from tests.policy.builders import (
     HOUR,
     MINUTE,
@@ -179,3 +182,23 @@ def test_a_replacement_is_a_trial_too():
     ]
     state, _ = storms.after_replacements(STORMY, "tiles", counts_of(FAULTY), judged, NOW)
     assert state.storms[CODE].retry_at == NOW + 15 * MINUTE
+
+
+@cases(
+    "probed_ago, others, is_blocked, awaits_peers",
+    {
+        "a round since the fault frees a second": (1, [ON_TRIAL], False, False),
+        "and a third": (1, [ON_TRIAL] * 2, False, False),
+        "a fourth waits for the interval": (1, [ON_TRIAL] * 3, True, False),
+        "a round that began just before counts": (6, [ON_TRIAL], False, False),
+        "an older round does not": (8, [ON_TRIAL], True, True),
+        "nor one that found it on much of its sample": (1, [ON_TRIAL, *[FAULTY] * 20], True, False),
+    },
+)
+def test_what_a_round_of_probes_frees(probed_ago, others, is_blocked, awaits_peers):
+    record = a_record(CODE, faulty_since=NOW - 5)
+    counts = counts_of(record, *others, healthy=200)
+    situation = a_situation(counts=counts, peers=Peers(probed_at=NOW - probed_ago))
+    block = storms.check_storm(record, a_need(), situation)
+    assert (block is not None) is is_blocked
+    assert storms.awaits_peers(replace(record, block=block), situation) is awaits_peers
