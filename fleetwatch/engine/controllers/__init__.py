@@ -1,6 +1,7 @@
 """A fleet's background controllers. To add one, write a module here and list it below."""
 
 from fleetwatch.engine.controllers.base import Controller
+from fleetwatch.engine.controllers.capacity import CapacityController
 from fleetwatch.engine.controllers.causes import CauseController
 from fleetwatch.engine.controllers.cloud_tasks import CloudTaskController
 from fleetwatch.engine.controllers.commands import CommandController
@@ -13,6 +14,7 @@ CONTROLLERS: tuple[type[Controller], ...] = (
     QueueController,
     ComparisonController,
     CauseController,
+    CapacityController,
     VacancyController,
     CommandController,
     CloudTaskController,
