@@ -6,6 +6,7 @@ The repair itself is an order like any other: see `plan.need_for_order`.
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
+from fleetwatch.config.settings import Fleet
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.drill import DRILL, REPORT_IT, DrillCheck, failed, not_seen, passed
 from fleetwatch.model.events import Entry
@@ -47,17 +48,18 @@ def why_refused(record: MachineRecord, remedy: Remedy, situation: Situation) -> 
 
 
 def check_steps(
-    events: Sequence[Entry], remedy: Remedy, situation: Situation, *, evicts: bool
+    events: Sequence[Entry], remedy: Remedy, fleet: Fleet, *, evicts: bool
 ) -> Iterator[DrillCheck]:
     """One check for each step of the repair, from the machine's events since the order."""
     yield _check_order(events)
-    before, after = (Hook.DRAIN,), (Hook.READY,)
-    yield from _check_hooks(before, events, situation)
+    calls = (index for index, entry in enumerate(events) if entry["event"] == "action.started")
+    first_call = next(calls, len(events))
+    yield from _check_hooks(Hook.DRAIN, events[:first_call], fleet)
     for action in remedy.actions:
         name = "evict" if evicts and action is Action.STOP else action.value
         yield _check_call(name, action, events)
     yield _check_new_boot(events)
-    yield from _check_hooks(after, events, situation)
+    yield from _check_hooks(Hook.READY, events[first_call:], fleet)
 
 
 def check_outcome(events: Sequence[Entry], remedy: Remedy) -> Iterator[DrillCheck]:
@@ -80,22 +82,19 @@ def _check_order(events: Sequence[Entry]) -> DrillCheck:
     return failed("order", "nothing began the repair in time", hint)
 
 
-def _check_hooks(
-    hooks: Sequence[Hook], events: Sequence[Entry], situation: Situation
-) -> Iterator[DrillCheck]:
-    for hook in hooks:
-        ran = _last(events, "hook.succeeded", "hook.failed", hook=hook)
-        if ran:
-            earlier = events[: events.index(ran)]
-            took = _between(earlier[-1], ran) if earlier else None
-            if ran["event"] == "hook.succeeded":
-                yield passed(hook.value, ran["reason"], took)
-            else:
-                yield failed(hook.value, ran["reason"], f"correct the fleet's `{hook}`", took)
-        elif situation.fleet.command_for(hook):
-            yield not_seen(hook.value, _NOT_REACHED)
+def _check_hooks(usual: Hook, events: Sequence[Entry], fleet: Fleet) -> Iterator[DrillCheck]:
+    """Each hook that ran among these events, and the usual one even if it did not."""
+    ran = {entry["hook"]: index for index, entry in enumerate(events) if "hook" in entry}
+    for hook, index in ran.items():
+        entry = events[index]
+        took = _between(events[index - 1], entry) if index else None
+        if entry["event"] == "hook.succeeded":
+            yield passed(hook, entry["reason"], took)
         else:
-            yield not_seen(hook.value, f"the fleet has no `{hook}`")
+            yield failed(hook, entry["reason"], f"correct the fleet's `{hook}`", took)
+    if usual not in ran:
+        why = _NOT_REACHED if fleet.command_for(usual) else f"the fleet has no `{usual}`"
+        yield not_seen(usual.value, why)
 
 
 def _check_call(name: str, action: Action, events: Sequence[Entry]) -> DrillCheck:

@@ -152,7 +152,7 @@ async def test_each_of_azures_lies_is_caught(lab, fleetwatch):
     lab.azure.stop_title = "Gone fishing"
     lab.azure.power_codes[Power.STOPPED] = "dozing"
     fleetwatch.configure(lab.config("observe"))
-    reads = ("activity_log", "health", "instance_view")
+    reads = ("health", "instance_view")
     result = await drill_until(lab, fleetwatch, lambda calls: min(map(calls.count, reads)) >= 4)
     failed = checks_of(result, "fail")
     assert failed.keys() == {"power states", "status list", "log names us", "health title"}

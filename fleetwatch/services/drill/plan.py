@@ -1,5 +1,6 @@
 """What a drill would do to which machine, and at what cost. Nothing here changes anything."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fleetwatch import clouds
@@ -13,7 +14,7 @@ from fleetwatch.policy import drill, plan
 from fleetwatch.policy.situation import Restrictions, Situation
 from fleetwatch.services import Unreachable, UsageError
 from fleetwatch.services.arguments import Target, targets_among
-from fleetwatch.util.text import plain
+from fleetwatch.util.text import name_list, plain
 
 _STEPS = {
     Remedy.MOVE: "stop it, start it",
@@ -35,6 +36,8 @@ class DrillPlan:
     remedy: Remedy
     evicts: bool
     move_cost: str | None
+    jobs: Sequence[str]  # the fleet's, which may have a member on it
+    currency: str
 
     def __str__(self) -> str:
         machine, fleet = self.machine, self.fleet
@@ -45,12 +48,14 @@ class DrillPlan:
             f"probe it again{ready}.",
             "Any work on it ends, and it is out of work for some minutes.",
         ]
+        if self.jobs:
+            sentences.append(f"If {name_list(self.jobs)} runs on it, that job is interrupted.")
         if self.remedy is Remedy.REBOOT:
             sentences.append(f"It cannot be moved safely, since {machine.why_not}.")
         else:
             sentences.append(f"A move {self.move_cost or 'may wipe its local disks'}.")
         if fleet.hourly_price:
-            sentences.append(f"An hour of it costs {fleet.hourly_price:g}.")
+            sentences.append(f"An hour of it costs {fleet.hourly_price:g} {self.currency}.")
         return plain(" ".join(sentences), 2000)
 
 
@@ -76,7 +81,8 @@ async def plan_drill(name: str, config: Config, deps: Dependencies, *, evicts: b
     if refusal := drill.why_refused(record, remedy, situation):
         raise Refused(plain(f"{machine.name} will not be drilled: {refusal}"))
     cost = None if remedy is Remedy.REBOOT else await provider.move_cost(fleet, [machine])
-    return DrillPlan(fleet, machine, remedy, evicts, cost)
+    jobs = [job.name for job in config.job if job.fleet == fleet.name]
+    return DrillPlan(fleet, machine, remedy, evicts, cost, jobs, config.currency)
 
 
 async def _find(name: str, config: Config, deps: Dependencies) -> MachineRecord:

@@ -187,10 +187,11 @@ class DrillRun:
         has_called = drill.has_made_every_call(events, plan.remedy)
         checks = [*self._check_rights(has_called=has_called), self._probe]
         if events:
-            situation = Situation(self._fleet, self._deps.now())
-            checks += drill.check_steps(events, plan.remedy, situation, evicts=plan.evicts)
+            checks += drill.check_steps(events, plan.remedy, self._fleet, evicts=plan.evicts)
             checks += [*drill.check_outcome(events, plan.remedy), *self._watcher.checks()]
-        is_unfinished = record and (record.order or record.repair or record.unready)
+        is_unfinished = record and (
+            record.order or record.unready or status.is_order_in_progress(record)
+        )
         return DrillResult(
             plan,
             checks,
