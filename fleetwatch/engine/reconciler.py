@@ -183,7 +183,7 @@ class MachineReconciler:
     async def _run_hook(self, hook: Hook) -> None:
         record, fleet_state = self.record, self._fleet_state
         run = self._deps.commands.run_hook(
-            hook, fleet_state.fleet, record.machine, hooks.hook_context(record)
+            hook, fleet_state.fleet, record.machine, hooks.hook_context(record, hook)
         )
         running = fence.spawn(fleet_state.lease, run)
         try:
@@ -452,7 +452,8 @@ def _stage(record: MachineRecord) -> object:
 
 
 def _until_retry(record: MachineRecord, now: float) -> float:
-    times = [part.retry_at for part in (record.repair, record.refusal, record.unready) if part]
+    parts = (record.repair, record.refusal, record.unready, record.cordon)
+    times = [part.retry_at for part in parts if part]
     return min((time - now for time in times if time > now), default=math.inf)
 
 

@@ -8,10 +8,12 @@ from fleetwatch.engine.controllers.commands import CommandController
 from fleetwatch.engine.controllers.comparisons import ComparisonController
 from fleetwatch.engine.controllers.jobs import JobController
 from fleetwatch.engine.controllers.queue_outliers import QueueController
+from fleetwatch.engine.controllers.slurm import SlurmController
 from fleetwatch.engine.controllers.vacancies import VacancyController
 
 CONTROLLERS: tuple[type[Controller], ...] = (
     QueueController,
+    SlurmController,
     ComparisonController,
     CauseController,
     CapacityController,
