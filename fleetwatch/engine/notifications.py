@@ -302,11 +302,11 @@ class _AlertCollector:
         ]
 
     def _offender_entries(self, entries: list[Entry]) -> list[Entry]:
-        at, fleet = self._deps.clock(), self._fleet_state.fleet.name
+        situation, at = self._fleet_state.fleet_situation(), self._deps.clock()
         return [
-            alerts.alert_entry(alerts.offender_alert(entry), fleet, at, at.steady, known_secrets())
+            alerts.alert_entry(alert, situation.fleet.name, at, at.steady, known_secrets())
             for entry in entries
-            if entry["event"] == "machine.repeat_offender"
+            if (alert := alerts.offender_alert(entry, situation))
         ]
 
     async def _current_alerts(self, sees_whole_fleet: bool) -> list[Alert]:

@@ -36,7 +36,9 @@ case "$*" in
   "-q -x" | "-x -q")
     [ -z "$FLEETWATCH_LAB_SMI" ] || sleep "$FLEETWATCH_LAB_SMI"
     exec cat {report} ;;
-  *) echo "The lab's nvidia-smi only knows -q -x."; exit 2 ;;
+  "--query-compute-apps=pid --format=csv,noheader")
+    sed -n 's/.*<pid>\\([0-9]*\\)<.*/\\1/p' {report} ;;
+  *) echo "The lab's nvidia-smi only knows -q -x and the list of compute processes."; exit 2 ;;
 esac
 """
 

@@ -209,8 +209,14 @@ def loss_alert(entry: Entry, record: MachineRecord | None, situation: Situation)
     return Alert(AlertKind.LOST, entry["machine_id"], entry["machine"], reason, entry["machine_id"])
 
 
-def offender_alert(entry: Entry) -> Alert:
-    """For a `machine.repeat_offender` event: it is news once, and not for all 30 days."""
+def offender_alert(entry: Entry, situation: Situation) -> Alert | None:
+    """An alert when a machine becomes a repeat offender, which repairs that work would hide.
+
+    Where faults are not repaired unasked, each of them is an alert already.
+    """
+    is_news = entry["event"] == "machine.repeat_offender" and entry["evidence"]["is_new"]
+    if not (is_news and situation.fleet.mode.repairs_unasked):
+        return None
     machine_id = entry["machine_id"]
     return Alert(
         AlertKind.REPEAT_OFFENDER, machine_id, entry["machine"], entry["reason"], machine_id

@@ -147,6 +147,7 @@ def mark_offenders(
         change = Change(record).set(repeat_faults=faults)
         if worst and faults > record.repeat_faults:
             evidence = {"kind": worst.kind, "id": worst.id, "faults": faults, "codes": worst.codes}
+            evidence["is_new"] = not record.repeat_faults
             change = change.log("machine.repeat_offender", _describe(worst), evidence=evidence)
         yield change
 

@@ -86,6 +86,7 @@ def begin(change: Change, need: Need, now: float, *, drains: bool) -> Change:
         suspects=gpus.suspect_cards(record),
         started_at=record.machine.started_at,
         spoiled_work=has_work_spoiling_fault(record),
+        physical_host=record.physical_host,
         step=steps[0],
         step_began=now,
         unannounced=record.refusal is not None and not need.order,

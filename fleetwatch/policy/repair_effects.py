@@ -21,7 +21,7 @@ from fleetwatch.model.repair import (
     RepairStep,
 )
 from fleetwatch.model.rules import EvidenceSource
-from fleetwatch.policy import gpus, plan, retries, storms
+from fleetwatch.policy import gpus, plan, repair_checks, retries, storms
 from fleetwatch.policy.findings import rule_of
 from fleetwatch.policy.repair_conditions import (
     STOP_TIMEOUT,
@@ -53,6 +53,7 @@ def step_done(change: Change, facts: RepairFacts, reason: str) -> Change:
     if repair.step in (RepairStep.STOP, RepairStep.REDEPLOY) and need.remedy is not Remedy.DOWN:
         change = replace(change, bad_cards=repair.suspects)
     if repair.step is RepairStep.START:
+        change = _owes_checks(change, facts)
         change = _owes_ready(change.set(restarts=()) if need.order else change, facts)
     return change
 
@@ -75,6 +76,10 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
     # A card that could not be read in this boot may be any card.
     now_cards = record.cards if new_boot and not record.has("smi.failed") else ()
     hardware = gpus.compare_cards(repair.cards, now_cards)
+    # The same host proves nothing, since it may have given the machine another of its cards.
+    hosts = {repair.physical_host, record.physical_host}
+    if hardware is gpus.Hardware.UNKNOWN and len(hosts - {None}) > 1:
+        hardware = gpus.Hardware.CHANGED
     change = change.set(refusal=None, block=None).log(
         f"repair.{ending}",
         reason,
@@ -105,6 +110,7 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
     same = (
         moved
         and ending is RepairEnding.FAILED
+        and hardware is not gpus.Hardware.CHANGED
         and gpus.look_like_same_cards(repair.cards, now_cards)
     )
     could_work = not repair.spoiled_work and rule_of(need.code).source is not EvidenceSource.ABSENCE
@@ -183,9 +189,16 @@ def boot_awaited(change: Change, facts: RepairFacts) -> Change:
     # A machine that has never answered gets only one reboot, and this is it, whoever asked.
     is_silent = record.booted_at is None and record.is_unreachable
     for_silence = is_silent or rule_of(facts.repair.need.code).source is EvidenceSource.ABSENCE
-    return _owes_ready(change, facts).set(
+    return _owes_ready(_owes_checks(change, facts), facts).set(
         unanswered_since=facts.now, rebooted_for_silence=for_silence or record.rebooted_for_silence
     )
+
+
+def _owes_checks(change: Change, facts: RepairFacts) -> Change:
+    """A start after an eviction is no repair, so it owes none."""
+    if not facts.repair.need.remedy.is_repair_attempt:
+        return change
+    return repair_checks.require(change, facts.repair.boot_id, facts.situation.fleet)
 
 
 def _owes_ready(change: Change, facts: RepairFacts) -> Change:

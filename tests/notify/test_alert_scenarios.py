@@ -17,6 +17,7 @@ from fleetwatch.engine.engine import Engine
 from fleetwatch.engine.notifications import NotificationDispatcher
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.cloud_events import Actor, CloudEventKind
+from fleetwatch.model.health import Symptom
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.notifications import ALERT_RULES, MAILBOXES, AlertKind
@@ -74,6 +75,16 @@ async def watched(world, *channels, of=None, **keys):
         [watch], Dependencies(*parts), wait_for_leases=True, dispatcher=dispatcher
     ) as engine:
         yield engine
+
+
+@in_fake_world
+async def test_a_repeat_offender_is_told_of_once_though_its_repairs_work(world):
+    vm, channel = world.add(), a_channel()
+    async with watched(world, channel):
+        for _ in range(3):
+            vm.log.append(Symptom("xid.79", "fell off the bus"))
+            await sleep(10 * MINUTE)
+    assert channel.told == [{"attention.repeat_offender": 1}]
 
 
 @pytest.mark.slow

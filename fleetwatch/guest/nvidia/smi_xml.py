@@ -98,7 +98,9 @@ def _read_document(text: str) -> SmiReading:
     # probe detects a missing card.
     if not 0 < len(elements) <= _MAX_GPUS:
         return SmiReading(flaw=f"describes {len(elements)} GPUs")
-    return SmiReading(tuple(read_card(index, element) for index, element in enumerate(elements)))
+    driver = _fact(root, "driver_version")
+    cards = (read_card(index, element) for index, element in enumerate(elements))
+    return SmiReading(tuple(replace(card, driver=driver) for card in cards))
 
 
 def read_card(index: int, gpu: Element) -> Gpu:
@@ -135,6 +137,9 @@ def read_card(index: int, gpu: Element) -> Gpu:
         unreadable=_unreadable(gpu),
         busy=None if processes is None or _text(gpu, "processes") else _has_work(processes),
         utilization=percent(_text(gpu, "utilization/gpu_util")),
+        clock=megahertz(_text(gpu, "clocks/sm_clock")),
+        serial=_fact(gpu, "serial"),
+        vbios=_fact(gpu, "vbios_version"),
         persistent=_SWITCH.get(_text(gpu, "persistence_mode")),
     )
 
@@ -155,6 +160,17 @@ def read_queried_card(index: int, gpu: Element) -> Gpu:
 def percent(text: str) -> int | None:
     number = re.fullmatch(r"(100|[0-9]{1,2}) ?%?", text)
     return int(number[1]) if number else None
+
+
+def megahertz(text: str) -> int | None:
+    number = re.fullmatch(r"([0-9]{1,5}) MHz", text)
+    return int(number[1]) if number else None
+
+
+def _fact(element: Element, path: str) -> str:
+    """A serial or version number. Empty if "N/A" or an error message stands in its place."""
+    text = _text(element, path)
+    return text if re.fullmatch(r"[0-9][0-9A-Za-z.-]*", text) else ""
 
 
 def _counts(gpu: Element, period: str) -> EccCounts:

@@ -13,13 +13,14 @@ GAVE_WAY = "gave_way"  # to work
 BLIND = "blind"  # nvidia-smi could not say whether there is work
 DISTURBED = "disturbed"  # it failed, but work shared the GPUs with it
 
+# The reader ignores SIGTERM, or a check that prints while it cleans up would die of SIGPIPE.
 _RUN = rf"""{LIMIT_FUNCTION}
 printf %s "$name" >/proc/self/comm
 run() {{
     limit "$name" "$seconds" '
         read -r _ _ _ _ _ session _ </proc/self/stat && echo "$session" >"$folder/session"
         {{ sh -c "$command"; echo $? >"$folder/status"; }} 2>&1 |
-            {{ head -c 1000 >"$folder/said"; cat >/dev/null; }}'
+            {{ trap "" TERM; head -c 1000 >"$folder/said"; cat >/dev/null; }}'
     [ $? != 137 ] || [ -s "$folder/status" ] || echo {TIMED_OUT} >"$folder/status"
 }}
 """

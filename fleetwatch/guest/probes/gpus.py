@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest import nvidia
-from fleetwatch.guest.nvidia.smi_xml import percent
+from fleetwatch.guest.nvidia.smi_xml import megahertz, percent
 from fleetwatch.guest.probe import (
     Gauges,
     NoAnswer,
@@ -19,7 +19,7 @@ from fleetwatch.guest.probe import (
     find_lines,
     with_symptom,
 )
-from fleetwatch.model.health import ProbeResult
+from fleetwatch.model.health import Gpu, ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.util.text import duration, plural
 
@@ -91,7 +91,7 @@ function is_kept() {{
     if (in_clocks) {{ in_clocks = !/<\/supported_clocks>/; return 0 }}
     if (/^<supported_clocks>[^<]*<\/supported_clocks>/) return 0
     if (/^<supported_clocks>[ \t\r]*$/) {{ in_clocks = 1; return 0 }}
-    if (index($0, "GPU is lost") || /^<gpu_util>/) return 1
+    if (index($0, "GPU is lost") || /^<(gpu_util|sm_clock)>/) return 1
     if (/^<[a-z0-9_]+>-?[0-9.]+ ({_MEASURES})<\/[a-z0-9_]+>$/) return 0
     return !/^<({_EVER_CHANGING})>[^<]*<\/[a-z_]+>$/
 }}
@@ -213,8 +213,12 @@ fi
 """
 
 _SMI_SHARE = 2 / 3
-_GAUGES = re.compile(r"<gpu_util>[0-9]{1,3} %</gpu_util>|\ntook [0-9]{1,9}(?:\nage [0-9]{1,9})?$")
+_GAUGES = re.compile(
+    r"<gpu_util>[0-9]{1,3} %</gpu_util>|<sm_clock>[0-9]{1,5} MHz</sm_clock>"
+    r"|\ntook [0-9]{1,9}(?:\nage [0-9]{1,9})?$"
+)
 _TIMES = re.compile(r"\ntook ([0-9]{1,9})(?:\nage ([0-9]{1,9}))?$")
+_CLOCK = re.compile(r"<clocks>\s*(?:<graphics_clock>[^<]*</graphics_clock>\s*)?<sm_clock>([^<]*)<")
 _UTILIZATION = re.compile(r"<utilization>\s*<gpu_util>([^<]*)<")
 
 
@@ -295,14 +299,19 @@ def _parse_smi(text: str, result: ProbeResult) -> ProbeResult:
 def _parse_gauges(text: str, result: ProbeResult) -> ProbeResult:
     if times := _TIMES.search(text[-40:]):
         result = replace(result, smi_took=int(times[1]), gpus_age=int(times[2] or 0))
-    utilizations = [_UTILIZATION.search(card) for card in text.split("</gpu>")[:-1]]
-    if result.gpus is None or len(utilizations) != len(result.gpus):
+    cards = text.split("</gpu>")[:-1]
+    if result.gpus is None or len(cards) != len(result.gpus):
         return result
-    gpus = (
-        replace(gpu, utilization=percent(utilization[1]) if utilization else None)
-        for gpu, utilization in zip(result.gpus, utilizations, strict=True)
+    return replace(result, gpus=tuple(map(_with_gauges, result.gpus, cards)))
+
+
+def _with_gauges(gpu: Gpu, card: str) -> Gpu:
+    utilization, clock = _UTILIZATION.search(card), _CLOCK.search(card)
+    return replace(
+        gpu,
+        utilization=percent(utilization[1]) if utilization else None,
+        clock=megahertz(clock[1]) if clock else None,
     )
-    return replace(result, gpus=tuple(gpus))
 
 
 def _smi_unanswered(seconds: int, why: NoAnswer, result: ProbeResult) -> ProbeResult:

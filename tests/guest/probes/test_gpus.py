@@ -131,3 +131,11 @@ def test_a_hung_nvlink_query_does_not_lose_the_report(guest):
     guest.install("nvidia-smi", f"if [ $1 = nvlink ]; then {guest.hang}; else echo '{REPORT}'; fi")
     result = guest.probe(ssh={"probe_timeout": "3s"})
     assert (len(result.gpus), codes(result)) == (2, ["probe.part_lost"])
+
+
+def test_a_cards_clock_is_its_present_one_and_moves_without_a_new_parse(guest, captures):
+    report = (captures / "gpu/smi-xml/h100-8gpu-580.xml").read_text()
+    first = show(guest, report.encode()).gpus[0]
+    later = show(guest, report.replace("<sm_clock>345 ", "<sm_clock>1755 ").encode()).gpus[0]
+    assert (first.clock, later.clock, later.serial) == (345, 1755, "1650000000001")
+    assert (later.driver[:4], later.volatile is first.volatile) == ("580.", True)

@@ -6,7 +6,7 @@ from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.jobs import EndCause, JobPhase, UnsearchedMachine
 from fleetwatch.policy.jobs import placement
 from fleetwatch.policy.jobs.situation import JobUpdate, SearchProgress
-from tests.policy.builders import NOW, a_failure
+from tests.policy.builders import NOW, a_failure, a_record
 from tests.policy.jobs.builders import (
     BAD_GPU,
     BOOTING,
@@ -46,6 +46,11 @@ from tests.policy.jobs.builders import (
         machines=[EVICTED] * 2 + [GOOD] + [EVICTED] * 7 + [GOOD],
     ),
     case("one with a warning comes last", ["vm1", "vm2"], machines=[WARNED, GOOD, GOOD]),
+    case(
+        "a repeat offender comes later still",
+        ["vm2", "vm1"],
+        machines=[a_record(repeat_faults=2), WARNED, GOOD],
+    ),
     case(
         "a head that survives stays the head",
         ["vm2", "vm0"],
