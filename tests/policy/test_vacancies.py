@@ -143,6 +143,8 @@ def test_whether_a_deletion_is_ours(record, ours):
             situation(launching(), holds=[Hold("tiles", None, "ann")]),
             "hold",
         ),
+        "in restart mode": (vacant(), situation(launching(mode="restart")), None),
+        "in ask mode, unasked": (vacant(), situation(launching(mode="ask")), None),
         "not in observe mode": (vacant(), situation(launching(mode="observe")), "observe"),
         "unless a person had it replaced": (
             vacant(Cause.REPLACED, ordered=True),

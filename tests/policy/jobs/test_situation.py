@@ -14,6 +14,8 @@ def an_update(ordered=False, is_removed=False, **situation):
 
 @table(
     case("nothing in repair mode", None),
+    case("nothing in restart mode", None, fleet={"mode": "restart"}),
+    case("nothing in ask mode", None, fleet={"mode": "ask"}),
     case("observe mode", "observe", fleet=OBSERVE),
     case("not observe mode, after a start", None, fleet=OBSERVE, ordered=True),
     case("a dry run, even after a start", "observe", within={"dry_run": True}, ordered=True),
