@@ -195,6 +195,8 @@ class Fleet(Inherited, ProbeSettings):
     cordon: Text | None = None
     uncordon: Text | None = None
     restart_if: Text | None = None
+    idle_after: Duration = 1800
+    on_idle: Literal["show", "down"] = "show"
     on_event: Text | None = None
     on_event_for: Annotated[tuple[Text, ...], OneOrMore] = ("*",)
     hook_timeout: Duration = 60

@@ -37,6 +37,7 @@ from fleetwatch.policy import (
     plan,
     storms,
 )
+from fleetwatch.policy.jobs.situation import has_unfinished_job
 from fleetwatch.policy.listings import GONE_AT, ListedMachine
 from fleetwatch.policy.situation import Peers, Restrictions, Situation
 from fleetwatch.policy.slow_gpus import ClockReading
@@ -499,6 +500,7 @@ class FleetState:
         return counts, entered
 
     def _update_job_members(self) -> None:
+        self.peers.has_unfinished_job = has_unfinished_job(self.fleet, self._jobs)
         generations = [job.generation for job in self._jobs.values() if job.generation]
         # If a machine is in several jobs, one with `restart = "all"` sorts last, and so wins.
         generations.sort(key=lambda generation: generation.restart == "all")

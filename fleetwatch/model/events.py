@@ -115,6 +115,8 @@ SENTENCES = {
     "machine.left": "has left the fleet: {reason}",
     "machine.repinned": "will have its next host key pinned: {reason}",
     "machine.repeat_offender": "is a repeat offender: {reason}",
+    "machine.idle": "is idle: {reason}",
+    "machine.idle_over": "is no longer idle: {reason}",
     "machine.parked": "is parked: {reason}",
     "machine.unparked": "is no longer parked: {reason}",
     "machine.job_requeued": "has lost a job: {reason}",

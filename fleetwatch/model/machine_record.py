@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fleetwatch.model.approvals import Approval
+from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.cordons import Cordon
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.faults import FaultRecord
@@ -16,6 +17,7 @@ from fleetwatch.model.health import (
     most_urgent,
     worst_verdict,
 )
+from fleetwatch.model.idleness import CpuSample, IdleStop, Lull
 from fleetwatch.model.machine import Machine, Power, StopCause, StopRecord
 from fleetwatch.model.orders import Order
 from fleetwatch.model.repair import Attempt, Block, Card, Refusal, Repair
@@ -158,6 +160,7 @@ class RestartCheck:
 
     given: bool
     at: float
+    is_unclear: bool = False  # it timed out, or exited with neither 0 nor 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +213,8 @@ class MachineRecord:
     busy: bool | None = None  # whether work runs on its GPUs; stored only while it has a fault
     new_boot: NewBoot | None = None
     idle_wait: IdleWait | None = None
+    lull: Lull | None = None
+    cpu_sample: CpuSample | None = None  # only of a machine with no GPU
     awaits_peers: bool = False  # its evidence counts only after its peers have been probed
     boot_took: float = 0  # the longest that any of its boots was seen to take to answer SSH
     host_failing_since: float | None = None  # by the cloud's check
@@ -238,6 +243,7 @@ class MachineRecord:
     order: Order | None = None
     approval: Approval | None = None  # in ask mode, until its repair ends or it lapses
     down: bool = False  # it was ordered down, and stays off until someone starts it
+    idle_stop: IdleStop | None = None  # with `down`: it was `on_idle` that ordered it
     block: Block | None = None  # the last one logged, so that it is logged once
 
     @property
@@ -265,6 +271,30 @@ class MachineRecord:
             return self.repair.owes_start
         our_outage = self.outage is not None and self.outage.since <= self.ours_until
         return our_outage or bool(self.parking and self.parking.off)
+
+    @property
+    def idle_since(self) -> float | None:
+        """When its work ended, if that was at least `idle_after` ago."""
+        lull = self.lull
+        is_idle = lull and lull.is_idle and lull.boot_id == self.boot_id and self.is_fit
+        return lull.since if lull and is_idle else None
+
+    @property
+    def is_idle(self) -> bool:
+        return self.idle_since is not None
+
+    @property
+    def is_stopping_for_idleness(self) -> bool:
+        return self.repair is not None and self.repair.need.is_idle_stop
+
+    @property
+    def is_stopped_for_idleness(self) -> bool:
+        """False again if the cloud's records show that a person has stopped it since."""
+        if self.idle_stop is None:
+            return False
+        stop = self.outage.stop if self.outage else None
+        is_later = stop and (stop.logged_at or 0) > self.idle_stop.at
+        return not (stop and is_later and stop.actor is Actor.PERSON)
 
     @property
     def is_drained(self) -> bool:

@@ -29,6 +29,7 @@ class AlertKind(StrEnum):
     STUCK = "stuck"
     WAITING = "waiting"
     REPEAT_OFFENDER = "repeat_offender"
+    IDLE = "idle"
     FLEET = "fleet"
     CHANNEL = "channel"
 
@@ -60,6 +61,7 @@ ALERT_RULES = {
     AlertKind.STUCK: AlertRule(6, "stuck"),
     AlertKind.WAITING: AlertRule(0, "waiting for idle"),
     AlertKind.REPEAT_OFFENDER: AlertRule(0, "failing repeatedly"),
+    AlertKind.IDLE: AlertRule(1, "idle and left on"),
     AlertKind.FLEET: AlertRule(1, "trouble with the fleet"),
     AlertKind.CHANNEL: AlertRule(0, "dead channel"),
 }

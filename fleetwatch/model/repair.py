@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.health import Evidence, Urgency
+from fleetwatch.model.idleness import IDLE
 from fleetwatch.model.machine import Action
 from fleetwatch.model.orders import Order
 
@@ -93,6 +94,10 @@ class Need:
     evidence: Evidence = field(default_factory=dict)
     order: Order | None = None  # set if a person asked for it
     urgency: Urgency | None = None  # of the fault to be repaired
+
+    @property
+    def is_idle_stop(self) -> bool:
+        return self.code == IDLE and self.remedy is Remedy.DOWN
 
 
 @dataclass(frozen=True, slots=True)

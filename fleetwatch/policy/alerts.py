@@ -143,6 +143,10 @@ def _machine_alert_kind(record: MachineRecord, situation: Situation) -> AlertKin
         return AlertKind.SUSPENDED if is_suspended else AlertKind.OWED
     if situation.hold or block is BlockCode.HOLD:
         return None  # a person is dealing with it
+    if record.is_stopped_for_idleness and not repair:
+        return AlertKind.LEFT_OFF
+    if record.is_idle and not (repair or block):
+        return AlertKind.IDLE
     if block is BlockCode.BUSY and not repair:
         since = record.idle_wait.since if record.idle_wait else situation.now
         return AlertKind.WAITING if situation.now >= since + idle.ALERT_AFTER else None

@@ -8,11 +8,21 @@ from dataclasses import replace
 
 from fleetwatch.model.events import Change
 from fleetwatch.model.hooks import Hook
+from fleetwatch.model.idleness import IDLE, IdleStop
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.machine_record import MachineRecord, PendingReady
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import Block, BlockCode, Need, Remedy, Repair
-from fleetwatch.policy import approvals, causes, cordons, guards, hooks, plan, repair_effects
+from fleetwatch.policy import (
+    approvals,
+    causes,
+    cordons,
+    guards,
+    hooks,
+    on_idle,
+    plan,
+    repair_effects,
+)
 from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.situation import Situation
 
@@ -46,6 +56,12 @@ def _act_on_need(change: Change, situation: Situation) -> Change:
     if reviews_parking and not guards.check_hold(change.record, situation):
         change = plan.review_parking(change, fleet, situation.now)
     need = plan.find_need(change.record, fleet, situation.now)
+    if need is None:
+        if on_idle.is_restart_if_due(change.record, situation):
+            return replace(change, hook=Hook.RESTART_IF)
+        if on_idle.is_answer_outdated(change.record, situation):
+            change = change.set(consent=None)
+        need = on_idle.find_need(change.record, situation)
     # A machine that the fleet no longer selects stays with us only for a start that we owe it.
     if need is None or not (need.remedy is Remedy.RESUME or fleet.selects(machine)):
         return change.set(block=None, refusal=None)
@@ -90,7 +106,7 @@ def _begin(change: Change, need: Need, situation: Situation) -> Change:
         change = change.set(unready=PendingReady(drained=True))
     if need.order:
         change = change.set(down=False)
-    elif need.remedy is Remedy.START and not plan.may_be_evicted(record):
+    elif need.remedy is Remedy.START and need.code != IDLE and not plan.may_be_evicted(record):
         change = change.set(restarts=(*plan.recent_restarts(record, now), now))
     if need.order or record.refusal is None:
         change = repair_effects.log_planned(change, need, "order" if need.order else "repair")
@@ -159,6 +175,8 @@ def _intend(change: Change, situation: Situation) -> Change:
         change = change.set(new_key_until=now + causes.NEW_HOST_KEY_WINDOW)
     if repair.need.remedy is Remedy.DOWN:
         change = change.set(parking=None)
+    if repair.need.is_idle_stop:
+        change = change.set(idle_stop=IdleStop(repair.began, bool(situation.fleet.restart_if)))
     return replace(change, call=action)
 
 

@@ -143,6 +143,8 @@ def has_hold_tag(machine: Machine) -> bool:
 
 def check_mode(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
     """Whether the fleet's mode allows this remedy. Only some take a running machine out of work."""
+    if need.is_idle_stop and not situation.fleet.mode.repairs_unasked:
+        return Block(BlockCode.OBSERVE, f"the fleet is in {situation.fleet.mode} mode")
     if need.order or not need.remedy.is_limited:
         return check_observe_mode(situation, ordered=need.order is not None)
     if block := check_may_repair(situation):

@@ -14,7 +14,8 @@ from fleetwatch.policy import repair as repairs
 from fleetwatch.policy.findings import has_work_spoiling_fault
 from fleetwatch.policy.situation import Situation
 
-_YES_LASTS = 15  # seconds that a yes from `restart_if` is valid; a no lasts one `interval`
+# Seconds for which an answer of `restart_if` allows a call. One that forbids it lasts an interval.
+_ANSWER_LASTS = 15
 
 
 def outside_repairs(change: Change, situation: Situation) -> Change:
@@ -87,10 +88,14 @@ def check_restart_if(
     record: MachineRecord, need: Need, situation: Situation
 ) -> Hook | Block | None:
     """Return the hook if it must run first, a block if it said no, or None to go ahead."""
+    if need.is_idle_stop and situation.fleet.restart_if:
+        # Any answer but a no has already ended the need. The no must be recent.
+        is_recent = record.consent and situation.now < record.consent.at + _ANSWER_LASTS
+        return None if is_recent else Hook.RESTART_IF
     if need.remedy is not Remedy.START or need.order or not situation.fleet.restart_if:
         return None
     consent = record.consent
-    lasts = _YES_LASTS if consent and consent.given else situation.fleet.interval
+    lasts = _ANSWER_LASTS if consent and consent.given else situation.fleet.interval
     if consent is None or situation.now >= consent.at + lasts:
         return Hook.RESTART_IF
     return None if consent.given else Block(BlockCode.RESTART_IF, "restart_if said no")
@@ -147,8 +152,9 @@ def after_hook(
         return cordons.after_hook(record, hook, result, situation)
     change, unready = Change(record), record.unready
     if hook is Hook.RESTART_IF:
-        change = change.set(consent=RestartCheck(result.succeeded, situation.now))
-        if record.consent and record.consent.given == result.succeeded:
+        answer = RestartCheck(result.succeeded, situation.now, result.status not in (0, 1))
+        change = change.set(consent=answer)
+        if record.consent and replace(record.consent, at=answer.at) == answer:
             return change
     elif hook is Hook.DRAIN:
         if unready and result.succeeded:

@@ -70,6 +70,12 @@ def why_work_ends(record: MachineRecord) -> str | None:
     return "it may be in use, but has waited for max_wait"
 
 
+def was_long_unwatched(situation: Situation) -> bool:
+    """Whether what an earlier process saw of the machines' use is too old to build on."""
+    peers = situation.peers
+    return (peers.listed_before or situation.now) < peers.watched_since - _LONGEST_GAP
+
+
 def second_probe_delay(fleet: Fleet) -> float:
     return min(_SECOND_PROBE_AFTER, fleet.interval)
 
@@ -89,8 +95,7 @@ def after_probe(
         return IdleWait(wait.since)
 
     peers, busy = situation.peers, is_busy(result)
-    was_long_unwatched = (peers.listed_before or now) < peers.watched_since - _LONGEST_GAP
-    if was_long_unwatched and (wait.idle_since or now) < peers.watched_since:
+    if was_long_unwatched(situation) and (wait.idle_since or now) < peers.watched_since:
         wait = replace(wait, idle_since=None, due_since=None)
     wait = replace(
         wait,

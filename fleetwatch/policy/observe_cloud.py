@@ -139,7 +139,7 @@ def _may_leave(record: MachineRecord, machine: Machine, fleet: Fleet, now: float
     """A machine that the fleet no longer selects stays in it while we owe the machine anything."""
     owed_hook = (record.is_drained and fleet.ready) or (record.cordon and fleet.has_uncordon)
     is_owed = record.repair or record.owed_start or now < record.ours_until or owed_hook
-    return not (is_owed or fleet.selects(machine))
+    return not (is_owed or record.is_stopped_for_idleness or fleet.selects(machine))
 
 
 def _leave(change: Change, *, is_news: bool = True) -> Change:
@@ -210,6 +210,7 @@ def _begin_boot(change: Change, now: float, lags: Lags, *, is_dated: bool) -> Ch
         parking=parking,
         consent=None,
         down=False,
+        idle_stop=None,
         ours_until=ours_until,
     )
 

@@ -15,6 +15,7 @@ from fleetwatch.policy import (
     fleet_counts,
     gpus,
     idle,
+    idleness,
     log_symptoms,
     repair_checks,
     storms,
@@ -48,6 +49,7 @@ def apply_probe(
     verdict = worst_verdict(findings)
     faulty_since = record.faulty_since if record.faults else now
     change = _note_use(_note_gpus(change, result), result, situation)
+    change = idleness.after_probe(change, result, situation)
     change = change.set(faulty_since=faulty_since if verdict.is_fault else None)
     change = faults.note_fault(change, result, now)
 

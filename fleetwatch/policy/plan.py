@@ -216,6 +216,8 @@ def _is_worth_stopping(record: MachineRecord) -> bool:
 
 def accept_order(record: MachineRecord, order: Order) -> Change:
     change = Change(record).set(order=order, refusal=None, block=None)
+    if order.kind is OrderKind.DOWN:
+        change = change.set(idle_stop=None)  # from now on it is off by their choice
     is_up = order.kind is OrderKind.UP
     return change.set(vouched_at=order.at, undone_stop=None) if is_up else change
 

@@ -338,6 +338,10 @@ TRANSITIONS: tuple[Transition, ...] = (
         to=RepairEnding.CANCELLED, reason="work has begun on it, which survives this fault"),
     Transition(
         steps=_OPENING_STEPS, powers=[Power.RUNNING],
+        when=[RepairFacts.is_untouched, RepairFacts.is_idle_stop_unwanted],
+        to=RepairEnding.CANCELLED, reason="it is no longer to be stopped for idleness"),
+    Transition(
+        steps=_OPENING_STEPS, powers=[Power.RUNNING],
         when=[RepairFacts.is_untouched, RepairFacts.fault_is_gone],
         to=RepairEnding.CANCELLED, reason="the fault no longer shows"),
 

@@ -6,11 +6,12 @@ from fleetwatch.config.settings import Lags
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.health import Finding, Urgency, Verdict
+from fleetwatch.model.idleness import IDLE
 from fleetwatch.model.machine import Power, StopCause, StopRecord
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.repair import STEPS, Block, CallState, Remedy, Repair, RepairStep
-from fleetwatch.policy import evidence, guards, plan
+from fleetwatch.policy import evidence, guards, on_idle, plan
 from fleetwatch.policy.findings import spoils_work
 from fleetwatch.policy.retries import RETRY_LIMITS
 from fleetwatch.policy.situation import Situation
@@ -83,6 +84,9 @@ class RepairFacts:
         order = self.repair.need.order
         return bool(order and order.drill and self.now > order.drill.begin_by)
 
+    def is_idle_stop_unwanted(self) -> bool:
+        return self.repair.need.is_idle_stop and not self.has_grounds()
+
     def has_no_order(self) -> bool:
         return self.record.order is None
 
@@ -103,6 +107,9 @@ class RepairFacts:
     def has_grounds(self) -> bool:
         """There is still a reason for the repair."""
         record, repair = self.record, self.repair
+        if repair.need.is_idle_stop:
+            may_stop = self.situation.fleet.mode.repairs_unasked
+            return may_stop and on_idle.is_stop_wanted(record, self.situation)
         just_drained = not repair.has_touched and self.now < repair.step_began + _GROUNDS_LAST
         # A drain may hide a fault. But a code that still shows as a warning is no longer a fault.
         may_be_hidden = just_drained and not record.has(repair.need.code)
@@ -173,10 +180,11 @@ class RepairFacts:
         """The stop has taken too long, or the reason for it has gone."""
         record = self.record
         has_cause = self.repair.need.order or record.undone_stop or not record.is_fit
+        has_cause = has_cause or (self.repair.need.is_idle_stop and self.has_grounds())
         return self.step_is_overdue() or not (has_cause and self.is_selected())
 
     def is_to_start_again(self) -> bool:
-        return self.repair.need.remedy is not Remedy.DOWN
+        return self.repair.need.remedy is not Remedy.DOWN or self.repair.need.is_idle_stop
 
     def is_fit(self) -> bool:
         return self.record.is_fit
@@ -205,6 +213,8 @@ class RepairFacts:
 
     def is_to_stay_off(self) -> bool:
         """The fleet's `restart` setting does not want it started."""
+        if self.repair.need.code == IDLE:
+            return not on_idle.is_start_wanted(self.record, self.situation)
         return plan.need_to_restart(self.record, self.situation.fleet) is None
 
     def halted_itself(self) -> bool:
@@ -288,6 +298,8 @@ class RepairFacts:
 
     @property
     def why_off(self) -> str:
+        if self.repair.need.code == IDLE:
+            return "it is no longer wanted for work"
         restart = self.situation.fleet.restart
         return self.stop.detail if self.stop else f'restart = "{restart}" leaves it off'
 

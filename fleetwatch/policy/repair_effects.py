@@ -94,7 +94,10 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
     if need.order and (need.remedy is not Remedy.DOWN or ending is RepairEnding.FAILED):
         conclude = plan.complete_order if ending is RepairEnding.SUCCEEDED else plan.fail_order
         change = conclude(change, need.order, reason)
-    if need.code == plan.UNDONE_STOP and ending is RepairEnding.FAILED:
+    if need.is_idle_stop and record.idle_stop:
+        is_off = record.machine.power in plan.OFF
+        change = change.set(down=True) if is_off else change.set(idle_stop=None)
+    if (need.code == plan.UNDONE_STOP or need.is_idle_stop) and ending is RepairEnding.FAILED:
         failure = replace(repair.failure or _NO_EFFECT, retry_after=_WAIT_FOR_A_PERSON)
         change = change.set(refusal=Refusal(failure, 1, facts.now + _WAIT_FOR_A_PERSON))
     if record.parking and need.remedy is Remedy.PARK and repair.has_touched:
@@ -132,6 +135,8 @@ def refused(change: Change, facts: RepairFacts) -> Change:
     )
     if repair.step is RepairStep.REDEPLOY:
         change = change.set(new_key_until=0)
+    if repair.need.is_idle_stop:
+        change = change.set(idle_stop=None)
     is_news = last is None or last.failure.code != failure.code
     if is_news and not failure.is_own_rate_limit:
         change = log_failure(change, repair, failure)
@@ -156,7 +161,8 @@ def call_given_up(change: Change, facts: RepairFacts) -> Change:
 def stop_overtaken(change: Change, facts: RepairFacts) -> Change:
     """Someone else restarted the machine, but our stop may still land."""
     repair = facts.repair
-    may_land = repair.call is not CallState.NONE and repair.owes_start
+    is_ours = repair.owes_start or repair.need.is_idle_stop
+    may_land = repair.call is not CallState.NONE and is_ours
     return change.set(ours_until=repair.called_at + STOP_TIMEOUT) if may_land else change
 
 

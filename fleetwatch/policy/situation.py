@@ -18,6 +18,7 @@ class Peers:
 
     records: Mapping[str, MachineRecord] = field(default_factory=dict)
     jobs: Mapping[str, str] = field(default_factory=dict)  # by machine id: its job's `restart`
+    has_unfinished_job: bool = False  # one that runs, or waits to
     are_jobs_known: bool = True  # False until the machines have been searched for running jobs
     was_slurm_asked: bool = True  # False until this process has tried to read Slurm's nodes
     probed_at: float = 0  # when the latest finished round of probes began

@@ -15,7 +15,7 @@ from fleetwatch.model.jobs import JobOrder, JobRecord, MemberStage
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import BlockCode, CallState, Need, Remedy, Repair, RepairStep
-from fleetwatch.policy import approvals, cordons, guards, listings, plan, retries, slurm
+from fleetwatch.policy import approvals, cordons, guards, listings, on_idle, plan, retries, slurm
 from fleetwatch.policy.disruption_budget import awaits_capacity
 from fleetwatch.policy.evictions import STILL_BILLED
 from fleetwatch.policy.situation import Situation
@@ -85,6 +85,9 @@ def machine_status(record: MachineRecord, situation: Situation) -> MachineStatus
 
 def abandoned_status(record: MachineRecord) -> MachineStatus:
     """For a machine that we left off or drained, in a fleet that is no longer in the config."""
+    if record.is_stopped_for_idleness:
+        gone = f"stopped for idleness, but fleet {record.fleet} is no longer in the config"
+        return MachineStatus(record, True, f"{gone}; put it back, and run `up` or `down` on it")
     owed = "stopped by fleetwatch and owed a start"
     if not record.owed_start and record.cordon:
         owed = "cordoned by fleetwatch and owed an uncordon"
@@ -109,6 +112,9 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
     if record.is_fit and (of_node := slurm.node_condition(record, situation.fleet)):
         warnings = [finding.message for finding in record.findings or ()]
         return of_node[0], "; ".join([of_node[1], *warnings[:1]])
+    if record.is_idle:
+        needs_attention, note = on_idle.status_of_idle(record, situation)
+        return needs_attention, f"{record.findings[0].message}; {note}" if record.findings else note
     if record.verdict:
         if record.findings is None:
             return True, "not probed yet"
@@ -120,6 +126,8 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
         and situation.now > record.power_since + _STUCK_AFTER
     ):
         return True, f"it has been {power} for {duration(situation.now - record.power_since)}"
+    if record.is_stopped_for_idleness:
+        return on_idle.status_of_stopped(record, situation.fleet)
     if record.down:
         return False, "down by order"
     if power is Power.HALTED:

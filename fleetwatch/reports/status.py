@@ -125,7 +125,7 @@ def state_since(record: MachineRecord) -> float | None:
         return record.outage.since if record.outage.witnessed else None
     if record.faults:
         return record.faulty_since
-    return record.booting_since
+    return record.idle_since or record.booting_since
 
 
 async def _fleet_status(
@@ -271,7 +271,9 @@ def machine_json(status: MachineStatus) -> dict[str, Any]:
         "note": status.note,
         "owed_start": record.owed_start,
         "parked": record.parking is not None,
-        "down": record.down,
+        "down": record.down and not record.is_stopped_for_idleness,
+        "idle": record.is_idle,
+        "stopped_for_idleness": record.is_stopped_for_idleness,
         "drained": record.is_drained,
         "cordoned": record.cordon is not None,
         "slurm": node and {"node": node.name, "state": node.state, "reason": node.reason or None},

@@ -200,7 +200,15 @@ def _group_note(group: Sequence[MachineStatus], first: str) -> str:
 
 
 def status_summary(machines: Sequence[MachineStatus]) -> str:
-    return verdict_summary([machine.record for machine in machines])
+    records = [machine.record for machine in machines]
+    idle = sum(record.is_idle for record in records)
+    stopped = sum(record.is_stopped_for_idleness for record in records)
+    parts = (
+        verdict_summary(records),
+        idle and f"{idle:,} idle",
+        stopped and f"{stopped:,} stopped for idleness",
+    )
+    return ". ".join(str(part) for part in parts if part)
 
 
 def verdict_summary(records: Sequence[MachineRecord]) -> str:

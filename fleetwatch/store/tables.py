@@ -167,10 +167,15 @@ def intends_a_call(db: Transaction, records: Iterable[MachineRecord]) -> bool:
 def owed_or_drained(db: Transaction, fleet: str) -> list[MachineRecord]:
     # The LIKE is only an optimisation: it avoids decoding records that cannot match.
     query = """SELECT record FROM machines WHERE fleet = ?
-        AND (owed_start = 1 OR (departed = 0 AND (record LIKE ? OR record LIKE ?)))"""
-    rows = db.execute(query, (fleet, '%"drained":%', '%"cordon":%'))
+        AND (owed_start = 1
+            OR (departed = 0 AND (record LIKE ? OR record LIKE ? OR record LIKE ?)))"""
+    rows = db.execute(query, (fleet, '%"drained":%', '%"cordon":%', '%"idle_stop":%'))
     records = (decode(MACHINE_RECORD, text) for (text,) in rows)
-    return [record for record in records if record.owed_start or record.is_drained or record.cordon]
+    return [
+        record
+        for record in records
+        if record.owed_start or record.is_drained or record.cordon or record.is_stopped_for_idleness
+    ]
 
 
 def prune_machines(db: Transaction, before: float) -> None:

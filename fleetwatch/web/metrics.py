@@ -34,6 +34,8 @@ _TOTALS = {
     "parked": "Machines that repairs did not cure.",
     "resting": "Parked machines that are off on purpose, and so are owed a start only later.",
     "held": "Machines that a person has put on hold.",
+    "idle": "Machines that are fit for work, and have done none for idle_after.",
+    "stopped_for_idleness": "Machines that on_idle has stopped.",
 }
 
 

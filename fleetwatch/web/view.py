@@ -36,7 +36,17 @@ from fleetwatch.util.log import log
 from fleetwatch.web.replies import EncodedBody, compact_json
 
 STATES = (*(verdict.value for verdict in Verdict), "repairing", "evicted", "off")
-_TOTALS = ("machines", "fit_for_work", "needs_attention", "owed_start", "parked", "resting", "held")
+_TOTALS = (
+    "machines",
+    "fit_for_work",
+    "needs_attention",
+    "owed_start",
+    "parked",
+    "resting",
+    "held",
+    "idle",
+    "stopped_for_idleness",
+)
 
 STORE_TIMEOUT = 5.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0

@@ -281,6 +281,8 @@ def is_seen_off(record: MachineRecord) -> bool:
 def is_put_down(record: MachineRecord) -> bool:
     """Whether a person stopped the machine, through fleetwatch or through its cloud."""
     order, repair = record.order, record.repair
+    if not order and (record.is_stopped_for_idleness or record.is_stopping_for_idleness):
+        return False  # a job that needs it has it started
     if record.down or (order and order.kind is OrderKind.DOWN):
         return True
     if repair or record.owed_start:

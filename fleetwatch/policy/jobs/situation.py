@@ -18,6 +18,13 @@ FINAL_PHASES = (JobPhase.DONE, JobPhase.FAILED, JobPhase.STOPPED)
 _REMOVED = Block(BlockCode.REMOVED, "it is no longer in the config, and is never relaunched")
 
 
+def has_unfinished_job(fleet: Fleet, jobs: Mapping[str, JobRecord]) -> bool:
+    """Whether any job of the fleet may be running, or waits to. One with no record yet waits."""
+    records = (jobs.get(spec.name) for spec in fleet.supervised)
+    waits = any(job is None or job.phase not in FINAL_PHASES for job in records)
+    return waits or any(job.may_be_running for job in jobs.values())
+
+
 @dataclass(frozen=True, slots=True)
 class SearchProgress:
     """How far this process has got with searching the fleet's machines for launches."""

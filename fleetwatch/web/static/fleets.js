@@ -41,6 +41,9 @@ function drawHeader(card, fleet) {
   const size = fleet.stale ? count(machines, "machine") : `${fit.toLocaleString()} of ${machines.toLocaleString()} fit for work`;
   const tags = [fleet.cloud, `${fleet.mode} mode`];
   if (fleet.holds.some((hold) => !hold.machine_id)) tags.push("on hold");
+  const { idle, stopped_for_idleness: stopped } = fleet.totals;
+  if (idle) tags.push(`${idle.toLocaleString()} idle`);
+  if (stopped) tags.push(`${stopped.toLocaleString()} stopped for idleness`);
   draw(card.header, [tags, size, listed, fleet.stale, fleet.holder], () => [
     h("h2.name", {}, fleet.name),
     ...tags.map((tag) => h("span.tag", {}, tag)),
@@ -69,7 +72,7 @@ function tile(machine, dense, isFirst) {
   if (dense) return h("button.tile", attributes, icon(state));
   // There is room for a word and a number. Health is the one word that can be spared.
   let word = state === machine.verdict && machine.urgency === "idle" ? `${state}, idle` : state;
-  if (state === "healthy") word = machine.held ? "on hold" : load == null ? state : "";
+  if (state === "healthy") word = machine.held ? "on hold" : machine.idle ? "idle" : load == null ? state : "";
   const jobs = word ? load && load.toLocaleString() : count(load, "job");
   return h("button.tile", attributes,
     h("span.name", {}, plain(machine.name)),

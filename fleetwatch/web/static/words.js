@@ -35,9 +35,11 @@ export const dated = format({ month: "short", day: "numeric", hour: "2-digit", m
 /** Control and direction marks from a guest or a cloud could make a name read as another. */
 export const plain = (text) => String(text).replace(/\s+/g, " ").replace(/[\p{Cc}\p{Cf}]/gu, "?");
 
+export const idleness = (machine) => (machine.idle ? "idle" : machine.stopped_for_idleness ? "stopped for idleness" : "");
+
 export function describe(machine) {
   const load = machine.jobs_in_flight ? `${count(machine.jobs_in_flight, "job")} in flight` : "";
   const state = machine.urgency === "idle" ? stateOf(machine) : STATES[machine.state];
-  const parts = [state, load, machine.held && "on hold", machine.stale && "stale"];
+  const parts = [state, idleness(machine), load, machine.held && "on hold", machine.stale && "stale"];
   return `${plain(machine.name)}: ${parts.filter(Boolean).join(", ")}`;
 }
