@@ -167,6 +167,8 @@ class Vm:
     changed_at: float
     ssh_up_at: float | None = None
     work: int | None = None  # the percentage of its GPUs that a job uses, if one runs
+    # When it was given a host and when it gave one up, in turn. It is billed in between.
+    host_changes: list[float] = field(default_factory=list)
 
     # Faults that a test has arranged. Each number is how many starts or boots are affected.
     bad_landings: int = 0
@@ -174,6 +176,11 @@ class Vm:
     silent_boots: int = 0
     stop_hangs: bool = False  # a requested stop never ends, unless it is forced
     quirks: set[Quirk] = field(default_factory=set)
+
+    def billed_hours(self, since: float, until: float) -> float:
+        """How long it had a host between two times, by the lab's own count."""
+        times = [min(max(at, since), until) for at in (*self.host_changes, until)]
+        return sum(end - start for start, end in zip(times[::2], times[1::2], strict=False)) / 3600
 
     @property
     def gpus(self) -> int:

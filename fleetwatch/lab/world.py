@@ -164,10 +164,14 @@ class World:
         self._allocate(vm)
 
     def _allocate(self, vm: Vm) -> None:
+        if not vm.allocated:
+            vm.host_changes.append(time.time())
         vm.allocated = True
         vm.public_address = str(_FIRST_PUBLIC_ADDRESS + next(self._public_addresses_given))
 
     def _release(self, vm: Vm) -> None:
+        if vm.allocated:
+            vm.host_changes.append(time.time())
         vm.allocated = False
         vm.unavailable_since = None
         vm.public_address = None

@@ -25,6 +25,8 @@ from fleetwatch.reports.timeline import (
     TimelineState,
     timelines,
 )
+from fleetwatch.reports.usage.goodput import Goodput, job_goodputs
+from fleetwatch.reports.usage.idleness import idle_seconds
 from fleetwatch.reports.usage.modes import WouldHaveDone, higher_modes
 from fleetwatch.reports.usage.offenders import read_faults
 from fleetwatch.reports.usage.support import Fact, support_facts
@@ -62,6 +64,10 @@ class Figures:
     halted: float = 0  # seconds that were billed while a person had the machine shut down
     cost: float | None = None  # of `broken`, where there is a price
     halted_cost: float | None = None
+    billed: float = 0  # all the seconds on a host
+    spend: float | None = None
+    idle: float = 0  # seconds up with no work, in stretches of `idle_after` or more
+    idle_cost: float | None = None
     failed_jobs: float = 0
     downtimes: list[Downtime] = field(default_factory=list)
     repairs: Counter[RepairOutcome] = field(default_factory=Counter)
@@ -88,7 +94,7 @@ class Figures:
     @property
     def is_eventful(self) -> bool:
         happened = self.downtimes or self.repairs or self.failed_jobs
-        return bool(happened or self.unavailable >= 1 or self.halted)
+        return bool(happened or self.unavailable >= 1 or self.halted or self.idle)
 
     def of(self, kind: DowntimeKind) -> list[Downtime]:
         return [downtime for downtime in self.downtimes if downtime.kind is kind]
@@ -145,6 +151,7 @@ class FleetUsage:
     generations_failed: int  # job generations that failed with no machine lost
     failed_tasks: int  # of Azure Batch
     is_sampled: bool  # the fleet was watched by sweeps, so its times are estimates
+    goodputs: Sequence[Goodput]
     higher_modes: Sequence[WouldHaveDone]
 
     @property
@@ -181,9 +188,14 @@ async def _fleet_usage(
     failed: dict[str, float] = defaultdict(float)
     for key, failures in (await store.documents(fleet.name, JOB_FAILURES)).items():
         failed[key.rpartition("/")[0]] += _failures_within(failures, at, since, until)
+    lines = await timelines(fleet, store, at, since, until)
+    idle = await idle_seconds(fleet, lines, store, at, since)
     machines = [
-        MachineUsage(timeline, _machine_figures(timeline, failed[timeline.id], fleet.hourly_price))
-        for timeline in await timelines(fleet, store, at, since, until)
+        MachineUsage(
+            timeline,
+            _machine_figures(timeline, failed[timeline.id], idle[timeline.id], fleet.hourly_price),
+        )
+        for timeline in lines
     ]
     machines.sort(key=lambda machine: _harm(machine.figures), reverse=True)
     endings = await store.history.events(
@@ -203,6 +215,7 @@ async def _fleet_usage(
         generations_failed=causes.count(EndCause.FAILED),
         failed_tasks=len(endings) - len(causes),
         is_sampled=coverage.is_sampled(since, until),
+        goodputs=await job_goodputs(lines, store, coverage, since, until),
         higher_modes=await higher_modes(fleet, store, since, until),
     )
 
@@ -211,12 +224,15 @@ def _delay(delays: Sequence[float], *, is_bound: bool) -> Delay | None:
     return Delay(median(delays), max(delays), is_bound) if delays else None
 
 
-def _machine_figures(timeline: Timeline, failed_jobs: float, hourly_price: float | None) -> Figures:
-    figures = Figures(failed_jobs=failed_jobs, downtimes=[*timeline.downtimes])
+def _machine_figures(
+    timeline: Timeline, failed_jobs: float, idle: float, hourly_price: float | None
+) -> Figures:
+    figures = Figures(failed_jobs=failed_jobs, idle=idle, downtimes=[*timeline.downtimes])
     figures.repairs.update(repair.outcome for repair in timeline.repairs)
     for span in timeline.spans:
         lasted = span.ended - span.began
         figures.seconds[span.state] += lasted
+        figures.billed += lasted if span.billed else 0
         if span.billed and span.state in _BROKEN:
             figures.broken += lasted
         elif span.billed and span.state is TimelineState.OFF:
@@ -224,6 +240,8 @@ def _machine_figures(timeline: Timeline, failed_jobs: float, hourly_price: float
     if hourly_price is not None:
         figures.cost = figures.broken / HOUR * hourly_price
         figures.halted_cost = figures.halted / HOUR * hourly_price
+        figures.spend = figures.billed / HOUR * hourly_price
+        figures.idle_cost = figures.idle / HOUR * hourly_price
     return figures
 
 
@@ -234,18 +252,22 @@ def _summed(parts: Iterable[Figures]) -> Figures:
             whole.seconds[state] += seconds
         whole.broken += part.broken
         whole.halted += part.halted
+        whole.billed += part.billed
+        whole.idle += part.idle
         whole.failed_jobs += part.failed_jobs
         whole.downtimes += part.downtimes
         whole.repairs.update(part.repairs)
         if part.cost is not None:
             whole.cost = (whole.cost or 0) + part.cost
             whole.halted_cost = (whole.halted_cost or 0) + (part.halted_cost or 0)
+            whole.spend = (whole.spend or 0) + (part.spend or 0)
+            whole.idle_cost = (whole.idle_cost or 0) + (part.idle_cost or 0)
     return whole
 
 
 def _harm(figures: Figures) -> float:
     """For sorting. Lost time counts twice if it was billed, and a failed job as a minute."""
-    return figures.unavailable + figures.broken + 60 * figures.failed_jobs
+    return figures.unavailable + figures.broken + figures.idle + 60 * figures.failed_jobs
 
 
 def _failures_within(failures: JobFailures, at: Moment, since: float, until: float) -> float:

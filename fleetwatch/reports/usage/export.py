@@ -8,6 +8,7 @@ from fleetwatch.model.events import timestamp
 from fleetwatch.reports.spreadsheet import as_csv
 from fleetwatch.reports.timeline import DowntimeKind, RepairOutcome, TimelineState
 from fleetwatch.reports.usage import HOUR, Delay, Figures, FleetUsage, MachineUsage, Usage
+from fleetwatch.reports.usage.goodput import LOSSES, Goodput, JobTime
 from fleetwatch.reports.usage.offenders import offenders_json
 from fleetwatch.reports.usage.support import support_text
 
@@ -19,19 +20,23 @@ def usage_json(usage: Usage) -> Fields:
         "since": timestamp(usage.since),
         "until": timestamp(usage.until),
         "currency": usage.currency,
-        "total": _figures(usage.figures, usage.is_sampled),
+        "total": _figures(usage.figures, usage.is_sampled) | _bill(usage.figures),
         "fleets": [
             {
                 "name": fleet.fleet.name,
                 **_figures(fleet.figures, fleet.is_sampled),
                 **_extras(fleet),
+                **_bill(fleet.figures),
                 "higher_modes": [asdict(done) for done in fleet.higher_modes],
             }
             for fleet in usage.fleets
         ],
         "machines": [
-            _machine(machine, fleet) for fleet in usage.fleets for machine in fleet.machines
+            _machine(machine, fleet) | _bill(machine.figures)
+            for fleet in usage.fleets
+            for machine in fleet.machines
         ],
+        "jobs": [_job(job, fleet) for fleet in usage.fleets for job in fleet.goodputs],
         "bad_cards": [
             {
                 "fleet": fleet.fleet.name,
@@ -65,16 +70,40 @@ def _rows(usage: Usage) -> Iterator[Fields]:
     shared = {"currency": usage.currency, **span}
     for fleet in usage.fleets:
         names = {"row": "fleet", "fleet": fleet.fleet.name, "name": None, "id": None}
-        yield names | _figures(fleet.figures, fleet.is_sampled) | _extras(fleet) | shared
+        figures = _figures(fleet.figures, fleet.is_sampled) | _extras(fleet)
+        yield names | figures | shared | _bill(fleet.figures)  # later columns go at the end
         for machine in fleet.machines:
             cards = sum(card.machine_id == machine.timeline.id for card in fleet.bad_cards)
-            yield {"row": "machine", **_machine(machine, fleet), "bad_cards": cards, **shared}
+            row = {"row": "machine", **_machine(machine, fleet), "bad_cards": cards}
+            yield row | shared | _bill(machine.figures)
 
 
 def _machine(machine: MachineUsage, fleet: FleetUsage) -> Fields:
     timeline = machine.timeline
     names = {"name": timeline.name, "id": timeline.id, "fleet": timeline.fleet}
     return names | _figures(machine.figures, fleet.is_sampled)
+
+
+def _bill(figures: Figures) -> Fields:
+    return {
+        "billed_hours": round(figures.billed / HOUR, 4),
+        "total_cost_estimate": _rounded(figures.spend, 4),
+        "idle_hours": round(figures.idle / HOUR, 4),
+        "idle_cost_estimate": _rounded(figures.idle_cost, 4),
+    }
+
+
+def _job(goodput: Goodput, fleet: FleetUsage) -> Fields:
+    hours = {use: round(seconds / HOUR, 4) for use, seconds in goodput.seconds.items()}
+    return {
+        "name": goodput.job,
+        "fleet": fleet.fleet.name,
+        "goodput": round(goodput.share, 6),
+        "wanted_hours": round(goodput.wanted / HOUR, 4),
+        "running_hours": hours[JobTime.RUNNING],
+        **{f"lost_to_{use}_hours": hours[use] for use in LOSSES},
+        "hours_are_estimates": fleet.is_sampled,
+    }
 
 
 def _extras(fleet: FleetUsage) -> Fields:

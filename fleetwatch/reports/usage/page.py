@@ -99,6 +99,12 @@ def _tiles(usage: Usage) -> Iterator[str]:
         ("Faults", f"{faults:,}", succeeded if repairs else no_repairs),
         ("Failed jobs", *jobs),
     ]
+    if figures.spend is not None:
+        billed = f"{text.hours(figures.billed, is_estimate)} billed"
+        tiles.append(("Spent in all", text.money(figures.spend, usage.currency), billed))
+    if figures.idle:
+        wasted = "" if figures.idle_cost is None else text.money(figures.idle_cost, usage.currency)
+        tiles.append(("Idle", text.hours(figures.idle, is_estimate), wasted))
     yield '<dl class="tiles">'
     for label, value, note in tiles:
         yield f"<div>{_tag('dt', label)}{_tag('dd', value, 'big')}{_tag('dd', note)}</div>"

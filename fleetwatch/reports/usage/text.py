@@ -18,14 +18,24 @@ from fleetwatch.reports.usage import (
     MachineUsage,
     Usage,
 )
+from fleetwatch.reports.usage.goodput import LOSSES, Goodput
 from fleetwatch.reports.usage.modes import mode_facts
 from fleetwatch.reports.usage.offenders import OFFENDERS_TITLE, offender_name
 from fleetwatch.util.text import plain, plural, precise_duration
 
-HEADINGS = ("Machine", "Available", "Evictions", "Faults", "Repairs", "Failed jobs", "Broken")
+HEADINGS = (
+    "Machine",
+    "Available",
+    "Evictions",
+    "Faults",
+    "Repairs",
+    "Failed jobs",
+    "Idle",
+    "Broken",
+)
 
 _MOST_MACHINES, _MOST_CARDS = 10, 3
-_SHORT_HEADINGS = ("MACHINE", "UP", "EVICT", "FAULT", "REPAIR", "FAILED", "BROKEN")
+_SHORT_HEADINGS = ("MACHINE", "UP", "EVICT", "FAULT", "REPAIR", "FAILED", "IDLE", "BROKEN")
 
 
 def usage_text(usage: Usage, *, in_full: bool) -> str:
@@ -161,6 +171,11 @@ def headline(usage: Usage) -> str:
     if figures.broken:
         cost = "" if figures.cost is None else f", {money(figures.cost, usage.currency)},"
         said.append(f"{hours(figures.broken, is_estimate)}{cost} spent on broken machines")
+    if figures.spend is not None:
+        said.append(f"{money(figures.spend, usage.currency)} spent in all")
+    if figures.idle:
+        cost = "" if figures.idle_cost is None else f", {money(figures.idle_cost, usage.currency)},"
+        said.append(f"{hours(figures.idle, is_estimate)}{cost} spent on idle machines")
     if figures.unwatched_share >= 0.01:
         said.append(f"{figures.unwatched_share:.0%} of the time was not watched")
     said += late_start(usage)
@@ -213,11 +228,25 @@ def fleet_facts(fleet: FleetUsage, currency: str) -> Iterator[tuple[str, str]]:
         yield "Generations", _listed([*ended, (fleet.generations_failed, "failed by themselves")])
     if fleet.failed_tasks:
         yield "Failed tasks", f"{fleet.failed_tasks:,}"
+    yield from (("Goodput", _goodput(goodput, is_estimate)) for goodput in fleet.goodputs)
+    yield "Billed in all", _billed(figures.billed, figures.spend, is_estimate, currency)
+    yield "Idle, billed", _billed(figures.idle, figures.idle_cost, is_estimate, currency)
     yield "Broken, billed", _billed(figures.broken, figures.cost, is_estimate, currency)
     if figures.halted:
         billed = _billed(figures.halted, figures.halted_cost, is_estimate, currency)
         yield "Halted, billed", f"{billed}; shut down by a person, and not deallocated"
     yield from mode_facts(fleet.higher_modes)
+
+
+def _goodput(goodput: Goodput, is_estimate: bool) -> str:
+    share, wanted = percent(goodput.share, is_estimate), hours(goodput.wanted, is_estimate)
+    lost = [
+        f"{hours(goodput.seconds[use], is_estimate)} to {use}"
+        for use in LOSSES
+        if goodput.seconds[use] >= 1
+    ]
+    said = f"job {goodput.job} ran for {share} of the {wanted} that it was wanted"
+    return f"{said}; lost {', '.join(lost)}" if lost else said
 
 
 def _billed(seconds: float, cost: float | None, is_estimate: bool, currency: str) -> str:
@@ -262,6 +291,7 @@ def cells(machine: MachineUsage, fleet: FleetUsage) -> list[str]:
         *(f"{len(figures.of(kind)):,}" for kind in (DowntimeKind.EVICTION, DowntimeKind.FAULT)),
         f"{figures.repairs.total():,}",
         jobs(figures),
+        hours(figures.idle, fleet.is_sampled) if figures.idle else "0",
         hours(figures.broken, fleet.is_sampled) if figures.broken else "0",
     ]
     if figures.cost is not None:
@@ -284,7 +314,7 @@ def notes(usage: Usage) -> Iterator[str]:
     if usage.figures.cost is not None:
         yield "Money is billed hours times the config's hourly_price, and not the cloud's bill."
     unpriced = [part.fleet.name for part in usage.fleets if part.fleet.hourly_price is None]
-    if unpriced and usage.figures.broken:
+    if unpriced and (usage.figures.broken or usage.figures.idle):
         yield f"No money is counted for {', '.join(unpriced)}: set hourly_price on the fleet."
     if unread := [part.fleet.name for part in usage.fleets if not part.counts_jobs]:
         yield f"No failed jobs are counted for {', '.join(unread)}: set logs or log_units."
