@@ -226,7 +226,8 @@ def fleet_problems(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
         message = "most of its running machines do not answer SSH, so none is rebooted for silence"
         yield Problem(name, message, code=ProblemCode.SILENT)
     for finding, storm in state.storms.items():
-        message = f"a storm of {finding}: its machines are repaired {storm.batch} at a time"
+        are = "are" if fleet.mode.may_repair else "would be"
+        message = f"a storm of {finding}: its machines {are} repaired {storm.batch} at a time"
         yield Problem(name, message, code=ProblemCode.STORM, finding=finding)
     if fleet.slurm and state.slurm_problem:
         yield Problem(name, f"Slurm cannot be read: {state.slurm_problem}", code=ProblemCode.SLURM)
