@@ -197,12 +197,18 @@ def _lines_with(keywords: Iterable[str], block: str) -> list[str]:
     """The block's first and last lines, and those with a keyword. Far quicker than a regex."""
     starts = {0, block.rstrip("\n").rfind("\n") + 1}
     block += "\n"
-    for keyword in keywords:
+    # Without their digits most lines are alike, so this is a much shorter text to search first.
+    distinct = b"\n".join(set(_without_digits(block).split(b"\n")))
+    for keyword in (keyword for keyword in keywords if _without_digits(keyword) in distinct):
         at = block.find(keyword)
         while at >= 0:
             starts.add(block.rfind("\n", 0, at) + 1)
             at = block.find(keyword, block.index("\n", at))
     return [block[start : block.index("\n", start)] for start in sorted(starts)]
+
+
+def _without_digits(text: str) -> bytes:
+    return text.encode(errors="replace").translate(None, b"0123456789")
 
 
 def _decoded(file: BinaryIO) -> Iterator[str]:

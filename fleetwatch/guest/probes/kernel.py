@@ -31,12 +31,14 @@ _NO_CURSOR, _TOO_LONG = "-", "newest"
 # The sieve runs the command that prints the log, and fails if that does.
 #
 # A flood is reduced to a few lines of each kind. Anything beyond 400 lines waits for the next
-# probe. An Xid 154 may cancel earlier faults, so the limits for each kind are reset there.
+# probe. An Xid 154 or a recovery may cancel earlier faults, so the limits are reset there. Numbers
+# do not tell kinds apart, but for those that decide a verdict: a device, a count of 0, a register.
 _SIEVE = r"""
 function is_wanted(    at) {
     for (at = keyword_count; at; at--) if (index($0, keywords[at])) return 1
     return 0
 }
+function part(pattern) { return match($0, pattern) ? substr($0, RSTART, RLENGTH) : "" }
 function sift() {
     if (match($0, /^\[ *[0-9]+\.[0-9]+\]/)) now = substr($0, 2, RLENGTH - 2) + 0
     if (!fresh && now <= stamp && (skip > 0 || (!begun && now < stamp))) {
@@ -46,11 +48,14 @@ function sift() {
     fresh = 1
     if (now > latest) { latest = now; count = 0 }
     count++
-    group = match($0, /Xid \([^)]*\): [0-9]+(, [A-Za-z-]*atal)?/) ? substr($0, RSTART, RLENGTH) : ""
-    if (group ~ /: 154$/) { split("", groups); split("", shapes) }
+    group = part("Xid [(][^)]*[)]: [0-9]+(, [A-Za-z-]*atal)?")
+    if (group ~ /: 154$/ || /(recovery|[)]) succeeded/) { split("", groups); split("", shapes) }
+    if (group ~ /: 74$/) group = group part("[(]0x.*")
+    else if (group != "") group = group part(" Fatal +XC|previous Xid [0-9]+")
     if (group != "" && groups[group] >= 12) return
     shape = substr($0, 1, 500)
     gsub(/[0-9][0-9a-fA-Fx]*| +/, "", shape)
+    if (group == "") shape = shape part(":[0-9a-f]+:[0-9a-f]+[.][0-7][: ]") part("[ }]0 [a-z]")
     if (shapes[group shape]++ >= 8) return
     groups[group]++
     sent++

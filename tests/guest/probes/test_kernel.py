@@ -1,5 +1,6 @@
 from fleetwatch.guest import logs
 from tests.guest.probes.guest import XID, codes
+from tests.guest.test_device_lines import KERNEL, stamped
 from tests.support.samples import sample
 
 DENIED = "echo 'dmesg: read kernel buffer failed: Operation not permitted' >&2; exit 1"
@@ -118,3 +119,18 @@ def test_a_readable_journal_with_no_kernel_line_is_a_clean_log(guest):
     guest.install("journalctl", JOURNAL)
     guest.log_kernel(XID.format(79))
     assert guest.codes() == ["xid.79"]
+
+
+def test_the_script_passes_on_every_devices_lines(guest):
+    def kinds(symptoms):
+        return {(symptom.code, symptom.verdict) for symptom in symptoms}
+
+    for log, _ in KERNEL:
+        guest.boot()
+        guest.write("var/dmesg", stamped(log))
+        assert kinds(guest.probe().logged) == kinds(logs.kernel_symptoms(log.splitlines())), log
+
+
+def test_the_drops_of_many_ports_are_each_counted(guest):
+    guest.log_kernel(*(f"mlx5_core 0000:d{n}:00.0 eth{n}: Link down" for n in (*range(8),) * 3))
+    assert [symptom.evidence["count"] for symptom in guest.probe().logged] == [3] * 8
