@@ -87,4 +87,3 @@ class SlurmHookResult(HookResult):
 
     node: SlurmNode | None = None  # as it left it
     requeued: tuple[SlurmJob, ...] = ()
-    resumed: bool = False

@@ -214,4 +214,4 @@ def after_hook(
             urgency=before.urgency if hook is Hook.CORDON else None,
             evidence={"status": result.status, "output": result.output},
         )
-    return slurm.after_hook(change, result) if isinstance(result, SlurmHookResult) else change
+    return slurm.after_hook(change, hook, result) if isinstance(result, SlurmHookResult) else change

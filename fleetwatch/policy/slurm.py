@@ -14,6 +14,7 @@ from fleetwatch.model.cordons import Cordon
 from fleetwatch.model.events import Change, Entry, Event
 from fleetwatch.model.fleet_record import FleetRecord
 from fleetwatch.model.health import Urgency
+from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import Block, BlockCode, Need, Remedy
@@ -102,9 +103,14 @@ def _keep_node(
     record: MachineRecord, match: NodeMatch, by_name: Mapping[str, SlurmNode]
 ) -> NodeMatch:
     known = record.slurm and record.slurm.node
-    if known and record.cordon and known.name in by_name and known.is_drained_by_us:
-        return NodeMatch(by_name[known.name])  # the node that we drained is the one to resume
-    if known and known.power_saving and match.node is None:
+    if not known:
+        return match
+    # A cloud may list no address for a machine that is off.
+    has_lost_address = match.problem == NO_NODE and not record.machine.private_address
+    # And the node that we drained is the one to resume.
+    if known.name in by_name and (has_lost_address or record.cordon):
+        return NodeMatch(by_name[known.name])
+    if known.power_saving and match.node is None:
         return NodeMatch(known)  # Slurm hides a cloud node, or resets its address, once it is off
     return match
 
@@ -159,10 +165,8 @@ def check_node(record: MachineRecord, need: Need, situation: Situation) -> Block
         return Block(BlockCode.CONFIRMING, "Slurm must be asked first")
     if not need.order and is_left_to_power_saving(record, situation.fleet):
         return Block(BlockCode.CANNOT, POWER_SAVING)
-    waits_for_jobs = need.urgency is Urgency.IDLE and not idle.has_outlasted_max_wait(
-        record, situation
-    )
-    if not waits_for_jobs or node_of(record, situation.fleet):
+    waits = need.urgency is Urgency.IDLE and not idle.has_outlasted_max_wait(record, situation)
+    if not waits or node_of(record, situation.fleet):
         return None
     if record.slurm:
         return Block(BlockCode.CANNOT, f"its jobs cannot be waited for: {record.slurm.problem}")
@@ -190,21 +194,20 @@ def node_condition(record: MachineRecord, fleet: Fleet) -> tuple[bool, str] | No
 
 def hook_facts(record: MachineRecord) -> Entry:
     """What the built-in hooks need to know, besides what any hook is told."""
-    match, machine = record.slurm, record.machine
+    machine = record.machine
     return {
-        "node": match and match.node and match.node.name,
-        "why_no_node": match.problem if match else "Slurm has not been read",
+        "match": record.slurm,
         "is_off": machine.power in (Power.STOPPED, Power.HALTED),
         "booted_at": record.booted_at and record.booted_at + machine.skew,
-        "fell_back": _fell_back(record),
     }
 
 
-def after_hook(change: Change, result: SlurmHookResult) -> Change:
+def after_hook(change: Change, hook: Hook, result: SlurmHookResult) -> Change:
     """Store the node as the hook left it, and log each job that it requeued."""
     record = change.record
     if record.slurm and result.node:
-        resumed_boot = record.boot_id if result.resumed else record.slurm.resumed_boot
+        is_resumed = hook is Hook.UNCORDON and result.succeeded
+        resumed_boot = record.boot_id if is_resumed else record.slurm.resumed_boot
         change = change.set(slurm=NodeMatch(result.node, resumed_boot=resumed_boot))
     for job in result.requeued:
         evidence = {"slurm_job": job.id, "began": job.began, "nodes": job.nodes}

@@ -11,7 +11,7 @@ from fleetwatch.model.cordons import STILL_WORKING
 from fleetwatch.model.events import Entry
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook, HookResult, hook_result
-from fleetwatch.model.slurm import REASON_PREFIX, SlurmHookResult, SlurmJob, SlurmNode
+from fleetwatch.model.slurm import REASON_PREFIX, NodeMatch, SlurmHookResult, SlurmJob, SlurmNode
 from fleetwatch.slurm.client import SlurmClient, SlurmError
 from fleetwatch.util.aio import monotonic
 from fleetwatch.util.text import plain, plural
@@ -23,13 +23,16 @@ _SLURMD_POLLED_EVERY = 2
 
 async def run_hook(slurm: SlurmClient, hook: Hook, fleet: Fleet, facts: Entry) -> HookResult:
     """`facts` are those of any hook, with `policy.slurm.hook_facts`."""
-    if facts["node"] is None:
+    match: NodeMatch | None = facts["match"]
+    if match is None:
+        return HookResult(1, "failed: Slurm's nodes have not been read")
+    if match.node is None:
         status = 1 if hook is Hook.CORDON else 0
-        return HookResult(status, f"found no node to change: {facts['why_no_node']}")
+        return HookResult(status, f"found no node to change: {match.problem}")
     timeout = fleet.timeout_for(hook)
     try:
         async with asyncio.timeout(timeout):
-            node = await slurm.node(facts["node"])
+            node = await slurm.node(match.node.name)
             if hook is Hook.CORDON:
                 return await _drain(slurm, node, facts)
             patience = min(timeout / 2, fleet.interval * _SLURMD_AWAITED_INTERVALS)
@@ -68,7 +71,8 @@ async def _drain(slurm: SlurmClient, node: SlurmNode, facts: Entry) -> HookResul
 
 async def _resume(slurm: SlurmClient, node: SlurmNode, facts: Entry, patience: float) -> HookResult:
     def is_ours(node: SlurmNode) -> bool:
-        return node.is_drained_by_us or (facts["fell_back"] and node.is_down_for_absence)
+        # If we could not drain it in time, our repair has left it down with Slurm's own reason.
+        return not node.power_saving and (node.is_drained_by_us or node.is_down_for_absence)
 
     # If slurmd reports a new boot after the resume, Slurm sets the node down again. The wait is
     # bounded because the node's clock may be wrong.
@@ -83,9 +87,9 @@ async def _resume(slurm: SlurmClient, node: SlurmNode, facts: Entry, patience: f
     # RESUME would also cancel a reboot that an administrator has asked for.
     await slurm.update(node.name, "RESUME" if node.has("DOWN") else "UNDRAIN")
     node = await slurm.node(node.name)
-    if node.is_drained_by_us:
+    if is_ours(node):
         return SlurmHookResult(1, f"left node {node.name} {node.state}", node=node)
-    return SlurmHookResult(0, f"resumed node {node.name}", node=node, resumed=True)
+    return SlurmHookResult(0, f"resumed node {node.name}", node=node)
 
 
 def _has_registered(node: SlurmNode, facts: Entry) -> bool:

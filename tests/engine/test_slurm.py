@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.model.hooks import Hook
 from fleetwatch.model.slurm import UNEXPECTED_REBOOT, SlurmHookResult, SlurmNode
 from tests.support.fake_world import BAD, BROKEN, HOUR, MINUTE, FakeWorld, in_world
 
@@ -24,9 +23,9 @@ class SlurmWorld(FakeWorld):
     async def run_hook(self, hook, fleet, machine, facts):
         result = await super().run_hook(hook, fleet, machine, facts)
         if isinstance(self.nodes, str):
-            return replace(result, status=int(hook is Hook.CORDON))
+            return replace(result, status=1)
         self.nodes = (NODE,)
-        return SlurmHookResult(0, "", node=NODE, resumed=hook is Hook.UNCORDON)
+        return SlurmHookResult(0, "", node=NODE)
 
 
 @pytest.mark.parametrize(("gpu", "stopped"), [(BAD, []), (BROKEN, ["vm0"])])

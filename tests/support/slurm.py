@@ -7,7 +7,9 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import asynccontextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -119,12 +121,6 @@ class Cluster:
         state, restarts = (await self.run("squeue", "-htall", "-j", job, "-O", fields)).split("|")
         return state, int(restarts)
 
-    async def job_becomes(self, job, state):
-        async def has_state():
-            return (await self.job(job))[0] == state
-
-        await self._until(has_state)
-
     def end(self, name):
         daemon = self._daemons.pop(name)
         daemon.kill()
@@ -167,8 +163,8 @@ class Cluster:
         await until(paced, within=90)
 
 
-@pytest.fixture
-async def slurm(lab, monkeypatch):
+@asynccontextmanager
+async def open_cluster():
     """A cluster that is yet to be started. Slurm's commands find it by SLURM_CONF."""
     if not all(shutil.which(name, path=_PATH) for name in ("slurmctld", "slurmd", "munged")):
         pytest.skip("needs slurmctld, slurmd, slurm-client and munge")
@@ -178,6 +174,14 @@ async def slurm(lab, monkeypatch):
     with tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True) as folder:
         cluster = Cluster(Path(folder))
         cluster.folder.chmod(0o755)
-        monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
+        try:
+            with patch.dict(os.environ, SLURM_CONF=str(cluster.conf)):
+                yield cluster
+        finally:
+            await cluster.close()
+
+
+@pytest.fixture
+async def slurm(lab):
+    async with open_cluster() as cluster:
         yield cluster
-        await cluster.close()
