@@ -115,6 +115,11 @@ def assign(**values: object) -> str:
     return "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())
 
 
+def captured(script: str) -> str:
+    """For a `Probe` with no `max_bytes`: run the whole script inside `capture`."""
+    return f"capture {shlex.quote(script)}"
+
+
 def quote_path(path: str, *, glob: bool = False) -> str:
     """Quote a path as one shell word. Only a leading ~/ expands, and wildcards if `glob` is set."""
     if path.startswith("~/"):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fleetwatch.lab.azure_controls import AzureControls
 from fleetwatch.lab.gateway import Fault
+from fleetwatch.lab.guest_devices import Devices
 from fleetwatch.lab.model import ERRORS_ON_A_BAD_CARD, ApiError, Card, LabError, Vm
 
 
@@ -107,6 +108,10 @@ class Lab(AzureControls):
     def share_memory(self, name: str) -> None:
         """Give the SSH user a service whose shared memory a logout would put at risk."""
         self._guests.disk(self._existing(name)).system.share_memory()
+
+    def devices(self, name: str) -> Devices:
+        """The controls of the guest's network ports, links, NVSwitch and other accelerators."""
+        return Devices(self._guests.disk(self._existing(name)).system)
 
     def sysroot(self, name: str) -> Path:
         """The guest's files. `home` outlives a move, and `mnt` does not."""

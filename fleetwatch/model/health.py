@@ -185,6 +185,13 @@ class LogLocation:
     identity: str  # equal on two machines only if both see the same file; may be empty
 
 
+class FabricManager(StrEnum):
+    """Why NVIDIA's fabric manager is not running on a machine that needs it."""
+
+    STARTING = "starting"
+    DEAD = "dead"
+
+
 @dataclass(frozen=True, slots=True)
 class ProbeResult:
     """All that one probe of one machine has read."""
@@ -197,6 +204,9 @@ class ProbeResult:
     smi_took: int = field(default=0, compare=False)  # whole seconds
     has_smi: bool = True
     pci_gpus: int = 0
+    other_accelerators: int = 0  # AMD's, Neuron and others, which nvidia-smi does not show
+    fabric_manager: FabricManager | None = None  # None: it runs, is not needed, or cannot be seen
+    all_nvlinks_down: bool = False
     cuda_in_use: bool | None = None  # by the kernel's count, which needs no working nvidia-smi
     cpu_used: float | None = None  # seconds of work since the boot, summed over its cores
     load: float = 0  # the load average of the last minute

@@ -7,6 +7,7 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.model.health import Gpu, ProbeResult, Symptom, Verdict, short_bus_id
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import Card
+from fleetwatch.policy import fabric
 from fleetwatch.policy.card_symptoms import symptoms_of_card
 from fleetwatch.policy.findings import is_first_hand
 from fleetwatch.util.text import plural
@@ -36,12 +37,14 @@ def find_symptoms(
             message = f"GPU {gpu.index} is a card that a machine was moved away from"
             yield Symptom("card.known", message, {"gpu": gpu.index, "uuid": gpu.uuid})
     yield from _missing_gpus(result, record, fleet)
+    yield from fabric.find_symptoms(result, fleet)
 
 
 def _missing_gpus(result: ProbeResult, record: MachineRecord, fleet: Fleet) -> Iterator[Symptom]:
     machine = record.machine
     if not result.has_smi:
-        if result.pci_gpus or fleet.gpus or machine.has_gpu or record.most_gpus:
+        is_configured = fleet.gpus and not result.other_accelerators  # `gpus` counts those too
+        if result.pci_gpus or is_configured or machine.has_gpu or record.most_gpus:
             yield Symptom(
                 "smi.missing",
                 "it should have a GPU, but has no nvidia-smi (install the driver, or set gpus = 0)",

@@ -1,4 +1,4 @@
-"""The machine apart from its GPUs: disks, memory, InfiniBand, units, /dev/shm and heartbeat."""
+"""The machine apart from its GPUs: disks, memory, units, /dev/shm and heartbeat."""
 
 import shlex
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.probe import Probe, assign, find_lines, quote_path, with_symptom
 from fleetwatch.model.health import ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.util.text import duration, plain, plural
+from fleetwatch.util.text import duration, plain
 
 _MOST_NAMED = 8
 
@@ -125,38 +125,6 @@ def _parse_memory(limit: int, text: str, result: ProbeResult) -> ProbeResult:
             message = f"{percent}% of its memory is in use"
             result = with_symptom(result, "host.memory_low", message, percent=percent)
     return result
-
-
-_INFINIBAND = """
-for port in "$root"/sys/class/infiniband/*/ports/*; do
-    read -r layer <"$port/link_layer" && read -r _ state <"$port/state" &&
-        read -r _ wire <"$port/phys_state" && echo "${port#*/class/infiniband/} $layer $state $wire"
-done
-"""
-_HAS_INFINIBAND = 'set -- "$root"/sys/class/infiniband/*; [ -e "$1" ]'
-
-
-def infiniband_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    if (ports := fleet.infiniband_ports) != 0:
-        when = "" if ports else _HAS_INFINIBAND
-        yield Probe("InfiniBand", _INFINIBAND, partial(_parse_ports, ports), share=1 / 3, when=when)
-
-
-def _parse_ports(expected: int | None, text: str, result: ProbeResult) -> ProbeResult:
-    ports = [port.groups() for port in find_lines(r"(\S+)/ports/(\d+) InfiniBand (\w+) (.*)", text)]
-    active = sum(state == "ACTIVE" for _, _, state, _ in ports)
-    down = [
-        f"{card}:{number} is {state}"
-        for card, number, state, wire in ports
-        if state != "ACTIVE" and wire != "Disabled"
-    ]
-    if expected and active < expected:
-        message = f"it has {plural(active, 'active InfiniBand port')} of {expected} expected"
-    elif down and not expected:
-        message = f"InfiniBand port {plain(', '.join(down), 200)}"
-    else:
-        return result
-    return with_symptom(result, "host.infiniband_down", message, active=active)
 
 
 def unit_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
