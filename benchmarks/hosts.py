@@ -13,6 +13,7 @@ from benchmarks.figures import until
 from benchmarks.rig import open_rig
 from fleetwatch.clouds.static import StaticFleet
 from fleetwatch.guest import prober, probes
+from fleetwatch.guest.script import build_script
 from fleetwatch.lab import Timings
 from fleetwatch.lab.base import toml_table
 from fleetwatch.lab.guests import derive_host_key
@@ -134,7 +135,7 @@ class Probe:
         fleet = StaticFleet(name="rack", cloud="static", hosts=("host",))
         record = MachineRecord("rack", Machine("host", "host", "static", "host", Power.RUNNING))
         self._how = probes.probes_for(record, fleet), "0123456789abcdef", fleet.ssh.probe_timeout
-        self.script = prober.build_script(*self._how)
+        self.script = build_script(*self._how)
 
     def is_answered_by(self, text):
         """Whether every part came back whole, and shows the GPU."""

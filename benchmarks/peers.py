@@ -1,5 +1,7 @@
 """A cold `fleetwatch check` of real OpenSSH hosts, beside parallel shells that send its script.
 
+One more row has pdsh fetch only the raw report and kernel log, and judge nothing.
+
 python -m benchmarks.peers [--hosts 125] [--rounds 5] [--only pdsh ...]
 """
 
@@ -26,9 +28,13 @@ from benchmarks.hosts import Probe, open_rack
 FAN_OUTS = (24, 128)
 OUTCLASSED = 2  # a peer that takes this many times as long as the best runs only two rounds
 OURS = "fleetwatch"
+RAW = "pdsh-raw"
+RAW_COMMAND = "nvidia-smi -q -x; dmesg"
+TARGET, RAW_TARGET = 0.9, 1.0  # our time, as a fraction of theirs
 # The program that each needs, and where it comes from.
 PEERS = {
     "pdsh": ("pdsh", "sudo apt install pdsh"),
+    RAW: ("pdsh", "sudo apt install pdsh"),
     "ClusterShell": ("clush", "the `bench` extra"),
     "parallel-ssh": ("python", "the `bench` extra"),
     "Ansible": ("ansible", "the `bench` extra"),
@@ -66,6 +72,7 @@ class Comparison:
         }
         ways = {
             "pdsh": self._pdsh,
+            RAW: self._pdsh_raw,
             "ClusterShell": self._clush,
             "parallel-ssh": self._parallel_ssh,
             "Ansible": self._ansible,
@@ -97,6 +104,14 @@ class Comparison:
     def _pdsh(self, program, fan_out):
         how = ["-S", "-R", "ssh", "-f", fan_out, "-t", "60", "-w", ",".join(self.hosts)]
         return [program, *how, self.command.replace("%", "%%")], self._prefixed
+
+    def _pdsh_raw(self, program, fan_out):
+        def answers(output):
+            endings = ("</nvidia_smi_log>", "Linux version")
+            return min(output.count(ending) for ending in endings)
+
+        arguments, _ = self._pdsh(program, fan_out)
+        return [*arguments[:-1], RAW_COMMAND], answers
 
     def _clush(self, program, fan_out):
         how = ["-S", "-n", "-f", fan_out, "-o", self.ssh_arguments, "-w", ",".join(self.hosts)]
@@ -148,9 +163,10 @@ async def measure(programs, hosts, rounds):
         fan_outs = {name: fan_out for name, (_, fan_out) in trials.items()}
         runs = {name: [spent] for name, (spent, _) in trials.items()}
         walls, order = {name: timed[0][0] for name, timed in runs.items()}, list(runs)
+        best = min(wall for name, wall in walls.items() if name != RAW)
         for number in range(1, rounds):
             for name in order:
-                if number < 2 or name == OURS or walls[name] < OUTCLASSED * min(walls.values()):
+                if number < 2 or name == OURS or walls[name] < OUTCLASSED * best:
                     runs[name].append(comparison.run(name, fan_outs[name]))
             order.append(order.pop(0))
         return fan_outs, runs
@@ -175,10 +191,17 @@ def main():
     for name, timed in runs.items():
         wall, cpu = zip(*timed, strict=True)
         results[name] = f"{spread(wall, ' s')}; its own CPU {median(cpu):.2f} s"
-    met = walls[OURS] == min(walls.values())
-    is_settled = not met or len(programs) == len(PEERS)  # an absent peer might have won
-    what, target = f"Cold `check` of {options.hosts} hosts", "no slower than any peer"
-    print(row(what, results[OURS], target, met if is_settled else None))
+    print(row(f"Cold `check` of {options.hosts} hosts", results[OURS]))
+    if same_script := [walls[name] for name in programs if name != RAW]:
+        ratio = walls[OURS] / min(same_script)
+        met = ratio <= TARGET
+        is_settled = not met or len(same_script) == len(PEERS) - 1  # an absent peer might have won
+        what = "… to the fastest peer that sends its script"
+        print(row(what, f"{ratio:.2f}", f"at most {TARGET}", met if is_settled else None))
+    if RAW in programs:
+        ratio = walls[OURS] / walls[RAW]
+        what = f"… to {RAW}, which runs only `{RAW_COMMAND}`"
+        print(row(what, f"{ratio:.2f}", f"at most {RAW_TARGET}", ratio <= RAW_TARGET))
     for name in sorted(programs, key=walls.get):
         print(row(f"… {name}, fan-out {fan_outs[name]}", results[name]))
     for name in options.only:
