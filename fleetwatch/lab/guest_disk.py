@@ -24,7 +24,9 @@ _PROGRAMS = {
     "journalctl": "echo 'No journal files were found.' >&2",
     "loginctl": "echo 'Failed to connect to bus' >&2; exit 1",
     "sudo": "echo 'sudo: a password is required' >&2; exit 1",
-    "systemctl": '[ "$1" = is-active ] || exit 0\nshift\nfor unit; do echo active; done',
+    # A unit's state for this boot is in run/boot, and for every boot in var/units.
+    "systemctl": '[ "$1" = is-active ] || exit 0\nshift\nfor unit; do\n'
+    'cat {root}/run/boot/"$unit" || cat {root}/var/units/"$unit" || echo active\ndone 2>/dev/null',
 }
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
@@ -38,6 +40,7 @@ case "$*" in
     exec cat {report} ;;
   "--query-compute-apps=pid --format=csv,noheader")
     sed -n 's/.*<pid>\\([0-9]*\\)<.*/\\1/p' {report} ;;
+  "nvlink -s") exec cat "$FLEETWATCH_SYSROOT/run/boot/nvlinks" 2>/dev/null ;;
   *) echo "The lab's nvidia-smi only knows -q -x and the list of compute processes."; exit 2 ;;
 esac
 """
@@ -62,6 +65,7 @@ class Sysroot:
     def boot(self) -> None:
         self.write("proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
         self.write("var/dmesg", "")
+        shutil.rmtree(self.root / "run/boot", ignore_errors=True)
         self._kernel_lines = 0
         self.log_kernel("Linux version 6.8.0-lab")
 

@@ -6,9 +6,11 @@ also needs a rule in `model/rules.py`.
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.guest.probe import Probe
+from fleetwatch.guest.probes.amd import amd_probes
 from fleetwatch.guest.probes.boot import boot_probes
 from fleetwatch.guest.probes.checks import check_probes
 from fleetwatch.guest.probes.cpu import cpu_probes
+from fleetwatch.guest.probes.fabric import fabric_probes
 from fleetwatch.guest.probes.gpus import smi_probes
 from fleetwatch.guest.probes.host import (
     disk_probes,
@@ -17,14 +19,12 @@ from fleetwatch.guest.probes.host import (
     shared_memory_probes,
     unit_probes,
 )
+from fleetwatch.guest.probes.infiniband import infiniband_probes
 from fleetwatch.guest.probes.job_logs import log_file_probes, log_unit_probes
 from fleetwatch.guest.probes.kernel import kernel_log_probes
 from fleetwatch.guest.probes.notices import notice_probes
-from fleetwatch.guest.probes.physical_host import physical_host_probes
-from fleetwatch.guest.probes.amd import amd_probes
-from fleetwatch.guest.probes.fabric import fabric_probes
-from fleetwatch.guest.probes.infiniband import infiniband_probes
 from fleetwatch.guest.probes.pci import pci_probes
+from fleetwatch.guest.probes.physical_host import physical_host_probes
 from fleetwatch.model.machine_record import MachineRecord
 
 # Parts print in this order, so the GPUs' report never waits for another. Boot must be first.

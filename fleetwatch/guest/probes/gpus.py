@@ -1,8 +1,7 @@
-"""The GPUs, as the PCI bus, nvidia-smi's report and the NVLinks show them."""
+"""The GPUs, as nvidia-smi's report and the NVLinks show them."""
 
 import math
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -15,6 +14,7 @@ from fleetwatch.guest.probe import (
     NoAnswer,
     Probe,
     assign,
+    captured,
     digest,
     find_lines,
     with_symptom,
@@ -22,39 +22,6 @@ from fleetwatch.guest.probe import (
 from fleetwatch.model.health import Gpu, ProbeResult
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.util.text import duration, plural
-
-# The PCI bus: what the kernel knows of the GPUs, even when nvidia-smi cannot say.
-
-# Class 03 is a display or 3D controller. NVSwitches and audio functions have other classes.
-# nvidia-smi does not show a card that is bound to another driver, such as vfio-pci, so skip those.
-_PCI_SCRIPT = """
-for device in "$root"/sys/bus/pci/devices/*; do
-    read -r vendor <"$device/vendor" && [ "$vendor" = 0x10de ] || continue
-    [ ! -L "$device/driver" ] || [ "$device/driver" -ef "$root/sys/bus/pci/drivers/nvidia" ] ||
-        continue
-    read -r class <"$device/class" && echo "class $class"
-done
-if read -r users <"$root/sys/module/nvidia_uvm/refcnt"; then
-    echo "users $users"
-elif [ -d "$root/sys/module/nvidia" ] && [ ! -d "$root/sys/module/nvidia_uvm" ]; then
-    echo "users 0"
-fi
-"""
-
-
-def pci_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    if fleet.gpus != 0:
-        yield Probe("the PCI bus", _PCI_SCRIPT, _parse_pci, instant=True)
-
-
-def _parse_pci(text: str, result: ProbeResult) -> ProbeResult:
-    users = find_lines(r"users (\d{1,9})", text)
-    return replace(
-        result,
-        pci_gpus=len(find_lines(r"class 0x03\w*", text)),
-        cuda_in_use=int(users[0][1]) > 0 if users else None,
-    )
-
 
 # nvidia-smi can take minutes, so only one copy runs at a time.
 #
@@ -258,6 +225,7 @@ def with_later_smi(result: ProbeResult, later: ProbeResult) -> ProbeResult:
         gpus=later.gpus,
         gpus_age=later.gpus_age,
         smi_took=later.smi_took,
+        all_nvlinks_down=later.all_nvlinks_down,
         symptoms=(*later.symptoms, *others),
     )
 
@@ -278,7 +246,7 @@ def _smi_script(seconds: int) -> str:
         hung_after=HUNG_AFTER,
         hung_for=_HUNG_FOR,
     )
-    return f"capture {shlex.quote(values + _COMMON + _HELPERS + _SMI_SCRIPT)}"
+    return captured(values + _COMMON + _HELPERS + _SMI_SCRIPT)
 
 
 def _parse_smi(text: str, result: ProbeResult) -> ProbeResult:
@@ -330,9 +298,14 @@ def _still_running(seconds: int, result: ProbeResult, **evidence: int) -> ProbeR
 # NVLinks that are down. A card may have links that were never wired, so it is compared with the
 # other cards of the same model.
 
-_NVLINK_SCRIPT = "nvidia-smi nvlink -s | grep -E '^GPU|Link [0-9]|all links' | sed 's/^/| /'"
+_NVLINK_SCRIPT = """
+[ -z "$has_mig" ] || echo mig
+nvidia-smi nvlink -s | grep -E '^GPU|Link [0-9]|all links' | sed 's/^/| /'
+"""
 # Skipped for a saved report (one with an age), because that nvidia-smi is too slow to run twice.
-_SEVERAL_GPUS = "case $out in *'\nage '*) false ;; *'</gpu>'*'</gpu>'*) ;; *) false ;; esac"
+_SEVERAL_GPUS = """
+case $out in *'<current_mig>Enabled'*) has_mig=yes ;; *) has_mig= ;; esac
+case $out in *'\nage '*) false ;; *'</gpu>'*'</gpu>'*) ;; *) false ;; esac"""
 _NVLINK_LINE = r"\| (?:GPU (?P<gpu>\d{1,3}): (?P<name>[^(\n]*).*|\s*Link \d+: (?P<state>.*))"
 # Only on a baseboard is a card with no links at all a fault. Cards in PCIe slots are linked by
 # bridges, which may join only some of them.
@@ -350,11 +323,18 @@ def _parse_nvlink(text: str, result: ProbeResult) -> ProbeResult:
         elif gpu is not None and re.match(r"[\d.]+ GB/s|<inactive>", line["state"]):
             is_up = not line["state"].startswith("<")
             up[gpu] = up.get(gpu, 0) + int(is_up)
+
+    def must_have_links(gpu: int) -> bool:
+        """MIG switches a card's links off. A card that said nothing of them may have none."""
+        has_said = gpu in up or "all links are inactive" in text.lower()
+        return has_said and not find_lines("mig", text) and bool(_ON_A_BASEBOARD.search(names[gpu]))
+
+    if len(names) > 1 and not any(up.values()):
+        return replace(result, all_nvlinks_down=all(map(must_have_links, names)))
     for gpu, name in names.items():
         links = up.get(gpu, 0)
         most = max(up.get(peer, 0) for peer in names if names[peer] == name)
-        said_none = gpu in up or "all links are inactive" in text.lower()
-        if links < most and (links or (said_none and _ON_A_BASEBOARD.search(name))):
+        if links < most and (links or must_have_links(gpu)):
             message = f"GPU {gpu} has {plural(links, 'NVLink')} up, where its peers have {most}"
             result = with_symptom(result, "nvlink.down", message, gpu=gpu, up=links, expected=most)
     return result
