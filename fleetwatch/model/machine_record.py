@@ -220,6 +220,7 @@ class MachineRecord:
     host_failing_since: float | None = None  # by the cloud's check
     kernel_log_read: str | None = None  # the boot whose kernel log a probe has read
     cards: tuple[Card, ...] = ()  # as last read
+    cards_read_in: str | None = None  # the boot; in a later one it may have other cards
     most_gpus: int = 0  # the most GPUs that it has shown at its current size
     slow_cards: tuple[SlowCard, ...] = ()
     physical_host: str | None = None  # in this boot, if the guest names it

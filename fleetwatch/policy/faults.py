@@ -74,7 +74,7 @@ def _detail(finding: Finding) -> FaultDetail:
 def _faulty_cards(
     findings: Sequence[Finding], record: MachineRecord, result: ProbeResult
 ) -> Iterator[FaultyCard]:
-    if result.gpus is None and record.booting_since is not None:
+    if record.cards_read_in != record.boot_id:
         return  # the stored cards may be those of the host that it has left
     read = {gpu.uuid: gpu for gpu in result.gpus or ()}
     for card in record.cards:

@@ -189,6 +189,7 @@ def _note_gpus(change: Change, result: ProbeResult) -> Change:
         return change
     return change.set(
         cards=gpus.read_cards(result.gpus, record.cards),
+        cards_read_in=result.boot_id,
         most_gpus=max(record.most_gpus, len(result.gpus)),
     )
 

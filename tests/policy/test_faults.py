@@ -62,6 +62,12 @@ def test_a_lost_card_keeps_the_serial_number_that_it_showed_before():
     assert [detail.line for detail in fault.details] == ["", "NVRM: Xid 79"]
 
 
+def test_a_card_of_an_earlier_boot_is_not_blamed_for_one_that_cannot_be_read():
+    lost = a_probe_result("gpu.lost", gpus=None, boot_id="boot-2")
+    (fault,) = after(a_probe_result(), lost, lost)
+    assert fault.cards == ()
+
+
 def test_a_missing_card_is_not_blamed_on_the_one_that_is_left():
     (fault,) = after(a_probe_result(gpus=TWO_CARDS), a_probe_result(gpus=TWO_CARDS[:1]))
     assert fault.cards == ()
