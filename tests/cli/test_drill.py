@@ -43,25 +43,25 @@ async def test_a_drill_passes_on_the_first_day_and_counts_against_nothing(lab, f
 
 
 async def test_a_daemon_in_observe_mode_carries_out_a_drill_by_eviction(lab, fleetwatch):
-    await lab.add("a")
+    await lab.add_scale_set("set", 1)
     lab.azure.eviction_notice = 0.5
     fleetwatch.configure(lab.config("observe", **HOOKS))
     await fleetwatch.daemon()
-    result = await drill(fleetwatch, "--evict")
+    result = await drill(fleetwatch, "--evict", name="set_0")
     assert result.code == 0, result.out + result.err
     assert {*STEPS, "evict", "eviction"} <= checks_of(result, "pass").keys()
-    assert actions(lab) == [("simulateEviction", "a"), ("start", "a")]
+    assert actions(lab) == [("simulateEviction", "set_0"), ("start", "set_0")]
     assert "0 evictions, 0 faults, 0 repairs" in (await fleetwatch("report")).out
 
 
 async def test_a_static_host_is_drilled_by_the_users_command(lab, fleetwatch):
     vm = await lab.add("a")
     static = dict.fromkeys(["subscription", "resource_group", "endpoint_url", "ca_file"])
-    static |= {"cloud": "static", "hosts": [vm.private_address], "reboot": "true"}
+    static |= {"cloud": "static", "hosts": [vm.private_address], "move": "true"}
     fleetwatch.configure(lab.config("observe", **static))
     running = await fleetwatch.start("drill", vm.private_address, "--yes")
-    await running.says("has been rebooted")
-    await lab.reboot("a")
+    await running.says("has been moved")
+    await lab.redeploy("a")
     result = await running.end()
     assert result.code == 0, result.out + result.err
     assert re.search(r"^pass +probe again +\d.* s +its new boot is healthy$", result.out, re.M)
@@ -117,8 +117,10 @@ async def test_a_machine_that_could_not_be_started_is_not_stopped(lab, fleetwatc
     assert (result.code, lab.actions) == (1, [])
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-async def test_a_drill_that_is_cut_off_owes_the_start(lab, fleetwatch, ending):
+@pytest.mark.parametrize(
+    ("ending", "finish"), [(signal.SIGINT, ["up", "a"]), (signal.SIGKILL, ["sweep"])]
+)
+async def test_a_drill_that_is_cut_off_owes_the_start(lab, fleetwatch, ending, finish):
     vm = await lab.add("a")
     lab.capacity = False
     fleetwatch.configure(lab.config("observe", **HOOKS))
@@ -130,7 +132,7 @@ async def test_a_drill_that_is_cut_off_owes_the_start(lab, fleetwatch, ending):
         assert "AllocationFailed is read as a lack of capacity" in said
         assert (result.code, "owes it a start" in said) == (1, True)
     lab.capacity = True
-    assert (await fleetwatch("sweep")).code == 0
+    assert (await fleetwatch(*finish)).code == 0
     assert vm.healthy
     assert (lab.sysroot("a") / "home/hooks").read_text() == "drain\nready\n"
 
@@ -204,6 +206,24 @@ async def test_each_of_ec2s_lies_is_caught(lab, fleetwatch):
     assert {"rights", "status list", "stop reason", "spot request"} <= checks_of(
         result, "fail"
     ).keys()
+
+
+async def test_a_start_that_fails_with_an_unknown_code_is_caught(lab, fleetwatch):
+    await lab.add("a")
+    lab.fail("start", status=409, code="Mystery", times=None)
+    fleetwatch.configure(lab.config("observe"))
+    running = await fleetwatch.start("drill", "a", "--yes", "--json")
+    await running.says("could not be started")
+    result = await running.end(signal.SIGINT)
+    assert checks_of(result, "fail").keys() == {"start", "failed start"}
+
+
+async def test_a_machine_that_comes_back_on_a_bad_card_fails_the_drill(lab, fleetwatch):
+    await lab.add("a", "ec2")
+    lab.land_on_bad_host("a")
+    fleetwatch.configure(lab.config("observe"))
+    result = await drill(fleetwatch)
+    assert checks_of(result, "fail").keys() == {"probe again"}
 
 
 async def test_a_machine_that_keeps_its_host_is_caught_and_its_card_stays_good(lab, fleetwatch):
