@@ -37,10 +37,10 @@ def after_probe(change: Change, result: ProbeResult, situation: Situation) -> Ch
     else:
         why_not = _cpu_work(record, result)
         change = change.set(cpu_sample=_next_cpu_sample(record.cpu_sample, result, fleet))
-    if why_not := _why_not_available(record, result) or why_not:
-        return _end_lull(change, why_not)
     if record.lull and (gap := _why_broken(record.lull, result, situation)):
         change = _end_lull(change, gap)
+    if why_not := _why_not_available(record, result) or why_not:
+        return _end_lull(change, why_not)
 
     assert result.boot_id
     lull = change.record.lull
@@ -77,7 +77,7 @@ def _why_not_available(record: MachineRecord, result: ProbeResult) -> str | None
 
 
 def _why_broken(lull: Lull, result: ProbeResult, situation: Situation) -> str | None:
-    if lull.boot_id != result.boot_id:
+    if result.boot_id not in (None, lull.boot_id):
         return "it has booted again"
     peers = situation.peers
     if lull.since < peers.watched_since and idle.was_long_unwatched(situation):
@@ -87,7 +87,8 @@ def _why_broken(lull: Lull, result: ProbeResult, situation: Situation) -> str | 
 
 def _has_gpus(record: MachineRecord, result: ProbeResult, fleet: Fleet) -> bool:
     is_expected = record.machine.has_gpu if fleet.gpus is None else fleet.gpus > 0
-    return bool(result.gpus or result.pci_gpus or record.most_gpus or is_expected)
+    is_shown = result.gpus or result.pci_gpus or result.other_accelerators
+    return bool(is_shown or record.most_gpus or is_expected)
 
 
 def _gpu_work(result: ProbeResult) -> str | None:

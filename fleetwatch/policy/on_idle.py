@@ -25,7 +25,10 @@ def find_need(record: MachineRecord, situation: Situation) -> Need | None:
     """The stop of an idle machine, or the start of one that was stopped for that."""
     fleet = situation.fleet
     if is_stop_wanted(record, situation):
-        return Need(Remedy.DOWN, IDLE, f"it has been idle for {duration(fleet.idle_after)} or more")
+        reason = f"it has been idle for {duration(fleet.idle_after)} or more"
+        if fleet.restart_if and not record.consent:
+            reason += ", but restart_if has not been asked whether work waits"
+        return Need(Remedy.DOWN, IDLE, reason)
     if not (record.is_stopped_for_idleness and record.machine.power in OFF):
         return None
     if not fleet.selects(record.machine):
@@ -41,6 +44,8 @@ def is_stop_wanted(record: MachineRecord, situation: Situation) -> bool:
     fleet, answer = situation.fleet, record.consent
     if fleet.on_idle != "down" or not record.is_idle or situation.peers.has_unfinished_job:
         return False
+    if situation.now < record.vouched_at + fleet.idle_after:
+        return False  # a person has ordered it up, even if it was running already
     if fleet.restart_if and answer and (answer.given or answer.is_unclear):
         return False
     return fleet.selects(record.machine) and _comes_back_whole(record)

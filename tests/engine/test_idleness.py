@@ -131,6 +131,31 @@ async def test_a_persons_later_stop_is_never_undone(world, by):
 
 
 @in_fake_world
+async def test_an_up_during_the_drain_keeps_it_on_for_idle_after(world):
+    vm = world.add(gpu=UNUSED)
+    world.hook_statuses[Hook.DRAIN] = None
+    async with world.running_engine(**DOWN, drain="drain", ready="ready"):
+        while not vm.drained:
+            await sleep(5)
+        await world.order("up")
+        await sleep(9 * MINUTE)
+        assert (power_calls(world), vm.drained) == ([], False)
+        await sleep(6 * MINUTE)
+    assert power_calls(world) == ["stop"]
+
+
+@in_fake_world
+async def test_an_up_gives_an_idle_machine_more_time(world):
+    world.add(gpu=UNUSED)
+    await sweeps(world, 2, **DOWN)
+    await sleep(MINUTE)
+    await world.order("up")
+    assert (await sweeps(world, 1, **DOWN)).machines[0].note == "idle"
+    await sweeps(world, 1, **DOWN)
+    assert power_calls(world) == ["stop"]
+
+
+@in_fake_world
 async def test_a_down_during_the_stop_wins(world):
     vm = world.add(gpu=UNUSED)
     world.hook_statuses[Hook.RESTART_IF] = 1
@@ -195,6 +220,27 @@ async def test_a_refused_stop_leaves_no_claim_on_a_later_stop(world):
     world.hook_statuses[Hook.RESTART_IF] = 0
     await sweeps(world, 2, **QUEUE)
     assert power_calls(world) == []
+
+
+@pytest.mark.parametrize("arrives", ["at once", "late", "never"])
+@in_fake_world
+async def test_a_stop_that_got_no_answer_is_undone_whenever_it_lands(world, arrives):
+    vm = world.add(gpu=UNUSED, spot=False)
+    world.hook_statuses[Hook.RESTART_IF] = 1
+    if arrives == "at once":
+        world.lost_answers = {Action.STOP}
+    else:
+        world.failures[Action.STOP] = [CloudFailure(ErrorKind.UNCERTAIN, "Timeout", "no answer")]
+    async with world.running_engine(**QUEUE), timeout(HOUR):
+        while not world.events_named("action.failed"):
+            await sleep(5)
+    world.hook_statuses[Hook.RESTART_IF] = 0
+    await sweeps(world, 1, **QUEUE)
+    if arrives == "late":
+        await world.begin(Action.STOP, vm.machine)
+    await sweeps(world, 3, **QUEUE)
+    assert vm.power is Power.RUNNING
+    assert power_calls(world) == ([] if arrives == "never" else ["stop", "start"])
 
 
 @pytest.mark.parametrize("commits", range(1, 13))

@@ -60,6 +60,7 @@ def on_cpus(*cores, **fields):
         "one thread works": (on_cpus(1, 1), False),
         "work after a long lull": (on_cpus(*[0] * 20, 0.3), False),
         "work that has only just begun": (on_cpus(0, 0, load=1.0), False),
+        "CPUs do not stand in for AMD's cards": (on_cpus(0, 0, other_accelerators=8), False),
         "no counters": ([a_probe_result(gpus=None)] * 3, False),
         "CPUs do not stand in for a GPU with no driver": (on_cpus(0, 0, pci_gpus=1), False),
     },

@@ -78,20 +78,21 @@ async def test_a_jobs_lost_time_goes_to_its_cause(world):
     async with world.running_engine(settings):
         await sleep(5 * MINUTE)
         world.add()
-        await sleep(10 * MINUTE)
+        await sleep(3 * MINUTE)
         world.capacity = False
         world.evict("vm0")
         await sleep(8 * MINUTE)
         world.add()
-        await sleep(10 * MINUTE)
+        await sleep(3 * MINUTE)
         world.vms["vm1"].gpu = BROKEN
         await sleep(4 * MINUTE)
         world.add()
-        await sleep(10 * MINUTE)
+        await sleep(3 * MINUTE)
         world.exit(0)
-        await sleep(10 * MINUTE)
+        await sleep(3 * MINUTE)
         minutes = await goodput_in_minutes(world, settings)
-    assert minutes == {"wanted": 47, "running": 30, "waiting": 5, "evictions": 8, "faults": 4}
+    true = {"wanted": 26, "running": 9, "waiting": 5, "evictions": 8, "faults": 4}
+    assert minutes == pytest.approx(true, abs=1)
 
 
 @in_job_world

@@ -129,12 +129,13 @@ def _fleet(fleet: FleetUsage, usage: Usage, in_full: bool) -> Iterator[str]:
     machines, rest = text.worst_machines(fleet, None if in_full else _MOST_MACHINES)
     if machines:
         yield from _charts(fleet, machines, usage)
-        priced = [] if settings.hourly_price is None else [usage.currency]
+        further = [] if settings.hourly_price is None else [usage.currency]
+        further += ["Idle"] if fleet.figures.idle else []
         labels = short_names(machine.timeline.name for machine in machines)
         rows = (
             [labels[machine.timeline.name], *text.cells(machine, fleet)] for machine in machines
         )
-        yield from _table("Machines, worst first", [*text.HEADINGS, *priced], rows, "numbers")
+        yield from _table("Machines, worst first", [*text.HEADINGS, *further], rows, "numbers")
         yield _tag("p", rest, "muted") if rest else ""
     if cards := fleet.bad_cards[: None if in_full else _MOST_CARDS]:
         labels = short_names(card.machine for card in cards)

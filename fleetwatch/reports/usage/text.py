@@ -23,19 +23,10 @@ from fleetwatch.reports.usage.modes import mode_facts
 from fleetwatch.reports.usage.offenders import OFFENDERS_TITLE, offender_name
 from fleetwatch.util.text import plain, plural, precise_duration
 
-HEADINGS = (
-    "Machine",
-    "Available",
-    "Evictions",
-    "Faults",
-    "Repairs",
-    "Failed jobs",
-    "Idle",
-    "Broken",
-)
+HEADINGS = ("Machine", "Available", "Evictions", "Faults", "Repairs", "Failed jobs", "Broken")
 
 _MOST_MACHINES, _MOST_CARDS = 10, 3
-_SHORT_HEADINGS = ("MACHINE", "UP", "EVICT", "FAULT", "REPAIR", "FAILED", "IDLE", "BROKEN")
+_SHORT_HEADINGS = ("MACHINE", "UP", "EVICT", "FAULT", "REPAIR", "FAILED", "BROKEN")
 
 
 def usage_text(usage: Usage, *, in_full: bool) -> str:
@@ -75,6 +66,7 @@ def _fleet_lines(fleet: FleetUsage, currency: str, in_full: bool) -> Iterator[Te
         headings = [
             *_SHORT_HEADINGS,
             *([] if settings.hourly_price is None else [plain(currency, 12)]),
+            *(["IDLE"] if fleet.figures.idle else []),
         ]
         names = [machine.timeline.name for machine in machines]
         labels = {name: plain(name, 256) for name in names} if in_full else short_names(names)
@@ -284,18 +276,19 @@ def _delay(delay: Delay) -> str:
 
 
 def cells(machine: MachineUsage, fleet: FleetUsage) -> list[str]:
-    """A machine's row under HEADINGS, after its name. With a price, the cost follows."""
+    """A machine's row under HEADINGS, after its name. Any cost and idle time follow."""
     figures = machine.figures
     row = [
         percent(figures.availability, fleet.is_sampled),
         *(f"{len(figures.of(kind)):,}" for kind in (DowntimeKind.EVICTION, DowntimeKind.FAULT)),
         f"{figures.repairs.total():,}",
         jobs(figures),
-        hours(figures.idle, fleet.is_sampled) if figures.idle else "0",
         hours(figures.broken, fleet.is_sampled) if figures.broken else "0",
     ]
     if figures.cost is not None:
         row.append(_amount(figures.cost))
+    if fleet.figures.idle:
+        row.append(hours(figures.idle, fleet.is_sampled) if figures.idle else "0")
     return row
 
 
