@@ -57,8 +57,16 @@ def _run_with_typer() -> None:
 
     if sys.argv[1:2] == [completion.REQUEST]:
         sys.stdout.writelines(f"{word}\n" for word in completion.candidates(app, sys.argv[2:]))
-    else:
-        app(prog_name="fleetwatch")
+        return
+    # Typer builds the parser of every command that it has, so leave it only the one that is named.
+    named = [
+        command
+        for command in app.registered_commands
+        if command.callback and [command.name or command.callback.__name__] == sys.argv[1:2]
+    ]
+    if named:
+        app.registered_commands, app.registered_groups = named, []
+    app(prog_name="fleetwatch")
 
 
 def __getattr__(name: str) -> object:

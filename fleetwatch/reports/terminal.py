@@ -3,6 +3,8 @@
 In a pipe, a row stays one line and has no colour.
 """
 
+from __future__ import annotations
+
 import os
 import re
 import shutil
@@ -10,6 +12,7 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -19,9 +22,11 @@ from fleetwatch.model.hostfile import natural_key
 from fleetwatch.model.jobs import Generation, Member, MemberStage
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.names import fit_names, short_names
-from fleetwatch.policy.jobs.status import JobStatus
-from fleetwatch.policy.status import MachineStatus
 from fleetwatch.util.text import plain, plural
+
+if TYPE_CHECKING:  # these load most of `policy`, which would slow the start of `check`
+    from fleetwatch.policy.jobs.status import JobStatus
+    from fleetwatch.policy.status import MachineStatus
 
 Cell = str | tuple[str, str]  # its text, or that and a style
 

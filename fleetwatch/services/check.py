@@ -20,7 +20,6 @@ from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy.diagnose import diagnose_alone
 from fleetwatch.services import UsageError
-from fleetwatch.services.wording import split_hint
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.client_keys import check_key
 from fleetwatch.ssh.host_keys import KnownHosts
@@ -78,6 +77,8 @@ async def probe_hosts(hosts: Sequence[str], settings: SshSettings) -> dict[str, 
     def with_our_hint(symptom: Symptom, host: str) -> Symptom:
         if symptom.code != "ssh.host_key_changed":
             return symptom
+        from fleetwatch.services.wording import split_hint  # it loads the clouds, which is slow
+
         cause, _ = split_hint(symptom.message)  # drop the `repin` hint: `check` has no store
         return replace(symptom, message=f"{cause}; {known.hint(host)}")
 

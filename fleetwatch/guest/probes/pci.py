@@ -81,7 +81,7 @@ def pci_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
 
 def _parse(record: MachineRecord, fleet: Fleet, text: str, result: ProbeResult) -> ProbeResult:
     devices = [
-        _Device(*row.group(1, 2, 3), int(row[4]) if row[4] in _LANES else None)
+        _Device(row[1], row[2], row[3], int(row[4]) if row[4] in _LANES else None)
         for row in find_lines(rf"device ([\w:.]{{1,20}}) ({'|'.join(_NOUNS)}) (\S+) (.*)", text)
     ]
     nvidia = sum(device.kind == "nvidia" for device in devices)
