@@ -10,7 +10,7 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.model.health import FabricManager, ProbeResult, Symptom
 from fleetwatch.util.text import duration
 
-_COMES_UP_WITHIN = 10 * 60  # of the boot, unless the user has set `boot_grace`
+COMES_UP_WITHIN = 10 * 60  # of the boot, unless the user has set `boot_grace`
 _LONGEST_START = 60 * 60  # while cloud-init, which may be installing it, is still at work
 _UNREGISTERED = ("In Progress", "Not Started")
 
@@ -19,7 +19,7 @@ def find_symptoms(result: ProbeResult, fleet: Fleet) -> Iterator[Symptom]:
     fault = _fault(result)
     if fault is None or result.uptime is None:  # a saved file cannot say how long it has lasted
         return
-    allowed = fleet.boot_grace if "boot_grace" in fleet.model_fields_set else _COMES_UP_WITHIN
+    allowed = fleet.boot_grace if "boot_grace" in fleet.model_fields_set else COMES_UP_WITHIN
     if result.provisioning:
         allowed = max(allowed, _LONGEST_START)
     if result.uptime - result.gpus_age < allowed:

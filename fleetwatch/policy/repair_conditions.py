@@ -11,7 +11,7 @@ from fleetwatch.model.machine import Power, StopCause, StopRecord
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.repair import STEPS, Block, CallState, Remedy, Repair, RepairStep
-from fleetwatch.policy import evidence, guards, on_idle, plan
+from fleetwatch.policy import evidence, fabric, guards, on_idle, plan
 from fleetwatch.policy.findings import spoils_work
 from fleetwatch.policy.retries import RETRY_LIMITS
 from fleetwatch.policy.situation import Situation
@@ -325,6 +325,8 @@ class RepairFacts:
         timeout = evidence.allowed_boot_time(record, fleet)
         if RepairStep.START not in STEPS[self.repair.need.remedy]:
             timeout += fleet.restart_delay
+        if record.has("gpu.fabric_starting"):
+            timeout += fabric.COMES_UP_WITHIN
         if record.has("probe.check_pending"):
             timeout += sum(check.timeout for check in fleet.check)
         return timeout + _SLOW_SMI if record.has("smi.timeout") else timeout

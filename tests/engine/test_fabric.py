@@ -26,15 +26,15 @@ async def test_a_reboot_that_breaks_the_fabric_manager_is_no_success(world):
     world.add().symptoms = (MISMATCH,)
     async with world.running_engine():
         await sleep(120 * MINUTE)
-    assert "action.failed reboot" in world.timeline("vm0")
-    assert "action.succeeded reboot" not in world.timeline("vm0")
+    assert "fabric manager is not running" in world.events_named("repair.failed")[0]["reason"]
+    assert not world.events_named("repair.succeeded")
 
 
 @in_world(SwitchedWorld)
 async def test_a_fabric_manager_that_is_only_slow_to_start_gets_no_second_reboot(world):
-    world.up_after = 4 * MINUTE
+    world.up_after = 8 * MINUTE
     world.add().symptoms = (MISMATCH,)
     async with world.running_engine():
         await sleep(60 * MINUTE)
     assert world.calls == [("reboot", "vm0")]
-    assert "action.succeeded reboot" in world.timeline("vm0")
+    assert world.events_named("repair.succeeded")
