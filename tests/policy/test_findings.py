@@ -20,6 +20,8 @@ from tests.policy.builders import a_finding, a_fleet, cases
             "move",
         ),
         "but not those with one": ("xid.13", None, {"xid.*": "move"}, "healthy"),
+        "a line may be milder than its Xid": ("xid.149", Verdict.WARN, {}, "warn"),
+        "but an override covers it too": ("xid.149", Verdict.WARN, {"xid.149": "move"}, "move"),
         "a check brings its own verdict": ("check.disk", Verdict.MOVE, {}, "move"),
         "which an override can make milder": (
             "check.disk",

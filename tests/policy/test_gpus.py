@@ -132,6 +132,7 @@ A, B = Card("a", "00000000:19:00.0", "a", 0, 0), Card("b", "00000000:1A:00.0", "
         "a sole card": (a_finding("xid.79"), (A,), ("a",)),
         "never for a job's log": (a_finding("job.ecc"), (A,), ()),
         "never for the host's fault": (a_finding("cloud.host_failed"), (A,), ()),
+        "nor for an adapter's": (a_finding("network.adapter_failed"), (A,), ()),
         "never for what a reboot mends": (a_finding("xid.119"), (A,), ()),
     },
 )

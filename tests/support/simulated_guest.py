@@ -35,7 +35,7 @@ class Fault:
 
 _ONE, _OLD_COUNTS = EccCounts(1), {"lifetime": EccCounts(28)}
 OLD_ERRORS = Fault("28 old errors", True, _OLD_COUNTS, on_host=True)
-OLD_SRAM_ERROR = Fault("an old SRAM error", True, {"lifetime": EccCounts(0, 1)}, on_host=True)
+OLD_SRAM_ERROR = Fault("old SRAM errors", True, {"lifetime": EccCounts(0, 5)}, on_host=True)
 FAILING = Fault("28 old errors, and fails jobs", False, _OLD_COUNTS, on_host=True, fails_jobs=True)
 PENDING_REMAP = Fault("a pending remap", True, {"repair_pending": True})
 REMAPPED = Fault(
