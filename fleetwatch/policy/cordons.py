@@ -15,7 +15,7 @@ from fleetwatch.model.machine import StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import Need
 from fleetwatch.model.slurm import SlurmHookResult
-from fleetwatch.policy import guards, idle, plan, retries, slurm
+from fleetwatch.policy import guards, idle, idleness, plan, retries, slurm
 from fleetwatch.policy.findings import spoils_work
 from fleetwatch.policy.situation import Situation
 
@@ -47,7 +47,7 @@ def outside_repairs(change: Change, situation: Situation) -> Change:
 
 
 def before_step(change: Change, situation: Situation) -> Change:
-    """Ask for `cordon` before a repair or an order first drains or calls. No result delays it."""
+    """Ask for `cordon` before a repair or an order first drains or calls."""
     repair, cordon = change.record.repair, change.record.cordon
     assert repair
     need = repair.need
@@ -58,8 +58,12 @@ def before_step(change: Change, situation: Situation) -> Change:
         change = change.set(cordon=replace(cordon, ordered=True))
     if need.urgency is Urgency.IDLE:
         return change  # it began only because `cordon` said that the work had ended
+    if need.is_idle_stop:  # a job may hold the machine, and use none of its GPUs
+        is_free = cordon and cordon.stage is CordonStage.DONE and cordon.answered_at >= repair.began
+        wanted = _for_need(need, Urgency.IDLE)
+        return change if is_free else _run(change, Hook.CORDON, wanted, situation)
     if cordon and cordon.urgency is Urgency.NOW and cordon.stage is CordonStage.FAILED:
-        return change
+        return change  # it has been tried, and no result delays the repair
     return _cordon(change, replace(_for_need(need, Urgency.NOW), ordered=ordered), situation)
 
 
@@ -214,4 +218,7 @@ def after_hook(
             urgency=before.urgency if hook is Hook.CORDON else None,
             evidence={"status": result.status, "output": result.output},
         )
+    if record.repair and record.repair.need.is_idle_stop and not result.succeeded:
+        # This cancels the stop, and puts the next try off for another `idle_after`.
+        change = idleness.end_lull(change, "its cordon hook has not shown it to be free of work")
     return slurm.after_hook(change, hook, result) if isinstance(result, SlurmHookResult) else change

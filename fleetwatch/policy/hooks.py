@@ -123,7 +123,7 @@ def _ends_ready(record: MachineRecord, hook: Hook) -> bool:
     return hook is Hook.READY and record.urgency is Urgency.NOW
 
 
-def hook_context(record: MachineRecord, hook: Hook | None = None) -> Entry:
+def hook_context(record: MachineRecord, hook: Hook) -> Entry:
     """The health and repair details that a hook gets, besides the machine's description."""
     need = record.repair.need if record.repair else None
     fault = plan.first_fault(record)

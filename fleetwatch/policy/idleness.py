@@ -38,9 +38,9 @@ def after_probe(change: Change, result: ProbeResult, situation: Situation) -> Ch
         why_not = _cpu_work(record, result)
         change = change.set(cpu_sample=_next_cpu_sample(record.cpu_sample, result, fleet))
     if record.lull and (gap := _why_broken(record.lull, result, situation)):
-        change = _end_lull(change, gap)
+        change = end_lull(change, gap)
     if why_not := _why_not_available(record, result) or why_not:
-        return _end_lull(change, why_not)
+        return end_lull(change, why_not)
 
     assert result.boot_id
     lull = change.record.lull
@@ -58,7 +58,7 @@ def after_probe(change: Change, result: ProbeResult, situation: Situation) -> Ch
     )
 
 
-def _end_lull(change: Change, why: str) -> Change:
+def end_lull(change: Change, why: str) -> Change:
     lull = change.record.lull
     if lull and lull.is_idle:
         change = change.set(consent=None).log("machine.idle_over", why)

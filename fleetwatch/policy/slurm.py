@@ -23,7 +23,6 @@ from fleetwatch.policy import idle
 from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import name_list
 
-POWER_SAVING = "Slurm's power saving owns its node"
 NO_NODE = "no Slurm node has its instance id, address or name"
 
 
@@ -163,10 +162,13 @@ def check_node(record: MachineRecord, need: Need, situation: Situation) -> Block
         return None
     if awaits_first_reading(record, situation):
         return Block(BlockCode.CONFIRMING, "Slurm must be asked first")
-    if not need.order and is_left_to_power_saving(record, situation.fleet):
-        return Block(BlockCode.CANNOT, POWER_SAVING)
+    node = node_of(record, situation.fleet)
+    if node and node.power_saving and not need.order:
+        return Block(BlockCode.CANNOT, "Slurm's power saving owns its node")
+    if node and node.has_jobs and need.is_idle_stop:
+        return Block(BlockCode.BUSY, "Slurm has a job on its node")
     waits = need.urgency is Urgency.IDLE and not idle.has_outlasted_max_wait(record, situation)
-    if not waits or node_of(record, situation.fleet):
+    if node or not waits:
         return None
     if record.slurm:
         return Block(BlockCode.CANNOT, f"its jobs cannot be waited for: {record.slurm.problem}")

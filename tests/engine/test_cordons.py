@@ -203,3 +203,16 @@ async def test_a_machine_that_is_down_stays_cordoned_until_it_is_up(world):
     await world.order("up", "vm0")
     await world.sweep(**CORDON)
     assert calls_made(world) == "cordon stop start uncordon"
+
+
+@pytest.mark.parametrize(
+    ("status", "calls"), [(0, "cordon stop"), (75, "cordon uncordon"), (1, "cordon uncordon")]
+)
+@in_fake_world
+async def test_an_idle_machine_is_stopped_only_if_cordon_exits_0(world, status, calls):
+    world.add(gpu=replace(GOOD, utilization=0))
+    world.hook_statuses[Hook.CORDON] = status
+    async with world.running_engine(**CORDON, on_idle="down", idle_after="10m"):
+        await sleep(19 * MINUTE)
+    assert [call for call, _ in world.calls] == calls.split()
+    assert urgencies_told(world) == ["idle"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from fleetwatch.model.slurm import UNEXPECTED_REBOOT, SlurmHookResult, SlurmNode
-from tests.support.fake_world import BAD, BROKEN, HOUR, MINUTE, FakeWorld, in_world
+from tests.support.fake_world import BAD, BROKEN, GOOD, HOUR, MINUTE, FakeWorld, in_world
 
 NODE = SlurmNode("vm0", ("IDLE",))
 
@@ -80,3 +80,19 @@ async def test_a_node_that_slurm_sets_down_for_our_own_reboot_is_resumed_again(
         world.nodes = (replace(NODE, states=("DOWN",), reason=UNEXPECTED_REBOOT),)
         await sleep(10 * MINUTE)
     assert len(world.called("uncordon")) == resumes
+
+
+@pytest.mark.parametrize(
+    ("states", "reason", "said", "exit_code"),
+    [(("ALLOCATED",), "", "Slurm has a job", 0), (("DOWN",), "Prolog error", "vm0 down", 1)],
+)
+@in_world(SlurmWorld)
+async def test_what_is_said_of_a_node_whose_gpus_are_idle(world, states, reason, said, exit_code):
+    world.add(gpu=replace(GOOD, utilization=0))
+    world.nodes = (replace(NODE, states=states, reason=reason),)
+    on_idle = "show" if reason else "down"
+    async with world.running_engine(slurm={}, on_idle=on_idle, idle_after="5m"):
+        await sleep(10 * MINUTE)
+    outcome = await world.sweep(slurm={}, on_idle=on_idle, idle_after="5m")
+    assert (world.calls, outcome.exit_code) == ([], exit_code)
+    assert said in outcome.machines[0].note

@@ -83,14 +83,17 @@ async def test_no_node_stays_drained_after_a_kill_or_an_eviction(lab, fleetwatch
 async def test_through_via_doctor_and_observe_mode_change_nothing(lab, fleetwatch, slurm):
     await start_cluster(lab, fleetwatch, slurm, count=1)
     login = await lab.add("login")
-    wrapper = lab.sysroot("login") / "bin" / "scontrol"
     table = f'\n[fleet.slurm]\nvia = "{login.private_address}"\n'
     fleetwatch.configure(lab.config(mode="observe") + table)
     await slurm.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=fleetwatch: old")
 
     async def doctor(prefix):
-        wrapper.write_text(f'#!/bin/sh\nSLURM_CONF={slurm.conf} {prefix} /usr/bin/scontrol "$@"\n')
-        wrapper.chmod(0o755)
+        for name in ("scontrol", "squeue", "sacct"):  # a guest has no SLURM_CONF
+            wrapper = lab.sysroot("login") / "bin" / name
+            wrapper.write_text(
+                f'#!/bin/sh\nSLURM_CONF={slurm.conf} {prefix} /usr/bin/{name} "$@"\n'
+            )
+            wrapper.chmod(0o755)
         checks = (await fleetwatch("doctor", "--json")).json["checks"]
         return [
             (check["status"], check["message"]) for check in checks if check["check"] == "slurm"
@@ -109,4 +112,5 @@ async def test_through_via_doctor_and_observe_mode_change_nothing(lab, fleetwatc
 
     fleetwatch.configure(lab.config() + table)  # our reason alone is enough to owe the resume
     assert (await fleetwatch("sweep")).code == 0
-    assert (await slurm.node("n1"))[0] == "idle"
+    why = await fleetwatch("why", await slurm.submit("n1"))
+    assert "Slurm now shows it as RUNNING." in why.out

@@ -31,14 +31,14 @@ async def explain(typed: str, at: Period | None, sources: Sources, ask: AskSlurm
     fleets = [
         fleet for fleet in sources.fleets if fleet.slurm and named["fleet"] in (None, fleet.name)
     ]
-    if not fleets:
+    if not fleets or await sources.store.history.machines(typed):  # a machine's name comes first
         return None
     answers = [await _in_fleet(named["job"], fleet, at, sources, ask) for fleet in fleets]
     known = [answer for answer in answers if answer]
     if not known:
         raise BadName(
             plain(
-                f"fleetwatch has not requeued a job {typed}, and has none of that id from Slurm; "
+                f"no job {typed} is known from Slurm, or from the jobs that fleetwatch requeued; "
                 "without accounting, Slurm forgets a job minutes after it ends"
             )
         )

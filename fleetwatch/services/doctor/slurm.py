@@ -57,7 +57,7 @@ def _matches(
         else:
             unmatched[match.problem].append(machine.name)
     if matched:
-        pairs = name_list([f"{name} is {node.name}" for name, node in matched.items()])
+        pairs = name_list([f"{name} is {node.name}" for name, node in sorted(matched.items())])
         count = f"{len(matched)} of {plural(len(machines), 'machine')}"
         yield Check(_TOPIC, Status.OK, f"a node for {count}: {pairs}")
     for problem, names in unmatched.items():
