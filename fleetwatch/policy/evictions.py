@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fleetwatch.config.settings import Lags
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.cloud_events import Actor, InterruptionSign
 from fleetwatch.model.events import Change, timestamp
 from fleetwatch.model.fleet_record import FleetRecord
@@ -169,6 +170,8 @@ def _is_mass_stop(
 
 def _may_be_manual_stop(record: MachineRecord, machine: Machine, now: float, lags: Lags) -> bool:
     """Whether the machine went off recently, and neither we nor the cloud is known to be why."""
+    if _found_no_capacity(record):
+        return False
     if machine.power not in _GOING_OFF or record.up_since is None:
         # Machines that we restarted on a guess still count. Otherwise an owner who stops them one
         # by one would never be noticed.
@@ -178,6 +181,16 @@ def _may_be_manual_stop(record: MachineRecord, machine: Machine, now: float, lag
         return False
     stop = choose_stop_record(record, machine)
     return stop is None or stop.cause is StopCause.REQUESTED
+
+
+def _found_no_capacity(record: MachineRecord) -> bool:
+    """Whether the cloud has no room to start it again, which is why a cloud evicts.
+
+    A person's stop would have left room. Without this, each shortage would pass for a mass stop.
+    """
+    failure = record.repair.failure if record.repair else None
+    is_unexplained = record.outage is not None and record.outage.stop is None
+    return is_unexplained and failure is not None and failure.kind is ErrorKind.CAPACITY
 
 
 def _is_long_off(record: MachineRecord, now: float, lags: Lags) -> bool:
@@ -241,7 +254,9 @@ def last_guess_at(record: MachineRecord) -> float:
     """The start time of the latest outage that we ended, or are ending, on a guess."""
     outage = record.outage
     is_guess = record.repair and record.repair.need.code == PROBABLY_EVICTED
-    return outage.since if is_guess and outage and not outage.stop else record.guessed_at
+    if is_guess and outage and not (outage.stop or _found_no_capacity(record)):
+        return outage.since
+    return record.guessed_at
 
 
 def find_undone_stop(record: MachineRecord) -> str | None:

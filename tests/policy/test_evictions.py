@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fleetwatch.config.settings import Lags
+from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.cloud_events import Actor, InterruptionSign
 from fleetwatch.model.events import Change
 from fleetwatch.model.fleet_record import FleetRecord
@@ -17,6 +18,7 @@ from tests.policy.builders import (
     HOUR,
     MINUTE,
     NOW,
+    a_failure,
     a_machine,
     a_need,
     a_record,
@@ -142,6 +144,9 @@ def test_a_halt_that_ends_deallocated_is_a_new_outage(halted_for, wait_until):
 
 RUNNING = (a_record(), a_machine())
 JUST_OFF = (a_record(), SPOT)
+NO_ROOM = an_off_record(
+    repair=a_repair(a_need(Remedy.START, PROBABLY_EVICTED), failure=a_failure(ErrorKind.CAPACITY))
+)
 
 
 @table(
@@ -164,6 +169,7 @@ JUST_OFF = (a_record(), SPOT)
             0,
             20,
         ),
+        "nor does one whose start found no capacity": ([JUST_OFF] * 2 + [(NO_ROOM, SPOT)], 0, 0),
         "one restarted on a guess still counts": (
             [JUST_OFF, JUST_OFF, (a_record(guessed_at=NOW - MINUTE), a_machine())],
             0,
