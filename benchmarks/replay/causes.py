@@ -60,9 +60,18 @@ SIGNS = {
     "nvidia-smi timeout": Signs(smi_hangs=True),
     "SBE|single.bit": Signs(_xid(92, "High single-bit ECC error rate")),
     "GPU temperature": Signs(card=_HOT),
-    "link down|NIC lost": _symptom("host.infiniband_down"),
+    "NIC lost": Signs(
+        ("mlx5_core 0000:d2:00.0: print_health_info:445: synd 0x8: unrecoverable hardware error",)
+    ),
+    "link down|optical module|cables": _symptom("host.infiniband_down"),
+    "link width": _symptom("pcie.narrow"),
+    "link speed": _symptom("network.slow_link"),
+    "riser": Signs(
+        ("nvidia {bus}.0: PCIe Bus Error: severity=Uncorrected (Fatal), type=Transaction Layer",),
+        fails_jobs=True,
+    ),
     "machine check": Signs(("mce: [Hardware Error]: Machine check events logged",)),
-    "FS readonly": _symptom("host.read_only"),
+    "FS readonly": Signs(("EXT4-fs (sda1): Remounting filesystem read-only",)),
     "FS error": Signs(("I/O error, dev nvme1n1, sector 2048 op 0x0:(READ) flags 0x0",)),
     "kernel panic|server down|motherboard failed": Signs(is_silent=True),
 }

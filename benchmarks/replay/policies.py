@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from bisect import bisect_left
 
 from benchmarks.replay.causes import is_cured_by_reboot, is_visible
 from benchmarks.replay.world import LEAD, TraceWorld, trace_time
@@ -10,7 +11,7 @@ from fleetwatch.util.aio import background_tasks
 from tests.support.fake_world import MINUTE, VirtualLoop, now
 
 _LOOK_EVERY = 30  # for a chance to skip
-_RESUME_BEFORE = 65  # the next event: two of fleetwatch's intervals, so that nothing is stale
+_RESUME_BEFORE = 65  # an event that shows: two of fleetwatch's intervals, so nothing is stale
 
 
 class Nothing:
@@ -72,6 +73,9 @@ class Oracle(Nothing):
                 if vm.power is Power.STOPPED and (world.free_nodes or not world.trace.changes):
                     world.call(Action.START, vm)
 
+    def quiet_for(self):
+        return 0 if self.world.changed.is_set() else math.inf
+
     def _repair(self, vm):
         """Wait, reboot or move: whichever has the machine at work soonest."""
         world, at, faults = self.world, trace_time(), self.world.faults[vm]
@@ -90,7 +94,7 @@ class Oracle(Nothing):
 class Fleetwatch(Nothing):
     """The real engine, as a daemon, with `mode = "repair"` and every other setting its default."""
 
-    WATCH_A_FAULT_FOR = 10 * MINUTE  # longer than any rule waits before it calls for a repair
+    WATCH_A_FAULT_FOR = 8 * MINUTE  # longer than any rule waits before it calls for a repair
     WATCH_ANY_CHANGE_FOR = 2 * MINUTE
 
     async def run(self):
@@ -101,10 +105,10 @@ class Fleetwatch(Nothing):
         world, at, records = self.world, trace_time(), self._engine.records()
         if problems := self._engine.alarms():
             raise SystemExit(f"FAILED: the engine is in trouble: {problems[0].message}")
-        for vm, periods in world.periods.items():
+        for vm, changed_at in world.shown_at.items():
             has_signs = any(map(is_visible, world.faults[vm]))
             watch = self.WATCH_A_FAULT_FOR if has_signs else self.WATCH_ANY_CHANGE_FOR
-            if at < periods[-1].since + watch:
+            if at < changed_at + watch:
                 return 0
         rests = [record.parking.until - now() for record in records if record.parking]
         is_busy = any(
@@ -122,6 +126,11 @@ POLICIES = {"nothing": Nothing, "shell": ShellWatcher, "fleetwatch": Fleetwatch,
 class SkippingLoop(VirtualLoop):
     """A virtual clock that can also jump over its timers, which then all fire at once."""
 
+    def __init__(self):
+        super().__init__()
+        # After 194 days the usual nanosecond is lost in rounding, and a due timer would never fire.
+        self._clock_resolution = 1e-7
+
     def skip(self, seconds):
         self._now += seconds
 
@@ -138,21 +147,27 @@ async def _play(trace, policy_class, skips):
     async with background_tasks() as tasks:
         tasks.create_task(policy.run())
         await asyncio.sleep(LEAD - _LOOK_EVERY)
-        for at, happen, subject in world.script():
-            await _wait_until(at, world, policy, skips)
-            happen(subject)
-        await _wait_until(trace.length, world, policy, skips)
+        script = world.script()
+        showing = [step.at for step in script if step.shows] + [math.inf]
+        for step in script:
+            resume_at = showing[bisect_left(showing, step.at)] - _RESUME_BEFORE
+            await _wait_until(step.at, policy, resume_at if skips else 0)
+            step.happen()
+        await _wait_until(trace.length, policy, math.inf if skips else 0)
     world.store.close()
     return world
 
 
-async def _wait_until(at, world, policy, skips):
-    """While no machine is changing and the policy has nothing to do, jump towards that time."""
-    while at > trace_time() + 0.001:
-        await asyncio.sleep(min(at - trace_time(), _LOOK_EVERY))
-        if skips and all(map(_is_steady, world.vms.values())):
-            gap = min(at - trace_time(), policy.quiet_for()) - _RESUME_BEFORE
-            asyncio.get_running_loop().skip(max(gap, 0))
+async def _wait_until(at, policy, resume_at):
+    """While no machine is changing and the policy has nothing to do, jump as far as `resume_at`."""
+    while (left := at - trace_time()) > 0.001:
+        gap = min(left, resume_at - trace_time())
+        if gap > 1 and all(map(_is_steady, policy.world.vms.values())):
+            gap = min(gap, policy.quiet_for() - _RESUME_BEFORE)
+            if gap > 1:
+                asyncio.get_running_loop().skip(gap)
+                continue
+        await asyncio.sleep(min(left, _LOOK_EVERY))
 
 
 def _is_steady(vm):

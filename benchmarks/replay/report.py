@@ -9,7 +9,7 @@ from benchmarks.replay.policies import POLICIES, play
 from benchmarks.replay.world import State
 from tests.support.fake_world import HOUR
 
-FLEET_SIZE = 43
+FLEET_SIZE = 10
 _SAME_MOMENT = 1  # second
 _TITLES = {"queue": "A queue of short jobs", "one_job": "One job across all machines"}
 _COLUMNS = {

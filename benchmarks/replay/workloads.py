@@ -15,7 +15,7 @@ from tests.support.simulated_guest import FAILS_AFTER
 
 JOB = 2 * MINUTE
 CHECKPOINT_EVERY, RELAUNCH = 10 * MINUTE, MINUTE
-_AT_ONCE = 0.01  # a period shorter than this is only a step between two others
+_AT_ONCE = 0.01  # work that lasts less is only a step between two other states
 
 
 class Interruption(NamedTuple):
@@ -36,12 +36,12 @@ class History:
         end = Period(length, State.WORKING, False, False)
         was_working = False
         for period, following in pairwise([*periods, end]):
-            since, until = max(period.since, 0), min(following.since, length)
-            if until - since < _AT_ONCE and not period.by_policy:
+            since, until = (min(max(at, 0), length) for at in (period.since, following.since))
+            is_working = period.state is State.WORKING
+            if is_working and until - since < _AT_ONCE:
                 continue
             self.seconds[period.state] += until - since
             self.failing_for += period.fails_jobs * (until - since)
-            is_working = period.state is State.WORKING
             if is_working:
                 self.work.append((since, until))
             elif was_working:

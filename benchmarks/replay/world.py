@@ -3,8 +3,10 @@
 import asyncio
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from random import Random
 from statistics import mean
 from typing import NamedTuple
@@ -39,6 +41,14 @@ class Period(NamedTuple):
     by_policy: bool  # the policy's call began it
 
 
+class Step(NamedTuple):
+    """One of the trace's events."""
+
+    at: float
+    happen: Callable[[], None]
+    shows: bool = True  # to the cloud's API, or in a guest
+
+
 def trace_time():
     return now() - EPOCH - LEAD
 
@@ -53,6 +63,7 @@ class TraceWorld(SimulatedWorld):
         self.trace, self.tripwire = trace, self
         self.periods = defaultdict(list)  # by machine
         self.faults = defaultdict(list)  # by machine: those that it has now
+        self.shown_at = {}  # by machine: when it last changed in a way that can be seen
         self.counts = Counter()
         self.changed = asyncio.Event()
         self.free_nodes = []  # the trace's nodes that no machine is on
@@ -84,16 +95,15 @@ class TraceWorld(SimulatedWorld):
     # The trace
 
     def script(self):
-        """Each of the trace's events, in order: when, what to call, and with what."""
-        steps = [
-            (change.at, self._add_node if change.is_added else self._remove_node, change.node)
-            for change in self.trace.changes
-        ]
+        steps = []
+        for change in self.trace.changes:
+            happen = self._add_node if change.is_added else self._remove_node
+            steps.append(Step(change.at, partial(happen, change.node)))
         for fault in self.trace.faults:
-            steps.append((fault.at, self._begin_fault, fault))
+            steps.append(Step(fault.at, partial(self._begin_fault, fault), is_visible(fault)))
             if fault.ends < math.inf:
-                steps.append((fault.ends, self._end_fault, fault))
-        return sorted(steps, key=lambda step: step[0])
+                steps.append(Step(fault.ends, partial(self._end_fault, fault), is_visible(fault)))
+        return sorted(steps, key=lambda step: step.at)
 
     def _add_node(self, node):
         if node not in self._node_of.values():
@@ -115,7 +125,7 @@ class TraceWorld(SimulatedWorld):
         self.faults[vm].append(fault)
         if vm.guest:
             vm.guest.show(fault)
-        self._track(vm)
+        self._track(vm, shows=is_visible(fault))
 
     def _end_fault(self, fault):
         """The trace's operators have repaired it. A guest that showed it is back in a new boot."""
@@ -128,7 +138,7 @@ class TraceWorld(SimulatedWorld):
             self.reboot(vm.name)
             vm.guest.up_at = up_at
             vm.guest.open_when_up()
-        self._track(vm)
+        self._track(vm, shows=is_visible(fault))
 
     # What the machines do
 
@@ -152,8 +162,8 @@ class TraceWorld(SimulatedWorld):
         self.record_lag = self._record_lags.uniform(*_RECORD_LAGS)
         super()._record(vm, cause, actor)
 
-    def _track(self, vm):
-        faults, is_up = self.faults[vm], vm.guest and vm.guest.is_up
+    def _track(self, vm, *, shows=True):
+        faults, is_up = self.faults[vm], vm.guest and vm.guest.takes_work
         if not is_up:
             state = State.BOOTING if vm.guest else State.OFF
         elif faults:
@@ -162,6 +172,8 @@ class TraceWorld(SimulatedWorld):
             state = State.WORKING
         fails_jobs = bool(is_up) and any(signs_of(fault).fails_jobs for fault in faults)
         self.periods[vm].append(Period(trace_time(), state, fails_jobs, self._is_in_a_call))
+        if shows:
+            self.shown_at[vm] = trace_time()
         self.changed.set()
 
     # The cloud
