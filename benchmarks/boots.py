@@ -1,18 +1,20 @@
-"""From SSH answering on a bad card, after an eviction, to the stop call.
+"""From SSH answering on a bad card, after an eviction, to the stop call, in fleets of 43.
 
-python -m benchmarks.boots [--samples 10]
+python -m benchmarks.boots [--samples 9]
 """
 
 import argparse
 import asyncio
+import itertools
 import random
 import time
 
-from benchmarks.figures import row, spread, until
+from benchmarks.figures import row, spread
 from benchmarks.rig import CLOUD_NAMES, CLOUDS, open_rig
 from fleetwatch.lab import Timings
 
 TARGET = 3
+AT_ONCE = 3  # evictions in one fleet
 BETWEEN_EVICTIONS = 0.6  # on average
 
 
@@ -25,26 +27,27 @@ async def measure(samples):
                 answered.setdefault(vm.name, time.time())
 
         lab.narrate(note)
-        machines = [await lab.add(f"vm{n}", cloud) for n, cloud in enumerate(CLOUDS * samples)]
-        rig.give_each_a_fleet()
-        await rig.start_watching(len(machines))
+        fleets = await rig.fill_fleets()
+        rig.configure()
+        await rig.start_watching(len(lab.vms))
 
-        async with asyncio.TaskGroup() as evictions:
-            for vm in machines:
-                # Or every boot would end at the same point between two tries.
-                lab.timings.boot = jitter.uniform(2, 4)
-                evictions.create_task(lab.evict(vm.name, onto_bad_card=True))
-                await asyncio.sleep(jitter.uniform(0.5, 1.5) * BETWEEN_EVICTIONS)
-        await until(lambda: len(answered) == len(machines), "every machine to come back")
         delays = {cloud: [] for cloud in CLOUDS}
-        for vm in machines:
-            delays[vm.cloud].append(await rig.stop_call(vm.name) - answered[vm.name])
+        for first, cloud in itertools.product(range(0, samples, AT_ONCE), CLOUDS):
+            names = fleets[cloud][:samples][first : first + AT_ONCE]
+            async with asyncio.TaskGroup() as evictions:
+                for name in names:
+                    # Or every boot would end at the same point between two tries.
+                    lab.timings.boot = jitter.uniform(2, 4)
+                    evictions.create_task(lab.evict(name, onto_bad_card=True))
+                    await asyncio.sleep(jitter.uniform(0.5, 1.5) * BETWEEN_EVICTIONS)
+            await rig.repaired(names)
+            delays[cloud] += [await rig.stop_call(name) - answered[name] for name in names]
         return delays
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=10, help="in each cloud")
+    parser.add_argument("--samples", type=int, default=9, help="in each cloud")
     for cloud, delays in asyncio.run(measure(parser.parse_args().samples)).items():
         what = f"SSH answers on a bad card → stop call, {CLOUD_NAMES[cloud]}"
         result = f"{spread(delays, ' s')}, {len(delays)} boots"

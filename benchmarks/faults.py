@@ -1,6 +1,6 @@
-"""From a fault's line in a guest's log to the stop call, at the default interval.
+"""From a fault's line in a guest's log to the stop call, in fleets of 43 at the default interval.
 
-python -m benchmarks.faults [--samples 40]
+python -m benchmarks.faults [--samples 20]
 """
 
 import argparse
@@ -8,13 +8,15 @@ import asyncio
 import itertools
 import random
 import time
+from collections import defaultdict
 
 from benchmarks.figures import p95, row, spread
 from benchmarks.rig import CLOUDS, open_rig
 from fleetwatch.lab import Timings
 
 TARGET = 2
-BETWEEN_FAULTS = 0.55  # on average
+MOST_SAMPLES = 20
+MOST_BETWEEN_FAULTS = 2  # seconds, so that the first repair is still under way
 JOB_LOG = "worker.log"
 
 
@@ -28,46 +30,56 @@ def in_kernel_log(lab, name):
 
 def in_job_log(lab, name):
     with job_log(lab, name).open("a") as log:
-        print("RuntimeError: CUDA error: uncorrectable ECC error encountered", file=log)
+        print(f"{time.time()} CUDA error: uncorrectable ECC error encountered", file=log)
 
 
-FAULTS = {"kernel log": in_kernel_log, "job log": in_job_log}
+# The faults of a round, each on another machine of one fleet, and the row that each is timed for.
+ROUNDS = (
+    (
+        (in_kernel_log, "Line in the kernel log"),
+        *[(in_kernel_log, "The same line on a second and a third machine of the fleet")] * 2,
+    ),
+    ((in_job_log, "Line in the job log"),),
+)
 
 
 async def measure(samples):
     """The card's counters stay clean, so only the line can lead to a repair."""
     async with open_rig(Timings(), seed=0) as rig:
-        lab, jitter, plan = rig.lab, random.Random(0), {}
-        kinds = itertools.cycle(itertools.product(CLOUDS, FAULTS))
-        for number, (cloud, log) in zip(range(samples * len(FAULTS)), kinds, strict=False):
-            vm = await lab.add(f"vm{number}", cloud)
-            job_log(lab, vm.name).touch()
-            plan[vm.name] = log
-        rig.give_each_a_fleet(logs=[f"~/{JOB_LOG}"], rules={"job.ecc": "move"})
-        await rig.start_watching(len(plan))
+        lab, jitter, delays = rig.lab, random.Random(0), defaultdict(list)
+        unused = await rig.fill_fleets()
+        for name in lab.vms:
+            job_log(lab, name).touch()
+        rig.configure(logs=[f"~/{JOB_LOG}"], rules={"job.ecc": "move"})
+        await rig.start_watching(len(lab.vms))
 
-        delays = {log: [] for log in FAULTS}
-
-        async def time_one(name, log):
+        async def time_one(name, write, what):
             written = time.time()
-            FAULTS[log](lab, name)
-            delays[log].append(await rig.stop_call(name) - written)
-            await lab.delete(name)  # following dozens of repairs would use up the rate limits
+            write(lab, name)
+            delays[what].append(await rig.stop_call(name) - written)
 
-        async with asyncio.TaskGroup() as faults:
-            for name, log in plan.items():
-                faults.create_task(time_one(name, log))
-                await asyncio.sleep(jitter.uniform(0.5, 1.5) * BETWEEN_FAULTS)
+        # The fleets take turns, and each is whole again before its next round.
+        broken = {cloud: [] for cloud in CLOUDS}
+        turns = itertools.cycle(itertools.product(ROUNDS, CLOUDS))
+        for faults, cloud in itertools.islice(turns, samples * len(ROUNDS)):
+            await rig.repaired(broken[cloud])
+            broken[cloud] = [unused[cloud].pop() for _ in faults]
+            async with asyncio.TaskGroup() as timers:
+                for name, (write, what) in zip(broken[cloud], faults, strict=True):
+                    timers.create_task(time_one(name, write, what))
+                    await asyncio.sleep(jitter.uniform(0, MOST_BETWEEN_FAULTS))
         return delays
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=40, help="for each kind of log")
-    for log, delays in asyncio.run(measure(parser.parse_args().samples)).items():
+    parser.add_argument("--samples", type=int, default=MOST_SAMPLES, help="for each kind of log")
+    samples = parser.parse_args().samples
+    if not 1 <= samples <= MOST_SAMPLES:
+        parser.error(f"--samples must be from 1 to {MOST_SAMPLES}: each machine gets one fault")
+    for what, delays in asyncio.run(measure(samples)).items():
         result = f"p95 {p95(delays):.2f} s; median {spread(delays, ' s')}, {len(delays)} faults"
-        target = f"under {TARGET} s, p95"
-        print(row(f"Line in the {log} → stop call", result, target, p95(delays) < TARGET))
+        print(row(f"{what} → stop call", result, f"under {TARGET} s, p95", p95(delays) < TARGET))
 
 
 if __name__ == "__main__":

@@ -117,8 +117,9 @@ async def under_fleetwatch(samples, speed):
             done = workers.count("done")[name]
             await until(lambda: workers.count("done")[name] > done, f"{name} to work again")
 
-        rig.give_each_a_fleet(logs=["~/worker.log"], drain=DRAIN, ready=workers.ready)
-        await rig.start_watching(len(workers.cases))
+        await rig.fill_fleets()
+        rig.configure(logs=["~/worker.log"], drain=DRAIN, ready=workers.ready)
+        await rig.start_watching(len(lab.vms))
         await workers.spoil_all(spoil, over=0.7 * len(workers.cases))
         return workers.failures()
 

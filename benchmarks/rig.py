@@ -7,17 +7,18 @@ import signal
 import sqlite3
 import sys
 import tempfile
-import tomllib
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import fleetwatch
 from benchmarks.figures import until
+from fleetwatch.config.settings import Fleet
 from fleetwatch.lab import Lab
-from fleetwatch.lab.base import toml_table
 
 CLOUDS = ("azure", "ec2")
 CLOUD_NAMES = {"azure": "Azure", "ec2": "EC2"}
+FLEET_SIZE = 43
+INTERVAL = Fleet.model_fields["interval"].default
 _STOPS = ("deallocate", "StopInstances")
 _ARMING = 4  # seconds from a first probe until the tripwire is set, and its own probe is over
 
@@ -50,15 +51,19 @@ class Rig:
                 stderr=err,
             )
 
-    def give_each_a_fleet(self, **fleet_keys):
-        """So that many faults at once wait for no fleet's limit. The interval is the default."""
-        whole = tomllib.loads(self.lab.config(all=None, **fleet_keys))
-        fleets = {fleet["cloud"]: fleet for fleet in whole["fleet"]}
-        tables = [
-            toml_table("[[fleet]]", fleets[vm.cloud] | {"name": name, "names": [name]})
-            for name, vm in self.lab.vms.items()
-        ]
-        self.config.write_text(toml_table("[ssh]", whole["ssh"]) + "".join(tables))
+    async def fill_fleets(self):
+        """Add healthy machines until each cloud has a whole fleet. Returns the names, by cloud."""
+        fleets = {cloud: [] for cloud in CLOUDS}
+        for vm in self.lab.vms.values():
+            fleets[vm.cloud].append(vm.name)
+        for cloud, names in fleets.items():
+            while len(names) < FLEET_SIZE:
+                names.append((await self.lab.add(f"{cloud}-{len(names)}", cloud)).name)
+        return fleets
+
+    def configure(self, **fleet_keys):
+        """One fleet for each cloud, in repair mode, at the default interval."""
+        self.config.write_text(self.lab.config(interval=f"{INTERVAL:g}s", **fleet_keys))
 
     async def start_watching(self, machines):
         """Returns once that many have been probed and are being followed."""
@@ -82,6 +87,13 @@ class Rig:
 
         await until(stops, f"a call to stop {name}")
         return stops()[0]
+
+    async def repaired(self, names):
+        def have_succeeded():
+            done = (event for event in self.events if event["event"] == "repair.succeeded")
+            return set(names) <= {event["machine"] for event in done}
+
+        await until(have_succeeded, f"the repair of {', '.join(names)}")
 
     @property
     def alive(self):
