@@ -14,7 +14,7 @@ async def test_cordon_has_its_own_time_limit_and_is_asked_until_it_exits_0(lab, 
         fleetwatch.configure(lab.config(cordon=f"{note}; {ending}", uncordon=note, **keys))
         return await fleetwatch("sweep", "--json")
 
-    result = await sweep("sleep 600", hook_timeouts={"cordon": "1s"}, interval="10s")
+    result = await sweep("sleep 600", hook_timeouts={"cordon": "1s"}, interval="3s")
     assert "its cordon hook was ended after 1 s" in result.machines["a"]["note"]
     result = await sweep("exit 75")
     assert (result.code, result.machines["a"]["cordoned"], actions(lab)) == (1, True, [])
