@@ -228,9 +228,10 @@ class _Reader:
             elif fleet and fleet.by_api_alone:
                 problem = "is never logged in to, so it cannot run a job; choose another fleet"
                 self.mistakes.append(Mistake(key, problem, job.fleet))
-            elif fleet and not fleet.has_cloud and job.on_done == "down":
+            elif fleet and not fleet.has_cloud and "down" in (job.on_done, job.on_fail):
+                stops = "on_done" if job.on_done == "down" else "on_fail"
                 problem = f"cannot stop {fleet.cloud} hosts; remove it"
-                self.mistakes.append(Mistake(("job", index, "on_done"), problem, job.on_done))
+                self.mistakes.append(Mistake(("job", index, stops), problem, "down"))
         return list(jobs.values())
 
     def _fleets(self, tables: object, inherited: dict[str, Any]) -> list[Fleet]:

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from fleetwatch.config.jobs import ProgressSource, Retries
 from fleetwatch.config.limits import Limits
 from fleetwatch.config.notify import NotifySettings
 from fleetwatch.config.probes import ProbeSettings
@@ -38,6 +39,7 @@ from fleetwatch.model.cloud_calls import LaunchRequest
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.modes import Mode
+from fleetwatch.model.stalls import OUTPUT
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,8 +93,11 @@ class JobSettings(Table):
     min_size: Count | None = None
     on: Literal["each", "head"] = "each"
     restart: Literal["all", "member"] = "all"
-    retries: Annotated[StrictInt, Field(ge=0)] = 3
+    retries: Retries = 3
     on_done: Literal["stay", "down"] = "stay"
+    on_fail: Literal["stay", "down"] = "stay"
+    progress: ProgressSource = OUTPUT
+    stall_after: Duration | None = None
     stop_timeout: Duration = 40  # torchrun gives its own workers 30 s
     patience: Duration = 900
     hostfile: Literal["plain", "openmpi", "mpich", "msmpi", "deepspeed", "ansible"] = "plain"
@@ -103,6 +108,10 @@ class JobSettings(Table):
     def is_unattended(self) -> bool:
         """Whether this process only watches the job, and acts on it only when a person orders."""
         return self._unattended
+
+    def may_retry(self, failures: int) -> bool:
+        """Whether it is relaunched after so many failures in a row."""
+        return self.retries == "forever" or failures <= self.retries
 
     def unattended(self) -> Self:
         copy = self.model_copy()

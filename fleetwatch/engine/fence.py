@@ -23,6 +23,7 @@ from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.jobs import FoundLaunch, MemberCall, MemberReply
 from fleetwatch.model.machine import Action, Machine
 from fleetwatch.model.slurm import SlurmNode
+from fleetwatch.model.stalls import ProgressReading
 from fleetwatch.store.database import Lease
 
 _T = TypeVar("_T")
@@ -150,6 +151,9 @@ class _FencedLauncher:
 
     async def call(self, call: MemberCall, target: LaunchTarget, seconds: float) -> MemberReply:
         return await checked(self._launcher.call(call, target, seconds))
+
+    async def read_progress(self, target: LaunchTarget) -> ProgressReading | None:
+        return await self._launcher.read_progress(target)
 
     async def search(
         self, fleet: Fleet, machine: Machine, jobs: Collection[str]

@@ -78,6 +78,18 @@ class Sysroot:
         self.write("run/cloud-init/cloud-id", "azure\n")
         self.write("run/cloud-init/.instance-id", f"{swapped}\n")
 
+    def set_host_name(self, name: str) -> None:
+        """For `hostname` and `uname -n`. The system call still gives the real computer's name."""
+        for path in ("etc/hostname", "proc/sys/kernel/hostname"):
+            self.write(path, f"{name}\n")
+        say_name = f"exec cat {shlex.quote(str(self.root))}/etc/hostname"
+        for program, asks_name in (
+            ("hostname", '"" | -s | -f | --short | --fqdn'),
+            ("uname", "-n"),
+        ):
+            real = f'PATH={os.pathsep.join(_SYSTEM_PATH)} exec {program} "$@"'
+            self.install(program, f'case "$*" in {asks_name}) {say_name} ;; esac\n{real}')
+
     def set_uptime(self, seconds: float) -> None:
         self.write("proc/uptime", f"{seconds:.2f} {seconds:.2f}\n")
 

@@ -64,6 +64,7 @@ class Guests:
         root = self._folder / f"{vm.id}.{image}"
         self._disks[vm] = Disk(root, image, vm.gpus, self._tools, self._timings)
         self._disks[vm].system.show_id(vm.cloud, vm.id)
+        self._disks[vm].system.set_host_name(vm.name)
 
     def boot(self, vm: Vm, *, at: float) -> None:
         for card in vm.host.cards:

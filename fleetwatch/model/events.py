@@ -130,6 +130,7 @@ SENTENCES = {
     "job.member_started": "is launching a member: {reason}",
     "job.member_exited": "has a member that ended: {reason}",
     "job.member_lost": "has lost a member: {reason}",
+    "job.stalled": "has stalled: {reason}",
     "job.stopping": "is stopping: {reason}",
     "job.ended": "has no member left: {reason}",
     "job.done": "is done: {reason}",

@@ -17,6 +17,7 @@ from fleetwatch.model.events import timestamp
 from fleetwatch.model.hostfile import HostfileFormat, Placeholders
 from fleetwatch.model.machine import Machine
 from fleetwatch.model.repair import Block
+from fleetwatch.model.stalls import Progress, Stall
 
 _HOSTFILE = "fleetwatch-hostfile"  # stands in for the host file's path
 
@@ -33,7 +34,9 @@ class JobEvent(StrEnum):
     MEMBER_STARTED = "job.member_started"  # a later launch under restart = "member"
     MEMBER_EXITED = "job.member_exited"  # by itself; evidence: Member.as_json()
     MEMBER_LOST = "job.member_lost"  # code: a MemberLoss; evidence: Member.as_json()
-    STOPPING = "job.stopping"  # code: lost, stopped, duplicate, or exited (cause not yet known)
+    STALLED = "job.stalled"  # evidence: Generation.as_json(), or under "member" Member.as_json()
+    # code: lost, stopped, duplicate, stalled, or exited (cause not yet known)
+    STOPPING = "job.stopping"
     ENDED = "job.ended"  # every member is dead; code: an EndCause; evidence: Generation.as_json()
     DONE = "job.done"
     FAILED = "job.failed"  # its retries are spent
@@ -56,7 +59,7 @@ class EndCause(StrEnum):
     """Why a generation ends."""
 
     DONE = "done"
-    FAILED = "failed"  # by itself: a fresh listing and probe showed no loss
+    FAILED = "failed"  # it exited or stalled, and a fresh listing and probe showed no loss
     LOST = "lost"
     STOPPED = "stopped"  # by a person
 
@@ -86,23 +89,36 @@ class Member:
     status: int | None = None  # the command's exit status, if it left one
     exited: bool = False  # by itself, before we told it to stop
     loss: MemberLoss | None = None
-    detail: str = ""  # of the loss or the exit; completes "the machine ..."
+    detail: str = ""  # of the loss, the exit or the stall; completes "the machine ..."
     stop_since: float | None = None
     silent_since: float | None = None
-    # set until we know whether the job or its machine caused the exit
+    # set until we know whether the job or its machine caused the exit or the stall
     exit_seen_at: float | None = None
     failures: int = 0  # of this rank, in a row
-    retry_at: float = 0
+    retry_at: float = 0  # of a finished member: when we learned that it had finished
     signalled: bool = False  # it was signalled to end, so even a status of 0 is not "done"
     ordered: bool = False  # by a person, so observe mode does not hold its launch back
     slots: int | None = None  # for the host file
     user: str | None = None  # the SSH user that launched it; another could not see its processes
     seen: Machine | None = None  # its machine, so that we can reach it after it leaves the fleet
+    progress: Progress | None = None  # read only for a job with `stall_after`
+    stall: Stall | None = None
+    finishes: int = 0  # how often in a row this rank has exited 0 and been launched again
 
     @property
     def is_live(self) -> bool:
         """Whether it may be running."""
         return self.stage is not MemberStage.DEAD
+
+    @property
+    def is_working(self) -> bool:
+        """Whether it runs, and nothing has happened that ends it."""
+        return self.stage is MemberStage.RUNNING and not (self.exited or self.loss or self.stall)
+
+    @property
+    def ran_for(self) -> float:
+        """How long an ended member worked. The time that it spent stalled does not count."""
+        return (self.ended or self.began) - self.began - (self.stall.quiet if self.stall else 0)
 
     @property
     def is_missing(self) -> bool:
@@ -126,6 +142,7 @@ class Member:
             "exited": self.exited,
             "loss": self.loss and self.loss.value,
             "detail": self.detail or None,
+            "stall": self.stall and self.stall.as_json(),
         }
 
 
@@ -157,6 +174,7 @@ class Generation:
     hostfile: HostfileFormat = HostfileFormat.PLAIN
     fleet: str = ""  # as it was named then
     last_launch: int = 0  # the highest launch number that a search found, if no member has it
+    progress: str = ""  # the job's `progress`, once it has had a `stall_after`
 
     @property
     def origin(self) -> tuple[int, str]:
@@ -239,7 +257,7 @@ class JobRecord:
     order: JobOrder | None = None  # the latest order that was accepted
     ordered: bool = False  # a person's start has yet to be carried out
     enough_since: float | None = None  # it could start, but more machines are on their way
-    owes_down: bool = False  # it is done, and `on_done` has yet to be obeyed
+    owes_down: bool = False  # it is over, and `on_done` or `on_fail` has yet to be obeyed
     last_number: int = 0  # the highest generation that a search has found
     # Launches that are to be stopped. Each is a generation with that one member.
     strays: tuple[Generation, ...] = ()
@@ -259,7 +277,7 @@ class JobRecord:
 
     @property
     def done_at(self) -> float:
-        """When we learned that the job was done. A done job keeps this in `retry_at`."""
+        """When we learned that it was done or had failed. Such a job keeps this in `retry_at`."""
         return self.retry_at
 
 

@@ -244,6 +244,7 @@ class MachineRecord:
     order: Order | None = None
     approval: Approval | None = None  # in ask mode, until its repair ends or it lapses
     down: bool = False  # it was ordered down, and stays off until someone starts it
+    down_because: str = ""  # the `because` of its latest order, as when a job's end stops it
     idle_stop: IdleStop | None = None  # with `down`: it was `on_idle` that ordered it
     block: Block | None = None  # the last one logged, so that it is logged once
 

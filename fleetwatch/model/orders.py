@@ -41,3 +41,14 @@ class Order:
     for_silence: bool = False  # given because SSH does not answer; dropped once it does
     approval: Approval | None = None
     drill: Drill | None = None
+    because: str = ""  # set if no person gave it, such as "job worker is done"
+
+    def reason(self, action: str) -> str:
+        """Why it is carried out. `action` says what a person did, and follows their name."""
+        return self.because or f"{self.by} {action}"
+
+    @property
+    def why_it_overrules(self) -> str:
+        if self.because:
+            return f"{self.because}, so its fleet is being stopped"
+        return f"{self.by} has ordered otherwise"

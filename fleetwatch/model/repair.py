@@ -228,6 +228,10 @@ class BlockCode(StrEnum):
     RENAMED = "renamed"  # its command still runs under its old name
     REMOVED = "removed"  # from the config
     RETRIES = "retries"  # none is left
+    FAILING = "failing"  # it is retried forever, and keeps failing
+    STALLED = "stalled"  # and it may not be relaunched
+    PROGRESS = "progress"  # its progress file cannot be read
+    UNUSED = "unused"  # machines still run, though it has finished on them
 
     OTHER = "other"  # a later release has stored a code that this one does not know
 

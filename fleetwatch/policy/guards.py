@@ -194,7 +194,9 @@ def _successor(record: MachineRecord, need: Need, situation: Situation) -> Block
         return None
     order, listed, size = situation.state.order, situation.state.size or 0, situation.fleet.size
     if order and order.kind is OrderKind.DOWN:
-        why = f"{order.by} ordered the fleet down, and `fleetwatch up` on the fleet ends that"
+        why = (
+            f"{order.reason('ordered the fleet down')}, and `fleetwatch up` on the fleet ends that"
+        )
     elif size and listed > size:
         why = f"with {listed} machines the fleet is above its size of {size}"
     else:

@@ -27,7 +27,7 @@ _RANKS = {name: rank for rank, name in enumerate(ALERT_EVENTS) if name.startswit
 _BAD_NEWS = (
     *("attention.*", "*failed", *INTERRUPTIONS, "machine.parked", "action.blocked"),
     *("fleet.unreachable", "fleet.empty", "fleet.storm", "fleet.silent", "fleet.job_failing"),
-    *("fleet.queue_unreadable", "job.attention", "job.member_lost"),
+    *("fleet.queue_unreadable", "job.attention", "job.member_lost", "job.stalled"),
 )
 
 

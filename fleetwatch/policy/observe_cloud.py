@@ -210,6 +210,7 @@ def _begin_boot(change: Change, now: float, lags: Lags, *, is_dated: bool) -> Ch
         parking=parking,
         consent=None,
         down=False,
+        down_because=record.order.because if record.order else "",
         idle_stop=None,
         ours_until=ours_until,
     )

@@ -216,6 +216,8 @@ def _is_worth_stopping(record: MachineRecord) -> bool:
 
 def accept_order(record: MachineRecord, order: Order) -> Change:
     change = Change(record).set(order=order, refusal=None, block=None)
+    if not (order.because and record.down):  # what a person had stopped stays their choice
+        change = change.set(down_because=order.because)
     if order.kind is OrderKind.DOWN:
         change = change.set(idle_stop=None)  # from now on it is off by their choice
     is_up = order.kind is OrderKind.UP
@@ -235,7 +237,7 @@ def need_for_order(order: Order, record: MachineRecord, fleet: Fleet) -> Need:
     code = NEVER_UP if order.for_silence else "ordered"
     fault = first_fault(record) if remedy.is_limited else None
     evidence = {"fault": fault.code, "finding": fault.message} if fault else {}
-    return Need(remedy, code, f"{order.by} ordered it", evidence, order)
+    return Need(remedy, code, order.reason("ordered it"), evidence, order)
 
 
 def settle_order(change: Change, order: Order, fleet: Fleet) -> Change:

@@ -301,7 +301,7 @@ TRANSITIONS: tuple[Transition, ...] = (
     Transition(
         powers=[Power.RUNNING, Power.STOPPED],
         when=[RepairFacts.is_overruled],
-        to=RepairEnding.CANCELLED, reason="{0.record.order.by} has ordered otherwise"),
+        to=RepairEnding.CANCELLED, reason="{0.record.order.why_it_overrules}"),
 
     # Until its first call, a repair is cancelled as soon as the reason for it is gone.
     Transition(

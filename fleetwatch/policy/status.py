@@ -129,7 +129,8 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
     if record.is_stopped_for_idleness:
         return on_idle.status_of_stopped(record, situation.fleet)
     if record.down:
-        return False, "down by order"
+        because = record.down_because
+        return False, f"stopped because {because}" if because else "down by order"
     if power is Power.HALTED:
         return False, STILL_BILLED
     if outage and power is not Power.STARTING:

@@ -272,7 +272,7 @@ def launch_block(vacancy: Vacancy, situation: Situation) -> Block | None:
     """The first guard that forbids the launch."""
     fleet, order = situation.fleet, situation.state.order
     if order and order.kind is OrderKind.DOWN:
-        return Block(BlockCode.DOWN, f"{order.by} ordered the fleet down; {_HINT}")
+        return Block(BlockCode.DOWN, f"{order.reason('ordered the fleet down')}; {_HINT}")
     if not (_is_wanted(vacancy, fleet) or _is_ordered(vacancy.since, situation)):
         by_person = vacancy.loss is VacancyCause.REQUESTED
         code = BlockCode.DELETED if by_person else BlockCode.CAUSE_UNKNOWN

@@ -88,7 +88,7 @@ class ExecRequest:
         unnamed = "a command" if line else "a copy"
         return cls(line, None, program[1] if program else unnamed)
 
-    def for_machine(self, placeholders: Placeholders, hosts: str) -> ExecCommand:
+    def for_machine(self, name: str, placeholders: Placeholders, hosts: str) -> ExecCommand:
         folder = new_temp_folder()
         placeholders = replace(placeholders, hostfile=f"{folder}/hosts")
         line, files = placeholders.expand(self.line), {"hosts": hosts}
@@ -102,7 +102,8 @@ class ExecRequest:
             files["script"] = placeholders.expand(self.script) if is_shell else self.script
             line = f"exec {interpreter} {folder}/script {line}"
         needs_files = self.script is not None or "hostfile" in named_in(self.line)
-        return ExecCommand(line, placeholders.variables, folder, files, needs_files)
+        variables = {**placeholders.variables, "FLEETWATCH_MACHINE": name}
+        return ExecCommand(line, variables, folder, files, needs_files)
 
 
 def _read_script(path: Path) -> str:
@@ -343,7 +344,7 @@ class Execution:
 
         async def run_one(rank: int, target: ExecTarget, endpoint: Endpoint) -> MachineResult:
             command = self._request.for_machine(
-                Placeholders(addresses[0], rank, len(ranked)), hosts
+                target.machine.name, Placeholders(addresses[0], rank, len(ranked)), hosts
             )
             try:
                 result = await self._run_on(client, target, endpoint, command)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.engine.dependencies import Dependencies
@@ -10,10 +10,12 @@ from fleetwatch.engine.engine import Engine
 from fleetwatch.model.events import Entry
 from fleetwatch.model.exit_code import ExitCode
 from fleetwatch.model.hooks import Hook
+from fleetwatch.model.jobs import JOBS
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import Remedy
 from fleetwatch.policy import status
+from fleetwatch.policy.jobs.situation import FINAL_PHASES
 from fleetwatch.policy.situation import Restrictions, Situation
 from fleetwatch.reports.status import machine_json
 from fleetwatch.services.arguments import Target, user_name
@@ -72,7 +74,8 @@ class MachineOrder:
             await run_for(timeout, self._follow(follower, engine), interrupted)
         self._latest = await self._read()
         await follower.catch_up()
-        return self._result(follower.events)
+        result = self._result(follower.events)
+        return replace(result, notes=[*result.notes, *await self._ended_jobs_notes()])
 
     async def _give(self) -> None:
         at, by, kind = self._deps.clock(), user_name(), self._kind
@@ -136,6 +139,19 @@ class MachineOrder:
             machine=record.machine,
             restrictions=self._latest.restrictions[record.fleet],
         )
+
+    async def _ended_jobs_notes(self) -> list[str]:
+        """`up` starts machines, but no job that has ended, which is easy to miss."""
+        notes = []
+        for fleet in self._machine_ids if self._kind is OrderKind.UP else ():
+            jobs = await self._deps.store.documents(fleet, JOBS)
+            notes += [
+                f"Job {job.name} is not launched, because its state is {job.phase}. "
+                f"To run it again: fleetwatch job start {job.name}"
+                for spec in self._fleet_named[fleet].supervised
+                if (job := jobs.get(spec.name)) and job.phase in FINAL_PHASES
+            ]
+        return notes
 
     def _result(self, events: Sequence[Entry]) -> OrderResult:
         latest = self._latest

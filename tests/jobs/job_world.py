@@ -19,6 +19,7 @@ from fleetwatch.model.jobs import (
     MemberReply,
 )
 from fleetwatch.model.machine import Power
+from fleetwatch.model.stalls import ProcessState, ProgressReading
 from tests.support.fake_world import FakeWorld, VirtualLoop, fleet, now
 
 
@@ -36,6 +37,8 @@ class FakeRun:
     status: int | None = None
     signalled: bool = False
     exited_at: float | None = None
+    hung_at: float | None = None  # until then it makes progress every second
+    state: str = "S"  # of its process
 
 
 def job(**keys):
@@ -70,6 +73,11 @@ class FakeJobWorld(FakeWorld):
         for run in self.runs:
             if self._is_alive(run) and (not names or run.vm in names):
                 run.status, run.exited_at = status, now()
+
+    def hang(self, *names, state="S"):
+        for run in self.runs:
+            if self._is_alive(run) and (not names or run.vm in names):
+                run.hung_at, run.state = run.hung_at or now(), state
 
     def reboot(self, name):
         self._boot(self.vms[name], new_host=False)
@@ -130,6 +138,20 @@ class FakeJobWorld(FakeWorld):
                     launch = replace(launch, is_live=self._is_alive(run), **end)
                 found += [launch] if launch.is_live or launch.job in jobs else []
         return found
+
+    async def read_progress(self, target):
+        generation, name = target.generation, target.machine.name
+        await asyncio.sleep(0.1)
+        if not self._answers(name):
+            await asyncio.sleep(5)
+            return None
+        run = self.claims.get((generation.job, *generation.origin, target.member.launch, name))
+        uptime = now() - self.vms[name].booted_at
+        if run is None:
+            return ProgressReading("", uptime)
+        last = run.hung_at or now()
+        step, processes = int(last - run.began), (ProcessState(42, "python", run.state),)
+        return ProgressReading(str(step), uptime, now() - last, processes, f"step {step}")
 
     async def call(self, call, target, seconds):
         generation, member, name = target.generation, target.member, target.machine.name

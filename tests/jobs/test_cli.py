@@ -105,6 +105,22 @@ async def test_a_new_daemon_adopts_it_and_stops_the_bill_when_it_is_done(
     assert [event["code"] for event in await fleetwatch.logs("job.member_lost")] == ["rebooted"]
 
 
+async def test_up_after_a_finished_campaign_names_the_job_that_it_does_not_launch(
+    lab, fleetwatch, configure
+):
+    await lab.add("a", "ec2")
+    configure("echo $FLEETWATCH_MACHINE $(hostname) $(uname -n) >names", on_done="down")
+    await fleetwatch.daemon()
+    await fleetwatch.logs("order.done")
+    assert (lab.sysroot("a") / "home/names").read_text() == "a a a\n"
+    assert "stopped because job llm is done" in (await fleetwatch("status")).out
+    up = await fleetwatch("up", "train", "--yes")
+    assert "To run it again: fleetwatch job start llm" in up.out
+    assert up.code == 0
+    named = await fleetwatch("exec", "train", "--", "echo I am $FLEETWATCH_MACHINE")
+    assert "I am a" in named.out
+
+
 @pytest.mark.parametrize(
     ("text", "says"),
     [
@@ -114,6 +130,11 @@ async def test_a_new_daemon_adopts_it_and_stops_the_bill_when_it_is_done(
         (JOB * 2, ':10: job.name = "llm" is taken'),
         (JOB + "size = 2\nmin_size = 3\n", "min_size above its size"),
         (JOB + 'on = "head"\nrestart = "member"\n', 'set restart = "all"'),
+        (JOB + 'retries = "always"\n', 'must be a whole number from 0 up, or "forever"'),
+        (JOB + "retries = true\n", 'must be a whole number from 0 up, or "forever"'),
+        (JOB + 'progress = "$HOME/step"\n', "is not expanded by a shell"),
+        (JOB + "stall_after = 20\n", "is not a duration"),
+        (JOB + 'on_fail = "down"\n', ':9: job.on_fail = "down" cannot stop static hosts'),
         (JOB + 'mode = "repair"\n', "put it in a [[fleet]]"),
         ('on_done = "down"\n', "put it in a [[job]]"),
     ],

@@ -117,6 +117,19 @@ async def test_a_failed_job_is_still_wanted_and_a_stopped_one_is_not(world):
         assert await goodput_in_minutes(world, settings, since) == {"wanted": 5, "running": 5}
 
 
+@pytest.mark.parametrize("restart", ["all", "member"])
+@in_job_world
+async def test_the_time_of_a_stall_is_lost_and_not_running(world, restart):
+    world.add()
+    settings = with_jobs(job(restart=restart, stall_after="10m"))
+    async with world.running_engine(settings):
+        await sleep(5 * MINUTE)
+        world.hang()
+        await sleep(15 * MINUTE)
+        minutes = await goodput_in_minutes(world, settings)
+    assert minutes == pytest.approx({"wanted": 20, "running": 10, "stalls": 10}, abs=1)
+
+
 @in_job_world
 async def test_one_worker_of_four_costs_a_quarter(world):
     world.add(4)

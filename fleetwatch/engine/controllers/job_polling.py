@@ -20,12 +20,14 @@ from fleetwatch.model.jobs import (
 )
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.stalls import ProgressReading
 from fleetwatch.policy.jobs.situation import SearchProgress
 from fleetwatch.util.aio import monotonic
 
 _READS_AT_ONCE = 8  # if a whole fleet falls silent, its cloud must not be flooded
 _READ_SILENT_FOR = 300  # seconds of direct reads; after that, regular listings are enough
 _SEARCHES_AT_ONCE = 64
+_PROGRESS_READS_AT_ONCE = 64
 _RUNS_NOTHING = (Power.STOPPED, Power.HALTED, Power.GONE, Power.STARTING)
 
 
@@ -46,6 +48,21 @@ class MemberPoll:
     @property
     def is_applied(self) -> bool:
         return self.has_reported and not self.replies
+
+
+@dataclass(slots=True, eq=False)
+class ProgressPoll:
+    """Rounds of progress readings for one job, and the round that policy has yet to see."""
+
+    generation: Generation
+    stall_after: float
+    launches: set[int]  # the numbers of those that worked when it began
+    readings: dict[LaunchKey, ProgressReading | None] = field(default_factory=dict)
+    has_reported: bool = False
+
+    @property
+    def is_applied(self) -> bool:
+        return self.has_reported and not self.readings
 
 
 class MemberPoller:
@@ -126,18 +143,44 @@ class MemberPoller:
                 pause = min(pause, max((monotonic() - since) / 4, 1))
             await asyncio.sleep(max(began + pause - monotonic(), 0))
 
-    async def _call(self, poll: MemberPoll, is_first: bool) -> MemberReply:
-        member = poll.member
-        record = self._fleet_state.records.get(member.machine_id) or self.departed.get(
-            member.machine_id
-        )
+    async def poll_progress(self, poll: ProgressPoll) -> None:
+        """Read the members in rounds, so that a stall rests on one look at all of them."""
+        slots = asyncio.Semaphore(_PROGRESS_READS_AT_ONCE)
+
+        async def read(generation: Generation, member: Member) -> ProgressReading | None:
+            if member.silent_since is not None:
+                return None  # waiting for its time-out would make the others' readings old
+            async with slots:
+                target = self._target(generation, member)
+                return await self._deps.commands.launcher.read_progress(target)
+
+        while True:
+            generation = poll.generation
+            members = [member for member in generation.members if member.is_working]
+            readings = await asyncio.gather(*(read(generation, member) for member in members))
+            poll.readings = dict(zip(map(generation.key_of, members), readings, strict=True))
+            poll.has_reported = True
+            self._on_news()
+            await asyncio.sleep(min(self._fleet.interval, max(poll.stall_after / 4, 1)))
+
+    def _record_of(self, member: Member) -> MachineRecord | None:
+        machine_id = member.machine_id
+        return self._fleet_state.records.get(machine_id) or self.departed.get(machine_id)
+
+    def _target(self, generation: Generation, member: Member) -> LaunchTarget:
+        record = self._record_of(member)
         machine = record.machine if record else member.seen
         assert machine
+        return LaunchTarget(self._fleet, machine, generation, member)
+
+    async def _call(self, poll: MemberPoll, is_first: bool) -> MemberReply:
+        member = poll.member
+        record = self._record_of(member)
         seconds = {
             MemberCall.STOP: poll.stop_timeout,
             MemberCall.WATCH: 0 if is_first else self._fleet.interval,
         }
-        target = LaunchTarget(self._fleet, machine, poll.generation, member)
+        target = self._target(poll.generation, member)
         reply = await self._deps.commands.launcher.call(
             poll.call, target, seconds.get(poll.call, 0)
         )

@@ -10,6 +10,7 @@ from fleetwatch.engine.controllers.job_polling import (
     LaunchSearcher,
     MemberPoll,
     MemberPoller,
+    ProgressPoll,
     TaskFactory,
 )
 from fleetwatch.model.events import Event
@@ -25,10 +26,10 @@ from fleetwatch.model.jobs import (
     LaunchState,
     Member,
     MemberCall,
+    MemberStage,
 )
 from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import Block
 from fleetwatch.policy import guards
 from fleetwatch.policy.jobs import adoption, decide, placement
@@ -57,6 +58,7 @@ class JobController(Controller):
         # By job name: the machines on which another config runs a job of the same name.
         self._foreign: dict[str, set[str]] = {}
         self._polls: dict[str, dict[LaunchKey, MemberPoll]] = {}  # by job
+        self._progress_polls: dict[str, ProgressPoll] = {}  # by job
         self._decisions: list[JobDecision] = []
         # Jobs whose state is up to date: every member has replied to this process, or none runs.
         self._current: set[str] = set()
@@ -91,6 +93,7 @@ class JobController(Controller):
             self._poller.cancel_all()
             self._job_store.is_loaded, self._polls, self._decisions = False, {}, []
             self._current.clear()
+            self._progress_polls.clear()
             self._searcher = LaunchSearcher(self.context)
             raise
         pause = self._pause()
@@ -110,6 +113,7 @@ class JobController(Controller):
     def _awaits_answers(self) -> bool:
         return (
             any(not poll.is_applied for polls in self._polls.values() for poll in polls.values())
+            or any(not poll.is_applied for poll in self._progress_polls.values())
             or self._searcher.is_under_way
             or any(decision.to_check for decision in self._decisions)
         )
@@ -139,16 +143,17 @@ class JobController(Controller):
             if have_all_replied or not job.may_be_running:
                 self._current.add(name)
             token = f"{self.deps.random.getrandbits(48):012x}"
-            decision = decide.decide_job(
-                job, spec, self._job_situation(job), replies, orders.get(name), token
-            )
+            situation = self._job_situation(job)
+            if progress := self._progress_polls.get(name):
+                situation, progress.readings = replace(situation, readings=progress.readings), {}
+            decision = decide.decide_job(job, spec, situation, replies, orders.get(name), token)
             await job_store.save(decision.job, decision.events, decision.ended)
             decisions.append(decision)
         self._decisions = decisions
         self.fleet_state.peers.are_jobs_known = True
         self._searcher.forget_all_but(decision.job.generation for decision in decisions)
         self._run_tasks(decisions, searches)
-        await job_store.obey_on_done()
+        await job_store.order_owed_downs()
 
     async def _search(self) -> dict[Hashable, TaskFactory]:
         """Adopt the launches found so far. Returns the searches that should be running."""
@@ -178,6 +183,7 @@ class JobController(Controller):
         if (update.job.generation, update.job.strays) != (job.generation, job.strays):
             self._current.discard(job.name)
             self._polls.pop(job.name, None)
+            self._progress_polls.pop(job.name, None)
         self._foreign[job.name] = {
             machine_id
             for machine_id, on_machine in launches.items()
@@ -223,6 +229,8 @@ class JobController(Controller):
         for decision in decisions:
             polls = self._polls[decision.job.name] = self._polls_for(decision)
             wanted |= {poll: partial(poller.poll_member, poll) for poll in polls.values()}
+            if progress := self._progress_poll_for(decision.job):
+                wanted[progress] = partial(poller.poll_progress, progress)
             wanted |= self._checks_of(decision.to_check)
             generation = decision.job.generation
             for member in generation.members if generation and decision.job.is_live else ():
@@ -251,6 +259,21 @@ class JobController(Controller):
         if member.is_live and (going or member.silent_since is not None):
             return {("silent", machine_id): partial(self._poller.read_silent, machine_id)}
         return {}
+
+    def _progress_poll_for(self, job: JobRecord) -> ProgressPoll | None:
+        poll, spec = self._progress_polls.pop(job.name, None), self._specs.get(job.name)
+        generation = job.generation
+        if not (spec and spec.stall_after and generation and generation.progress):
+            return None
+        working = {member.launch for member in generation.members if member.is_working}
+        is_launching = any(member.stage is MemberStage.LAUNCHING for member in generation.members)
+        if generation.cause or not working:
+            return None
+        # A new launch is read at once, or a sweep would leave before its wait had begun.
+        if poll is None or (not is_launching and working - poll.launches):
+            poll = ProgressPoll(generation, spec.stall_after, working)
+        poll.generation, self._progress_polls[job.name] = generation, poll
+        return poll
 
     def _polls_for(self, decision: JobDecision) -> dict[LaunchKey, MemberPoll]:
         before, polls = self._polls.get(decision.job.name, {}), {}
@@ -340,7 +363,7 @@ class JobStore:
             await self._fleet_state.write_documents(writes, events)
             self.jobs[job.name] = job
 
-    async def obey_on_done(self) -> None:
+    async def order_owed_downs(self) -> None:
         for job in [job for job in self.jobs.values() if job.owes_down]:
             situation = self.fleet_situation()
             if cancelled := decide.cancel_owed_down(job, situation):
@@ -351,11 +374,8 @@ class JobStore:
     async def _order_down(self, job: JobRecord) -> None:
         # The inbox does not check the lease, so first make a write that does.
         await self._fleet_state.write_documents([JOBS.put(job.name, job)])
-        at, kind, by = self._deps.clock(), OrderKind.DOWN, f"job {job.name}"
-        reason = f'{by} is done, and has on_done = "down"'
-        event = Event("order.given", job.fleet, job=job.name, code=kind, reason=reason)
-        await self._deps.store.inbox.give(
-            Order(kind, by, at.steady), [(job.fleet, None)], [event], at
-        )
+        at = self._deps.clock()
+        order, event = decide.order_down(job, at.steady)
+        await self._deps.store.inbox.give(order, [(job.fleet, None)], [event], at)
         await self.save(replace(job, owes_down=False))
         await self._fleet_state.take_orders()

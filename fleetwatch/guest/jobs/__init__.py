@@ -7,6 +7,7 @@ from typing import Protocol
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.jobs import FoundLaunch, Generation, Member, MemberCall, MemberReply
 from fleetwatch.model.machine import Machine
+from fleetwatch.model.stalls import ProgressReading
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,9 @@ class JobLauncher(Protocol):
         A watch returns when the command exits, or within `seconds`. A stop sends SIGKILL after
         `seconds`.
         """
+
+    async def read_progress(self, target: LaunchTarget) -> ProgressReading | None:
+        """Look at a member's progress, and change nothing. None if there is no answer."""
 
     async def search(
         self, fleet: Fleet, machine: Machine, jobs: Collection[str]

@@ -9,9 +9,10 @@ import asyncssh
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
-from fleetwatch.guest.jobs import LaunchTarget, scripts
+from fleetwatch.guest.jobs import LaunchTarget, progress, scripts
 from fleetwatch.model.jobs import FoundLaunch, LaunchState, MemberCall, MemberReply
 from fleetwatch.model.machine import Machine
+from fleetwatch.model.stalls import ProgressReading
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.ssh.errors import SshError
 
@@ -50,6 +51,18 @@ class SshLauncher:
         except (ValueError, SshError):
             return None
         return scripts.parse_search(output.text, nonce)
+
+    async def read_progress(self, target: LaunchTarget) -> ProgressReading | None:
+        """Uses the probes' connection, like a search."""
+        nonce, machine = secrets.token_hex(8), target.machine
+        settings = target.fleet.ssh.model_copy(update={"user": target.member.user})
+        script = progress.progress_script(target, nonce)
+        try:
+            endpoint = parse_host(settings.address_of(machine) or "")
+            output = await self._client.run(machine.id, endpoint, settings, script)
+        except (ValueError, SshError):
+            return None
+        return progress.parse_progress(output.text, nonce)
 
     async def log(self, target: LaunchTarget, lines: int) -> tuple[str, str | None]:
         """The raw end of a launch's output, and an error message if it could not be read."""

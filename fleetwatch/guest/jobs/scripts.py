@@ -132,7 +132,8 @@ if [ ! -e "$d/claim" ] && { [ -z "$runs" ] || is_empty; }; then
         save command "$script" || refuse "$d cannot be written"
     [ -n "$runs" ] || answer running
     # Open MPI hands the variables that begin with OMPI_ to its ranks, on any machine.
-    FLEETWATCH_HOSTFILE=$d/hosts FLEETWATCH_RUN=$mark OMPI_FLEETWATCH_RUN=$mark \
+    FLEETWATCH_MACHINE=$machine_name FLEETWATCH_HOSTFILE=$d/hosts \
+        FLEETWATCH_RUN=$mark OMPI_FLEETWATCH_RUN=$mark \
         setsid sh -c "$keeper_script" fleetwatch-job "$d" "$log_bytes" >/dev/null &
     for _ in 1 2 3 4 5 6 7 8 9 10; do [ -s "$d/claim" ] || beat 0.1; done
 fi
@@ -166,6 +167,7 @@ has_exited || true >"$d/signalled"
 if ! read -r since <"$d/stopping"; then
     since=$(date +%s)
     signal TERM
+    signal CONT # a stopped process acts on no other signal until then
     echo "$since" >"$d/stopping"
 fi
 deadline=$(($(date +%s) + seconds + kill_seconds))
@@ -239,25 +241,34 @@ def call_script(call: MemberCall, target: LaunchTarget, seconds: float, nonce: s
     generation, member = target.generation, target.member
     head = generation.members[0]  # a stray launch's generation has only that one member
     values: dict[str, object] = {
-        "launched_in": member.boot_id,
         "runs": "1" if generation.on == "each" or member.rank == 0 else "",
         "was_running": "1" if member.stage is MemberStage.RUNNING else "",
         "head_is_dead": "" if head.rank == 0 and head.is_live else "1",
         "seconds": math.ceil(seconds),
         "kill_seconds": KILL_SECONDS,
     }
-    body = identity.lookup_script(target.machine) + _SAME_BOOT + _BODIES[call]
+    body = _BODIES[call]
     if call is MemberCall.LAUNCH:
         values |= _launch_values(target)
         # Only the guest knows the host file's path. The script substitutes it only if it has no
         # special characters, so it is safe inside any quotes in the command.
         script = '"$d/hosts"'.join(map(shlex.quote, _split_at_hostfile(target)))
         body = f"name_hostfile() {{ script={script}; }}\n{body}"
-    return _assemble(target, nonce, values, body)
+    return script_in_same_boot(target, nonce, values, body)
 
 
 def log_script(target: LaunchTarget, lines: int, most_bytes: int, nonce: str) -> str:
     return _assemble(target, nonce, {"lines": lines, "bytes": most_bytes}, _LOG)
+
+
+def script_in_same_boot(
+    target: LaunchTarget, nonce: str, values: dict[str, object], body: str
+) -> str:
+    """A script that runs `body` only on the member's own machine, in the boot of its launch."""
+    values = {"launched_in": target.member.boot_id, **values}
+    return _assemble(
+        target, nonce, values, identity.lookup_script(target.machine) + _SAME_BOOT + body
+    )
 
 
 def parse_reply(text: str, nonce: str) -> tuple[MemberReply, str]:
@@ -365,6 +376,7 @@ def _folder_of(machine_id: str) -> str:
 def _launch_values(target: LaunchTarget) -> dict[str, object]:
     return {
         "script": _command_file(target),
+        "machine_name": target.member.machine,
         "hosts": _hosts_file(target.generation),
         "terms": _spec_file(target),
         "keeper_script": _KEEPER,

@@ -1,4 +1,4 @@
-"""What to do next about a job, and about its fleet once it is done."""
+"""What to do next about a job, and about its fleet once it is over."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ from fleetwatch.model.jobs import (
     MemberLoss,
     MemberReply,
 )
+from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import Block, BlockCode
 from fleetwatch.policy import guards
 from fleetwatch.policy.jobs import adoption, members, placement, restart
@@ -73,6 +74,8 @@ def decide_job(
     stray_calls = adoption.stop_strays(update)
     placement.report_unconfirmed_stop(update)
     _report_long_shortage(update)
+    restart.report_endless_failures(update)
+    _report_fleet_left_running(update)
     _set_phase(update)
     _log_blocks(update)
     return JobDecision(
@@ -132,6 +135,22 @@ def _report_long_shortage(update: JobUpdate) -> None:
         update.need_attention(Block(BlockCode.SIZE, f"{waited}; {update.block.reason}"))
 
 
+def _report_fleet_left_running(update: JobUpdate) -> None:
+    """`up` does not launch a job that is done, so it leaves machines running with no work."""
+    job, situation = update.job, update.situation.fleet_situation
+    order = situation.state.order
+    is_up_since = order and order.kind is OrderKind.UP and order.at >= job.done_at
+    if job.phase is not JobPhase.DONE or update.spec.on_done != "down" or not is_up_since:
+        return
+    is_on = any(record.verdict for record in update.situation.records.values())
+    if is_on and not situation.peers.has_unfinished_job:
+        reason = (
+            f"it is done, but its fleet has been started since; `fleetwatch job start {job.name}` "
+            f"runs it again, and `fleetwatch job stop {job.name}` says that you do not want that"
+        )
+        update.need_attention(Block(BlockCode.UNUSED, reason))
+
+
 def _set_phase(update: JobUpdate) -> None:
     if not update.job.is_live:
         if update.job.phase not in FINAL_PHASES:
@@ -162,7 +181,7 @@ def _log_blocks(update: JobUpdate) -> None:
 
 
 def may_go_down(done: JobRecord, jobs: Collection[JobRecord], situation: Situation) -> bool:
-    """Whether `on_done` may stop the fleet: not while a job runs or waits, or a hold is set."""
+    """Whether an ended job may stop the fleet: not while a job runs or waits, or a hold is set."""
     configured = {spec.name for spec in situation.fleet.supervised}
     busy = any(
         job.may_be_running or (job.name in configured and _is_waiting(job, done)) for job in jobs
@@ -182,7 +201,9 @@ def cancel_owed_down(job: JobRecord, situation: Situation) -> tuple[JobRecord, l
     Observe mode cancels it, or a later change of mode would stop the fleet by surprise.
     """
     is_wanted = any(
-        spec.name == job.name and spec.on_done == "down" for spec in situation.fleet.supervised
+        (spec.on_fail if job.phase is JobPhase.FAILED else spec.on_done) == "down"
+        for spec in situation.fleet.supervised
+        if spec.name == job.name
     )
     # A person's later `up` wins, and our own `down` is not repeated after a crash.
     last_order = situation.state.order
@@ -192,6 +213,19 @@ def cancel_owed_down(job: JobRecord, situation: Situation) -> tuple[JobRecord, l
         return None
     events = []
     if is_wanted and block:
-        reason = f"it is done, so the fleet would be stopped, but {block.reason}"
+        reason = f"it {_ending_of(job)}, so the fleet would be stopped, but {block.reason}"
         events.append(Event(JobEvent.PLANNED, job.fleet, job=job.name, code="down", reason=reason))
     return replace(job, owes_down=False), events
+
+
+def order_down(job: JobRecord, now: float) -> tuple[Order, Event]:
+    """The `down` that a job owes, and its event."""
+    because = f"job {job.name} {_ending_of(job)}"
+    key = "on_fail" if job.phase is JobPhase.FAILED else "on_done"
+    kind, reason = OrderKind.DOWN, f'{because}, and has {key} = "down"'
+    event = Event("order.given", job.fleet, job=job.name, code=kind, reason=reason)
+    return Order(kind, f"job {job.name}", now, because=because), event
+
+
+def _ending_of(job: JobRecord) -> str:
+    return "has failed" if job.phase is JobPhase.FAILED else "is done"

@@ -27,7 +27,7 @@ from fleetwatch.util.text import and_more, duration, plain
 _FORESEEN = (MemberLoss.NOTICE, MemberLoss.CONDEMNED, MemberLoss.GONE, MemberLoss.DOWN)
 _LOSS_LAG = 10  # a peer's exit can come this long before the cloud shows the loss that caused it
 _LONG_SILENCE = 30  # seconds of silence after which the job needs attention
-_GOOD_RUN = 3600  # a run this long restores the retry budget
+GOOD_RUN = 3600  # a run this long restores the retry budget
 
 
 class Loss(NamedTuple):
@@ -140,7 +140,7 @@ def _answers(record: MachineRecord | None) -> bool:
 
 def next_try(failures: int, ran_for: float, now: float) -> tuple[int, float]:
     """Count one more failure in a row. Returns the new count, and when to try again."""
-    failures = 1 if ran_for >= _GOOD_RUN else failures + 1
+    failures = 1 if ran_for >= GOOD_RUN else failures + 1
     # We have already waited _LOSS_LAG for a sign of a loss, and that counts towards the delay.
     return failures, now + retries.retry_delay(failures, _LOSS_LAG) - _LOSS_LAG
 
@@ -200,7 +200,9 @@ def machine_names(members: Sequence[Member]) -> str:
 
 def _mark_exited(update: JobUpdate, member: Member, detail: str) -> Member:
     member = update.set_member(member.rank, exited=True, detail=member.detail or detail)
-    if not (member.is_finished or member.loss):
+    if member.is_finished:
+        member = update.set_member(member.rank, retry_at=update.now, exit_seen_at=None)
+    elif not member.loss:
         member = update.set_member(member.rank, exit_seen_at=update.now)
     update.log(JobEvent.MEMBER_EXITED, f"{member.machine} {detail}", member)
     return member
@@ -242,7 +244,8 @@ def _loss_of(record: MachineRecord) -> Loss | None:
             MemberLoss.GONE, "was deleted" if machine.power is Power.GONE else "left the fleet"
         )
     if is_put_down(record):
-        return Loss(MemberLoss.DOWN, "was stopped by a person")
+        why = f"because {record.down_because}" if record.down_because else "by a person"
+        return Loss(MemberLoss.DOWN, f"was stopped {why}")
     if record.faces_eviction:
         return Loss(MemberLoss.NOTICE, "is about to be evicted")
     if fault := _urgent_fault(record):

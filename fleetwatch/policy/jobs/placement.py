@@ -1,5 +1,6 @@
 """Which machines run a job, which of them is its head, and when it may be launched."""
 
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -73,6 +74,7 @@ def start_generation(update: JobUpdate, token: str) -> None:
         size=size,
         hostfile=HostfileFormat(spec.hostfile),
         fleet=update.job.fleet,
+        progress=spec.progress if spec.stall_after else "",
     )
     update.set(generation=generation, ordered=False, enough_since=None)
     where = f"{plural(len(chosen), 'machine')}, with {chosen[0].machine.name} as its head"
@@ -84,12 +86,13 @@ def choose_head_and_ranks(update: JobUpdate, wanted: int) -> list[MachineRecord]
     """The machines of a new generation, by rank. The first, rank 0, is the job's head.
 
     Survivors of the last generation keep their ranks, so a head that survives stays the head.
-    Spares fill the gaps in the order of `_free_machines`, and a machine that was lost comes last.
+    Spares fill the gaps in the order of `_free_machines`, and a lost or suspect machine comes last.
     If the spares run out, the ranks close up.
     """
     free = _free_machines(update)
     survivors = [
-        None if member.loss else free.pop(member.machine_id, None) for member in update.members
+        None if _prefers_spare(member) else free.pop(member.machine_id, None)
+        for member in update.members
     ]
     used_before = {member.machine_id for member in update.members}
     spares = iter(sorted(free.values(), key=lambda record: record.machine.id in used_before))
@@ -97,24 +100,30 @@ def choose_head_and_ranks(update: JobUpdate, wanted: int) -> list[MachineRecord]
     return [*filter(None, by_rank), *spares][:wanted]
 
 
+def _prefers_spare(member: Member) -> bool:
+    return bool(member.loss or (member.stall and member.stall.suspicion))
+
+
 def choose_for_vacant_ranks(
     update: JobUpdate, vacant: Sequence[Member], new_ranks: range
 ) -> dict[int, MachineRecord]:
     """Under restart = "member": choose a machine for each of these ranks, while any are free.
 
-    A rank stays on its machine unless the machine was lost. Machines on which a member has already
-    finished are used last.
+    A rank stays on its machine unless the machine was lost, or the rank stalled there. Machines on
+    which a member has already finished or stalled are used last.
     """
     free, vacant_ranks = _free_machines(update), [member.rank for member in vacant]
     refilled = set(vacant_ranks)
     for member in update.members:
         if member.is_live or not (member.is_finished or member.rank in refilled):
             free.pop(member.machine_id, None)
-    own = {member.rank: free.pop(member.machine_id, None) for member in vacant if not member.loss}
+    moving = [member for member in vacant if member.loss or member.stall]
+    staying = [member for member in vacant if not (member.loss or member.stall)]
+    own = {member.rank: free.pop(member.machine_id, None) for member in staying}
     if not update.generation.size:  # every machine is wanted, so a lost one may return to its rank
-        own |= {member.rank: free.pop(member.machine_id, None) for member in vacant if member.loss}
-    finished = {member.machine_id for member in update.members if member.is_finished}
-    spares = iter(sorted(free.values(), key=lambda record: record.machine.id in finished))
+        own |= {member.rank: free.pop(member.machine_id, None) for member in moving}
+    used = {member.machine_id for member in update.members if member.is_finished or member.stall}
+    spares = iter(sorted(free.values(), key=lambda record: record.machine.id in used))
     chosen = {rank: own.get(rank) or next(spares, None) for rank in (*vacant_ranks, *new_ranks)}
     return {rank: record for rank, record in chosen.items() if record}
 
@@ -272,6 +281,11 @@ def report_shortage(update: JobUpdate, has: int, needs: int) -> None:
     shortage = f"it has {has:,} of the {plural(needs, 'machine')} that it needs"
     if down and (has + len(down) >= needs or len(down) == len(others)):
         reason = f"{shortage}, and {len(down):,} are down by a person's choice"
+        if because := down[0].down_because:
+            reason = (
+                f"{shortage}, and {len(down):,} were stopped because {because}; "
+                f"`fleetwatch up {shlex.quote(update.job.fleet)}` starts them"
+            )
         update.wait(Block(BlockCode.DOWN, reason))
     elif held and has + len(down) + len(held) >= needs:
         block = situation.blocked[held[0].machine.id]

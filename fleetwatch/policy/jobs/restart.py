@@ -10,14 +10,20 @@ from fleetwatch.model.jobs import EndCause, JobEvent, JobPhase, Member, MemberSt
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import Block, BlockCode
 from fleetwatch.policy.disruption_budget import is_out_of_work, repair_limit
-from fleetwatch.policy.jobs import members, placement
-from fleetwatch.policy.jobs.situation import JobUpdate
+from fleetwatch.policy.jobs import finished, members, placement, stalls
+from fleetwatch.policy.jobs.situation import FINAL_PHASES, JobUpdate
 from fleetwatch.util.text import plural
+
+# With retries = "forever", a job needs attention after so many failures in a row (about ten minutes
+# of them), until a launch has lasted for _RECOVERED_AFTER seconds.
+_MANY_FAILURES = 7
+_RECOVERED_AFTER = 300
 
 
 def advance_restart_all(update: JobUpdate) -> None:
     """Once any member is lost or fails, stop them all, and then end the generation."""
     _lose_members_together(update)
+    stalls.watch_progress(update)
     ending = _end_cause(update)
     if ending is None:
         update.set(ordered=False)  # the job runs, so any `job start` has been carried out
@@ -34,7 +40,8 @@ def advance_restart_all(update: JobUpdate) -> None:
         members.mark_stopping(update, member)
     is_stopping = any(member.stage is MemberStage.STOPPING for member in update.members)
     if is_stopping and not was_stopping and cause in (EndCause.LOST, EndCause.FAILED):
-        code = "exited" if cause is EndCause.FAILED else cause.value
+        failure = "stalled" if any(member.stall for member in update.members) else "exited"
+        code = failure if cause is EndCause.FAILED else cause.value
         evidence = {"generation": update.generation.number}
         update.log(JobEvent.STOPPING, reason, code=code, evidence=evidence)
     if any(member.is_live for member in update.members):
@@ -73,6 +80,8 @@ def _end_cause(update: JobUpdate) -> tuple[EndCause, str] | None:
     if lost := [member for member in unfinished if member.loss]:
         first = min(lost, key=lambda member: member.retry_at)
         return EndCause.LOST, f"{first.machine} {first.detail}"
+    if stalled := stalls.stall_reason(unfinished):
+        return EndCause.FAILED, stalled
     if failed := [member for member in unfinished if member.exited]:
         first = min(failed, key=lambda member: member.ended or member.began)
         return EndCause.FAILED, f"{first.machine} {first.detail}"
@@ -82,7 +91,8 @@ def _end_cause(update: JobUpdate) -> tuple[EndCause, str] | None:
 def _judge_generation_failure(update: JobUpdate, reason: str) -> None:
     """Spend a retry, unless a lost machine explains the exit."""
     seen_at = min(
-        member.exit_seen_at for member in update.members if member.exit_seen_at is not None
+        (member.exit_seen_at for member in update.members if member.exit_seen_at is not None),
+        default=0,
     )
     suspects = [member for member in update.members if not member.is_finished]
     if not members.failed_by_itself(update, suspects, seen_at):
@@ -93,19 +103,21 @@ def _judge_generation_failure(update: JobUpdate, reason: str) -> None:
     if update.job.ordered:
         return  # a `job start` has since reset the retries
     generation = update.generation
-    ran_for = (generation.ended or 0) - generation.began
+    quiet = min((member.stall.quiet for member in update.members if member.stall), default=0)
+    ran_for = (generation.ended or 0) - generation.began - quiet
     failures, retry_at = members.next_try(update.job.failures, ran_for, update.now)
     update.set(failures=failures, retry_at=retry_at)
-    if failures > update.spec.retries:
+    if not update.spec.may_retry(failures):
         _give_up(update)
 
 
 def advance_restart_member(update: JobUpdate) -> None:
-    """Stop each member that is lost or has exited, and fill the ranks that are free."""
+    """Stop each member that is lost, has exited or has stalled, and fill the free ranks."""
     _lose_members_singly(update)
+    stalls.watch_progress(update)
     generation = update.generation
     for member in update.members:
-        if member.loss or member.exited or generation.cause:
+        if member.loss or member.exited or member.stall or generation.cause:
             members.mark_stopping(update, member)
     if generation.cause:
         if not any(member.is_live for member in update.members):
@@ -119,8 +131,8 @@ def advance_restart_member(update: JobUpdate) -> None:
 
     spent = [member for member in update.members if _is_out_of_retries(update, member)]
     reason = f"{spent[0].machine} {spent[0].detail}" if spent else "it exited 0"
-    finished = [member for member in update.members if member.is_finished and not member.is_live]
-    if len(spent) + len(finished) >= max(len(update.members), generation.size or 0):
+    done = [member for member in update.members if member.is_finished and not member.is_live]
+    if len(spent) + len(done) >= max(len(update.members), generation.size or 0):
         end_generation(update, EndCause.FAILED if spent else EndCause.DONE, reason)
         if spent:
             _give_up(update)
@@ -132,6 +144,25 @@ def advance_restart_member(update: JobUpdate) -> None:
         where = members.machine_names(spent)
         summary = f"no retry is left on {where}: {reason}; `job start` tries again"
         update.need_attention(Block(BlockCode.RETRIES, summary))
+    finished.report_unused_machines(update)
+
+
+def report_endless_failures(update: JobUpdate) -> None:
+    """A job that is retried forever never fails, so this is how its owner hears of the trouble."""
+    job, wall = update.job, update.situation.at.wall
+    if update.spec.retries != "forever" or job.phase in FINAL_PHASES:
+        return
+    failing = [
+        member
+        for member in update.members
+        if max(job.failures, member.failures) >= _MANY_FAILURES and not member.is_finished
+        if member.stall or not (member.is_live and wall >= member.began + _RECOVERED_AFTER)
+    ]
+    if failing:
+        count = max(job.failures, *(member.failures for member in failing))
+        where = "" if job.failures else f" on {members.machine_names(failing)}"
+        reason = f"it has failed {count} times in a row{where}, and is still retried"
+        update.need_attention(Block(BlockCode.FAILING, f"{reason}; read `job logs`"))
 
 
 def _lose_members_singly(update: JobUpdate) -> None:
@@ -165,15 +196,14 @@ def _lose_members_singly(update: JobUpdate) -> None:
 
 def _judge_member_failure(update: JobUpdate, member: Member, seen_at: float) -> None:
     if members.failed_by_itself(update, [member], seen_at):
-        ran_for = (member.ended or 0) - member.began
-        failures, retry_at = members.next_try(member.failures, ran_for, update.now)
+        failures, retry_at = members.next_try(member.failures, member.ran_for, update.now)
         if update.job.ordered:  # a `job start` has since reset the retries
             failures, retry_at = 0, update.now
         update.set_member(member.rank, exit_seen_at=None, failures=failures, retry_at=retry_at)
 
 
 def _is_out_of_retries(update: JobUpdate, member: Member) -> bool:
-    return not member.is_live and member.failures > update.spec.retries
+    return not member.is_live and not update.spec.may_retry(member.failures)
 
 
 def _is_vacant(update: JobUpdate, member: Member) -> bool:
@@ -189,11 +219,13 @@ def _fill_ranks(update: JobUpdate) -> None:
     # work is running out.
     is_running_out = any(member.is_finished for member in update.members)
     ranks = size or (known if is_running_out else placement.count_machines(update))
-    if not vacant and ranks <= known:
+    again = finished.ranks_to_relaunch(update)
+    if not (vacant or again) and ranks <= known:
         return
 
-    chosen = placement.choose_for_vacant_ranks(update, vacant, range(known, ranks))
-    has, needs = known - len(vacant) + len(chosen), update.spec.min_size or size or 1
+    chosen = placement.choose_for_vacant_ranks(update, vacant + again, range(known, ranks))
+    filled = chosen.keys() - {member.rank for member in again}
+    has, needs = known - len(vacant) + len(filled), update.spec.min_size or size or 1
     if has < needs:
         placement.report_shortage(update, has, needs)
     if chosen and placement.may_launch(update, f"on {plural(len(chosen), 'more machine')}"):
@@ -210,7 +242,12 @@ def _launch_ranks(update: JobUpdate, chosen: dict[int, MachineRecord]) -> None:
         launch += 1
         if rank < known:
             member = placement.new_member(update, record, rank, launch)
-            member = update.members[rank] = replace(member, failures=update.members[rank].failures)
+            before = update.members[rank]
+            member = update.members[rank] = replace(
+                member,
+                failures=0 if before.is_finished else before.failures,
+                finishes=finished.finishes_of_successor(before),
+            )
         else:  # take the next free rank, so that a machine that is not yet checked leaves no gap
             member = placement.new_member(update, record, len(update.members), launch)
             update.members.append(member)
@@ -247,6 +284,6 @@ def _is_wanted_again(update: JobUpdate) -> bool:
 
 def _give_up(update: JobUpdate) -> None:
     generation = update.generation
-    update.set(phase=JobPhase.FAILED)
+    update.set(phase=JobPhase.FAILED, retry_at=update.now, owes_down=update.spec.on_fail == "down")
     reason = f"{generation.reason}, and no retry is left"
     update.log(JobEvent.FAILED, reason, evidence={"generation": generation.number})

@@ -11,6 +11,7 @@ from fleetwatch.model.jobs import Generation, JobEvent, JobPhase, JobRecord, Lau
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.repair import Block, BlockCode
+from fleetwatch.model.stalls import ProgressReading
 from fleetwatch.policy import guards
 from fleetwatch.policy.situation import Situation
 
@@ -51,6 +52,8 @@ class JobSituation:
     is_current: bool = True  # False: the stored state of the members may be long out of date
     search: SearchProgress = SearchProgress()
     foreign: Collection[str] = ()  # where another config runs a job of this name
+    # A round of progress readings that has just ended. None: that member did not answer.
+    readings: Mapping[LaunchKey, ProgressReading | None] = field(default_factory=dict)
 
     @property
     def fleet(self) -> Fleet:

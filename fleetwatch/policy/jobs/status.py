@@ -62,12 +62,17 @@ def _note(job: JobRecord) -> str:
         where = machine_names([stray.members[0] for stray in job.strays])
         return f"a second copy or a remnant is being stopped on {where}"
     match job.phase:
+        case JobPhase.RUNNING if job.generation and job.generation.restart == "member":
+            finished = [member for member in job.generation.members if member.is_finished]
+            return f"it has exited 0 on {machine_names(finished)}" if finished else reason
         case JobPhase.FAILED:
             return f"{reason}; no retry is left: read `job logs`, then `job start`"
         case JobPhase.STOPPED:
             return f"{job.order.by} stopped it" if job.order else reason
         case JobPhase.DONE if job.owes_down:
             return f"{reason}; the fleet is stopped once no job or hold needs it"
+        case JobPhase.DONE:
+            return f"{reason}; `fleetwatch job start {job.name}` runs it again"
         case JobPhase.WAITING if job.failures:
             return f"to be retried after {plural(job.failures, 'failure')}: {reason}"
         case JobPhase.WAITING:

@@ -25,6 +25,7 @@ class JobTime(StrEnum):
     RUNNING = "running"
     EVICTIONS = "evictions"
     FAULTS = "faults"  # a machine was lost in any other way, but not by a person's stop
+    STALLS = "stalls"  # it ran and made no progress, until `stall_after` ended that
     WAITING = "waiting"  # for its first machines, a hold, the cloud, or a person after it failed
     RELAUNCHING = "relaunching"  # between two runs, with no machine lacking
 
@@ -115,6 +116,7 @@ class _Replay:
         self._ranks: dict[int, JobTime] = {}  # only those that are wanted
         self._counts: Counter[JobTime] = Counter()
         self._is_by_member = False
+        self._since = since
         self._is_stopped = False  # by `job stop`
         self._last_loss: JobTime | None = None  # of this generation
 
@@ -126,11 +128,14 @@ class _Replay:
         """Share out the watched time since the last event."""
         to = min(to, self._until)
         if to > self._at and self._ranks:
-            pieces = self._coverage.split(self._at, to)
-            watched = sum(end - start for start, end, is_known in pieces if is_known)
+            watched = self._watched(self._at, to)
             for use, ranks in self._counts.items():
                 self.seconds[use] += watched * ranks / len(self._ranks)
         self._at = max(self._at, to)
+
+    def _watched(self, since: float, until: float) -> float:
+        pieces = self._coverage.split(since, until) if since < until else []
+        return sum(end - start for start, end, is_known in pieces if is_known)
 
     def take(self, event: Entry) -> None:
         name, code, evidence = event["event"], event.get("code"), event.get("evidence", {})
@@ -150,6 +155,8 @@ class _Replay:
             self._lose_member(event)
         elif name == JobEvent.MEMBER_EXITED:
             self._end_member(evidence)
+        elif name == JobEvent.STALLED:
+            self._stall(evidence, seconds_of(event["ts"]))
         elif name == JobEvent.STOPPING and code != "duplicate":
             if self.is_running and not self._is_by_member:
                 self._set_all(JobTime.RELAUNCHING)
@@ -198,6 +205,18 @@ class _Replay:
             self._set(rank, JobTime.RELAUNCHING)
         elif self._is_by_member:
             self._set(rank, None)
+
+    def _stall(self, evidence: Entry, at: float) -> None:
+        """A stall is known only at its end, so its time has already been counted as running."""
+        rank, members = evidence.get("rank", 0), evidence.get("members", [evidence])
+        if self._ranks.get(rank) is not JobTime.RUNNING:
+            return
+        quiet = min(member["stall"]["quiet_s"] for member in members if member["stall"])
+        watched = self._watched(max(at - quiet, self._since), min(at, self._until))
+        lost = min(watched / len(self._ranks), self.seconds[JobTime.RUNNING])
+        self.seconds[JobTime.RUNNING] -= lost
+        self.seconds[JobTime.STALLS] += lost
+        self._set(rank, JobTime.RELAUNCHING)
 
     def _wait(self, code: str | None) -> None:
         """A wait for a machine in place of a lost one is put down to that loss."""

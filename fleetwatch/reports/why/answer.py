@@ -75,6 +75,7 @@ class Answer:
                 "reason": failure.how,
                 "nodes": len(failure.parts),
                 "node_hours_lost": round(failure.node_hours, 2),
+                "stalled": list(failure.stalled),
             },
             "causes": [interruption.as_json() for interruption in self.causes],
             "unwatched": [

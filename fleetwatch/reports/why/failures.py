@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fleetwatch.model.cloud_tasks import CloudTask, TaskPlacement
 from fleetwatch.model.events import Entry
@@ -12,7 +12,7 @@ from fleetwatch.store.queries import EventFilter
 from fleetwatch.store.store import Store
 
 _FOUND_OFF = (MemberLoss.EVICTED, MemberLoss.OFF, MemberLoss.GONE)
-_MEMBER_KINDS = (JobEvent.MEMBER_LOST, JobEvent.MEMBER_EXITED)
+_MEMBER_KINDS = (JobEvent.MEMBER_LOST, JobEvent.MEMBER_EXITED, JobEvent.STALLED)
 JOB_KINDS = (JobEvent.ENDED, *_MEMBER_KINDS)
 
 
@@ -40,14 +40,17 @@ class FailedRun:
     # A listing and a probe after the failure showed that no machine was lost.
     is_checked: bool = False
     source: str = "fleetwatch"  # who says when it began and ended
+    launched: float | None = None  # its first launch, if its parts are later launches of its ranks
+    stalled: Sequence[Entry] = ()  # the members that had stalled, as JSON
 
     @property
     def began(self) -> float:
-        return min((part.began for part in self.parts.values()), default=self.at)
+        return self.launched or min((part.began for part in self.parts.values()), default=self.at)
 
     @property
     def node_hours(self) -> float:
-        return sum(max(self.at - part.began, 0) for part in self.parts.values()) / 3600
+        starts = (self.launched or part.began for part in self.parts.values())
+        return sum(max(self.at - start, 0) for start in starts) / 3600
 
 
 def of_task(task: CloudTask) -> list[FailedRun]:
@@ -86,7 +89,7 @@ def _parts(task: CloudTask, began: float) -> dict[str, RunPart]:
 def is_failure(entry: Entry) -> bool:
     if entry["event"] == JobEvent.ENDED:
         return entry.get("code") in (EndCause.FAILED, EndCause.LOST)
-    return bool(entry["event"] == JobEvent.MEMBER_LOST or entry["evidence"].get("status") != 0)
+    return bool(entry["event"] != JobEvent.MEMBER_EXITED or entry["evidence"].get("status") != 0)
 
 
 async def of_job(entry: Entry, store: Store) -> FailedRun:
@@ -98,11 +101,19 @@ async def of_job(entry: Entry, store: Store) -> FailedRun:
         generation = (
             record.generation if record.generation and record.generation.key == key else None
         )
-    if entry["event"] != JobEvent.ENDED and not (generation and generation.restart == "all"):
+    if "members" not in evidence and not (generation and generation.restart == "all"):
         title = f"Rank {evidence['rank']} of job {job}"
         return _of_members(title, [evidence], logged, entry["reason"], is_checked=False)
     if generation:
         evidence = generation.as_json()
+    title = f"Job {job} (generation {evidence['generation']})"
+    how = (generation and generation.reason) or entry["reason"]
+    is_checked = evidence["cause"] == EndCause.FAILED and bool(evidence["ended"])
+    if evidence["restart"] == "member" and evidence["ended"]:
+        # Its ranks failed and were relaunched one by one, so it failed only when the last ended.
+        run = _of_members(title, evidence["members"], logged, how, is_checked=is_checked)
+        began, ended = seconds_of(evidence["began"]), seconds_of(evidence["ended"])
+        return replace(run, launched=began, at=ended)
     # Date the failure by the first member that failed, since stopping the rest may take minutes.
     during = EventFilter(
         seconds_of(evidence["began"]), logged, [fleet], None, _MEMBER_KINDS, [("job", job)]
@@ -110,9 +121,6 @@ async def of_job(entry: Entry, store: Store) -> FailedRun:
     for member_event in filter(is_failure, await store.history.events(during)):
         if member_event["evidence"]["generation"] == evidence["generation"]:
             logged = min(logged, seconds_of(member_event["ts"]))
-    title = f"Job {job} (generation {evidence['generation']})"
-    how = (generation and generation.reason) or entry["reason"]
-    is_checked = evidence["cause"] == EndCause.FAILED and bool(evidence["ended"])
     return _of_members(title, evidence["members"], logged, how, is_checked=is_checked)
 
 
@@ -135,4 +143,6 @@ def _of_members(
         )
         for member in members
     }
-    return FailedRun(title, "job", min([*ends, logged]), parts, how, is_checked=is_checked)
+    stalled = [member for member in members if member.get("stall")]
+    at = min([*ends, logged])
+    return FailedRun(title, "job", at, parts, how, is_checked=is_checked, stalled=stalled)

@@ -23,6 +23,7 @@ from fleetwatch.reports.why.evidence import (
     with_cloud_history,
 )
 from fleetwatch.reports.why.failures import FailedRun
+from fleetwatch.reports.why.stalls import stall_sentences
 from fleetwatch.util.text import plain, plural, precise_duration
 
 _CLOCKS_DIFFER = 2
@@ -57,6 +58,7 @@ async def explain(subject: Subject, fleet: Fleet, failure: FailedRun, sources: S
     how = f": {plain(failure.how, 200).rstrip('.')}" if failure.how and not causes else ""
     sentences = [
         f"{plain(failure.title)} {failure.verb} at {when(failure.at)}{how}.",
+        *stall_sentences(failure.stalled),
         *_cause_sentences(conclusion, causes, failure, facts, when),
         *(["fleetwatch has yet to look since; ask again when it has."] if is_early else []),
         *answer.unjudged(unjudged),

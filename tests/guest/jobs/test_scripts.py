@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwatch.guest.jobs import LaunchTarget, scripts
+from fleetwatch.guest.jobs import LaunchTarget, progress, scripts
 from fleetwatch.model.hostfile import HostfileFormat
 from fleetwatch.model.jobs import Generation, LaunchState, Member, MemberCall, MemberStage
 from fleetwatch.model.machine import Machine, Power
@@ -70,6 +70,11 @@ class Guest:
     async def call(self, call, target, seconds=0):
         return (await self.run(scripts.call_script(call, target, seconds, "nonce")))[0]
 
+    async def progress(self, target, source):
+        target = replace(target, generation=replace(target.generation, progress=source))
+        output = await self.output(progress.progress_script(target, "nonce"))
+        return progress.parse_progress(output, "nonce")
+
     async def log(self, target):
         return (await self.run(scripts.log_script(target, 100, 1 << 20, "nonce")))[1].split(
             "nonce\n"
@@ -118,6 +123,34 @@ async def test_racing_launches_run_it_once_with_its_placeholders(guest):
         MemberCall.STOP, replace(target, member=replace(target.member, boot_id="x"))
     )
     assert (after_reboot.state, after_reboot.status) == (LaunchState.REBOOTED, 7)
+
+
+async def test_progress_is_any_change_to_the_file_whatever_its_date(guest):
+    target, source, step = guest.target("true", rank=1), "~/a b.{rank}", guest.home / "a b.1"
+    missing = await guest.progress(target, source)
+    assert (missing.mark, missing.problem) == ("", "")
+    marks = []
+    for date in (1, 4e9, None):
+        step.touch()
+        if date:
+            os.utime(step, (date, date))
+        marks.append((await guest.progress(target, source)).mark)
+    assert len({*marks, ""}) == 4
+    assert (await guest.progress(target, str(step))).mark == marks[-1]
+    assert (await guest.progress(target, "a b.1/x")).problem == "Not a directory"
+    assert await guest.progress(guest.target("true", boot="another"), source) is None
+
+
+async def test_a_frozen_process_is_seen_with_its_last_output_and_ends_on_sigterm(guest):
+    target = guest.target(r"printf 'token=hunter22\n1%%\r\033[2%%\n'; echo $$ >pids; exec sleep 99")
+    await guest.call(MemberCall.LAUNCH, target)
+    (pid,) = await guest.pids(1)
+    os.kill(pid, signal.SIGSTOP)
+    while not (reading := await guest.progress(target, "output")).last_output:
+        pass
+    assert (reading.processes[0].pid, reading.processes[0].state) == (pid, "T")
+    assert reading.last_output == "token=***\n1%\n?[2%"
+    assert (await guest.call(MemberCall.STOP, target, 30)).status == 128 + signal.SIGTERM
 
 
 async def test_a_launch_that_is_late_or_for_another_boot_does_nothing(guest):
