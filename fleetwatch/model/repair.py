@@ -110,6 +110,8 @@ class Card:
     errors: int | None  # uncorrectable, in its lifetime
     errors_at_first: int | None  # when first seen on this machine
     serial: str = ""  # kept for support, since a lost card cannot be asked
+    index: int | None = None  # its number in nvidia-smi
+    model: str = ""
 
 
 @dataclass(frozen=True, slots=True)

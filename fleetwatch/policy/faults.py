@@ -78,7 +78,7 @@ def _faulty_cards(
         return  # the stored cards may be those of the host that it has left
     read = {gpu.uuid: gpu for gpu in result.gpus or ()}
     for card in record.cards:
-        if not any(_is_about(finding, card, len(record.cards)) for finding in findings):
+        if not any(is_about(finding, card, len(record.cards)) for finding in findings):
             continue
         faulty = FaultyCard(
             card.uuid, card.bus_id, card.identity, card.serial, lifetime_errors=card.errors
@@ -89,7 +89,8 @@ def _faulty_cards(
         yield faulty
 
 
-def _is_about(finding: Finding, card: Card, cards: int) -> bool:
+def is_about(finding: Finding, card: Card, cards: int) -> bool:
+    """Whether the finding concerns this card. `cards` is how many its machine has."""
     if finding.code == "gpu.missing":
         return False  # the cards that still show are the good ones
     if cards == 1 and finding.code.startswith(_CARD_CODES):

@@ -80,7 +80,9 @@ def read_cards(gpus: Sequence[Gpu], before: Sequence[Card]) -> tuple[Card, ...]:
         errors = gpu.lifetime.uncorrectable
         counts = (errors, at_first.get(gpu.uuid))
         first = min((count for count in counts if count is not None), default=None)
-        cards.append(Card(gpu.uuid, gpu.bus_id, gpu.identity, errors, first, gpu.serial))
+        cards.append(
+            Card(gpu.uuid, gpu.bus_id, gpu.identity, errors, first, gpu.serial, gpu.index, gpu.name)
+        )
     return tuple(cards)
 
 
