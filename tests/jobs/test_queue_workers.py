@@ -48,15 +48,26 @@ async def test_up_after_a_finished_campaign_says_how_to_run_it_again(world):
 async def test_a_job_that_stops_its_fleet_is_not_taken_for_a_person(world):
     world.add(2)
     async with world.running_engine(workers()):
-        world.evict("vm1")
-        await sleep(45)
-        await keep_exiting(world, 0, 5 * MINUTE)
+        world.exit(0)
+        await sleep(5 * MINUTE)
         await world.give_order("start")
         await sleep(MINUTE)
     assert "2 were stopped because job llm is done" in (await world.record()).block.reason
     assert [event for event in world.events if "ordered" in event.get("reason", "")] == []
     outcome = await world.sweep(workers())
     assert {machine.note for machine in outcome.machines} == {"stopped because job llm is done"}
+
+
+@in_job_world
+async def test_a_start_that_waits_for_capacity_is_cancelled_because_the_job_is_done(world):
+    world.add(2)
+    async with world.running_engine(workers()):
+        world.capacity = False
+        world.evict("vm1")
+        await sleep(2 * MINUTE)
+        await keep_exiting(world, 0, 3 * MINUTE)
+    (cancelled,) = world.events_named("repair.cancelled")
+    assert cancelled["reason"] == "job llm is done, so its fleet is being stopped"
 
 
 @in_job_world

@@ -128,7 +128,7 @@ def stall_reason(among: Sequence[Member]) -> str:
     """Why a restart = "all" generation ends, if any of these members has stalled."""
     stalled = [member for member in among if member.stall]
     suspects = [member for member in stalled if member.stall and member.stall.suspicion]
-    first = f", and {members.machine_names(suspects)} stopped first" if suspects else ""
+    first = f" ({members.machine_names(suspects)} stopped first)" if suspects else ""
     return f"it {stalled[0].detail}{first}" if stalled else ""
 
 

@@ -1,5 +1,9 @@
-"""Data-parallel training that checkpoints each step. Usage: train.py FOLDER [STEP_TO_WAIT_AT]"""
+"""Data-parallel training that checkpoints each step. Usage: train.py FOLDER [STEP_TO_WAIT_AT]
 
+At that step it waits, as for a long checkpoint, until the file FOLDER/carry-on exists.
+"""
+
+import os
 import sys
 import time
 from pathlib import Path
@@ -15,11 +19,14 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 first, weights = torch.load(checkpoint) if checkpoint.exists() else (0, torch.zeros(8))
 print(f"rank {rank} resumes at step {first}", flush=True)
+(Path.home() / "pids").write_text(f"{os.getpid()}\n")
 dist.barrier()
 for step in range(first, STEPS):
     if step == wait_at and first == 0:
         (folder / "waiting").touch()
-        time.sleep(600)
+        while not (folder / "carry-on").exists():
+            time.sleep(0.1)
+    (Path.home() / "step").write_text(f"{step}\n")
     inputs = torch.randn(16, 8, generator=torch.Generator().manual_seed(step * 100 + rank))
     errors = inputs @ weights - inputs @ torch.arange(8.0)
     gradient = inputs.T @ errors / 16
