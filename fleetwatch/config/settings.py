@@ -158,12 +158,14 @@ class SshSettings(Table):
     port: Annotated[StrictInt, Field(ge=1, le=65535)] | None = None
     bastion: Host | None = None
     bastion_key: KeyFile | None = None
-    address: Literal["private", "public"] = "private"
+    address: Literal["private", "public", "id"] = "private"
     allowed_networks: Annotated[tuple[Network, ...], OneOrMore] = ()
     connect_timeout: Duration = 10
     probe_timeout: Duration = 30
 
     def address_of(self, machine: Machine) -> str | None:
+        if self.address == "id":
+            return machine.id
         return machine.public_address if self.address == "public" else machine.private_address
 
 
@@ -226,6 +228,14 @@ class Fleet(Inherited, ProbeSettings):
             )
         if self.cordon and not self.uncordon:
             raise ValueError("has a cordon and no uncordon; add the command that undoes it")
+        return self
+
+    @model_validator(mode="after")
+    def _has_ids_to_dial(self) -> Self:
+        if self.ssh.address == "id" and not self.has_cloud:
+            raise ValueError(
+                'has no cloud to give it ids; set address = "private" under its [fleet.ssh]'
+            )
         return self
 
     def gpus_of(self, size: str) -> int | None:

@@ -7,7 +7,7 @@ import asyncio
 import random
 import socket
 from collections.abc import AsyncIterator, Callable, Hashable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -17,9 +17,9 @@ from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import parse_host
 from fleetwatch.ssh.errors import CONNECT_ERRORS, NO_ANSWER, SshError, as_ssh_error
 from fleetwatch.ssh.host_keys import BASTION_PREFIX, HostKeyChecker, HostKeyStore, KnownHosts
-from fleetwatch.ssh.login import CONNECT_OPTIONS, Dial, dial_directly, hang_up, log_in
-from fleetwatch.ssh.proxy import ProxyDialer
-from fleetwatch.ssh.route import Route, allowed_addresses, plan_bastion_route, plan_route
+from fleetwatch.ssh.jump import choose_dial, log_in_to_jump
+from fleetwatch.ssh.login import hang_up, log_in
+from fleetwatch.ssh.route import Route, allowed_addresses, plan_bastion_route
 from fleetwatch.util.backoff import backoff
 
 _MAX_DIALS = 256  # each dial uses a file descriptor in one process on the bastion
@@ -71,7 +71,7 @@ class Bastion:
                 async with asyncio.timeout(settings.connect_timeout):
                     await tunnel.open(connection, host, route.port)
                 async with self._handshakes:
-                    yield {"tunnel": tunnel, "proxy_command": None}
+                    yield {"tunnel": tunnel}
         except BaseException as error:
             tunnel.close()
             if connection and isinstance(error, CONNECT_ERRORS):
@@ -121,24 +121,14 @@ class Bastion:
 
     async def _connect(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
         try:
-            return await (self._log_in(settings) if settings.bastion else self._jump(settings))
+            if settings.bastion:
+                return await self._log_in(settings)
+            return await log_in_to_jump(self._name, settings.connect_timeout)
         except CONNECT_ERRORS as error:
             hint = "check ~/.ssh/config and the agent"
             raise as_ssh_error(
                 error, self._name, settings.connect_timeout, login_hint=hint
             ) from None
-
-    async def _jump(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
-        earlier, _, last = self._name.rpartition(",")
-        hop = parse_host(last.removeprefix("ssh://"))
-        route = await asyncio.to_thread(plan_route, hop, SshSettings())
-        dial: AbstractAsyncContextManager[dict[str, Any]] = nullcontext({"tunnel": earlier or ()})
-        if route.proxy_command and not earlier:
-            dial = ProxyDialer().dial(route, settings)
-        async with dial as transport, asyncio.timeout(settings.connect_timeout):
-            return await asyncssh.connect(
-                hop.host, hop.port or (), username=hop.user or (), **transport, **CONNECT_OPTIONS
-            )
 
     async def _log_in(self, settings: SshSettings) -> asyncssh.SSHClientConnection:
         route = await asyncio.to_thread(plan_bastion_route, settings)
@@ -146,7 +136,7 @@ class Bastion:
         pin = BASTION_PREFIX + (f"[{host}]:{route.port}" if ":" in host else f"{host}:{route.port}")
         pinned = await self._host_keys.host_key(pin)
         checker = HostKeyChecker(await KnownHosts(SshSettings()).prefer_ssh_files(pin, pinned))
-        dial: Dial = ProxyDialer().dial if route.proxy_command else dial_directly
+        dial = choose_dial(route)
         try:
             connection = await log_in(route, settings, checker, dial, asyncio.Semaphore())
         except SshError as error:

@@ -16,6 +16,8 @@ import asyncssh
 # key nor the validity period.
 from asyncssh.public_key import CERT_TYPE_USER, SSHOpenSSHCertificate, decode_ssh_certificate
 
+from fleetwatch.ssh.ssh_config import SshConfig
+
 _DEFAULT_FILES = [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")]
 _UNUSABLE = (asyncssh.KeyImportError, asyncssh.KeyEncryptionError, OSError)
 _parsing = threading.Lock()  # stops concurrent first connections from each parsing the same file
@@ -29,6 +31,7 @@ class ClientKeys:
     pairs: list[asyncssh.SSHKeyPair]
     certificates: dict[str, SSHOpenSSHCertificate]  # by file
     agent: str  # the SSH agent's socket, or "" if no agent is to be used
+    agent_identities: list[bytes] | None = None  # with IdentitiesOnly, the public keys to use of it
 
     async def certificate_problem(self) -> str | None:
         """Why one of the certificates cannot be used now, or None if all can."""
@@ -95,20 +98,14 @@ def forget_keys() -> None:
     _parse.cache_clear()
 
 
-def load_client_keys(
-    key: Path | None, certificate: Path | None, ssh_config: asyncssh.SSHClientConnectionOptions
-) -> ClientKeys:
+def load_client_keys(key: Path | None, certificate: Path | None, config: SshConfig) -> ClientKeys:
     """A file named in our settings must be usable. Other unusable files are skipped."""
-
-    def listed(option: str) -> list[str]:
-        return [
-            os.path.expanduser(file) for file in cast(list[str], ssh_config.config.get(option, []))
-        ]
-
     if key:
         files, keys = [str(key)], [_read(_private_key, str(key))]
     else:
-        files = listed("IdentityFile") or [os.path.expanduser(file) for file in _DEFAULT_FILES]
+        files = config.files("identityfile") or [
+            os.path.expanduser(file) for file in _DEFAULT_FILES
+        ]
         keys = list(_usable(_private_key, files).values())
     if certificate:
         named = _read(_certificate, str(certificate))
@@ -117,12 +114,16 @@ def load_client_keys(
         certificates = {str(certificate): named}
     else:
         beside = [f"{file}-cert.pub" for file in files]
-        certificates = _usable(_certificate, beside if key else listed("CertificateFile") + beside)
+        listed = [] if key else config.files("certificatefile")
+        certificates = _usable(_certificate, listed + beside)
     pairs = asyncssh.load_keypairs(keys, certlist=list(certificates.values()))
-    agent = ssh_config.config.get("IdentityAgent", os.environ.get("SSH_AUTH_SOCK"))
-    return ClientKeys(
-        list(pairs), certificates, "" if key else os.path.expanduser(str(agent or ""))
-    )
+    if key or not config.get("identitiesonly"):
+        return ClientKeys(list(pairs), certificates, "" if key else config.agent)
+    # A key that only the agent holds is named by its public half.
+    public = _usable(asyncssh.read_public_key, [*files, *(f"{file}.pub" for file in files)])
+    identities = [known.public_data for known in public.values()]
+    identities += [known.public_data for known in certificates.values()]
+    return ClientKeys(list(pairs), certificates, config.agent if identities else "", identities)
 
 
 def _usable(parse: Callable[[str], _Parsed], files: Sequence[str]) -> dict[str, _Parsed]:

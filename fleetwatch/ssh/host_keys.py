@@ -14,14 +14,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Protocol
 
 import asyncssh
 
 from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import parse_host
 from fleetwatch.ssh.errors import SshError
-from fleetwatch.ssh.route import read_ssh_config
+from fleetwatch.ssh.route import ssh_config_for
 
 # Plain keys only: a host certificate would hide the key that we pin.
 _ALGORITHMS = [
@@ -35,10 +35,6 @@ _ALGORITHMS = [
 ]
 _REVOKED = "@revoked "
 BASTION_PREFIX = "bastion "  # plus host and port: a bastion's stand-in for a machine id
-_SSH_FILES = {
-    "UserKnownHostsFile": ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
-    "GlobalKnownHostsFile": ["/etc/ssh/ssh_known_hosts"],
-}
 
 
 class HostKeyStore(Protocol):
@@ -175,18 +171,10 @@ class KnownHosts:
     def _name_and_files(self, host: str) -> tuple[str, list[Path]]:
         """The name to look for and the files to look in, after applying ~/.ssh/config."""
         endpoint = parse_host(host.removeprefix(BASTION_PREFIX))
-        found = read_ssh_config(
-            endpoint.host,
-            port=endpoint.port or self._settings.port or (),
-            username=endpoint.user or self._settings.user or (),
-        )
+        found = ssh_config_for(endpoint, self._settings)
         address = found.host if found.port == 22 else f"[{found.host}]:{found.port}"
-        files = [
-            Path(os.path.expanduser(file))
-            for option, usual in _SSH_FILES.items()
-            for file in cast(list[str], found.config.get(option, usual))
-        ]
-        return (found.host_key_alias or address).lower(), files
+        files = [Path(file) for file in found.known_hosts_files]
+        return (found.get("hostkeyalias") or address).lower(), files
 
 
 def _state_home() -> Path:

@@ -30,9 +30,6 @@ CONNECT_OPTIONS: dict[str, Any] = {
 
 @asynccontextmanager
 async def dial_directly(route: Route, settings: SshSettings) -> AsyncIterator[dict[str, Any]]:
-    if route.jump and not settings.allowed_networks:
-        yield {}  # a bastion behind a ProxyJump, which asyncssh follows
-        return
     addresses, sock = await allowed_addresses(route, settings), None
     try:
         async with asyncio.timeout(settings.connect_timeout):

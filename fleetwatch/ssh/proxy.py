@@ -48,7 +48,7 @@ class ProxyDialer:
             try:
                 async with asyncio.timeout(timeout):
                     await proxy.until_greeted()
-                yield {"tunnel": proxy, "proxy_command": None}
+                yield {"tunnel": proxy}
             except BaseException as error:
                 proxy.close()
                 if isinstance(error, CONNECT_ERRORS) and _looks_unreachable(error):

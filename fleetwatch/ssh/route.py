@@ -3,29 +3,34 @@
 import asyncio
 import errno
 import ipaddress
-import re
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import asyncssh
+from asyncssh.encryption import get_encryption_algs
+from asyncssh.kex import get_kex_algs
+from asyncssh.mac import get_mac_algs
 
 from fleetwatch.config.settings import SshSettings
 from fleetwatch.config.values import Endpoint, parse_host
 from fleetwatch.ssh import client_keys
 from fleetwatch.ssh.errors import SshError
-from fleetwatch.util.text import plain
+from fleetwatch.ssh.ssh_config import SshConfig, names_a_user, read_ssh_config
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-_SPECIAL_TO_A_SHELL = re.compile(r"^-|[^\w.@+=:,-]")
-# Prefer the cheapest secure algorithms, unless ~/.ssh/config has its own list.
-_PREFERRED = (
-    ("KexAlgorithms", "kex_algs", "^curve25519-sha256,curve25519-sha256@libssh.org"),
-    ("Ciphers", "encryption_algs", "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"),
-    ("Compression", "compression_algs", "^none"),
-)
+# By keyword: asyncssh's option, all that it supports, and the cheapest secure choices, which come
+# first unless ~/.ssh/config has its own list.
+_ALGORITHMS = {
+    "kexalgorithms": ("kex_algs", get_kex_algs, "^curve25519-sha256,curve25519-sha256@libssh.org"),
+    "ciphers": (
+        "encryption_algs",
+        get_encryption_algs,
+        "^aes128-gcm@openssh.com,aes256-gcm@openssh.com",
+    ),
+    "macs": ("mac_algs", get_mac_algs, ()),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +44,7 @@ class Route:
     jump: str | None  # ProxyJump
     proxy_command: str | None
     options: dict[str, Any]  # for asyncssh.connect
+    ssh_config: SshConfig
 
     @property
     def proxied(self) -> bool:
@@ -50,60 +56,60 @@ class Route:
 
 
 def plan_route(endpoint: Endpoint, settings: SshSettings) -> Route:
-    """Our settings override ~/.ssh/config. This reads files, so call it off the event loop."""
-    options: dict[str, Any] = {
-        "host": endpoint.host,
-        "port": endpoint.port or settings.port or (),
-        "username": endpoint.user or settings.user or (),
-    }
+    """Our settings override ~/.ssh/config. This blocks, so call it off the event loop."""
+    found = ssh_config_for(endpoint, settings)
     try:
-        found = read_ssh_config(**options)
         keys = client_keys.load_client_keys(settings.key, settings.certificate, found)
     except (ValueError, OSError) as error:
         raise SshError("ssh.config", f"a key or ~/.ssh/config cannot be used: {error}") from None
-    options |= {ours: first for name, ours, first in _PREFERRED if found.config.get(name) is None}
-    options |= {"agent_path": keys.agent, "client_certs": []}
-    proxied = bool(found.tunnel or found.proxy_command) and not settings.bastion
-    if not proxied:  # connect() rereads ~/.ssh/config, and must not pick up a proxy from it
-        options |= {"tunnel": None, "proxy_command": None}
-    jump = str(found.tunnel) if proxied and found.tunnel else None
-    command = _proxy_command(found) if proxied else None
-    return Route(found.host, found.port, found.username, keys, jump, command, options)
+    jump, command = (None, None) if settings.bastion else (found.proxy_jump, found.proxy_command)
+    if settings.address == "id" and not (jump or command) and found.host == endpoint.host:
+        # A DNS server that answers for any name would make a healthy machine look unreachable.
+        message = f'address = "id" is set, but ~/.ssh/config does not say how to reach {found.host}'
+        hint = "give it a ProxyCommand or a Hostname there, as the user who runs fleetwatch"
+        raise SshError("ssh.config", message, hint)
+    options = _connect_options(found, keys)
+    return Route(found.host, found.port, found.user, keys, jump, command, options, found)
 
 
-def _proxy_command(found: asyncssh.SSHClientConnectionOptions) -> str | None:
-    """The ProxyCommand as one string, with its tokens expanded. asyncssh's copy is split up."""
-    command = None if found.tunnel else found.config.get("ProxyCommand")
-    if not command:
-        return None
-    # The host name is already known to be shell-safe, but a host file may give any user name.
-    if found.username in str(command) and _SPECIAL_TO_A_SHELL.search(found.username):
-        message = f"a ProxyCommand's shell would interpret the user name {plain(found.username)}"
-        raise SshError("ssh.config", message, "correct it, or take %r out of that command")
-    return str(command).lstrip("= \t")
+def ssh_config_for(endpoint: Endpoint, settings: SshSettings) -> SshConfig:
+    port, user = endpoint.port or settings.port, endpoint.user or settings.user
+    return read_ssh_config(endpoint.host, port, user, settings.connect_timeout)
+
+
+def _connect_options(found: SshConfig, keys: client_keys.ClientKeys) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "config": None,
+        "host": found.host,
+        "port": found.port,
+        "username": found.user,
+        "agent_path": keys.agent,
+        "agent_identities": keys.agent_identities,
+        "client_certs": [],
+        "pkcs11_provider": found.get("pkcs11provider"),
+        "compression_algs": "zlib@openssh.com,zlib,none" if found.get("compression") else "^none",
+        "env": list(found.options.get("setenv", ())),
+        "send_env": list(found.options.get("sendenv", ())),
+    }
+    for keyword, (option, supported, preferred) in _ALGORITHMS.items():
+        options[option] = preferred
+        if listed := found.get(keyword):
+            options[option] = [name for name in listed.split(",") if name.encode() in supported()]
+            if not options[option]:
+                message = f"fleetwatch supports none of the {keyword} in ~/.ssh/config: {listed}"
+                raise SshError("ssh.config", message, "add another to that list")
+    return options
 
 
 def plan_bastion_route(settings: SshSettings) -> Route:
     """The bastion never uses the machines' port, and uses their user only if it has none."""
     endpoint = parse_host(settings.bastion or "")
-    own: dict[str, object] = {"bastion": None, "port": None}
+    own: dict[str, object] = {"bastion": None, "port": None, "address": "private"}
     if settings.bastion_key:
         own |= {"key": settings.bastion_key, "certificate": None}
-    if read_ssh_config(host=endpoint.host).config.get("User"):
+    if not endpoint.user and names_a_user(endpoint.host, settings.connect_timeout):
         own["user"] = None
     return plan_route(endpoint, settings.model_copy(update=own))
-
-
-def read_ssh_config(host: str, **given: Any) -> asyncssh.SSHClientConnectionOptions:
-    """The options that ssh itself would use for this host."""
-    # Unlike connect(), this class reads ~/.ssh/config only if given `config=()`, and skips the
-    # second pass that `Match final` needs.
-    found = asyncssh.SSHClientConnectionOptions(
-        host=host, **given, config=(), client_keys=None, x509_trusted_certs=None
-    )
-    if found.config.has_match_final():  # not public, so asyncssh's version is capped
-        found.update(host=host, reload=True, final=True)
-    return found
 
 
 def unenforceable_error(route: Route) -> SshError:

@@ -47,7 +47,8 @@ async def test_an_address_inside_allowed_networks_is_probed(probe, host):
 @pytest.mark.parametrize("heading", ["Host 127.0.0.99", "Match final originalhost 127.0.0.99"])
 async def test_ssh_config_fills_in_what_ours_leaves_out(probe, sshd, ssh_config, heading):
     alias = partial(probe, "127.0.0.99", allowed_networks=[sshd.host])
-    rules = f"Hostname {sshd.host}\nPort {sshd.port}\nIdentityFile {sshd.key}"
+    heading = f"Hostname {sshd.host}\n{heading}"  # as in ssh, a final pass cannot change the host
+    rules = f"Port {sshd.port}\nIdentityFile {sshd.key}"
     ssh_config.write_text(f"{heading}\n{rules}\nUser {sshd.user}\n")
     assert worked(await alias(user=None, port=None, key=None))
 
