@@ -22,7 +22,9 @@ FIELDS = {
         "InstanceId",
         "InstanceLifecycle",
         "InstanceType",
+        "Ipv6Address",
         "LaunchTime",
+        "NetworkInterfaces",
         "Operator",
         "Platform",
         "PrivateIpAddress",
@@ -35,6 +37,7 @@ FIELDS = {
         "StateTransitionReason",
         "Tags",
     },
+    "InstanceNetworkInterface": {"Ipv6Addresses"},
     "EbsInstanceBlockDevice": {"AttachTime", "VolumeId"},
     "SpotInstanceRequest": {
         "AvailabilityZoneGroup",

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from ipaddress import IPv6Address
 
 from fleetwatch.clouds.ec2.client import Json
 from fleetwatch.clouds.ec2.stops import (
@@ -132,6 +133,7 @@ def _parse_instance(instance: Json, region: str) -> Machine:
     power = _POWER.get(instance["State"]["Name"], Power.UNKNOWN)
     size = instance.get("InstanceType", "")
     launched = instance.get("LaunchTime")  # the latest start, not the first
+    private, public = _addresses(instance)
     return Machine(
         id=instance["InstanceId"],
         name=tags.get("Name") or instance["InstanceId"],
@@ -143,13 +145,30 @@ def _parse_instance(instance: Json, region: str) -> Machine:
         spot=instance.get("InstanceLifecycle") == "spot",
         has_gpu=_has_nvidia_gpu(size),
         tags=tags,
-        private_address=instance.get("PrivateIpAddress") or None,
-        public_address=instance.get("PublicIpAddress") or None,
+        private_address=private,
+        public_address=public,
         started_at=launched.timestamp() if launched and power not in _OFF else None,
         disk=root_volume(instance).get("VolumeId", ""),
         launch_token=instance.get("ClientToken", ""),
         is_windows=instance.get("Platform", "").lower() == "windows",
     )
+
+
+def _addresses(instance: Json) -> tuple[str | None, str | None]:
+    """The private and the public address. IPv6 is used only by an instance that has no IPv4."""
+    private, public = instance.get("PrivateIpAddress"), instance.get("PublicIpAddress")
+    if private or public:
+        return private or None, public or None
+    assigned = (
+        entry.get("Ipv6Address")
+        for interface in instance.get("NetworkInterfaces", ())
+        for entry in interface.get("Ipv6Addresses", ())
+    )
+    try:
+        address = IPv6Address(instance.get("Ipv6Address") or next(assigned, ""))
+    except ValueError:
+        return None, None
+    return str(address), str(address) if address.is_global else None
 
 
 def root_volume(instance: Json) -> Json:
