@@ -13,6 +13,7 @@ from fleetwatch.model.events import Entry
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.machine_record import MachineRecord
+from fleetwatch.model.orders import Order
 from fleetwatch.model.repair import Need, Remedy
 from fleetwatch.policy import guards
 from fleetwatch.policy.gpus import Hardware
@@ -36,7 +37,7 @@ def why_refused(record: MachineRecord, remedy: Remedy, situation: Situation) -> 
         return f"{machine.owner} owns it; choose a machine that no other controller owns"
     if block := guards.check_forbidden(record, Need(remedy, DRILL, ""), situation):
         return block.reason
-    if record.repair or record.order or record.owed_start:
+    if is_busy(record):
         return "it has a repair or an order under way; `fleetwatch up` on it sees that through"
     if machine.power is not Power.RUNNING:
         return f"it is {machine.power}; `fleetwatch up` starts it"
@@ -45,6 +46,16 @@ def why_refused(record: MachineRecord, remedy: Remedy, situation: Situation) -> 
     if record.faults:
         return f"{record.faults[0].message}; choose a healthy machine, and repair this one"
     return None
+
+
+def is_busy(record: MachineRecord) -> bool:
+    return bool(record.repair or record.order or record.owed_start)
+
+
+def can_withdraw(order: Order, record: MachineRecord, pending: Sequence[Order]) -> bool:
+    """Whether the drill's order is still the machine's latest, and has led to no call."""
+    latest = pending[-1] if pending else record.order
+    return latest == order and not (record.repair and record.repair.has_touched)
 
 
 def check_steps(

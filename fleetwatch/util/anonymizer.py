@@ -28,7 +28,8 @@ _SHAPES = {  # the first that matches wins; where there is a group, only that is
     r"|\b(?:[0-9a-fA-F]{2}[:-]){5}[0-9a-fA-F]{2}\b",
     "host": r"\b(?:[a-z0-9-]{1,63}\.){2,8}[a-z]{2,12}\b(?!/)",
     "path": r"(?i)(?<![\w<}/.])(?:[\w.-]{1,99}:)?/(?!subscriptions/)[\w.@-][\w./@-]*",
-    "ipv6": r"(?<![\w:])[0-9a-fA-F]{0,4}(?::[0-9a-fA-F]{0,4}){2,7}(?![\w:])",
+    "ipv6": r"(?i)(?<!\w)(?:[0-9a-f]{1,4}(?::[0-9a-f]{1,4}){7}"
+    r"|(?:[0-9a-f]{1,4}(?::[0-9a-f]{1,4}){0,6})?::(?:[0-9a-f]{1,4}(?::[0-9a-f]{1,4}){0,6})?)(?!\w)",
 }
 _ALIAS = r"\{[a-z0-9]+-\d+\}"
 _KEPT = rf"{_ALIAS}|</?\w+>"  # and the tags of XML
@@ -89,9 +90,15 @@ class Anonymizer:
         """Replace the shapes, and every name that is known."""
         text = self.shapes(text)
         if self._known is None:
-            names = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
+            known = self._names | {part for name in self._names for part in self._remains(name)}
+            names = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
             self._known = re.compile(rf"{_KEPT}|(?<![a-z\d])({names or '$^'})(?![a-z\d])", re.I)
         return self._known.sub(lambda name: self._alias(name[1]) if name[1] else name[0], text)
+
+    def _remains(self, name: str) -> list[str]:
+        """What is left of a name, a part of which has the shape of an id or an address."""
+        parts = (part.strip("-_.:/@ ") for part in re.split(_ALIAS, self.shapes(name)))
+        return [part for part in parts if len(part) >= _SHORTEST_IN_PROSE]
 
     def _is_public(self, key: str, value: str) -> bool:
         return key in self._public_keys or key.lower() == "message" or bool(_TIME.fullmatch(value))

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -124,17 +125,43 @@ async def test_a_drill_that_is_cut_off_owes_the_start(lab, fleetwatch, ending, f
     vm = await lab.add("a")
     lab.capacity = False
     fleetwatch.configure(lab.config("observe", **HOOKS))
-    running = await fleetwatch.start("drill", "a", "--yes")
+    running = await fleetwatch.start("drill", "a", "--yes", "--record", "drill.json")
     await running.says("could not be started")
     result = await running.end(ending)
     if ending == signal.SIGINT:
         said = " ".join(result.out.split())
+        assert "AllocationFailed" in (fleetwatch.folder / "drill.json").read_text()
         assert "AllocationFailed is read as a lack of capacity" in said
         assert (result.code, "owes it a start" in said) == (1, True)
     lab.capacity = True
     assert (await fleetwatch(*finish)).code == 0
     assert vm.healthy
     assert (lab.sysroot("a") / "home/hooks").read_text() == "drain\nready\n"
+
+
+async def test_ctrl_c_during_the_drain_leaves_nothing_to_stop_the_machine_later(lab, fleetwatch):
+    await lab.add("a")
+    home = lab.sysroot("a") / "home"
+    drain = "touch draining; until [ -e go ]; do sleep 0.1; done"
+    fleetwatch.configure(lab.config("observe", drain=drain, ready="touch ready"))
+    running = await fleetwatch.start("drill", "a", "--yes")
+    await until((home / "draining").exists, within=60)
+    result = await running.end(signal.SIGINT)
+    (home / "go").touch()
+    assert (await fleetwatch("sweep")).code == 0
+    assert (actions(lab), (home / "ready").exists()) == ([], True)
+    assert (result.code, "is withdrawn" in " ".join(result.out.split())) == (1, True)
+
+
+async def test_a_recording_leaves_out_what_a_proxy_says(lab, fleetwatch):
+    await lab.add("a")
+    ssh_config = Path.home() / ".ssh/config"
+    ssh_config.parent.mkdir()
+    ssh_config.write_text("ProxyCommand echo profile nightjar has expired >&2\n")
+    fleetwatch.configure(re.sub("allowed_networks.*", "", lab.config("observe")))
+    result = await drill(fleetwatch, "--record", "drill.json")
+    assert "nightjar" in checks_of(result, "fail")["probe"]["message"]
+    assert "nightjar" not in (fleetwatch.folder / "drill.json").read_text()
 
 
 async def drill_until(lab, fleetwatch, has_seen_enough, *flags):

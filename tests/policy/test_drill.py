@@ -38,6 +38,14 @@ def test_a_drill_is_no_attempt_and_marks_no_card():
     assert (change.record.attempts, change.bad_cards) == ((), ())
 
 
+def test_only_the_latest_order_is_withdrawn_and_only_before_a_call():
+    draining = a_drill(RepairStep.DRAIN)
+    assert drill.can_withdraw(draining.order, draining, [])
+    assert not drill.can_withdraw(draining.order, draining, [an_order(OrderKind.DOWN)])
+    starting = a_drill(RepairStep.START)
+    assert not drill.can_withdraw(starting.order, starting, [])
+
+
 def test_an_order_that_nothing_took_in_time_lapses():
     change = decided(a_record(order=an_order(OrderKind.MOVE, drill=Drill(NOW - 1))))
     assert (events_of(change), change.call) == (["order.failed"], None)

@@ -17,11 +17,14 @@ from fleetwatch.util.anonymizer import Anonymizer
         ("space filer.corp.example:/exports/ann 1 2", "corp"),
         ("space tmpfs 1 2 3% /home/ann", "ann"),
         ("<process_name>python train_gpt.py</process_name>", "train_gpt"),
+        ("dial 2001:db8::7: refused", "db8"),
+        ("peer=addr:2001:db8:1:2:3:4:5:6 left", "db8"),
+        ("on acme-prod-worker0001 at noon", "acme"),
         ("GPU-NODE-7_disk is full", "NODE-7"),
     ],
 )
 def test_what_is_private_in_free_text_is_replaced(text, private):
-    assert private not in Anonymizer((), ["gpu-node-7"]).text(text)
+    assert private not in Anonymizer((), ["gpu-node-7", "acme-prod-worker0001"]).text(text)
 
 
 def test_times_versions_and_slots_are_kept():

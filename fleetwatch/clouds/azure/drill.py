@@ -23,6 +23,7 @@ from fleetwatch.clouds.provider import DrillWatcher
 from fleetwatch.model.cloud_events import CloudEventKind
 from fleetwatch.model.drill import REPORT_IT, DrillCheck, DrillOutcome, failed, not_seen, passed
 from fleetwatch.model.machine import Machine, Power
+from fleetwatch.policy.listings import LISTING_LAG
 from fleetwatch.util.text import duration, plain
 
 _CLOCK_SKEW_SECONDS = 60
@@ -44,7 +45,7 @@ class AzureDrillWatcher(DrillWatcher):
         self._machine = machine
         self._view = RepeatedRead("Azure", self._read_view)
         self._list = _StatusList(self._arm, machine, self._power)
-        self._log = _Log(self._arm, fleet, machine, evicts=evicts)
+        self._log = _Log(self._arm, fleet, machine, self._power, evicts=evicts)
         self._health = _Health(self._arm, machine, self._power, evicts=evicts)
 
     def reads(self) -> Sequence[Callable[[], Awaitable[None]]]:
@@ -85,6 +86,7 @@ class _StatusList:
         self._arm, self._ref, self._power = arm, machine.ref.lower(), power
         self._shows_power = False
         self._left_at: float | None = None
+        self._behind = 0.0  # how long after the VM went off the list was still wrong, or caught up
 
     def checks(self) -> Iterator[DrillCheck]:
         name, slower = "status list", "each VM is read singly, which is slow in a large fleet"
@@ -97,9 +99,13 @@ class _StatusList:
             yield failed(name, message, hint, self.read.took)
             return
         yield passed(name, "it gives this VM's power state", self.read.took)
-        if self._left_at and self._power.left_at:
-            late = max(self._left_at - self._power.left_at, 0)
-            yield passed("list delay", "the status list showed the VM going off", late)
+        if self._behind > LISTING_LAG:
+            message = (
+                f"the status list is over the {duration(LISTING_LAG)} late that is allowed for"
+            )
+            yield failed("list delay", message, REPORT_IT, self._behind)
+        elif self._left_at:
+            yield passed("list delay", "the status list showed the VM going off", self._behind)
         else:
             yield not_seen("list delay", "the status list never showed the VM off")
 
@@ -115,15 +121,32 @@ class _StatusList:
                 continue
             if status := parse_status(item.get("properties", {}).get("instanceView")):
                 self._shows_power = True
-                if status.power is not Power.RUNNING:
-                    self._left_at = time.monotonic()
+                self._note(status.power)
+
+    def _note(self, listed: Power) -> None:
+        if self._power.left_at is None:
+            return  # a list that lags may still show some earlier stop
+        now = time.monotonic()
+        if listed not in (Power.RUNNING, Power.UNKNOWN):
+            self._left_at = now
+        if self._left_at or not self._power.back_at:
+            self._behind = now - self._power.left_at
 
 
 class _Log:
     """The Activity Log's entries for the drill's own calls."""
 
-    def __init__(self, arm: ArmClient, fleet: AzureFleet, machine: Machine, *, evicts: bool):
+    def __init__(
+        self,
+        arm: ArmClient,
+        fleet: AzureFleet,
+        machine: Machine,
+        power: PowerStates,
+        *,
+        evicts: bool,
+    ):
         self.read = RepeatedRead("Azure", self._read)
+        self._power = power
         self._arm, self._machine, self._evicts = arm, machine, evicts
         self._longest_delay = fleet.lags.audit_log
         self._began = time.time()
@@ -132,8 +155,16 @@ class _Log:
 
     @property
     def is_awaited(self) -> bool:
-        is_unseen = self._call is None or (self._evicts and self._eviction is None)
-        return is_unseen and self.read.failure is None
+        return self._is_unseen and self.read.failure is None and self._waited <= self._longest_delay
+
+    @property
+    def _is_unseen(self) -> bool:
+        return self._call is None or (self._evicts and self._eviction is None)
+
+    @property
+    def _waited(self) -> float:
+        """Since the VM went off. A drain before that, however long, is not the log's delay."""
+        return time.monotonic() - self._power.left_at if self._power.left_at else 0
 
     @property
     def _call(self) -> LogEntry | None:
@@ -157,7 +188,7 @@ class _Log:
             yield failure
             return
         yield passed("audit log", "these rights open the group's Activity Log", self.read.took)
-        waited, call = time.time() - self._began, self._call
+        waited, call = self._waited, self._call
         if call:
             yield self._check_naming(call)
         elif waited > self._longest_delay:
@@ -191,7 +222,7 @@ class _Log:
         return not_seen(name, "it is not in the log yet")
 
     async def _read(self) -> None:
-        if not self.is_awaited and self.read.failure is None:
+        if not self._is_unseen and self.read.failure is None:
             return
         since, until = self._began - _CLOCK_SKEW_SECONDS, time.time() + _CLOCK_SKEW_SECONDS
         entries = await read_entries(self._arm, self._machine.scope, since, until)

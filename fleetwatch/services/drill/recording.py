@@ -1,6 +1,7 @@
 """`drill --record`: the cloud's answers and the probe's output, fit to attach to a bug report."""
 
 import json
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from fleetwatch.ssh.client import SshClient, SshOutput
 from fleetwatch.store.store import Store
 from fleetwatch.util.anonymizer import Anonymizer
 
+_FIRST_PART = re.compile(r"[0-9a-f]{16}(?= begin )")  # the probe's nonce
 _MOST_ANSWERS = 500
 _MOST_OF_ONE_CALL = 25
 # Settings whose values are fleetwatch's own words. Any other may name something.
@@ -56,11 +58,8 @@ class Recording:
             anonymizer.learn(answer["body"])
         checks = result.as_json()["checks"]
         for check in checks:
-            is_own_command = not fleet.has_cloud or any(
-                entry.get("hook") == check["check"] for entry in result.events
-            )
-            is_output = is_own_command and check["status"] == "fail"
-            check["message"] = None if is_output else anonymizer.text(check["message"])
+            is_private = check["status"] == "fail" and self._may_quote_user(check["check"], result)
+            check["message"] = None if is_private else anonymizer.text(check["message"])
             check["hint"] = check["hint"] and anonymizer.text(check["hint"])
         document = {
             "fleetwatch": __version__,
@@ -82,6 +81,18 @@ class Recording:
             "probes": [anonymizer.text(output).splitlines() for output in self._probes],
         }
         return json.dumps(document, indent=1) + "\n"
+
+    def _may_quote_user(self, check: str, result: DrillResult) -> bool:
+        """Whether its failure may quote a hook, a job's log, a hold's reason or a ProxyCommand."""
+        if check == "probe":
+            return not self._probes
+        if not result.plan.fleet.has_cloud or check in ("order", "probe again"):
+            return True
+        message = next(found.message for found in result.checks if found.name == check)
+        return any(
+            entry.get("reason") == message and entry["event"] != "action.failed"
+            for entry in result.events
+        )
 
 
 def _settings_of(fleet: Fleet) -> Iterator[str]:
@@ -110,7 +121,7 @@ class RecordingSshClient(SshClient):
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings, script: str
     ) -> SshOutput:
         output = await super().run(machine_id, endpoint, settings, script)
-        if self._recording:
-            # What comes before the probe's first part is the login's banner.
-            self._recording.note_probe(output.text[max(output.text.find(" begin "), 0) :])
+        # What comes before the probe's first part is the login's banner.
+        if self._recording and (first := _FIRST_PART.search(output.text)):
+            self._recording.note_probe(output.text[first.end() :])
         return output

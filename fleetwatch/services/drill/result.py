@@ -33,6 +33,7 @@ class DrillResult:
     is_finished: bool  # neither the timeout nor a signal cut it short
     owes_start: bool
     order_stands: bool
+    is_withdrawn: bool  # it was interrupted before the first call
 
     @property
     def has_failed(self) -> bool:
@@ -57,6 +58,11 @@ class DrillResult:
             summary += f" {name} was not touched."
         elif self.owes_start:
             summary += f" {name} may be off, and fleetwatch owes it a start. {finish}"
+        elif self.is_withdrawn:
+            summary += (
+                f" The order is withdrawn, so no stop of {name} will begin. If it was drained, the "
+                f"daemon or the next sweep runs `ready`, or run `fleetwatch up {name}` now."
+            )
         elif self.order_stands:
             summary += f" {name} has yet to be put back to work. {finish}"
         return plain(summary, _MESSAGE_LIMIT)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import replace
 
 from fleetwatch import clouds
 from fleetwatch.clouds.protocol import CloudError
@@ -56,8 +57,11 @@ class DrillRun:
         self._rights_took: float | None = None
         self._probe = not_seen("probe", "it had not finished when the drill ended")
         self._follower: OrderFollower | None = None  # set just before the order is given
+        self._order: Order | None = None
+        self._refusal: DrillCheck | None = None
+        self._is_withdrawn = False
         self._record: MachineRecord | None = None
-        self._is_in_inbox = False
+        self._pending: list[Order] = []  # for this machine, in the inbox
         self._is_finished = False
 
     async def run(self, timeout: float, interrupted: asyncio.Event) -> DrillResult:
@@ -68,6 +72,8 @@ class DrillRun:
             await self._watcher.close()
         if self._follower:
             await self._read_store()
+            if interrupted.is_set():
+                await self._withdraw()
             await self._follower.catch_up()
         return self._result(time.monotonic() - began)
 
@@ -85,6 +91,8 @@ class DrillRun:
             # The engine ends with the repair, so that cron's sweeps go on while the log is awaited.
             async with engine_for_orders(self._fleets, self._deps, [self._fleet.name]):
                 await self._give_and_follow(deadline)
+            if self._refusal:
+                return
             if self._recording and self._record and self._record.verdict:
                 await self._probe_guest(self._record.machine)
             await self._await_cloud()
@@ -136,18 +144,33 @@ class DrillRun:
         while await self._read_store() is None:  # an order for an unlisted machine is dropped
             await asyncio.sleep(_POLL_SECONDS)
         assert self._record
+        # The question may have waited long for its answer, and a new order replaces an earlier one.
+        if self._pending or drill.is_busy(self._record) or self._record.faults:
+            message = "it has got a fault, a repair or an order since the drill was planned"
+            self._refusal = failed("order", message, "`fleetwatch status` shows which")
+            return
         self._follower = await OrderFollower.start(
             self._deps.store, self._is_relevant, self._on_event
         )
         at, by = self._deps.clock(), user_name()
         kind = OrderKind.REBOOT if self._plan.remedy is Remedy.REBOOT else OrderKind.MOVE
+        self._order = Order(kind, by, at.steady, drill=Drill(deadline, self._plan.evicts))
         await self._deps.store.inbox.give(
-            Order(kind, by, at.steady, drill=Drill(deadline, self._plan.evicts)),
+            self._order,
             [(self._fleet.name, self._machine.id)],
             Change(self._record).log("order.given", f"{by} ordered a drill", code=DRILL).events,
             at,
         )
         await self._follower.until(self._is_over)
+
+    async def _withdraw(self) -> None:
+        """Replace our order with one that has lapsed, so that nothing stops the machine later."""
+        order, record, at = self._order, self._record, self._deps.clock()
+        if order and record and drill.can_withdraw(order, record, self._pending):
+            lapsed = replace(order, at=at.steady, drill=Drill(begin_by=0))
+            to = [(self._fleet.name, self._machine.id)]
+            await self._deps.store.inbox.give(lapsed, to, (), at)
+            self._is_withdrawn = True
 
     def _is_relevant(self, entry: Entry) -> bool:
         return entry.get("machine_id") == self._machine.id and entry.get("hook") != Hook.ON_EVENT
@@ -156,15 +179,17 @@ class DrillRun:
         """Unlike `repair`, a drill stays for a start that waits for capacity."""
         record = await self._read_store()
         is_going_on = record and (record.owed_start or status.is_order_in_progress(record))
-        return not (self._is_in_inbox or is_going_on)
+        return not (self._pending or is_going_on)
 
     async def _read_store(self) -> MachineRecord | None:
         store, before = self._deps.store, self._record
         # Read the inbox before the records, or an order that moves between them is missed.
         inbox = await store.inbox.snapshot(self._fleet.name)
-        self._is_in_inbox = any(
-            pending.machine_id == self._machine.id for pending in inbox.pending_orders
-        )
+        self._pending = [
+            pending.order
+            for pending in inbox.pending_orders
+            if pending.machine_id in (self._machine.id, None)
+        ]
         found = await store.history.fleet_records(self._fleet.name, [self._machine.id])
         record = self._record = next((record for record in found if not record.departed), None)
         if before and record and before.machine.power is not record.machine.power:
@@ -186,6 +211,7 @@ class DrillRun:
         events = self._follower.events if self._follower else []
         has_called = drill.has_made_every_call(events, plan.remedy)
         checks = [*self._check_rights(has_called=has_called), self._probe]
+        checks += [self._refusal] if self._refusal else []
         if events:
             checks += drill.check_steps(events, plan.remedy, self._fleet, evicts=plan.evicts)
             checks += [*drill.check_outcome(events, plan.remedy), *self._watcher.checks()]
@@ -199,7 +225,8 @@ class DrillRun:
             took,
             is_finished=self._is_finished,
             owes_start=bool(events and record and record.owed_start),
-            order_stands=bool(events and (self._is_in_inbox or is_unfinished)),
+            order_stands=bool(events and (self._pending or is_unfinished)),
+            is_withdrawn=self._is_withdrawn,
         )
 
     def _check_rights(self, *, has_called: bool) -> Iterator[DrillCheck]:
