@@ -12,6 +12,7 @@ from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, LaunchRequest,
 from fleetwatch.model.cloud_events import CloudEvent
 from fleetwatch.model.cloud_tasks import CloudTask
 from fleetwatch.model.machine import Action, Machine
+from fleetwatch.model.spot_requests import SpotRequest
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import plain
 
@@ -78,6 +79,22 @@ class SupportsTasks(Protocol):
 
     async def tasks(self, fleet: Fleet, since: float) -> Sequence[CloudTask]:
         """The fleet's tasks that are running, or have changed state since that wall time."""
+
+
+@runtime_checkable
+class SupportsConsole(Protocol):
+    """A cloud that keeps what a machine writes to its serial console."""
+
+    async def console(self, machine: Machine) -> str:
+        """The end of that output, as the guest wrote it. The read delays no other call."""
+
+
+@runtime_checkable
+class SupportsSpotRequests(Protocol):
+    """A cloud whose spot requests can launch a successor to a terminated machine."""
+
+    async def successors(self, requests: Mapping[str, SpotRequest]) -> Mapping[str, Machine | None]:
+        """By id, each request's machine, or None if it may yet launch one. Omits the others."""
 
 
 class CloudError(Exception):

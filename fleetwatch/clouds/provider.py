@@ -35,6 +35,8 @@ _Tag = tuple[str, str]
 _GROUPING_KEY = re.compile(r"role|fleet|cluster|pool|project|app|service|stack-name", re.IGNORECASE)
 _USELESS_KEY = re.compile(r"Name|fleetwatch|aws:(?!cloudformation:stack-name|ec2:fleet-id).*")
 
+NO_CONSOLE = "the serial console of a boot that offers no SSH goes unread"  # without that right
+
 MachinesByAction = Mapping[Action, Sequence[Machine]]  # the machines that each action applies to
 
 
@@ -78,6 +80,11 @@ class Provider(ABC, Generic[FleetT]):
     def credential_source(self, fleet: FleetT) -> CredentialSource | None:
         """Where the SDK will find credentials, judged from variables and files. Sends nothing."""
         return None
+
+    async def credential_used(self, fleet: FleetT) -> str | None:
+        """Where the credentials do come from, as written in messages. May raise CloudError."""
+        source = self.credential_source(fleet)
+        return source.name if source else None
 
     async def rights(
         self, fleet: FleetT, machines: Sequence[Machine], actions: MachinesByAction

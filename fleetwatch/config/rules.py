@@ -21,6 +21,8 @@ def override_for(code: str, rules: Mapping[str, str]) -> Verdict | None:
     """The code's own entry wins, then the longest pattern, and of equals the mildest verdict."""
     if code in rules:
         return Verdict(rules[code])
+    if code in RULES and (verdict := rules.get(RULES[code].former_code)):
+        return Verdict(verdict)
     matches = [
         (len(key.replace("*", "")), Verdict(verdict).rank, Verdict(verdict))
         for key, verdict in rules.items()

@@ -92,6 +92,10 @@ class FencedCloud:
     def __init__(self, cloud: Cloud) -> None:
         self._cloud = cloud
         self.task_source = cloud if isinstance(cloud, SupportsTasks) else None
+        self.console_source = cloud if isinstance(cloud, protocol.SupportsConsole) else None
+        self.spot_request_source = (
+            cloud if isinstance(cloud, protocol.SupportsSpotRequests) else None
+        )
 
     async def begin(self, action: Action, machine: Machine, *, force: bool = False) -> str | None:
         return await checked(self._cloud.begin(action, machine, force=force))

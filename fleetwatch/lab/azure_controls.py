@@ -167,6 +167,17 @@ class AzureControls(LabBase):
         vm.unavailable_since = time.time() if unavailable else None
         self.azure.outages[vm] = activity.Annotation(title, summary=summary)
 
+    def predict_host_failure(self, name: str) -> None:
+        """Resource Health advises a redeploy, until the VM leaves its host."""
+        vm = self._on_azure(self._running(name))
+        vm.unavailable_since = time.time()
+        deadline = bodies.timestamp(time.time() + 7 * 86400)
+        self.azure.outages[vm] = activity.Annotation(
+            "Migration scheduled due to degraded hardware",
+            summary=f"A part of the host is predicted to fail soon. Redeploy before {deadline}.",
+            state="Degraded",
+        )
+
     def limit_rights(self, resource_group: str, *, refuse_wide_lists: bool = False) -> None:
         """Leave the Azure principal with rights on one resource group alone."""
         self._azure_api.rights = replace(

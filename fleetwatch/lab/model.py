@@ -167,6 +167,7 @@ class Vm:
     changed_at: float
     ssh_up_at: float | None = None
     work: int | None = None  # the percentage of its GPUs that a job uses, if one runs
+    console: str = ""  # what its guest has written to the serial console; a test may set it
     # When it was given a host and when it gave one up, in turn. It is billed in between.
     host_changes: list[float] = field(default_factory=list)
 

@@ -92,3 +92,7 @@ class Machine:
     launch_token: str = ""  # of the LaunchRequest that made it
     is_windows: bool = False  # so it is watched by API alone
     initializing: bool = False  # the cloud says that this boot is still coming up
+    gpu_count: int | None = None  # the NVIDIA GPUs of its size, if the cloud says
+    spot_request: str = (
+        ""  # once it is gone: its request, if that has launched or may launch another
+    )

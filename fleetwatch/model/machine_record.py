@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fleetwatch.model.approvals import Approval
 from fleetwatch.model.cloud_events import Actor
+from fleetwatch.model.consoles import SerialConsole
 from fleetwatch.model.cordons import Cordon
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.faults import FaultRecord
@@ -233,6 +234,7 @@ class MachineRecord:
     attempts: tuple[Attempt, ...] = ()
     restarts: tuple[float, ...] = ()  # when we recently started it, other than after an eviction
     rebooted_for_silence: bool = False  # and it has not answered since
+    console: SerialConsole | None = None
     probation: Probation | None = None
     refusal: Refusal | None = None  # set if the cloud refused its latest repair
     parking: Parking | None = None

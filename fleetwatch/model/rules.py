@@ -29,6 +29,7 @@ class Rule:
     reset_cures: bool = False  # a GPU reset may fix it, so try a reboot if no move is allowed
     boot_erases: bool = False  # any reboot hides it, so a clean new boot does not prove a repair
     least_lines: int = 1  # a log must show it this often before it is a finding
+    former_code: str = ""  # what a release called it; a config's entry for that still applies
 
     def is_met_by(self, symptom: Symptom) -> bool:
         return self.least_lines == 1 or symptom.evidence.get("count", 1) >= self.least_lines
@@ -344,6 +345,11 @@ _CLOUD_RULES: dict[str, Rule] = {
     ),
     "cloud.storage_impaired": Rule(Verdict.WARN, "A volume follows the machine to any host."),
     "cloud.degraded": Rule(Verdict.WARN, "The cloud's word on its speed or application is a hint."),
+    "cloud.accelerator_impaired": Rule(
+        Verdict.WARN,
+        "The cloud doubts its accelerators, but the cards' own evidence decides.",
+        former_code="cloud.degraded",
+    ),
     "cloud.retirement": Rule(Verdict.WARN, "You choose when to leave the host, up to its date."),
     "cloud.maintenance": Rule(Verdict.WARN, "The cloud does this by itself."),
     "cloud.eviction": Rule(Verdict.WARN, "The cloud is about to take it anyway."),

@@ -159,13 +159,20 @@ def _unconfirmed_silence(
         return
     may_reboot = record.booted_at is not None or not record.rebooted_for_silence
     if may_reboot and is_impaired(record) and _is_silent_again(result, record):
-        yield Symptom(_SILENT_AND_IMPAIRED, "it offers no SSH, and the cloud calls it impaired")
+        message = "it offers no SSH, and the cloud calls it impaired"
+        yield Symptom(_SILENT_AND_IMPAIRED, message, _console_evidence(record))
     grace, since = allowed_boot_time(record, situation.fleet), record.unanswered_since
     if since is not None and situation.now > since + grace and not record.rebooted_for_silence:
         message = (
             f"it has offered no SSH in the {duration(grace)} since it booted, while its peers do"
         )
-        yield Symptom(NEVER_UP, message)
+        yield Symptom(NEVER_UP, message, _console_evidence(record))
+
+
+def _console_evidence(record: MachineRecord) -> dict[str, str]:
+    console = record.console
+    is_of_this_boot = console and console.unanswered_since == record.unanswered_since
+    return {"console": console.end} if console and console.end and is_of_this_boot else {}
 
 
 def _is_silent(result: ProbeResult) -> bool:
@@ -200,7 +207,9 @@ def allowed_boot_time(record: MachineRecord, fleet: Fleet) -> float:
         return fleet.boot_grace
     if machine.initializing:
         return _LONGEST_BOOT
-    has_several_gpus = fleet.gpus_of(machine.size) or record.most_gpus > 1
+    has_several_gpus = (
+        fleet.gpus_of(machine.size) or max(machine.gpu_count or 0, record.most_gpus) > 1
+    )
     by_size = fleet.bare_metal_boot(machine.size) or (
         _BOOT_WITH_SEVERAL_GPUS if has_several_gpus else 0
     )

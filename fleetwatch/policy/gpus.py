@@ -59,7 +59,7 @@ def _missing_gpus(result: ProbeResult, record: MachineRecord, fleet: Fleet) -> I
     found = len(result.gpus or ())
     expectations = {
         "the PCI bus shows": result.pci_gpus,
-        f"{machine.size} has": fleet.gpus_of(machine.size) or 0,
+        f"{machine.size} has": machine.gpu_count or fleet.gpus_of(machine.size) or 0,
         "it had": record.most_gpus,
     }
     if fleet.gpus:

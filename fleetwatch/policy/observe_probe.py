@@ -97,7 +97,7 @@ def _note_answer(change: Change, result: ProbeResult, now: float) -> Change:
     awaited = repair and repair.step is RepairStep.VERIFY and result.boot_id == repair.boot_id
     if awaited and result.boot_id:
         return change.set(unanswered_since=now)
-    return change.set(unanswered_since=None, rebooted_for_silence=False)
+    return change.set(unanswered_since=None, rebooted_for_silence=False, console=None)
 
 
 def _note_boot(change: Change, result: ProbeResult, situation: Situation) -> Change:

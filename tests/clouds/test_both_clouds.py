@@ -39,7 +39,15 @@ async def test_every_page_is_listed(lab, fleet, cloud):
     ("cloud", "calls"),
     [
         ("azure", ["list", "list_sets", "list_status", "list_nics"]),
-        ("ec2", ["DescribeInstances", "DescribeSpotInstanceRequests", "DescribeInstanceStatus"]),
+        (
+            "ec2",
+            [
+                "DescribeInstances",
+                "DescribeSpotInstanceRequests",
+                "DescribeInstanceStatus",
+                "DescribeInstanceTypes",
+            ],
+        ),
     ],
 )
 async def test_calls_do_not_grow_with_the_fleet(lab, fleet, cloud, calls):

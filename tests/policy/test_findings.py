@@ -56,3 +56,21 @@ def test_a_fault_is_known_by_its_code_and_card_and_not_by_its_count():
     first = findings.fault_key(a_finding("xid.48", gpu=0, count=1))
     assert first == findings.fault_key(a_finding("xid.48", gpu=0, count=2))
     assert first != findings.fault_key(a_finding("xid.48", gpu=1, count=1))
+
+
+@cases(
+    "rules, verdicts",
+    {
+        "the released code covers both": ({"cloud.degraded": "move"}, ["move", "move"]),
+        "the new code stands alone": ({"cloud.accelerator_impaired": "move"}, ["move", "warn"]),
+        "its own entry wins": (
+            {"cloud.degraded": "move", "cloud.accelerator_impaired": "warn"},
+            ["warn", "move"],
+        ),
+    },
+)
+def test_overrides_of_the_accelerator_and_application_checks(rules, verdicts):
+    symptoms = Symptom("cloud.accelerator_impaired", ""), Symptom("cloud.degraded", "")
+    assert [
+        findings.judge(symptom, a_fleet(rules=rules)).verdict for symptom in symptoms
+    ] == verdicts

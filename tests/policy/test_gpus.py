@@ -8,7 +8,15 @@ from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.model.health import EccCounts, Gpu
 from fleetwatch.model.repair import Card
 from fleetwatch.policy import gpus
-from tests.policy.builders import a_finding, a_fleet, a_gpu, a_probe_result, a_record, cases
+from tests.policy.builders import (
+    a_finding,
+    a_fleet,
+    a_gpu,
+    a_machine,
+    a_probe_result,
+    a_record,
+    cases,
+)
 
 OLD_ERRORS = a_gpu(lifetime=EccCounts(28))
 REPAIRED = replace(OLD_ERRORS, repaired=1)
@@ -99,6 +107,11 @@ HAD_ONE, HAD_TWO = a_record(most_gpus=1), a_record(most_gpus=2)
     {
         "fewer than the PCI bus shows": (a_probe_result(pci_gpus=2), a_record(), ["gpu.missing"]),
         "fewer than it had": (a_probe_result(pci_gpus=1), HAD_TWO, ["gpu.missing"]),
+        "fewer than its cloud says": (
+            a_probe_result(pci_gpus=1),
+            a_record(machine=a_machine(gpu_count=2)),
+            ["gpu.missing"],
+        ),
         "as many as it had": (a_probe_result(), HAD_ONE, []),
         "no devices, where it had one": (NO_DEVICES, HAD_ONE, ["gpu.missing"]),
         "no devices may be a wrong driver": (NO_DEVICES, a_record(), []),
@@ -169,3 +182,10 @@ def test_the_sizes_agree_with_ec2s_own_catalogue():
     listed = {name: ec2.gpus_of(name) for name in catalogue if ec2.gpus_of(name)}
     assert len(listed) > 15
     assert listed == {name: catalogue[name]["GpuInfo"]["Gpus"][0]["Count"] for name in listed}
+    several = {
+        name
+        for name, described in catalogue.items()
+        for gpu in described.get("GpuInfo", {}).get("Gpus", ())
+        if gpu["Manufacturer"] == "NVIDIA" and gpu["Count"] > 1
+    }
+    assert several == listed.keys()

@@ -101,6 +101,16 @@ _OVERRULED = {
     "disallowedbypolicy": "have the policy's owner exempt these machines; no role overrules it",
     "readonlydisabledsubscription": "enable the subscription again",
 }
+# Hints for refused tokens that a plain `az login` would not fix, by error code.
+_TOKEN_HINTS = {
+    "InvalidAuthenticationTokenTenant": (
+        "set the fleet's tenant to the subscription's, which `az account list` shows"
+    ),
+    "RequestDisallowedByAzure": (
+        "Azure lets a user act only after multi-factor authentication; sign in again with it, "
+        "or use a service principal or a managed identity"
+    ),
+}
 _ANY_DENIAL = f"check for a proxy or a condition on the role; otherwise {ASSIGN_ROLE}"
 
 # Azure's documented rate limits. Resource Manager's apply in addition to each provider's. Compute
@@ -111,6 +121,8 @@ _LISTS = TokenBucket("list", 900, 300 / 60)
 _LISTINGS = "listings"  # the lane of a listing's reads
 VM_LIST_COST = CallCost((_LISTS, _READS), _LISTINGS, api="virtualMachines")
 SET_LIST_COST = CallCost((_LISTS, _READS), _LISTINGS, api="scale sets")
+# A bucket of our own, so that these calls can take only a little of what actions need.
+CONSOLE_COST = CallCost((TokenBucket("consoles", 16, 1), _WRITES), "consoles", api="consoles")
 
 
 class ArmClient:
@@ -119,11 +131,13 @@ class ArmClient:
     def __init__(self, fleet: AzureFleet) -> None:
         self._subscription = fleet.subscription
         self._endpoint = fleet.endpoint_url or PUBLIC_CLOUD
-        self._login = AzureLogin(arm_audience(self._endpoint), fleet.ca_file, fleet.authority)
+        self.login = AzureLogin(
+            arm_audience(self._endpoint), fleet.ca_file, fleet.authority, fleet.tenant
+        )
         new_client = partial(
             ComputeManagementClient, subscription_id=self._subscription, base_url=self._endpoint
         )
-        self._http = AzureHttp("Azure", self._endpoint, self._login, new_client)
+        self._http = AzureHttp("Azure", self._endpoint, self.login, new_client)
         self._limiter = RateLimiter("Azure")
 
     def url(self, path: str, query: Mapping[str, str] | None = None) -> str:
@@ -146,7 +160,7 @@ class ArmClient:
 
     async def identities(self) -> frozenset[str]:
         """The names by which the Activity Log may call us."""
-        return _identities_in(await self._login.token())
+        return _identities_in(await self.login.token())
 
     async def read(self, url: str, cost: CallCost) -> Json:
         """One JSON object."""
@@ -182,7 +196,7 @@ class ArmClient:
             cause = f"Azure linked to {url.partition('?')[0]}, which is not at {self._endpoint}"
             raise cloud_error(ErrorKind.UNSUPPORTED, _FOREIGN_LINK, cause, "check endpoint_url")
 
-        await self._login.token()  # sign in first, or permits would pile up behind a slow sign-in
+        await self.login.token()  # sign in first, or permits would pile up behind a slow sign-in
         async with self._limiter.permit(cost):
             return await self._request(method, url, is_read)
 
@@ -198,7 +212,7 @@ class ArmClient:
         answer = await self._http.send(method, url, headers, timeout)
         note_answer(f"{method} {path}", answer.status, answer.body)
         if answer.status == 401:
-            self._login.forget()
+            self.login.forget()
         if answer.status >= 300:
             raise parse_error(
                 answer.status,
@@ -206,6 +220,7 @@ class ArmClient:
                 answer.retry_after,
                 of_a_read=is_read,
                 provider=_resource_provider(path),
+                signed_in_with=self.login.source,
             )
         return answer
 
@@ -244,6 +259,7 @@ def parse_error(
     *,
     of_a_read: bool = False,
     provider: str = "",
+    signed_in_with: str = "",
 ) -> CloudError:
     """The error in an answer, or in the record of a failed operation (whose status is 200)."""
     report = _object(_object(body).get("error", body))  # Compute's 429 has no envelope
@@ -261,7 +277,11 @@ def parse_error(
     hint = _hint_for(kind, code, message)
     if (provider, status) == ("microsoft.resourcehealth", 409):  # the error code varies
         kind, code, hint = ErrorKind.UNSUPPORTED, UNREGISTERED, REGISTER_HEALTH
-    return cloud_error(kind, code, f"{code}: {message}", hint, retry_after)
+    # The chain may have picked other credentials than the user thinks: a managed identity wins
+    # over `az login`.
+    is_refusal = signed_in_with and kind in (ErrorKind.CREDENTIALS, ErrorKind.DENIED)
+    who = f" (signed in with {signed_in_with})" if is_refusal else ""
+    return cloud_error(kind, code, f"{code}{who}: {message}", hint, retry_after)
 
 
 def is_lack_of_capacity(code: str) -> bool:
@@ -284,6 +304,8 @@ def is_out_of_reach(error: CloudError) -> bool:
 
 
 def _hint_for(kind: ErrorKind, code: str, message: str) -> str:
+    if code in _TOKEN_HINTS:
+        return _TOKEN_HINTS[code]
     if kind is not ErrorKind.DENIED:
         return _HINTS.get(kind, "")
     words = f"{code}{message}".lower().replace(" ", "")

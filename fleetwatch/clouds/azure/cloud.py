@@ -15,6 +15,7 @@ from fleetwatch.clouds.azure.client import (
     vm_read_cost,
 )
 from fleetwatch.clouds.azure.cloud_events import Activity, ActivityHistory, KnownVm, KnownVms
+from fleetwatch.clouds.azure.console import read_console
 from fleetwatch.clouds.azure.fleet import AzureFleet, why_not_evict
 from fleetwatch.clouds.azure.http import AzureResponse
 from fleetwatch.clouds.azure.listing import (
@@ -35,7 +36,13 @@ from fleetwatch.clouds.azure.machines import (
 )
 from fleetwatch.clouds.azure.resource_health import ResourceHealth
 from fleetwatch.clouds.azure.stops import StopEvidence
-from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, SharedReads, cloud_timeout
+from fleetwatch.clouds.calls import (
+    LISTING_SECONDS,
+    REQUEST_SECONDS,
+    STEP_SECONDS,
+    SharedReads,
+    cloud_timeout,
+)
 from fleetwatch.clouds.protocol import (
     CloudError,
     Listing,
@@ -146,6 +153,10 @@ class AzureCloud:
         url = self._arm.url(f"{machine.ref}/simulateEviction")
         async with cloud_timeout(STEP_SECONDS, "Azure"):
             await self._arm.send("POST", url, action_cost(Action.STOP, machine.ref))
+
+    async def console(self, machine: Machine) -> str:
+        async with cloud_timeout(REQUEST_SECONDS, "Azure"):
+            return await read_console(self._arm, machine)
 
     async def poll(self, token: str) -> Operation:
         async with cloud_timeout(STEP_SECONDS, "Azure"):

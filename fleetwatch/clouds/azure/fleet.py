@@ -11,6 +11,13 @@ from fleetwatch.model.machine import Action, Machine
 Subscription = Annotated[
     Text, matching(r"[\w-]+", "is not a subscription id; `az account show --query id` prints it")
 ]
+Tenant = Annotated[
+    Text,
+    matching(
+        r"[A-Za-z0-9][A-Za-z0-9.-]*",
+        "is not a tenant's id or domain; `az account show --query tenantId` prints the id",
+    ),
+]
 ResourceGroup = Annotated[Text, matching(r"[\w.()-]+", "is not the name of a resource group")]
 
 _SIZES_BY_GPUS = {
@@ -33,6 +40,7 @@ class AzureFleet(CloudFleet):
 
     cloud: Literal["azure"]
     subscription: Subscription
+    tenant: Tenant | None = None
     authority: BaseUrl | None = None
     resource_group: Annotated[tuple[ResourceGroup, ...], OneOrMore] = ()
 
@@ -43,6 +51,7 @@ class AzureFleet(CloudFleet):
             self.endpoint_url,
             self.ca_file,
             self.authority,
+            self.tenant,
             self.subscription.lower(),
         )
 

@@ -26,10 +26,10 @@ from azure.core.pipeline.policies import UserAgentPolicy
 from azure.core.pipeline.transport import AioHttpTransport
 from azure.core.rest import AsyncHttpResponse, HttpRequest
 from azure.identity import AzureAuthorityHosts
-from azure.identity.aio import DefaultAzureCredential
 
 from fleetwatch import __version__
-from fleetwatch.clouds.calls import LOGIN_SECONDS, REQUEST_SECONDS, cloud_timeout
+from fleetwatch.clouds.azure.credentials import AZ_SECONDS, sign_in
+from fleetwatch.clouds.calls import REQUEST_SECONDS, cloud_timeout
 from fleetwatch.clouds.protocol import cloud_error
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.util.backoff import parse_retry_after
@@ -46,6 +46,7 @@ _SOVEREIGN_AUTHORITIES = {
 }
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL reads SSL_CERT_FILE itself
 _RENEW_EARLY_SECONDS = 120
+_LOGIN_SECONDS = AZ_SECONDS + 15  # the chain tries other sources before `az`
 
 
 class AzureHttp:
@@ -86,9 +87,8 @@ class AzureHttp:
         if self._client is None:
             # Given `connection_verify`, the SDK would build a TLS context for every request, and
             # so a new connection too.
-            tls = ssl.create_default_context(cafile=self._login.ca_file)
             session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(ssl=tls),
+                connector=aiohttp.TCPConnector(ssl=self._login.tls_context()),
                 trust_env=True,
                 cookie_jar=aiohttp.DummyCookieJar(),
                 auto_decompress=False,
@@ -149,37 +149,39 @@ class AzureLogin:
     hangs is known to have sent nothing to a machine.
     """
 
-    def __init__(self, audience: Audience, ca_file: Path | None, authority: str | None) -> None:
+    def __init__(
+        self, audience: Audience, ca_file: Path | None, authority: str | None, tenant: str | None
+    ) -> None:
         ca_files = [ca_file, *map(os.environ.get, _CA_VARIABLES)]
-        self.ca_file = next((str(path) for path in ca_files if path), None)
+        self.source = ""  # of the latest token's credentials, as written in messages
+        self._ca_file = next((str(path) for path in ca_files if path), None)
         self._scope = audience.scope
+        self._tenant = tenant
         self._authority = authority or os.environ.get("AZURE_AUTHORITY_HOST") or audience.authority
         self._token: AccessTokenInfo | None = None
         self._lock = asyncio.Lock()
 
     async def token(self) -> str:
         try:
-            async with asyncio.timeout(LOGIN_SECONDS), self._lock:
+            async with asyncio.timeout(_LOGIN_SECONDS), self._lock:
                 if not self._token or self._token.expires_on < time.time() + _RENEW_EARLY_SECONDS:
-                    self._token = await self._sign_in()
+                    self._token, self.source = await sign_in(
+                        self._scope, self._tenant, self._authority, self._ca_file
+                    )
                     remember_secrets(self._token.token)
                 return self._token.token
         except Exception as cause:
-            detail = f"cannot sign in to Azure: {_why_sign_in_failed(cause)}"
+            why = (
+                f"no token within {_LOGIN_SECONDS} s" if isinstance(cause, TimeoutError) else cause
+            )
+            detail = f"cannot sign in to Azure: {why}"
             raise cloud_error(ErrorKind.CREDENTIALS, "SignInFailed", detail, SIGN_IN) from None
 
     def forget(self) -> None:
         self._token = None
 
-    async def _sign_in(self) -> AccessTokenInfo:
-        # A new chain each time: an old one sticks to the source that worked first, and to the
-        # token that Azure has just refused.
-        async with DefaultAzureCredential(
-            authority=self._authority,
-            connection_verify=self.ca_file or True,
-            retry_total=2,
-        ) as credential:
-            return await credential.get_token_info(self._scope)
+    def tls_context(self) -> ssl.SSLContext:
+        return ssl.create_default_context(cafile=self._ca_file)
 
 
 class Audience(NamedTuple):
@@ -200,14 +202,7 @@ def arm_audience(endpoint: str) -> Audience:
     return Audience(f"{resource}/.default", _SOVEREIGN_AUTHORITIES.get(host))
 
 
-def _why_sign_in_failed(cause: Exception) -> str:
-    """Pick the cause from the SDK's report, which lists every credential source that it tried.
-
-    The SDK stops at a source that is set up but broken, so the last one is the one that matters.
-    """
-    if isinstance(cause, TimeoutError):
-        return f"no token within {LOGIN_SECONDS} s"
-    attempts = str(cause).partition("\nTo mitigate this issue")[0].split("\n\t")
-    if attempts[-1].startswith("AzureDeveloperCliCredential") and len(attempts) > 2:
-        return "no source of credentials is set up, or its login has expired"
-    return attempts[-1]
+async def credential_used(login: AzureLogin) -> str:
+    """Sign in, and say with what. Raises CloudError."""
+    await login.token()
+    return login.source

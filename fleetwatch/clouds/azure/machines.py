@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -101,7 +101,7 @@ class Vm:
         """A copy with the power state that an instance view gave."""
         if status is None:
             return self
-        symptoms = (_STILL_BILLED,) if status.power is Power.HALTED else ()
+        symptoms = (_STILL_BILLED,) if status.power is Power.HALTED else status.symptoms
         machine = replace(self.machine, power=status.power, symptoms=symptoms)
         return replace(
             self,
@@ -118,6 +118,7 @@ class VmStatus:
     power: Power
     last_call_ended_at: float = 0  # 0 if the VM is running
     hibernated: bool = False
+    symptoms: tuple[Symptom, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +208,7 @@ def parse_status(instance_view: Json | None, *, direct: bool = False) -> VmStatu
     """None if the view holds no power state. A list may leave out even a running VM's."""
     power = parse_power(instance_view)
     if power is Power.RUNNING:
-        return VmStatus(power)
+        return VmStatus(power, symptoms=_planned_maintenance(instance_view or {}))
     statuses = _by_code(instance_view)
     calls = [code for code in statuses if code.startswith("provisioningstate/")]
     if power is None and direct and any(is_lack_of_capacity(call.split("/")[-1]) for call in calls):
@@ -217,6 +218,16 @@ def parse_status(instance_view: Json | None, *, direct: bool = False) -> VmStatu
     ended = statuses[calls[0]].get("time") if calls else None
     last_call_ended_at = datetime.fromisoformat(ended).timestamp() if ended else 0
     return VmStatus(power, last_call_ended_at, hibernated="hibernationstate/hibernated" in statuses)
+
+
+def _planned_maintenance(instance_view: Json) -> tuple[Symptom, ...]:
+    plan = instance_view.get("maintenanceRedeployStatus") or {}
+    window = plan.get("maintenanceWindowStartTime")
+    if not window or plan.get("lastOperationResultCode") == "MaintenanceCompleted":
+        return ()
+    begins = datetime.fromisoformat(window).astimezone(UTC)
+    message = f"Azure has scheduled maintenance on or after {begins:%Y-%m-%d %H:%M} UTC"
+    return (Symptom("cloud.maintenance", message, {"not_before": f"{begins:%Y-%m-%dT%H:%M:%SZ}"}),)
 
 
 def parse_power(instance_view: Json | None) -> Power | None:

@@ -36,6 +36,9 @@ _CREDENTIAL_VARIABLES = (
     "AZURE_FEDERATED_TOKEN_FILE",
 )
 
+TENANT = InitOption(
+    "--tenant", "tenant", "ID", "The Azure tenant. Default: that of your login.", is_shared=True
+)
 AUTHORITY = InitOption(
     "--authority", "authority", "URL", "Where to sign in to Azure.", is_shared=True
 )
@@ -61,6 +64,7 @@ class AzureDiscovery(Discovery):
             repeats=True,
             picks_place=True,
         ),
+        TENANT,
         AUTHORITY,
     )
     login_commands = ("az login",)
@@ -164,6 +168,12 @@ class AzureProvider(Provider[AzureFleet]):
 
     def credential_source(self, fleet: AzureFleet) -> CredentialSource | None:
         return find_credentials()
+
+    async def credential_used(self, fleet: AzureFleet) -> str:
+        from fleetwatch.clouds.azure.client import ArmClient
+        from fleetwatch.clouds.azure.http import credential_used
+
+        return await credential_used(ArmClient(fleet).login)
 
     async def rights(
         self, fleet: AzureFleet, machines: Sequence[Machine], actions: MachinesByAction

@@ -1,4 +1,4 @@
-"""Reads Azure's Resource Health: which running VMs are impaired, and why others went off.
+"""Reads Azure's Resource Health: which running VMs are in trouble, and why others went off.
 
 These reads never fail a listing. A listing waits for them only when a VM has just gone off, and
 then only briefly.
@@ -22,6 +22,7 @@ from fleetwatch.model.cloud_events import Actor, CloudEventKind
 from fleetwatch.model.health import Symptom
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.util.aio import cancel_all
+from fleetwatch.util.text import plain
 
 HEALTH_STATUSES = "Microsoft.ResourceHealth/availabilityStatuses"
 _REFRESH_SECONDS = 60
@@ -35,6 +36,11 @@ _RECOVERING = re.compile(
     r"|auto-?recovery|no (additional|further) action"
 )
 _GIVEN_UP = re.compile(r"preventing us|(couldn.t|could not|unable to) automatically")
+# Azure's forecasts of a host's failure, by the words of their titles, summaries and names.
+_FAILING_HOST = re.compile(
+    r"degraded ?hardware|degradedduetohardware|scheduled ?for ?service ?healing"
+    r"|(predicted to|will) fail soon|imminent risk|redeploy deadline"
+)
 _EXPECTED = ("customer", "user", "preempt")  # a stopped or evicted VM is "unavailable" too
 # No warning for these: the right to read Resource Health is optional, and the listing itself
 # reports the other two.
@@ -46,7 +52,8 @@ _IMPAIRED = Symptom("cloud.impaired", "Azure's Resource Health calls it unavaila
 class _Reading:
     """The latest read of one group's statuses."""
 
-    unavailable: dict[str, float] = field(default_factory=dict)  # since when, by resource id
+    # By resource id: what is wrong, and since when.
+    symptoms: dict[str, tuple[Symptom, float]] = field(default_factory=dict)
     read_at: float = 0  # wall clock
     asked_at: float = -math.inf  # monotonic
     query: asyncio.Task[None] | None = None
@@ -89,7 +96,7 @@ class ResourceHealth:
         return self._stops.get(machine.ref.lower(), ())
 
     def note_down(self, machine: Machine) -> None:
-        """The VM is off or being acted on, so an earlier "unavailable" is about an old boot."""
+        """The VM is off or being acted on, so an earlier status is about an old boot."""
         self._down_at[machine.ref.lower()] = time.time()
 
     def symptoms(self, machine: Machine) -> tuple[Symptom, ...]:
@@ -98,10 +105,10 @@ class ResourceHealth:
         ref = machine.ref.lower()
         readings = (self._readings.get(group, _Reading()) for group in (machine.scope, None))
         reading = max(readings, key=lambda reading: reading.read_at)
-        since, down_at = reading.unavailable.get(ref), self._down_at.get(ref, -math.inf)
-        if since is None or reading.read_at < time.time() - _STALE_SECONDS:
+        if ref not in reading.symptoms or reading.read_at < time.time() - _STALE_SECONDS:
             return ()
-        return (_IMPAIRED,) if since > down_at or reading.read_at > down_at + _LAG_SECONDS else ()
+        (symptom, since), down_at = reading.symptoms[ref], self._down_at.get(ref, -math.inf)
+        return (symptom,) if since > down_at or reading.read_at > down_at + _LAG_SECONDS else ()
 
     async def close(self) -> None:
         await cancel_all(reading.query for reading in self._readings.values() if reading.query)
@@ -115,17 +122,17 @@ class ResourceHealth:
 
     async def _read(self, group: str | None, reading: _Reading) -> None:
         now, url = time.time(), self._arm.url(self._arm.collection(HEALTH_STATUSES, group))
-        unavailable = {}
+        symptoms = {}
         try:
             async with cloud_timeout(LISTING_SECONDS, "Azure"):
                 async for item in self._arm.items(url, list_cost(HEALTH_STATUSES)):
                     ref = item["id"].lower().rpartition("/providers/")[0]
                     status = item["properties"]
-                    if _is_impaired(status):
-                        unavailable[ref] = _since(status)
+                    if symptom := _symptom(status):
+                        symptoms[ref] = symptom, _since(status)
                     elif stop := _stop(ref, status):
                         self._stops.setdefault(ref, {})[stop] = now
-            reading.unavailable, reading.read_at = unavailable, now
+            reading.symptoms, reading.read_at = symptoms, now
         except CloudError as error:
             if error.failure.kind not in _UNREPORTED:
                 self._read_warnings.warn("Azure's Resource Health is left out", error.failure)
@@ -134,6 +141,19 @@ class ResourceHealth:
             for ref, stops in self._stops.items()
             if (kept := {stop: at for stop, at in stops.items() if at > now - _STOPS_KEPT_SECONDS})
         }
+
+
+def _symptom(status: Json) -> Symptom | None:
+    if _is_impaired(status):
+        return _IMPAIRED
+    if _FAILING_HOST.search(_words(status, "title", "summary", "detailedStatus", "reasonType")):
+        code, message = "cloud.retirement", "Azure expects its host to fail, and advises a redeploy"
+    elif status.get("availabilityState") == "Degraded":
+        code, message = "cloud.degraded", "Azure's Resource Health calls it degraded"
+    else:
+        return None
+    title, summary = (plain(str(status.get(key) or "")) for key in ("title", "summary"))
+    return Symptom(code, message, {"kind": title, "description": summary})  # it has the deadline
 
 
 def _is_impaired(status: Json) -> bool:

@@ -16,6 +16,7 @@ from fleetwatch.clouds.azure.client import (
     Json,
     list_cost,
 )
+from fleetwatch.clouds.azure.console import CONSOLE_VERB
 from fleetwatch.clouds.azure.fleet import AzureFleet
 from fleetwatch.clouds.azure.http import PUBLIC_CLOUD
 from fleetwatch.clouds.azure.listing import (
@@ -37,7 +38,7 @@ from fleetwatch.clouds.azure.machines import (
 from fleetwatch.clouds.azure.resource_health import HEALTH_STATUSES
 from fleetwatch.clouds.calls import LISTING_SECONDS, SharedReads, cloud_timeout
 from fleetwatch.clouds.protocol import CloudError, ReadWarnings, silence_sdk
-from fleetwatch.clouds.provider import DiscoveredMachine, MachinesByAction, Right
+from fleetwatch.clouds.provider import NO_CONSOLE, DiscoveredMachine, MachinesByAction, Right
 from fleetwatch.model.machine import Machine
 from fleetwatch.util.aio import gather_or_cancel
 from fleetwatch.util.text import plural
@@ -55,6 +56,8 @@ _OPTIONAL = {
     f"{AUTOSCALE}/read": "a set that autoscales is wrongly expected to restore evicted members",
     f"{SCALE_SETS}/read": "members of uniform scale sets are left out",
 }
+_CONSOLE_RIGHTS = {kind: f"{kind}/{CONSOLE_VERB}/action" for kind in (VMS, _MEMBERS)}
+_LOST_WITHOUT = _OPTIONAL | dict.fromkeys(_CONSOLE_RIGHTS.values(), NO_CONSOLE)
 _HINT_TO_CHECK = "to have it checked, also allow Microsoft.Authorization/*/read"
 
 
@@ -164,6 +167,7 @@ def _needed_rights(
         uniform_set_of(machine.ref) or is_managed_by_its_set(machine) for machine in here
     )
     optional = [name for name in _OPTIONAL if has_sets or not name.startswith(AUTOSCALE)]
+    optional += [_CONSOLE_RIGHTS[kind] for kind in sorted(kinds(machines))]
     return [*(f"{read}/read" for read in reads), *optional, *writes]
 
 
@@ -189,7 +193,7 @@ async def _check_roles(
     for name in needed:
         granting = [role for role in roles if _allows(role, name)]
         if not granting:
-            found.append(Right(name, False, where, ASSIGN_ROLE, _OPTIONAL.get(name, "")))
+            found.append(Right(name, False, where, ASSIGN_ROLE, _LOST_WITHOUT.get(name, "")))
         elif all(role.get("condition") for role in granting):
             found.append(Right(name, None, f"the role {where} has a condition"))
         elif any(_allows(rule, name) for rule in denied):

@@ -66,7 +66,7 @@ class BatchApi:
 
     def __init__(self, fleet: BatchFleet) -> None:
         self.url = fleet.account_url.lower()
-        self._login = AzureLogin(batch_audience(self.url), fleet.ca_file, fleet.authority)
+        self._login = batch_login(fleet)
         self._http = AzureHttp(
             SERVICE, self.url, self._login, lambda **options: _client_class()(self.url, **options)
         )
@@ -143,6 +143,11 @@ def changed_since(at: float) -> str:
     """A clause for $filter."""
     time = datetime.fromtimestamp(max(at, 0), UTC)
     return f"stateTransitionTime ge DateTime'{time:%Y-%m-%dT%H:%M:%SZ}'"
+
+
+def batch_login(fleet: BatchFleet) -> AzureLogin:
+    audience = batch_audience(fleet.account_url.lower())
+    return AzureLogin(audience, fleet.ca_file, fleet.authority, fleet.tenant)
 
 
 def batch_audience(account_url: str) -> Audience:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import StrictBool, model_validator
 
-from fleetwatch.clouds.azure.fleet import AzureFleet
+from fleetwatch.clouds.azure.fleet import AzureFleet, Tenant
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import BaseUrl, OneOrMore, ReadableFile, Text
 from fleetwatch.model.machine import Machine
@@ -30,6 +30,7 @@ class BatchFleet(Fleet):
     pools: Annotated[tuple[Text, ...], OneOrMore] = ()
     jobs: Annotated[tuple[Text, ...], OneOrMore] = ()
     all: StrictBool = False
+    tenant: Tenant | None = None
     authority: BaseUrl | None = None
     ca_file: ReadableFile | None = None
 
@@ -41,7 +42,7 @@ class BatchFleet(Fleet):
 
     @property
     def account(self) -> Hashable:
-        return (self.cloud, self.account_url.lower(), self.ca_file, self.authority)
+        return (self.cloud, self.account_url.lower(), self.ca_file, self.authority, self.tenant)
 
     def selects(self, machine: Machine) -> bool:
         jobs = machine.tags.get(JOBS_TAG, "").split()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from fleetwatch.clouds.azure.provider import AUTHORITY, find_credentials
+from fleetwatch.clouds.azure.provider import AUTHORITY, TENANT, find_credentials
 from fleetwatch.clouds.batch.fleet import BatchFleet
 from fleetwatch.clouds.protocol import Cloud, CloudError, SupportsTasks, silence_sdk
 from fleetwatch.clouds.provider import (
@@ -33,6 +33,7 @@ class BatchDiscovery(Discovery):
         InitOption(
             "--account-url", "account_url", "URL", "An Azure Batch account.", is_required=True
         ),
+        TENANT,
         AUTHORITY,
     )
     suggests_all = True
@@ -66,6 +67,12 @@ class BatchProvider(Provider[BatchFleet]):
 
     def credential_source(self, fleet: BatchFleet) -> CredentialSource | None:
         return find_credentials()
+
+    async def credential_used(self, fleet: BatchFleet) -> str:
+        from fleetwatch.clouds.azure.http import credential_used
+        from fleetwatch.clouds.batch.client import batch_login
+
+        return await credential_used(batch_login(fleet))
 
     async def rights(
         self, fleet: BatchFleet, machines: Sequence[Machine], actions: MachinesByAction

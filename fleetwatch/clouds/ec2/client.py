@@ -56,14 +56,14 @@ T = TypeVar("T")
 _AUTO_SCALING = ("set_instance_health", "describe_scaling_activities")
 _PAGE_SIZE = 1000
 # Each lane has its own threads and rate-limit queue, so that slow listings delay nothing else.
-_LANES = ("listings", "machines", "actions")
+_LANES = ("listings", "machines", "actions", "extras")
 _THREADS = 4  # for each lane
 
 _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 1},
     connect_timeout=10,
     read_timeout=REQUEST_SECONDS,
-    max_pool_connections=12,  # one for each of a region's threads
+    max_pool_connections=len(_LANES) * _THREADS,  # one for each of a region's threads
     user_agent_extra=f"fleetwatch/{__version__}",
 )
 _API_MODELS = create_loader()  # EC2's API model is megabytes of JSON, so sessions share one copy
@@ -99,6 +99,15 @@ KMS_HINT = (
     "check that the volume's KMS key is enabled, and allow kms:CreateGrant, kms:Decrypt, "
     "kms:DescribeKey, kms:GenerateDataKeyWithoutPlaintext and kms:ReEncrypt* on it"
 )
+SPOT_ROLE_HINT = (
+    "run `aws iam create-service-linked-role --aws-service-name spot.amazonaws.com`, once for the "
+    "account"
+)
+# The rights that a launch may need in other services, by the code with which EC2 refuses it.
+_LAUNCH_HINTS = {
+    "AuthFailure.ServiceLinkedRoleCreationNotPermitted": SPOT_ROLE_HINT,
+    "SsmAccessDenied": "allow ssm:GetParameters on the parameter that names the template's image",
+}
 _THROTTLE_SECONDS = (1, 2)  # EC2 seldom says how long; its buckets refill every second
 
 # The error code decides before the status: no capacity is an HTTP 500, and throttling a 503.
@@ -164,6 +173,10 @@ class RegionClient:
 
     async def read(self, method: str, **parameters: Any) -> Json:
         return await with_retries(partial(self._call, "machines", method, parameters))
+
+    async def read_extra(self, method: str, **parameters: Any) -> Json:
+        """A read that we can do without. It is tried once, and delays no other kind of call."""
+        return await self._call("extras", method, parameters)
 
     async def pages(self, method: str, **parameters: Any) -> AsyncIterator[Json]:
         """Yield each page. boto3's paginator is not used, as it cannot be retried or cancelled."""
@@ -399,6 +412,8 @@ def _parse_error(error: ClientError, service: str, region: str) -> CloudError:
             kind, hint = ErrorKind.UNSUPPORTED, "check launch_template, subnets and instance_types"
     if "KMS" in code and 400 <= status < 500:
         kind, hint = ErrorKind.DENIED, KMS_HINT
+    if code in _LAUNCH_HINTS:
+        kind, hint = ErrorKind.DENIED, _LAUNCH_HINTS[code]
     headers = error.response["ResponseMetadata"].get("HTTPHeaders", {})
     wait = parse_retry_after(headers.get("retry-after"))
     if kind is ErrorKind.THROTTLED and not wait:

@@ -6,8 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
-from fleetwatch.clouds.calls import LISTING_SECONDS, STEP_SECONDS, cloud_timeout
+from fleetwatch.clouds.calls import LISTING_SECONDS, REQUEST_SECONDS, STEP_SECONDS, cloud_timeout
 from fleetwatch.clouds.ec2.client import Json, RegionClient
 from fleetwatch.clouds.ec2.cloud_events import cloud_events_in
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
@@ -24,6 +25,7 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.model.cloud_calls import ErrorKind, LaunchRequest, Operation, OperationProgress
 from fleetwatch.model.cloud_events import CloudEvent
 from fleetwatch.model.machine import Action, Machine
+from fleetwatch.model.spot_requests import SpotRequest
 from fleetwatch.util.aio import gather_or_cancel
 
 _TEMPLATE_ID = re.compile(r"lt-[0-9a-f]{8,17}")
@@ -97,6 +99,25 @@ class Ec2Cloud:
             instance_id = await launch_once(self._reader(launch.region), launch)
         self._launched.note(instance_id)
         return instance_id
+
+    async def console(self, machine: Machine) -> str:
+        read = partial(self._reader(machine.scope).region.read_extra, InstanceId=machine.ref)
+        async with cloud_timeout(REQUEST_SECONDS, "EC2"):
+            try:
+                page = await read("get_console_output", Latest=True)
+            except CloudError as error:
+                if error.failure.kind is not ErrorKind.UNSUPPORTED:
+                    raise
+                page = await read("get_console_output")  # only Nitro instances have the latest
+            return str(page.get("Output", ""))
+
+    async def successors(self, requests: Mapping[str, SpotRequest]) -> Mapping[str, Machine | None]:
+        found: dict[str, Machine | None] = {}
+        async with cloud_timeout(LISTING_SECONDS, "EC2"):
+            for region in {request.scope for request in requests.values()}:
+                ids = [key for key, request in requests.items() if request.scope == region]
+                found |= await self._reader(region).successors(ids)
+        return found
 
     async def poll(self, token: str) -> Operation:
         return Operation(OperationProgress.FORGOTTEN)  # EC2 keeps no record of a call

@@ -33,8 +33,10 @@ InstanceType = Annotated[
 
 _PARTITIONS = {"cn-": "aws-cn", "us-gov-": "aws-us-gov"}
 _SIZES_BY_GPUS = {
-    4: r"g4dn\.12xlarge|(g5|g6|g6e)\.(12|24)xlarge|p3\.8xlarge",
-    8: r"g4dn\.metal|(g5|g6|g6e|p5|p5e|p5en|p6-b200)\.48xlarge"
+    2: r"g5g\.(16xlarge|metal)|g7e?\.12xlarge",
+    4: r"g4dn\.12xlarge|(g5|g6|g6e)\.(12|24)xlarge|g7e?\.24xlarge|p3\.8xlarge"
+    r"|p6e-gb200\.36xlarge",
+    8: r"(g4dn|g7)\.metal|(g5|g6|g6e|g7|g7e|p5|p5e|p5en|p6-b200|p6-b300|p7-rubin)\.48xlarge"
     r"|p3\.16xlarge|(p3dn|p4d|p4de)\.24xlarge",
 }
 _BARE_METAL_BOOT = 25 * 60  # AWS documents up to 20 minutes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,13 @@ from fleetwatch.clouds.calls import (
 )
 from fleetwatch.clouds.ec2.client import Json, RegionClient
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
-from fleetwatch.clouds.ec2.machines import REQUEST_ID, DescribedInstance, parse_instances
+from fleetwatch.clouds.ec2.gpu_counts import GpuCounts
+from fleetwatch.clouds.ec2.machines import (
+    REQUEST_ID,
+    DescribedInstance,
+    may_launch_again,
+    parse_instances,
+)
 from fleetwatch.clouds.protocol import CloudError, Listing, ReadWarnings, cloud_error
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.machine import Machine, Power
@@ -94,10 +100,12 @@ class Ec2Listing:
         for group in {group for described in ours if (group := described.suspected_group)}:
             read = partial(reader.terminations, group)
             terminations |= await self._reads.once((region, "group", group), read)
+        gpu_counts = await reader.gpu_counts.by_type(described.outline for described in ours)
 
         completed = await collect_yielding(
             replace(
                 described,
+                gpu_count=gpu_counts.get(described.outline.size),
                 request=requests.get(described.request_id),
                 status=statuses.get(described.outline.id, {}),
                 activity=terminations.get(described.outline.id, {})
@@ -152,6 +160,7 @@ class RegionReader:
 
     def __init__(self, region: RegionClient, read_warnings: ReadWarnings) -> None:
         self.region = region
+        self.gpu_counts = GpuCounts(region)
         self._read_warnings = read_warnings
         self._statuses: Mapping[str, Json] = {}
 
@@ -166,12 +175,26 @@ class RegionReader:
     async def requests(self) -> Mapping[str, Json]:
         with suppress(CloudError):
             async with self._optional(_WITHOUT_REQUESTS, LISTING_SECONDS / 2):
-                return {
-                    request[REQUEST_ID]: request
-                    async for page in self.region.pages("describe_spot_instance_requests")
-                    for request in page["SpotInstanceRequests"]
-                }
+                return await self._all_requests()
         return {}
+
+    async def successors(self, request_ids: Collection[str]) -> dict[str, Machine | None]:
+        """See `SupportsSpotRequests`."""
+        everything = await self._all_requests()
+        requests = {key: everything[key] for key in request_ids if key in everything}
+        ids = sorted(filter(None, (request.get("InstanceId") for request in requests.values())))
+        instances: dict[str, DescribedInstance] = {}
+        for start in range(0, len(ids), _MOST_VALUES):
+            some = tuple(ids[start : start + _MOST_VALUES])
+            instances |= await self.instances((("instance-id", some),))
+        found: dict[str, Machine | None] = {}
+        for key, request in requests.items():
+            described = instances.get(request.get("InstanceId", ""))
+            if described and described.outline.power is not Power.GONE:
+                found[key] = described.outline  # it may run on after its request is cancelled
+            elif may_launch_again(request):
+                found[key] = None
+        return found
 
     async def statuses(self) -> Mapping[str, Json]:
         """All of the region's statuses: this call cannot filter by tag, and takes only 100 ids."""
@@ -212,6 +235,8 @@ class RegionReader:
                 described = await self._instance(machine.ref)
         if described is None:
             return None
+        gpu_counts = await self.gpu_counts.by_type([described.outline])
+        described = replace(described, gpu_count=gpu_counts.get(described.outline.size))
         if described.request_id:
             described = replace(described, request=await self._request(described.request_id))
         if described.outline.power is Power.RUNNING:
@@ -230,6 +255,13 @@ class RegionReader:
             raise
         # For a while after it drops a terminated instance, EC2 answers with an empty list.
         return parse_instances(page, self.region.name).get(instance_id)
+
+    async def _all_requests(self) -> dict[str, Json]:
+        return {
+            request[REQUEST_ID]: request
+            async for page in self.region.pages("describe_spot_instance_requests")
+            for request in page["SpotInstanceRequests"]
+        }
 
     async def _request(self, request_id: str) -> Json | None:
         with suppress(CloudError):

@@ -46,7 +46,7 @@ _CHECKS = {
     "InstanceStatus": ("cloud.impaired", "it fails EC2's instance status check"),
     "AttachedEbsStatus": ("cloud.storage_impaired", "a volume fails EC2's EBS status check"),
     "ApplicationStatus": ("cloud.degraded", "it fails EC2's application status check"),
-    "PerformanceStatus": ("cloud.degraded", "it fails EC2's performance status check"),
+    "PerformanceStatus": ("cloud.accelerator_impaired", "it fails EC2's performance status check"),
 }
 _EVENT_IS_OVER = (COMPLETED, "[Canceled]", "[Cancelled]")
 _RETIREMENTS = {"instance-retirement": "retire", "instance-stop": "stop"}
@@ -82,6 +82,7 @@ class DescribedInstance:
     request: Json | None = None  # its spot request
     status: Json = field(default_factory=dict)  # its status checks and scheduled events
     activity: Json = field(default_factory=dict)  # the Auto Scaling activity that ended it
+    gpu_count: int | None = None  # of its type
 
     @property
     def request_id(self) -> str:
@@ -100,9 +101,19 @@ class DescribedInstance:
         reason = by_state_reason(self.instance) if self.outline.power is Power.GONE else None
         return self.outline.tags.get(GROUP_TAG) if reason and reason.actor is Actor.CALLER else None
 
+    @property
+    def _is_outlived_by_request(self) -> bool:
+        request = self.request or {}
+        has_successor = request.get("InstanceId") not in (None, "", self.outline.id)
+        return has_successor or may_launch_again(request)
+
     def machine(self) -> Machine:
         """The whole machine, with its stop record, symptoms and abilities."""
         machine, code = self.outline, self.spot_status.get("Code", "")
+        if self.gpu_count:
+            machine = replace(machine, gpu_count=self.gpu_count)
+        if machine.power is Power.GONE and self._is_outlived_by_request:
+            machine = replace(machine, spot_request=self.request_id)
         if machine.power in _OFF:
             gone = machine.power is Power.GONE
             stop = stop_record(self.instance, code, self.activity, gone=gone)
@@ -313,6 +324,10 @@ def _spot_obstacle(machine: Machine, request: Json | None) -> str | None:
     return None
 
 
+def may_launch_again(request: Json) -> bool:
+    return request.get("Type") == "persistent" and request.get("State") in _LIVE_REQUEST
+
+
 def _owner(machine: Machine, request: Json | None) -> str:
     if group := machine.tags.get(GROUP_TAG):
         return f"the Auto Scaling group {plain(group)}"
@@ -320,8 +335,7 @@ def _owner(machine: Machine, request: Json | None) -> str:
         if tag in machine.tags:
             return f"the {kind} {plain(machine.tags[tag])}"
     if machine.power is Power.GONE:
-        reopens = request and request.get("Type") == "persistent"
-        return "EC2" if request and reopens and request.get("State") in _LIVE_REQUEST else ""
+        return "EC2" if may_launch_again(request or {}) else ""
     return "EC2" if _awaits_ec2(machine, request) else ""
 
 

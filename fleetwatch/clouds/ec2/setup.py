@@ -11,13 +11,20 @@ import boto3
 from botocore.exceptions import BotoCoreError
 
 from fleetwatch.clouds.calls import LISTING_SECONDS, REQUEST_SECONDS, cloud_timeout
-from fleetwatch.clouds.ec2.client import KMS_HINT, Json, RegionClient, sign_in_failure
+from fleetwatch.clouds.ec2.client import (
+    KMS_HINT,
+    SPOT_ROLE_HINT,
+    Json,
+    RegionClient,
+    sign_in_failure,
+)
 from fleetwatch.clouds.ec2.cloud import ACTION_METHODS, launch_once
 from fleetwatch.clouds.ec2.fleet import Ec2Fleet
+from fleetwatch.clouds.ec2.gpu_counts import TYPES_AT_ONCE
 from fleetwatch.clouds.ec2.listing import RegionReader
 from fleetwatch.clouds.ec2.machines import GROUP_TAG
 from fleetwatch.clouds.protocol import CloudError, ReadWarnings
-from fleetwatch.clouds.provider import DiscoveredMachine, MachinesByAction, Right
+from fleetwatch.clouds.provider import NO_CONSOLE, DiscoveredMachine, MachinesByAction, Right
 from fleetwatch.model.cloud_calls import ErrorKind, LaunchRequest
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.names import describe_machines
@@ -32,13 +39,14 @@ _SSH_USERS = {
     "fedora": "fedora",
     **dict.fromkeys(("amzn", "al20", "amazon linux", "amazon-eks", "rhel", "suse"), "ec2-user"),
 }
-_TYPES_AT_ONCE = 100
 
 # The rights that fleetwatch can do without, and what is lost.
 _OPTIONAL = {
     "describe_instance_status": "status checks and scheduled events go unread",
     "describe_spot_instance_requests": "no spot instance is stopped or replaced",
     "describe_scaling_activities": "a group's terminations look like a person's",
+    "describe_instance_types": "GPU counts come only from fleetwatch's own table",
+    "get_console_output": NO_CONSOLE,
 }
 _IDS_AT_ONCE = 500
 _KMS = Right(
@@ -46,6 +54,12 @@ _KMS = Right(
     None,
     "only volumes under your own KMS key need it",
     f"if you use one, {KMS_HINT}, or a stopped machine will not start",
+)
+_SPOT_ROLE = Right(
+    "the role AWSServiceRoleForEC2Spot",
+    None,
+    "an account's first spot launch needs it",
+    f"if this account has never run a spot instance, {SPOT_ROLE_HINT}",
 )
 
 
@@ -112,9 +126,9 @@ async def _instance_stores(fleet: Ec2Fleet, machines: Sequence[Machine]) -> dict
     for name in {machine.scope for machine in machines}:
         types = sorted({machine.size for machine in machines if machine.scope == name})
         async with _temporary_client(fleet, name) as region:
-            for start in range(0, len(types), _TYPES_AT_ONCE):
+            for start in range(0, len(types), TYPES_AT_ONCE):
                 page = await region.read(
-                    "describe_instance_types", InstanceTypes=types[start : start + _TYPES_AT_ONCE]
+                    "describe_instance_types", InstanceTypes=types[start : start + TYPES_AT_ONCE]
                 )
                 for instance_type in page["InstanceTypes"]:
                     store = instance_type.get("InstanceStorageInfo", {})
@@ -168,8 +182,11 @@ async def check_rights(
     async with cloud_timeout(LISTING_SECONDS, "EC2"):
         by_region = await gather_or_cancel(map(within, dict.fromkeys(fleet.region)))
     found = [right for rights in by_region for right in rights]
-    if actions.get(Action.STOP):
+    launches = Action.LAUNCH in actions and fleet.launches
+    if actions.get(Action.STOP) or launches:
         found.append(_KMS)
+    if launches and not any(machine.spot for machine in machines):
+        found.append(_SPOT_ROLE)
     return found
 
 
@@ -178,9 +195,16 @@ async def _check_reads(region: _DryRunClient, machines: Sequence[Machine]) -> li
     methods = ["describe_instances", "describe_instance_status"]
     if any(machine.spot for machine in machines):
         methods.append("describe_spot_instance_requests")
+    if any(machine.has_gpu for machine in machines):
+        methods.append("describe_instance_types")
     found = [
         await _try_call(region, method, region.act(method, MaxResults=5)) for method in methods
     ]
+    if machines:
+        method = "get_console_output"
+        found.append(
+            await _try_call(region, method, region.act(method, InstanceId=machines[0].ref))
+        )
     groups = (machine.tags[GROUP_TAG] for machine in machines if GROUP_TAG in machine.tags)
     if group := next(groups, None):
         method = "describe_scaling_activities"

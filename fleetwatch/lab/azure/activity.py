@@ -37,6 +37,7 @@ class Annotation:
     cause: str = "PlatformInitiated"
     name: str | None = None
     summary: str = ""
+    state: str = "Unavailable"  # in Resource Health's list
 
     def properties(self, status: str) -> Json:
         states = ("Available", "Unavailable")
@@ -88,6 +89,7 @@ def availability(vm: Vm, outage: Annotation | None, note: Note | None) -> Json:
     state, since = "Unavailable", vm.changed_at
     if vm.unavailable_since:
         shown, since = outage or _UNAVAILABLE, vm.unavailable_since
+        state = shown.state
     elif note and note.annotation in _STOPS:
         shown, since = note.annotation, note.at
     else:

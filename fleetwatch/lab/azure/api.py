@@ -48,6 +48,10 @@ _ADDRESS_WRITERS = {bodies.NICS: bodies.nic, bodies.PUBLIC_IPS: bodies.public_ip
 
 _HIDDEN_BY = {"list": "not_in_list", "list_status": "not_in_status_list", "health": "not_in_health"}
 
+_BOOT_DIAGNOSTICS = "retrieveBootDiagnosticsData"  # a POST that changes nothing
+_SERIAL_LOG = re.compile(r"/bootdiagnostics/([\w-]+)\.serialconsole\.log")
+_BLOB_PAGE = 512  # bytes; a page blob is padded with zeros to a whole number of these
+
 _FORCE_SINCE = "2025-11-01"  # the first API version that can force a deallocation
 
 
@@ -108,6 +112,7 @@ def _machine_routes(pattern: str, kind: str) -> tuple[_Route, ...]:
         "redeploy": _UPDATES,
         "deallocate": _DEALLOCATIONS,
         "simulateEviction": _DEALLOCATIONS,
+        _BOOT_DIAGNOSTICS: _GETS,
     }
     return (
         _Route("get", "GET", pattern, f"{kind}/read", limit=_GETS),
@@ -198,10 +203,12 @@ class AzureApi:
         self._lists = _Lists(world, compute, gateway)
 
     async def handle(self, http: web.Request) -> web.Response:
-        if http.path == f"/{identity.TENANT}/oauth2/v2.0/token":
+        if http.path.endswith("/oauth2/v2.0/token"):
             return await self._sign_in(http)
         if (http.method, http.path) == ("GET", "/subscriptions"):
             return await self._subscriptions(http)
+        if blob := _SERIAL_LOG.fullmatch(http.path):
+            return self._serial_log(http, blob[1])
         flags = {key for key, value in http.query.items() if value.lower() == "true"}
         found = _find_route(http.method, http.path, flags)
         if found is None:
@@ -217,7 +224,7 @@ class AzureApi:
             route.name,
             route.permission,
             machine=vm.name if vm else path.get("name"),
-            mutating=route.method == "POST",
+            mutating=route.method == "POST" and route.name != _BOOT_DIAGNOSTICS,
             page=cursor.page if cursor else 1,
         )
         self._gateway.calls.append(call)
@@ -233,11 +240,11 @@ class AzureApi:
         return await self._gateway.serve(http, call, carry_out, render)
 
     async def _sign_in(self, http: web.Request) -> web.Response:
-        form = await http.post()
+        form, tenant = await http.post(), http.path.split("/")[1]
         # A fault can apply to it; it is not in `calls`.
         call = Call("azure", "token", permission="")
         return await self._gateway.serve(
-            http, call, lambda: identity.issue_token(form), identity.render_sign_in_error
+            http, call, lambda: identity.issue_token(tenant, form), identity.render_sign_in_error
         )
 
     async def _subscriptions(self, http: web.Request) -> web.Response:
@@ -249,6 +256,17 @@ class AzureApi:
             return identity.list_subscriptions(self._world)
 
         return await self._gateway.serve(http, call, carry_out, bodies.render_error)
+
+    def _serial_log(self, http: web.Request, vm_id: str) -> web.Response:
+        """Blob Storage: the link's signature admits a request, and a token beside it is refused."""
+        vm = next((vm for vm in self._world.machines_in("azure") if vm.id == vm_id), None)
+        if vm is None or "sig" not in http.query or "Authorization" in http.headers:
+            return web.Response(status=403)
+        log = vm.console.encode()
+        log += bytes(-len(log) % _BLOB_PAGE)
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", http.headers.get("Range", "")):
+            return web.Response(status=206, body=log[int(wanted[1]) : int(wanted[2]) + 1])
+        return web.Response(body=log)
 
     def _find(self, route: _Route, path: dict[str, str]) -> Vm | None:
         if "name" not in path:
@@ -291,6 +309,12 @@ class AzureApi:
     def _answer(self, request: _Request) -> web.Response:
         if request.route.name in _AUTHORIZATION:
             return identity.list_authorization(request.route.name, request.path, self.rights)
+        if request.route.name == _BOOT_DIAGNOSTICS:
+            vm = _existing(request)
+            if vm in self._compute.without_boot_diagnostics:
+                raise ApiError(409, "OperationNotAllowed", "Boot diagnostics is not enabled.")
+            link = request.http.url.with_path(f"/bootdiagnostics/{vm.id}.serialconsole.log")
+            return web.json_response({"serialConsoleLogBlobUri": f"{link}?sr=b&sp=r&sig=lab"})
         if request.route.method == "POST":
             vm, action = _existing(request), request.route.name
             identity.refuse_if_locked(bodies.resource_id(vm), self.rights)

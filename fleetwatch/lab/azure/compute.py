@@ -79,6 +79,7 @@ class Compute:
         self.logs_evictions_as = "simulateEviction"  # the operation in a simulated one's entries
         self.stop_title: str | None = None  # what Resource Health calls any stop, if not the usual
         self.power_codes: dict[Power, str] = {}  # what to call a power state, if not the usual
+        self.without_boot_diagnostics: set[Vm] = set()
         self.windows: set[Vm] = set()
         self.hibernated: set[Vm] = set()
         self.outages: dict[Vm, activity.Annotation] = {}  # why each is unavailable

@@ -24,7 +24,9 @@ _TOKEN = ".".join(
 )
 
 
-def issue_token(form: Mapping[str, object]) -> web.Response:
+def issue_token(tenant: str, form: Mapping[str, object]) -> web.Response:
+    if tenant != TENANT:
+        raise ApiError(400, "invalid_request", f"AADSTS90002: Tenant '{tenant}' not found.")
     if (form.get("client_id"), form.get("client_secret")) != (CLIENT_ID, CLIENT_SECRET):
         raise ApiError(401, "invalid_client", "AADSTS7000215: Invalid client secret provided.")
     return web.json_response({"access_token": _TOKEN, "expires_in": 3600, "token_type": "Bearer"})

@@ -1,6 +1,7 @@
 """The query APIs of EC2, Auto Scaling and STS over HTTP, all at one endpoint."""
 
 import asyncio
+import base64
 import itertools
 import re
 import time
@@ -35,6 +36,9 @@ _REQUEST_FILTERS = ("instance-id", "spot-instance-request-id", "state", "status-
 _MOST_STATUS_IDS = 100
 
 _INSTANCE_STORES = {"g5.xlarge": 250, "g5.12xlarge": 3800, "g5.48xlarge": 7600}  # GB
+
+_GPUS = {"g5.xlarge": 1, "g5.12xlarge": 4, "g5.48xlarge": 8}
+_CONSOLE_BYTES = 64 * 1024  # EC2 keeps only the end
 
 _CREDENTIAL_SCOPE = re.compile(r"Credential=([^/]+)/\d+/([^/]+)/([^/]+)/")
 
@@ -141,7 +145,11 @@ class Ec2Api:
             case "DescribeInstanceImageMetadata":
                 return _describe_images(machines, rules.image)
             case "DescribeInstanceTypes":
-                return _describe_types(form)
+                return _describe_types(form, _GPUS | rules.gpus_by_type)
+            case "GetConsoleOutput":
+                [vm] = _named_instances({"InstanceId.1": form.get("InstanceId", "")}, machines)
+                output = base64.b64encode(vm.console.encode()[-_CONSOLE_BYTES:]).decode()
+                return {"instanceId": vm.id, "timestamp": timestamp(time.time()), "output": output}
             case "DescribeAddresses":
                 return _describe_addresses()
             case "DescribeLaunchTemplateVersions":
@@ -190,6 +198,13 @@ class Ec2Api:
             size=form.get("InstanceType"),
             tags=dict(zip(keys, values, strict=False)),
         )
+        if template.image_parameter and "ssm:GetParameters" in self._ec2.denied:
+            message = f"Not authorized to perform ssm:GetParameters on {template.image_parameter}"
+            raise ApiError(400, "SsmAccessDenied", message)
+        may_make_role = "iam:CreateServiceLinkedRole" not in self._ec2.denied
+        if template.spot and not (self._ec2.has_spot_role or may_make_role):
+            message = "The credentials may not create the service-linked role for Spot Instances."
+            raise ApiError(403, "AuthFailure.ServiceLinkedRoleCreationNotPermitted", message)
         vm = launches.run(request, token)
         return bodies.reservation(vm, self._ec2.records[vm])
 
@@ -365,13 +380,15 @@ def _describe_images(machines: list[Vm], name: str) -> Fields:
     return {"instanceImageMetadataSet": described}
 
 
-def _describe_types(form: _Form) -> Fields:
+def _describe_types(form: _Form, gpus: Mapping[str, int]) -> Fields:
     def described(name: str) -> Fields:
-        size = _INSTANCE_STORES.get(name)
+        size, count = _INSTANCE_STORES.get(name), gpus.get(name)
+        cards = {"manufacturer": "NVIDIA", "count": count, "logicalGpuCount": count}
         return {
             "instanceType": name,
             "instanceStorageSupported": "true" if size else "false",
             "instanceStorageInfo": {"totalSizeInGB": size} if size else None,
+            "gpuInfo": {"gpus": [cards]} if count else None,
         }
 
     return {"instanceTypeSet": [described(name) for name in _numbered(form, "InstanceType")]}

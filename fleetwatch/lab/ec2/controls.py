@@ -32,6 +32,8 @@ class Ec2Controls(Lifecycle):
         self.accounts = Accounts()
         self.denied: set[str] = set()  # rights that no caller has: "ec2:DescribeInstanceStatus"
         self.dead_regions: set[str] = set()  # calls to these regions hang
+        self.gpus_by_type: dict[str, int] = {}  # more types for DescribeInstanceTypes to know
+        self.has_spot_role = True  # the account has AWSServiceRoleForEC2Spot
         self.image = "fleetwatch-lab"  # the name of every instance's image
         self.ignores_dry_run: set[str] = set()  # calls that ignore DryRun, as an emulator might
         self.status_lag = 0.0  # how long failed checks outlive a stop and start
@@ -53,6 +55,7 @@ class Ec2Controls(Lifecycle):
         subnet: str = SUBNET,
         with_interface: bool = False,
         in_capacity_block: bool = False,
+        image_parameter: str = "",
     ) -> Template:
         spot = spot and not in_capacity_block
         template = Template(
@@ -65,6 +68,7 @@ class Ec2Controls(Lifecycle):
             subnet=subnet,
             with_interface=with_interface,
             in_capacity_block=in_capacity_block,
+            image_parameter=image_parameter,
         )
         self.launches.templates.append(template)
         return template

@@ -32,6 +32,7 @@ class Template:
 
     id: str
     name: str
+    image_parameter: str = ""  # its image is "resolve:ssm:" and this
     spot: bool
     one_time: bool
     gpus: int

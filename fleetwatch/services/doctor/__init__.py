@@ -95,7 +95,7 @@ class Doctor:
             slow.append(check_slurm(fleet, machines, client))
         slow.append(cloud.check_repairs(fleet, machines))
         return [
-            *cloud.check_credentials(fleet),
+            *await cloud.check_credentials(fleet),
             *cloud.check_selector(fleet, machines, others),
             *(check for checks in await asyncio.gather(*slow) for check in checks),
         ]

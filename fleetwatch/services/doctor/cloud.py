@@ -66,11 +66,14 @@ def listing_failed(failure: CloudFailure) -> Check:
     return Check(topic, Status.FAIL, failure.cause, hint, ExitCode.UNREACHABLE)
 
 
-def check_credentials(fleet: Fleet) -> Iterator[Check]:
-    if fleet.has_cloud:
-        source = clouds.provider_of(fleet).credential_source(fleet)
-        message = f"accepted, from {source.name}" if source else "accepted"
-        yield Check("credentials", Status.OK, message)
+async def check_credentials(fleet: Fleet) -> list[Check]:
+    if not fleet.has_cloud:
+        return []
+    try:
+        source = await clouds.provider_of(fleet).credential_used(fleet)
+    except CloudError as error:
+        return [listing_failed(error.failure)]
+    return [Check("credentials", Status.OK, f"accepted, from {source}" if source else "accepted")]
 
 
 def check_selector(

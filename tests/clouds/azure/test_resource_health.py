@@ -2,6 +2,7 @@
 
 import pytest
 
+from fleetwatch.clouds.azure.machines import parse_status
 from fleetwatch.model.machine import Action
 from tests.clouds.helpers import carry_out
 from tests.support.waiting import until
@@ -57,6 +58,8 @@ async def test_unregistered_resource_health_costs_one_call_and_names_the_hint(la
         ("Redeploying due to host failure", "", []),
         ("Unavailable", "Azure has begun the auto-recovery process.", []),
         ("Host server reboot", "A problem is preventing us from recovering.", ["cloud.impaired"]),
+        ("Migration scheduled due to degraded hardware", "", ["cloud.retirement"]),
+        ("Live Migration", "The host has a part that will fail soon.", ["cloud.retirement"]),
         ("Network issue", "", ["cloud.impaired"]),
     ],
 )
@@ -65,3 +68,24 @@ async def test_a_vm_that_azure_is_recovering_is_not_impaired(lab, fleet, title, 
     await lab.add("off", running=False)  # so that the listing waits for Resource Health
     lab.set_unavailable("vm", title=title, summary=summary)
     assert [symptom.code for symptom in (await fleet().machines())["vm"].symptoms] == codes
+
+
+async def test_a_forecast_of_host_failure_lasts_until_the_vm_leaves_that_host(lab, fleet):
+    await lab.add("vm")
+    await lab.add("off", running=False)  # so that the listing waits for Resource Health
+    lab.predict_host_failure("vm")
+    watched = fleet()
+    machine = (await watched.machines())["vm"]
+    [symptom] = machine.symptoms
+    assert symptom.code == "cloud.retirement"
+    assert "Redeploy before 20" in symptom.evidence["description"]
+    assert (await carry_out(watched.cloud, REDEPLOY, machine)).symptoms == ()
+
+
+@pytest.mark.parametrize(
+    ("result", "codes"), [("None", ["cloud.maintenance"]), ("MaintenanceCompleted", [])]
+)
+def test_planned_maintenance_is_reported_until_it_is_done(result, codes):
+    plan = {"maintenanceWindowStartTime": "2027-01-09T00:00:00Z", "lastOperationResultCode": result}
+    view = {"statuses": [{"code": "PowerState/running"}], "maintenanceRedeployStatus": plan}
+    assert [symptom.code for symptom in parse_status(view).symptoms] == codes

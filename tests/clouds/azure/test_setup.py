@@ -25,6 +25,7 @@ async def test_the_documented_rights_are_just_those_that_are_used(lab, fleet):
         for action in (Action.STOP, Action.START, Action.REDEPLOY, Action.REBOOT):
             if action in (machine := (await watched.machines())[name]).can:
                 await carry_out(watched.cloud, action, machine)
+        await watched.cloud.console(machine)
         await watched.cloud.evict(machine)
     assert {call.permission for call in lab.calls} == set(
         json.loads((DOCS / "azure-role.json").read_text())["Actions"]

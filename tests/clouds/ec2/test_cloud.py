@@ -10,6 +10,7 @@ from fleetwatch.model.cloud_events import Actor
 from fleetwatch.model.machine import Action, Power, StopCause
 from tests.clouds.ec2.bodies import instance, instances
 from tests.clouds.helpers import DOCS, failure_of
+from tests.clouds.replay import Reply
 from tests.support.waiting import until
 
 LAUNCH = LaunchRequest("token-1", "us-east-1", "workers", {"role": "gpu"})
@@ -161,11 +162,44 @@ async def test_the_documented_rights_are_just_those_that_are_used(lab, watched, 
     machines = await fleet().machines()
     for action in (Action.REBOOT, Action.START, Action.STOP):
         await watched.cloud.begin(action, machines["other"])
+    await watched.cloud.console(machines["other"])
     assert {call.permission for call in lab.calls} == granted("iam-policy.json")
 
     for name in ("spot", "member"):
         await watched.cloud.begin(Action.REPLACE, machines[name])
     await watched.cloud.launch(replace(LAUNCH, subnet="subnet-b"))
     used = {call.permission for call in lab.calls} - granted("iam-policy.json")
-    checked_within_a_launch = {"ec2:CreateTags", "iam:PassRole"}
+    checked_within_a_launch = {
+        "ec2:CreateTags",
+        "iam:PassRole",
+        "iam:CreateServiceLinkedRole",
+        "ssm:GetParameters",
+    }
     assert used | checked_within_a_launch == granted("iam-policy-replace.json")
+
+
+@pytest.mark.parametrize(
+    ("right", "hint"),
+    [
+        ("ssm:GetParameters", "allow ssm:GetParameters"),
+        ("iam:CreateServiceLinkedRole", "aws iam create-service-linked-role"),
+    ],
+)
+async def test_a_launch_that_lacks_another_services_right_names_it(lab, watched, right, hint):
+    lab.ec2.add_template("latest", image_parameter="/aws/service/images/latest")
+    lab.ec2.has_spot_role, lab.ec2.denied = False, {right}
+    failure = await failure_of(watched.cloud.launch(replace(LAUNCH, template="latest")))
+    assert (failure.kind, lab.ec2.launched) == (ErrorKind.DENIED, [])
+    assert hint in failure.hint
+
+
+async def test_an_instance_that_is_not_nitro_gives_its_last_posted_console(ec2, replay):
+    refusal = (
+        "<Response><Errors><Error><Code>UnsupportedOperation</Code></Error></Errors></Response>"
+    )
+    replay.on("DescribeInstances", instances(instance()))
+    replay.on("GetConsoleOutput", Reply(refusal, 400), "<Answer><output>bG9naW46</output></Answer>")
+    watched = ec2()
+    assert await watched.cloud.console(await watched.only()) == "login:"
+    latest = [call.parameters.get("Latest") for call in replay.calls("GetConsoleOutput")]
+    assert latest == ["true", None]

@@ -25,7 +25,8 @@ async def test_fleets_share_one_listing_of_a_region(lab, fleet):
         assert [
             [machine.name for machine in listings[watched.fleet.name]] for watched in fleets
         ] == [[watched.fleet.name] for watched in fleets]
-        assert list(Counter(call.name for call in lab.calls).values()) == [1, 1, 1]
+        names = [call.name for call in lab.calls if call.name != "DescribeInstanceTypes"]
+        assert list(Counter(names).values()) == [1, 1, 1]
 
 
 async def test_a_dead_region_neither_fails_nor_holds_up_another(lab, fleet):

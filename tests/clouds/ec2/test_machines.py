@@ -109,7 +109,8 @@ async def test_windows_is_told_from_linux_with_no_call_for_each_machine(lab, fle
     watched = fleet()
     machines = await watched.machines()
     assert [name for name, machine in machines.items() if machine.is_windows] == ["windows"]
-    assert [call.name for call in lab.calls] == ["DescribeInstances", "DescribeInstanceStatus"]
+    reads = ["DescribeInstances", "DescribeInstanceStatus", "DescribeInstanceTypes"]
+    assert [call.name for call in lab.calls] == reads
     assert (await watched.cloud.get(machines["windows"])).is_windows
 
 

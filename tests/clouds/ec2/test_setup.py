@@ -21,6 +21,8 @@ async def test_ec2_is_asked_by_dry_run_alone(lab, every_kind):
         "ec2:DescribeInstances": True,
         "ec2:DescribeInstanceStatus": True,
         "ec2:DescribeSpotInstanceRequests": True,
+        "ec2:DescribeInstanceTypes": True,
+        "ec2:GetConsoleOutput": True,
         "autoscaling:DescribeScalingActivities": False,
         "ec2:StartInstances": True,
         "ec2:StopInstances": False,

@@ -31,7 +31,7 @@ async def test_each_check_has_its_code_and_every_read_words_it_alike(lab, fleet)
         "instance": ["cloud.impaired"],
         "ebs": ["cloud.storage_impaired"],
         "application": ["cloud.degraded"],
-        "performance": ["cloud.degraded"],
+        "performance": ["cloud.accelerator_impaired"],
     }
     lab.page_size = 5
     for check in expected:
