@@ -26,10 +26,11 @@ from fleetwatch.model import frozen_wording
 from fleetwatch.model.alarms import Alarm, AlarmCause
 from fleetwatch.model.events import Entry, timestamp
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.fleet_record import Watcher
 from fleetwatch.model.modes import Mode
 from fleetwatch.model.moment import Moment
 from fleetwatch.notify import channels
-from fleetwatch.notify.event_log import EventLog
+from fleetwatch.notify.event_log import EventLog, EventLogLocked
 from fleetwatch.notify.heartbeat import Heartbeat
 from fleetwatch.policy import gpus
 from fleetwatch.policy.status import Problem
@@ -46,6 +47,7 @@ from fleetwatch.util.text import duration
 
 OnEvents = Callable[[Sequence[Entry]], None]
 
+_WATCHERS = {"run": Watcher.DAEMON, "sweep": Watcher.SWEEP}  # by command
 _PRUNE_EVERY = 60
 _PUBLISH_EVERY = 0.5
 _CLOCK_JUMP = 60  # warn if the wall clock moves more seconds than this against the steady clock
@@ -74,12 +76,12 @@ def read_config(given: Path | None) -> Config:
 
 @asynccontextmanager
 async def open_resources(
-    config: Config, *, create: bool = True, check: bool = True
+    config: Config, *, create: bool = True, check: bool = True, needs_log: bool = False
 ) -> AsyncIterator[Resources]:
     """Open the store. With SQLite, also keep the event log file up to date.
 
     With PostgreSQL only `run` and `sweep` write an event log, so no other command needs a writable
-    folder.
+    folder. A log that cannot be written is only a warning, unless `needs_log` is set.
     """
     database = await opening.open_database(config, create=create, check=check)
     with (
@@ -89,7 +91,7 @@ async def open_resources(
         resources = Resources(store, await database.clock(), event_log, _command_runner(config))
         async with AsyncExitStack() as stack:
             if config.store is None:
-                await stack.enter_async_context(_writing_event_log(resources))
+                await stack.enter_async_context(_writing_event_log(resources, needs_log=needs_log))
             yield resources
 
 
@@ -102,9 +104,9 @@ async def run_engine(
         # Notifications need aiohttp. A later import would stall the event loop, or fail for lack of
         # file descriptors.
         import_module("aiohttp")
-    async with open_resources(config) as resources, AsyncExitStack() as stack:
+    async with open_resources(config, needs_log=True) as resources, AsyncExitStack() as stack:
         if config.store:
-            await stack.enter_async_context(_writing_event_log(resources))
+            await stack.enter_async_context(_writing_event_log(resources, needs_log=True))
         tasks = await stack.enter_async_context(background_tasks())
 
         def start(name: str, work: Callable[[], Awaitable[object]]) -> None:
@@ -188,6 +190,7 @@ def build_dependencies(
         holder=_holder_name(command),
         on_events=deliver,
         runner=runner,
+        watcher=_WATCHERS.get(command, Watcher.COMMAND),
     )
 
 
@@ -200,15 +203,22 @@ def _holder_name(command: str) -> str:
 
 
 @asynccontextmanager
-async def _writing_event_log(resources: Resources) -> AsyncIterator[None]:
-    """Copy new events to the log file. A stuck log raises an error only when the block ends."""
+async def _writing_event_log(resources: Resources, *, needs_log: bool) -> AsyncIterator[None]:
+    """Copy new events to the log file. A stuck log is reported only when the block ends."""
     event_log = resources.event_log
     with suppress(StoreError):  # a failure shows as an alarm, and must not delay an owed start
         await event_log.catch_up()
     async with background_tasks() as tasks:
         tasks.create_task(resources.supervisor.supervise("writing the event log", event_log.follow))
         yield
-    await event_log.catch_up()
+    try:
+        await event_log.catch_up()
+    except StoreError as error:
+        if needs_log and not isinstance(error, EventLogLocked):
+            raise
+        # The command's work is done and stored, and the next process writes these events.
+        if str(error) != event_log.problem:
+            log.warning("%s", error)
 
 
 async def _publish_alarms(config: Config, resources: Resources, engine: Engine) -> None:

@@ -16,6 +16,7 @@ from fleetwatch.clouds.protocol import Cloud
 from fleetwatch.config.settings import Fleet, QueueSettings
 from fleetwatch.guest.jobs import JobLauncher
 from fleetwatch.model.events import Entry
+from fleetwatch.model.fleet_record import Watcher
 from fleetwatch.model.health import ProbeResult, TripwireEnd
 from fleetwatch.model.hooks import Hook, HookResult
 from fleetwatch.model.machine import Machine
@@ -84,6 +85,7 @@ class Dependencies:
     on_events: Callable[[Sequence[Entry]], None]
     tripwire: Tripwire | None = None  # only a daemon has one
     runner: CommandRunner | None = None  # runs the user's `move`, `reboot` and `replace`
+    watcher: Watcher = Watcher.DAEMON  # stored with the times at which a fleet was watched
     dry_run: bool = False  # not even a person's order is carried out
     orders_only: bool = False  # this process only carries out a person's order
 

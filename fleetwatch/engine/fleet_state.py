@@ -249,7 +249,7 @@ class FleetState:
             )
             fleet_record, events = listings.note_success(fleet_record, fleet, machines, now)
             fleet_record, writes = listings.extend_observed_period(
-                fleet_record, fleet, at.wall, unbroken=self.is_listed
+                fleet_record, fleet, at.wall, self._deps.watcher, unbroken=self.is_listed
             )
             if adopted:
                 freed = await store.documents(fleet.name, listings.FREED_NAMES)

@@ -2,10 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.orders import Order
+
+
+class Watcher(StrEnum):
+    """The kind of process that was watching a fleet."""
+
+    DAEMON = "daemon"
+    SWEEP = "sweep"
+    COMMAND = "command"  # such as `wait` or `repair`, when nothing else was running
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +26,7 @@ class ObservedPeriod:
 
     began: float
     ended: float
+    watcher: Watcher | None = None  # the first releases did not store it
 
 
 OBSERVED_PERIODS = DocumentKind(

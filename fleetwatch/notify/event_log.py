@@ -34,6 +34,10 @@ _NO_READER = "nothing is reading it"
 _FOREIGN = "it holds another state's events; move it aside, or use another file"
 
 
+class EventLogLocked(StoreError):
+    """Another process holds the log's lock, which usually passes by itself."""
+
+
 class EventLog:
     """Keeps one file in step with the store's events."""
 
@@ -90,10 +94,15 @@ class EventLog:
                     await self._append()
                 finally:
                     self._release()
+        except BlockingIOError as error:
+            raise EventLogLocked(
+                f"cannot write the event log {self._path}: another process keeps it locked. "
+                "Events are kept in the store, and written once the lock is free."
+            ) from error
         except OSError as error:
             raise StoreError(
                 f"cannot write the event log {self._path}: {error.strerror}. Events are kept in "
-                "the store until it can be written; mend that, or set event_log."
+                "the store until it can be written; fix that, or set event_log."
             ) from error
 
     async def rotate_before(self, ts: str) -> None:
@@ -161,7 +170,7 @@ class _LogFile:
             with suppress(BlockingIOError):
                 return fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(0.02)
-        raise BlockingIOError(0, "another process keeps it locked")
+        raise BlockingIOError
 
     def release(self) -> None:
         """Unlock the log. Close a file, for logrotate, but not a pipe: its reader would see EOF."""

@@ -14,7 +14,7 @@ from fleetwatch.config.settings import Fleet
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.documents import DocumentKind, DocumentWrite
 from fleetwatch.model.events import Event
-from fleetwatch.model.fleet_record import OBSERVED_PERIODS, FleetRecord, ObservedPeriod
+from fleetwatch.model.fleet_record import OBSERVED_PERIODS, FleetRecord, ObservedPeriod, Watcher
 from fleetwatch.model.machine import Machine, Power, StopRecord
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import CallState
@@ -233,15 +233,20 @@ def note_failure(
 
 
 def extend_observed_period(
-    state: FleetRecord, fleet: Fleet, wall: float, *, unbroken: bool
+    state: FleetRecord, fleet: Fleet, wall: float, watcher: Watcher, *, unbroken: bool
 ) -> tuple[FleetRecord, list[DocumentWrite]]:
     """Note a successful listing. `unbroken` means that this process also made the previous one."""
     last = state.watch
-    longest_gap = 2 * fleet.interval + (_LISTING_MAY_BE_LATE if unbroken else 0)
+    if unbroken:
+        longest_gap = 2 * fleet.interval + _LISTING_MAY_BE_LATE
+    else:  # a restart breaks the period only if a listing was missed
+        longest_gap = fleet.interval + min(fleet.interval, _LISTING_MAY_BE_LATE)
     if last and 0 <= wall - last.ended <= longest_gap:
-        return replace(state, watch=ObservedPeriod(last.began, wall)), []
+        last = replace(last, ended=wall)
+        if watcher in (last.watcher, Watcher.COMMAND):
+            return replace(state, watch=last), []
     writes = [OBSERVED_PERIODS.put(repr(last.began), last)] if last else []
-    return replace(state, watch=ObservedPeriod(wall, wall)), writes
+    return replace(state, watch=ObservedPeriod(wall, wall, watcher)), writes
 
 
 # New machines

@@ -8,8 +8,9 @@ from itertools import pairwise
 from typing import Self
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.fleet_record import ObservedPeriod
+from fleetwatch.model.fleet_record import ObservedPeriod, Watcher
 from fleetwatch.reports.times import Period
+from fleetwatch.store.store import Store
 
 _SWEEPS_APART = 15 * 60  # sweeps at most this far apart always count as continuous watching
 _LONGEST_SCHEDULE = 2 * 3600  # sweeps further apart count if they are regular, up to this interval
@@ -33,6 +34,12 @@ def _are_regular(one: float, other: float) -> bool:
     return max(one, other) <= min(_DRIFT_RATIO * min(one, other), _DRIFT_RATIO * _LONGEST_SCHEDULE)
 
 
+def _is_sweep(period: ObservedPeriod) -> bool:
+    if period.watcher is None:  # from an early release, so only its length can tell
+        return period.ended - period.began <= _SWEEPS_APART
+    return period.watcher is Watcher.SWEEP
+
+
 @dataclass(frozen=True)
 class Coverage:
     """The times in which a fleet was watched, by the wall clock.
@@ -45,6 +52,7 @@ class Coverage:
     fleet: Fleet
     periods: Sequence[ObservedPeriod]  # oldest first
     now: float
+    is_running: bool = True  # a live process has the fleet's lease
 
     @property
     def lag(self) -> float:
@@ -59,7 +67,7 @@ class Coverage:
 
     def after(self, moment: float) -> Self:
         kept = [
-            ObservedPeriod(max(period.began, moment), period.ended)
+            replace(period, began=max(period.began, moment))
             for period in self.periods
             if period.ended >= moment
         ]
@@ -119,28 +127,34 @@ class Coverage:
     @cached_property
     def _pauses(self) -> dict[int, Period]:
         """The waits between scheduled sweeps, keyed by the index of the period before each."""
-        starts = [period.began for period in self.periods]
+        # A command that was typed between two sweeps does not break their schedule.
+        runs = [run for run in enumerate(self.periods) if run[1].watcher is not Watcher.COMMAND]
+        starts = [period.began for _, period in runs]
         intervals = [later - earlier for earlier, later in pairwise(starts)]
         pauses: dict[int, Period] = {}
-        for index, period in enumerate(self.periods):
-            lasted = period.ended - period.began
-            if lasted > _SWEEPS_APART:
-                continue  # too long for a sweep, so a daemon was running
-            if index < len(intervals):
-                beside = [
-                    intervals[near] for near in (index - 1, index + 1) if 0 <= near < len(intervals)
-                ]
-                is_regular = any(_are_regular(intervals[index], interval) for interval in beside)
-                if is_regular or starts[index + 1] - period.ended <= _SWEEPS_APART:
-                    pauses[index] = Period(period.ended, starts[index + 1])
-            # A last period longer than the schedule's interval is a daemon's run, and not a sweep.
-            elif (
-                index - 1 in pauses
-                and lasted <= intervals[-1]
-                and self.now - period.ended <= sweep_stale_after(starts)
-            ):
-                pauses[index] = Period(period.ended, self.now)
+        follows_a_pause = False
+        for place, ((index, period), (_, following)) in enumerate(pairwise(runs)):
+            beside = [intervals[at] for at in (place - 1, place + 1) if 0 <= at < len(intervals)]
+            is_regular = any(_are_regular(intervals[place], interval) for interval in beside)
+            is_close = following.began - period.ended <= _SWEEPS_APART
+            are_sweeps = _is_sweep(period) and _is_sweep(following)
+            follows_a_pause = are_sweeps and (is_regular or is_close)
+            if follows_a_pause and period.ended < following.began:
+                pauses[index] = Period(period.ended, following.began)
+        if follows_a_pause:
+            index, last = runs[-1]
+            # An early release's period that outlasts the schedule's interval is a daemon's.
+            is_sweep = last.watcher is not None or last.ended - last.began <= intervals[-1]
+            if is_sweep and self.now - last.ended <= sweep_stale_after(starts):
+                pauses[index] = Period(last.ended, self.now)
         return pauses
+
+    @property
+    def _lasts_until_now(self) -> bool:
+        """Whether the latest look still counts. A daemon's does not, once the daemon has ended."""
+        return self.is_current and (
+            self.is_running or self.periods[-1].watcher is not Watcher.DAEMON
+        )
 
     @cached_property
     def _stretches(self) -> list[ObservedPeriod]:
@@ -150,10 +164,16 @@ class Coverage:
             ended = period.ended
             if pause := self._pauses.get(index):
                 ended = max(ended, pause.end)
-            elif index == len(self.periods) - 1 and self.is_current:
+            elif index == len(self.periods) - 1 and self._lasts_until_now:
                 ended = max(ended, self.now)
             if stretches and period.began <= stretches[-1].ended:
                 stretches[-1] = ObservedPeriod(stretches[-1].began, max(ended, stretches[-1].ended))
             else:
                 stretches.append(ObservedPeriod(period.began, ended))
         return stretches
+
+
+async def read_coverage(fleet: Fleet, store: Store, now: float) -> Coverage:
+    holder = (await store.holders()).get(fleet.name)
+    periods = await store.history.observed_periods(fleet.name)
+    return Coverage(fleet, periods, now, is_running=holder is not None and holder.alive)

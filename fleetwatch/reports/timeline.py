@@ -19,7 +19,7 @@ from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.repair import Remedy
-from fleetwatch.reports.coverage import Coverage
+from fleetwatch.reports.coverage import Coverage, read_coverage
 from fleetwatch.reports.interruptions import WENT_OFF, Interruption, from_events, with_causes
 from fleetwatch.reports.times import seconds_of
 from fleetwatch.store.queries import EventFilter
@@ -157,7 +157,7 @@ async def timelines(
 ) -> list[Timeline]:
     """The timelines of the machines that the fleet had in that range, sorted by name."""
     until = at.wall if until is None else min(until, at.wall)
-    coverage = Coverage(fleet, await store.history.observed_periods(fleet.name), at.wall)
+    coverage = await read_coverage(fleet, store, at.wall)
     records = await store.history.fleet_records(fleet.name, machine_ids)
     ids = [record.machine.id for record in records]
     earlier = EventFilter(until=since, machine_ids=ids, kinds=_KINDS)
@@ -392,7 +392,9 @@ def _replay(
 
     def found_off(moment: float) -> None:
         if replay.state not in (None, *_OFF_STATES) and moment >= replay.changes[-1].at:
-            replay.switch(TimelineState.OFF, "it went off while nobody watched", billed=False)
+            replay.switch(
+                TimelineState.OFF, "it went off while fleetwatch was not watching", billed=False
+            )
             replay.mark(moment)
 
     for event in events:

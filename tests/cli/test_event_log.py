@@ -1,5 +1,6 @@
 """The event log keeps every event once, through a full disk, logrotate and pruning."""
 
+import fcntl
 import json
 import resource
 import shutil
@@ -97,3 +98,16 @@ async def test_an_unwritable_event_log_does_not_stop_a_repair(lab, fleetwatch):
     (fleetwatch.state / "events.jsonl").rmdir()
     assert (await fleetwatch("sweep")).code == 0
     assert fleetwatch.events[-1]["event"] == "repair.succeeded"
+
+
+async def test_a_locked_event_log_does_not_fail_a_command_that_worked(lab, fleetwatch):
+    await lab.add("a")
+    fleetwatch.configure(lab.config())
+    await fleetwatch("sweep")
+    with (fleetwatch.state / "events.jsonl").open("a") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        result = await fleetwatch("down", "a", "--json")
+    assert (result.code, json.loads(result.out)["exit_code"]) == (0, 0)
+    assert "another process keeps it locked" in result.err
+    await fleetwatch("sweep")
+    assert fleetwatch.events[-1]["event"] == "order.done"

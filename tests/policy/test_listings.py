@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fleetwatch.model.cloud_calls import ErrorKind
-from fleetwatch.model.fleet_record import FleetRecord, ObservedPeriod
+from fleetwatch.model.fleet_record import FleetRecord, ObservedPeriod, Watcher
 from fleetwatch.model.machine import Power, StopCause, StopRecord
 from fleetwatch.model.machine_record import Parking
 from fleetwatch.model.orders import OrderKind
@@ -210,19 +210,49 @@ def test_which_failed_listings_are_logged(earlier, events):
     assert [event.event for event in logged] == events
 
 
+WATCHED = ObservedPeriod(100, NOW, Watcher.DAEMON)
+
+
 @table(
     "gap, began, stored",
     {
         "the next listing continues it": (MINUTE, 100, []),
-        "a long gap ends it": (HOUR, NOW + HOUR, [ObservedPeriod(100, NOW)]),
-        "so does a clock set back": (-MINUTE, NOW - MINUTE, [ObservedPeriod(100, NOW)]),
+        "a long gap ends it": (HOUR, NOW + HOUR, [WATCHED]),
+        "so does a clock set back": (-MINUTE, NOW - MINUTE, [WATCHED]),
     },
 )
 def test_when_a_period_of_watching_ends(gap, began, stored):
-    state, fleet = FleetRecord(watch=ObservedPeriod(100, NOW)), a_fleet(interval="1m")
-    state, writes = listings.extend_observed_period(state, fleet, NOW + gap, unbroken=True)
+    state, fleet = FleetRecord(watch=WATCHED), a_fleet(interval="1m")
+    state, writes = listings.extend_observed_period(
+        state, fleet, NOW + gap, Watcher.DAEMON, unbroken=True
+    )
     assert state.watch.began == began
     assert [write.value for write in writes] == stored
+
+
+@table(
+    "gap, watcher, periods",
+    {
+        "a quick restart": (70, Watcher.DAEMON, [(100, NOW + 70, "daemon")]),
+        "a command just after": (5, Watcher.COMMAND, [(100, NOW + 5, "daemon")]),
+        "a restart that missed a listing": (
+            100,
+            Watcher.DAEMON,
+            [(100, NOW, "daemon"), (NOW + 100, NOW + 100, "daemon")],
+        ),
+        "a sweep just after": (
+            5,
+            Watcher.SWEEP,
+            [(100, NOW + 5, "daemon"), (NOW + 5, NOW + 5, "sweep")],
+        ),
+    },
+)
+def test_what_another_process_makes_of_a_period(gap, watcher, periods):
+    state, writes = listings.extend_observed_period(
+        FleetRecord(watch=WATCHED), a_fleet(interval="1m"), NOW + gap, watcher, unbroken=False
+    )
+    stored = [*(write.value for write in writes), state.watch]
+    assert stored == [ObservedPeriod(*period) for period in periods]
 
 
 NEW = replace(RUNNING, id="new")

@@ -2,16 +2,42 @@
 
 import pytest
 
-from fleetwatch.model.fleet_record import ObservedPeriod
+from fleetwatch.model.fleet_record import ObservedPeriod, Watcher
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.times import Period
 from tests.support.fake_world import fleet
 
-SWEEPS = [ObservedPeriod(start, start + 10) for start in (0, 600, 1200)]
+
+def runs(*watchers):
+    """Runs of 10 s, 10 minutes apart."""
+    return [ObservedPeriod(600 * n, 600 * n + 10, watcher) for n, watcher in enumerate(watchers)]
 
 
-def test_the_time_between_sweeps_is_estimated_but_clears_no_machine():
-    coverage = Coverage(fleet(), SWEEPS, now=1210)
+@pytest.mark.parametrize(
+    ("watchers", "unwatched"),
+    [
+        ((Watcher.DAEMON, Watcher.DAEMON), [(10, 600)]),
+        ((Watcher.COMMAND, Watcher.COMMAND), [(10, 600)]),
+        ((Watcher.SWEEP, Watcher.DAEMON, Watcher.SWEEP), [(10, 600), (610, 1200)]),
+        ((None, Watcher.DAEMON), [(10, 600)]),
+        ((None, Watcher.SWEEP), []),
+    ],
+)
+def test_only_the_time_from_one_sweep_to_the_next_is_estimated(watchers, unwatched):
+    periods = runs(*watchers)
+    pieces = Coverage(fleet(), periods, periods[-1].ended).split(0, periods[-1].ended)
+    assert [(start, end) for start, end, is_known in pieces if not is_known] == unwatched
+
+
+def test_a_command_does_not_break_a_schedule_of_sweeps():
+    first, *rest = runs(*[Watcher.SWEEP] * 3)
+    coverage = Coverage(fleet(), [first, ObservedPeriod(200, 205, Watcher.COMMAND), *rest], 1500)
+    assert list(coverage.split(0, 1500)) == [(0, 1500, True)]
+
+
+@pytest.mark.parametrize("watcher", [Watcher.SWEEP, pytest.param(None, id="an early release's")])
+def test_the_time_between_sweeps_is_estimated_but_clears_no_machine(watcher):
+    coverage = Coverage(fleet(), runs(watcher, watcher, watcher), now=1210)
     assert list(coverage.split(0, 1210)) == [(0, 1210, True)]
     assert coverage.is_sampled(0, 1210)
     assert coverage.gaps(0, 1210) == [Period(10, 600), Period(610, 1200)]

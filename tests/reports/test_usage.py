@@ -251,9 +251,26 @@ async def test_nothing_is_claimed_of_a_stopped_daemon_or_of_logs_that_are_not_re
     await sleep(2 * MINUTE)
     async with world.running_engine():
         await sleep(10 * MINUTE)
-    await sleep(12 * MINUTE)
+    await sleep(10 * MINUTE)
     assert (await reported(world))["vm0"]["unwatched_hours"] == pytest.approx(0.2, abs=A_LOOK)
     for logs in ([], ["/var/log/job.log"]):
         said = usage_html(await gathered(world, **{"logs": logs} if logs else {}))
         assert ("counted from logs" in said) == (bool(logs))
         assert ("No failed jobs are counted" in said) == (not logs)
+
+
+@in_fake_world
+async def test_a_daemon_that_ran_briefly_is_not_taken_for_a_sweep(world):
+    vm = world.add()
+    async with world.running_engine(mode="observe"):
+        await sleep(61)
+    vm.gpu = BAD
+    await sleep(45)
+    assert (await reported(world))["vm0"]["unwatched_hours"] * HOUR == pytest.approx(46, abs=1)
+    await sleep(45)
+    async with world.running_engine(mode="observe"):
+        await sleep(60)
+        usage = await gathered(world)
+    spent = usage.figures.seconds
+    assert [spent["up"], spent["unwatched"], spent["faulty"]] == pytest.approx([60, 91, 60], abs=2)
+    assert "sweep" not in text.usage_text(usage, in_full=False)

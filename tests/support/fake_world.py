@@ -15,6 +15,7 @@ from fleetwatch.engine.dependencies import Dependencies
 from fleetwatch.engine.engine import Engine
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
 from fleetwatch.model.cloud_events import Actor, CloudEvent, CloudEventKind
+from fleetwatch.model.fleet_record import Watcher
 from fleetwatch.model.health import EccCounts, Gpu, ProbeResult, Symptom
 from fleetwatch.model.hooks import Hook, hook_result
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Machine, Power, StopCause, StopRecord
@@ -168,10 +169,10 @@ class FakeWorld:
         return next(reversed(self.vms.values()))
 
     @asynccontextmanager
-    async def running_engine(self, *fleets, settle=True, **keys):
+    async def running_engine(self, *fleets, settle=True, watcher=Watcher.DAEMON, **keys):
         """Run the real engine for as long as the context lasts. `keys` are the fleet's."""
         parts = (self.store, lambda _: self, self, self, self.clock, Random(0), "me")
-        deps = Dependencies(*parts, self.events.extend, tripwire=self.tripwire)
+        deps = Dependencies(*parts, self.events.extend, tripwire=self.tripwire, watcher=watcher)
         async with Engine(fleets or [fleet(**keys)], deps, wait_for_leases=True) as engine:
             if settle:
                 await engine.settled(follow_through=False)
@@ -179,7 +180,7 @@ class FakeWorld:
 
     async def sweep(self, *fleets, wait=True, **keys):
         """Run the engine until it has settled, as `fleetwatch sweep` does."""
-        async with self.running_engine(*fleets, **keys) as engine:
+        async with self.running_engine(*fleets, watcher=Watcher.SWEEP, **keys) as engine:
             async with asyncio.timeout(HOUR):
                 await engine.settled(follow_through=wait)
             return await engine.outcome()

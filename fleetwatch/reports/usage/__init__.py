@@ -16,7 +16,7 @@ from fleetwatch.model.jobs import EndCause, JobEvent
 from fleetwatch.model.machine_record import JOB_FAILURES, JobFailures
 from fleetwatch.model.moment import Moment
 from fleetwatch.policy.faults import find_offenders
-from fleetwatch.reports.coverage import Coverage
+from fleetwatch.reports.coverage import read_coverage
 from fleetwatch.reports.timeline import (
     Downtime,
     DowntimeKind,
@@ -202,7 +202,7 @@ async def _fleet_usage(
         EventFilter(since, until, [fleet.name], kinds=[JobEvent.ENDED, "task.failed"])
     )
     causes = [event.get("code") for event in endings if event["event"] == JobEvent.ENDED]
-    coverage = Coverage(fleet, await store.history.observed_periods(fleet.name), at.wall)
+    coverage = await read_coverage(fleet, store, at.wall)
     cards = (card for machine in machines for card in _bad_cards(machine.timeline))
     faults = await read_faults(fleet.name, store, at)
     return FleetUsage(

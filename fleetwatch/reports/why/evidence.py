@@ -21,7 +21,7 @@ from fleetwatch.model.jobs import JOBS
 from fleetwatch.model.machine import Machine
 from fleetwatch.policy.causes import CLOUD_EVENT_SLACK
 from fleetwatch.policy.cloud_tasks import CLOUD_TASKS
-from fleetwatch.reports.coverage import Coverage
+from fleetwatch.reports.coverage import Coverage, read_coverage
 from fleetwatch.reports.interruptions import (
     CONDITIONAL_KINDS,
     CONDITIONS,
@@ -103,8 +103,8 @@ class Sources:
 
     async def coverage(self, fleet: Fleet) -> Coverage:
         """Cut to `keep_history`: an observed period may be older than the events that are kept."""
-        observed_periods = await self.store.history.observed_periods(fleet.name)
-        return Coverage(fleet, observed_periods, self.now).after(self.now - self.keep_history)
+        coverage = await read_coverage(fleet, self.store, self.now)
+        return coverage.after(self.now - self.keep_history)
 
     async def first_seen(self, machine_ids: Collection[str]) -> list[float]:
         """When each of these machines was first seen, leaving out those never seen."""
