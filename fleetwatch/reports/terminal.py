@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
-from rich.text import Text
+from rich.text import Span, Text
 
 from fleetwatch.model.health import Finding, Urgency, Verdict, worst_verdict
 from fleetwatch.model.hostfile import natural_key
@@ -84,28 +84,35 @@ def columns(
 ) -> Iterator[Text]:
     """Lay out a table. The last column is a note, which wraps unless `wrap` is False."""
     cells = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
-    widths = [max(cell_len(row[at][0]) for row in cells) for at in range(len(cells[0]) - 1)]
+    widths = [max(_width(row[at][0]) for row in cells) for at in range(len(cells[0]) - 1)]
     taken = sum(widths) + 2 * len(widths)
     room = _terminal_width() if wrap else None
     for number, (*fixed, (note, note_style)) in enumerate(cells):
         is_heading = heading and number == 0
-        line = Text(style="bold" if is_heading else "")
-        for at, ((text, style), size) in enumerate(zip(fixed, widths, strict=True)):
-            padding = " " * (size - cell_len(text))
-            line.append(padding if at in right else "").append(text, style)
-            line.append("  " if at in right else f"{padding}  ")
         below: list[str] = []
-        if room is None or cell_len(note) <= room - taken:
-            line.append(note, note_style)
-        elif room - taken >= _NARROWEST_NOTE:
-            first, *rest = _wrap(note, room - taken)
-            line.append(first, note_style)
-            below = [" " * taken + part for part in rest]
-        elif not is_heading:
-            below = [_INDENT + part for part in _wrap(note, room - len(_INDENT))]
-        line.rstrip()
-        yield line
+        if room is not None and _width(note) > room - taken:
+            if room - taken >= _NARROWEST_NOTE:
+                note, *rest = _wrap(note, room - taken)
+                below = [" " * taken + part for part in rest]
+            else:
+                rest = [] if is_heading else _wrap(note, room - len(_INDENT))
+                note, below = "", [_INDENT + part for part in rest]
+        # One Text for the row: appending each cell to it would be most of a long table's cost.
+        line, spans = "", []
+        sized = zip([*fixed, (note, note_style)], [*widths, 0], strict=True)
+        for at, ((text, style), size) in enumerate(sized):
+            padding = " " * (size - _width(text))
+            before, after = (padding, "") if at in right else ("", padding)
+            if style and text:
+                start = len(line) + len(before)
+                spans.append(Span(start, start + len(text), style))
+            line += f"{before}{text}{after}  "
+        yield Text(line.rstrip(), "bold" if is_heading else "", spans=spans)
         yield from (Text(part, note_style) for part in below)
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
 
 
 def _wrap(text: str, room: int) -> list[str]:

@@ -12,7 +12,8 @@ _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 def plain(text: str, limit: int = 400) -> str:
     """Make text from a guest or a cloud into one short line, with no control characters."""
     line = " ".join(text[: limit * 4].split())
-    line = "".join("?" if unicodedata.category(char)[0] == "C" else char for char in line)
+    if not line.isprintable():
+        line = "".join("?" if unicodedata.category(char)[0] == "C" else char for char in line)
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
