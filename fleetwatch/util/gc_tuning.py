@@ -1,33 +1,48 @@
-"""Run Python's full garbage collection only when memory use has grown.
+"""Decide when Python's full garbage collection runs.
 
 A full collection pauses the process for over a second at 10,000 machines. By default Python runs
 one whenever enough objects have survived for a while, as every probe's timers do, even if they have
-all been freed since.
+all been freed since. Yet only a full collection frees an SSH connection that has ended, with its
+buffers and ciphers, or the engine from before a reload.
 """
 
 import asyncio
 import gc
 import sys
 
-_YOUNG, _NEVER = 2000, 1 << 30
-_GROWTH = 1.2
+from fleetwatch.util.aio import monotonic
+
+_YOUNG, _MIDDLE, _NEVER = 20_000, 3, 1 << 30  # most of a probe's objects are gone by then
 _CHECK_EVERY = 60
+_LONGEST_START = 600
+# A pause grows with the heap, and so does the rest after it: about 3 minutes for a small fleet.
+_BLOCKS_PER_SECOND_OF_REST = 5000
+_URGENT_GROWTH = 1.2  # which cuts the rest short
 
 
 class GcTuner:
     """Takes over full collections, for as long as the event loop runs."""
 
     def __init__(self) -> None:
-        gc.set_threshold(_YOUNG, 10, _NEVER)
-        self.accept_size()
-        self._collect_if_grown()
+        gc.set_threshold(_YOUNG, _MIDDLE, _NEVER)
+        self._baseline, self._rest_until = 0, 0.0
+        # Until `accept_size`, the process is starting up, and what it allocates is not garbage.
+        self._timer = asyncio.get_running_loop().call_later(_LONGEST_START, self._collect_if_grown)
 
     def accept_size(self) -> None:
         """Treat the memory now allocated as in use, and measure growth from here."""
         self._baseline = sys.getallocatedblocks()
+        self._rest_until = monotonic() + self._baseline / _BLOCKS_PER_SECOND_OF_REST
+        self._check_later()
 
     def _collect_if_grown(self) -> None:
-        if sys.getallocatedblocks() > self._baseline * _GROWTH:
+        allowed = 1 if monotonic() >= self._rest_until else _URGENT_GROWTH
+        if sys.getallocatedblocks() > self._baseline * allowed:
             gc.collect()
             self.accept_size()
-        asyncio.get_running_loop().call_later(_CHECK_EVERY, self._collect_if_grown)
+        else:
+            self._check_later()
+
+    def _check_later(self) -> None:
+        self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(_CHECK_EVERY, self._collect_if_grown)
