@@ -1,6 +1,10 @@
 """The real daemon on ever larger fleets, at the default interval of 30 s. Needs Linux.
 
-python -m benchmarks.scale [--sizes 100 1000 ...] [--cloud ec2] [--cycles 1] [--evict 3000]
+python -m benchmarks.scale [--sizes 100 1000 ...] [--cloud ec2] [--cycles 1] [--no-faults]
+                           [--evict 3000 | --stop 3000] [--watch 120]
+
+Only EC2 can start an instance that it has evicted. So to time fleetwatch's own starts there,
+--stop has a person stop the machines, in a fleet with restart = "always".
 
 The daemon has its own process, and this one holds the cloud and the guests (see light_lab.py).
 Lag is how late a timer fires that is due every 20 ms; a long stall counts for each tick in it.
@@ -24,6 +28,8 @@ from fleetwatch.lab import Timings
 
 SIZES = (100, 1000, 10_000)
 INTERVAL, PAGE, FAULTS, TIMEOUT = 30, 1000, 10, 900
+STARTS = ("start", "StartInstances")
+STARTS_A_SECOND = {"azure": 500 / 60 / 2, "ec2": 2 / 2}  # half of what the cloud refills
 COLUMNS = (
     *("machines", "first round, s", "its CPU, s", "its lag p99 / max, ms", "CPU, % of a core"),
     *("RSS (peak), MB", "lag p50 / p99 / max, ms", "probes a cycle", "KB written a cycle"),
@@ -152,23 +158,39 @@ async def faults(rig):
     )
 
 
-async def eviction(rig, gauges, number):
-    chosen = list(rig.lab.vms.values())[-number:]
+async def outage(rig, gauges, options):
+    """Turn many machines off at once, and watch until they are back or the time is up."""
+    lab, number = rig.lab, options.evict or options.stop
+    turn_off, verb = (lab.evict, "evicted") if options.evict else (lab.stop, "stopped")
+    chosen = set(list(lab.vms.values())[-number:])
     await gauges.lags()
-    began, cpu, calls = time.monotonic(), gauges.cpu, len(rig.lab.calls)
-    await asyncio.gather(*(rig.lab.evict(vm.name) for vm in chosen))
-    ours = set(chosen)
-    await until(
-        rig,
-        lambda: all(
-            guest.vm.healthy and guest.tripwires for guest in rig.lab.guests if guest.vm in ours
-        ),
-        0.5,
-    )
+    began, cpu, known = time.time(), gauges.cpu, len(lab.calls)
+    await asyncio.gather(*(turn_off(vm.name) for vm in chosen))
+
+    def back():
+        guests = (guest for guest in lab.guests if guest.booted_at > began)
+        return sum(guest.vm in chosen and bool(guest.tripwires) for guest in guests)
+
+    await until(rig, lambda: back() == number or time.time() > began + options.watch, 0.5)
+    took, calls = time.time() - began, lab.calls[known:]
     return (
-        f"{number:,} evicted at once were watched again after {time.monotonic() - began:.0f} s, "
-        f"{gauges.cpu - cpu:.0f} s of CPU and {len(rig.lab.calls) - calls:,} cloud calls; "
-        f"lag p99 / max {await gauges.lags(0.99, 1)} ms, peak RSS {gauges.memory[1]:,.0f} MB."
+        f"Of {number:,} {verb} at once, {back():,} were watched again after {took:.0f} s. "
+        f"That took {100 * (gauges.cpu - cpu) / took:.0f}% of a core and {len(calls):,} cloud "
+        f"calls, of which the cloud throttled {sum(call.throttled for call in calls):,}; "
+        f"lag p99 / max {await gauges.lags(0.99, 1)} ms, peak RSS {gauges.memory[1]:,.0f} MB. "
+        + _pace_of_starts(calls, began, options.cloud)
+    )
+
+
+def _pace_of_starts(calls, began, cloud):
+    starts = [call.at for call in calls if call.name in STARTS and not call.throttled]
+    if len(starts) < 4:
+        return f"fleetwatch made {len(starts)} starts."
+    later = starts[len(starts) // 2 :]  # the earlier ones include the rate limit's burst
+    return (
+        f"fleetwatch made {len(starts):,} starts, the first after {starts[0] - began:.0f} s, and "
+        f"the later half at {(len(later) - 1) / (later[-1] - later[0]):.2f} a second; "
+        f"its share of the rate limit is {STARTS_A_SECOND[cloud]:.2f}."
     )
 
 
@@ -180,12 +202,15 @@ async def step(size, options):
         for number in range(size):
             await rig.lab.add(f"gpu-{number:05}", options.cloud)
             await asyncio.sleep(0)
-        rig.config.write_text(rig.lab.config(interval=f"{INTERVAL}s"))
+        restart = "always" if options.stop else None
+        rig.config.write_text(rig.lab.config(interval=f"{INTERVAL}s", restart=restart))
         began = time.monotonic()
         await rig.start(("-c", TIMING_LAG))
         gauges, remarks = Gauges(rig), []
         first = await first_round(rig, gauges, began)
-        sizes, steady = await quiet_cycles(rig, gauges, options.cycles)
+        sizes, steady = [], ("", "{:,.0f} ({:,.0f})".format(*gauges.memory), "", "", "", "")
+        if options.cycles:
+            sizes, steady = await quiet_cycles(rig, gauges, options.cycles)
         row(f"{size:,}", *first, *steady)
         problems = [f"a quiet fleet got a {call.name} call" for call in rig.lab.actions[:1]]
         if f"{size} healthy" not in rig.out.read_text().replace(",", ""):
@@ -194,7 +219,8 @@ async def step(size, options):
             remarks.append(f"RSS after each cycle, MB: {', '.join(f'{n:.1f}' for n in sizes)}.")
         if size == max(options.sizes):
             remarks += [await faults(rig)] if options.faults else []
-            remarks += [await eviction(rig, gauges, options.evict)] if options.evict else []
+            if options.evict or options.stop:
+                remarks.append(await outage(rig, gauges, options))
         if code := await rig.end(signal.SIGTERM):
             problems.append(f"the daemon ended with status {code}")
         return [
@@ -210,9 +236,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
     parser.add_argument("--cloud", choices=CLOUDS, default="azure")
-    parser.add_argument("--cycles", type=int, default=1, help="quiet ones, at each size")
+    parser.add_argument("--cycles", type=int, default=1, help="quiet ones, at each size; may be 0")
     parser.add_argument("--no-faults", dest="faults", action="store_false")
-    parser.add_argument("--evict", type=int, default=0, help="this many, of the largest fleet")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--evict", type=int, default=0, help="this many, of the largest fleet")
+    how.add_argument("--stop", type=int, default=0, help="likewise")
+    parser.add_argument("--watch", type=float, default=120, help="at most, in seconds, after that")
     options = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

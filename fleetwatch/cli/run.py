@@ -1,6 +1,7 @@
 """`fleetwatch run`."""
 
 import signal
+import sys
 
 from fleetwatch.cli.options import ConfigFile
 from fleetwatch.model.exit_code import ExitCode
@@ -14,6 +15,8 @@ def run(config: ConfigFile = None) -> None:
     Example: fleetwatch run --config /etc/fleetwatch/config.toml
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a config to reload
+    # While a thread parses a listing, the event loop waits this long after each socket call.
+    sys.setswitchinterval(0.0005)
 
     import asyncio
 

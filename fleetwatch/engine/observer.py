@@ -30,6 +30,7 @@ from fleetwatch.util.backoff import backoff
 
 _EAGER_INTERVAL = 1.0
 _FRESH_SECONDS = 5  # the age past which evidence is gathered again before a call
+_LONG_BACKLOG = 250  # machines that wait for their first probe
 _BAD_CARDS_CACHED_FOR = 6 * 3600
 
 _TRIPWIRE_FIRST_PAUSE, _TRIPWIRE_LONGEST_PAUSE = 1.0, 15 * 60
@@ -95,8 +96,13 @@ class MachineObserver:
             await self.read_cloud()
         elif not is_under_way and monotonic() >= self._no_read_before:
             self.cloud_failure = None  # if it matters, `renew_evidence` will hit it again
-        if self.record.findings is None or self._until_probe() <= 0 or self._is_probe_outdated:
+        if self.record.findings is None or self._is_probe_outdated:
             await self._probe_guest()
+        elif self._until_probe() <= 0:
+            if self._gives_way_to_first_round:
+                self._probe_began = monotonic()
+            else:
+                await self._probe_guest()
 
     async def renew_evidence(self) -> None:
         """Before an action: repeat the probe and the read, unless they are recent."""
@@ -240,6 +246,17 @@ class MachineObserver:
             self._bad_cards = await self._deps.store.bad_cards(identities, since)
             self._bad_cards_key = key
         return self._bad_cards
+
+    @property
+    def _gives_way_to_first_round(self) -> bool:
+        """Whether to skip a routine probe, because many machines still wait for their first.
+
+        In a large fleet, those already reached would otherwise take ever more of the core.
+        """
+        fleet_state, record = self._fleet_state, self.record
+        is_routine = self._probe_began > -math.inf and record.is_fit and not record.repair
+        is_behind = len(fleet_state.peers.unobserved) > _LONG_BACKLOG
+        return is_routine and is_behind and fleet_state.first_round_at is None
 
     @property
     def _is_probe_outdated(self) -> bool:

@@ -21,6 +21,7 @@ from fleetwatch.engine import fence
 from fleetwatch.engine.dependencies import Dependencies
 from fleetwatch.engine.fleet_state import FleetState
 from fleetwatch.engine.observer import MachineObserver, TripwireMonitor, can_probe
+from fleetwatch.engine.start_queue import StartQueue
 from fleetwatch.engine.supervisor import TaskSupervisor
 from fleetwatch.model.events import Change
 from fleetwatch.model.health import Urgency
@@ -36,11 +37,12 @@ from fleetwatch.policy.disruption_budget import (
     REPAIRING_URGENT,
 )
 from fleetwatch.policy.repair_conditions import CallAnswer, is_stop_an_eviction, is_stop_forced
-from fleetwatch.util.aio import collect_yielding, wait_for_event
+from fleetwatch.util.aio import Throttle, collect_yielding, wait_for_event
 
 _SHORTEST_PAUSE = 0.01
 _CALL_GRACE = 2.0  # at shutdown, for calls in flight
-_PASSES_AT_ONCE = 64
+_PASSES_AT_ONCE = 8
+_STARTS_AT_ONCE = 20  # EC2 takes one a second, and a call waits at most 25 s for its turn
 _BETWEEN_PEER_ROUNDS = 1.0
 _DROP_READS_AT_ONCE = 8  # direct reads of machines whose connections have dropped
 _BUDGET_CATEGORIES = (OUT_OF_WORK, REPAIRING, REPAIRING_URGENT, AWAITING_CAPACITY)
@@ -56,6 +58,7 @@ class MachineReconciler:
         cloud: fence.FencedCloud,
         deps: Dependencies,
         supervisor: TaskSupervisor,
+        starts: StartQueue,
     ) -> None:
         self.id = machine_id
         self.observer = MachineObserver(machine_id, fleet_state, cloud, deps)
@@ -66,6 +69,7 @@ class MachineReconciler:
         self._cloud = cloud
         self._deps = deps
         self._supervisor = supervisor
+        self._starts = starts
         self._woken = asyncio.Event()
         self._refresh_waiters: list[asyncio.Future[bool]] = []
         self._refresh_needs_read = False
@@ -80,7 +84,7 @@ class MachineReconciler:
         return self._supervisor.is_failing(self.id)
 
     async def run(
-        self, throttle: "_Throttle", after_pass: Callable[["MachineReconciler"], None]
+        self, throttle: Throttle, after_pass: Callable[["MachineReconciler"], None]
     ) -> None:
         """Make pass after pass, until the machine leaves the fleet."""
         with self._supervisor.contained(self.id):
@@ -92,6 +96,8 @@ class MachineReconciler:
                 await self._observe()
                 await self._decide_and_act()
             self.has_work = self._woken.is_set()
+            if self.is_failing or not self.has_work:  # after `restart_if`, the start keeps its turn
+                self._starts.end_turn(self.id)
             after_pass(self)
             if not self.record.departed:
                 await wait_for_event(self._woken, self._until_next_pass())
@@ -129,6 +135,7 @@ class MachineReconciler:
             was_read = not self.observer.needs_read
         finally:
             self.has_observed.set()
+            self._fleet_state.peers.unobserved.discard(self.id)
             _resolve(waiters, was_read)
 
     async def _decide_and_act(self) -> None:
@@ -136,6 +143,11 @@ class MachineReconciler:
         if before.departed:
             return
         preview = self._preview()
+        is_for_start = preview.call is Action.START or preview.hook is Hook.RESTART_IF
+        if not is_for_start or preview.record.owed_start:  # a start that we owe never waits
+            self._starts.leave(self.id)
+        elif not self._starts.take_turn(self.id, self.wake):
+            return
         if preview.call or preview.hook or _stage(preview.record) != _stage(before):
             self.has_work = True
             await self.observer.renew_evidence()
@@ -252,7 +264,8 @@ class ReconcilerPool:
         self._budget_when_full: object = None
         self._awaiting_peers: set[str] = set()  # machines that wait for their peers' probes
         self._peer_rounds: asyncio.Task[None] | None = None
-        self._throttle = _Throttle(_PASSES_AT_ONCE)
+        self._throttle = Throttle(_PASSES_AT_ONCE)
+        self._starts = StartQueue(_STARTS_AT_ONCE)
         self._drop_reads = asyncio.Semaphore(_DROP_READS_AT_ONCE)
 
     @property
@@ -278,9 +291,10 @@ class ReconcilerPool:
         if machine_id in self.reconcilers:
             return self.reconcilers[machine_id]
         reconciler = MachineReconciler(
-            machine_id, self._fleet_state, self._cloud, self._deps, self._supervisor
+            machine_id, self._fleet_state, self._cloud, self._deps, self._supervisor, self._starts
         )
         self.reconcilers[machine_id] = reconciler
+        self._fleet_state.peers.unobserved.add(machine_id)
         self._spawn(partial(self._run, reconciler))
         return reconciler
 
@@ -330,6 +344,8 @@ class ReconcilerPool:
         reconciler.has_observed.set()
         del self.reconcilers[reconciler.id]
         self._queued.discard(reconciler.id)
+        self._starts.leave(reconciler.id)
+        self._fleet_state.peers.unobserved.discard(reconciler.id)
         self._fleet_state.forget(reconciler.id)
         self._on_progress()
 
@@ -429,21 +445,6 @@ class ReconcilerPool:
         first_seen = max(self._fleet_state.first_round_at or 0, wait.since) if wait else 0
         was_idle = wait and (wait.idle_since or math.inf) <= first_seen
         return bool(was_idle and idle.awaits_second_probe(record)) or status.awaits_smi(record)
-
-
-class _Throttle:
-    """Lets at most `at_once` tasks through in each iteration of the event loop.
-
-    Thousands woken together would stall the loop, and the resulting timeouts would look like faults
-    of the machines.
-    """
-
-    def __init__(self, at_once: int) -> None:
-        self._places = asyncio.Semaphore(at_once)
-
-    async def enter(self) -> None:
-        await self._places.acquire()
-        asyncio.get_running_loop().call_soon(self._places.release)
 
 
 def _stage(record: MachineRecord) -> object:

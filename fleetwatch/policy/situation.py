@@ -21,6 +21,7 @@ class Peers:
     has_unfinished_job: bool = False  # one that runs, or waits to
     are_jobs_known: bool = True  # False until the machines have been searched for running jobs
     was_slurm_asked: bool = True  # False until this process has tried to read Slurm's nodes
+    unobserved: set[str] = field(default_factory=set)  # ids of those that await a first look
     probed_at: float = 0  # when the latest finished round of probes began
     answered_at: float = 0  # when any machine last answered a probe
     watched_since: float = 0  # when this process began to watch the fleet

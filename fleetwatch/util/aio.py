@@ -95,6 +95,21 @@ async def background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
         raise errors[0]
 
 
+class Throttle:
+    """Lets at most `at_once` tasks through in each iteration of the event loop.
+
+    Thousands woken together would stall the loop, and the resulting timeouts would look like faults
+    of the machines.
+    """
+
+    def __init__(self, at_once: int) -> None:
+        self._places = asyncio.Semaphore(at_once)
+
+    async def enter(self) -> None:
+        await self._places.acquire()
+        asyncio.get_running_loop().call_soon(self._places.release)
+
+
 class DaemonThreads:
     """At most `size` calls at once, each on a daemon thread.
 

@@ -1,0 +1,87 @@
+"""When there is more to do than the core or the cloud allows, the most useful work goes first."""
+
+import asyncio
+from asyncio import sleep
+from collections import Counter
+
+from fleetwatch.model.machine import Action, Power
+from fleetwatch.model.orders import OrderKind
+from tests.support.fake_world import MINUTE, FakeWorld, in_world, now
+
+
+class CrowdedWorld(FakeWorld):
+    """It takes one start a second, and five first logins."""
+
+    def __init__(self):
+        super().__init__()
+        self.probes = Counter()
+        self.longest_wait = 0  # of a start, for the rate limit
+        self._logins, self._starts = asyncio.Lock(), asyncio.Lock()
+
+    async def probe(self, record, fleet):
+        if record.machine.name not in self.probes:
+            async with self._logins:
+                await sleep(0.2)
+        self.probes[record.machine.name] += 1
+        return await super().probe(record, fleet)
+
+    async def before_effect(self, call, machine):
+        if call is Action.START:
+            began = now()
+            async with self._starts:
+                await sleep(1)
+            self.longest_wait = max(self.longest_wait, now() - began)
+
+
+async def evict_many(world, names):
+    world.record_lag = 0
+    for name in names:
+        world.evict(name)
+    while not world.called(Action.START):
+        await sleep(0.5)
+
+
+@in_world(CrowdedWorld)
+async def test_routine_probes_wait_while_many_machines_have_not_had_their_first(world):
+    world.add(350)
+    async with world.running_engine(settle=False, interval="5s"):
+        await sleep(18)
+        assert len(world.probes) > 80
+        assert max(world.probes.values()) == 1
+        await sleep(10)
+        assert world.probes["vm0"] > 1
+
+
+@in_world(CrowdedWorld)
+async def test_many_starts_go_as_fast_as_the_cloud_takes_them_on_recent_evidence(world):
+    world.add(80)
+    async with world.running_engine():
+        await evict_many(world, world.vms)
+        await sleep(82)
+    assert sorted(world.called(Action.START)) == sorted(world.vms)
+    assert world.longest_wait < 25
+
+
+@in_world(CrowdedWorld)
+async def test_a_start_that_we_owe_does_not_queue_behind_evicted_machines(world):
+    world.add(121)
+    world.stop_takes = 5
+    async with world.running_engine():
+        await evict_many(world, list(world.vms)[1:])
+        await world.order(OrderKind.MOVE, "vm0")
+        await sleep(MINUTE)
+        assert "vm0" in world.called(Action.START)
+        assert len(world.called(Action.START)) < 70
+
+
+@in_world(CrowdedWorld)
+async def test_machines_that_no_longer_need_their_turn_pass_it_on(world):
+    world.add(80)
+    async with world.running_engine():
+        await evict_many(world, world.vms)
+        for number in range(25, 50):
+            world.delete(f"vm{number}")
+        for number in range(50, 75):
+            world.switch_on(f"vm{number}")
+        await sleep(2 * MINUTE)
+    assert {vm.power for vm in world.vms.values()} == {Power.RUNNING}
