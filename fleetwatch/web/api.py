@@ -21,18 +21,17 @@ from fleetwatch.reports.timeline import timelines
 from fleetwatch.store.database import StoreError
 from fleetwatch.store.queries import EventFilter
 from fleetwatch.util.text import plain
+from fleetwatch.web.hardware import gpus_json
+from fleetwatch.web.history import MOST_EVENTS, history_json
 from fleetwatch.web.liveness import Liveness
 from fleetwatch.web.replies import HttpError
 from fleetwatch.web.view import MachineRow, StoreView, ViewCache, worker_aliases, worker_spellings
 
-_MOST_EVENTS = 100
 _MOST_TIMELINES = 50
 _LONGEST_TIMELINE = 31 * 86400
 
 _WORKER_TIMEOUT = 2.0
 _MOST_CANDIDATES = 20
-_STALE = "its fleet has not been listed lately, or fleetwatch cannot watch it"
-_CATCHING_UP = "watching has only just resumed, and its last probe may be from before"
 
 
 class JsonApi:
@@ -57,13 +56,16 @@ class JsonApi:
         return (await self._views.view()).index.document.reply(request)
 
     async def machine(self, request: web.Request) -> web.Response:
-        machine_id = request.match_info["id"]
-        row = _row(await self._views.view(), machine_id)
-        entries = await self._views.store.history.events(
-            EventFilter(machine_ids=[machine_id]), last=_MOST_EVENTS
-        )
-        events = [entry | {"sentence": sentence(entry)} for entry in entries]
-        return web.json_response(json.loads(row.json) | {"events": events})
+        row = _row(await self._views.view(), request.match_info["id"])
+        record, queries = row.record, self._views.store.history
+        own = EventFilter(machine_ids=[record.machine.id])
+        entries = await queries.events(own, last=MOST_EVENTS)
+        details = {
+            "gpus": gpus_json(record),
+            "events": [entry | {"sentence": sentence(entry)} for entry in entries],
+            "history": await history_json(record, entries, queries, self._views.now()),
+        }
+        return web.json_response(json.loads(row.json) | details)
 
     async def timeline(self, request: web.Request) -> web.Response:
         ids, length = _timeline_query(request)
@@ -107,12 +109,15 @@ def _not_stored(problems: Sequence[Problem], view: StoreView) -> Iterator[Proble
     return (problem for problem in problems if (problem.fleet, problem.message) not in shown)
 
 
-def _row(view: StoreView, machine_id: str) -> MachineRow:
-    if machine_id not in view.rows:
-        raise HttpError(
-            404, "unknown", f'No fleet has a machine with the id "{plain(machine_id, 200)}".'
-        )
-    return view.rows[machine_id]
+def _row(view: StoreView, wanted: str) -> MachineRow:
+    """The machine with that id, or else the only one with that name or address."""
+    rows = [view.rows[wanted]] if wanted in view.rows else _candidates(view, wanted, None)
+    quoted = f'"{plain(wanted, 200)}"'
+    if not rows:
+        raise HttpError(404, "unknown", f"No machine has the name, id or address {quoted}.")
+    if len(rows) > 1:
+        raise HttpError(409, "ambiguous", f"{len(rows)} machines match {quoted}. Give an id.")
+    return rows[0]
 
 
 def _timeline_query(request: web.Request) -> tuple[Sequence[str], float]:
@@ -140,7 +145,7 @@ async def _judge_worker(
     if len(rows) > 1:
         return 409, {
             "code": "ambiguous",
-            "reason": f"{len(rows)} machines go by that; give an id, or add ?fleet=NAME",
+            "reason": f"{len(rows)} machines match; give an id, or add ?fleet=NAME",
             "candidates": [_identity(row.record) for row in rows[:_MOST_CANDIDATES]],
         }
     # The cached view only finds the machine. Judge its current record, so a fault counts at once.
@@ -151,14 +156,12 @@ async def _judge_worker(
             return 503, {"code": "stale", "reason": "it may be in a fleet whose listing is stale"}
         return 404, {"code": "unknown", "reason": "no machine has that name, id or address"}
     unfit = readiness.why_unfit(record, readiness.Use.QUEUE)
-    known = {"code": "fit", "reason": "nothing speaks against it"}
+    known = {"code": "fit", "reason": "nothing is known to be wrong with it"}
     if unfit:
         known = {"code": unfit.code, "reason": unfit.reason}
     urgency = record.verdict and record.urgency
     document = {"machine": _identity(record) | {"verdict": record.verdict, "urgency": urgency}}
-    facts = rows[0].facts
-    if facts.stale or (facts.catching_up and not unfit):
-        reason = _STALE if facts.stale else _CATCHING_UP
+    if reason := rows[0].facts.why_not_known(unfit):
         return 503, {"code": "stale", "reason": reason, "last_known": known} | document
     return 423 if unfit else 200, known | document
 

@@ -1,15 +1,32 @@
 """HTTP responses: errors with machine-readable codes, and bodies that are encoded only once."""
 
+import base64
 import gzip
 import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from html import escape
+from http import HTTPStatus
 from typing import Self
 
 from aiohttp import hdrs, web
 
 _JSON = "application/json"
+
+# A visitor who is refused cannot fetch a style sheet either, so an error page carries its own.
+_ERROR_STYLE = (
+    "body{font:1rem/1.5 system-ui,sans-serif;max-width:34rem;margin:4rem auto;padding:1rem}"
+)
+ERROR_STYLE_HASH = base64.b64encode(hashlib.sha256(_ERROR_STYLE.encode()).digest()).decode()
+_ERROR_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>fleetwatch: {title}</title><style>{style}</style>
+<h1>{title}</h1><p>{reason}</p></html>
+"""
+_TITLES = {401: "This page needs a token", 403: "This page is not served under that name"}
 
 
 class HttpError(Exception):
@@ -24,6 +41,14 @@ class HttpError(Exception):
     def reply(self) -> web.Response:
         document = {"code": self.code, "error": str(self)}
         return web.json_response(document, status=self.status, headers=self.headers)
+
+    def page(self) -> web.Response:
+        """The same answer, for a person with a browser."""
+        title = _TITLES.get(self.status) or HTTPStatus(self.status).phrase
+        text = _ERROR_PAGE.format(title=title, style=_ERROR_STYLE, reason=escape(str(self)))
+        return web.Response(
+            text=text, content_type="text/html", status=self.status, headers=self.headers
+        )
 
 
 @dataclass(frozen=True, slots=True)

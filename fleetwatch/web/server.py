@@ -33,7 +33,7 @@ from fleetwatch.util.log import log
 from fleetwatch.web.api import JsonApi
 from fleetwatch.web.liveness import Liveness
 from fleetwatch.web.metrics import Metrics
-from fleetwatch.web.replies import EncodedBody, HttpError
+from fleetwatch.web.replies import ERROR_STYLE_HASH, EncodedBody, HttpError
 from fleetwatch.web.view import ViewCache
 
 _SHUTDOWN_TIMEOUT = 0.25  # seconds for requests in progress to finish
@@ -44,7 +44,8 @@ _BIND_HINTS = {
 
 _SECURITY_HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; img-src 'self'; "
+        f"style-src 'self' 'sha256-{ERROR_STYLE_HASH}'; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
@@ -188,20 +189,19 @@ class _Routes:
             _authorize(request, self.token)
             return await handler(request)
         except HttpError as error:
-            return error.reply()
+            refusal = error
         except StoreError as error:
-            return HttpError(503, "store", str(error)).reply()
+            refusal = HttpError(503, "store", str(error))
         except web.HTTPMethodNotAllowed:
-            return HttpError(405, "read_only", "Use GET.", {"Allow": "GET, HEAD"}).reply()
+            refusal = HttpError(405, "read_only", "Use GET.", {"Allow": "GET, HEAD"})
         except web.HTTPNotFound:
-            return HttpError(
-                404, "no_route", "Try /, /healthz, /metrics or /api/v1/fleets."
-            ).reply()
+            refusal = HttpError(404, "no_route", "Try /, /healthz, /metrics or /api/v1/fleets.")
         except Exception as error:
             if type(error) not in self._bugs:
                 log.exception("a bug kept a request from being answered")
             self._bugs.add(type(error))
-            return HttpError(500, "bug", "fleetwatch has a bug; its log has the details.").reply()
+            refusal = HttpError(500, "bug", "fleetwatch has a bug; its log has the details.")
+        return refusal.page() if _is_from_a_visitor(request) else refusal.reply()
 
     async def _health(self, _: web.Request) -> web.Response:
         if trouble := self._liveness.why_stuck:
@@ -215,6 +215,12 @@ async def _send(file: EncodedBody, request: web.Request) -> web.Response:
     return file.reply(request)
 
 
+def _is_from_a_visitor(request: web.Request) -> bool:
+    """Some HTTP libraries accept HTML by default, so the paths for programs always get JSON."""
+    is_for_programs = request.path.startswith(("/api/", "/healthz", "/metrics"))
+    return "text/html" in request.headers.get(hdrs.ACCEPT, "") and not is_for_programs
+
+
 def _authorize(request: web.Request, token: str | None) -> None:
     """If a token is set, the request must carry it. If not, its Host must be a loopback name."""
     if token is None:
@@ -223,7 +229,9 @@ def _authorize(request: web.Request, token: str | None) -> None:
         raise HttpError(
             401,
             "unauthorized",
-            "Send the token as `Authorization: Bearer`, or as the password of any user name.",
+            "In a browser, reload and log in with any user name, and the token as the password. "
+            "A program sends the header Authorization: Bearer TOKEN. The token is in the "
+            "config's token_file, or in FLEETWATCH_TOKEN.",
             {hdrs.WWW_AUTHENTICATE: 'Basic realm="fleetwatch"'},
         )
 
@@ -235,7 +243,7 @@ def _check_host(header: str) -> None:
         raise HttpError(
             403,
             "wrong_host",
-            "Ask for localhost or 127.0.0.1. To serve under another name, set token_file.",
+            "Use localhost or 127.0.0.1 in the URL. To use another name, set token_file.",
         )
 
 

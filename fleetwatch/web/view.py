@@ -15,6 +15,7 @@ from fleetwatch.model.hostfile import natural_key, private_address
 from fleetwatch.model.machine import Machine, Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
+from fleetwatch.model.orders import Hold
 from fleetwatch.model.repair import Remedy
 from fleetwatch.policy import readiness
 from fleetwatch.policy.guards import has_hold_tag
@@ -33,6 +34,7 @@ from fleetwatch.store.database import StoreError, StoreUnreachable
 from fleetwatch.store.jobs import read_job_statuses
 from fleetwatch.store.store import CachingStore
 from fleetwatch.util.log import log
+from fleetwatch.web.hardware import gpus_json, open_faults_json
 from fleetwatch.web.replies import EncodedBody, compact_json
 
 STATES = (*(verdict.value for verdict in Verdict), "repairing", "evicted", "off")
@@ -48,6 +50,9 @@ _TOTALS = (
     "stopped_for_idleness",
 )
 
+_STALE = "its fleet has not been listed lately, or fleetwatch cannot watch it"
+_CATCHING_UP = "watching has only just resumed, and its last probe may be from before"
+
 STORE_TIMEOUT = 5.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 _PAUSE_PER_WORK = 10  # pause this many times as long as a read took: reads slow the engine
@@ -60,9 +65,15 @@ class MachineFacts:
 
     status: MachineStatus
     stale: bool
-    held: bool = False
+    hold: Hold | None = None  # its own, or else its fleet's
     jobs_in_flight: float | None = None
     catching_up: bool = False
+
+    def why_not_known(self, unfit: readiness.Objection | None) -> str | None:
+        """Why nobody can say whether it is fit for work. `unfit` is what its record says."""
+        if self.stale:
+            return _STALE
+        return _CATCHING_UP if self.catching_up and not unfit else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +148,7 @@ class StoreView:
         document = snapshot_json(StatusSnapshot(self.snapshot.at, bare, ()))
         for fleet in document["fleets"]:
             name = fleet["name"]
+            fleet["catching_up"] = self.fleets[name].is_catching_up
             fleet["states"] = {state: self.states[name][state] for state in STATES}
             fleet["totals"] = {total: self.totals[name][total] for total in _TOTALS}
         kept = {key: document[key] for key in ("at", "stale", "fleets", "problems")}
@@ -257,29 +269,54 @@ def _facts(snapshot: StatusSnapshot) -> Iterator[MachineFacts]:
     for status in snapshot.abandoned:
         yield MachineFacts(status, stale=True)
     for fleet in snapshot.fleets:
-        held, loads = {hold.machine_id for hold in fleet.holds}, jobs_in_flight(fleet)
-        all_held = None in held
+        holds, loads = {hold.machine_id: hold for hold in fleet.holds}, jobs_in_flight(fleet)
         for status in fleet.machines:
             machine = status.record.machine
-            is_held = all_held or machine.id in held or has_hold_tag(machine)
+            hold = holds.get(machine.id) or holds.get(None)
             stale = fleet.is_out_of_date(machine.id)
-            yield MachineFacts(status, stale, is_held, loads.get(machine.id), fleet.is_catching_up)
+            yield MachineFacts(status, stale, hold, loads.get(machine.id), fleet.is_catching_up)
+
+
+def _hold_json(facts: MachineFacts, at: Moment) -> dict[str, Any] | None:
+    if hold := facts.hold:
+        return {
+            "on": "machine" if hold.machine_id else "fleet",
+            "by": hold.by,
+            "reason": hold.reason or None,
+            "until": timestamp(at.to_wall(hold.until)) if hold.until else None,
+        }
+    if has_hold_tag(facts.status.record.machine):
+        return {"on": "tag", "by": None, "reason": None, "until": None}
+    return None
+
+
+def _why_unfit_json(facts: MachineFacts) -> dict[str, str] | None:
+    unfit = readiness.why_unfit(facts.status.record, readiness.Use.QUEUE)
+    if reason := facts.why_not_known(unfit):
+        return {"code": "stale", "reason": reason}
+    return {"code": unfit.code, "reason": unfit.reason} if unfit else None
 
 
 def _row(facts: MachineFacts, at: Moment) -> MachineRow:
     record = facts.status.record
     state, began = _state_of(record), state_since(record)
     changed = max(record.power_since, record.up_since or 0, record.well_until or 0)
+    hold, why_unfit = _hold_json(facts, at), _why_unfit_json(facts)
     document = machine_json(facts.status) | {
         "state": state,
         "size": record.machine.size,
         "since": timestamp(at.to_wall(began)) if began else None,
         "changed_at": timestamp(at.to_wall(changed)) if changed > record.adopted_at else None,
         "stale": facts.stale,
-        "held": facts.held,
+        "held": hold is not None,
+        "hold": hold,
         "resting": bool(record.parking and record.parking.off and record.repair is None),
-        "fit_for_work": not (facts.stale or facts.catching_up)
-        and readiness.is_fit_for(record, readiness.Use.QUEUE),
+        "fit_for_work": why_unfit is None,
+        "why_unfit": why_unfit,
+        "blocked": record.block and {"code": record.block.code, "reason": record.block.reason},
+        "open_faults": open_faults_json(record),
+        "repeat_faults": record.repeat_faults,
+        "gpu_verdicts": [gpu["verdict"] for gpu in gpus_json(record)],
         "jobs_in_flight": facts.jobs_in_flight,
     }
     counts_as = tuple(total for total in _TOTALS if total == "machines" or document[total])

@@ -6,6 +6,7 @@ from aiohttp.test_utils import make_mocked_request
 
 from fleetwatch.model.alarms import HOLDERS_ALARMS, Alarm, AlarmCause
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
+from fleetwatch.model.events import Event, timestamp
 from fleetwatch.model.fleet_record import OBSERVED_PERIODS, ObservedPeriod
 from fleetwatch.model.health import Finding, Verdict
 from fleetwatch.model.machine import Power
@@ -54,6 +55,40 @@ async def test_one_machine_comes_with_its_findings_and_events(ask):
     held = (await ask("api/v1/machines/id-a10-31")).json
     assert [finding["code"] for finding in held["findings"]] == ["xid.79"]
     assert held["events"][-1]["sentence"] == "a10-31 will not be moved now: ann holds it."
+
+
+async def test_a_machine_is_found_by_name_unless_two_have_it(ask, morning):
+    assert (await ask("api/v1/machines/A10-03")).json["id"] == "id-a10-03"
+    async with editing(morning) as edit:
+        await edit.save(edit.twin("a10-03", id="twin"))
+    assert (await ask.gets("api/v1/machines/a10-03", 409)).json["code"] == "ambiguous"
+
+
+async def test_the_history_has_the_fleets_holds_and_the_end_of_a_timed_hold(ask, morning):
+    async with editing(morning) as edit:
+        now = edit.clock()
+        for ago, machine, event, lasting in (
+            (900, "a10-40", "hold.placed", 60),
+            (800, "a10-41", "hold.placed", 60),
+            (700, None, "hold.placed", 60),
+            (600, "a10-40", "hold.placed", 60),
+            (590, "a10-40", "hold.released", None),
+            (500, None, "hold.placed", 3600),
+        ):
+            at = replace(now, wall=now.wall - ago)
+            until = {"until": lasting and timestamp(at.wall + lasting)}
+            ids = ("tiles", machine, machine and f"id-{machine}")
+            await edit.store.inbox.hold([], [Event(event, *ids, reason="ann", evidence=until)], at)
+    history = (await ask("api/v1/machines/a10-40")).json["history"]
+    assert [line["sentence"] for line in history] == [
+        "a10-40 is on hold: ann.",
+        "The hold on a10-40 ran out.",
+        "Fleet tiles is on hold: ann.",
+        "The hold on fleet tiles ran out.",
+        "a10-40 is on hold: ann.",
+        "a10-40 is no longer on hold: ann.",
+        "Fleet tiles is on hold: ann.",
+    ]
 
 
 async def test_a_timeline_is_given_for_each_known_id(ask):

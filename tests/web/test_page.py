@@ -9,8 +9,12 @@ import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from fleetwatch.model.events import Event
+from fleetwatch.model.fleet_record import OBSERVED_PERIODS, ObservedPeriod
 from fleetwatch.model.health import Finding, Urgency, Verdict
+from fleetwatch.reports.usage import gather_usage
+from fleetwatch.reports.usage.page import usage_html
 from fleetwatch.web.server import serving
+from tests.web.busy_morning import busy_morning
 from tests.web.client import editing, with_a_job
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -19,6 +23,8 @@ expect.set_options(timeout=30_000)
 PHONE = {"width": 360, "height": 740}
 OVERFLOW = """[document.documentElement, document.querySelector("dialog")]
     .some((node) => node.scrollWidth > node.clientWidth)"""
+LOWEST_CONTROL = """Math.min(...[...document.querySelectorAll("button, input, summary")]
+    .map((node) => node.offsetHeight).filter(Boolean))"""
 LEAST_CONTRAST = """() => {
   const pen = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
   const light = (colours) => {
@@ -144,6 +150,7 @@ async def test_hostile_text_stays_text_and_fits_a_phone(browser, morning, monkey
             await expect(page.locator("pre")).to_contain_text(line)
             assert await page.locator("body :is(img, script, iframe, b, [onfocus])").count() == 1
             assert not await page.evaluate(OVERFLOW)
+            assert await page.evaluate(LOWEST_CONTROL) >= 44
             await page.get_by_role("button", name="Close").click()
 
 
@@ -154,7 +161,7 @@ async def test_a_fault_that_can_wait_says_so(browser, morning):
     async with serving(morning) as server, tab(browser) as page:
         await page.goto(server.url)
         tile = page.get_by_title("a10-01: Needs a move once idle")
-        await expect(tile).to_contain_text("move, idle")
+        await expect(tile).to_contain_text("not urgent")
         await tile.click()
         detail = page.get_by_role("dialog", name="a10-01")
         await expect(detail.locator("ul.rows").first).to_contain_text("move once idle")
@@ -166,16 +173,97 @@ async def test_it_says_when_its_data_is_stale_and_when_the_daemon_is_gone(browse
         await edit.save(listed_ago=3600)
         async with serving(morning) as server:
             await page.goto(server.url)
-            await expect(banner).to_have_text("Stale. No fresh listing of tiles.")
+            await expect(banner).to_contain_text("Stale. The machines of tiles have not been")
             await expect(page).to_have_title("(stale) fleetwatch")
         await expect(banner).to_contain_text("fleetwatch does not answer")
         await expect(page.locator("h1")).to_contain_text("Last known")
+        await expect(page.locator("#fleets header")).not_to_contain_text("ago")
         await expect(page.locator(".tile").first).to_have_css("filter", "grayscale(1)")
 
         await edit.save(listed_ago=0)
         async with serving(morning.model_copy(update={"listen": server.url[7:-1]})):
             await expect(page.locator("#pulse")).to_have_text("Live")
             await expect(banner).to_be_hidden()
+
+
+async def test_a_fault_stays_in_view_while_it_is_repaired(browser, morning):
+    async with serving(morning) as server, tab(browser) as page:
+        await page.goto(f"{server.url}#machine=a10-26")
+        detail = page.get_by_role("dialog", name="a10-26")
+        await expect(detail.locator("ul.rows").first).to_contain_text("not yet known to be fixed")
+        await expect(detail.locator("ul.rows").first).to_contain_text("28 uncorrectable")
+        await expect(detail.locator(".gpus")).to_contain_text("GPU 0 · A10had the fault")
+
+
+async def test_it_shows_what_waits_what_is_idle_and_each_gpu(browser, morning):
+    async with serving(await busy_morning(morning)) as server, tab(browser) as page:
+        await page.goto(server.url)
+        await expect(page.locator("#idle .name")).to_have_text(["a10-41", "a10-40"])
+        await expect(page.locator("#attention code").first).to_contain_text("fleetwatch approve")
+        for words, name in (("waits for idle", "a10-19"), ("on hold", "a10-31")):
+            await page.get_by_role("searchbox").fill(words)
+            await expect(page.locator(".tile .name")).to_have_text([name])
+            await expect(page.locator(".tile")).to_contain_text(words)
+
+        await page.get_by_role("searchbox").fill("a10-12")
+        await page.keyboard.press("Enter")
+        detail = page.get_by_role("dialog", name="a10-12")
+        await expect(detail.locator(".request")).to_contain_text("You would lose")
+        await expect(detail.locator(".command")).to_have_text("fleetwatch approve a10-12")
+        await expect(detail.locator(".gpus .title .quiet")).to_have_text(
+            ["no fault found", "no fault found", "xid.79", "no fault found"]
+        )
+        for words in ("gpu12 is IDLE+DRAIN", "Cordoned", "3 faults in 30 days"):
+            await expect(detail).to_contain_text(words)
+
+
+async def test_panels_leave_no_back_steps_even_with_a_login_in_the_url(
+    browser, morning, monkeypatch
+):
+    monkeypatch.setenv("FLEETWATCH_TOKEN", token := "0123456789abcdef")
+    async with serving(morning) as server, tab(browser) as page:
+        await page.goto(server.url.replace("//", f"//ann:{token}@") + "#machine=A10-31")
+        detail = page.get_by_role("dialog", name="a10-31")
+        await expect(detail).to_be_visible()
+        for close in (lambda: page.keyboard.press("Escape"), page.go_back):
+            await close()
+            await expect(detail).to_be_hidden()
+            await page.locator(".tile").first.click()
+            await expect(detail).to_be_visible()
+        await page.get_by_role("button", name="Close").click()
+        await expect(detail).to_be_hidden()
+        await page.go_back()
+        assert page.url == "about:blank"
+
+
+async def test_after_an_outage_not_known_is_not_no(browser, morning):
+    async with editing(morning) as edit:
+        wall = edit.clock().wall
+        edit.state = replace(edit.state, watch=ObservedPeriod(wall + 600, wall + 600))
+        await edit.save(
+            *(replace(old, departed=True) for old in edit.records.values() if not old.is_fit),
+            listed_ago=0,
+            writes=[OBSERVED_PERIODS.put("0", ObservedPeriod(0, wall - 3600))],
+        )
+        async with serving(morning) as server, tab(browser) as page:
+            await page.goto(server.url)
+            await expect(page.locator("h1")).to_have_text("Checking the machines again")
+            await expect(page.locator("#summary")).to_contain_text("not known for 38 of 38")
+            await expect(page.locator("#attention")).to_have_text("Not known yet")
+            await page.locator(".tile").first.click()
+            await expect(page.get_by_role("dialog")).to_contain_text("Fit for workNot known")
+
+
+async def test_the_report_shows_every_column_on_a_phone(browser, morning):
+    async with editing(morning) as edit:
+        at = edit.clock()
+        usage = await gather_usage(morning.fleet, edit.store, at, at.wall - 86400, at.wall, "USD")
+    async with tab(browser, viewport=PHONE) as page:
+        await page.set_content(usage_html(usage))
+        edges = await page.locator("td").evaluate_all(
+            "(cells) => cells.map((cell) => cell.getBoundingClientRect().right)"
+        )
+        assert 0 < max(edges) <= PHONE["width"]
 
 
 async def test_five_thousand_machines_show_the_worst_and_find_the_rest(browser, morning):

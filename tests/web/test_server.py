@@ -39,6 +39,17 @@ async def test_without_a_token_only_a_loopback_name_is_served(config):
             assert {(await ask(path, Host=host)).status for path in PATHS} == {403}, host
 
 
+async def test_a_refused_visitor_gets_a_page_and_a_program_gets_json(config, monkeypatch):
+    monkeypatch.setenv("FLEETWATCH_TOKEN", TOKEN)
+    async with serving(config) as server:
+        ask = Client(server.url)
+        page = await ask("", Accept="text/html,*/*")
+        assert (page.status, page.headers["WWW-Authenticate"]) == (401, 'Basic realm="fleetwatch"')
+        assert "<h1>This page needs a token</h1>" in page.text
+        assert (await ask("")).json["code"] == "unauthorized"
+        assert (await ask("api/v1/fleets", Accept="text/html")).json["code"] == "unauthorized"
+
+
 async def test_it_only_reads_and_serves_only_its_own_files(config):
     async with serving(config) as server:
         ask = Client(server.url)

@@ -186,9 +186,13 @@ def _table(
     yield f'{_tag("h3", title)}<div class="scroll"><table class="{kind}">'
     yield f"<thead><tr>{''.join(_tag('th', heading) for heading in headings)}</tr></thead><tbody>"
     for row in rows:
-        cells = (_tag("td", cell, "nil" if cell in ("0", "0.00") else "") for cell in row)
-        yield f"<tr>{''.join(cells)}</tr>"
+        yield f"<tr>{''.join(map(_cell, headings, row))}</tr>"
     yield "</tbody></table></div>"
+
+
+def _cell(heading: str, content: str) -> str:
+    """On a phone a row is folded, and each cell shows its title in place of the table's head."""
+    return _tag("td", content, "nil" if content in ("0", "0.00") else "", heading)
 
 
 @dataclass(frozen=True, slots=True)

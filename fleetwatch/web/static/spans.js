@@ -5,7 +5,7 @@ import { clock, day, exactly, length, plain } from "./words.js";
 
 const LEGEND = {
   up: "Up", evicted: "Evicted", faulty: "Faulty", repairing: "Repairing",
-  unknown: "Unjudged", off: "Off", unwatched: "Not watched",
+  unknown: "Not known", off: "Off", unwatched: "Not watched",
 };
 const DRAWN_AS = { starting: "unknown.starting", down: "off" };
 const MINUTE = 60e3;

@@ -56,7 +56,7 @@ async function refresh(shown, redraw) {
     if (question !== asked) return;
     [lines, failure] = [new Map(zoomed(found).map((line) => [line.id, line])), ""];
   } catch {
-    failure = "The timeline could not be brought up to date.";
+    failure = "The timeline could not be updated.";
   }
   redraw();
 }
