@@ -18,6 +18,7 @@ from pydantic_core import InitErrorDetails
 from fleetwatch.config.values import Duration, LocalPath, OneOrMore, Table, Text, matching
 from fleetwatch.model import notifications
 from fleetwatch.model.events import SENTENCES
+from fleetwatch.util.shipped import shipped
 from fleetwatch.util.text import did_you_mean
 
 
@@ -54,7 +55,7 @@ def _matches_an_event(pattern: str) -> str:
         families = {f"{event.partition('.')[0]}.*" for event in events}
         hint = (
             did_you_mean(pattern, families if "*" in pattern else events)
-            or "; see docs/notifications.md"
+            or f"; see {shipped('docs/notifications.md')}"
         )
         raise ValueError(f'has "{pattern}", which matches no event{hint}')
     return pattern

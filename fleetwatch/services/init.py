@@ -32,13 +32,14 @@ from fleetwatch.model.names import describe_machines
 from fleetwatch.services import Unreachable, UsageError, init_options
 from fleetwatch.services.init_options import blaming_options, discoveries, fleet_class_of, fleet_of
 from fleetwatch.services.wording import count_machines
+from fleetwatch.util.shipped import shipped
 from fleetwatch.util.text import did_you_mean, plain
 
 _PLACES_AT_ONCE = 4
 
-_HEADER = """\
-# Written by `fleetwatch init`; config.example.toml explains every key.
-# After a change, `fleetwatch doctor` tests it.
+_HEADER = f"""\
+# Written by `fleetwatch init`. After a change, `fleetwatch doctor` tests it.
+# Every key is explained in {shipped("config.example.toml")}
 """
 _SSH_HINTS = {
     "user": '# user = "ubuntu"  # default: as ~/.ssh/config says',

@@ -15,6 +15,7 @@ from fleetwatch.model.exit_code import ExitCode
 FOLDER = Path(__file__).parents[2] / "systemd"
 DAEMONS = ["fleetwatch.service", "user/fleetwatch.service"]
 SWEEP = "fleetwatch-sweep.service"
+SERVICES = [*DAEMONS, SWEEP, f"user/{SWEEP}"]
 
 
 def settings(name):
@@ -22,7 +23,7 @@ def settings(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*DAEMONS, SWEEP, "fleetwatch-sweep.timer"])
+@pytest.mark.parametrize("name", [*SERVICES, "fleetwatch-sweep.timer"])
 def test_systemd_has_no_complaint(name, tmp_path):
     if not shutil.which("systemd-analyze"):
         pytest.skip("no systemd-analyze; install systemd")
@@ -38,7 +39,7 @@ def test_systemd_has_no_complaint(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*DAEMONS, SWEEP])
+@pytest.mark.parametrize("name", SERVICES)
 def test_a_unit_runs_a_real_command_that_exits_2_without_its_config(name, tmp_path):
     line = re.sub("/etc/|%E/", f"{tmp_path}/", settings(name)["ExecStart"])
     result = subprocess.run(
@@ -53,7 +54,7 @@ def test_a_bad_config_starts_no_restart_loop(name):
     assert f"{ExitCode.USAGE:d}" in settings(name)["RestartPreventExitStatus"].split()
 
 
-@pytest.mark.parametrize("name", [*DAEMONS, SWEEP])
+@pytest.mark.parametrize("name", SERVICES)
 def test_stopping_a_unit_leaves_a_move_command_running(name):
     assert settings(name)["KillMode"] == "process"
 
