@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fleetwatch import shell
 from fleetwatch.config.settings import Fleet, QueueSettings
@@ -21,6 +22,7 @@ from fleetwatch.slurm.client import SlurmError
 from fleetwatch.ssh.client import SshClient
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import decode, duration, plain
+from fleetwatch.util.users import sudo_note
 
 _LONGEST_LINE = 500
 _LINE = re.compile(r'"?([^\s,;|"]+?)"?[\s,;|:=]+"?(\d{1,15}(?:\.\d+)?)"?')
@@ -61,7 +63,8 @@ class UserCommands:
                 result = await shell.run(command, timeout, variables, stdin)
         except OSError as error:
             return HookResult(None, f"could not be run: {error.strerror}")
-        return hook_result(result.status, redact(result.out + result.err), timeout)
+        ended = hook_result(result.status, redact(result.out + result.err), timeout)
+        return replace(ended, summary=ended.summary + sudo_note(result.status, command, result.err))
 
     async def read_queue(self, queue: QueueSettings) -> Mapping[str, float] | str:
         return await read_counts(queue)
@@ -136,7 +139,8 @@ async def _run_counts_command(queue: QueueSettings) -> str:
     if result.status is None:
         raise TimeoutError
     if result.status:
-        raise _Unreadable(f"its command exited {result.status}: {redact(result.err)[-300:]}")
+        note = sudo_note(result.status, queue.command, result.err)
+        raise _Unreadable(f"its command exited {result.status}{note}: {redact(result.err)[-300:]}")
     if len(result.out) >= shell.KEPT_BYTES:
         raise _Unreadable("its answer is too long")
     return result.out

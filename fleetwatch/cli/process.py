@@ -23,6 +23,7 @@ from fleetwatch.notify.messages import with_time
 from fleetwatch.services import Unreachable, UsageError
 from fleetwatch.store.database import StoreError
 from fleetwatch.util import systemd
+from fleetwatch.util.users import use_own_home
 
 _STOP_TIMEOUT = 4.5
 _OUTPUT_TIMEOUT = 0.5  # seconds to wait for queued output after a stop signal
@@ -134,6 +135,7 @@ class _LogHandler(logging.Handler):
 
 
 def _prepare() -> None:
+    use_own_home()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # cron's locale may be ASCII

@@ -35,6 +35,8 @@ _EXPECTED = {
 
 _MOST_MISTAKES = 100
 
+SYSTEM_STATE_DIR = Path("/var/lib/fleetwatch")
+
 FleetClasses = Mapping[str, type[Fleet]]  # by the value of `cloud`
 
 
@@ -173,7 +175,7 @@ def _describe(mistakes: list[Mistake], path: Path, text: str) -> str:
 def default_state_dir(config_path: Path) -> Path:
     """Depends on the path alone, so that a service, cron and a shell agree."""
     if config_path.is_relative_to("/etc"):
-        return Path("/var/lib/fleetwatch")
+        return SYSTEM_STATE_DIR
     return config_path.with_name(f"{config_path.stem}.state")
 
 

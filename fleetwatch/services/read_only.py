@@ -5,14 +5,16 @@ from contextlib import closing
 from pathlib import Path
 
 from fleetwatch.clouds import load_config
-from fleetwatch.config import source
+from fleetwatch.config import env_file, source
 from fleetwatch.config.settings import Config
 from fleetwatch.store import opening, sqlite
 from fleetwatch.store.store import Store
 
 
 def read_config(given: Path | None) -> Config:
-    return load_config(source.find(given))
+    file = source.find(given)
+    env_file.apply(file)
+    return load_config(file)
 
 
 async def open_store(config: Config) -> Store:

@@ -115,6 +115,7 @@ class Daemon:
         if not self._has_started:  # after a reload, the heap still holds the old engine
             self._has_started = True
             self._gc_tuner.accept_size()
+        systemd.notify(f"STATUS={_systemd_status(engine)}")
         self._tell(f"First round done. {terminal.verdict_summary(engine.records())}.")
         with suppress(StoreError):  # the fleets meet the same error, and report it
             for abandoned in await engine.abandoned():
@@ -158,7 +159,8 @@ def _watchdog_interval() -> float:
 
 
 def _systemd_status(engine: Engine) -> str:
-    summary = terminal.verdict_summary(engine.records())
+    records = engine.records()
+    summary = terminal.verdict_summary(records) if records else "No machine has been listed yet"
     if alarm := max(engine.alarms(), key=lambda alarm: alarm.stops_work, default=None):
         return plain(f"FAILING: fleet {alarm.fleet}: {alarm.message} ({summary})", 1000)
     return summary

@@ -27,6 +27,7 @@ from fleetwatch.model.machine import Action
 from fleetwatch.shell.supervisor import CommandRun
 from fleetwatch.store.clock import since_boot
 from fleetwatch.util.text import duration
+from fleetwatch.util.users import give_to_folder_owner
 
 SUPERVISOR_GRACE = 30  # seconds past a command's timeout for its supervisor to save the result
 _VANISHED = HookResult(None, "was killed before it could say how it went")
@@ -105,6 +106,7 @@ class CommandRunner:
         lock = self._open_lock(run.id)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            give_to_folder_owner(self._path(run.id, "lock"))
             run.write(self._path(run.id))
             library = Path(fleetwatch.__file__).parents[1]
             arguments = map(str, (library, self._path(run.id), lock, command))
@@ -130,6 +132,7 @@ class CommandRunner:
             with suppress(OSError):
                 self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._folder.mkdir(mode=0o700, exist_ok=True)
+                give_to_folder_owner(self._folder)
                 return os.open(self._path(run_id, "lock"), flags, 0o600)
         self._folder = Path(tempfile.mkdtemp(prefix="fleetwatch-"))
         return os.open(self._path(run_id, "lock"), flags, 0o600)

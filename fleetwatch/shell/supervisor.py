@@ -15,6 +15,7 @@ from typing import Self
 
 from fleetwatch.model.hooks import HookResult, hook_result
 from fleetwatch.util.redaction import redact
+from fleetwatch.util.users import give_to_folder_owner, sudo_note
 
 _KEPT_BYTES = 1 << 20
 
@@ -56,6 +57,7 @@ class CommandRun:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         temporary = path.with_suffix(f".{os.getpid()}")
         temporary.write_text(json.dumps(asdict(self)))
+        give_to_folder_owner(temporary)
         temporary.replace(path)
 
 
@@ -89,12 +91,11 @@ def _execute(command: str, timeout: float, lock: int) -> HookResult:
             earlier = _tail(output)
             os.ftruncate(output, 0)
     status = shell.returncode
-    result = hook_result(
-        status, redact((earlier + _tail(output)).decode(errors="replace")), timeout
-    )
+    said = redact((earlier + _tail(output)).decode(errors="replace"))
+    result = hook_result(status, said, timeout)
     if status is not None and status < 0:
         return HookResult(None, f"was killed by signal {-status}", result.output)
-    return result
+    return replace(result, summary=result.summary + sudo_note(status, command, said))
 
 
 def _tail(descriptor: int) -> bytes:

@@ -1,5 +1,6 @@
 """From a config to its database: opening it, a scratch copy of it, and `store copy`."""
 
+import logging
 from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 from fleetwatch.config.settings import Config
 from fleetwatch.config.source import ConfigError
 from fleetwatch.model.moment import Moment
-from fleetwatch.store import sqlite, tables
+from fleetwatch.store import earlier_state, sqlite, tables
 from fleetwatch.store.database import Database, LeaseHeld, StoreError, Transaction
 
 if TYPE_CHECKING:
@@ -20,6 +21,13 @@ class TargetInUse(Exception):
 
 async def open_database(config: Config, *, create: bool, check: bool) -> Database:
     """`create` makes a state if there is none. `check` looks for damage in a SQLite file."""
+    if create and earlier_state.begins_system_state(config):
+        earlier_state.refuse_to_leave_behind(config)
+        logging.getLogger("fleetwatch").warning(
+            "beginning a new state in %s. If this config was moved here, its holds and owed "
+            "starts are still in the .state folder beside its old place.",
+            config.state_dir,
+        )
     if config.store is None:
         return sqlite.Sqlite.open(config.state_dir, create=create, check=check)
     database = connect_postgres(config)

@@ -21,12 +21,14 @@ from fleetwatch.store import migrations, sqlite_leases, tables
 from fleetwatch.store.clock import steady_clock
 from fleetwatch.store.database import StoreError, Transaction
 from fleetwatch.store.sqlite_leases import FileLeases
+from fleetwatch.util.users import give_to_folder_owner
 
 log = logging.getLogger("fleetwatch")
 
 _T = TypeVar("_T")
 
 STATE_FILE = "state.db"
+MOVED_FILE = "moved-to"  # two lines: the folder that the state has moved to, and its config
 
 _SUFFIXES = ("", "-wal", "-shm")  # of the files that make up one database
 _WRITTEN_BACK_AS = "written_back_as"  # a counter in the old state: the new file's inode
@@ -53,11 +55,13 @@ class Sqlite:
     @classmethod
     def open(cls, folder: Path, *, create: bool = True, check: bool = False) -> Self:
         with _as_store_errors(folder):
+            _refuse_if_moved(folder)
             _await_rescue(folder)
             if create:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 if not (folder / STATE_FILE).exists():
                     (folder / STATE_FILE).touch(mode=0o600)
+                give_to_folder_owner(folder / STATE_FILE)
             elif not (folder / STATE_FILE).exists():
                 raise StoreError(f"there is no state in {folder}; run `fleetwatch sweep` first")
             return cls(_open(folder, check=check), folder)
@@ -68,6 +72,7 @@ class Sqlite:
         connection = _connect(":memory:")
         with _as_store_errors(copy_of):
             if copy_of and (copy_of / STATE_FILE).exists():
+                _refuse_if_moved(copy_of)
                 with closing(_connect(copy_of / STATE_FILE)) as original:
                     original.backup(connection)
             _migrate(connection, copy_of)
@@ -92,6 +97,8 @@ class Sqlite:
                 if self._folder and _file_identity(self._folder) != self._files:
                     self._recover(self._folder)
                 with _transaction(self._connection, write):
+                    if self._folder and write:  # under the lock that a move also takes
+                        _refuse_if_moved(self._folder)
                     return work(self._connection)
 
         if self._thread is None:
@@ -158,6 +165,22 @@ class Sqlite:
 
 def state_exists(folder: Path) -> bool:
     return os.path.exists(folder / STATE_FILE)
+
+
+def moved_to(folder: Path) -> str | None:
+    """The folder that this state has moved to, if it has."""
+    if not os.path.exists(folder / MOVED_FILE):
+        return None
+    return (folder / MOVED_FILE).read_text().partition("\n")[0]
+
+
+def _refuse_if_moved(folder: Path) -> None:
+    if new := moved_to(folder):
+        config_file = (folder / MOVED_FILE).read_text().partition("\n")[2].strip()
+        raise StoreError(
+            f"the state in {folder} has moved to {new}, for the service. Use "
+            f"--config {config_file}. If `fleetwatch service install` did not finish, run it again."
+        )
 
 
 def machine_names(folder: Path) -> list[str]:
@@ -228,19 +251,28 @@ def _as_store_errors(folder: Path | None) -> Iterator[None]:
         yield
     except OSError as error:
         raise StoreError(
-            f"cannot keep state in {folder}: {error.strerror}. "
-            "Run as that folder's owner, or set state_dir."
+            f"cannot keep state in {folder}: {error.strerror}. {_rights_hint(folder)}"
         ) from error
     except sqlite3.Error as error:
-        raise StoreError(f"cannot use the state in {folder}: {error}. {_hint(error)}") from error
+        hint = _hint(error, folder)
+        raise StoreError(f"cannot use the state in {folder}: {error}. {hint}") from error
 
 
-def _hint(error: sqlite3.Error) -> str:
+def _rights_hint(folder: Path | None) -> str:
+    with suppress(OSError):
+        if folder and folder.stat().st_uid == (user := os.geteuid()):
+            for path in folder.iterdir():
+                if path.lstat().st_uid != user:
+                    return f"{path.name} is another user's. Run `sudo chown -R {user} {folder}`."
+    return "Run as that folder's owner, or set state_dir."
+
+
+def _hint(error: sqlite3.Error, folder: Path | None) -> str:
     name = getattr(error, "sqlite_errorname", "")
     if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
         return "Check that the disk has room."
     if name.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY")):
-        return "Run as that folder's owner, or set state_dir."
+        return _rights_hint(folder)
     if name.startswith("SQLITE_BUSY"):
         return f"Close whatever else holds {STATE_FILE} open for writing."
     return (
@@ -285,6 +317,7 @@ def _write_back_state(old: Transaction, folder: Path) -> Path | None:
     file, draft = folder / STATE_FILE, folder / f"{STATE_FILE}.new"
     draft.unlink(missing_ok=True)
     draft.touch(mode=0o600)
+    give_to_folder_owner(draft)
     try:
         with closing(sqlite3.connect(draft)) as new, new:
             migrations.apply(new, 0)

@@ -23,6 +23,7 @@ from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.replicas import ReplicaOffer
 from fleetwatch.store import tables
 from fleetwatch.store.database import Database, Lease, LeaseHeld, LeaseHolder, Transaction
+from fleetwatch.util.users import give_to_folder_owner
 
 _ALARMS: TypeAdapter[Sequence[Alarm]] = TypeAdapter(Sequence[Alarm])
 _MOST_PROCESSES = 16  # per state; further processes work, but others cannot find them
@@ -140,6 +141,7 @@ class FileLeases:
 
 def _try_lock(path: Path) -> int | None:
     descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
+    give_to_folder_owner(path)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -4,25 +4,28 @@ its token, and what this shell has that a service would lack. Nothing is made or
 
 import os
 import pwd
-import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 from fleetwatch import clouds
+from fleetwatch.config import env_file
 from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.config.source import ConfigError
 from fleetwatch.config.web import TOKEN_VARIABLE, token_for
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.hooks import Hook
 from fleetwatch.notify import channels, heartbeat
 from fleetwatch.policy import notifications
 from fleetwatch.services.doctor.checks import Check, Status
 from fleetwatch.services.wording import split_hint
-from fleetwatch.store import opening, sqlite
+from fleetwatch.store import earlier_state, opening, sqlite
 from fleetwatch.store.database import Database, StoreError
 from fleetwatch.store.migrations import may_migrate_postgres
+from fleetwatch.util.shipped import shipped
 from fleetwatch.util.text import name_list
+from fleetwatch.util.users import is_sudo_forbidden, mentions_sudo
 
 _LOW_DISK_BYTES = 100 << 20
 _SHARED_DISKS = ("nfs", "nfs4", "cifs", "smb3", "lustre", "fuse.sshfs")
@@ -35,10 +38,10 @@ _SERVICE_USER = "fleetwatch"
 _SYSTEM_ENV = Path("/etc/fleetwatch/env")
 _NETWORK_VARIABLES = ["HTTPS_PROXY", "https_proxy", "REQUESTS_CA_BUNDLE"]
 _IDENTITY_HINT = (
-    "give this host a managed identity or an instance role, put keys in {env}, or use the user "
-    "service in docs/service.md"
+    "give this host a managed identity or an instance role, put keys in {env}, or use "
+    "`fleetwatch service install --user`"
 )
-_KEY_HINT = "copy the key to /etc/fleetwatch, for the user fleetwatch, and name it under [ssh]"
+_KEY_HINT = "name the key under [ssh]; `fleetwatch service install` then copies it for the service"
 
 
 class _UnusableStore(Exception):
@@ -101,6 +104,8 @@ async def check_store(config: Config) -> tuple[Check, Database]:
 
 async def _describe_sqlite(config: Config) -> str:
     file = config.state_dir / sqlite.STATE_FILE
+    if earlier_state.begins_system_state(config):
+        earlier_state.refuse_to_leave_behind(config)
     if not sqlite.state_exists(config.state_dir):
         return "SQLite; the first sweep will make it"
     if not os.access(file, os.R_OK | os.W_OK):
@@ -191,25 +196,48 @@ def check_listen(config: Config) -> Iterator[Check]:
 
 def check_service(config_file: Path, config: Config, fleets: Sequence[Fleet]) -> list[Check]:
     """What this shell has, and a systemd service or cron would lack."""
-    # The units read their variables from a file named env, beside the config.
-    beside = config_file.absolute().with_name("env")
-    env = beside if beside.parent.name == "fleetwatch" else _SYSTEM_ENV
-    given: set[str] = set()
-    with suppress(OSError):
-        given = set(re.findall(r"^\s*(\w+)=", env.read_text(errors="replace"), re.MULTILINE))
+    env = env_file.beside(config_file) or _SYSTEM_ENV
+    given = set(env_file.read(env))
+    is_user_service = env != _SYSTEM_ENV and "INVOCATION_ID" in os.environ and is_sudo_forbidden()
     lacks = [
         lack
-        for fleet in fleets
+        for fleet in (() if is_user_service else fleets)  # it has its user's login and keys
         for lack in (*_credentials_lacking(fleet, env, given), *_ssh_lacking(fleet, given))
     ]
-    used = _variables_used(config, fleets)
+    lacks += (lack for fleet in fleets for lack in _commands_lacking(fleet))
+    if env_file.beside(config_file) and os.path.exists(env) and not os.access(env, os.R_OK):
+        hint = f"give it the group {_SERVICE_USER} and mode 640, or run this with sudo"
+        lacks.append((f"{env} cannot be read, so its variables were not used", hint))
+    used = variables_used(config, fleets)
     if unset := [name for name in used if name in os.environ and name not in given]:
         lacks.append((f"a service or cron would lack {', '.join(unset)}", f"set that in {env}"))
     checks = [Check("service", Status.WARN, *lack) for lack in dict.fromkeys(lacks)]
     return checks or [Check("service", Status.OK, "needs no login, agent or key of this shell's")]
 
 
-def _variables_used(config: Config, fleets: Sequence[Fleet]) -> Iterator[str]:
+def _commands_lacking(fleet: Fleet) -> Iterator[tuple[str, str]]:
+    """What the user's commands on this host may count on, and the units do not give."""
+    keys = [*(hook.value for hook in Hook if not hook.runs_on_guest), "move", "reboot"]
+    commands = {key: getattr(fleet, key, None) for key in keys}
+    commands["queue.command"] = fleet.queue and fleet.queue.command
+    may_sudo = _is_the_service() and "INVOCATION_ID" in os.environ and not is_sudo_forbidden()
+    for key, command in commands.items():
+        if not command:
+            continue
+        program = command.split()[0]
+        if mentions_sudo(command) and program != "ssh" and not may_sudo:
+            yield (
+                f"{key} of {fleet.name} uses sudo, which a service's sandbox forbids on this host",
+                f"to allow it, see {shipped('systemd/allow-sudo.conf')}",
+            )
+        if program.startswith(("./", "../")):
+            yield (
+                f"a service would not find {program}, in {key} of {fleet.name}",
+                "give its full path",
+            )
+
+
+def variables_used(config: Config, fleets: Sequence[Fleet]) -> Iterator[str]:
     """The environment variables that this config reads, other than credentials."""
     yield from (channel.url_env for channel in config.notify if channel.url_env)
     if not config.heartbeat_url:
