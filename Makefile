@@ -1,4 +1,5 @@
-# Every target does its own set-up, in .venv. After `make setup`, only `bench` needs the network.
+# Every target does its own set-up, in .venv. After `make setup`, only `bench` and `test-systemd`
+# need the network.
 
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
@@ -9,13 +10,14 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # The tests start hundreds of processes, and without cached bytecode each compiles the package.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest --dist worksteal
 
-.PHONY: help demo quick test bench lint setup clean
+.PHONY: help demo quick test test-systemd bench lint setup clean
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo    watch the daemon heal a pretend fleet    (ARGS="lost-head --web")'
 	@echo 'make quick   run the tests that need no process, server or long wait'
 	@echo 'make test    run all the tests                        (ARGS="tests/ssh -x")'
+	@echo 'make test-systemd   install the service under a real systemd, in a sandbox (as root)'
 	@echo 'make bench   measure speed against targets and peers  (ARGS="peers guest")'
 	@echo 'make lint    check style, types and import layers'
 	@echo 'make setup   install all that these need, in $(VENV)'
@@ -30,6 +32,9 @@ quick: $(VENV)/.dev
 # More workers than cores, since the slow tests mostly wait.
 test: $(VENV)/.dev
 	$(PYTEST) -n 4 $(ARGS)
+
+test-systemd: $(VENV)/.dev
+	tests/systemd/booted/run
 
 bench: $(VENV)/.bench
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -12,7 +12,7 @@ from pathlib import Path
 from random import Random
 
 from fleetwatch import clouds
-from fleetwatch.config import source
+from fleetwatch.config import env_file, source
 from fleetwatch.config.settings import Config, SshSettings
 from fleetwatch.config.values import Endpoint
 from fleetwatch.engine import fence, notifications
@@ -71,7 +71,9 @@ class Resources:
 
 def read_config(given: Path | None) -> Config:
     forget_keys()
-    return clouds.load_config(source.find(given), check_key=check_key)
+    file = source.find(given)
+    env_file.apply(file)
+    return clouds.load_config(file, check_key=check_key)
 
 
 @asynccontextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -44,6 +45,20 @@ def test_the_installed_copy_is_the_one_that_runs(site):
     code = "import fleetwatch; print(fleetwatch.__file__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith(str(site))
     assert output("command -v fleetwatch").startswith(str(site))
+
+
+def test_the_wheel_has_the_units_the_policies_and_each_file_that_a_message_names(site):
+    source = "".join(path.read_text() for path in (site / "fleetwatch").rglob("*.py"))
+    named = set(re.findall(r"""shipped\(["']([\w/.-]+)["']\)""", source))
+    assert "config.example.toml" in named
+    for pattern in ("systemd/**/*.*", "recipes/*.*", "docs/*.json"):
+        named |= {str(path.relative_to(ROOT)) for path in ROOT.glob(pattern)}
+    assert [name for name in named if not (site / "fleetwatch/share" / name).is_file()] == []
+
+
+def test_the_installed_copy_finds_its_units():
+    Path("fleetwatch.toml").write_text('[[fleet]]\nname = "a"\ncloud = "static"\nhosts = ["a"]')
+    assert "Type=notify" in output("fleetwatch service install --user --print")
 
 
 def test_help_and_version_answer():

@@ -21,6 +21,7 @@ from fleetwatch.cli import (
     repair,
     report,
     run,
+    service,
     status,
     store,
     sweep,
@@ -82,6 +83,7 @@ app.command()(wait.wait)
 app.command()(wait.hosts)
 app.command("exec", cls=exec_.ExecCommandParser)(exec_.execute)
 app.add_typer(job.group, name="job")
+app.add_typer(service.group, name="service")
 app.add_typer(store.group, name="store")
 app.command()(demo.demo)
 app.add_typer(lab.app, name="lab")

@@ -53,6 +53,7 @@ class Provider(ABC, Generic[FleetT]):
     discovery: Discovery | None = None
     extra: SdkExtra | None = None
     variables: tuple[str, ...] = ()  # environment variables that the SDK reads, except credentials
+    variable_prefixes: tuple[str, ...] = ()  # `service install` keeps the variables that begin so
     # For hints: the config that lets a fleet get new machines.
     replacement_keys = "a size and a replace command"
     # The keys in the cloud's answers whose values are its own words, and say nothing of an account.

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from fleetwatch.model.health import Verdict
 from fleetwatch.model.rules import RULES, rule_for
+from fleetwatch.util.shipped import shipped
 from fleetwatch.util.text import did_you_mean
 
 # Not a pattern, but the name of a rule: that of every Xid with no rule of its own. As a pattern,
@@ -47,7 +48,7 @@ def _leaves(table: dict[str, object], prefix: str) -> Iterator[tuple[str, object
 def _known(key: str) -> str:
     if rule_for(key):
         return key
-    hint = did_you_mean(key, RULES) or "; docs/verdicts.md lists them"
+    hint = did_you_mean(key, RULES) or f"; {shipped('docs/verdicts.md')} lists them"
     if set(key).isdisjoint("*?["):
         raise ValueError(f"is not a finding code{hint}")
     matches = any(fnmatchcase(code, key) for code in (*RULES, *_XIDS))

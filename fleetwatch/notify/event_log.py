@@ -20,6 +20,7 @@ from fleetwatch.store.database import StoreError, StoreUnreachable
 from fleetwatch.store.store import EventTail, Store
 from fleetwatch.store.tables import SQLITE_LOG_NAME
 from fleetwatch.util.log import log
+from fleetwatch.util.users import give_to_folder_owner
 
 _T = TypeVar("_T")
 
@@ -166,6 +167,7 @@ class _LogFile:
             self.close()
             self._descriptor = self._open()
             self._is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
+            give_to_folder_owner(self._path)
         for _ in range(100):
             with suppress(BlockingIOError):
                 return fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

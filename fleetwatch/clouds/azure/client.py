@@ -27,6 +27,7 @@ from fleetwatch.clouds.rate_limit import CallCost, RateLimiter, TokenBucket
 from fleetwatch.clouds.recording import note_answer
 from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.model.machine import Action
+from fleetwatch.util.shipped import shipped
 
 Json = dict[str, Any]
 
@@ -60,7 +61,7 @@ _IDENTITY_CLAIMS = ("oid", "appid", "upn", "unique_name", "email")
 _FOREIGN_LINK = "ForeignLink"  # our error code for a link that leads off the endpoint
 NO_GROUP = "ResourceGroupNotFound"
 UNREGISTERED = "MissingSubscriptionRegistration"
-ASSIGN_ROLE = "assign the role in docs/azure-role.json on the resource group"
+ASSIGN_ROLE = f"assign the role in {shipped('docs/azure-role.json')} on the resource group"
 REGISTER_HEALTH = "run `az provider register -n Microsoft.ResourceHealth`"
 _THROTTLE_SECONDS = 10  # when Azure does not say how long
 

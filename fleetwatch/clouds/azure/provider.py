@@ -142,6 +142,7 @@ class AzureProvider(Provider[AzureFleet]):
 
     name = "azure"
     title = "Azure"
+    variable_prefixes = ("AZURE_",)
     fleet_class = AzureFleet
     discovery = AzureDiscovery()
     public_keys = frozenset(

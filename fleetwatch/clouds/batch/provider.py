@@ -55,6 +55,7 @@ class BatchProvider(Provider[BatchFleet]):
 
     name = "azure-batch"
     title = "Batch"
+    variable_prefixes = ("AZURE_",)
     fleet_class = BatchFleet
     discovery = BatchDiscovery()
     extra = SdkExtra("batch", package="azure-batch", module="azure.batch")

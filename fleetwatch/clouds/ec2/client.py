@@ -46,6 +46,7 @@ from fleetwatch.model.cloud_calls import ErrorKind
 from fleetwatch.util.aio import DaemonThreads
 from fleetwatch.util.backoff import parse_retry_after
 from fleetwatch.util.redaction import remember_secrets
+from fleetwatch.util.shipped import shipped
 
 Json = dict[str, Any]
 
@@ -152,7 +153,7 @@ _BY_CODE = {
 _BY_STATUS = {401: ErrorKind.CREDENTIALS, 403: ErrorKind.DENIED, 429: ErrorKind.THROTTLED}
 _HINTS = {
     ErrorKind.CREDENTIALS: "check the clock and that {region} is enabled, then " + _SIGN_IN,
-    ErrorKind.DENIED: "allow {service}:{operation}, as docs/{policy}.json does",
+    ErrorKind.DENIED: "allow {service}:{operation}, as {policy} does",
     ErrorKind.NOT_FOUND: "check that the credentials are for the right account",
     ErrorKind.QUOTA: "ask AWS for more quota in {region}",
 }
@@ -403,7 +404,7 @@ def _parse_error(error: ClientError, service: str, region: str) -> CloudError:
     operation = error.operation_name
     policy = "iam-policy-replace" if operation in _REPLACING else "iam-policy"
     hint = _HINTS.get(kind, "").format(
-        service=service, operation=operation, region=region, policy=policy
+        service=service, operation=operation, region=region, policy=shipped(f"docs/{policy}.json")
     )
     if operation in _LAUNCHING and status == 400 and kind is not ErrorKind.CREDENTIALS:
         if code == "Unsupported":  # that zone does not offer that type

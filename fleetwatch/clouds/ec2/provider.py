@@ -114,6 +114,7 @@ class Ec2Provider(Provider[Ec2Fleet]):
     fleet_class = Ec2Fleet
     discovery = Ec2Discovery()
     variables = ("AWS_CA_BUNDLE",)
+    variable_prefixes = ("AWS_",)
     replacement_keys = "a size and a launch_template"
     public_keys = frozenset(
         {"Code", "Name", "State", "Status", "Type", "StateTransitionReason", "AvailabilityZone"}

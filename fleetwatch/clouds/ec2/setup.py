@@ -29,6 +29,7 @@ from fleetwatch.model.cloud_calls import ErrorKind, LaunchRequest
 from fleetwatch.model.machine import Action, Machine, Power
 from fleetwatch.model.names import describe_machines
 from fleetwatch.util.aio import gather_or_cancel
+from fleetwatch.util.shipped import shipped
 
 # The default SSH user, by a word in the image's name. The first match wins.
 _SSH_USERS = {
@@ -227,7 +228,7 @@ async def _check_actions(
         ours = [machine for machine in actions.get(action, ()) if machine.scope == region.name]
         if action is Action.REPLACE and any(GROUP_TAG in machine.tags for machine in ours):
             ours = [machine for machine in ours if GROUP_TAG not in machine.tags]
-            hint = "compare your policy with docs/iam-policy-replace.json"
+            hint = f"compare your policy with {shipped('docs/iam-policy-replace.json')}"
             found.append(Right("autoscaling:SetInstanceHealth", None, "it has no DryRun", hint))
         # A policy may depend on each instance's tags, so every one is named.
         for start in range(0, len(ours), _IDS_AT_ONCE):
