@@ -102,7 +102,7 @@ SENTENCES = {
     "action.failed": "could not be {done}: {reason}",
     "action.blocked": "will not be {remedied} now: {reason}",
     "repair.succeeded": "is repaired: {reason}",
-    "repair.failed": "was not cured by its {remedy}: {reason}",
+    "repair.failed": "was not fixed by the {remedy_word}: {reason}",
     "repair.cancelled": "is no longer being {remedied}: {reason}",
     "machine.verdict": "{judged}: {reason}",
     "machine.evicted": "is off: {reason}",
@@ -156,6 +156,6 @@ SENTENCES = {
     "fleet.slurm_readable": "can read Slurm again",
     "fleet.unreachable": "cannot be listed: {reason}",
     "fleet.reachable": "can be listed again",
-    "fleet.taken_over": "has a new holder: {reason}",
+    "fleet.taken_over": "is now watched by another process: {reason}",
     "fleet.empty": "is empty: {reason}",
 }

@@ -7,6 +7,7 @@ from typing import Any
 from fleetwatch.model.events import SENTENCES, Entry, timestamp
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.notifications import ALERT_RULES, AlertKind, Message
+from fleetwatch.model.wording import remedy_word
 from fleetwatch.util.text import plain, plural
 
 _MOST_LINES = 10
@@ -17,6 +18,7 @@ _LOOK_ALIKES = str.maketrans({"<": "\u2039", ">": "\u203a", "@": "\uff20"})
 _MARKUP_JOINTS = re.compile(r"&(?=#?\w+;)|\](?=[(\[:])")
 _LINKS = re.compile(r":(?=//)|(?<=\bwww)\.|(?<=\bmailto):", re.IGNORECASE)
 
+_NOT_FIXES = ("start", "resume", "down", "park")  # remedies that only switch it on or off
 _VERDICT_PHRASES = {
     "move": "needs new hardware",
     "reboot": "needs a reboot",
@@ -74,8 +76,10 @@ def _fill_template(entry: Entry) -> str:
         template = template.replace(": {reason}", " once it is idle: {reason}")
     if (entry["event"], entry.get("code")) == ("machine.explained", "unknown"):
         template = "{sign}: {reason}"
+    if entry["event"] == "repair.failed" and entry.get("remedy") in _NOT_FIXES:
+        template = "could not be {remedied}: {reason}"
     sign = _SIGN_PHRASES[entry.get("evidence", {}).get("sign", "off")]
-    action = entry.get("action", "")
+    action = remedy_word(entry.get("action", ""), entry.get("cloud"))
     done = (
         "deallocated"
         if (action, entry.get("cloud")) == ("stop", "azure")
@@ -84,13 +88,12 @@ def _fill_template(entry: Entry) -> str:
     subject = entry.get("machine") or f"Fleet {entry['fleet']}"
     if entry["event"].startswith("job."):
         subject = f"Job {entry['job']}"
-    remedied, judged = (
-        _PAST_PARTICIPLES.get(entry.get("remedy", "")),
-        _VERDICT_PHRASES.get(entry.get("verdict", "")),
+    remedy = remedy_word(entry.get("remedy", ""), entry.get("cloud"))
+    remedied = _PAST_PARTICIPLES.get(remedy)
+    judged = _VERDICT_PHRASES.get(entry.get("verdict", ""))
+    predicate = template.format(
+        **entry, sign=sign, done=done, remedy_word=remedy, remedied=remedied, judged=judged
     )
-    if entry.get("cloud") == "static" and entry.get("remedy") == "redeploy":
-        done = remedied = "moved"
-    predicate = template.format(**entry, sign=sign, done=done, remedied=remedied, judged=judged)
     return f"{subject} {predicate}"
 
 

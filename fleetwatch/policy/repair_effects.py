@@ -9,6 +9,7 @@ from dataclasses import replace
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind
 from fleetwatch.model.drill import DRILL
 from fleetwatch.model.events import Change
+from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import Parking, PendingReady
 from fleetwatch.model.repair import (
     Attempt,
@@ -43,6 +44,7 @@ def step_done(change: Change, facts: RepairFacts, reason: str) -> Change:
         evidence: dict[str, object] = {"took_s": took, "tries": repair.tries}
         if repair.step is RepairStep.STOP:
             evidence["power"] = change.record.machine.power  # a halted machine is still billed
+        evidence |= _running_for(facts)
         change = change.log(
             "action.succeeded",
             reason,
@@ -56,6 +58,14 @@ def step_done(change: Change, facts: RepairFacts, reason: str) -> Change:
         change = _owes_checks(change, facts)
         change = _owes_ready(change.set(restarts=()) if need.order else change, facts)
     return change
+
+
+def _running_for(facts: RepairFacts) -> dict[str, object]:
+    """A start can be logged a while after the machine was seen running, and it was billed since."""
+    record = facts.record
+    if facts.repair.step is RepairStep.START and record.machine.power is Power.RUNNING:
+        return {"up_for_s": round(max(facts.now - record.power_since, 0), 1)}
+    return {}
 
 
 def finished(change: Change, facts: RepairFacts, reason: str) -> Change:
@@ -86,7 +96,7 @@ def ended(change: Change, facts: RepairFacts, ending: RepairEnding, reason: str)
         remedy=need.remedy,
         verdict=record.verdict,
         code=DRILL if need.code == DRILL else None,
-        evidence={"hardware": hardware} if moved else None,
+        evidence={"hardware": hardware} if moved else _running_for(facts) or None,
     )
     if repair.has_touched:
         change = change.set(approval=None)  # an approval is for one repair

@@ -15,6 +15,7 @@ from fleetwatch.model.jobs import JobOrder, JobRecord, MemberStage
 from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import BlockCode, CallState, Need, Remedy, Repair, RepairStep
+from fleetwatch.model.wording import remedy_word
 from fleetwatch.policy import approvals, cordons, guards, listings, on_idle, plan, retries, slurm
 from fleetwatch.policy.disruption_budget import awaits_capacity
 from fleetwatch.policy.evictions import STILL_BILLED
@@ -25,12 +26,13 @@ _STUCK_AFTER = 30 * 60  # of starting or stopping
 _LONGEST_SEEN = 300  # so that a notification never cuts off the command that follows
 _QUEUED = (BlockCode.LIMIT, BlockCode.HANDOVER)
 _VERBS = {Remedy.DOWN: "stop", Remedy.RESUME: "start"}
-_STEP_NOTES = {
+_STEP_NOTES: dict[str, str] = {
     RepairStep.DRAIN: "draining",
     RepairStep.STOP: "stopping",
     RepairStep.START: "starting",
     RepairStep.REBOOT: "rebooting",
     RepairStep.REDEPLOY: "redeploying",
+    Remedy.MOVE: "moving",
     RepairStep.REPLACE: "being replaced",
     RepairStep.VERIFY: "waiting for the new boot to be probed",
 }
@@ -151,7 +153,7 @@ def _uncordon_note(cordon: Cordon, situation: Situation) -> str:
 
 
 def _need_note(record: MachineRecord, need: Need) -> str:
-    verb = _VERBS.get(need.remedy, need.remedy)
+    verb = _VERBS.get(need.remedy, remedy_word(need.remedy, record.machine.cloud))
     if record.block is None:
         return f"{need.reason}; yet to {verb} it"
     if record.block.code is BlockCode.BUSY:
@@ -162,22 +164,31 @@ def _need_note(record: MachineRecord, need: Need) -> str:
 
 def _request_note(record: MachineRecord, request: ApprovalRequest) -> str:
     seen = plain(request.seen, _LONGEST_SEEN)
+    remedy = remedy_word(request.remedy, record.machine.cloud)
     if _block_code(record) is BlockCode.BUSY:
-        return f"{seen}; to allow a {request.remedy} once it is idle, run `{request.command}`"
-    cost = f"a {request.remedy} would lose {request.would_lose}"
+        return f"{seen}; to allow a {remedy} once it is idle, run `{request.command}`"
+    cost = f"a {remedy} would lose {request.would_lose}"
     return f"{seen}; {cost}; to allow it, run `{request.command}`"
 
 
 def _repair_note(record: MachineRecord, repair: Repair) -> str:
-    owed = "stopped by fleetwatch and owed a start" if repair.owes_start else "off"
-    state = owed if repair.step is RepairStep.START else _STEP_NOTES[repair.step]
+    step = remedy_word(repair.step, record.machine.cloud)
+    state = doing = _STEP_NOTES[step]
+    if repair.step is RepairStep.START:
+        if record.machine.power is Power.RUNNING:
+            return "running again; not probed yet"  # an earlier try's failure no longer matters
+        if record.machine.power is Power.STARTING and repair.call is not CallState.NONE:
+            return doing
+        state = "stopped by fleetwatch and owed a start" if repair.owes_start else "off"
+        if record.machine.power is Power.STARTING:
+            state = doing
     if record.block:
         return f"{state}; on pause: {record.block.reason}"
     if awaits_capacity(record):
         return f"{state}; waiting for capacity"
     if repair.failure:
-        return f"{state}; the {repair.step} failed: {repair.failure.message}"
-    return _STEP_NOTES[repair.step]
+        return f"{state}; the {step} failed: {repair.failure.message}"
+    return doing
 
 
 def _block_code(record: MachineRecord) -> BlockCode | None:

@@ -13,6 +13,7 @@ from typing import Any, Self
 from fleetwatch.model.cloud_events import Actor, CloudEvent, CloudEventKind, InterruptionSign
 from fleetwatch.model.events import INTERRUPTIONS, Entry, timestamp
 from fleetwatch.model.machine import StopCause
+from fleetwatch.model.wording import remedy_word
 from fleetwatch.policy.causes import CLOUD_EVENT_SLACK
 from fleetwatch.reports.coverage import Coverage
 from fleetwatch.reports.times import seconds_of
@@ -88,6 +89,9 @@ class Interruption:
     detail: str = ""
     source: str = "fleetwatch"
     is_explained: bool = True
+    is_start_known: bool = (
+        True  # if not, it was found at `latest`, and may be older than `earliest`
+    )
     cause: str | None = None  # its event's code; a StopCause if the machine went off
     happened: float | None = None  # the exact time, if the cloud gives one
     well_at: float | None = None  # the last good probe before it
@@ -123,7 +127,8 @@ class Interruption:
             "machine_id": self.machine_id,
             "what": self.what.value,
             "by": self.by.value,
-            "earliest": timestamp(self.earliest),
+            "earliest": timestamp(self.earliest if self.is_start_known else self.latest),
+            "start_known": self.is_start_known,
             "latest": timestamp(self.latest),
             "explained": self.is_explained,
             "detail": self.detail or self.phrase,
@@ -195,7 +200,11 @@ class _Reader:
             self._take_observed(event)
         elif name == "action.started" and action in _CALLS:
             what, verb = _CALLS[action]
-            self.found.append(_by_fleetwatch(event, what, verb, event.get("reason", "")))
+            verb = "moved" if remedy_word(action, event.get("cloud")) == "move" else verb
+            ours = _by_fleetwatch(event, what, verb, event.get("reason", ""))
+            if (action, event.get("remedy")) == ("stop", "move"):
+                ours = replace(ours, phrase=f"{ours.phrase} for a move to new hardware")
+            self.found.append(ours)
             self._lasts = True
             self._is_off = what in (CloudEventKind.STOPPED, CloudEventKind.DELETED)
         elif name == "action.failed" and action in _CALLS and code != "uncertain":
@@ -214,9 +223,21 @@ class _Reader:
         if phrase and code != self._fault:
             reason, earliest = event.get("reason", ""), self._not_before(seconds_of(event["ts"]))
             fault = _at_event(event, Unlogged.FAULT, phrase, reason, Actor.UNKNOWN, earliest)
-            self.found.append(fault)
+            self.found.append(replace(fault, is_start_known=self._was_seen_well(event)))
         self._fault = code if phrase else None
         self._lasts = self._lasts and event["verdict"] == "unknown" and not phrase
+
+    def _was_seen_well(self, event: Entry) -> bool:
+        """Whether the boot in which this fault was found had been seen without it."""
+        evidence, noticed = event.get("evidence", {}), seconds_of(event["ts"])
+        well_at = _time(evidence.get("last_seen_well"))
+        if well_at is None:
+            # Only an earlier process can have seen it well. Early releases logged no such time.
+            well_at = self._coverage.look_before(noticed)
+            is_this_process = well_at is not None and well_at >= noticed - self._coverage.lag
+            if is_this_process and "last_seen_well" in evidence:
+                return False
+        return well_at is not None and well_at >= (_time(evidence.get("up_since")) or 0) - 1
 
     def _take_observed(self, event: Entry) -> None:
         noticed, went_off = seconds_of(event["ts"]), event["event"] in WENT_OFF

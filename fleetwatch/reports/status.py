@@ -216,7 +216,7 @@ def _staleness(status: FleetStatus, now: float) -> str:
     if state.failure and now - state.tried_at <= status.stale_after:
         return f"its cloud has not listed it {lately}"
     if holder and holder.alive:
-        return f"{holder.name} holds it, but has not listed it {lately}; see whether it is stuck"
+        return f"{holder.name} is running, but has not listed it {lately}; see whether it is stuck"
     return f"no fleetwatch has looked at it {lately}; start `fleetwatch run`, or run a sweep"
 
 

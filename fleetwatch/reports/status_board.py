@@ -9,6 +9,7 @@ from rich.text import Text
 
 from fleetwatch.model.exit_code import ExitCode, worst
 from fleetwatch.model.repair import Remedy
+from fleetwatch.model.wording import remedy_word
 from fleetwatch.notify.messages import with_time
 from fleetwatch.policy.jobs.status import JobStatus
 from fleetwatch.policy.status import MachineStatus, Problem, ProblemCode
@@ -157,8 +158,8 @@ def _summary(board: StatusBoard) -> str:
         terminal.status_summary(machines),
         waiting and f"{waiting:,} {'needs' if waiting == 1 else 'need'} attention",
         owed and f"{owed:,} owed a start",
-        jobs and f"{plural(jobs, 'job')} in trouble",
-        troubled and f"{plural(len(troubled), 'fleet')} in trouble",
+        jobs and f"{plural(jobs, 'job')} {'needs' if jobs == 1 else 'need'} attention",
+        troubled and f"{plural(len(troubled), 'fleet')} with a problem",
         stale and f"STALE: what is known of {plural(stale, 'fleet')} is out of date",
         board.exit_code is ExitCode.OK and "Nothing needs attention",
     )
@@ -173,7 +174,9 @@ def _fleet(fleet: FleetStatus, snapshot: StatusSnapshot, in_full: bool) -> Itera
     )
     notes = []
     if holder:
-        who = "Held by" if holder.alive else "Nobody holds it now. The last was"
+        who = (
+            "Watched by" if holder.alive else "Nothing is watching it now. The last to watch it was"
+        )
         notes.append(f"{who} {holder.name}.")
     for hold in (hold for hold in fleet.holds if hold.machine_id is None):
         term = "until released"
@@ -182,9 +185,9 @@ def _fleet(fleet: FleetStatus, snapshot: StatusSnapshot, in_full: bool) -> Itera
         reason = f": {hold.reason}" if hold.reason else ""
         notes.append(f"On hold by {hold.by} {term}{reason}.")
     if fleet.is_catching_up:
-        notes.append("Watching has only just resumed, so a verdict may be from before.")
+        notes.append("Watching has only just resumed, so some verdicts may be out of date.")
     if fleet.vacancies:
-        notes.append(f"Not replaced: {plural(len(fleet.vacancies), 'machine')} that it has lost.")
+        notes.append(f"Lost and not replaced yet: {plural(len(fleet.vacancies), 'machine')}.")
     for note in notes:
         yield from terminal.paragraph(plain(note), indent="  ")
     if fleet.has_other_mode:
@@ -213,7 +216,8 @@ def _with_progress(machine: MachineStatus, snapshot: StatusSnapshot) -> MachineS
     record, note = machine.record, machine.note
     if record.repair:
         need = record.repair.need
-        remedy = "" if need.remedy is Remedy.START else f"{need.remedy}: "
+        word = remedy_word(need.remedy, record.machine.cloud)
+        remedy = "" if need.remedy is Remedy.START else f"{word}: "
         note = f"{remedy}{note}; {need.reason}"
     if began := state_since(record):
         note = f"{note} ({duration(max(snapshot.at.steady - began, 0))} so far)"
@@ -234,7 +238,8 @@ def _detail(machine: MachineStatus, snapshot: StatusSnapshot) -> Iterator[Text]:
     ]
     for attempt in record.attempts:
         ago = precise_duration(now - attempt.began)
-        said.append((f"A {attempt.remedy} {ago} ago, for {attempt.code}: {attempt.ending}.", ""))
+        remedy = remedy_word(attempt.remedy, vm.cloud)
+        said.append((f"A {remedy} {ago} ago, for {attempt.code}: {attempt.ending}.", ""))
     if record.parking and record.parking.until > now:
         said.append((f"Parked for {precise_duration(record.parking.until - now)} more.", ""))
     for fact, style in said:

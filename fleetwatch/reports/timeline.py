@@ -252,6 +252,9 @@ class _Replay:
             self._take_action(event, at)
         elif name.startswith("repair.") and event.get("remedy") in _REPAIRS:
             self._end_repair(RepairOutcome(name.removeprefix("repair.")))
+        if (running_for := event.get("evidence", {}).get("up_for_s")) is not None:
+            self._came_up(event)  # a start has ended with the machine running, whoever started it
+            at -= running_for
         self.mark(at)
 
     def switch(self, state: TimelineState, reason: str, *, billed: bool) -> None:

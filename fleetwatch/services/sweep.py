@@ -59,15 +59,25 @@ class SweepResult:
         machines, outcome = self._machines, self.outcome
         waiting = sum(machine.needs_attention for machine in machines)
         owed = sum(machine.record.owed_start for machine in machines)
-        serious = [problem for problem in outcome.problems if problem.exit_code is not ExitCode.OK]
-        troubled = len({problem.fleet for problem in serious if problem.fleet})
-        parts = [terminal.status_summary(machines)]
+        found = {(problem.fleet, problem.exit_code) for problem in outcome.problems}
+        skipped = sum(code is ExitCode.BUSY for _, code in found)
+        harmless = (ExitCode.OK, ExitCode.BUSY)
+        troubled = len({fleet for fleet, code in found if fleet and code not in harmless})
+        # A fleet that was skipped, or could not be listed, is not known to have no machines.
+        is_unseen = skipped or outcome.exit_code is ExitCode.UNREACHABLE
+        parts = [
+            terminal.status_summary(machines)
+            if machines or not is_unseen
+            else "No machine was checked"
+        ]
+        if skipped:
+            parts.append(f"Skipped {plural(skipped, 'fleet')} that another fleetwatch is watching")
         if waiting:
             parts.append(f"{waiting:,} {'needs' if waiting == 1 else 'need'} attention")
         if owed:
             parts.append(f"{owed:,} owed a start, which is left to a later sweep")
         if troubled:
-            parts.append(f"{plural(troubled, 'fleet')} in trouble")
+            parts.append(f"{plural(troubled, 'fleet')} with a problem")
         if outcome.exit_code is ExitCode.OK:
             parts.append("Nothing needs attention")
         if self._dry_run:

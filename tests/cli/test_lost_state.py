@@ -29,7 +29,9 @@ async def test_the_daemon_stays_the_only_actor_and_obeys_a_hold(lab, fleetwatch,
     fleetwatch.configure(lab.config())
     daemon = await fleetwatch.daemon()
     lose(fleetwatch.state)
-    assert (await fleetwatch("sweep")).code == 4
+    beside = await fleetwatch("sweep")
+    assert beside.code == 4
+    assert "No machine was checked. Skipped 1 fleet that another fleetwatch" in beside.out
     assert (await fleetwatch("hold", "a")).code == 0
     lab.break_gpu("a")
     await fleetwatch.logs("action.blocked", code="hold")

@@ -45,7 +45,7 @@ async def test_status_tells_what_a_sweep_found_of_the_machines_named(fleetwatch,
     named = await fleetwatch("status", "fi*")
     assert named.code == 0, named.out + named.err
     assert "worn" not in named.out
-    assert "Nobody holds it now. The last was fleetwatch sweep" in named.out
+    assert "Nothing is watching it now. The last to watch it was fleetwatch sweep" in named.out
     wrong = await fleetwatch("status", "wron")
     assert wrong.code == 2, wrong.out + wrong.err
     assert 'did you mean "worn"' in wrong.err

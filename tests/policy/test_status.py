@@ -92,6 +92,11 @@ def refused(kind):
             True,
             "owed a start; waiting for capacity",
         ),
+        "running again after a wait for capacity": (
+            replace(owed(ErrorKind.CAPACITY), machine=a_machine(power=Power.RUNNING)),
+            True,
+            "running again",
+        ),
         "a move whose start failed": (owed(ErrorKind.DENIED), True, "the start failed"),
         "a move on pause": (blocked(owed(), BlockCode.HOLD), True, "on pause"),
         "a failing ready hook": (

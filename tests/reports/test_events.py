@@ -14,6 +14,7 @@ from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.moment import Moment
 from fleetwatch.notify.event_log import EventLog
+from fleetwatch.notify.messages import sentence
 from fleetwatch.reports.times import seconds_of
 from fleetwatch.store.sqlite import Sqlite
 from fleetwatch.store.store import Store
@@ -107,3 +108,16 @@ async def test_it_never_makes_a_store(fleetwatch):
     assert result.code == 3
     assert "there is no state" in result.err
     assert not fleetwatch.state.exists()
+
+
+@pytest.mark.parametrize(
+    ("cloud", "remedy", "said"),
+    [
+        ("static", "redeploy", "a was not fixed by the move: no."),
+        ("azure", "redeploy", "a was not fixed by the redeploy: no."),
+        ("azure", "down", "a could not be stopped: no."),
+    ],
+)
+def test_a_failed_repair_is_named_as_its_user_knows_it(cloud, remedy, said):
+    event = {"event": "repair.failed", "fleet": "tiles", "machine": "a", "reason": "no"}
+    assert sentence(event | {"cloud": cloud, "remedy": remedy}) == said

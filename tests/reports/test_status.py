@@ -61,7 +61,7 @@ async def test_a_daemon_is_missed_sooner(world):
     await world.store.acquire("tiles", "fleetwatch run, process 1 on ctl")
     await sleep(3 * MINUTE)
     (problem,) = (await snapshot_of(world)).problems
-    assert "process 1 on ctl holds it, but has not listed it for 3 min" in problem.message
+    assert "process 1 on ctl is running, but has not listed it for 3 min" in problem.message
 
 
 @in_fake_world

@@ -274,3 +274,18 @@ async def test_a_daemon_that_ran_briefly_is_not_taken_for_a_sweep(world):
     spent = usage.figures.seconds
     assert [spent["up"], spent["unwatched"], spent["faulty"]] == pytest.approx([60, 91, 60], abs=2)
     assert "sweep" not in text.usage_text(usage, in_full=False)
+
+
+@in_fake_world
+async def test_what_is_off_or_not_counted_is_not_called_fine(world):
+    world.add(power=Power.STOPPED, spot=False)
+    world.add()
+    world.add(gpu=BAD)
+    async with world.running_engine(mode="observe"):
+        await sleep(5 * MINUTE)
+        [tiles] = (await gathered(world)).fleets
+    [faulty], rest = text.worst_machines(tiles, 10)
+    assert "1 switched off for some or all of the time, 1 up whenever watched" in rest
+    assert text.cells(faulty, tiles)[text.HEADINGS.index("Failed jobs") - 1] == "-"
+    facts = dict(text.fleet_facts(tiles, "EUR"))
+    assert facts["Machine time"].endswith(" min watched, added up over 3 machines")

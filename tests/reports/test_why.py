@@ -13,8 +13,10 @@ from fleetwatch.model.cloud_events import Actor, CloudEvent, CloudEventKind
 from fleetwatch.model.cloud_tasks import CloudTask, TaskPlacement
 from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.policy.cloud_tasks import CLOUD_TASKS
+from fleetwatch.reports.interruptions import Interruption
 from fleetwatch.reports.times import Period, TimeFormatter
 from fleetwatch.reports.why import why
+from fleetwatch.reports.why.answer import describe
 from fleetwatch.reports.why.evidence import BadName, Sources
 from tests.support.fake_world import BAD, HOUR, MINUTE, fleet, in_fake_world, now
 
@@ -185,6 +187,39 @@ async def test_a_repair_does_not_hide_the_eviction_that_led_to_it(world):
 
 
 @in_fake_world
+async def test_a_bad_card_and_its_move_are_told_between_an_eviction_and_a_stop(world):
+    world.add().next_gpus.append(BAD)
+    world.record_lag = 0
+    async with world.running_engine():
+        await sleep(HOUR)
+        world.evict("vm0")
+        await sleep(15 * MINUTE)
+        world.switch_off("vm0")
+        await sleep(2 * MINUTE)
+        answer = await ask(world, "vm0")
+    steps = ("Before that, vm0 was evicted", "hardware fault, found at", "for a move", "ECC")
+    assert re.search(".*".join(steps), answer["answer"])
+    assert "repair.succeeded" in [line["source"] for line in answer["timeline"]]
+
+
+@pytest.mark.parametrize("name", ["vm0", "vm1", "vm2"])
+@in_fake_world
+async def test_a_fault_is_dated_only_if_its_machine_was_seen_without_it(world, name):
+    world.add(gpu=BAD)
+    later = world.add()
+    async with world.running_engine(mode="observe"):
+        await sleep(HOUR)
+        later.gpu = BAD
+        world.add(gpu=BAD)
+        await sleep(5 * MINUTE)
+        answer = await ask(world, name)
+    [cause], is_dated = answer["causes"], name == "vm1"
+    assert (cause["start_known"], cause["earliest"] < cause["latest"]) == (is_dated, is_dated)
+    assert ("fault between" in answer["answer"]) == is_dated
+    assert ("began is not known" in answer["answer"]) != is_dated
+
+
+@in_fake_world
 async def test_a_call_that_was_refused_interrupted_nothing(world):
     world.add(2)
     async with world.running_engine():
@@ -311,3 +346,9 @@ async def test_a_live_watch_is_neither_denied_nor_overstated(world):
         assert "has yet to look since" in early["answer"]
         await sleep(10 * MINUTE)
         assert ALL_CLEAR in (await asked("mpi"))["answer"]
+
+
+def test_an_eviction_is_said_once():
+    what, phrase = CloudEventKind.EVICTED, "was evicted by the platform"
+    eviction = Interruption("vm0", "id-vm0", what, phrase, 0, 0, detail="evicted by Azure")
+    assert list(describe([eviction], lambda _: "noon")) == ["vm0 was evicted by Azure at noon."]

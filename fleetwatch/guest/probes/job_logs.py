@@ -402,7 +402,9 @@ def _parse_matches(
             message = f"its grep -E refuses the pattern {pattern.name}; correct it"
             result = with_symptom(result, "joblog.unreadable", message)
     for denied in find_lines("denied (.*)", text)[:1]:
-        message = f"the SSH user may not read {plain(denied[1], 200)}; give it the right"
+        message = (
+            f"the SSH user may not read {plain(denied[1], 200)}; give that user read permission"
+        )
         result = with_symptom(result, "joblog.unreadable", message)
     found: dict[tuple[str, bool], Symptom] = {}
     # A line on a local disk is better evidence, so it goes first and represents its kind.

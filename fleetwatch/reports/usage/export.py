@@ -27,6 +27,7 @@ def usage_json(usage: Usage) -> Fields:
                 **_figures(fleet.figures, fleet.is_sampled),
                 **_extras(fleet),
                 **_bill(fleet.figures),
+                "failed_jobs_counted": fleet.counts_jobs,
                 "higher_modes": [asdict(done) for done in fleet.higher_modes],
             }
             for fleet in usage.fleets

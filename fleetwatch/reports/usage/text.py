@@ -26,6 +26,7 @@ from fleetwatch.util.text import plain, plural, precise_duration
 HEADINGS = ("Machine", "Available", "Evictions", "Faults", "Repairs", "Failed jobs", "Broken")
 
 _MOST_MACHINES, _MOST_CARDS = 10, 3
+_LOST_STATES = {TimelineState.REPAIRING: "under repair", TimelineState.UNKNOWN: "with no verdict"}
 _SHORT_HEADINGS = ("MACHINE", "UP", "EVICT", "FAULT", "REPAIR", "FAILED", "BROKEN")
 
 
@@ -49,7 +50,7 @@ def _fleet_lines(fleet: FleetUsage, currency: str, in_full: bool) -> Iterator[Te
     settings = fleet.fleet
     yield Text(f"Fleet {settings.name}: {settings.cloud}, {settings.mode} mode", "bold")
     if not fleet.machines:
-        yield Text("  No machine of it is on record for this time.")
+        yield Text("  None of its machines is on record for this time.")
         return
     facts = [(f"  {label}", said) for label, said in fleet_facts(fleet, currency)]
     labels = short_names(card.machine for card in fleet.bad_cards)
@@ -73,8 +74,8 @@ def _fleet_lines(fleet: FleetUsage, currency: str, in_full: bool) -> Iterator[Te
         rows = [[labels[machine.timeline.name], *cells(machine, fleet), ""] for machine in machines]
         yield Text()
         yield from terminal.columns([[*headings, ""], *rows], right=range(1, len(headings)))
-        if rest:
-            yield from terminal.paragraph(f"{rest} --all lists them.")
+    if rest:
+        yield from terminal.paragraph(f"{rest} --all lists them.")
 
 
 def _offender_lines(fleet: FleetUsage, in_full: bool) -> Iterator[Text]:
@@ -160,14 +161,15 @@ def headline(usage: Usage) -> str:
     available = figures.availability
     said = [f"{percent(available, is_estimate)} available"] if available is not None else []
     said.append(", ".join(happened))
-    if figures.broken:
-        cost = "" if figures.cost is None else f", {money(figures.cost, usage.currency)},"
-        said.append(f"{hours(figures.broken, is_estimate)}{cost} spent on broken machines")
     if figures.spend is not None:
         said.append(f"{money(figures.spend, usage.currency)} spent in all")
-    if figures.idle:
-        cost = "" if figures.idle_cost is None else f", {money(figures.idle_cost, usage.currency)},"
-        said.append(f"{hours(figures.idle, is_estimate)}{cost} spent on idle machines")
+    for seconds, cost, kind in (
+        (figures.broken, figures.cost, "broken"),
+        (figures.idle, figures.idle_cost, "idle"),
+    ):
+        if seconds:
+            priced = "" if cost is None else f", {money(cost, usage.currency)},"
+            said.append(f"{hours(seconds, is_estimate)}{priced} spent on {kind} machines")
     if figures.unwatched_share >= 0.01:
         said.append(f"{figures.unwatched_share:.0%} of the time was not watched")
     said += late_start(usage)
@@ -185,49 +187,69 @@ def late_start(usage: Usage) -> Iterator[str]:
 
 
 def fleet_facts(fleet: FleetUsage, currency: str) -> Iterator[tuple[str, str]]:
+    """Labels and phrases: where the time went, what happened, the jobs, the bill, other modes."""
+    yield from _time_facts(fleet)
+    yield from _interruption_facts(fleet.figures)
+    yield from _job_facts(fleet)
+    yield from _bill_facts(fleet.figures, fleet.is_sampled, currency)
+    yield from mode_facts(fleet.higher_modes)
+
+
+def _time_facts(fleet: FleetUsage) -> Iterator[tuple[str, str]]:
     figures, is_estimate = fleet.figures, fleet.is_sampled
-    spent = figures.seconds
-    watched = f"{hours(figures.watched, is_estimate)} on {plural(len(fleet.machines), 'machine')}"
+    spent, count = figures.seconds, len(fleet.machines)
+    whose = f"added up over {count:,} machines" if count > 1 else "on 1 machine"
+    yield "Machine time", f"{hours(figures.watched, is_estimate)} watched, {whose}"
     if spent[TimelineState.UNWATCHED] >= 1:
-        watched += f"; {hours(spent[TimelineState.UNWATCHED])} more were not"
-    yield "Watched", watched
+        yield "Not watched", f"{hours(spent[TimelineState.UNWATCHED])} more, which is left out"
     if figures.availability is not None:
         lost = [
-            f"{hours(spent[state], is_estimate)} {state}"
+            f"{hours(spent[state], is_estimate)} {_LOST_STATES.get(state, state)}"
             for state in UNAVAILABLE
             if spent[state] >= 1
         ]
-        said = percent(figures.availability, is_estimate) + (
-            f"; lost {', '.join(lost)}" if lost else ""
-        )
-        yield "Available", said
+        share = percent(figures.availability, is_estimate)
+        yield "Available", f"{share}; the rest was {', '.join(lost)}" if lost else share
     if spent[TimelineState.OFF] >= 1:
-        yield (
-            "Off by choice",
-            f"{hours(spent[TimelineState.OFF], is_estimate)}, which is not downtime",
-        )
+        off = hours(spent[TimelineState.OFF], is_estimate)
+        yield "Switched off", f"{off}, which is not counted as downtime"
+
+
+def _interruption_facts(figures: Figures) -> Iterator[tuple[str, str]]:
     yield "Evictions", _downtimes(figures, DowntimeKind.EVICTION)
     yield "Faults", _downtimes(figures, DowntimeKind.FAULT)
-    stops, reboots = len(figures.of(DowntimeKind.STOP)), len(figures.of(DowntimeKind.REBOOT))
-    if stops or reboots:
-        yield "Interrupted", _listed([(stops, "went off otherwise"), (reboots, "rebooted")])
+    if stops := len(figures.of(DowntimeKind.STOP)):
+        yield "Other stops", f"{stops:,}, not known to be evictions or on purpose"
+    if reboots := len(figures.of(DowntimeKind.REBOOT)):
+        yield "Reboots", f"{reboots:,}, not by fleetwatch"
     if figures.repairs:
         yield "Repairs", _listed([(figures.repairs[outcome], outcome) for outcome in RepairOutcome])
-    if round(figures.failed_jobs):
-        yield "Failed jobs", f"{jobs(figures)}, by the CUDA errors in their logs"
-    if fleet.generations_lost or fleet.generations_failed:
-        ended = [(fleet.generations_lost, "lost with a machine")]
-        yield "Generations", _listed([*ended, (fleet.generations_failed, "failed by themselves")])
+
+
+def _job_facts(fleet: FleetUsage) -> Iterator[tuple[str, str]]:
+    if round(fleet.figures.failed_jobs):
+        yield "Failed jobs", f"{jobs(fleet.figures)}, counted from the CUDA errors in their logs"
+    if ended := _listed(
+        [
+            (fleet.generations_lost, "ended when a machine was lost"),
+            (fleet.generations_failed, "failed with no machine lost"),
+        ]
+    ):
+        yield "Job runs", ended
     if fleet.failed_tasks:
         yield "Failed tasks", f"{fleet.failed_tasks:,}"
-    yield from (("Goodput", _goodput(goodput, is_estimate)) for goodput in fleet.goodputs)
-    yield "Billed in all", _billed(figures.billed, figures.spend, is_estimate, currency)
-    yield "Idle, billed", _billed(figures.idle, figures.idle_cost, is_estimate, currency)
-    yield "Broken, billed", _billed(figures.broken, figures.cost, is_estimate, currency)
-    if figures.halted:
-        billed = _billed(figures.halted, figures.halted_cost, is_estimate, currency)
-        yield "Halted, billed", f"{billed}; shut down by a person, and not deallocated"
-    yield from mode_facts(fleet.higher_modes)
+    yield from (("Goodput", _goodput(goodput, fleet.is_sampled)) for goodput in fleet.goodputs)
+
+
+def _bill_facts(figures: Figures, is_estimate: bool, currency: str) -> Iterator[tuple[str, str]]:
+    yield "Billed", _billed(figures.billed, figures.spend, is_estimate, currency)
+    for label, seconds, cost, note in (
+        ("Billed while broken", figures.broken, figures.cost, ""),
+        ("Billed while idle", figures.idle, figures.idle_cost, ""),
+        ("Billed while off", figures.halted, figures.halted_cost, "; shut down, not deallocated"),
+    ):
+        if seconds:
+            yield label, _billed(seconds, cost, is_estimate, currency) + note
 
 
 def _goodput(goodput: Goodput, is_estimate: bool) -> str:
@@ -237,7 +259,7 @@ def _goodput(goodput: Goodput, is_estimate: bool) -> str:
         for use in LOSSES
         if goodput.seconds[use] >= 1
     ]
-    said = f"job {goodput.job} ran for {share} of the {wanted} that it was wanted"
+    said = f"job {goodput.job} ran for {share} of the {wanted} in which it should have run"
     return f"{said}; lost {', '.join(lost)}" if lost else said
 
 
@@ -256,7 +278,7 @@ def _downtimes(figures: Figures, kind: DowntimeKind) -> str:
     if not downtimes:
         return "none"
     probable = sum(downtime.is_probable for downtime in downtimes)
-    doubt = f" ({probable:,} only probable)" if probable else ""
+    doubt = f" ({probable:,} not confirmed by the cloud)" if probable else ""
     said = [f"{len(downtimes):,}{doubt}"]
     if detect := figures.to_detect(kind):
         said.append(f"noticed in {_delay(detect)}")
@@ -265,7 +287,7 @@ def _downtimes(figures: Figures, kind: DowntimeKind) -> str:
     if deleted := sum(downtime.is_final for downtime in downtimes):
         said.append(f"{deleted:,} ended in deletion")
     if left := sum(downtime.recovered is None for downtime in downtimes) - deleted:
-        said.append(f"{left:,} not recovered from")
+        said.append(f"{left:,} not seen fit again")
     return "; ".join(said)
 
 
@@ -282,7 +304,7 @@ def cells(machine: MachineUsage, fleet: FleetUsage) -> list[str]:
         percent(figures.availability, fleet.is_sampled),
         *(f"{len(figures.of(kind)):,}" for kind in (DowntimeKind.EVICTION, DowntimeKind.FAULT)),
         f"{figures.repairs.total():,}",
-        jobs(figures),
+        jobs(figures) if fleet.counts_jobs else "-",
         hours(figures.broken, fleet.is_sampled) if figures.broken else "0",
     ]
     if figures.cost is not None:
@@ -297,23 +319,32 @@ def worst_machines(fleet: FleetUsage, most: int | None) -> tuple[list[MachineUsa
     if most is None:
         return [*fleet.machines], ""
     eventful = [machine for machine in fleet.machines if machine.figures.is_eventful]
-    lesser, quiet = len(eventful[most:]), len(fleet.machines) - len(eventful)
-    rest = _listed([(lesser, "with less to tell"), (quiet, "with nothing to tell")])
+    quiet = [machine.figures for machine in fleet.machines if not machine.figures.is_eventful]
+    off = sum(figures.seconds[TimelineState.OFF] >= 1 for figures in quiet)
+    unseen = sum(not figures.watched for figures in quiet)
+    rest = _listed(
+        [
+            (len(eventful[most:]), "that lost less"),
+            (off, "switched off for some or all of the time"),
+            (len(quiet) - off - unseen, "up whenever watched"),
+            (unseen, "not watched"),
+        ]
+    )
     return eventful[:most], rest and f"Machines not listed: {rest}."
 
 
 def notes(usage: Usage) -> Iterator[str]:
     yield "A ~ marks an estimate. Times to notice and to be fit again are medians."
     if usage.figures.cost is not None:
-        yield "Money is billed hours times the config's hourly_price, and not the cloud's bill."
+        yield "Costs are billed hours times the config's hourly_price, not the cloud's own bill."
     unpriced = [part.fleet.name for part in usage.fleets if part.fleet.hourly_price is None]
     if unpriced and (usage.figures.broken or usage.figures.idle):
-        yield f"No money is counted for {', '.join(unpriced)}: set hourly_price on the fleet."
+        yield f"No cost is counted for {', '.join(unpriced)}: set hourly_price on the fleet."
     if unread := [part.fleet.name for part in usage.fleets if not part.counts_jobs]:
         yield f"No failed jobs are counted for {', '.join(unread)}: set logs or log_units."
     if any(downtime.is_final for downtime in usage.figures.downtimes):
         yield "A deleted machine's empty place is not counted as downtime."
     if usage.is_sampled:
-        yield "Between two sweeps, a machine is taken to have stayed as it was."
+        yield "Between two sweeps, a machine is assumed to have stayed as it was."
     if usage.is_cut:
-        yield "It begins later than was asked, since keep_history keeps no more."
+        yield "The report begins later than you asked, because keep_history keeps nothing older."

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -23,6 +23,15 @@ _MOST_GROUPS = 3
 _MOST_MACHINES = 3
 _MOST_EVENTS = 9
 _MOST_GAPS = 2
+# A cloud's detail that begins like this takes the place of our phrase, which it would only repeat.
+_SAYS_IT_ALL = (
+    "evicted by ",
+    "probably evicted by ",
+    "stopped by ",
+    "deallocated by ",
+    "deleted by ",
+)
+_MAIN_EVENTS = ("machine.explained", "repair.succeeded", "repair.failed")
 
 _WIDEST = 100
 
@@ -134,6 +143,8 @@ def clause(group: Sequence[Interruption], when: TimeFormatter) -> str:
         phrase = f"were {phrase.removeprefix('was ')}"
     if len(names) > 3:
         who = f"{plural(len(names), 'machine')} ({who})"
+    if not all(interruption.is_start_known for interruption in group):
+        return f"{who} {phrase}, found at {when(latest)}"
     if int(latest) == int(earliest):
         return f"{who} {phrase} at {when(latest)}"
     return f"{who} {phrase} between {when(earliest)} and {when(latest)}"
@@ -147,7 +158,12 @@ def describe(
     for group in groups[:_MOST_GROUPS]:
         details = {interruption.detail.rstrip(".") for interruption in group}
         detail = plain(details.pop(), 200) if len(details) == 1 else ""
-        yield f"{clause(group, when)}{relation}{f': {detail}' if detail else ''}."
+        if detail.startswith(_SAYS_IT_ALL):
+            who_and_what = clause([replace(one, phrase=f"was {detail}") for one in group], when)
+            detail = ""
+        else:
+            who_and_what = clause(group, when)
+        yield f"{who_and_what}{relation}{f': {detail}' if detail else ''}."
         relation = ""
     if rest := [interruption for group in groups[_MOST_GROUPS:] for interruption in group]:
         yield f"--json lists {plural(len(rest), 'more interruption')}."
@@ -157,6 +173,8 @@ def time_before_failure(interruption: Interruption, failure: FailedRun) -> str:
     least = precise_duration(failure.at - interruption.latest)
     most = precise_duration(failure.at - interruption.earliest)
     ending = f"the {failure.noun} {failure.verb}"
+    if not interruption.is_start_known:
+        return f", {least} before {ending}" if failure.at - interruption.latest >= 1 else ""
     if failure.at - interruption.earliest < 1:
         return f", as {ending}"
     if failure.at - interruption.latest < 1:
@@ -185,6 +203,8 @@ def _rounded(hours: float) -> str:
 def doubts(causes: Sequence[Interruption], facts: MachineEvidence) -> Iterator[str]:
     """Sentences about what is still unknown about the first cause."""
     first = causes[0]
+    if not first.is_start_known:
+        yield "When the fault began is not known: this boot was never seen without it."
     if first.is_explained:
         has_an_actor = first.what in (
             CloudEventKind.REBOOTED,
@@ -225,7 +245,11 @@ def _cloud_history(facts: MachineEvidence, when: TimeFormatter, *, found: bool) 
     if cloud_history is None:
         if facts.gaps and not found:
             has_audit_log = facts.fleet.has_audit_log
-            yield "The cloud was not asked." if has_audit_log else "It has no cloud to ask."
+            yield (
+                "The cloud was not asked."
+                if has_audit_log
+                else "This fleet has no cloud records to check."
+            )
     elif cloud_history.problem:
         yield f"The cloud's records could not be read: {plain(cloud_history.problem).rstrip('.')}."
     elif not found:
@@ -264,8 +288,11 @@ async def timeline(
     )
     entries = await sources.store.history.events(near, last=None if shown else _MOST_MACHINES)
 
+    first_events = {interruption.seq for interruption in facts.interruptions}
+
     def relevance(line: TimelineLine) -> tuple[bool, float]:
-        return line.source != "machine.explained", min(abs(line.at - mark) for mark in marks)
+        is_main = line.source in _MAIN_EVENTS or (line.entry or {}).get("seq") in first_events
+        return not is_main, min(abs(line.at - mark) for mark in marks)
 
     logged = [
         TimelineLine(seconds_of(entry["ts"]), sentence(entry), entry["event"], entry)

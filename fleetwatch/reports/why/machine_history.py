@@ -1,8 +1,9 @@
 """The latest interruption of a machine or a fleet, now or at some earlier time."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.cloud_events import CloudEventKind
@@ -30,10 +31,11 @@ from fleetwatch.reports.why.evidence import (
     with_cloud_history,
 )
 from fleetwatch.store.queries import EventFilter
-from fleetwatch.util.text import plain, precise_duration
+from fleetwatch.util.text import plain, plural, precise_duration
 
 _TOGETHER = 120  # interruptions this close together are reported as one
 _MOST_TRIES = 10
+_MOST_EARLIER = 6
 _SHORTLY = 10 * 60
 
 
@@ -193,6 +195,20 @@ async def _found_off(subject: Subject, facts: MachineEvidence, sources: Sources)
     return None
 
 
+def _led_up_to(
+    last: Interruption, before: Sequence[Interruption], when: TimeFormatter
+) -> Iterator[str]:
+    """A sentence for each earlier interruption of the machine, oldest first."""
+    steps = [*sorted(before, key=lambda interruption: interruption.latest), last]
+    for number, (step, following) in enumerate(pairwise(steps[-_MOST_EARLIER - 1 :])):
+        # A repair's reason repeats the fault's.
+        detail = "" if step.detail == following.detail else step.detail
+        for text in answer.describe([replace(step, detail=detail)], when):
+            yield f"{'Then' if number else 'Before that,'} {text}"
+    if more := len(before[_MOST_EARLIER:]):
+        yield f"`fleetwatch events` shows {plural(more, 'earlier interruption')}."
+
+
 async def _aftermath(
     causes: Sequence[Interruption], facts: MachineEvidence, sources: Sources, when: TimeFormatter
 ) -> list[str]:
@@ -204,9 +220,8 @@ async def _aftermath(
         for other in facts.interruptions
         if other.machine_id == interruption.machine_id
         and interruption.latest - EPISODE <= other.latest < interruption.latest
-        and isinstance(other.what, CloudEventKind)
     ]
-    said = [f"Before that, {text}" for text in answer.describe(before[:1], when)]
+    said = list(_led_up_to(interruption, before, when))
     if interruption.up_since and interruption.latest - interruption.up_since >= 60:
         uptime = precise_duration(interruption.latest - interruption.up_since)
         said.append(f"It had been up for at least {uptime}.")
