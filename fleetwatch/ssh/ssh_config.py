@@ -6,13 +6,16 @@ asyncssh's own reader differs in `Include`, `Match`, tokens and comments, so it 
 import getpass
 import hashlib
 import os
+import pwd
 import re
 import socket
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.util.redaction import redact
@@ -49,7 +52,7 @@ class SshConfig:
     @property
     def known_hosts_files(self) -> list[str]:
         lists = (self.get(keyword) or usual for keyword, usual in _KNOWN_HOSTS.items())
-        return [os.path.expanduser(path) for path in " ".join(lists).split() if path != "none"]
+        return [_in_our_home(path) for path in " ".join(lists).split() if path != "none"]
 
     @property
     def agent(self) -> str:
@@ -57,7 +60,7 @@ class SshConfig:
         named = self.get("identityagent") or "SSH_AUTH_SOCK"
         if named == "SSH_AUTH_SOCK" or named.startswith("$"):
             return os.environ.get(named.removeprefix("$"), "")
-        return "" if named == "none" else named
+        return "" if named == "none" else _in_our_home(named)
 
     @property
     def proxy_command(self) -> str | None:
@@ -99,6 +102,14 @@ class SshConfig:
             message = f"{_FILE} has the unknown token %{min(unknown)}"
             raise SshError("ssh.config", message, "write %% for a percent sign")
         return re.sub("%(.)", lambda token: tokens[token[1]], text)
+
+
+def _in_our_home(path: str) -> str:
+    """ssh takes `~` for the account's home. To us it is $HOME, which may be another folder."""
+    if os.path.isabs(path) and not os.path.exists(path):
+        with suppress(KeyError, ValueError):  # we have no account, or the path is elsewhere
+            return str(Path.home() / Path(path).relative_to(pwd.getpwuid(os.getuid()).pw_dir))
+    return os.path.expanduser(path)
 
 
 def read_ssh_config(host: str, port: int | None, user: str | None, timeout: float) -> SshConfig:
