@@ -113,6 +113,7 @@ SENTENCES = {
     "machine.reprovisioned": "has been reprovisioned: {reason}",
     "machine.gone": "is gone: {reason}",
     "machine.left": "has left the fleet: {reason}",
+    "machine.console": "has booted and offered no SSH: {reason}",
     "machine.repinned": "will have its next host key pinned: {reason}",
     "machine.repeat_offender": "is a repeat offender: {reason}",
     "machine.idle": "is idle: {reason}",
@@ -156,6 +157,8 @@ SENTENCES = {
     "fleet.slurm_readable": "can read Slurm again",
     "fleet.unreachable": "cannot be listed: {reason}",
     "fleet.reachable": "can be listed again",
+    "fleet.untagged": "has an untagged successor: {reason}",
+    "fleet.untagged_over": "no longer has an untagged successor: {reason}",
     "fleet.taken_over": "is now watched by another process: {reason}",
     "fleet.empty": "is empty: {reason}",
 }

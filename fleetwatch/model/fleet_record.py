@@ -7,6 +7,7 @@ from enum import StrEnum
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.documents import DocumentKind
 from fleetwatch.model.orders import Order
+from fleetwatch.model.spot_requests import SpotRequest
 
 
 class Watcher(StrEnum):
@@ -84,6 +85,7 @@ class FleetRecord:
     silent: bool = False  # most of its running machines do not answer
     work: QueueCounts = QueueCounts()
     slurm_problem: str | None = None  # why Slurm's nodes could not be read
+    spot_requests: Mapping[str, SpotRequest] = field(default_factory=dict)  # by the request's id
     watch: ObservedPeriod | None = None  # the latest
     order: Order | None = None  # the latest `up` or `down` for all of it
     tasks_read_at: float | None = None  # by the wall clock

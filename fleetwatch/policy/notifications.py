@@ -28,6 +28,7 @@ _BAD_NEWS = (
     *("attention.*", "*failed", *INTERRUPTIONS, "machine.parked", "action.blocked"),
     *("fleet.unreachable", "fleet.empty", "fleet.storm", "fleet.silent", "fleet.job_failing"),
     *("fleet.queue_unreadable", "job.attention", "job.member_lost", "job.stalled"),
+    "fleet.untagged",
 )
 
 

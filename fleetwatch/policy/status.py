@@ -20,6 +20,7 @@ from fleetwatch.policy import approvals, cordons, guards, listings, on_idle, pla
 from fleetwatch.policy.disruption_budget import awaits_capacity
 from fleetwatch.policy.evictions import STILL_BILLED
 from fleetwatch.policy.situation import Situation
+from fleetwatch.policy.spot_requests import untagged_problem
 from fleetwatch.util.text import duration, plain
 
 _STUCK_AFTER = 30 * 60  # of starting or stopping
@@ -210,6 +211,7 @@ class ProblemCode(StrEnum):
     QUEUE = "queue"
     SLURM = "slurm"
     VACANCY = "vacancy"
+    UNTAGGED = "untagged"
     COMMAND = "command"  # a `move` or `reboot` command was cut short
     DAEMON = "daemon"  # any other problem in the process that acts on the fleet
 
@@ -243,6 +245,8 @@ def fleet_problems(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
         yield Problem(name, message, code=ProblemCode.STORM, finding=finding)
     if fleet.slurm and state.slurm_problem:
         yield Problem(name, f"Slurm cannot be read: {state.slurm_problem}", code=ProblemCode.SLURM)
+    if untagged := untagged_problem(state.spot_requests):
+        yield Problem(name, untagged, code=ProblemCode.UNTAGGED)
     if fleet.queue is None:
         return  # a queue that has left the config is never read again, so nothing would clear these
     if state.work.all_failing:

@@ -79,3 +79,14 @@ async def test_a_refusal_names_the_credentials_that_were_used(azure, replay, sta
     failure = await azure().listing()
     assert "signed in with the AZURE_* variables" in failure.message
     assert hint in failure.hint
+
+
+async def test_a_managed_identity_that_wins_over_az_is_named(azure, replay, az, monkeypatch):
+    az(f"echo '{ANSWER}'")
+    monkeypatch.setenv("AZURE_POD_IDENTITY_AUTHORITY_HOST", replay.url)  # not the metadata address
+    monkeypatch.delenv("AZURE_TOKEN_CREDENTIALS")
+    monkeypatch.delenv("AZURE_CLIENT_SECRET")
+    replay.login.body["resource"] = "https://management.azure.com"
+    fleet = azure(tenant="first.example").fleet
+    used = await clouds.provider_of(fleet).credential_used(fleet)
+    assert (used, len(replay.logins)) == ("this machine's managed identity", 1)
