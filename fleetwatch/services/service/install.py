@@ -1,5 +1,6 @@
 """Carry out a plan. Each step can be done again, so an installation that died can be finished."""
 
+import getpass
 import os
 import pwd
 import shlex
@@ -165,7 +166,8 @@ def _start(service: Service, tell: Tell) -> bool:
         tell(f"{service.enabled_unit} did not start, so nothing watches your machines: {problem}")
         return False
     tell(f"Enabled and started {service.enabled_unit}.")
-    if service.for_user and _try("loginctl", "--no-ask-password", "enable-linger"):
+    lingers = Path("/var/lib/systemd/linger", getpass.getuser()).exists()
+    if service.for_user and not lingers and _try("loginctl", "--no-ask-password", "enable-linger"):
         tell("It will stop when you log out, unless you run `sudo loginctl enable-linger $USER`.")
     return True
 
