@@ -41,7 +41,7 @@ def test_the_tests_that_a_page_names_exist(name):
 
 
 def test_the_files_and_names_in_the_architecture_exist():
-    text = page("architecture.md")
+    text = page("contributing/architecture.md")
     for path in re.findall(r"`([\w/]+\.(?:py|txt))`", text):
         assert (ROOT / "fleetwatch" / path).exists() or (ROOT / path).exists(), path
     named = re.findall(r"`(\w+)`\s+in\s+`([\w/]+\.py)`", text)
@@ -51,7 +51,16 @@ def test_the_files_and_names_in_the_architecture_exist():
         assert re.search(rf"(def |class |^){name}\b", source, re.MULTILINE), f"{name} in {path}"
 
 
+def anchors(path):
+    headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\(([^)#:]+)[#)]", path.read_text()):
-            assert (path.parent / target).exists(), f"{path.name}: {target}"
+    broken = []
+    for path in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
+        for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", path.read_text()):
+            target = path.parent / file if file else path
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{path.name}: {file}#{anchor}")
+    assert broken == []
