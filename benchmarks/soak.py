@@ -1,6 +1,8 @@
 """Run the real daemon against the lab under churn, and check that it does not grow. Needs Linux.
 
-python -m benchmarks.soak [--minutes 30] [--seed 0]
+python -m benchmarks.soak [--minutes 30] [--seed 0] [--light]
+
+--light has half the machines and churn, and a longer interval, to run beside other work.
 """
 
 import argparse
@@ -13,14 +15,22 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.rig import CLOUDS, conclude, open_rig
 from fleetwatch.lab import Timings
 from fleetwatch.lab.model import LabError, Power
 
-MACHINES = 10  # in each cloud
+
+class Load(NamedTuple):
+    machines: int  # in each cloud
+    interval: str
+    pause: tuple[float, float]  # between two pieces of churn, at least and at most
+
+
+FULL, LIGHT = Load(10, "5s", (1, 4)), Load(5, "30s", (2, 8))
 # How far the median may rise from the early window to the last.
-TOLERANCE = {"rss_mb": 10, "fds": 8, "threads": 4, "children": 1, "tasks": 10}
+TOLERANCE = {"rss_mb": 5, "fds": 8, "threads": 4, "children": 1, "tasks": 10}
 EARLY, LAST = (0.2, 0.4), (0.8, 1.0)  # as shares of the run
 # A reload makes a new engine, which would hide a leak in the old one. So reloads end halfway.
 RELOADS = (0.1, 0.25, 0.35, 0.42, 0.46, 0.5)
@@ -60,9 +70,9 @@ class Churn:
     async def add(self, cloud):
         await self.lab.add(f"{cloud}-{next(self._numbers)}", cloud)
 
-    async def run(self, until):
+    async def run(self, until, pause):
         while time.monotonic() < until:
-            await asyncio.sleep(self.random.uniform(1, 4))
+            await asyncio.sleep(self.random.uniform(*pause))
             [kind] = self.random.choices(list(CHURN), CHURN.values())
             with suppress(LabError):  # the machine is in no state for it
                 await self._do(kind)
@@ -115,7 +125,7 @@ def row(title, values):
 
 
 async def watch(rig, seconds):
-    """Sample each second, and print the medians of each tenth of the run."""
+    """Sample up to once a second, and print the medians of each tenth of the run."""
     began, samples, reloads, tenth = time.monotonic(), [], list(RELOADS), 1
     print(f"{'':<12}" + "".join(f"{name:>10}" for name in TOLERANCE), flush=True)
     while rig.alive and tenth <= 10:
@@ -128,19 +138,19 @@ async def watch(rig, seconds):
         if share >= tenth / 10:
             row(f"to {seconds * tenth / 600:.1f} min", medians(samples, ((tenth - 1) / 10, share)))
             tenth += 1
-        await asyncio.sleep(1)
+        await asyncio.sleep(max(1, seconds / 600))
     return samples
 
 
-async def soak(seconds, seed):
+async def soak(seconds, seed, load):
     async with open_rig(Timings(), seed) as rig:
         churn = Churn(rig.lab, seed)
-        for cloud in CLOUDS * MACHINES:
+        for cloud in CLOUDS * load.machines:
             await churn.add(cloud)
         hooks = {"drain": "true", "ready": "true", "on_event": "cat >/dev/null"}
-        rig.config.write_text(rig.lab.config(interval="5s", **hooks))
+        rig.config.write_text(rig.lab.config(interval=load.interval, **hooks))
         await rig.start(("-c", COUNTING_TASKS))
-        churning = asyncio.create_task(churn.run(time.monotonic() + seconds))
+        churning = asyncio.create_task(churn.run(time.monotonic() + seconds, load.pause))
         samples = await watch(rig, seconds)
         churning.cancel()
         with suppress(asyncio.CancelledError):
@@ -177,5 +187,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--light", dest="load", action="store_const", const=LIGHT, default=FULL)
     options = parser.parse_args()
-    conclude(asyncio.run(soak(options.minutes * 60, options.seed)))
+    conclude(asyncio.run(soak(options.minutes * 60, options.seed, options.load)))

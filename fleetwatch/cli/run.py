@@ -16,7 +16,7 @@ def run(config: ConfigFile = None) -> None:
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a config to reload
     # While a thread parses a listing, the event loop waits this long after each socket call.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.001)
 
     import asyncio
 

@@ -12,7 +12,7 @@ import sys
 
 from fleetwatch.util.aio import monotonic
 
-_YOUNG, _MIDDLE, _NEVER = 20_000, 3, 1 << 30  # most of a probe's objects are gone by then
+_YOUNG, _MIDDLE, _NEVER = 10_000, 2, 1 << 30  # most of a probe's objects are gone by then
 _CHECK_EVERY = 60
 _LONGEST_START = 600
 # A pause grows with the heap, and so does the rest after it: about 3 minutes for a small fleet.
