@@ -32,6 +32,7 @@ _RELIST_AFTER = 1.0  # a new machine takes a moment to be listed, and evictions 
 _RELIST_BACKOFF = 4
 _HANDSHAKES_A_SECOND = 100  # a low estimate, for the first round's timeout
 _DEBOUNCE = 0.05  # so that thousands of changes cost a controller one pass
+_DEBOUNCE_PER_MACHINE = 0.0001  # a pass may look at every machine, so a large fleet waits longer
 
 
 class FleetController:
@@ -240,7 +241,8 @@ class FleetController:
                 self._finished(controller)
             await wait_for_event(woken, self._fleet.interval if pause is None else pause)
             self._unfinished.add(controller)
-            await asyncio.sleep(_DEBOUNCE)
+            machines = len(self.fleet_state.records)
+            await asyncio.sleep(max(_DEBOUNCE, machines * _DEBOUNCE_PER_MACHINE))
 
     def _wake_controllers(self) -> None:
         for controller, woken in self._controllers.items():

@@ -48,7 +48,12 @@ class MachineObserver:
     """Reads and probes one machine, commits the results, and tracks how old they are."""
 
     def __init__(
-        self, machine_id: str, fleet_state: FleetState, cloud: Cloud, deps: Dependencies
+        self,
+        machine_id: str,
+        fleet_state: FleetState,
+        cloud: Cloud,
+        deps: Dependencies,
+        early_reads: asyncio.Semaphore,  # the fleet's limit on reads that only forestall a listing
     ) -> None:
         self.cloud_failure: CloudFailure | None = None  # of the latest direct read
         self.needs_read = False  # a listing omitted the machine, or a controller wants a read
@@ -58,6 +63,7 @@ class MachineObserver:
         self._fleet = fleet_state.fleet
         self._cloud = cloud
         self._deps = deps
+        self._early_reads = early_reads
 
         self._read_at = -math.inf
         self._no_read_before = -math.inf
@@ -92,8 +98,11 @@ class MachineObserver:
         is_read_old = monotonic() - self._read_at >= self._fleet.interval
         is_under_way = record.repair or record.order
         needs_read = record.in_doubt or self.needs_read
-        if needs_read or _is_changing(record, self._fleet) or (is_under_way and is_read_old):
+        is_changing = _is_changing(record, self._fleet)
+        if needs_read or (is_under_way and (is_changing or is_read_old)):
             await self.read_cloud()
+        elif is_changing:
+            await self._read_early()
         elif not is_under_way and monotonic() >= self._no_read_before:
             self.cloud_failure = None  # if it matters, `renew_evidence` will hit it again
         if self.record.findings is None or self._is_probe_outdated:
@@ -161,6 +170,15 @@ class MachineObserver:
             self._probed_at = -math.inf
         await self._poll_call(power_changed=self.record.machine.power is not power_before)
 
+    async def _read_early(self) -> None:
+        """Read what the next listing would show, unless many machines are doing so.
+
+        Thousands of these would use up the rate limit, and the reads that calls need would fail.
+        """
+        if not self._early_reads.locked():
+            async with self._early_reads:
+                await self.read_cloud()
+
     async def _poll_call(self, *, power_changed: bool) -> None:
         """Poll the call when the cloud said to, or sooner if the power state suggests it ended."""
         repair = self.record.repair
@@ -198,7 +216,7 @@ class MachineObserver:
         if logged_in:
             self._fleet_state.peers.answered_at = self._deps.now()
         if result.boot_id is None and was_fit:
-            await self.read_cloud()  # a machine that falls silent has often just been evicted
+            await self._read_early()  # a machine that falls silent has often just been evicted
             if self._address != self._address_when_probed:
                 await self._probe_guest()
                 return

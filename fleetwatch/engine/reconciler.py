@@ -45,6 +45,7 @@ _PASSES_AT_ONCE = 8
 _STARTS_AT_ONCE = 20  # EC2 takes one a second, and a call waits at most 25 s for its turn
 _BETWEEN_PEER_ROUNDS = 1.0
 _DROP_READS_AT_ONCE = 8  # direct reads of machines whose connections have dropped
+_EARLY_READS_AT_ONCE = 32  # of machines that have fallen silent, or that another is starting
 _BUDGET_CATEGORIES = (OUT_OF_WORK, REPAIRING, REPAIRING_URGENT, AWAITING_CAPACITY)
 
 
@@ -59,9 +60,10 @@ class MachineReconciler:
         deps: Dependencies,
         supervisor: TaskSupervisor,
         starts: StartQueue,
+        early_reads: asyncio.Semaphore,
     ) -> None:
         self.id = machine_id
-        self.observer = MachineObserver(machine_id, fleet_state, cloud, deps)
+        self.observer = MachineObserver(machine_id, fleet_state, cloud, deps, early_reads)
         self.has_work = True  # woken or acting, and the pass has not ended yet
         self.has_observed = asyncio.Event()
         self.acting: asyncio.Task[Change] | None = None  # the latest commit and call
@@ -266,6 +268,7 @@ class ReconcilerPool:
         self._peer_rounds: asyncio.Task[None] | None = None
         self._throttle = Throttle(_PASSES_AT_ONCE)
         self._starts = StartQueue(_STARTS_AT_ONCE)
+        self._early_reads = asyncio.Semaphore(_EARLY_READS_AT_ONCE)
         self._drop_reads = asyncio.Semaphore(_DROP_READS_AT_ONCE)
 
     @property
@@ -291,7 +294,13 @@ class ReconcilerPool:
         if machine_id in self.reconcilers:
             return self.reconcilers[machine_id]
         reconciler = MachineReconciler(
-            machine_id, self._fleet_state, self._cloud, self._deps, self._supervisor, self._starts
+            machine_id,
+            self._fleet_state,
+            self._cloud,
+            self._deps,
+            self._supervisor,
+            self._starts,
+            self._early_reads,
         )
         self.reconcilers[machine_id] = reconciler
         self._fleet_state.peers.unobserved.add(machine_id)

@@ -19,9 +19,11 @@ from fleetwatch.ssh.login import FIRST_PAUSE, Dial, dial_directly, hang_up, log_
 from fleetwatch.ssh.proxy import ProxyDialer
 from fleetwatch.ssh.route import plan_route
 from fleetwatch.store.database import StoreError
+from fleetwatch.util.aio import Throttle
 
 _MAX_DIALS = 1024  # keeps the handshake queue short enough for sshd's LoginGraceTime
 _MAX_HANDSHAKES = 64  # handshakes share one core, so too many at once would all time out
+_LOGINS_AT_ONCE = 4  # begun in one iteration of the event loop, so that they do not run in step
 # A change to any of these needs a new connection.
 _connection_settings = attrgetter(
     *(name for name in SshSettings.model_fields if not name.endswith("_timeout"))
@@ -37,6 +39,7 @@ class Dialer:
         self._proxies = ProxyDialer()
         self._dials = asyncio.Semaphore(_MAX_DIALS)
         self._handshakes = asyncio.Semaphore(_MAX_HANDSHAKES)
+        self._throttle = Throttle(_LOGINS_AT_ONCE)
 
     async def connect(
         self, machine_id: str, endpoint: Endpoint, settings: SshSettings
@@ -50,6 +53,7 @@ class Dialer:
                 if key not in self.bastions:
                     self.bastions[key] = Bastion(route, settings, self.host_keys)
                 dial = self.bastions[key].dial
+            await self._throttle.enter()
             connection = await log_in(route, settings, checker, dial, self._handshakes)
         try:
             await pin_on_first_use(self.host_keys, machine_id, checker)

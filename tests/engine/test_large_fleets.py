@@ -15,6 +15,7 @@ class CrowdedWorld(FakeWorld):
     def __init__(self):
         super().__init__()
         self.probes = Counter()
+        self.reading = self.most_reading = 0
         self.longest_wait = 0  # of a start, for the rate limit
         self._logins, self._starts = asyncio.Lock(), asyncio.Lock()
 
@@ -24,6 +25,14 @@ class CrowdedWorld(FakeWorld):
                 await sleep(0.2)
         self.probes[record.machine.name] += 1
         return await super().probe(record, fleet)
+
+    async def get(self, machine):
+        self.reading += 1
+        self.most_reading = max(self.most_reading, self.reading)
+        try:
+            return await super().get(machine)
+        finally:
+            self.reading -= 1
 
     async def before_effect(self, call, machine):
         if call is Action.START:
@@ -85,3 +94,14 @@ async def test_machines_that_no_longer_need_their_turn_pass_it_on(world):
             world.switch_on(f"vm{number}")
         await sleep(2 * MINUTE)
     assert {vm.power for vm in world.vms.values()} == {Power.RUNNING}
+
+
+@in_world(CrowdedWorld)
+async def test_many_machines_that_fall_silent_at_once_are_left_to_the_listing(world):
+    world.add(80)
+    async with world.running_engine(restart="never") as engine:
+        for name in world.vms:
+            world.evict(name)
+        await sleep(MINUTE)
+        assert {record.machine.power for record in engine.records()} == {Power.STOPPED}
+    assert world.most_reading <= 32

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError, fromstring
+from xml.etree.ElementTree import Element, ParseError, fromstringlist
 
 from botocore.client import BaseClient
 from botocore.model import ListShape, OperationModel, Shape, StructureShape
@@ -51,6 +51,8 @@ FIELDS = {
     },
 }
 _OPERATIONS = ("DescribeInstances", "DescribeInstanceStatus", "DescribeSpotInstanceRequests")
+# A page can be 10 MB. Parsed in one piece, it would keep the event loop's thread from running.
+_PIECE = 1 << 16
 
 _Read = Callable[[Element], Any]
 
@@ -70,8 +72,9 @@ def _parse_response(
     """Errors, and whatever is not XML, are left for botocore to report."""
     if response_dict["status_code"] != 200 or operation_model.output_shape is None:
         return
+    body = response_dict["body"]
     try:
-        root = fromstring(response_dict["body"])
+        root = fromstringlist([body[at : at + _PIECE] for at in range(0, len(body), _PIECE)])
     except ParseError:
         return
     namespace = root.tag[: root.tag.find("}") + 1]
