@@ -288,6 +288,7 @@ class FleetState:
 
     def forget(self, machine_id: str) -> None:
         del self.records[machine_id]
+        self.peers.forget_names()
         self._fit_at.pop(machine_id, None)
         self._running_at.pop(machine_id, None)
         self.clocks.pop(machine_id, None)
@@ -459,6 +460,8 @@ class FleetState:
             unpinned=[change.record.machine.id for change in changes if change.unpin],
         )
         self.records.update({after.machine.id: after for _, after in pairs})
+        if any(before is None or before.machine != after.machine for before, after in pairs):
+            self.peers.forget_names()
         self.fleet_record, self.counts = fleet_record, +counts  # `+` drops the zeros
         _apply_writes(writes, UNEXPLAINED_INTERRUPTIONS, self.unexplained)
         _apply_writes(writes, VACANCIES, self.vacancies)

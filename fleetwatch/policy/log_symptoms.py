@@ -14,7 +14,7 @@ from fleetwatch.model.machine_record import LoggedSymptom, MachineRecord
 from fleetwatch.model.rules import NVLINK5_XIDS, EvidenceSource
 from fleetwatch.policy import gpus, idle
 from fleetwatch.policy.findings import fault_key, is_users_own, judge, rule_of
-from fleetwatch.policy.situation import Situation
+from fleetwatch.policy.situation import Situation, names_of
 
 JOB_FAILURES = ("job.ecc", "job.launch_failed")  # failures that the GPU may have caused
 
@@ -127,16 +127,9 @@ def _relayed_if_naming_a_peer(
     """Mark a line that names a peer as relayed: it may report that peer's error."""
     words = {word.strip(".").lower() for word in _WORD.findall(symptom.evidence.get("line", ""))}
     words |= {word.partition(".")[0] for word in words if not word[:1].isdigit()}
-    words -= _names(record)
-    if not any(words & _names(peer) for peer in situation.peers.records.values()):
+    if situation.peers.names.isdisjoint(words - names_of(record.machine)):
         return symptom
     return replace(symptom, evidence={**symptom.evidence, "relayed": True})
-
-
-def _names(record: MachineRecord) -> set[str]:
-    machine = record.machine
-    names = (machine.name, machine.id, machine.private_address, machine.public_address)
-    return {name.lower() for name in names if name}
 
 
 def _with_reading(

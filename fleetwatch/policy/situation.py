@@ -26,6 +26,24 @@ class Peers:
     answered_at: float = 0  # when any machine last answered a probe
     watched_since: float = 0  # when this process began to watch the fleet
     listed_before: float | None = None  # when the previous process last listed the fleet
+    _names: frozenset[str] | None = None
+
+    @property
+    def names(self) -> frozenset[str]:
+        """What any machine may be called in a log. It is kept until `forget_names`."""
+        if self._names is None:
+            machines = (record.machine for record in self.records.values())
+            self._names = frozenset(name for machine in machines for name in names_of(machine))
+        return self._names
+
+    def forget_names(self) -> None:
+        """A machine has come, gone or changed."""
+        self._names = None
+
+
+def names_of(machine: Machine) -> set[str]:
+    names = (machine.name, machine.id, machine.private_address, machine.public_address)
+    return {name.lower() for name in names if name}
 
 
 class Restrictions:

@@ -4,8 +4,10 @@ A machine's record is stored only when it changes, so its age is taken from the 
 listing. The fields of the `*_json` functions are public: add to them, and never change one.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from fleetwatch.config.settings import Fleet
@@ -18,7 +20,7 @@ from fleetwatch.model.modes import Mode
 from fleetwatch.model.moment import Moment
 from fleetwatch.model.orders import Hold
 from fleetwatch.model.vacancies import VACANCIES, Vacancy
-from fleetwatch.policy.situation import Restrictions, Situation
+from fleetwatch.policy.situation import Peers, Restrictions, Situation
 from fleetwatch.policy.status import (
     MachineStatus,
     Problem,
@@ -145,7 +147,9 @@ async def _fleet_status(
         if (hold.machine_id in ids if hold.machine_id else hold.fleet == fleet.name)
     }
     restrictions = Restrictions(fleet, fleets, holds)
-    situation = Situation(fleet, at.steady, state, restrictions=restrictions)
+    situation_of = partial(
+        Situation, fleet, at.steady, state, Counter(), restrictions=restrictions, peers=Peers()
+    )
 
     alarms = [alarm for alarm in published if alarm.fleet == fleet.name]
     alarms += (await store.documents(fleet.name, CUT_SHORT)).values()
@@ -158,7 +162,7 @@ async def _fleet_status(
             return MachineStatus(
                 record, True, f"not being watched, so this may be out of date: {message}"
             )
-        return machine_status(record, replace(situation, machine=record.machine))
+        return machine_status(record, situation_of(machine=record.machine))
 
     vacancies = (await store.documents(fleet.name, VACANCIES)).values()
     status = FleetStatus(
@@ -173,7 +177,8 @@ async def _fleet_status(
         alarms=alarms,
     )
     catching_up = status.is_live and await _has_just_resumed(fleet, state, store, at)
-    return replace(status, problems=list(_problems(status, situation)), is_catching_up=catching_up)
+    problems = list(_problems(status, situation_of()))
+    return replace(status, problems=problems, is_catching_up=catching_up)
 
 
 async def _has_just_resumed(fleet: Fleet, state: FleetRecord, store: Store, at: Moment) -> bool:
