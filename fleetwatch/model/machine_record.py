@@ -258,7 +258,7 @@ class MachineRecord:
 
     @property
     def is_fit(self) -> bool:
-        return self.verdict is not None and self.verdict.is_fit
+        return (verdict := self.verdict) is not None and verdict.is_fit
 
     @property
     def faults(self) -> list[Finding]:
@@ -267,7 +267,7 @@ class MachineRecord:
 
     @property
     def urgency(self) -> Urgency | None:
-        return most_urgent(self.findings or ())
+        return most_urgent(self.findings) if self.findings else None
 
     @property
     def owed_start(self) -> bool:
