@@ -119,7 +119,7 @@ def machine_alert(record: MachineRecord, situation: Situation) -> Alert | None:
         return None
     machine, note = record.machine, current.note
     if kind is AlertKind.PARKED:
-        note = f"parked, since repairs did not cure it ({note})"
+        note = f"parked, since repairs did not fix it ({note})"
     if kind is AlertKind.APPROVAL and (request := current.request):
         # Another fault or boot needs another approval, so it is a new alert. No storm's alert
         # stands in for it, since that would not say what to approve.

@@ -180,7 +180,7 @@ def review_parking(change: Change, fleet: Fleet, now: float) -> Change:
     if not (record.faults and is_out_of_tries and idle.is_due(record)):
         return change
     why = (
-        "one more try did not cure it"
+        "one more try did not fix it"
         if parking
         else f"it has had {plural(len(attempts), 'repair')} in {duration(limits.per)}"
     )

@@ -102,7 +102,7 @@ def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Bloc
         shared = f"{plural(affected, 'machine')} show {code}"
         in_trial = _count_on_trial(counts, code)
         if situation.now < storm.retry_at:
-            return Block(BlockCode.STORM, f"{shared}, and a trial repair did not cure it")
+            return Block(BlockCode.STORM, f"{shared}, and a trial repair did not fix it")
         # Untried machines go first, but only for a while, since they may all be held or busy.
         others_first = situation.now < storm.retry_at + _FIRST_PAUSE
         had_its_turn = record.machine.id in storm.tried and others_first
@@ -206,7 +206,7 @@ def _apply_trials(
             )
             if trial.ending is RepairEnding.FAILED:
                 reason = (
-                    f"repairing {trial.machine} did not cure it; "
+                    f"repairing {trial.machine} did not fix it; "
                     f"another machine will be tried in {duration(storms[code].retry_at - now)}"
                 )
                 events.append(Event("fleet.trial_failed", fleet, code=code, reason=reason))

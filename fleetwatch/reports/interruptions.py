@@ -320,14 +320,17 @@ def _observed(event: Entry, not_before: float) -> Interruption:
         phrase = _passive(verb, by)
     has_detail = (is_recorded or name == "machine.reprovisioned") and code not in _SELF_EVIDENT
     seen = _at_event(event, what, phrase, event.get("reason", "") if has_detail else "", by)
-    latest = seen.latest - (evidence.get("uptime_s") or 0)
+    latest, up_since = (
+        seen.latest - (evidence.get("uptime_s") or 0),
+        _time(evidence.get("up_since")),
+    )
     seen = replace(
         seen,
-        earliest=min(seen.well_at or not_before, latest),
+        earliest=min(seen.well_at or max(not_before, up_since or 0), latest),
         latest=latest,
         source=evidence.get("source", seen.source),
         is_explained=is_recorded,
-        up_since=_time(evidence.get("up_since")),
+        up_since=up_since,
     )
     if (at := _time(evidence.get("at"))) is None:
         return seen

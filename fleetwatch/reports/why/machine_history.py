@@ -221,10 +221,11 @@ async def _aftermath(
         if other.machine_id == interruption.machine_id
         and interruption.latest - EPISODE <= other.latest < interruption.latest
     ]
-    said = list(_led_up_to(interruption, before, when))
+    said = []
     if interruption.up_since and interruption.latest - interruption.up_since >= 60:
         uptime = precise_duration(interruption.latest - interruption.up_since)
         said.append(f"It had been up for at least {uptime}.")
+    said += _led_up_to(interruption, before, when)
     since = (interruption.noticed or interruption.latest) + 0.001
     fit = [("verdict", "healthy"), ("verdict", "warn")]
     after = EventFilter(since, None, None, [interruption.machine_id], ["machine.verdict"], fit)
