@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from statistics import mean
 
 from fleetwatch.model.cloud_events import Actor
+from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from tests.support import simulated_guest
@@ -23,6 +24,7 @@ INVARIANTS = {
     "capacity": "for 15 minutes after a start fails, none is stopped for a fault that can wait",
     "calls": "calls on one machine are bounded",
     "left off": "in the end, nothing is off or kept from work because of us",
+    "cordon": "no faulty machine is uncordoned, and in the end none that is fit is cordoned",
     "heal": "in the end, every fault that can be cured is",
     "person": "in the end, what a person stopped is off",
     "observe": "nothing automatic happens in observe mode",
@@ -35,7 +37,7 @@ INVARIANTS = {
     "bug": "no task fails",
 }
 
-_DISRUPTIVE = (Hook.DRAIN, Action.STOP, Action.REBOOT, Action.REDEPLOY)
+_DISRUPTIVE = (Hook.CORDON, Hook.DRAIN, Action.STOP, Action.REBOOT, Action.REDEPLOY)
 _OLD_COUNTS = (simulated_guest.OLD_ERRORS, simulated_guest.OLD_SRAM_ERROR, simulated_guest.FAILING)
 _IN_FLIGHT = 1  # seconds for which a call that was already on its way may still land
 _FRESH = 30  # seconds between the last probe and the call
@@ -215,7 +217,7 @@ class CheckedWorld(SimulatedWorld):
         tracked.is_boot_owed = False
 
     def on_back_at_work(self, vm):
-        self.tracked[vm].is_held_off = False
+        self.tracked[vm].is_held_off &= vm.cordoned
 
     # The checks
 
@@ -227,7 +229,9 @@ class CheckedWorld(SimulatedWorld):
         repair = stored and stored.repair
         order = repair and repair.need.order
         order = order.kind if order and order.kind in tracked.orders else None
-        follows_order = order or (tracked.orders and stored.unready and stored.unready.ordered)
+        owed = stored and (stored.cordon if call is Hook.UNCORDON else stored.unready)
+        is_asked_for = tracked.orders or (call is Hook.UNCORDON and tracked.approved_boots)
+        follows_order = order or (is_asked_for and owed and owed.ordered)
 
         observes = self.keys["mode"] == "observe" and now() > self.mode_since + _IN_FLIGHT
         self.require(not observes or follows_order, "observe", f"{what} in observe mode")
@@ -237,6 +241,10 @@ class CheckedWorld(SimulatedWorld):
         if isinstance(call, Action):
             self.require(repair and repair.step.action is call, "intent", f"{what}, not stored")
             self.require(call in vm.kind.can, "ours", f"{what}, which is {vm.kind.name}")
+        if call is Hook.CORDON:
+            self.require(stored and stored.cordon, "intent", f"{what}, not stored")
+        if call is Hook.UNCORDON:
+            self._check_uncordon(vm, what)
         if order:
             tracked.is_boot_owed = True
         else:
@@ -247,13 +255,17 @@ class CheckedWorld(SimulatedWorld):
             return
         if call is Hook.DRAIN and not vm.guest.answers:
             return
+        # A cordon ends a job only if it is told that the fault cannot wait.
+        ends_job = call is not Hook.CORDON or stored.cordon.urgency is Urgency.NOW
+        if call is Hook.CORDON and vm.cordoned and not (ends_job and vm.guest.job):
+            return
         has_effect = call is not Action.STOP or not self.failing_stops
         if order == "down" or (tracked.is_stopped_by_a_person and _is_down(repair)):
             tracked.is_held_off = False
             return
         if not order:
             self._check_mode(call, vm, what)
-            self._check_grounds(call, vm, what)
+            self._check_grounds(call, vm, what, ends_job)
             if (
                 isinstance(call, Action)
                 and has_effect
@@ -266,19 +278,26 @@ class CheckedWorld(SimulatedWorld):
             tracked.is_held_off = tracked.is_unheard_since = True
             tracked.was_taken_unfit = self._cannot_work(vm)
 
+    def _check_uncordon(self, vm, what):
+        """A fault that has come since the last probe is not held against it."""
+        guest = vm.guest
+        probes = guest.probed_states[-1:] if guest else []
+        spoiling = [fault.name for probe in probes for fault in probe.faults if fault.fails_jobs]
+        self.require(not spoiling, "cordon", f"{what}, which has {spoiling}")
+
     def _check_mode(self, call, vm, what):
         mode, tracked = self.keys["mode"], self.tracked[vm]
         if now() <= self.mode_since + _IN_FLIGHT:
             return
         self.require(mode != "restart", "restart", f"{what} in restart mode")
-        needs_approval = mode == "ask" and not (call is Hook.DRAIN and self._cannot_wait(vm))
+        needs_approval = mode == "ask" and not (isinstance(call, Hook) and self._cannot_wait(vm))
         is_approved = tracked.boot_id in tracked.approved_boots
         self.require(is_approved or not needs_approval, "ask", f"{what}, which nobody approved")
 
-    def _check_grounds(self, call, vm, what):
+    def _check_grounds(self, call, vm, what, ends_job):
         guest, tracked = vm.guest, self.tracked[vm]
-        if call is Action.REBOOT and self._is_silent_new_boot(vm):
-            tracked.silent_reboots += 1
+        if call in (Hook.CORDON, Action.REBOOT) and self._is_silent_new_boot(vm):
+            tracked.silent_reboots += call is Action.REBOOT
             return
         if not guest.faults:
             doing = "at work" if guest.job else "idle" if guest.is_up else "booting"
@@ -286,7 +305,7 @@ class CheckedWorld(SimulatedWorld):
         if self._cannot_wait(vm):
             return
         faults = ", ".join(fault.name for fault in guest.faults) or "no fault"
-        if guest.job and not (_was_idle(guest) or _was_hardly_used(guest)):
+        if ends_job and guest.job and not (_was_idle(guest) or _was_hardly_used(guest)):
             ran = (now() - guest.job.began) / MINUTE
             self.require(False, "job", f"{what} ends a job of {ran:.1f} min, for {faults}")
         since = now() - self._refused_at.get(vm.size, -math.inf)
@@ -348,7 +367,7 @@ class CheckedWorld(SimulatedWorld):
             return False
         if "down" in tracked.orders and other.guest is None:
             return False
-        if vm.drained and other.guest and other.guest.is_up:
+        if (vm.drained or vm.cordoned) and other.guest and other.guest.is_up:
             return False  # two that are drained already must not wait for each other
         # A fault that can wait gives way even to the repair of a machine that could not work.
         is_pressing = by_order or self.tracked[vm].last_probe_failed or _is_held_open(vm.guest)

@@ -158,13 +158,17 @@ class SimulatedGuest:
         if self._timer:
             self._timer.cancel()
 
+    def end_job_and_take_another(self):
+        if self.takes_work:
+            self._next_job()
+
     def inject_fault(self, fault):
         self.faults.append(fault)
         for xid in fault.xids:
             evidence = {"line": f"NVRM: Xid (PCI:{BUS_ID}): {xid}", "bus_id": BUS_ID}
             self.log.append(Symptom(f"xid.{xid}", f"the kernel logged Xid {xid}", evidence))
-        if not fault.survivable and self.takes_work:
-            self._next_job()
+        if not fault.survivable:
+            self.end_job_and_take_another()
 
     def write(self, line=_ECC_LINE, *, file="/var/log/worker.log", local=True, relayed=False):
         """A line about an ECC error comes into a job's log."""
@@ -182,7 +186,7 @@ class SimulatedGuest:
         self._timer = asyncio.get_running_loop().call_later(seconds, step)
 
     def _next_job(self):
-        workload, self.job = self.vm.workload, None
+        workload, self.job = None if self.vm.cordoned else self.vm.workload, None
         if workload and any(fault.fails_jobs for fault in self.faults):
             self.job = Job(now(), 0, fails=True)
             self._after(FAILS_AFTER, self._fail_job)

@@ -14,7 +14,8 @@ from fleetwatch.clouds.ec2.fleet import Ec2Fleet
 from fleetwatch.clouds.protocol import CloudError
 from fleetwatch.model.cloud_calls import CloudFailure, ErrorKind, Operation, OperationProgress
 from fleetwatch.model.cloud_events import Actor, CloudEventKind
-from fleetwatch.model.health import ProbeResult, Symptom
+from fleetwatch.model.cordons import STILL_WORKING
+from fleetwatch.model.health import ProbeResult, Symptom, Urgency
 from fleetwatch.model.hooks import Hook, hook_result
 from fleetwatch.model.machine import POWER_ACTIONS, Action, Machine, Power, StopCause, StopRecord
 from tests.support.fake_world import EPOCH, HOUR, MINUTE, NO_CAPACITY, FakeWorld, now
@@ -95,6 +96,7 @@ class SimulatedVm:
     has_capacity: bool = True
     stop_hangs: bool = False
     drained: bool = False
+    cordoned: bool = False  # its scheduler gives it no new job, in any boot
     jobs: list = field(default_factory=list)  # all that it has taken
     records: list = field(default_factory=list)  # (when it shows, StopRecord)
     past: list = field(default_factory=list)  # (until when, Machine), for listings that lag
@@ -529,8 +531,29 @@ class SimulatedWorld(FakeWorld):
             elif status == 0:
                 vm.drained = False
                 vm.guest.open()
+        elif vm and hook in (Hook.CORDON, Hook.UNCORDON):
+            await self.before_effect(hook, machine)
+            self.calls.append((hook, vm.name))
+            self.note(vm.name, f"HOOK {hook}, with urgency {facts['urgency']}")
+            if hook is Hook.CORDON:  # even one that fails may take effect
+                self._cordon(vm, requeues=facts["urgency"] is Urgency.NOW)
+                status = STILL_WORKING if status == 0 and vm.guest and vm.guest.job else status
+            elif status == 0:
+                self._uncordon(vm)
         await asyncio.sleep(fleet.hook_timeout if status is None else 2)
         return hook_result(status, "", fleet.hook_timeout)
+
+    def _cordon(self, vm, requeues):
+        vm.cordoned = True
+        if requeues and vm.guest:
+            vm.guest.end_job_and_take_another()
+
+    def _uncordon(self, vm):
+        vm.cordoned = False
+        if vm.guest and vm.guest.takes_work:
+            self.on_back_at_work(vm)
+            if not vm.guest.job:
+                vm.guest.end_job_and_take_another()
 
 
 def _done(failure):

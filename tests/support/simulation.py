@@ -74,6 +74,8 @@ class History(CheckedWorld):
             keys |= {"drain": "drain", "ready": "ready"}
         if random.random() < 0.5:
             keys["logs"] = ["/var/log/worker.log", "/shared/*.log"]
+        if seed % 10 in (0, 2):  # by the seed, so as to disturb no other history's draws
+            keys |= {"cordon": "cordon", "uncordon": "uncordon"}
         super().__init__(random.choice(["azure", "azure", "ec2"]), seed, **keys)
         self.by_cron = random.random() < 0.15
         self.listing_lag = random.choice([0, 1, 2]) * MINUTE
@@ -175,6 +177,8 @@ class History(CheckedWorld):
                 yield "left off", f"{vm.name} is {vm.power}, and not up"
             elif any(self._must_repair(vm, fault) for fault in guest.faults):
                 yield "heal", f"{vm.name} has {[fault.name for fault in guest.faults]}"
+            elif vm.cordoned and not any(fault.needs_repair for fault in guest.faults):
+                yield "cordon", f"{vm.name} is fit, and cordoned"
             elif not (guest.takes_work or self._may_rest(vm)):
                 yield "left off", f"{vm.name} is kept from work"
 
@@ -184,7 +188,8 @@ class History(CheckedWorld):
         set_aside = [
             other
             for other in running
-            if other.drained and not all(_can_repair(other, found) for found in other.guest.faults)
+            if other.drained or other.cordoned
+            if not all(_can_repair(other, found) for found in other.guest.faults)
         ]
         can_wait = fault.survivable or fault is simulated_guest.FAILING
         must_wait = can_wait and len(set_aside) >= max(1, len(running) // 5)
@@ -358,7 +363,8 @@ class History(CheckedWorld):
         await self.eviction(vm)
 
     async def failing_hook(self, _):
-        hook = self.random.choice([Hook.DRAIN, Hook.READY])
+        cordons = [Hook.CORDON, Hook.UNCORDON] * 2 if "cordon" in self.keys else []
+        hook = self.random.choice([Hook.DRAIN, Hook.READY, *cordons])
         self.hook_statuses[hook] = self.random.choice([0, 1, None])
 
     async def persons_stop(self, vm):
