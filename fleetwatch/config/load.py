@@ -201,7 +201,7 @@ class _Reader:
         if top and not self.mistakes:  # a fleet with a mistake would look missing
             self._check_channels(top, [fleet.name for fleet in fleets])
         jobs = self._jobs(document.get("job", []), fleets)
-        fleets = [fleet.with_jobs(jobs) for fleet in fleets]
+        fleets = [fleet.with_jobs(jobs).with_config_file(self._path) for fleet in fleets]
         return top.model_copy(update={"fleet": tuple(fleets), "job": tuple(jobs)}) if top else None
 
     def _check_channels(self, top: Config, fleets: list[str]) -> None:

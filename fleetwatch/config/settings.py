@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
@@ -215,6 +216,7 @@ class Fleet(Inherited, ProbeSettings):
     replace: Text | None = None
     command_timeout: Duration = 600
     _supervised: tuple[JobSettings, ...] = PrivateAttr(())
+    _config_file: Path | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _can_undo_a_cordon(self) -> Self:
@@ -280,6 +282,16 @@ class Fleet(Inherited, ProbeSettings):
     def with_jobs(self, jobs: Iterable[JobSettings]) -> Self:
         copy = self.model_copy()
         copy._supervised = tuple(job for job in jobs if job.fleet == self.name)
+        return copy
+
+    @property
+    def config_file(self) -> Path | None:
+        """The file that it was read from, for the commands that we suggest."""
+        return self._config_file
+
+    def with_config_file(self, path: Path) -> Self:
+        copy = self.model_copy()
+        copy._config_file = path
         return copy
 
     def command_for(self, hook: Hook) -> str | None:

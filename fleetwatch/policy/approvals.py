@@ -9,11 +9,12 @@ import shlex
 from fleetwatch.config.settings import Fleet
 from fleetwatch.model.approvals import Approval, ApprovalRequest
 from fleetwatch.model.events import Change
+from fleetwatch.model.health import Urgency
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.modes import Mode
 from fleetwatch.model.repair import BlockCode, Need, Remedy
-from fleetwatch.policy import plan
+from fleetwatch.policy import idle, plan
 from fleetwatch.policy.findings import fault_key
 from fleetwatch.policy.situation import Situation
 
@@ -76,27 +77,30 @@ def request(record: MachineRecord, need: Need, fleet: Fleet) -> ApprovalRequest 
     is_blocked = record.block and record.block.code not in (BlockCode.APPROVAL, BlockCode.BUSY)
     if is_blocked or is_approved(record, need):
         return None
-    losses, typed = would_lose(record, need.remedy), command(record.machine, fleet)
+    losses, typed = would_lose(record, need, fleet), command(record.machine, fleet)
     return ApprovalRequest(need.remedy, need.code, need.reason, losses, typed)
 
 
 def command(machine: Machine, fleet: Fleet) -> str:
-    """The command that approves this machine's repair, safe to paste into a shell."""
+    """The command that approves this machine's repair, safe to paste in any folder."""
     # Notifications and terminals change unusual characters, so such a name is not used.
     is_plain = shlex.quote(machine.name) == machine.name and machine.name[0].isalnum()
     by_name = fleet.has_unique_names and is_plain and "@" not in machine.name
-    return f"fleetwatch approve {machine.name if by_name else shlex.quote(machine.id)}"
+    config = ["--config", str(fleet.config_file)] if fleet.config_file else []
+    return shlex.join(["fleetwatch", "approve", machine.name if by_name else machine.id, *config])
 
 
-def would_lose(record: MachineRecord, remedy: Remedy) -> str:
+def would_lose(record: MachineRecord, need: Need, fleet: Fleet) -> str:
     """What this remedy costs on this machine, as the object of "would lose"."""
-    machine = record.machine
-    work = "the work that is running on it" if record.busy else "any work on it"
-    if remedy is Remedy.REBOOT:
-        return work
+    machine, remedy = record.machine, need.remedy
+    losses = ["the work that is running on it" if record.busy else "any work on it"]
+    if need.urgency is Urgency.IDLE and not idle.is_due(record):  # its work is waited for
+        losses = ["any work that outlasts max_wait"] if fleet.limits.max_wait else []
     if remedy is Remedy.REPLACE:
-        return f"{work}, and the machine itself with its disks"
-    disks = "its OS disk and scratch disks" if machine.ephemeral else "its scratch disks"
-    if remedy is Remedy.REDEPLOY:
-        return f"{work} and {disks}"
-    return f"{work}, {disks}, and perhaps its capacity"
+        losses.append("the machine itself with its disks")
+    elif remedy is not Remedy.REBOOT:
+        losses.append("its OS disk and scratch disks" if machine.ephemeral else "its scratch disks")
+        if remedy is not Remedy.REDEPLOY:
+            losses.append("perhaps its capacity")
+    *others, last = losses or ["only the time of a boot"]
+    return f"{', '.join(others)} and {last}" if others else last

@@ -11,7 +11,7 @@ from fleetwatch.model.cordons import STILL_WORKING, Cordon, CordonStage
 from fleetwatch.model.events import Change
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.hooks import Hook, HookResult
-from fleetwatch.model.machine import StopCause
+from fleetwatch.model.machine import Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.repair import Need
 from fleetwatch.model.slurm import SlurmHookResult
@@ -19,7 +19,7 @@ from fleetwatch.policy import guards, idle, idleness, plan, retries, slurm
 from fleetwatch.policy.findings import spoils_work
 from fleetwatch.policy.situation import Situation
 
-_DONE_LASTS = 60  # after this long, a repair that waited for idle asks again before it begins
+_DONE_LASTS = 60  # after this long, a repair asks again before it begins
 _FIRST_RETRY = 15
 
 
@@ -64,7 +64,13 @@ def before_step(change: Change, situation: Situation) -> Change:
         return change if is_free else _run(change, Hook.CORDON, wanted, situation)
     if cordon and cordon.urgency is Urgency.NOW and cordon.stage is CordonStage.FAILED:
         return change  # it has been tried, and no result delays the repair
-    return _cordon(change, replace(_for_need(need, Urgency.NOW), ordered=ordered), situation)
+    wanted = replace(_for_need(need, Urgency.NOW), ordered=ordered)
+    is_running = change.record.machine.power is Power.RUNNING
+    if cordon and is_running and 0 < cordon.answered_at <= repair.began - _DONE_LASTS:
+        # While the repair waited, as for approval, someone may have given the machine work again.
+        wanted = replace(wanted, for_repair=cordon.for_repair or wanted.for_repair)
+        return _run(change, Hook.CORDON, wanted, situation)
+    return _cordon(change, wanted, situation)
 
 
 def is_ready_to_return(record: MachineRecord) -> bool:

@@ -24,7 +24,8 @@ from fleetwatch.policy.spot_requests import untagged_problem
 from fleetwatch.util.text import duration, plain
 
 _STUCK_AFTER = 30 * 60  # of starting or stopping
-_LONGEST_SEEN = 300  # so that a notification never cuts off the command that follows
+_LONGEST_REQUEST = 580  # so that a notification never cuts off the command at its end
+_SHORTEST_SEEN = 80
 _QUEUED = (BlockCode.LIMIT, BlockCode.HANDOVER)
 _VERBS = {Remedy.DOWN: "stop", Remedy.RESUME: "start"}
 _STEP_NOTES: dict[str, str] = {
@@ -121,7 +122,8 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
     if record.verdict:
         if record.findings is None:
             return True, "not probed yet"
-        return not record.is_fit, record.findings[0].message if record.findings else ""
+        seen = record.findings[0].message if record.findings else ""
+        return not record.is_fit, seen + _cordon_clause(record)
     if power is Power.UNKNOWN:
         return True, "the cloud gives no power state"
     if (
@@ -155,21 +157,29 @@ def _uncordon_note(cordon: Cordon, situation: Situation) -> str:
 
 def _need_note(record: MachineRecord, need: Need) -> str:
     verb = _VERBS.get(need.remedy, remedy_word(need.remedy, record.machine.cloud))
+    seen = need.reason + _cordon_clause(record)
     if record.block is None:
-        return f"{need.reason}; yet to {verb} it"
+        return f"{seen}; yet to {verb} it"
     if record.block.code is BlockCode.BUSY:
-        return f"{need.reason}; will {verb} it once it is idle: {record.block.reason}"
+        return f"{seen}; will {verb} it once it is idle: {record.block.reason}"
     will = "would" if record.block.code is BlockCode.OBSERVE else "will not"
-    return f"{need.reason}; {will} {verb} it: {record.block.reason}"
+    return f"{seen}; {will} {verb} it: {record.block.reason}"
 
 
 def _request_note(record: MachineRecord, request: ApprovalRequest) -> str:
-    seen = plain(request.seen, _LONGEST_SEEN)
     remedy = remedy_word(request.remedy, record.machine.cloud)
-    if _block_code(record) is BlockCode.BUSY:
-        return f"{seen}; to allow a {remedy} once it is idle, run `{request.command}`"
-    cost = f"a {remedy} would lose {request.would_lose}"
-    return f"{seen}; {cost}; to allow it, run `{request.command}`"
+    when = " once it is idle" if _block_code(record) is BlockCode.BUSY else ""
+    choice = (
+        f"{_cordon_clause(record)}; a {remedy} would lose {request.would_lose}; "
+        f"to allow it{when}, run `{request.command}`"
+    )
+    return plain(request.seen, max(_LONGEST_REQUEST - len(choice), _SHORTEST_SEEN)) + choice
+
+
+def _cordon_clause(record: MachineRecord) -> str:
+    """Only a good probe lifts a cordon, so a person must know of one that may last."""
+    is_kept_from_work = record.cordon and record.verdict and not record.is_fit
+    return "; fleetwatch has cordoned it" if is_kept_from_work else ""
 
 
 def _repair_note(record: MachineRecord, repair: Repair) -> str:

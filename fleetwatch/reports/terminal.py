@@ -116,7 +116,10 @@ def _width(text: str) -> int:
 
 
 def _wrap(text: str, room: int) -> list[str]:
-    return textwrap.wrap(text, room, break_on_hyphens=False)
+    """A `fleetwatch` command stays whole, since a part of one, pasted, would do something else."""
+    glued = re.sub(r"`fleetwatch [^`]+`", lambda match: match[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(glued, room, break_long_words=glued == text, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]
 
 
 def render(lines: Iterable[Text]) -> str:

@@ -167,7 +167,7 @@ class MachineOrder:
         ]
 
         notes = [
-            plain(f"{machine.record.machine.name}: {machine.note}")
+            plain(f"{machine.record.machine.name}: {machine.note}", 1000)
             for machine in pending + in_trouble
         ]
         if latest.failure:

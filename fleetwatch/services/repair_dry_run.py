@@ -7,14 +7,15 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from fleetwatch import app
-from fleetwatch.config.settings import Config
+from fleetwatch.config.settings import Config, Fleet
 from fleetwatch.model.events import Change
 from fleetwatch.model.exit_code import ExitCode
+from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import Order, OrderKind
 from fleetwatch.model.repair import STEPS, Remedy, RepairStep
-from fleetwatch.policy import approvals, guards, hooks, plan
+from fleetwatch.policy import approvals, guards, hooks, plan, slurm
 from fleetwatch.policy.disruption_budget import check_limit, repair_limit
 from fleetwatch.policy.situation import Situation
 from fleetwatch.policy.status import machine_status
@@ -108,9 +109,17 @@ def _plan(kind: OrderKind, record: MachineRecord, situation: Situation) -> _Plan
         waits = f"it is {record.machine.power}"
     elif limit := check_limit(record, need, situation):
         waits = limit.reason
-    drains = hooks.can_drain(record, fleet) and not hooks.is_drained_now(record)
-    steps = [step.value for step in STEPS[need.remedy] if drains or step is not RepairStep.DRAIN]
-    if fleet.ready and RepairStep.VERIFY in steps and not record.machine.is_windows:
-        steps.append("ready")
-    losses = approvals.would_lose(record, need.remedy)
+    steps, losses = _steps(need.remedy, record, fleet), approvals.would_lose(record, need, fleet)
     return _Plan(need.remedy, steps, losses, refused, None if refused else waits)
+
+
+def _steps(remedy: Remedy, record: MachineRecord, fleet: Fleet) -> list[str]:
+    """The remedy's own steps, with the hooks that would run around them."""
+    drains = hooks.can_drain(record, fleet) and not hooks.is_drained_now(record)
+    steps = [step.value for step in STEPS[remedy] if drains or step is not RepairStep.DRAIN]
+    comes_back = RepairStep.VERIFY in steps
+    if fleet.ready and comes_back and not record.machine.is_windows:
+        steps.append(Hook.READY)
+    if fleet.has_cordon and not slurm.is_left_to_power_saving(record, fleet):
+        steps = [Hook.CORDON, *steps, *([Hook.UNCORDON] if comes_back else [])]
+    return steps

@@ -21,6 +21,7 @@ async def test_the_command_that_status_shows_repairs_that_machine(lab, fleetwatc
 
     asked = await until(request)
     assert "scratch disks" in asked["would_lose"]
+    assert asked["command"].endswith(f" --config {fleetwatch.config}")
     assert lab.actions == []
 
     result = await fleetwatch(*shlex.split(asked["command"])[1:])
@@ -55,14 +56,14 @@ async def test_an_approval_for_a_boot_that_has_ended_lapses(lab, fleetwatch):
 async def test_a_dry_run_of_repair_says_its_plan_and_leaves_no_order(lab, fleetwatch):
     await lab.add("a")
     await lab.add("held")
-    fleetwatch.configure(lab.config("repair", drain="true"))
+    fleetwatch.configure(lab.config("repair", drain="true", cordon="true", uncordon="true"))
     await fleetwatch("sweep")
     await fleetwatch("hold", "held")
     result = await fleetwatch("repair", "tiles", "--dry-run", "--json")
     assert result.code == 1, result.out + result.err
     plans = {machine["name"]: machine["plan"] for machine in json.loads(result.out)["machines"]}
     assert (plans["a"]["steps"], plans["a"]["refused"]) == (
-        ["drain", "stop", "start", "verify"],
+        ["cordon", "drain", "stop", "start", "verify", "uncordon"],
         None,
     )
     assert "holds it" in plans["held"]["refused"]

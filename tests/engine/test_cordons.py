@@ -216,3 +216,33 @@ async def test_an_idle_machine_is_stopped_only_if_cordon_exits_0(world, status, 
         await sleep(19 * MINUTE)
     assert [call for call, _ in world.calls] == calls.split()
     assert urgencies_told(world) == ["idle"]
+
+
+@in_fake_world
+async def test_a_repair_that_waited_for_approval_cordons_again(world):
+    world.add(gpu=BROKEN)
+    async with world.running_engine(**CORDON, mode="ask") as engine:
+        await sleep(HOUR)
+        await world.approve(engine.records()[0])
+        await sleep(10 * MINUTE)
+    assert [call for call, _ in world.calls] == ["cordon", "cordon", "stop", "start", "uncordon"]
+
+
+@pytest.mark.parametrize("mode", ["observe", "restart", "ask"])
+@in_fake_world
+async def test_a_cordon_that_a_lower_mode_leaves_in_place_is_reported(world, mode):
+    world.add(gpu=replace(BAD, **IN_USE))
+    await world.sweep(**CORDON)
+    outcome = await world.sweep(**CORDON, mode=mode)
+    assert (calls_made(world), outcome.exit_code) == ("cordon", 1)
+    assert "fleetwatch has cordoned it" in outcome.machines[0].note
+
+
+@in_fake_world
+async def test_a_cordon_that_no_probe_can_lift_is_reported(world):
+    vm = world.add()
+    async with world.running_engine(**CORDON) as engine:
+        vm.silent_boots = 9
+        world.evict("vm0")
+        await sleep(2 * HOUR)
+        assert engine.machine_statuses()[0].note == "no answer; fleetwatch has cordoned it"

@@ -136,7 +136,10 @@ async def test_an_approval_outlasts_a_failed_probe_and_a_refused_call(world):
 async def test_a_busy_machine_that_is_approved_still_waits_until_it_is_idle(world):
     vm = world.add(gpu=replace(BAD, **IN_USE))
     async with world.running_engine(mode="ask") as engine:
-        assert "once it is idle, run `fleetwatch approve vm0`" in engine.machine_statuses()[0].note
+        assert engine.machine_statuses()[0].note.endswith(
+            "a move would lose its scratch disks and perhaps its capacity; "
+            "to allow it once it is idle, run `fleetwatch approve vm0`"
+        )
         await world.approve(engine.records()[0])
         await sleep(2 * HOUR)
         assert world.calls == []
@@ -148,11 +151,12 @@ async def test_a_busy_machine_that_is_approved_still_waits_until_it_is_idle(worl
 @in_fake_world
 async def test_approving_a_whole_storm_still_tries_one_machine_first(world):
     world.add(10, gpu=BROKEN)
-    world.vms["vm0"].next_gpus = [BROKEN]
+    for vm in world.vms.values():  # any of them may be the trial
+        vm.next_gpus = [BROKEN]
     async with world.running_engine(mode="ask", limits={"at_once": "100%"}):
         await approve_all(world)
         await sleep(10 * MINUTE)
-    assert world.called("stop") == ["vm0"]
+    assert len(world.called("stop")) == 1
 
 
 @in_fake_world

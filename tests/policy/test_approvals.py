@@ -1,6 +1,7 @@
 """What each mode allows, and what a repair that waits for approval says."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -73,8 +74,8 @@ def test_the_command_uses_the_id_where_machines_may_share_a_name():
     assert approvals.command(a_machine(), fleet) == "fleetwatch approve id-vm0"
 
 
-def alert_for(record, **fields):
-    situation = a_situation(record, fleet=ASK, **fields)
+def alert_for(record, fleet=ASK, **fields):
+    situation = a_situation(record, fleet=fleet, **fields)
     return alerts.machine_alert(decide(record, situation).record, situation)
 
 
@@ -86,6 +87,14 @@ def test_the_alert_says_what_was_seen_what_would_be_lost_and_the_command_even_in
     assert text.startswith("vm0: off the bus")
     assert "a move would lose the work that is running on it, its scratch disks" in text
     assert text.endswith("run `fleetwatch approve vm0`.")
+
+
+def test_the_alert_has_the_whole_command_however_long_the_configs_path():
+    path = Path("/home/ann/my fleets", "a" * 200, "config.toml")
+    fault = replace(a_finding("xid.79"), message="off the bus " * 100)
+    alert = alert_for(a_record(fault), ASK.with_config_file(path))
+    text = alerts.alert_entry(alert, "tiles", Moment(NOW, NOW), NOW, ())["text"]
+    assert text.endswith(f"run `fleetwatch approve vm0 --config '{path}'`.")
 
 
 def test_another_boot_or_fault_is_another_alert():

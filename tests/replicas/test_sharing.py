@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 import signal
 
 import aiohttp
@@ -75,3 +76,23 @@ async def test_from_one_sqlite_daemon_to_replicas_and_back_to_one(cluster, lab, 
     await until(lambda: cluster.logs_are_whole("b"))
     await until(lambda: receiver.got("hook"))
     assert len({message["id"] for message in receiver.got("hook")}) == 1
+
+
+@pytest.mark.slow
+async def test_an_approval_from_another_host_outlasts_the_replica_that_asked(cluster, lab):
+    cluster.keys = {"mode": "ask"}
+    for name in ("one-0", "one-1"):
+        await lab.add(name)
+        lab.break_gpu(name)
+    asker, laptop = await cluster.host("a").daemon(), cluster.host("laptop")
+
+    async def request():
+        return (await laptop("status", "--json")).machines.get("one-0", {}).get("awaits_approval")
+
+    command = shlex.split((await until(request))["command"])
+    assert command[-1] == str(laptop.config)
+    await cluster.host("b").daemon()
+    await asker.end(signal.SIGKILL)
+    result = await laptop(*command[1:])
+    assert (result.code, result.out.splitlines()[-1]) == (0, "Repaired 1 machine."), result
+    assert (cluster.calls(STOPS), cluster.calls(STARTS)) == ({"one-0": 1}, {"one-0": 1})

@@ -58,3 +58,11 @@ async def test_a_start_is_named_once(world):
     [row] = [line.plain for line in shown if line.plain.startswith("vm0")]
     assert "it was probably evicted" in row
     assert "start:" not in row
+
+
+def test_a_narrow_terminal_does_not_break_a_command(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    command = "`fleetwatch approve a10-17 --config /etc/fleetwatch/config.toml`"
+    lines = terminal.paragraph(f"to allow it, run {command} (2 min so far)")
+    assert [line.plain for line in lines] == ["to allow it, run", command, "(2 min so far)"]

@@ -177,7 +177,7 @@ class History(CheckedWorld):
                 yield "left off", f"{vm.name} is {vm.power}, and not up"
             elif any(self._must_repair(vm, fault) for fault in guest.faults):
                 yield "heal", f"{vm.name} has {[fault.name for fault in guest.faults]}"
-            elif vm.cordoned and not any(fault.needs_repair for fault in guest.faults):
+            elif vm.cordoned and _can_be_shown_fit(vm):
                 yield "cordon", f"{vm.name} is fit, and cordoned"
             elif not (guest.takes_work or self._may_rest(vm)):
                 yield "left off", f"{vm.name} is kept from work"
@@ -421,6 +421,10 @@ class History(CheckedWorld):
         await asyncio.sleep(self.random.uniform(1, 5 * MINUTE))
         self._set_disk_full(False)
         self.note(None, "the disk has room again")
+
+
+def _can_be_shown_fit(vm):
+    return not (vm.kind.is_firewalled or any(fault.needs_repair for fault in vm.guest.faults))
 
 
 def _can_repair(vm, fault):

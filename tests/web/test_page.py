@@ -209,7 +209,7 @@ async def test_it_shows_what_waits_what_is_idle_and_each_gpu(browser, morning):
         await page.keyboard.press("Enter")
         detail = page.get_by_role("dialog", name="a10-12")
         await expect(detail.locator(".request")).to_contain_text("You would lose")
-        await expect(detail.locator(".command")).to_have_text("fleetwatch approve a10-12")
+        await expect(detail.locator(".command")).to_contain_text("approve a10-12 --config /")
         await expect(detail.locator(".gpus .title .quiet")).to_have_text(
             ["no fault found", "no fault found", "xid.79", "no fault found"]
         )
