@@ -22,6 +22,8 @@ class Lull:
     boot_id: str
     probes: int = 1  # counted only as far as is needed, or every probe would be a write
     is_idle: bool = False  # it has lasted for `idle_after`
+    is_gpu_held: bool = False  # by a process, at the latest probe
+    has_busy_cpus: bool = False  # beside GPUs that do nothing, at the latest probe
 
 
 @dataclass(frozen=True, slots=True)

@@ -274,7 +274,8 @@ class MachineRecord:
         if self.repair:
             return self.repair.owes_start
         our_outage = self.outage is not None and self.outage.since <= self.ours_until
-        return our_outage or bool(self.parking and self.parking.off)
+        # What `on_idle` stopped is started only when there is work for it.
+        return (our_outage and self.idle_stop is None) or bool(self.parking and self.parking.off)
 
     @property
     def idle_since(self) -> float | None:

@@ -43,11 +43,16 @@ def after_probe(change: Change, result: ProbeResult, situation: Situation) -> Ch
         return end_lull(change, why_not)
 
     assert result.boot_id
-    lull = change.record.lull
+    lull, is_held = change.record.lull, bool(idle.is_busy(result))
     if lull is None:
-        return change.set(lull=Lull(now, result.boot_id))
-    needed = _PROBES_NEEDED_IF_HELD if idle.is_busy(result) else _PROBES_NEEDED
-    lull = replace(lull, probes=max(lull.probes, min(lull.probes + 1, needed)))
+        return change.set(lull=Lull(now, result.boot_id, is_gpu_held=is_held))
+    needed = _PROBES_NEEDED_IF_HELD if is_held else _PROBES_NEEDED
+    lull = replace(
+        lull,
+        probes=max(lull.probes, min(lull.probes + 1, needed)),
+        is_gpu_held=is_held,
+        has_busy_cpus=result.load >= _IDLE_LOAD and not _is_drained_to_stop(record),
+    )
     if lull.is_idle or lull.probes < needed or now < lull.since + fleet.idle_after:
         return change.set(lull=lull)
     lasted, what = now - lull.since, "GPUs" if result.gpus else "CPUs"
@@ -79,6 +84,8 @@ def _why_not_available(record: MachineRecord, result: ProbeResult) -> str | None
 def _why_broken(lull: Lull, result: ProbeResult, situation: Situation) -> str | None:
     if result.boot_id not in (None, lull.boot_id):
         return "it has booted again"
+    if idle.is_busy(result) and not lull.is_gpu_held:
+        return "a process has opened a GPU"  # a program may load its data for minutes first
     peers = situation.peers
     if lull.since < peers.watched_since and idle.was_long_unwatched(situation):
         return "it was not watched for a long time"
@@ -104,14 +111,19 @@ def _cpu_work(record: MachineRecord, result: ProbeResult) -> str | None:
     last = record.cpu_sample
     if result.cpu_used is None or result.uptime is None:
         return _UNREADABLE
-    if record.is_stopping_for_idleness and record.is_drained:
-        return None  # our own `drain` hook may be what is using them
+    if _is_drained_to_stop(record):
+        return None
     if last is None or last.boot_id != result.boot_id or result.cpu_used < last.used:
         return _UNREADABLE
     span = result.uptime - last.uptime
     if result.cpu_used - last.used > _IDLE_CORES * span + _PROBE_COSTS or result.load >= _IDLE_LOAD:
         return _WORKING
     return _UNREADABLE if span < _SHORTEST_CPU_SPAN and not record.lull else None
+
+
+def _is_drained_to_stop(record: MachineRecord) -> bool:
+    """Use of the CPUs then says nothing, since it may be that of our own `drain` hook."""
+    return record.is_stopping_for_idleness and record.is_drained
 
 
 def _next_cpu_sample(last: CpuSample | None, result: ProbeResult, fleet: Fleet) -> CpuSample | None:

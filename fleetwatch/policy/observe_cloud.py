@@ -198,8 +198,8 @@ def _begin_boot(change: Change, now: float, lags: Lags, *, is_dated: bool) -> Ch
     if parking and parking.off:  # someone has started the parked machine, which ends its parking
         parking = replace(parking, off=False, until=min(parking.until, now))
     ours_until: float = 0
-    if repair and repair.need.remedy is Remedy.MOVE:
-        # One of the move's stop calls took effect. Another that got no answer may still arrive.
+    if record.idle_stop or (repair and repair.need.remedy is Remedy.MOVE):
+        # One of our stop calls took effect. Another that got no answer may still arrive.
         ours_until = min(record.ours_until, now + repair_conditions.late_stop_window(lags))
     return change.set(
         outage=None,

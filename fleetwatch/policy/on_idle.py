@@ -19,6 +19,7 @@ _UP_OR_DOWN = "`fleetwatch up` starts it, and `down` keeps it off"
 # Seconds. With a very short interval, an answer would be old before it could be acted on.
 _SHORTEST_ANSWER = 5
 _NEEDS_NO_PERSON = (BlockCode.HOLD, BlockCode.RESTART_IF)
+_IDLE_KEYS = frozenset({"idle_after", "on_idle"})
 
 
 def find_need(record: MachineRecord, situation: Situation) -> Need | None:
@@ -43,6 +44,8 @@ def is_stop_wanted(record: MachineRecord, situation: Situation) -> bool:
     """While a job runs or waits, each of its fleet's machines is a member or a spare."""
     fleet, answer = situation.fleet, record.consent
     if fleet.on_idle != "down" or not record.is_idle or situation.peers.has_unfinished_job:
+        return False
+    if _has_busy_cpus(record):
         return False
     if situation.now < record.vouched_at + fleet.idle_after:
         return False  # a person has ordered it up, even if it was running already
@@ -76,7 +79,19 @@ def _heeds_restart_if(record: MachineRecord, situation: Situation) -> bool:
     has_spares = peers.has_unfinished_job and all(job.size for job in fleet.supervised)
     is_spare = has_spares and record.machine.id not in peers.jobs
     withheld = guards.check_hold(record, situation) or guards.check_observe_mode(situation)
-    return bool(fleet.restart_if) and not (is_spare or withheld or situation.overlapping_fleets)
+    return _shows_waiting_work(fleet) and not (is_spare or withheld or situation.overlapping_fleets)
+
+
+def _shows_waiting_work(fleet: Fleet) -> bool:
+    """Whether `restart_if` may be taken to say that work waits.
+
+    In a config that says nothing of idleness it only allows starts, and may test a price or a time.
+    """
+    return bool(fleet.restart_if and _IDLE_KEYS & fleet.model_fields_set)
+
+
+def _has_busy_cpus(record: MachineRecord) -> bool:
+    return record.lull is not None and record.lull.has_busy_cpus
 
 
 def _comes_back_whole(record: MachineRecord) -> bool:
@@ -89,13 +104,15 @@ def _comes_back_whole(record: MachineRecord) -> bool:
 
 def status_of_idle(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
     fleet, block = situation.fleet, record.block
-    answer = record.consent if fleet.restart_if else None
+    answer = record.consent if _shows_waiting_work(fleet) else None
     if guards.check_hold(record, situation):
         return False, "idle"
     if answer and answer.given:
         return True, "idle while work waits, since restart_if exits 0; check its worker"
     if fleet.on_idle != "down":
         return False, "idle"
+    if _has_busy_cpus(record):
+        return False, "idle, but not stopped while its CPUs are in use"
     if answer and answer.is_unclear:
         return True, "idle, but not stopped: restart_if has exited neither 0 nor 1"
     if not _comes_back_whole(record):

@@ -74,7 +74,9 @@ def finished(change: Change, facts: RepairFacts, reason: str) -> Change:
     if need.remedy is Remedy.PARK:
         change = change.set(parking=replace(change.record.parking or Parking(facts.now), off=True))
     if need.remedy is Remedy.DOWN:
-        change = change.set(down=True, ours_until=0, undone_stop=None)
+        # An idle machine is started again, so it matters if a second stop call lands after that.
+        ours_until = change.record.ours_until if need.is_idle_stop else 0
+        change = change.set(down=True, ours_until=ours_until, undone_stop=None)
     return plan.complete_order(change, need.order, reason) if need.order else change
 
 
@@ -161,7 +163,7 @@ def call_given_up(change: Change, facts: RepairFacts) -> Change:
     if (
         repair.step is RepairStep.STOP
         and repair.call is CallState.SENT
-        and repair.need.remedy is Remedy.MOVE
+        and (repair.need.remedy is Remedy.MOVE or repair.need.is_idle_stop)
     ):
         shows_by = repair.called_at + late_stop_window(facts.situation.fleet.lags)
         return change.set(ours_until=max(facts.record.ours_until, shows_by))

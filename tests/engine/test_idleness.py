@@ -70,6 +70,43 @@ async def test_only_a_no_from_restart_if_stops_it(world, status, calls, alert):
     assert (found and found.kind) == alert
 
 
+@pytest.mark.parametrize(
+    ("keys", "is_asked"), [({}, False), ({"on_idle": "show"}, True), ({"idle_after": "30m"}, True)]
+)
+@in_fake_world
+async def test_restart_if_shows_waiting_work_only_if_the_config_speaks_of_idleness(
+    world, keys, is_asked
+):
+    world.add(gpu=UNUSED)
+    outcome = await sweeps(world, 8, restart_if="price-is-low", **keys)
+    assert outcome.machines[0].record.is_idle
+    assert (bool(world.calls), outcome.exit_code) == (is_asked, 1 if is_asked else 0)
+
+
+@in_fake_world
+async def test_it_is_not_stopped_while_its_cpus_prepare_data(world):
+    vm = world.add(gpu=UNUSED)
+    vm.load = 16
+    outcome = await sweeps(world, 5, **DOWN)
+    assert (world.calls, outcome.exit_code) == ([], 0)
+    assert outcome.machines[0].note == "idle, but not stopped while its CPUs are in use"
+    vm.load = 0.1
+    await sweeps(world, 1, **DOWN)
+    assert power_calls(world) == ["stop"]
+
+
+@in_fake_world
+async def test_a_program_that_starts_at_the_last_minute_gets_idle_after_to_load(world):
+    vm = world.add(gpu=UNUSED)
+    async with world.running_engine(**DOWN):
+        await sleep(8.5 * MINUTE)
+        vm.gpu = replace(UNUSED, busy=True)
+        await sleep(9 * MINUTE)
+        assert world.calls == []
+        await sleep(4 * MINUTE)
+    assert power_calls(world) == ["stop"]
+
+
 @pytest.mark.parametrize("mode", ["observe", "restart", "ask"])
 @in_fake_world
 async def test_no_other_mode_stops_it(world, mode):
@@ -241,6 +278,27 @@ async def test_a_stop_that_got_no_answer_is_undone_whenever_it_lands(world, arri
     await sweeps(world, 3, **QUEUE)
     assert vm.power is Power.RUNNING
     assert power_calls(world) == ([] if arrives == "never" else ["stop", "start"])
+
+
+@pytest.mark.parametrize("lands", ["during the boot", "after the boot", "never"])
+@in_fake_world
+async def test_a_stop_that_lands_after_its_retry_and_the_next_start_is_undone(world, lands):
+    vm = world.add(gpu=UNUSED, spot=False)
+    world.hook_statuses[Hook.RESTART_IF] = 1
+    world.failures[Action.STOP] = [CloudFailure(ErrorKind.UNCERTAIN, "Timeout", "no answer")]
+    async with world.running_engine(**QUEUE), timeout(HOUR):
+        while vm.power is not Power.STOPPED:
+            await sleep(5)
+        await sleep(2 * MINUTE)
+        assert power_calls(world) == ["stop"]
+        world.hook_statuses[Hook.RESTART_IF] = 0
+        while vm.power is not Power.RUNNING:
+            await sleep(1)
+        await sleep(10 if lands == "during the boot" else 2 * MINUTE)
+        if lands != "never":
+            await world.begin(Action.STOP, vm.machine)
+        await sleep(10 * MINUTE)
+    assert power_calls(world) == ["stop", "start"] * (1 if lands == "never" else 2)
 
 
 @pytest.mark.parametrize("commits", range(1, 13))

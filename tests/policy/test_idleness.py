@@ -49,6 +49,8 @@ def on_cpus(*cores, **fields):
         "one card of two cannot be read": ([on_gpus(UNUSED, a_gpu())] * 2, False),
         "a held card needs a third probe": ([on_gpus(HELD)] * 2, False),
         "a held card that does nothing": ([on_gpus(HELD)] * 3, True),
+        "a process has just opened a card": ([on_gpus(UNUSED)] * 3 + [on_gpus(HELD)], False),
+        "a process has let go of it": ([on_gpus(HELD)] * 2 + [on_gpus(UNUSED)], True),
         "a reboot begins anew": ([on_gpus(UNUSED), on_gpus(UNUSED, boot_id="next")], False),
         "a probe with no report begins anew": (
             [on_gpus(UNUSED), a_probe_result(gpus=None, pci_gpus=1), on_gpus(UNUSED)],

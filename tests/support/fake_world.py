@@ -96,6 +96,7 @@ class FakeVm:
     boots: int = 1
     hosts: int = 1
     booted_at: float = EPOCH - 2 * HOUR
+    load: float = 0
     silent: bool = False
     silent_boots: int = 0  # how many of its coming boots will offer no SSH
     stop_hangs: bool = False
@@ -369,6 +370,7 @@ class FakeWorld:
             boot_id=f"boot-{vm.boots}",
             uptime=now() - vm.booted_at,
             gpus=(gpu,),
+            load=vm.load,
             symptoms=vm.symptoms,
             recovered=vm.recovered,
             logged=tuple(vm.log[read:]),

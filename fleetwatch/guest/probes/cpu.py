@@ -1,4 +1,7 @@
-"""How much work the CPUs have done, by which a machine with no GPU is found to be idle."""
+"""How much work the CPUs have done, by which a machine with no GPU is found to be idle.
+
+On a machine with GPUs, their load only puts off a stop by `on_idle`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +21,7 @@ read -r load _ <"$root/proc/loadavg" && echo "load $load"
 
 
 def cpu_probes(record: MachineRecord, fleet: Fleet) -> Iterator[Probe]:
-    if not record.most_gpus:
+    if not record.most_gpus or fleet.on_idle == "down":
         yield Probe("the CPUs", _SCRIPT, _parse, lambda _, result: result, instant=True)
 
 
