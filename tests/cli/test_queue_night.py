@@ -9,11 +9,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from fleetwatch.model.events import timestamp
+from fleetwatch.reports.times import seconds_of
 from tests.support.waiting import until
 
 IDLE_AFTER = 3
-# How late fleetwatch may see one change, on a busy computer. Over a real night it is nothing.
-NOTICING_TAKES = 2
 
 
 class Queue:
@@ -38,6 +37,15 @@ class Queue:
     def finish_tasks(self):
         while self.running:
             self.lab.set_work(self.running.pop(), None)
+
+
+def seconds_in_doubt(events, since):
+    """A machine gains or loses its host at some time between our call and our seeing its effect."""
+    signs = {"action.started": -1, "action.succeeded": 1}
+    calls = [event for event in events if event["event"] in signs]
+    calls = [event for event in calls if seconds_of(event["ts"]) >= since]
+    assert sum(signs[event["event"]] for event in calls) == 0
+    return sum(signs[event["event"]] * seconds_of(event["ts"]) for event in calls)
 
 
 async def test_the_fleet_stops_when_the_queue_empties_and_works_when_it_fills(lab, fleetwatch):
@@ -81,9 +89,17 @@ async def test_the_fleet_stops_when_the_queue_empties_and_works_when_it_fills(la
 
     total, now = report.json["total"], time.time()
     billed = sum(vm.billed_hours(since, now) for vm in vms)
-    idle = sum(vm.billed_hours(finished, now) for vm in vms)
     assert all(len(vm.host_changes) == 4 for vm in vms)
-    within = {"rel": 0.02, "abs": NOTICING_TAKES * len(vms)}  # a second costs 1
+    # These delays grow with the computer's load, and over a real night they are nothing.
+    # tests/reports/test_bill.py holds a whole night to 2% with no allowance for them.
+    within = {"rel": 0.02, "abs": seconds_in_doubt(fleetwatch.events, since)}  # a second costs 1
     assert total["total_cost_estimate"] == pytest.approx(billed * 3600, **within)
+    found_idle = [event for event in fleetwatch.events if event["event"] == "machine.idle"]
+    unused_at = {
+        event["machine"]: seconds_of(event["ts"]) - event["evidence"]["idle_s"]
+        for event in found_idle
+    }
+    assert min(unused_at.values()) > finished - 1
+    idle = sum(vm.billed_hours(unused_at[vm.name], now) for vm in vms)
     assert total["idle_cost_estimate"] == pytest.approx(idle * 3600, **within)
     assert total["idle_cost_estimate"] >= IDLE_AFTER * len(vms)
