@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from benchmarks.replay.causes import SIGNS
-from benchmarks.replay.policies import POLICIES, Nothing, play
+from benchmarks.replay.policies import POLICIES, Fleetwatch, Nothing, play
 from benchmarks.replay.report import replay
-from benchmarks.replay.traces import DAY, BadTrace, read_trace
+from benchmarks.replay.traces import DAY, BadTrace, NodeFault, read_trace
 from fleetwatch.guest.logs import kernel_symptoms
 from fleetwatch.model.machine import Action
 from fleetwatch.model.rules import rule_for
@@ -48,10 +49,10 @@ def column(by_policy, key):
     {
         "empty": ("\n", "it is empty"),
         "binary": (b"\x89PNG\xff", "not text"),
-        "a header": ("time,event,node\n0,add,a", "line 1 reads"),
+        "a first line that is wrong, and no header": ("0,join,a\n5,add,b", "line 1 reads"),
         "a time that is no number": ("0,add,a\nnan,add,b", "line 2: the time 'nan'"),
-        "a node that was never added": ("0,add,a\n5,remove,b", "line 2: 'b' is removed before"),
-        "a node added twice": ("0,add,a\n5,add,a", "line 2: 'a' is added, but"),
+        "a node removed twice": ("0,remove,a\n5,remove,a", "line 2: 'a' is removed twice"),
+        "a node added twice": ("0,add,a\n5,add,a", "line 2: 'a' is added twice"),
         "one moment": ("0,add,a", "spans no time"),
         "cut-off JSON": ('[{"node_id"', "not valid JSON"),
         "JSON of another kind": ({"events": []}, "not a list of events"),
@@ -70,6 +71,21 @@ def test_a_bad_file_is_refused_with_its_cause(trace_of, content, message):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(trace_of, encoding):
     assert trace_of(EVICTION.replace("\n", "\r\n").encode(encoding)) == trace_of(EVICTION)
+
+
+def test_a_header_is_passed_over(trace_of):
+    assert trace_of("time,event,node\n" + EVICTION) == trace_of(EVICTION)
+
+
+def test_a_slice_has_from_its_start_the_nodes_that_it_only_removes(trace_of):
+    trace = trace_of("60000,add,c\n120000,remove,a\n180000,remove,b\n")
+    at_start = {change.node for change in trace.changes if change.is_added and not change.at}
+    assert (trace.machines, trace.length, at_start) == (3, 120, {"a", "b", "c"})
+
+
+def test_a_fault_of_no_length_is_one_fault_in_whatever_order_its_events_come(trace_of):
+    [found] = trace_of(fault("a", DBE, 24, 24)[::-1]).faults
+    assert (found.at, found.ends) == (DAY, DAY)
 
 
 def test_overlapping_faults_are_paired_by_node_and_kind(trace_of):
@@ -101,6 +117,14 @@ def test_only_the_oracle_escapes_a_fault_that_no_guest_shows(trace_of):
     hours = column(queue, "useful_hours")
     assert hours["nothing"] == hours["shell"] == hours["fleetwatch"] < 1 < 10 < hours["oracle"]
     assert queue["fleetwatch"]["machine_hours"]["unseen_fault"] == 10
+
+
+def test_a_fault_that_only_warns_is_lost_whole_unless_a_rule_moves_the_machine(trace_of):
+    trace = trace_of(fault("a", "Link Down", 1, 11))
+    ours = replay(trace)["queue"]["fleetwatch"]
+    assert (ours["fault_hours"], ours["share_of_gain"]) == ({"GPU: Link Down": 10}, 0)
+    with_rule = {"fleetwatch": partial(Fleetwatch, moves_for=["host.infiniband_down"])}
+    assert 0.99 < replay(trace, POLICIES | with_rule)["queue"]["fleetwatch"]["share_of_gain"] < 1
 
 
 def test_the_oracle_waits_for_a_fault_that_ends_sooner_than_a_move(trace_of):
@@ -138,8 +162,16 @@ class StopsAHealthyMachine(Nothing):
         self.world.call(Action.STOP, self.world.vms["vm0"])
 
 
-def test_a_healthy_machine_that_is_stopped_is_counted(trace_of):
-    assert play(trace_of(EVICTION), StopsAHealthyMachine).counts["healthy_stopped"] == 1
+class SeesAFalseFault(Fleetwatch):
+    async def run(self):
+        false_fault = NodeFault(0, "a", "Hardware Failure", "GPU", DBE)
+        self.world.vms["vm0"].guest.show(false_fault)
+        await super().run()
+
+
+@pytest.mark.parametrize("policy", [StopsAHealthyMachine, SeesAFalseFault])
+def test_a_healthy_machine_that_is_stopped_is_counted(trace_of, policy):
+    assert play(trace_of(fault("a", "Fan", 1, 2)), policy).counts["healthy_stopped"] == 1
 
 
 @pytest.mark.slow

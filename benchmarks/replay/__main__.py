@@ -9,11 +9,14 @@ import json
 import logging
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.replay.causes import is_visible
+from benchmarks.replay.policies import POLICIES, Fleetwatch
 from benchmarks.replay.report import as_markdown, replay
 from benchmarks.replay.traces import BadTrace, read_trace
+from fleetwatch.model.rules import rule_for
 from fleetwatch.util.text import duration, plural
 
 
@@ -42,8 +45,18 @@ def main():
     parser.add_argument(
         "--only-visible", action="store_true", help="leave out the faults that no guest can see"
     )
+    parser.add_argument(
+        "--move",
+        action="append",
+        default=[],
+        metavar="CODE",
+        help="give fleetwatch a rule that moves a machine for this finding; may be repeated",
+    )
     parser.add_argument("--no-skip", action="store_true", help="poll through quiet time too")
     options = parser.parse_args()
+    for code in options.move:
+        if not rule_for(code):
+            parser.error(f"--move: no finding has the code {code!r}; docs/verdicts.md lists them")
     try:
         trace = read_trace(options.file)
     except BadTrace as error:
@@ -57,7 +70,8 @@ def main():
 
     logging.disable(logging.WARNING)
     print(describe(trace), file=sys.stderr if options.json else sys.stdout, flush=True)
-    report = replay(trace, skips=not options.no_skip)
+    policies = POLICIES | {"fleetwatch": partial(Fleetwatch, moves_for=options.move)}
+    report = replay(trace, policies, skips=not options.no_skip)
     print(json.dumps(report, indent=2) if options.json else "\n".join(as_markdown(report)))
 
 

@@ -97,6 +97,11 @@ class Fleetwatch(Nothing):
     WATCH_A_FAULT_FOR = 8 * MINUTE  # longer than any rule waits before it calls for a repair
     WATCH_ANY_CHANGE_FOR = 2 * MINUTE
 
+    def __init__(self, world, moves_for=()):
+        """`moves_for`: the codes of findings that the fleet's own rules make a move."""
+        super().__init__(world)
+        world.keys["rules"] = dict.fromkeys(moves_for, "move")
+
     async def run(self):
         async with self.world.running_engine(self.world.fleet(), settle=False) as self._engine:
             await asyncio.Event().wait()

@@ -7,14 +7,17 @@ from dataclasses import replace
 from benchmarks.replay import workloads
 from benchmarks.replay.policies import POLICIES, play
 from benchmarks.replay.world import State
+from fleetwatch.util.text import plain
 from tests.support.fake_world import HOUR
 
 FLEET_SIZE = 10
+_CAUSES_SHOWN = 15
 _SAME_MOMENT = 1  # second
 _TITLES = {"queue": "A queue of short jobs", "one_job": "One job across all machines"}
 _COLUMNS = {
     "useful_hours": ("useful hours", ",.1f"),
     "share_of_oracle": ("of the oracle's", ".2%"),
+    "share_of_gain": ("of its gain over nothing", ".1%"),
     "failed_jobs": ("failed jobs", ","),
     "jobs_ended_by_policy": ("jobs that it ended", ","),
     "healthy_stopped": ("healthy stopped", ","),
@@ -61,10 +64,16 @@ def replay(trace, policies=POLICIES, *, skips=True):
     if best["useful_hours"] > report["one_job"]["oracle"]["useful_hours"]:
         report["one_job"]["oracle"] = dict(best)
     for by_policy in report.values():
-        bound = by_policy["oracle"]["useful_hours"]
+        floor, bound = (by_policy[name]["useful_hours"] for name in ("nothing", "oracle"))
         for figures in by_policy.values():
-            figures["share_of_oracle"] = round(figures["useful_hours"] / bound, 5) if bound else 1
+            figures["share_of_oracle"] = _share(figures["useful_hours"], bound)
+            # Hours in which nothing goes wrong raise the first share, but not this one.
+            figures["share_of_gain"] = _share(figures["useful_hours"] - floor, bound - floor)
     return report
+
+
+def _share(part, whole):
+    return round(part / whole, 5) if whole else 1
 
 
 def _run(trace, policy, skips):
@@ -81,7 +90,9 @@ def _run(trace, policy, skips):
         for state in State
     }
     facts = {key: counts[key] for key in ("healthy_stopped", "cloud_calls")}
-    return histories, facts | {"machine_hours": hours}
+    faulty_for = sum((history.faulty_for for history in histories), Counter())
+    by_cause = {cause: round(seconds / HOUR, 3) for cause, seconds in faulty_for.most_common()}
+    return histories, facts | {"machine_hours": hours, "fault_hours": by_cause}
 
 
 def as_markdown(report):
@@ -90,6 +101,14 @@ def as_markdown(report):
     states = {state: (state.replace("_", " "), ",.1f") for state in State}
     hours = {name: figures["machine_hours"] for name, figures in report["queue"].items()}
     yield from _table("Where the machine-hours went", states, hours)
+    lost = {name: figures["fault_hours"] for name, figures in report["queue"].items()}
+    rows = {
+        plain(cause): {name: by_cause.get(cause, 0) for name, by_cause in lost.items()}
+        for cause in list(lost["fleetwatch"])[:_CAUSES_SHOWN]
+    }
+    if rows:
+        policies = {name: (name, ",.1f") for name in lost}
+        yield from _table("Hours under the faults that cost fleetwatch most", policies, rows)
 
 
 def _table(title, columns, rows):

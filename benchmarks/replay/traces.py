@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 DAY = 86400
 _LONGEST = 10 * 365 * DAY
-_CSV_LINE = "a line is MILLISECONDS,add|remove,NODE, with no header"
+_CHANGES = ("add", "remove")
+_CSV_LINE = "a line is MILLISECONDS,add|remove,NODE"
 _JSON_EVENT = "an event has node_id, event_time in days, event_type and fault_type"
 
 
@@ -65,32 +66,43 @@ def read_trace(path):
 
 
 def _read_capacity(text):
-    rows, reader = [], csv.reader(text.splitlines(), skipinitialspace=True)
+    reader = csv.reader(text.splitlines(), skipinitialspace=True)
     try:
-        for row in reader:
-            if any(fields := [field.strip() for field in row]):
-                rows.append((reader.line_num, _capacity_change(fields, reader.line_num)))
+        rows = [(reader.line_num, [field.strip() for field in row]) for row in reader]
     except csv.Error as error:
         raise BadTrace(f"line {reader.line_num}: {error}; {_CSV_LINE}") from None
+    rows = [(line, fields) for line, fields in rows if any(fields)]
+    if rows and _is_header(rows[0][1]):
+        del rows[0]
     if not rows:
         raise BadTrace("it is empty; give Bamboo's CSV or InfiniteHBD's JSON")
-    rows.sort(key=lambda row: row[1].at)
-    present, most = set(), 0
-    for line, change in rows:
+    listed = [(line, _capacity_change(fields, line)) for line, fields in rows]
+    listed.sort(key=lambda row: row[1].at)
+    # A node that is first seen going was there from the start: the file is a slice.
+    firsts = {change.node: change for _, change in reversed(listed)}.values()
+    earlier = [replace(change, at=0, is_added=True) for change in firsts if not change.is_added]
+    present = {change.node for change in earlier}
+    most = len(present)
+    for line, change in listed:
         if change.is_added == (change.node in present):
-            what = "added, but is there already" if change.is_added else "removed before its add"
-            raise BadTrace(f"line {line}: {change.node!r} is {what}")
+            what = "added" if change.is_added else "removed"
+            raise BadTrace(f"line {line}: {change.node!r} is {what} twice running; drop one line")
         present ^= {change.node}
         most = max(most, len(present))
-    began = rows[0][1].at
-    changes = tuple(replace(change, at=change.at - began) for _, change in rows)
+    began = listed[0][1].at
+    changes = (*earlier, *(replace(change, at=change.at - began) for _, change in listed))
     return Trace(changes[-1].at, most, changes=changes)
 
 
+def _is_header(fields):
+    return len(fields) == 3 and fields[0][:1].isalpha() and fields[1].lower() not in _CHANGES
+
+
 def _capacity_change(fields, line):
-    if len(fields) != 3 or fields[1] not in ("add", "remove") or not fields[2]:
+    if len(fields) != 3 or fields[1].lower() not in _CHANGES or not fields[2]:
         raise BadTrace(f"line {line} reads {','.join(fields)[:60]!r}; {_CSV_LINE}")
-    return CapacityChange(_time(fields[0], f"line {line}") / 1000, fields[2], fields[1] == "add")
+    at = _time(fields[0], f"line {line}") / 1000
+    return CapacityChange(at, fields[2], fields[1].lower() == "add")
 
 
 def _read_faults(text):
@@ -101,7 +113,7 @@ def _read_faults(text):
     if not (isinstance(events, list) and events):
         raise BadTrace(f"it is not a list of events; {_JSON_EVENT}")
     edges = [_fault_edge(event, f"event {number}") for number, event in enumerate(events, 1)]
-    edges.sort(key=lambda edge: edge[0].at)
+    edges.sort(key=lambda edge: (edge[0].at, not edge[1]))  # a fault may end as it begins
     faults, unended = [], defaultdict(list)
     for fault, begins in edges:
         like = unended[fault.node, fault.level, fault.part, fault.description]

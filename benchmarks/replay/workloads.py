@@ -32,6 +32,7 @@ class History:
         self.work = []  # (from, until)
         self.interruptions = []
         self.seconds = Counter()  # by state
+        self.faulty_for = Counter()  # seconds, by cause
         self.failing_for = 0
         end = Period(length, State.WORKING, False, False)
         was_working = False
@@ -42,6 +43,8 @@ class History:
                 continue
             self.seconds[period.state] += until - since
             self.failing_for += period.fails_jobs * (until - since)
+            if period.cause:
+                self.faulty_for[period.cause] += until - since
             if is_working:
                 self.work.append((since, until))
             elif was_working:

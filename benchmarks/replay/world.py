@@ -39,6 +39,7 @@ class Period(NamedTuple):
     state: State
     fails_jobs: bool
     by_policy: bool  # the policy's call began it
+    cause: str = ""  # of a state that is a fault
 
 
 class Step(NamedTuple):
@@ -164,14 +165,15 @@ class TraceWorld(SimulatedWorld):
 
     def _track(self, vm, *, shows=True):
         faults, is_up = self.faults[vm], vm.guest and vm.guest.takes_work
+        state, cause = State.WORKING, ""
         if not is_up:
             state = State.BOOTING if vm.guest else State.OFF
         elif faults:
-            state = State.VISIBLE_FAULT if any(map(is_visible, faults)) else State.UNSEEN_FAULT
-        else:
-            state = State.WORKING
+            fault = max(faults, key=is_visible)  # the oldest, and one that shows if any does
+            state = State.VISIBLE_FAULT if is_visible(fault) else State.UNSEEN_FAULT
+            cause = f"{fault.part}: {fault.description}"
         fails_jobs = bool(is_up) and any(signs_of(fault).fails_jobs for fault in faults)
-        self.periods[vm].append(Period(trace_time(), state, fails_jobs, self._is_in_a_call))
+        self.periods[vm].append(Period(trace_time(), state, fails_jobs, self._is_in_a_call, cause))
         if shows:
             self.shown_at[vm] = trace_time()
         self.changed.set()
