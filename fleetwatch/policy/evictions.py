@@ -36,6 +36,7 @@ _AT_ONCE = 60  # stops first seen within this time of each other count as simult
 _MANUAL_STOPS_WITHIN = 20 * 60  # two this close show that a person is stopping machines
 _MANUAL_STOPS_PERIOD = 30 * 60  # for this long after that, no stop is guessed to be an eviction
 _MANUAL_STOPS_KEPT = 20
+_SHORTAGE_LASTS = 3600  # for this long, a recorded eviction shows that the cloud is evicting
 _UNWITNESSED_WITHIN = 3600  # older stops are just the history of a newly adopted fleet
 
 
@@ -142,8 +143,8 @@ def mass_stop_wait(
         return 0
     times = [
         record.outage.since if record.outage else now
-        for record, machine in readings
-        if machine.power in OFF and _may_be_manual_stop(record, machine, now, lags)
+        for record, machine in _possible_manual_stops(readings, now, lags)
+        if machine.power in OFF
     ]
     is_one_by_one = times and max(times) - min(times) > _AT_ONCE
     return lags.audit_log if is_one_by_one else lags.audit_log_usually
@@ -163,15 +164,26 @@ def may_be_mass_stop(listing: Sequence[ListedMachine], now: float, lags: Lags) -
 def _is_mass_stop(
     readings: Sequence[tuple[MachineRecord, Machine]], now: float, lags: Lags
 ) -> bool:
-    stopped = sum(_may_be_manual_stop(record, machine, now, lags) for record, machine in readings)
+    stopped = len(_possible_manual_stops(readings, now, lags))
     long_off = sum(_is_long_off(record, now, lags) for record, _ in readings)
     return fleet_counts.is_widespread(stopped, len(readings) - long_off)
 
 
+def _possible_manual_stops(
+    readings: Sequence[tuple[MachineRecord, Machine]], now: float, lags: Lags
+) -> list[tuple[MachineRecord, Machine]]:
+    """Stops that a shortage explains are left out, or each long one would pass for a mass stop."""
+    short_sizes = _sizes_in_shortage(readings, now, lags)
+    return [
+        (record, machine)
+        for record, machine in readings
+        if _may_be_manual_stop(record, machine, now, lags)
+        and not (machine.size in short_sizes and _found_no_capacity(record))
+    ]
+
+
 def _may_be_manual_stop(record: MachineRecord, machine: Machine, now: float, lags: Lags) -> bool:
     """Whether the machine went off recently, and neither we nor the cloud is known to be why."""
-    if _found_no_capacity(record):
-        return False
     if machine.power not in _GOING_OFF or record.up_since is None:
         # Machines that we restarted on a guess still count. Otherwise an owner who stops them one
         # by one would never be noticed.
@@ -183,14 +195,29 @@ def _may_be_manual_stop(record: MachineRecord, machine: Machine, now: float, lag
     return stop is None or stop.cause is StopCause.REQUESTED
 
 
-def _found_no_capacity(record: MachineRecord) -> bool:
-    """Whether the cloud has no room to start it again, which is why a cloud evicts.
+def _sizes_in_shortage(
+    readings: Sequence[tuple[MachineRecord, Machine]], now: float, lags: Lags
+) -> set[str]:
+    """The sizes of which the cloud has evicted a machine, and has no room to start it again.
 
-    A person's stop would have left room. Without this, each shortage would pass for a mass stop.
+    A start that finds no capacity does not show that alone, since others may take the room that a
+    person's stop leaves. And no shortage explains anything while a person's stop is on record.
     """
+    sizes = set()
+    for record, machine in readings:
+        if not (record.outage and (stop := choose_stop_record(record, machine))):
+            continue
+        if _may_be_manual_stop(record, machine, now, lags):
+            return set()
+        is_recent = now - record.outage.since < _SHORTAGE_LASTS
+        if stop.cause is StopCause.EVICTED and is_recent and _found_no_capacity(record):
+            sizes.add(machine.size)
+    return sizes
+
+
+def _found_no_capacity(record: MachineRecord) -> bool:
     failure = record.repair.failure if record.repair else None
-    is_unexplained = record.outage is not None and record.outage.stop is None
-    return is_unexplained and failure is not None and failure.kind is ErrorKind.CAPACITY
+    return failure is not None and failure.kind is ErrorKind.CAPACITY
 
 
 def _is_long_off(record: MachineRecord, now: float, lags: Lags) -> bool:

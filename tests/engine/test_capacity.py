@@ -48,14 +48,28 @@ async def test_capacity_for_another_size_brings_no_start_forward(world):
 @in_fake_world
 async def test_evictions_that_add_up_in_a_shortage_do_not_wait_for_the_audit_log(world):
     world.add(10)
-    world.capacity, world.record_lag = False, 30 * MINUTE
+    world.capacity, world.record_lag = False, 0
     async with world.running_engine():
         for name in list(world.vms)[:6]:
             world.evict(name)
+            world.record_lag = 30 * MINUTE  # only the first is recorded in time
             await sleep(2 * MINUTE)
         world.capacity = True
         await sleep(7 * MINUTE)
     assert len(running(world)) == 10
+
+
+@in_fake_world
+async def test_a_person_who_stops_machines_one_by_one_is_not_undone_for_want_of_capacity(world):
+    world.add(10)
+    world.capacity, world.record_lag = False, 19 * MINUTE
+    async with world.running_engine():
+        for name in list(world.vms)[:5]:
+            world.switch_off(name)
+            await sleep(2 * MINUTE)
+        world.capacity = True
+        await sleep(25 * MINUTE)
+    assert [vm.hosts for vm in world.vms.values()] == [1] * 10
 
 
 @in_fake_world

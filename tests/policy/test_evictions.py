@@ -144,9 +144,12 @@ def test_a_halt_that_ends_deallocated_is_a_new_outage(halted_for, wait_until):
 
 RUNNING = (a_record(), a_machine())
 JUST_OFF = (a_record(), SPOT)
-NO_ROOM = an_off_record(
-    repair=a_repair(a_need(Remedy.START, PROBABLY_EVICTED), failure=a_failure(ErrorKind.CAPACITY))
-)
+
+
+def no_room(stop=None, ago=0, **fields):
+    """A machine whose start has found no capacity."""
+    start = a_repair(a_need(Remedy.START, PROBABLY_EVICTED), failure=a_failure(ErrorKind.CAPACITY))
+    return off(stop=stop, ago=ago, repair=start), replace(SPOT, **fields)
 
 
 @table(
@@ -169,7 +172,15 @@ NO_ROOM = an_off_record(
             0,
             20,
         ),
-        "nor does one whose start found no capacity": ([JUST_OFF] * 2 + [(NO_ROOM, SPOT)], 0, 0),
+        "a start that finds no capacity is no excuse": ([no_room()] * 3, 0, 20),
+        "unless the cloud has recorded an eviction": ([no_room()] * 3 + [no_room(EVICTION)], 0, 0),
+        "of that size": ([no_room()] * 3 + [no_room(EVICTION, size="other")], 0, 20),
+        "in the last hour": ([no_room()] * 3 + [no_room(EVICTION, ago=HOUR)], 0, 20),
+        "and no stop by a person": (
+            [no_room()] * 2 + [no_room(EVICTION), (off(stop=BY_ANN, ago=0), SPOT)],
+            0,
+            20,
+        ),
         "one restarted on a guess still counts": (
             [JUST_OFF, JUST_OFF, (a_record(guessed_at=NOW - MINUTE), a_machine())],
             0,
