@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 DAY = 86400
 _LONGEST = 10 * 365 * DAY
 _CHANGES = ("add", "remove")
-_CSV_LINE = "a line is MILLISECONDS,add|remove,NODE"
+_CSV_LINE = "a line is MILLISECONDS,add|remove,NODE, with commas"
 _JSON_EVENT = "an event has node_id, event_time in days, event_type and fault_type"
 
 

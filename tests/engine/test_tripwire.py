@@ -73,6 +73,17 @@ async def is_stopped_within(world, name, seconds):
     return name in world.called("stop")
 
 
+@with_tripwire
+async def test_a_storm_that_spreads_more_slowly_than_a_probe_gets_three_repairs_at_most(world):
+    world.add(20)
+    async with world.running_engine():
+        await sleep(10)
+        for vm in world.vms.values():
+            vm.log.append(XID)
+            await sleep(3)
+    assert (len(world.called("stop")), len(world.events_named("fleet.storm"))) == (3, 1)
+
+
 @pytest.mark.parametrize("machines", [43, 250])
 @with_tripwire
 async def test_probing_the_peers_finds_a_storm_that_trips_only_two_of_them(world, machines):
