@@ -20,7 +20,7 @@ from fleetwatch.model.health import ProbeResult, Symptom, TripwireEnd
 from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
-from fleetwatch.model.repair import CallState, RepairStep
+from fleetwatch.model.repair import CallState, Remedy, RepairStep
 from fleetwatch.policy import gpus, idle, slow_gpus, urgency
 from fleetwatch.policy.observe_probe import apply_probe, result_without_probe
 from fleetwatch.policy.repair import after_poll
@@ -98,10 +98,10 @@ class MachineObserver:
         is_read_old = monotonic() - self._read_at >= self._fleet.interval
         is_under_way = record.repair or record.order
         needs_read = record.in_doubt or self.needs_read
-        is_changing = _is_changing(record, self._fleet)
-        if needs_read or (is_under_way and (is_changing or is_read_old)):
+        is_read_due = _is_changing(record, self._fleet) or (is_under_way and is_read_old)
+        if needs_read or (is_read_due and _relies_on_reads(record)):
             await self.read_cloud()
-        elif is_changing:
+        elif is_read_due:
             await self._read_early()
         elif not is_under_way and monotonic() >= self._no_read_before:
             self.cloud_failure = None  # if it matters, `renew_evidence` will hit it again
@@ -408,6 +408,19 @@ def _is_changing(record: MachineRecord, fleet: Fleet) -> bool:
         return is_booting and not machine.is_windows and not fleet.ssh.address_of(machine)
     is_stop_awaited = record.order is not None and machine.power is Power.STOPPING
     return machine.power is Power.STARTING or is_stop_awaited or repair is not None
+
+
+def _relies_on_reads(record: MachineRecord) -> bool:
+    """Whether its repair or order must be followed by direct reads, however many others want one.
+
+    A start that we do not owe can be left to the listing, unless only the power state can show
+    whether its call arrived.
+    """
+    repair = record.repair
+    if repair and repair.need.remedy is Remedy.START and not record.order:
+        is_starting = repair.step is RepairStep.START and repair.call is not CallState.NONE
+        return is_starting and not repair.token
+    return bool(repair or record.order)
 
 
 def _awaits_restart_by_cloud(record: MachineRecord) -> bool:

@@ -45,7 +45,7 @@ _PASSES_AT_ONCE = 8
 _STARTS_AT_ONCE = 20  # EC2 takes one a second, and a call waits at most 25 s for its turn
 _BETWEEN_PEER_ROUNDS = 1.0
 _DROP_READS_AT_ONCE = 8  # direct reads of machines whose connections have dropped
-_EARLY_READS_AT_ONCE = 32  # of machines that have fallen silent, or that another is starting
+_EARLY_READS_AT_ONCE = 32  # of machines that have fallen silent, or are being started
 _BUDGET_CATEGORIES = (OUT_OF_WORK, REPAIRING, REPAIRING_URGENT, AWAITING_CAPACITY)
 
 
