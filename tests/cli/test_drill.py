@@ -230,9 +230,8 @@ async def test_each_of_ec2s_lies_is_caught(lab, fleetwatch):
     result = await drill_until(
         lab, fleetwatch, lambda calls: calls.count("DescribeSpotInstanceRequests") >= 12
     )
-    assert {"rights", "status list", "stop reason", "spot request"} <= checks_of(
-        result, "fail"
-    ).keys()
+    assert {"status list", "stop reason", "spot request"} <= checks_of(result, "fail").keys()
+    assert "DescribeInstanceStatus" in checks_of(result, "not_seen")["rights"]["message"]
 
 
 async def test_a_start_that_fails_with_an_unknown_code_is_caught(lab, fleetwatch):

@@ -235,8 +235,11 @@ class DrillRun:
         for right in (right for right in rights if right.granted is False):
             denied.setdefault((right.detail, right.otherwise, right.hint), []).append(right.name)
         for (detail, otherwise, hint), names in denied.items():
-            message = f"denied {', '.join(names)} {detail}" + f", so {otherwise}" * bool(otherwise)
-            yield failed("rights", message, hint or _SEE_DOCTOR, took)
+            message = f"denied {', '.join(names)} {detail}"
+            if otherwise:  # a repair works without it
+                yield not_seen("rights", f"{message}, so {otherwise}", hint or _SEE_DOCTOR, took)
+            else:
+                yield failed("rights", message, hint or _SEE_DOCTOR, took)
         if denied or not rights:
             return
         if has_called:
