@@ -1,8 +1,6 @@
 import re
 from pathlib import Path
 
-import pytest
-
 from fleetwatch.model.events import SENTENCES
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.rules import RULES
@@ -32,11 +30,10 @@ def test_every_event_has_a_sentence_and_is_listed():
     assert logged <= set(SENTENCES) <= listed
 
 
-@pytest.mark.parametrize("name", ["safety.md", "machines.md"])
-def test_the_tests_that_a_page_names_exist(name):
+def test_the_tests_that_the_testing_page_names_exist():
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    named = re.findall(r"`(test_\w+)`", page(name))
-    assert len(named) >= 10
+    named = re.findall(r"`(test_\w+)`", page("contributing/testing.md"))
+    assert len(named) >= 20
     assert [name for name in named if f"def {name}(" not in tests] == []
 
 
