@@ -41,6 +41,7 @@ from fleetwatch.policy.jobs.situation import has_unfinished_job
 from fleetwatch.policy.listings import GONE_AT, ListedMachine
 from fleetwatch.policy.situation import Peers, Restrictions, Situation
 from fleetwatch.policy.slow_gpus import ClockReading
+from fleetwatch.policy.vacancies import owe_checks_if_successor
 from fleetwatch.store.database import Lease
 from fleetwatch.store.inbox import InboxSnapshot, PendingOrder
 from fleetwatch.util.aio import Batcher, collect_yielding, monotonic
@@ -361,8 +362,9 @@ class FleetState:
         """Claim new machines for this fleet. Returns the claimed machines' records, by id."""
         at, fleet = self._deps.clock(), self.fleet
         by_id = {machine.id: machine for machine in machines}
+        new = (observe_cloud.adopt(None, machine, fleet, at.steady) for machine in machines)
         blank = await collect_yielding(
-            observe_cloud.adopt(None, machine, fleet, at.steady) for machine in machines
+            owe_checks_if_successor(record, self.vacancies.values(), fleet) for record in new
         )
         claimed = await self._deps.store.claim(self.lease, blank, at) if blank else []
         adopted = {

@@ -163,6 +163,24 @@ def review_vacancies(
     return update
 
 
+def owe_checks_if_successor(
+    record: MachineRecord, vacancies: Iterable[Vacancy], fleet: Fleet
+) -> MachineRecord:
+    """For a new record: if it may replace a faulty machine, it owes the repair checks at once.
+
+    `review_vacancies` would be too late, since a sweep probes every machine before it runs.
+    """
+    for vacancy in (vacancy for vacancy in vacancies if vacancy.codes):
+        is_named = (
+            record.machine.id == vacancy.successor
+            or record.machine.launch_token == launch_token(vacancy)
+            or record.machine.ref.lower() == vacancy.ref
+        )
+        if is_named or (not vacancy.successor and _guess_successor(vacancy, [record], fleet)):
+            return repair_checks.require(Change(record), None, fleet).record
+    return record
+
+
 def _guess_successor(
     vacancy: Vacancy, newcomers: Sequence[MachineRecord], fleet: Fleet
 ) -> MachineRecord | None:

@@ -166,6 +166,18 @@ async def test_faulty_machines_are_replaced_within_the_limit(world, owner):
     assert (len(world.live), len(world.launches)) == (8, 0 if owner else 2)
 
 
+@on_ec2
+async def test_a_successor_that_a_sweep_finds_ends_no_repair_before_its_check(world):
+    world.rent(2, gpu=BAD, owner=GROUP)
+    world.rent(6, owner=GROUP)
+    check = {"name": "diag", "command": "diag", "every": "repair"}
+    fleet = ec2_fleet(size=8, check=[check], launch_template=None)
+    for _ in range(2):
+        await world.sweep(fleet)
+        await sleep(8 * MINUTE)
+    assert len(world.called("replace")) == 1  # the first still holds the only slot
+
+
 @pytest.mark.parametrize("keys", [{"allow_replace": False}, {"launch_template": None}])
 @on_ec2
 async def test_nothing_is_terminated_without_consent_and_a_successor(world, keys):
