@@ -299,7 +299,10 @@ def _still_running(seconds: int, result: ProbeResult, **evidence: int) -> ProbeR
 # other cards of the same model.
 
 _NVLINK_SCRIPT = """
-[ -z "$has_mig" ] || echo mig
+[ -z "$has_mig" ] || echo "switched off"
+while read -r setting; do
+    [ "$setting" != 'NvLinkDisable: 1' ] || echo "switched off"
+done <"$root/proc/driver/nvidia/params"
 nvidia-smi nvlink -s | grep -E '^GPU|Link [0-9]|all links' | sed 's/^/| /'
 """
 # Skipped for a saved report (one with an age), because that nvidia-smi is too slow to run twice.
@@ -325,9 +328,10 @@ def _parse_nvlink(text: str, result: ProbeResult) -> ProbeResult:
             up[gpu] = up.get(gpu, 0) + int(is_up)
 
     def must_have_links(gpu: int) -> bool:
-        """MIG switches a card's links off. A card that said nothing of them may have none."""
+        """MIG or a driver option switches links off. A card that names none may have none."""
+        is_off = bool(find_lines("switched off", text))
         has_said = gpu in up or "all links are inactive" in text.lower()
-        return has_said and not find_lines("mig", text) and bool(_ON_A_BASEBOARD.search(names[gpu]))
+        return has_said and not is_off and bool(_ON_A_BASEBOARD.search(names[gpu]))
 
     if len(names) > 1 and not any(up.values()):
         return replace(result, all_nvlinks_down=all(map(must_have_links, names)))

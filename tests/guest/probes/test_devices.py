@@ -112,6 +112,13 @@ def test_a_fabric_manager_outside_systemd_is_found_by_its_process(guest, devices
     assert verdicts(guest) == {}
 
 
+def test_nvlinks_that_a_driver_option_switches_off_need_no_reboot(guest, devices):
+    add_cards(guest, 2)
+    devices.set_nvlinks(0, 0)
+    guest.write("proc/driver/nvidia/params", "ModifyDeviceFiles: 1\nNvLinkDisable: 1\n")
+    assert verdicts(guest) == {}
+
+
 def test_inactive_nvlinks_on_every_card_need_a_reboot_unless_mig_is_on(guest, devices):
     add_cards(guest, 2)
     devices.set_nvlinks(0, 0)
