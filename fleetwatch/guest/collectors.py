@@ -14,9 +14,12 @@ from fleetwatch.guest import kernel_faults, logs
 from fleetwatch.guest.logs import LogLine
 
 _LONGEST_PREFIX = 1000
+_LONGEST_RECORD = 65536  # a JSON record can hold far more labels than message
+# In lower case: the fields that hold a message, then those that hold a record with one.
 _MESSAGE_KEYS = (
-    *("MESSAGE", "message", "Message", "SyslogMessage", "msg", "log", "line", "body"),
-    *("textPayload", "jsonPayload", "_source", "@message", "content", "text"),
+    *("message", "syslogmessage", "short_message", "@message", "msg", "_msg", "log", "line"),
+    *("body", "textpayload", "content", "text", "_raw", "rawdata", "original", "stringvalue"),
+    *("jsonpayload", "_source", "result", "event", "attributes", "fields", "record"),
 )
 _SENDER_KEYS = ("_TRANSPORT", "SYSLOG_IDENTIFIER", "ident", "appname", "ProcessName")
 
@@ -30,15 +33,25 @@ _KERNEL_MARK = (
 _MORE_PREFIX = r"(?:[\w.-]{1,255} )?kernel: |(?:\[|1 )\d{4}-|\w{3} +\d\d? \d\d:"
 _MARKS_TAIL = r"\s*(?:\[\d{4}-[\w:.+ -]{10,40}\]:?\s)?"  # Talos's time
 _NVIDIA_START = r"NVRM: |(?:nvidia-nvswitch\d*: )?SXid "
+_COLLECTORS = (
+    r"kernel|dmesg|kmsg|klogd|r?syslog|journal|fluent|td-agent|vector|promtail|alloy|grafana|otel"
+    r"|\w+beat|logstash|nxlog|splunk|datadog|telegraf|talos|node-problem|amazon-cloudwatch|mdsd"
+)
 _OTHER_SENDER = (
-    r"(?:^|\s)(?!kernel\[|(?:dmesg|kmsg|fluent|vector|promtail|talos|journal)[\w-]*\[)"
-    r"[\w.@/-]+\[\d+\]: |(?:^|\s)(?:user|daemon|auth|local\d) *: ?\w+ *: "
+    rf"(?:^|\s)(?!(?:{_COLLECTORS})[\w-]*\[)[\w.@/-]+\[\d+\]: "
+    r"|(?:^|\s)(?:user|daemon|auth|local\d) *: ?\w+ *: "
 )
 _PROSE = (
-    r"(?i)(?:^|\s)(?:the|an?|we|i|is|was|it|if|in|on|of|for|and|or|not?|last|like|saw|see|got"
-    r"|found|example|expected|e?grep|echo|print|match(?:ed|ing)?|#|//)[\s:,(]"
+    r"(?i)(?:^|\s)(?:the|we|was|if|not?|last|like|saw|see|got|found|example|expected|e?grep|echo"
+    r"|print|match(?:ed|ing)?|#|//)[\s:,(]"
 )
-_ENDS_A_FIELD = r"""(?:^|[\s:;,|\])>=]|(?:^|[,;\t]|\b(?i:message|msg|log|line)"?[=:] ?)")$"""
+# One of these may be a host, a zone or a level, so it takes two to make a sentence.
+_SHORT_WORD = r"(?i)(?<!\S)(?:an?|i|is|it|in|on|of|for|and|or)[\s:,(]"
+_ENDS_A_FIELD = (
+    r"""(?:^|[\s:;,|\])>=]|(?:^|[,;\t])"|^[`']"""
+    rf"""|(?<![a-z])(?i:{"|".join(_MESSAGE_KEYS)})(?:["']? ?:|=|"=>) ?["'])$"""
+)
+_QUOTES = "\"'`"
 
 
 class Collected(NamedTuple):
@@ -50,8 +63,9 @@ class Collected(NamedTuple):
 
 def unwrap(text: str) -> Collected:
     """Remove every prefix that dmesg, syslog or a collector added. A quotation keeps its own."""
-    if record := _from_json(text):
+    if record := _from_json(text[:_LONGEST_RECORD]):
         return record
+    text = text[: logs.LONGEST_LINE]
     line = logs.split_prefix(text)
     if line.stamped and not re.match(_MORE_PREFIX, line.message):
         return Collected(line, "")
@@ -61,15 +75,22 @@ def unwrap(text: str) -> Collected:
     elif logs.has_kernel_keyword(text):
         start = min(_message_starts(line.message[: 2 * _LONGEST_PREFIX]), default=0)
         if start and _is_collectors(prefix := line.message[:start]):
-            return Collected(LogLine(line.message[start:].rstrip('"'), True, None), _source(prefix))
+            message = line.message[start:].rstrip(_QUOTES)
+            return Collected(LogLine(message, True, None), _source(prefix))
     return Collected(line, "")
+
+
+def without_prefix(line: str, start: re.Pattern[str]) -> str:
+    """The line from `start` on, if what comes before that is a collector's prefix."""
+    found = start.search(line, 0, _LONGEST_PREFIX)
+    return line[found.start() :] if found and _is_collectors(line[: found.start()]) else line
 
 
 def _from_mark(text: str, mark: re.Match[str]) -> LogLine:
     rest = text[mark.start() :]
     if not mark[0].startswith("["):
         rest = re.sub(f"^{_MARKS_TAIL}", "", text[mark.end() :])
-    line = logs.split_prefix(rest.rstrip('"'))
+    line = logs.split_prefix(rest.rstrip(_QUOTES))
     return line._replace(stamped=True)
 
 
@@ -81,7 +102,8 @@ def _message_starts(text: str) -> Iterator[int]:
 
 
 def _is_collectors(prefix: str) -> bool:
-    is_quotation = re.search(_OTHER_SENDER, prefix) or re.search(_PROSE, prefix)
+    is_prose = re.search(_PROSE, prefix) or len(re.findall(_SHORT_WORD, prefix)) > 1
+    is_quotation = is_prose or re.search(_OTHER_SENDER, prefix)
     return not is_quotation and bool(re.search(_ENDS_A_FIELD, prefix))
 
 
@@ -99,10 +121,11 @@ def _from_json(text: str) -> Collected | None:
     while isinstance(record, dict):
         if key := next((key for key in _SENDER_KEYS if key in record), None):
             sender, is_named = record[key], True
-        record = next((record[key] for key in _MESSAGE_KEYS if key in record), None)
-    if not isinstance(record, str) or record.lstrip().startswith("{"):
+        fields = {key.lower(): value for key, value in record.items()}
+        record = next((fields[key] for key in _MESSAGE_KEYS if key in fields), None)
+    if not isinstance(record, str):
         return None
     if sender != "kernel":
-        return Collected(LogLine(text, False, None), "")
+        return Collected(LogLine(text[: logs.LONGEST_LINE], False, None), "")
     line, source = unwrap(record.strip())
     return Collected(line._replace(stamped=line.stamped or is_named), source)

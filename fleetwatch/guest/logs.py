@@ -129,11 +129,15 @@ _SXID = re.compile(
 )
 _NAMES_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{BUS}")
 _FAULT_START = re.compile(r"NVRM: (?:X|The NVIDIA GPU|\(PCI ID)|(?:nvidia-nvswitch\d*: )?SXid")
+_NVIDIA_FAULT = (
+    rf"NVRM: .{{0,200}}(?:fallen off the bus|{_RESET_REQUIRED})|SXid \(.{{1,60}}\): \d+, Fatal"
+)
 _NEW_ACTION = re.compile(r"action changed from .{0,60} to 0x\w+ \(([^()]{1,60})\)")
 _CLEAN_UP_XID, _NVLINK_XID, _RECOVERY_XID = 45, 74, 154
 _EARLIER_XID = re.compile(r"caused by previous Xid ([0-9]{1,4})\s*$")
 # The name of a process comes earlier in the line, and is too short to hold either of these.
 _NVLINK5_SEVERITY = re.compile(r" (Fatal|Nonfatal) +XC ?\d+ +i\d+ +Link")
+_BARE_SEVERITY = re.compile(r", [A-Z][\w/]{1,60} +(Fatal|Nonfatal)\b[^,]*$")  # in a shortened line
 _REGISTERS = re.compile(r"link \d+ ?\((0x[0-9a-f]{1,8})(?:, 0x0+){6}\)", re.IGNORECASE)
 _IGNORABLE_BITS = 1 << 0 | 1 << 23 | 1 << 30  # of an Xid 74's first register, by NVIDIA's catalogue
 _RECOVERY_CODES = frozenset(("driver.needs_reset", "driver.needs_drain", "driver.recovery"))
@@ -192,10 +196,7 @@ class KernelLog:
             self._read_driver_line(message)
         elif recovered := re.match(kernel_faults.RECOVERED, message):
             self._recover(short_bus_id(recovered["bus"]))
-        elif any(
-            not is_mild(fault.code) and re.search(fault.pattern, message)
-            for fault in kernel_faults.candidates(message)
-        ):
+        elif _quotes_a_fault(message):
             seen = "a line quotes a device's fault, but not as the kernel writes it"
             self._counter.add("kernel.quoted", seen, message)
 
@@ -228,7 +229,7 @@ class KernelLog:
         elif number == _CLEAN_UP_XID and (earlier := _EARLIER_XID.search(message)):
             self._read_clean_up(int(earlier[1]), bus_id, message)
         elif number in NVLINK5_XIDS:
-            marked = _NVLINK5_SEVERITY.search(message)
+            marked = _NVLINK5_SEVERITY.search(message) or _BARE_SEVERITY.search(message)
             self._add_xid(number, bus_id, message, marked[1].lower() if marked else "unstated")
         elif number == _NVLINK_XID and _has_only_ignorable_bits(message):
             self._add_xid(number, bus_id, message, "ignorable")
@@ -297,6 +298,14 @@ class KernelLog:
 
 def has_kernel_keyword(text: str) -> bool:
     return any(keyword in text for keyword in KERNEL_KEYWORDS)
+
+
+def _quotes_a_fault(message: str) -> bool:
+    """Whether the message holds, after other text, a device's fault that calls for a remedy."""
+    return bool(re.search(_NVIDIA_FAULT, message)) or any(
+        not is_mild(fault.code) and re.search(fault.pattern, message)
+        for fault in kernel_faults.candidates(message)
+    )
 
 
 def _has_only_ignorable_bits(message: str) -> bool:

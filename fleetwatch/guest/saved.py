@@ -26,6 +26,8 @@ _BANNER = "Linux version "
 _JOURNAL_MARKS = ("-- Boot ", "-- Reboot --")
 _KEYWORDS = (*logs.KERNEL_KEYWORDS, *logs.JOB_KEYWORDS, _BANNER, *_JOURNAL_MARKS)
 
+_XID_START = "NVRM: Xid"
+_FILTERED_DMESG = re.compile(r"\bdmesg\b[^|]{0,40}\|")  # a command, pasted with its output
 _DISORDER = 60  # seconds by which the lines of one boot may be out of order
 _LINES_BEFORE_BANNER = 5  # microcode and the like
 _PLAINLY_A_LOG = 20  # this many lines with a kernel prefix identify a kernel log
@@ -69,30 +71,45 @@ def read_saved_file(file: BinaryIO, columns: Sequence[str] = ()) -> ProbeResult:
     for block in _text_blocks(file):
         # The start shows what kind of log this is. After that, only faults matter.
         lines = block.split("\n") if size < BLOCK // 2 else _lines_with(_KEYWORDS, block)
-        logged_lines = {line for line in lines if log.read(line)}
+        # A serial console puts the uptime before a boot script's table too.
+        logged_lines = {line for line in lines if log.read(line) and not smi_table.may_be_row(line)}
         if size < _LONGEST_REPORT:
             # A log's lines would pass for broken rows of a report that they follow.
-            head += "\n".join(line for line in block.split("\n") if line not in logged_lines)
+            head += "\n".join(
+                collectors.without_prefix(line, nvidia.FAILED_CALL)
+                for line in block.split("\n")
+                if line not in logged_lines
+            )
         else:
             has_late_report |= any(start in block for start in _REPORT_STARTS)
         size += len(block)
 
     result, logged = nvidia.read_saved(head, ProbeResult(), columns), log.symptoms()
-    if result is None and logged is None and not has_late_report:
+    if result is None and not log.is_recognised and not has_late_report:
         return ProbeResult(symptoms=(Symptom("file.unreadable", _why_unknown(head, log.lines)),))
     result = result or ProbeResult()
     unread = []
-    if has_late_report or (result.gpus and size > _LONGEST_REPORT + BLOCK and logged is None):
+    if has_late_report or (
+        result.gpus and size > _LONGEST_REPORT + BLOCK and not log.is_recognised
+    ):
         unread = [Symptom("smi.incomplete", "nvidia-smi's output is read only in the first 3 MB")]
-    elif not result.gpus and smi_table.has_title(head):
+    elif not result.gpus and smi_table.is_in(head):
         unread = [Symptom("file.unreadable", _NO_ROWS)]
-    return replace(result, symptoms=(*result.symptoms, *unread), logged=tuple(logged or ()))
+    symptoms = (*result.symptoms, *unread, *_fabric_symptoms(result))
+    return replace(result, symptoms=symptoms, logged=tuple(logged))
+
+
+def _fabric_symptoms(result: ProbeResult) -> Iterator[Symptom]:
+    """A probe allows for a new boot, but a file does not show the uptime."""
+    if result.gpus and all(gpu.awaits_fabric for gpu in result.gpus):
+        seen = "no GPU has joined the NVLink fabric, so CUDA cannot start"
+        yield Symptom("gpu.fabric_down", f"{seen} (which is normal in a boot's first minutes)")
 
 
 def _why_unknown(head: str, log_lines: int) -> str:
     if not (head.strip() or log_lines):
         return "the file is empty"
-    if smi_table.has_title(head):
+    if smi_table.is_in(head):
         return _NO_ROWS
     if _CSV_ROW.match(head.lstrip()):
         return "it looks like a CSV with no header (name its fields with --columns)"
@@ -115,14 +132,19 @@ class _SavedLog:
         """Returns whether the line is plainly a log's."""
         if not text.strip() or text.startswith("```"):
             return False
-        line, source = collectors.unwrap(text[:LONGEST_LINE])
+        line, source = collectors.unwrap(text)
+        if not line.stamped and _FILTERED_DMESG.search(line.message):
+            self._uptime = 0  # the same boot's log is printed again, from its start
         if line.stamped and source != self._source:
             self._source, self._uptime = source, 0  # another machine's uptime is not a new boot
-        if self._begins_a_boot(line):
+        if self._begins_a_boot(line, text):
             found = {symptom.code for symptom in self._found() if is_serious(symptom)}
             self._earlier = (self._earlier or set()) | found
             self._start_boot()
         self._kernel.read(line.message)
+        if len(text) > LONGEST_LINE and _XID_START not in line.message:
+            for rest in text.split(_XID_START)[1:]:  # the dots make it a quotation
+                self._kernel.read(f"...{_XID_START}{rest[:_OVERLAP]}")
         self._job.read(text)
         self.lines += 1
         self._stamped += line.stamped
@@ -135,14 +157,20 @@ class _SavedLog:
         self._is_job |= is_job
         return line.stamped or is_job or line.message.startswith("NVRM: ")
 
-    def symptoms(self) -> list[Symptom] | None:
-        """None if nothing shows that this is a log."""
+    @property
+    def is_recognised(self) -> bool:
+        """Whether anything shows that this is a log. A quotation or a boot's mark does not."""
+        codes = {symptom.code for symptom in self.symptoms()}
+        has_faults = bool(codes - {"kernel.quoted", "file.earlier_boots"})
+        return self._is_kernel or self._is_job or has_faults
+
+    @property
+    def _is_kernel(self) -> bool:
+        return self._stamped >= min(_PLAINLY_A_LOG, max(1, self.lines // 2))
+
+    def symptoms(self) -> list[Symptom]:
         found = self._found()
-        is_kernel = self._stamped >= min(_PLAINLY_A_LOG, max(1, self.lines // 2))
-        is_log = (
-            is_kernel or self._is_job or any(symptom.code != "kernel.quoted" for symptom in found)
-        )
-        if self._denied and not is_kernel:
+        if self._denied and not self._is_kernel:
             seen = "it holds only a refusal to show the kernel's log (save it again with sudo)"
             return [*found, Symptom("file.unreadable", seen)]
         if logs.is_cut_off_in_a_fault(self._last):
@@ -152,7 +180,7 @@ class _SavedLog:
             if self._earlier:
                 seen += f" (earlier ones show {', '.join(sorted(self._earlier))})"
             found.append(Symptom("file.earlier_boots", seen, {"codes": sorted(self._earlier)}))
-        return found if is_log else None
+        return found
 
     def _start_boot(self) -> None:
         self._kernel, self._job = logs.KernelLog(), logs.JobLog()
@@ -162,13 +190,15 @@ class _SavedLog:
     def _found(self) -> list[Symptom]:
         return [*self._kernel.symptoms(), *self._job.symptoms()]
 
-    def _begins_a_boot(self, line: logs.LogLine) -> bool:
+    def _begins_a_boot(self, line: logs.LogLine, text: str) -> bool:
         if line.message.startswith(_JOURNAL_MARKS):
             return bool(self._in_boot or self._found())
         if line.message.startswith(_BANNER):
             # A banner with no kernel prefix may come from a job that prints /proc/version.
             long_up = self._in_boot > _LINES_BEFORE_BANNER or self._uptime > 1
-            return bool(self._kernel.symptoms() or (line.stamped and (long_up or self._found())))
+            # In syslog, a job's lines come in order with the kernel's. In a paste, they need not.
+            follows_a_job = "kernel: " in text and self._job.symptoms()
+            return bool(self._kernel.symptoms() or (line.stamped and (long_up or follows_a_job)))
         return line.uptime is not None and line.uptime < self._uptime - _DISORDER
 
 

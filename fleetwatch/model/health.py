@@ -155,6 +155,11 @@ class Gpu:
     driver: str = ""  # its version
 
     @property
+    def awaits_fabric(self) -> bool:
+        """Whether CUDA cannot start on it yet. A compute process would prove that it can."""
+        return self.fabric_fault in ("In Progress", "Not Started") and not self.busy
+
+    @property
     def identity(self) -> str | None:
         """An id of the physical card that is the same on any machine. A vGPU has none."""
         return None if self.virtual else self.uuid or None

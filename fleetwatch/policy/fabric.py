@@ -12,12 +12,11 @@ from fleetwatch.util.text import duration
 
 COMES_UP_WITHIN = 10 * 60  # of the boot, unless the user has set `boot_grace`
 _LONGEST_START = 60 * 60  # while cloud-init, which may be installing it, is still at work
-_UNREGISTERED = ("In Progress", "Not Started")
 
 
 def find_symptoms(result: ProbeResult, fleet: Fleet) -> Iterator[Symptom]:
     fault = _fault(result)
-    if fault is None or result.uptime is None:  # a saved file cannot say how long it has lasted
+    if fault is None or result.uptime is None:  # `guest.saved` judges a saved file
         return
     allowed = fleet.boot_grace if "boot_grace" in fleet.model_fields_set else COMES_UP_WITHIN
     if result.provisioning:
@@ -39,8 +38,7 @@ def _fault(result: ProbeResult) -> Symptom | None:
     if result.fabric_manager is FabricManager.DEAD:
         message = "its NVIDIA fabric manager is not running, so CUDA cannot start"
         return Symptom("gpu.fabric_down", message)
-    # A compute process would prove that CUDA can start.
-    if all(gpu.fabric_fault in _UNREGISTERED and not gpu.busy for gpu in result.gpus):
+    if all(gpu.awaits_fabric for gpu in result.gpus):
         message = "no GPU has joined the NVLink fabric, so CUDA cannot start"
         return Symptom("gpu.fabric_down", message)
     if result.all_nvlinks_down:

@@ -25,6 +25,17 @@ def table(ecc="0", fan="N/A", name="Tesla T4            On ", bus="00000000:00:1
 {BORDER}"""
 
 
+def with_mig(ecc):
+    return f"""{table("On")}| MIG devices:                                                 |
+{BORDER}|  0    1   0   0  |     13MiB / 20096MiB | 42      0 |  3   0    2    0    0 |
+{BORDER}|  0    2   0   1  |     13MiB / 20096MiB | 42 {ecc:>6} |  3   0    2    0    0 |
+{BORDER}"""
+
+
+def prefixed(prefix, content):
+    return "".join(f"{prefix}{line}\n" for line in content.splitlines())
+
+
 def codes(content):
     return {finding.code for finding in inspected(content)}
 
@@ -42,10 +53,18 @@ def codes(content):
         (table().partition("| N/A")[0], ["smi.incomplete"]),
         (table().partition("|   0")[0] + QUIET, ["file.unreadable"]),
         (table().partition("=|\n")[2], ["smi.incomplete"]),
-        ("".join(f"gpu-1: {line}\n" for line in table("2").splitlines()), ["ecc.uncorrectable"]),
+        (prefixed("gpu-1: ", table("2")), ["ecc.uncorrectable"]),
+        (prefixed("[   12.000000] cloud-init[4]: ", table("2")), ["ecc.uncorrectable"]),
+        (table("2*"), ["ecc.uncorrectable"]),
+        (table("On"), ["smi.no_counters"]),
+        (with_mig("0"), []),
+        (with_mig("2"), ["ecc.uncorrectable"]),
+        (with_mig("ERR!"), ["ecc.unreadable"]),
+        (table() + table("2").replace("\n", " "), ["smi.incomplete"]),
+        (table() + table("2", name="Tesla T4            ?? "), ["smi.incomplete"]),
         (table() + "Unable to determine the device handle for GPU1: GPU is lost\n", ["gpu.lost"]),
     ],
-    ids=range(12),
+    ids=range(20),
 )
 def test_what_the_default_table_means(content, expected):
     assert codes(content) == set(expected)
@@ -65,6 +84,34 @@ PARTS = {
 def test_no_part_of_a_paste_hides_another(first, second):
     verdicts = [verdict(f"$ a\n{a}$ b\n{b}") for a in PARTS[first] for b in PARTS[second]]
     assert verdicts == ["healthy", "move", "move", "move"]
+
+
+FABRIC = "    Fabric\n        State : {}\n".format
+BANNER = "[    0.000000] Linux version 6.8.0\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (QUIET * 30 + "        DRAM Uncorrectable     : 4\n", "smi.incomplete"),
+        (QUIET * 30 + prefixed("gpu-1: ", text(text_card(volatile=1))), "smi.incomplete"),
+        (QUIET + "gpu-1: Unable to determine the device handle for GPU1: GPU is lost", "gpu.lost"),
+        (f"{table()}last week we saw {XID}\n", "kernel.quoted"),
+        (f"{QUIET}{'x' * 5000} {XID}\n", "kernel.quoted"),
+        (f"{ECC}$ dmesg\n{BANNER}{QUIET}", "job.ecc"),
+        (f"[ 900.000000] {XID}\n$ dmesg | grep nvidia\n[ 5.000000] nvidia: loading\n", "xid.79"),
+        (f"[ 900.000000] {XID}\n{table()}[ 5.000000] usb\n", "file.earlier_boots"),
+    ],
+    ids=range(8),
+)
+def test_a_clean_part_does_not_hide_an_odd_one(content, expected):
+    assert codes(content) == {expected}
+
+
+def test_a_saved_report_in_which_no_gpu_has_joined_the_fabric_needs_a_reboot():
+    waiting = text_card(extra=FABRIC("In Progress"))
+    joined = text_card("00000000:1A:00.0", extra=FABRIC("Completed"))
+    assert (verdict(text(waiting)), verdict(text(waiting, joined))) == ("reboot", "warn")
 
 
 def test_a_report_after_a_long_log_is_not_dropped_in_silence():
@@ -106,6 +153,10 @@ COLLECTORS = [
     "<4>1 2026-05-02T08:15:11Z vm-1 kernel - - - {}".format,
     "<4>Mar  4 09:12:44 vm-1 kernel: {}".format,
     "Mar  4 09:12:44 vm-1 fluent-bit[88]: [  900.000000] {}".format,
+    "Mar  4 09:12:44 vm-1 node-problem-detector[88]: [  900.000000] {}".format,
+    "W 2026-05-02T08:15:11Z zone a: [  900.000000] {}".format,
+    lambda line: json.dumps({"labels": "x" * 5000, "_raw": f"[  900.000000] {line}"}),
+    lambda line: json.dumps({"line": json.dumps({"_TRANSPORT": "kernel", "MESSAGE": line})}),
     '1777709711402,"Mar  4 09:12:44 vm-1 kernel: {}"'.format,
     lambda line: json.dumps({"_TRANSPORT": "kernel", "MESSAGE": line}),
     lambda line: json.dumps({"jsonPayload": {"message": f"[  900.000000] {line}"}}),
@@ -114,11 +165,14 @@ UNMARKED = [
     '2026-05-02 08:15:11.402\t{{job="kmsg", host="vm-1"}}\t{}'.format,
     'ts=2026-05-02T08:15:11Z level=warn msg="{}"'.format,
     "gpu-7 | WARNING | {}".format,
+    "textPayload: '{}'".format,
+    '[0] kmsg: [1777709711.4, {{"priority"=>4, "msg"=>"{}"}}]'.format,
 ]
 QUOTATIONS = [
     "Mar  4 09:12:44 vm-1 python[7]: [  900.000000] {}".format,
     "gpu-7: [  900.000000] audit: comm={}".format,
     "last week we saw {}".format,
+    "it is in there: {}".format,
     'PATTERN = "{}"'.format,
     lambda line: json.dumps({"_TRANSPORT": "stdout", "MESSAGE": line}),
 ]

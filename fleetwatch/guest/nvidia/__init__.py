@@ -10,6 +10,7 @@ from fleetwatch.model.health import ProbeResult, Symptom, short_bus_id
 from fleetwatch.util.text import plain
 
 _FAILED_CALL = r"(?:Unable to (?:determine|get)|Failed to initialize NVML)"
+FAILED_CALL = re.compile(rf"{_FAILED_CALL}(?::| the device handle)")  # how most errors begin
 # Each entry: the code, the equivalent exit status, nvidia-smi's wording, and our message.
 _KNOWN_ERRORS = (
     (
@@ -65,7 +66,7 @@ def read_saved(output: str, result: ProbeResult, columns: Sequence[str] = ()) ->
     """
     xml = smi_xml.read_xml(output) if smi_xml.is_xml(output) else None
     table, symptoms, rest = smi_table.read(smi_xml.without_xml(output))
-    text = smi_text.read(rest)
+    text = smi_text.read(rest) or smi_text.read_fragment(rest)
     csv = smi_csv.read(smi_text.without_report(rest), () if xml or text or table else columns)
     readings = [reading for reading in (xml, text, csv, table) if reading]
     result = _with_symptoms(result, *symptoms)

@@ -14,6 +14,11 @@ _LOOKS_LIKE_A_REPORT = re.compile(
     r"[ \t\r]*+$)",
     re.MULTILINE,
 )
+# What shows of a report that has lost its headings, or has a prefix before each line.
+_FRAGMENT = re.compile(
+    r"=NVSMI LOG=|[DS]RAM Uncorrectable[\w -]{0,60}: [1-9]"
+    r"|(?:Remapping Failure Occurred|SRAM Threshold Exceeded) {0,60}: Yes"
+)
 _REPORT_LINE = re.compile(
     rf"\s*+(?:=++NVSMI LOG=++|{_HEADING.pattern}|[A-Za-z][\w /().-]{{0,80}}(?:\s:.*+)?)\s*+"
 )
@@ -78,6 +83,12 @@ def read(output: str) -> SmiReading | None:
             gpus[-1] = replace(gpus[-1], lifetime=lifetime)
         return SmiReading(tuple(gpus), f"is cut off in GPU {gpus[-1].index}")
     return SmiReading(tuple(gpus), _what_is_missing(outline), is_excerpt=True)
+
+
+def read_fragment(output: str) -> SmiReading | None:
+    """For output that `read` cannot place: a flaw, so that its counts are not passed over."""
+    flaw = "has lost its headings, or has a prefix on each line (save nvidia-smi -q -x)"
+    return SmiReading(flaw=flaw) if _FRAGMENT.search(output) else None
 
 
 def without_report(output: str) -> str:
