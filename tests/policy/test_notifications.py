@@ -1,4 +1,4 @@
-"""The rules of docs/notifications.md, "One message for a storm" and "Delivery"."""
+"""The rules of docs/notifications.md, "When many things happen at once" and "Delivery"."""
 
 from dataclasses import replace
 
