@@ -44,6 +44,10 @@ class Process:
         while chunk := await stream.read(1 << 16):
             self._text[name] += chunk
 
+    @property
+    def output(self):
+        return self._text["out"].decode()
+
     async def says(self, words):
         """Wait until it has printed these words."""
         await until(lambda: words.encode() in self._text["out"] + self._text["err"], within=60)
