@@ -100,7 +100,7 @@ async def lab_controls(lab, *, only_offered=False):
 
 
 def _code_in(pages):
-    texts = [(ROOT / "docs" / f"{page}.md").read_text() for page in pages.split()]
+    texts = [next((ROOT / "docs").rglob(f"{page}.md")).read_text() for page in pages.split()]
     sections = [text.split("## In the lab")[-1].split("## What has been")[0] for text in texts]
     return " ".join(re.findall(r"```.*?```|`.*?`", "".join(sections), re.DOTALL))
 
