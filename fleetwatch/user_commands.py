@@ -82,7 +82,7 @@ class UserCommands:
         run = await self._runner.run(
             Hook.REPLACE, command, fleet, variables, machine=name, machine_id=machine_id
         )
-        return run.result or HookResult(None, "left no word of how it ended")
+        return run.result or HookResult(None, "ended with no exit status")
 
 
 class _Unreadable(Exception):
@@ -121,7 +121,7 @@ def _from_json(text: str, path: str | None) -> dict[str, float]:
     try:
         found = json.loads(text, parse_int=float)
     except (ValueError, RecursionError):
-        raise _Unreadable("its answer is not whole JSON") from None
+        raise _Unreadable("its answer is not valid JSON") from None
     for key in path.split(".") if path else ():
         if not isinstance(found, dict) or key not in found:
             raise _Unreadable(f'its answer has no "{key}"; check queue.path')

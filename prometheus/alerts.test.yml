@@ -115,7 +115,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, fleet: tiles}
             exp_annotations:
-              summary: Fleet tiles has machines that repairs did not cure.
+              summary: Fleet tiles has machines that repairs did not fix.
 
   - name: a fault that a repair takes up is routine
     interval: 1m
@@ -131,7 +131,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, fleet: tiles}
             exp_annotations:
-              summary: Fleet tiles has faulty or unjudged machines that are not under repair.
+              summary: Fleet tiles has machines that are faulty or unknown, and not under repair.
 
   - name: a long wait for capacity
     interval: 1m
@@ -147,7 +147,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, fleet: tiles}
             exp_annotations:
-              summary: Fleet tiles has been short of machines for two hours.
+              summary: Fleet tiles has had machines that need attention for two hours.
 
   - name: a stale fleet is not reported twice
     interval: 1m

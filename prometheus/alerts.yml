@@ -50,21 +50,21 @@ groups:
         expr: max by (fleet) (fleetwatch_machines_parked) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Fleet {{ $labels.fleet }} has machines that repairs did not cure."
+          summary: "Fleet {{ $labels.fleet }} has machines that repairs did not fix."
 
       - alert: FleetwatchMachinesFaulty
         expr: max by (fleet) (fleetwatch_machines{state=~"move|reboot|unknown"}) > 0
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "Fleet {{ $labels.fleet }} has faulty or unjudged machines that are not under repair."
+          summary: "Fleet {{ $labels.fleet }} has machines that are faulty or unknown, and not under repair."
 
       - alert: FleetwatchMachinesNeedAttention
         expr: max by (fleet) (fleetwatch_machines_needs_attention) > 0
         for: 2h
         labels: {severity: info}
         annotations:
-          summary: "Fleet {{ $labels.fleet }} has been short of machines for two hours."
+          summary: "Fleet {{ $labels.fleet }} has had machines that need attention for two hours."
 
       - alert: FleetwatchFleetNeedsAttention
         expr: >-

@@ -14,7 +14,7 @@ def approve(
     ],
     timeout: Annotated[
         str,
-        typer.Option(metavar="DURATION", help="Stop following after this. The approval stands."),
+        typer.Option(metavar="DURATION", help="Stop waiting after this. The approval stays."),
     ] = "30m",
     config: ConfigFile = None,
     as_json: AsJson = False,

@@ -21,7 +21,7 @@ def doctor(
         list[str] | None, typer.Option(metavar="NAME", help="Only this fleet.")
     ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Log in to every running machine, not 5 a fleet.")
+        bool, typer.Option("--all", help="Log in to every running machine, not 5 per fleet.")
     ] = False,
     for_repair: Annotated[
         bool, typer.Option("--for-repair", help='Check as if every fleet had mode = "repair".')
@@ -29,7 +29,7 @@ def doctor(
     notify: Annotated[bool, typer.Option("--notify", help="Send a test notification.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Test credentials, rights, selectors, SSH and the state. Change nothing.
+    """Test credentials, permissions, selectors, SSH and the state. Change nothing.
 
     Exits 0 if all is well or only warns, 1 if a check fails, 2 for a bad config or a missing
     extra, 3 if a cloud or the store cannot be reached.

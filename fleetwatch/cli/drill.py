@@ -19,11 +19,12 @@ from fleetwatch.services import UsageError
 def drill(
     machine: Annotated[str, typer.Argument(metavar="MACHINE", help="By name or id.")],
     evict: Annotated[
-        bool, typer.Option("--evict", help="Have the cloud evict it, in place of the stop.")
+        bool, typer.Option("--evict", help="Have the cloud evict it, instead of stopping it.")
     ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     timeout: Annotated[
-        str, typer.Option(metavar="DURATION", help="Stop watching after this. A start stays owed.")
+        str,
+        typer.Option(metavar="DURATION", help="Stop waiting after this. An owed start is kept."),
     ] = "45m",
     record: Annotated[
         Path | None,
@@ -38,7 +39,7 @@ def drill(
     the machine, and tests what fleetwatch assumes of your cloud.
 
     Exits 0 if nothing failed, 1 if a check failed or the drill was refused or cut short, 2 for bad
-    usage or no answer of yes, 3 if the cloud or the store cannot be reached.
+    usage or if you do not confirm, 3 if the cloud or the store cannot be reached.
 
     Example: fleetwatch drill a10-17
     """

@@ -39,10 +39,12 @@ def execute(
         typer.Option(metavar="PATH", help="A file or folder to copy first. May be repeated."),
     ] = None,
     to: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Where copies go. Default: the home.")
+        str | None,
+        typer.Option(metavar="FOLDER", help="Where copies go. Default: the home folder."),
     ] = None,
     timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Then end it. Default: no limit.")
+        str | None,
+        typer.Option(metavar="DURATION", help="End the command after this. Default: no limit."),
     ] = None,
     include_held: Annotated[
         bool, typer.Option("--include-held", help="Run on machines that are on hold too.")

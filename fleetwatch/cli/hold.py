@@ -14,7 +14,7 @@ from fleetwatch.services import UsageError
 if TYPE_CHECKING:
     from fleetwatch.services.arguments import Target
 
-Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="For the event log.")]
+Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why, for the event log.")]
 
 
 def hold(

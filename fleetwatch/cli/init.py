@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 _NEXT_COMMANDS = {
-    "doctor": "test the rights and SSH",
-    "sweep": "look at every machine once",
+    "doctor": "test permissions and SSH",
+    "sweep": "check every machine once",
     "run": "keep watching",
 }
 
@@ -111,7 +111,9 @@ def init(
     ] = None,
     address: Annotated[
         Address | None,
-        typer.Option(help="Which to dial. Default: public, if you seem to be on another network."),
+        typer.Option(
+            help="The address for SSH. Default: public, if you seem to be on another network."
+        ),
     ] = None,
     endpoint_url: Annotated[
         str | None, typer.Option(metavar="URL", help="For a sovereign cloud, or the lab.")

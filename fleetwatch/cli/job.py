@@ -19,7 +19,7 @@ Name = Annotated[str, typer.Argument(metavar="JOB", help="The name of a [[job]].
 AssumeDead = Annotated[
     bool,
     typer.Option(
-        "--assume-dead", help="Vouch that it no longer runs on the machines that do not answer."
+        "--assume-dead", help="Assume that it no longer runs on the machines that do not answer."
     ),
 ]
 
@@ -28,7 +28,7 @@ group = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
 
 @group.callback()
 def job() -> None:
-    """See and steer the commands that fleetwatch keeps running.
+    """Show and control the commands that fleetwatch keeps running.
 
     Example: fleetwatch job status
     """
@@ -42,7 +42,7 @@ def status(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say how jobs stood when fleetwatch last looked.
+    """Show the last known state of each job.
 
     Exits 1 if one needs attention.
 

@@ -28,7 +28,7 @@ Names = Annotated[
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even for a whole fleet.")]
 OrderTimeout = Annotated[
-    str, typer.Option(metavar="DURATION", help="Stop following after this. The order stands.")
+    str, typer.Option(metavar="DURATION", help="Stop waiting after this. The order stays.")
 ]
 
 

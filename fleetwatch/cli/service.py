@@ -69,7 +69,7 @@ async def _install(
     except LeaseHeld as holder:
         say_error(
             f"the state in {config.state_dir} is in use by {holder}, so it was not moved. Stop "
-            "fleetwatch, let any command of its finish, and run this again."
+            "fleetwatch, let its commands finish, and run this again."
         )
         return ExitCode.BUSY
     except OSError as error:

@@ -31,10 +31,10 @@ def status(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show how each machine stands, and how old that knowledge is.
+    """Show the state of each machine, and when it was last checked.
 
     It reads only the store. Exits 0 if all is well, 1 if something needs attention or no fleetwatch
-    has looked lately, 2 for bad usage or config, 3 if the store cannot be read or the last listing
+    has run lately, 2 for bad usage or config, 3 if the store cannot be read or the last listing
     failed.
 
     Example: fleetwatch status tiles --watch

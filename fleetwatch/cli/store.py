@@ -17,7 +17,7 @@ group = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
 
 @group.callback()
 def store() -> None:
-    """Look after the state itself.
+    """Manage fleetwatch's stored state.
 
     Example: fleetwatch store copy
     """

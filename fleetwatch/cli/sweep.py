@@ -22,17 +22,18 @@ def sweep(
         bool, typer.Option("--dry-run", help="Say what would be done; change and store nothing.")
     ] = False,
     timeout: Annotated[
-        str, typer.Option(metavar="DURATION", help="Leave the rest to the next pass after this.")
+        str, typer.Option(metavar="DURATION", help="Stop after this; the next sweep does the rest.")
     ] = "10m",
     no_wait: Annotated[
-        bool, typer.Option("--no-wait", help="Make the calls that are due, and do not follow them.")
+        bool,
+        typer.Option("--no-wait", help="Make the calls that are due, and do not wait for them."),
     ] = False,
     quiet: Annotated[
         bool, typer.Option("--quiet", "-q", help="Print only if something changed or was done.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Look at every machine once, and see any repairs through.
+    """Check every machine once, and carry out any repairs.
 
     Exits 0 if all is well, 1 if something needs attention, 2 for bad usage or config, 3 if a cloud
     or the store cannot be reached, 4 if another fleetwatch is acting on a fleet.

@@ -23,10 +23,10 @@ HostFilePath = Annotated[
     typer.Option(metavar="FILE", readable=False, help="Write the hosts here. Default: print them."),
 ]
 HostFormat = Annotated[
-    HostfileFormat, typer.Option("--format", case_sensitive=False, help="Whose host file it is.")
+    HostfileFormat, typer.Option("--format", case_sensitive=False, help="The host file's format.")
 ]
 Slots = Annotated[
-    int | None, typer.Option(metavar="N", min=1, help="For each host. Default: its GPUs.")
+    int | None, typer.Option(metavar="N", min=1, help="Slots per host. Default: its GPUs.")
 ]
 
 _TIME_TO_STOP = 15  # longer than usual, so that `wait` can report machines left stopped
@@ -48,7 +48,7 @@ def wait(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Wait until enough machines are good, and hand over their addresses.
+    """Wait until enough machines are good, and print their addresses.
 
     A good machine runs, answers SSH and needs no repair. In repair mode, one that offers no SSH
     within boot_grace is rebooted, and moved if that fails.

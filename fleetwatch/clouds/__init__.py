@@ -53,7 +53,7 @@ def providers() -> Mapping[str, Provider[Any]]:
             found[provider.name] = provider
         except Exception as error:  # another package's fault must not stop the other fleets
             logging.getLogger("fleetwatch").warning(
-                "the provider %s is left out: %s. Mend or uninstall its package.",
+                "the provider %s is left out: %s. Fix or uninstall its package.",
                 entry.value,
                 error,
             )

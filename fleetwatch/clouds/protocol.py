@@ -124,7 +124,7 @@ def refuse_if_unsafe(action: Action, machine: Machine) -> None:
     """The final check before a call that can destroy a machine. The cloud might not refuse it."""
     risky = action in (Action.STOP, Action.REDEPLOY, Action.REPLACE)
     if risky and action not in machine.can | machine.can_at_a_loss:
-        reason = machine.why_not or "its cloud offers no safe way to"
+        reason = machine.why_not or "its cloud offers no safe way to do that"
         raise cloud_error(
             ErrorKind.UNSUPPORTED, "Unsafe", f"will not {action} {machine.name}: {reason}"
         )

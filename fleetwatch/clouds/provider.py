@@ -91,7 +91,9 @@ class Provider(ABC, Generic[FleetT]):
         self, fleet: FleetT, machines: Sequence[Machine], actions: MachinesByAction
     ) -> list[Right]:
         """Test the rights needed to watch and to act. Changes nothing. Raises CloudError."""
-        return [Right("any right", None, f"fleetwatch cannot test rights on {self.title}")]
+        return [
+            Right("any permission", None, f"fleetwatch cannot test permissions on {self.title}")
+        ]
 
     async def move_cost(self, fleet: FleetT, machines: Sequence[Machine]) -> str | None:
         """What a move does to these machines, as the rest of the sentence "A move ..."."""

@@ -201,7 +201,7 @@ class LeaseManager:
             self._deps.orders_only or self._own_host.membership
         )
         if is_standby and name not in self.held_by_others:
-            log.warning("fleet %s: waiting for %s to let go of it", name, holder, fleet=name)
+            log.warning("fleet %s: waiting for %s to release it", name, holder, fleet=name)
         self.held_by_others[name] = holder
         self.lost.discard(name)
 

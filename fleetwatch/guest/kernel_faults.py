@@ -220,7 +220,7 @@ _HOST = (
     ),
     Fault(
         "kernel.oom_kill",
-        "that it killed a process for want of memory",
+        "that it killed a process for lack of memory",
         ("ut of memory: Kill",),
         r"(?:Memory cgroup o|O)ut of memory: Kill",
     ),

@@ -180,7 +180,7 @@ async def _carry_out(lab: Lab, words: list[str]) -> str:
             if lab.vms[name].power is not Power.RUNNING:
                 raise LabError(f"{name} did not start; try `fleetwatch lab capacity on`")
             return f"{name} was started by a person."
-    raise LabError("the running lab does not know this order; start it again")
+    raise LabError("the running lab does not know this command; start it again")
 
 
 def _table(lab: Lab) -> str:

@@ -51,4 +51,4 @@ class Order:
     def why_it_overrules(self) -> str:
         if self.because:
             return f"{self.because}, so its fleet is being stopped"
-        return f"{self.by} has ordered otherwise"
+        return f"{self.by} has given an order that overrides it"

@@ -301,7 +301,7 @@ def _describe_error(error: Exception, seconds: float) -> str:
             return "its host cannot be found or reached; check the URL and DNS"
         case ValueError():
             return "its URL is malformed; check it"
-    return f"the exchange broke off ({type(error).__name__})"
+    return f"the connection was lost ({type(error).__name__})"
 
 
 # Apprise

@@ -34,7 +34,7 @@ _SIGN_PHRASES = {
     "host_key": "changed its host key",
 }
 _PAST_PARTICIPLES = {
-    "park": "switched off to rest",
+    "park": "switched off while parked",
     "resume": "started",
     "down": "stopped",
     "move": "moved",

@@ -264,7 +264,7 @@ def _problem_alert(problem: Problem, situation: Situation) -> Alert:
             reason = "most running machines do not answer SSH; check the controller's network"
             return _fleet_alert(situation, AlertKind.SILENT, "", reason)
         case ProblemCode.JOB_FAILING:
-            reason = "many workers fail alike, so suspect the job"
+            reason = "many workers fail in the same way, so suspect the job"
             return _fleet_alert(situation, AlertKind.FLEET, "work", reason)
         case _:
             return _fleet_alert(situation, AlertKind.FLEET, problem.code.value, problem.message)

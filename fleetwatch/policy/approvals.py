@@ -55,7 +55,7 @@ def _why_lapsed(record: MachineRecord, approval: Approval, fleet: Fleet, now: fl
     if record.machine.power is not Power.RUNNING:
         return "it is no longer running"
     if (record.boot_id, record.up_since) != (approval.boot_id, approval.up_since):
-        return "it is in another boot"
+        return "it has rebooted since"
     need = plan.find_need(record, fleet, now)
     if need is None:
         # A probe that fails shows no fault, but does not show that the fault is gone.

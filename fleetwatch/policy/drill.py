@@ -24,7 +24,7 @@ _HINTS = {
     ErrorKind.CAPACITY: "the start is owed, and `fleetwatch run` or `sweep` keeps trying it",
     ErrorKind.REFUSED: "correct the fleet's command",
 }
-_SEE_DOCTOR = "`fleetwatch doctor --for-repair` tests the rights and the settings"
+_SEE_DOCTOR = "`fleetwatch doctor --for-repair` tests the permissions and the settings"
 _NOT_REACHED = "the drill did not get that far"
 
 
@@ -38,7 +38,7 @@ def why_refused(record: MachineRecord, remedy: Remedy, situation: Situation) -> 
     if block := guards.check_forbidden(record, Need(remedy, DRILL, ""), situation):
         return block.reason
     if is_busy(record):
-        return "it has a repair or an order under way; `fleetwatch up` on it sees that through"
+        return "it has a repair or an order under way; `fleetwatch up` on it finishes that"
     if machine.power is not Power.RUNNING:
         return f"it is {machine.power}; `fleetwatch up` starts it"
     if machine.is_windows:
@@ -151,7 +151,9 @@ def _check_hardware(events: Sequence[Entry], remedy: Remedy) -> DrillCheck:
                 "a cloud does not promise a new host, so try once more. If it happens every time, "
                 "look for a dedicated host, or a `move` command that does not move"
             )
-            return failed(name, "it came back with the same GPU, which no move would cure", hint)
+            return failed(
+                name, "it came back with the same GPU, so a move would not fix a bad one", hint
+            )
         case Hardware.UNKNOWN:
             return not_seen(name, "it has no GPU with an identity of its own, to compare")
     return not_seen(name, _NOT_REACHED)

@@ -109,7 +109,7 @@ def _doubt_about_host_check(
         must_last = allowed_boot_time(record, situation.fleet)
     if situation.now >= since + must_last or is_users_own(HOST_FAILED, situation.fleet):
         return None
-    return f"but that has yet to last {duration(must_last)}"
+    return f"but that has not yet lasted {duration(must_last)}"
 
 
 def symptoms_of_silence(

@@ -16,7 +16,7 @@ RUNNING = "running"
 IN_DOUBT = "in doubt"  # a direct read is about to say whether it runs
 ANSWERING = "answering"
 SILENT = "silent"
-SILENT_SINCE_BOOT = "silent since a boot that is still young"
+SILENT_SINCE_BOOT = "silent since a recent boot"
 
 # Each of these is followed by a fault's code.
 SHOWS = "shows:"

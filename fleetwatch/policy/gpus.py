@@ -28,7 +28,7 @@ def find_symptoms(
 ) -> Iterator[Symptom]:
     """All that is wrong with its GPUs. `known_bad` names cards that machines were moved from."""
     at_first = {card.uuid: card.errors_at_first for card in record.cards}
-    strict = 'ecc = "strict" excuses none' if fleet.ecc == "strict" else None
+    strict = 'ecc = "strict" allows none' if fleet.ecc == "strict" else None
     for gpu in result.gpus or ():
         known = gpu.identity in known_bad
         why_unexcused = "a machine was moved away from this card before" if known else strict

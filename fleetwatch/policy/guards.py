@@ -240,7 +240,7 @@ def _running_work(record: MachineRecord, need: Need) -> Block | None:
 
 def _awaiting_peers(record: MachineRecord, need: Need) -> Block | None:
     if record.awaits_peers and rule_of(need.code).source is EvidenceSource.ABSENCE:
-        return Block(BlockCode.CONFIRMING, "its peers must answer first")
+        return Block(BlockCode.CONFIRMING, "its peers must be probed first")
     return None
 
 

@@ -175,7 +175,7 @@ def _unmoved_cards(record: MachineRecord, result: ProbeResult) -> list[Symptom]:
     return [
         Symptom(
             "card.unmoved",
-            f"GPU {gpu.index} is the very card that it was moved away from",
+            f"GPU {gpu.index} is the same card that it was moved away from",
             {"gpu": gpu.index, "uuid": gpu.uuid},
         )
         for gpu in result.gpus or ()

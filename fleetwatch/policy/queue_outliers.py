@@ -52,7 +52,7 @@ def apply_counts(
     threshold = queue.at_least / 2 if previous.all_failing else queue.at_least
     all_failing = queue.counts == "failed" and usual >= threshold
     if all_failing and not previous.all_failing:
-        reason = "many workers fail alike, so the job is at fault, and no machine is blamed"
+        reason = "many workers fail in the same way, so the job is blamed, and no machine"
         events.append(Event("fleet.job_failing", fleet, reason=reason))
     return changes, QueueCounts(now, workers, all_failing), events
 

@@ -84,7 +84,7 @@ def _objections(record: MachineRecord) -> Iterator[Objection]:
     if repair or record.order or record.down or record.undone_stop:
         yield Objection(Unfit.REPAIRING, "it is being started, stopped or repaired")
     if record.unready:
-        yield Objection(Unfit.NOT_READY, "it is drained, or is owed its ready hook")
+        yield Objection(Unfit.NOT_READY, "it is drained, or is waiting for its ready hook")
     if record.cordon:
         yield Objection(Unfit.NOT_READY, "it is cordoned")
     # These count whatever verdict the config gives them.
@@ -98,4 +98,4 @@ def _objections(record: MachineRecord) -> Iterator[Objection]:
     if not private_address(machine):
         yield Objection(Unfit.NO_ADDRESS, "it has no private address")
     if not record.boot_id:
-        yield Objection(Unfit.NO_BOOT_ID, "no probe has told which boot it is in")
+        yield Objection(Unfit.NO_BOOT_ID, "no probe has read its boot id")

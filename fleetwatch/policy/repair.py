@@ -311,7 +311,7 @@ TRANSITIONS: tuple[Transition, ...] = (
     Transition(
         steps=_OPENING_STEPS,
         when=[RepairFacts.is_untouched, RepairFacts.is_wanted_on],
-        to=RepairEnding.CANCELLED, reason="it is wanted running after all"),
+        to=RepairEnding.CANCELLED, reason="it should now keep running"),
     Transition(
         steps=_OPENING_STEPS,
         when=[RepairFacts.is_untouched, RepairFacts.drill_has_lapsed],
@@ -532,7 +532,7 @@ TRANSITIONS: tuple[Transition, ...] = (
     Transition(
         steps=_REBOOT_OR_REDEPLOY, calls=[CallState.ACCEPTED],
         when=[RepairFacts.has_finished],
-        to=Destination.NEXT, reason="the cloud has taken the request",
+        to=Destination.NEXT, reason="the cloud has accepted the request",
         effect=repair_effects.boot_awaited),
     Transition(
         steps=_REBOOT_OR_REDEPLOY,

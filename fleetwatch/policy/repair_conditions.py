@@ -299,7 +299,7 @@ class RepairFacts:
     @property
     def why_off(self) -> str:
         if self.repair.need.code == IDLE:
-            return "it is no longer wanted for work"
+            return "it is no longer needed for work"
         restart = self.situation.fleet.restart
         return self.stop.detail if self.stop else f'restart = "{restart}" leaves it off'
 

@@ -110,7 +110,7 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
         if not situation.fleet.ready and unready.drained:
             return True, "drained, with no ready hook; resume it, then run `fleetwatch up` on it"
         if unready.drained:
-            return True, "drained, and owed its ready hook"
+            return True, "drained, and waiting for its ready hook"
     if record.cordon and cordons.is_ready_to_return(record):
         return True, _uncordon_note(record.cordon, situation)
     if record.is_fit and (of_node := slurm.node_condition(record, situation.fleet)):
@@ -135,7 +135,7 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
         return on_idle.status_of_stopped(record, situation.fleet)
     if record.down:
         because = record.down_because
-        return False, f"stopped because {because}" if because else "down by order"
+        return False, f"stopped because {because}" if because else "kept off by `fleetwatch down`"
     if power is Power.HALTED:
         return False, STILL_BILLED
     if outage and power is not Power.STARTING:
@@ -152,7 +152,7 @@ def _uncordon_note(cordon: Cordon, situation: Situation) -> str:
         return f"still cordoned: its uncordon hook {cordon.failure}"
     if guards.check_observe_mode(situation, cordon.ordered):
         return "cordoned, and observe mode leaves it so; `fleetwatch up` on it runs its uncordon"
-    return "cordoned, and owed its uncordon"
+    return "cordoned, and waiting for its uncordon hook"
 
 
 def _need_note(record: MachineRecord, need: Need) -> str:
@@ -260,7 +260,7 @@ def fleet_problems(fleet: Fleet, state: FleetRecord) -> Iterator[Problem]:
     if fleet.queue is None:
         return  # a queue that has left the config is never read again, so nothing would clear these
     if state.work.all_failing:
-        message = "many of its workers fail alike, so suspect the job"
+        message = "many of its workers fail in the same way, so suspect the job"
         yield Problem(name, message, ExitCode.OK, ProblemCode.JOB_FAILING)
     if state.work.problem:
         message = f"its queue cannot be read: {state.work.problem}"

@@ -144,7 +144,7 @@ def _what_it_lacks(record: MachineRecord, context: WaitContext) -> str:
     if power is not Power.RUNNING:
         return f"is {power}: {note}" if note else f"is {power}"
     if record.is_fit and record.unready and not (record.unready.drained or record.unready.failure):
-        return "is owed its ready hook"
+        return "is waiting for its ready hook"
     if record.is_fit and not private_address(record.machine):
         return "has no private address"
     return note or "is not ready for work"
@@ -203,13 +203,13 @@ def _why_left_alone(
     if not judge(Symptom(NEVER_UP, ""), context.fleet).verdict.is_fault:
         return f"the config overrides {NEVER_UP}"
     if not fleet_counts.most_machines_answer(counts):
-        return "most of the fleet is silent, so the fault may be on this side"
+        return "most of the fleet is silent, so the fault may be in this host's network"
     if record.refusal and context.now < record.refusal.retry_at:
         return f"the cloud refused: {record.refusal.failure.message}"
     parked = record.parking is not None and context.now < record.parking.until
     attempts = plan.counted_attempts(record, context.fleet, context.now)
     if parked or len(attempts) >= context.fleet.limits.per_machine:
-        return "it has had too many repairs of late"
+        return "it has had too many recent repairs"
     if order.kind is OrderKind.MOVE and counts[AWAITING_CAPACITY]:
         return "others are waiting for capacity"
     return None

@@ -222,7 +222,7 @@ def _staleness(status: FleetStatus, now: float) -> str:
         return f"its cloud has not listed it {lately}"
     if holder and holder.alive:
         return f"{holder.name} is running, but has not listed it {lately}; see whether it is stuck"
-    return f"no fleetwatch has looked at it {lately}; start `fleetwatch run`, or run a sweep"
+    return f"no fleetwatch has checked it {lately}; start `fleetwatch run`, or run a sweep"
 
 
 async def successors_by_hold(

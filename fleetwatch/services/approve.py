@@ -83,7 +83,7 @@ class RepairApproval(MachineOrder):
             summary += f" {plural(lapsed, 'approval')} lapsed."
         stands = self._latest.is_in_inbox or any(record.approval for record in records)
         if stands:
-            summary += " What is approved and not done stands, for the daemon or the next sweep."
+            summary += " The daemon or the next sweep will do the rest of what you approved."
         code = ExitCode.ATTENTION if stands or lapsed or result.notes else ExitCode.OK
         if any(map(is_blocked_by_cloud, records)):
             code = ExitCode.UNREACHABLE

@@ -113,7 +113,9 @@ def _read_script(path: Path) -> str:
     except OSError as error:
         message = f"--script {path} cannot be read ({error.strerror}); correct the path"
         raise UsageError(plain(message)) from None
-    not_text = UsageError(plain(f"--script {path} is no text of up to 1 MiB; send it with --copy"))
+    not_text = UsageError(
+        plain(f"--script {path} is not text, or is over 1 MiB; send it with --copy")
+    )
     try:
         text = decode(raw, "surrogateescape")  # so that the guest gets any stray bytes as they are
     except UnicodeDecodeError:
@@ -137,7 +139,9 @@ def pack_copies(paths: Sequence[Path]) -> Iterator[IO[bytes] | None]:
         if not name or names.count(name) > 1:
             raise UsageError(plain(f"--copy {path} has no name of its own; copy it separately"))
         if path.is_fifo() or path.is_char_device() or path.is_block_device() or path.is_socket():
-            raise UsageError(plain(f"--copy {path} is no file or folder; save it to a file first"))
+            raise UsageError(
+                plain(f"--copy {path} is not a file or folder; save it to a file first")
+            )
     with tempfile.TemporaryFile() as archive:
         try:
             pack_archive(paths, archive)

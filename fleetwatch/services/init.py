@@ -158,7 +158,7 @@ async def _find_proposals(
         dialogue.tell(f"Left out {problem}")
     if unselectable:
         machines = describe_machines(unselectable)
-        dialogue.tell(f"Left out {machines}, which no selector tells from others; tag them.")
+        dialogue.tell(f"Left out {machines}, which no selector can pick out; tag them.")
     if not proposals:
         where = plain(", ".join(place.title for place in places), 200)
         raise UsageError(

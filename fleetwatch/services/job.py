@@ -159,7 +159,7 @@ class JobStartOrStop:
         state = f"{job.phase}: {note}" if note else job.phase
         summary = plain(f"Job {job.name} is {state}.", 1000)
         if not obeyed:
-            summary += " The order stands, for the daemon or the next sweep."
+            summary += " The daemon or the next sweep will carry out the order."
 
         has_exited_0 = job.generation is not None and job.generation.cause is EndCause.DONE
         has_started = job.phase is JobPhase.RUNNING or has_exited_0

@@ -175,7 +175,7 @@ class MachineOrder:
         summary = f"Done for {plural(done, 'machine')}"
         summary += f", and failed for {failed}." if failed else "."
         if pending or latest.is_in_inbox:
-            summary += " The rest of the order stands, for the daemon or the next sweep."
+            summary += " The daemon or the next sweep will carry out the rest of the order."
 
         if latest.failure or any(status.is_blocked_by_cloud(machine.record) for machine in pending):
             code = ExitCode.UNREACHABLE

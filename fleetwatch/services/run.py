@@ -136,11 +136,11 @@ class Daemon:
                 raise ConfigError(store_problem)
             fresh = app.read_config(self._config_file)
             if fresh.state_dir != config.state_dir:
-                raise ConfigError("state_dir has changed, which takes a restart")
+                raise ConfigError("state_dir has changed, which needs a restart")
             if fresh.store != config.store:
-                raise ConfigError("store has changed, which takes a restart")
+                raise ConfigError("store has changed, which needs a restart")
             if fresh.listen != config.listen:
-                raise ConfigError("listen has changed, which takes a restart")
+                raise ConfigError("listen has changed, which needs a restart")
             if self._web:
                 self._web.reload(fresh)
         except ConfigError as error:

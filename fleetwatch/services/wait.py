@@ -294,7 +294,7 @@ class _Takeover(AsyncExitStack):
         age = self._deps.now() - (view.fleet_record.listed_at or -math.inf)
         current = not view.error and age <= 2 * self._fleet.interval + _LISTING_SLACK
         if self._was_current and not current and not self.holds_lease:
-            self._tell("What the other fleetwatch knows is out of date, so this one looks itself.")
+            self._tell("The other fleetwatch is out of date, so this one checks the fleet itself.")
         self._was_current = current
         return current
 
@@ -375,7 +375,7 @@ def _score(readiness: FleetReadiness, view: FleetView) -> str:
 
 
 def _unfinished_work(records: Sequence[MachineRecord], is_alone: bool) -> Iterator[str]:
-    who = "run `fleetwatch sweep` to see to it" if is_alone else "the other fleetwatch sees to it"
+    who = "run `fleetwatch sweep` to finish" if is_alone else "the other fleetwatch will finish"
     for record in records:
         name = plain(record.machine.name)
         if record.owed_start:
@@ -385,4 +385,4 @@ def _unfinished_work(records: Sequence[MachineRecord], is_alone: bool) -> Iterat
         elif record.cordon and record.is_fit:
             yield f"{name} was cordoned by fleetwatch, and is owed an uncordon; {who}."
         elif record.order and not record.repair:
-            yield f"{name} has an order that still stands ({record.order.kind}); {who}."
+            yield f"{name} has an unfinished order ({record.order.kind}); {who}."

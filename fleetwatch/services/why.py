@@ -38,7 +38,7 @@ async def explain(
     period = time_option("--at", at, now)
     if period and period.start > now:
         raise UsageError(
-            f"--at {plain(at or '')} is {local_timestamp(period.start)}, which is yet to come"
+            f"--at {plain(at or '')} is {local_timestamp(period.start)}, which is in the future"
         )
     config = read_only.read_config(config_file)
     with closing(await read_only.open_store_or_empty(config)) as store:

@@ -30,7 +30,7 @@ from fleetwatch.util.text import duration
 from fleetwatch.util.users import give_to_folder_owner
 
 SUPERVISOR_GRACE = 30  # seconds past a command's timeout for its supervisor to save the result
-_VANISHED = HookResult(None, "was killed before it could say how it went")
+_VANISHED = HookResult(None, "was killed before it reported an exit status")
 _MAIN = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from fleetwatch.shell.supervisor import supervise; supervise(*sys.argv[2:])"

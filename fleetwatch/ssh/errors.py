@@ -71,7 +71,7 @@ def as_ssh_error(
             hint = "name the key, as the agent offers too many"
             return SshError("ssh.login_refused", f"{where} ended the login", hint, answered=True)
         case asyncssh.KeyExchangeFailed():
-            message = f"{where} shares no algorithm with us: {error.reason}"
+            message = f"{where} and fleetwatch share no algorithm: {error.reason}"
             return SshError("ssh.config", message, answered=True)
         case ProxyHungUp():
             return SshError("ssh.config", error.reason)

@@ -140,7 +140,7 @@ class KnownHosts:
             if not self._warned:
                 self._warned = True
                 logging.getLogger("fleetwatch").warning(
-                    "new host keys are not remembered (%s: %s); set XDG_STATE_HOME to mend that",
+                    "new host keys are not remembered (%s: %s); set XDG_STATE_HOME to fix that",
                     self._own_file,
                     error.strerror,
                 )

@@ -24,7 +24,7 @@ async def log_in_to_jump(
 ) -> asyncssh.SSHClientConnection:
     """A connection to the last of these hops, through the others."""
     if passed >= _MAX_HOPS:
-        raise SshError("ssh.config", "its ProxyJump leads in a circle", "check ~/.ssh/config")
+        raise SshError("ssh.config", "its ProxyJump leads in a loop", "check ~/.ssh/config")
     earlier, _, last = hops.rpartition(",")
     settings = SshSettings().model_copy(update={"connect_timeout": timeout})
     route = await asyncio.to_thread(plan_route, parse_host(last.removeprefix("ssh://")), settings)

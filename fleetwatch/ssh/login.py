@@ -82,7 +82,7 @@ async def log_in(
 
 async def _check_agent(route: Route) -> None:
     if route.keys.agent and await route.keys.agent_hangs():
-        cause = f"the login to {route} waits for our SSH agent"
+        cause = f"the login to {route} waits for the SSH agent"
         raise SshError("ssh.config", cause, "unlock or restart it, or set key", answered=True)
 
 

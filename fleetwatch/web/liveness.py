@@ -76,5 +76,5 @@ class Liveness:
     def why_stuck(self) -> str | None:
         silence = time.monotonic() - self._ticked_at
         if silence > self._stuck_after:
-            return f"the engine's loop has not turned for {duration(silence)}"
+            return f"the engine's loop has not run for {duration(silence)}"
         return None if self._is_responsive else "one of the engine's tasks has died or is stuck"

@@ -28,11 +28,11 @@ from fleetwatch.web.view import STATES, STORE_TIMEOUT, StoreView, ViewCache, job
 
 _RESULTS = ("succeeded", "failed", "no_capacity")
 _TOTALS = {
-    "fit_for_work": "Machines that a queue would be told to give work.",
+    "fit_for_work": "Machines that are fit for work.",
     "needs_attention": "Machines that are faulty, under repair, or waiting for a person.",
     "owed_start": "Machines that fleetwatch has stopped and has yet to start.",
-    "parked": "Machines that repairs did not cure.",
-    "resting": "Parked machines that are off on purpose, and so are owed a start only later.",
+    "parked": "Machines that are parked, because repairs did not fix them.",
+    "resting": "Parked machines that are off on purpose, and will be started later.",
     "held": "Machines that a person has put on hold.",
     "idle": "Machines that are fit for work, and have done none for idle_after.",
     "stopped_for_idleness": "Machines that on_idle has stopped.",
@@ -123,7 +123,9 @@ def _of_machines(view: StoreView) -> Iterator[Metric]:
     # A fleet that was removed from the config is included while a machine of it is owed a start.
     fleets = sorted({*view.fleets, *(machine.record.fleet for machine in view.snapshot.abandoned)})
     states = {(name, state): view.states[name][state] for name, state in product(fleets, STATES)}
-    yield _gauge("machines", "By verdict, or by why there is none.", ["fleet", "state"], states)
+    yield _gauge(
+        "machines", "Machines by verdict, or by why they have none.", ["fleet", "state"], states
+    )
     for total, meaning in _TOTALS.items():
         samples = {(name,): view.totals[name][total] for name in fleets}
         yield _gauge(f"machines_{total}", meaning, ["fleet"], samples)
@@ -137,23 +139,28 @@ def _of_fleets(view: StoreView, troubled: set[str | None]) -> Iterator[Metric]:
 
     fleets = view.snapshot.fleets
     about = {(fleet.name, fleet.fleet.cloud, fleet.fleet.mode): 1 for fleet in fleets}
-    yield _gauge("fleet_info", "As configured.", ["fleet", "cloud", "mode"], about)
-    ages = (math.inf if fleet.age is None else fleet.age for fleet in fleets)
-    yield by_fleet(
-        "fleet_listing_age_seconds", "Since its last listing that worked, or +Inf.", ages
+    yield _gauge(
+        "fleet_info",
+        "Always 1. The labels give the fleet's cloud and mode.",
+        ["fleet", "cloud", "mode"],
+        about,
     )
+    ages = (math.inf if fleet.age is None else fleet.age for fleet in fleets)
+    yield by_fleet("fleet_listing_age_seconds", "Time since the last good listing, or +Inf.", ages)
     stale = (fleet.is_stale for fleet in fleets)
-    yield by_fleet("fleet_stale", "Whether that is longer ago than it should be.", stale)
+    yield by_fleet("fleet_stale", "Whether the fleet's last good listing is too old.", stale)
     failed = (fleet.state.failure is not None for fleet in fleets)
-    yield by_fleet("fleet_unreachable", "Whether its latest listing failed.", failed)
+    yield by_fleet("fleet_unreachable", "Whether the fleet's last listing failed.", failed)
     storms = (len(fleet.state.storms) for fleet in fleets)
-    yield by_fleet("fleet_storms", "Faults that many of its machines share.", storms)
+    yield by_fleet("fleet_storms", "Faults that many of the fleet's machines share.", storms)
     vacancies = (len(fleet.vacancies) for fleet in fleets)
     yield by_fleet("fleet_vacancies", "Lost machines that have no successor yet.", vacancies)
     problems = (bool(fleet.problems) or fleet.name in troubled for fleet in fleets)
-    yield by_fleet("fleet_needs_attention", "Whether it has a problem as a whole.", problems)
+    yield by_fleet("fleet_needs_attention", "Whether the whole fleet has a problem.", problems)
     loads = (sum(load.values()) if (load := jobs_in_flight(fleet)) else None for fleet in fleets)
-    yield by_fleet("fleet_jobs_in_flight", "By its queue's counts, where those are known.", loads)
+    yield by_fleet(
+        "fleet_jobs_in_flight", "Jobs in flight, as the fleet's queue counts them.", loads
+    )
 
 
 def _of_jobs(view: StoreView) -> Iterator[Metric]:
@@ -162,9 +169,11 @@ def _of_jobs(view: StoreView) -> Iterator[Metric]:
         (status.job.fleet, status.job.name, phase.value): status.job.phase is phase
         for status, phase in product(view.jobs, JobPhase)
     }
-    yield _gauge("job_state", "1 for the state that it is in.", ["fleet", "name", "state"], states)
+    yield _gauge("job_state", "1 for the job's current state.", ["fleet", "name", "state"], states)
     waiting = {(status.job.fleet, status.job.name): status.needs_attention for status in view.jobs}
-    yield _gauge("job_needs_attention", "Whether a person should look.", ["fleet", "name"], waiting)
+    yield _gauge(
+        "job_needs_attention", "Whether the job needs a person.", ["fleet", "name"], waiting
+    )
 
 
 def _gauge(

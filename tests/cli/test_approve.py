@@ -50,7 +50,7 @@ async def test_an_approval_for_a_boot_that_has_ended_lapses(lab, fleetwatch):
     await lab.reboot("bad")
     result = await fleetwatch("approve", "bad")
     assert (result.code, lab.actions) == (1, [])
-    assert "it is in another boot" in result.out
+    assert "it has rebooted since" in result.out
 
 
 async def test_a_dry_run_of_repair_says_its_plan_and_leaves_no_order(lab, fleetwatch):

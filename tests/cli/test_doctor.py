@@ -42,7 +42,7 @@ async def test_a_sound_set_up_passes_and_nothing_is_changed(lab, fleetwatch):
     assert result.code == 0, result.out
     words = " ".join(result.out.split())
     for expected in (
-        "has 12 rights that repairing needs",
+        "has 12 permissions for repairing",
         "logged in to 5 of 5 machines tried; --all tries all 6",
         "reports 5 GPUs on 5 machines",
         "wipes the temporary disk",

@@ -34,7 +34,7 @@ async def test_a_drill_passes_on_the_first_day_and_counts_against_nothing(lab, f
     result = await drill(fleetwatch)
     assert result.code == 0, result.out + result.err
     passed = checks_of(result, "pass")
-    assert {*STEPS, "stop", "status list", "audit log", "log names us"} <= passed.keys()
+    assert {*STEPS, "stop", "status list", "audit log", "log caller"} <= passed.keys()
     assert all(passed[name]["seconds"] is not None for name in STEPS)
     assert actions(lab) == [("deallocate", "a"), ("start", "a")]
     assert (lab.sysroot("a") / "home/hooks").read_text() == "drain\nready\n"
@@ -184,7 +184,7 @@ async def test_each_of_azures_lies_is_caught(lab, fleetwatch):
     reads = ("health", "instance_view")
     result = await drill_until(lab, fleetwatch, lambda calls: min(map(calls.count, reads)) >= 4)
     failed = checks_of(result, "fail")
-    assert failed.keys() == {"power states", "status list", "log names us", "health title"}
+    assert failed.keys() == {"power states", "status list", "log caller", "health title"}
     assert all(check["hint"] for check in failed.values())
     assert (result.code, result.json["owed_start"]) == (1, True)
 
@@ -218,7 +218,7 @@ async def test_a_log_that_never_comes_is_not_a_pass(lab, fleetwatch):
     running = await fleetwatch.start("drill", "a", "--yes", "--json")
     await running.says("Waiting for Azure's Activity Log")
     result = await running.end(signal.SIGINT)
-    assert "--timeout" in checks_of(result, "not_seen")["log names us"]["hint"]
+    assert "--timeout" in checks_of(result, "not_seen")["log caller"]["hint"]
     assert (result.code, "cut short" in result.json["summary"]) == (1, True)
 
 

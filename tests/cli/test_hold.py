@@ -15,7 +15,7 @@ async def test_a_hold_outranks_faults_and_orders_until_released(lab, fleetwatch)
 
     refused = await fleetwatch("down", "a")
     assert refused.code == 1
-    assert "could not obey its order" in refused.out
+    assert "could not carry out its order" in refused.out
     assert "holds it (debugging)" in refused.out
     lab.break_gpu("a")
     await fleetwatch.logs("action.blocked", code="hold")

@@ -28,7 +28,7 @@ async def test_fleets_go_down_stay_down_and_come_up_ready(lab, fleetwatch, mode,
     assert down.out.splitlines()[-1] == "Done for 4 machines."
     if not daemon:
         fleetwatch.configure(lab.config("repair", restart="always"))
-        assert "down by order" in (await fleetwatch("sweep")).out
+        assert "kept off by `fleetwatch down`" in (await fleetwatch("sweep")).out
         fleetwatch.configure(lab.config(mode, ready="echo x >> readied"))
     assert {vm.power for vm in lab.vms.values()} == {"stopped"}
 
@@ -111,7 +111,7 @@ async def test_an_order_outlasts_a_cloud_that_refuses(lab, fleetwatch, name, dae
     assert result.code == 3, result.out + result.err
     assert lab.actions == []
     assert "AuthorizationFailed" in result.out
-    assert "the order stands" in result.out
+    assert "the rest of the order" in result.out
 
     lab.clear_faults()
     if not daemon:
@@ -136,5 +136,5 @@ async def test_an_interrupted_repair_says_what_is_owed(lab, fleetwatch):
     await until(lambda: lab.actions)
     result = await repair.end(signal.SIGINT)
     assert result.code == 1
-    assert "the order stands" in result.out
+    assert "the rest of the order" in result.out
     assert "a is owed a start" in (await fleetwatch("hold", "a")).out

@@ -84,7 +84,7 @@ async def test_a_fleet_that_nobody_has_looked_at_is_loud_and_nothing_heavy_is_lo
     fleetwatch.configure(STATIC_FLEET.replace("rack", "other"))
     result, loaded = run_listing_imports("status", cwd=fleetwatch.folder)
     assert result.returncode == 1
-    assert result.stdout.startswith("STALE: fleet other: no fleetwatch has looked at it yet")
+    assert result.stdout.startswith("STALE: fleet other: no fleetwatch has checked it yet")
     assert "fleetwatch.cli.status" in loaded
     assert not loaded & {"asyncssh", "boto3", "azure", "aiohttp", "fleetwatch.engine"}
 

@@ -127,7 +127,7 @@ async def test_no_second_command_begins_while_the_first_runs(fleetwatch, rack, s
     [
         ("time limit", "was ended after 3 s"),
         ("its shell", "was killed by signal 9"),
-        ("its group", "was killed before it could say how it went"),
+        ("its group", "was killed before it reported an exit status"),
     ],
 )
 async def test_a_move_that_is_cut_short_is_logged_and_shown(

@@ -148,7 +148,7 @@ async def test_hosts_looks_afresh_and_changes_nothing(lab, fleetwatch):
     none = await fleetwatch("hosts", "train")
     assert none.code == 1, none.out + none.err
     assert none.out == ""
-    assert "b: is owed its ready hook" in none.err
+    assert "b: is waiting for its ready hook" in none.err
     assert (fleetwatch.events, calls(lab)) == (logged, [])
 
 

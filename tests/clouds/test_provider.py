@@ -82,7 +82,10 @@ async def test_doctor_logs_in_and_says_what_a_new_provider_cannot_check(fleetwat
     assert result.code == 0, result.out
     assert checks["credentials"] == ("ok", "accepted")  # though the lab has set other clouds' keys
     assert checks["ssh"] == ("ok", "logged in to 2 of 2 machines")
-    assert checks["rights"] == ("unchecked", "any right; fleetwatch cannot test rights on Tiny")
+    assert checks["rights"] == (
+        "unchecked",
+        "any permission; fleetwatch cannot test permissions on Tiny",
+    )
     assert checks["a move"] == ("unchecked", "fleetwatch does not know what a move wipes on Tiny")
 
 

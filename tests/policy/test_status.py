@@ -84,7 +84,7 @@ def refused(kind):
             "owes it a start",
         ),
         "a person's stop is left": (an_off_record(StopCause.REQUESTED), False, "left off"),
-        "so is `down`": (an_off_record(down=True), False, "down by order"),
+        "so is `down`": (an_off_record(down=True), False, "kept off by `fleetwatch down`"),
         "a halt is still billed": (in_state(Power.HALTED), False, "still billed"),
         "a repair": (a_record(repair=a_repair()), True, "draining"),
         "a move with no capacity": (

@@ -72,7 +72,10 @@ def assessed(*records, peers=4, fleet=OBSERVED, at_least=None, **context):
             running("m", a_finding("notice.eviction", Verdict.WARN)),
             "notice.eviction",
         ),
-        "owed its ready hook": (running("m", unready=PendingReady()), "is owed its ready hook"),
+        "owed its ready hook": (
+            running("m", unready=PendingReady()),
+            "is waiting for its ready hook",
+        ),
         "drained": (running("m", unready=DRAINED), "drained"),
         "under an order": (running("m", order=an_order(OrderKind.DOWN)), "yet to stop it"),
         "under repair": (running("m", repair=a_repair()), "under repair"),
@@ -163,8 +166,12 @@ def test_a_straggler_is_rebooted_and_then_moved(record, context, kind):
         ),
         "if no other answers": (silent(), {"peers": 0}, "most of the fleet is silent"),
         "on hold": (silent(), {"holds": [HOLD]}, "ann holds it"),
-        "parked": (silent(parking=Parking(NOW + 1)), {}, "too many repairs"),
-        "after 3 repairs in 6 hours": (silent(attempts=(CURED,) * 3), {}, "too many repairs"),
+        "parked": (silent(parking=Parking(NOW + 1)), {}, "too many recent repairs"),
+        "after 3 repairs in 6 hours": (
+            silent(attempts=(CURED,) * 3),
+            {},
+            "too many recent repairs",
+        ),
         "while the cloud refuses": (
             silent(refusal=Refusal(a_failure(ErrorKind.DENIED), 1, NOW + 1)),
             {},

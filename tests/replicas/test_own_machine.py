@@ -30,7 +30,7 @@ async def test_alone_it_spares_its_own_machine_and_says_why(cluster, lab, store)
     assert "gpu-ours will not be moved now: fleetwatch itself runs on it" in swept.out
     ordered = await fleetwatch("down", "gpu-ours")
     assert ordered.code == 1
-    assert "could not obey its order: fleetwatch itself runs on it" in ordered.out
+    assert "could not carry out its order: fleetwatch itself runs on it" in ordered.out
     assert cluster.calls(STOPS) == {"gpu-other": 1}
 
 

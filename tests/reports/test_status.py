@@ -51,7 +51,7 @@ async def test_staleness_allows_for_a_schedule(world, period, fresh, stale):
     await sleep(stale - fresh)
     snapshot = await snapshot_of(world)
     assert (codes(snapshot), snapshot.exit_code) == (["stale"], 1)
-    assert "no fleetwatch has looked" in snapshot.problems[0].message
+    assert "no fleetwatch has checked" in snapshot.problems[0].message
 
 
 @in_fake_world

@@ -343,7 +343,7 @@ async def test_a_live_watch_is_neither_denied_nor_overstated(world):
         await task_fails(world, 2, began, now())
         early = await asked("mpi")
         assert (early["conclusion"], early["unwatched"]) == ("unknown", [])
-        assert "has yet to look since" in early["answer"]
+        assert "has not checked since" in early["answer"]
         await sleep(10 * MINUTE)
         assert ALL_CLEAR in (await asked("mpi"))["answer"]
 

@@ -60,7 +60,7 @@ async def test_with_no_store_azure_and_ec2_are_asked(lab, fleetwatch):
 
     for arguments, code, complaint in (
         (["azure-0", "--at", "01/02"], 2, "day first or month first"),
-        (["azure-0", "--at", "2199-01-01"], 2, "yet to come"),
+        (["azure-0", "--at", "2199-01-01"], 2, "in the future"),
         (["azure-0", "--timeout", "1ms"], 3, "no answer came"),
     ):
         refused = await fleetwatch("why", *arguments)

@@ -52,7 +52,7 @@ async def test_an_order_outlives_the_timeout(world):
     await world.sweep()
     result = await order(world, OrderKind.MOVE, "vm0", timeout=10)
     assert result.exit_code is ExitCode.ATTENTION
-    assert "The rest of the order stands" in result.summary
+    assert "will carry out the rest of the order" in result.summary
     await world.sweep()
     assert vm.hosts == 2
 

@@ -114,7 +114,7 @@ async def test_health_fails_while_the_loop_is_blocked(config):
         ask = Client(server.url)
         status, reason = blocked_until_it_fails(f"{server.url}healthz")
         assert status == 503
-        assert "has not turned" in reason
+        assert "has not run for" in reason
         await ask.gets("healthz", 200)
         assert (await ask.metrics())["event_loop_lag_seconds_sum",] > 0.7
 

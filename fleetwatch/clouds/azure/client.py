@@ -179,7 +179,7 @@ class ArmClient:
         visited = set()
         while url:
             if url in visited:
-                raise bad_answer("Azure's pages run in a circle")
+                raise bad_answer("Azure's pages link in a loop")
             visited.add(url)
             page = await self.read(url, cost)
             if not isinstance(page.get("value"), list):

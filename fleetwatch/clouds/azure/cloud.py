@@ -320,4 +320,4 @@ def _parse_operation(answer: AzureResponse, by_status: bool) -> Operation:
         return Operation(OperationProgress.RUNNING, retry_after=answer.retry_after)
     if by_status:
         return Operation(OperationProgress.SUCCEEDED)
-    raise bad_answer("Azure did not say how the operation stands")
+    raise bad_answer("Azure did not give the operation's status")

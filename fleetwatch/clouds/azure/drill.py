@@ -187,28 +187,28 @@ class _Log:
         if failure := self.read.check_failure("audit log", _NO_LOG):
             yield failure
             return
-        yield passed("audit log", "these rights open the group's Activity Log", self.read.took)
+        yield passed("audit log", "the group's Activity Log can be read", self.read.took)
         waited, call = self._waited, self._call
         if call:
             yield self._check_naming(call)
         elif waited > self._longest_delay:
-            message = f"our call is not in it after {duration(waited)}, so {_NO_LOG}"
-            yield failed("log names us", message, _WITHOUT_LOG, waited)
+            message = f"the drill's call is not in it after {duration(waited)}, so {_NO_LOG}"
+            yield failed("log caller", message, _WITHOUT_LOG, waited)
         else:
             hint = f"the log can be {duration(self._longest_delay)} late; give --timeout that long"
-            yield not_seen("log names us", "no call of the drill is in the log yet", hint, waited)
+            yield not_seen("log caller", "no call of the drill is in the log yet", hint, waited)
         yield self._check_eviction()
 
     def _check_naming(self, call: LogEntry) -> DrillCheck:
-        name, late = "log names us", self._delays[call]
+        name, late = "log caller", self._delays[call]
         if not (is_our_request_id(call.request_id) or is_our_request_id(call.correlation_id)):
-            message = f"our {call.verb} is logged without our id, so it may pass for a person's"
+            message = f"the {call.verb} is logged without its id, so it may look like a person's"
             hint = "give fleetwatch an identity of its own, and check that no proxy drops x-ms-*"
             return failed(name, message, hint, late)
         if late > self._longest_delay:
             message = f"it is later than the {duration(self._longest_delay)} that fleetwatch waits"
             return failed(name, message, _WITHOUT_LOG, late)
-        return passed(name, f"our {call.verb} is logged with the id that we sent", late)
+        return passed(name, f"the {call.verb} is logged with fleetwatch's request id", late)
 
     def _check_eviction(self) -> DrillCheck:
         name = "eviction"

@@ -181,7 +181,7 @@ async def _check_roles(
         if error.failure.code == NO_GROUP:
             hint = "correct the fleet's resource_group; if the group was deleted, take it out"
             return [Right("every read", False, f"{where}, which does not exist", hint)]
-        why = f"Azure will not list our roles {where} ({error.failure.code})"
+        why = f"Azure will not list this login's roles {where} ({error.failure.code})"
         return [Right(name, None, why, _HINT_TO_CHECK) for name in needed]
     found, denials = [], []
     try:

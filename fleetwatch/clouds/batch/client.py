@@ -86,7 +86,7 @@ class BatchApi:
         link = self._link(path, select, where)
         while link:
             if link in visited:
-                raise bad_answer("Batch's pages run in a circle")
+                raise bad_answer("Batch's pages link in a loop")
             visited.add(link)
             page = await self._read(link, path[0], gone)
             if page is None:

@@ -189,7 +189,7 @@ class RegionClient:
             if not (token := page.get("NextToken")):
                 return
             if token in visited:
-                raise bad_answer("EC2's pages run in a circle")
+                raise bad_answer("EC2's pages link in a loop")
             visited.add(token)
             parameters["NextToken"] = token
 

@@ -37,7 +37,7 @@ class Ec2DrillWatcher(DrillWatcher):
         self._reason = not_seen("stop reason", "no read showed the instance off")
         self._request = not_seen(
             "spot request",
-            "no read showed it stopped" if machine.spot else "this is no spot instance",
+            "no read showed it stopped" if machine.spot else "this is not a spot instance",
         )
 
     def reads(self) -> Sequence[Callable[[], Awaitable[None]]]:
@@ -49,9 +49,7 @@ class Ec2DrillWatcher(DrillWatcher):
             self._check_status(),
             self._reason,
             self._request,
-            not_seen(
-                "log names us", "EC2 does not say who made a stop, and CloudTrail is not read"
-            ),
+            not_seen("log caller", "EC2 does not say who made a stop, and CloudTrail is not read"),
             not_seen("rare events", _BEYOND_A_DRILL),
         ]
 
@@ -85,7 +83,7 @@ class Ec2DrillWatcher(DrillWatcher):
         if stop and stop.actor is Actor.CALLER:
             self._reason = passed("stop reason", f"{code} is read as a requested stop", late)
         else:
-            message = f"our stop has {code or 'no reason'}, so a person's may pass for an eviction"
+            message = f"the stop has {code or 'no reason'}, so a person's may look like an eviction"
             self._reason = failed("stop reason", message, _MISREAD, late)
 
     def _note_request(self, described: DescribedInstance, late: float) -> None:
@@ -98,5 +96,5 @@ class Ec2DrillWatcher(DrillWatcher):
         elif stop and stop.cause is StopCause.REQUESTED:
             self._request = passed("spot request", f"{code} is read as a requested stop", late)
         elif code not in _NOT_YET_STOPPED:
-            message = f"after our stop it reads {code}, which is not read as a requested stop"
+            message = f"after the stop it reads {code}, which is not read as a requested stop"
             self._request = failed("spot request", message, _MISREAD, late)

@@ -65,13 +65,13 @@ class Ec2Fleet(CloudFleet):
         elif self.size is None:
             raise ValueError("has a launch_template but no size; say how many machines to keep")
         elif len(set(self.region)) > 1:
-            raise ValueError("has a launch_template, which serves one region; make a fleet of each")
+            raise ValueError(
+                "has a launch_template, which serves one region; make one fleet per region"
+            )
         elif self.replace:
             raise ValueError("has both a launch_template and a replace command; remove one")
         elif self.names and not self.tags:
-            raise ValueError(
-                "has a launch_template, so it needs tags by which to know its launches"
-            )
+            raise ValueError("has a launch_template, so it needs tags to find what it launches")
         elif any(key.startswith("aws:") for key in self.tags):
             raise ValueError("has a launch_template, but only AWS can give a launch an aws: tag")
         return self

@@ -123,7 +123,7 @@ def _unreadable(status: int | None, result: ProbeResult) -> ProbeResult:
     if status is None:
         cause = "did not answer; check metadata_url, and that it has curl or wget"
     else:
-        cause = "gave an answer that is no notice" if status == 200 else f"answered {status}"
+        cause = "gave an answer that is not a notice" if status == 200 else f"answered {status}"
     return with_symptom(result, "notice.unreadable", f"its metadata service {cause}")
 
 

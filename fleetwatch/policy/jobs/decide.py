@@ -112,7 +112,7 @@ def _apply_order(update: JobUpdate, order: JobOrder) -> None:
     for member in update.members if update.job.is_live else ():
         if order.assume_dead and member.is_live and member.silent_since is not None:
             members.mark_lost(
-                update, member, members.Loss(MemberLoss.SILENT, f"is dead, says {order.by}")
+                update, member, members.Loss(MemberLoss.SILENT, f"was declared dead by {order.by}")
             )
             members.mark_dead(update, member)
         if starts:

@@ -280,7 +280,7 @@ def report_shortage(update: JobUpdate, has: int, needs: int) -> None:
     held = [record for record in others if record.machine.id in situation.blocked]
     shortage = f"it has {has:,} of the {plural(needs, 'machine')} that it needs"
     if down and (has + len(down) >= needs or len(down) == len(others)):
-        reason = f"{shortage}, and {len(down):,} are down by a person's choice"
+        reason = f"{shortage}, and {len(down):,} were stopped by a person"
         if because := down[0].down_because:
             reason = (
                 f"{shortage}, and {len(down):,} were stopped because {because}; "

@@ -76,5 +76,5 @@ def _note(job: JobRecord) -> str:
         case JobPhase.WAITING if job.failures:
             return f"to be retried after {plural(job.failures, 'failure')}: {reason}"
         case JobPhase.WAITING:
-            return "yet to be launched"
+            return "not launched yet"
     return reason

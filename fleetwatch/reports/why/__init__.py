@@ -161,4 +161,4 @@ async def _no_failure(subject: Subject, known: Sequence[CloudTask], sources: Sou
         return f"fleetwatch has never run job {name}. Ask about its fleet, {subject.fleet}."
     reason = job.block.reason if job.block else job.generation and job.generation.reason
     said = f"{job.phase}: {plain(reason)}" if reason else job.phase
-    return f"Job {name} is not known to have failed. At the last look it was {said}."
+    return f"Job {name} is not known to have failed. When last checked, it was {said}."

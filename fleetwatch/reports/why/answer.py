@@ -225,7 +225,7 @@ def unwatched(facts: MachineEvidence, when: TimeFormatter, *, found: bool) -> It
     if gaps and not periods:
         yield "fleetwatch was not watching then, or has no record that it was."
     elif len(gaps) == 1 and gaps[0].start >= periods[-1].ended:
-        yield f"fleetwatch was not watching after {when(periods[-1].ended)}, its last look."
+        yield f"fleetwatch was not watching after {when(periods[-1].ended)}, its last check."
     elif len(gaps) == 1:
         yield f"fleetwatch was not watching from {when(gaps[0].start)} to {when(gaps[0].end)}."
     elif gaps:

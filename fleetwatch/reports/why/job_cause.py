@@ -60,7 +60,7 @@ async def explain(subject: Subject, fleet: Fleet, failure: FailedRun, sources: S
         f"{plain(failure.title)} {failure.verb} at {when(failure.at)}{how}.",
         *stall_sentences(failure.stalled),
         *_cause_sentences(conclusion, causes, failure, facts, when),
-        *(["fleetwatch has yet to look since; ask again when it has."] if is_early else []),
+        *(["fleetwatch has not checked since; ask again when it has."] if is_early else []),
         *answer.unjudged(unjudged),
         *answer.cost(failure),
         *answer.unwatched(facts, when, found=bool(causes)),

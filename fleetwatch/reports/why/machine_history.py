@@ -241,5 +241,5 @@ async def _aftermath(
     if record and record.departed and interruption.what is not CloudEventKind.DELETED:
         said.append("It has since been deleted, or has left the fleet.")
     elif record and not back and record.machine.power in (Power.STOPPED, Power.HALTED):
-        said.append("It was still off at the last look.")
+        said.append("It was still off when last checked.")
     return said

@@ -95,5 +95,5 @@ def _lines(check: Check) -> list[Text]:
     preface = "not checked: " if check.status is Status.UNCHECKED else ""
     line = Text(wrap_prose(preface + check.message, lead))
     line.stylize(_STYLES.get(check.status, "none"), 2, 6)
-    hint = wrap_prose(check.hint, "cure: ".rjust(len(lead)))
+    hint = wrap_prose(check.hint, "hint: ".rjust(len(lead)))
     return [line, Text(hint)] if check.hint else [line]

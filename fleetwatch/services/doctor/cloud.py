@@ -102,7 +102,7 @@ async def check_rights(
             fleet, machines, _actions_needed(fleet, machines)
         )
     except CloudError as error:
-        tested = [Right("any right", None, error.failure.message)]
+        tested = [Right("any permission", None, error.failure.message)]
     checks = list(_summarize_rights(fleet, tested))
     if all(right.granted is not False for right in tested):  # warnings would only repeat a denial
         for warning in warnings:
@@ -130,14 +130,14 @@ def _summarize_rights(fleet: Fleet, tested: Sequence[Right]) -> Iterator[Check]:
         need = "repairing" if fleet.mode.may_repair else "restarting"
         if fleet.by_api_alone or not fleet.mode.acts:
             need = "observing"
-        yield Check("rights", Status.OK, f"has {plural(len(held), 'right')} that {need} needs")
+        yield Check("rights", Status.OK, f"has {plural(len(held), 'permission')} for {need}")
     names_by_outcome: dict[Right, list[str]] = {}
     for right in in_doubt:
         names_by_outcome.setdefault(replace(right, name=""), []).append(right.name)
     for outcome, names in names_by_outcome.items():
         listed = ", ".join(names)
         if outcome.granted is None:
-            listed = listed if len(names) <= 4 else f"{len(names)} rights"
+            listed = listed if len(names) <= 4 else f"{len(names)} permissions"
             yield Check("rights", Status.UNCHECKED, f"{listed}; {outcome.detail}", outcome.hint)
         elif outcome.otherwise:
             message = f"denied {listed} {outcome.detail}, so {outcome.otherwise}"

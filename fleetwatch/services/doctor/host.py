@@ -110,7 +110,7 @@ async def _describe_sqlite(config: Config) -> str:
         return "SQLite; the first sweep will make it"
     if not os.access(file, os.R_OK | os.W_OK):
         raise _UnusableStore(f"{file} cannot be written", "Run as its owner, or set state_dir.")
-    return "SQLite, whole, in a format that this release reads"
+    return "SQLite, intact, in a format that this release reads"
 
 
 async def _describe_postgres(config: Config) -> str:
@@ -134,7 +134,10 @@ async def check_notifications(config: Config, *, send: bool) -> list[Check]:
         status = Status.FAIL if send else Status.NOTE
         return [
             Check(
-                "notify", status, "nobody is told when a machine needs a person", _ADD_CHANNEL_HINT
+                "notify",
+                status,
+                "nobody is notified when a machine needs a person",
+                _ADD_CHANNEL_HINT,
             )
         ]
     if send:
@@ -168,7 +171,9 @@ def _check_owed_alerts(config: Config) -> Iterator[Check]:
     if names := [
         name for name in fleets if not any(channel.covers(name) for channel in subscribed)
     ]:
-        message = f"no channel is told if a machine of {name_list(names)} is left owed a start"
+        message = (
+            f"no channel is notified if a machine of {name_list(names)} is stopped and left off"
+        )
         hint = 'give a channel "attention.*" among its events, and those fleets'
         yield Check("notify", Status.WARN, message, hint)
 
@@ -187,7 +192,7 @@ def check_listen(config: Config) -> Iterator[Check]:
     try:
         token = token_for(config.listen, config.token_file)
     except ConfigError as error:
-        hint = "`run` will not start until it has a sound token"
+        hint = "`run` will not start until it has a valid token"
         yield Check("listen", Status.FAIL, str(error), hint, ExitCode.USAGE)
     else:
         whom = "whoever has the token" if token else "every user of this host"

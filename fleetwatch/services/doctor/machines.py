@@ -139,7 +139,7 @@ def _slow_smi(probes: Sequence[_MachineProbe]) -> Iterator[Check]:
         message = f"takes up to {duration(seconds)} on {where}"
         modes = {gpu.persistent for probe in slow for gpu in probe.result.gpus or ()}
         if modes == {True}:
-            hint = "look for a busy or sick driver in the kernel's log"
+            hint = "look for a busy or failing driver in the kernel's log"
             yield Check(
                 "nvidia-smi", Status.WARN, f"{message}, though persistence mode is on", hint
             )
@@ -220,10 +220,10 @@ async def _check_hook_sudo(
     calls, has_others = hooks.sudo_calls_in(command)
     checks = []
     if has_others or (calls and not machines):
-        why = "only running it would spell out" if has_others else "needs a login to test"
+        why = "cannot be checked without running it" if has_others else "needs a login to test"
         checks.append(Check("sudo", Status.UNCHECKED, f"{hook} has a sudo that {why}"))
     elif not calls:
-        checks.append(Check("sudo", Status.NOTE, f"{hook} names no sudo, and was not run"))
+        checks.append(Check("sudo", Status.NOTE, f"{hook} does not use sudo, and was not run"))
     for call in calls:
         answers = await asyncio.gather(
             *(hooks.sudo_needs_no_password(client, machine, fleet, call) for machine in machines)

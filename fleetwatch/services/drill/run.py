@@ -104,7 +104,7 @@ class DrillRun:
         try:
             self._rights = await self._provider.rights(self._fleet, machines, actions)
         except CloudError as error:
-            self._rights = [Right("any right", None, error.failure.message)]
+            self._rights = [Right("any permission", None, error.failure.message)]
         self._rights_took = time.monotonic() - began
 
     async def _probe_guest(self, machine: Machine) -> DrillCheck:
@@ -146,7 +146,7 @@ class DrillRun:
         assert self._record
         # The question may have waited long for its answer, and a new order replaces an earlier one.
         if self._pending or drill.is_busy(self._record) or self._record.faults:
-            message = "it has got a fault, a repair or an order since the drill was planned"
+            message = "it has had a fault, a repair or an order since the drill was planned"
             self._refusal = failed("order", message, "`fleetwatch status` shows which")
             return
         self._follower = await OrderFollower.start(
@@ -243,6 +243,6 @@ class DrillRun:
         if denied or not rights:
             return
         if has_called:
-            yield passed("rights", "the cloud took every call of the repair", took)
+            yield passed("rights", "the cloud accepted every call of the repair", took)
         else:
-            yield not_seen("rights", "none is known to be missing, but not every call was made")
+            yield not_seen("rights", "no call was denied, but not every call was made")

@@ -45,7 +45,7 @@ def check_host(service: Service) -> None:
         )
     if not service.for_user and os.geteuid() != 0:
         raise UsageError(
-            "a system service takes root. Run this with `sudo -E`, which keeps your credentials, "
+            "a system service needs root. Run this with `sudo -E`, which keeps your credentials, "
             "or add --user for a service that runs as you."
         )
     if service.for_user and os.geteuid() == 0 and os.environ.get("SUDO_USER", "root") != "root":
@@ -118,7 +118,7 @@ def _settle_state(plan: Plan, account: pwd.struct_passwd | None, tell: Tell) -> 
     old, new = plan.config.state_dir, plan.state_dir
     if plan.moves_state:
         moving.move(old, new, plan.config.event_log, plan.service.config_file)
-        tell(f"Moved the state and the event log to {new}. {old} is kept, and closed to use.")
+        tell(f"Moved the state and the event log to {new}. {old} is kept, but cannot be used.")
     elif plan.config.store:
         tell("The state stays in PostgreSQL.")
     elif sqlite.state_exists(new):

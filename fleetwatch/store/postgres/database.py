@@ -111,7 +111,7 @@ def migrate_schema(db: Transaction, where: str) -> None:
     if encoding not in _ENCODINGS_FOR_ANY_TEXT:
         raise StoreError(
             f"{where} is in {encoding}, which cannot hold all text. "
-            "Make it anew, with `createdb --encoding UTF8 --template template0`."
+            "Create it again, with `createdb --encoding UTF8 --template template0`."
         )
     # Text must sort by its bytes, as in SQLite, whatever the server's locale.
     migrations.apply(db, done, dialect=lambda sql: sql.replace(" TEXT", ' TEXT COLLATE "C"'))

@@ -11,7 +11,7 @@ from fleetwatch.clouds.azure.fleet import AzureFleet
 
 @pytest.mark.parametrize(
     ("minutes_off", "failed"),
-    [(9, set()), (11, {"list delay"}), (33, {"list delay", "log names us"})],
+    [(9, set()), (11, {"list delay"}), (33, {"list delay", "log caller"})],
 )
 @pytest.mark.usefixtures("fleet")
 async def test_a_list_or_a_log_that_is_too_late_fails(lab, minutes_off, failed):
@@ -26,4 +26,4 @@ async def test_a_list_or_a_log_that_is_too_late_fails(lab, minutes_off, failed):
         await read()
     await watcher.close()
     assert {check.name for check in watcher.checks() if check.outcome == "fail"} == failed
-    assert bool(watcher.awaited()) is ("log names us" not in failed)
+    assert bool(watcher.awaited()) is ("log caller" not in failed)

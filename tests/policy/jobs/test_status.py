@@ -43,7 +43,7 @@ def test_which_jobs_need_attention(given, expected):
 
 
 @table(
-    case("that it is new", "yet to be launched", job=a_job()),
+    case("that it is new", "not launched yet", job=a_job()),
     case("what it waits for", "too few machines", job=a_job(block=SHORT)),
     case("what needs a person, before that", "no answer", job=a_job(block=SHORT, concern=SILENCE)),
     case(
