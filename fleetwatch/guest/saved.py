@@ -27,6 +27,7 @@ _JOURNAL_MARKS = ("-- Boot ", "-- Reboot --")
 _KEYWORDS = (*logs.KERNEL_KEYWORDS, *logs.JOB_KEYWORDS, _BANNER, *_JOURNAL_MARKS)
 
 _XID_START = "NVRM: Xid"
+_MOST_XIDS_IN_A_LINE = 1000
 _FILTERED_DMESG = re.compile(r"\bdmesg\b[^|]{0,40}\|")  # a command, pasted with its output
 _DISORDER = 60  # seconds by which the lines of one boot may be out of order
 _LINES_BEFORE_BANNER = 5  # microcode and the like
@@ -143,7 +144,8 @@ class _SavedLog:
             self._start_boot()
         self._kernel.read(line.message)
         if len(text) > LONGEST_LINE and _XID_START not in line.message:
-            for rest in text.split(_XID_START)[1:]:  # the dots make it a quotation
+            # Such a line may hold many records. The dots make each a quotation.
+            for rest in text.split(_XID_START)[1:_MOST_XIDS_IN_A_LINE]:
                 self._kernel.read(f"...{_XID_START}{rest[:_OVERLAP]}")
         self._job.read(text)
         self.lines += 1

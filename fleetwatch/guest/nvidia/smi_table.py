@@ -60,6 +60,7 @@ def read(output: str) -> TableReading:
     if "|" not in output:
         return TableReading(None, [], output)
     cards: list[_Card] = []
+    latest: dict[str, _Card] = {}  # by index, since a paste may have several tables
     rest, is_open = [], False
     for line in output.split("\n"):
         row = _TABLE_LINE.search(line) if len(line) <= _LONGEST_LINE and may_be_row(line) else None
@@ -67,14 +68,11 @@ def read(output: str) -> TableReading:
             rest.append(line)
         elif first_row := _FIRST_ROW.match(row[0]):
             cards.append(_Card(first_row, [row[0]]))
-            is_open = True
+            latest[first_row["index"]], is_open = cards[-1], True
         elif _BORDER.match(row[0]):
             is_open = False
         elif mig := _MIG_ROW.match(row[0]):
-            own = (
-                card for card in cards[:-_MAX_GPUS:-1] if card.first_row["index"] == mig["index"]
-            )
-            if card := next(own, None):
+            if card := latest.get(mig["index"]):
                 card.mig_counts.append(mig["ecc"].strip())
         elif is_open:
             cards[-1].rows.append(row[0])
