@@ -2,5 +2,5 @@
 
 `traces` reads the file, and `causes` says what a guest shows of each fault. `world` is the cloud
 in which each of the `policies` runs. `workloads` turns what its machines did into figures.
-docs/performance.md has the method.
+docs/contributing/benchmarks.md has the method.
 """

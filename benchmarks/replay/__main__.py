@@ -1,7 +1,7 @@
 """Replay a trace of evictions or faults in the simulation, and compare four policies' useful hours.
 
 FILE is in the format of Bamboo's spot traces (CSV), or of InfiniteHBD's fault trace (JSON).
-docs/performance.md has the method.
+docs/contributing/benchmarks.md has the method.
 """
 
 import argparse
