@@ -22,18 +22,22 @@ async def follow(reader, guide):
     await reader.follow(guide)
 
 
+@pytest.mark.slow
 async def test_the_first_day(reader):
     await reader.follow("first-day.md")
 
 
+@pytest.mark.slow
 async def test_queue_workers(reader):
     await follow(reader, "queue-workers.md")
 
 
+@pytest.mark.slow
 async def test_a_training_job(reader):
     await follow(reader, "training-job.md")
 
 
+@pytest.mark.slow
 async def test_a_slurm_cluster(reader):
     async with open_cluster():  # for what Slurm needs of this host; the guide starts the daemons
         try:
@@ -42,6 +46,7 @@ async def test_a_slurm_cluster(reader):
             await reader.close()
 
 
+@pytest.mark.slow
 async def test_a_service_as_far_as_it_goes_without_systemd(reader):
     await follow(reader, "service.md")
     story = (Path(__file__).parents[1] / "systemd/booted/story").read_text()
