@@ -81,7 +81,7 @@ async def lab_controls(lab, *, only_offered=False):
     lines = set()
     for name in fleetwatch.lab.__all__:
         lines |= set(_export(f"lab fleetwatch.lab.{name}", getattr(fleetwatch.lab, name)))
-    for path, owner, pages, written_after in [
+    for path, owner, parts, written_after in [
         ("lab", lab, "lab azure ec2 batch", ""),
         ("lab.azure", lab.azure, "azure", "azure."),
         ("lab.azure.log", lab.azure.log, "azure", "log."),
@@ -91,7 +91,7 @@ async def lab_controls(lab, *, only_offered=False):
         ("vm", vm, "lab azure", "."),
         ("vm.host", vm.host, "lab", "host."),
     ]:
-        code = _code_in(pages)
+        code = _code_in(parts)
         for name in dir(owner):
             is_offered = re.search(rf"{re.escape(written_after)}\b{name}\b", code)
             if not name.startswith("_") and (is_offered or not only_offered):
@@ -99,10 +99,12 @@ async def lab_controls(lab, *, only_offered=False):
     return lines
 
 
-def _code_in(pages):
-    texts = [next((ROOT / "docs").rglob(f"{page}.md")).read_text() for page in pages.split()]
-    sections = [text.split("## In the lab")[-1].split("## What has been")[0] for text in texts]
-    return " ".join(re.findall(r"```.*?```|`.*?`", "".join(sections), re.DOTALL))
+def _code_in(parts):
+    """In these parts of the lab's page. The part "lab" is what comes before the clouds' own."""
+    common, *clouds = (ROOT / "docs/contributing/lab.md").read_text().split("## Controls for ")
+    texts = {"lab": common} | {text.split()[0].lower(): text for text in clouds}
+    text = "".join(texts[part] for part in parts.split())
+    return " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))
 
 
 def _export(path, kind):
