@@ -1,4 +1,4 @@
-"""The rules of docs/replicas.md, "Who holds a fleet" and "A replica inside its own fleet"."""
+"""docs/replicas.md: "Which replica runs a fleet" and "A replica inside its own fleet"."""
 
 from fleetwatch.model.machine import Power
 from fleetwatch.model.orders import OrderKind
