@@ -148,7 +148,7 @@ class MachineReconciler:
         is_for_start = preview.call is Action.START or preview.hook is Hook.RESTART_IF
         if not is_for_start or preview.record.owed_start:  # a start that we owe never waits
             self._starts.leave(self.id)
-        elif not self._starts.take_turn(self.id, self.wake):
+        elif not self._starts.take_turn(self.id, self.wake, is_ordered=bool(before.order)):
             return
         if preview.call or preview.hook or _stage(preview.record) != _stage(before):
             self.has_work = True

@@ -7,33 +7,45 @@ then be fresh enough for a start, and a repair's reads would wait behind them al
 
 from collections.abc import Callable
 
+_TURNS_KEPT_FOR_ORDERS = 3  # so that slow `restart_if` hooks cannot hold up a person's `up`
+
 
 class StartQueue:
-    """At most `at_once` machines have a turn. The others are woken in the order that they asked."""
+    """At most `at_once` machines have a turn, and a few more if their starts were ordered.
+
+    The others are woken in the order that they asked, but ordered starts go first.
+    """
 
     def __init__(self, at_once: int) -> None:
         self._at_once = at_once
         self._turns: set[str] = set()
-        self._waiting: dict[str, Callable[[], None]] = {}
+        self._ordered: dict[str, Callable[[], None]] = {}
+        self._others: dict[str, Callable[[], None]] = {}
 
-    def take_turn(self, machine_id: str, wake: Callable[[], None]) -> bool:
+    def take_turn(self, machine_id: str, wake: Callable[[], None], *, is_ordered: bool) -> bool:
         """Whether the machine may go ahead. If not, it is woken when it may."""
-        if machine_id in self._turns or len(self._turns) < self._at_once:
+        if machine_id in self._turns:
+            return True
+        (self._others if is_ordered else self._ordered).pop(machine_id, None)
+        if self._has_room(is_ordered=is_ordered):
             self._turns.add(machine_id)
             return True
-        self._waiting[machine_id] = wake
+        (self._ordered if is_ordered else self._others)[machine_id] = wake
         return False
 
     def end_turn(self, machine_id: str) -> None:
         """Hand the machine's turn, if it had one, to the next. That one may no longer need it."""
-        if machine_id not in self._turns:
-            return
-        self._turns.remove(machine_id)
-        if self._waiting:
-            following = next(iter(self._waiting))
+        self._turns.discard(machine_id)
+        waiting = self._ordered or self._others
+        if waiting and self._has_room(is_ordered=waiting is self._ordered):
+            following = next(iter(waiting))
             self._turns.add(following)
-            self._waiting.pop(following)()
+            waiting.pop(following)()
 
     def leave(self, machine_id: str) -> None:
-        self._waiting.pop(machine_id, None)
+        self._ordered.pop(machine_id, None)
+        self._others.pop(machine_id, None)
         self.end_turn(machine_id)
+
+    def _has_room(self, *, is_ordered: bool) -> bool:
+        return len(self._turns) < self._at_once + (_TURNS_KEPT_FOR_ORDERS if is_ordered else 0)

@@ -4,6 +4,7 @@ import asyncio
 from asyncio import sleep
 from collections import Counter
 
+from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.orders import OrderKind
 from tests.support.fake_world import MINUTE, FakeWorld, in_world, now
@@ -105,3 +106,45 @@ async def test_many_machines_that_fall_silent_at_once_are_left_to_the_listing(wo
         await sleep(MINUTE)
         assert {record.machine.power for record in engine.records()} == {Power.STOPPED}
     assert world.most_reading <= 32
+
+
+@in_world(CrowdedWorld)
+async def test_a_persons_up_does_not_queue_behind_evicted_machines(world):
+    world.add(121)
+    async with world.running_engine():
+        await world.order(OrderKind.DOWN, "vm0")
+        await sleep(5 * MINUTE)
+        await evict_many(world, list(world.vms)[1:])
+        await sleep(20)
+        await world.order(OrderKind.UP, "vm0")
+        await sleep(30)
+        assert "vm0" in world.called(Action.START)
+        assert len(world.called(Action.START)) < 70
+
+
+@in_world(CrowdedWorld)
+async def test_a_persons_up_does_not_wait_for_hooks_that_hang(world):
+    world.add(31)
+    world.record_lag = 0
+    world.hook_statuses[Hook.RESTART_IF] = None
+    async with world.running_engine(restart_if="x"):
+        await world.order(OrderKind.DOWN, "vm0")
+        await sleep(5 * MINUTE)
+        for name in list(world.vms)[1:]:
+            world.evict(name)
+        await sleep(MINUTE + 10)
+        await world.order(OrderKind.UP, "vm0")
+        await sleep(10)
+        assert world.called(Action.START) == ["vm0"]
+
+
+@in_world(CrowdedWorld)
+async def test_up_for_a_whole_fleet_goes_as_fast_as_the_cloud_takes_it(world):
+    world.add(60)
+    async with world.running_engine():
+        await world.order(OrderKind.DOWN)
+        await sleep(5 * MINUTE)
+        await world.order(OrderKind.UP)
+        await sleep(70)
+    assert sorted(world.called(Action.START)) == sorted(world.vms)
+    assert world.longest_wait < 25
