@@ -25,7 +25,7 @@ async def open_store(config: Config) -> Store:
 async def open_store_or_empty(config: Config) -> Store:
     """Open the store, or an empty one in memory if none exists. An unreadable one is an error."""
     folder = config.state_dir
-    exists = sqlite.state_exists(folder) or _is_unreadable(folder)
+    exists = bool(sqlite.state_exists(folder) or _is_unreadable(folder) or sqlite.moved_to(folder))
     if config.store is not None and not exists:
         with closing(opening.connect_postgres(config)) as database:
             exists = bool(await database.version())

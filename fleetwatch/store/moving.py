@@ -14,6 +14,7 @@ from pathlib import Path
 from fleetwatch.store import sqlite, sqlite_leases
 from fleetwatch.store.database import LeaseHeld, StoreError
 from fleetwatch.store.sqlite import MOVED_FILE, STATE_FILE
+from fleetwatch.util.users import give_to_folder_owner
 
 _BUSY_SECONDS = 10
 
@@ -40,20 +41,17 @@ def refuse_if_in_use(folder: Path) -> None:
 
 def move(old: Path, new: Path, event_log: Path, config_file: Path) -> None:
     """Nothing in `old` is removed. `config_file` is the config that will use `new`."""
-    mark, draft = old / MOVED_FILE, new / f"{STATE_FILE}.new"
+    draft = new / f"{STATE_FILE}.new"
     try:
         # While this transaction lasts, nobody can take a fleet or leave a hold.
         with closing(sqlite3.connect(old / STATE_FILE, _BUSY_SECONDS)) as lock:
             lock.execute("BEGIN IMMEDIATE")
             refuse_if_in_use(old)
             try:
-                with mark.open("w") as file:
-                    print(new, config_file, sep="\n", file=file, flush=True)
-                    os.fchmod(file.fileno(), 0o644)
-                    os.fsync(file.fileno())
+                _mark(old, new, config_file)
                 _copy(old, new, event_log, draft)
             except BaseException:
-                mark.unlink(missing_ok=True)
+                (old / MOVED_FILE).unlink(missing_ok=True)
                 draft.unlink(missing_ok=True)
                 raise
             draft.replace(new / STATE_FILE)
@@ -62,6 +60,24 @@ def move(old: Path, new: Path, event_log: Path, config_file: Path) -> None:
             f"cannot move the state from {old} to {new}: {error}. Nothing was lost. "
             "Correct that, and run this again."
         ) from error
+
+
+def close_unused(old: Path, new: Path, config_file: Path) -> None:
+    """Close a folder that has no state yet, or a later sweep would begin a second one there."""
+    if os.path.realpath(old) == os.path.realpath(new) or sqlite.moved_to(old):
+        return
+    with suppress(OSError):  # where we cannot write, this user's sweep cannot either
+        if not old.exists():
+            old.mkdir(mode=0o700, parents=True)
+            give_to_folder_owner(old)
+        _mark(old, new, config_file)
+
+
+def _mark(old: Path, new: Path, config_file: Path) -> None:
+    with (old / MOVED_FILE).open("w") as file:
+        print(new, config_file, sep="\n", file=file, flush=True)
+        os.fchmod(file.fileno(), 0o644)
+        os.fsync(file.fileno())
 
 
 def _copy(old: Path, new: Path, event_log: Path, draft: Path) -> None:

@@ -71,8 +71,9 @@ class Sqlite:
         """A scratch store, which begins as a copy of the one in a folder if there is one."""
         connection = _connect(":memory:")
         with _as_store_errors(copy_of):
-            if copy_of and (copy_of / STATE_FILE).exists():
+            if copy_of:
                 _refuse_if_moved(copy_of)
+            if copy_of and (copy_of / STATE_FILE).exists():
                 with closing(_connect(copy_of / STATE_FILE)) as original:
                     original.backup(connection)
             _migrate(connection, copy_of)

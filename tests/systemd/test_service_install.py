@@ -11,6 +11,7 @@ import pytest
 
 from fleetwatch.clouds import load_config
 from fleetwatch.services.doctor.host import check_service
+from fleetwatch.services.read_only import open_store_or_empty
 from fleetwatch.services.service.install import describe
 from fleetwatch.services.service.plan import make_plan
 from fleetwatch.services.service.units import Service
@@ -152,6 +153,24 @@ async def test_a_move_that_died_is_finished_by_the_next(old):
     (new / "state.db").rename(new / "state.db.new")
     assert not moving.is_moved(old, new)
     assert await holds(move(old)) == [("gpu1",)]
+
+
+async def test_a_config_that_had_no_state_cannot_begin_one_beside_the_service(file):
+    plan = plan_for(file, for_user=True)
+    moving.close_unused(plan.config.state_dir, plan.state_dir, plan.service.config_file)
+    with pytest.raises(StoreError, match="has moved"):
+        Sqlite.open(plan.config.state_dir)
+    with pytest.raises(StoreError, match="has moved"):
+        await open_store_or_empty(plan.config)
+    assert list(plan_for(file, for_user=True).conflicts()) == []
+
+
+def test_a_state_is_not_moved_into_a_folder_that_was_closed(file):
+    Sqlite.open(file.with_name("kept")).close()
+    plan = plan_for(file, for_user=True)
+    moving.close_unused(plan.state_dir, Path("/var/lib/fleetwatch"), Path("/etc/config.toml"))
+    (conflict,) = plan.conflicts()
+    assert "was closed" in conflict
 
 
 async def test_a_state_of_the_same_fleet_is_not_left_behind(file, old, monkeypatch):

@@ -125,9 +125,13 @@ def _settle_state(plan: Plan, account: pwd.struct_passwd | None, tell: Tell) -> 
         tell(f"The state is in {new}.")
     else:
         tell(f"There is no state in {old}, so the service begins a new one in {new}.")
+    if not plan.config.store:
+        moving.close_unused(old, new, plan.service.config_file)
     new.mkdir(mode=0o700, parents=True, exist_ok=True)
     if account:
-        names = ("state.db*", "lease-*.lock", "events.jsonl*", "commands", "commands/*")
+        names = ["state.db*", "lease-*.lock", "events.jsonl*", "commands"]
+        if not (new / "commands").is_symlink():  # the service's user could point it anywhere
+            names.append("commands/*")
         for path in (new, *(path for name in names for path in new.glob(name))):
             os.lchown(path, account.pw_uid, account.pw_gid)
 

@@ -50,7 +50,9 @@ class Plan:
         for file in self.files:
             if os.path.lexists(file.path) and not _holds(file.path, file.content):
                 yield f"{file.path} exists, and differs from what would be written"
-        if self.moves_state and sqlite.state_exists(self.state_dir):
+        if elsewhere := sqlite.moved_to(self.state_dir):
+            yield f"{self.state_dir} was closed when its state moved to {elsewhere}"
+        elif self.moves_state and sqlite.state_exists(self.state_dir):
             yield f"{self.state_dir} holds another state than {self.config.state_dir}"
 
 
