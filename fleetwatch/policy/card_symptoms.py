@@ -42,7 +42,10 @@ def _uncorrectable_errors(
     elif not lifetime:
         return
     elif at_first is not None and lifetime > at_first:
-        yield "ecc.grew", f"has {errors} in its lifetime, up from {at_first} when first seen"
+        before = f"up from {at_first} when first seen"
+        if gpu.virtual:  # a vGPU can keep its UUID when the machine lands on another card
+            before = f"where this vGPU first showed {at_first}, perhaps on another card"
+        yield "ecc.grew", f"has {errors} in its lifetime, {before}"
     elif condition := _old_errors(gpu, why_unexcused):
         yield condition[0], f"has {errors} in its lifetime{condition[1]}"
 

@@ -98,6 +98,20 @@ def test_a_card_with_a_history(gpu, history, expected):
     assert codes(a_probe_result(gpus=(gpu,)), **history) == [expected]
 
 
+@cases(
+    "virtual, ending",
+    {
+        "a card's own count grew": (False, "up from 0 when first seen"),
+        "a vGPU may be on another card": (True, "first showed 0, perhaps on another card"),
+    },
+)
+def test_what_is_said_of_a_higher_lifetime_count(virtual, ending):
+    record = a_record(cards=(Card("GPU-0", "", None, 0, 0),))
+    result = a_probe_result(gpus=(replace(REPAIRED, virtual=virtual),))
+    (symptom,) = gpus.find_symptoms(result, record, a_fleet(), ())
+    assert symptom.message.endswith(ending)
+
+
 NO_DEVICES = a_probe_result("smi.no_devices", gpus=None, pci_gpus=1)
 HAD_ONE, HAD_TWO = a_record(most_gpus=1), a_record(most_gpus=2)
 

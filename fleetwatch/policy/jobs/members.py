@@ -249,7 +249,7 @@ def _loss_of(record: MachineRecord) -> Loss | None:
     if record.faces_eviction:
         return Loss(MemberLoss.NOTICE, "is about to be evicted")
     if fault := _urgent_fault(record):
-        return Loss(MemberLoss.CONDEMNED, f"was condemned: {fault}")
+        return Loss(MemberLoss.CONDEMNED, f"has an urgent fault: {fault}")
     if is_in_repair(record):
         why = f": {record.repair.need.reason}" if record.repair else ""
         return Loss(MemberLoss.CONDEMNED, f"is being repaired{why}")
