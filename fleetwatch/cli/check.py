@@ -50,7 +50,6 @@ def check(
     Example: fleetwatch check 'gpu[01-16]' ubuntu@10.1.0.4:2222
     """
     from fleetwatch.cli import process
-    from fleetwatch.reports import terminal
     from fleetwatch.services.check import hosts_given, probe_hosts, ssh_settings
 
     async def work() -> ExitCode:
@@ -61,6 +60,8 @@ def check(
         if as_json:
             say(_document(results, code))
         else:
+            from fleetwatch.reports import terminal  # only now, so that probing starts sooner
+
             say(f"{terminal.findings_table(results)}\n{_summary(results)}")
         return code
 

@@ -25,11 +25,11 @@ class Verdict(StrEnum):
     def rank(self) -> int:
         return list(Verdict).index(self)
 
-    @property
+    @cached_property
     def is_fault(self) -> bool:
         return self in (Verdict.MOVE, Verdict.REBOOT)
 
-    @property
+    @cached_property
     def is_fit(self) -> bool:
         return self in (Verdict.WARN, Verdict.HEALTHY)
 

@@ -75,6 +75,8 @@ def find_need(record: MachineRecord, fleet: Fleet, now: float) -> Need | None:
 
 def first_fault(record: MachineRecord) -> Finding | None:
     """The fault that decides the repair: the most urgent, and of those the worst."""
+    if not record.findings:
+        return None
     return min(record.faults, key=lambda fault: fault.urgency is not Urgency.NOW, default=None)
 
 

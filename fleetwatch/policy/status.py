@@ -104,7 +104,7 @@ def abandoned_status(record: MachineRecord) -> MachineStatus:
 def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
     """For a machine that needs no remedy: whether it needs attention, and its note."""
     power, outage, unready = record.machine.power, record.outage, record.unready
-    if record.is_fit and unready and not record.faces_eviction:
+    if unready and record.is_fit and not record.faces_eviction:
         if unready.failure:
             return True, f"not ready for work: its ready hook {unready.failure}"
         if not situation.fleet.ready and unready.drained:
@@ -113,7 +113,7 @@ def _condition(record: MachineRecord, situation: Situation) -> tuple[bool, str]:
             return True, "drained, and waiting for its ready hook"
     if record.cordon and cordons.is_ready_to_return(record):
         return True, _uncordon_note(record.cordon, situation)
-    if record.is_fit and (of_node := slurm.node_condition(record, situation.fleet)):
+    if (of_node := slurm.node_condition(record, situation.fleet)) and record.is_fit:
         warnings = [finding.message for finding in record.findings or ()]
         return of_node[0], "; ".join([of_node[1], *warnings[:1]])
     if record.is_idle:

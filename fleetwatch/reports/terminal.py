@@ -84,8 +84,10 @@ def columns(
 ) -> Iterator[Text]:
     """Lay out a table. The last column is a note, which wraps unless `wrap` is False."""
     cells = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
-    widths = [max(_width(row[at][0]) for row in cells) for at in range(len(cells[0]) - 1)]
-    taken = sum(widths) + 2 * len(widths)
+    padded = [
+        _padded({row[at][0] for row in cells}, at in right) for at in range(len(cells[0]) - 1)
+    ]
+    taken = sum(_width(column[cells[0][at][0]]) for at, column in enumerate(padded))
     room = _terminal_width() if wrap else None
     for number, (*fixed, (note, note_style)) in enumerate(cells):
         is_heading = heading and number == 0
@@ -99,16 +101,26 @@ def columns(
                 note, below = "", [_INDENT + part for part in rest]
         # One Text for the row: appending each cell to it would be most of a long table's cost.
         line, spans = "", []
-        sized = zip([*fixed, (note, note_style)], [*widths, 0], strict=True)
-        for at, ((text, style), size) in enumerate(sized):
-            padding = " " * (size - _width(text))
-            before, after = (padding, "") if at in right else ("", padding)
+        for at, (text, style) in enumerate(fixed):
             if style and text:
-                start = len(line) + len(before)
+                start = len(line) + padded[at][text].index(text)
                 spans.append(Span(start, start + len(text), style))
-            line += f"{before}{text}{after}  "
-        yield Text(line.rstrip(), "bold" if is_heading else "", spans=spans)
-        yield from (Text(part, note_style) for part in below)
+            line += padded[at][text]
+        if note_style and note:
+            spans.append(Span(len(line), len(line) + len(note), note_style))
+        yield Text((line + note).rstrip(), "bold" if is_heading else "", spans=spans)
+        for part in below:
+            yield Text(part, note_style)
+
+
+def _padded(texts: Collection[str], is_right: bool) -> dict[str, str]:
+    """Each of a column's distinct texts, padded to the widest and followed by the column gap."""
+    widest = max(map(_width, texts))
+    paddings = {text: " " * (widest - _width(text)) for text in texts}
+    return {
+        text: f"{padding}{text}  " if is_right else f"{text}{padding}  "
+        for text, padding in paddings.items()
+    }
 
 
 def _width(text: str) -> int:
@@ -204,7 +216,7 @@ def findings_table(hosts: Mapping[str, Sequence[Finding]]) -> str:
 
 
 def _group_note(group: Sequence[MachineStatus], first: str) -> str:
-    note = plain(group[0].note, 1000)
+    note = group[0].note and plain(group[0].note, 1000)
     if len(group) == 1:
         return note
     names = [machine.record.machine.name for machine in group]
