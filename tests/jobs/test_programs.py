@@ -113,7 +113,8 @@ async def test_torchrun_is_left_alone_in_a_long_checkpoint_and_relaunched_when_a
     command = TORCHRUN.format(
         python=sys.executable,
         port=free_port(),
-        script=PROGRAMS / "train.py",
+        # A forked rank does not import PyTorch again, and imports are most of this test's cost.
+        script=f"--run-path --start-method fork {PROGRAMS / 'train.py'}",
         arguments=f"{folder} 10",
     )
 
