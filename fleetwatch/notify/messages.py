@@ -78,6 +78,8 @@ def _fill_template(entry: Entry) -> str:
         template = "{sign}: {reason}"
     if entry["event"] == "repair.failed" and entry.get("remedy") in _NOT_FIXES:
         template = "could not be {remedied}: {reason}"
+    if (entry.get("hook"), entry.get("evidence", {}).get("status")) == ("restart_if", 1):
+        template = "ran a hook: {reason}, which means that no work is waiting"
     sign = _SIGN_PHRASES[entry.get("evidence", {}).get("sign", "off")]
     action = remedy_word(entry.get("action", ""), entry.get("cloud"))
     done = (

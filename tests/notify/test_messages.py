@@ -50,3 +50,16 @@ def test_a_text_keeps_within_its_services_limit():
 )
 def test_an_odd_event_still_makes_a_sentence(fields):
     assert sentence({"fleet": "f", "machine": "m", **fields}) == f"m logged {fields['event']}."
+
+
+@pytest.mark.parametrize(
+    ("status", "said"),
+    [
+        (1, "m ran a hook: restart_if exited 1, which means that no work is waiting."),
+        (2, "m ran a hook, which failed: restart_if exited 2."),
+    ],
+)
+def test_an_empty_queue_is_not_called_a_failure(status, said):
+    entry = {"fleet": "f", "machine": "m", "event": "hook.failed", "hook": "restart_if"}
+    entry |= {"reason": f"restart_if exited {status}", "evidence": {"status": status}}
+    assert sentence(entry) == said
