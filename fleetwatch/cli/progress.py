@@ -22,7 +22,7 @@ _WIPE = "\r\x1b[K"
 
 def print_event(entry: Entry, *, as_json: bool = False) -> None:
     """With --json, print to standard error: standard output is reserved for the JSON."""
-    say(with_time(sentence(entry)), sys.stderr if as_json else sys.stdout)
+    say(with_time(sentence(entry), entry["ts"]), sys.stderr if as_json else sys.stdout)
 
 
 class StderrProgress:
