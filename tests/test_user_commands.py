@@ -45,7 +45,7 @@ def test_an_empty_answer_is_no_counts_and_repeats_add_up():
     [
         ("echo a 1; echo b many", '"b many" is not a worker and a count'),
         ("echo a -1", "not a worker"),
-        ("""echo '{"a": 1'""", "not whole JSON"),
+        ("""echo '{"a": 1'""", "not valid JSON"),
         ("""echo '{"a": NaN}'""", "not like"),
         ("""echo '{"a": true}'""", "not like"),
         ("echo a 1; echo refused >&2; exit 2", "exited 2: refused"),

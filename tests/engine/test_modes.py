@@ -83,7 +83,7 @@ async def test_a_sweep_does_not_wait_for_approval_and_the_next_one_acts_on_it(wo
 
 
 CHANGES = {
-    "another boot": lambda world, _: world.reboot("vm0"),
+    "has rebooted": lambda world, _: world.reboot("vm0"),
     "no longer running": lambda world, _: world.switch_off("vm0"),
     "no longer shows": lambda _, vm: setattr(vm, "gpu", GOOD),
     "for xid.79": lambda _, vm: vm.log.append(Symptom("xid.79", "fallen off the bus")),
