@@ -73,7 +73,7 @@ def end_lull(change: Change, why: str) -> Change:
 def _why_not_available(record: MachineRecord, result: ProbeResult) -> str | None:
     """A machine that cannot be given work is not idle, however little it does."""
     if result.boot_id is None:
-        return _UNREADABLE
+        return "its probe failed"
     if not record.is_fit:
         return "it is not fit for work"
     if result.provisioning or (record.unready and not record.is_stopping_for_idleness):

@@ -47,7 +47,7 @@ def urgencies(world):
     ("gpu", "log"),
     [
         (OLD_COUNTS, []),
-        (replace(WORKING, lifetime=EccCounts(0, 1)), []),
+        (replace(WORKING, lifetime=EccCounts(0, 5)), []),
         (replace(WORKING, remap_failed=True), []),
         (replace(WORKING, repair_pending=True), []),
         (with_errors(1), [xid(94)]),

@@ -124,7 +124,7 @@ async def test_the_controllers_nvidia_smi_is_hidden(tmp_path, monkeypatch):
     programs.mkdir()
     for name in ("nvidia-smi", "other"):
         (programs / name).symlink_to("/bin/true")
-    monkeypatch.setattr(guest_disk, "_SYSTEM_PATH", (programs, "/bin"))
+    monkeypatch.setattr(guest_disk, "_SYSTEM_PATH", (str(programs), "/bin"))
     async with Lab(tmp_path) as lab:
         vm = await lab.add("a", gpus=0)
         assert (await run(lab, vm, "other && nvidia-smi")).exit_status == 127

@@ -42,10 +42,11 @@ class DrillPlan:
     def __str__(self) -> str:
         machine, fleet = self.machine, self.fleet
         steps = "have the cloud evict it, start it" if self.evicts else _STEPS[self.remedy]
-        drain, ready = "drain it, " * bool(fleet.drain), ", and run `ready`" * bool(fleet.ready)
+        drain = "drain it, " if fleet.drain else ""
+        last = "probe it again, and run `ready`" if fleet.ready else "and probe it again"
         sentences = [
             f"This drill will probe {machine.name} in the fleet {fleet.name}, {drain}{steps}, "
-            f"probe it again{ready}.",
+            f"{last}.",
             "Any work on it ends, and it is out of work for some minutes.",
         ]
         if self.jobs:

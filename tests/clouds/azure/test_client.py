@@ -80,7 +80,7 @@ async def test_an_empty_page_is_not_the_last_and_a_repeated_one_is_an_error(azur
     replay.on("virtualMachines", page(link=link))
     replay.on("second", page(vm()), page(vm(), link=link))
     assert list(await azure().machines()) == ["vm"]
-    assert "circle" in (await azure().listing()).message
+    assert "loop" in (await azure().listing()).message
 
 
 async def test_the_token_goes_to_no_other_origin(azure, replay, tmp_path_factory):
