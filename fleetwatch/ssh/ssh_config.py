@@ -11,12 +11,14 @@ import re
 import socket
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from fleetwatch.ssh.config_sections import group_of
 from fleetwatch.ssh.errors import SshError
 from fleetwatch.util.redaction import redact
 from fleetwatch.util.text import duration, plain
@@ -29,6 +31,9 @@ _KNOWN_HOSTS = {
     "globalknownhostsfile": "/etc/ssh/ssh_known_hosts",
 }
 _NOBODY = "fleetwatch-names-no-user"
+
+_answers: dict[Hashable, dict[str, list[str]]] = {}
+_asking = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +125,9 @@ def read_ssh_config(host: str, port: int | None, user: str | None, timeout: floa
     given = ["-p", str(port)] if port else []
     if user and not _SPECIAL_TO_A_SHELL.search(user):  # `Match exec` may put it in a command
         given += ["-l", user]
-    found, defaults = _ask_ssh(path, host, timeout, *given), _defaults()
+    found = _ask_once_per_group(path, host, timeout, *given)
+    with _asking:
+        defaults = _defaults()
     return SshConfig(
         alias=host,
         host=found["hostname"][0],
@@ -140,6 +147,20 @@ def names_a_user(host: str, timeout: float) -> bool:
     with tempfile.NamedTemporaryFile("w") as wrapper:
         print(f'Include "{path}"\nUser {_NOBODY}', file=wrapper, flush=True)  # the first one wins
         return _ask_ssh(wrapper.name, host, timeout)["user"] != [_NOBODY]
+
+
+def _ask_once_per_group(path: str, host: str, timeout: float, *flags: str) -> dict[str, list[str]]:
+    try:
+        group = group_of(host, Path(path).read_text(errors="replace"))
+    except OSError:  # ssh will say what is wrong
+        group = None
+    if group is None:
+        return _ask_ssh(path, host, timeout, *flags)
+    key = (path, group, flags)
+    with _asking:  # or every thread of a first round would ask
+        if key not in _answers:
+            _answers[key] = _ask_ssh(path, host, timeout, *flags)
+    return _answers[key] | {"host": [host], "hostname": [host.lower()]}
 
 
 @cache
