@@ -11,7 +11,7 @@ import pytest
 import typer
 from pydantic import TypeAdapter
 
-from fleetwatch.cli import app
+from fleetwatch.cli.commands import app
 from fleetwatch.clouds import providers
 from fleetwatch.config.limits import Limits
 from fleetwatch.config.load import tables_in

@@ -4,7 +4,6 @@ import errno
 import gc
 import os
 import sys
-from importlib import import_module
 
 from fleetwatch import __version__
 
@@ -67,10 +66,3 @@ def _run_with_typer() -> None:
     if named:
         app.registered_commands, app.registered_groups = named, []
     app(prog_name="fleetwatch")
-
-
-def __getattr__(name: str) -> object:
-    """Load `app`, the Typer application, only when it is asked for."""
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("fleetwatch.cli.commands").app

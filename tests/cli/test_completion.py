@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fleetwatch.cli import app
+from fleetwatch.cli.commands import app
 from fleetwatch.cli.completion import candidates
 
 

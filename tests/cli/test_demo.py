@@ -10,7 +10,8 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from fleetwatch.cli import app, completion
+from fleetwatch.cli import completion
+from fleetwatch.cli.commands import app
 from fleetwatch.cli.demo import demo as demo_command
 from fleetwatch.cli.output import say
 from fleetwatch.config.lab_choices import Scenario

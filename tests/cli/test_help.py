@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from fleetwatch.cli import app
+from fleetwatch.cli.commands import app
 from tests.cli.helpers import run_listing_imports
 
 
@@ -24,7 +24,8 @@ def test_every_commands_help_has_an_example_of_itself():
 
 def test_help_loads_no_sdk():
     script = (
-        "import sys; from fleetwatch.cli import app; app(['init', '-h'], standalone_mode=False); "
+        "import sys; from fleetwatch.cli.commands import app; "
+        "app(['init', '-h'], standalone_mode=False); "
         "sys.exit(' '.join({'asyncssh', 'botocore', 'azure', 'aiohttp'} & set(sys.modules)) or 0)"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -12,7 +12,7 @@ import typer
 from pydantic import BaseModel
 
 import fleetwatch.lab
-from fleetwatch.cli import app
+from fleetwatch.cli.commands import app
 from fleetwatch.clouds import load_config
 
 ROOT = Path(fleetwatch.__file__).parents[1]

@@ -9,8 +9,8 @@ import pytest
 
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action
-from tests.support.fake_world import MINUTE, VirtualLoop, now
-from tests.support.simulation import History
+from tests.support.fake_world import MINUTE, now
+from tests.support.simulation import History, run
 
 IDLE_AFTER = 6 * MINUTE
 ANSWER_LASTS = 30  # seconds between `restart_if` and the stop that it allows
@@ -87,19 +87,8 @@ class QueueHistory(History):
         self.idle_stops += call is Action.STOP
 
 
-def run(seed):
-    async def play():
-        history = QueueHistory(seed)
-        await history.play()
-        history.store.close()
-        return history
-
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        return runner.run(play())
-
-
 @pytest.mark.slow
 def test_random_histories_stop_only_what_is_idle_and_leave_nothing_off():
-    histories = {seed: run(seed) for seed in range(3, 20)}
+    histories = {seed: run(seed, QueueHistory) for seed in range(3, 20)}
     assert {seed: history.broken for seed, history in histories.items() if history.broken} == {}
     assert sum(history.idle_stops for history in histories.values()) > len(histories)

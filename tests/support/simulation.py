@@ -48,11 +48,11 @@ _NEW_FAULTS = (
 _TIME_TO_HEAL = 36 * HOUR
 
 
-def run(seed):
+def run(seed, history_class=None):
     """Returns the finished History; `broken` lists the checks that failed."""
 
     async def play():
-        history = History(seed)
+        history = (history_class or History)(seed)
         await history.play()
         history.store.close()
         return history

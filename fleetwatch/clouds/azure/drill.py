@@ -52,7 +52,9 @@ class AzureDrillWatcher(DrillWatcher):
         return self._view, self._list.read, self._log.read, self._health.read
 
     def awaited(self) -> str:
-        return "Azure's Activity Log, which is often 3 to 20 minutes late" * self._log.is_awaited
+        if not self._log.is_awaited:
+            return ""
+        return "Azure's Activity Log, which is often 3 to 20 minutes late"
 
     def checks(self) -> list[DrillCheck]:
         return [
