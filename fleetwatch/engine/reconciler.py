@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 
 from structlog.contextvars import bind_contextvars
 
@@ -431,18 +430,29 @@ class ReconcilerPool:
             await asyncio.sleep(_BETWEEN_PEER_ROUNDS)
 
     async def _probe_peers_of(self, waiting: Collection[str]) -> None:
-        peers = (
+        peers = [
             peer
             for peer in self.reconcilers.values()
             if peer.id not in waiting
             and peer.observer.logged_in.is_set()
             and can_probe(peer.record)
-        )
-        probes = [peer.refresh(guest_only=True) for peer in islice(peers, storms.PEERS_IN_A_ROUND)]
+        ]
+        self._deps.random.shuffle(peers)  # a storm may cover only one part of the listing
+        sampled = storms.PEERS_IN_A_SAMPLE if self._is_sample_enough() else 0
+        await self._probe_all(peers[:sampled])
+        if not (sampled and self._is_sample_enough()):
+            await self._probe_all(peers[sampled : storms.PEERS_IN_A_ROUND])
+
+    def _is_sample_enough(self) -> bool:
+        fleet_state = self._fleet_state
+        waiting = filter(None, map(fleet_state.records.get, self._awaiting_peers))
+        return storms.is_sample_enough(waiting, fleet_state.fleet_situation())
+
+    async def _probe_all(self, peers: Collection[MachineReconciler]) -> None:
         ssh = self._fleet_state.fleet.ssh
         with suppress(TimeoutError):
             async with asyncio.timeout(ssh.connect_timeout + ssh.probe_timeout):
-                await asyncio.gather(*probes)
+                await asyncio.gather(*(peer.refresh(guest_only=True) for peer in peers))
 
     def _awaits_second_probe(self, reconciler: MachineReconciler) -> bool:
         """Whether the machine's first verdict needs another probe, which is due shortly."""

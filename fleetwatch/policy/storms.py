@@ -22,6 +22,7 @@ from fleetwatch.util.backoff import backoff
 from fleetwatch.util.text import duration, plural
 
 PEERS_IN_A_ROUND = 64
+PEERS_IN_A_SAMPLE = 16  # misses the smallest storm 3 times in 100, and a large one almost never
 _REPAIRS_ON_ONE_ROUND = 3  # for one fault, with the first
 _ROUND_COUNTS_FOR = 2  # seconds after it began, so that faults that come together share a round
 
@@ -114,7 +115,7 @@ def check_storm(record: MachineRecord, need: Need, situation: Situation) -> Bloc
 def _await_round_of_probes(record: MachineRecord, need: Need, situation: Situation) -> Block | None:
     """Delay a second repair for the same fault until probes have had the chance to show a storm.
 
-    The peers are probed at once, which frees a second and a third repair. A storm may build more
+    Some peers are probed at once, which frees a second and a third repair. A storm may build more
     slowly than that, or beyond the peers that a round covers, so any more wait for an `interval`.
     """
     counts, since = situation.counts, _due_since(record)
@@ -134,6 +135,21 @@ def awaits_peers(record: MachineRecord, situation: Situation) -> bool:
     is_blocked = record.block is not None and record.block.code is BlockCode.STORM
     is_known = any(fault.code in situation.state.storms for fault in record.faults)
     return is_blocked and not (is_known or _were_peers_probed(record, situation))
+
+
+def is_sample_enough(waiting: Iterable[MachineRecord], situation: Situation) -> bool:
+    """Whether a round may end with a sample of the peers, so that it waits for fewer machines.
+
+    It may if the waiting machines' faults are still rare. A job's line or a silence must be
+    compared with every peer, since one that shares it changes the verdict.
+    """
+    if any(record.awaits_peers for record in situation.peers.records.values()):
+        return False
+    return all(
+        situation.counts[fleet_counts.REPAIR_DUE + fault.code] <= _REPAIRS_ON_ONE_ROUND
+        for record in waiting
+        for fault in record.faults
+    )
 
 
 def _were_peers_probed(record: MachineRecord, situation: Situation) -> bool:

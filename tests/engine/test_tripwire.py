@@ -10,6 +10,7 @@ from fleetwatch.model.machine import Action, Power, StopCause, StopRecord
 from tests.support.fake_world import BAD, HOUR, MINUTE, FakeWorld, in_world, now
 
 XID = Symptom("xid.79", "it fell off the bus")
+JOB_LINE = Symptom("job.ecc", "a job met an ECC error", {"line": "uncorrectable ECC error"})
 
 
 class WorldWithTripwire(FakeWorld):
@@ -96,6 +97,37 @@ async def test_probing_the_peers_finds_a_storm_that_trips_only_two_of_them(world
             world.vms[name].log.append(XID)
         await sleep(35)
     assert len(world.called("stop")) == len(world.events_named("fleet.storm")) == 1
+
+
+@with_tripwire
+async def test_a_storm_in_the_end_of_the_listing_is_found_too(world):
+    world.add(100)
+    async with world.running_engine(interval="10m"):
+        await sleep(10)
+        for vm in list(world.vms.values())[50:]:
+            vm.symptoms = (XID,)
+        for name in ("vm3", "vm20"):
+            world.vms[name].log.append(XID)
+        await sleep(10)
+    assert len(world.called("stop")) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "faulty", "probed"), [(XID, 2, (15, 16)), (XID, 4, (39,)), (JOB_LINE, 1, (42,))]
+)
+@with_tripwire
+async def test_only_a_rare_fault_is_compared_with_a_sample_of_the_peers(
+    world, line, faulty, probed
+):
+    world.add(43)
+    async with world.running_engine(interval="10h", rules={"job.ecc": "move"}):
+        await sleep(10)
+        world.probes.clear()
+        broken = list(world.vms)[:faulty]
+        for name in broken:
+            world.vms[name].log.append(line)
+        await sleep(5)
+    assert len({name for _, name in world.probes}.difference(broken)) in probed
 
 
 @with_tripwire
