@@ -40,7 +40,7 @@ class Daemon:
         self._signalled = asyncio.Event()  # to stop or to reload
         self._gc_tuner = GcTuner()
         self._stopping = False
-        self._awaits_store = self._has_started = False
+        self._awaits_store = False
         self._web: WebServer | None = None
 
     def stop(self) -> None:
@@ -61,21 +61,30 @@ class Daemon:
                 self._tell(f"The page, the API and the metrics are at {self._web.url}")
             await self._run(config)
 
-    async def _run(self, config: Config | None) -> None:
-        while config and not self._stopping:
-            current, ended = config, False
+    async def _run(self, config: Config) -> None:
+        while not self._stopping:
             try:
-                async with app.run_engine(current, self._tell_events, daemon=True) as engine:
-                    with self._web.watching(engine) if self._web else nullcontext():
-                        config, ended = await self._watch(engine, current), True
-            except StoreError as error:
-                if ended:
-                    log.error("%s", error)  # only the log file is behind; the next run updates it
-                elif isinstance(error, StoreUnreachable):
-                    config = await self._await_store(error, current)
-                else:
-                    raise
+                fresh = await self._run_engine(config)
+            except StoreUnreachable as error:
+                config = await self._await_store(error, config)
+            else:
+                if fresh:
+                    config = fresh
+                    self._gc_tuner.start_over()
         self._tell("Stopped.")
+
+    async def _run_engine(self, config: Config) -> Config | None:
+        """Returns the config to go on with, or None to stop."""
+        fresh, ended = None, False
+        try:
+            async with app.run_engine(config, self._tell_events, daemon=True) as engine:
+                with self._web.watching(engine) if self._web else nullcontext():
+                    fresh, ended = await self._watch(engine, config), True
+        except StoreError as error:
+            if not ended:
+                raise
+            log.error("%s", error)  # only the log file is behind; the next run updates it
+        return fresh
 
     async def _await_store(self, error: StoreUnreachable, config: Config) -> Config:
         if not self._awaits_store:
@@ -87,7 +96,6 @@ class Daemon:
         return self._take_reload(config) or config
 
     async def _watch(self, engine: Engine, config: Config) -> Config | None:
-        """Returns the config to go on with, or None to stop."""
         self._awaits_store = False
         fleets = ", ".join(f"{fleet.name} ({fleet.mode})" for fleet in config.fleet)
         self._tell(f"Version {__version__} is watching {fleets}. Events: {config.event_log}")
@@ -112,9 +120,7 @@ class Daemon:
 
     async def _report_first_round(self, engine: Engine) -> None:
         await engine.settled(follow_through=False)
-        if not self._has_started:  # after a reload, the heap still holds the old engine
-            self._has_started = True
-            self._gc_tuner.accept_size()
+        self._gc_tuner.accept_size()
         systemd.notify(f"STATUS={_systemd_status(engine)}")
         self._tell(f"First round done. {terminal.verdict_summary(engine.records())}.")
         with suppress(StoreError):  # the fleets meet the same error, and report it

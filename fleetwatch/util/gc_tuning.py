@@ -29,11 +29,16 @@ class GcTuner:
         # Until `accept_size`, the process is starting up, and what it allocates is not garbage.
         self._timer = asyncio.get_running_loop().call_later(_LONGEST_START, self._collect_if_grown)
 
+    def start_over(self) -> None:
+        """Between two engines: free the old one, so that the new one can use its memory."""
+        gc.collect()
+        self._check_after(_LONGEST_START)
+
     def accept_size(self) -> None:
         """Treat the memory now allocated as in use, and measure growth from here."""
         self._baseline = sys.getallocatedblocks()
         self._rest_until = monotonic() + self._baseline / _BLOCKS_PER_SECOND_OF_REST
-        self._check_later()
+        self._check_after(_CHECK_EVERY)
 
     def _collect_if_grown(self) -> None:
         allowed = 1 if monotonic() >= self._rest_until else _URGENT_GROWTH
@@ -41,8 +46,8 @@ class GcTuner:
             gc.collect()
             self.accept_size()
         else:
-            self._check_later()
+            self._check_after(_CHECK_EVERY)
 
-    def _check_later(self) -> None:
+    def _check_after(self, seconds: float) -> None:
         self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(_CHECK_EVERY, self._collect_if_grown)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._collect_if_grown)
