@@ -6,9 +6,7 @@ for elements, since NVIDIA promises no stable layout.
 
 import re
 from dataclasses import dataclass, replace
-from xml.etree.ElementTree import Element, ParseError
-
-from defusedxml.ElementTree import fromstring
+from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from fleetwatch.model.health import EccCounts, Gpu
 from fleetwatch.util.text import plain
@@ -38,6 +36,7 @@ _HARMLESS = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _ALREADY_PLAIN = re.compile(r"[!-~]{0,60}|Not Active")  # most are, and `plain` is slow
+_NUMBER = re.compile(r"[0-9]{1,20}")
 _SWITCH = {"Enabled": True, "Disabled": False}
 _NEEDS_RESET = "GPU requires reset"
 # Idling and the software power cap are normal.
@@ -90,7 +89,8 @@ def _read_document(text: str) -> SmiReading:
     if not closed:
         return SmiReading(flaw="is cut off")
     try:
-        root = fromstring(_OPEN + body + _CLOSE, forbid_dtd=True)
+        # A DTD must come before the root, so the guest can define no entity here.
+        root = fromstring(_OPEN + body + _CLOSE)
     except (ParseError, ValueError):
         return SmiReading(flaw="is not well-formed XML")
     elements = root.findall("gpu")
@@ -107,6 +107,7 @@ def read_card(index: int, gpu: Element) -> Gpu:
     uuid = _text(gpu, "uuid")
     licence = _text(gpu, "vgpu_software_licensed_product/license_status")
     processes = gpu.find("processes")
+    health = [_clean(leaf.text) for path in _HEALTH_FIELDS for leaf in gpu.iterfind(path)]
     return Gpu(
         index=index,
         name=_text(gpu, "product_name"),
@@ -129,12 +130,12 @@ def read_card(index: int, gpu: Element) -> Gpu:
         has_sram_threshold=_text(gpu, "ecc_errors/aggregate/sram_threshold_exceeded")
         in ("Yes", "No"),
         lost=any(text.strip() == "GPU is lost" for text in gpu.itertext()),
-        recovery_action=_recovery_action(gpu),
+        recovery_action=_recovery_action(gpu, health),
         slowdowns=_slowdowns(gpu),
         licence_fault=licence if licence.startswith("Unlicensed") else "",
         fabric_fault=_fabric_fault(gpu),
         virtual=_text(gpu, "gpu_virtualization_mode/virtualization_mode").upper() == "VGPU",
-        unreadable=_unreadable(gpu),
+        unreadable=_unreadable(gpu, health),
         busy=None if processes is None or _text(gpu, "processes") else _has_work(processes),
         utilization=percent(_text(gpu, "utilization/gpu_util")),
         clock=megahertz(_text(gpu, "clocks/sm_clock")),
@@ -199,20 +200,18 @@ def _by_memory(gpu: Element, path: str) -> tuple[int | None, int | None]:
     return dram, sram
 
 
-def _unreadable(gpu: Element) -> str:
+def _unreadable(gpu: Element, health: list[str]) -> str:
     """The first error message in the GPU's health fields, or "nothing" if it has no counters."""
     if gpu.find("ecc_errors") is None:
         return "nothing"
-    texts = (_text(leaf, ".") for path in _HEALTH_FIELDS for leaf in gpu.iterfind(path))
-    return next((text for text in texts if not _HARMLESS.fullmatch(text)), "")
+    return next((text for text in health if not _HARMLESS.fullmatch(text)), "")
 
 
-def _recovery_action(gpu: Element) -> str:
+def _recovery_action(gpu: Element, health: list[str]) -> str:
     action = _text(gpu, "gpu_recovery_action")
     if action.startswith(("Reset", "Reboot", "Drain", "Recover", "GPU Reset", "Node Reboot")):
         return action
-    texts = (_text(leaf, ".") for path in _HEALTH_FIELDS for leaf in gpu.iterfind(path))
-    if _flag(gpu, "gpu_reset_status/reset_required") or _NEEDS_RESET in (action, *texts):
+    if _flag(gpu, "gpu_reset_status/reset_required") or _NEEDS_RESET in (action, *health):
         return "Reset"
     return "Drain and Reset" if _flag(gpu, "gpu_reset_status/drain_and_reset_recommended") else ""
 
@@ -223,7 +222,7 @@ def _slowdowns(gpu: Element) -> tuple[str, ...]:
         *gpu.iterfind("clocks_throttle_reasons//*"),
     )
     active = {
-        reason.tag.rpartition("reason_")[2] for reason in reasons if _text(reason, ".") == "Active"
+        reason.tag.rpartition("reason_")[2] for reason in reasons if _clean(reason.text) == "Active"
     }
     return tuple(cause for tag, cause in _SLOWDOWNS.items() if tag in active)
 
@@ -243,17 +242,22 @@ def _has_work(processes: Element) -> bool:
 
 
 def _text(element: Element, path: str) -> str:
-    text = (element.findtext(path) or "").strip()
+    return _clean(element.findtext(path))
+
+
+def _clean(text: str | None) -> str:
+    text = (text or "").strip()
     return text if _ALREADY_PLAIN.fullmatch(text) else plain(text, 80)
 
 
 def _number(element: Element, path: str) -> int | None:
     text = _text(element, path)
-    return int(text) if re.fullmatch(r"[0-9]{1,20}", text) else None
+    return int(text) if _NUMBER.fullmatch(text) else None
 
 
 def _flag(element: Element, path: str) -> bool:
-    return _text(element, path) == "Yes" or bool(_number(element, path))
+    text = _text(element, path)
+    return text == "Yes" or bool(_NUMBER.fullmatch(text) and int(text))
 
 
 def _sum(numbers: list[int | None]) -> int | None:
