@@ -10,6 +10,7 @@ import socket
 import subprocess
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,6 +18,7 @@ from fleetwatch.guest.tripwire import ARMED, TRIPPED
 from fleetwatch.lab import Lab
 from fleetwatch.lab.guest_disk import Disk, tools_path
 from fleetwatch.lab.guests import asyncssh, derive_host_key, make_client_key, smi_report
+from fleetwatch.lab.util import Tasks
 
 _NONCE = re.compile(rb"nonce=(\w+)")
 _IDENTITY = re.compile(r"<(?:uuid|serial)>((?!N/A)[^<]+)<")
@@ -104,7 +106,7 @@ class _Login(asyncssh.SSHServer):
         if self._guest:
             self._guest.connections.add(conn)
         else:
-            conn.abort()
+            conn.abort()  # it has just gone off
 
     def public_key_auth_supported(self):
         return True
@@ -117,26 +119,46 @@ class _Login(asyncssh.SSHServer):
 
 
 class LightGuests:
-    """One listener serves all of loopback, since one each would double the open files."""
+    """One listener serves all of loopback, since one each would double the open files.
+
+    A machine that is off says nothing, as in a cloud. If it comes up while a client still waits,
+    it answers, as it would answer a repeated SYN.
+    """
 
     def __init__(self, folder, client_key_file, timings):
         self.boots, self._answering = {}, {}
-        listener = socket.socket()
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-        listener.bind(("", 0))
-        self.port = listener.getsockname()[1]
-        self._listening = asyncio.ensure_future(
-            asyncssh.listen(
-                sock=listener,
-                backlog=4096,
-                server_factory=partial(
-                    _Login, self._answering, make_client_key(client_key_file), Recordings(folder)
-                ),
-                server_host_keys=[derive_host_key("light lab")],
-                encoding=None,
-                gss_host=None,
-            )
+        self._unanswered = {}  # by address, the latest client's socket
+        self._tasks = Tasks()
+        self._options = asyncssh.SSHServerConnectionOptions(
+            server_factory=partial(
+                _Login, self._answering, make_client_key(client_key_file), Recordings(folder)
+            ),
+            server_host_keys=[derive_host_key("light lab")],
+            encoding=None,
+            gss_host=None,
         )
+        self._listener = socket.socket()
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        self._listener.bind(("", 0))
+        self._listener.listen(4096)
+        self._listener.setblocking(False)
+        self.port = self._listener.getsockname()[1]
+        self._tasks.spawn(self._accept())
+
+    async def _accept(self):
+        while True:
+            client, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            address = client.getsockname()[0]
+            if earlier := self._unanswered.pop(address, None):
+                earlier.close()
+            if address in self._answering:
+                self._tasks.spawn(self._serve(client))
+            else:
+                self._unanswered[address] = client
+
+    async def _serve(self, client):
+        with suppress(OSError, asyncssh.Error):  # the client has given up
+            await asyncssh.run_server(client, options=self._options)
 
     def install(self, vm):
         """It has no disk."""
@@ -156,6 +178,8 @@ class LightGuests:
     def open_ssh(self, vm):
         self._answering[vm.private_address] = self.boots[vm]
         vm.answers_ssh, vm.ssh_up_at = True, time.time()
+        if client := self._unanswered.pop(vm.private_address, None):
+            self._tasks.spawn(self._serve(client))
 
     def halt(self, vm):
         vm.answers_ssh = False
@@ -164,7 +188,9 @@ class LightGuests:
                 guest.connections.pop().abort()
 
     async def close(self):
-        (await self._listening).close()
+        await self._tasks.close()
+        for unused in (self._listener, *self._unanswered.values()):
+            unused.close()
         for vm in self.boots:
             self.halt(vm)
 
