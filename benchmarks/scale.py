@@ -18,6 +18,7 @@ import resource
 import signal
 import time
 from array import array
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -28,6 +29,7 @@ from fleetwatch.lab import Timings
 
 SIZES = (100, 1000, 10_000)
 INTERVAL, PAGE, FAULTS, TIMEOUT = 30, 1000, 10, 900
+START_TAKES = 30  # in an outage; a start that ended at once would hide the cost of following it
 STARTS = ("start", "StartInstances")
 STARTS_A_SECOND = {"azure": 500 / 60 / 2, "ec2": 2 / 2}  # half of what the cloud refills
 COLUMNS = (
@@ -163,6 +165,7 @@ async def outage(rig, gauges, options):
     lab, number = rig.lab, options.evict or options.stop
     turn_off, verb = (lab.evict, "evicted") if options.evict else (lab.stop, "stopped")
     chosen = set(list(lab.vms.values())[-number:])
+    lab.timings.start = lab.timings.ec2_restart = START_TAKES
     await gauges.lags()
     began, cpu, known = time.time(), gauges.cpu, len(lab.calls)
     await asyncio.gather(*(turn_off(vm.name) for vm in chosen))
@@ -187,10 +190,14 @@ def _pace_of_starts(calls, began, cloud):
     if len(starts) < 4:
         return f"fleetwatch made {len(starts)} starts."
     later = starts[len(starts) // 2 :]  # the earlier ones include the rate limit's burst
+    took = later[-1] - later[0]
+    meanwhile = Counter(call.name for call in calls if later[0] <= call.at <= later[-1])
+    rates = ", ".join(f"{name} {count / took:.1f}" for name, count in meanwhile.most_common())
     return (
         f"fleetwatch made {len(starts):,} starts, the first after {starts[0] - began:.0f} s, and "
-        f"the later half at {(len(later) - 1) / (later[-1] - later[0]):.2f} a second; "
-        f"its share of the rate limit is {STARTS_A_SECOND[cloud]:.2f}."
+        f"the later half at {(len(later) - 1) / took:.2f} a second; "
+        f"its share of the rate limit is {STARTS_A_SECOND[cloud]:.2f}. "
+        f"Calls a second in that half: {rates}."
     )
 
 

@@ -15,6 +15,7 @@ from fleetwatch.clouds.protocol import Cloud, CloudError
 from fleetwatch.config.settings import Fleet
 from fleetwatch.engine.dependencies import Dependencies, Tripwire
 from fleetwatch.engine.fleet_state import FleetState
+from fleetwatch.engine.start_queue import StartQueue
 from fleetwatch.model.cloud_calls import CloudFailure
 from fleetwatch.model.health import ProbeResult, Symptom, TripwireEnd
 from fleetwatch.model.machine import Action, Power, StopCause
@@ -31,6 +32,7 @@ from fleetwatch.util.backoff import backoff
 _EAGER_INTERVAL = 1.0
 _FRESH_SECONDS = 5  # the age past which evidence is gathered again before a call
 _LONG_BACKLOG = 250  # machines that wait for their first probe
+_START_LISTED_WITHIN = 120  # after that, only a poll can say why a machine is still off
 _BAD_CARDS_CACHED_FOR = 6 * 3600
 
 _TRIPWIRE_FIRST_PAUSE, _TRIPWIRE_LONGEST_PAUSE = 1.0, 15 * 60
@@ -54,6 +56,7 @@ class MachineObserver:
         cloud: Cloud,
         deps: Dependencies,
         early_reads: asyncio.Semaphore,  # the fleet's limit on reads that only forestall a listing
+        starts: StartQueue,
     ) -> None:
         self.cloud_failure: CloudFailure | None = None  # of the latest direct read
         self.needs_read = False  # a listing omitted the machine, or a controller wants a read
@@ -64,8 +67,9 @@ class MachineObserver:
         self._cloud = cloud
         self._deps = deps
         self._early_reads = early_reads
+        self._starts = starts
 
-        self._read_at = -math.inf
+        self._read_at = self._read_ended_at = -math.inf
         self._no_read_before = -math.inf
         self._poll_due = -math.inf
         self._changing_since: float | None = None
@@ -101,7 +105,7 @@ class MachineObserver:
         is_read_due = _is_changing(record, self._fleet) or (is_under_way and is_read_old)
         if needs_read or (is_read_due and _relies_on_reads(record)):
             await self.read_cloud()
-        elif is_read_due:
+        elif is_read_due and not self._gives_way_to_starts:
             await self._read_early()
         elif not is_under_way and monotonic() >= self._no_read_before:
             self.cloud_failure = None  # if it matters, `renew_evidence` will hit it again
@@ -113,11 +117,16 @@ class MachineObserver:
             else:
                 await self._probe_guest()
 
-    async def renew_evidence(self) -> None:
-        """Before an action: repeat the probe and the read, unless they are recent."""
+    async def renew_evidence(self, *, to_act: bool) -> None:
+        """Before an action or a repair's next step: repeat the probe and the read, unless recent.
+
+        If no action follows, a read is as recent as its answer. Otherwise one that has waited for
+        the rate limit would always be made twice.
+        """
         if monotonic() - self._probed_at > _FRESH_SECONDS:
             await self._probe_guest()
-        if monotonic() - self._read_at > _FRESH_SECONDS or self.cloud_failure:
+        read_at = self._read_at if to_act else self._read_ended_at
+        if monotonic() - read_at > _FRESH_SECONDS or self.cloud_failure:
             await self.read_cloud()
         if self._is_probe_outdated:
             await self._probe_guest()
@@ -131,7 +140,7 @@ class MachineObserver:
         self.expire_probe()
         self._fleet_state.expire_reads(self._id)
         self._changing_since = None
-        self._poll_due = self._read_at = -math.inf
+        self._poll_due = self._read_at = self._read_ended_at = -math.inf
 
     def cancel_probe_if_off(self) -> None:
         if _is_off_or_ordered_off(self.record):
@@ -164,6 +173,7 @@ class MachineObserver:
         power_before = self.record.machine.power
         await self._fleet_state.apply_read(self._id, machine, asked_at)
         self.cloud_failure, self.needs_read, self._read_at = None, False, asked_at
+        self._read_ended_at = monotonic()
         if machine and machine.power is Power.RUNNING:
             self._fleet_state.note_running(self._id, self._deps.now())
         if self.record.machine.power is not Power.RUNNING:
@@ -184,6 +194,8 @@ class MachineObserver:
         repair = self.record.repair
         if repair is None or repair.token is None:
             return
+        if repair.step is RepairStep.START and self.record.machine.power is Power.RUNNING:
+            return  # that ends the step, whatever the poll would say
         is_off = self.record.machine.power is Power.STOPPED
         seems_over = is_off and (power_changed or repair.step is RepairStep.STOP)
         if monotonic() < self._poll_due and not seems_over:
@@ -264,6 +276,17 @@ class MachineObserver:
             self._bad_cards = await self._deps.store.bad_cards(identities, since)
             self._bad_cards_key = key
         return self._bad_cards
+
+    @property
+    def _gives_way_to_starts(self) -> bool:
+        """Whether to leave a start's progress to the listings, because other starts are waiting.
+
+        Following one start takes dozens of reads, from the rate limit that each start needs too.
+        """
+        repair, power = self.record.repair, self.record.machine.power
+        if not (repair and repair.call is CallState.ACCEPTED and self._starts.has_backlog):
+            return False
+        return power is Power.STARTING or self._deps.now() < repair.called_at + _START_LISTED_WITHIN
 
     @property
     def _gives_way_to_first_round(self) -> bool:
@@ -418,8 +441,8 @@ def _relies_on_reads(record: MachineRecord) -> bool:
     """
     repair = record.repair
     if repair and repair.need.remedy is Remedy.START and not record.order:
-        is_starting = repair.step is RepairStep.START and repair.call is not CallState.NONE
-        return is_starting and not repair.token
+        was_called = repair.step is RepairStep.START and repair.call is not CallState.NONE
+        return was_called and not repair.token and record.machine.power is not Power.STARTING
     return bool(repair or record.order)
 
 

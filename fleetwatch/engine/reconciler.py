@@ -62,7 +62,7 @@ class MachineReconciler:
         early_reads: asyncio.Semaphore,
     ) -> None:
         self.id = machine_id
-        self.observer = MachineObserver(machine_id, fleet_state, cloud, deps, early_reads)
+        self.observer = MachineObserver(machine_id, fleet_state, cloud, deps, early_reads, starts)
         self.has_work = True  # woken or acting, and the pass has not ended yet
         self.has_observed = asyncio.Event()
         self.acting: asyncio.Task[Change] | None = None  # the latest commit and call
@@ -149,9 +149,10 @@ class MachineReconciler:
             self._starts.leave(self.id)
         elif not self._starts.take_turn(self.id, self.wake, is_ordered=bool(before.order)):
             return
-        if preview.call or preview.hook or _stage(preview.record) != _stage(before):
+        would_act = bool(preview.call or preview.hook)
+        if would_act or _stage(preview.record) != _stage(before):
             self.has_work = True
-            await self.observer.renew_evidence()
+            await self.observer.renew_evidence(to_act=would_act)
         elif preview == Change(before):
             return
 

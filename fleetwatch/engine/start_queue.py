@@ -22,6 +22,10 @@ class StartQueue:
         self._ordered: dict[str, Callable[[], None]] = {}
         self._others: dict[str, Callable[[], None]] = {}
 
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._ordered or self._others)
+
     def take_turn(self, machine_id: str, wake: Callable[[], None], *, is_ordered: bool) -> bool:
         """Whether the machine may go ahead. If not, it is woken when it may."""
         if machine_id in self._turns:

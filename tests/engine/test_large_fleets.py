@@ -43,6 +43,26 @@ class CrowdedWorld(FakeWorld):
             self.longest_wait = max(self.longest_wait, now() - began)
 
 
+class WorldShortOfReads(CrowdedWorld):
+    """It also takes only three reads a second, which is as many for each start as Azure does."""
+
+    def __init__(self):
+        super().__init__()
+        self._reads = asyncio.Lock()
+
+    async def _wait_to_read(self):
+        async with self._reads:
+            await sleep(1 / 3)
+
+    async def get(self, machine):
+        await self._wait_to_read()
+        return await super().get(machine)
+
+    async def poll(self, token):
+        await self._wait_to_read()
+        return await super().poll(token)
+
+
 async def evict_many(world, names):
     world.record_lag = 0
     for name in names:
@@ -70,6 +90,30 @@ async def test_many_starts_go_as_fast_as_the_cloud_takes_them_on_recent_evidence
         await sleep(82)
     assert sorted(world.called(Action.START)) == sorted(world.vms)
     assert world.longest_wait < 25
+
+
+@in_world(WorldShortOfReads)
+async def test_following_slow_starts_leaves_enough_reads_for_the_next(world):
+    world.add(240)
+    world.start_takes = 90
+    async with world.running_engine():
+        await evict_many(world, world.vms)
+        await sleep(260)
+        assert len(world.called(Action.START)) == 240
+        await sleep(5 * MINUTE)
+    assert sorted(world.called(Action.START)) == sorted(world.vms)
+    assert len(world.events_named("action.succeeded")) == 240
+
+
+@in_world(CrowdedWorld)
+async def test_a_start_that_fails_is_noticed_while_others_still_wait(world):
+    world.add(200)
+    world.capacity, world.start_takes = False, 0
+    async with world.running_engine():
+        await evict_many(world, world.vms)
+        await sleep(150)
+        assert len(world.called(Action.START)) < 200
+        assert world.events_named("action.failed")[0]["code"] == "capacity"
 
 
 @in_world(CrowdedWorld)
