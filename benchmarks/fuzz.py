@@ -15,7 +15,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fleetwatch.guest import logs, nvidia, saved
+from fleetwatch.guest import nvidia, saved
+from fleetwatch.guest.logs.job_log import job_symptoms
+from fleetwatch.guest.logs.kernel_log import kernel_symptoms
 from fleetwatch.guest.saved import NotText
 from fleetwatch.model.health import ProbeResult, worst_verdict
 from fleetwatch.policy.diagnose import diagnose_alone
@@ -46,11 +48,11 @@ def unprobed(data: bytes) -> ProbeResult:
 
 
 def kernel_log(data: bytes) -> ProbeResult:
-    return ProbeResult(logged=tuple(logs.kernel_symptoms(as_text(data).split("\n"))))
+    return ProbeResult(logged=tuple(kernel_symptoms(as_text(data).split("\n"))))
 
 
 def job_log(data: bytes) -> ProbeResult:
-    return ProbeResult(logged=tuple(logs.job_symptoms(as_text(data).split("\n"))))
+    return ProbeResult(logged=tuple(job_symptoms(as_text(data).split("\n"))))
 
 
 def any_file(data: bytes) -> ProbeResult:

@@ -11,7 +11,7 @@ from benchmarks.replay.causes import SIGNS
 from benchmarks.replay.policies import POLICIES, Fleetwatch, Nothing, play
 from benchmarks.replay.report import replay
 from benchmarks.replay.traces import DAY, BadTrace, NodeFault, read_trace
-from fleetwatch.guest.logs import kernel_symptoms
+from fleetwatch.guest.logs.kernel_log import kernel_symptoms
 from fleetwatch.model.machine import Action
 from fleetwatch.model.rules import rule_for
 from tests.policy.tables import table

@@ -6,7 +6,8 @@ import zlib
 from dataclasses import replace
 
 from benchmarks.replay.causes import signs_of
-from fleetwatch.guest import logs, nvidia
+from fleetwatch.guest import nvidia
+from fleetwatch.guest.logs import kernel_log
 from fleetwatch.model.health import ProbeResult, TripwireEnd
 from tests.support import smi
 from tests.support.simulated_guest import HUNG_DRIVER, SimulatedGuest
@@ -36,8 +37,8 @@ class TraceGuest(SimulatedGuest):
         if signs.smi_hangs:
             self.faults.append(HUNG_DRIVER)
         lines = [line.format(bus=_bus(card)) for line in signs.kernel]
-        self.log += logs.kernel_symptoms(lines)
-        if self._on_trip and any(re.search(logs.URGENT_PREFILTER, line) for line in lines):
+        self.log += kernel_log.kernel_symptoms(lines)
+        if self._on_trip and any(re.search(kernel_log.URGENT_PREFILTER, line) for line in lines):
             self._on_trip()
 
     def close(self):

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from fleetwatch.guest import kernel_faults, logs
-from fleetwatch.guest.logs import LogLine
+from fleetwatch.guest.logs import kernel_faults, kernel_log
+from fleetwatch.guest.logs.kernel_log import LogLine
+from fleetwatch.guest.logs.symptoms import LONGEST_LINE
 
 _LONGEST_PREFIX = 1000
 _LONGEST_RECORD = 65536  # a JSON record can hold far more labels than message
@@ -65,14 +66,14 @@ def unwrap(text: str) -> Collected:
     """Remove every prefix that dmesg, syslog or a collector added. A quotation keeps its own."""
     if record := _from_json(text[:_LONGEST_RECORD]):
         return record
-    text = text[: logs.LONGEST_LINE]
-    line = logs.split_prefix(text)
+    text = text[: LONGEST_LINE]
+    line = kernel_log.split_prefix(text)
     if line.stamped and not re.match(_MORE_PREFIX, line.message):
         return Collected(line, "")
     if mark := re.search(_KERNEL_MARK, line.message[:_LONGEST_PREFIX]):
         if _is_collectors(prefix := line.message[: mark.start()]):
             return Collected(_from_mark(line.message, mark), _source(prefix))
-    elif logs.has_kernel_keyword(text):
+    elif kernel_log.has_kernel_keyword(text):
         start = min(_message_starts(line.message[: 2 * _LONGEST_PREFIX]), default=0)
         if start and _is_collectors(prefix := line.message[:start]):
             message = line.message[start:].rstrip(_QUOTES)
@@ -90,7 +91,7 @@ def _from_mark(text: str, mark: re.Match[str]) -> LogLine:
     rest = text[mark.start() :]
     if not mark[0].startswith("["):
         rest = re.sub(f"^{_MARKS_TAIL}", "", text[mark.end() :])
-    line = logs.split_prefix(rest.rstrip(_QUOTES))
+    line = kernel_log.split_prefix(rest.rstrip(_QUOTES))
     return line._replace(stamped=True)
 
 
@@ -126,6 +127,6 @@ def _from_json(text: str) -> Collected | None:
     if not isinstance(record, str):
         return None
     if sender != "kernel":
-        return Collected(LogLine(text[: logs.LONGEST_LINE], False, None), "")
+        return Collected(LogLine(text[: LONGEST_LINE], False, None), "")
     line, source = unwrap(record.strip())
     return Collected(line._replace(stamped=line.stamped or is_named), source)

@@ -16,7 +16,7 @@ from typing import Any
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
 from fleetwatch.guest import probes, tripwire
-from fleetwatch.guest.logs import is_mild
+from fleetwatch.guest.logs.symptoms import is_mild
 from fleetwatch.guest.probe import END_MARK, NoAnswer, Probe, with_no_answer, with_symptom
 from fleetwatch.guest.probes import boot, gpus
 from fleetwatch.guest.probes.gpus import HUNG_AFTER

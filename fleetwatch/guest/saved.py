@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import BinaryIO
 
-from fleetwatch.guest import collectors, logs, nvidia
-from fleetwatch.guest.logs import LONGEST_LINE, is_serious
+from fleetwatch.guest import collectors, nvidia
+from fleetwatch.guest.logs import job_log, kernel_log
+from fleetwatch.guest.logs.symptoms import LONGEST_LINE, is_serious
 from fleetwatch.guest.nvidia import smi_table
 from fleetwatch.model.health import ProbeResult, Symptom
 
@@ -24,7 +25,7 @@ _CSV_ROW = re.compile(r"^[^\n,;]{0,80}[,;] ?(?:\d+|\[N/A\])(?:[,;]|$)|\A\d+$", r
 
 _BANNER = "Linux version "
 _JOURNAL_MARKS = ("-- Boot ", "-- Reboot --")
-_KEYWORDS = (*logs.KERNEL_KEYWORDS, *logs.JOB_KEYWORDS, _BANNER, *_JOURNAL_MARKS)
+_KEYWORDS = (*kernel_log.KERNEL_KEYWORDS, *job_log.JOB_KEYWORDS, _BANNER, *_JOURNAL_MARKS)
 
 _XID_START = "NVRM: Xid"
 _MOST_XIDS_IN_A_LINE = 1000
@@ -175,7 +176,7 @@ class _SavedLog:
         if self._denied and not self._is_kernel:
             seen = "it holds only a refusal to show the kernel's log (save it again with sudo)"
             return [*found, Symptom("file.unreadable", seen)]
-        if logs.is_cut_off_in_a_fault(self._last):
+        if kernel_log.is_cut_off_in_a_fault(self._last):
             return [*found, Symptom("file.unreadable", "the log is cut off inside a GPU fault")]
         if self._earlier is not None:
             seen = "the log spans several boots, and only the last is judged"
@@ -185,14 +186,14 @@ class _SavedLog:
         return found
 
     def _start_boot(self) -> None:
-        self._kernel, self._job = logs.KernelLog(), logs.JobLog()
+        self._kernel, self._job = kernel_log.KernelLog(), job_log.JobLog()
         self._in_boot = 0
         self._uptime = 0
 
     def _found(self) -> list[Symptom]:
         return [*self._kernel.symptoms(), *self._job.symptoms()]
 
-    def _begins_a_boot(self, line: logs.LogLine, text: str) -> bool:
+    def _begins_a_boot(self, line: kernel_log.LogLine, text: str) -> bool:
         if line.message.startswith(_JOURNAL_MARKS):
             return bool(self._in_boot or self._found())
         if line.message.startswith(_BANNER):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import Endpoint
-from fleetwatch.guest import logs
+from fleetwatch.guest.logs import job_log, kernel_log
 from fleetwatch.guest.probe import assign, quote_path
 from fleetwatch.model.health import TripwireEnd
 from fleetwatch.ssh.client import RemoteShell, SshClient, StreamUnavailable
@@ -191,9 +191,9 @@ def tripwire_script(fleet: Fleet, timeout: int) -> str:
     """The script, which exits after `timeout` seconds without a line on its standard input."""
     script = assign(armed=ARMED, tripped=TRIPPED, patience=timeout) + _BEGIN
     if fleet.kernel_log:
-        script += assign(kernel=logs.URGENT_PREFILTER) + _KERNEL
+        script += assign(kernel=kernel_log.URGENT_PREFILTER) + _KERNEL
     if fleet.logs or fleet.log_units:
-        patterns = [logs.JOB_PREFILTER, *(pattern.match for pattern in fleet.pattern)]
+        patterns = [job_log.JOB_PREFILTER, *(pattern.match for pattern in fleet.pattern)]
         script += f"set -- {shlex.join(patterns)}{_PATTERNS}"
     if fleet.log_units:
         units = shlex.join(f"--unit={unit}" for unit in fleet.log_units)

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from fleetwatch.guest import logs
+from fleetwatch.guest.logs import job_log, kernel_log
 from tests.support.smi import inspected
 
 XID = "NVRM: Xid (PCI:0000:19:00): {}, pid=1, name=python3, {}".format
@@ -115,12 +115,12 @@ def test_what_a_kernel_line_calls_for(log, expected):
 
 def test_the_tripwire_fires_on_every_line_with_a_finding():
     lines = "".join(f"{log.splitlines()[-1]}\n" for log, expected in KERNEL if expected)
-    grep = ["grep", "-vE", logs.URGENT_PREFILTER]
+    grep = ["grep", "-vE", kernel_log.URGENT_PREFILTER]
     assert subprocess.run(grep, input=lines, capture_output=True, text=True).stdout == ""
 
 
 @pytest.mark.parametrize(("line", "code"), JOB)
 def test_a_jobs_network_errors_only_warn(line, code):
-    grep = ["grep", "-E", logs.JOB_PREFILTER]
+    grep = ["grep", "-E", job_log.JOB_PREFILTER]
     kept = subprocess.run(grep, input=line, capture_output=True, text=True).stdout
     assert worst(inspected(kept)) == f"warn {code}"

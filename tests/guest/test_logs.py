@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from fleetwatch.guest import logs
+from fleetwatch.guest.logs import job_log, kernel_log
 from fleetwatch.model.rules import rule_for
 
 XID = "NVRM: Xid (PCI:0000:19:00): {}, pid=1, name=python3, {}".format
@@ -54,8 +54,8 @@ JOB = [
 
 @pytest.mark.parametrize(
     ("symptoms", "prefilter", "log", "expected"),
-    [(logs.kernel_symptoms, logs.KERNEL_PREFILTER, *case) for case in KERNEL]
-    + [(logs.job_symptoms, logs.JOB_PREFILTER, *case) for case in JOB],
+    [(kernel_log.kernel_symptoms, kernel_log.KERNEL_PREFILTER, *case) for case in KERNEL]
+    + [(job_log.job_symptoms, job_log.JOB_PREFILTER, *case) for case in JOB],
     ids=lambda value: value[-60:] if isinstance(value, str) else "",
 )
 def test_what_a_log_means_whole_and_after_the_guests_grep(symptoms, prefilter, log, expected):
@@ -87,11 +87,13 @@ def test_what_a_log_means_whole_and_after_the_guests_grep(symptoms, prefilter, l
     ],
 )
 def test_every_way_to_print_the_kernels_log(prefix):
-    assert [symptom.code for symptom in logs.kernel_symptoms([prefix + XID(79, "")])] == ["xid.79"]
+    assert [symptom.code for symptom in kernel_log.kernel_symptoms([prefix + XID(79, "")])] == [
+        "xid.79"
+    ]
 
 
 def test_one_symptom_for_each_code_and_gpu():
-    found = logs.kernel_symptoms([XID(48, ""), XID(48, ""), *OFF_THE_BUS.splitlines()])
+    found = kernel_log.kernel_symptoms([XID(48, ""), XID(48, ""), *OFF_THE_BUS.splitlines()])
     assert [(symptom.evidence["bus_id"], symptom.evidence["count"]) for symptom in found] == [
         ("0000:19:00", 2),
         ("0000:b3:00", 1),
@@ -99,6 +101,8 @@ def test_one_symptom_for_each_code_and_gpu():
 
 
 def test_a_flood_of_mild_codes_is_bounded_and_hides_no_grave_one():
-    found = logs.kernel_symptoms([*(XID(number, "") for number in range(1000, 9000)), XID(79, "")])
+    found = kernel_log.kernel_symptoms(
+        [*(XID(number, "") for number in range(1000, 9000)), XID(79, "")]
+    )
     assert len(found) < 200
     assert found[-1].code == "xid.79"

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.guest import logs
-from fleetwatch.guest.logs import MachineNames
+from fleetwatch.guest.logs import job_log, origins
+from fleetwatch.guest.logs.origins import MachineNames
 from fleetwatch.guest.probe import (
     NoAnswer,
     Probe,
@@ -385,9 +385,9 @@ def _search_script(fleet: Fleet, names: MachineNames, follow: str) -> str:
         f"pattern {pattern.name} {shlex.quote(pattern.match)}\n" for pattern in fleet.pattern
     )
     values = assign(
-        wanted=logs.JOB_PREFILTER,
+        wanted=job_log.JOB_PREFILTER,
         headings=_HEADINGS,
-        suspect=logs.MAYBE_RELAYED,
+        suspect=origins.MAYBE_RELAYED,
         names=" ".join(sorted(names.all)),
         sieve=_FILE_SYSTEM_AWK + _SIEVE,
     )
@@ -431,13 +431,13 @@ def _matches(text: str, names: MachineNames) -> Iterator[_Match]:
             continue
         number += 1
         pattern, heading_host, line = row[3], row[4], row[5][:2000]
-        relayed = logs.is_relayed(line, names, "" if heading_host == "-" else heading_host)
+        relayed = origins.is_relayed(line, names, "" if heading_host == "-" else heading_host)
         yield _Match(line, pattern, 1 + repeats.get(number, 0), relayed, local, file)
 
 
 def _symptoms(fleet: Fleet, line: _Match) -> Iterator[Symptom]:
     if line.pattern == "-":
-        yield from logs.job_symptoms([line.text])
+        yield from job_log.job_symptoms([line.text])
     for pattern in fleet.pattern:
         if pattern.name == line.pattern:
             said = plain(line.text, 200)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.guest import logs
+from fleetwatch.guest.logs import kernel_log
 from fleetwatch.guest.probe import (
     NoAnswer,
     Probe,
@@ -98,7 +98,7 @@ elif capture "exec $journal -n 1" && [ -z "$out" ] &&
 else out="read $stamp $seen 0 @unreadable"
 fi
 """
-_CONSTANTS = assign(keywords="|".join(logs.KERNEL_KEYWORDS), sieve=_SIEVE)
+_CONSTANTS = assign(keywords="|".join(kernel_log.KERNEL_KEYWORDS), sieve=_SIEVE)
 _SUMMARY = r"read ([\d.]{1,17}) (\d{1,10}) ([01]) @(?:([\w=;-]{1,300}) (\w{1,9})|unreadable)"
 _UNREADABLE = (
     "its kernel log cannot be read; add the SSH user to the group systemd-journal, "
@@ -141,7 +141,7 @@ def _parse(bookmark: _Bookmark, text: str, result: ProbeResult) -> ProbeResult:
         return _unanswered(bookmark, NoAnswer.CUT_OFF, result)
     stamp, seen, more, cursor, sudo = summary[-1].groups()
     lines = [line[1] for line in find_lines(r"\| (.*)", text)]
-    log = logs.read_kernel_log(lines)
+    log = kernel_log.read_kernel_log(lines)
     logged, recovered = (*result.logged, *log.symptoms()), tuple(sorted(log.recovered))
     result = replace(result, logged=logged, recovered=recovered)
     bookmark = replace(bookmark.in_boot(result), stamp=stamp, seen=seen)

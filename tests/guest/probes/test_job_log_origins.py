@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleetwatch.guest.logs import MachineNames, is_relayed
+from fleetwatch.guest.logs.origins import MachineNames, is_relayed
 from fleetwatch.model.machine import Machine, Power
 from tests.guest.probes.test_job_logs import JOURNAL
 

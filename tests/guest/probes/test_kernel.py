@@ -1,4 +1,4 @@
-from fleetwatch.guest import logs
+from fleetwatch.guest.logs import kernel_log
 from tests.guest.probes.guest import XID, codes
 from tests.guest.test_device_lines import KERNEL, stamped
 from tests.support.samples import sample
@@ -85,7 +85,9 @@ def test_every_recorded_log_reads_the_same_through_the_script(guest, captures):
     for file in (captures / "gpu/kernel").glob("*.log"):
         guest.boot()
         guest.write("var/dmesg", file.read_bytes())
-        direct = {symptom.code for symptom in logs.kernel_symptoms(file.read_text().splitlines())}
+        direct = {
+            symptom.code for symptom in kernel_log.kernel_symptoms(file.read_text().splitlines())
+        }
         assert set(codes(guest.probe())) == direct, file.name
 
 
@@ -128,7 +130,9 @@ def test_the_script_passes_on_every_devices_lines(guest):
     for log, _ in KERNEL:
         guest.boot()
         guest.write("var/dmesg", stamped(log))
-        assert kinds(guest.probe().logged) == kinds(logs.kernel_symptoms(log.splitlines())), log
+        assert kinds(guest.probe().logged) == kinds(kernel_log.kernel_symptoms(log.splitlines())), (
+            log
+        )
 
 
 def test_the_drops_of_many_ports_are_each_counted(guest):
