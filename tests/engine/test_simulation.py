@@ -17,7 +17,7 @@ def broken_checks(world):
     return {check for check, _ in world.broken} - {"intent"}
 
 
-ONCE_BROKE = (263, 1404, 2084, 2334, 4606, 5246, 5386, 5723, 5865, 6209, 6541, 7176, 7451)
+ONCE_BROKE = (263, 692, 742, 1404, 2084, 2334, 4606, 5246, 5386, 5723, 5865, 6209, 6541, 7176, 7451)
 
 
 @pytest.mark.slow

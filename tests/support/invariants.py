@@ -54,7 +54,7 @@ class Tracked:
     """What the checks remember of one machine: what fleetwatch saw of it, and did to it."""
 
     orders: set = field(default_factory=set)
-    approved_boots: set = field(default_factory=set)  # by the id that the owner was shown
+    approved_boots: set = field(default_factory=set)  # by id
     is_stopped_by_a_person: bool = False
     may_pass_for_ours: bool = False  # that stop, since EC2 names no caller
     stop_in_doubt_at: float = -math.inf  # when we last sent one that may yet land
@@ -135,7 +135,8 @@ class CheckedWorld(SimulatedWorld):
         await super().approve(record)
         self.note(record.machine.name, "is approved")
         if vm := self.vms.get(record.machine.name):
-            self.tracked[vm].approved_boots.add(record.boot_id)
+            # A boot that has never answered has no id in the record.
+            self.tracked[vm].approved_boots.add(record.boot_id or (vm.guest and vm.guest.id))
 
     def switch_off(self, name):
         super().switch_off(name)
@@ -291,7 +292,8 @@ class CheckedWorld(SimulatedWorld):
             return
         self.require(mode != "restart", "restart", f"{what} in restart mode")
         needs_approval = mode == "ask" and not (isinstance(call, Hook) and self._cannot_wait(vm))
-        is_approved = tracked.boot_id in tracked.approved_boots
+        boots = {tracked.boot_id, vm.guest and vm.guest.id} - {None}
+        is_approved = not boots.isdisjoint(tracked.approved_boots)
         self.require(is_approved or not needs_approval, "ask", f"{what}, which nobody approved")
 
     def _check_grounds(self, call, vm, what, ends_job):

@@ -189,7 +189,8 @@ class History(CheckedWorld):
             other
             for other in running
             if other.drained or other.cordoned
-            if not all(_can_repair(other, found) for found in other.guest.faults)
+            if other.kind.is_firewalled  # no probe can ever show that it is fit
+            or not all(_can_repair(other, found) for found in other.guest.faults)
         ]
         can_wait = fault.survivable or fault is simulated_guest.FAILING
         must_wait = can_wait and len(set_aside) >= max(1, len(running) // 5)
