@@ -81,13 +81,14 @@ class Comparison:
         self._tools[OURS] = self._check
 
     def run(self, name, fan_out):
-        """Seconds of wall time, and of CPU in the client and its children."""
+        """Seconds of wall time, of CPU in the client and its children, and of CPU in the hosts."""
         arguments, answers = self._tools[name](str(fan_out))
-        began, before = time.monotonic(), _children_cpu()
+        began, before, all_before = time.monotonic(), _children_cpu(), _all_cpu()
         done = subprocess.run(
             arguments, cwd=self.home, env=self.environment, input="", capture_output=True, text=True
         )
-        spent = time.monotonic() - began, _children_cpu() - before
+        own = _children_cpu() - before
+        spent = time.monotonic() - began, own, _all_cpu() - all_before - own
         if done.returncode or answers(done.stdout) != len(self.hosts):
             said = done.stdout[-1500:] + done.stderr[-1500:]
             raise SystemExit(f"FAILED: {name} did not get every host's whole answer:\n{said}")
@@ -145,6 +146,12 @@ def _children_cpu():
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
+def _all_cpu():
+    """Of the whole computer, which is otherwise quiet."""
+    user, nice, system, _, _, irq, softirq = Path("/proc/stat").read_text().split()[1:8]
+    return sum(map(int, (user, nice, system, irq, softirq))) / os.sysconf("SC_CLK_TCK")
+
+
 def find(name, folder):
     program = shutil.which(PEERS[name][0], path=f"{folder}:{os.environ['PATH']}")
     if name == "parallel-ssh" and program:
@@ -186,11 +193,12 @@ def main():
     programs = {name: path for name in options.only if (path := find(name, options.bin))}
     fan_outs, runs = asyncio.run(measure(programs, options.hosts, options.rounds))
 
-    walls = {name: median(wall for wall, _ in timed) for name, timed in runs.items()}
+    walls = {name: median(wall for wall, *_ in timed) for name, timed in runs.items()}
     results = {}
     for name, timed in runs.items():
-        wall, cpu = zip(*timed, strict=True)
-        results[name] = f"{spread(wall, ' s')}; its own CPU {median(cpu):.2f} s"
+        wall, own, hosts = zip(*timed, strict=True)
+        cpu = f"its own CPU {median(own):.2f} s, the hosts' {median(hosts):.2f} s"
+        results[name] = f"{spread(wall, ' s')}; {cpu}"
     print(row(f"Cold `check` of {options.hosts} hosts", results[OURS]))
     if same_script := [walls[name] for name in programs if name != RAW]:
         ratio = walls[OURS] / min(same_script)
