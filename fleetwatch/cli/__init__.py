@@ -17,7 +17,7 @@ def _open_closed_streams() -> None:
 
 def main() -> None:
     _open_closed_streams()
-    gc.set_threshold(100_000)  # start-up is most of a run, and makes little garbage
+    gc.set_threshold(250_000)  # start-up is most of a run, and makes little garbage
     try:
         _dispatch()
     except OSError as error:  # as when the help is sent to a file on a full disk

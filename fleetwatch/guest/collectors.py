@@ -66,7 +66,7 @@ def unwrap(text: str) -> Collected:
     """Remove every prefix that dmesg, syslog or a collector added. A quotation keeps its own."""
     if record := _from_json(text[:_LONGEST_RECORD]):
         return record
-    text = text[: LONGEST_LINE]
+    text = text[:LONGEST_LINE]
     line = kernel_log.split_prefix(text)
     if line.stamped and not re.match(_MORE_PREFIX, line.message):
         return Collected(line, "")
@@ -127,6 +127,6 @@ def _from_json(text: str) -> Collected | None:
     if not isinstance(record, str):
         return None
     if sender != "kernel":
-        return Collected(LogLine(text[: LONGEST_LINE], False, None), "")
+        return Collected(LogLine(text[:LONGEST_LINE], False, None), "")
     line, source = unwrap(record.strip())
     return Collected(line._replace(stamped=line.stamped or is_named), source)
