@@ -32,9 +32,6 @@ _CLOCK_SKEW_SECONDS = 300
 
 _REFRESH_SECONDS = 30
 _FRESH_SECONDS = 5  # for a caller who is waiting for an entry
-# Each query reads the recent entries again. After a mass eviction they fill dozens of pages, and
-# reading those without a pause would take much of the rate limit.
-_REREAD_A_SECOND, _LONGEST_PAUSE_SECONDS = 50, 90
 _WAIT_SECONDS = 5  # a slower query carries on, and serves the next listing
 _PARALLEL_QUERIES = 4
 
@@ -127,7 +124,6 @@ class _GroupLog:
         self._read_until = 0.0
         self._slice_seconds: float = _FIRST_QUERY_SECONDS * _SLICE_GROWTH
         self._asked_at = -math.inf  # monotonic
-        self._least_pause = 0.0
         self._slicing, self._keeping = asyncio.Lock(), asyncio.Lock()
 
     @property
@@ -136,8 +132,7 @@ class _GroupLog:
 
     def refresh(self, if_older_than: float) -> list[asyncio.Task[None]]:
         """Start and return the queries, unless one is running or recent. They never raise."""
-        pause = if_older_than and max(if_older_than, self._least_pause)
-        if self.query in self.tasks or time.monotonic() - self._asked_at < pause:
+        if self.query in self.tasks or time.monotonic() - self._asked_at < if_older_than:
             return []
         self._asked_at = time.monotonic()
         self.query = asyncio.create_task(self._catch_up())
@@ -165,7 +160,6 @@ class _GroupLog:
                 self._read_earlier = (self._complete_from, overlap) if self._read_until else None
                 self._complete_from = since
             self._read_until = now
-            self._least_pause = min(len(found) / _REREAD_A_SECOND, _LONGEST_PAUSE_SECONDS)
             await self._keep(found)
         except CloudError as error:
             self.failure = error.failure

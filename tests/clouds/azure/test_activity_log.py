@@ -44,31 +44,6 @@ async def test_the_log_is_read_when_a_vm_goes_off_and_only_for_what_is_new(azure
     assert 30 < latest < 59
 
 
-@pytest.mark.parametrize(("entries", "is_read_again"), [(10, True), (5000, False)])
-async def test_a_busy_log_is_read_again_less_often_unless_another_vm_goes_off(
-    azure, replay, monkeypatch, entries, is_read_again
-):
-    watched = azure()
-    serve(replay, vm("a", "deallocated"), vm("b"))
-    others = (log_entry(NOW, "evictSpotVM", "Succeeded", name=f"vm{n}") for n in range(entries))
-    replay.on("values", page(*others))
-    await watched.machines()
-    await watched.cloud.cloud_events(watched.fleet, 0)  # waits for the older days too
-
-    def recent_queries():
-        return sum(minutes_back(query) < 62 for query in replay.calls("values"))
-
-    monotonic = time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 40)
-    before = recent_queries()
-    await watched.machines()
-    assert recent_queries() == before + is_read_again
-
-    serve(replay, vm("a", "deallocated"), vm("b", "deallocated"))
-    await watched.machines()
-    assert recent_queries() == before + is_read_again + 1
-
-
 @pytest.mark.parametrize(
     "reply", [error_reply(403, "AuthorizationFailed"), error_reply(500, "Oops"), "<html>", page(7)]
 )
