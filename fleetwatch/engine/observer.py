@@ -22,7 +22,7 @@ from fleetwatch.model.machine import Action, Power, StopCause
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.model.orders import OrderKind
 from fleetwatch.model.repair import CallState, Remedy, RepairStep
-from fleetwatch.policy import gpus, idle, slow_gpus, urgency
+from fleetwatch.policy import disruption_budget, gpus, idle, slow_gpus, urgency
 from fleetwatch.policy.observe_probe import apply_probe, result_without_probe
 from fleetwatch.policy.repair import after_poll
 from fleetwatch.policy.status import awaits_smi
@@ -32,7 +32,7 @@ from fleetwatch.util.backoff import backoff
 _EAGER_INTERVAL = 1.0
 _FRESH_SECONDS = 5  # the age past which evidence is gathered again before a call
 _LONG_BACKLOG = 250  # machines that wait for their first probe
-_START_LISTED_WITHIN = 120  # after that, only a poll can say why a machine is still off
+_LONGEST_UNREAD = 120  # of a start that is left to the listings, which may not show its failure
 _BAD_CARDS_CACHED_FOR = 6 * 3600
 
 _TRIPWIRE_FIRST_PAUSE, _TRIPWIRE_LONGEST_PAUSE = 1.0, 15 * 60
@@ -283,10 +283,11 @@ class MachineObserver:
 
         Following one start takes dozens of reads, from the rate limit that each start needs too.
         """
-        repair, power = self.record.repair, self.record.machine.power
-        if not (repair and repair.call is CallState.ACCEPTED and self._starts.has_backlog):
+        repair, counts = self.record.repair, self._fleet_state.counts
+        if not (repair and repair.is_accepted_start and self._starts.has_backlog):
             return False
-        return power is Power.STARTING or self._deps.now() < repair.called_at + _START_LISTED_WITHIN
+        unread_for = min(monotonic() - self._read_at, self._deps.now() - repair.called_at)
+        return disruption_budget.has_many_starts(counts) and unread_for < _LONGEST_UNREAD
 
     @property
     def _gives_way_to_first_round(self) -> bool:

@@ -112,6 +112,8 @@ class MachineReconciler:
 
     async def refresh(self, *, guest_only: bool = False) -> bool:
         """Wait for a read and a probe that begin after now. Returns whether the read worked."""
+        if self.id not in self._fleet_state.records:  # it has left since the caller chose it
+            return True
         self._refresh_needs_read |= not guest_only
         was_read: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._refresh_waiters.append(was_read)
@@ -149,10 +151,14 @@ class MachineReconciler:
             self._starts.leave(self.id)
         elif not self._starts.take_turn(self.id, self.wake, is_ordered=bool(before.order)):
             return
-        would_act = bool(preview.call or preview.hook)
-        if would_act or _stage(preview.record) != _stage(before):
+        if preview.call or preview.hook:
             self.has_work = True
-            await self.observer.renew_evidence(to_act=would_act)
+            await self.observer.renew_evidence(to_act=True)
+        elif _stage(preview.record) != _stage(before):
+            self.has_work = True
+            await self.observer.renew_evidence(to_act=False)
+            if self.would_act():  # on what has just been seen
+                await self.observer.renew_evidence(to_act=True)
         elif preview == Change(before):
             return
 
@@ -417,11 +423,18 @@ class ReconcilerPool:
 
     async def _run_peer_rounds(self) -> None:
         """Probe some peers now, and then probe again the machines that were waiting for them."""
+        fleet_state, peers = self._fleet_state, self._fleet_state.peers
         while self._awaiting_peers:
             waiting, began = set(self._awaiting_peers), self._deps.now()
             try:
-                await self._probe_peers_of(waiting)
-                self._fleet_state.peers.probed_at = began
+                records = filter(None, map(fleet_state.records.get, waiting))
+                situation = fleet_state.fleet_situation()
+                if all(storms.is_sample_enough(record, situation) for record in records):
+                    await self._probe_peers_of(waiting, storms.PEERS_IN_A_SAMPLE)
+                    peers.sampled_at = began
+                else:
+                    await self._probe_peers_of(waiting, storms.PEERS_IN_A_ROUND)
+                    peers.probed_at = began
                 # Any that began to wait meanwhile, and needs a later round, will ask again.
                 waiting |= self._awaiting_peers
                 self.reprobe(waiting)
@@ -430,7 +443,7 @@ class ReconcilerPool:
                 self._on_progress()
             await asyncio.sleep(_BETWEEN_PEER_ROUNDS)
 
-    async def _probe_peers_of(self, waiting: Collection[str]) -> None:
+    async def _probe_peers_of(self, waiting: Collection[str], most: int) -> None:
         peers = [
             peer
             for peer in self.reconcilers.values()
@@ -439,21 +452,10 @@ class ReconcilerPool:
             and can_probe(peer.record)
         ]
         self._deps.random.shuffle(peers)  # a storm may cover only one part of the listing
-        sampled = storms.PEERS_IN_A_SAMPLE if self._is_sample_enough() else 0
-        await self._probe_all(peers[:sampled])
-        if not (sampled and self._is_sample_enough()):
-            await self._probe_all(peers[sampled : storms.PEERS_IN_A_ROUND])
-
-    def _is_sample_enough(self) -> bool:
-        fleet_state = self._fleet_state
-        waiting = filter(None, map(fleet_state.records.get, self._awaiting_peers))
-        return storms.is_sample_enough(waiting, fleet_state.fleet_situation())
-
-    async def _probe_all(self, peers: Collection[MachineReconciler]) -> None:
         ssh = self._fleet_state.fleet.ssh
         with suppress(TimeoutError):
             async with asyncio.timeout(ssh.connect_timeout + ssh.probe_timeout):
-                await asyncio.gather(*(peer.refresh(guest_only=True) for peer in peers))
+                await asyncio.gather(*(peer.refresh(guest_only=True) for peer in peers[:most]))
 
     def _awaits_second_probe(self, reconciler: MachineReconciler) -> bool:
         """Whether the machine's first verdict needs another probe, which is due shortly."""

@@ -156,6 +156,11 @@ class Repair:
         return starts and self.step in (RepairStep.START, RepairStep.VERIFY)
 
     @property
+    def is_accepted_start(self) -> bool:
+        """Whether it is only a start, and the cloud has taken the call."""
+        return self.need.remedy is Remedy.START and self.call is CallState.ACCEPTED
+
+    @property
     def owes_start(self) -> bool:
         stops_for_a_while = self.need.remedy in (Remedy.MOVE, Remedy.PARK)
         resumes = self.need.remedy is Remedy.RESUME

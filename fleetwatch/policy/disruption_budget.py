@@ -28,6 +28,7 @@ from fleetwatch.policy.situation import Situation
 from fleetwatch.util.text import duration, plural
 
 _PAUSE_AFTER_FAILED_START = 15 * 60
+_MANY_STARTS = 20
 
 # The categories that the budget counts. A machine may be in several.
 IN_USE = "in use"  # the base of a share; leaves out machines that are off and staying off
@@ -39,6 +40,7 @@ REPAIRING = "repairing"  # out of work, with a repair under way
 REPAIRING_IDLE = "repairing an idle fault"  # or cordoned, and waiting to
 REPAIRING_URGENT = "repairing an urgent fault"  # and not waiting for capacity, nor on hold
 AWAITING_CAPACITY = "awaiting capacity"
+BEING_STARTED = "being started"  # other than in a repair
 START_FAILS = "start fails:"  # followed by a size, or by nothing if that is not known
 
 
@@ -83,6 +85,8 @@ def check_capacity(record: MachineRecord, need: Need, situation: Situation) -> B
     gives_up_host = need.remedy.is_limited and need.remedy is not Remedy.REBOOT
     if need.order or not (can_work and gives_up_host):
         return None
+    if has_many_starts(situation.counts):
+        return Block(BlockCode.CAPACITY, "it can still work, and many starts may yet fail")
     for size in (record.machine.size, ""):
         failed_at = situation.state.failed_starts.get(size)
         failed_lately = failed_at and situation.now < failed_at + _PAUSE_AFTER_FAILED_START
@@ -92,6 +96,11 @@ def check_capacity(record: MachineRecord, need: Need, situation: Situation) -> B
                 BlockCode.CAPACITY, f"it can still work, and a start has failed within {lately}"
             )
     return None
+
+
+def has_many_starts(counts: Counter[str]) -> bool:
+    """Whether so many starts are under way that the engine may learn late of one that fails."""
+    return counts[BEING_STARTED] >= _MANY_STARTS
 
 
 def with_failed_starts(state: FleetRecord, categories: Iterable[str], now: float) -> FleetRecord:
@@ -111,6 +120,8 @@ def budget_categories(record: MachineRecord) -> set[str]:
         categories.add(IN_USE)
     if awaits_capacity(record):
         categories.add(AWAITING_CAPACITY)
+    if record.repair and record.repair.is_accepted_start:
+        categories.add(BEING_STARTED)
     if _start_fails(record):
         categories.add(START_FAILS + record.machine.size)
     if not is_out_of_work(record):

@@ -17,7 +17,7 @@ from fleetwatch.model.events import Event
 from fleetwatch.model.fleet_record import OBSERVED_PERIODS, FleetRecord, ObservedPeriod, Watcher
 from fleetwatch.model.machine import Machine, Power, StopRecord
 from fleetwatch.model.machine_record import MachineRecord
-from fleetwatch.model.repair import CallState, Remedy
+from fleetwatch.model.repair import CallState
 from fleetwatch.model.vacancies import Vacancy
 
 LISTING_LAG = 10 * 60  # the greatest age that a listing is assumed to have
@@ -88,7 +88,7 @@ def _doubt_of_power(
 ) -> Doubt | None:
     if power in recent or (power is Power.UNKNOWN and any(state in recent for state in _CYCLE)):
         return Doubt.STALE
-    if power is Power.STARTING and _is_start_accepted(record):
+    if power is Power.STARTING and record.repair and record.repair.is_accepted_start:
         return None  # it is what we expect, and ends nothing
     if record.order or record.repair or record.owed_start or record.down:
         return Doubt.DECISIVE
@@ -100,11 +100,6 @@ def _doubt_of_power(
     booted_at = max(record.booted_at or 0, record.machine.started_at or 0)
     is_young = record.machine.power is Power.STARTING or now < booted_at + LISTING_LAG
     return None if power in _GOING_OFF and not is_young else Doubt.UNCONFIRMED
-
-
-def _is_start_accepted(record: MachineRecord) -> bool:
-    repair = record.repair
-    return bool(repair and repair.need.remedy is Remedy.START and repair.call is CallState.ACCEPTED)
 
 
 def choose_direct_reads(listing: Sequence[ListedMachine]) -> list[ListedMachine]:

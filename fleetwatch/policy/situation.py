@@ -23,6 +23,7 @@ class Peers:
     was_slurm_asked: bool = True  # False until this process has tried to read Slurm's nodes
     unobserved: set[str] = field(default_factory=set)  # ids of those that await a first look
     probed_at: float = 0  # when the latest finished round of probes began
+    sampled_at: float = 0  # the same, for a round that covered only a sample
     answered_at: float = 0  # when any machine last answered a probe
     watched_since: float = 0  # when this process began to watch the fleet
     listed_before: float | None = None  # when the previous process last listed the fleet

@@ -127,7 +127,9 @@ def _await_round_of_probes(record: MachineRecord, need: Need, situation: Situati
     is_rare = not fleet_counts.is_widespread(counts[fleet_counts.REPAIR_DUE + need.code], probed)
     if is_rare and under_repair < _REPAIRS_ON_ONE_ROUND and _were_peers_probed(record, situation):
         return None
-    return Block(BlockCode.STORM, f"another machine shows {need.code} too, so all are probed first")
+    return Block(
+        BlockCode.STORM, f"another machine shows {need.code} too, so others are probed first"
+    )
 
 
 def awaits_peers(record: MachineRecord, situation: Situation) -> bool:
@@ -137,23 +139,22 @@ def awaits_peers(record: MachineRecord, situation: Situation) -> bool:
     return is_blocked and not (is_known or _were_peers_probed(record, situation))
 
 
-def is_sample_enough(waiting: Iterable[MachineRecord], situation: Situation) -> bool:
-    """Whether a round may end with a sample of the peers, so that it waits for fewer machines.
+def is_sample_enough(record: MachineRecord, situation: Situation) -> bool:
+    """Whether a sample of the peers will do, so that this machine waits for fewer probes.
 
-    It may if the waiting machines' faults are still rare. A job's line or a silence must be
-    compared with every peer, since one that shares it changes the verdict.
+    It will while the machine's faults are rare. A job's line or a silence needs a whole round,
+    since a single peer can change its verdict.
     """
-    if any(record.awaits_peers for record in situation.peers.records.values()):
-        return False
-    return all(
+    return not record.awaits_peers and all(
         situation.counts[fleet_counts.REPAIR_DUE + fault.code] <= _REPAIRS_ON_ONE_ROUND
-        for record in waiting
         for fault in record.faults
     )
 
 
 def _were_peers_probed(record: MachineRecord, situation: Situation) -> bool:
-    return situation.peers.probed_at >= _due_since(record) - _ROUND_COUNTS_FOR
+    peers, since = situation.peers, _due_since(record) - _ROUND_COUNTS_FOR
+    was_sampled = peers.sampled_at >= since and is_sample_enough(record, situation)
+    return was_sampled or peers.probed_at >= since
 
 
 def _due_since(record: MachineRecord) -> float:

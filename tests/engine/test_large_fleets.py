@@ -3,11 +3,12 @@
 import asyncio
 from asyncio import sleep
 from collections import Counter
+from dataclasses import replace
 
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.orders import OrderKind
-from tests.support.fake_world import MINUTE, FakeWorld, in_world, now
+from tests.support.fake_world import BAD, IN_USE, MINUTE, FakeWorld, in_world, now
 
 
 class CrowdedWorld(FakeWorld):
@@ -114,6 +115,20 @@ async def test_a_start_that_fails_is_noticed_while_others_still_wait(world):
         await sleep(150)
         assert len(world.called(Action.START)) < 200
         assert world.events_named("action.failed")[0]["code"] == "capacity"
+
+
+@in_world(CrowdedWorld)
+async def test_no_working_machine_is_moved_while_the_outcome_of_many_starts_is_unknown(world):
+    world.add(199)
+    vm = world.add(gpu=replace(BAD, **IN_USE))
+    async with world.running_engine():
+        world.capacity, world.start_takes = False, 5
+        await evict_many(world, list(world.vms)[:-1])
+        await sleep(6)
+        vm.gpu = BAD  # its work has ended, so it could be moved
+        await sleep(3 * MINUTE)
+    assert vm.power is Power.RUNNING
+    assert world.block_codes("vm199")[-1] == "capacity"
 
 
 @in_world(CrowdedWorld)

@@ -55,6 +55,7 @@ ODD_NAME = "<processes><process_info><process_name>a<b&c</process_name></process
         (xml(), ["smi.incomplete"]),
         (f"Welcome!\n{xml(card())}\nbye", []),
         (f'<!DOCTYPE a [<!ENTITY e "0">]>{xml(card(volatile="&e;"))}', ["smi.incomplete"]),
+        (xml(card() + f'<a xmlns="{"n" * 20_000}"/>'), ["smi.incomplete"]),
         ("", ["smi.failed"]),
     ],
 )

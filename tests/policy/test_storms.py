@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from fleetwatch.model.fleet_record import FleetRecord, Storm
 from fleetwatch.model.health import Urgency
 from fleetwatch.model.machine_record import Probation
@@ -202,3 +204,13 @@ def test_what_a_round_of_probes_frees(probed_ago, others, is_blocked, awaits_pee
     block = storms.check_storm(record, a_need(), situation)
     assert (block is not None) is is_blocked
     assert storms.awaits_peers(replace(record, block=block), situation) is awaits_peers
+
+
+@pytest.mark.parametrize(("others", "is_enough"), [(0, True), (1, True), (2, False)])
+def test_a_sample_frees_a_repair_only_while_its_fault_is_rare(others, is_enough):
+    record = a_record(CODE, faulty_since=NOW - 1)
+    counts = counts_of(record, ON_TRIAL, *[FAULTY] * others, healthy=200)
+    situation = a_situation(counts=counts, peers=Peers(sampled_at=NOW))
+    block = storms.check_storm(record, a_need(), situation)
+    assert (block is None) is is_enough
+    assert storms.awaits_peers(replace(record, block=block), situation) is not is_enough

@@ -136,7 +136,8 @@ class CheckedWorld(SimulatedWorld):
         self.note(record.machine.name, "is approved")
         if vm := self.vms.get(record.machine.name):
             # A boot that has never answered has no id in the record.
-            self.tracked[vm].approved_boots.add(record.boot_id or (vm.guest and vm.guest.id))
+            is_same_boot = vm.guest and vm.guest.began <= (record.up_since or 0)
+            self.tracked[vm].approved_boots.add(record.boot_id or (is_same_boot and vm.guest.id))
 
     def switch_off(self, name):
         super().switch_off(name)

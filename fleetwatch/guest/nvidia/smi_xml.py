@@ -88,6 +88,8 @@ def _read_document(text: str) -> SmiReading:
     body, closed, _ = text.partition(_CLOSE)
     if not closed:
         return SmiReading(flaw="is cut off")
+    if "xmlns" in body:  # the parser would copy a long namespace into every tag
+        return SmiReading(flaw="is not nvidia-smi's XML")
     try:
         # A DTD must come before the root, so the guest can define no entity here.
         root = fromstring(_OPEN + body + _CLOSE)
