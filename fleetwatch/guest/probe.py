@@ -14,6 +14,7 @@ from functools import lru_cache
 from fleetwatch.model.health import ProbeResult, Symptom
 
 END_MARK = "."  # a part's last line, unless `max_bytes` cut it off
+_BY_LINE = re.ASCII | re.MULTILINE
 
 # For a command that outlives the probe. `limit NAME SECONDS SCRIPT` runs the script in its own
 # session, and returns 137 if it had to kill it. If a process survives the kill, a marker process
@@ -107,7 +108,7 @@ def with_bookmark(result: ProbeResult, key: str, *fields: object) -> ProbeResult
 
 def find_lines(pattern: str, text: str) -> list[re.Match[str]]:
     """The whole lines that match."""
-    return list(re.finditer(f"^(?:{pattern})$", text, re.ASCII | re.MULTILINE))
+    return list(re.finditer(f"^(?:{pattern})$", text, _BY_LINE))
 
 
 def assign(**values: object) -> str:

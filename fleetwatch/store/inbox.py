@@ -18,8 +18,8 @@ from fleetwatch.store.database import Database, StoreError, Transaction
 from fleetwatch.store.tables import HOLD, lift_hold, pass_on_fleet_hold, put_hold
 
 _ORDER = TypeAdapter(Order)
-_POLL_SECONDS = 0.25
-_MOST_POLLS = 8  # after this many polls a wait ends anyway, so that a failed read is retried
+_POLL_SECONDS = 0.5
+_MOST_POLLS = 4  # after this many polls a wait ends anyway, so that a failed read is retried
 
 
 @dataclass(frozen=True, slots=True)
