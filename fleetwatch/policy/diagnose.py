@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from fleetwatch.config.settings import Fleet
-from fleetwatch.model.health import Finding, ProbeResult, Symptom, Urgency
+from fleetwatch.model.health import Finding, ProbeResult, Symptom, Urgency, Verdict
 from fleetwatch.model.machine import Machine, Power
 from fleetwatch.model.machine_record import MachineRecord
 from fleetwatch.policy import evidence, gpus, idle, log_symptoms, repair_checks, urgency
-from fleetwatch.policy.findings import fault_key, judge, rule_of
+from fleetwatch.policy.findings import fault_key, judge, rule_of, spoils_work
 from fleetwatch.policy.situation import Situation
 
 
@@ -55,6 +55,8 @@ def with_diagnosis(
         record = replace(record, new_boot=new_boot)
     findings = urgency.assign(findings, result, record, situation)
     findings.sort(key=lambda finding: (finding.verdict.rank, finding.urgency is not Urgency.NOW))
+    if result.boot_id and any(map(_is_conclusive, findings)):
+        awaits_peers = False  # a job's line can add nothing, so spare the peers their probes
     return replace(record, findings=tuple(findings), awaits_peers=awaits_peers)
 
 
@@ -69,6 +71,10 @@ def diagnose_alone(result: ProbeResult) -> tuple[Finding, ...]:
             new_boot=urgency.detect_new_boot(record, result, situation, owes_ready=False),
         )
     return diagnose(result, record, situation)
+
+
+def _is_conclusive(finding: Finding) -> bool:
+    return finding.verdict is Verdict.MOVE and spoils_work(finding)
 
 
 def _remembered_symptoms(result: ProbeResult, record: MachineRecord) -> Iterator[Symptom]:

@@ -131,6 +131,18 @@ async def test_only_a_rare_fault_is_compared_with_a_sample_of_the_peers(
 
 
 @with_tripwire
+async def test_no_peer_is_probed_for_a_jobs_line_if_the_cards_already_call_for_a_move(world):
+    vm = world.add(43)
+    async with world.running_engine(interval="10h"):
+        await sleep(10)
+        world.probes.clear()
+        vm.log += [JOB_LINE, XID]
+        await sleep(5)
+    assert world.called("stop") == ["vm42"]
+    assert {name for _, name in world.probes} == {"vm42"}
+
+
+@with_tripwire
 async def test_a_dropped_connection_finds_an_eviction_before_the_next_listing(world):
     vm = world.add()
     async with world.running_engine(interval="10m"):
