@@ -31,7 +31,8 @@ from fleetwatch.util.backoff import backoff
 
 _EAGER_INTERVAL = 1.0
 _FRESH_SECONDS = 5  # the age past which evidence is gathered again before a call
-_LONG_BACKLOG = 250  # machines that wait for their first probe
+_LONG_BACKLOG = 250  # machines that wait for their first probe, or for a start
+_LONGEST_UNPROBED = 120  # while that many wait for a start
 _LONGEST_UNREAD = 120  # of a start that is left to the listings, which may not show its failure
 _BAD_CARDS_CACHED_FOR = 6 * 3600
 
@@ -112,7 +113,7 @@ class MachineObserver:
         if self.record.findings is None or self._is_probe_outdated:
             await self._probe_guest()
         elif self._until_probe() <= 0:
-            if self._gives_way_to_first_round:
+            if self._skips_routine_probe:
                 self._probe_began = monotonic()
             else:
                 await self._probe_guest()
@@ -284,21 +285,23 @@ class MachineObserver:
         Following one start takes dozens of reads, from the rate limit that each start needs too.
         """
         repair, counts = self.record.repair, self._fleet_state.counts
-        if not (repair and repair.is_accepted_start and self._starts.has_backlog):
+        if not (repair and repair.is_accepted_start and self._starts.backlog):
             return False
         unread_for = min(monotonic() - self._read_at, self._deps.now() - repair.called_at)
         return disruption_budget.has_many_starts(counts) and unread_for < _LONGEST_UNREAD
 
     @property
-    def _gives_way_to_first_round(self) -> bool:
-        """Whether to skip a routine probe, because many machines still wait for their first.
+    def _skips_routine_probe(self) -> bool:
+        """Whether to skip it, because many machines wait for their first probe or for a start.
 
-        In a large fleet, those already reached would otherwise take ever more of the core.
+        In a large fleet, routine probes would otherwise leave little of the core for those.
         """
         fleet_state, record = self._fleet_state, self.record
         is_routine = self._probe_began > -math.inf and record.is_fit and not record.repair
-        is_behind = len(fleet_state.peers.unobserved) > _LONG_BACKLOG
-        return is_routine and is_behind and fleet_state.first_round_at is None
+        if fleet_state.first_round_at is None:
+            return is_routine and len(fleet_state.peers.unobserved) > _LONG_BACKLOG
+        is_recent = monotonic() - self._probed_at < _LONGEST_UNPROBED
+        return is_routine and is_recent and self._starts.backlog > _LONG_BACKLOG
 
     @property
     def _is_probe_outdated(self) -> bool:

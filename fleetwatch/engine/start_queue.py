@@ -23,8 +23,9 @@ class StartQueue:
         self._others: dict[str, Callable[[], None]] = {}
 
     @property
-    def has_backlog(self) -> bool:
-        return bool(self._ordered or self._others)
+    def backlog(self) -> int:
+        """How many machines wait for a turn."""
+        return len(self._ordered) + len(self._others)
 
     def take_turn(self, machine_id: str, wake: Callable[[], None], *, is_ordered: bool) -> bool:
         """Whether the machine may go ahead. If not, it is woken when it may."""

@@ -84,6 +84,17 @@ async def test_routine_probes_wait_while_many_machines_have_not_had_their_first(
 
 
 @in_world(CrowdedWorld)
+async def test_routine_probes_slow_down_but_go_on_while_many_machines_wait_for_a_start(world):
+    world.add(551)
+    async with world.running_engine():
+        await sleep(MINUTE)
+        await evict_many(world, list(world.vms)[1:])
+        before = world.probes["vm0"]
+        await sleep(4 * MINUTE)
+        assert 1 <= world.probes["vm0"] - before <= 2
+
+
+@in_world(CrowdedWorld)
 async def test_many_starts_go_as_fast_as_the_cloud_takes_them_on_recent_evidence(world):
     world.add(80)
     async with world.running_engine():
