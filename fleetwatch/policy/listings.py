@@ -70,7 +70,8 @@ def check_staleness(record: MachineRecord, listed: Machine, now: float) -> Liste
     if _is_earlier_boot(listed, known) and (recent or is_new_record):
         return ListedMachine(record, listed, known, Doubt.STALE)
     if listed.power is not known.power:
-        doubt = _doubt_of_power(record, listed.power, recent, now)
+        is_later_boot = _is_earlier_boot(known, listed)  # so the listing is newer than the record
+        doubt = _doubt_of_power(record, listed.power, {} if is_later_boot else recent, now)
         return ListedMachine(record, listed, known if doubt else listed, doubt)
     kept = {
         name: value

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.orders import OrderKind
-from tests.support.fake_world import BAD, IN_USE, MINUTE, FakeWorld, in_world, now
+from tests.support.fake_world import BAD, HOUR, IN_USE, MINUTE, FakeWorld, in_world, now
 
 
 class CrowdedWorld(FakeWorld):
@@ -92,6 +92,20 @@ async def test_routine_probes_slow_down_but_go_on_while_many_machines_wait_for_a
         before = world.probes["vm0"]
         await sleep(4 * MINUTE)
         assert 1 <= world.probes["vm0"] - before <= 2
+
+
+@in_world(FakeWorld)
+async def test_one_listing_finds_every_machine_that_its_cloud_has_started_again(world):
+    world.add(250, started_at=now() - HOUR)
+    async with world.running_engine(mode="observe"):
+        for name in world.vms:
+            world.evict(name)
+        await sleep(MINUTE)
+        for name, vm in world.vms.items():
+            world.switch_on(name)
+            vm.set(started_at=now())
+        await sleep(35)
+    assert len(world.events_named("machine.started")) == 250
 
 
 @in_world(CrowdedWorld)
