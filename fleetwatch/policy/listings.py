@@ -70,8 +70,8 @@ def check_staleness(record: MachineRecord, listed: Machine, now: float) -> Liste
     if _is_earlier_boot(listed, known) and (recent or is_new_record):
         return ListedMachine(record, listed, known, Doubt.STALE)
     if listed.power is not known.power:
-        is_later_boot = _is_earlier_boot(known, listed)  # so the listing is newer than the record
-        doubt = _doubt_of_power(record, listed.power, {} if is_later_boot else recent, now)
+        is_newer = _is_earlier_boot(known, listed) or _has_come_up(known, listed)
+        doubt = _doubt_of_power(record, listed.power, {} if is_newer else recent, now)
         return ListedMachine(record, listed, known if doubt else listed, doubt)
     kept = {
         name: value
@@ -188,6 +188,13 @@ def _is_earlier_boot(machine: Machine, other: Machine) -> bool:
     # Compare by both clocks, since ours may have been set in between.
     earlier_by = other.started_at - machine.started_at
     return min(earlier_by, earlier_by + other.skew - machine.skew) > 1
+
+
+def _has_come_up(known: Machine, listed: Machine) -> bool:
+    """Whether the very boot that was starting is listed as running."""
+    if known.started_at is None or listed.started_at is None or _is_earlier_boot(listed, known):
+        return False
+    return (known.power, listed.power) == (Power.STARTING, Power.RUNNING)
 
 
 def _is_earlier_stop(listed: StopRecord | None, known: StopRecord | None) -> bool:

@@ -5,6 +5,8 @@ from asyncio import sleep
 from collections import Counter
 from dataclasses import replace
 
+import pytest
+
 from fleetwatch.model.hooks import Hook
 from fleetwatch.model.machine import Action, Power
 from fleetwatch.model.orders import OrderKind
@@ -94,16 +96,19 @@ async def test_routine_probes_slow_down_but_go_on_while_many_machines_wait_for_a
         assert 1 <= world.probes["vm0"] - before <= 2
 
 
+@pytest.mark.parametrize("starting_for", [0, 35])
 @in_world(FakeWorld)
-async def test_one_listing_finds_every_machine_that_its_cloud_has_started_again(world):
+async def test_one_listing_finds_all_that_their_cloud_has_started_again(world, starting_for):
     world.add(250, started_at=now() - HOUR)
     async with world.running_engine(mode="observe"):
         for name in world.vms:
             world.evict(name)
         await sleep(MINUTE)
-        for name, vm in world.vms.items():
+        for vm in world.vms.values():
+            vm.set(power=Power.STARTING, started_at=now())
+        await sleep(starting_for)
+        for name in world.vms:
             world.switch_on(name)
-            vm.set(started_at=now())
         await sleep(35)
     assert len(world.events_named("machine.started")) == 250
 
