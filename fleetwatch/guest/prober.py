@@ -16,7 +16,7 @@ from typing import Any
 from fleetwatch.config.settings import Fleet
 from fleetwatch.config.values import parse_host
 from fleetwatch.guest import probes, tripwire
-from fleetwatch.guest.logs.symptoms import is_mild
+from fleetwatch.guest.logs.symptoms import is_serious
 from fleetwatch.guest.probe import END_MARK, NoAnswer, Probe, with_no_answer, with_symptom
 from fleetwatch.guest.probes import boot, gpus
 from fleetwatch.guest.probes.gpus import HUNG_AFTER
@@ -148,8 +148,7 @@ class SshProber:
 def _is_urgent(result: ProbeResult) -> bool:
     """Whether the result shows an eviction or a fault, which must not wait for nvidia-smi."""
     return any(
-        symptom.code == "notice.eviction"
-        or (symptom.verdict.is_fault if symptom.verdict else not is_mild(symptom.code))
+        symptom.code == "notice.eviction" or is_serious(symptom)
         for symptom in (*result.logged, *result.symptoms)
         if symptom.code != "smi.timeout"
     )
